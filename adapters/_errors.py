@@ -1,0 +1,25 @@
+"""Our errors. Each says what was found, why it cannot go on, and what to do."""
+
+
+class BridgeError(Exception):
+    """Base of every error that gradbridge raises. Each also derives from the fitting builtin."""
+
+
+class BridgeTypeError(BridgeError, TypeError):
+    """The wrong kind of object, array or dtype."""
+
+
+class BridgeValueError(BridgeError, ValueError):
+    """The right kind of thing, with a value that cannot be used."""
+
+
+class BridgeBufferError(BridgeError, BufferError):
+    """Memory that was to be shared cannot be."""
+
+
+class BridgeImportError(BridgeError, ImportError):
+    """A library is not installed."""
+
+
+class BridgeRuntimeError(BridgeError, RuntimeError):
+    """The state of a graph, an array or the machine rules the call out."""

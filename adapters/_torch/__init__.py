@@ -1,0 +1,1 @@
+"""Everything that gradbridge knows about PyTorch."""

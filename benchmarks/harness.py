@@ -1,0 +1,49 @@
+"""Interleaved timing, and reporting against a target. Import it before any array library."""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+_missed: list[str] = []
+
+
+def one_core() -> None:
+    """Pin this process, and the thread pools that start after this call, to one core."""
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+def interleaved(
+    runs: dict[str, Callable[[], object]], *, rounds: int = 21, seconds: float = 0.03
+) -> dict[str, float]:
+    """Median seconds per call. Each round gives every run a turn, so that noise hits all alike."""
+
+    def timed(run: Callable[[], object], calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        return (time.perf_counter() - start) / calls
+
+    for run in runs.values():
+        run()
+    calls = {name: max(1, int(seconds / timed(run, 2))) for name, run in runs.items()}
+    samples = [{name: timed(run, calls[name]) for name, run in runs.items()} for _ in range(rounds)]
+    return {name: statistics.median(sample[name] for sample in samples) for name in runs}
+
+
+def report(label: str, figure: float, *, at_most: float | None = None, note: str = "") -> None:
+    """Print one figure, beside its target if it has one."""
+    verdict = ""
+    if at_most is not None:
+        verdict = f"target {at_most:g}: {'met' if figure <= at_most else 'MISSED'}"
+        if figure > at_most:
+            _missed.append(label)
+    print(f"{label:<62} {figure:8.3f}  {verdict:<20} {note}".rstrip(), flush=True)
+
+
+def finish() -> None:
+    """Exit, with a failure if any target was missed."""
+    sys.exit(f"Missed: {'; '.join(_missed)}" if _missed else 0)
