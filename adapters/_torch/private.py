@@ -18,3 +18,9 @@ def version(tensor: torch.Tensor) -> int:
 def base(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    """Whether forward-mode autograd is carrying a tangent beside the tensor."""
+    forward_ad = torch.autograd.forward_ad
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None

@@ -1,0 +1,40 @@
+"""How the tape joins a library whose arrays carry their own graph.
+
+The library orders the work and decides when it is freed, but the tape's gradients never pass
+through it. Each tape node is represented there by a *token*, an array without data.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+@dataclass
+class Sweep:
+    """One backward call of the library. It is dropped when that call ends, however it ends."""
+
+    retain_graph: bool
+    create_graph: bool
+    state: Any = None  # the tape's own
+
+
+class Autograd(Protocol):
+    def enabled(self) -> bool:
+        """Whether the library's grad mode is on."""
+
+    def enter(self, array: Any, pull: Callable[[Sweep], Any]) -> Any:
+        """A token that depends on `array`. In backward, `pull` gives that array's gradient."""
+
+    def step(self, tokens: Sequence[Any], run: Callable[[Sweep], None]) -> Any:
+        """A token that depends on `tokens`. With none it is a leaf, run only by a full backward."""
+
+    def leave(self, token: Any, value: Any, push: Callable[[Sweep, Any], None]) -> Any:
+        """`value`, made to depend on `token`. In backward, `push` receives its gradient."""
+
+    def backward(
+        self, root: Any, inputs: Sequence[Any] | None, *, retain_graph: bool, create_graph: bool
+    ) -> None:
+        """Run backward from a token: to every leaf, or only as far as the tokens `inputs`."""
+
+    def reaches_leaves(self, root: Any, besides: Sequence[Any]) -> bool:
+        """Whether a token depends on any leaf other than the leaf tokens `besides`."""

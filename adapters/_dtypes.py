@@ -1,0 +1,59 @@
+"""Dtypes by name, the one spelling that all libraries share."""
+
+import functools
+from typing import Any, Literal
+
+import numpy as np
+
+Kind = Literal["bool", "integer", "real", "complex"]
+
+_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+
+# NumPy gets these from ml_dtypes. They leave and arrive as integers of the same width.
+EXTENDED: dict[str, tuple[Kind, int]] = {
+    "bfloat16": ("real", 2),
+    **{f"float8_{layout}": ("real", 1) for layout in _FLOAT8},
+    "float4_e2m1fn": ("real", 1),
+    **dict.fromkeys(("int2", "int4", "uint2", "uint4"), ("integer", 1)),
+    "complex32": ("complex", 4),
+}
+
+_ALL: dict[str, tuple[Kind, int]] = {
+    "bool": ("bool", 1),
+    **{f"{sign}int{8 * size}": ("integer", size) for sign in ("", "u") for size in (1, 2, 4, 8)},
+    **{f"float{8 * size}": ("real", size) for size in (2, 4, 8, 16)},
+    **{f"complex{8 * size}": ("complex", size) for size in (8, 16, 32)},
+    **EXTENDED,
+}
+
+KIND = {name: kind for name, (kind, _) in _ALL.items()}
+ITEMSIZE = {name: size for name, (_, size) in _ALL.items()}
+INEXACT = frozenset(name for name, kind in KIND.items() if kind in ("real", "complex"))
+NARROW = frozenset(name for name, kind in KIND.items() if kind == "real" and ITEMSIZE[name] < 4)
+ALIASES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
+
+
+@functools.cache
+def numpy_dtype(name: str) -> Any:
+    """NumPy's dtype of this name, or None where this build has none."""
+    if name in EXTENDED:
+        import ml_dtypes  # on first use, because its import can take a second
+
+        scalar = getattr(ml_dtypes, name, None)
+    else:
+        scalar = getattr(np, name, None)
+    return None if scalar is None else np.dtype(scalar)
+
+
+def numpy_name(dtype: Any) -> str | None:
+    """The name of a NumPy dtype or scalar type, or None if it is not a number that we know."""
+    try:
+        name = np.dtype(dtype).name
+    except (TypeError, ValueError):
+        return None
+    return name if name in KIND else None
+
+
+def applies(wanted: str, found: str) -> bool:
+    """Whether a backend's dtype changes an array of dtype `found`. Labels and masks keep theirs."""
+    return KIND[wanted] == KIND[found] or (KIND[wanted], KIND[found]) == ("complex", "real")

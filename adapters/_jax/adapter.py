@@ -1,0 +1,170 @@
+"""The adapter for JAX."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradbridge.adapters import _dtypes, _host
+from gradbridge.adapters._adapter import Adapter
+from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
+from gradbridge.adapters._registry import owner_of
+
+_WITHOUT_X64 = {
+    "float64": "float32",
+    "complex128": "complex64",
+    "int64": "int32",
+    "uint64": "uint32",
+}
+_SUB_BYTE = ("int2", "int4", "uint2", "uint4", "float4_e2m1fn")
+
+
+class JaxAdapter(Adapter):
+    name = "jax"
+    immutable = True
+    honours_read_only = True
+
+    @property
+    def xp(self) -> Any:
+        return jnp
+
+    def owns(self, array: object) -> bool:
+        return isinstance(array, jax.Array | jax.core.Tracer)
+
+    def native_dtype(self, name: str) -> Any:
+        return _dtypes.numpy_dtype(name) if hasattr(jnp, name) else None
+
+    def dtype_name(self, dtype: Any) -> str | None:
+        return _dtypes.numpy_name(dtype) if isinstance(dtype, np.dtype) else None
+
+    def holds(self, dtype: str) -> bool:
+        return hasattr(jnp, dtype) and (dtype not in _WITHOUT_X64 or jax.config.jax_enable_x64)
+
+    def admit(self, dtype: str, array: Any, *, asked: bool) -> str:
+        if dtype not in _WITHOUT_X64 or jax.config.jax_enable_x64:
+            return super().admit(dtype, array, asked=asked)
+        narrow = _WITHOUT_X64[dtype]
+        if asked or dtype in _dtypes.INEXACT:
+            raise BridgeTypeError(
+                f"JAX would narrow {dtype} to {narrow}, because x64 is off. "
+                f'Pass dtype="{narrow}" to accept that, or set jax_enable_x64.'
+            )
+        source, limits = owner_of(array), np.iinfo(narrow)
+        host = source.to_host(source.clone(array) if source.export_obstacle(array) else array)
+        if host.size and not limits.min <= int(host.min()) <= int(host.max()) <= limits.max:
+            raise BridgeValueError(
+                f"JAX would narrow {dtype} to {narrow}, because x64 is off, and values from "
+                f"{host.min()} to {host.max()} do not fit. Set jax_enable_x64."
+            )
+        return narrow
+
+    @functools.cached_property
+    def _devices(self) -> dict[str, Any]:
+        found = {}
+        for backend in (None, "cpu"):  # the default first
+            try:
+                devices = jax.local_devices(backend=backend)
+            except RuntimeError:  # JAX_PLATFORMS rules it out
+                continue
+            for index, device in enumerate(devices):
+                if device.platform == "gpu":
+                    found[f"cuda:{device.local_hardware_id}"] = device
+                else:
+                    found[f"{device.platform}:{index}".replace("cpu:0", "cpu")] = device
+        return found
+
+    @functools.cached_property
+    def _names(self) -> dict[Any, str]:
+        return {device: name for name, device in self._devices.items()}
+
+    def devices(self) -> Sequence[str]:
+        return tuple(self._devices)
+
+    def device_name(self, device: Any) -> str | None:
+        return self._names.get(device) if isinstance(device, jax.Device) else None
+
+    def device_of(self, array: Any) -> str:
+        """A sharded array is on all of its devices at once, as in "cpu+cpu:1"."""
+        if isinstance(array, jax.core.Tracer):
+            return "traced"
+        return "+".join(sorted(self._names.get(device, "remote") for device in array.devices()))
+
+    def resolve(self, device: str) -> str:
+        return super().resolve(device.partition("+")[0])
+
+    def traced(self, array: Any) -> str | None:
+        return "a JAX tracer" if isinstance(array, jax.core.Tracer) else None
+
+    def values(self, array: Any) -> Any:
+        if array.is_deleted():
+            raise BridgeValueError(
+                "This JAX array has been deleted or donated, so its values are gone. "
+                "Convert it before that, or use the result that replaced it."
+            )
+        return array
+
+    def export_obstacle(self, array: Any) -> str | None:
+        return "sharding over several devices" if len(array.devices()) > 1 else None
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return np.asarray(array)
+
+    def import_obstacle(self, host: np.ndarray) -> str | None:
+        if not host.flags.c_contiguous:
+            return _host.stride_obstacle(host) or "a layout that is not compact and row-major"
+        if host.size and _host.address(host) % _host.ALIGNMENT:
+            return f"memory that is not aligned to {_host.ALIGNMENT} bytes"
+        packed = host.itemsize == 1 and host.dtype.name in _SUB_BYTE
+        return "a dtype that JAX packs into less than a byte" if packed else None
+
+    def from_host(self, host: np.ndarray, device: str) -> Any:
+        with jax.ensure_compile_time_eval():  # a real array, even while a function is being traced
+            array = jax.device_put(host, self._devices[device], may_alias=True)
+        return array if _host.is_host(device) else array.block_until_ready()
+
+    def from_dlpack(self, array: Any) -> Any:
+        return jax.dlpack.from_dlpack(array)
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        with jax.ensure_compile_time_eval():
+            # Waited for, because the memory that it reads may be another library's.
+            return array.astype(self.native_dtype(dtype)).block_until_ready()
+
+    def clone(self, array: Any) -> Any:
+        if len(array.devices()) > 1:
+            return self.to_device(array, self.resolve(self.device_of(array)))
+        with jax.ensure_compile_time_eval():
+            return jnp.array(array, copy=True)
+
+    def to_device(self, array: Any, device: str) -> Any:
+        with jax.ensure_compile_time_eval():
+            moved = jax.device_put(array, self._devices[device])
+            # A gather, or a move between CPU devices, may alias its source.
+            aliased = _host.is_host(device) or len(array.devices()) > 1
+            return jnp.array(moved, copy=True) if aliased else moved
+
+    def finish(self, array: Any) -> None:
+        array.block_until_ready()
+
+    def kernel(self, name: str) -> Callable[..., Any] | None:
+        special = importlib.import_module("jax.scipy.special")
+        return getattr(jnp, name, None) or getattr(special, name, None)
+
+    def checkpointing(self, strategy: str) -> AbstractContextManager[Any]:
+        from gradbridge.adapters._jax import replay
+
+        return replay.balanced() if strategy == "balanced" else replay.none()
+
+    def move_natively(self, array: Any, device: str, dtype: str) -> Any:
+        from gradbridge.adapters._jax import replay
+
+        if dtype != self.dtype_of(array):
+            array = replay.cast(array, self.native_dtype(dtype))
+        if device != self.device_of(array):
+            array = jax.device_put(array, self._devices[device])
+        return array

@@ -1,0 +1,95 @@
+"""The adapter for NumPy."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters import _dtypes, _host
+from gradbridge.adapters._adapter import Adapter
+from gradbridge.adapters._errors import BridgeTypeError
+
+
+class NumPyAdapter(Adapter):
+    name = "numpy"
+    honours_read_only = True
+    writes_in_place = True
+    narrow_matmul = False  # BLAS has no half precision, and NumPy's own loop is 100 times slower
+
+    @functools.cached_property
+    def xp(self) -> Any:
+        return importlib.import_module("array_api_compat.numpy")
+
+    def owns(self, array: object) -> bool:
+        return isinstance(array, np.ndarray | np.generic) and not isinstance(array, str | bytes)
+
+    def native_dtype(self, name: str) -> Any:
+        return _dtypes.numpy_dtype(name)
+
+    def dtype_name(self, dtype: Any) -> str | None:
+        return _dtypes.numpy_name(dtype) if isinstance(dtype, np.dtype | type | str) else None
+
+    def device_of(self, array: Any) -> str:
+        return "cpu"
+
+    def values(self, array: Any) -> Any:
+        if type(array) is np.ndarray:
+            return array
+        if isinstance(array, np.ma.MaskedArray):
+            raise BridgeTypeError(
+                "A masked array would lose its mask. Pass array.filled(value), and the mask as an "
+                "array of its own."
+            )
+        return np.asarray(array)
+
+    def export_obstacle(self, array: Any) -> str | None:
+        return None if array.dtype.isnative else "a foreign byte order"
+
+    def read_only(self, array: Any) -> bool:
+        # Not flags.writeable, which warns for the results of np.broadcast_arrays.
+        return bool(array.__array_interface__["data"][1])
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return array
+
+    def import_obstacle(self, host: np.ndarray) -> str | None:
+        return None
+
+    def from_host(self, host: np.ndarray, device: str) -> Any:
+        return host
+
+    def from_dlpack(self, array: Any) -> Any:
+        return np.from_dlpack(array)
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        wanted = self.native_dtype(dtype)
+        if not np.can_cast(array.dtype, wanted, "unsafe"):
+            array = array.astype(np.float32)  # ml_dtypes lacks casts between some of its own types
+        return _host.aligned_copy(array, wanted)
+
+    def clone(self, array: Any) -> Any:
+        return _host.aligned_copy(array)
+
+    def kernel(self, name: str) -> Callable[..., Any] | None:
+        return getattr(np, name, None) or _special(name)
+
+    def freeze(self, array: Any) -> Any:
+        view = np.asarray(array).view()
+        view.flags.writeable = False
+        return view
+
+    def buffer(self, array: Any) -> tuple[int, int]:
+        base = array.base
+        if isinstance(base, np.ndarray) and base.nbytes != array.nbytes + _host.ALIGNMENT:
+            return id(base), base.nbytes
+        return id(array if base is None else base), array.nbytes
+
+
+@functools.cache
+def _special(name: str) -> Callable[..., Any] | None:
+    try:
+        return getattr(importlib.import_module("scipy.special"), name, None)
+    except ImportError:
+        return None

@@ -1,0 +1,198 @@
+"""The adapter for PyTorch."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradbridge.adapters import _dtypes, _host
+from gradbridge.adapters._adapter import Adapter, Guard
+from gradbridge.adapters._errors import BridgeTypeError
+from gradbridge.adapters._torch import private, watch
+from gradbridge.adapters._torch.graph import TorchAutograd
+
+_PLACEHOLDERS = ("int2", "int4", "uint2", "uint4")  # torch names them, but cannot compute with them
+_DTYPES = {
+    name: getattr(torch, name)
+    for name in _dtypes.KIND
+    if hasattr(torch, name) and name not in _PLACEHOLDERS
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_INTEGER_OF_WIDTH = {1: "uint8", 2: "int16", 4: "int32"}
+_E4M3FN_OVERFLOW = 464  # the last value that rounds down to the largest, 448
+
+
+class TorchAdapter(Adapter):
+    name = "torch"
+    fast_casts = True
+    writes_in_place = True
+    autograd = TorchAutograd()
+
+    @functools.cached_property
+    def xp(self) -> Any:
+        return importlib.import_module("array_api_compat.torch")
+
+    def owns(self, array: object) -> bool:
+        return isinstance(array, torch.Tensor)
+
+    def native_dtype(self, name: str) -> Any:
+        return _DTYPES.get(name)
+
+    def dtype_name(self, dtype: Any) -> str | None:
+        return _NAMES.get(dtype) if isinstance(dtype, torch.dtype) else None
+
+    @functools.cached_property
+    def _devices(self) -> tuple[str, ...]:
+        accelerator = torch.accelerator.current_accelerator()
+        count = 0 if accelerator is None else torch.accelerator.device_count()
+        return ("cpu", *(f"{accelerator.type}:{index}" for index in range(count)))
+
+    def devices(self) -> Sequence[str]:
+        return self._devices
+
+    def device_name(self, device: Any) -> str | None:
+        if not isinstance(device, torch.device):
+            return None
+        return "cpu" if device.type == "cpu" else str(device)
+
+    def device_of(self, array: Any) -> str:
+        return "cpu" if array.is_cpu else str(array.device)
+
+    def default_device(self, kind: str = "") -> str | None:
+        if kind == "cuda:" and "cuda:0" in self._devices:
+            return f"cuda:{torch.cuda.current_device()}"
+        return super().default_device(kind)
+
+    def recording(self, array: Any) -> bool:
+        return array.requires_grad and torch.is_grad_enabled()
+
+    def traced(self, array: Any) -> str | None:
+        if private.is_functorch_tensor(array) or private.is_legacy_batched(array):
+            return "a tensor inside torch.func or a batched backward"
+        return "a forward-mode dual tensor" if private.has_tangent(array) else None
+
+    def values(self, array: Any) -> Any:
+        if problem := _without_dense_values(array):
+            raise BridgeTypeError(problem)
+        # Detached even when frozen: module.half() swaps a parameter's memory under its exports.
+        plain = array.detach()
+        return plain if type(plain) is torch.Tensor else plain.as_subclass(torch.Tensor)
+
+    def export_obstacle(self, array: Any) -> str | None:
+        if array.is_conj() or array.is_neg():
+            return "a pending conjugation or negation"
+        return "a zero tensor without memory" if private.is_zero_tensor(array) else None
+
+    def to_host(self, array: Any) -> np.ndarray:
+        # numpy() pins the storage's size, so that no resize_ can leave the view dangling.
+        name = _NAMES[array.dtype]
+        if name not in _dtypes.EXTENDED:
+            return array.cpu().numpy()
+        bits = array.cpu().view(_DTYPES[_INTEGER_OF_WIDTH[array.itemsize]])
+        return bits.numpy().view(_dtypes.numpy_dtype(name))
+
+    def from_host(self, host: np.ndarray, device: str) -> Any:
+        if host.dtype.isbuiltin == 1:
+            array = torch.from_numpy(_host.unlocked(host))
+        else:
+            bits = _host.unlocked(host.view(_INTEGER_OF_WIDTH.get(host.itemsize, "int64")))
+            array = torch.from_numpy(bits).view(_DTYPES[host.dtype.name])
+        return array if device == "cpu" else array.to(device)
+
+    def from_dlpack(self, array: Any) -> Any:
+        return torch.from_dlpack(array)
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        if private.is_zero_tensor(array):
+            array = self.clone(array)
+        if dtype == "float8_e4m3fn":
+            # torch would clamp, and so hide the overflow that every other library shows as NaN.
+            array = array.float()
+            array = torch.where(array.abs() > _E4M3FN_OVERFLOW, torch.nan, array)
+        return array.to(_DTYPES[dtype])
+
+    def clone(self, array: Any) -> Any:
+        if private.is_zero_tensor(array):
+            return torch.zeros(array.shape, dtype=array.dtype, device=array.device)
+        return array.clone(memory_format=torch.contiguous_format)
+
+    def to_device(self, array: Any, device: str) -> Any:
+        return array.to(device)
+
+    def finish(self, array: Any) -> None:
+        if array.is_cuda:
+            torch.cuda.current_stream(array.device).synchronize()
+
+    def kernel(self, name: str) -> Callable[..., Any] | None:
+        return getattr(torch.special, name, None) or getattr(torch, name, None)
+
+    def guard(self, array: Any) -> Guard | None:
+        return None if array.is_inference() or watch.is_transient(array) else watch.Watch(array)
+
+    def held_anyway(self, array: Any) -> bool:
+        return watch.held_anyway(array)
+
+    def buffer(self, array: Any) -> tuple[int, int]:
+        storage = array.untyped_storage()
+        return storage.data_ptr(), storage.nbytes()
+
+    def checkpointing(self, strategy: str) -> AbstractContextManager[Any]:
+        from gradbridge.adapters._torch import replay
+
+        return replay.balanced() if strategy == "balanced" else replay.none()
+
+    def move_natively(self, array: Any, device: str, dtype: str) -> Any:
+        found = self.dtype_of(array)
+        if found != dtype and "float8_e4m3fn" in (found, dtype):
+            return _CheckedCast.apply(array, self, dtype).to(device)
+        if _dtypes.ITEMSIZE[dtype] > _dtypes.ITEMSIZE[found]:
+            return array.to(device).to(_DTYPES[dtype])  # the narrower dtype travels
+        return array.to(_DTYPES[dtype]).to(device)
+
+
+class _CheckedCast(torch.autograd.Function):
+    """`TorchAdapter.cast` in both directions, where torch's own cast would clamp."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(array: Any, adapter: TorchAdapter, dtype: str) -> Any:
+        return adapter.cast(array, dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        array, ctx.adapter, _ = inputs
+        ctx.origin = _NAMES[array.dtype]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Any, None, None]:
+        return _CheckedCast.apply(grad, ctx.adapter, ctx.origin), None, None
+
+
+def _without_dense_values(array: Any) -> str | None:
+    if array.is_nested:
+        return "A nested tensor has no single shape. Pad it with to_padded_tensor, or unbind it."
+    if array.layout is not torch.strided:
+        return (
+            f"A sparse or blocked tensor ({array.layout}) cannot be moved. Call to_dense() first."
+        )
+    if array.is_meta:
+        return "A meta tensor has no values. Materialise it on a real device first."
+    if array.is_quantized:
+        return "A quantized tensor would lose its scale. Call dequantize() first."
+    if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return (
+            f"A {type(array).__name__} has no plain memory of its own. Pass the ordinary tensor "
+            "behind it, such as full_tensor() or to_local() of a DTensor."
+        )
+    if (
+        array.untyped_storage().nbytes() == 0
+        and array.numel()
+        and not private.is_zero_tensor(array)
+    ):
+        return "This tensor's memory has been freed. Pass it while it is gathered or allocated."
+    return None

@@ -1,0 +1,88 @@
+"""The tape's nodes as tokens in torch's graph. `gradbridge.adapters._autograd` has the contract."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from gradbridge.adapters._autograd import Sweep
+from gradbridge.adapters._torch import private
+
+_sweeps: weakref.WeakValueDictionary[int, Sweep] = weakref.WeakValueDictionary()
+
+
+def _sweep() -> Sweep:
+    task = private.current_graph_task_id()
+    sweep = _sweeps.get(task)
+    if sweep is None:
+        fresh = Sweep(private.graph_task_keeps_graph(), create_graph=torch.is_grad_enabled())
+        sweep = _sweeps.setdefault(task, fresh)
+        # The callback is the one strong reference, so the sweep dies with torch's task.
+        private.queue_callback(lambda: sweep)
+    return sweep
+
+
+def _token() -> torch.Tensor:
+    return torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+class TapeNode(torch.autograd.Function):
+    """Calls back into the tape once everything that depends on it has run."""
+
+    @staticmethod
+    def forward(ctx: Any, pull: Callable[..., Any], value: list[Any], *inputs: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.pull, ctx.count = pull, len(inputs)
+        return value.pop()  # in a list, or torch would take it for an input and return a view
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
+        return None, None, *[ctx.pull(_sweep(), grad)] * ctx.count
+
+
+def _link(inputs: Sequence[Any], value: Any, pull: Callable[[Sweep, Any], Any]) -> Any:
+    with torch.inference_mode(False), torch.enable_grad():
+        output = TapeNode.apply(pull, [_token() if value is None else value], *inputs)
+    return output
+
+
+class TorchAutograd:
+    def enabled(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def enter(self, array: Any, pull: Callable[[Sweep], Any]) -> Any:
+        return _link([array], None, lambda sweep, _: pull(sweep))
+
+    def step(self, tokens: Sequence[Any], run: Callable[[Sweep], None]) -> Any:
+        with torch.inference_mode(False):
+            inputs = tokens or [_token().requires_grad_()]
+        # The closure holds the inputs: the tape finds a token only while something uses it.
+        return _link(inputs, None, lambda sweep, _, held=tokens: run(sweep))  # type: ignore[misc]
+
+    def leave(self, token: Any, value: Any, push: Callable[[Sweep, Any], None]) -> Any:
+        def pull(sweep: Sweep, grad: Any, held: Any = token) -> None:
+            if grad is not None:
+                push(sweep, grad if grad.layout is torch.strided else grad.to_dense())
+
+        return _link([token], value.detach(), pull)
+
+    def backward(
+        self, root: Any, inputs: Sequence[Any] | None, *, retain_graph: bool, create_graph: bool
+    ) -> None:
+        modes = {"retain_graph": retain_graph, "create_graph": create_graph}
+        if inputs is None:
+            torch.autograd.backward(root, _token(), **modes)
+        else:
+            torch.autograd.grad(root, inputs, _token(), allow_unused=True, **modes)
+
+    def reaches_leaves(self, root: Any, besides: Sequence[Any]) -> bool:
+        seen = {root.grad_fn, None, *(token.grad_fn for token in besides)}
+        todo = [root.grad_fn]
+        for node in todo:
+            if hasattr(node, "variable"):
+                return True
+            fresh = {parent for parent, _ in node.next_functions} - seen
+            seen |= fresh
+            todo += fresh
+        return False
