@@ -1,6 +1,11 @@
 """Every private or experimental name of torch that we use. A test checks that each still exists."""
 
+import sys
+from collections.abc import Iterator
+from typing import Any
+
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 current_graph_task_id = torch._C._current_graph_task_id
 graph_task_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -8,6 +13,17 @@ queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 is_functorch_tensor = torch._C._functorch.is_functorch_wrapped_tensor
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 is_zero_tensor = torch.Tensor._is_zerotensor
+has_storage = torch._C._has_storage
+no_autocast = torch._C._DisableAutocast
+set_conjugated = torch._C._set_conj
+set_negated = torch._C._set_neg
+hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled
+top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+_no_modes = torch._C._DisableTorchDispatch
+_exclude_key = torch._C._SetExcludeDispatchKeyGuard
+_VERSIONING = torch._C.DispatchKey.ADInplaceOrView
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -24,3 +40,51 @@ def has_tangent(tensor: torch.Tensor) -> bool:
     """Whether forward-mode autograd is carrying a tangent beside the tensor."""
     forward_ad = torch.autograd.forward_ad
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """`detach()` that shares the version counter even inside a dispatch mode."""
+    with _exclude_key(_VERSIONING, False):
+        return tensor.detach()
+
+
+def reinterpret(tensor: torch.Tensor, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
+    """Any view (offset, shape, strides) of the tensor's storage, sharing its version counter."""
+    with _no_modes():
+        view = alias(tensor)
+        view.data = tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), *geometry)
+    return view
+
+
+def arguments(op: Any) -> list[tuple[int, str, bool]]:
+    """For each argument of an operator: its position, its name, and whether it is written."""
+    arguments = op._schema.arguments if hasattr(op, "_schema") else ()
+    return [(index, each.name, each.is_write) for index, each in enumerate(arguments)]
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The dense tensors in which a sparse tensor or a wrapper subclass keeps its values."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [each for each in inner if isinstance(each, torch.Tensor)]
+    if tensor.is_sparse:
+        return [tensor._values()]
+    return [tensor.values()] if "sparse" in str(tensor.layout) else []
+
+
+def gathered_by_fsdp() -> Iterator[torch.Tensor]:
+    """The buffers in which `fully_shard` holds whole parameters at this moment."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    for reference in list(registry._module_state_mapping.values()) if registry else ():
+        state = reference()
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
+            if group is not None and group.is_unsharded:
+                for parameter in group.fsdp_params:
+                    yield from parameter.all_gather_outputs
+                    yield from getattr(parameter, "_unsharded_inner_tensors", ())
+
+
+def flattened_by_fsdp(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is part of a flat parameter of the older FullyShardedDataParallel."""
+    return getattr(base(tensor), "_fsdp_flattened", False)

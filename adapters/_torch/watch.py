@@ -5,57 +5,73 @@ import weakref
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradbridge.adapters._errors import BridgeRuntimeError
 from gradbridge.adapters._torch import private
 
-# Fused optimizers write parameters without bumping their version, so their steps are counted here.
-_fused_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+# Fused optimizers, and those that write through `.data`, bump no version, so steps are counted
+# here, for each watched storage.
+_steps: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 
 
 def _count_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     for group in optimizer.param_groups:
-        if group.get("fused"):
-            for parameter in group["params"]:
-                if parameter.untyped_storage() in _fused_steps:
-                    _fused_steps[parameter.untyped_storage()] += 1
+        for parameter in group["params"]:
+            stepped = parameter.grad is not None and private.has_storage(parameter)
+            if stepped and (count := _steps.get(parameter.untyped_storage())):
+                count[0] += 1
 
 
 @functools.cache
 def _hear_optimizers() -> None:
-    register_optimizer_step_pre_hook(_count_step)
+    register_optimizer_step_post_hook(_count_step)
 
 
 class Watch:
-    """Notices an in-place write to a tensor, by an op or by an optimizer."""
+    """Holds a tensor's memory, and notices an in-place write to it by an op or an optimizer."""
 
-    __slots__ = ("_state", "_tensor")
+    __slots__ = ("_state", "_steps", "_storage", "tensor")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         _hear_optimizers()
-        self._tensor = tensor.detach()  # shares the version counter, and pins no graph
-        _fused_steps.setdefault(tensor.untyped_storage(), 0)
+        self.tensor = private.alias(tensor)  # pins no graph
+        self._storage = tensor.untyped_storage() if private.has_storage(tensor) else None
+        self._steps = [0] if self._storage is None else _steps.setdefault(self._storage, [0])
         self._state = self._read()
 
-    def _read(self) -> tuple[int, int]:
-        return private.version(self._tensor), _fused_steps[self._tensor.untyped_storage()]
+    def _read(self) -> tuple[int, int, int]:
+        nbytes = 0 if self._storage is None else self._storage.nbytes()
+        return private.version(self.tensor), self._steps[0], nbytes
+
+    def intact(self) -> bool:
+        return self._read() == self._state
 
     def check(self) -> None:
-        if self._read() != self._state:
+        if not self.intact():
+            shape = "" if self.tensor.is_nested else f" of shape {tuple(self.tensor.shape)}"
             raise BridgeRuntimeError(
-                f"A torch tensor of shape {tuple(self._tensor.shape)} was changed in place while "
-                "gradbridge still needed its earlier values. Make the change (or the optimizer "
-                "step) after backward, or pass in a clone()."
+                f"A torch tensor{shape} was changed in place while gradbridge still needed its "
+                "earlier values. Make the change (or the optimizer step) after backward, or pass "
+                "in a clone()."
             )
 
 
 def held_anyway(tensor: torch.Tensor) -> bool:
     """Whether the memory outlives backward whatever we do, so that pinning it costs nothing."""
     owner = private.base(tensor)
-    return isinstance(owner, torch.nn.Parameter) or (owner.is_leaf and owner.requires_grad)
+    trained = isinstance(owner, torch.nn.Parameter) or (owner.is_leaf and owner.requires_grad)
+    return trained and not is_transient(tensor)
 
 
 def is_transient(tensor: torch.Tensor) -> bool:
-    """Whether the owner frees the memory under a live tensor, so that it must not be shared."""
-    return False
+    """Whether the owner frees the memory under a live tensor, so that it must not be shared.
+
+    FSDP does so to the parameters that it gathers for one module's forward or backward.
+    """
+    if not private.has_storage(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    return private.flattened_by_fsdp(tensor) or any(
+        buffer.untyped_storage() is storage for buffer in private.gathered_by_fsdp()
+    )

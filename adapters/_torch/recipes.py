@@ -1,0 +1,243 @@
+"""The values that a torch backward will need: what each costs to hold, and how to make it again.
+
+A `Value` is the content of one storage between two writes. It has either memory or a recipe.
+It is *held* while a saved tensor, or a held recipe, needs it. Until then it is only a candidate,
+which may be forgotten at any time. Every walk is a loop, since chains can be of any length.
+"""
+
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from gradbridge.adapters import _events
+from gradbridge.adapters._errors import BridgeRuntimeError
+from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.memory import Layout, Memory
+from gradbridge.adapters._torch.rules import Rule
+
+_serial = itertools.count()
+_replaying = threading.RLock()  # one backward runs on a thread per device
+
+
+class Value:
+    __slots__ = (
+        "__weakref__", "free", "holds", "memory", "nbytes", "readers", "recipe", "saves", "serial",
+        "version",
+    )  # fmt: skip
+
+    def __init__(self, nbytes: int, version: int, recipe: "Recipe | None" = None) -> None:
+        self.nbytes, self.version, self.recipe = nbytes, version, recipe
+        self.memory: Memory | None = None
+        self.free = False  # someone else keeps the memory alive
+        self.holds = 0  # by saved tensors and by the operands of held recipes
+        self.saves = 0  # by saved tensors alone
+        self.serial = next(_serial)  # sources come before their readers
+        self.readers: weakref.WeakSet[Value] = weakref.WeakSet()
+        for source in self.sources():
+            source.readers.add(self)
+
+    def sources(self) -> list["Value"]:
+        recipe = self.recipe
+        return [] if recipe is None else [operand.value for operand in recipe.operands]
+
+    def forget(self) -> None:
+        """Give up the recipe, unless backward counts on it."""
+        if not self.holds:
+            self.recipe = None
+
+
+class Operand(NamedTuple):
+    """A tensor argument of a recipe."""
+
+    value: Value
+    # Memory that was pinned for this argument, or how it lies in a value that will be replayed.
+    # Aliases can have version counters of their own, so the value's memory would not do.
+    where: Memory | Layout
+
+
+class Recipe(NamedTuple):
+    op: Any
+    rule: Rule
+    args: list[Any]
+    kwargs: dict[str, Any]
+    operands: list[Operand]
+    dtype: torch.dtype
+
+
+def substitute(arguments: Any, kind: type, replace: Callable[[Any], Any]) -> list[Any]:
+    """An operator's arguments, with each one of this kind replaced, in lists too."""
+    return [
+        replace(each)
+        if isinstance(each, kind)
+        else (substitute(each, kind, replace) if isinstance(each, list) else each)
+        for each in arguments
+    ]
+
+
+def cost(value: Value) -> float:
+    """The bytes that holding the value would add to what is held; infinite if it is lost."""
+    total, seen, stack = 0, {value}, [value]
+    while stack:
+        value = stack.pop()
+        recipe = value.recipe
+        if value.holds:
+            continue
+        if recipe is None:
+            if value.memory is None:
+                return math.inf
+            total += 0 if value.free else value.nbytes
+            continue
+        for source, where in recipe.operands:
+            memory = where if isinstance(where, Memory) else source.memory
+            if memory is not None and not memory.intact():
+                return math.inf
+            if source not in seen:
+                seen.add(source)
+                stack.append(source)
+    return total
+
+
+def hold(value: Value) -> bool:
+    """Add a hold. False if a source was released since `cost`, by the collector or a thread."""
+    whole, stack = True, [value]
+    while stack:
+        value = stack.pop()
+        value.holds += 1
+        if value.holds > 1:
+            continue
+        stack += value.sources()
+        if value.memory is None:
+            whole = whole and value.recipe is not None
+        elif _events.listeners and not value.free:
+            key = value.memory.tensor.untyped_storage().data_ptr()
+            for listener in _events.listeners:
+                listener.stored("torch", value.nbytes, key)
+    return whole
+
+
+def release(*values: Value) -> None:
+    """Take a hold off each. With its last, a value lets go of everything."""
+    stack = list(values)
+    while stack:
+        value = stack.pop()
+        value.holds -= 1
+        if not value.holds:
+            stack += value.sources()
+            value.recipe = value.memory = None
+            for reader in list(value.readers):
+                reader.forget()
+
+
+def fetch(value: Value) -> Memory:
+    """The memory of a held value, for a saved tensor that is being read."""
+    with _replaying:
+        return _Pass.current().fetch(value)
+
+
+def rescue(doomed: Value) -> None:
+    """Before a write to this value's memory, store the saved tensors that would replay from it."""
+    saved, seen, stack = [], set(), [doomed]
+    while stack:
+        for reader in list(stack.pop().readers):
+            reader.forget()
+            if reader.recipe is not None and reader not in seen:
+                seen.add(reader)
+                (saved if reader.saves else stack).append(reader)
+    with _replaying:
+        replay = _Pass(keeps_graph=True)
+        for value in sorted(saved, key=lambda value: value.serial):
+            try:
+                _settle(value, replay.fetch(value))
+            except BridgeRuntimeError:
+                continue  # spoilt by an earlier write; backward says so if it gets there
+
+
+def _settle(value: Value, memory: Memory) -> None:
+    """Turn a replayed value into a stored one, which frees the sources that only it held."""
+    sources = value.sources()
+    value.memory, value.recipe = memory, None
+    release(*sources)
+
+
+class _Pass:
+    """One backward. It replays each value at most once, and drops it at its last read.
+
+    A backward that frees the graph releases values as it goes, so results are simply settled.
+    One that keeps the graph must keep the recipes too, so results wait here, counting reads.
+    """
+
+    _running: weakref.WeakValueDictionary[int, "_Pass"] = weakref.WeakValueDictionary()
+
+    def __init__(self, keeps_graph: bool) -> None:
+        self._keeps_graph = keeps_graph
+        self._waiting: dict[Value, tuple[Memory, int]] = {}
+
+    @classmethod
+    def current(cls) -> "_Pass":
+        task = private.current_graph_task_id()
+        if task < 0:  # someone is looking at a node's saved tensors
+            return cls(keeps_graph=True)
+        running = cls._running.get(task)
+        if running is None:
+            running = cls._running[task] = cls(private.graph_task_keeps_graph())
+            # The callback is its only owner, so it goes with the backward, even a failed one.
+            private.queue_callback(running._finish)
+        return running
+
+    def _finish(self) -> None:
+        self._waiting.clear()
+
+    def fetch(self, wanted: Value) -> Memory:
+        missing, stack = [], [wanted]
+        reads: dict[Value, int] = {}
+        while stack:
+            value = stack.pop()
+            reads[value] = reads.get(value, 0) + 1
+            if value in self._waiting:  # a node that reads its saved tensors twice upsets the count
+                memory, unread = self._waiting[value]
+                self._waiting[value] = memory, max(unread, reads[value])
+            elif value.memory is None and reads[value] == 1:
+                missing.append(value)
+                stack += value.sources()
+        # In the order of forward, so that no more intermediates are alive at once than then.
+        for value in sorted(missing, key=lambda value: value.serial):
+            if self._keeps_graph:
+                self._waiting[value] = self._replay(value), value.holds
+            else:
+                _settle(value, self._replay(value))
+        return self._take(wanted)
+
+    def _take(self, value: Value) -> Memory:
+        if value.memory is not None:
+            return value.memory
+        memory, unread = self._waiting.pop(value)
+        if unread > 1:
+            self._waiting[value] = memory, unread - 1
+        return memory
+
+    def _read(self, operand: Operand) -> torch.Tensor:
+        value, where = operand
+        return where.read() if isinstance(where, Memory) else where.over(self._take(value).read())
+
+    def _replay(self, value: Value) -> Memory:
+        recipe: Any = value.recipe
+        with torch.inference_mode(False), torch.no_grad(), private.no_autocast():
+            args = substitute(recipe.args, Operand, self._read)
+            if recipe.rule.in_place:
+                args[0] = Layout.of(args[0]).over_copy(args[0])
+            result = recipe.op(*args, **recipe.kwargs)
+        result = result[0] if isinstance(result, tuple) else result
+        if result.dtype != recipe.dtype:
+            raise BridgeRuntimeError(
+                f"Replaying {recipe.rule.name} gave {result.dtype}, where forward gave "
+                f"{recipe.dtype}. Keep torch's default dtype the same until backward has run."
+            )
+        if _events.listeners:
+            for listener in _events.listeners:
+                listener.replayed(recipe.rule.name, value.nbytes)
+        return Memory(result)
