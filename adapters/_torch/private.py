@@ -1,7 +1,8 @@
 """Every private or experimental name of torch that we use. A test checks that each still exists."""
 
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -88,3 +89,38 @@ def gathered_by_fsdp() -> Iterator[torch.Tensor]:
 def flattened_by_fsdp(tensor: torch.Tensor) -> bool:
     """Whether the tensor is part of a flat parameter of the older FullyShardedDataParallel."""
     return getattr(base(tensor), "_fsdp_flattened", False)
+
+
+_Key = torch._C.DispatchKey
+_LAZY_VIEWS = (_Key.Conjugate, _Key.Negative, _Key.ZeroTensor)
+_AUTOCASTS = (_Key.AutocastCPU, _Key.AutocastCUDA, _Key.AutocastXPU, _Key.AutocastMPS)
+_included_keys = torch._C._dispatch_tls_local_include_set
+_excluded_keys = torch._C._dispatch_tls_local_exclude_set
+_force_keys = torch._C._ForceDispatchKeyGuard
+_keys_of_caller = torch._C._RestorePythonTLSSnapshot
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+_KeySet = torch._C.DispatchKeySet
+
+
+def kernel_features(op: Any, *, versions: bool, autocast_as: str | None) -> Callable[[], Any]:
+    """How to give back to an operator's kernel what torch switches off under a dispatch mode.
+
+    Kernels call other operators, and count on lazy conjugation being honoured there. Some count
+    on those to bump versions, or to autocast, unless the operator `autocast_as` has done so.
+    """
+
+    def key_set(keys: Sequence[Any]) -> Any:
+        return functools.reduce(_KeySet.add, keys, _KeySet(_Key.Undefined))
+
+    versions = versions and not _has_kernel(op.name(), _VERSIONING)
+    always = key_set(_LAZY_VIEWS + (_VERSIONING,) * versions)
+    if autocast_as is None:
+        return lambda: _force_keys(_included_keys(), _excluded_keys() - always)
+    autocasts = key_set([key for key in _AUTOCASTS if not _has_kernel(autocast_as, key)])
+
+    def with_autocast() -> Any:
+        with _keys_of_caller():
+            enabled = autocasts - _excluded_keys()
+        return _force_keys(_included_keys(), _excluded_keys() - always - enabled)
+
+    return with_autocast
