@@ -57,10 +57,11 @@ def reinterpret(tensor: torch.Tensor, dtype: torch.dtype, *geometry: Any) -> tor
     return view
 
 
-def arguments(op: Any) -> list[tuple[int, str, bool]]:
+def arguments(op: Any) -> list[tuple[int, str, bool]] | None:
     """For each argument of an operator: its position, its name, and whether it is written."""
-    arguments = op._schema.arguments if hasattr(op, "_schema") else ()
-    return [(index, each.name, each.is_write) for index, each in enumerate(arguments)]
+    if not isinstance(op, torch._ops.OpOverload):
+        return None
+    return [(index, each.name, each.is_write) for index, each in enumerate(op._schema.arguments)]
 
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:

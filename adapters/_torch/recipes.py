@@ -230,7 +230,7 @@ class _Pass:
             args = substitute(recipe.args, Operand, self._read)
             if recipe.rule.in_place:
                 args[0] = Layout.of(args[0]).over_copy(args[0])
-            result = recipe.op(*args, **recipe.kwargs)
+            result = recipe.op(*recipe.rule.isolated(args), **recipe.kwargs)
         result = result[0] if isinstance(result, tuple) else result
         if result.dtype != recipe.dtype:
             raise BridgeRuntimeError(

@@ -105,12 +105,16 @@ class _Recorder(private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         rule = rule_for(op)
+        if rule is None:
+            return op(*args, **kwargs)
         recipe = None
         if rule.replayable and torch.is_grad_enabled() and _recorder_in_charge() is self:
             recipe = self._describe(op, rule, args, kwargs)
-        for tensor in rule.written(args, kwargs):
-            self._before_write(tensor)
-        result = op(*args, **kwargs)
+        with rule.undisturbed():
+            if rule.writes:
+                for tensor in rule.written(args, kwargs):
+                    self._before_write(tensor)
+            result = op(*args, **kwargs)
         if recipe is not None:
             self._remember(recipe, result[0] if isinstance(result, tuple) else result)
         return result
@@ -169,14 +173,18 @@ class _Recorder(private.TorchDispatchMode):
             operands.append(self._operand(tensor))
             return operands[-1]
 
-        args, kwargs = rule.for_replay(args, kwargs)
-        described = recipes.substitute(args, torch.Tensor, note)
+        described = recipes.substitute(rule.isolated(args), torch.Tensor, note)
         if not operands or None in operands:
             return None
-        if rule.in_place and isinstance(operands[0].where, Memory):
-            return None  # the input is about to be lost
+        if rule.in_place and any(
+            isinstance(where, Memory) and where.storage is args[0].untyped_storage()
+            for _, where in operands
+        ):
+            return None  # an input is about to be lost
         if "device" in kwargs and kwargs["device"] != args[0].device and not operands[0].value.free:
             return None  # bytes on one device do not pay for bytes on another
+        if kwargs.get("non_blocking"):
+            kwargs = {**kwargs, "non_blocking": False}
         return Recipe(op, rule, described, kwargs, operands, None)
 
     def _remember(self, recipe: Recipe, result: Any) -> None:

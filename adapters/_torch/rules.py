@@ -1,7 +1,8 @@
-"""Which of torch's operators are cheap to redo, and which arguments an operator writes."""
+"""What we need to know of a torch operator: whether it is cheap to redo, and what it writes."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,50 +16,60 @@ _NORMS = {"native_layer_norm", "native_group_norm", "_fused_rms_norm", "_softmax
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _MEMORY_BOUND = _COPIES | _ACTIVATIONS | _NORMS | _BATCH_NORMS
 
+# torch's own kernels that leave autocast to the operators that they call, with their callers.
+_AUTOCAST_INSIDE = {"_trilinear": "aten::bilinear"}
+
 
 class Rule(NamedTuple):
     name: str
     replayable: bool
     in_place: bool  # the result is the first argument, overwritten
     writes: tuple[tuple[int, str], ...]
+    undisturbed: Callable[[], Any]  # a context in which the kernel acts as it does without a mode
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
         for position, name in self.writes:
             yield from _tensors(args[position] if position < len(args) else kwargs.get(name))
 
-    def for_replay(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Arguments that give the same result later, and have no other effect."""
-        if self.name in _BATCH_NORMS:
-            # Running statistics are updated once. They change unversioned, so a reader copies them.
-            training = args[5]
-            statistics = (None if training or each is None else each.clone() for each in args[3:5])
-            return (*args[:3], *statistics, *args[5:]), kwargs
-        if kwargs.get("non_blocking"):
-            return args, {**kwargs, "non_blocking": False}
-        return args, kwargs
+    def isolated(self, args: Sequence[Any]) -> Sequence[Any]:
+        """The arguments, with copies of any running statistics, which change unversioned."""
+        if self.name not in _BATCH_NORMS:
+            return args
+        # Leaving them out would not do even in training, since their dtype picks the kernel.
+        statistics = (None if each is None else each.clone() for each in args[3:5])
+        return [*args[:3], *statistics, *args[5:]]
 
 
 @functools.cache
-def rule_for(op: Any) -> Rule:
-    namespace, name = getattr(op, "namespace", ""), op.__name__.partition(".")[0]
+def rule_for(op: Any) -> Rule | None:
+    """None for a view, which computes nothing and writes nothing."""
+    name = op.__name__.partition(".")[0]
     arguments = private.arguments(op)
+    if arguments is None:  # a higher-order operator, such as torch.cond
+        return Rule(name, False, False, (), contextlib.nullcontext)
+    built_in = op.namespace == "aten"
+    if built_in and op.is_view:
+        return None
     declared = [position for position, _, written in arguments if written]
     # The schemas of collectives and of batch norms do not own up to their writes.
     writes = tuple(
         (position, argument)
         for position, argument, written in arguments
-        if written or namespace == "c10d" or argument in ("running_mean", "running_var")
+        if written or op.namespace == "c10d" or argument in ("running_mean", "running_var")
     )
     in_place = declared == [0]
     replayable = (
-        namespace == "aten"
+        built_in
         and (in_place or not declared)
         and (torch.Tag.pointwise in op.tags or name.removesuffix("_") in _MEMORY_BOUND)
         and torch.Tag.nondeterministic_seeded not in op.tags
     )
-    return Rule(name, replayable, in_place, writes)
+    undisturbed = private.kernel_features(
+        op,
+        versions=built_in and bool(declared),
+        autocast_as=_AUTOCAST_INSIDE.get(name) if built_in else op.name(),
+    )
+    return Rule(name, replayable, in_place, writes, undisturbed)
 
 
 def _tensors(argument: Any) -> Iterator[torch.Tensor]:

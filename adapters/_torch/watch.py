@@ -31,17 +31,17 @@ def _hear_optimizers() -> None:
 class Watch:
     """Holds a tensor's memory, and notices an in-place write to it by an op or an optimizer."""
 
-    __slots__ = ("_state", "_steps", "_storage", "tensor")
+    __slots__ = ("_state", "_steps", "storage", "tensor")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         _hear_optimizers()
         self.tensor = private.alias(tensor)  # pins no graph
-        self._storage = tensor.untyped_storage() if private.has_storage(tensor) else None
-        self._steps = [0] if self._storage is None else _steps.setdefault(self._storage, [0])
+        self.storage = tensor.untyped_storage() if private.has_storage(tensor) else None
+        self._steps = [0] if self.storage is None else _steps.setdefault(self.storage, [0])
         self._state = self._read()
 
     def _read(self) -> tuple[int, int, int]:
-        nbytes = 0 if self._storage is None else self._storage.nbytes()
+        nbytes = 0 if self.storage is None else self.storage.nbytes()
         return private.version(self.tensor), self._steps[0], nbytes
 
     def intact(self) -> bool:
