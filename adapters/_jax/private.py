@@ -11,10 +11,8 @@ class ForwardingTrace(jax.core.Trace):
     def __init__(self, parent_trace: Any) -> None:
         super().__init__()
         self.parent_trace, self.requires_low = parent_trace, parent_trace.requires_low
-        for name in dir(parent_trace):
-            if name == "stage_value" or (
-                name.startswith("process_") and name != "process_primitive"
-            ):
+        for name in vars(jax.core.Trace):  # its stubs would hide these from __getattr__
+            if name.startswith(("process_", "stage_")) and name != "process_primitive":
                 setattr(self, name, getattr(parent_trace, name))
 
     def __getattr__(self, name: str) -> Any:
@@ -22,6 +20,11 @@ class ForwardingTrace(jax.core.Trace):
 
     def process_primitive(self, primitive: Any, args: Any, params: dict[str, Any], /) -> Any:
         return self.parent_trace.process_primitive(primitive, args, params)
+
+
+def called_name(params: dict[str, Any]) -> str:
+    """The name of the function that a `custom_jvp_call` with these parameters calls."""
+    return params["call_jaxpr"].jaxpr.debug_info.func_name
 
 
 def is_transforming(trace: Any) -> bool:
