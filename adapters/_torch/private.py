@@ -22,6 +22,8 @@ hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled
 top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+_Operator = torch._ops.OpOverload
+_is_dispatched = torch._C._dispatch_has_kernel
 _no_modes = torch._C._DisableTorchDispatch
 _exclude_key = torch._C._SetExcludeDispatchKeyGuard
 _VERSIONING = torch._C.DispatchKey.ADInplaceOrView
@@ -59,7 +61,7 @@ def reinterpret(tensor: torch.Tensor, dtype: torch.dtype, *geometry: Any) -> tor
 
 def arguments(op: Any) -> list[tuple[int, str, bool]] | None:
     """For each argument of an operator: its position, its name, and whether it is written."""
-    if not isinstance(op, torch._ops.OpOverload):
+    if not (isinstance(op, _Operator) and _is_dispatched(op.name())):
         return None
     return [(index, each.name, each.is_write) for index, each in enumerate(op._schema.arguments)]
 

@@ -45,7 +45,7 @@ def rule_for(op: Any) -> Rule | None:
     """None for a view, which computes nothing and writes nothing."""
     name = op.__name__.partition(".")[0]
     arguments = private.arguments(op)
-    if arguments is None:  # a higher-order operator, such as torch.cond
+    if arguments is None:  # a higher-order operator such as torch.cond, or a subclass's metadata
         return Rule(name, False, False, (), contextlib.nullcontext)
     built_in = op.namespace == "aten"
     if built_in and op.is_view:
