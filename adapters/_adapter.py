@@ -111,7 +111,7 @@ class Adapter(abc.ABC):
         """The full name of a device that the user asked for."""
         known = self.devices()
         found = device if ":" in device or device in known else self.default_device(device + ":")
-        if found not in known:
+        if found is None or found not in known:
             raise BridgeValueError(
                 f"{self.name} has no device {device!r} here. Use one of: {', '.join(known)}."
             )
@@ -185,6 +185,10 @@ class Adapter(abc.ABC):
         """A view that refuses writes, as far as the library can."""
         return array
 
+    def constant(self, array: Any) -> bool:
+        """Whether nobody can write to the array's memory."""
+        return self.immutable
+
     def guard(self, array: Any) -> Guard | None:
         """A check for later writes to the array, or None if the library cannot see them."""
         return None
@@ -207,6 +211,13 @@ class Adapter(abc.ABC):
     def checkpointing(self, strategy: str) -> AbstractContextManager[Any]:
         """Apply a checkpointing strategy to the library's own autograd."""
         return contextlib.nullcontext()
+
+    def offer(self, array: Any, remake: Callable[[], Any], nbytes: int) -> None:  # noqa: B027
+        """Let the library's autograd keep `remake`, which pins `nbytes`, in place of `array`."""
+
+    def detach(self, array: Any) -> Any:
+        """The same array or stand-in, cut off from the library's own differentiation."""
+        return array
 
     def move_natively(self, array: Any, device: str, dtype: str) -> Any:
         """A cast or device move that the library differentiates itself, or None if it cannot."""

@@ -22,6 +22,12 @@ class Autograd(Protocol):
     def enabled(self) -> bool:
         """Whether the library's grad mode is on."""
 
+    def in_backward(self) -> bool:
+        """Whether this thread is running one of the library's backward calls."""
+
+    def observe(self, array: Any, see: Callable[[Any], None]) -> None:
+        """Have backward show `see` the array's gradient."""
+
     def enter(self, array: Any, pull: Callable[[Sweep], Any]) -> Any:
         """A token that depends on `array`. In backward, `pull` gives that array's gradient."""
 

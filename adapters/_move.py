@@ -36,11 +36,13 @@ class Move:
     """One array on its way. `array` is the result, and `copied` says why it is a copy, if it is.
 
     `copy` is three-valued: None shares whatever breaks no library's promise, False shares or
-    raises, and True gives a finished, independent array. `frozen` says that the source must never
-    be written, although its library does not say so.
+    raises, and True gives a finished, independent array. The caller may know more than the source's
+    library does: `frozen` says that the source must never be written, `constant` that it never will
+    be, and `unshared` is a reason for the result to have memory of its own. A `quiet` move is
+    housekeeping, and no crossing for `gb.trace`.
     """
 
-    __slots__ = ("_copy", "_frozen", "_holder", "array", "copied")
+    __slots__ = ("_constant", "_copy", "_frozen", "_holder", "_unshared", "array", "copied")
 
     def __init__(
         self,
@@ -51,10 +53,14 @@ class Move:
         *,
         copy: bool | None = None,
         frozen: bool = False,
+        constant: bool = False,
+        unshared: str | None = None,
+        quiet: bool = False,
     ) -> None:
         source = self._holder = owner_of(array)
         array = self.array = source.values(array)
-        self._copy, self._frozen = copy, frozen
+        self._copy, self._frozen, self._constant = copy, frozen, constant
+        self._unshared = "copy=True" if copy else unshared
         self.copied: str | None = None
         here, found = source.device_of(array), source.dtype_of(array)
         there, wanted = destination(array, source, target, device, dtype)
@@ -72,7 +78,7 @@ class Move:
             self._cast(wanted)
         if copy:
             target.finish(self.array)
-        if listeners:
+        if listeners and not quiet:
             for listener in tuple(listeners):
                 listener.crossed(array, self.array, self.copied)
 
@@ -100,9 +106,9 @@ class Move:
         """Why the memory, as it is now, may not be shared with `target`."""
         if self.copied or self._copy is False:
             return None  # it is ours alone, or the caller answers for it
-        if self._copy:
-            return "copy=True"
-        if target.immutable and not self._holder.immutable:
+        if self._unshared:
+            return self._unshared
+        if target.immutable and not (self._constant or self._holder.immutable):
             return f"memory that could change under {target.name}"
         if not target.honours_read_only and (self._frozen or self._holder.read_only(self.array)):
             return "read-only memory"

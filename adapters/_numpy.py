@@ -80,11 +80,18 @@ class NumPyAdapter(Adapter):
         view.flags.writeable = False
         return view
 
+    def constant(self, array: Any) -> bool:
+        return self.read_only(array) and self.read_only(_root(array))
+
     def buffer(self, array: Any) -> tuple[int, int]:
-        base = array.base
-        if isinstance(base, np.ndarray) and base.nbytes != array.nbytes + _host.ALIGNMENT:
-            return id(base), base.nbytes
-        return id(array if base is None else base), array.nbytes
+        root = _root(array)
+        return id(root), root.nbytes
+
+
+def _root(array: Any) -> Any:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
 
 
 @functools.cache

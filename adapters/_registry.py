@@ -1,4 +1,4 @@
-"""Which adapters exist, and which one an array belongs to. No library loads before its first use."""
+"""Which adapters exist, and which one an array belongs to. Each library loads on first use."""
 
 import functools
 import importlib

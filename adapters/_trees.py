@@ -8,7 +8,7 @@ import optree
 
 from gradbridge.adapters._errors import BridgeError, BridgeTypeError, BridgeValueError
 
-Structure = optree.PyTreeSpec
+Structure = Any  # optree.PyTreeSpec, whose generic trees no annotation of ours could satisfy
 
 _NAMESPACE = "gradbridge"
 _CONTAINERS = (dict, list, tuple)

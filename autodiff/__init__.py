@@ -1,0 +1,4 @@
+"""The tape. Its public names are exported by `gradbridge`."""
+
+from gradbridge.autodiff import _backward as _backward
+from gradbridge.autodiff import xp as xp

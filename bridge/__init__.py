@@ -1,0 +1,29 @@
+"""Move arrays and their gradients between NumPy, PyTorch, CuPy and JAX, dtypes and devices."""
+
+from gradbridge._bridge import AutodiffBridge
+from gradbridge._convert import convert
+from gradbridge.adapters._backend import Backend
+from gradbridge.adapters._errors import BridgeError
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._check import check_grads
+from gradbridge.autodiff._functional import grad, value_and_grad, vjp
+from gradbridge.autodiff._modes import checkpointing, no_grad
+from gradbridge.autodiff._primitive import primitive
+from gradbridge.autodiff._tensor import Tensor, tensor
+
+__all__ = [
+    "AutodiffBridge",
+    "Backend",
+    "BridgeError",
+    "Tensor",
+    "check_grads",
+    "checkpointing",
+    "convert",
+    "grad",
+    "no_grad",
+    "primitive",
+    "tensor",
+    "value_and_grad",
+    "vjp",
+    "xp",
+]

@@ -160,6 +160,9 @@ class JaxAdapter(Adapter):
 
         return replay.balanced() if strategy == "balanced" else replay.none()
 
+    def detach(self, array: Any) -> Any:
+        return jax.lax.stop_gradient(array)
+
     def move_natively(self, array: Any, device: str, dtype: str) -> Any:
         from gradbridge.adapters._jax import replay
 

@@ -145,6 +145,15 @@ class TorchAdapter(Adapter):
 
         return replay.balanced() if strategy == "balanced" else replay.none()
 
+    def offer(self, array: Any, remake: Callable[[], Any], nbytes: int) -> None:
+        from gradbridge.adapters._torch import replay
+
+        if hasattr(replay, "offer"):
+            replay.offer(array, remake, nbytes)
+
+    def detach(self, array: Any) -> Any:
+        return array.detach()
+
     def move_natively(self, array: Any, device: str, dtype: str) -> Any:
         found = self.dtype_of(array)
         if found != dtype and "float8_e4m3fn" in (found, dtype):

@@ -51,6 +51,16 @@ class TorchAutograd:
     def enabled(self) -> bool:
         return torch.is_grad_enabled()
 
+    def in_backward(self) -> bool:
+        return private.current_graph_task_id() >= 0
+
+    def observe(self, array: Any, see: Callable[[Any], None]) -> None:
+        def hook(grad: Any) -> None:
+            if grad is not None and grad.layout is torch.strided:
+                see(grad.detach())
+
+        array.register_hook(hook)
+
     def enter(self, array: Any, pull: Callable[[Sweep], Any]) -> Any:
         return _link([array], None, lambda sweep, _: pull(sweep))
 

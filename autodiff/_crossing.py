@@ -1,0 +1,46 @@
+"""One differentiable crossing, whichever graphs it starts and ends in."""
+
+from typing import Any
+
+from gradbridge.adapters import _events
+from gradbridge.adapters._adapter import Adapter
+from gradbridge.adapters._move import destination
+from gradbridge.adapters._registry import owner_of
+from gradbridge.autodiff import _join
+from gradbridge.autodiff._modes import MODES
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transfer import transfer
+
+
+def cross(array: Any, target: Adapter, device: str | None, dtype: str | None) -> Any:
+    """A raw array or a Tensor, as the target library's differentiable array."""
+    if type(array) is not Tensor:
+        if owner_of(array) is target and (moved := _stay(array, target, device, dtype)) is not None:
+            return moved
+        array = _join.enter(array)
+    if target.autograd is not None:
+        return _join.leave(array, target, device, dtype)
+    return transfer(array, target, device, dtype)
+
+
+def _stay(array: Any, adapter: Adapter, device: str | None, dtype: str | None) -> Any:
+    """The move as one of the library's own differentiable ops, or None if it has none."""
+    place = destination(array, adapter, adapter, device, dtype)
+    moved = adapter.move_natively(array if MODES.get().grad else adapter.detach(array), *place)
+    if moved is not None and _events.listeners and not adapter.traced(array):
+        _announce(array, moved, adapter)
+        if adapter.autograd is not None and adapter.recording(moved) and moved is not array:
+            origin = adapter.device_of(array), adapter.dtype_of(array)
+            adapter.autograd.observe(
+                moved, lambda grad: _announce(grad, adapter.move_natively(grad, *origin), adapter)
+            )
+    return moved
+
+
+def _announce(before: Any, after: Any, adapter: Adapter) -> None:
+    here, there = adapter.device_of(before), adapter.device_of(after)
+    reason = f"a move from {here} to {there}" if here != there else None
+    if before.dtype != after.dtype:
+        reason = f"a cast to {adapter.dtype_of(after)}"
+    for listener in tuple(_events.listeners):
+        listener.crossed(before, after, reason)

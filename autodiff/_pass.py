@@ -1,0 +1,211 @@
+"""One backward pass: running a node's rules, and fitting and summing the gradients."""
+
+import threading
+from typing import Any, NamedTuple
+
+from gradbridge import autodiff
+from gradbridge.adapters._dtypes import INEXACT, KIND, NARROW
+from gradbridge.adapters._errors import BridgeRuntimeError
+from gradbridge.autodiff._fit import cast, fit
+from gradbridge.autodiff._graph import Call, Ghost, Leaf, Node, Pick
+from gradbridge.autodiff._op import OUT, Rule
+from gradbridge.autodiff._replay import Recipe, Replays
+from gradbridge.autodiff._tensor import SCALARS, Tensor
+
+
+class Patch(NamedTuple):
+    """A raw gradient that is zero except at `key`, which repeats no element.
+
+    A rule may return one, so that a loop over an array's rows does not fill a whole array per row.
+    """
+
+    key: Any
+    values: Any
+
+
+def freed(node: Call) -> BridgeRuntimeError:
+    return BridgeRuntimeError(
+        f"An earlier backward freed what {node.plan.op.name} had saved. Pass retain_graph=True to "
+        "that backward, or run the forward again."
+    )
+
+
+class Pass:
+    """Gradients on their way. They are raw arrays or, if the pass is itself recorded, Tensors.
+
+    A gradient is *owned* if this pass allocated it and nobody else has seen it. Only those are
+    written in place, and only those are handed out without a copy.
+    """
+
+    def __init__(self, *, retain_graph: bool, create_graph: bool) -> None:
+        self.retain_graph, self.create_graph = retain_graph, create_graph
+        self.wanted: set[Node] | None = None  # the only nodes that need gradients, if not all do
+        self.lock = threading.RLock()  # for libraries that run backward on a thread per device
+        self._grads: dict[Ghost, Any] = {}
+        self._owned: set[Ghost] = set()
+        self._replays = Replays()
+
+    def add(self, target: Ghost, grad: Any, owned: bool) -> None:
+        """Add a gradient that fits its target."""
+        held = self._grads.get(target)
+        if held is not None:
+            if target in self._owned:
+                held += grad
+                grad = held
+            elif owned:
+                grad += held
+            else:
+                grad, owned = held + grad, True
+        self._grads[target] = grad
+        if owned:
+            self._owned.add(target)
+
+    def take(self, target: Ghost) -> tuple[Any, bool]:
+        """The summed gradient, or None, and whether it is owned."""
+        return self._grads.pop(target, None), target in self._owned
+
+    def take_owned(self, target: Ghost) -> Any:
+        """The summed gradient as a raw array that shares memory with nothing, or None."""
+        grad, owned = self.take(target)
+        if type(grad) is Tensor:
+            grad, owned = grad._checked(), False
+        if grad is None or owned or target.adapter.immutable:
+            return grad
+        return target.adapter.clone(grad)
+
+    def run(self, node: Node) -> None:
+        """Hand the node's gradient, which must be complete, on to its parents."""
+        if node.scope is None:
+            self._run(node)
+        else:
+            with node.scope():
+                self._run(node)
+
+    def _run(self, node: Node) -> None:
+        if type(node) is Call:
+            if node.outputs is None:
+                grad = self._grads.pop(node, None)
+            else:
+                grads = tuple(self._grads.pop(output, None) for output in node.outputs)
+                grad = grads if any(each is not None for each in grads) else None
+            if grad is not None:
+                self._differentiate(node, grad)
+            if not self.retain_graph:
+                node.release()
+        elif type(node) is Leaf:
+            if (grad := self.take_owned(node)) is not None:
+                node.accumulate(grad)
+        elif node.parents and node in self._grads:
+            target: Any = node.output if type(node) is Pick else node.parents[0]
+            self.add(target, *self.take(node))
+
+    def _differentiate(self, node: Call, grad: Any) -> None:
+        plan, saved, parents = node.plan, node.saved, node.parents
+        if saved is None:
+            raise freed(node)
+        op, owned = plan.op, node in self._owned
+        if node.holds or self.create_graph:
+            saved = self._read(node, saved)
+        if op.wide and node.dtype_name in NARROW:
+            grad, owned = _widen(grad), node.outputs is None
+            saved = saved | {name: _widen(saved[name]) for name, _ in plan.arrays}
+        if self.wanted is not None:
+            parents = [parent if parent in self.wanted else None for parent in parents]
+
+        if op.joint is not None:
+            given = {**saved, "grad": grad, "ghosts": tuple(parents), "node": node}
+            grads = op.joint.function(*[given[name] for name in op.joint.reads])
+            for parent, each in zip(parents, grads, strict=True):
+                if parent is not None and each is not None:
+                    self._send(node, parent, each, op.fresh)
+            return
+        owned = owned and len(plan.rules) == 1
+        for index, rule in plan.rules:
+            if (parent := parents[index]) is None:
+                continue
+            if rule.is_slope:
+                self._send(node, parent, *_times_slope(rule, node, saved, grad, owned))
+            else:
+                given = {**saved, "grad": grad, "ghost": parent}
+                if (each := rule.function(*[given[name] for name in rule.reads])) is not None:
+                    self._send(node, parent, each, op.fresh)
+
+    def _send(self, node: Call, parent: Node, grad: Any, owned: bool) -> None:
+        if type(grad) is Patch:
+            self._add_patch(parent, grad)
+            return
+        if (
+            parent.adapter is not node.adapter
+            or parent.device != node.device
+            or parent.shape != grad.shape
+            or parent.dtype != grad.dtype
+        ):
+            grad, owned = fit(grad, owned, node, parent)
+        self.add(parent, grad, owned)
+
+    def _add_patch(self, target: Node, patch: Patch) -> None:
+        total, xp = self.take_owned(target), target.adapter.xp
+        if total is None:
+            total = xp.zeros(target.shape, dtype=target.dtype, device=patch.values.device)
+        total = target.adapter.values(total)  # a NumPy scalar becomes an array
+        total[patch.key] += patch.values
+        self.add(target, total, True)
+
+    def _read(self, node: Call, saved: dict[str, Any]) -> dict[str, Any]:
+        """The saved values, checked and replayed, and as Tensors if this pass is recorded."""
+        for guard in node.guards:
+            guard.check()
+        if node.replays:
+            values = self._replays.fetch(node.replays, node)
+            saved = saved | {name: _filled(saved[name], values) for name, _ in node.plan.arrays}
+        if self.create_graph:
+            saved = saved | {name: _tracked(saved[name], node, i) for name, i in node.plan.arrays}
+        return saved
+
+
+def _times_slope(
+    rule: Rule, node: Call, saved: dict[str, Any], grad: Any, owned: bool
+) -> tuple[Any, bool]:
+    slope = rule.function
+    if rule.reads:
+        slope = slope(*[saved[name] for name in rule.reads])
+    elif slope == 1:
+        return grad, owned
+    elif slope == 0:  # zero even where the gradient is not finite
+        return autodiff.xp.zeros_like(grad), True
+    for factor in slope if type(slope) is tuple else (slope,):
+        if KIND[node.dtype_name] == "complex":
+            factor = factor.conjugate() if type(factor) in SCALARS else autodiff.xp.conj(factor)
+        if owned:
+            grad *= factor
+        else:
+            grad, owned = grad * factor, True
+    return grad, owned
+
+
+def _widen(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_widen, value))
+    return value if type(value) in SCALARS else cast(value, "float32", only_from=NARROW)
+
+
+def _filled(value: Any, replayed: dict[Recipe, Any]) -> Any:
+    if type(value) is tuple:
+        return tuple(_filled(each, replayed) for each in value)
+    return replayed[value] if type(value) is Recipe else value
+
+
+def _tracked(value: Any, node: Call, index: int) -> Any:
+    """A saved operand or result, back in its place in the graph."""
+
+    def tensor(data: Any, place: Node | None) -> Any:
+        return data if type(data) in SCALARS else Tensor(data, node.adapter, place, node.guards)
+
+    if type(value) is not tuple:
+        return tensor(value, node if index == OUT else node.parents[index])
+    if index != OUT:
+        return tuple(map(tensor, value, node.parents))
+    return tuple(
+        tensor(data, Pick(data, node, ghost) if ghost.dtype_name in INEXACT else None)
+        for data, ghost in zip(value, node.outputs or (), strict=True)
+    )

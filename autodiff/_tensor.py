@@ -1,0 +1,245 @@
+"""`Tensor`: an immutable array of any library, and the node that made it."""
+
+from typing import Any
+
+import numpy as np
+
+from gradbridge import autodiff  # the engine is built on Tensor, so it is looked up when called
+from gradbridge.adapters import _dtypes
+from gradbridge.adapters._adapter import Adapter, Guard
+from gradbridge.adapters._errors import BridgeRuntimeError, BridgeTypeError, BridgeValueError
+from gradbridge.adapters._move import Move
+from gradbridge.adapters._registry import NUMPY, adapter_of, owner_of
+from gradbridge.autodiff._graph import Leaf, Node
+from gradbridge.autodiff._methods import ArrayMethods
+from gradbridge.autodiff._modes import MODES
+
+SCALARS = frozenset({bool, int, float, complex, type(None)})
+
+
+class Tensor(ArrayMethods):
+    """An array whose operations are recorded for backward. Make one with `gb.tensor`."""
+
+    __slots__ = ("__weakref__", "_adapter", "_data", "_guards", "_node", "_source")
+
+    def __init__(
+        self,
+        data: Any,
+        adapter: Adapter = None,  # type: ignore[assignment]
+        node: Node | None = None,
+        guards: tuple[Guard, ...] = (),
+    ) -> None:
+        if adapter is None:
+            raise BridgeTypeError("Tensor is not called directly. Make one with gb.tensor(array).")
+        self._data, self._adapter, self._node = data, adapter, node
+        self._guards = guards  # on memory that is shared with someone who could write to it
+        self._source: Any = None  # how "balanced" would keep this value
+
+    @property
+    def data(self) -> Any:
+        """The values, as a read-only array. Assigning new ones leaves recorded graphs alone."""
+        if self._node is not None and (peeked := MODES.get().peeked) is not None:
+            peeked.append(self)
+        return self._adapter.freeze(self._checked())
+
+    @data.setter
+    def data(self, array: Any) -> None:
+        if self._node is not None and type(self._node) is not Leaf:
+            raise BridgeRuntimeError(
+                "This Tensor is the result of recorded ops, so new data would not match its "
+                "gradient. Assign to a leaf made by gb.tensor, or make a new Tensor."
+            )
+        self._data, self._guards, self._source = self._own_copy(array, "data"), (), None
+
+    @property
+    def grad(self) -> Any:
+        """What `backward` has accumulated for a leaf, or None. Assign None to clear it."""
+        return self._node.grad if type(self._node) is Leaf else None
+
+    @grad.setter
+    def grad(self, array: Any) -> None:
+        if type(self._node) is Leaf:
+            self._node.grad = None if array is None else self._own_copy(array, "grad")
+        elif array is not None:
+            raise BridgeRuntimeError(
+                "Only a leaf has a grad. Make one with gb.tensor(array, requires_grad=True)."
+            )
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._node is not None
+
+    def backward(self, grad: Any = None, *, retain_graph: bool = False) -> None:
+        """Add the gradient to `.grad` of every leaf that this depends on, torch's included.
+
+        `grad` is the gradient with respect to this Tensor; a real scalar needs none. What the graph
+        saved is freed, unless `retain_graph` is set.
+        """
+        autodiff._backward.backward(self, grad, retain_graph=retain_graph)
+
+    def detach(self) -> "Tensor":
+        """The same values, outside any graph."""
+        return Tensor(self._data, self._adapter, None, self._guards)
+
+    def item(self) -> Any:
+        """The one value as a Python number, which has no gradient."""
+        return self._on_host().item()
+
+    def tolist(self) -> Any:
+        """The values as nested lists of Python numbers, which have no gradient."""
+        return self._on_host().tolist()
+
+    def _checked(self) -> Any:
+        for guard in self._guards:
+            guard.check()
+        return self._data
+
+    def _on_host(self) -> np.ndarray:
+        return Move(self.data, NUMPY).array
+
+    def _own_copy(self, array: Any, attribute: str) -> Any:
+        if type(array) is Tensor:
+            array = array._checked()
+        owner = owner_of(array)
+        found, wanted = owner.dtype_of(array), self._adapter.dtype_of(self._data)
+        expected = self._adapter.name, self._adapter.device_of(self._data), self.shape
+        given = owner.name, owner.device_of(array), tuple(array.shape)
+        if given != expected or not _dtypes.applies(wanted, found):
+            raise BridgeValueError(
+                "This Tensor's {} is a {} array on {} of shape {} and dtype {}, but was given a {} "
+                "array on {} of shape {} and dtype {}. Convert it with gb.convert, or make a new "
+                "Tensor.".format(attribute, *expected, wanted, *given, found)
+            )
+        return Move(array, owner, None, wanted, unshared="an assignment", quiet=True).array
+
+    # Ways out. Each would drop the gradient, so each is closed while the Tensor is recording.
+
+    def _leaving(self, into: str, remedy: str = "detach()") -> Any:
+        if self._node is not None and MODES.get().grad:
+            raise BridgeTypeError(
+                f"A Tensor that is recording gradients was turned into {into}, which would drop "
+                "them. Use a function of gb.xp, or give the code a derivative with gb.primitive. "
+                f"If no gradient is wanted, call {remedy} first."
+            )
+        return self.data
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        host = Move(self._leaving("a plain array"), NUMPY, copy=None if copy else copy).array
+        return np.asarray(NUMPY.freeze(host), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        data = self._leaving("a DLPack capsule")
+        if options.get("copy") is not False:  # consumers ignore the read-only flag
+            data, options["copy"] = self._adapter.clone(data), None
+        return data.__dlpack__(**{key: each for key, each in options.items() if each is not None})
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.data.__dlpack_device__()
+
+    def __float__(self) -> float:
+        self._leaving("a Python float", "item() or detach()")
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        self._leaving("a Python complex", "item() or detach()")
+        return complex(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        return self._on_host().__index__()
+
+    def __bool__(self) -> bool:
+        return bool(self._on_host())
+
+    def __copy__(self) -> "Tensor":
+        return Tensor(self._data, self._adapter, self._node, self._guards)
+
+    def __deepcopy__(self, memo: Any) -> "Tensor":
+        """A leaf's copy is a new leaf, as in torch. Any other copy passes its gradient on."""
+        if type(self._node) is not Leaf:
+            return self.__copy__()
+        return _restore(self._checked(), True, self.grad)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        data = self._checked() if type(self._node) is Leaf else self._leaving("a pickle")
+        return _restore, (data, type(self._node) is Leaf, self.grad)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        tracked = ", requires_grad=True" if self.requires_grad else ""
+        return f"Tensor({self._data!r}{tracked})".replace("\n", "\n" + " " * len("Tensor("))
+
+
+def _restore(data: Any, requires_grad: bool, grad: Any) -> Tensor:
+    """Pickles name this function, so it keeps its name, place and arguments."""
+    restored = tensor(data, requires_grad=requires_grad)
+    restored.grad = grad
+    return restored
+
+
+class _Borrowed:
+    """Stands as the guard on memory whose writes nobody can see. It is copied if it is kept."""
+
+    def check(self) -> None:
+        pass
+
+
+BORROWED: tuple[Guard, ...] = (_Borrowed(),)
+
+
+def borrow(array: Any, adapter: Adapter) -> Tensor:
+    """An untracked Tensor over someone else's array, for the length of one call."""
+    data = adapter.values(array)
+    adapter.dtype_of(data)  # refuses strings and objects
+    if adapter.constant(data):
+        return Tensor(data, adapter)
+    guard = adapter.guard(data)
+    return Tensor(data, adapter, None, BORROWED if guard is None else (guard,))
+
+
+def refuse_traced(array: Any, adapter: Adapter) -> None:
+    if stand_in := adapter.traced(array):
+        raise BridgeTypeError(
+            f"This array is {stand_in}, so it cannot leave {adapter.name} with its derivative. "
+            "Put the foreign code in a function, and call that through gb.wrap."
+        )
+
+
+def refuse_recording(array: Any, adapter: Adapter) -> None:
+    """Raise if taking the array's values would drop a gradient of its own library."""
+    refuse_traced(array, adapter)
+    if adapter.recording(array):
+        raise BridgeTypeError(
+            f"This {adapter.name} array is recording gradients, which would be dropped here. Move "
+            "it with gb.AutodiffBridge or gb.wrap to keep them, or call detach() to let them go."
+        )
+
+
+def tensor(array: Any, *, requires_grad: bool = False, copy: bool | None = True) -> Tensor:
+    """A Tensor over an array of any library. Numbers and lists become NumPy arrays.
+
+    With `copy=False` it shares the array's memory, which the caller must then leave unchanged.
+    With `copy=None` it shares only memory that cannot change unnoticed.
+    """
+    if type(array) is Tensor:
+        array = array._leaving("a new leaf")
+    elif adapter_of(array) is None:
+        array, copy = np.array(array), False
+    adapter = owner_of(array)
+    refuse_recording(array, adapter)
+    result = borrow(array, adapter)
+    if copy or (copy is None and result._guards is BORROWED):
+        result = Tensor(Move(result._data, adapter, copy=True, quiet=True).array, adapter)
+    elif result._guards is BORROWED:
+        result._guards = ()
+    if requires_grad:
+        if (dtype := adapter.dtype_of(result._data)) not in _dtypes.INEXACT:
+            raise BridgeTypeError(
+                f"An array of dtype {dtype} has no gradient. Cast it to a floating dtype first."
+            )
+        result._node = Leaf(result._data, adapter)
+    return result

@@ -1,0 +1,116 @@
+"""`AutodiffBridge`: values and their gradients, between two backends."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gradbridge.adapters import _dtypes, _registry, _trees
+from gradbridge.adapters._adapter import Adapter
+from gradbridge.adapters._backend import Backend, as_backend, parse_device
+from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
+from gradbridge.autodiff._crossing import cross
+from gradbridge.autodiff._tensor import Tensor
+
+
+@dataclass(frozen=True, init=False)
+class AutodiffBridge:
+    """Differentiable moves between a source backend and a target backend.
+
+    A crossing returns the destination's differentiable array: a `torch.Tensor` in torch's own
+    graph, and a `gb.Tensor` for other libraries. A native JAX array that stays in JAX stays native.
+    `backward()` on either kind reaches the leaves of both. A bridge keeps no state.
+    """
+
+    source: Backend
+    target: Backend
+
+    def __init__(self, source: Backend | str, target: Backend | str) -> None:
+        for side, backend in (("source", as_backend(source)), ("target", as_backend(target))):
+            if backend.dtype is not None and backend.dtype not in _dtypes.INEXACT:
+                raise BridgeTypeError(
+                    f"The {side} has dtype {backend.dtype}, which can carry no gradient. "
+                    "Use a floating dtype, or gb.convert for values alone."
+                )
+            object.__setattr__(self, side, backend)
+
+    def into_target(self, tree: Any, *, device: Any = None) -> Any:
+        """Move the source library's arrays to the target. `device` overrides the target's."""
+        target, on = _registry.named(self.target.library), parse_device(device)
+
+        def move(leaf: Any) -> Any:
+            if (found := _dtype_if_array(leaf, self.source, "into_target")) is None:
+                return leaf
+            return cross(leaf, target, on or self.target.device, _applied(self.target.dtype, found))
+
+        return _trees.map_leaves(move, tree)
+
+    def from_target(self, tree: Any, *, device: Any = None, like: Any = None) -> Any:
+        """Move the target library's arrays to the source.
+
+        `like` gives the dtype and the device: one array for all, or a tree like this one. `device`
+        overrides it. What neither gives comes from the source backend.
+        """
+        source, on = _registry.named(self.source.library), parse_device(device)
+        models = iter(_models(tree, like))
+
+        def move(leaf: Any) -> Any:
+            model = next(models, like)
+            if (found := _dtype_if_array(leaf, self.target, "from_target")) is None:
+                return leaf
+            place, dtype = self.source.device, self.source.dtype
+            if model is not None:
+                place, dtype = _place_of(model)
+            if dtype is None and _applied(self.target.dtype, found):
+                raise BridgeValueError(
+                    f"The target casts to {self.target.dtype}, and nothing says which dtype to "
+                    "return to. Pass like=, or give the source Backend a dtype."
+                )
+            return cross(leaf, source, on or place, _applied(dtype, found))
+
+        return _trees.map_leaves(move, tree)
+
+
+def _applied(dtype: str | None, found: str) -> str | None:
+    return dtype if dtype is not None and _dtypes.applies(dtype, found) else None
+
+
+def _unpack(leaf: Any) -> tuple[Any, Adapter | None]:
+    return (
+        (leaf._data, leaf._adapter) if type(leaf) is Tensor else (leaf, _registry.adapter_of(leaf))
+    )
+
+
+def _dtype_if_array(leaf: Any, side: Backend, direction: str) -> str | None:
+    """The dtype of an array of the side's library, or None for a leaf that is no array."""
+    data, adapter = _unpack(leaf)
+    if adapter is not None and adapter.name == side.library:
+        return adapter.dtype_of(data)
+    if adapter is None and not hasattr(type(leaf), "__dlpack__"):
+        return None
+    raise BridgeTypeError(
+        f"{direction} of this bridge takes {side.library} arrays, but was given one of "
+        f"{adapter.name if adapter else type(leaf).__name__}. Check the direction, or use a bridge "
+        "for that library."
+    )
+
+
+def _models(tree: Any, like: Any) -> list[Any]:
+    """A model for each leaf of the tree, if `like` is a tree itself."""
+    if not isinstance(like, tuple | list | dict):
+        return []
+    try:
+        return _trees.flatten(tree)[1].flatten_up_to(like)
+    except ValueError as error:
+        raise BridgeValueError(
+            f"like= is not the same tree as the arrays ({error}). Pass one array, or one for each."
+        ) from None
+
+
+def _place_of(model: Any) -> tuple[str | None, str]:
+    data, adapter = _unpack(model)
+    if adapter is None:
+        raise BridgeTypeError(
+            f"like= takes an array, but was given a {type(model).__name__}. Pass the array that "
+            "went into the target, or name the dtype in the source Backend."
+        )
+    device = adapter.device_of(data)
+    return None if adapter.traced(data) else device, adapter.dtype_of(data)

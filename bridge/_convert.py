@@ -1,0 +1,61 @@
+"""`convert`: values only."""
+
+from typing import Any
+
+from gradbridge.adapters import _dtypes, _registry, _trees
+from gradbridge.adapters._backend import Backend, as_backend, parse_device, parse_dtype
+from gradbridge.adapters._errors import BridgeTypeError
+from gradbridge.adapters._move import Move, adopt
+from gradbridge.autodiff._modes import MODES
+from gradbridge.autodiff._tensor import Tensor, refuse_recording
+
+
+def convert(
+    tree: Any,
+    backend: Backend | str,
+    *,
+    device: Any = None,
+    dtype: Any = None,
+    copy: bool | None = None,
+) -> Any:
+    """The tree, with each array in the backend's library, on its device and in its dtype.
+
+    Args:
+        tree: An array, or any nesting of tuples, lists and dicts. Other leaves pass through.
+        backend: A `Backend`, or a library's name.
+        device: Overrides the backend's.
+        dtype: Overrides the backend's. A lone array is cast as asked. In a tree, labels and masks
+            keep their dtypes.
+        copy: None shares memory wherever that breaks no library's promise. False shares or raises
+            `BufferError`, and the caller answers for aliasing. True gives independent arrays.
+    """
+    if type(backend) is str:
+        target, on, to = _registry.named(backend), None, None
+    else:
+        backend = as_backend(backend)
+        target, on, to = _registry.named(backend.library), backend.device, backend.dtype
+    on, to = on if device is None else parse_device(device), parse_dtype(dtype) or to
+    if copy is not None and type(copy) is not bool:
+        raise BridgeTypeError(f"copy={copy!r} is not understood. Pass None, True or False.")
+
+    def convert_leaf(leaf: Any) -> Any:
+        array, frozen = leaf, type(leaf) is Tensor
+        if frozen:
+            if leaf.requires_grad and MODES.get().grad:
+                raise BridgeTypeError(
+                    "This Tensor is recording gradients, which convert would drop. Move it with "
+                    "gb.AutodiffBridge to keep them, or call detach() to let them go."
+                )
+            array = leaf.data
+        elif (source := _registry.adapter_of(leaf)) is not None:
+            refuse_recording(leaf, source)
+        elif hasattr(type(leaf), "__dlpack__"):
+            array = adopt(leaf, target)
+        else:
+            return leaf
+        wanted = to
+        if to is not None and (leaf is not tree or dtype is None):
+            wanted = to if _dtypes.applies(to, _registry.owner_of(array).dtype_of(array)) else None
+        return Move(array, target, on, wanted, copy=copy, frozen=frozen).array
+
+    return _trees.map_leaves(convert_leaf, tree)
