@@ -3,6 +3,8 @@
 from typing import Any
 
 import jax
+import jax.experimental.buffer_callback
+import jax.extend.core
 
 
 class ForwardingTrace(jax.core.Trace):
@@ -45,3 +47,42 @@ def is_computed(array: Any) -> bool:
         else:
             return True
     return False
+
+
+# For `wrap`
+
+Primitive = jax.extend.core.Primitive
+Zero = jax.interpreters.ad.Zero
+is_undefined = jax.interpreters.ad.is_undefined_primal
+buffer_callback = jax.experimental.buffer_callback.buffer_callback
+io_callback = jax.experimental.io_callback
+
+
+def define_rules(primitive: Any, *, jvp: Any, transpose: Any, batch: Any, lower: Any) -> None:
+    """`lower` has a JAX function per platform, and under None the one for all others."""
+    interpreters = jax.interpreters
+    interpreters.ad.primitive_jvps[primitive] = jvp
+    interpreters.ad.primitive_transposes[primitive] = transpose
+    interpreters.batching.primitive_batchers[primitive] = batch
+    for platform, function in lower.items():
+        rule = interpreters.mlir.lower_fun(function, multiple_results=True)
+        # A cached lowering would keep the index of its callback, which is per program.
+        interpreters.mlir.register_lowering(primitive, rule, platform=platform, cacheable=False)
+
+
+def array_type(shape: Any, dtype: Any, inputs: Any) -> Any:
+    """The abstract value of an output that is computed from `inputs`."""
+    return jax.core.ShapedArray(shape, dtype)
+
+
+def concrete_value(array: Any) -> Any:
+    """The values behind a tracer of an eager derivative, or None if it has none."""
+    return array.to_concrete_value() if isinstance(array, jax.core.Tracer) else array
+
+
+def static_arguments(fn: Any) -> tuple[Any, Any] | None:
+    """The positions and names that a jitted function holds static; None if it cannot be nested."""
+    if not isinstance(fn, jax.stages.Wrapped) or not hasattr(type(fn), "_cache_size"):
+        return None
+    info = fn._jit_info
+    return None if info.compiler_options_kvs else (info.static_argnums, info.static_argnames)

@@ -48,7 +48,10 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 def alias(tensor: torch.Tensor) -> torch.Tensor:
     """`detach()` that shares the version counter even inside a dispatch mode."""
     with _exclude_key(_VERSIONING, False):
-        return tensor.detach()
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            return tensor.detach()
+        with _no_modes():  # several times faster under one
+            return tensor.detach()
 
 
 def reinterpret(tensor: torch.Tensor, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
@@ -79,7 +82,8 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
 def gathered_by_fsdp() -> Iterator[torch.Tensor]:
     """The buffers in which `fully_shard` holds whole parameters at this moment."""
     registry = sys.modules.get("torch.distributed._composable_state")
-    for reference in list(registry._module_state_mapping.values()) if registry else ():
+    states = registry and registry._module_state_mapping
+    for reference in list(states.values()) if states else ():
         state = reference()
         groups = getattr(state, "_fsdp_param_groups", None)
         for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
@@ -127,3 +131,45 @@ def kernel_features(op: Any, *, versions: bool, autocast_as: str | None) -> Call
         return _force_keys(_included_keys(), _excluded_keys() - always - enabled)
 
     return with_autocast
+
+
+# For `wrap`
+
+AccumulateGrad = torch._C._functions.AccumulateGrad
+CustomNode = torch.autograd.function.BackwardCFunction
+any_autocast = torch._C._is_any_autocast_enabled
+_transforms_active = torch._C._are_functorch_transforms_active
+
+
+def transforming() -> bool:
+    """Whether a `torch.func` transformation, or a level of forward mode, is open."""
+    return _transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def gradients(roots: Any, seeds: Any, inputs: Any, retain: bool, create: bool) -> Any:
+    """`torch.autograd.grad` with `allow_unused`, without its checks of the arguments in Python."""
+    return torch.autograd.graph._engine_run_backward(
+        roots, seeds, retain, create, tuple(inputs), True, accumulate_grad=False
+    )
+
+
+def is_poisoned(tensor: torch.Tensor) -> bool:
+    """Whether the tensor came out of a backward that is marked `once_differentiable`."""
+    return tensor.grad_fn is not None and tensor.grad_fn.name() == "torch::autograd::Error"
+
+
+def same_but_for_generator(op: Any, other: Any) -> bool:
+    """Whether two overloads take the same names and types, leaving `generator` aside."""
+    first, second = (
+        [(x.name, str(x.real_type)) for x in each._schema.arguments if x.name != "generator"]
+        for each in (op, other)
+    )
+    return first == second
+
+
+def fake_tensors(specs: Any, native_dtype: Callable[[str], Any]) -> list[torch.Tensor]:
+    """Tensors without values. Their mode is left, so that what a function caches stays real."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return [torch.empty(x.shape, dtype=native_dtype(x.dtype), device=x.device) for x in specs]
