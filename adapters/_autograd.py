@@ -44,3 +44,15 @@ class Autograd(Protocol):
 
     def reaches_leaves(self, root: Any, besides: Sequence[Any]) -> bool:
         """Whether a token depends on any leaf other than the leaf tokens `besides`."""
+
+    def is_leaf(self, array: Any) -> bool:
+        """Whether the array was not computed from one that is recording."""
+
+    def takes_gradient(self, leaf: Any) -> bool:
+        """Whether the leaf has a gradient, or backward could give it one."""
+
+    def gradient_memory(self, leaf: Any) -> dict[Any, Any]:
+        """The dense arrays that hold this process's share of the leaf's gradient, to be edited.
+
+        Two leaves that share such an array give it the same key.
+        """

@@ -1,5 +1,6 @@
 """Move arrays and their gradients between NumPy, PyTorch, CuPy and JAX, dtypes and devices."""
 
+from gradbridge import amp
 from gradbridge._bridge import AutodiffBridge
 from gradbridge._convert import convert
 from gradbridge.adapters._backend import Backend
@@ -16,6 +17,7 @@ __all__ = [
     "Backend",
     "BridgeError",
     "Tensor",
+    "amp",
     "check_grads",
     "checkpointing",
     "convert",

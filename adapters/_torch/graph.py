@@ -96,3 +96,17 @@ class TorchAutograd:
             seen |= fresh
             todo += fresh
         return False
+
+    def is_leaf(self, array: Any) -> bool:
+        return array.is_leaf
+
+    def takes_gradient(self, leaf: Any) -> bool:
+        return leaf.requires_grad or leaf.grad is not None
+
+    def gradient_memory(self, leaf: Any) -> dict[Any, Any]:
+        if leaf.grad is None:
+            return {}
+        if leaf.grad.is_sparse:  # repeated indices can overflow when they are summed
+            leaf.grad = leaf.grad.coalesce()
+        parts = (part.detach() for part in private.inner_tensors(leaf.grad) or [leaf.grad])
+        return {(part.device, part.data_ptr(), part.shape, part.stride()): part for part in parts}

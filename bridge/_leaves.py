@@ -1,0 +1,49 @@
+"""The leaves that a training step is about, whichever graph each belongs to."""
+
+from collections.abc import Iterator, Mapping, MappingView
+from typing import Any
+
+from gradbridge.adapters import _registry, _trees
+from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
+from gradbridge.autodiff._graph import Leaf
+from gradbridge.autodiff._tensor import SCALARS, Tensor
+
+
+def trained(tree: Any, caller: str) -> list[Any]:
+    """Each leaf that takes a gradient, once: a `Leaf` of the tape, or a library's own array."""
+    found = {id(leaf): leaf for leaf in _visit(tree, caller)}
+    if not found:
+        raise BridgeValueError(
+            f"{caller} found no leaf that takes a gradient. Pass the parameters, not their "
+            "gradients, and note that an iterator such as model.parameters() serves only once."
+        )
+    return list(found.values())
+
+
+def _visit(tree: Any, caller: str) -> Iterator[Any]:
+    for item in _trees.flatten(tree)[0]:
+        if type(item) is Tensor:
+            if type(item._node) is Leaf:
+                yield item._node
+            elif item._node is not None:
+                raise _not_a_leaf("a Tensor that was computed from others", caller)
+        elif (adapter := _registry.adapter_of(item)) is not None:
+            if adapter.autograd is None:
+                raise _not_a_leaf(f"a plain {adapter.name} array", caller)
+            if not adapter.autograd.is_leaf(item):
+                raise _not_a_leaf(f"a {adapter.name} array that was computed from others", caller)
+            if adapter.autograd.takes_gradient(item):
+                yield item
+        elif isinstance(item, Mapping):
+            yield from _visit(list(item.values()), caller)
+        elif isinstance(item, Iterator | MappingView | list | tuple):
+            yield from _visit(list(item), caller)
+        elif type(item) not in SCALARS and not isinstance(item, str):
+            raise _not_a_leaf(f"a {type(item).__name__}", caller)
+
+
+def _not_a_leaf(found: str, caller: str) -> BridgeTypeError:
+    return BridgeTypeError(
+        f"{caller} works on the .grad of leaves, but was given {found}, which has none. Pass "
+        "Tensors made by gb.tensor and torch parameters, such as [weights, model.parameters()]."
+    )
