@@ -11,8 +11,8 @@ from gradbridge.adapters._errors import BridgeRuntimeError, BridgeTypeError, Bri
 from gradbridge.adapters._registry import adapter_of, owner_of
 from gradbridge.autodiff import _join
 from gradbridge.autodiff._fit import carry, dtype_of
-from gradbridge.autodiff._graph import Call, Entry, Leaf, Node
-from gradbridge.autodiff._pass import Pass, freed
+from gradbridge.autodiff._graph import Entry, Leaf, Node, Step
+from gradbridge.autodiff._pass import Pass
 from gradbridge.autodiff._tensor import Tensor, borrow
 
 
@@ -32,6 +32,10 @@ def walk(roots: Sequence[Node], inputs: Sequence[Node] | None = None) -> Walk:
     stack: list[Any] = list(roots)
     while stack:
         node = stack.pop()
+        while type(node) is Step and node not in seen and node.order > oldest:
+            seen.add(node)
+            nodes.append(node)
+            node = node.operand
         if node in seen:
             continue
         seen.add(node)
@@ -102,17 +106,21 @@ def unit_seed(output: Tensor, remedy: str) -> Any:
             "Only a real scalar has a gradient of its own, but this has shape "
             f"{output.shape} and dtype {dtype_of(output)}. {remedy}"
         )
-    return output._adapter.xp.ones_like(output._data)
+    return Tensor(output._adapter.xp.ones_like(output._data), output._adapter)
 
 
 def _run(sweep: Pass, route: Walk, seeds: list[tuple[Node, Any]], ends: list[Node] | None) -> None:
     with _join.running(sweep):
         for node, grad in seeds:
             sweep.add(node, _seed(grad, node, sweep.create_graph), False)
-    if route.entry is not None:
-        _join.run_in_library(route.entry, sweep, [node for node, _ in seeds], ends)
-        return
+        if route.entry is None:
+            sweep.run(_schedule(sweep, route, ends))
+            return
+    _join.run_in_library(route.entry, sweep, [node for node, _ in seeds], ends)
 
+
+def _schedule(sweep: Pass, route: Walk, ends: list[Node] | None) -> list[Node]:
+    """The nodes to run, in order."""
     nodes = route.nodes
     if ends is None:  # leaves go last, so that an error on the way changes no `.grad`
         nodes = sorted(nodes, key=lambda node: type(node) is Leaf)
@@ -120,12 +128,7 @@ def _run(sweep: Pass, route: Walk, seeds: list[tuple[Node, Any]], ends: list[Nod
         wanted = sweep.wanted = set(ends)
         wanted.update(node for node in reversed(nodes) if not wanted.isdisjoint(node.parents))
         nodes = [node for node in nodes if node in wanted]
-    for node in nodes:
-        if type(node) is Call and node.saved is None:
-            raise freed(node)
-    with _join.running(sweep):
-        for node in nodes:
-            sweep.run(node)
+    return nodes
 
 
 def _seed(grad: Any, node: Node, create_graph: bool) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from gradbridge.autodiff._apply import apply
 from gradbridge.autodiff._op import Op
+from gradbridge.autodiff._step import with_steps
 
 Function = Callable[..., Any]
 
@@ -73,4 +74,4 @@ def _register(declared: Op) -> Function:
             args = declared.bind(args, static)
         return apply(declared, args, static)
 
-    return function
+    return with_steps(declared, function)

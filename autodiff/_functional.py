@@ -1,5 +1,6 @@
 """`grad`, `value_and_grad` and `vjp`. They take and return trees, and they nest."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._registry import NUMPY, adapter_of, owner_of
 from gradbridge.autodiff import _backward, _join, _modes, _replay
 from gradbridge.autodiff._fit import dtype_of
-from gradbridge.autodiff._tensor import Tensor, refuse_recording, tensor
+from gradbridge.autodiff._tensor import BORROWED, Tensor, borrow, refuse_recording
 
 
 def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
@@ -89,7 +90,7 @@ class _Run:
                 "Nothing here can be differentiated: integers and booleans have no gradient. "
                 "Pass a floating array, or a number such as 2.0."
             )
-        with _modes.changed(grad=True):
+        with contextlib.nullcontext() if _modes.MODES.get().grad else _modes.changed(grad=True):
             outputs, self.structure = _trees.flatten(fn(*self._arguments.unflatten(self._leaves)))
             self.outputs = [_as_tensor(output) for output in outputs]
 
@@ -160,8 +161,10 @@ def _track(leaf: Any) -> Any:
     if dtype_of(leaf) not in INEXACT:
         return leaf
     if type(leaf) is not Tensor:
-        refuse_recording(leaf, owner_of(leaf))
-        leaf = tensor(leaf, copy=None)
+        refuse_recording(leaf, owner := owner_of(leaf))
+        leaf = borrow(leaf, owner)
+        if leaf._guards is BORROWED:
+            leaf = Tensor(owner.clone(leaf._data), owner)
         leaf._source = _replay.Stored(leaf, free=True)  # the call holds its arguments
     return _backward.argument(leaf)
 

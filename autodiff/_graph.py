@@ -10,7 +10,7 @@ from gradbridge.adapters._adapter import Adapter, Guard
 if TYPE_CHECKING:
     from gradbridge.autodiff._op import Plan
 
-_clock = itertools.count().__next__
+clock = itertools.count().__next__
 _accumulating = threading.Lock()
 
 
@@ -40,7 +40,7 @@ class Node(Ghost):
     def __init__(self, data: Any, adapter: Adapter, parents: Sequence["Node | None"] = ()) -> None:
         Ghost.__init__(self, data, adapter)
         self.parents = parents  # None for each operand that gets no gradient
-        self.order = _clock()  # parents come before their children
+        self.order = clock()  # parents come before their children
         self.token: Any = None  # calling it gives the node's stand-in in a library's own graph
 
 
@@ -68,21 +68,45 @@ class Entry(Node):
 class Call(Node):
     """One call of an op, with what its rules will read."""
 
-    __slots__ = ("guards", "holds", "outputs", "plan", "replays", "result", "saved")
+    __slots__ = ("guards", "holds", "line", "outputs", "plan", "replays", "result", "saved")
 
-    plan: "Plan"
-    saved: dict[str, Any] | None  # by the names that the rules use; None once backward freed it
-    holds: bool  # whether `saved` has anything worth freeing
-    guards: tuple[Guard, ...]
-    replays: tuple[Any, ...]  # the recipes among the saved values
-    outputs: tuple[Ghost, ...] | None  # if the op has several, each reached through a Pick
-    result: Any  # a weak reference to the resulting Tensor, if that has a recipe
+    line: str | None  # the user's, on a transfer that was traced
+
+    def __init__(
+        self, data: Any, adapter: Adapter, parents: Sequence[Node | None], plan: "Plan"
+    ) -> None:
+        super().__init__(data, adapter, parents)
+        self.plan = plan
+        self.saved: dict[str, Any] | None = {}  # by the rules' names; None once backward freed it
+        self.holds = False  # whether `saved` has anything worth freeing
+        self.guards: tuple[Guard, ...] = ()
+        self.replays: tuple[Any, ...] = ()  # the recipes among the saved values
+        self.outputs: tuple[Ghost, ...] | None = None  # if there are several, each has a Pick
+        self.result: Any = None  # a weak reference to the resulting Tensor, if that has a recipe
 
     def release(self) -> None:
         if self.holds:
             self.saved, self.guards, self.replays = None, (), ()
         if self.result is not None and (tensor := self.result()) is not None:
             tensor._source = None  # a loss that is kept must not pin its ancestors
+
+
+class Step(Call):
+    """The commonest call: elementwise, on one float32 or float64 Tensor and Python numbers.
+
+    Its result lies as its operand does and its one rule is a slope, so both passes skip nearly all
+    of their bookkeeping. Whatever handles a Call handles a Step too.
+    """
+
+    __slots__ = ("operand",)
+
+    guards, replays, outputs, result, scope = (), (), None, None, None
+
+    operand: Node
+
+    def release(self) -> None:
+        if self.holds:
+            self.saved = None
 
 
 class Pick(Node):

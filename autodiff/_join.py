@@ -150,7 +150,7 @@ def _push(node: Node, state: Sweep, grad: Any) -> None:
 def _step(node: Node, state: Sweep) -> None:
     sweep = _pass_of(state)
     with running(sweep):
-        sweep.run(node)
+        sweep.run([node])
 
 
 def _pull(entry: "weakref.ref[Entry]", state: Sweep) -> Any:

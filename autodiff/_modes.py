@@ -3,26 +3,28 @@
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from gradbridge.adapters import _registry
 from gradbridge.adapters._backend import parse_dtype
 from gradbridge.adapters._errors import BridgeValueError
 
 
-class Modes(NamedTuple):
+@dataclass(slots=True)
+class Modes:
     grad: bool = True
     balanced: bool = False
     autocast: str | None = None
     peeked: list[Any] | None = None  # collects the tracked Tensors whose raw data is read
 
 
-MODES = ContextVar("gradbridge modes", default=Modes())  # noqa: B039
+MODES = ContextVar("gradbridge modes", default=Modes())  # noqa: B039 (replaced, never edited)
 
 
 @contextlib.contextmanager
 def changed(**modes: Any) -> Iterator[None]:
-    token = MODES.set(MODES.get()._replace(**modes))
+    token = MODES.set(replace(MODES.get(), **modes))
     try:
         yield
     finally:

@@ -3,7 +3,8 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from gradbridge.adapters import _dtypes
 from gradbridge.adapters._adapter import Adapter
@@ -13,28 +14,36 @@ from gradbridge.autodiff._tensor import SCALARS
 OUT = -1  # the result's position after the operands
 
 
-class Rule(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Rule:
     """One operand's gradient or, if it does not take `grad`, the slope to multiply that by."""
 
-    function: Any  # a constant slope stands here as a number
+    call: Any  # takes a dict that has all of `reads`; None for a slope of 1
     reads: tuple[str, ...]
     is_slope: bool
 
     @classmethod
-    def of(cls, function: Any) -> "Rule":
-        if isinstance(function, Rule):
-            return function
-        reads = tuple(inspect.signature(function).parameters) if callable(function) else ()
-        return cls(function, reads, "grad" not in reads)
+    def of(cls, rule: Any) -> "Rule":
+        if isinstance(rule, Rule):
+            return rule
+        if not callable(rule):
+            return cls(None if rule == 1 else lambda given: rule or None, (), True)
+        reads = tuple(inspect.signature(rule).parameters)
+        if len(reads) == 1:
+            (name,) = reads
+            return cls(lambda given: rule(given[name]), reads, name != "grad")
+        return cls(lambda given: rule(*map(given.__getitem__, reads)), reads, "grad" not in reads)
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Plan:
     """What a call keeps and runs, given which of its operands are tracked."""
 
     op: "Op"
     rules: tuple[tuple[int, Rule], ...]  # by operand
     arrays: tuple[tuple[str, int], ...]  # the names and positions of operands and result to keep
     static: tuple[str, ...]
+    step: Rule | None  # the only rule, if it is a slope: such a call can be a Step
 
 
 class Op:
@@ -113,7 +122,8 @@ class Op:
         reads = {name for rule in running for name in rule.reads}
         positions = {name: index for index, name in enumerate(self.operands)} | {"out": OUT}
         arrays = tuple((name, index) for name, index in positions.items() if name in reads)
-        return Plan(self, rules, arrays, tuple(reads & self.defaults.keys()))
+        step = rules[0][1] if len(rules) == 1 and rules[0][1].is_slope else None
+        return Plan(self, rules, arrays, tuple(reads & self.defaults.keys()), step)
 
 
 class _Cache(dict[Any, Any]):

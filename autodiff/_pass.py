@@ -1,16 +1,19 @@
 """One backward pass: running a node's rules, and fitting and summing the gradients."""
 
 import threading
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gradbridge import autodiff
 from gradbridge.adapters._dtypes import INEXACT, KIND, NARROW
 from gradbridge.adapters._errors import BridgeRuntimeError
 from gradbridge.autodiff._fit import cast, fit
-from gradbridge.autodiff._graph import Call, Ghost, Leaf, Node, Pick
-from gradbridge.autodiff._op import OUT, Rule
+from gradbridge.autodiff._graph import Call, Ghost, Leaf, Node, Pick, Step
+from gradbridge.autodiff._op import OUT
 from gradbridge.autodiff._replay import Recipe, Replays
 from gradbridge.autodiff._tensor import SCALARS, Tensor
+
+_COMPLEX = frozenset(name for name, kind in KIND.items() if kind == "complex")
 
 
 class Patch(NamedTuple):
@@ -21,13 +24,6 @@ class Patch(NamedTuple):
 
     key: Any
     values: Any
-
-
-def freed(node: Call) -> BridgeRuntimeError:
-    return BridgeRuntimeError(
-        f"An earlier backward freed what {node.plan.op.name} had saved. Pass retain_graph=True to "
-        "that backward, or run the forward again."
-    )
 
 
 class Pass:
@@ -73,64 +69,80 @@ class Pass:
             return grad
         return target.adapter.clone(grad)
 
-    def run(self, node: Node) -> None:
-        """Hand the node's gradient, which must be complete, on to its parents."""
-        if node.scope is None:
-            self._run(node)
-        else:
-            with node.scope():
-                self._run(node)
-
-    def _run(self, node: Node) -> None:
-        if type(node) is Call:
-            if node.outputs is None:
-                grad = self._grads.pop(node, None)
+    def run(self, nodes: Iterable[Node]) -> None:
+        """Hand each node's gradient, which must be complete by its turn, on to its parents."""
+        grads, owners = self._grads, self._owned
+        quick = not self.create_graph and self.wanted is None
+        for node in nodes:
+            if type(node) is Step and quick and node.saved is not None and node in grads:
+                grad, owned, operand = grads.pop(node), node in owners, node.operand
+                if (slope := node.plan.step.call) is not None:  # type: ignore[union-attr]
+                    grad, owned = _times(grad, slope(node.saved), node, owned), True
+                    if node.holds and not self.retain_graph:
+                        node.saved = None
+                if operand in grads or grad.dtype is not operand.dtype:
+                    self._send(node, operand, grad, owned)
+                else:
+                    grads[operand] = grad
+                    if owned:
+                        owners.add(operand)
+                continue
+            run = self._differentiate if isinstance(node, Call) else self._hand_on
+            if node.scope is None:
+                run(node)
             else:
-                grads = tuple(self._grads.pop(output, None) for output in node.outputs)
-                grad = grads if any(each is not None for each in grads) else None
-            if grad is not None:
-                self._differentiate(node, grad)
-            if not self.retain_graph:
-                node.release()
-        elif type(node) is Leaf:
+                with node.scope():
+                    run(node)
+
+    def _hand_on(self, node: Any) -> None:
+        if type(node) is Leaf:
             if (grad := self.take_owned(node)) is not None:
                 node.accumulate(grad)
         elif node.parents and node in self._grads:
-            target: Any = node.output if type(node) is Pick else node.parents[0]
-            self.add(target, *self.take(node))
+            self.add(node.output if type(node) is Pick else node.parents[0], *self.take(node))
 
-    def _differentiate(self, node: Call, grad: Any) -> None:
+    def _differentiate(self, node: Any) -> None:
         plan, saved, parents = node.plan, node.saved, node.parents
-        if saved is None:
-            raise freed(node)
-        op, owned = plan.op, node in self._owned
-        if node.holds or self.create_graph:
-            saved = self._read(node, saved)
-        if op.wide and node.dtype_name in NARROW:
-            grad, owned = _widen(grad), node.outputs is None
-            saved = saved | {name: _widen(saved[name]) for name, _ in plan.arrays}
-        if self.wanted is not None:
-            parents = [parent if parent in self.wanted else None for parent in parents]
+        grad = self._grads.pop(node, None) if node.outputs is None else self._take_all(node)
+        if grad is not None and saved is None:
+            raise BridgeRuntimeError(
+                f"An earlier backward freed what {plan.op.name} had saved. Pass retain_graph=True "
+                "to that backward, or run the forward again."
+            )
+        if grad is not None:
+            op, owned = plan.op, node in self._owned and len(plan.rules) == 1
+            if node.guards or node.replays or self.create_graph:
+                saved = self._read(node, saved)
+            if op.wide and node.dtype_name in NARROW:
+                grad, owned = _widen(grad), len(plan.rules) == 1
+                saved = saved | {name: _widen(saved[name]) for name, _ in plan.arrays}
+            if self.wanted is not None:
+                parents = [parent if parent in self.wanted else None for parent in parents]
+            if op.joint is not None:
+                given = {**saved, "grad": grad, "ghosts": tuple(parents), "node": node}
+                for parent, each in zip(parents, op.joint.call(given), strict=True):
+                    if parent is not None and each is not None:
+                        self._send(node, parent, each, op.fresh)
+            for index, rule in plan.rules:
+                if (parent := parents[index]) is None:
+                    continue
+                if not rule.is_slope:
+                    each = rule.call({**saved, "grad": grad, "ghost": parent})
+                    self._send(node, parent, each, op.fresh)
+                elif rule.call is None:
+                    self._send(node, parent, grad, owned)
+                else:
+                    self._send(node, parent, _times(grad, rule.call(saved), node, owned), True)
+        if (node.holds or node.result) and not self.retain_graph:
+            node.release()
 
-        if op.joint is not None:
-            given = {**saved, "grad": grad, "ghosts": tuple(parents), "node": node}
-            grads = op.joint.function(*[given[name] for name in op.joint.reads])
-            for parent, each in zip(parents, grads, strict=True):
-                if parent is not None and each is not None:
-                    self._send(node, parent, each, op.fresh)
-            return
-        owned = owned and len(plan.rules) == 1
-        for index, rule in plan.rules:
-            if (parent := parents[index]) is None:
-                continue
-            if rule.is_slope:
-                self._send(node, parent, *_times_slope(rule, node, saved, grad, owned))
-            else:
-                given = {**saved, "grad": grad, "ghost": parent}
-                if (each := rule.function(*[given[name] for name in rule.reads])) is not None:
-                    self._send(node, parent, each, op.fresh)
+    def _take_all(self, node: Any) -> tuple[Any, ...] | None:
+        grads = tuple(self._grads.pop(output, None) for output in node.outputs)
+        return grads if any(each is not None for each in grads) else None
 
     def _send(self, node: Call, parent: Node, grad: Any, owned: bool) -> None:
+        if grad is None:
+            return
         if type(grad) is Patch:
             self._add_patch(parent, grad)
             return
@@ -138,7 +150,7 @@ class Pass:
             parent.adapter is not node.adapter
             or parent.device != node.device
             or parent.shape != grad.shape
-            or parent.dtype != grad.dtype
+            or parent.dtype is not grad.dtype
         ):
             grad, owned = fit(grad, owned, node, parent)
         self.add(parent, grad, owned)
@@ -163,24 +175,20 @@ class Pass:
         return saved
 
 
-def _times_slope(
-    rule: Rule, node: Call, saved: dict[str, Any], grad: Any, owned: bool
-) -> tuple[Any, bool]:
-    slope = rule.function
-    if rule.reads:
-        slope = slope(*[saved[name] for name in rule.reads])
-    elif slope == 1:
-        return grad, owned
-    elif slope == 0:  # zero even where the gradient is not finite
-        return autodiff.xp.zeros_like(grad), True
-    for factor in slope if type(slope) is tuple else (slope,):
-        if KIND[node.dtype_name] == "complex":
-            factor = factor.conjugate() if type(factor) in SCALARS else autodiff.xp.conj(factor)
-        if owned:
-            grad *= factor
-        else:
-            grad, owned = grad * factor, True
-    return grad, owned
+def _times(grad: Any, slope: Any, node: Call, owned: bool) -> Any:
+    """The gradient times a slope, in a buffer that the pass owns: its own, if it may."""
+    if slope is None:  # zero, even where the gradient is not finite
+        return autodiff.xp.zeros_like(grad)
+    if type(slope) is tuple:
+        for factor in slope:
+            grad, owned = _times(grad, factor, node, owned), True
+        return grad
+    if node.dtype_name in _COMPLEX:
+        slope = slope.conjugate() if type(slope) in SCALARS else autodiff.xp.conj(slope)
+    if not owned:
+        return grad * slope
+    grad *= slope
+    return grad
 
 
 def _widen(value: Any) -> Any:

@@ -44,7 +44,8 @@ def primitive(
         frozen = [owner_of(each).freeze(each) for each in inputs]
         return _each(_result, forward(*_merged(frozen, others), **keywords), inputs[0], name)
 
-    def rule(grad: Any, ghosts: Any, node: Call, **saved: Any) -> list[Any]:
+    def rule(saved: dict[str, Any]) -> list[Any]:
+        grad, ghosts, node = saved["grad"], saved["ghosts"], saved["node"]
         recorded = _modes.MODES.get().grad
         out = saved["out"] if "out" in saved else _each(_Unread, node.outputs or node, "output")
         if node.outputs:
@@ -67,12 +68,9 @@ def primitive(
             return [None if each is None else each._checked() for each in grads]
         return [_sealed(each, peeked, name) for each in grads] if peeked else grads
 
-    def joint(*values: Any) -> list[Any]:
-        return rule(**dict(zip(names, values, strict=True)))
-
     names = ["grad", "ghosts", "node", "others", "keywords"]
     names += ["inputs" if "inputs" in kept else "unread"] + ["out"] * ("output" in kept)
-    op = Op(name, compute, {}, joint=Rule(joint, tuple(names), False), memory_bound=memory_bound)
+    op = Op(name, compute, {}, joint=Rule(rule, tuple(names), False), memory_bound=memory_bound)
 
     @functools.wraps(forward, assigned=("__name__", "__doc__"), updated=())
     def function(*args: Any, **keywords: Any) -> Any:

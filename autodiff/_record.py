@@ -12,7 +12,7 @@ from gradbridge.autodiff._graph import Call, Ghost, Node, Pick
 from gradbridge.autodiff._modes import MODES, Modes
 from gradbridge.autodiff._op import OUT, Op
 from gradbridge.autodiff._operands import snapshot
-from gradbridge.autodiff._tensor import BORROWED, Tensor
+from gradbridge.autodiff._tensor import BORROWED, SCALARS, Tensor
 
 
 def record(
@@ -34,62 +34,43 @@ def record(
         else:
             parents.append(None)
         bit <<= 1
+    plan = op.plans[1 if op.variadic else tracked] if tracked and modes.grad else None
 
     if type(out) is tuple:
-        results = tuple(Tensor(each, adapter, None, guards) for each in out)
-        if tracked and modes.grad:
-            node = Call(out[0], adapter, parents)
-            _save(node, op, tracked, args, static, results, modes.balanced)
-            node.outputs = tuple(Ghost(each, adapter) for each in out)
-            for each, ghost in zip(results, node.outputs, strict=True):
-                each._node = Pick(each._data, node, ghost) if ghost.dtype_name in INEXACT else None
-        return results
-
-    result = Tensor(out, adapter, None, guards)
-    if not modes.grad:
+        result: Any = tuple(Tensor(each, adapter, None, guards) for each in out)
+        if plan is None:
+            return result
+        node = Call(out[0], adapter, parents, plan)
+        node.outputs = tuple(Ghost(each, adapter) for each in out)
+        for each, ghost in zip(result, node.outputs, strict=True):
+            each._node = Pick(each._data, node, ghost) if ghost.dtype_name in INEXACT else None
+    elif plan is not None and (node := Call(out, adapter, parents, plan)).dtype_name in INEXACT:
+        result = Tensor(out, adapter, node, guards)
+        if modes.balanced:
+            read = [args[index] for _, index in plan.arrays if index != OUT]
+            if recipe := _replay.recipe_for(result, op, args, static, read):
+                result._source, node.result = recipe, weakref.ref(result)
+    else:
+        result = Tensor(out, adapter, None, guards)
+        if modes.balanced and modes.grad:
+            result._source = _replay.recipe_for(result, op, args, static, ())
         return result
-    if tracked and (node := Call(out, adapter, parents)).dtype_name in INEXACT:
-        result._node = node
-        _save(node, op, tracked, args, static, result, modes.balanced)
-    elif modes.balanced:
-        result._source = _replay.recipe_for(result, op, args, static, ())
-    return result
 
-
-def _save(
-    node: Call,
-    op: Op,
-    tracked: int,
-    args: Sequence[Any],
-    static: dict[str, Any],
-    result: Any,
-    balanced: bool,
-) -> None:
-    plan = node.plan = op.plans[1 if op.variadic else tracked]
-    saved = node.saved = {}
-    node.guards = node.replays = ()
-    node.outputs = node.result = None
-    node.holds = False
-    if balanced and type(result) is Tensor:
-        read = [args[index] for _, index in plan.arrays if index != OUT]
-        if recipe := _replay.recipe_for(result, op, args, static, read):
-            result._source, node.result = recipe, weakref.ref(result)
+    saved: Any = node.saved
     for name, index in plan.arrays:
         value = result if index == OUT else tuple(args) if op.variadic else args[index]
-        if type(value) is Tensor:
-            saved[name] = _keep(node, value, balanced)
-        elif type(value) is tuple:
-            saved[name] = tuple(_keep(node, x, balanced) if type(x) is Tensor else x for x in value)
-        else:
-            saved[name] = value
+        saved[name] = value if type(value) in SCALARS else _keep(node, value, modes.balanced)
     for name in plan.static:
         value = static.get(name, op.defaults[name])
         saved[name] = snapshot(value)
         node.holds = node.holds or saved[name] is not value or callable(value)
+    return result
 
 
-def _keep(node: Call, tensor: Tensor, balanced: bool) -> Any:
-    """What `node` holds in order to read the Tensor's value in backward."""
+def _keep(node: Call, tensor: Any, balanced: bool) -> Any:
+    """What `node` holds in order to read a Tensor, or a tuple of operands, in backward."""
+    if type(tensor) is tuple:
+        return tuple(x if type(x) in SCALARS else _keep(node, x, balanced) for x in tensor)
     node.holds = True
     data = tensor._data
     if tensor._guards is BORROWED:
