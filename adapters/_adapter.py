@@ -6,13 +6,16 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from gradbridge.adapters import _dtypes, _host
 from gradbridge.adapters._autograd import Autograd
 from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
+
+if TYPE_CHECKING:
+    from gradbridge.adapters._roles import Guest, Host
 
 
 class Guard(Protocol):
@@ -221,6 +224,16 @@ class Adapter(abc.ABC):
 
     def move_natively(self, array: Any, device: str, dtype: str) -> Any:
         """A cast or device move that the library differentiates itself, or None if it cannot."""
+        return None
+
+    # For `wrap`
+
+    def guest(self) -> "Guest | None":
+        """How a function of the library is differentiated, or None if the tape does that."""
+        return None
+
+    def host(self) -> "Host | None":
+        """How a foreign step joins the library's autograd, or None if it joins the tape."""
         return None
 
     def __repr__(self) -> str:

@@ -163,6 +163,16 @@ class JaxAdapter(Adapter):
     def detach(self, array: Any) -> Any:
         return jax.lax.stop_gradient(array)
 
+    def guest(self) -> Any:
+        from gradbridge.adapters._jax.guest import JaxGuest
+
+        return JaxGuest(self)
+
+    def host(self) -> Any:
+        from gradbridge.adapters._jax.host import JaxHost
+
+        return JaxHost(self)
+
     def move_natively(self, array: Any, device: str, dtype: str) -> Any:
         from gradbridge.adapters._jax import replay
 

@@ -154,6 +154,16 @@ class TorchAdapter(Adapter):
     def detach(self, array: Any) -> Any:
         return array.detach()
 
+    def guest(self) -> Any:
+        from gradbridge.adapters._torch.guest import TorchGuest
+
+        return TorchGuest(self)
+
+    def host(self) -> Any:
+        from gradbridge.adapters._torch.host import TorchHost
+
+        return TorchHost(self)
+
     def move_natively(self, array: Any, device: str, dtype: str) -> Any:
         found = self.dtype_of(array)
         if found != dtype and "float8_e4m3fn" in (found, dtype):
