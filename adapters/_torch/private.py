@@ -173,3 +173,6 @@ def fake_tensors(specs: Any, native_dtype: Callable[[str], Any]) -> list[torch.T
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         return [torch.empty(x.shape, dtype=native_dtype(x.dtype), device=x.device) for x in specs]
+
+
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
