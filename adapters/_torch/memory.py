@@ -35,7 +35,7 @@ class Memory(Watch):
             stream = torch.cuda.current_stream(self.tensor.device)
             if stream != self._stream:
                 stream.wait_stream(self._stream)
-            # Forward made no such read, so nothing else keeps the allocator from reusing the memory.
+            # Forward made no such read, so nothing else keeps the allocator off this memory.
             self.tensor.record_stream(stream)
         return self.tensor
 

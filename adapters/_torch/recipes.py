@@ -22,24 +22,29 @@ from gradbridge.adapters._torch.rules import Rule
 
 _serial = itertools.count()
 _replaying = threading.RLock()  # one backward runs on a thread per device
+_passes: weakref.WeakValueDictionary[int, "_Pass"] = weakref.WeakValueDictionary()  # by graph task
 
 
 class Value:
     __slots__ = (
-        "__weakref__", "free", "holds", "memory", "nbytes", "readers", "recipe", "saves", "serial",
-        "version",
+        "__weakref__", "_readers", "free", "holds", "memory", "nbytes", "recipe", "saves", "serial",
+        "stamp",
     )  # fmt: skip
 
-    def __init__(self, nbytes: int, version: int, recipe: "Recipe | None" = None) -> None:
-        self.nbytes, self.version, self.recipe = nbytes, version, recipe
+    def __init__(self, nbytes: int, stamp: object, recipe: "Recipe | None" = None) -> None:
+        self.nbytes, self.recipe = nbytes, recipe
+        self.stamp = stamp  # the state of the storage when it had this content
         self.memory: Memory | None = None
         self.free = False  # someone else keeps the memory alive
         self.holds = 0  # by saved tensors and by the operands of held recipes
         self.saves = 0  # by saved tensors alone
         self.serial = next(_serial)  # sources come before their readers
-        self.readers: weakref.WeakSet[Value] = weakref.WeakSet()
+        self._readers: set[weakref.ref[Value]] = set()  # a WeakSet takes five times as long
         for source in self.sources():
-            source.readers.add(self)
+            source._readers.add(weakref.ref(self, source._readers.discard))
+
+    def readers(self) -> list["Value"]:
+        return [reader for each in tuple(self._readers) if (reader := each())]
 
     def sources(self) -> list["Value"]:
         recipe = self.recipe
@@ -61,12 +66,13 @@ class Operand(NamedTuple):
 
 
 class Recipe(NamedTuple):
+    dtype: torch.dtype
     op: Any
     rule: Rule
     args: list[Any]
     kwargs: dict[str, Any]
     operands: list[Operand]
-    dtype: torch.dtype
+    pinned: int = 0  # the bytes that `op` itself keeps alive
 
 
 def substitute(arguments: Any, kind: type, replace: Callable[[Any], Any]) -> list[Any]:
@@ -92,6 +98,7 @@ def cost(value: Value) -> float:
                 return math.inf
             total += 0 if value.free else value.nbytes
             continue
+        total += recipe.pinned
         for source, where in recipe.operands:
             memory = where if isinstance(where, Memory) else source.memory
             if memory is not None and not memory.intact():
@@ -129,21 +136,22 @@ def release(*values: Value) -> None:
         if not value.holds:
             stack += value.sources()
             value.recipe = value.memory = None
-            for reader in list(value.readers):
+            for reader in value.readers():
                 reader.forget()
 
 
 def fetch(value: Value) -> Memory:
     """The memory of a held value, for a saved tensor that is being read."""
     with _replaying:
-        return _Pass.current().fetch(value)
+        return value.memory or _Pass.current().fetch(value)
 
 
 def rescue(doomed: Value) -> None:
     """Before a write to this value's memory, store the saved tensors that would replay from it."""
-    saved, seen, stack = [], set(), [doomed]
+    saved: list[Value] = []
+    seen, stack = set(), [doomed]
     while stack:
-        for reader in list(stack.pop().readers):
+        for reader in stack.pop().readers():
             reader.forget()
             if reader.recipe is not None and reader not in seen:
                 seen.add(reader)
@@ -171,8 +179,6 @@ class _Pass:
     One that keeps the graph must keep the recipes too, so results wait here, counting reads.
     """
 
-    _running: weakref.WeakValueDictionary[int, "_Pass"] = weakref.WeakValueDictionary()
-
     def __init__(self, keeps_graph: bool) -> None:
         self._keeps_graph = keeps_graph
         self._waiting: dict[Value, tuple[Memory, int]] = {}
@@ -182,9 +188,9 @@ class _Pass:
         task = private.current_graph_task_id()
         if task < 0:  # someone is looking at a node's saved tensors
             return cls(keeps_graph=True)
-        running = cls._running.get(task)
+        running = _passes.get(task)
         if running is None:
-            running = cls._running[task] = cls(private.graph_task_keeps_graph())
+            running = _passes[task] = cls(private.graph_task_keeps_graph())
             # The callback is its only owner, so it goes with the backward, even a failed one.
             private.queue_callback(running._finish)
         return running
@@ -205,11 +211,13 @@ class _Pass:
                 missing.append(value)
                 stack += value.sources()
         # In the order of forward, so that no more intermediates are alive at once than then.
-        for value in sorted(missing, key=lambda value: value.serial):
-            if self._keeps_graph:
-                self._waiting[value] = self._replay(value), value.holds
-            else:
-                _settle(value, self._replay(value))
+        missing.sort(key=lambda value: value.serial)
+        with torch.inference_mode(False), torch.no_grad(), private.no_autocast():
+            for value in missing:
+                if self._keeps_graph:
+                    self._waiting[value] = self._replay(value), value.holds
+                else:
+                    _settle(value, self._replay(value))
         return self._take(wanted)
 
     def _take(self, value: Value) -> Memory:
@@ -226,11 +234,10 @@ class _Pass:
 
     def _replay(self, value: Value) -> Memory:
         recipe: Any = value.recipe
-        with torch.inference_mode(False), torch.no_grad(), private.no_autocast():
-            args = substitute(recipe.args, Operand, self._read)
-            if recipe.rule.in_place:
-                args[0] = Layout.of(args[0]).over_copy(args[0])
-            result = recipe.op(*recipe.rule.isolated(args), **recipe.kwargs)
+        args = substitute(recipe.args, Operand, self._read)
+        if recipe.rule.in_place:
+            args[0] = Layout.of(args[0]).over_copy(args[0])
+        result = recipe.op(*recipe.rule.isolated(args), **recipe.kwargs)
         result = result[0] if isinstance(result, tuple) else result
         if result.dtype != recipe.dtype:
             raise BridgeRuntimeError(

@@ -7,7 +7,7 @@ keeps that recipe in its place if the recipe holds fewer bytes.
 import collections
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ import torch
 from gradbridge.adapters._torch import private, recipes
 from gradbridge.adapters._torch.memory import Layout, Memory, is_plain
 from gradbridge.adapters._torch.recipes import Operand, Recipe, Value
-from gradbridge.adapters._torch.rules import Rule, rule_for
+from gradbridge.adapters._torch.rules import TRANSFER, Rule, rule_for
 from gradbridge.adapters._torch.watch import Watch, held_anyway, is_transient
 
 # A recipe that nothing holds after this many newer ones is forgotten, with the inputs that it pins.
@@ -53,9 +53,35 @@ def none() -> Iterator[None]:
         private.push_hooks(*hooks)
 
 
+def offer(tensor: torch.Tensor, remake: Callable[[], torch.Tensor], nbytes: int) -> None:
+    """Tell an enclosing block that `remake`, which pins `nbytes`, gives this new tensor again."""
+    recorder = _recorder_in_charge()
+    if recorder is None or not is_plain(tensor):
+        return
+    layout, size = Layout.of(tensor), tensor.untyped_storage().nbytes()
+
+    def laid_out_alike() -> torch.Tensor:
+        again = remake()
+        if Layout.of(again) == layout and again.untyped_storage().nbytes() == size:
+            return again
+        return layout.over(again.new_empty(size, dtype=torch.uint8)).copy_(again)
+
+    recorder.remember(tensor, laid_out_alike, TRANSFER, [], {}, [], nbytes)
+
+
 def _recorder_in_charge() -> "_Recorder | None":
     hooks = private.top_hooks(True)
     return hooks[0].__self__ if hooks and hooks[1] is _unpack else None
+
+
+def _survives_its_write(operands: list[Operand], target: torch.Tensor) -> bool:
+    """Whether an in-place op's target can be made again, and no other operand overlaps it."""
+    (value, where), *others = operands
+    storage = target.untyped_storage()
+    return isinstance(where, Layout) and not any(
+        other is value or (isinstance(there, Memory) and there.storage is storage)
+        for other, there in others
+    )
 
 
 class _Saved:
@@ -107,29 +133,31 @@ class _Recorder(private.TorchDispatchMode):
         rule = rule_for(op)
         if rule is None:
             return op(*args, **kwargs)
-        recipe = None
+        described = None
         if rule.replayable and torch.is_grad_enabled() and _recorder_in_charge() is self:
-            recipe = self._describe(op, rule, args, kwargs)
+            described = self._describe(rule, args, kwargs)
         with rule.undisturbed():
             if rule.writes:
                 for tensor in rule.written(args, kwargs):
                     self._before_write(tensor)
             result = op(*args, **kwargs)
-        if recipe is not None:
-            self._remember(recipe, result[0] if isinstance(result, tuple) else result)
+        if described is not None:
+            first = result[0] if isinstance(result, tuple) else result
+            if isinstance(first, torch.Tensor) and is_plain(first):
+                self.remember(first, op, rule, *described)
         return result
 
     @torch.compiler.disable
     def pack(self, tensor: torch.Tensor) -> _Saved | Watch:
         if not is_plain(tensor):
             return Watch(tensor)
-        value = self._value_of(tensor)
-        if value.recipe and not held_anyway(tensor) and recipes.cost(value) < value.nbytes:
+        value, free = self._value_of(tensor), held_anyway(tensor)
+        if value.recipe and not free and recipes.cost(value) < value.nbytes:
             saved = _Saved(value, Layout.of(tensor))
             if saved.whole:
                 return saved
             del saved
-        return _Saved(value, self._pin(value, tensor))
+        return _Saved(value, self._pin(value, tensor, free))
 
     def _value_of(self, tensor: torch.Tensor) -> Value:
         storage, version = tensor.untyped_storage(), private.version(tensor)
@@ -137,21 +165,19 @@ class _Recorder(private.TorchDispatchMode):
         value = known() if known else None
         # What we know is void after a write that the mode did not see, or could not: a storage
         # stops being resizable when NumPy gets a view of it.
-        if value is None or not (
-            value.memory or (value.version == version and storage.resizable())
-        ):
-            value = Value(storage.nbytes(), version)
+        if value is None or not (value.memory or value.stamp == (version, storage.resizable())):
+            value = Value(storage.nbytes(), (version, storage.resizable()))
             self._values[storage] = weakref.ref(value)
             self._owned.pop(storage, None)
         return value
 
-    def _pin(self, value: Value, tensor: torch.Tensor) -> Memory:
+    def _pin(self, value: Value, tensor: torch.Tensor, free: bool) -> Memory:
         """Settle on the tensor's own memory as the way to get this value."""
         memory = Memory(tensor)
         value.forget()
         if value.recipe is None and value.memory is None:
-            value.memory, value.free = memory, held_anyway(tensor)
-            self._owned.pop(tensor.untyped_storage(), None)
+            value.memory, value.free = memory, free
+            self._owned.pop(memory.storage, None)
         return memory
 
     def _operand(self, tensor: torch.Tensor) -> Operand | None:
@@ -164,9 +190,10 @@ class _Recorder(private.TorchDispatchMode):
         foreign = not (free or value.saves or tensor.untyped_storage().resizable())
         if foreign or (not free and is_transient(tensor)):
             return None
-        return Operand(value, self._pin(value, tensor))
+        return Operand(value, self._pin(value, tensor, free))
 
-    def _describe(self, op: Any, rule: Rule, args: Any, kwargs: dict[str, Any]) -> Recipe | None:
+    def _describe(self, rule: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A recipe's arguments, keywords and operands, or None if there can be no recipe."""
         operands: list[Any] = []
 
         def note(tensor: torch.Tensor) -> Operand | None:
@@ -176,23 +203,20 @@ class _Recorder(private.TorchDispatchMode):
         described = recipes.substitute(rule.isolated(args), torch.Tensor, note)
         if not operands or None in operands:
             return None
-        if rule.in_place and any(
-            isinstance(where, Memory) and where.storage is args[0].untyped_storage()
-            for _, where in operands
-        ):
-            return None  # an input is about to be lost
+        if rule.in_place and not _survives_its_write(operands, args[0]):
+            return None
         if "device" in kwargs and kwargs["device"] != args[0].device and not operands[0].value.free:
             return None  # bytes on one device do not pay for bytes on another
         if kwargs.get("non_blocking"):
             kwargs = {**kwargs, "non_blocking": False}
-        return Recipe(op, rule, described, kwargs, operands, None)
+        return described, kwargs, operands
 
-    def _remember(self, recipe: Recipe, result: Any) -> None:
-        if not isinstance(result, torch.Tensor) or not is_plain(result):
-            return
+    def remember(self, result: torch.Tensor, op: Any, rule: Rule, *rest: Any) -> None:
+        """Keep the recipe that made `result`, if it could pay."""
         storage = result.untyped_storage()
-        version = private.version(result) + recipe.rule.in_place  # torch bumps it after we return
-        value = Value(storage.nbytes(), version, recipe._replace(dtype=result.dtype))
+        version = private.version(result) + rule.in_place  # torch bumps it after we return
+        recipe = Recipe(result.dtype, op, rule, *rest)
+        value = Value(storage.nbytes(), (version, storage.resizable()), recipe)
         # A tie is kept for now: an input may yet be saved, which would make it free.
         if recipes.cost(value) <= value.nbytes:
             self._owned[storage] = value

@@ -40,6 +40,9 @@ class Rule(NamedTuple):
         return [*args[:3], *statistics, *args[5:]]
 
 
+TRANSFER = Rule("transfer", True, False, (), contextlib.nullcontext)  # a bridge's, not torch's
+
+
 @functools.cache
 def rule_for(op: Any) -> Rule | None:
     """None for a view, which computes nothing and writes nothing."""

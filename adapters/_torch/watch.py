@@ -69,9 +69,9 @@ def is_transient(tensor: torch.Tensor) -> bool:
 
     FSDP does so to the parameters that it gathers for one module's forward or backward.
     """
-    if not private.has_storage(tensor):
-        return False
+    if private.flattened_by_fsdp(tensor):
+        return True
+    if not private.base(tensor).is_leaf or not private.has_storage(tensor):
+        return False  # an activation, which spares most tensors the search
     storage = tensor.untyped_storage()
-    return private.flattened_by_fsdp(tensor) or any(
-        buffer.untyped_storage() is storage for buffer in private.gathered_by_fsdp()
-    )
+    return any(buffer.untyped_storage() is storage for buffer in private.gathered_by_fsdp())

@@ -1,0 +1,260 @@
+"""Edits between forward and backward give the gradient at the original values, or an error."""
+
+import numpy as np
+import pytest
+import torch
+from replay_checks import (
+    assert_like_plain,
+    assert_same_bits,
+    balanced,
+    bf16,
+    convnet,
+    grads,
+    leaf,
+    plain,
+    score,
+)
+from torch import nn
+
+import gradbridge as gb
+
+
+def raises_changed():
+    return pytest.raises(gb.BridgeError, match="changed in place")
+
+
+EDITS = {
+    "method": lambda t: t.mul_(2),
+    "view": lambda t: t.T[1:3].zero_(),
+    "index": lambda t: t.__setitem__(torch.tensor([0, 2]), 7.0),
+    "detach": lambda t: t.detach().add_(1),
+    "out": lambda t: torch.add(torch.ones(t.shape), 1, out=t),
+    "foreach": lambda t: torch._foreach_mul_([t], 2),
+    "random": lambda t: t.normal_(),
+}
+each_edit = pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+
+
+def unedited(forward, w):
+    return grads(forward(w).sum(), [w])
+
+
+def shifted(w):
+    """Plain torch saves only `w + 1` here, so it would allow any edit to `w`."""
+    return (w + 1).sin().exp()
+
+
+@pytest.mark.parametrize("edit", [*EDITS.values(), lambda t: t.data.mul_(2)], ids=[*EDITS, "data"])
+@pytest.mark.parametrize("strategy", ["balanced", "none"])
+def test_an_ancestor_edited_in_the_block_is_rescued(edit, strategy):
+    w = leaf(4, 4)
+    expected = unedited(shifted, w)
+    with balanced():
+        loss = shifted(w).sum()
+        with torch.no_grad(), gb.checkpointing(strategy):
+            edit(w)
+    assert_same_bits(grads(loss, [w]), expected)
+
+
+@each_edit
+def test_an_ancestor_edited_after_the_block_raises(edit):
+    w = leaf(4, 4)
+    with balanced():
+        loss = shifted(w).sum()
+    with torch.no_grad():
+        edit(w)
+    with raises_changed():
+        loss.backward()
+
+
+@each_edit
+@pytest.mark.parametrize("where", [balanced, plain], ids=["inside", "after"])
+def test_a_stored_tensor_that_is_edited_raises_as_in_plain_torch(edit, where):
+    w = leaf(4, 4)
+    with balanced():
+        product = w @ w
+        loss = product.sin().sum()
+    with torch.no_grad(), where():
+        edit(product)
+    with raises_changed():
+        loss.backward()
+
+
+@each_edit
+def test_an_edited_result_is_replayed_at_its_original_values(edit):
+    w = leaf(4, 4)
+    with balanced():
+        result = w.exp()
+        loss = result.sum()
+    with torch.no_grad():
+        edit(result)
+    assert_same_bits(grads(loss, [w]), unedited(torch.exp, w))
+
+
+def through_numpy(t):
+    t.detach().numpy()[0] = 5
+
+
+def with_own_alias(t):
+    t.add_(1).add_(t.data)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [*EDITS.values(), lambda t: t.data.round_(), through_numpy, with_own_alias],
+    ids=[*EDITS, "data", "numpy", "own alias"],
+)
+def test_an_edit_before_a_save_is_part_of_what_is_saved(edit):
+    def run(strategy):
+        w = leaf(4, 4)
+        with strategy():
+            h = w * 3
+            with torch.no_grad():
+                edit(h)
+            loss = (h.sin() * (h + 1).cos()).sum()
+        return grads(loss, [w])
+
+    assert_like_plain(run)
+
+
+def test_an_in_place_op_that_reads_its_own_memory_through_data():
+    def run(strategy):
+        w = leaf(4, 4)
+        with strategy():
+            h = (w * 3).add_(1)
+            h.data.sin().requires_grad_().cos()
+            loss = h.add_(h.data).sin().sum()
+        return grads(loss, [w])
+
+    assert_like_plain(run)
+
+
+def test_a_numpy_buffer_that_is_refilled():
+    def run(strategy):
+        buffer, w = np.ones((4, 4), np.float32), leaf(4, 4)
+        with strategy():
+            loss = (torch.from_numpy(buffer).double() * w.double()).sum()
+        buffer[:] = 2
+        return grads(loss, [w])
+
+    assert_like_plain(run)
+
+
+def test_new_data_for_a_weight_leaves_the_graph_alone():
+    w = nn.Parameter(torch.randn(4, 4))
+    expected = unedited(shifted, w)
+    with balanced():
+        loss = shifted(w).sum()
+    w.data = torch.zeros(4, 4)
+    assert_same_bits(grads(loss, [w]), expected)
+
+
+def test_memory_that_was_freed_raises():
+    w = leaf(4, 4)
+    with balanced():
+        loss = shifted(w).sum()
+    w.untyped_storage().resize_(0)
+    with raises_changed():
+        loss.backward()
+
+
+def test_another_default_dtype_raises():
+    w = leaf(4)
+    counts = nn.Parameter(torch.arange(4), requires_grad=False)
+    with balanced():
+        loss = (counts.exp() * w).sum()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with pytest.raises(gb.BridgeError, match="default dtype"):
+            loss.backward()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_running_statistics_that_move_on_before_backward():
+    def run(strategy):
+        model, x = convnet()
+        norm = model[1].eval()
+        with strategy():
+            loss = score(model(x))
+        norm.train()(x + 3)
+        return grads(loss, model[3:].parameters())
+
+    assert_like_plain(run)
+
+
+class ThroughData(torch.optim.Optimizer):
+    """The style of many third-party optimizers."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.sub_(parameter.grad)
+
+
+OPTIMIZERS = {
+    "loop": lambda parameters: torch.optim.Adam(parameters, foreach=False),
+    "foreach": lambda parameters: torch.optim.Adam(parameters, foreach=True),
+    "fused Adam": lambda parameters: torch.optim.AdamW(parameters, fused=True),
+    "fused SGD": lambda parameters: torch.optim.SGD(parameters, fused=True),
+    "through data": ThroughData,
+}
+each_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+
+
+def ready_to_step(make):
+    layer, x = nn.Linear(8, 8), leaf(2, 8)
+    score(layer(x)).backward()
+    return layer, x, make(layer.parameters())
+
+
+@each_optimizer
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_step_after_the_block_raises(make, autocast):
+    layer, x, optimizer = ready_to_step(make)
+    with balanced(), bf16(autocast):
+        loss = score(layer(x))
+    optimizer.step()
+    with raises_changed():
+        loss.backward()
+
+
+@each_optimizer
+def test_a_step_in_the_block_keeps_the_casts_of_the_old_weights(make):
+    def run(strategy):
+        layer, x, optimizer = ready_to_step(make)
+        with strategy():
+            with bf16():
+                loss = score(layer(x))
+            optimizer.step()
+        return grads(loss, [x, layer.weight])
+
+    assert_like_plain(run)
+
+
+@each_optimizer
+def test_a_step_of_other_weights_is_no_edit(make):
+    def run(strategy):
+        (layer, x, _), (_, _, other) = ready_to_step(make), ready_to_step(make)
+        with strategy(), bf16():
+            loss = score(layer(x))
+        other.step()
+        return grads(loss, [x, layer.weight])
+
+    assert_like_plain(run)
+
+
+def test_steps_fused_into_backward():
+    def run(strategy):
+        model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 8))
+        for parameter in model.parameters():
+            optimizer = torch.optim.AdamW([parameter], fused=True)
+            parameter.register_post_accumulate_grad_hook(lambda _, step=optimizer.step: step())
+        with strategy(), bf16():
+            loss = score(model(torch.randn(4, 8)))
+        loss.backward()
+        return model.state_dict()
+
+    assert_like_plain(run)

@@ -1,0 +1,91 @@
+"""What each of two gloo ranks does for test_torch_distributed.py, which starts this file."""
+
+import functools
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from replay_checks import Spy, balanced, bf16, plain, score, transformer
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+
+def sharded(model, **options):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh, **options)
+    return model
+
+
+def partly_frozen(model):
+    model[1].requires_grad_(False)
+    return sharded(model)
+
+
+HALF = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+# name: how to wrap the model, and whether to use autocast
+CASES = {
+    "ddp": (DistributedDataParallel, True),
+    "ddp float32": (
+        functools.partial(DistributedDataParallel, gradient_as_bucket_view=True),
+        False,
+    ),
+    "fsdp": (sharded, True),
+    "fsdp float32": (sharded, False),
+    "fsdp frozen": (partly_frozen, True),
+    "fsdp mixed precision": (functools.partial(sharded, mp_policy=HALF), False),
+    "fsdp never resharded": (functools.partial(sharded, reshard_after_forward=False), True),
+}
+
+
+def train(wrap, autocast, strategy):
+    """The gradients of two steps, and what the last forward held."""
+    torch.manual_seed(0)
+    model, x = transformer()
+    wrapped, rows = wrap(model), x[dist.get_rank()][None].repeat(4, 1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    gathered, gradients = [], []
+    for block in model:
+        block.qkv.register_forward_hook(lambda layer, *_: gathered.append(layer.weight))
+    for _ in range(2):
+        optimizer.zero_grad()
+        with Spy() as spy, strategy(), bf16(autocast):
+            loss = score(wrapped(rows))
+        held, weights = spy.alive(), sum(each.untyped_storage().nbytes() for each in gathered[-3:])
+        loss.backward()
+        whole = (each.grad for each in model.parameters() if each.requires_grad)
+        gradients.append([getattr(each, "full_tensor", each.clone)() for each in whole])
+        optimizer.step()
+    return {"gradients": gradients, "held": held, "whole weights": weights}
+
+
+def reduce_in_place(strategy):
+    """A collective writes to a tensor without saying so in its schema."""
+    w = torch.full((4,), dist.get_rank() + 1.0, requires_grad=True)
+    with strategy():
+        source, result = torch.full((4,), 0.5), w.detach() + 1
+        early = (w.exp() + source).sin()
+        dist.all_reduce(source)
+        dist.all_reduce(result)
+        loss = (early * result).sum()
+    return {"gradients": torch.autograd.grad(loss, [w])}
+
+
+def main(folder, rank):
+    store = dist.FileStore(str(folder / "store"), 2)
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=2)
+    )
+    runs = {name: functools.partial(train, *case) for name, case in CASES.items()}
+    runs["collective"] = reduce_in_place
+    torch.save(
+        {name: (run(plain), run(balanced)) for name, run in runs.items()}, folder / f"{rank}"
+    )
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
