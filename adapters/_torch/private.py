@@ -176,3 +176,24 @@ def fake_tensors(specs: Any, native_dtype: Callable[[str], Any]) -> list[torch.T
 
 
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+pytree = torch.utils._pytree
+no_tracing = torch.utils._python_dispatch._disable_current_modes
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_mode_at = torch._C._get_dispatch_mode
+
+
+def faking() -> bool:
+    """Whether a compiler is tracing this code on tensors without values."""
+    return _mode_at(_FAKE) is not None
+
+
+def nonstrict_trace(function: Any) -> Any:
+    """Have dynamo put a function of trees in its graph unread, for the later stages to trace."""
+    import torch._dynamo
+
+    return torch._dynamo.nonstrict_trace(function)
+
+
+def size_hint(size: Any) -> int:
+    """The present value of a symbolic size, without tying the compiled code to it."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
