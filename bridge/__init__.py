@@ -3,6 +3,8 @@
 from gradbridge import amp
 from gradbridge._bridge import AutodiffBridge
 from gradbridge._convert import convert
+from gradbridge._wrap import wrap, wrap_module
+from gradbridge._trace import trace
 from gradbridge.adapters._backend import Backend
 from gradbridge.adapters._errors import BridgeError
 from gradbridge.autodiff import xp
@@ -11,6 +13,8 @@ from gradbridge.autodiff._functional import grad, value_and_grad, vjp
 from gradbridge.autodiff._modes import checkpointing, no_grad
 from gradbridge.autodiff._primitive import primitive
 from gradbridge.autodiff._tensor import Tensor, tensor
+
+__version__ = "0.1.0"
 
 __all__ = [
     "AutodiffBridge",
@@ -25,7 +29,10 @@ __all__ = [
     "no_grad",
     "primitive",
     "tensor",
+    "trace",
     "value_and_grad",
     "vjp",
+    "wrap",
+    "wrap_module",
     "xp",
 ]

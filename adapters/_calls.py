@@ -1,0 +1,241 @@
+"""A wrapped function, and one call of it seen as a function of flat arrays."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradbridge.adapters import _dtypes, _trees
+from gradbridge.adapters._adapter import Adapter
+from gradbridge.adapters._errors import BridgeError, BridgeRuntimeError
+from gradbridge.adapters._move import Move
+from gradbridge.adapters._registry import adapter_of
+from gradbridge.adapters._roles import Guest, Habits, closure_error, with_replaced
+
+_REMEMBERED = 256
+_PART = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+_WHOLE = {"float64": "complex128", "float128": "complex256"}
+_NARROWER = {"float64": "float32", "complex128": "complex64", "int64": "int32", "uint64": "uint32"}
+_UNKNOWN = Habits()
+
+
+class Changed(BridgeRuntimeError):
+    """A function behaved otherwise than it had on an earlier run."""
+
+
+@dataclasses.dataclass(eq=False)
+class Function:
+    """What `wrap` was given, and what has been learnt about it."""
+
+    fn: Callable[..., Any]
+    guest: Guest
+    device: str | None = None
+    dtype: str | None = None
+    out_shapes: Any = None
+    keyed: bool = False  # it may draw random numbers only from a seed that the caller gives
+
+    def __post_init__(self) -> None:
+        self.name = getattr(self.fn, "__name__", type(self.fn).__name__)
+        self.compiled = self.guest.is_compiled(self.fn)
+        self.memory: dict[Any, Any] = {}  # what can be worked out again
+        self.staged: dict[str, Any] = {}  # what compiled graphs refer to by name
+
+    def remember(self, key: Any, value: Any) -> Any:
+        if len(self.memory) >= _REMEMBERED:
+            self.memory.clear()
+        return self.memory.setdefault(key, value)
+
+
+class Layout(NamedTuple):
+    """A tree without its arrays."""
+
+    structure: Any  # None for a lone array, or for arguments that are all positional arrays
+    leaves: tuple[Any, ...]  # None in place of each array
+    slots: tuple[int, ...]
+
+    @classmethod
+    def of(cls, structure: Any, leaves: Sequence[Any], slots: Sequence[int]) -> "Layout":
+        return cls(
+            structure, tuple(with_replaced(leaves, slots, [None] * len(slots))), tuple(slots)
+        )
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        if self.structure is None:
+            return arrays[0]
+        return self.structure.unflatten(with_replaced(self.leaves, self.slots, arrays))
+
+
+LONE = Layout(None, (), ())
+
+
+class Call:
+    """One call. It takes the host's arrays, once they are in the guest, and holds the rest."""
+
+    __slots__ = (
+        "__weakref__",
+        "arguments",
+        "dtypes",
+        "function",
+        "guest",
+        "habits",
+        "host",
+        "outputs",
+        "result",
+        "seeded",
+        "staged",
+        "witness",
+    )
+
+    def __init__(
+        self, function: Function, host: Adapter, arguments: Layout, dtypes: Sequence[str]
+    ) -> None:
+        self.function, self.guest, self.host = function, function.guest, host
+        self.arguments, self.dtypes = arguments, dtypes
+        self.result: Layout | None = None  # known after the first run or rehearsal
+        self.outputs: Any = None  # a Spec of each, if it was rehearsed
+        self.habits = _UNKNOWN
+        self.seeded = False  # a seed follows its inputs
+        self.staged = False  # the host runs it when and as often as it likes, so it must be pure
+        self.witness: Any = None  # the first run, to hold a second one against
+
+    def __repr__(self) -> str:
+        return f"{self.guest.adapter.name}:{self.function.name}"
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        guest, function = self.guest, self.function
+        arrays = list(inputs[: len(self.dtypes)])
+        if not self.habits.tidy:
+            arrays = list(map(guest.shield, arrays))
+        if function.dtype in _PART:
+            arrays = [self._as_complex(array) for array in arrays]
+        args, kwargs = self.unflatten(arrays)
+        try:
+            if self.seeded:
+                with guest.seeded(inputs[-1]):
+                    result = function.fn(*args, **kwargs)
+            else:
+                result = function.fn(*args, **kwargs)
+        except (TypeError, RuntimeError) as error:
+            blame_closure(error, function)
+            raise
+        layout, outputs = (LONE, [result]) if guest.owns(result) else self._flatten(result)
+        if self.result is not None and not same_layout(self.result, layout):
+            raise Changed(
+                f"{function.name} returned another tree, or other values besides arrays, than "
+                f"expected: {_describe(layout)}, after {_describe(self.result)}. Only arrays can "
+                "change from run to run here. Return such values as arrays."
+            )
+        self.result = layout
+        return outputs
+
+    def unflatten(self, arrays: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        return (arrays, {}) if self.arguments.structure is None else self.arguments.fill(arrays)
+
+    def arrives_as(self, dtype: str) -> str:
+        """The dtype in which an argument of this dtype crosses into the guest."""
+        wanted = self.function.dtype
+        if wanted is not None and _dtypes.applies(wanted, dtype):
+            return wanted if dtype in _PART else _PART.get(wanted, wanted)
+        narrow_host = dtype == "int32" and not self.host.holds("int64")
+        return self.guest.index_dtype if narrow_host else dtype
+
+    def returns_as(self, dtype: str) -> str:
+        """The dtype in which an output of this dtype comes back to the host."""
+        if self.function.dtype is not None:
+            dtype = promoted(dtype, self.dtypes)
+        return held(dtype, self.host)
+
+    def _as_complex(self, array: Any) -> Any:
+        real = _dtypes.KIND[self.guest.dtype_of(array)] == "real"
+        return self.guest.cast(array, str(self.function.dtype)) if real else array
+
+    def _flatten(self, result: Any) -> tuple[Layout, list[Any]]:
+        leaves, structure = _trees.flatten(result)
+        slots, outputs = [], []
+        for slot, leaf in enumerate(leaves):
+            if not self.guest.owns(leaf):
+                if tracked(leaf):
+                    raise closure_error(_a_tracked(leaf))
+                if self.staged and self.result is not None and slot in self.result.slots:
+                    leaf = np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf
+                if (owner := adapter_of(leaf)) is None:
+                    continue
+                dtype = held(owner.dtype_of(leaf), self.guest.adapter)
+                leaf = Move(leaf, self.guest.adapter, None, dtype, copy=True).array
+            slots.append(slot)
+            outputs.append(leaf)
+        if structure.is_leaf() and slots:
+            return LONE, outputs
+        return Layout.of(structure, leaves, slots), outputs
+
+
+def held(dtype: str, adapter: Adapter) -> str:
+    """The dtype, or the narrower one that a library uses in its place."""
+    return _NARROWER[dtype] if dtype in _NARROWER and not adapter.holds(dtype) else dtype
+
+
+def promoted(dtype: str, inputs: Iterable[str]) -> str:
+    """A floating dtype at the precision to which the floating inputs promote."""
+    parts = {_PART.get(each, each) for each in inputs if each in _dtypes.INEXACT}
+    if dtype not in _dtypes.INEXACT or not parts:
+        return dtype
+    size = max(_dtypes.ITEMSIZE[each] for each in parts)
+    widest, *tied = (each for each in parts if _dtypes.ITEMSIZE[each] == size)
+    real = "float32" if tied else widest
+    return real if _dtypes.KIND[dtype] == "real" else _WHOLE.get(real, "complex64")
+
+
+def tracked(leaf: Any) -> bool:
+    """Whether any autograd is following this object."""
+    if (owner := adapter_of(leaf)) is None:
+        return hasattr(type(leaf), "__dlpack__") and getattr(leaf, "requires_grad", False)
+    return owner.recording(leaf) or owner.traced(leaf) is not None
+
+
+def _a_tracked(leaf: Any) -> str:
+    owner = adapter_of(leaf)
+    return "a gb.Tensor" if owner is None else f"a {owner.name} array"
+
+
+def blame_closure(error: Exception, function: Function) -> None:
+    """Raise a clearer error, if this one came of using another library's tracked array.
+
+    Every library refuses to read such an array, but its advice is to detach it.
+    """
+    if isinstance(error, BridgeError):
+        return
+    for leaf in _suspects(error, function.fn):
+        if not function.guest.owns(leaf) and tracked(leaf):
+            explained = closure_error(_a_tracked(leaf))
+            raise type(explained)(f"{explained} It raised {error!r}.") from error
+
+
+def _suspects(error: Exception, fn: Any) -> Iterator[Any]:
+    """What the function closes over, and what the code that raised the error was looking at."""
+    while hasattr(fn, "__wrapped__"):
+        fn = fn.__wrapped__
+    found = []
+    for cell in getattr(fn, "__closure__", None) or ():
+        try:
+            found.append(cell.cell_contents)
+        except ValueError:  # not assigned yet
+            continue
+    if code := getattr(fn, "__code__", None):
+        found += [fn.__globals__.get(name) for name in code.co_names]
+    trace = error.__traceback__
+    while trace is not None and (trace := trace.tb_next) is not None:
+        if trace.tb_next is None and not trace.tb_frame.f_globals["__name__"].startswith("gradb"):
+            found += trace.tb_frame.f_locals.values()
+    for each in found:
+        yield from each.values() if isinstance(each, dict) else [each]
+
+
+def same_layout(first: Layout, second: Layout) -> bool:
+    if (first.structure, first.slots) != (second.structure, second.slots):
+        return False
+    return all(a is b or a == b for a, b in zip(first.leaves, second.leaves, strict=True))
+
+
+def _describe(layout: Layout) -> str:
+    return repr(layout.fill(["array"] * (len(layout.slots) if layout.structure else 1)))

@@ -1,0 +1,74 @@
+"""Running a step inside a compiled XLA program, on XLA's own buffers and stream."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradbridge.adapters import _dtypes, _rehearsal, _runs
+from gradbridge.adapters._events import IN_BACKWARD
+from gradbridge.adapters._jax import private
+from gradbridge.adapters._registry import owner_of
+from gradbridge.adapters._steps import Step
+
+
+def call(step: Step, arrays: Sequence[Any], types: Sequence[Any], platform: str) -> Sequence[Any]:
+    """Stage the step. Device memory is copied to the host only for a guest that cannot reach it."""
+    outputs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types]
+    if platform == "cpu":
+        run = functools.partial(_on_host, step)
+    elif platform == "cuda" and "cuda:0" in step.call.guest.adapter.devices():
+        run = functools.partial(_on_device, step)
+    else:
+        return jax.pure_callback(functools.partial(_through_host, step, outputs), outputs, *arrays)
+    return private.buffer_callback(run, outputs)(*arrays)
+
+
+def _on_host(step: Step, context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
+    _fill(step, [each.__array__() for each in outputs], [each.__array__() for each in inputs])
+
+
+def _on_device(step: Step, context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
+    """The guest works on XLA's stream, which orders every read, write and reuse of the buffers."""
+    adapter = step.call.guest.adapter
+    device = f"cuda:{inputs[0].__dlpack_device__()[1]}"
+    with adapter.on_stream(device, context.stream):
+        views = [adapter.from_dlpack(_OnThisStream(each)) for each in (*outputs, *inputs)]
+        _fill(step, views[: len(outputs)], views[len(outputs) :])
+
+
+def _through_host(step: Step, types: Sequence[Any], *inputs: Any) -> list[Any]:
+    outputs = [np.empty(each.shape, each.dtype) for each in types]
+    _fill(step, outputs, [np.asarray(each) for each in inputs])
+    return outputs
+
+
+class _OnThisStream:
+    """A buffer for a consumer on XLA's own stream, where there is nothing to wait for."""
+
+    def __init__(self, buffer: Any) -> None:
+        self._buffer, self.__dlpack_device__ = buffer, buffer.__dlpack_device__
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self._buffer.__dlpack__()
+
+
+def _fill(step: Step, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+    """Write the step's results into `outputs`. All the arrays are views that end with this call."""
+    call = step.call
+    phase = IN_BACKWARD.set(any(not each.forward for each in step.derivatives))
+    try:
+        with call.guest.scope(call):
+            entered = [_runs.enter(call, each, i) for i, each in enumerate(inputs)]
+            results, _ = call.guest.launch(step, entered, ())
+        for output, result in zip(outputs, results, strict=True):
+            holder = owner_of(output)
+            dtype = holder.dtype_of(output)
+            _rehearsal.check(call, result, output.shape, dtype)
+            if dtype not in _dtypes.INEXACT and dtype != owner_of(result).dtype_of(result):
+                call.host.admit(owner_of(result).dtype_of(result), result, asked=False)
+            output[...] = _runs.lend(result, holder, holder.device_of(output), dtype)
+    finally:
+        IN_BACKWARD.reset(phase)

@@ -1,0 +1,115 @@
+"""Both passes of a jitted function, each as one compiled program."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from gradbridge.adapters._calls import Call, Layout
+from gradbridge.adapters._jax import private
+from gradbridge.adapters._roles import Pullback, with_replaced
+from gradbridge.adapters._steps import Step
+
+# XLA fuses these into the backward program for less than it costs to write and read their results.
+_MEMORY_BOUND = frozenset(
+    ["abs", "add", "add_any", "broadcast_in_dim", "conj", "convert_element_type", "cos", "div", "eq", "erf", "exp", "expm1", "ge", "gt", "integer_pow", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "reshape", "rsqrt", "select_n", "sign", "sin", "sqrt", "square", "squeeze", "sub", "tanh", "transpose"]
+)
+
+
+@jax.tree_util.register_static
+class _Traced:
+    """What tracing the forward program learnt. It comes out of every run, beside the arrays."""
+
+    def __init__(self, result: Layout | None) -> None:
+        self.result = result
+        self.reads: list[int] = []  # the inputs that are residuals
+        self.rereads: list[int] = []  # the same, among the other arguments
+        self.backward: Any = None
+
+
+def launch(
+    step: Step, inputs: Sequence[Any], wrt: Sequence[int]
+) -> tuple[list[Any], Pullback | None]:
+    call = step.call
+    static, others = _split(call) if call.arguments.structure is not None else (call.arguments, ())
+    types = tuple(map(type, static.leaves))  # 1, 1.0 and True are equal, but trace differently
+    key = static, types, call.host, len(call.dtypes), step.batches, step.derivatives, tuple(wrt)
+    forward = call.function.memory.get(key) or call.function.remember(
+        key, _compile(step, static, tuple(wrt))
+    )
+    outputs, residuals, traced = forward(others, *inputs)
+    call.result = traced.result
+    if not outputs or not wrt:
+        jax.block_until_ready(outputs)  # the inputs are only lent
+        return outputs, None if not wrt else Pullback(lambda *_: [None] * len(wrt))
+    if traced.rereads:
+        leaves = jax.tree.leaves(others)
+        residuals += [leaves[i] for i in traced.rereads]
+    return outputs, Pullback(traced.backward, residuals, traced.reads)
+
+
+def _split(call: Call) -> tuple[Layout, dict[int, Any]]:
+    """The arguments that the function's own jit holds static, and by position those it traces."""
+    structure, leaves, slots = call.arguments
+    positions, names = private.static_arguments(call.function.fn) or ((), ())
+    fixed = set()
+    if positions or names:
+        count = structure.child(0).num_children
+        paths = {*((0, i % count) for i in positions if count), *((1, name) for name in names)}
+        fixed = {i for i, path in enumerate(structure.paths()) if path[:2] in paths}
+    others = {i: leaf for i, leaf in enumerate(leaves) if leaf is not None and i not in fixed}
+    blanked = with_replaced(leaves, list(others), [None] * len(others))
+    return Layout(structure, tuple(blanked), slots), others
+
+
+def _compile(step: Step, static: Layout, wrt: tuple[int, ...]) -> Any:
+    function, host, dtypes = step.call.function, step.call.host, step.call.dtypes
+    batches, derivatives = step.batches, step.derivatives
+
+    def forward(others: Any, *inputs: Any) -> tuple[list[Any], list[Any], _Traced]:
+        leaves = with_replaced(static.leaves, list(others), list(dict(others).values()))
+        call = Call(function, host, static._replace(leaves=tuple(leaves)), dtypes)
+        fn = Step(call, batches, derivatives).function()
+        if not wrt:
+            return fn(*inputs), [], _Traced(call.result)
+        thrifty = jax.checkpoint(fn, policy=_is_worth_saving, prevent_cse=False)
+        try:
+            outputs, pullback = function.guest.vjp(thrifty, inputs, wrt)
+        except NotImplementedError:  # checkpoint refuses some effects
+            outputs, pullback = function.guest.vjp(fn, inputs, wrt)
+        traced = _Traced(call.result)
+        return outputs, _plan_backward(traced, pullback, jax.tree.leaves(others), inputs), traced
+
+    forward.__name__ = function.name
+    return jax.jit(forward)
+
+
+def _is_worth_saving(primitive: Any, *_: Any, **__: Any) -> bool:
+    return primitive.name not in _MEMORY_BOUND
+
+
+def _plan_backward(
+    traced: _Traced, pullback: Pullback, others: Sequence[Any], inputs: Sequence[Any]
+) -> list[Any]:
+    """Compile the pullback, and return the residuals that the forward program has to put out.
+
+    XLA would copy an argument or a constant in order to return it, so those go round.
+    """
+    wanted = {id(each): each for each in pullback.residuals if isinstance(each, jax.core.Tracer)}
+    traced.rereads = [i for i, each in enumerate(others) if id(each) in wanted]
+    traced.reads = [i for i, each in enumerate(inputs) if id(each) in wanted]
+    arguments = [*(others[i] for i in traced.rereads), *(inputs[i] for i in traced.reads)]
+    given = set(map(id, arguments))
+    fresh = [each for key, each in wanted.items() if key not in given]
+    order = {id(each): i for i, each in enumerate([*fresh, *arguments])}
+    sources = [order.get(id(each)) for each in pullback.residuals]
+    constants = [None if id(each) in order else each for each in pullback.residuals]
+    pull = pullback.function
+
+    @jax.jit
+    def backward(saved: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Any]:
+        residuals = [x if i is None else saved[i] for i, x in zip(sources, constants, strict=True)]
+        return pull(residuals, cotangents, False)
+
+    traced.backward = lambda saved, cotangents, keep: backward(saved, cotangents)
+    return fresh

@@ -1,0 +1,103 @@
+"""JAX as the guest of `wrap`: how a JAX function is differentiated."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradbridge.adapters import _dtypes
+from gradbridge.adapters._adapter import Adapter
+from gradbridge.adapters._calls import Call
+from gradbridge.adapters._events import listeners
+from gradbridge.adapters._jax import compiled, private
+from gradbridge.adapters._registry import NUMPY
+from gradbridge.adapters._roles import NOTHING, Flat, Guest, Habits, Pullback, Spec, with_replaced
+from gradbridge.adapters._steps import Step
+
+_WIDE = frozenset({"float64", "complex128"})
+
+
+def conjugated(array: Any) -> Any:
+    """JAX's complex gradients are the conjugates of torch's."""
+    return jnp.conj(array) if jnp.iscomplexobj(array) else array
+
+
+class JaxGuest(Guest):
+    def vjp(
+        self, fn: Flat, inputs: Sequence[Any], wrt: Sequence[int]
+    ) -> tuple[list[Any], Pullback]:
+        outputs, pullback = jax.vjp(_partial(fn, inputs, wrt), *(inputs[i] for i in wrt))
+        residuals, structure = jax.tree.flatten(pullback)
+        types = [jax.typeof(output).to_tangent_aval() for output in outputs]
+
+        def pull(residuals: Sequence[Any], cotangents: Sequence[Any], keep: bool) -> list[Any]:
+            # A symbolic zero, since real ones would turn an unused infinite slope into NaN.
+            given = [
+                private.Zero(like) if each is None else conjugated(self.fit(each, like))
+                for each, like in zip(cotangents, types, strict=True)
+            ]
+            return list(map(conjugated, structure.unflatten(residuals)(given)))
+
+        return outputs, Pullback(pull, residuals)
+
+    def jvp(
+        self, fn: Flat, inputs: Sequence[Any], wrt: Sequence[int], tangents: Sequence[Any]
+    ) -> list[Any]:
+        try:
+            return jax.jvp(_partial(fn, inputs, wrt), [inputs[i] for i in wrt], list(tangents))[1]
+        except TypeError:  # a custom_vjp has no forward mode; any other cause will raise again
+            pass
+        return super().jvp(fn, inputs, wrt, tangents)
+
+    def vmap(self, fn: Flat, inputs: Sequence[Any], batched: Sequence[bool]) -> list[Any]:
+        try:
+            return jax.vmap(fn, [0 if flag else None for flag in batched])(*inputs)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it looks at the values
+            pass
+        return super().vmap(fn, inputs, batched)
+
+    def scope(self, call: Call) -> AbstractContextManager[Any]:
+        if call.function.dtype is None and call.arguments.structure is None:
+            wide = not _WIDE.isdisjoint(call.dtypes)
+        else:
+            others = [_dtypes.numpy_name(x.dtype) for x in call.arguments.leaves if self.owns(x)]
+            dtypes = map(call.arrives_as, call.dtypes)
+            wide = not _WIDE.isdisjoint([call.function.dtype, *dtypes, *others])
+        return jax.enable_x64(True) if wide else NOTHING
+
+    def is_compiled(self, fn: Callable[..., Any]) -> bool:
+        return private.static_arguments(fn) is not None
+
+    def borrower(self, call: Call) -> Adapter | None:
+        if not call.function.compiled:
+            return None
+        # A jitted function takes NumPy views at a fraction of the cost of making JAX arrays.
+        plain = call.function.device is None and jax.config.jax_default_device is None
+        return NUMPY if plain and self._only_on_host and not listeners else self.adapter
+
+    @functools.cached_property
+    def _only_on_host(self) -> bool:
+        return self.adapter.default_device() == "cpu"
+
+    def launch(
+        self, step: Step, inputs: Sequence[Any], wrt: Sequence[int]
+    ) -> tuple[list[Any], Pullback | None]:
+        launch = compiled.launch if step.call.function.compiled else super().launch
+        return launch(step, inputs, wrt)
+
+    def rehearse(
+        self, call: Call, specs: Sequence[Spec], inputs: Sequence[Any] | None
+    ) -> tuple[list[Any], Habits]:
+        blanks = [jax.ShapeDtypeStruct(x.shape, self.adapter.native_dtype(x.dtype)) for x in specs]
+        try:
+            return jax.eval_shape(lambda *arrays: call(*arrays), *blanks), Habits(abstract=True)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it looks at the values
+            pass
+        return super().rehearse(call, specs, inputs)
+
+
+def _partial(fn: Flat, inputs: Sequence[Any], wrt: Sequence[int]) -> Flat:
+    return lambda *chosen: fn(*with_replaced(inputs, wrt, chosen))

@@ -1,0 +1,140 @@
+"""JAX as the host of `wrap`: a foreign step is one primitive, with a rule per transformation."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradbridge.adapters import _dtypes, _rehearsal, _runs
+from gradbridge.adapters._calls import Call, Changed
+from gradbridge.adapters._errors import BridgeRuntimeError
+from gradbridge.adapters._jax import callback, private
+from gradbridge.adapters._jax.guest import conjugated
+from gradbridge.adapters._roles import Host, Spec, closure_error, with_replaced
+from gradbridge.adapters._steps import Step
+
+foreign = private.Primitive("gradbridge")
+foreign.multiple_results = True
+
+
+class JaxHost(Host):
+    def apply(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
+        if self.is_eager(arrays):
+            return _runs.run(Step(call), arrays)[0]
+        values: Any = [private.concrete_value(array) for array in arrays[: len(call.dtypes)]]
+        if any(value is None for value in values):
+            return self._bind(call, arrays, None)
+        try:
+            return self._bind(call, arrays, values)
+        except Changed:  # what an earlier call taught us does not hold for these values
+            call.seeded = len(arrays) > len(call.dtypes)
+        return self._bind(call, arrays, values, afresh=True)
+
+    def seed(self, key: Any) -> Any:
+        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+            return key
+        data = jax.random.key_data(key)
+        return data if key.ndim or data.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+
+    def _bind(self, call: Call, arrays: Sequence[Any], values: Any, afresh: bool = False) -> Any:
+        adapter = self.adapter
+        device = adapter.device_of(values[0]) if values else adapter.default_device() or "cpu"
+        specs = [
+            Spec(x.shape, dtype, device) for x, dtype in zip(arrays, call.dtypes, strict=False)
+        ]
+        _rehearsal.prepare(call, specs, values, afresh=afresh)
+        if call.habits.random and not call.seeded:
+            if call.function.keyed:
+                raise BridgeRuntimeError(
+                    f"{call.function.name} draws random numbers, as dropout does in training, and "
+                    "has no key to draw them from. Pass key=, or call eval() before wrapping it."
+                )
+            arrays, call.seeded = [*arrays, _new_seed(call, eager=values is not None)], True
+        return foreign.bind(*arrays, step=Step(call))
+
+
+def _new_seed(call: Call, *, eager: bool) -> Any:
+    """A seed that forward and backward share. Drawing it is an effect, so it happens once a run."""
+    if eager:
+        return jnp.asarray(call.guest.new_seed())
+    return private.io_callback(call.guest.new_seed, jax.ShapeDtypeStruct((2,), np.uint32))
+
+
+@foreign.def_impl
+def _run(*arrays: Any, step: Step) -> list[Any]:
+    expected = _types(*arrays, step=step)
+    outputs, _ = _runs.run(step, [jnp.asarray(array) for array in arrays])
+    for output, like in zip(outputs, expected, strict=True):
+        _rehearsal.check(step.call, output, like.shape, like.dtype.name)
+    return [
+        output if output.dtype == like.dtype else output.astype(like.dtype)
+        for output, like in zip(outputs, expected, strict=True)
+    ]
+
+
+@foreign.def_abstract_eval
+def _types(*arrays: Any, step: Step) -> list[Any]:
+    specs = [Spec(array.shape, array.dtype.name) for array in arrays]
+    outputs = step.shapes(specs, lambda _: step.call.outputs)
+    return [private.array_type(x.shape, _dtypes.numpy_dtype(x.dtype), arrays) for x in outputs]
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, step: Step) -> tuple[Any, Any]:
+    if step.call.habits.closes_over:
+        raise closure_error(step.call.habits.closes_over)
+    outputs = foreign.bind(*primals, step=step)
+    zeros = [private.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
+    wrt = [i for i, x in enumerate(tangents) if type(x) is not private.Zero and _is_floating(x)]
+    floating = [i for i, output in enumerate(outputs) if _is_floating(output)]
+    if not wrt or not floating:
+        return outputs, zeros
+    derived = step.derived(True, len(primals), wrt, floating)
+    found = foreign.bind(*primals, *(tangents[i] for i in wrt), step=derived)
+    return outputs, with_replaced(zeros, floating, found)
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, step: Step) -> list[Any]:
+    """A step that is linear in some inputs is transposed by its reverse derivative for them."""
+    linear = [i for i, array in enumerate(arrays) if private.is_undefined(array)]
+    used = [i for i, each in enumerate(cotangents) if type(each) is not private.Zero]
+    if not used:
+        return [None] * len(arrays)
+    last = step.derivatives[-1] if step.derivatives else None
+    if last is not None and last.forward and linear[0] >= last.arity:
+        wrt = [last.wrt[i - last.arity] for i in linear]
+        inner = step._replace(derivatives=step.derivatives[:-1])
+        derived = inner.derived(False, last.arity, wrt, [last.outputs[i] for i in used])
+        inputs = list(arrays[: last.arity])
+    else:
+        derived = step.derived(False, len(arrays), linear, used)
+        zeros = [jnp.zeros(arrays[i].aval.shape, arrays[i].aval.dtype) for i in linear]
+        inputs = with_replaced(arrays, linear, zeros)
+    grads = foreign.bind(*inputs, *(conjugated(cotangents[i]) for i in used), step=derived)
+    return with_replaced([None] * len(arrays), linear, list(map(conjugated, grads)))
+
+
+def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, step: Step) -> tuple[Any, Any]:
+    leading = [x if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(arrays, axes, strict=True)]
+    step, leading = step.batched(leading, [axis is not None for axis in axes], jnp)
+    outputs = foreign.bind(*leading, step=step)
+    return outputs, [0] * len(outputs)
+
+
+def _lower(platform: str, *arrays: Any, step: Step) -> Sequence[Any]:
+    return callback.call(step, arrays, _types(*map(jax.typeof, arrays), step=step), platform)
+
+
+def _is_floating(array: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact)
+
+
+private.define_rules(
+    foreign,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=_batch,
+    lower={each: functools.partial(_lower, each or "") for each in ("cpu", "cuda", None)},
+)

@@ -1,0 +1,136 @@
+"""Random numbers from a seed of our own, so that backward can repeat what forward drew.
+
+Seeding torch's global generator instead would go wrong whenever another thread draws from it.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from gradbridge.adapters._calls import Changed
+from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.rules import rule_for
+
+aten = torch.ops.aten
+_current: ContextVar["Draws | None"] = ContextVar("gradbridge draws", default=None)
+_swapping = threading.Lock()
+
+# Operators that are tagged as random, but draw only if one of these arguments is set.
+_SWITCHES = ("dropout_p", "dropout", "train", "training")
+
+
+class Draws(private.TorchDispatchMode):
+    """Serves random operators inside `seeded`, and refuses them outside it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seed: int | None = None
+        self.drew = False
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __enter__(self) -> "Draws":
+        self._token = _current.set(self)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        _current.reset(self._token)
+        super().__exit__(*error)
+
+    def restart(self, seed: int | None) -> None:
+        self.seed, self._generators = seed, {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.run(op, args, kwargs or {})
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        rule = rule_for(op)
+        with rule.undisturbed() if rule else contextlib.nullcontext():
+            return self._draw(op, args, kwargs) if _draws(op, args, kwargs) else op(*args, **kwargs)
+
+    def _draw(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.seed is None:
+            raise Changed(
+                f"The wrapped torch code drew random numbers ({op}) that backward could not draw "
+                "again. For a module, pass key= to the function from gb.wrap_module. Do not "
+                "combine randomness with out_shapes= or with torch.utils.checkpoint."
+            )
+        self.drew = True
+        first = next((each for each in args if isinstance(each, torch.Tensor)), None)
+        device = torch.device(kwargs.get("device") or ("cpu" if first is None else first.device))
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self.seed)
+        generator = self._generators[device]
+        if op is aten.native_dropout.default:  # CUDA's fused kernel takes no generator
+            x, p = args[:2]
+            mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p, generator=generator)
+            return x * mask * (1 / (1 - p) if p < 1 else 0.0), mask
+        if overload := _with_generator(op):
+            return overload(*args, **{**kwargs, "generator": generator})
+        with _as_default(generator):
+            return op(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    draws = _current.get()
+    assert draws is not None, "the guest runs every seeded call under Draws"
+    draws.restart(seed)
+    try:
+        yield
+    finally:
+        draws.restart(None)
+
+
+def fingerprint() -> Any:
+    """Changes when anyone draws from a global generator. It costs far less than a mode."""
+    states = [torch.default_generator.get_state().numpy().tobytes()]
+    if torch.cuda.is_initialized():
+        states += [each.get_offset() for each in torch.cuda.default_generators]
+    return states
+
+
+@functools.cache
+def _names(op: Any) -> list[str]:
+    return [name for _, name, _ in private.arguments(op) or ()]
+
+
+def _draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the operator draws from a global generator."""
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()) or "backward" in op.name():
+        return False
+    given = dict(zip(_names(op), args, strict=False)) | kwargs
+    switches = [given.get(name, 0) for name in _SWITCHES if name in _names(op)]
+    return given.get("generator") is None and all(each is None or each for each in switches)
+
+
+@functools.cache
+def _with_generator(op: Any) -> Any:
+    """The operator, or the overload of it, that also takes `generator=`."""
+    wanted = {*_names(op), "generator"}
+    overloads = [op, *(getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())]
+    same = (each for each in overloads if private.same_but_for_generator(op, each))
+    return next((each for each in same if set(_names(each)) == wanted), None)
+
+
+@contextlib.contextmanager
+def _as_default(generator: torch.Generator) -> Iterator[None]:
+    """For the few fused kernels that read only the global generator: lend it our state."""
+    default = torch.default_generator
+    if generator.device.type == "cuda":
+        index = generator.device.index
+        default = torch.cuda.default_generators[
+            torch.cuda.current_device() if index is None else index
+        ]
+    with _swapping:
+        before = default.get_state()
+        default.set_state(generator.get_state())
+        try:
+            yield
+        finally:
+            generator.set_state(default.get_state())
+            default.set_state(before)

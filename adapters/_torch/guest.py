@@ -1,0 +1,204 @@
+"""torch as the guest of `wrap`: how a torch function is differentiated."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradbridge.adapters._calls import Call
+from gradbridge.adapters._errors import BridgeRuntimeError
+from gradbridge.adapters._roles import (
+    NOTHING,
+    Flat,
+    Guest,
+    Habits,
+    Pullback,
+    Spec,
+    closure_error,
+    with_replaced,
+)
+from gradbridge.adapters._steps import Step
+from gradbridge.adapters._torch import draws, private
+from gradbridge.adapters._torch.audit import Audit
+from gradbridge.adapters._torch.module import PureModule
+
+_OURS = "_gradbridge_leaf"  # set on the leaves that we differentiate for
+
+
+class TorchGuest(Guest):
+    index_dtype = "int64"  # losses and gathers take no other
+
+    def vjp(
+        self, fn: Flat, inputs: Sequence[Any], wrt: Sequence[int]
+    ) -> tuple[list[Any], Pullback]:
+        nested = any(each.requires_grad for each in inputs)
+        chosen = [_tracked(inputs[i]) for i in wrt]
+        given = with_replaced(inputs, wrt, chosen)
+        outputs = fn(*given)
+        strays, custom = _survey(outputs)
+        if strays and _closes_over(strays, fn(*given)):
+            raise closure_error("a torch tensor")
+
+        def pull(_: Any, cotangents: Sequence[Any], keep: bool) -> Sequence[Any]:
+            pairs = [
+                (output, self.fit(each, output))
+                for output, each in zip(outputs, cotangents, strict=True)
+                if each is not None and output.requires_grad
+            ]
+            if not pairs:
+                return [None] * len(chosen)
+            roots, seeds = zip(*pairs, strict=True)
+            recorded = nested or any(each.requires_grad for each in seeds)
+            if custom:  # their backward may write to its gradient, which may not be ours
+                seeds = tuple((_tracked(each) if recorded else each).clone() for each in seeds)
+            with _differentiable(custom) if recorded and custom else NOTHING:
+                grads = private.gradients(roots, seeds, chosen, keep or recorded, recorded)
+            return [x if x is None or x.layout is torch.strided else x.to_dense() for x in grads]
+
+        return outputs, Pullback(pull)
+
+    def vmap(self, fn: Flat, inputs: Sequence[Any], batched: Sequence[bool]) -> list[Any]:
+        axes = tuple(0 if flag else None for flag in batched)
+        try:
+            return torch.vmap(fn, axes)(*inputs)
+        except (
+            RuntimeError,
+            UserWarning,
+        ):  # branches, random draws, custom Functions; a real fault will recur
+            pass
+        return super().vmap(fn, inputs, batched)
+
+    def fit(self, array: Any, like: Any) -> Any:
+        return torch.zeros_like(like) if array is None else array.to(like.device, like.dtype)
+
+    def shield(self, array: Any) -> Any:
+        return array.clone()
+
+    def scope(self, call: Call) -> AbstractContextManager[Any]:
+        plain = torch.is_grad_enabled() and not private.any_autocast()
+        return NOTHING if plain and not torch.is_inference_mode_enabled() else _plain_thread()
+
+    def seeded(self, seed: Any) -> AbstractContextManager[Any]:
+        high, low = seed.tolist()
+        # torch's CPU generator reads only 32 bits, so both words must reach those.
+        return draws.seeded(
+            int(np.random.SeedSequence([high, low]).generate_state(1, np.uint64)[0])
+        )
+
+    @contextlib.contextmanager
+    def keyed(self, seed: Any) -> Iterator[None]:
+        with draws.Draws(), NOTHING if seed is None else self.seeded(seed):
+            yield
+
+    def take_apart(self, module: Any) -> tuple[Any, Any, Any]:
+        pure = PureModule(module)
+        detached = (
+            {k: x.detach() for k, x in part.items()} for part in (pure.parameters, pure.buffers)
+        )
+        return pure, *detached
+
+    def new_seed(self) -> np.ndarray:
+        return torch.randint(2**32, (2,), device="cpu").numpy().astype(np.uint32)
+
+    def launch(
+        self, step: Step, inputs: Sequence[Any], wrt: Sequence[int]
+    ) -> tuple[list[Any], Pullback | None]:
+        call = step.call
+        if not (call.staged or call.function.keyed):
+            return super().launch(step, inputs, wrt)
+        if not call.seeded:
+            before = draws.fingerprint()
+            launched = super().launch(step, inputs, wrt)
+            if draws.fingerprint() == before:
+                return launched
+            # Either another thread drew or the function did, which the mode will refuse.
+        with draws.Draws():
+            return super().launch(step, inputs, wrt)
+
+    def rehearse(
+        self, call: Call, specs: Sequence[Spec], inputs: Sequence[Any] | None
+    ) -> tuple[list[Any], Habits]:
+        call.habits = Habits(tidy=True)  # unshielded, to see what it does to its arguments
+        try:
+            return self._audit(call, private.fake_tensors(specs, self.adapter.native_dtype))
+        except Exception:  # it looks at the values; a real fault will recur
+            call.result = None
+        outputs, habits = self._audit(call, list(inputs or self.stand_ins(specs)))
+        return outputs, habits._replace(tidy=False)  # other values may take another branch
+
+    def _audit(self, call: Call, inputs: list[Any]) -> tuple[list[Any], Habits]:
+        with Audit(inputs) as audit:
+            outputs = call(*inputs)
+            strays, _ = _survey(outputs)
+            closes_over = strays and _closes_over(strays, call(*inputs))
+        outputs = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in outputs]
+        del inputs[:], strays
+        tidy = not (audit.wrote or audit.kept_inputs())
+        return outputs, Habits(
+            audit.drew, tidy, closes_over="a torch tensor" if closes_over else None
+        )
+
+
+@contextlib.contextmanager
+def _plain_thread() -> Iterator[None]:
+    """XLA calls back on the caller's thread or on its own, and the result must not show which."""
+    with torch.inference_mode(False), torch.enable_grad(), private.no_autocast():
+        yield
+
+
+def _tracked(tensor: Any) -> Any:
+    """The same values at a node of their own, which counts only the paths through it."""
+    if tensor.requires_grad:
+        return tensor.view_as(tensor)
+    leaf = tensor.detach().requires_grad_()
+    setattr(leaf, _OURS, True)
+    return leaf
+
+
+def _survey(outputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """In the graph behind the outputs: the leaves that are not ours, and the custom Functions."""
+    leaves = [each for each in outputs if each.requires_grad and each.grad_fn is None]
+    nodes = list({each.grad_fn for each in outputs} - {None})
+    seen, custom = {None, *nodes}, []
+    for node in nodes:
+        if type(node) is private.AccumulateGrad:
+            leaves.append(node.variable)
+        elif isinstance(node, private.CustomNode):
+            custom.append(node)
+        for parent, _ in node.next_functions:
+            if parent not in seen:
+                seen.add(parent)
+                nodes.append(parent)
+    return [leaf for leaf in leaves if not hasattr(leaf, _OURS)], custom
+
+
+def _closes_over(strays: Sequence[Any], second_run: Sequence[Any]) -> bool:
+    """A leaf that the function makes for its own use is another object each time."""
+    return not set(map(id, strays)).isdisjoint(map(id, _survey(second_run)[0]))
+
+
+@contextlib.contextmanager
+def _differentiable(nodes: Sequence[Any]) -> Iterator[None]:
+    """Refuse a custom backward that leaves the graph. torch would take its derivative for zero."""
+
+    def check(name: str, results: Sequence[Any], given: Sequence[Any]) -> None:
+        if not any(each is not None and each.requires_grad for each in given):
+            return
+        for each in results:
+            if each is None or not (each.is_floating_point() or each.is_complex()):
+                continue
+            if private.is_poisoned(each) if each.requires_grad else each.any():
+                raise BridgeRuntimeError(
+                    f"The wrapped function uses {name}, which cannot itself be differentiated, as "
+                    "higher orders and forward mode need. Write that backward in torch operations, "
+                    "without once_differentiable, or take first derivatives in reverse mode only."
+                )
+
+    with contextlib.ExitStack() as stack:
+        for node in nodes:
+            hook = node.register_hook(lambda *grads, name=node.name(): check(name, *grads))
+            stack.callback(hook.remove)
+        yield

@@ -1,0 +1,214 @@
+"""torch as the host of `wrap`: a foreign step is one `autograd.Function`.
+
+Its backward, jvp and vmap apply it again, to a derived step. A plain first-order backward calls the
+guest's pullback directly instead.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from gradbridge.adapters import _runs
+from gradbridge.adapters._calls import Call
+from gradbridge.adapters._errors import BridgeRuntimeError
+from gradbridge.adapters._roles import Host, Pullback, with_replaced
+from gradbridge.adapters._steps import Step
+from gradbridge.adapters._torch import private
+
+
+class TorchHost(Host):
+    def apply(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
+        if private.faking():
+            _compiled().prepare(call, arrays)
+        return apply(Step(call), arrays)
+
+    def is_eager(self, arrays: Sequence[Any]) -> bool:
+        return not (private.transforming() or private.faking())
+
+
+class Job:
+    """One application of a step, and what its run left for backward."""
+
+    __slots__ = ("outputs", "pullback", "shortcut", "step", "wrt")
+
+    def __init__(self, step: Step, wrt: list[int], shortcut: Callable[..., Any] | None) -> None:
+        self.step, self.wrt, self.shortcut = step, wrt, shortcut
+        self.outputs: Any = None
+        self.pullback: Pullback | None = None
+
+    def run(self, tensors: Sequence[Any]) -> None:
+        shortcut, self.shortcut = self.shortcut, None
+        if shortcut is not None:
+            self.outputs = shortcut(tensors)
+        elif self.step.call.staged:
+            self.outputs = _compiled().run(self.step, tensors)
+        else:
+            self.outputs, self.pullback = _runs.run(self.step, tensors, self.wrt)
+
+    def take(self) -> tuple[Any, ...]:
+        outputs, self.outputs = self.outputs, None
+        return tuple(outputs)
+
+
+def apply(
+    step: Step, tensors: Sequence[Any], shortcut: Callable[..., Any] | None = None
+) -> tuple[Any, ...]:
+    """The step's outputs, in torch's graph. `shortcut` gives their values without the guest."""
+    recording = torch.is_grad_enabled()
+    wrt = [i for i, each in enumerate(tensors) if each.requires_grad] if recording else []
+    job = Job(step, wrt, shortcut)
+    if private.transforming() or step.call.staged:
+        return Transformable.apply(job, *tensors)
+    # The guest runs with grad mode on, in which a tensor that it closes over refuses to be read.
+    if recording or not step.call.function.compiled:
+        job.run(tensors)
+    else:
+        with torch.enable_grad():  # or its values would be compiled in for later calls
+            job.run(tensors)
+    return Foreign.apply(job, *tensors) if wrt else job.take()
+
+
+class Foreign(torch.autograd.Function):
+    """Records a job that has run. It has no `setup_context`, which would triple its cost."""
+
+    @staticmethod
+    def forward(ctx: Any, job: Job, *tensors: Any) -> tuple[Any, ...]:
+        _save(ctx, job, tensors, private.top_hooks(True) is not None)
+        return job.take()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        job, needs = ctx.job, ctx.needs_input_grad
+        if job is None:
+            raise BridgeRuntimeError(
+                "An earlier backward freed what the wrapped function had saved. Pass "
+                "retain_graph=True to that backward, or run the forward again."
+            )
+        if not private.graph_task_keeps_graph():
+            ctx.job = None
+        used = [i for i, grad in enumerate(grads) if grad is not None]
+        if not used:
+            return (None,) * len(needs)
+        given = [_plain(grads[i]) for i in used]
+        arity, wrt = len(needs) - 1, [i - 1 for i, needed in enumerate(needs) if needed]
+        pullback = job.pullback if wrt == job.wrt else None
+        recorded = torch.is_grad_enabled() or private.transforming()
+        saved = ctx.saved_tensors if recorded or pullback is None or ctx.rereads else ()
+        if pullback is not None and ctx.handed_over:
+            pullback = _take_back(job, pullback, ctx.handed_over, saved[arity:])
+
+        def pull(tensors: Sequence[Any]) -> list[Any]:
+            assert pullback is not None
+            cotangents = with_replaced([None] * len(grads), used, tensors[-len(used) :])
+            read = [tensors[i] for i in pullback.reads]
+            for guard in ctx.guards:
+                guard.check()
+            return _runs.pull(job.step.call, pullback, read, cotangents, ctx.places, True)
+
+        tensors = [*saved[:arity], *given]
+        if pullback is not None and not recorded:
+            found = pull(tensors)
+        else:
+            derived = job.step.derived(False, arity, wrt, used)
+            found = list(apply(derived, tensors, pullback and functools.partial(_dense, pull, wrt)))
+        return None, *with_replaced([None] * arity, wrt, found)
+
+
+class Transformable(torch.autograd.Function):
+    """The same for `torch.func`, forward mode and `torch.compile`, which must run the job itself."""
+
+    @staticmethod
+    def forward(job: Job, *tensors: Any) -> tuple[Any, ...]:
+        with torch.set_grad_enabled(not job.step.call.staged):
+            job.run([each.detach() for each in tensors])
+        return job.take()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+        job, *tensors = inputs
+        _save(ctx, job, tensors, False)
+        ctx.save_for_forward(*tensors)
+        ctx.floating = [i for i, x in enumerate(outputs) if _is_floating(x)]
+        ctx.count = len(outputs)
+        ctx.mark_non_differentiable(*(x for i, x in enumerate(outputs) if i not in ctx.floating))
+
+    backward = Foreign.backward
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
+        wrt = [i for i, each in enumerate(tangents) if each is not None and _is_floating(each)]
+        derived = ctx.job.step.derived(True, len(tangents), wrt, ctx.floating)
+        found = apply(derived, [*ctx.saved_tensors, *(tangents[i] for i in wrt)])
+        return tuple(with_replaced([None] * ctx.count, ctx.floating, found))
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], job: Job, *tensors: Any) -> tuple[Any, Any]:
+        pairs = list(zip(tensors, axes[1:], strict=True))
+        leading = [each if axis is None else each.movedim(axis, 0) for each, axis in pairs]
+        outputs = apply(*job.step.batched(leading, [axis is not None for _, axis in pairs], torch))
+        return outputs, (0,) * len(outputs)
+
+
+def _compiled() -> Any:
+    from gradbridge.adapters._torch import compiled  # registers an operator, which takes a while
+
+    return compiled
+
+
+def _save(ctx: Any, job: Job, tensors: Sequence[Any], hooked: bool) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.job, ctx.handed_over, ctx.guards, residuals = job, (), (), []
+    if (pullback := job.pullback) is not None:
+        host = job.step.call.host
+        ctx.places = [(host.device_of(tensors[i]), host.dtype_of(tensors[i])) for i in job.wrt]
+        if hooked:
+            ctx.handed_over, residuals = _hand_over(job, pullback)
+        ctx.rereads = bool(pullback.reads or residuals)
+        # torch's version check misses the step of a fused optimizer.
+        trained = [tensors[i] for i in pullback.reads if type(tensors[i]) is torch.nn.Parameter]
+        ctx.guards = [guard for guard in map(host.guard, trained) if guard is not None]
+    ctx.save_for_backward(*tensors, *residuals)
+
+
+def _hand_over(job: Job, pullback: Pullback) -> tuple[list[tuple[int, str]], list[Any]]:
+    """Make tensors of the residuals, so that checkpointing and offloading hooks can drop them."""
+    guest, host = job.step.call.guest.adapter, job.step.call.host
+    places, tensors = [], []
+    for i, residual in enumerate(pullback.residuals):
+        if guest.owns(residual) and residual.ndim and host.holds(str(residual.dtype)):
+            places.append((i, guest.device_of(residual)))
+            tensors.append(_runs.lend(residual, host, None))
+    rest = with_replaced(pullback.residuals, [i for i, _ in places], [None] * len(places))
+    job.pullback = pullback._replace(residuals=rest)
+    return places, tensors
+
+
+def _take_back(job: Job, pullback: Pullback, places: Any, tensors: Sequence[Any]) -> Pullback:
+    call = job.step.call
+    with call.guest.scope(call):
+        arrays = [
+            _runs.lend(tensor, call.guest.adapter, device)
+            for tensor, (_, device) in zip(tensors, places, strict=True)
+        ]
+    residuals = with_replaced(pullback.residuals, [i for i, _ in places], arrays)
+    return pullback._replace(residuals=residuals)
+
+
+def _dense(pull: Callable[..., Any], wrt: Sequence[int], tensors: Sequence[Any]) -> list[Any]:
+    grads = zip(pull(tensors), wrt, strict=True)
+    return [torch.zeros_like(tensors[i]) if grad is None else grad for grad, i in grads]
+
+
+def _is_floating(tensor: Any) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _plain(grad: Any) -> Any:
+    if private.is_legacy_batched(grad):
+        raise BridgeRuntimeError(
+            "A wrapped function got a batch of gradients from is_grads_batched=True or "
+            "vectorize=True, which it cannot unpack. Use torch.func.jacrev or torch.vmap instead."
+        )
+    return grad if grad.layout is torch.strided else grad.to_dense()

@@ -1,0 +1,31 @@
+"""Wrapped functions under a compiler that traces Python's bytecode, as `torch.compile` does.
+
+That compiler reads `in_compiler` and `trace` too, so they do nothing that it cannot follow.
+"""
+
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+# A graph can hold a string, but no other Python object.
+calls: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
+
+
+def register(call: Callable[..., Any]) -> str:
+    """A name for `call(args, kwargs)` that no graph in a compiler's disk cache can have used."""
+    key = os.urandom(12).hex()
+    calls[key] = call
+    return key
+
+
+def in_compiler() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def trace(call: Callable[..., Any], key: str, args: Any, kwargs: Any) -> Any:
+    from gradbridge.adapters._torch import dynamo
+
+    return dynamo.trace(call, key, args, kwargs)

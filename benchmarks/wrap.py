@@ -1,0 +1,117 @@
+"""`gb.wrap` against hand-written glue: forward and backward of tanh(x) * x, on one core.
+
+Pass --no-wrap-torch2jax to leave that package out. Its first call compiles C++ for minutes.
+"""
+
+import sys
+
+import harness
+
+harness.one_core()
+
+import jax  # noqa: E402
+import jax.numpy as jnp  # noqa: E402
+import numpy as np  # noqa: E402
+import torch  # noqa: E402
+
+import gradbridge as gb  # noqa: E402
+
+SIZES = {"8 floats": 8, "4M floats": 4_000_000}
+JAX_IN_TORCH = {"8 floats": 0.7, "4M floats": 1.15}
+TORCH_IN_JAX = {"8 floats": 0.45, "4M floats": 1.0}
+
+
+@jax.jit
+def in_jax(x):
+    return jnp.tanh(x) * x
+
+
+@jax.jit
+def in_jax_backward(x, grad):
+    return jax.vjp(in_jax, x)[1](grad)[0]
+
+
+def in_torch(x):
+    return torch.tanh(x) * x
+
+
+class ByHandInTorch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = jax.dlpack.from_dlpack(x.detach())
+        return torch.from_dlpack(in_jax(ctx.x))
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.from_dlpack(in_jax_backward(ctx.x, jax.dlpack.from_dlpack(grad.contiguous())))
+
+
+@jax.custom_vjp
+def by_hand_in_jax(x):
+    return jax.pure_callback(lambda x: in_torch(torch.from_dlpack(x)).numpy(), x, x)
+
+
+def _torch_backward(x, grad):
+    x = torch.from_dlpack(x).requires_grad_()
+    return torch.autograd.grad(in_torch(x), x, torch.from_dlpack(grad))[0].numpy()
+
+
+by_hand_in_jax.defvjp(
+    lambda x: (by_hand_in_jax(x), x),
+    lambda x, grad: (jax.pure_callback(_torch_backward, x, x, grad),),
+)
+
+
+def torch_step(fn, values):
+    x, grad = torch.tensor(values, requires_grad=True), torch.ones(values.shape)
+
+    def step():
+        x.grad = None
+        fn(x).backward(grad)
+        return x.grad
+
+    return step
+
+
+def jax_step(fn, values):
+    x, both = jnp.asarray(values), jax.jit(jax.value_and_grad(lambda x: fn(x).sum()))
+    return lambda: jax.block_until_ready(both(x))[1]
+
+
+def compare(steps, values):
+    """Seconds per step of each route, once each has shown that it gives the right gradient."""
+    expected = np.tanh(values) + values / np.cosh(values) ** 2
+    for step in steps.values():
+        np.testing.assert_allclose(np.asarray(step()), expected, atol=1e-5)
+    return harness.interleaved(steps, rounds=41)
+
+
+def report(label, seconds, ours, baseline, at_most=None):
+    note = f"{seconds[ours] * 1e6:,.0f} us against {seconds[baseline] * 1e6:,.0f} us"
+    harness.report(label, seconds[ours] / seconds[baseline], at_most=at_most, note=note)
+
+
+def main():
+    for size, count in SIZES.items():
+        values = np.random.default_rng(0).standard_normal(count, np.float32)
+
+        routes = {"wrap": gb.wrap(in_jax, "jax"), "by hand": ByHandInTorch.apply}
+        seconds = compare({name: torch_step(fn, values) for name, fn in routes.items()}, values)
+        report(f"jitted JAX in torch, {size}", seconds, "wrap", "by hand", JAX_IN_TORCH[size])
+
+        routes = {"wrap": gb.wrap(in_torch, "torch"), "by hand": by_hand_in_jax}
+        if "--no-wrap-torch2jax" not in sys.argv:
+            from wrap_torch2jax import torch2jax
+
+            routes["theirs"] = torch2jax(in_torch, torch.tensor(values), depth=1)
+        seconds = compare({name: jax_step(fn, values) for name, fn in routes.items()}, values)
+        report(f"torch in jitted JAX, {size}", seconds, "wrap", "by hand", TORCH_IN_JAX[size])
+        if "theirs" in routes:
+            report("  wrap-torch2jax, against the same baseline", seconds, "theirs", "by hand")
+            ahead = 1.0 if count == 8 else None
+            report("  wrap, against wrap-torch2jax", seconds, "wrap", "theirs", ahead)
+    harness.finish()
+
+
+if __name__ == "__main__":
+    main()
