@@ -3,6 +3,9 @@
 Callers test `if listeners:` first, so that nothing is computed while nobody listens.
 """
 
+import contextlib
+import sys
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -11,11 +14,11 @@ class Listener(Protocol):
     def crossed(self, before: Any, after: Any, copied_because: str | None) -> None:
         """The array `before` moved and became `after`; the reason is None if they share memory."""
 
-    def narrowed(self, before: Any, after: Any) -> None:
-        """A gradient was rounded to a narrower dtype inside one library, outside any crossing."""
+    def narrowed(self, op: str, exact: Any, rounded: Any) -> None:
+        """The derivative of `op` gave the gradient `rounded`, which a wider dtype has as `exact`."""
 
-    def stored(self, op: str, nbytes: int, key: int) -> None:
-        """`op` keeps a buffer for backward; `key` tells one live buffer from another."""
+    def stored(self, op: str, nbytes: int, key: int, array: Any = None) -> None:
+        """`op` keeps the buffer `key`. If it may be announced again, `array` is a view of it."""
 
     def replayed(self, op: str, nbytes: int) -> None:
         """Backward recomputed a result of `op`."""
@@ -26,3 +29,42 @@ listeners: list[Listener] = []
 
 # Set while this thread runs a backward pass, so that its crossings count as those of gradients.
 IN_BACKWARD = ContextVar("gradbridge in backward", default=False)
+
+# Set while this thread reverses or replays a crossing: which of the two, and that crossing's line.
+ORIGIN: ContextVar[tuple[str, str] | None] = ContextVar("gradbridge origin", default=None)
+
+_NOT_THE_USERS = {
+    "gradbridge",
+    "numpy",
+    "torch",
+    "jax",
+    "cupy",
+    "optree",
+    "contextlib",
+    "threading",
+}
+
+
+def users_line() -> str:
+    """The innermost line on the stack that is not in gradbridge or an array library."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def origin(direction: str, line: str | None) -> contextlib.AbstractContextManager[None]:
+    """Credit the block's crossings to the forward crossing that was made on `line`, if known."""
+    return _origin(direction, line or "") if listeners else _NOTHING
+
+
+_NOTHING = contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _origin(direction: str, line: str) -> Iterator[None]:
+    token = ORIGIN.set((direction, line))
+    try:
+        yield
+    finally:
+        ORIGIN.reset(token)

@@ -30,10 +30,14 @@ def _stay(array: Any, adapter: Adapter, device: str | None, dtype: str | None) -
     if moved is not None and _events.listeners and not adapter.traced(array):
         _announce(array, moved, adapter)
         if adapter.autograd is not None and adapter.recording(moved) and moved is not array:
-            origin = adapter.device_of(array), adapter.dtype_of(array)
-            adapter.autograd.observe(
-                moved, lambda grad: _announce(grad, adapter.move_natively(grad, *origin), adapter)
-            )
+            origin, line = (adapter.device_of(array), adapter.dtype_of(array)), _events.users_line()
+
+            def reverse(grad: Any) -> None:
+                if _events.listeners:
+                    with _events.origin("backward", line):
+                        _announce(grad, adapter.move_natively(grad, *origin), adapter)
+
+            adapter.autograd.observe(moved, reverse)
     return moved
 
 

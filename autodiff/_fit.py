@@ -4,9 +4,9 @@ from collections.abc import Container
 from typing import Any
 
 from gradbridge import autodiff
+from gradbridge.adapters import _events
 from gradbridge.adapters._dtypes import KIND, NARROW
 from gradbridge.adapters._errors import BridgeValueError
-from gradbridge.adapters._events import listeners
 from gradbridge.adapters._move import Move
 from gradbridge.adapters._registry import owner_of
 from gradbridge.autodiff._graph import Call, Ghost
@@ -18,14 +18,22 @@ def fit(grad: Any, owned: bool, node: Call, parent: Ghost) -> tuple[Any, bool]:
     """What `node`'s rule gave, as a gradient for `parent`, and whether the pass owns that."""
     if grad.shape != parent.shape:
         grad, owned = _unbroadcast(grad, parent.shape, node.plan.op.name), True
-    if node.plan.op is TRANSFER or (parent.adapter, parent.device) != (node.adapter, node.device):
+    if node.plan.op is TRANSFER:
+        with _events.origin("backward", node.line):
+            return carry(grad, owned, parent)
+    if (parent.adapter, parent.device) != (node.adapter, node.device):
         return carry(grad, owned, parent)
     grad, owned = _real_part(grad, owned, parent)
     fitted = cast(grad, parent.dtype_name)
-    if listeners and fitted is not grad and type(grad) is not Tensor:
-        for listener in tuple(listeners):
-            listener.narrowed(grad, fitted)
+    if _events.listeners and fitted is not grad:
+        announce_rounding(node, grad, fitted)
     return fitted, owned or fitted is not grad
+
+
+def announce_rounding(node: Call, exact: Any, rounded: Any) -> None:
+    arrays = [each._data if type(each) is Tensor else each for each in (exact, rounded)]
+    for listener in tuple(_events.listeners):
+        listener.narrowed(node.plan.op.name, *arrays)
 
 
 def carry(grad: Any, owned: bool, to: Ghost, unshared: str | None = None) -> tuple[Any, bool]:

@@ -63,21 +63,22 @@ def leave(tensor: Tensor, target: Adapter, device: str | None, dtype: str | None
     autograd: Any = target.autograd
     unshared = f"a Tensor's memory, which {target.name} could write to"
     array = Move(tensor._checked(), target, device, dtype, unshared=unshared).array
-    modes = MODES.get()
+    modes, line = MODES.get(), _events.users_line() if _events.listeners else None
     if modes.balanced and tensor._guards is not BORROWED:
-        _offer(array, tensor, target, unshared)
+        _offer(array, tensor, target, unshared, line)
     if tensor._node is None or not (modes.grad and autograd.enabled()):
         return array
-    push = functools.partial(_push, tensor._node)
+    push = functools.partial(_push, tensor._node, line)
     return autograd.leave(token_of(tensor._node, autograd), array, push)
 
 
-def _offer(array: Any, tensor: Tensor, target: Adapter, unshared: str) -> None:
+def _offer(array: Any, tensor: Tensor, target: Adapter, unshared: str, line: str | None) -> None:
     source = _replay.source_of(tensor)
     place = target, target.device_of(array), target.dtype_of(array)
 
     def remake() -> Any:
-        return Move(_replay.value_of(source), *place, unshared=unshared).array
+        with _events.origin("replay", line):
+            return Move(_replay.value_of(source), *place, unshared=unshared).array
 
     pins = _replay.payable(source.pins, target, array)
     if pins is not None:
@@ -136,9 +137,9 @@ def _pass_of(state: Sweep) -> Pass:
     return state.state
 
 
-def _push(node: Node, state: Sweep, grad: Any) -> None:
+def _push(node: Node, line: str | None, state: Sweep, grad: Any) -> None:
     sweep = _pass_of(state)
-    with running(sweep):
+    with _events.origin("backward", line), running(sweep):
         refuse_traced(grad, owner_of(grad))
         if sweep.create_graph:
             grad = enter(grad)

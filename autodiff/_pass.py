@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from gradbridge import autodiff
 from gradbridge.adapters._dtypes import INEXACT, KIND, NARROW
 from gradbridge.adapters._errors import BridgeRuntimeError
-from gradbridge.autodiff._fit import cast, fit
+from gradbridge.adapters._events import listeners
+from gradbridge.autodiff._fit import announce_rounding, cast, fit
 from gradbridge.autodiff._graph import Call, Ghost, Leaf, Node, Pick, Step
 from gradbridge.autodiff._op import OUT
 from gradbridge.autodiff._replay import Recipe, Replays
@@ -116,6 +117,8 @@ class Pass:
             if op.wide and node.dtype_name in NARROW:
                 grad, owned = _widen(grad), len(plan.rules) == 1
                 saved = saved | {name: _widen(saved[name]) for name, _ in plan.arrays}
+            if listeners and not op.wide and node.dtype_name == "float16":
+                _announce_half(node, saved, grad)
             if self.wanted is not None:
                 parents = [parent if parent in self.wanted else None for parent in parents]
             if op.joint is not None:
@@ -189,6 +192,18 @@ def _times(grad: Any, slope: Any, node: Call, owned: bool) -> Any:
         return grad * slope
     grad *= slope
     return grad
+
+
+def _announce_half(node: Call, saved: dict[str, Any], grad: Any) -> None:
+    """Redo half-precision rules in float32, only so that a trace can tell what they lose."""
+    wide = saved | {name: _widen(saved[name]) for name, _ in node.plan.arrays}
+    for index, rule in node.plan.rules if node.plan.arrays else ():
+        if rule.is_slope:
+            exact = _times(_widen(grad), rule.call(wide) if rule.call else 1, node, False)
+        else:
+            exact = rule.call({**wide, "grad": _widen(grad), "ghost": node.parents[index]})
+        if exact is not None and type(exact) is not Patch:
+            announce_rounding(node, exact, cast(exact, "float16"))
 
 
 def _widen(value: Any) -> Any:

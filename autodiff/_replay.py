@@ -131,7 +131,7 @@ def hold(tensor: Tensor, node: Call) -> Recipe | None:
 def announce_stored(op: str, adapter: Adapter, data: Any) -> None:
     key, nbytes = adapter.buffer(data)
     for listener in tuple(_events.listeners):
-        listener.stored(op, nbytes, key)
+        listener.stored(op, nbytes, key, data)
 
 
 def value_of(source: Stored | Recipe) -> Any:

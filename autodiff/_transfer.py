@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gradbridge.adapters import _events
 from gradbridge.adapters._adapter import Adapter
 from gradbridge.adapters._move import Move
 from gradbridge.autodiff._modes import MODES
@@ -10,8 +11,9 @@ from gradbridge.autodiff._record import record
 from gradbridge.autodiff._tensor import BORROWED, Tensor
 
 
-def _again(xp: Any, x: Any, /, target: Adapter, device: str, dtype: str, constant: bool) -> Any:
-    return Move(x, target, device, dtype, constant=constant).array
+def _again(xp: Any, x: Any, /, place: tuple[Any, ...], constant: bool, line: str | None) -> Any:
+    with _events.origin("replay", line):
+        return Move(x, *place, constant=constant).array
 
 
 # The engine moves every gradient to its operand's library, device and dtype, so the slope is 1.
@@ -24,6 +26,11 @@ def transfer(x: Tensor, target: Adapter, device: str | None, dtype: str | None) 
     unshared = "a source that could change before backward" if x._guards is BORROWED else None
     move = Move(x._checked(), target, device, dtype, constant=constant, unshared=unshared)
     out = move.array
-    place = {"target": target, "device": target.device_of(out), "dtype": target.dtype_of(out)}
+    place = target, target.device_of(out), target.dtype_of(out)
+    line = _events.users_line() if _events.listeners else None
+    static = {"place": place, "constant": constant, "line": line}
     guards = () if move.copied else x._guards
-    return record(TRANSFER, (x,), {**place, "constant": constant}, out, target, guards, MODES.get())
+    result = record(TRANSFER, (x,), static, out, target, guards, MODES.get())
+    if result._node is not None:
+        result._node.line = line
+    return result
