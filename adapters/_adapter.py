@@ -228,6 +228,10 @@ class Adapter(abc.ABC):
 
     # For `wrap`
 
+    def peek(self, array: Any) -> np.ndarray | None:
+        """A shortcut: `to_host` of an ordinary array on "cpu", or None if anything is unusual."""
+        return None
+
     def guest(self) -> "Guest | None":
         """How a function of the library is differentiated, or None if the tape does that."""
         return None

@@ -72,6 +72,9 @@ class NumPyAdapter(Adapter):
     def clone(self, array: Any) -> Any:
         return _host.aligned_copy(array)
 
+    def peek(self, array: Any) -> np.ndarray | None:
+        return array if type(array) is np.ndarray else None
+
     def kernel(self, name: str) -> Callable[..., Any] | None:
         return getattr(np, name, None) or _special(name)
 

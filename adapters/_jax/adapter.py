@@ -163,6 +163,11 @@ class JaxAdapter(Adapter):
     def detach(self, array: Any) -> Any:
         return jax.lax.stop_gradient(array)
 
+    def peek(self, array: Any) -> np.ndarray | None:
+        if isinstance(array, jax.core.Tracer) or array.is_deleted():
+            return None
+        return np.asarray(array) if array.device is self._devices.get("cpu") else None
+
     def guest(self) -> Any:
         from gradbridge.adapters._jax.guest import JaxGuest
 

@@ -154,6 +154,12 @@ class TorchAdapter(Adapter):
     def detach(self, array: Any) -> Any:
         return array.detach()
 
+    def peek(self, array: Any) -> np.ndarray | None:
+        try:
+            return array.detach().numpy() if array.data_ptr() else None
+        except (TypeError, RuntimeError):
+            return None
+
     def guest(self) -> Any:
         from gradbridge.adapters._torch.guest import TorchGuest
 
