@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from gradbridge.adapters import _dtypes, _host
+from gradbridge.adapters import _cuda, _dtypes, _host
 from gradbridge.adapters._autograd import Autograd
 from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
 
@@ -38,6 +38,8 @@ class Adapter(abc.ABC):
     writes_in_place = False  # `a *= b` and `a += b` reuse the buffer of `a`
     narrow_matmul = True  # it multiplies half-precision matrices fast, accumulating in float32
     autograd: Autograd | None = None  # set if its arrays carry a graph of their own
+    streams: _cuda.Streams | None = None  # set if its user chooses the CUDA stream
+    imports_strides = True  # `from_dlpack` takes more than `compact` arrays
 
     @property
     @abc.abstractmethod
@@ -147,6 +149,10 @@ class Adapter(abc.ABC):
             array = self.to_device(array, "cpu")
         return np.from_dlpack(array)
 
+    def compact(self, array: Any) -> bool:
+        """Whether the array is known to lie in memory as a new row-major one would."""
+        return False
+
     # Arriving
 
     def import_obstacle(self, host: np.ndarray) -> str | None:
@@ -161,6 +167,14 @@ class Adapter(abc.ABC):
     def from_dlpack(self, array: Any) -> Any:
         """An array that shares the accelerator memory of another library's array."""
         return self.xp.from_dlpack(array)
+
+    def memory(self, array: Any) -> Any:
+        """An object that lives as long as any view of what `from_dlpack` returned."""
+        return array
+
+    def drain(self, device: str) -> None:
+        """Wait for the work queued on a device. A library without `streams` has just one queue."""
+        self.finish(self.clone(self.from_host(np.zeros(1, np.float32), device)))
 
     # Within the library
 
@@ -209,7 +223,13 @@ class Adapter(abc.ABC):
 
     def scope(self, array: Any) -> Callable[[], AbstractContextManager[Any]] | None:
         """How to restore, on any thread, the device and stream that `array` was just made on."""
-        return None
+        if self.streams is None or (index := _cuda.index_of(self.device_of(array))) is None:
+            return None
+        return self.streams.scope(index, self.streams.current(index))
+
+    def placed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """`forward`, made to run on its operands' device, if the library does not see to that."""
+        return forward
 
     def checkpointing(self, strategy: str) -> AbstractContextManager[Any]:
         """Apply a checkpointing strategy to the library's own autograd."""
@@ -232,6 +252,10 @@ class Adapter(abc.ABC):
         """A shortcut: `to_host` of an ordinary array on "cpu", or None if anything is unusual."""
         return None
 
+    def on_stream(self, device: str, stream: int) -> AbstractContextManager[Any]:
+        """Make a CUDA device current, and another library's stream on it, given by its handle."""
+        raise NotImplementedError(f"{type(self).__name__} lists CUDA devices without on_stream.")
+
     def guest(self) -> "Guest | None":
         """How a function of the library is differentiated, or None if the tape does that."""
         return None
@@ -239,6 +263,17 @@ class Adapter(abc.ABC):
     def host(self) -> "Host | None":
         """How a foreign step joins the library's autograd, or None if it joins the tape."""
         return None
+
+    def on_stream(self, device: str, host: "Adapter | int") -> AbstractContextManager[Any]:
+        """A block that runs on a GPU, in order, on a host's current stream or on a given handle."""
+        index = _cuda.index_of(device)
+        if self.streams is None or index is None or device not in self.devices():
+            return contextlib.nullcontext()
+        if isinstance(host, int):
+            return self.streams.scope(index, _cuda.Stream(_cuda.handle_of(host)))()
+        reaches = host.streams is not None and device in host.devices()
+        streams: Any = host.streams if reaches else self.streams
+        return self.streams.scope(index, streams.current(index))()
 
     def __repr__(self) -> str:
         return f"<{self.name} adapter>"

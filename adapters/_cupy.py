@@ -1,24 +1,56 @@
 """The adapter for CuPy."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import cupy
+import cupyx
 import numpy as np
 
-from gradbridge.adapters import _dtypes
+from gradbridge.adapters import _cuda, _dtypes, _host, _pinned
 from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._errors import BridgeRuntimeError
+from gradbridge.adapters._errors import BridgeRuntimeError, BridgeValueError
 
 _LACKS = {*_dtypes.EXTENDED, "float128", "complex256"} - {"bfloat16"}
+_MANAGED = 13  # kDLCUDAManaged
+
+
+class CuPyStreams(_cuda.Streams):
+    def current(self, index: int) -> _cuda.Stream:
+        stream = cupy.cuda.get_current_stream(index)
+        return _cuda.Stream(_cuda.handle_of(stream.ptr), stream)
+
+    def device(self, index: int) -> AbstractContextManager[Any]:
+        return cupy.cuda.Device(index)
+
+    @contextlib.contextmanager
+    def using(self, index: int, handle: int) -> Iterator[None]:
+        before = cupy.cuda.get_current_stream(index)
+        try:
+            with before if before.ptr == handle else _stream(index, handle):
+                yield
+        finally:
+            before.use()  # leaving a `with` forgets a stream that was chosen by use()
+
+    def order(self, index: int, first: int, then: int) -> None:
+        with cupy.cuda.Device(index):
+            _stream(index, then).wait_event(_mark(_stream(index, first)))
+
+    def drain(self, index: int, handle: int) -> None:
+        cupy.cuda.Device(index).use()  # for good: going back to GPU 0 would start a context there
+        _mark(_stream(index, handle), block=True).synchronize()
 
 
 class CuPyAdapter(Adapter):
     name = "cupy"
     fast_casts = True
     writes_in_place = True
+    streams = CuPyStreams()
 
     @functools.cached_property
     def xp(self) -> Any:
@@ -57,20 +89,30 @@ class CuPyAdapter(Adapter):
         return f"cuda:{cupy.cuda.runtime.getDevice()}" if "cuda:".startswith(kind) else None
 
     def export_obstacle(self, array: Any) -> str | None:
-        # CuPy would export them as huge positive strides.
-        return "negative strides" if any(stride < 0 for stride in array.strides) else None
+        # CuPy would export these as huge strides, or round them down.
+        if any(stride < 0 or stride % array.itemsize for stride in array.strides):
+            return "strides that are negative or not whole elements"
+        return "managed memory, which other libraries refuse" if _is_managed(array) else None
+
+    def compact(self, array: Any) -> bool:
+        return _host.is_compact(array.shape, array.strides, array.itemsize, array.data.ptr)
 
     def to_host(self, array: Any) -> np.ndarray:
+        out = None
         with array.device:
-            return array.get()
+            if _pinned.pays(array.nbytes):
+                with contextlib.suppress(RuntimeError, MemoryError):  # the system will pin no more
+                    out = cupyx.empty_pinned(array.shape, array.dtype)
+                    _pinned.charge(out, out.nbytes)
+            # Made contiguous here, because get() would forget a stream that was chosen by use().
+            return (array if array.flags.c_contiguous else array.copy()).get(out=out)
 
     def from_host(self, host: np.ndarray, device: str) -> Any:
         with _device(device):
-            return cupy.asarray(host, blocking=True)
+            return cupy.asarray(host, blocking=True)  # it stages through pinned memory itself
 
     def from_dlpack(self, array: Any) -> Any:
-        with cupy.cuda.Device(array.__dlpack_device__()[1]):
-            return cupy.from_dlpack(array)
+        return cupy.from_dlpack(array)
 
     def cast(self, array: Any, dtype: str) -> Any:
         with array.device:
@@ -78,11 +120,23 @@ class CuPyAdapter(Adapter):
 
     def clone(self, array: Any) -> Any:
         with array.device:
-            return array.copy(order="C")
+            if not _is_managed(array):
+                return array.copy()
+            with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
+                return array.copy()
 
     def to_device(self, array: Any, device: str) -> Any:
+        """CuPy copies on the destination's stream, and leaves it to us to order the source's."""
+        with array.device:
+            array = array if array.flags.c_contiguous else array.copy()
+            written = _mark(cupy.cuda.get_current_stream())
         with _device(device):
-            return array.copy()
+            cupy.cuda.get_current_stream().wait_event(written)
+            moved = array.copy()
+            read = _mark(cupy.cuda.get_current_stream())
+        with array.device:
+            cupy.cuda.get_current_stream().wait_event(read)
+        return moved
 
     def finish(self, array: Any) -> None:
         with array.device:
@@ -93,8 +147,40 @@ class CuPyAdapter(Adapter):
         return getattr(cupy, name, None) or getattr(special, name, None)
 
     def buffer(self, array: Any) -> tuple[int, int]:
-        return array.data.mem.ptr, max(array.data.mem.size, 1)
+        # Memory that came through DLPack reports the sum of its axes' lengths for a size.
+        whole = array if array.base is None else array.base
+        return array.data.mem.ptr, max(array.data.mem.size, whole.nbytes, 1)
+
+    def placed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def on_their_device(*values: Any, **static: Any) -> Any:
+            found = {each.device.id for each in values if isinstance(each, cupy.ndarray)}
+            if len(found) > 1:  # CuPy would read one from the other, on streams that nothing orders
+                raise BridgeValueError(
+                    f"These CuPy arrays are on different GPUs: {sorted(found)}. Move them to one "
+                    "with gb.AutodiffBridge, or with gb.convert if they need no gradient."
+                )
+            with cupy.cuda.Device(found.pop() if found else None):
+                return forward(*values, **static)
+
+        return on_their_device if len(self._devices) > 1 else forward
 
 
 def _device(name: str) -> Any:
     return cupy.cuda.Device(int(name.removeprefix("cuda:")))
+
+
+def _is_managed(array: Any) -> bool:
+    return array.size > 0 and array.__dlpack_device__()[0] == _MANAGED
+
+
+@functools.cache  # for good, so that no release of CuPy can destroy the stream with its wrapper
+def _stream(index: int, handle: int) -> Any:
+    """Any library's stream. Its GPU must be current."""
+    if handle == _cuda.LEGACY:
+        return cupy.cuda.Stream.null
+    foreign = types.SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+    return cupy.cuda.Stream.from_external(foreign)
+
+
+def _mark(stream: Any, *, block: bool = False) -> Any:
+    return stream.record(cupy.cuda.Event(block=block, disable_timing=True))

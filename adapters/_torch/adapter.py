@@ -12,7 +12,7 @@ import torch
 from gradbridge.adapters import _dtypes, _host
 from gradbridge.adapters._adapter import Adapter, Guard
 from gradbridge.adapters._errors import BridgeTypeError
-from gradbridge.adapters._torch import private, watch
+from gradbridge.adapters._torch import cuda, private, watch
 from gradbridge.adapters._torch.graph import TorchAutograd
 
 _PLACEHOLDERS = ("int2", "int4", "uint2", "uint4")  # torch names them, but cannot compute with them
@@ -31,6 +31,7 @@ class TorchAdapter(Adapter):
     fast_casts = True
     writes_in_place = True
     autograd = TorchAutograd()
+    streams = cuda.TorchStreams()
 
     @functools.cached_property
     def xp(self) -> Any:
@@ -78,6 +79,8 @@ class TorchAdapter(Adapter):
     def values(self, array: Any) -> Any:
         if problem := _without_dense_values(array):
             raise BridgeTypeError(problem)
+        if private.is_zero_tensor(array):  # a gradient with a null pointer, such as sgn's
+            return self.clone(array)
         # Detached even when frozen: module.half() swaps a parameter's memory under its exports.
         plain = array.detach()
         return plain if type(plain) is torch.Tensor else plain.as_subclass(torch.Tensor)
@@ -89,10 +92,10 @@ class TorchAdapter(Adapter):
 
     def to_host(self, array: Any) -> np.ndarray:
         # numpy() pins the storage's size, so that no resize_ can leave the view dangling.
-        name = _NAMES[array.dtype]
+        name, array = _NAMES[array.dtype], array if array.is_cpu else cuda.download(array)
         if name not in _dtypes.EXTENDED:
-            return array.cpu().numpy()
-        bits = array.cpu().view(_DTYPES[_INTEGER_OF_WIDTH[array.itemsize]])
+            return array.numpy()
+        bits = array.view(_DTYPES[_INTEGER_OF_WIDTH[array.itemsize]])
         return bits.numpy().view(_dtypes.numpy_dtype(name))
 
     def from_host(self, host: np.ndarray, device: str) -> Any:
@@ -101,10 +104,16 @@ class TorchAdapter(Adapter):
         else:
             bits = _host.unlocked(host.view(_INTEGER_OF_WIDTH.get(host.itemsize, "int64")))
             array = torch.from_numpy(bits).view(_DTYPES[host.dtype.name])
-        return array if device == "cpu" else array.to(device)
+        return array if device == "cpu" else cuda.upload(array, device)
+
+    def compact(self, array: Any) -> bool:
+        return _host.is_compact(array.shape, array.stride(), 1, array.data_ptr())
 
     def from_dlpack(self, array: Any) -> Any:
         return torch.from_dlpack(array)
+
+    def memory(self, array: Any) -> Any:
+        return array.untyped_storage()
 
     def cast(self, array: Any, dtype: str) -> Any:
         if private.is_zero_tensor(array):
@@ -121,7 +130,9 @@ class TorchAdapter(Adapter):
         return array.clone(memory_format=torch.contiguous_format)
 
     def to_device(self, array: Any, device: str) -> Any:
-        return array.to(device)
+        if array.is_cpu:
+            return cuda.upload(array, device)
+        return cuda.download(array) if device == "cpu" else array.to(device)
 
     def finish(self, array: Any) -> None:
         if array.is_cuda:
