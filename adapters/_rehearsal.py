@@ -96,8 +96,8 @@ def declared(call: Call, specs: Sequence[Spec]) -> tuple[Layout, list[Spec]]:
     return layout, [Spec(leaves[i].shape, leaves[i].dtype) for i in slots]
 
 
-def check(call: Call, output: Any, shape: Sequence[int], dtype: str) -> None:
-    """Raise unless a guest's output can fill the place that the host has made for it."""
+def check(call: Call, output: Any, shape: Sequence[int], dtype: str) -> str:
+    """The output's dtype, if it can fill the place that the host has made for it."""
     found = tuple(output.shape), owner_of(output).dtype_of(output)
     if found[0] != tuple(shape) or _dtypes.KIND[found[1]] != _dtypes.KIND[dtype]:
         call.function.memory.clear()
@@ -106,6 +106,7 @@ def check(call: Call, output: Any, shape: Sequence[int], dtype: str) -> None:
             f"but {call.host.name} was told to expect {tuple(shape)} and {dtype}. Pass gb.wrap the "
             "right out_shapes=, and pad an output whose shape depends on the values."
         )
+    return found[1]
 
 
 class _Argument:

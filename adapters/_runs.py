@@ -1,6 +1,8 @@
 """Running a step on a host's arrays: the way in, the guest's work, and the way back."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,26 +11,40 @@ from gradbridge.adapters import _dtypes, _host
 from gradbridge.adapters._adapter import Adapter
 from gradbridge.adapters._calls import Call, Changed, held
 from gradbridge.adapters._errors import BridgeBufferError, BridgeTypeError
-from gradbridge.adapters._events import IN_BACKWARD
+from gradbridge.adapters._events import IN_BACKWARD, listeners
 from gradbridge.adapters._move import Move
 from gradbridge.adapters._registry import NUMPY, owner_of
 from gradbridge.adapters._roles import Pullback
 from gradbridge.adapters._steps import Step
 
+_SMALL = 2**14  # bytes
+
+
+@functools.cache
+def _keeps_cpu(target: Adapter, device: str | None) -> bool:
+    return device is None and "cpu" in target.devices()
+
 
 def lend(array: Any, target: Adapter, device: str | None, dtype: str | None = None) -> Any:
     """The array in `target`, in the same memory if that can be. The caller shows it to be safe."""
+    if dtype is not None and not listeners and (device == "cpu" or _keeps_cpu(target, device)):
+        view = owner_of(array).peek(array)
+        if view is not None and view.dtype is _dtypes.numpy_dtype(dtype):
+            if view.nbytes <= _SMALL and not (target.honours_read_only or view.flags.writeable):
+                view = view.copy()  # costs less than taking the flag off
+            if target.import_obstacle(view) is None:
+                return target.from_host(view, "cpu")
     try:
         return Move(array, target, device, dtype, copy=False).array
     except BridgeBufferError:
         return Move(array, target, device, dtype).array
 
 
-def enter(call: Call, array: Any, position: int | None) -> Any:
+def enter(call: Call, array: Any, position: int) -> Any:
     """A host's array in the guest. `position` is its place among the inputs of a step."""
     guest, device = call.guest, call.function.device
     found = owner_of(array).dtype_of(array)
-    if position is not None and position < len(call.dtypes):
+    if position < len(call.dtypes):
         dtype = call.arrives_as(found)
     else:
         dtype = held(found, guest.adapter)
@@ -98,16 +114,24 @@ def pull(
 
     `read` has the host's inputs at the positions that the pullback reads.
     """
-    phase = IN_BACKWARD.set(True)
-    try:
-        with call.guest.scope(call):
-            saved = [enter(call, array, i) for array, i in zip(read, pullback.reads, strict=True)]
-            given = [None if each is None else enter(call, each, None) for each in cotangents]
-            grads = pullback.function([*pullback.residuals, *saved], given, keep)
-        return [
-            None if grad is None else leave(call, grad, *place)
-            for grad, place in zip(grads, places, strict=True)
+    with call.guest.scope(call):
+        saved = [enter(call, array, i) for array, i in zip(read, pullback.reads, strict=True)]
+        given = [
+            None if each is None else enter(call, each, len(call.dtypes)) for each in cotangents
         ]
+        grads = pullback.function([*pullback.residuals, *saved], given, keep)
+    return [
+        None if grad is None else leave(call, grad, *place)
+        for grad, place in zip(grads, places, strict=True)
+    ]
+
+
+@contextlib.contextmanager
+def labelled(step: Step) -> Iterator[None]:
+    """Tell `gb.trace` which way a step goes, for a host that has no backward pass to be in."""
+    phase = IN_BACKWARD.set(any(not each.forward for each in step.derivatives))
+    try:
+        yield
     finally:
         IN_BACKWARD.reset(phase)
 

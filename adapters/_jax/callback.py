@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from gradbridge.adapters import _dtypes, _rehearsal, _runs
-from gradbridge.adapters._events import IN_BACKWARD
+from gradbridge.adapters._events import listeners
+from gradbridge.adapters._move import Move
 from gradbridge.adapters._jax import private
-from gradbridge.adapters._registry import owner_of
+from gradbridge.adapters._registry import NUMPY, owner_of
 from gradbridge.adapters._steps import Step
 
 
@@ -27,21 +28,27 @@ def call(step: Step, arrays: Sequence[Any], types: Sequence[Any], platform: str)
 
 
 def _on_host(step: Step, context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
-    _fill(step, [each.__array__() for each in outputs], [each.__array__() for each in inputs])
+    outputs, views = [each.__array__() for each in outputs], [each.__array__() for each in inputs]
+    if not listeners:
+        return _fill(step, outputs, views)
+    with jax.enable_x64(True), _runs.labelled(step):
+        host = step.call.host
+        _fill(step, outputs, [Move(view, host, "cpu", quiet=True).array for view in views])
 
 
 def _on_device(step: Step, context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
     """The guest works on XLA's stream, which orders every read, write and reuse of the buffers."""
     adapter = step.call.guest.adapter
     device = f"cuda:{inputs[0].__dlpack_device__()[1]}"
-    with adapter.on_stream(device, context.stream):
+    with adapter.on_stream(device, context.stream), _runs.labelled(step):
         views = [adapter.from_dlpack(_OnThisStream(each)) for each in (*outputs, *inputs)]
         _fill(step, views[: len(outputs)], views[len(outputs) :])
 
 
 def _through_host(step: Step, types: Sequence[Any], *inputs: Any) -> list[Any]:
     outputs = [np.empty(each.shape, each.dtype) for each in types]
-    _fill(step, outputs, [np.asarray(each) for each in inputs])
+    with _runs.labelled(step):
+        _fill(step, outputs, inputs)
     return outputs
 
 
@@ -58,17 +65,18 @@ class _OnThisStream:
 def _fill(step: Step, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
     """Write the step's results into `outputs`. All the arrays are views that end with this call."""
     call = step.call
-    phase = IN_BACKWARD.set(any(not each.forward for each in step.derivatives))
-    try:
-        with call.guest.scope(call):
-            entered = [_runs.enter(call, each, i) for i, each in enumerate(inputs)]
-            results, _ = call.guest.launch(step, entered, ())
-        for output, result in zip(outputs, results, strict=True):
-            holder = owner_of(output)
-            dtype = holder.dtype_of(output)
-            _rehearsal.check(call, result, output.shape, dtype)
-            if dtype not in _dtypes.INEXACT and dtype != owner_of(result).dtype_of(result):
-                call.host.admit(owner_of(result).dtype_of(result), result, asked=False)
+    with call.guest.scope(call):
+        entered = [_runs.enter(call, each, i) for i, each in enumerate(inputs)]
+        results, _ = call.guest.launch(step, entered, ())
+    for output, result in zip(outputs, results, strict=True):
+        holder = owner_of(output)
+        dtype = holder.dtype_of(output)
+        found = _rehearsal.check(call, result, output.shape, dtype)
+        if found != dtype and found not in _dtypes.INEXACT:
+            with jax.enable_x64(False):
+                call.host.admit(found, result, asked=False)  # raises if an integer does not fit
+        if listeners and holder is NUMPY:  # for gb.trace, which should hear of JAX and of the copy
+            unshared = "a result that is written into XLA's buffer"
+            output[...] = Move(result, call.host, "cpu", dtype, unshared=unshared).array
+        else:
             output[...] = _runs.lend(result, holder, holder.device_of(output), dtype)
-    finally:
-        IN_BACKWARD.reset(phase)

@@ -11,9 +11,12 @@ from gradbridge.adapters._roles import Pullback, with_replaced
 from gradbridge.adapters._steps import Step
 
 # XLA fuses these into the backward program for less than it costs to write and read their results.
-_MEMORY_BOUND = frozenset(
-    ["abs", "add", "add_any", "broadcast_in_dim", "conj", "convert_element_type", "cos", "div", "eq", "erf", "exp", "expm1", "ge", "gt", "integer_pow", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "reshape", "rsqrt", "select_n", "sign", "sin", "sqrt", "square", "squeeze", "sub", "tanh", "transpose"]
-)
+_MEMORY_BOUND = {
+    *("abs", "add", "add_any", "conj", "div", "integer_pow", "max", "min", "mul", "neg", "sub"),
+    *("cos", "erf", "exp", "expm1", "log", "log1p", "logistic", "rsqrt", "sin", "sqrt", "tanh"),
+    *("eq", "ge", "gt", "le", "lt", "ne", "select_n", "sign", "square"),
+    *("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"),
+}
 
 
 @jax.tree_util.register_static

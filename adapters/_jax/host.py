@@ -66,7 +66,8 @@ def _new_seed(call: Call, *, eager: bool) -> Any:
 @foreign.def_impl
 def _run(*arrays: Any, step: Step) -> list[Any]:
     expected = _types(*arrays, step=step)
-    outputs, _ = _runs.run(step, [jnp.asarray(array) for array in arrays])
+    with _runs.labelled(step):
+        outputs, _ = _runs.run(step, [jnp.asarray(array) for array in arrays])
     for output, like in zip(outputs, expected, strict=True):
         _rehearsal.check(step.call, output, like.shape, like.dtype.name)
     return [

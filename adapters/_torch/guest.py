@@ -1,6 +1,7 @@
 """torch as the guest of `wrap`: how a torch function is differentiated."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -199,6 +200,6 @@ def _differentiable(nodes: Sequence[Any]) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for node in nodes:
-            hook = node.register_hook(lambda *grads, name=node.name(): check(name, *grads))
+            hook = node.register_hook(functools.partial(check, node.name()))
             stack.callback(hook.remove)
         yield

@@ -117,7 +117,7 @@ class Foreign(torch.autograd.Function):
 
 
 class Transformable(torch.autograd.Function):
-    """The same for `torch.func`, forward mode and `torch.compile`, which must run the job itself."""
+    """The same for `torch.func`, forward mode and `torch.compile`, which run the job inside."""
 
     @staticmethod
     def forward(job: Job, *tensors: Any) -> tuple[Any, ...]:
