@@ -36,6 +36,15 @@ def stride_obstacle(host: np.ndarray) -> str | None:
     return None if host.flags.aligned else "misaligned memory"
 
 
+def is_compact(shape: Any, strides: Any, step: int, pointer: int) -> bool:
+    """Whether memory is aligned and row-major, even along axes of length 1. `step` is one item."""
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if stride != step:
+            return False
+        step *= length
+    return pointer % ALIGNMENT == 0
+
+
 def unlocked(host: np.ndarray) -> np.ndarray:
     """The same memory without the read-only flag, which some consumers refuse."""
     if host.flags.writeable:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradbridge.adapters import _dtypes, _host
+from gradbridge.adapters import _cuda, _dtypes, _handover, _host
 from gradbridge.adapters._adapter import Adapter
 from gradbridge.adapters._errors import BridgeBufferError, BridgeTypeError
 from gradbridge.adapters._events import listeners
@@ -65,7 +65,7 @@ class Move:
         here, found = source.device_of(array), source.dtype_of(array)
         there, wanted = destination(array, source, target, device, dtype)
 
-        cast_after = wanted != found and _casts_after(source, target, here != there, found, wanted)
+        cast_after = wanted != found and _casts_after(source, target, here, there, found, wanted)
         if wanted != found:
             self._allow(f"a cast from {found} to {wanted}")
             if not cast_after:
@@ -124,17 +124,34 @@ class Move:
 
     def _cross(self, target: Adapter, here: str, there: str, *, protect: bool) -> None:
         source = self._holder
-        self._clone(source.export_obstacle(self.array))
+        if obstacle := source.export_obstacle(self.array):
+            self._clone(obstacle)
+            here = source.device_of(self.array)  # a sharded array has been gathered
         promise = self._promise(target) if protect else None
         if not _host.is_host(here) and not _host.is_host(there) and here in target.devices():
-            self._through_dlpack(target, here, there, promise)
+            self._through_dlpack(target, here, there, protect=protect and here == there)
         else:
             self._through_host(target, here, there, promise)
         self._holder = target
 
-    def _through_dlpack(self, target: Adapter, here: str, there: str, promise: str | None) -> None:
-        self._clone(promise if here == there else None)
-        self.array, self._holder = target.from_dlpack(self.array), target
+    def _through_dlpack(self, target: Adapter, here: str, there: str, *, protect: bool) -> None:
+        """Without `protect`, a cast or a move follows, which makes the copy."""
+        source, index = self._holder, _cuda.index_of(here)
+        if not (target.imports_strides or source.compact(self.array)):
+            self._clone("a layout that is not compact, aligned and row-major")
+        # The target makes the last copy, so that its allocator knows the memory that it gets.
+        reason = (self.copied or self._promise(target)) if protect else None
+        if index is None:
+            self._clone(None if self.copied else reason)
+            self.array = target.from_dlpack(self.array)
+        else:
+            apart = not _handover.together(source, target, index)
+            if reason or (apart and self._copy is not False):
+                self._copying(reason or "another CUDA stream")
+                self.array = _handover.copy(self.array, source, target, index)
+            else:
+                self.array = _handover.share(self.array, source, target, index, lease=apart)
+        self._holder = target
         if here != there:
             self._stay(here, there)
 
@@ -147,22 +164,31 @@ class Move:
         self.array = target.from_host(self.array, there)
 
 
-def _casts_after(source: Adapter, target: Adapter, travels: bool, found: str, wanted: str) -> bool:
+def _casts_after(
+    source: Adapter, target: Adapter, here: str, there: str, found: str, wanted: str
+) -> bool:
     """Whether to cast on arrival: to keep a transfer small, or else to use the faster library."""
     if not source.holds(wanted):
         return True
     if not target.holds(found):
         return False
-    if travels and _dtypes.ITEMSIZE[found] != _dtypes.ITEMSIZE[wanted]:
+    if here != there and _dtypes.ITEMSIZE[found] != _dtypes.ITEMSIZE[wanted]:
         return _dtypes.ITEMSIZE[found] < _dtypes.ITEMSIZE[wanted]
-    return target.fast_casts and not source.fast_casts
+    if not _host.is_host(there):
+        return target is not source or here != there
+    return _host.is_host(here) and target.fast_casts and not source.fast_casts
 
 
-def adopt(foreign: Any, target: Adapter) -> Any:
+def adopt(foreign: Any, target: Adapter, copy: bool | None = None) -> Any:
     """A known library's view of any other object that has `__dlpack__`."""
-    on_host = foreign.__dlpack_device__()[0] in (1, 3)  # kDLCPU, kDLCUDAHost
+    kind, index = foreign.__dlpack_device__()
     try:
-        return NUMPY.from_dlpack(foreign) if on_host else target.from_dlpack(foreign)
+        if kind != _handover.CUDA or f"cuda:{index}" not in target.devices():
+            return (NUMPY if kind in (1, 3) else target).from_dlpack(foreign)  # kDLCPU, kDLCUDAHost
+        if target.immutable and copy is not False:
+            target.finish(owned := _handover.copy(foreign, None, target, index))
+            return owned
+        return _handover.share(foreign, None, target, index, lease=True)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise BridgeBufferError(
             f"{type(foreign).__name__} did not hand over its memory through DLPack ({error}). "

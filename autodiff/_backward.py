@@ -12,7 +12,7 @@ from gradbridge.adapters._registry import adapter_of, owner_of
 from gradbridge.autodiff import _join
 from gradbridge.autodiff._fit import carry, dtype_of
 from gradbridge.autodiff._graph import Entry, Leaf, Node, Step
-from gradbridge.autodiff._pass import Pass
+from gradbridge.autodiff._pass import Pass, within
 from gradbridge.autodiff._tensor import Tensor, borrow
 
 
@@ -88,7 +88,11 @@ def gradients(
     sweep = Pass(retain_graph=retain_graph or create_graph, create_graph=create_graph)
     if seeds and ends:
         _run(sweep, route or walk([node for node, _ in seeds], ends), seeds, ends)
-    return [sweep.take(end)[0] if create_graph else sweep.take_owned(end) for end in ends]
+    found = []
+    for end in ends:
+        with sweep.handing_out(end):
+            found.append(sweep.take(end)[0] if create_graph else sweep.take_owned(end))
+    return found
 
 
 def argument(tensor: Tensor) -> Tensor:
@@ -112,7 +116,8 @@ def unit_seed(output: Tensor, remedy: str) -> Any:
 def _run(sweep: Pass, route: Walk, seeds: list[tuple[Node, Any]], ends: list[Node] | None) -> None:
     with _join.running(sweep):
         for node, grad in seeds:
-            sweep.add(node, _seed(grad, node, sweep.create_graph), False)
+            with within(node):
+                sweep.add(node, _seed(grad, node, sweep.create_graph), False)
         if route.entry is None:
             sweep.run(_schedule(sweep, route, ends))
             return

@@ -45,6 +45,8 @@ def carry(grad: Any, owned: bool, to: Ghost, unshared: str | None = None) -> tup
     move = Move(grad, to.adapter, to.device, to.dtype_name, unshared=unshared)
     if source.immutable and not to.adapter.immutable:
         return move.array, False  # even a copy may be a view of the source library's memory
+    if to.scope is not None and source is not to.adapter:
+        owned = False  # the library could not protect foreign memory on its other streams
     return move.array, owned or move.copied is not None
 
 

@@ -24,7 +24,7 @@ from gradbridge.autodiff import _replay
 from gradbridge.autodiff._fit import carry
 from gradbridge.autodiff._graph import Entry, Node
 from gradbridge.autodiff._modes import MODES, Modes
-from gradbridge.autodiff._pass import Pass
+from gradbridge.autodiff._pass import Pass, within
 from gradbridge.autodiff._tensor import BORROWED, Tensor, borrow, refuse_traced
 
 _joining = threading.RLock()
@@ -77,7 +77,7 @@ def _offer(array: Any, tensor: Tensor, target: Adapter, unshared: str, line: str
     place = target, target.device_of(array), target.dtype_of(array)
 
     def remake() -> Any:
-        with _events.origin("replay", line):
+        with _events.origin("replay", line), within(source):
             return Move(_replay.value_of(source), *place, unshared=unshared).array
 
     pins = _replay.payable(source.pins, target, array)
@@ -139,7 +139,7 @@ def _pass_of(state: Sweep) -> Pass:
 
 def _push(node: Node, line: str | None, state: Sweep, grad: Any) -> None:
     sweep = _pass_of(state)
-    with _events.origin("backward", line), running(sweep):
+    with _events.origin("backward", line), running(sweep), within(node):
         refuse_traced(grad, owner_of(grad))
         if sweep.create_graph:
             grad = enter(grad)
@@ -158,7 +158,7 @@ def _pull(entry: "weakref.ref[Entry]", state: Sweep) -> Any:
     sweep, node = _pass_of(state), entry()
     if node is None:
         return None
-    with running(sweep):
+    with running(sweep), sweep.handing_out(node):
         if not sweep.create_graph:
             return sweep.take_owned(node)
         grad = sweep.take(node)[0]

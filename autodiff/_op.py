@@ -106,11 +106,11 @@ class Op:
 
     def _forward_for(self, adapter: Adapter) -> Callable[..., Any]:
         if self._forward is None:
-            return getattr(adapter.xp, self.name)
+            return adapter.placed(getattr(adapter.xp, self.name))
         forward = functools.partial(self._forward, adapter.xp)
         if self.wide or (self.autocast == "low" and not adapter.narrow_matmul):
-            return functools.partial(_in_float32, forward, adapter)
-        return forward
+            forward = functools.partial(_in_float32, forward, adapter)
+        return adapter.placed(forward)
 
     def _plan_for(self, tracked: int) -> Plan:
         rules = tuple(

@@ -1,7 +1,8 @@
 """One backward pass: running a node's rules, and fitting and summing the gradients."""
 
+import contextlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from gradbridge import autodiff
@@ -15,6 +16,12 @@ from gradbridge.autodiff._replay import Recipe, Replays
 from gradbridge.autodiff._tensor import SCALARS, Tensor
 
 _COMPLEX = frozenset(name for name, kind in KIND.items() if kind == "complex")
+_ANYWHERE = contextlib.nullcontext()
+
+
+def within(node: Any) -> Any:
+    """A block that runs on the device and stream of a node or a recipe."""
+    return _ANYWHERE if node.scope is None else node.scope()
 
 
 class Patch(NamedTuple):
@@ -69,6 +76,23 @@ class Pass:
         if grad is None or owned or target.adapter.immutable:
             return grad
         return target.adapter.clone(grad)
+
+    def handing_out(self, target: Ghost) -> Any:
+        """The block in which to take a gradient for a caller, who may be on another stream."""
+        return (
+            _ANYWHERE if target.scope is None or target not in self._grads else self._here(target)
+        )
+
+    @contextlib.contextmanager
+    def _here(self, target: Ghost) -> Iterator[None]:
+        grad = self._grads[target]  # held until its own stream has waited for this one
+        scope: Any = target.adapter.scope(grad._data if type(grad) is Tensor else grad)
+        if scope is not target.scope:
+            self._owned.discard(
+                target
+            )  # so it is copied: memory belongs to the stream that made it
+        with scope():
+            yield
 
     def run(self, nodes: Iterable[Node]) -> None:
         """Hand each node's gradient, which must be complete by its turn, on to its parents."""
@@ -149,6 +173,9 @@ class Pass:
         if type(grad) is Patch:
             self._add_patch(parent, grad)
             return
+        if parent.scope is not None and parent.scope is not node.scope:
+            self._send_across(node, parent, grad, owned)
+            return
         if (
             parent.adapter is not node.adapter
             or parent.device != node.device
@@ -157,6 +184,14 @@ class Pass:
         ):
             grad, owned = fit(grad, owned, node, parent)
         self.add(parent, grad, owned)
+
+    def _send_across(self, node: Call, parent: Any, grad: Any, owned: bool) -> None:
+        """A gradient is summed on its own node's device and stream, in memory of that stream."""
+        with parent.scope():
+            fitted, owned = fit(grad, owned, node, parent)
+            if fitted is grad and type(grad) is not Tensor:
+                fitted, owned = parent.adapter.clone(grad), True
+            self.add(parent, fitted, owned)
 
     def _add_patch(self, target: Node, patch: Patch) -> None:
         total, xp = self.take_owned(target), target.adapter.xp

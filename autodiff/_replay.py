@@ -23,11 +23,12 @@ _clock = itertools.count().__next__
 class Stored:
     """A value that recipes read as it is."""
 
-    __slots__ = ("adapter", "data", "free", "guards", "kept", "key", "nbytes")
+    __slots__ = ("adapter", "data", "free", "guards", "kept", "key", "nbytes", "scope")
 
     def __init__(self, tensor: Tensor, free: bool) -> None:
         self.data, self.adapter, self.guards = tensor._data, tensor._adapter, tensor._guards
         self.key, self.nbytes = self.adapter.buffer(self.data)
+        self.scope = self.adapter.scope(self.data)  # its stream must wait for whoever reads it
         self.free = free  # a weight, or kept by its own node: it outlives any recipe that reads it
         self.kept = False  # some node has kept it, though perhaps on a branch that will die
 

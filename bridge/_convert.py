@@ -50,7 +50,7 @@ def convert(
         elif (source := _registry.adapter_of(leaf)) is not None:
             refuse_recording(leaf, source)
         elif hasattr(type(leaf), "__dlpack__"):
-            array = adopt(leaf, target)
+            array = adopt(leaf, target, copy)
         else:
             return leaf
         wanted = to

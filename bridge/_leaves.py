@@ -1,6 +1,6 @@
 """The leaves that a training step is about, whichever graph each belongs to."""
 
-from collections.abc import Iterator, Mapping, MappingView
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any
 
 from gradbridge.adapters import _registry, _trees
@@ -36,7 +36,7 @@ def _visit(tree: Any, caller: str) -> Iterator[Any]:
                 yield item
         elif isinstance(item, Mapping):
             yield from _visit(list(item.values()), caller)
-        elif isinstance(item, Iterator | MappingView | list | tuple):
+        elif isinstance(item, Iterator | ValuesView | ItemsView | list | tuple):
             yield from _visit(list(item), caller)
         elif type(item) not in SCALARS and not isinstance(item, str):
             raise _not_a_leaf(f"a {type(item).__name__}", caller)

@@ -28,6 +28,7 @@ class JaxAdapter(Adapter):
     name = "jax"
     immutable = True
     honours_read_only = True
+    imports_strides = False
 
     @property
     def xp(self) -> Any:
@@ -55,11 +56,15 @@ class JaxAdapter(Adapter):
                 f'Pass dtype="{narrow}" to accept that, or set jax_enable_x64.'
             )
         source, limits = owner_of(array), np.iinfo(narrow)
-        host = source.to_host(source.clone(array) if source.export_obstacle(array) else array)
-        if host.size and not limits.min <= int(host.min()) <= int(host.max()) <= limits.max:
+        values = source.clone(array) if source.export_obstacle(array) else array
+        # On a GPU, only the two extremes come to the host. torch cannot find those of uint64.
+        if dtype == "uint64" or not source.device_of(values).startswith("cuda"):
+            values = source.to_host(values)
+        low, high = (0, 0) if 0 in values.shape else (int(values.min()), int(values.max()))
+        if not limits.min <= low <= high <= limits.max:
             raise BridgeValueError(
                 f"JAX would narrow {dtype} to {narrow}, because x64 is off, and values from "
-                f"{host.min()} to {host.max()} do not fit. Set jax_enable_x64."
+                f"{low} to {high} do not fit. Set jax_enable_x64."
             )
         return narrow
 
@@ -109,10 +114,14 @@ class JaxAdapter(Adapter):
         return array
 
     def export_obstacle(self, array: Any) -> str | None:
+        if _offloaded(array):
+            return "memory that is offloaded to the host"
         return "sharding over several devices" if len(array.devices()) > 1 else None
 
     def to_host(self, array: Any) -> np.ndarray:
-        return np.asarray(array)
+        host = np.asarray(array)
+        # A download is read-only, because JAX keeps it and hands it out again.
+        return host if array.device.platform == "cpu" else _host.aligned_copy(host)
 
     def import_obstacle(self, host: np.ndarray) -> str | None:
         if not host.flags.c_contiguous:
@@ -128,14 +137,19 @@ class JaxAdapter(Adapter):
         return array if _host.is_host(device) else array.block_until_ready()
 
     def from_dlpack(self, array: Any) -> Any:
-        return jax.dlpack.from_dlpack(array)
+        with jax.ensure_compile_time_eval():
+            return jax.dlpack.from_dlpack(array)
 
     def cast(self, array: Any, dtype: str) -> Any:
         with jax.ensure_compile_time_eval():
-            # Waited for, because the memory that it reads may be another library's.
-            return array.astype(self.native_dtype(dtype)).block_until_ready()
+            result = array.astype(self.native_dtype(dtype))
+        # Waited for on the host, where the memory that it reads may be another library's.
+        return result.block_until_ready() if _host.is_host(self.device_of(array)) else result
 
     def clone(self, array: Any) -> Any:
+        if _offloaded(array):
+            with jax.ensure_compile_time_eval():
+                array = jax.device_put(array, array.sharding.with_memory_kind("device"))
         if len(array.devices()) > 1:
             return self.to_device(array, self.resolve(self.device_of(array)))
         with jax.ensure_compile_time_eval():
@@ -186,3 +200,7 @@ class JaxAdapter(Adapter):
         if device != self.device_of(array):
             array = jax.device_put(array, self._devices[device])
         return array
+
+
+def _offloaded(array: Any) -> bool:
+    return array.sharding.memory_kind == "pinned_host"

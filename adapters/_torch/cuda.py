@@ -1,0 +1,68 @@
+"""torch on CUDA: its streams, and its transfers to and from the host."""
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from gradbridge.adapters import _cuda, _pinned
+
+_CHUNK = 8 << 20  # bytes
+
+
+class TorchStreams(_cuda.Streams):
+    def current(self, index: int) -> _cuda.Stream:
+        # torch never destroys a stream, so there is no owner to keep.
+        return _cuda.Stream(_cuda.handle_of(torch.cuda.current_stream(index).cuda_stream))
+
+    def device(self, index: int) -> AbstractContextManager[Any]:
+        return torch.cuda.device(index)
+
+    def using(self, index: int, handle: int) -> AbstractContextManager[Any]:
+        if self.current(index).handle == handle:
+            return contextlib.nullcontext()
+        return torch.cuda.stream(_stream(index, handle))
+
+    def order(self, index: int, first: int, then: int) -> None:
+        _stream(index, then).wait_stream(_stream(index, first))
+
+    def drain(self, index: int, handle: int) -> None:
+        _stream(index, handle).record_event(torch.cuda.Event(blocking=True)).synchronize()
+
+
+def _stream(index: int, handle: int) -> Any:
+    if handle == _cuda.LEGACY:
+        return torch.cuda.default_stream(index)
+    return torch.cuda.get_stream_from_external(handle, index)
+
+
+def upload(tensor: Any, device: str) -> Any:
+    """A finished copy of a CPU tensor on another device."""
+    large = tensor.nbytes >= 2 * _CHUNK and _cuda.index_of(device) is not None
+    if not large or not _is_flat(tensor) or tensor.is_pinned():
+        return tensor.to(device)
+    # torch's threads fill each pinned chunk while the GPU reads the one before it.
+    result = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    stream, count = torch.cuda.current_stream(result.device), _CHUNK // tensor.itemsize
+    stream.synchronize()  # or chunks would pile up behind the work that is queued already
+    for into, chunk in zip(result.view(-1).split(count), tensor.view(-1).split(count), strict=True):
+        into.copy_(chunk.pin_memory(), non_blocking=True)
+    stream.synchronize()
+    return result
+
+
+def download(tensor: Any) -> Any:
+    """A finished copy of a device's tensor on the CPU."""
+    if not (tensor.is_cuda and _is_flat(tensor) and _pinned.pays(tensor.nbytes)):
+        return tensor.cpu()
+    try:
+        result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    except RuntimeError:  # the system will pin no more
+        return tensor.cpu()
+    _pinned.charge(result.untyped_storage(), result.nbytes)
+    return result.copy_(tensor)
+
+
+def _is_flat(tensor: Any) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
