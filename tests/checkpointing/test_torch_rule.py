@@ -59,6 +59,15 @@ def test_chained_diamonds_replay_each_value_once(retain_graph):
     assert x.grad is not None
 
 
+def test_a_trace_hears_what_is_stored_and_replayed():
+    w = leaf(N, N)
+    with gb.trace() as report:
+        with balanced():
+            loss = (w @ w).sin().exp().sum()
+        loss.backward()
+    assert (report.bytes_stored, report.bytes_replayed) == (ONE, 2 * ONE)
+
+
 def test_a_long_chain_needs_no_deep_stack():
     def run(strategy):
         y = x = leaf(4)

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from replay_checks import Spy, balanced, bf16, plain, score, transformer
+from replay_checks import Block, Spy, balanced, bf16, plain, score, transformer
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -18,6 +19,19 @@ def sharded(model, **options):
     for module in (*model, model):
         fully_shard(module, mesh=mesh, **options)
     return model
+
+
+def norms_apart(model):
+    """The next layer's backward needs tanh's result while the norm's weights are still freed."""
+    for block in model:
+        block.norm = torch.nn.Sequential(block.norm, torch.nn.Tanh())
+        fully_shard(block.norm, mesh=init_device_mesh("cpu", (2,)))
+    return sharded(model)
+
+
+def flattened(model):
+    policy = ModuleWrapPolicy({Block, torch.nn.LayerNorm})
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
 
 
 def partly_frozen(model):
@@ -35,6 +49,8 @@ CASES = {
     ),
     "fsdp": (sharded, True),
     "fsdp float32": (sharded, False),
+    "fsdp norms apart": (norms_apart, True),
+    "fsdp 1": (flattened, True),
     "fsdp frozen": (partly_frozen, True),
     "fsdp mixed precision": (functools.partial(sharded, mp_policy=HALF), False),
     "fsdp never resharded": (functools.partial(sharded, reshard_after_forward=False), True),
