@@ -36,6 +36,7 @@ class Adapter(abc.ABC):
     honours_read_only = False  # it never writes to memory that arrived read-only
     fast_casts = False  # worth handing a cast to
     writes_in_place = False  # `a *= b` and `a += b` reuse the buffer of `a`
+    indexes_leading_axes = False  # `a[i]` takes an integer array `i` for fewer axes than `a` has
     narrow_matmul = True  # it multiplies half-precision matrices fast, accumulating in float32
     autograd: Autograd | None = None  # set if its arrays carry a graph of their own
     streams: _cuda.Streams | None = None  # set if its user chooses the CUDA stream
@@ -197,6 +198,26 @@ class Adapter(abc.ABC):
     def kernel(self, name: str) -> Callable[..., Any] | None:
         """The library's own version of a function that the standard lacks, such as "erf"."""
         return None
+
+    def get_at(self, array: Any, indices: tuple[Any, ...]) -> Any:
+        """`array[indices]`, for integer arrays that index the leading axes."""
+        rest = array.shape[len(indices) :]
+        if rest and not self.indexes_leading_axes:  # the standard wants an index for every axis
+            whole = np.ix_(*map(np.arange, rest))
+            leading = [each[(..., *[None] * len(rest))] for each in indices]
+            indices = (*leading, *(self.xp.asarray(each, device=array.device) for each in whole))
+        return array[indices]
+
+    def set_at(self, array: Any, key: Any, values: Any) -> Any:
+        """The array with `values` at a basic key. It is the caller's own, and may be reused."""
+        array[key] = values
+        return array
+
+    def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:
+        """As `set_at`, but adding, at the indices of `get_at`, as often as each is repeated."""
+        total = self.to_host(array).copy()  # the standard cannot say this, so NumPy does it
+        np.add.at(total, tuple(map(self.to_host, indices)), self.to_host(values))
+        return self.from_host(total, self.device_of(array))
 
     def freeze(self, array: Any) -> Any:
         """A view that refuses writes, as far as the library can."""

@@ -50,6 +50,7 @@ class CuPyAdapter(Adapter):
     name = "cupy"
     fast_casts = True
     writes_in_place = True
+    indexes_leading_axes = True
     streams = CuPyStreams()
 
     @functools.cached_property
@@ -145,6 +146,14 @@ class CuPyAdapter(Adapter):
     def kernel(self, name: str) -> Callable[..., Any] | None:
         special = importlib.import_module("cupyx.scipy.special")
         return getattr(cupy, name, None) or getattr(special, name, None)
+
+    def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:
+        if array.dtype.kind == "c":  # CUDA adds atomically only to real numbers
+            cupy.add.at(array.real, indices, values.real)
+            cupy.add.at(array.imag, indices, values.imag)
+        else:
+            cupy.add.at(array, indices, values)
+        return array
 
     def buffer(self, array: Any) -> tuple[int, int]:
         # Memory that came through DLPack reports the sum of its axes' lengths for a size.

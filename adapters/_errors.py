@@ -13,6 +13,10 @@ class BridgeValueError(BridgeError, ValueError):
     """The right kind of thing, with a value that cannot be used."""
 
 
+class BridgeIndexError(BridgeError, IndexError):
+    """An index that does not fit its array."""
+
+
 class BridgeBufferError(BridgeError, BufferError):
     """Memory that was to be shared cannot be."""
 

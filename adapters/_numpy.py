@@ -16,6 +16,7 @@ class NumPyAdapter(Adapter):
     name = "numpy"
     honours_read_only = True
     writes_in_place = True
+    indexes_leading_axes = True
     narrow_matmul = False  # BLAS has no half precision, and NumPy's own loop is 100 times slower
 
     @functools.cached_property
@@ -77,6 +78,10 @@ class NumPyAdapter(Adapter):
 
     def kernel(self, name: str) -> Callable[..., Any] | None:
         return getattr(np, name, None) or _special(name)
+
+    def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:
+        np.add.at(array, indices, values)
+        return array
 
     def freeze(self, array: Any) -> Any:
         view = np.asarray(array).view()

@@ -1,6 +1,7 @@
 """Declaring ops. `docs/adding-an-op.md` has worked examples."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -27,7 +28,8 @@ def op(
     Each of `rules` is named after an operand, and gives its gradient. The rule's parameters say
     what it reads, and nothing else is kept: `grad`, `out`, any operand, any static argument, or
     `ghost`, the operand's shape and dtype. Without `grad`, it returns the slope of a holomorphic,
-    elementwise function, or a tuple of factors to apply in turn; a number is a constant slope.
+    elementwise function, or a tuple of factors to apply in turn; a number is a constant slope,
+    and a slope of None gives zeros whatever the gradient.
     The engine undoes broadcasting and promotion. Rules are written with operators and other ops,
     so that they work on raw arrays, and on Tensors for higher orders.
 
@@ -50,16 +52,25 @@ def op(
         assigned = ("__module__", "__name__", "__qualname__", "__doc__")
         function = functools.update_wrapper(_register(declared), forward, assigned)
         del function.__wrapped__  # whose signature starts with `xp`
+        function.__signature__ = inspect.signature(functools.partial(forward, None))  # type: ignore[attr-defined]
         return function
 
     return declare
 
 
 def elementwise(
-    name: str, *, wide: bool = True, autocast: Literal["full"] | None = None, **rules: Any
+    name: str,
+    *,
+    wide: bool = True,
+    fresh: bool = False,
+    autocast: Literal["full"] | None = None,
+    **rules: Any,
 ) -> Function:
     """Declare the library's own function `name`, with a rule or None for each operand in turn."""
-    function = _register(Op(name, None, rules, memory_bound=True, wide=wide, autocast=autocast))
+    declared = Op(name, None, rules, memory_bound=True, wide=wide, fresh=fresh, autocast=autocast)
+    function: Any = _register(declared)
+    operands = [inspect.Parameter(each, inspect.Parameter.POSITIONAL_ONLY) for each in rules]
+    function.__signature__ = inspect.Signature(operands)
     function.__name__ = function.__qualname__ = name
     return function
 

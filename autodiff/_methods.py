@@ -1,37 +1,108 @@
 """The operators, attributes and methods that a Tensor has in common with an ndarray."""
 
 import math
+import numbers
+import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
+
+import numpy as np
 
 from gradbridge import autodiff  # the ops are built on Tensor, so they are looked up when called
+from gradbridge.adapters._adapter import Adapter
+from gradbridge.adapters._dtypes import ITEMSIZE
+from gradbridge.adapters._errors import BridgeTypeError
+from gradbridge.adapters._registry import adapter_of
 
 
-def _operator(name: str) -> Callable[..., Any]:
-    return lambda *args, **kwargs: getattr(autodiff.xp, name)(*args, **kwargs)
+class _Late:
+    """A method that is looked up at its first use, and from then on is called directly."""
+
+    def __init__(self, path: str, adapt: Callable[[Any], Any] = lambda function: function) -> None:
+        self._path, self._adapt = path, adapt
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
+        function = self._adapt(operator.attrgetter(self._path)(autodiff))
+        setattr(ArrayMethods, self._name, function)
+        return function.__get__(instance, owner)
 
 
-def _binary(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+def _binary(name: str) -> tuple[Any, Any]:
     """An operator and its reflection. There is no in-place form, so `x += y` rebinds."""
-    return (
-        lambda self, other: getattr(autodiff.xp, name)(self, other),
-        lambda self, other: getattr(autodiff.xp, name)(other, self),
-    )
+    return _Late(f"xp.{name}"), _Late(f"xp.{name}", lambda function: lambda y, x: function(x, y))
+
+
+def _equality(name: str) -> Any:
+    def adapt(function: Any) -> Any:
+        def compare(self: Any, other: Any) -> Any:
+            known = isinstance(other, ArrayMethods | numbers.Number | list | tuple)
+            return function(self, other) if known or adapter_of(other) else NotImplemented
+
+        return compare
+
+    return _Late(f"xp.{name}", adapt)
+
+
+def _numpy(function: Any) -> Callable[..., Any]:
+    """The method that takes the arguments of NumPy's function."""
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return autodiff._numpy.dispatch.call(function, args, kwargs)
+
+    method.__name__ = method.__qualname__ = function.__name__
+    method.__doc__ = f"As `np.{function.__name__}` of this Tensor."
+    return method
+
+
+def _packed(items: tuple[Any, ...]) -> Any:
+    """A shape or axes, given as one argument or as several."""
+    return items[0] if len(items) == 1 else items
 
 
 class ArrayMethods:
     __slots__ = ()
     _data: Any
+    _adapter: Adapter
 
     __add__, __radd__ = _binary("add")
     __sub__, __rsub__ = _binary("subtract")
     __mul__, __rmul__ = _binary("multiply")
     __truediv__, __rtruediv__ = _binary("divide")
+    __floordiv__, __rfloordiv__ = _binary("floor_divide")
+    __mod__, __rmod__ = _binary("remainder")
     __pow__, __rpow__ = _binary("pow")
     __matmul__, __rmatmul__ = _binary("matmul")
-    __gt__, __lt__ = _binary("greater")
-    __neg__ = _operator("negative")
-    sum, mean = _operator("sum"), _operator("mean")
+    __and__, __rand__ = _binary("bitwise_and")
+    __or__, __ror__ = _binary("bitwise_or")
+    __xor__, __rxor__ = _binary("bitwise_xor")
+    __lshift__, __rlshift__ = _binary("bitwise_left_shift")
+    __rshift__, __rrshift__ = _binary("bitwise_right_shift")
+    __lt__, __le__ = _Late("xp.less"), _Late("xp.less_equal")
+    __gt__, __ge__ = _Late("xp.greater"), _Late("xp.greater_equal")
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
+    __hash__ = object.__hash__  # by identity, as in torch, so that optimisers can key on leaves
+    __neg__, __pos__ = _Late("xp.negative"), _Late("xp.positive")
+    __abs__, __invert__ = _Late("xp.abs"), _Late("xp.bitwise_invert")
+    __getitem__ = _Late("_ops.indexing.getitem")
+
+    __array_ufunc__ = _Late("_numpy.dispatch.array_ufunc")
+    __array_function__ = _Late("_numpy.dispatch.array_function")
+    __cupy_override_elementwise_kernel__ = _Late("_numpy.dispatch.cupy_elementwise")
+    __cupy_override_reduction_kernel__ = _Late("_numpy.dispatch.cupy_reduction")
+
+    all, any, nonzero = _numpy(np.all), _numpy(np.any), _numpy(np.nonzero)
+    argmax, argmin, argsort = _numpy(np.argmax), _numpy(np.argmin), _numpy(np.argsort)
+    sum, prod, mean = _numpy(np.sum), _numpy(np.prod), _numpy(np.mean)
+    max, min, std, var = _numpy(np.max), _numpy(np.min), _numpy(np.std), _numpy(np.var)
+    cumsum, cumprod, dot = _numpy(np.cumsum), _numpy(np.cumprod), _numpy(np.dot)
+    diagonal, trace, take = _numpy(np.diagonal), _numpy(np.trace), _numpy(np.take)
+    squeeze, swapaxes, repeat = _numpy(np.squeeze), _numpy(np.swapaxes), _numpy(np.repeat)
+    clip, round, searchsorted = _numpy(np.clip), _numpy(np.round), _numpy(np.searchsorted)
+    ravel, flatten, copy = _numpy(np.ravel), _numpy(np.ravel), _numpy(np.copy)
+    conj, conjugate = _Late("xp.conj"), _Late("xp.conj")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,27 +125,79 @@ class ArrayMethods:
         return self._data.device
 
     @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self._adapter.dtype_of(self._data)]
+
+    @property
+    def nbytes(self) -> int:
+        return self._adapter.nbytes(self._data)
+
+    @property
     def T(self) -> Any:
-        return autodiff.xp.permute_dims(self, tuple(reversed(range(self.ndim))))
+        return autodiff.xp.permute_dims(self)
 
-    def reshape(self, *shape: Any) -> Any:
-        return autodiff.xp.reshape(self, shape[0] if isinstance(shape[0], tuple | list) else shape)
+    @property
+    def mT(self) -> Any:
+        return autodiff.xp.matrix_transpose(self)
 
-    def astype(self, dtype: Any) -> Any:
+    @property
+    def real(self) -> Any:
+        return autodiff.xp.real(self)
+
+    @property
+    def imag(self) -> Any:
+        return autodiff.xp.imag(self)
+
+    @property
+    def at(self) -> Any:
+        """`x.at[key].set(values)` and `x.at[key].add(values)` return an updated Tensor."""
+        return autodiff._ops.indexing.At(self)
+
+    def reshape(self, *shape: Any, order: str = "C") -> Any:
+        return autodiff._numpy.shapes.reshape(self, _packed(shape), order=order)
+
+    def transpose(self, *axes: Any) -> Any:
+        return autodiff.xp.permute_dims(self, _packed(axes) if axes else None)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
         return autodiff.xp.astype(self, dtype)
 
-    def __getitem__(self, key: Any) -> Any:
-        return autodiff.xp.getitem(self, key)
+    def to_device(self, device: Any, /) -> Any:
+        return autodiff.xp.astype(self, None, device=device)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return autodiff.xp
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __round__(self, ndigits: int = 0) -> Any:
+        return self.round(ndigits)
 
     def __len__(self) -> int:
-        return len(self._data)
+        if not self.ndim:
+            raise BridgeTypeError("A Tensor without axes has no length. Use it as one number.")
+        return self._data.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
+        return map(self.__getitem__, range(len(self)))
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        name = {"power": "pow"}.get(ufunc.__name__, ufunc.__name__)
-        return getattr(autodiff.xp, name)(*args, **kwargs)
+    def __contains__(self, value: Any) -> bool:
+        return bool(autodiff.xp.any(self == value))
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return getattr(autodiff.xp, function.__name__)(*args, **kwargs)
+    def __setitem__(self, key: Any, values: Any) -> NoReturn:
+        raise BridgeTypeError(
+            "A Tensor never changes in place, because backward may still read it. Write "
+            "x = x.at[key].set(values), or x = x.at[key].add(values) in place of +=."
+        )
+
+    def _in_place(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise BridgeTypeError(
+            "A Tensor never changes in place, because backward may still read it. Use the "
+            "function that returns a new one, such as np.sort(x), or x.at[key].set(values)."
+        )
+
+    sort = fill = put = partition = resize = _in_place

@@ -13,7 +13,7 @@ from gradbridge.adapters._registry import NUMPY, adapter_of, owner_of
 from gradbridge.autodiff._tensor import SCALARS, Tensor, borrow, refuse_recording
 
 _PLAIN = SCALARS | {str}
-_NARROWER = {"float64": "float32", "complex128": "complex64"}
+NARROWER = {"float64": "float32", "complex128": "complex64"}
 
 
 def mixed(op: str, one: Adapter, other: Adapter) -> BridgeError:
@@ -30,7 +30,7 @@ def as_arrays(args: Sequence[Any], op: str) -> list[Any]:
         if type(arg) is Tensor or type(arg) in SCALARS or adapter_of(arg) is not None:
             return arg
         if isinstance(arg, list | tuple | range):
-            return autodiff.xp.asarray(arg)
+            return autodiff._ops.arrays.array_of(arg)
         for number in (int, float, complex):
             if isinstance(arg, number):
                 return number(arg)  # type: ignore[arg-type]
@@ -55,7 +55,7 @@ def join(arg: Any, lead: Tensor, op: str) -> Any:
     if isinstance(arg, np.generic):
         return arg.item()
     found = owner.dtype_of(arg)
-    dtype = None if adapter.holds(found) else _NARROWER.get(found)  # as that library itself would
+    dtype = None if adapter.holds(found) else NARROWER.get(found)  # as that library itself would
     device = adapter.device_of(lead._data)
     return Tensor(Move(arg, adapter, device, dtype, unshared="a constant operand").array, adapter)
 

@@ -28,6 +28,7 @@ class JaxAdapter(Adapter):
     name = "jax"
     immutable = True
     honours_read_only = True
+    indexes_leading_axes = True
     imports_strides = False
 
     @property
@@ -168,6 +169,12 @@ class JaxAdapter(Adapter):
     def kernel(self, name: str) -> Callable[..., Any] | None:
         special = importlib.import_module("jax.scipy.special")
         return getattr(jnp, name, None) or getattr(special, name, None)
+
+    def set_at(self, array: Any, key: Any, values: Any) -> Any:
+        return array.at[key].set(values)
+
+    def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:
+        return array.at[indices].add(values, mode="clip")  # as a read out of bounds does
 
     def checkpointing(self, strategy: str) -> AbstractContextManager[Any]:
         from gradbridge.adapters._jax import replay

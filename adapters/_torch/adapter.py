@@ -30,6 +30,7 @@ class TorchAdapter(Adapter):
     name = "torch"
     fast_casts = True
     writes_in_place = True
+    indexes_leading_axes = True
     autograd = TorchAutograd()
     streams = cuda.TorchStreams()
 
@@ -140,6 +141,9 @@ class TorchAdapter(Adapter):
 
     def kernel(self, name: str) -> Callable[..., Any] | None:
         return getattr(torch.special, name, None) or getattr(torch, name, None)
+
+    def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:
+        return array.index_put_(indices, values, accumulate=True)
 
     def guard(self, array: Any) -> Guard | None:
         return None if array.is_inference() or watch.is_transient(array) else watch.Watch(array)

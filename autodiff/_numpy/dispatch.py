@@ -1,0 +1,147 @@
+"""The protocols by which NumPy and CuPy hand a call to a Tensor.
+
+A call without a derivative here runs on the plain values if that loses no gradient, or else raises.
+"""
+
+import functools
+import inspect
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradbridge.adapters import _trees
+from gradbridge.adapters._errors import BridgeTypeError
+from gradbridge.autodiff._modes import MODES
+from gradbridge.autodiff._numpy import ufuncs
+from gradbridge.autodiff._numpy.functions import FUNCTIONS, WITHOUT_GRADIENT
+from gradbridge.autodiff._ops.arrays import Function, holds_tensor, unsupported
+from gradbridge.autodiff._tensor import Tensor
+
+_UFUNC_MODULES = ("numpy", "scipy.special", "cupy", "cupyx.scipy.special")
+_NO_EFFECT: dict[str, Any] = {"where": True, "casting": "same_kind", "order": "K", "subok": True}
+_by_ufunc: dict[Any, Function] = {}
+
+
+def _name_of(ufunc: Any) -> str | None:
+    """Found by identity: a user's own ufunc may have any name."""
+    for module in map(sys.modules.get, _UFUNC_MODULES):
+        for name in ufuncs.UFUNCS if module else ():
+            if vars(module).get(name) is ufunc:
+                _by_ufunc[ufunc] = ufuncs.UFUNCS[name]
+                return name
+    return None
+
+
+def array_ufunc(self: Tensor, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    if not kwargs and method == "__call__" and (function := _by_ufunc.get(ufunc)):
+        return function(*args)
+    what = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
+    given = {key: each for key, each in kwargs.items() if not _is(each, _NO_EFFECT.get(key))}
+    if (name := _name_of(ufunc)) and (function := ufuncs.method_of(name, method)):
+        if "axis" in kwargs:  # None is not the default here
+            given["axis"] = kwargs["axis"]
+        if not (unknown := given.keys() - _keywords(function)):
+            return function(*args, **given)
+        what = f"{what} with {min(unknown)}="
+    return _on_values(getattr(ufunc, method), args, kwargs, what)
+
+
+def cupy_elementwise(self: Tensor, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    if not kwargs and (kernel in _by_ufunc or _name_of(kernel)) and len(args) == kernel.nin:
+        return _by_ufunc[kernel](*args)
+    what = f"CuPy's {kernel.name}" + (f" with {min(kwargs)}=" if kwargs else "")
+    return _on_values(kernel, args, kwargs, what, host=False)
+
+
+def cupy_reduction(self: Tensor, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    return _on_values(kernel, (self, *args), kwargs, f"CuPy's {kernel.name}", host=False)
+
+
+def array_function(self: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    return call(function, args, kwargs)
+
+
+class _Route(NamedTuple):
+    """How the arguments of one of NumPy's functions reach ours."""
+
+    target: Function
+    names: tuple[str, ...]  # of NumPy's parameters that can be given by position
+    leading: int  # so many of them go on by position, and the rest by name
+    defaults: dict[str, Any]
+    keywords: frozenset[str]  # those that the target takes
+
+
+def path_of(function: Any) -> str:
+    return f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+
+
+@functools.cache
+def _route(function: Any) -> _Route | None:
+    target = FUNCTIONS.get(path_of(function)) if function.__module__.startswith("numpy") else None
+    if target is None:
+        return None
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # before NumPy 2.4, a function written in C has no signature
+        parameters = list(inspect.signature(target).parameters.values())
+    placed = [each for each in parameters if each.kind < each.KEYWORD_ONLY]
+    leading = [x for x in placed if x.default is x.empty or x.kind is x.POSITIONAL_ONLY]
+    variadic = any(each.kind is each.VAR_POSITIONAL for each in placed)
+    return _Route(
+        target,
+        tuple(each.name for each in placed),
+        sys.maxsize if variadic else len(leading),
+        {each.name: each.default for each in parameters},
+        _keywords(target),
+    )
+
+
+def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """One of NumPy's functions, given its own arguments."""
+    if (route := _route(function)) is None:
+        path = path_of(function)
+        return _on_values(function, args, kwargs, f"np.{path}", loses=path not in WITHOUT_GRADIENT)
+    target, names, leading, defaults, keywords = route
+    if not kwargs and len(args) <= leading:
+        return target(*args)
+    if len(args) > max(leading, len(names)):
+        raise BridgeTypeError(f"{function.__name__} takes only {', '.join(names)} by position.")
+    given = dict(zip(names[leading:], args[leading:], strict=False), **kwargs)
+    operands = [*args[:leading], *(given.pop(x) for x in names[len(args) : leading] if x in given)]
+    for key in given.keys() - keywords:
+        value = given.pop(key)
+        if not _is(value, defaults.get(key)) and not (key == "where" and value is True):
+            return _on_values(function, args, kwargs, f"np.{path_of(function)} with {key}=")
+    return target(*operands, **{key: x for key, x in given.items() if x is not np._NoValue})  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _keywords(function: Function) -> frozenset[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return frozenset(
+        x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)
+    )
+
+
+def _is(value: Any, default: Any) -> bool:
+    return value is default or (type(value) is type(default) and value == default)
+
+
+def _on_values(
+    function: Any, args: Any, kwargs: Any, what: str, *, loses: bool = True, host: bool = True
+) -> Any:
+    """Run the library's function on plain arrays, unless that `loses` a gradient."""
+    written = holds_tensor(kwargs.get("out"))
+
+    def plain(leaf: Any) -> Any:
+        if type(leaf) is not Tensor:
+            return leaf
+        if written or (loses and leaf._node is not None and MODES.get().grad):
+            if what.endswith("out=") or "out" in kwargs:
+                raise unsupported(what, "Write `a = a + x` in place of `a += x` or out=")
+            raise unsupported(what, "Use what docs/ops.md lists, call detach()")
+        return np.asarray(leaf.detach()) if host else leaf.data
+
+    args, kwargs = _trees.map_leaves(plain, (tuple(args), kwargs))
+    return function(*args, **kwargs)

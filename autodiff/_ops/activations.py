@@ -1,0 +1,134 @@
+"""Activations and the softmax family. All stay finite and accurate at extreme inputs."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._errors import BridgeValueError
+from gradbridge.adapters._registry import owner_of
+from gradbridge.autodiff._declare import op
+from gradbridge.autodiff._ops.arithmetic import clip, conj, real
+from gradbridge.autodiff._ops.arrays import axes_of, floating, is_complex
+from gradbridge.autodiff._ops.elementary import exp
+from gradbridge.autodiff._ops.logic import where
+from gradbridge.autodiff._ops.reductions import count_of, kept, sum
+from gradbridge.autodiff._ops.special import ndtr
+
+
+@op(x=lambda grad, out: where(out <= 0, 0, grad), memory_bound=True, fresh=True)
+def relu(xp: Any, x: Any, /) -> Any:
+    return xp.maximum(x, 0)
+
+
+@op(x=lambda out: (1 - out, out), memory_bound=True, wide=True)
+def sigmoid(xp: Any, x: Any, /) -> Any:
+    x = floating(x)
+    if native := owner_of(x).kernel("sigmoid"):
+        return native(x)
+    if is_complex(x):
+        low = xp.real(x) < 0
+        small = xp.exp(xp.where(low, x, -x))
+        return xp.where(low, small, 1) / (1 + small)
+    with np.errstate(over="ignore"):  # an infinite denominator gives the right answer, 0
+        return 1 / (xp.exp(-x) + 1)
+
+
+@op(x=lambda x: sigmoid(x), memory_bound=True, wide=True)
+def softplus(xp: Any, x: Any, /) -> Any:
+    """log(1 + exp(x))"""
+    x = floating(x)
+    return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
+
+
+@op(x=lambda x: sigmoid(-x), memory_bound=True, wide=True)
+def log_sigmoid(xp: Any, x: Any, /) -> Any:
+    return -softplus(-x)
+
+
+def _gated_slope(gate: Any, inner: Any) -> Any:
+    """The slope of x * sigmoid(u), given sigmoid(u) and x * du/dx."""
+    return gate * (1 + inner * (1 - gate))
+
+
+@op(x=lambda x: _gated_slope(sigmoid(x), x), memory_bound=True, wide=True)
+def silu(xp: Any, x: Any, /) -> Any:
+    return x * sigmoid(x)
+
+
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+_SATURATED = 40.0  # beyond this, both of gelu's gates are exactly 0 or 1
+
+
+def _gelu_gate(x: Any, approximate: str) -> Any:
+    if approximate == "none":
+        return ndtr(x)
+    if approximate != "tanh":
+        raise BridgeValueError(f'gelu has no approximate={approximate!r}. Pass "none" or "tanh".')
+    x = clip(x, -_SATURATED, _SATURATED)
+    return sigmoid(x * (_LINEAR + _CUBIC * x * x))  # (1 + tanh(u)) / 2, without its cancellation
+
+
+def _gelu_slope(x: Any, approximate: str) -> Any:
+    x = clip(x, -_SATURATED, _SATURATED)
+    gate = _gelu_gate(x, approximate)
+    if approximate == "none":
+        return gate + x * exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return _gated_slope(gate, x * (_LINEAR + 3 * _CUBIC * x * x))
+
+
+@op(x=_gelu_slope, memory_bound=True, wide=True)
+def gelu(xp: Any, x: Any, /, *, approximate: str = "none") -> Any:
+    """`x` times the normal distribution function; with `approximate="tanh"`, GPT-2's form."""
+    return x * _gelu_gate(floating(x), approximate)
+
+
+def _peak(xp: Any, x: Any, axis: Any) -> Any:
+    """What to subtract before `exp`, so that it neither overflows nor all underflows."""
+    if not count_of(x.shape, axis):
+        return 0
+    peak = xp.max(real(x), axis=axis, keepdims=True)
+    return xp.where(xp.isfinite(peak), peak, 0)
+
+
+def _through_softmax(grad: Any, out: Any, axis: Any) -> Any:
+    out = conj(out)
+    return out * (grad - sum(grad * out, axis, keepdims=True))
+
+
+@op(x=_through_softmax, memory_bound=True, wide=True, fresh=True, autocast="full")
+def softmax(xp: Any, x: Any, /, axis: Any = -1) -> Any:
+    x = floating(x)
+    powers = xp.exp(x - _peak(xp, x, axis))
+    powers /= xp.sum(powers, axis=axis, keepdims=True)
+    return powers
+
+
+@op(
+    x=lambda grad, out, axis: grad - conj(exp(out)) * sum(grad, axis, keepdims=True),
+    memory_bound=True,
+    wide=True,
+    fresh=True,
+    autocast="full",
+)
+def log_softmax(xp: Any, x: Any, /, axis: Any = -1) -> Any:
+    x = floating(x)
+    shifted = x - _peak(xp, x, axis)
+    with np.errstate(divide="ignore"):  # of an empty axis
+        shifted -= xp.log(xp.sum(xp.exp(shifted), axis=axis, keepdims=True))
+    return shifted
+
+
+@op(
+    x=lambda grad, x, axis: kept(grad, x.shape, axis) * conj(softmax(x, axis)),
+    wide=True,
+    fresh=True,
+    autocast="full",
+)
+def logsumexp(xp: Any, x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+    x = floating(x)
+    peak = _peak(xp, x, axis)
+    with np.errstate(divide="ignore"):  # the logarithm of an empty sum is -inf
+        out = xp.log(xp.sum(xp.exp(x - peak), axis=axis, keepdims=True)) + peak
+    return out if keepdims else xp.squeeze(out, axis=axes_of(axis, x.ndim))

@@ -1,0 +1,131 @@
+"""Arithmetic, the parts of complex numbers, rounding, and the functions with kinks."""
+
+from typing import Any
+
+from gradbridge.autodiff._declare import elementwise, op
+from gradbridge.autodiff._ops.arrays import array_of, is_complex, library, raw
+from gradbridge.autodiff._ops.logic import isnan, nonzero_or_one, signbit, where
+from gradbridge.autodiff._tensor import SCALARS, Tensor
+
+add = elementwise("add", x=1, y=1, wide=False)
+subtract = elementwise("subtract", x=1, y=-1, wide=False)
+positive = elementwise("positive", x=1, wide=False)
+negative = elementwise("negative", x=-1, wide=False)
+multiply = elementwise("multiply", x=lambda y: y, y=lambda x: x, wide=False)
+divide = elementwise(
+    "divide",
+    x=lambda grad, y: grad / conj(y),
+    y=lambda grad, out, y: -(grad * conj(out)) / conj(y),
+    fresh=True,
+)
+square = elementwise("square", x=lambda x: (x, 2))
+# In this order, and from the output, a small gradient times a huge slope does not overflow.
+reciprocal = elementwise("reciprocal", x=lambda out: (-out, out))
+
+# Complex numbers
+
+_conj = elementwise("conj", x=lambda grad: conj(grad), wide=False)
+_real = elementwise("real", x=lambda grad: grad, wide=False)
+_imag = elementwise("imag", x=lambda grad: grad * 1j, wide=False)
+
+
+def conj(x: Any, /) -> Any:
+    if type(x) in SCALARS:
+        return x.conjugate()
+    x = array_of(x)
+    return _conj(x) if is_complex(x) else x
+
+
+def real(x: Any, /) -> Any:
+    x = array_of(x)
+    return _real(x) if is_complex(x) else x
+
+
+def imag(x: Any, /) -> Any:
+    x = array_of(x)
+    if is_complex(x):
+        return _imag(x)
+    zeros = library(x).xp.zeros_like(raw(x))
+    return Tensor(zeros, x._adapter) if type(x) is Tensor else zeros
+
+
+def squared_magnitude(x: Any) -> Any:
+    """`abs(x) ** 2`, smooth at zero."""
+    return square(real(x)) + square(imag(x)) if is_complex(x) else square(x)
+
+
+abs = elementwise("abs", x=lambda grad, x: grad * sign(x), wide=False, fresh=True)
+_sign = elementwise("sign", x=0, wide=False)
+
+
+def sign(x: Any, /) -> Any:
+    x = array_of(x)
+    return where(x == 0, 0, x / nonzero_or_one(abs(x))) if is_complex(x) else _sign(x)
+
+
+# Steps
+
+ceil = elementwise("ceil", x=0, wide=False)
+floor = elementwise("floor", x=0, wide=False)
+trunc = elementwise("trunc", x=0, wide=False)
+round = elementwise("round", x=0, wide=False)
+floor_divide = elementwise("floor_divide", x=0, y=0, wide=False)
+remainder = elementwise("remainder", x=1, y=lambda x, y: -floor_divide(x, y))
+nextafter = elementwise("nextafter", x=1, y=0, wide=False)
+copysign = elementwise(
+    "copysign", x=lambda grad, x, out: where(signbit(out), -grad, grad) * sign(x), y=0, wide=False
+)
+
+# Kinks
+
+
+def _unless_beaten(grad: Any, beaten: Any, tied: Any) -> Any:
+    return where(beaten, 0, where(tied, grad / 2, grad))
+
+
+maximum = elementwise(
+    "maximum",
+    x=lambda grad, x, y: _unless_beaten(grad, x < y, x == y),
+    y=lambda grad, x, y: _unless_beaten(grad, y < x, x == y),
+    wide=False,
+    fresh=True,
+)
+minimum = elementwise(
+    "minimum",
+    x=lambda grad, x, y: _unless_beaten(grad, x > y, x == y),
+    y=lambda grad, x, y: _unless_beaten(grad, y > x, x == y),
+    wide=False,
+    fresh=True,
+)
+
+
+def fmax(x: Any, y: Any, /) -> Any:
+    return where(isnan(array_of(y)), x, where(x >= y, x, y))
+
+
+def fmin(x: Any, y: Any, /) -> Any:
+    return where(isnan(array_of(y)), x, where(x <= y, x, y))
+
+
+def _to_lower_bound(grad: Any, x: Any, low: Any, high: Any) -> Any:
+    return where(x < low if high is None else (x < low) & (low <= high), grad, 0)
+
+
+def _to_upper_bound(grad: Any, x: Any, low: Any, high: Any) -> Any:
+    return where(x > high if low is None else (x > high) | (low > high), grad, 0)
+
+
+@op(
+    x=lambda grad, x, out: where(x == out, grad, 0),
+    low=_to_lower_bound,
+    high=_to_upper_bound,
+    memory_bound=True,
+    fresh=True,
+)
+def _clip(xp: Any, x: Any, low: Any, high: Any, /) -> Any:
+    x = x if low is None else xp.maximum(x, low)
+    return x if high is None else xp.minimum(x, high)
+
+
+def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
+    return _clip(x, min, max)

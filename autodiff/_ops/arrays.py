@@ -1,0 +1,101 @@
+"""What every family needs to know about an operand, be it a Tensor, a raw array or a number."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from gradbridge import autodiff  # `stack` is built on this module, so it is looked up when called
+from gradbridge.adapters._adapter import Adapter
+from gradbridge.adapters._backend import parse_dtype
+from gradbridge.adapters._dtypes import INEXACT, KIND
+from gradbridge.adapters._errors import BridgeTypeError
+from gradbridge.adapters._move import Move
+from gradbridge.adapters._registry import NUMPY, adapter_of, owner_of
+from gradbridge.autodiff._fit import cast, dtype_of
+from gradbridge.autodiff._tensor import SCALARS, Tensor
+
+Function = Callable[..., Any]
+
+
+def unsupported(what: str, instead: str = "Use another function of gb.xp") -> BridgeTypeError:
+    return BridgeTypeError(
+        f"{what} has no derivative here. {instead}, or give the code one with gb.primitive."
+    )
+
+
+def raw(x: Any) -> Any:
+    """The values, for a decision or a result that has no gradient."""
+    return x._checked() if type(x) is Tensor else x
+
+
+def library(x: Any) -> Adapter:
+    return x._adapter if type(x) is Tensor else owner_of(x)
+
+
+def is_array(x: Any) -> bool:
+    return type(x) is Tensor or adapter_of(x) is not None
+
+
+def is_complex(x: Any) -> bool:
+    return type(x) is complex if type(x) in SCALARS else KIND[dtype_of(x)] == "complex"
+
+
+def holds_tensor(x: Any) -> bool:
+    return type(x) is Tensor or (isinstance(x, list | tuple) and any(map(holds_tensor, x)))
+
+
+def array_of(x: Any) -> Any:
+    """An array or a Tensor as it is, and a list or a number as one of them."""
+    if type(x) is Tensor or adapter_of(x) is not None:
+        return x
+    return autodiff.xp.stack(x) if holds_tensor(x) else np.asarray(x)
+
+
+def on_host(x: Any) -> np.ndarray:
+    """The values as a NumPy array, which has no gradient."""
+    return Move(raw(array_of(x)), NUMPY, quiet=True).array
+
+
+def constant(values: Any, like: Any, dtype: str | None = None) -> Any:
+    """Host values as a raw array of `like`'s library and device."""
+    adapter = library(like)
+    device = adapter.device_of(raw(like))
+    return Move(np.asarray(values), adapter, device, dtype, quiet=True).array
+
+
+def positions(count: int, like: Any) -> Any:
+    """`arange(count)` as a raw array of `like`'s library and device."""
+    return library(like).xp.arange(count, device=like.device)
+
+
+def identity(like: Any) -> Any:
+    """A raw boolean mask of the diagonal of `like`'s last two axes."""
+    return positions(like.shape[-2], like)[:, None] == positions(like.shape[-1], like)
+
+
+def to_dtype(x: Any, dtype: Any) -> Any:
+    """`x` in a dtype of any spelling. None keeps its own."""
+    name = parse_dtype(dtype)
+    return x if name is None else cast(x, str(name))
+
+
+def default_float(x: Any) -> str:
+    return "float64" if library(x).holds("float64") else "float32"
+
+
+def floating(x: Any) -> Any:
+    """An array with integers and booleans cast to floats, as NumPy's statistics do."""
+    x = array_of(x)
+    return x if dtype_of(x) in INEXACT else cast(x, default_float(x))
+
+
+def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
+    """An axis, several or None as a tuple without negative numbers."""
+    return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
+
+
+def zero_of(x: Any) -> Any:
+    """The number zero, of a type that does not promote `x`."""
+    return False if dtype_of(x) == "bool" else 0

@@ -1,0 +1,154 @@
+"""Making Tensors. A new one is NumPy's, unless its `device` or `dtype` is another library's."""
+
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters import _registry
+from gradbridge.adapters._adapter import Adapter
+from gradbridge.adapters._backend import parse_device, parse_dtype
+from gradbridge.adapters._move import Move
+from gradbridge.adapters._registry import NUMPY
+from gradbridge.autodiff._fit import dtype_of
+from gradbridge.autodiff._operands import NARROWER, unwrap
+from gradbridge.autodiff._ops.arrays import (
+    array_of,
+    constant,
+    floating,
+    holds_tensor,
+    library,
+    on_host,
+    raw,
+    to_dtype,
+)
+from gradbridge.autodiff._ops.shapes import along, broadcast_to, shape_of
+from gradbridge.autodiff._tensor import Tensor, tensor
+from gradbridge.autodiff._transfer import transfer
+
+
+def _named_by(dtype: Any, device: Any) -> Adapter | None:
+    """The library whose own device or dtype object this is. NumPy's serve every library."""
+    others = [adapter for adapter in _registry.in_use() if adapter is not NUMPY]
+    for adapter in others if device is not None else ():
+        if adapter.device_name(device):
+            return adapter
+    foreign = dtype is not None and not isinstance(dtype, str) and not NUMPY.dtype_name(dtype)
+    return next((each for each in others if each.dtype_name(dtype)), None) if foreign else None
+
+
+def _place(adapter: Adapter, device: Any) -> str | None:
+    name = parse_device(device)
+    return None if name is None else adapter.resolve(name)
+
+
+def _name(dtype: Any) -> str | None:
+    name = parse_dtype(dtype)
+    return None if name is None else str(name)
+
+
+def _new(host: Any, dtype: Any, device: Any) -> Tensor:
+    """A Tensor of values that NumPy has just made."""
+    adapter, name = _named_by(dtype, device) or NUMPY, _name(dtype)
+    if name is None and not adapter.holds(found := dtype_of(host)):
+        name = NARROWER.get(found)
+    return Tensor(Move(host, adapter, _place(adapter, device), name, quiet=True).array, adapter)
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
+    x = to_dtype(array_of(x), dtype)
+    if device is None or (place := _place(library(x), device)) == library(x).device_of(raw(x)):
+        return x
+    if type(x) is Tensor:
+        return transfer(x, x._adapter, place, None)
+    return Move(unwrap(x, "astype"), library(x), place).array
+
+
+def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None) -> Any:
+    """A Tensor of anything. Lists may hold Tensors, whose gradients flow through it."""
+    if holds_tensor(obj):
+        return astype(obj, dtype, device=device)
+    if _registry.adapter_of(obj) in (None, NUMPY) and copy is not False:
+        return _new(tensor(obj)._data, dtype, device)
+    return astype(tensor(obj, copy=copy), dtype, device=device)
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
+    known = type(x) is Tensor or _registry.adapter_of(x) is not None
+    return asarray(x if known else np.from_dlpack(x), device=device, copy=copy)
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Any:
+    return broadcast_to(asarray(fill_value, dtype, device=device), shape_of(shape))
+
+
+def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Any:
+    return _new(np.zeros(shape_of(shape)), dtype, device)
+
+
+def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Any:
+    return _new(np.ones(shape_of(shape)), dtype, device)
+
+
+def eye(
+    n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: Any = None
+) -> Any:
+    return _new(np.eye(n_rows, n_cols, k), dtype, device)
+
+
+def arange(
+    start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
+) -> Any:
+    return _new(np.arange(*unwrap((start, stop, step), "arange")), dtype, device)
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: int = 50,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    endpoint: bool = True,
+) -> Any:
+    """`start` and `stop` may be Tensors, and get their gradients."""
+    lead = next((end for end in (start, stop) if type(end) is Tensor), None)
+    if lead is None:
+        return _new(np.linspace(start, stop, num, endpoint), dtype, device)
+    span = stop - start
+    shares = constant(np.linspace(0, 1, num, endpoint), span, dtype_of(floating(span)))
+    shares = along(shares, 0, span.ndim + 1)
+    return astype(start * (1 - shares) + stop * shares, dtype, device=device)
+
+
+def fftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Any = None) -> Any:
+    return _new(np.fft.fftfreq(n), dtype, device) / d
+
+
+def rfftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Any = None) -> Any:
+    return _new(np.fft.rfftfreq(n), dtype, device) / d
+
+
+def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Any:
+    """A Tensor for a Tensor, and a plain array for a plain array."""
+    x = array_of(x)
+    adapter, name = library(x), _name(dtype) or dtype_of(x)
+    if holds_tensor(fill_value):
+        return astype(broadcast_to(fill_value, x.shape), name, device=device)
+    filled = adapter.clone(
+        broadcast_to(constant(on_host(unwrap(fill_value, "full_like")), x, name), x.shape)
+    )
+    return astype(Tensor(filled, adapter) if type(x) is Tensor else filled, None, device=device)
+
+
+def zeros_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Any:
+    return full_like(x, 0, dtype, device=device)
+
+
+def ones_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Any:
+    return full_like(x, 1, dtype, device=device)
+
+
+def namespace_info() -> Any:
+    """NumPy's, since a new Tensor is NumPy's by default."""
+    return NUMPY.xp.__array_namespace_info__()

@@ -1,0 +1,90 @@
+"""Powers, logarithms, and the trigonometric and hyperbolic functions."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._dtypes import INEXACT
+from gradbridge.autodiff._declare import elementwise
+from gradbridge.autodiff._fit import cast, dtype_of
+from gradbridge.autodiff._ops.arithmetic import abs, imag, real, sign
+from gradbridge.autodiff._ops.arrays import array_of, floating, is_complex
+from gradbridge.autodiff._ops.logic import nonzero_or_one, where
+from gradbridge.autodiff._tensor import SCALARS
+
+exp = elementwise("exp", x=lambda out: out, autocast="full")
+expm1 = elementwise("expm1", x=lambda x: exp(x), autocast="full")  # out + 1 would cancel
+log = elementwise("log", x=lambda x: 1 / x, autocast="full")
+log1p = elementwise("log1p", x=lambda x: 1 / (1 + x), autocast="full")
+log2 = elementwise("log2", x=lambda x: (1 / math.log(2)) / x, autocast="full")
+log10 = elementwise("log10", x=lambda x: (1 / math.log(10)) / x, autocast="full")
+sqrt = elementwise("sqrt", x=lambda out: 0.5 / out)
+
+
+def _by_base(x: Any, y: Any) -> Any:
+    if type(y) in SCALARS:
+        return (x, 2) if y == 2 else (x ** (y - 1), y) if y else None
+    y = y if dtype_of(y) in INEXACT else cast(y, dtype_of(x))
+    return y * x ** where((x == 0) & (y == 0), 1, y - 1)
+
+
+def _by_exponent(x: Any, out: Any) -> Any:
+    if type(x) in SCALARS:
+        with np.errstate(invalid="ignore"):  # a negative base gives NaN, as an array's would
+            return out, np.log(complex(x or 1) if is_complex(out) else float(x or 1)).item()
+    x = cast(x, dtype_of(out))
+    return out, log(where((x == 0) & (abs(out) <= 1), 1, x))
+
+
+pow = elementwise("pow", x=_by_base, y=_by_exponent)
+
+sin = elementwise("sin", x=lambda x: cos(x))
+cos = elementwise("cos", x=lambda x: -sin(x))
+tan = elementwise("tan", x=lambda out: 1 + out * out)
+asin = elementwise("asin", x=lambda x: 1 / sqrt((1 - x) * (1 + x)))
+acos = elementwise("acos", x=lambda x: -1 / sqrt((1 - x) * (1 + x)))
+atan = elementwise("atan", x=lambda x: 1 / (1 + x * x))
+sinh = elementwise("sinh", x=lambda x: cosh(x))
+cosh = elementwise("cosh", x=lambda x: sinh(x))
+tanh = elementwise("tanh", x=lambda out: 1 - out * out)
+asinh = elementwise("asinh", x=lambda x: 1 / (sqrt(1 + x * x) if is_complex(x) else hypot(x, 1.0)))
+acosh = elementwise("acosh", x=lambda x: 1 / (sqrt(x - 1) * sqrt(x + 1)))
+atanh = elementwise("atanh", x=lambda x: 1 / ((1 - x) * (1 + x)))
+
+hypot = elementwise(
+    "hypot", x=lambda x, out: x / nonzero_or_one(out), y=lambda y, out: y / nonzero_or_one(out)
+)
+
+
+def _over_squared_radius(side: Any, x: Any, y: Any) -> Any:
+    radius = nonzero_or_one(hypot(x, y))
+    return side / radius / radius
+
+
+atan2 = elementwise(
+    "atan2",
+    x=lambda x, y: _over_squared_radius(y, x, y),
+    y=lambda x, y: _over_squared_radius(-x, x, y),
+)
+
+
+def _share(x: Any, y: Any) -> Any:
+    """exp(x) / (exp(x) + exp(y)), which is a half where both are the same infinity."""
+    same = (x == y) & ((x == math.inf) | (x == -math.inf))
+    return exp(-logaddexp(where(same, 0, y) - where(same, 0, x), 0.0))
+
+
+logaddexp = elementwise(
+    "logaddexp", x=lambda x, y: _share(x, y), y=lambda x, y: _share(y, x), autocast="full"
+)
+
+
+def angle(z: Any, /) -> Any:
+    z = floating(z)
+    return atan2(imag(z), real(z))
+
+
+def cbrt(x: Any, /) -> Any:
+    x = array_of(x)
+    return sign(x) * abs(x) ** (1 / 3)

@@ -1,0 +1,162 @@
+"""Discrete Fourier transforms. Each is linear, and its adjoint is another of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._errors import BridgeValueError
+from gradbridge.autodiff._declare import op
+from gradbridge.autodiff._fit import cast, dtype_of
+from gradbridge.autodiff._ops.arithmetic import conj, real
+from gradbridge.autodiff._ops.arrays import array_of, axes_of, constant, floating, is_complex
+from gradbridge.autodiff._ops.indexing import embed, getitem
+from gradbridge.autodiff._ops.joining import roll
+from gradbridge.autodiff._ops.shapes import along
+
+Sizes = Sequence[int] | None
+
+_ADJOINT = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
+
+
+def _resized(x: Any, shape: Sequence[int]) -> Any:
+    """`x` cut or padded with zeros at the end of each axis, as a transform does to its input."""
+    shape = tuple(shape)
+    common = tuple(map(min, x.shape, shape))
+    key = tuple(slice(0, size) for size in common)
+    x = x if common == tuple(x.shape) else getitem(x, key)
+    return x if common == shape else embed(x, key, shape)
+
+
+def _complex(x: Any) -> Any:
+    x = floating(x)
+    return (
+        x if is_complex(x) else cast(x, "complex64" if dtype_of(x) == "float32" else "complex128")
+    )
+
+
+def _transform(rule: Any) -> Any:
+    return op(x=rule, wide=True, autocast="full")
+
+
+@_transform(
+    lambda grad, ghost, s, axes, norm: _resized(_ifftn(grad, s, axes, _ADJOINT[norm]), ghost.shape)
+)
+def _fftn(xp: Any, x: Any, /, s: Sizes, axes: Sizes, norm: str) -> Any:
+    return xp.fft.fftn(_complex(x), s=s, axes=axes, norm=norm)
+
+
+@_transform(
+    lambda grad, ghost, s, axes, norm: _resized(_fftn(grad, s, axes, _ADJOINT[norm]), ghost.shape)
+)
+def _ifftn(xp: Any, x: Any, /, s: Sizes, axes: Sizes, norm: str) -> Any:
+    return xp.fft.ifftn(_complex(x), s=s, axes=axes, norm=norm)
+
+
+# The half spectrum is padded with zeros: the other half was never seen, so it has no gradient.
+@_transform(
+    lambda grad, ghost, s, axes, norm: _resized(
+        real(_ifftn(grad, s, axes, _ADJOINT[norm])), ghost.shape
+    )
+)
+def _rfftn(xp: Any, x: Any, /, s: Sizes, axes: Sizes, norm: str) -> Any:
+    return xp.fft.rfftn(floating(x), s=s, axes=axes, norm=norm)
+
+
+def _to_half_spectrum(grad: Any, ghost: Any, s: Any, axes: Any, norm: str) -> Any:
+    uses = np.ones(s[-1] // 2 + 1)
+    uses[1 : (s[-1] + 1) // 2] = 2  # these also stand for their mirror images
+    weights = along(constant(uses, grad, dtype_of(grad)), axes[-1], grad.ndim)
+    return _resized(_rfftn(grad, s, axes, _ADJOINT[norm]) * weights, ghost.shape)
+
+
+@_transform(_to_half_spectrum)
+def _irfftn(xp: Any, x: Any, /, s: Sizes, axes: Sizes, norm: str) -> Any:
+    return xp.fft.irfftn(_complex(x), s=s, axes=axes, norm=norm)
+
+
+def _norm(norm: str | None) -> str:
+    if norm is not None and norm not in _ADJOINT:
+        raise BridgeValueError(f'There is no norm {norm!r}. Pass "backward", "ortho" or "forward".')
+    return norm or "backward"
+
+
+def _run(transform: Any, x: Any, s: Any, axes: Sizes, norm: str | None) -> Any:
+    x = array_of(x)
+    axes = axes_of(range(-len(s), 0) if axes is None and s is not None else axes, x.ndim)
+    sizes = [x.shape[axis] for axis in axes]
+    if transform is _irfftn and (s is None or s[-1] is None):
+        sizes[-1] = 2 * (sizes[-1] - 1)
+    if s is not None:
+        sizes = [size if n in (None, -1) else int(n) for n, size in zip(s, sizes, strict=True)]
+    return transform(x, tuple(sizes), axes, _norm(norm))
+
+
+def fftn(x: Any, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Any:
+    return _run(_fftn, x, s, axes, norm)
+
+
+def ifftn(x: Any, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Any:
+    return _run(_ifftn, x, s, axes, norm)
+
+
+def rfftn(x: Any, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Any:
+    return _run(_rfftn, x, s, axes, norm)
+
+
+def irfftn(x: Any, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Any:
+    return _run(_irfftn, x, s, axes, norm)
+
+
+def fft(x: Any, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Any:
+    return _run(_fftn, x, (n,), (axis,), norm)
+
+
+def ifft(x: Any, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Any:
+    return _run(_ifftn, x, (n,), (axis,), norm)
+
+
+def rfft(x: Any, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Any:
+    return _run(_rfftn, x, (n,), (axis,), norm)
+
+
+def irfft(x: Any, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Any:
+    return _run(_irfftn, x, (n,), (axis,), norm)
+
+
+def hfft(x: Any, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Any:
+    return irfft(conj(x), n, axis, _ADJOINT[_norm(norm)])
+
+
+def ihfft(x: Any, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Any:
+    return conj(rfft(x, n, axis, _ADJOINT[_norm(norm)]))
+
+
+def fft2(x: Any, /, s: Sizes = None, axes: Sizes = (-2, -1), norm: str | None = None) -> Any:
+    return fftn(x, s, axes, norm)
+
+
+def ifft2(x: Any, /, s: Sizes = None, axes: Sizes = (-2, -1), norm: str | None = None) -> Any:
+    return ifftn(x, s, axes, norm)
+
+
+def rfft2(x: Any, /, s: Sizes = None, axes: Sizes = (-2, -1), norm: str | None = None) -> Any:
+    return rfftn(x, s, axes, norm)
+
+
+def irfft2(x: Any, /, s: Sizes = None, axes: Sizes = (-2, -1), norm: str | None = None) -> Any:
+    return irfftn(x, s, axes, norm)
+
+
+def _shift(x: Any, axes: Any, direction: int) -> Any:
+    x = array_of(x)
+    axes = axes_of(axes, x.ndim)
+    return roll(x, [direction * (x.shape[axis] // 2) for axis in axes], axes)
+
+
+def fftshift(x: Any, /, axes: Any = None) -> Any:
+    return _shift(x, axes, 1)
+
+
+def ifftshift(x: Any, /, axes: Any = None) -> Any:
+    return _shift(x, axes, -1)

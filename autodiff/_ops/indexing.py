@@ -1,0 +1,166 @@
+"""Indexing, and updates that return a new array. Two pairs of mutually adjoint ops do it all."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._errors import BridgeValueError
+from gradbridge.adapters._registry import NUMPY, owner_of
+from gradbridge.autodiff._declare import op
+from gradbridge.autodiff._fit import cast, dtype_of
+from gradbridge.autodiff._operands import join
+from gradbridge.autodiff._ops.arrays import array_of, axes_of, constant, library, positions
+from gradbridge.autodiff._ops.keys import is_basic, read_key
+from gradbridge.autodiff._ops.logic import where
+from gradbridge.autodiff._ops.shapes import along, broadcast_to, flip, moveaxis, ravel, reshape
+from gradbridge.autodiff._pass import Patch
+from gradbridge.autodiff._tensor import SCALARS, Tensor
+
+_ALL = slice(None)
+
+
+def _to_selected(grad: Any, ghost: Any, key: Any) -> Any:
+    if type(grad) is not Tensor and ghost.adapter.writes_in_place:
+        return Patch(key, grad)
+    return embed(grad, key, tuple(ghost.shape))
+
+
+@op(x=_to_selected, memory_bound=True)
+def select(xp: Any, x: Any, /, key: Any) -> Any:
+    """`x[key]`, for a basic key that the library takes as it is."""
+    return x[key]
+
+
+@op(x=lambda grad, key: select(grad, key), memory_bound=True)
+def embed(xp: Any, x: Any, /, key: Any, shape: tuple[int, ...]) -> Any:
+    """Zeros of this shape, with `x` at a basic key."""
+    return owner_of(x).set_at(xp.zeros(shape, dtype=x.dtype, device=x.device), key, x)
+
+
+@op(x=lambda grad, ghost, indices: scatter_add(grad, indices, tuple(ghost.shape)), fresh=True)
+def gather(xp: Any, x: Any, /, indices: tuple[Any, ...]) -> Any:
+    """`x[indices]`, for integer arrays that index the leading axes."""
+    return owner_of(x).get_at(x, indices)
+
+
+@op(x=lambda grad, indices: gather(grad, indices), wide=True)
+def scatter_add(xp: Any, x: Any, /, indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
+    """Zeros of this shape, with `x` added at the indices, which may repeat."""
+    return owner_of(x).add_at(xp.zeros(shape, dtype=x.dtype, device=x.device), indices, x)
+
+
+def getitem(x: Any, key: Any) -> Any:
+    """`x[key]` as NumPy reads it, on every library."""
+    if library(x) is NUMPY and is_basic(key):
+        return select(x, key)
+    basic, flips, arrays, place = read_key(key, x)
+    if not arrays or not _selects_all(basic, x.shape):
+        x = select(x, basic)
+    if flips:
+        x = flip(x, flips)
+    if not arrays:
+        return x
+    picked = gather(moveaxis(x, list(arrays), range(len(arrays))), tuple(arrays.values()))
+    count = picked.ndim - x.ndim + len(arrays)
+    return moveaxis(picked, range(count), range(place, place + count)) if place else picked
+
+
+def _selects_all(basic: tuple[Any, ...], shape: tuple[int, ...]) -> bool:
+    return len(basic) == len(shape) and all(
+        each in (_ALL, slice(0, size, 1)) for each, size in zip(basic, shape, strict=True)
+    )
+
+
+def index_axis(x: Any, item: Any, axis: int) -> Any:
+    """`x` with one axis indexed."""
+    return getitem(x, (*[_ALL] * axes_of(axis, x.ndim)[0], item))
+
+
+def take(x: Any, indices: Any, /, axis: int | None = None) -> Any:
+    x = array_of(x)
+    if dtype_of(indices := array_of(indices)) == "bool" or 0 in indices.shape:
+        indices = cast(indices, "int32")
+    return getitem(ravel(x), indices) if axis is None else index_axis(x, indices, axis)
+
+
+def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Any:
+    x, indices = array_of(x), array_of(indices)
+    if axis is None:
+        x, axis = ravel(x), 0
+    if indices.ndim != x.ndim:
+        raise BridgeValueError(
+            f"The indices have {indices.ndim} dimensions and the array has {x.ndim}. Give them "
+            "the same number, or use take."
+        )
+    key = [along(positions(size, x), at, x.ndim) for at, size in enumerate(x.shape)]
+    key[axis] = indices
+    return getitem(x, tuple(key))
+
+
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    x = moveaxis(a, (axis1, axis2), (-2, -1))
+    *batch, rows, columns = x.shape
+    start = offset if offset >= 0 else -offset * columns
+    count = max(0, min(rows, columns - offset) if offset >= 0 else min(rows + offset, columns))
+    steps = slice(start, start + count * (columns + 1), columns + 1)
+    return getitem(reshape(x, (*batch, rows * columns)), (..., steps))
+
+
+def diagonal_matrix(x: Any, offset: int = 0) -> Any:
+    """Square matrices with the last axis of `x` on a diagonal."""
+    *batch, count = x.shape
+    size = count + abs(offset)
+    start = offset if offset >= 0 else -offset * size
+    steps = slice(start, start + (count - 1) * (size + 1) + 1, size + 1) if count else slice(0, 0)
+    return reshape(embed(x, (..., steps), (*batch, size * size)), (*batch, size, size))
+
+
+class At:
+    """`x.at[key].set(values)` and `x.at[key].add(values)` return an updated `x`."""
+
+    def __init__(self, x: Tensor, key: Any = ...) -> None:
+        self._x, self._key = x, key
+
+    def __getitem__(self, key: Any) -> "At":
+        return At(self._x, key)
+
+    def add(self, values: Any) -> Any:
+        """Add `values` at the key. An element that is named twice gets both."""
+        return self._x + self._placed(self._fitted(values), last_only=False)
+
+    def set(self, values: Any) -> Any:
+        """Replace the elements at the key. An element that is named twice gets the last value."""
+        written = self._placed(constant(1, self._x, "float32"), last_only=False) != 0
+        return where(written, self._placed(self._fitted(values), last_only=True), self._x)
+
+    def _fitted(self, values: Any) -> Any:
+        """The values in the array's library and dtype."""
+        values = join(array_of(values), self._x, "at")
+        if type(values) in SCALARS:
+            values = constant(values, self._x, dtype_of(self._x))
+        return cast(values, dtype_of(self._x))
+
+    def _placed(self, values: Any, *, last_only: bool) -> Any:
+        """Zeros of the array's shape, with the values added at the key."""
+        x, size = self._x, math.prod(self._x.shape)
+        basic, flips, arrays, _ = read_key(self._key, x)
+        if not arrays:
+            values = _stretched(values, np.broadcast_to(0, x.shape)[basic].shape)
+            return embed(flip(values, flips) if flips else values, basic, x.shape)
+        targets = getitem(reshape(positions(size, x), x.shape), self._key)
+        values, targets = ravel(_stretched(values, targets.shape)), ravel(targets)
+        if last_only and targets.shape[0] > 1:
+            xp = x._adapter.xp
+            order = xp.argsort(targets, stable=True)
+            ordered = xp.take(targets, order)
+            last = xp.concat([order[:-1][ordered[1:] != ordered[:-1]], order[-1:]])
+            values, targets = gather(values, (last,)), xp.take(targets, last)
+        return reshape(scatter_add(values, (targets,), (size,)), x.shape)
+
+
+def _stretched(values: Any, shape: tuple[int, ...]) -> Any:
+    """Broadcast as an assignment does, which also drops leading axes of length 1."""
+    while values.ndim > len(shape) and values.shape[0] == 1:
+        values = reshape(values, values.shape[1:])
+    return broadcast_to(values, shape)

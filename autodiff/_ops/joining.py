@@ -1,0 +1,150 @@
+"""Joining, splitting, repeating and padding."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._dtypes import INEXACT
+from gradbridge.adapters._errors import BridgeValueError
+from gradbridge.autodiff._declare import op
+from gradbridge.autodiff._fit import cast, dtype_of
+from gradbridge.autodiff._ops.arrays import (
+    array_of,
+    axes_of,
+    constant,
+    is_complex,
+    on_host,
+    unsupported,
+)
+from gradbridge.autodiff._ops.indexing import index_axis, take
+from gradbridge.autodiff._ops.shapes import broadcast_to, ravel, reshape, shape_of
+from gradbridge.autodiff._tensor import SCALARS, Tensor
+
+
+def arrays_of(items: Iterable[Any]) -> list[Any]:
+    """Each item as an array. A bare number takes the dtype of the floating arrays beside it."""
+    items = [each if type(each) in SCALARS else array_of(each) for each in items]
+    lead = next((each for each in items if type(each) is Tensor), None)
+
+    def as_array(item: Any) -> Any:
+        if type(item) not in SCALARS:
+            return np.asarray(item) if isinstance(item, np.generic) else item
+        if lead is None or dtype_of(lead) not in INEXACT or is_complex(item) > is_complex(lead):
+            return np.asarray(item)
+        return constant(item, lead, dtype_of(lead))
+
+    return [as_array(each) for each in items]
+
+
+def _pieces(grad: Any, ghosts: Any, items: Iterable[Any], axis: int) -> list[Any]:
+    pairs = zip(ghosts, items, strict=True)
+    return [None if ghost is None else index_axis(grad, item, axis) for ghost, item in pairs]
+
+
+def _slices(sizes: Iterable[int]) -> Iterable[slice]:
+    return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+
+
+@op(
+    joint=lambda grad, ghosts, axis, sizes: _pieces(grad, ghosts, _slices(sizes), axis),
+    memory_bound=True,
+)
+def _concat(xp: Any, *arrays: Any, axis: int, sizes: tuple[int, ...]) -> Any:
+    return xp.concat(arrays, axis=axis)
+
+
+def concat(arrays: Iterable[Any], /, axis: int | None = 0) -> Any:
+    arrays = _some(arrays)
+    if axis is None:
+        arrays, axis = [ravel(each) for each in arrays], 0
+    sizes = tuple(each.shape[axes_of(axis, each.ndim)[0]] for each in arrays)
+    return _concat(*arrays, axis=axis, sizes=sizes)
+
+
+@op(
+    joint=lambda grad, ghosts, axis: _pieces(grad, ghosts, range(len(ghosts)), axis),
+    memory_bound=True,
+)
+def _stack(xp: Any, *arrays: Any, axis: int) -> Any:
+    return xp.stack(arrays, axis=axis)
+
+
+def stack(arrays: Iterable[Any], /, axis: int = 0) -> Any:
+    return _stack(*_some(arrays), axis=axis)
+
+
+def _some(arrays: Iterable[Any]) -> list[Any]:
+    if not (found := arrays_of(arrays)):
+        raise BridgeValueError("There is nothing to join. Pass at least one array.")
+    return found
+
+
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
+    x = array_of(x)
+    return tuple(index_axis(x, index, axis) for index in range(x.shape[axis]))
+
+
+@op(x=lambda grad, shift, axis: _roll(grad, -shift, axis), memory_bound=True)
+def _roll(xp: Any, x: Any, /, shift: int, axis: int) -> Any:
+    return xp.roll(x, shift, axis=axis)
+
+
+def roll(x: Any, /, shift: Any, axis: Any = None) -> Any:
+    x = array_of(x)
+    if axis is None:
+        return reshape(roll(ravel(x), shift, 0), x.shape)
+    for steps, each in np.broadcast(shift, axis):
+        x = _roll(x, int(steps), int(each))
+    return x
+
+
+def _stretch(x: Any, pairs: list[tuple[int, int]], repeats: list[tuple[int, int]]) -> Any:
+    """Split each axis into a pair of lengths, broadcast those to another pair, and merge them."""
+    spread = broadcast_to(reshape(x, sum(pairs, ())), sum(repeats, ()))
+    return reshape(spread, [outer * inner for outer, inner in repeats])
+
+
+def tile(x: Any, repetitions: Any, /) -> Any:
+    x, counts = array_of(x), shape_of(repetitions)
+    shape = (1,) * (len(counts) - x.ndim) + tuple(x.shape)
+    counts = (1,) * (x.ndim - len(counts)) + counts
+    return _stretch(x, [(1, size) for size in shape], list(zip(counts, shape, strict=True)))
+
+
+def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Any:
+    x, counts = array_of(x), on_host(repeats)
+    if axis is None:
+        x, axis = ravel(x), 0
+    if counts.ndim:
+        return take(x, np.repeat(np.arange(x.shape[axis]), counts), axis)
+    pairs = [(size, 1) for size in x.shape]
+    stretched = pairs.copy()
+    stretched[axis] = x.shape[axis], int(counts)
+    return _stretch(x, pairs, stretched)
+
+
+def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    """As `np.pad`, in the modes "constant", "edge", "reflect", "symmetric" and "wrap"."""
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise unsupported(f"pad with mode={mode!r}", "Use a mode that repeats elements")
+    x = array_of(x)
+    widths = np.broadcast_to(on_host(pad_width), (x.ndim, 2)).tolist()
+    if any(type(width) is not int or width < 0 for pair in widths for width in pair):
+        raise BridgeValueError(f"Cannot pad by {pad_width}. Pass whole numbers, from 0 up.")
+    fills = broadcast_to(constant_values, (x.ndim, 2))
+    for axis, pair in enumerate(widths):
+        if mode == "constant" and any(pair):
+            before, after = (_border(x, fills[axis, side], axis, pair[side]) for side in (0, 1))
+            x = concat([before, x, after], axis)
+        elif any(pair):
+            x = take(x, np.pad(np.arange(x.shape[axis]), pair, mode), axis)  # type: ignore[call-overload]
+    return x
+
+
+def _border(x: Any, fill: Any, axis: int, width: int) -> Any:
+    fill = (
+        cast(fill, dtype_of(x)) if type(fill) is Tensor else constant(on_host(fill), x, dtype_of(x))
+    )
+    return broadcast_to(fill, (*x.shape[:axis], width, *x.shape[axis + 1 :]))

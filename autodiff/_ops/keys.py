@@ -1,0 +1,123 @@
+"""Reading NumPy's index expressions into the few forms that every library takes."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradbridge.adapters._dtypes import KIND
+from gradbridge.adapters._errors import BridgeIndexError
+from gradbridge.adapters._registry import NUMPY
+from gradbridge.autodiff._fit import cast, dtype_of
+from gradbridge.autodiff._ops.arrays import array_of, constant, is_array, library, on_host, raw
+
+_BASIC = frozenset({int, slice, type(None), type(...)})
+
+
+class Key(NamedTuple):
+    """An index expression as steps, in the order of its fields."""
+
+    basic: tuple[Any, ...]  # an item for every axis; slices are in bounds and step forwards
+    flips: tuple[int, ...]  # the axes of that result to reverse
+    arrays: dict[int, Any]  # the raw integer array that indexes each of these axes of it
+    place: int  # where the arrays' broadcast shape stands in the result
+
+
+def is_basic(key: Any) -> bool:
+    return _BASIC.issuperset(map(type, key)) if type(key) is tuple else type(key) in _BASIC
+
+
+def read_key(key: Any, x: Any) -> Key:
+    items = [_item(each, x) for each in (key if isinstance(key, tuple) else (key,))]
+    advanced = not _BASIC.issuperset(map(type, items))
+    # Beside an array, an integer counts as one. If those are not adjacent, their axes come first.
+    marks = [at for at, each in enumerate(items) if type(each) is int or type(each) not in _BASIC]
+    adjacent = advanced and marks[-1] - marks[0] == len(marks) - 1
+
+    basic: list[Any] = []
+    flips, arrays = [], {}
+    axis = out = 0  # the next axis of `x`, and of the result of `basic`
+    place = None
+    for item in _without_ellipsis(items, x.ndim):
+        if place is None and adjacent and (type(item) is int or type(item) not in _BASIC):
+            place = out
+        if item is None:
+            basic.append(None)
+        elif type(item) is slice:
+            steps = range(*item.indices(x.shape[axis]))
+            if steps.step < 0:
+                flips.append(out)
+                steps = steps[::-1]
+            basic.append(slice(steps[0], steps[-1] + 1, steps.step) if steps else slice(0, 0))
+        elif type(item) is int:
+            _check_bounds(item, item, axis, x)
+            basic.append(item)
+        else:
+            arrays.update(enumerate(_integers(item, axis, x), out))
+            basic += [slice(None)] * _width(item) or [None]
+        axis += _width(item)
+        out += 0 if type(item) is int else _width(item) or 1
+    return Key(tuple(basic), tuple(flips), arrays, place or 0)
+
+
+def _item(item: Any, x: Any) -> Any:
+    """One index as an integer, a slice, None, an ellipsis, or a raw array."""
+    if type(item) in _BASIC:
+        return item
+    if not is_array(item) and not isinstance(item, bool) and hasattr(item, "__index__"):
+        return operator.index(item)
+    array = raw(array_of(item))
+    if isinstance(item, list | tuple | range) and 0 in array.shape:
+        return np.zeros(array.shape, np.intp)
+    numeric = library(array) is not NUMPY or array.dtype.kind in "biu"
+    if not numeric or KIND[dtype_of(array)] not in ("bool", "integer"):
+        raise BridgeIndexError(
+            f"An index of dtype {array.dtype} selects nothing. Use integers, slices or a mask."
+        )
+    if library(array) is NUMPY and not array.ndim and dtype_of(array) != "bool":
+        return int(array)
+    return array if library(array) is library(x) else on_host(array)
+
+
+def _width(item: Any) -> int:
+    """How many axes an index consumes."""
+    if item is None or item is ...:
+        return 0
+    return item.ndim if type(item) not in _BASIC and dtype_of(item) == "bool" else 1
+
+
+def _without_ellipsis(items: list[Any], ndim: int) -> list[Any]:
+    spare = ndim - sum(map(_width, items))
+    at, *more = [at for at, each in enumerate(items) if each is ...] or [len(items)]
+    if spare < 0 or more:
+        raise BridgeIndexError(
+            f"There are too many indices for an array of {ndim} dimensions. Give at most one for "
+            "each axis, and one ellipsis."
+        )
+    return [*items[:at], *[slice(None)] * spare, *items[at + 1 :]]
+
+
+def _integers(item: Any, axis: int, x: Any) -> list[Any]:
+    """An index array or a mask, as integer arrays of `x`'s library."""
+    owner, target = library(item), library(x)
+    if dtype_of(item) == "bool":
+        if tuple(item.shape) != tuple(x.shape[axis : axis + item.ndim]):
+            raise BridgeIndexError(
+                f"A mask of shape {tuple(item.shape)} does not fit shape {tuple(x.shape)} at axis "
+                f"{axis}. Give it the shape of the axes that it indexes."
+            )
+        arrays = list(owner.xp.nonzero(item if item.ndim else item[None]))
+    else:
+        if owner is not target and item.size:  # not every library checks, and here it is cheap
+            _check_bounds(item.min(), item.max(), axis, x)
+        arrays = [cast(item, "int64" if owner.holds("int64") else "int32")]
+    return arrays if owner is target else [constant(each, x) for each in arrays]
+
+
+def _check_bounds(low: int, high: int, axis: int, x: Any) -> None:
+    size = x.shape[axis]
+    if low < -size or high >= size:
+        raise BridgeIndexError(
+            f"Index {high if high >= size else low} is out of bounds for axis {axis}, of length "
+            f"{size}. Use one from {-size} to {size - 1}."
+        )

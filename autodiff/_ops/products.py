@@ -1,0 +1,78 @@
+"""`matmul`, and the products that come down to it, so that all of them reach BLAS."""
+
+import math
+from typing import Any
+
+from gradbridge.adapters._errors import BridgeValueError
+from gradbridge.autodiff._declare import op
+from gradbridge.autodiff._ops.arithmetic import conj, multiply
+from gradbridge.autodiff._ops.arrays import array_of, axes_of
+from gradbridge.autodiff._ops.shapes import (
+    expand_dims,
+    matrix_transpose,
+    merge_last,
+    moveaxis,
+    ravel,
+    reshape,
+)
+
+
+def adjoint(x: Any) -> Any:
+    return conj(x).mT
+
+
+def _rows(x: Any) -> Any:
+    return x if x.ndim == 2 else reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _to_left(grad: Any, y: Any, ghost: Any) -> Any:
+    if y.ndim == 1:
+        return grad[..., None] * conj(y)
+    if ghost.ndim == 1:
+        return matmul(conj(y), grad[..., None])[..., 0]
+    return matmul(grad, adjoint(y))
+
+
+def _to_right(grad: Any, x: Any, ghost: Any) -> Any:
+    if ghost.ndim == 1:
+        return matmul(ravel(grad), conj(_rows(x)))
+    if x.ndim == 1:
+        return conj(x)[:, None] * grad[..., None, :]
+    if ghost.ndim == 2:  # one product over the whole batch, not one for each and then a sum
+        return matmul(adjoint(_rows(x)), _rows(grad))
+    return matmul(adjoint(x), grad)
+
+
+@op(x=_to_left, y=_to_right, autocast="low", fresh=True)
+def matmul(xp: Any, x: Any, y: Any, /) -> Any:
+    return xp.matmul(x, y)
+
+
+def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Any:
+    x, y = array_of(x1), array_of(x2)
+    left, right = axes if isinstance(axes, tuple | list) else (range(-axes, 0), range(axes))
+    left, right = axes_of(left, x.ndim), axes_of(right, y.ndim)
+    if [x.shape[axis] for axis in left] != [y.shape[axis] for axis in right]:
+        raise BridgeValueError(
+            f"Axes {left} of shape {tuple(x.shape)} do not match axes {right} of shape "
+            f"{tuple(y.shape)}. Contract axes of equal lengths."
+        )
+    x, y = merge_last(x, left), merge_last(y, right)
+    return reshape(matmul(_rows(x), matrix_transpose(_rows(y))), (*x.shape[:-1], *y.shape[:-1]))
+
+
+def dot(a: Any, b: Any) -> Any:
+    """As `np.dot`."""
+    x, y = array_of(a), array_of(b)
+    if not x.ndim or not y.ndim:
+        return multiply(a, b)
+    return matmul(x, y) if y.ndim <= 2 else tensordot(x, y, (-1, -2))
+
+
+def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
+    rows, columns = moveaxis(conj(x1), axis, -1), moveaxis(x2, axis, -1)
+    return matmul(expand_dims(rows, -2), expand_dims(columns, -1))[..., 0, 0]
+
+
+def outer(a: Any, b: Any) -> Any:
+    return expand_dims(ravel(a), 1) * ravel(b)

@@ -1,0 +1,147 @@
+"""The same elements in another shape or order."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._errors import BridgeValueError
+from gradbridge.autodiff._declare import op
+from gradbridge.autodiff._ops.arrays import array_of, axes_of, positions, zero_of
+from gradbridge.autodiff._ops.logic import where
+
+
+def shape_of(shape: Any) -> tuple[int, ...]:
+    """A shape in any spelling that NumPy takes, as a tuple of Python's integers."""
+    single = not isinstance(shape, tuple | list) and not getattr(shape, "ndim", 0)
+    return tuple(map(operator.index, (shape,) if single else shape))
+
+
+@op(x=lambda grad, ghost: _reshape(grad, tuple(ghost.shape)), memory_bound=True)
+def _reshape(xp: Any, x: Any, /, shape: tuple[int, ...]) -> Any:
+    return xp.reshape(x, shape)
+
+
+def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Any:
+    """Tensors never change, so `copy` makes no difference."""
+    x, shape = array_of(x), shape_of(shape)
+    return x if shape == x.shape else _reshape(x, shape)
+
+
+def _inverse(axes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+@op(x=lambda grad, axes: _permute_dims(grad, _inverse(axes)), memory_bound=True)
+def _permute_dims(xp: Any, x: Any, /, axes: tuple[int, ...]) -> Any:
+    return xp.permute_dims(x, axes)
+
+
+def permute_dims(x: Any, /, axes: Sequence[int] | None = None) -> Any:
+    x = array_of(x)
+    unchanged = tuple(range(x.ndim))
+    axes = unchanged[::-1] if axes is None else axes_of(axes, x.ndim)
+    return x if axes == unchanged else _permute_dims(x, axes)
+
+
+@op(x=lambda grad: matrix_transpose(grad), memory_bound=True)
+def matrix_transpose(xp: Any, x: Any, /) -> Any:
+    return x.mT
+
+
+@op(x=lambda grad: grad, memory_bound=True)
+def _broadcast_to(xp: Any, x: Any, /, shape: tuple[int, ...]) -> Any:
+    return xp.broadcast_to(x, shape)
+
+
+def broadcast_to(x: Any, /, shape: Any) -> Any:
+    x, shape = array_of(x), shape_of(shape)
+    return x if shape == x.shape else _broadcast_to(x, shape)
+
+
+def broadcast_arrays(*arrays: Any) -> tuple[Any, ...]:
+    arrays = tuple(map(array_of, arrays))
+    shape = np.broadcast_shapes(*(each.shape for each in arrays))
+    return tuple(broadcast_to(each, shape) for each in arrays)
+
+
+@op(x=lambda grad, axis: flip(grad, axis), memory_bound=True)
+def flip(xp: Any, x: Any, /, axis: Any = None) -> Any:
+    return xp.flip(x, axis=axes_of(axis, x.ndim))
+
+
+def ravel(x: Any) -> Any:
+    x = array_of(x)
+    return reshape(x, (math.prod(x.shape),))
+
+
+def expand_dims(x: Any, /, axis: Any = 0) -> Any:
+    x, axis = array_of(x), shape_of(axis)
+    ndim, sizes = x.ndim + len(axis), iter(x.shape)
+    new = axes_of(axis, ndim)
+    return reshape(x, [1 if index in new else next(sizes) for index in range(ndim)])
+
+
+def squeeze(x: Any, /, axis: Any = None) -> Any:
+    x = array_of(x)
+    ones = {index for index, size in enumerate(x.shape) if size == 1}
+    gone = ones if axis is None else set(axes_of(axis, x.ndim))
+    if not gone <= ones:
+        raise BridgeValueError(
+            f"Cannot squeeze axis {axis} of shape {tuple(x.shape)}. Name only axes of length 1."
+        )
+    return reshape(x, [size for index, size in enumerate(x.shape) if index not in gone])
+
+
+def moveaxis(x: Any, source: Any, destination: Any) -> Any:
+    x = array_of(x)
+    moved = dict(zip(axes_of(destination, x.ndim), axes_of(source, x.ndim), strict=True))
+    rest = (axis for axis in range(x.ndim) if axis not in moved.values())
+    return permute_dims(x, [moved[at] if at in moved else next(rest) for at in range(x.ndim)])
+
+
+def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
+    order = list(range(array_of(a).ndim))
+    order[axis1], order[axis2] = order[axis2], order[axis1]
+    return permute_dims(a, order)
+
+
+def merge_last(x: Any, axes: Sequence[int]) -> Any:
+    """`x` with these axes moved to the end, and merged into one."""
+    rest = [axis for axis in range(x.ndim) if axis not in axes]
+    shape = [*(x.shape[axis] for axis in rest), math.prod(x.shape[axis] for axis in axes)]
+    return reshape(permute_dims(x, [*rest, *axes]), shape)
+
+
+def along(values: Any, axis: int, ndim: int) -> Any:
+    """A vector, shaped to broadcast along one of `ndim` axes."""
+    return reshape(values, (*values.shape, *[1] * (ndim - 1 - axis % ndim)))
+
+
+def meshgrid(*arrays: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Any, ...]:
+    if indexing not in ("xy", "ij"):
+        raise BridgeValueError(f'There is no indexing {indexing!r}. Pass "xy" or "ij".')
+    axes = list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    grids = tuple(
+        reshape(ravel(each), [-1 if index == axis else 1 for index in range(len(axes))])
+        for each, axis in zip(arrays, axes, strict=True)
+    )
+    return grids if sparse else broadcast_arrays(*grids)
+
+
+def _diagonals(x: Any) -> Any:
+    return positions(x.shape[-1], x) - positions(x.shape[-2], x)[:, None]
+
+
+def tril(x: Any, /, k: int = 0) -> Any:
+    x = array_of(x)
+    return where(_diagonals(x) <= k, x, zero_of(x))
+
+
+def triu(x: Any, /, k: int = 0) -> Any:
+    x = array_of(x)
+    return where(_diagonals(x) >= k, x, zero_of(x))

@@ -1,0 +1,71 @@
+"""Special functions. The standard has none, so each runs the library's own kernel."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._errors import BridgeImportError
+from gradbridge.adapters._registry import NUMPY, owner_of
+from gradbridge.autodiff._declare import op
+from gradbridge.autodiff._fit import cast, dtype_of
+from gradbridge.autodiff._ops.arithmetic import clip
+from gradbridge.autodiff._ops.arrays import Function, constant, floating, is_complex, on_host
+from gradbridge.autodiff._ops.elementary import exp
+
+_ROOT_2, _ROOT_PI = math.sqrt(2), math.sqrt(math.pi)
+
+
+def _lgamma(x: float) -> float:
+    return math.inf if x <= 0 and x % 1 == 0 else math.lgamma(x)
+
+
+_WITHOUT_SCIPY: dict[str, Function] = {"erf": math.erf, "erfc": math.erfc, "gammaln": _lgamma}
+
+
+def kernel(name: str, x: Any, *leading: int) -> Any:
+    """The library's function of this name, or else SciPy's or Python's, on the host."""
+    x = floating(x)
+    if not is_complex(x) and (native := owner_of(x).kernel(name)):
+        return cast(native(*leading, x), dtype_of(x))
+    function = NUMPY.kernel(name)
+    if function is None and name in _WITHOUT_SCIPY and not is_complex(x):
+        function = np.vectorize(_WITHOUT_SCIPY[name], otypes=[float])
+    if function is None:
+        raise BridgeImportError(
+            f"{owner_of(x).name} has no {name} for {dtype_of(x)}, and SciPy, which has one, cannot "
+            "be imported. Install scipy with pip, or supply the function with gb.primitive."
+        )
+    return constant(function(*leading, on_host(x)), x, dtype_of(x))
+
+
+def _special(name: str, slope: Function) -> Function:
+    def forward(xp: Any, x: Any, /) -> Any:
+        return kernel(name, x)
+
+    forward.__name__ = forward.__qualname__ = name
+    return op(x=slope, memory_bound=True, wide=True)(forward)
+
+
+def bell(x: Any) -> Any:
+    """exp(-x ** 2), without squaring what is far too large to matter."""
+    x = x if is_complex(x) else clip(x, -40.0, 40.0)
+    return exp(-(x * x))
+
+
+erf = _special("erf", lambda x: (bell(x), 2 / _ROOT_PI))
+erfc = _special("erfc", lambda x: (bell(x), -2 / _ROOT_PI))
+erfinv = _special("erfinv", lambda out: (exp(out * out), _ROOT_PI / 2))
+ndtri = _special("ndtri", lambda out: (exp(out * out / 2), _ROOT_2 * _ROOT_PI))
+log_ndtr = _special("log_ndtr", lambda x, out: (exp(-x * x / 2 - out), 1 / (_ROOT_2 * _ROOT_PI)))
+gammaln = _special("gammaln", lambda x: digamma(x))
+digamma = _special("digamma", lambda x: polygamma(x, 1))
+
+
+@op(x=lambda x, order: polygamma(x, order + 1), memory_bound=True, wide=True)
+def polygamma(xp: Any, x: Any, /, order: int) -> Any:
+    return kernel("polygamma", x, order)
+
+
+def ndtr(x: Any, /) -> Any:
+    return erfc(x * (-1 / _ROOT_2)) * 0.5  # 1 + erf would cancel in the lower tail
