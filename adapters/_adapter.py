@@ -273,10 +273,6 @@ class Adapter(abc.ABC):
         """A shortcut: `to_host` of an ordinary array on "cpu", or None if anything is unusual."""
         return None
 
-    def on_stream(self, device: str, stream: int) -> AbstractContextManager[Any]:
-        """Make a CUDA device current, and another library's stream on it, given by its handle."""
-        raise NotImplementedError(f"{type(self).__name__} lists CUDA devices without on_stream.")
-
     def guest(self) -> "Guest | None":
         """How a function of the library is differentiated, or None if the tape does that."""
         return None
