@@ -15,6 +15,7 @@ from gradbridge.adapters._autograd import Autograd
 from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
 
 if TYPE_CHECKING:
+    from gradbridge.adapters._ranks import Ranks
     from gradbridge.adapters._roles import Guest, Host
 
 
@@ -265,6 +266,10 @@ class Adapter(abc.ABC):
 
     def move_natively(self, array: Any, device: str, dtype: str) -> Any:
         """A cast or device move that the library differentiates itself, or None if it cannot."""
+        return None
+
+    def ranks(self, group: Any) -> "Ranks | None":
+        """The processes of a group, or of the default one, if the library has connected any."""
         return None
 
     # For `wrap`

@@ -3,6 +3,7 @@
 from gradbridge import amp
 from gradbridge._bridge import AutodiffBridge
 from gradbridge._convert import convert
+from gradbridge._distributed import average_gradients
 from gradbridge._wrap import wrap, wrap_module
 from gradbridge._trace import trace
 from gradbridge.adapters._backend import Backend
@@ -22,6 +23,7 @@ __all__ = [
     "BridgeError",
     "Tensor",
     "amp",
+    "average_gradients",
     "check_grads",
     "checkpointing",
     "convert",

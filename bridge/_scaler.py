@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge import _leaves
+from gradbridge import _distributed, _leaves
 from gradbridge.adapters import _registry, _trees
 from gradbridge.adapters._dtypes import INEXACT, NARROW
 from gradbridge.adapters._errors import BridgeRuntimeError, BridgeTypeError, BridgeValueError
@@ -40,6 +40,8 @@ class LossScaler:
         scale: The first scale. The default is the largest power of two that float16 holds.
         growth_factor: Multiplies the scale after `growth_interval` finite steps in a row.
         backoff_factor: Multiplies the scale after an overflow.
+        group: The ranks of torch.distributed that skip a step together. By default that is all of
+            them, if there are any. False leaves this process to itself.
     """
 
     def __init__(
@@ -49,9 +51,11 @@ class LossScaler:
         growth_factor: float = 2.0,
         backoff_factor: float = 0.5,
         growth_interval: int = 2000,
+        group: Any = None,
     ) -> None:
         given = scale, growth_factor, backoff_factor, growth_interval, 0
         self._state = _checked(dict(zip(_RULES, given, strict=True)))
+        self._group = group
         self._unscaled: dict[int, Any] = {}  # held, so that no other leaf can take the identity
 
     @property
@@ -88,7 +92,8 @@ class LossScaler:
         """Divide each leaf's `.grad` by the scale, and say whether all of them are finite.
 
         `leaves` is a tree of Tensors and torch parameters, in which iterators may stand for lists.
-        A step may call this several times, for different leaves.
+        A step may call this several times, for different leaves. Every rank makes the same calls,
+        and gets the same answers.
         """
         found = _leaves.trained(leaves, "unscale")
         if any(id(leaf) in self._unscaled for leaf in found):
@@ -104,7 +109,20 @@ class LossScaler:
                     self._divide_in_place(leaf, grads)
                 elif leaf.grad is not None:
                     leaf.grad = grads[leaf] = self._divided(leaf.grad)
-            return _all_finite(list(grads.values()))
+            finite = _all_finite(list(grads.values()))
+        return self._agreed(finite)
+
+    def _agreed(self, finite: bool) -> bool:
+        connection = None if self._group is False else _distributed.connected(self._group)
+        if connection is None:
+            return finite
+        overflow, largest, negated = connection[1].largest([not finite, self.value, -self.value])
+        if largest != -negated:
+            raise BridgeRuntimeError(
+                f"The ranks have loss scales from {-negated} to {largest}, so their averaged "
+                "gradients are wrong. Load the same state_dict, and call update, on every rank."
+            )
+        return not overflow
 
     def _divided(self, grad: Any) -> Any:
         with _on_device_of(grad):

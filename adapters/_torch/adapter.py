@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -82,6 +83,8 @@ class TorchAdapter(Adapter):
             raise BridgeTypeError(problem)
         if private.is_zero_tensor(array):  # a gradient with a null pointer, such as sgn's
             return self.clone(array)
+        if watch.FSDP in sys.modules and private.flattened_by_fsdp(array):
+            return array.detach().clone()  # once it is detached, nothing shows that FSDP frees it
         # Detached even when frozen: module.half() swaps a parameter's memory under its exports.
         plain = array.detach()
         return plain if type(plain) is torch.Tensor else plain.as_subclass(torch.Tensor)
@@ -89,7 +92,7 @@ class TorchAdapter(Adapter):
     def export_obstacle(self, array: Any) -> str | None:
         if array.is_conj() or array.is_neg():
             return "a pending conjugation or negation"
-        return "a zero tensor without memory" if private.is_zero_tensor(array) else None
+        return "memory that FSDP is about to free" if watch.is_transient(array) else None
 
     def to_host(self, array: Any) -> np.ndarray:
         # numpy() pins the storage's size, so that no resize_ can leave the view dangling.
@@ -163,17 +166,25 @@ class TorchAdapter(Adapter):
     def offer(self, array: Any, remake: Callable[[], Any], nbytes: int) -> None:
         from gradbridge.adapters._torch import replay
 
-        if hasattr(replay, "offer"):
-            replay.offer(array, remake, nbytes)
+        replay.offer(array, remake, nbytes)
 
     def detach(self, array: Any) -> Any:
         return array.detach()
 
     def peek(self, array: Any) -> np.ndarray | None:
+        if watch.is_transient(array):
+            return None
         try:
             return array.detach().numpy() if array.data_ptr() else None
         except (TypeError, RuntimeError):
             return None
+
+    def ranks(self, group: Any) -> Any:
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return None
+        from gradbridge.adapters._torch.ranks import TorchRanks
+
+        return TorchRanks(group)
 
     def guest(self) -> Any:
         from gradbridge.adapters._torch.guest import TorchGuest

@@ -1,6 +1,7 @@
 """Whether a tensor's memory still holds what it held, and whether it will go on holding it."""
 
 import functools
+import sys
 import weakref
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradbridge.adapters._errors import BridgeRuntimeError
 from gradbridge.adapters._torch import private
+
+FSDP = "torch.distributed.fsdp"  # until this is imported, no tensor is transient
 
 # Fused optimizers, and those that write through `.data`, bump no version, so steps are counted
 # here, for each watched storage.
@@ -69,6 +72,8 @@ def is_transient(tensor: torch.Tensor) -> bool:
 
     FSDP does so to the parameters that it gathers for one module's forward or backward.
     """
+    if FSDP not in sys.modules:
+        return False
     if private.flattened_by_fsdp(tensor):
         return True
     if not private.base(tensor).is_leaf or not private.has_storage(tensor):
