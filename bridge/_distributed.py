@@ -54,7 +54,7 @@ def average_gradients(leaves: Any, *, group: Any = None) -> None:
 
 
 def _check_alike(leaves: list[Leaf], ranks: Ranks) -> None:
-    """Ranks that disagree would hang, or add up gradients that have nothing to do with each other."""
+    """Ranks that disagree would hang, or add up unrelated gradients."""
     layout = [(tuple(leaf.shape), leaf.dtype_name, _host.is_host(leaf.device)) for leaf in leaves]
     digest = zlib.crc32(repr(layout).encode())
     if sum(ranks.largest([digest, -digest])):

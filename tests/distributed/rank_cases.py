@@ -165,7 +165,7 @@ def averaged_in_small_buckets():
 
 
 def overflow(where):
-    """Whether each of two steps was taken, and the scale after it. Rank 1 overflows in the first."""
+    """Whether each of two steps was taken, and the scale after it. Rank 1 overflows first."""
     torch.manual_seed(0)
     model, weights = sharded(torch.nn.Sequential(torch.nn.Linear(2, 2))), leaf([1.0])
     scaler, outcomes = gb.amp.LossScaler(), []
