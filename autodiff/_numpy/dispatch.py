@@ -14,7 +14,7 @@ from gradbridge.adapters import _trees
 from gradbridge.adapters._errors import BridgeTypeError
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._numpy import ufuncs
-from gradbridge.autodiff._numpy.functions import FUNCTIONS, WITHOUT_GRADIENT
+from gradbridge.autodiff._numpy.table import FUNCTIONS, WITHOUT_GRADIENT
 from gradbridge.autodiff._ops.arrays import Function, holds_tensor, unsupported
 from gradbridge.autodiff._tensor import Tensor
 

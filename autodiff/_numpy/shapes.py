@@ -1,14 +1,30 @@
 """NumPy's functions that rearrange elements, where they are not simply those of `gb.xp`."""
 
+import functools
+import math
 from typing import Any
 
+import numpy as np
+
+from gradbridge.adapters._dtypes import INEXACT
+from gradbridge.adapters._errors import BridgeValueError
 from gradbridge.autodiff import xp
-from gradbridge.autodiff._ops.arrays import unsupported
+from gradbridge.autodiff._fit import dtype_of
+from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
+from gradbridge.autodiff._ops import indexing
+from gradbridge.autodiff._ops.arrays import (
+    Function,
+    array_of,
+    is_array,
+    on_host,
+    to_dtype,
+    unsupported,
+)
 from gradbridge.autodiff._ops.shapes import shape_of
 
 
-def reshape(a: Any, shape: Any = None, order: str = "C", newshape: Any = None) -> Any:
-    shape = newshape if shape is None else shape
+@numpy
+def reshape(a: Any, shape: Any = None, order: str = "C", copy: bool | None = None) -> Any:
     if order == "F":
         return xp.permute_dims(xp.reshape(xp.permute_dims(a), shape_of(shape)[::-1]))
     if order not in ("C", None):
@@ -16,5 +32,183 @@ def reshape(a: Any, shape: Any = None, order: str = "C", newshape: Any = None) -
     return xp.reshape(a, shape)
 
 
+@numpy
 def ravel(a: Any, order: str = "C") -> Any:
-    return reshape(a, -1, order)
+    return reshape(a, math.prod(a.shape), order)
+
+
+@numpy
+def copy(a: Any, order: str = "K") -> Any:
+    return a  # it never changes
+
+
+def _at_least(ndim: int, x: Any) -> Any:
+    x = array_of(x)
+    shape = (1,) * (min(ndim, 2) - x.ndim) + tuple(x.shape)
+    return xp.reshape(x, shape + (1,) * (ndim - len(shape)))
+
+
+def _each_at_least(ndim: int, *arrays: Any) -> Any:
+    results = tuple(_at_least(ndim, each) for each in arrays)
+    return results[0] if len(results) == 1 else results
+
+
+FUNCTIONS.update({f"atleast_{n}d": functools.partial(_each_at_least, n) for n in (1, 2, 3)})
+
+
+@numpy
+def concatenate(arrays: Any, axis: int | None = 0, dtype: Any = None) -> Any:
+    return to_dtype(xp.concat(arrays, axis), dtype)
+
+
+@numpy
+def stack(arrays: Any, axis: int = 0, dtype: Any = None) -> Any:
+    return to_dtype(xp.stack(arrays, axis), dtype)
+
+
+@numpy
+def vstack(tup: Any, dtype: Any = None) -> Any:
+    return concatenate([_at_least(2, each) for each in tup], 0, dtype)
+
+
+@numpy
+def hstack(tup: Any, dtype: Any = None) -> Any:
+    arrays = [_at_least(1, each) for each in tup]
+    return concatenate(arrays, 0 if arrays[0].ndim == 1 else 1, dtype)
+
+
+@numpy
+def dstack(tup: Any) -> Any:
+    return xp.concat([_at_least(3, each) for each in tup], 2)
+
+
+@numpy
+def column_stack(tup: Any) -> Any:
+    arrays = map(array_of, tup)
+    return xp.concat([x if x.ndim > 1 else _at_least(2, x).mT for x in arrays], 1)
+
+
+@numpy
+def append(arr: Any, values: Any, axis: int | None = None) -> Any:
+    return xp.concat([arr, values], axis)
+
+
+@numpy
+def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    x = array_of(ary)
+    runs = np.array_split(np.arange(x.shape[axis]), on_host(indices_or_sections).tolist())
+    parts = (slice(run[0], run[-1] + 1) if run.size else slice(0, 0) for run in runs)
+    return [indexing.index_axis(x, part, axis) for part in parts]
+
+
+@numpy
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    parts = array_split(ary, indices_or_sections, axis)
+    if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
+        raise BridgeValueError(
+            f"The axis does not split into {indices_or_sections} equal parts. Use np.array_split."
+        )
+    return parts
+
+
+@numpy
+def diag(v: Any, k: int = 0) -> Any:
+    if v.ndim not in (1, 2):
+        raise BridgeValueError(f"diag was given {v.ndim} dimensions. Pass a vector or a matrix.")
+    return indexing.diagonal_matrix(v, k) if v.ndim == 1 else indexing.diagonal(v, k)
+
+
+@numpy
+def where(condition: Any, *values: Any) -> Any:
+    return xp.where(condition, *values) if values else xp.nonzero(condition)
+
+
+@numpy
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = xp.where(condition, choice, default)
+    return default
+
+
+@numpy
+def apply_along_axis(func1d: Function, axis: int, arr: Any, *args: Any) -> Any:
+    lanes = xp.moveaxis(arr, axis, -1)
+    batch, axis = lanes.shape[:-1], axis % arr.ndim
+    results = xp.stack([func1d(lanes[at], *args) for at in np.ndindex(batch)])
+    results = xp.reshape(results, batch + results.shape[1:])
+    count = results.ndim - len(batch)
+    return xp.moveaxis(results, range(len(batch), results.ndim), range(axis, axis + count))
+
+
+def _like(fill: Any) -> Function:
+    def function(a: Any, fill_value: Any = fill, dtype: Any = None, shape: Any = None) -> Any:
+        if shape is not None:
+            a = xp.zeros(shape, a.dtype, device=a.device)
+        return xp.full_like(a, fill_value, dtype)
+
+    return function
+
+
+FUNCTIONS.update(
+    zeros_like=_like(0),
+    empty_like=_like(0),
+    ones_like=_like(1),
+    full_like=_like(None),
+    fliplr=lambda m: xp.flip(m, 1),
+    flipud=lambda m: xp.flip(m, 0),
+    diagflat=lambda v, k=0: indexing.diagonal_matrix(ravel(v), k),
+    vsplit=lambda ary, sections: split(ary, sections, 0),
+    hsplit=lambda ary, sections: split(ary, sections, min(1, ary.ndim - 1)),
+    dsplit=lambda ary, sections: split(ary, sections, 2),
+)
+
+
+def _selected(move: Function, *operands: Any) -> Any:
+    """Apply a function that only moves the elements of arrays, or of nested lists of them.
+
+    NumPy runs it on the elements' positions, and its result says which of them to take.
+    """
+    found: list[Any] = []
+
+    def numbered(operand: Any) -> Any:
+        if type(operand) is list:
+            return [numbered(each) for each in operand]
+        start, x = sum(math.prod(each.shape) for each in found), array_of(operand)
+        found.append(x)
+        return np.arange(start, start + math.prod(x.shape)).reshape(tuple(x.shape))
+
+    places = move(*map(numbered, operands))
+    return xp.take(xp.concat(found, None), places)
+
+
+@numpy
+def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
+    arr = array_of(arr)
+    joined = _selected(lambda x, y: np.insert(x, _plain(obj), y, axis), arr, array_of(values))
+    return to_dtype(joined, dtype_of(arr) if dtype_of(arr) in INEXACT else None)
+
+
+@numpy
+def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
+    return _selected(lambda x: np.delete(x, _plain(obj), axis), array_of(arr))
+
+
+def _plain(index: Any) -> Any:
+    return on_host(index) if is_array(index) else index
+
+
+FUNCTIONS.update(
+    {
+        "block": lambda arrays: _selected(np.block, arrays),
+        "choose": lambda a, choices: _selected(lambda x: np.choose(on_host(a), x), list(choices)),
+        "compress": lambda condition, a, axis=None: xp.take(
+            a, np.flatnonzero(on_host(condition)), axis
+        ),
+        "extract": lambda condition, arr: xp.take(arr, np.flatnonzero(on_host(condition))),
+        "resize": lambda a, new_shape: _selected(lambda x: np.resize(x, new_shape), a),
+        "rot90": lambda m, k=1, axes=(0, 1): _selected(lambda x: np.rot90(x, k, axes), m),
+        "lib.stride_tricks.sliding_window_view": lambda x, window_shape, axis=None: _selected(
+            lambda each: np.lib.stride_tricks.sliding_window_view(each, window_shape, axis), x
+        ),
+    }
+)

@@ -8,6 +8,7 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops import arithmetic, elementary, special
 from gradbridge.autodiff._ops.arrays import Function, array_of, is_array, to_dtype
 
+_LOG_2 = math.log(2)
 _SAME_NAME = """
     add subtract multiply divide negative positive square reciprocal sign floor ceil trunc
     floor_divide remainder copysign nextafter maximum minimum exp expm1 log log1p log2 log10 sqrt
@@ -18,20 +19,36 @@ _SAME_NAME = """
 
 
 def _fmod(x: Any, y: Any) -> Any:
-    return xp.copysign(xp.remainder(abs(x), abs(y)), 1.0) * xp.sign(x)
+    rest = xp.remainder(xp.where(x < 0, -x, x) if is_array(x) else abs(x), abs(y))
+    return xp.where(x < 0, -rest, rest)
 
 
-def _times_log(x: Any, y: Any, log: Function, neutral: int) -> Any:
-    """`x * log(y)`, which is 0 where `x` is, even if the logarithm is not finite."""
-    return x * log(xp.where((x == 0) & (y <= neutral - 1), neutral, y))
+def _xlogy(x: Any, y: Any) -> Any:
+    return x * xp.log(xp.where((x == 0) & (y <= 0), 1, y)) if is_array(y) else x * math.log(y)
+
+
+def _xlog1py(x: Any, y: Any) -> Any:
+    return x * xp.log1p(xp.where((x == 0) & (y <= -1), 0, y)) if is_array(y) else x * math.log1p(y)
+
+
+def _entr(x: Any) -> Any:
+    return xp.where(x < 0, -math.inf, -x * xp.log(xp.where(x <= 0, 1, x)))
+
+
+def _rel_entr(x: Any, y: Any) -> Any:
+    outside = (x <= 0) | (y <= 0)
+    inside = x * xp.log(xp.where(outside, 1, x) / xp.where(outside, 1, y))
+    return xp.where(outside & ((x != 0) | (y < 0)), math.inf, inside)
 
 
 def _gamma(x: Any) -> Any:
-    return xp.where((x < 0) & (xp.floor(x) % 2 == 1), -1, 1) * xp.exp(xp.gammaln(x))
+    size = xp.exp(xp.gammaln(x))
+    return xp.where((x < 0) & (xp.floor(x) % 2 == 1), -size, size)
 
 
 def _betaln(a: Any, b: Any) -> Any:
-    return xp.gammaln(a) + xp.gammaln(b) - xp.gammaln(a + b)
+    first, second = (xp.gammaln(x) if is_array(x) else math.lgamma(x) for x in (a, b))
+    return first + second - xp.gammaln(a + b)
 
 
 UFUNCS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME.split()} | {
@@ -53,6 +70,11 @@ UFUNCS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME.sp
     "fmax": arithmetic.fmax,
     "fmin": arithmetic.fmin,
     "cbrt": elementary.cbrt,
+    "fmod": _fmod,
+    "heaviside": lambda x, middle: xp.where(x == 0, middle, (xp.sign(x) + 1) / 2),
+    "logaddexp2": lambda x, y: xp.logaddexp(x * _LOG_2, y * _LOG_2) / _LOG_2,
+    "matvec": lambda a, x: xp.matmul(a, xp.expand_dims(x, -1))[..., 0],
+    "vecmat": lambda x, a: xp.matmul(xp.expand_dims(xp.conj(x), -2), a)[..., 0, :],
     "exp2": lambda x: xp.pow(2.0, x),
     "divmod": lambda x, y: (xp.floor_divide(x, y), xp.remainder(x, y)),
     **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
@@ -61,6 +83,12 @@ UFUNCS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME.sp
     "expit": xp.sigmoid,
     "log_expit": xp.log_sigmoid,
     "logit": lambda p: xp.log(p) - xp.log1p(-p),
+    "xlogy": _xlogy,
+    "xlog1py": _xlog1py,
+    "entr": _entr,
+    "rel_entr": _rel_entr,
+    "gamma": _gamma,
+    "betaln": _betaln,
     "erfinv": special.erfinv,
     "ndtr": special.ndtr,
     "ndtri": special.ndtri,

@@ -4,11 +4,14 @@ import math
 from typing import Any
 
 from gradbridge.adapters._errors import BridgeValueError
+from gradbridge.adapters._registry import owner_of
 from gradbridge.autodiff._declare import op
 from gradbridge.autodiff._ops.arithmetic import conj, multiply
-from gradbridge.autodiff._ops.arrays import array_of, axes_of
+from gradbridge.autodiff._ops.arrays import array_of, axes_of, positions
+from gradbridge.autodiff._ops.joining import pad
 from gradbridge.autodiff._ops.shapes import (
     expand_dims,
+    flip,
     matrix_transpose,
     merge_last,
     moveaxis,
@@ -76,3 +79,17 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
 
 def outer(a: Any, b: Any) -> Any:
     return expand_dims(ravel(a), 1) * ravel(b)
+
+
+@op(
+    x=lambda grad, y: convolve_valid(pad(grad, y.shape[0] - 1), flip(conj(y))),
+    y=lambda grad, x: flip(convolve_valid(conj(x), flip(grad))),
+    autocast="low",
+)
+def convolve_valid(xp: Any, x: Any, y: Any, /) -> Any:
+    """`np.convolve(x, y, "valid")`, where `x` is the longer."""
+    if native := owner_of(x).kernel("convolve"):
+        return native(x, y, "valid")
+    count = y.shape[0]
+    windows = positions(x.shape[0] - count + 1, x)[:, None] + positions(count, x)
+    return xp.matmul(x[windows], xp.flip(y))

@@ -1,0 +1,56 @@
+"""Our function for each of NumPy's, by its path, such as "linalg.norm".
+
+Ours gets by position the arguments that NumPy requires, and the others by NumPy's names. It need
+not take them all: `dispatch` refuses any other that is not at its default.
+"""
+
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._ops import fourier, indexing, products, shapes
+from gradbridge.autodiff._ops.arrays import Function, is_complex
+
+_AS_IN_XP = """
+    all any argmax argmin astype broadcast_arrays broadcast_to count_nonzero cumulative_prod
+    cumulative_sum diff dot einsum expand_dims flip imag isin linspace matrix_transpose mean
+    meshgrid moveaxis nonzero pad prod real repeat result_type roll searchsorted squeeze sum take
+    take_along_axis tensordot tile tril triu unstack
+"""
+_AS_IN_XP_LINALG = """
+    cholesky cross det diagonal eig eigh eigvals eigvalsh inv matmul matrix_norm matrix_power
+    matrix_transpose norm outer qr slogdet solve svdvals tensordot trace vecdot vector_norm
+"""
+_AS_IN_FOURIER = """
+    fft fft2 fftn fftshift hfft ifft ifft2 ifftn ifftshift ihfft irfft irfft2 irfftn rfft rfft2
+    rfftn
+"""
+
+FUNCTIONS: dict[str, Function] = {
+    **{name: getattr(xp, name) for name in _AS_IN_XP.split()},
+    **{f"linalg.{name}": getattr(xp.linalg, name) for name in _AS_IN_XP_LINALG.split()},
+    **{f"fft.{name}": getattr(fourier, name) for name in _AS_IN_FOURIER.split()},
+    "cumprod": xp.cumulative_prod,
+    "cumsum": xp.cumulative_sum,
+    "diagonal": indexing.diagonal,
+    "outer": products.outer,
+    "swapaxes": shapes.swapaxes,
+    "transpose": xp.permute_dims,
+    "shape": lambda a: a.shape,
+    "ndim": lambda a: a.ndim,
+    "size": lambda a, axis=None: a.size if axis is None else a.shape[axis],
+    "iscomplexobj": is_complex,
+    "isrealobj": lambda x: not is_complex(x),
+}
+
+# Their results are booleans, counts or places, so NumPy may run them on any Tensor's values.
+WITHOUT_GRADIENT = frozenset(
+    """
+    allclose argpartition argwhere array_equal array_equiv array2string digitize flatnonzero isclose
+    iscomplex isneginf isposinf isreal lexsort linalg.matrix_rank nanargmax nanargmin
+    diag_indices_from tril_indices_from triu_indices_from
+    """.split()  # noqa: SIM905
+)
+
+
+def numpy(function: Function) -> Function:
+    """Let this stand for NumPy's function of the same name."""
+    FUNCTIONS[function.__name__] = function
+    return function

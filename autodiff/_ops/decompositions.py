@@ -1,0 +1,221 @@
+"""Matrix decompositions. Their rules follow the conventions of torch.linalg."""
+
+import math
+from typing import Any, NamedTuple
+
+from gradbridge.adapters._errors import BridgeRuntimeError, BridgeValueError
+from gradbridge.autodiff._ops.arithmetic import abs, conj, imag, real
+from gradbridge.autodiff._ops.arrays import floating, identity, is_complex, raw, unsupported
+from gradbridge.autodiff._ops.creation import zeros_like
+from gradbridge.autodiff._ops.dtypes import finfo
+from gradbridge.autodiff._ops.indexing import diagonal_matrix, embed
+from gradbridge.autodiff._ops.linalg import diagonal, linalg_op, solve
+from gradbridge.autodiff._ops.logic import where
+from gradbridge.autodiff._ops.products import adjoint
+from gradbridge.autodiff._ops.reductions import any, max
+from gradbridge.autodiff._ops.shapes import tril
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Any
+    eigenvectors: Any
+
+
+class QRResult(NamedTuple):
+    Q: Any
+    R: Any
+
+
+class SVDResult(NamedTuple):
+    U: Any
+    S: Any
+    Vh: Any
+
+
+def _mirrored(x: Any) -> Any:
+    """The Hermitian matrix that the lower triangle stands for."""
+    below = tril(x, -1)
+    return where(identity(x), real(x), below + adjoint(below))
+
+
+def _hermitian(x: Any, *, upper: bool) -> Any:
+    """The matrix that LAPACK sees, which reads one triangle.
+
+    A matrix that is Hermitian already, up to rounding, is left as it is, and so gets a Hermitian
+    gradient as in torch. Any other gets the exact gradient, which lies in the triangle.
+    """
+    x = floating(x)
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise BridgeValueError(f"Shape {tuple(x.shape)} cannot be Hermitian. Pass square matrices.")
+    x = adjoint(x) if upper else x
+    values, matrix = raw(x), (-2, -1)
+    if not math.prod(x.shape) or not any(difference := values - adjoint(values)):
+        return x
+    rounding = max(abs(values), matrix) * float(finfo(x).eps) ** (2 / 3)
+    return _mirrored(x) if any(max(abs(difference), matrix) > rounding) else x
+
+
+def _right_solve(x: Any, divisor: Any) -> Any:
+    """`x @ inv(divisor)`"""
+    return solve(divisor.mT, x.mT).mT
+
+
+def _through_cholesky(grad: Any, out: Any) -> Any:
+    upper = adjoint(out)
+    return _right_solve(solve(upper, _mirrored(upper @ grad) * 0.5), out)
+
+
+@linalg_op(x=_through_cholesky)
+def _cholesky(xp: Any, x: Any, /) -> Any:
+    return xp.linalg.cholesky(x)
+
+
+def cholesky(x: Any, /, *, upper: bool = False) -> Any:
+    lower = _cholesky(_hermitian(x, upper=upper))
+    return adjoint(lower) if upper else lower
+
+
+def _refuse_phase(turns: Any, products: Any, name: str) -> None:
+    """`turns` is how the result changes with the phase of each vector, which is arbitrary."""
+    if math.prod(products.shape):
+        tolerance = max(abs(raw(products))) * 1e-2 + float(finfo(turns).eps) ** 0.5
+        if any(abs(raw(turns)) > tolerance):
+            raise BridgeRuntimeError(
+                f"The result depends on the complex phases of the vectors from {name}, which are "
+                "arbitrary, so it has no gradient. Use them in a form such as abs(v) or v @ v^H."
+            )
+
+
+def _over_gaps(x: Any, values: Any) -> Any:
+    """`x[i, j] / (values[j] - values[i])`, and 0 on the diagonal."""
+    same = identity(x)
+    return where(same, 0, x / where(same, 1, values[..., None, :] - values[..., None]))
+
+
+def _through_eigh(grad: Any, out: Any) -> Any:
+    (to_values, to_vectors), (values, vectors) = grad, out
+    if to_vectors is None:
+        return (vectors * to_values[..., None, :]) @ adjoint(vectors)
+    products = adjoint(vectors) @ to_vectors
+    if is_complex(vectors):
+        _refuse_phase(imag(diagonal(products)), products, "eigh")
+    inner = _over_gaps((products - adjoint(products)) * 0.5, values)
+    inner = inner if to_values is None else inner + diagonal_matrix(to_values)
+    return vectors @ inner @ adjoint(vectors)
+
+
+@linalg_op(x=_through_eigh, fresh=True)
+def _eigh(xp: Any, x: Any, /) -> Any:
+    return tuple(xp.linalg.eigh(x))
+
+
+def eigh(x: Any, /, UPLO: str = "L") -> EigResult:
+    if UPLO.upper() not in ("L", "U"):
+        raise BridgeValueError(f'There is no triangle {UPLO!r}. Pass "L" or "U".')
+    return EigResult(*_eigh(_hermitian(x, upper=UPLO.upper() == "U")))
+
+
+def eigvalsh(x: Any, /, UPLO: str = "L") -> Any:
+    return eigh(x, UPLO).eigenvalues
+
+
+def _through_eig(grad: Any, out: Any) -> Any:
+    (to_values, to_vectors), (values, vectors) = grad, out
+    back = adjoint(vectors)
+    inner = 0 if to_values is None else diagonal_matrix(to_values)
+    if to_vectors is not None:
+        products = back @ to_vectors
+        _refuse_phase(imag(diagonal(products)), products, "eig")
+        stretch = back @ (vectors * real(diagonal(products))[..., None, :])  # each has length 1
+        inner = inner + _over_gaps(products - stretch, conj(values))
+    return solve(back, inner @ back)
+
+
+@linalg_op(x=_through_eig, fresh=True)
+def _eig(xp: Any, x: Any, /) -> Any:
+    if not hasattr(xp.linalg, "eig"):
+        raise unsupported(f"eig, which {xp.__name__} lacks,", "Move the matrix to NumPy")
+    return tuple(xp.linalg.eig(floating(x)))
+
+
+def eig(x: Any, /) -> EigResult:
+    return EigResult(*_eig(x))
+
+
+def eigvals(x: Any, /) -> Any:
+    return eig(x).eigenvalues
+
+
+def _leading_columns(grad: Any, out: Any, count: int, remedy: str) -> tuple[Any, Any]:
+    """A factor's gradient and the factor, without the columns that only complete a basis."""
+    if out.shape[-1] > count:
+        if grad is not None and any(raw(grad)[..., count:] != 0):
+            raise BridgeRuntimeError(
+                "The result depends on vectors that only complete a basis. Those are arbitrary, "
+                f"so it has no gradient. Pass {remedy}."
+            )
+        grad, out = None if grad is None else grad[..., :count], out[..., :count]
+    return zeros_like(out) if grad is None else grad, out
+
+
+def _through_svd(grad: Any, out: Any) -> Any:
+    (to_u, to_values, to_vh), (u, values, vh) = grad, out
+    count, across = values.shape[-1], values[..., None, :]
+    if to_u is None and to_vh is None:
+        return (u[..., :count] * to_values[..., None, :]) @ vh[..., :count, :]
+    to_v = None if to_vh is None else adjoint(to_vh)
+    to_u, u = _leading_columns(to_u, u, count, "full_matrices=False")
+    to_v, v = _leading_columns(to_v, adjoint(vh), count, "full_matrices=False")
+    left, right = adjoint(u) @ to_u, adjoint(v) @ to_v
+    mixing = (left - adjoint(left)) * across + values[..., None] * (right - adjoint(right))
+    inner = _over_gaps(mixing, values * values)
+    if to_values is not None:
+        inner = inner + diagonal_matrix(to_values)
+    if is_complex(u):
+        _refuse_phase(imag(diagonal(left + right)), abs(left) + abs(right), "svd")
+        inner = inner + diagonal_matrix(imag(diagonal(left - right)) / values * 0.5j)
+    total = u @ inner
+    if u.shape[-2] > count and grad[0] is not None:
+        total = total + (to_u - u @ left) / across
+    total = total @ adjoint(v)
+    if v.shape[-2] > count and grad[2] is not None:
+        total = total + u @ adjoint((to_v - v @ right) / across)
+    return total
+
+
+@linalg_op(x=_through_svd, fresh=True)
+def _svd(xp: Any, x: Any, /, full_matrices: bool) -> Any:
+    return tuple(xp.linalg.svd(floating(x), full_matrices=full_matrices))
+
+
+def svd(x: Any, /, full_matrices: bool = True) -> SVDResult:
+    return SVDResult(*_svd(x, full_matrices))
+
+
+def svdvals(x: Any, /) -> Any:
+    return svd(x, False).S
+
+
+def _through_qr(grad: Any, out: Any) -> Any:
+    (to_q, to_r), (q, r) = grad, out
+    count = min(r.shape[-2:])
+    to_q, q = _leading_columns(to_q, q, count, 'mode="reduced"')
+    to_r, r = (zeros_like(r) if to_r is None else to_r)[..., :count, :], r[..., :count, :]
+    inner = adjoint(q) @ to_q - to_r @ adjoint(r)
+    if r.shape[-1] == count:
+        return _right_solve(to_q - q @ _mirrored(adjoint(inner)), adjoint(r))
+    turn = tril(inner - adjoint(inner))
+    square = _right_solve(q @ where(identity(turn), turn * 0.5, turn), adjoint(r[..., :count]))
+    return q @ to_r + embed(square, (..., slice(0, count)), tuple(r.shape))
+
+
+@linalg_op(x=_through_qr)
+def _qr(xp: Any, x: Any, /, mode: str) -> Any:
+    return tuple(xp.linalg.qr(floating(x), mode=mode))
+
+
+def qr(x: Any, /, mode: str = "reduced") -> Any:
+    """`Q` and `R`, or with `mode="r"` only `R`."""
+    if mode not in ("reduced", "complete", "r"):
+        raise unsupported(f"qr with mode={mode!r}", 'Pass "reduced", "complete" or "r"')
+    return _qr(x, "reduced")[1] if mode == "r" else QRResult(*_qr(x, mode))

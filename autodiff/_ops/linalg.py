@@ -1,0 +1,123 @@
+"""Linear systems, inverses and determinants, over the last two axes."""
+
+import functools
+from typing import Any, NamedTuple
+
+from gradbridge import autodiff  # the decompositions are built on `solve`
+from gradbridge.adapters._errors import BridgeValueError
+from gradbridge.autodiff._declare import op
+from gradbridge.autodiff._fit import cast, dtype_of
+from gradbridge.autodiff._ops import indexing
+from gradbridge.autodiff._ops.arithmetic import conj, imag
+from gradbridge.autodiff._ops.arrays import array_of, floating, identity, is_complex
+from gradbridge.autodiff._ops.joining import roll
+from gradbridge.autodiff._ops.products import adjoint, matmul
+from gradbridge.autodiff._ops.reductions import any, products_of_others, sum
+from gradbridge.autodiff._ops.shapes import broadcast_to, moveaxis
+
+# LAPACK has no half precision, so every op of linear algebra computes in at least float32.
+linalg_op = functools.partial(op, wide=True, autocast="full")
+
+
+def _through_solve(grad: Any, ghosts: Any, a: Any, out: Any) -> tuple[Any, Any]:
+    to_b = _solve(adjoint(a), grad)
+    return None if ghosts[0] is None else matmul(-to_b, adjoint(out)), to_b
+
+
+@linalg_op(joint=_through_solve, fresh=True)
+def _solve(xp: Any, a: Any, b: Any, /) -> Any:
+    return xp.linalg.solve(a, b)
+
+
+def solve(x1: Any, x2: Any, /) -> Any:
+    a, b = array_of(x1), array_of(x2)
+    return _solve(a, b[:, None])[..., 0] if b.ndim == 1 else _solve(a, b)
+
+
+@linalg_op(x=lambda grad, out: -(adjoint(out) @ grad @ adjoint(out)), fresh=True)
+def inv(xp: Any, x: Any, /) -> Any:
+    return xp.linalg.inv(floating(x))
+
+
+def _through_pinv(grad: Any, x: Any, out: Any) -> Any:
+    """This holds while the rank stays the same."""
+    back, flipped = adjoint(out), adjoint(grad)
+    left, right = flipped @ (out @ back), (back @ out) @ flipped
+    return left - x @ (out @ left) + right - (right @ out) @ x - back @ grad @ back
+
+
+@linalg_op(x=_through_pinv, fresh=True)
+def pinv(xp: Any, x: Any, /, *, rtol: Any = None) -> Any:
+    return xp.linalg.pinv(floating(x), rtol=rtol)
+
+
+@linalg_op()
+def matrix_rank(xp: Any, x: Any, /, *, rtol: Any = None) -> Any:
+    return xp.linalg.matrix_rank(floating(x), rtol=rtol)
+
+
+def _through_det(grad: Any, x: Any, out: Any) -> Any:
+    if not any(out == 0):
+        return (grad * conj(out))[..., None, None] * adjoint(inv(x))
+    # A singular matrix has no inverse, but it has cofactors.
+    u, values, vh = autodiff.xp.linalg.svd(x)
+    cofactors = (u * products_of_others(values)[..., None, :]) @ vh
+    return (grad * conj(det(u) * det(vh)))[..., None, None] * cofactors
+
+
+@linalg_op(x=_through_det, fresh=True)
+def det(xp: Any, x: Any, /) -> Any:
+    return xp.linalg.det(floating(x))
+
+
+class SlogdetResult(NamedTuple):
+    sign: Any
+    logabsdet: Any
+
+
+def _through_slogdet(grad: Any, x: Any, out: Any) -> Any:
+    to_sign, total = grad
+    if to_sign is not None and is_complex(x):
+        turn = imag(to_sign * conj(out[0])) * 1j
+        total = turn if total is None else total + turn
+    return None if total is None else total[..., None, None] * adjoint(inv(x))
+
+
+@linalg_op(x=_through_slogdet, fresh=True)
+def _slogdet(xp: Any, x: Any, /) -> Any:
+    return tuple(xp.linalg.slogdet(floating(x)))
+
+
+def slogdet(x: Any, /) -> SlogdetResult:
+    return SlogdetResult(*_slogdet(x))
+
+
+def matrix_power(x: Any, n: int, /) -> Any:
+    x = array_of(x)
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise BridgeValueError(f"Shape {tuple(x.shape)} has no powers. Pass square matrices.")
+    if n < 0:
+        return matrix_power(inv(x), -n)
+    if n == 0:
+        return autodiff.xp.zeros_like(x) + broadcast_to(cast(identity(x), dtype_of(x)), x.shape)
+    if n == 1:
+        return x
+    half = matrix_power(x, n // 2)
+    return half @ half @ x if n % 2 else half @ half
+
+
+def diagonal(x: Any, /, *, offset: int = 0) -> Any:
+    return indexing.diagonal(x, offset, -2, -1)
+
+
+def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Any:
+    return sum(diagonal(x, offset=offset), -1, dtype)
+
+
+def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
+    x, y = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
+    if (x.shape[-1], y.shape[-1]) != (3, 3):
+        raise BridgeValueError(
+            f"cross was given vectors of lengths {x.shape[-1]} and {y.shape[-1]}. Pass length 3."
+        )
+    return moveaxis(roll(x * roll(y, -1, -1) - roll(x, -1, -1) * y, -1, -1), -1, axis)

@@ -1,0 +1,66 @@
+"""Norms of vectors and matrices. At zero, each has the gradient zero."""
+
+import math
+from typing import Any
+
+from gradbridge.adapters._errors import BridgeValueError
+from gradbridge.autodiff._declare import op
+from gradbridge.autodiff._ops.arithmetic import abs, sign, squared_magnitude
+from gradbridge.autodiff._ops.arrays import axes_of, floating
+from gradbridge.autodiff._ops.decompositions import svdvals
+from gradbridge.autodiff._ops.logic import nonzero_or_one, where
+from gradbridge.autodiff._ops.reductions import kept, max, min, sum
+from gradbridge.autodiff._ops.shapes import moveaxis
+
+
+def _through_norm(grad: Any, x: Any, out: Any, axis: Any, ord: float) -> Any:
+    grad, out = kept(where(out == 0, 0, grad), x.shape, axis), kept(out, x.shape, axis)
+    if ord == 2:  # smooth also where one element is zero
+        return x * (grad / nonzero_or_one(out))
+    return grad * sign(x) * (nonzero_or_one(abs(x)) / nonzero_or_one(out)) ** (ord - 1)
+
+
+@op(x=_through_norm, wide=True, fresh=True, autocast="full")
+def _p_norm(xp: Any, x: Any, /, axis: Any, keepdims: bool, ord: float) -> Any:
+    if ord == 2:
+        return xp.sqrt(xp.sum(squared_magnitude(x), axis=axis, keepdims=keepdims))
+    return xp.sum(xp.abs(x) ** ord, axis=axis, keepdims=keepdims) ** (1 / ord)
+
+
+def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Any:
+    x = floating(x)
+    if isinstance(ord, str):
+        raise BridgeValueError(f"A vector has no norm of order {ord!r}. Pass a number.")
+    if ord in (math.inf, -math.inf):
+        return (max if ord > 0 else min)(abs(x), axis, keepdims=keepdims)
+    if ord in (0, 1):
+        return sum(abs(x) if ord else sign(abs(x)), axis, keepdims=keepdims)
+    return _p_norm(x, axis, keepdims, float(ord))
+
+
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+    x = floating(x)
+    if ord in ("fro", "f"):
+        return vector_norm(x, axis=(-2, -1), keepdims=keepdims)
+    if ord in ("nuc", 2, -2):
+        parts = svdvals(x)
+    elif ord in (1, -1, math.inf, -math.inf):
+        parts = sum(abs(x), -2 if ord in (1, -1) else -1)
+    else:
+        raise BridgeValueError(
+            f'A matrix has no norm of order {ord!r}. Pass "fro", "nuc", 1, 2, inf or a negative.'
+        )
+    out = (sum if ord == "nuc" else max if ord > 0 else min)(parts, -1)
+    return out[..., None, None] if keepdims else out
+
+
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    """As `np.linalg.norm`."""
+    x = floating(x)
+    axes = axes_of(axis, x.ndim)
+    if (ord is None and axis is None) or len(axes) == 1:
+        return vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord is None else ord)
+    if len(axes) != 2:
+        raise BridgeValueError(f"A norm is over one axis or two, not {len(axes)}. Pass axis=.")
+    out = matrix_norm(moveaxis(x, axes, (-2, -1)), ord="fro" if ord is None else ord)
+    return kept(out, x.shape, axes) if keepdims else out
