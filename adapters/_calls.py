@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradbridge.adapters import _dtypes, _trees
+from gradbridge.adapters import _dtypes, _events, _trees
 from gradbridge.adapters._adapter import Adapter
 from gradbridge.adapters._errors import BridgeError, BridgeRuntimeError
 from gradbridge.adapters._move import Move
@@ -79,11 +79,14 @@ class Call:
         "function",
         "guest",
         "habits",
+        "home",
         "host",
+        "line",
         "outputs",
         "result",
         "seeded",
         "staged",
+        "widens",
         "witness",
     )
 
@@ -95,6 +98,9 @@ class Call:
         self.result: Layout | None = None  # known after the first run or rehearsal
         self.outputs: Any = None  # a Spec of each, if it was rehearsed
         self.habits = _UNKNOWN
+        self.home = "cpu"  # the host's device
+        self.line = _events.users_line() if _events.listeners else None
+        self.widens = "int32" in dtypes and not host.holds("int64")
         self.seeded = False  # a seed follows its inputs
         self.staged = False  # the host runs it when and as often as it likes, so it must be pure
         self.witness: Any = None  # the first run, to hold a second one against
@@ -137,8 +143,7 @@ class Call:
         wanted = self.function.dtype
         if wanted is not None and _dtypes.applies(wanted, dtype):
             return wanted if dtype in _PART else _PART.get(wanted, wanted)
-        narrow_host = dtype == "int32" and not self.host.holds("int64")
-        return self.guest.index_dtype if narrow_host else dtype
+        return self.guest.index_dtype if self.widens and dtype == "int32" else dtype
 
     def returns_as(self, dtype: str) -> str:
         """The dtype in which an output of this dtype comes back to the host."""

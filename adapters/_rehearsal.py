@@ -47,7 +47,7 @@ def outline(call: Call, specs: Sequence[Spec], arrays: Sequence[Any] | None = No
         trial.staged = True
         with guest.scope(trial):
             arriving = [_arriving(trial, spec) for spec in specs]
-            inputs = arrays and [_runs.enter(trial, each, i) for i, each in enumerate(arrays)]
+            inputs = arrays and _runs.enter(trial, arrays)
             try:
                 found, habits = guest.rehearse(trial, arriving, inputs)
             except Exception as error:

@@ -1,8 +1,8 @@
 """Running a step on a host's arrays: the way in, the guest's work, and the way back."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -11,25 +11,128 @@ from gradbridge.adapters import _dtypes, _host
 from gradbridge.adapters._adapter import Adapter
 from gradbridge.adapters._calls import Call, Changed, held
 from gradbridge.adapters._errors import BridgeBufferError, BridgeTypeError
-from gradbridge.adapters._events import IN_BACKWARD, listeners
+from gradbridge.adapters._events import listeners, origin
 from gradbridge.adapters._move import Move
 from gradbridge.adapters._registry import NUMPY, owner_of
-from gradbridge.adapters._roles import Pullback
+from gradbridge.adapters._roles import NOTHING, Pullback
 from gradbridge.adapters._steps import Step
+
+Place = tuple[str, str]  # a device and a dtype
 
 _SMALL = 2**14  # bytes
 
 
-@functools.cache
-def _keeps_cpu(target: Adapter, device: str | None) -> bool:
-    return device is None and "cpu" in target.devices()
+def run(
+    step: Step, arrays: Sequence[Any], wrt: Sequence[int] = ()
+) -> tuple[list[Any], Pullback | None]:
+    """A step's outputs in the host and, if `wrt` names any inputs, the guest's pullback to them."""
+    call = step.call
+    guest, host = call.guest, call.host
+    devices = list(map(host.device_of, arrays))
+    call.home = home(devices)
+    with on_hosts_stream(call):
+        with guest.scope(call):
+            if call.witness:
+                _confirm(call)
+            inputs = enter(call, arrays)
+            outputs, pullback = guest.launch(step, inputs, wrt)
+        if call.witness is None and not (call.function.compiled or call.staged):
+            call.witness = step.batches, step.derivatives, inputs, outputs
+        results = []
+        for index, output in enumerate(outputs):
+            like_input, i = step.origin(index) if step.derivatives else (False, index)
+            place = (devices[i], host.dtype_of(arrays[i])) if like_input else None
+            results.append(_leave(call, output, place))
+    return results, pullback
 
 
-def lend(array: Any, target: Adapter, device: str | None, dtype: str | None = None) -> Any:
+def pull(
+    call: Call,
+    pullback: Pullback,
+    read: Sequence[Any],
+    cotangents: Sequence[Any],
+    places: Sequence[Place],
+) -> list[Any]:
+    """The host's gradients, each in its place. `read` has the inputs that the pullback reads."""
+    with origin("backward", call.line), on_hosts_stream(call):
+        with call.guest.scope(call):
+            entered = enter(call, [*read, *cotangents], len(read))
+            saved = [*pullback.residuals, *entered[: len(read)]]
+            grads = pullback.function(saved, entered[len(read) :], True)
+        return [
+            None if grad is None else _leave(call, grad, place)
+            for grad, place in zip(grads, places, strict=True)
+        ]
+
+
+def home(devices: Sequence[str]) -> str:
+    """The host's device, where outputs go. Scalars beside device arrays are often on the CPU."""
+    for device in devices:
+        if not _host.is_host(device):
+            return device
+    return devices[0]
+
+
+def on_hosts_stream(call: Call) -> AbstractContextManager[Any]:
+    """On a GPU, the guest's work joins the host's queue, which orders the use of shared memory."""
+    guest, device = call.guest.adapter, call.function.device
+    place = call.home if device is None else guest.resolve(device)
+    return NOTHING if place == "cpu" else guest.on_stream(place, call.host)
+
+
+def labelled(step: Step) -> AbstractContextManager[None]:
+    """Tell `gb.trace` which way a step goes, for a host that has no backward pass to be in."""
+    reverse = any(not each.forward for each in step.derivatives)
+    return origin("backward" if reverse else "forward", step.call.line)
+
+
+def enter(call: Call, arrays: Sequence[Any], arguments: int | None = None) -> list[Any]:
+    """Arrays in the guest: so many `arguments` of the call, and then derivatives or None."""
+    guest, device = call.guest.adapter, call.function.device
+    borrower = call.guest.borrower(call)
+    arguments = len(call.dtypes) if arguments is None else arguments
+    entered = []
+    for position, array in enumerate(arrays):
+        if array is not None:
+            source = owner_of(array)
+            found = source.dtype_of(array)
+            dtype = call.arrives_as(found) if position < arguments else held(found, guest)
+            if found not in _dtypes.INEXACT and not guest.holds(found):
+                array = Move(array, guest, device).array  # narrowed only if the values fit
+            elif borrower is not None:
+                array = lend(array, source, borrower, device, dtype)
+            else:
+                unshared = "a function that could change its arguments, or keep them"
+                array = Move(array, guest, device, dtype, unshared=unshared).array
+        entered.append(array)
+    return entered
+
+
+def _leave(call: Call, array: Any, place: Place | None) -> Any:
+    """A guest's result in the host: in the given place, or else where an output belongs."""
+    source = owner_of(array)
+    if stand_in := source.traced(array):
+        raise BridgeTypeError(
+            f"{call.function.name} returned {stand_in}: it closes over one, or runs inside a "
+            f"transformation of {source.name}, whose derivative would be lost in {call.host.name}. "
+            "Pass such arrays in as arguments, and call it with arrays of that library."
+        )
+    found = source.dtype_of(array)
+    device, dtype = place or (call.home, call.returns_as(found))
+    asked = dtype if dtype == found or dtype in _dtypes.INEXACT else None  # None checks the range
+    if call.function.compiled:
+        return lend(array, source, call.host, device, asked)  # nobody else has seen it
+    unshared = None if source.immutable else "a result that the function could still hold"
+    return Move(array, call.host, device, asked, unshared=unshared).array
+
+
+def lend(array: Any, source: Adapter, target: Adapter, device: str | None, dtype: Any) -> Any:
     """The array in `target`, in the same memory if that can be. The caller shows it to be safe."""
-    if dtype is not None and not listeners and (device == "cpu" or _keeps_cpu(target, device)):
-        view = owner_of(array).peek(array)
+    if dtype and not listeners and (device == "cpu" or (device is None and _has_cpu(target))):
+        view = source.peek(array)
         if view is not None and view.dtype is _dtypes.numpy_dtype(dtype):
+            if target is NUMPY:
+                return view
             if view.nbytes <= _SMALL and not (target.honours_read_only or view.flags.writeable):
                 view = view.copy()  # costs less than taking the flag off
             if target.import_obstacle(view) is None:
@@ -40,100 +143,9 @@ def lend(array: Any, target: Adapter, device: str | None, dtype: str | None = No
         return Move(array, target, device, dtype).array
 
 
-def enter(call: Call, array: Any, position: int) -> Any:
-    """A host's array in the guest. `position` is its place among the inputs of a step."""
-    guest, device = call.guest, call.function.device
-    found = owner_of(array).dtype_of(array)
-    if position < len(call.dtypes):
-        dtype = call.arrives_as(found)
-    else:
-        dtype = held(found, guest.adapter)
-    if dtype == found and dtype not in _dtypes.INEXACT and not guest.adapter.holds(dtype):
-        return Move(array, guest.adapter, device).array  # narrowed only if the values fit
-    if (borrower := guest.borrower(call)) is not None:
-        return lend(array, borrower, device, dtype)
-    unshared = "a function that could change its arguments, or keep them"
-    return Move(array, guest.adapter, device, dtype, unshared=unshared).array
-
-
-def leave(call: Call, array: Any, device: str, dtype: str) -> Any:
-    """A guest's result in the host."""
-    source = owner_of(array)
-    if stand_in := source.traced(array):
-        raise BridgeTypeError(
-            f"{call.function.name} returned {stand_in}: it closes over one, or runs inside a "
-            f"transformation of {source.name}, whose derivative would be lost in {call.host.name}. "
-            "Pass such arrays in as arguments, and call it with arrays of that library."
-        )
-    asked = dtype if dtype in _dtypes.INEXACT else None
-    if call.function.compiled:
-        return lend(array, call.host, device, asked)  # nobody else has seen it
-    unshared = None if source.immutable else "a result that the function could still hold"
-    return Move(array, call.host, device, asked, unshared=unshared).array
-
-
-def home(devices: Sequence[str]) -> str:
-    """The host's device, where outputs go. Scalars beside device arrays are often on the CPU."""
-    return next((device for device in devices if not _host.is_host(device)), devices[0])
-
-
-def run(
-    step: Step, arrays: Sequence[Any], wrt: Sequence[int] = ()
-) -> tuple[list[Any], Pullback | None]:
-    """A step's outputs in the host and, if `wrt` names any inputs, the guest's pullback to them."""
-    call = step.call
-    guest, host = call.guest, call.host
-    with guest.scope(call):
-        if call.witness:
-            _confirm(call)
-        inputs = [enter(call, array, i) for i, array in enumerate(arrays)]
-        outputs, pullback = guest.launch(step, inputs, wrt)
-        if call.witness is None and not (call.staged or call.function.compiled):
-            call.witness = step.batches, step.derivatives, inputs, outputs
-    devices = [host.device_of(array) for array in arrays]
-    results = []
-    for index, output in enumerate(outputs):
-        like_input, i = step.origin(index)
-        if like_input:
-            place = devices[i], host.dtype_of(arrays[i])
-        else:
-            place = home(devices), call.returns_as(owner_of(output).dtype_of(output))
-        results.append(leave(call, output, *place))
-    return results, pullback
-
-
-def pull(
-    call: Call,
-    pullback: Pullback,
-    read: Sequence[Any],
-    cotangents: Sequence[Any],
-    places: Sequence[tuple[str, str]],
-    keep: bool,
-) -> list[Any]:
-    """The host's gradients, each on the device and in the dtype that `places` gives for it.
-
-    `read` has the host's inputs at the positions that the pullback reads.
-    """
-    with call.guest.scope(call):
-        saved = [enter(call, array, i) for array, i in zip(read, pullback.reads, strict=True)]
-        given = [
-            None if each is None else enter(call, each, len(call.dtypes)) for each in cotangents
-        ]
-        grads = pullback.function([*pullback.residuals, *saved], given, keep)
-    return [
-        None if grad is None else leave(call, grad, *place)
-        for grad, place in zip(grads, places, strict=True)
-    ]
-
-
-@contextlib.contextmanager
-def labelled(step: Step) -> Iterator[None]:
-    """Tell `gb.trace` which way a step goes, for a host that has no backward pass to be in."""
-    phase = IN_BACKWARD.set(any(not each.forward for each in step.derivatives))
-    try:
-        yield
-    finally:
-        IN_BACKWARD.reset(phase)
+@functools.cache
+def _has_cpu(adapter: Adapter) -> bool:
+    return "cpu" in adapter.devices()
 
 
 def _confirm(call: Call) -> None:

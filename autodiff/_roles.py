@@ -146,7 +146,7 @@ class TapeHost(Host):
                 assert pullback is not None
                 cotangents = with_replaced([None] * count, used, arrays[-len(used) :])
                 read = [tensors[i]._checked() for i in pullback.reads]
-                return _runs.pull(step.call, pullback, read, cotangents, places, True)
+                return _runs.pull(step.call, pullback, read, cotangents, places)
 
             derived = step.derived(False, len(tensors), wrt, used)
             if type(given[0]) is Tensor:

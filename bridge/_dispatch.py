@@ -138,7 +138,7 @@ def _share_a_graph(host: Host, guest: Guest, arrays: Sequence[Any]) -> bool:
 
 def _call_directly(call: Call, host: Host, arrays: Sequence[Any], key: Any, on_tape: bool) -> Any:
     function, guest = call.function, call.guest
-    home = _runs.home([host.adapter.device_of(_data(each)) for each in arrays])
+    home = call.home = _runs.home([host.adapter.device_of(_data(each)) for each in arrays])
     native = host.adapter is guest.adapter and type(host) is not TapeHost
 
     def enter(leaf: Any) -> Any:
@@ -172,15 +172,16 @@ def _call_directly(call: Call, host: Host, arrays: Sequence[Any], key: Any, on_t
             transfer(leaf if type(leaf) is Tensor else _join.enter(leaf), *place), on_tape
         )
 
-    args, kwargs = _trees.map_leaves(enter, call.unflatten(arrays))
     seed = None if key is None else _seed(key, NUMPY)
-    try:
-        with guest.keyed(seed) if function.keyed else NOTHING:
-            result = function.fn(*args, **kwargs)
-    except (TypeError, RuntimeError) as error:
-        blame_closure(error, function)
-        raise
-    return _trees.map_leaves(leave, result)
+    with _runs.on_hosts_stream(call):
+        args, kwargs = _trees.map_leaves(enter, call.unflatten(arrays))
+        try:
+            with guest.keyed(seed) if function.keyed else NOTHING:
+                result = function.fn(*args, **kwargs)
+        except (TypeError, RuntimeError) as error:
+            blame_closure(error, function)
+            raise
+        return _trees.map_leaves(leave, result)
 
 
 def _data(array: Any) -> Any:

@@ -31,9 +31,10 @@ def _on_host(step: Step, context: Any, outputs: Sequence[Any], *inputs: Any) -> 
     outputs, views = [each.__array__() for each in outputs], [each.__array__() for each in inputs]
     if not listeners:
         return _fill(step, outputs, views)
-    with jax.enable_x64(True), _runs.labelled(step):
-        host = step.call.host
-        _fill(step, outputs, [Move(view, host, "cpu", quiet=True).array for view in views])
+    with jax.enable_x64(True):  # gb.trace should hear of JAX's arrays, in the dtypes they have
+        views = [Move(view, step.call.host, "cpu", quiet=True).array for view in views]
+    with _runs.labelled(step):
+        _fill(step, outputs, views)
 
 
 def _on_device(step: Step, context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
@@ -66,8 +67,7 @@ def _fill(step: Step, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
     """Write the step's results into `outputs`. All the arrays are views that end with this call."""
     call = step.call
     with call.guest.scope(call):
-        entered = [_runs.enter(call, each, i) for i, each in enumerate(inputs)]
-        results, _ = call.guest.launch(step, entered, ())
+        results, _ = call.guest.launch(step, _runs.enter(call, inputs), ())
     for output, result in zip(outputs, results, strict=True):
         holder = owner_of(output)
         dtype = holder.dtype_of(output)
@@ -75,8 +75,9 @@ def _fill(step: Step, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
         if found != dtype and found not in _dtypes.INEXACT:
             with jax.enable_x64(False):
                 call.host.admit(found, result, asked=False)  # raises if an integer does not fit
-        if listeners and holder is NUMPY:  # for gb.trace, which should hear of JAX and of the copy
+        if listeners and holder is NUMPY:
             unshared = "a result that is written into XLA's buffer"
-            output[...] = Move(result, call.host, "cpu", dtype, unshared=unshared).array
+            with jax.enable_x64(True):
+                output[...] = Move(result, call.host, "cpu", dtype, unshared=unshared).array
         else:
-            output[...] = _runs.lend(result, holder, holder.device_of(output), dtype)
+            output[...] = _runs.lend(result, owner_of(result), holder, holder.device_of(output), dtype)

@@ -17,7 +17,10 @@ def trace(call: Any, key: str, args: Any, kwargs: Any) -> Any:
     function = call.args[0]
     if function.guest.adapter.name == "torch":
         return _natively(function, tensors, args, kwargs)
-    return _as_one_node(key, args, kwargs)
+    result, failure = _as_one_node(key, args, kwargs)
+    if failure is not None:
+        raise RuntimeError(failure)  # without fullgraph, torch then makes the call eagerly
+    return result
 
 
 @torch.compiler.disable
@@ -26,11 +29,16 @@ def _outside(call: Any, args: Any, kwargs: Any) -> Any:
 
 
 @private.nonstrict_trace
-def _as_one_node(key: str, args: Any, kwargs: Any) -> Any:
+def _as_one_node(key: str, args: Any, kwargs: Any) -> tuple[Any, str | None]:
+    """The result, or else the failure as text, since dynamo would put its own in its place."""
     fixed = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}  # numbers are static
-    return _tracing.calls[key](
-        *private.pytree.tree_map(lambda x: fixed.get(type(x), lambda x: x)(x), (args, kwargs))
-    )
+    arguments = private.pytree.tree_map(lambda x: fixed.get(type(x), lambda x: x)(x), (args, kwargs))
+    try:
+        return _tracing.calls[key](*arguments), None
+    except Exception as error:
+        if not private.faking():
+            raise
+        return None, " ".join([repr(error), *getattr(error, "__notes__", ())])
 
 
 def _natively(function: Any, tensors: list[Any], args: Any, kwargs: Any) -> Any:

@@ -105,7 +105,7 @@ class Foreign(torch.autograd.Function):
             read = [tensors[i] for i in pullback.reads]
             for guard in ctx.guards:
                 guard.check()
-            return _runs.pull(job.step.call, pullback, read, cotangents, ctx.places, True)
+            return _runs.pull(job.step.call, pullback, read, cotangents, ctx.places)
 
         tensors = [*saved[:arity], *given]
         if pullback is not None and not recorded:
@@ -179,7 +179,7 @@ def _hand_over(job: Job, pullback: Pullback) -> tuple[list[tuple[int, str]], lis
     for i, residual in enumerate(pullback.residuals):
         if guest.owns(residual) and residual.ndim and host.holds(str(residual.dtype)):
             places.append((i, guest.device_of(residual)))
-            tensors.append(_runs.lend(residual, host, None))
+            tensors.append(_runs.lend(residual, guest, host, None, None))
     rest = with_replaced(pullback.residuals, [i for i, _ in places], [None] * len(places))
     job.pullback = pullback._replace(residuals=rest)
     return places, tensors
@@ -187,9 +187,9 @@ def _hand_over(job: Job, pullback: Pullback) -> tuple[list[tuple[int, str]], lis
 
 def _take_back(job: Job, pullback: Pullback, places: Any, tensors: Sequence[Any]) -> Pullback:
     call = job.step.call
-    with call.guest.scope(call):
+    with _runs.on_hosts_stream(call), call.guest.scope(call):
         arrays = [
-            _runs.lend(tensor, call.guest.adapter, device)
+            _runs.lend(tensor, call.host, call.guest.adapter, device, None)
             for tensor, (_, device) in zip(tensors, places, strict=True)
         ]
     residuals = with_replaced(pullback.residuals, [i for i, _ in places], arrays)
