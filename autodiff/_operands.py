@@ -29,6 +29,8 @@ def as_arrays(args: Sequence[Any], op: str) -> list[Any]:
     def as_array(arg: Any) -> Any:
         if type(arg) is Tensor or type(arg) in SCALARS or adapter_of(arg) is not None:
             return arg
+        if hasattr(type(arg), "__array__"):  # such as a pandas Series
+            return np.asarray(arg)
         if isinstance(arg, list | tuple | range):
             return autodiff._ops.arrays.array_of(arg)
         for number in (int, float, complex):

@@ -87,8 +87,6 @@ def primitive(
 class _Unread:
     """A ghost, as a `vjp` sees it."""
 
-    __array_ufunc__ = None
-
     def __init__(self, like: Any, role: str) -> None:
         self.shape, self.dtype, self.device = tuple(like.shape), like.dtype, like.device
         self.ndim, self.size, self._role = len(self.shape), math.prod(self.shape), role
@@ -99,7 +97,8 @@ class _Unread:
         )
 
     data = property(_refuse)
-    __array__ = __array_function__ = __getitem__ = __bool__ = __neg__ = __abs__ = _refuse
+    __array_ufunc__ = __array_function__ = _refuse
+    __array__ = __getitem__ = __bool__ = __neg__ = __abs__ = _refuse
     __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse

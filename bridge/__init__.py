@@ -4,8 +4,8 @@ from gradbridge import amp
 from gradbridge._bridge import AutodiffBridge
 from gradbridge._convert import convert
 from gradbridge._distributed import average_gradients
-from gradbridge._wrap import wrap, wrap_module
 from gradbridge._trace import trace
+from gradbridge._wrap import wrap, wrap_module
 from gradbridge.adapters._backend import Backend
 from gradbridge.adapters._errors import BridgeError
 from gradbridge.autodiff import xp

@@ -1,0 +1,78 @@
+"""Run something in the project's own virtual environment, which is set up on first use.
+
+python3 dev.py example [NAME [ARG...]]   examples/NAME.py; digits by default
+python3 dev.py test [PYTEST-ARG...]      the tests
+python3 dev.py lint                      ruff and mypy
+python3 dev.py benchmark NAME [ARG...]   benchmarks/NAME.py
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def python(*args: object) -> None:
+    if code := subprocess.call([PYTHON, *map(str, args)], cwd=ROOT):
+        sys.exit(code)
+
+
+def install(extra: str) -> None:
+    """Install the project with an extra, unless that was done for these very files."""
+    sources = [
+        path for part in ("adapters", "autodiff", "bridge") for path in ROOT.glob(f"{part}/**/*.py")
+    ]
+    state = f"{sorted(sources)}{(ROOT / 'pyproject.toml').read_text()}"
+    digest, stamp = hashlib.sha256(state.encode()).hexdigest(), VENV / f"installed-{extra}"
+    if stamp.exists() and stamp.read_text() == digest and any(ROOT.glob("build/__editable__*")):
+        return
+    if not PYTHON.exists():
+        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    print(f"Installing gradbridge[{extra}] into {VENV.name}. This can take minutes.", flush=True)
+    # The strict mode links the three folders into one package tree, which mypy can then read.
+    python(
+        "-m", "pip", "install", "-q", "-e", f".[{extra}]", "--config-settings=editable_mode=strict"
+    )
+    stamp.write_text(digest)
+
+
+def script(folder: str, name: str) -> Path:
+    path = ROOT / folder / f"{name.removesuffix('.py')}.py"
+    if not path.exists():
+        names = sorted(each.stem for each in path.parent.glob("*.py") if each.stem != "harness")
+        sys.exit(f"There is no {folder}/{path.name}. Choose from: {', '.join(names)}.")
+    return path
+
+
+def main() -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("gradbridge needs Python 3.11 or later.")
+    command, *args = sys.argv[1:] or [""]
+    if command == "example":
+        path = script("examples", args[0] if args else "digits")
+        install("examples" if path.stem == "digits" else "dev")
+        python(path, *args[1:])
+    elif command == "test":
+        install("dev")
+        python("-m", "pytest", "-q", "-n", "auto", "--maxprocesses", 4, *args)
+    elif command == "lint":
+        install("dev")
+        python("-m", "ruff", "check")
+        python("-m", "ruff", "format", "--check")
+        python("-m", "mypy", "-p", "gradbridge")
+    elif command == "benchmark":
+        path = script("benchmarks", args[0] if args else "NAME")
+        install("benchmarks")
+        python(path, *args[1:])
+    else:
+        sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Differentiating through a SciPy sparse solve, by its adjoint.
+
+Heat flows along a rod whose conductivity varies. L-BFGS recovers that conductivity from the
+temperatures under two heat sources.
+"""
+
+import numpy as np
+import scipy.optimize
+import scipy.sparse
+import scipy.sparse.linalg
+
+import gradbridge as gb
+
+POINTS = 40
+
+
+def temperature(conductivity, heat):
+    """Solve A(conductivity) u = heat, with both ends of the rod held at zero."""
+    between = -conductivity[1:-1]
+    bands = [between, conductivity[:-1] + conductivity[1:], between]
+    matrix = scipy.sparse.diags_array(bands, offsets=[-1, 0, 1], format="csc")
+    return scipy.sparse.linalg.spsolve(matrix, heat)
+
+
+def temperature_vjp(grad, u, conductivity, heat):
+    # A is symmetric, so the adjoint is the same solve. Using the op again gives every order.
+    adjoint = solve(conductivity, grad)
+    return -np.diff(np.pad(adjoint, 1)) * np.diff(np.pad(u, 1)), adjoint
+
+
+solve = gb.primitive(temperature, temperature_vjp)
+
+
+def main():
+    """Fit the conductivity, and return its largest relative error."""
+    position = np.linspace(0, 1, POINTS + 1)
+    truth = 1 + 0.5 * np.sin(2 * np.pi * position)
+    sources = [np.ones(POINTS), np.cos(7 * position[1:])]
+    measured = [temperature(truth, heat) for heat in sources]
+
+    gb.check_grads(solve, (truth, sources[1]), order=2)
+    print("The adjoint agrees with finite differences, to second order.")
+
+    def misfit(log_conductivity):
+        errors = [
+            solve(np.exp(log_conductivity), q) - u for q, u in zip(sources, measured, strict=True)
+        ]
+        return sum(np.sum(np.diff(np.pad(error, 1)) ** 2) for error in errors)
+
+    start = np.zeros(POINTS + 1)
+    fit = scipy.optimize.minimize(gb.value_and_grad(misfit), start, jac=True, method="L-BFGS-B")
+    error = np.abs(np.exp(fit.x) / truth - 1).max()
+    print(f"After {fit.nit} iterations, the conductivity is right to {error:.1e}.")
+    return error
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""What a crossing holds between forward and backward, measured by the allocators."""
+
+import gc
+import itertools
+import tracemalloc
+
+import jax
+import numpy as np
+import pytest
+import torch
+from libraries import LIBRARIES, STRATEGIES, leaf, read
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import gradbridge as gb
+
+SIDE = 512
+HALF_BYTES = 2 * SIDE * SIDE
+
+
+class Held(TorchDispatchMode):
+    """The bytes of the arrays that all three libraries made since entry, and still hold."""
+
+    def __enter__(self):
+        gc.collect()
+        self.storages, self.jax_before = {}, self.in_jax()
+        tracemalloc.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        tracemalloc.stop()
+        return super().__exit__(*error)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not op.is_view:
+            storage = result.untyped_storage()
+            self.storages[StorageWeakRef(storage)] = storage.nbytes() * storage.resizable()
+        return result
+
+    @staticmethod
+    def in_jax():
+        return sum(array.nbytes for array in jax.live_arrays())
+
+    def __call__(self):
+        gc.collect()
+        arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        traces = tracemalloc.take_snapshot().filter_traces([arrays]).traces
+        in_torch = sum(size for storage, size in self.storages.items() if not storage.expired())
+        return sum(trace.size for trace in traces) + in_torch + self.in_jax() - self.jax_before
+
+
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(LIBRARIES, LIBRARIES)))
+def test_the_cast_of_a_live_weight_is_not_held(source, target):
+    rng = np.random.default_rng(0)
+    values, batch = rng.normal(size=(SIDE, SIDE)) / 16, rng.normal(size=(2, SIDE))
+    bridge = gb.AutodiffBridge(source, gb.Backend(target, dtype="float16"))
+    held, grads = {}, {}
+    for strategy in STRATEGIES:
+        weight, x = leaf(source, values), leaf(target, batch, "float16")
+        with Held() as measure:
+            with gb.checkpointing(strategy):
+                y = x @ bridge.into_target(weight)
+                loss = (y * y).sum()
+            held[strategy] = measure()
+            loss.backward()
+            grads[strategy] = read(weight.grad).tobytes(), read(x.grad).tobytes()
+            weight.grad = None
+            assert measure() < 0.05 * HALF_BYTES
+    assert held["none"] >= HALF_BYTES
+    assert held["balanced"] < 0.05 * HALF_BYTES
+    assert grads["balanced"] == grads["none"]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("ends_in_torch", [True, False])
+def test_kept_losses_hold_nothing(strategy, ends_in_torch):
+    bridge = gb.AutodiffBridge(
+        gb.Backend("torch", dtype="float32"), gb.Backend("numpy", dtype="float16")
+    )
+    x, losses = leaf("torch", np.ones((64, 256))), []
+    with Held() as measure:
+        for _ in range(100):
+            with gb.checkpointing(strategy):
+                h = np.tanh(bridge.into_target(x.sin()))
+                losses.append((bridge.from_target(h).cos() if ends_in_torch else h * h).mean())
+            losses[-1].backward()
+        del h
+        assert measure() < 2 * x.nbytes  # the gradient, and 100 scalars
+
+
+def test_the_cast_back_into_torch_is_replayed():
+    bridge = gb.AutodiffBridge(gb.Backend("torch", dtype="float32"), "numpy")
+    h, head = leaf("numpy", np.ones((SIDE, SIDE)), "float16"), leaf("torch", np.ones(SIDE))
+    with Held() as measure:
+        with gb.checkpointing("balanced"):
+            loss = (bridge.from_target(np.tanh(h)) @ head).sum()
+        assert measure() < 1.05 * HALF_BYTES  # tanh's own result
+    loss.backward()
+    np.testing.assert_allclose(read(head.grad), SIDE * np.tanh(1), rtol=1e-3)
