@@ -209,8 +209,11 @@ class Adapter(abc.ABC):
             indices = (*leading, *(self.xp.asarray(each, device=array.device) for each in whole))
         return array[indices]
 
-    def set_at(self, array: Any, key: Any, values: Any) -> Any:
+    def set_at(self, array: Any, key: tuple[Any, ...], values: Any) -> Any:
         """The array with `values` at a basic key. It is the caller's own, and may be reused."""
+        if any(each is None for each in key):  # the standard takes new axes only when reading
+            key = tuple(each for each in key if each is not None)
+            values = self.xp.reshape(values, array[key].shape)
         array[key] = values
         return array
 

@@ -170,7 +170,7 @@ class JaxAdapter(Adapter):
         special = importlib.import_module("jax.scipy.special")
         return getattr(jnp, name, None) or getattr(special, name, None)
 
-    def set_at(self, array: Any, key: Any, values: Any) -> Any:
+    def set_at(self, array: Any, key: tuple[Any, ...], values: Any) -> Any:
         return array.at[key].set(values)
 
     def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:

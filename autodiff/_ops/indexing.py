@@ -35,6 +35,7 @@ def select(xp: Any, x: Any, /, key: Any) -> Any:
 @op(x=lambda grad, key: select(grad, key), memory_bound=True)
 def embed(xp: Any, x: Any, /, key: Any, shape: tuple[int, ...]) -> Any:
     """Zeros of this shape, with `x` at a basic key."""
+    key = key if type(key) is tuple else (key,)
     return owner_of(x).set_at(xp.zeros(shape, dtype=x.dtype, device=x.device), key, x)
 
 
