@@ -72,7 +72,20 @@ def define_rules(primitive: Any, *, jvp: Any, transpose: Any, batch: Any, lower:
 
 def array_type(shape: Any, dtype: Any, inputs: Any) -> Any:
     """The abstract value of an output that is computed from `inputs`."""
-    return jax.core.ShapedArray(shape, dtype)
+    varying = inputs[0].manual_axis_type
+    if not varying.varying:
+        return jax.core.ShapedArray(shape, dtype)
+    return jax.core.ShapedArray(shape, dtype, manual_axis_type=varying)
+
+
+def varying_alike(arrays: Any) -> list[Any]:
+    """Inside `shard_map`, the arrays marked as differing between the same shards."""
+    axes = [jax.typeof(each).manual_axis_type.varying for each in arrays]
+    every = frozenset().union(*axes)
+    return [
+        each if own == every else jax.lax.pcast(each, tuple(every - own), to="varying")
+        for each, own in zip(arrays, axes, strict=True)
+    ]
 
 
 def concrete_value(array: Any) -> Any:
