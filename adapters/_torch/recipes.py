@@ -199,7 +199,7 @@ class _Pass:
         self._waiting.clear()
 
     def fetch(self, wanted: Value) -> Memory:
-        missing, stack = [], [wanted]
+        missing, stack = set(), [wanted]
         reads: dict[Value, int] = {}
         while stack:
             value = stack.pop()
@@ -208,16 +208,15 @@ class _Pass:
                 memory, unread = self._waiting[value]
                 self._waiting[value] = memory, max(unread, reads[value])
             elif value.memory is None and reads[value] == 1:
-                missing.append(value)
+                missing.add(value)
                 stack += value.sources()
         # In the order of forward, so that no more intermediates are alive at once than then.
-        missing.sort(key=lambda value: value.serial)
         with torch.inference_mode(False), torch.no_grad(), private.no_autocast():
-            for value in missing:
+            for value in sorted(missing, key=lambda value: value.serial):
                 if self._keeps_graph:
-                    self._waiting[value] = self._replay(value), value.holds
+                    self._waiting[value] = self._replay(value, missing), value.holds
                 else:
-                    _settle(value, self._replay(value))
+                    _settle(value, self._replay(value, missing))
         return self._take(wanted)
 
     def _take(self, value: Value) -> Memory:
@@ -232,11 +231,13 @@ class _Pass:
         value, where = operand
         return where.read() if isinstance(where, Memory) else where.over(self._take(value).read())
 
-    def _replay(self, value: Value) -> Memory:
+    def _replay(self, value: Value, fresh: set[Value]) -> Memory:
         recipe: Any = value.recipe
         args = substitute(recipe.args, Operand, self._read)
         if recipe.rule.in_place:
-            args[0] = Layout.of(args[0]).over_copy(args[0])
+            target = recipe.operands[0].value
+            if target not in fresh or target.holds > 1:  # someone else has seen it, or will
+                args[0] = Layout.of(args[0]).over_copy(args[0])
         result = recipe.op(*recipe.rule.isolated(args), **recipe.kwargs)
         result = result[0] if isinstance(result, tuple) else result
         if result.dtype != recipe.dtype:
