@@ -75,7 +75,8 @@ def array_type(shape: Any, dtype: Any, inputs: Any) -> Any:
     varying = inputs[0].manual_axis_type
     if not varying.varying:
         return jax.core.ShapedArray(shape, dtype)
-    return jax.core.ShapedArray(shape, dtype, manual_axis_type=varying)
+    whole = inputs[0].sharding.update(spec=jax.sharding.PartitionSpec())
+    return jax.core.ShapedArray(shape, dtype, sharding=whole, manual_axis_type=varying)
 
 
 def varying_alike(arrays: Any) -> list[Any]:
