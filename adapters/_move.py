@@ -104,6 +104,8 @@ class Move:
 
     def _promise(self, target: Adapter) -> str | None:
         """Why the memory, as it is now, may not be shared with `target`."""
+        if self._copy and self._holder.immutable and target is NUMPY:
+            return self._unshared  # a view of even our own copy would be read-only
         if self.copied or self._copy is False:
             return None  # it is ours alone, or the caller answers for it
         if self._unshared:

@@ -1,17 +1,19 @@
 """What a crossing costs: sharing, casting, many crossings, an idle trace, and the import."""
 
+import os
 import subprocess
 import sys
+import tempfile
 
 import harness
 
 harness.one_core()
 
-import numpy as np  # noqa: E402
-import torch  # noqa: E402
+import numpy as np
+import torch
 
-import gradbridge as gb  # noqa: E402
-from gradbridge.adapters import _events  # noqa: E402
+import gradbridge as gb
+from gradbridge.adapters import _events
 
 
 def sharing():
@@ -89,7 +91,10 @@ def idle_trace():
 
 def importing():
     code = "import time, numpy; t = time.time(); import gradbridge; print(time.time() - t)"
-    runs = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)]
+    with tempfile.TemporaryDirectory() as cache:  # with bytecode, as pip installs a package
+        env = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", code]
+        runs = [float(subprocess.check_output(command, env=env)) for _ in range(9)]
     harness.report("seconds to import gradbridge after NumPy", float(np.median(runs)), at_most=0.1)
 
 

@@ -7,12 +7,12 @@ import harness
 
 harness.one_core()
 
-import autograd  # noqa: E402
-import autograd.numpy as anp  # noqa: E402
-import numpy as np  # noqa: E402
-import torch  # noqa: E402
+import autograd
+import autograd.numpy as anp
+import numpy as np
+import torch
 
-import gradbridge as gb  # noqa: E402
+import gradbridge as gb
 
 RNG = np.random.default_rng(0)
 

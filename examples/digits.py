@@ -63,7 +63,7 @@ def main(epochs=20):
     torch.manual_seed(0)
     torch.set_num_threads(
         1
-    )  # at this size, the threads of torch and of NumPy only hinder each other
+    )  # at this size, threads only get in each other's way
     twin = nn.Sequential(
         nn.Sequential(nn.Linear(64, WIDTH), nn.GELU()),
         nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()),

@@ -44,6 +44,7 @@ def test_jax_memory_never_becomes_writable():
     with pytest.raises(ValueError, match="read-only"):
         gb.convert(array, "numpy")[0] = 2
     gb.convert(array, "numpy", copy=True)[0] = 2
+    gb.convert(array, "numpy", copy=True, dtype="float16")[0] = 2
     gb.convert(gb.convert(array, "numpy"), "torch").add_(1)
     assert array.tolist() == [1] * 64
 

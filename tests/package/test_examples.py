@@ -1,4 +1,4 @@
-"""The examples that need only the tape and the bridge. The others are tested beside their feature."""
+"""The examples of the tape and the bridge. The others are tested beside their features."""
 
 import digits
 import sparse_solve
