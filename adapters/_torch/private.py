@@ -194,6 +194,11 @@ def nonstrict_trace(function: Any) -> Any:
     return torch._dynamo.nonstrict_trace(function)
 
 
+def break_graph(reason: str) -> None:
+    """End the graph that dynamo is reading. Under `fullgraph=True`, raise with the reason."""
+    torch._dynamo.graph_break(msg=reason)
+
+
 def size_hint(size: Any) -> int:
     """The present value of a symbolic size, without tying the compiled code to it."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
