@@ -4,6 +4,7 @@ A result gets a recipe only if it pins no more bytes than the result has, whatev
 and fewer given what is kept already. So "balanced" never holds more than "none".
 """
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -46,8 +47,8 @@ class Recipe:
     """How to make a value again. `pins` is what that keeps alive beyond what is held anyway."""
 
     __slots__ = (
-        "__weakref__", "adapter", "depth", "op", "order", "pins", "readers", "scope", "sources",
-        "static",
+        "__weakref__", "adapter", "depth", "op", "order", "pins", "readers", "scope", "scopes",
+        "sources", "static",
     )  # fmt: skip
 
     def __init__(
@@ -55,6 +56,9 @@ class Recipe:
     ) -> None:
         self.op, self.sources, self.static, self.pins = op, sources, static, pins
         self.adapter, self.scope = result._adapter, result._adapter.scope(result._data)
+        # A transfer reads on its source's stream. The recipe's own comes last, to be current.
+        others = {getattr(source, "scope", None) for source in sources} - {None, self.scope}
+        self.scopes: list[Any] = [*others, self.scope] if self.scope else list(others)
         self.order = _clock()
         self.readers: set[weakref.ref[Any]] = set()  # the calls and recipes that need the value
         self.depth: int = 1 + max((source.depth for source in self.recipes()), default=0)
@@ -176,10 +180,12 @@ class Replays:
             for source in recipe.sources
         ]
         forward = recipe.op.forwards[recipe.adapter]
-        if recipe.scope is None:
+        if not recipe.scopes:
             value = forward(*values, **recipe.static)
         else:
-            with recipe.scope():
+            with contextlib.ExitStack() as stack:
+                for scope in recipe.scopes:
+                    stack.enter_context(scope())
                 value = forward(*values, **recipe.static)
         for listener in tuple(_events.listeners):
             listener.replayed(recipe.op.name, recipe.adapter.nbytes(value))
