@@ -5,6 +5,7 @@ through it. Each tape node is represented there by a *token*, an array without d
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -21,6 +22,9 @@ class Sweep:
 class Autograd(Protocol):
     def enabled(self) -> bool:
         """Whether the library's grad mode is on."""
+
+    def enable(self) -> AbstractContextManager[Any]:
+        """A block in which the library's grad mode is on."""
 
     def in_backward(self) -> bool:
         """Whether this thread is running one of the library's backward calls."""

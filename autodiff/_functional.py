@@ -11,7 +11,7 @@ import numpy as np
 from gradbridge.adapters import _trees
 from gradbridge.adapters._dtypes import INEXACT
 from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
-from gradbridge.adapters._registry import NUMPY, adapter_of, owner_of
+from gradbridge.adapters._registry import NUMPY, adapter_of, in_use, owner_of
 from gradbridge.autodiff import _backward, _join, _modes, _replay
 from gradbridge.autodiff._fit import dtype_of
 from gradbridge.autodiff._tensor import BORROWED, Tensor, borrow, refuse_recording
@@ -90,7 +90,13 @@ class _Run:
                 "Nothing here can be differentiated: integers and booleans have no gradient. "
                 "Pass a floating array, or a number such as 2.0."
             )
-        with contextlib.nullcontext() if _modes.MODES.get().grad else _modes.changed(grad=True):
+        with contextlib.ExitStack() as modes:
+            # An outer no_grad, ours or a library's, is about other gradients than this one.
+            if not _modes.MODES.get().grad:
+                modes.enter_context(_modes.changed(grad=True))
+            for adapter in in_use():
+                if adapter.autograd is not None and not adapter.autograd.enabled():
+                    modes.enter_context(adapter.autograd.enable())
             outputs, self.structure = _trees.flatten(fn(*self._arguments.unflatten(self._leaves)))
             self.outputs = [_as_tensor(output) for output in outputs]
 

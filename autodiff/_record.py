@@ -1,5 +1,6 @@
 """Recording a call: its node, and exactly the values that its rules will read."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -85,8 +86,12 @@ def _keep(node: Call, tensor: Any, balanced: bool) -> Any:
     return data
 
 
-def _unused(xp: Any, *inputs: Any, backward: Any) -> None:
-    raise AssertionError("the outputs were given")
+@functools.lru_cache(256)
+def _attached(name: str) -> Op:
+    def given(xp: Any, *inputs: Any, backward: Any) -> None:
+        """Only a signature: the outputs are computed elsewhere."""
+
+    return Op(name, given, {}, joint=lambda grad, ghosts, backward: backward(grad, ghosts))
 
 
 def attach(
@@ -102,5 +107,5 @@ def attach(
     output, and holds Tensors if backward is itself being recorded, or else raw arrays. `ghosts` has
     None for each input that needs no gradient. `backward` is dropped when the graph is freed.
     """
-    op = Op(name, _unused, {}, joint=lambda grad, ghosts, backward: backward(grad, ghosts))
-    return record(op, inputs, {"backward": backward}, tuple(outputs), adapter, (), MODES.get())
+    static = {"backward": backward}
+    return record(_attached(name), inputs, static, tuple(outputs), adapter, (), MODES.get())

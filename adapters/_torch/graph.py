@@ -51,6 +51,9 @@ class TorchAutograd:
     def enabled(self) -> bool:
         return torch.is_grad_enabled()
 
+    def enable(self) -> Any:
+        return torch.inference_mode(False)  # which turns grad mode on as well
+
     def in_backward(self) -> bool:
         return private.current_graph_task_id() >= 0
 

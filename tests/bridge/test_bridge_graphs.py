@@ -150,6 +150,9 @@ def test_grad_through_a_stretch_of_torch():
     first = gb.grad(loss)(x, 2.0)
     assert type(first) is np.ndarray
     close(first, 4 * x * np.cos(x * x))
+    for outer in (torch.no_grad, torch.inference_mode, gb.no_grad):
+        with outer():
+            close(gb.grad(loss)(x, 2.0), first, 0)
     second = gb.grad(lambda x: np.sum(gb.grad(loss)(x, 2.0)))(x)
     close(second, 4 * np.cos(x * x) - 8 * x * x * np.sin(x * x))
     close(gb.grad(lambda x: bridge.into_target(x).square().sum())(x), 2 * x)
