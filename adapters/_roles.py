@@ -99,13 +99,14 @@ class Guest(abc.ABC):
         absent = [None] * len(outputs)
 
         # The pullback is linear, and the pullback of that is the derivative itself.
-        def pull(*cotangents: Any) -> list[Any]:
-            grads = pullback(with_replaced(absent, floating, cotangents), True)
+        def pull(*arrays: Any) -> list[Any]:
+            grads = pullback(with_replaced(absent, floating, arrays[: len(floating)]), True)
             return [self.fit(grad, inputs[i]) for grad, i in zip(grads, wrt, strict=True)]
 
-        zeros = [self.fit(None, outputs[i]) for i in floating]
-        found = self.vjp(pull, zeros, range(len(zeros)))[1](tangents, True)
-        return with_replaced(absent, floating, list(map(self.fit, found, zeros)))
+        ones = [self.fit(None, outputs[i]) + 1 for i in floating]
+        # `inputs` go along to show whether an outer derivative is being taken.
+        found = self.vjp(pull, [*ones, *inputs], range(len(ones)))[1](tangents, True)
+        return with_replaced(absent, floating, list(map(self.fit, found, ones)))
 
     def vmap(self, fn: Flat, inputs: Sequence[Any], batched: Sequence[bool]) -> list[Any]:
         """`fn` over the first axis of the batched inputs."""
@@ -152,11 +153,15 @@ class Guest(abc.ABC):
     # Running
 
     def scope(self, call: "Call") -> AbstractContextManager[Any]:
-        """The settings for all work on a call, whichever thread does it."""
+        """The settings for all work on a foreign step, whichever thread does it."""
+        return self.precision(call)
+
+    def precision(self, call: "Call") -> AbstractContextManager[Any]:
+        """Switch on any dtypes that the call needs, and that the library has off by default."""
         return NOTHING
 
     def seeded(self, seed: Any) -> AbstractContextManager[Any]:
-        """Within `scope`, take the library's random numbers from a seed of two uint32."""
+        """Within `scope`, take the library's random numbers from a seed, a vector of uint32."""
         return NOTHING
 
     def keyed(self, seed: Any) -> AbstractContextManager[Any]:

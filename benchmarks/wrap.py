@@ -9,12 +9,12 @@ import harness
 
 harness.one_core()
 
-import jax  # noqa: E402
-import jax.numpy as jnp  # noqa: E402
-import numpy as np  # noqa: E402
-import torch  # noqa: E402
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
 
-import gradbridge as gb  # noqa: E402
+import gradbridge as gb
 
 SIZES = {"8 floats": 8, "4M floats": 4_000_000}
 JAX_IN_TORCH = {"8 floats": 0.7, "4M floats": 1.15}

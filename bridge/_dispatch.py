@@ -114,12 +114,12 @@ def _constant(call: Call, leaf: Any) -> Any:
 
 
 def _seed(key: Any, host: Adapter) -> Any:
-    """A random key as two uint32 of the host."""
+    """A random key as a vector of uint32 of the host."""
     if isinstance(key, int | np.integer):
         key = np.array(divmod(int(key) % 2**64, 2**32), np.uint32)
     owner = adapter_of(key)
     seed = None if owner is None else _host_of(owner, False).seed(key)
-    if seed is None or seed.shape != (2,) or owner_of(seed).dtype_of(seed) != "uint32":
+    if seed is None or seed.ndim != 1 or owner_of(seed).dtype_of(seed) != "uint32":
         raise BridgeTypeError(
             f"key= takes one JAX random key or an integer, but was given {key!r}. Make one with "
             "jax.random.key, and map over several with jax.vmap."
@@ -173,7 +173,7 @@ def _call_directly(call: Call, host: Host, arrays: Sequence[Any], key: Any, on_t
         )
 
     seed = None if key is None else _seed(key, NUMPY)
-    with _runs.on_hosts_stream(call):
+    with _runs.on_hosts_stream(call), guest.precision(call):
         args, kwargs = _trees.map_leaves(enter, call.unflatten(arrays))
         try:
             with guest.keyed(seed) if function.keyed else NOTHING:

@@ -9,8 +9,8 @@ import numpy as np
 
 from gradbridge.adapters import _dtypes, _rehearsal, _runs
 from gradbridge.adapters._events import listeners
-from gradbridge.adapters._move import Move
 from gradbridge.adapters._jax import private
+from gradbridge.adapters._move import Move
 from gradbridge.adapters._registry import NUMPY, owner_of
 from gradbridge.adapters._steps import Step
 
@@ -80,4 +80,6 @@ def _fill(step: Step, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
             with jax.enable_x64(True):
                 output[...] = Move(result, call.host, "cpu", dtype, unshared=unshared).array
         else:
-            output[...] = _runs.lend(result, owner_of(result), holder, holder.device_of(output), dtype)
+            output[...] = _runs.lend(
+                result, owner_of(result), holder, holder.device_of(output), dtype
+            )

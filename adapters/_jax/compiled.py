@@ -75,11 +75,9 @@ def _compile(step: Step, static: Layout, wrt: tuple[int, ...]) -> Any:
         fn = Step(call, batches, derivatives).function()
         if not wrt:
             return fn(*inputs), [], _Traced(call.result)
-        thrifty = jax.checkpoint(fn, policy=_is_worth_saving, prevent_cse=False)
-        try:
-            outputs, pullback = function.guest.vjp(thrifty, inputs, wrt)
-        except NotImplementedError:  # checkpoint refuses some effects
-            outputs, pullback = function.guest.vjp(fn, inputs, wrt)
+        if not jax.make_jaxpr(fn)(*inputs).effects:  # which checkpoint would repeat or refuse
+            fn = jax.checkpoint(fn, policy=_is_worth_saving, prevent_cse=False)
+        outputs, pullback = function.guest.vjp(fn, inputs, wrt)
         traced = _Traced(call.result)
         return outputs, _plan_backward(traced, pullback, jax.tree.leaves(others), inputs), traced
 

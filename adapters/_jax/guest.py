@@ -59,7 +59,7 @@ class JaxGuest(Guest):
             pass
         return super().vmap(fn, inputs, batched)
 
-    def scope(self, call: Call) -> AbstractContextManager[Any]:
+    def precision(self, call: Call) -> AbstractContextManager[Any]:
         if call.function.dtype is None and call.arguments.structure is None:
             wide = not _WIDE.isdisjoint(call.dtypes)
         else:
@@ -67,6 +67,8 @@ class JaxGuest(Guest):
             dtypes = map(call.arrives_as, call.dtypes)
             wide = not _WIDE.isdisjoint([call.function.dtype, *dtypes, *others])
         return jax.enable_x64(True) if wide else NOTHING
+
+    scope = precision
 
     def is_compiled(self, fn: Callable[..., Any]) -> bool:
         return private.static_arguments(fn) is not None

@@ -13,7 +13,7 @@ from gradbridge.adapters._calls import Call, Changed
 from gradbridge.adapters._errors import BridgeRuntimeError
 from gradbridge.adapters._jax import callback, private
 from gradbridge.adapters._jax.guest import conjugated
-from gradbridge.adapters._roles import Host, Spec, closure_error, with_replaced
+from gradbridge.adapters._roles import Guest, Host, Spec, closure_error, with_replaced
 from gradbridge.adapters._steps import Step
 
 foreign = private.Primitive("gradbridge")
@@ -24,9 +24,11 @@ class JaxHost(Host):
     def apply(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
         if self.is_eager(arrays):
             return _runs.run(Step(call), arrays)[0]
-        values: Any = [private.concrete_value(array) for array in arrays[: len(call.dtypes)]]
+        values = [private.concrete_value(array) for array in arrays[: len(call.dtypes)]]
         if any(value is None for value in values):
             return self._bind(call, arrays, None)
+        with jax.ensure_compile_time_eval():
+            values = list(map(jnp.asarray, values))  # JAX leaves some NumPy arguments as they are
         try:
             return self._bind(call, arrays, values)
         except Changed:  # what an earlier call taught us does not hold for these values
@@ -36,8 +38,7 @@ class JaxHost(Host):
     def seed(self, key: Any) -> Any:
         if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             return key
-        data = jax.random.key_data(key)
-        return data if key.ndim or data.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+        return jax.random.key_data(key)
 
     def _bind(self, call: Call, arrays: Sequence[Any], values: Any, afresh: bool = False) -> Any:
         adapter = self.adapter
@@ -52,20 +53,29 @@ class JaxHost(Host):
                     f"{call.function.name} draws random numbers, as dropout does in training, and "
                     "has no key to draw them from. Pass key=, or call eval() before wrapping it."
                 )
-            arrays, call.seeded = [*arrays, _new_seed(call, eager=values is not None)], True
-        return foreign.bind(*arrays, step=Step(call))
+            arrays, call.seeded = [*arrays, _new_seed(call, arrays)], True
+        return foreign.bind(*private.varying_alike(arrays), step=Step(call))
 
 
-def _new_seed(call: Call, *, eager: bool) -> Any:
-    """A seed that forward and backward share. Drawing it is an effect, so it happens once a run."""
-    if eager:
-        return jnp.asarray(call.guest.new_seed())
-    return private.io_callback(call.guest.new_seed, jax.ShapeDtypeStruct((2,), np.uint32))
+def _new_seed(call: Call, arrays: Sequence[Any]) -> Any:
+    """A seed that forward and backward share. Drawing it is an effect, so it happens once a run.
+
+    It pretends to depend on the arrays, so that each step of a loop and each example of a batch
+    gets its own.
+    """
+    samples = (jax.lax.stop_gradient(each).ravel()[:1].real.astype("float32") for each in arrays)
+    cue = sum(each.sum() for each in samples)
+    return private.io_callback(_drawing(call.guest), jax.ShapeDtypeStruct((2,), np.uint32), cue)
+
+
+@functools.cache  # so that eager calls find the callback compiled
+def _drawing(guest: Guest) -> Any:
+    return lambda cue: guest.new_seed()
 
 
 @foreign.def_impl
 def _run(*arrays: Any, step: Step) -> list[Any]:
-    expected = _types(*arrays, step=step)
+    expected = _types(*map(jax.typeof, arrays), step=step)
     with _runs.labelled(step):
         outputs, _ = _runs.run(step, [jnp.asarray(array) for array in arrays])
     for output, like in zip(outputs, expected, strict=True):

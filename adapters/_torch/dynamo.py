@@ -8,19 +8,39 @@ import torch
 from gradbridge.adapters import _tracing
 from gradbridge.adapters._torch import private
 
+_trees = private.pytree
+_PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+_CARRIED = (torch.Tensor, int, float, complex, str, torch.dtype, torch.device)
+_NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+class _Constant:
+    """A value that a graph cannot carry. It travels in a tree's structure, and comes out bare."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+_trees.register_pytree_node(_Constant, lambda each: ([], each.value), lambda _, value: value)
+
 
 def trace(call: Any, key: str, args: Any, kwargs: Any) -> Any:
-    leaves = private.pytree.tree_leaves((args, kwargs))
+    """The call in the graph if it can be. Otherwise the graph breaks, and it is made eagerly."""
+    leaves = _trees.tree_leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    if not tensors:
+    if not tensors or not torch.compiler.is_dynamo_compiling():
         return _outside(call, args, kwargs)
     function = call.args[0]
     if function.guest.adapter.name == "torch":
         return _natively(function, tensors, args, kwargs)
-    result, failure = _as_one_node(key, args, kwargs)
-    if failure is not None:
-        raise RuntimeError(failure)  # without fullgraph, torch then makes the call eagerly
-    return result
+    failure = "A wrapped function is compiled only with tensors, numbers, strings and None."
+    if all(leaf is None or isinstance(leaf, _CARRIED) for leaf in leaves):
+        arguments = _trees.tree_map(lambda x: _Constant(x) if x is None else x, (args, kwargs))
+        result, failure = _as_one_node(key, arguments)
+        if failure is None:
+            return result
+    private.break_graph(failure)
+    return _outside(call, args, kwargs)
 
 
 @torch.compiler.disable
@@ -29,16 +49,17 @@ def _outside(call: Any, args: Any, kwargs: Any) -> Any:
 
 
 @private.nonstrict_trace
-def _as_one_node(key: str, args: Any, kwargs: Any) -> tuple[Any, str | None]:
+def _as_one_node(key: str, arguments: Any) -> Any:
     """The result, or else the failure as text, since dynamo would put its own in its place."""
-    fixed = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}  # numbers are static
-    arguments = private.pytree.tree_map(lambda x: fixed.get(type(x), lambda x: x)(x), (args, kwargs))
+    # Numbers are static, so a symbolic one is fixed to its value.
+    arguments = _trees.tree_map_only(tuple(_NUMBERS), lambda x: _NUMBERS[type(x)](x), arguments)
     try:
-        return _tracing.calls[key](*arguments), None
+        outcome = _tracing.calls[key](*arguments), None
     except Exception as error:
         if not private.faking():
             raise
-        return None, " ".join([repr(error), *getattr(error, "__notes__", ())])
+        outcome = None, " ".join([repr(error), *getattr(error, "__notes__", ())])
+    return _trees.tree_map(lambda x: x if isinstance(x, torch.Tensor) else _Constant(x), outcome)
 
 
 def _natively(function: Any, tensors: list[Any], args: Any, kwargs: Any) -> Any:
@@ -57,8 +78,8 @@ def _natively(function: Any, tensors: list[Any], args: Any, kwargs: Any) -> Any:
         if back is not None and tensor.is_complex():
             tensor = tensor.to(torch.promote_types(back, torch.complex64))
         elif back is not None and tensor.is_floating_point():
-            tensor = tensor.to(back.to_real())
+            tensor = tensor.to(_PARTS.get(back, back))
         return tensor.to(tensors[0].device)
 
-    args, kwargs = private.pytree.tree_map_only(torch.Tensor, enter, (args, kwargs))
-    return private.pytree.tree_map_only(torch.Tensor, leave, function.fn(*args, **kwargs))
+    args, kwargs = _trees.tree_map_only(torch.Tensor, enter, (args, kwargs))
+    return _trees.tree_map_only(torch.Tensor, leave, function.fn(*args, **kwargs))

@@ -65,10 +65,7 @@ class TorchGuest(Guest):
         axes = tuple(0 if flag else None for flag in batched)
         try:
             return torch.vmap(fn, axes)(*inputs)
-        except (
-            RuntimeError,
-            UserWarning,
-        ):  # branches, random draws, custom Functions; a real fault will recur
+        except Exception:  # a branch, a draw or a custom Function; a real fault will recur
             pass
         return super().vmap(fn, inputs, batched)
 
@@ -83,11 +80,9 @@ class TorchGuest(Guest):
         return NOTHING if plain and not torch.is_inference_mode_enabled() else _plain_thread()
 
     def seeded(self, seed: Any) -> AbstractContextManager[Any]:
-        high, low = seed.tolist()
-        # torch's CPU generator reads only 32 bits, so both words must reach those.
-        return draws.seeded(
-            int(np.random.SeedSequence([high, low]).generate_state(1, np.uint64)[0])
-        )
+        # torch's CPU generator reads only 32 bits, so every word must reach those.
+        (mixed,) = np.random.SeedSequence(seed.tolist()).generate_state(1, np.uint64)
+        return draws.seeded(int(mixed))
 
     @contextlib.contextmanager
     def keyed(self, seed: Any) -> Iterator[None]:
@@ -188,10 +183,12 @@ def _differentiable(nodes: Sequence[Any]) -> Iterator[None]:
     def check(name: str, results: Sequence[Any], given: Sequence[Any]) -> None:
         if not any(each is not None and each.requires_grad for each in given):
             return
+        # Zeros from outside the graph are a constant, unless zeros are all that it was given.
+        probed = any(each is not None and each.any() for each in given)
         for each in results:
             if each is None or not (each.is_floating_point() or each.is_complex()):
                 continue
-            if private.is_poisoned(each) if each.requires_grad else each.any():
+            if private.is_poisoned(each) if each.requires_grad else not probed or each.any():
                 raise BridgeRuntimeError(
                     f"The wrapped function uses {name}, which cannot itself be differentiated, as "
                     "higher orders and forward mode need. Write that backward in torch operations, "
