@@ -200,6 +200,10 @@ class Adapter(abc.ABC):
         """The library's own version of a function that the standard lacks, such as "erf"."""
         return None
 
+    def masked(self, array: Any, keep: Any) -> Any:
+        """A new array with exact zeros outside a boolean mask, even in place of NaN."""
+        return self.xp.where(keep, array, 0)
+
     def get_at(self, array: Any, indices: tuple[Any, ...]) -> Any:
         """`array[indices]`, for integer arrays that index the leading axes."""
         rest = array.shape[len(indices) :]
@@ -253,7 +257,7 @@ class Adapter(abc.ABC):
         return self.streams.scope(index, self.streams.current(index))
 
     def placed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """`forward`, made to run on its operands' device, if the library does not see to that."""
+        """`forward`, made to run on its operands' device, as the functions of `xp` must."""
         return forward
 
     def checkpointing(self, strategy: str) -> AbstractContextManager[Any]:

@@ -55,7 +55,8 @@ class CuPyAdapter(Adapter):
 
     @functools.cached_property
     def xp(self) -> Any:
-        return importlib.import_module("array_api_compat.cupy")
+        xp = importlib.import_module("array_api_compat.cupy")
+        return _Placed(xp) if len(self._devices) > 1 else xp
 
     def owns(self, array: object) -> bool:
         return isinstance(array, cupy.ndarray)
@@ -161,17 +162,40 @@ class CuPyAdapter(Adapter):
         return array.data.mem.ptr, max(array.data.mem.size, whole.nbytes, 1)
 
     def placed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        def on_their_device(*values: Any, **static: Any) -> Any:
-            found = {each.device.id for each in values if isinstance(each, cupy.ndarray)}
-            if len(found) > 1:  # CuPy would read one from the other, on streams that nothing orders
-                raise BridgeValueError(
-                    f"These CuPy arrays are on different GPUs: {sorted(found)}. Move them to one "
-                    "with gb.AutodiffBridge, or with gb.convert if they need no gradient."
-                )
-            with cupy.cuda.Device(found.pop() if found else None):
-                return forward(*values, **static)
+        return _placed(forward) if len(self._devices) > 1 else forward
 
-        return on_their_device if len(self._devices) > 1 else forward
+
+class _Placed:
+    """A namespace whose functions run on their operands' GPU, or on `device=`, which CuPy drops."""
+
+    def __init__(self, namespace: Any) -> None:
+        self._namespace = namespace
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._namespace, name)
+        if isinstance(found, types.ModuleType):
+            found = _Placed(found)
+        elif callable(found) and not isinstance(found, type):
+            found = _placed(found)
+        setattr(self, name, found)
+        return found
+
+
+def _placed(function: Callable[..., Any]) -> Callable[..., Any]:
+    def on_their_gpu(*args: Any, **keywords: Any) -> Any:
+        operands = (x for arg in args for x in (arg if type(arg) in (list, tuple) else [arg]))
+        found = {each.device.id for each in operands if isinstance(each, cupy.ndarray)}
+        if len(found) > 1:  # CuPy would read one from the other, on streams that nothing orders
+            raise BridgeValueError(
+                f"These CuPy arrays are on different GPUs: {sorted(found)}. Move them to one with "
+                "gb.AutodiffBridge, or with gb.convert if they need no gradient."
+            )
+        if isinstance(device := keywords.get("device"), cupy.cuda.Device):
+            found = {device.id}
+        with cupy.cuda.Device(found.pop() if found else None):
+            return function(*args, **keywords)
+
+    return on_their_gpu
 
 
 def _device(name: str) -> Any:

@@ -110,8 +110,7 @@ def unit_seed(output: Tensor, remedy: str) -> Any:
             "Only a real scalar has a gradient of its own, but this has shape "
             f"{output.shape} and dtype {dtype_of(output)}. {remedy}"
         )
-    adapter = output._adapter
-    return Tensor(adapter.placed(adapter.xp.ones_like)(output._data), adapter)
+    return Tensor(output._adapter.xp.ones_like(output._data), output._adapter)
 
 
 def _run(sweep: Pass, route: Walk, seeds: list[tuple[Node, Any]], ends: list[Node] | None) -> None:

@@ -106,7 +106,7 @@ class Op:
 
     def _forward_for(self, adapter: Adapter) -> Callable[..., Any]:
         if self._forward is None:
-            return adapter.placed(getattr(adapter.xp, self.name))
+            return getattr(adapter.xp, self.name)
         forward = functools.partial(self._forward, adapter.xp)
         if self.wide or (self.autocast == "low" and not adapter.narrow_matmul):
             forward = functools.partial(_in_float32, forward, adapter)

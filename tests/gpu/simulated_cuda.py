@@ -290,6 +290,7 @@ def stand_in(name, machine, hidden):
 
     module = types.SimpleNamespace(cuda=cuda, ndarray=ndarray, asarray=asarray)
     module.from_dlpack = from_dlpack
+    module.add = types.SimpleNamespace(at=lambda *args: launch(np.add.at, *args, written=args[0]))
     return module, Namespace()
 
 
@@ -308,7 +309,8 @@ def adapter(name, machine, *, like_jax=False):
         patch.setitem(sys.modules, "cupyx", types.SimpleNamespace(empty_pinned=empty_pinned))
         spec.loader.exec_module(module)
     made = module.CuPyAdapter()
-    made.name, made.xp, made.cuda, made.kernel = name, xp, cupy.cuda, lambda name: None
+    module.importlib = types.SimpleNamespace(import_module=lambda name: xp)
+    made.name, made.cuda, made.kernel = name, cupy.cuda, lambda name: None
     if like_jax:
         made.streams, made.immutable, made.honours_read_only = None, True, True
         made.imports_strides = made.writes_in_place = False

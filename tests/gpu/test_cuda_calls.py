@@ -5,7 +5,9 @@ import contextlib
 import functools
 import importlib
 import inspect
+import operator
 import os
+import re
 import subprocess
 import sys
 import types
@@ -20,6 +22,7 @@ import torch
 import gradbridge as gb
 from gradbridge.adapters import _cuda, _handover, _registry
 from gradbridge.adapters._torch import cuda
+from gradbridge.autodiff._declare import OPS
 
 ROOT = Path(__file__).parents[2]
 USERS = ["adapters/_cupy.py", "adapters/_torch/cuda.py", "adapters/_torch/ranks.py"]
@@ -60,6 +63,18 @@ def test_each_name_and_keyword_exists_in_the_real_package(path):
             with contextlib.suppress(ValueError):
                 spelled += str(inspect.signature(function))
             assert all(keyword.arg in spelled for keyword in call.keywords), ast.unparse(call)
+
+
+def test_each_function_that_an_op_calls_exists_in_cupys_namespace():
+    names = {op.name for op in OPS.values() if op._forward is None}
+    for path in (ROOT / "autodiff/_ops").glob("*.py"):
+        for function in ast.walk(ast.parse(path.read_text())):
+            if isinstance(function, ast.FunctionDef) and ast.unparse(function.args)[:3] == "xp:":
+                used = (ast.unparse(x) for x in ast.walk(function) if isinstance(x, ast.Attribute))
+                names |= {name[3:] for name in used if re.fullmatch(r"xp(\.\w+)+", name)}
+    assert len(names) > 50
+    xp = importlib.import_module("array_api_compat.cupy")
+    assert all(operator.attrgetter(name)(xp) is not None for name in names)
 
 
 @pytest.mark.parametrize("owner", MEMBERS)

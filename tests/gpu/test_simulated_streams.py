@@ -215,6 +215,30 @@ def test_ops_run_on_the_arrays_gpu_and_refuse_two(cuda):
         x + gb.tensor(pending(cuda.one))
 
 
+def test_what_indexing_makes_for_itself_is_on_the_arrays_gpu(cuda):
+    x = gb.tensor(pending(cuda.one, "cuda:1"), requires_grad=True)
+    (x[x > 0.5].sum() + gb.xp.sort(x)[:, -1].sum()).backward()
+    assert_close(x.grad, [[0, 0, 1], [1, 1, 2]])
+
+
+def test_a_leaf_of_the_default_stream_gets_its_gradient_from_a_side_stream(cuda):
+    x = gb.tensor(pending(cuda.one), requires_grad=True)
+    with on_side_stream(cuda.one):
+        for _ in range(2):
+            gb.xp.sum(x * x).backward()
+    assert x.grad.block.stream == (0, LEGACY)
+    assert_close(x.grad, 4 * VALUES)
+
+
+@pytest.mark.parametrize("target", ["two", "hidden"])
+def test_a_second_derivative_is_ordered(cuda, target):
+    bridge = gb.AutodiffBridge("one", target)
+    slope = gb.grad(lambda x: bridge.from_target(gb.xp.sin(bridge.into_target(x))).sum())
+    with on_side_stream(cuda.one), on_side_stream(cuda.two):
+        found = gb.grad(lambda x: slope(x).sum())(pending(cuda.one))
+        assert_close(found, -np.sin(VALUES))
+
+
 def test_backward_keeps_a_stream_that_was_chosen_by_use(cuda):
     x = gb.tensor(pending(cuda.one), requires_grad=True)
     loss = gb.xp.sum(x * x)
