@@ -89,6 +89,11 @@ def varying_alike(arrays: Any) -> list[Any]:
     ]
 
 
+def lacks_forward_mode(jaxpr: Any) -> bool:
+    """Whether a traced `jvp` holds the placeholder that a `custom_vjp` leaves in it."""
+    return jax.extend.core.primitives.custom_lin_p.name in str(jaxpr)
+
+
 def concrete_value(array: Any) -> Any:
     """The values behind a tracer of an eager derivative, or None if it has none."""
     return array.to_concrete_value() if isinstance(array, jax.core.Tracer) else array
