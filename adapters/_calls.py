@@ -1,17 +1,17 @@
 """A wrapped function, and one call of it seen as a function of flat arrays."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradbridge.adapters import _dtypes, _events, _trees
+from gradbridge.adapters import _closures, _dtypes, _events, _trees
 from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._errors import BridgeError, BridgeRuntimeError
+from gradbridge.adapters._errors import BridgeRuntimeError
 from gradbridge.adapters._move import Move
 from gradbridge.adapters._registry import adapter_of
-from gradbridge.adapters._roles import Guest, Habits, closure_error, with_replaced
+from gradbridge.adapters._roles import NOTHING, Guest, Habits, with_replaced
 
 _REMEMBERED = 256
 _PART = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
@@ -40,6 +40,13 @@ class Function:
         self.compiled = self.guest.is_compiled(self.fn)
         self.memory: dict[Any, Any] = {}  # what can be worked out again
         self.staged: dict[str, Any] = {}  # what compiled graphs refer to by name
+
+    def invoke(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self.fn(*args, **kwargs)
+        except (TypeError, RuntimeError) as error:
+            _closures.blame(error, self.fn, self.guest.owns)
+            raise
 
     def remember(self, key: Any, value: Any) -> Any:
         if len(self.memory) >= _REMEMBERED:
@@ -115,16 +122,8 @@ class Call:
             arrays = list(map(guest.shield, arrays))
         if function.dtype in _PART:
             arrays = [self._as_complex(array) for array in arrays]
-        args, kwargs = self.unflatten(arrays)
-        try:
-            if self.seeded:
-                with guest.seeded(inputs[-1]):
-                    result = function.fn(*args, **kwargs)
-            else:
-                result = function.fn(*args, **kwargs)
-        except (TypeError, RuntimeError) as error:
-            blame_closure(error, function)
-            raise
+        with guest.seeded(inputs[-1]) if self.seeded else NOTHING:
+            result = function.invoke(*self.unflatten(arrays))
         layout, outputs = (LONE, [result]) if guest.owns(result) else self._flatten(result)
         if self.result is not None and not same_layout(self.result, layout):
             raise Changed(
@@ -160,8 +159,8 @@ class Call:
         slots, outputs = [], []
         for slot, leaf in enumerate(leaves):
             if not self.guest.owns(leaf):
-                if tracked(leaf):
-                    raise closure_error(_a_tracked(leaf))
+                if what := _closures.tracked(leaf):
+                    raise _closures.error(what)
                 if self.staged and self.result is not None and slot in self.result.slots:
                     leaf = np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf
                 if (owner := adapter_of(leaf)) is None:
@@ -189,51 +188,6 @@ def promoted(dtype: str, inputs: Iterable[str]) -> str:
     widest, *tied = (each for each in parts if _dtypes.ITEMSIZE[each] == size)
     real = "float32" if tied else widest
     return real if _dtypes.KIND[dtype] == "real" else _WHOLE.get(real, "complex64")
-
-
-def tracked(leaf: Any) -> bool:
-    """Whether any autograd is following this object."""
-    if (owner := adapter_of(leaf)) is None:
-        return hasattr(type(leaf), "__dlpack__") and getattr(leaf, "requires_grad", False)
-    return owner.recording(leaf) or owner.traced(leaf) is not None
-
-
-def _a_tracked(leaf: Any) -> str:
-    owner = adapter_of(leaf)
-    return "a gb.Tensor" if owner is None else f"a {owner.name} array"
-
-
-def blame_closure(error: Exception, function: Function) -> None:
-    """Raise a clearer error, if this one came of using another library's tracked array.
-
-    Every library refuses to read such an array, but its advice is to detach it.
-    """
-    if isinstance(error, BridgeError):
-        return
-    for leaf in _suspects(error, function.fn):
-        if not function.guest.owns(leaf) and tracked(leaf):
-            explained = closure_error(_a_tracked(leaf))
-            raise type(explained)(f"{explained} It raised {error!r}.") from error
-
-
-def _suspects(error: Exception, fn: Any) -> Iterator[Any]:
-    """What the function closes over, and what the code that raised the error was looking at."""
-    while hasattr(fn, "__wrapped__"):
-        fn = fn.__wrapped__
-    found = []
-    for cell in getattr(fn, "__closure__", None) or ():
-        try:
-            found.append(cell.cell_contents)
-        except ValueError:  # not assigned yet
-            continue
-    if code := getattr(fn, "__code__", None):
-        found += [fn.__globals__.get(name) for name in code.co_names]
-    trace = error.__traceback__
-    while trace is not None and (trace := trace.tb_next) is not None:
-        if trace.tb_next is None and not trace.tb_frame.f_globals["__name__"].startswith("gradb"):
-            found += trace.tb_frame.f_locals.values()
-    for each in found:
-        yield from each.values() if isinstance(each, dict) else [each]
 
 
 def same_layout(first: Layout, second: Layout) -> bool:

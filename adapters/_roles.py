@@ -16,7 +16,6 @@ import numpy as np
 
 from gradbridge.adapters import _dtypes
 from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._errors import BridgeTypeError
 from gradbridge.adapters._move import Move
 
 if TYPE_CHECKING:
@@ -57,14 +56,6 @@ class Habits(NamedTuple):
     tidy: bool = False  # it neither writes to its arguments nor keeps them
     abstract: bool = False  # the trial needed no values, and so cost nothing for any size
     closes_over: str | None = None  # a tracked array that it uses without being given it
-
-
-def closure_error(what: str) -> BridgeTypeError:
-    return BridgeTypeError(
-        f"The wrapped function closes over {what} that needs a gradient, and it cannot get one "
-        "from here. Pass it in as an argument (gb.wrap_module does so for a module's parameters), "
-        "or freeze or detach it."
-    )
 
 
 def with_replaced(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list[Any]:
@@ -162,10 +153,6 @@ class Guest(abc.ABC):
 
     def seeded(self, seed: Any) -> AbstractContextManager[Any]:
         """Within `scope`, take the library's random numbers from a seed, a vector of uint32."""
-        return NOTHING
-
-    def keyed(self, seed: Any) -> AbstractContextManager[Any]:
-        """The same on its own, for a call in the host's graph. With None, refuse to draw any."""
         return NOTHING
 
     def take_apart(self, module: Any) -> tuple[Callable[..., Any], Any, Any]:

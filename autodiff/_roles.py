@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters import _runs
+from gradbridge.adapters import _closures, _runs
 from gradbridge.adapters._calls import Call
 from gradbridge.adapters._dtypes import INEXACT
 from gradbridge.adapters._errors import BridgeRuntimeError
@@ -17,7 +17,6 @@ from gradbridge.adapters._roles import (
     Host,
     Pullback,
     Spec,
-    closure_error,
     with_replaced,
 )
 from gradbridge.adapters._steps import Step
@@ -44,7 +43,7 @@ class TapeGuest(Guest):
         chosen = [_input(inputs[i]) for i in wrt]
         outputs = [self._tensor(each) for each in fn(*with_replaced(inputs, wrt, chosen))]
         if _closes_over(outputs, chosen[0]._node):
-            raise closure_error("a gb.Tensor")
+            raise _closures.error("a gb.Tensor")
 
         def pull(_: Any, cotangents: Sequence[Any], keep: bool) -> Sequence[Any]:
             recorded = nested or any(map(_is_tracked, cotangents))
@@ -87,7 +86,7 @@ class TapeGuest(Guest):
         # Even with nothing to differentiate here, such a host's backward is expected to reach it.
         joinable = step.call.host.autograd is not None
         if joinable and not wrt and _closes_over(list(map(self._tensor, outputs)), start):
-            raise closure_error("a gb.Tensor")
+            raise _closures.error("a gb.Tensor")
 
         def pull(_: Any, cotangents: Sequence[Any], keep: bool) -> list[Any]:
             assert pullback is not None

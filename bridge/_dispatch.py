@@ -1,7 +1,7 @@
 """One call of a wrapped function: which library hosts it, and by which route it goes.
 
-Where host and guest can share one graph, the arguments simply cross and the function runs in that
-graph. Everywhere else the host's role applies it as a single foreign step.
+Where host and guest can share one graph, it goes directly. Everywhere else the host's role applies
+it as a single foreign step.
 """
 
 import functools
@@ -10,19 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters import _dtypes, _runs, _trees
+from gradbridge import _direct
+from gradbridge._direct import library_of
+from gradbridge.adapters import _closures, _dtypes, _trees
 from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._calls import Call, Function, Layout, blame_closure, held, tracked
+from gradbridge.adapters._calls import Call, Function, Layout, held
 from gradbridge.adapters._errors import BridgeTypeError
 from gradbridge.adapters._move import Move
 from gradbridge.adapters._registry import NUMPY, adapter_of, owner_of
-from gradbridge.adapters._roles import NOTHING, Guest, Host, closure_error
-from gradbridge.autodiff import _join
-from gradbridge.autodiff._crossing import cross
+from gradbridge.adapters._roles import Guest, Host
 from gradbridge.autodiff._fit import dtype_of
 from gradbridge.autodiff._roles import TapeGuest, TapeHost
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transfer import transfer
 
 _POSITIONAL = Layout(None, (), ())
 
@@ -51,29 +50,25 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any], key: A
     host = _host_of(adapter, on_tape)
     dtypes = list(map(dtype_of if on_tape else adapter.dtype_of, arrays))
     this = Call(function, adapter, layout, dtypes)
-    if _share_a_graph(host, function.guest, arrays):
-        return _call_directly(this, host, arrays, key, on_tape)
+    if not function.keyed and _direct.is_possible(host, function.guest, arrays):
+        return _direct.run(this, host, arrays, on_tape)
 
     if layout is not _POSITIONAL:
         this.arguments = layout._replace(leaves=tuple(_constant(this, x) for x in layout.leaves))
     if key is not None:
         arrays, this.seeded = [*arrays, _seed(key, adapter)], True
     if type(host) is TapeHost:
-        tensors = [each if type(each) is Tensor else _join.enter(each) for each in arrays]
-        outputs = [_handed_out(each, on_tape) for each in host.apply(this, tensors)]
+        tensors = host.apply(this, list(map(_direct.as_tensor, arrays)))
+        outputs: Sequence[Any] = [_direct.handed_out(each, on_tape) for each in tensors]
     else:
-        outputs = host.apply(this, arrays)  # type: ignore[assignment]
+        outputs = host.apply(this, arrays)
     assert this.result is not None
     return this.result.fill(outputs)
 
 
-def _library(leaf: Any) -> Adapter | None:
-    return leaf._adapter if type(leaf) is Tensor else adapter_of(leaf)
-
-
 def _choose_host(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None, list[int]]:
     """The host, and where its arrays are. Plain NumPy arrays, then the guest's, give way."""
-    found = {i: library for i, leaf in enumerate(leaves) if (library := _library(leaf))}
+    found = {i: library for i, leaf in enumerate(leaves) if (library := library_of(leaf))}
     if any(not isinstance(leaves[i], np.generic) for i in found):  # else they are all there is
         found = {i: each for i, each in found.items() if not isinstance(leaves[i], np.generic)}
     libraries = {each for i, each in found.items() if not isinstance(leaves[i], np.ndarray)}
@@ -91,23 +86,23 @@ def _choose_host(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None,
 
 def _constant(call: Call, leaf: Any) -> Any:
     """An argument that is not the host's, as the guest gets it."""
-    if _library(leaf) is None or isinstance(leaf, np.generic):
+    owner = library_of(leaf)
+    if owner is None or isinstance(leaf, np.generic):
         return leaf
-    if tracked(leaf):
+    if _closures.tracked(leaf):
         raise BridgeTypeError(
-            f"An argument of {_library(leaf).name} needs a gradient, but the call is recorded by "  # type: ignore[union-attr]
+            f"An argument of {owner.name} needs a gradient, but the call is recorded by "
             f"{call.host.name}, which cannot give it one. Pass it as an array of {call.host.name}, "
             "or detach it."
         )
     array = leaf.data if type(leaf) is Tensor else leaf
     guest, function = call.guest.adapter, call.function
-    owner = owner_of(array)
-    if owner.dtype_name(array.dtype) is None:  # such as a random key, or an array of strings
+    found = owner.dtype_name(array.dtype)
+    if found is None:  # such as a random key, or an array of strings
         return leaf
-    found = owner.dtype_of(array)
     if owner is guest and guest.immutable and (function.device, function.dtype) == (None, None):
         return array
-    with call.guest.scope(call):
+    with call.guest.precision(call):
         dtype = held(call.arrives_as(found), guest) if found in _dtypes.INEXACT else None
         unshared = "an argument that could change before backward"
         return Move(array, guest, function.device, dtype, unshared=unshared).array
@@ -127,70 +122,6 @@ def _seed(key: Any, host: Adapter) -> Any:
     return seed if owner is host else Move(seed, host, quiet=True).array
 
 
-def _share_a_graph(host: Host, guest: Guest, arrays: Sequence[Any]) -> bool:
-    on_tape = type(host) is TapeHost
-    if host.adapter is guest.adapter and not on_tape:
-        return True
-    if type(guest) is not TapeGuest and guest.adapter.autograd is None:
-        return False
-    return on_tape or (host.adapter.autograd is not None and host.is_eager(arrays))
-
-
-def _call_directly(call: Call, host: Host, arrays: Sequence[Any], key: Any, on_tape: bool) -> Any:
-    function, guest = call.function, call.guest
-    home = call.home = _runs.home([host.adapter.device_of(_data(each)) for each in arrays])
-    native = host.adapter is guest.adapter and type(host) is not TapeHost
-
-    def enter(leaf: Any) -> Any:
-        owner = _library(leaf)
-        if owner is None or owner.dtype_name(leaf.dtype) is None:
-            return leaf
-        if isinstance(leaf, np.generic) and host.adapter is not NUMPY:
-            return leaf
-        found = dtype_of(leaf)
-        applies = function.dtype is not None and _dtypes.applies(function.dtype, found)
-        dtype = function.dtype if applies else None
-        if native and owner is NUMPY and found in _dtypes.INEXACT:
-            dtype = dtype or held(found, guest.adapter)
-        moved = cross(leaf, guest.adapter, function.device, dtype)
-        if type(moved) is Tensor and (native or found not in _dtypes.INEXACT):
-            return _handed_out(moved, False)
-        return guest.shield(moved) if owner is guest.adapter else moved
-
-    def leave(leaf: Any) -> Any:
-        owner = _library(leaf)
-        if owner is None or owner.dtype_name(leaf.dtype) is None:
-            return leaf
-        if owner is not host.adapter and owner.traced(_data(leaf)):
-            raise closure_error(f"a {owner.name} array")
-        found = dtype_of(leaf)
-        place = host.adapter, None if home == "traced" else home, call.returns_as(found)
-        if type(host) is not TapeHost:
-            moved = cross(leaf, *place)
-            return _handed_out(moved, False) if type(moved) is Tensor else moved
-        return _handed_out(
-            transfer(leaf if type(leaf) is Tensor else _join.enter(leaf), *place), on_tape
-        )
-
-    seed = None if key is None else _seed(key, NUMPY)
-    with _runs.on_hosts_stream(call), guest.precision(call):
-        args, kwargs = _trees.map_leaves(enter, call.unflatten(arrays))
-        try:
-            with guest.keyed(seed) if function.keyed else NOTHING:
-                result = function.fn(*args, **kwargs)
-        except (TypeError, RuntimeError) as error:
-            blame_closure(error, function)
-            raise
-        return _trees.map_leaves(leave, result)
-
-
-def _data(array: Any) -> Any:
-    return array._data if type(array) is Tensor else array
-
-
-def _handed_out(tensor: Tensor, as_tensor: bool) -> Any:
-    """A result for a caller who passed raw arrays is raw too, unless that would drop a gradient."""
-    if as_tensor or tensor.requires_grad:
-        return tensor
-    adapter = tensor._adapter
-    return tensor._checked() if adapter.immutable else adapter.clone(tensor._checked())
+def detached(array: Any) -> Any:
+    """A host's array or Tensor, outside its graph."""
+    return array.detach() if type(array) is Tensor else owner_of(array).detach(array)

@@ -90,6 +90,7 @@ def wrap_module(module: Any, host: Backend | str = "jax") -> tuple[Any, Any, Any
     function = Function(forward, guest, keyed=True)
 
     def apply(params: Any, buffers: Any, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
-        return _dispatch.call(function, (params, buffers, *args), kwargs, key)
+        out, updated = _dispatch.call(function, (params, buffers, *args), kwargs, key)
+        return out, {name: _dispatch.detached(each) for name, each in updated.items()}
 
-    return apply, *convert((params, buffers), backend, copy=True)
+    return apply, convert(params, backend, copy=True), convert(buffers, backend, copy=True)

@@ -1,5 +1,6 @@
 """JAX as the guest of `wrap`: how a JAX function is differentiated."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -46,10 +47,14 @@ class JaxGuest(Guest):
     def jvp(
         self, fn: Flat, inputs: Sequence[Any], wrt: Sequence[int], tangents: Sequence[Any]
     ) -> list[Any]:
-        try:
+        def native() -> list[Any]:
             return jax.jvp(_partial(fn, inputs, wrt), [inputs[i] for i in wrt], list(tangents))[1]
-        except TypeError:  # a custom_vjp has no forward mode; any other cause will raise again
-            pass
+
+        # A custom_vjp has no forward mode. JAX says so only when it comes to compile or run that.
+        staged = any(private.concrete_value(each) is None for each in inputs)
+        with contextlib.suppress(TypeError):  # any other cause will raise again below
+            if not (staged and private.lacks_forward_mode(jax.make_jaxpr(native)())):
+                return native()
         return super().jvp(fn, inputs, wrt, tangents)
 
     def vmap(self, fn: Flat, inputs: Sequence[Any], batched: Sequence[bool]) -> list[Any]:

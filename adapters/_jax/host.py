@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradbridge.adapters import _dtypes, _rehearsal, _runs
+from gradbridge.adapters import _closures, _dtypes, _rehearsal, _runs
 from gradbridge.adapters._calls import Call, Changed
 from gradbridge.adapters._errors import BridgeRuntimeError
 from gradbridge.adapters._jax import callback, private
 from gradbridge.adapters._jax.guest import conjugated
-from gradbridge.adapters._roles import Guest, Host, Spec, closure_error, with_replaced
+from gradbridge.adapters._roles import Guest, Host, Spec, with_replaced
 from gradbridge.adapters._steps import Step
 
 foreign = private.Primitive("gradbridge")
@@ -95,7 +95,7 @@ def _types(*arrays: Any, step: Step) -> list[Any]:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, step: Step) -> tuple[Any, Any]:
     if step.call.habits.closes_over:
-        raise closure_error(step.call.habits.closes_over)
+        raise _closures.error(step.call.habits.closes_over)
     outputs = foreign.bind(*primals, step=step)
     zeros = [private.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
     wrt = [i for i, x in enumerate(tangents) if type(x) is not private.Zero and _is_floating(x)]

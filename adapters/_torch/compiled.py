@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from gradbridge.adapters import _rehearsal, _runs, _sizes
+from gradbridge.adapters import _closures, _rehearsal, _runs, _sizes
 from gradbridge.adapters._calls import Call, Function, same_layout
-from gradbridge.adapters._roles import Spec, closure_error
+from gradbridge.adapters._roles import Spec
 from gradbridge.adapters._steps import Step
 from gradbridge.adapters._torch import private
 
@@ -24,7 +24,7 @@ def prepare(call: Call, tensors: Sequence[Any]) -> None:
     with private.no_tracing(), torch.enable_grad():
         _rehearsal.prepare(call, specs)
     if call.habits.closes_over:
-        raise closure_error(call.habits.closes_over)
+        raise _closures.error(call.habits.closes_over)
 
 
 def run(step: Step, tensors: Sequence[Any]) -> list[Any]:

@@ -54,7 +54,7 @@ def _as_one_node(key: str, arguments: Any) -> Any:
     # Numbers are static, so a symbolic one is fixed to its value.
     arguments = _trees.tree_map_only(tuple(_NUMBERS), lambda x: _NUMBERS[type(x)](x), arguments)
     try:
-        outcome = _tracing.calls[key](*arguments), None
+        outcome: Any = _tracing.calls[key](*arguments), None
     except Exception as error:
         if not private.faking():
             raise

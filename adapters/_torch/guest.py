@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradbridge.adapters import _closures
 from gradbridge.adapters._calls import Call
 from gradbridge.adapters._errors import BridgeRuntimeError
 from gradbridge.adapters._roles import (
@@ -18,7 +19,6 @@ from gradbridge.adapters._roles import (
     Habits,
     Pullback,
     Spec,
-    closure_error,
     with_replaced,
 )
 from gradbridge.adapters._steps import Step
@@ -41,7 +41,7 @@ class TorchGuest(Guest):
         outputs = fn(*given)
         strays, custom = _survey(outputs)
         if strays and _closes_over(strays, fn(*given)):
-            raise closure_error("a torch tensor")
+            raise _closures.error("a torch tensor")
 
         def pull(_: Any, cotangents: Sequence[Any], keep: bool) -> Sequence[Any]:
             pairs = [
@@ -84,17 +84,9 @@ class TorchGuest(Guest):
         (mixed,) = np.random.SeedSequence(seed.tolist()).generate_state(1, np.uint64)
         return draws.seeded(int(mixed))
 
-    @contextlib.contextmanager
-    def keyed(self, seed: Any) -> Iterator[None]:
-        with draws.Draws(), NOTHING if seed is None else self.seeded(seed):
-            yield
-
     def take_apart(self, module: Any) -> tuple[Any, Any, Any]:
         pure = PureModule(module)
-        detached = (
-            {k: x.detach() for k, x in part.items()} for part in (pure.parameters, pure.buffers)
-        )
-        return pure, *detached
+        return pure, {name: each.detach() for name, each in pure.parameters.items()}, pure.buffers
 
     def new_seed(self) -> np.ndarray:
         return torch.randint(2**32, (2,), device="cpu").numpy().astype(np.uint32)
@@ -103,16 +95,23 @@ class TorchGuest(Guest):
         self, step: Step, inputs: Sequence[Any], wrt: Sequence[int]
     ) -> tuple[list[Any], Pullback | None]:
         call = step.call
-        if not (call.staged or call.function.keyed):
-            return super().launch(step, inputs, wrt)
         if not call.seeded:
             before = draws.fingerprint()
             launched = super().launch(step, inputs, wrt)
-            if draws.fingerprint() == before:
+            _check_lent(call, inputs)
+            if not (call.staged or call.function.keyed) or draws.fingerprint() == before:
                 return launched
             # Either another thread drew or the function did, which the mode will refuse.
         with draws.Draws():
-            return super().launch(step, inputs, wrt)
+            outputs, pullback = super().launch(step, inputs, wrt)
+        _check_lent(call, inputs)
+
+        def pull(*arguments: Any) -> Sequence[Any]:
+            assert pullback is not None
+            with draws.Draws():
+                return pullback.function(*arguments)
+
+        return outputs, pullback and Pullback(pull)
 
     def rehearse(
         self, call: Call, specs: Sequence[Spec], inputs: Sequence[Any] | None
@@ -143,6 +142,16 @@ def _plain_thread() -> Iterator[None]:
     """XLA calls back on the caller's thread or on its own, and the result must not show which."""
     with torch.inference_mode(False), torch.enable_grad(), private.no_autocast():
         yield
+
+
+def _check_lent(call: Call, inputs: Sequence[Any]) -> None:
+    if call.habits.tidy and any(map(private.version, inputs)):
+        call.function.memory.clear()
+        raise BridgeRuntimeError(
+            f"{call.function.name} wrote to an argument, which it did not do when {call.host.name} "
+            "traced it, and so has changed the caller's array. Keep the function as it was when "
+            "it was traced, or wrap it again."
+        )
 
 
 def _tracked(tensor: Any) -> Any:

@@ -159,7 +159,8 @@ def _compiled() -> Any:
 
 def _save(ctx: Any, job: Job, tensors: Sequence[Any], hooked: bool) -> None:
     ctx.set_materialize_grads(False)
-    ctx.job, ctx.handed_over, ctx.guards, residuals = job, (), (), []
+    ctx.job, ctx.handed_over, ctx.guards = job, (), ()
+    residuals: Sequence[Any] = ()
     if (pullback := job.pullback) is not None:
         host = job.step.call.host
         ctx.places = [(host.device_of(tensors[i]), host.dtype_of(tensors[i])) for i in job.wrt]

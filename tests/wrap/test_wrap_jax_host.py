@@ -342,6 +342,15 @@ def test_weights_that_every_shard_shares(guest):
     close(jax.jit(jax.grad(lambda w: f(w, np.stack([x32, 2 * x32])).sum()))(x32), 3 * X)
 
 
+def test_a_function_that_starts_writing_to_its_argument_raises():
+    layer = torch.nn.ReLU()
+    f = jax.jit(lambda x: gb.wrap(layer, "torch")(x * 2))
+    f(x32).block_until_ready()
+    layer.inplace = True
+    with pytest.raises(Exception, match="wrote to an argument"):
+        f(x32).block_until_ready()
+
+
 def test_wrapped_functions_nest():
     inner = gb.wrap(np.tanh, "numpy")
     outer = gb.wrap(lambda x: inner(x) * x, "torch")

@@ -15,7 +15,6 @@ from wrap_routes import evaluate, grad, raises
 
 import gradbridge as gb
 
-each_host = pytest.mark.parametrize("host", ["jax", "jax.jit"])
 BATCH = np.random.default_rng(0).normal(size=(6, 4)).astype("float32")
 
 
@@ -64,7 +63,7 @@ class Lookup(nn.Embedding):
         return super().forward(x.argmax(1)) * x
 
 
-@pytest.mark.parametrize("host", ["jax", "jax.jit", "numpy"])
+@pytest.mark.parametrize("host", ["jax.jit", "numpy", "torch"])
 @pytest.mark.parametrize("name", MODULES)
 def test_outputs_gradients_and_buffers_are_torchs(host, name):
     torch.manual_seed(0)
@@ -183,6 +182,27 @@ def test_a_module_that_reaches_its_parameters_through_a_closure_raises():
     apply, params, buffers = gb.wrap_module(module)
     with raises("closes over"):
         jax.grad(lambda params: apply(params, buffers, BATCH)[0].sum())(params)
+
+
+class CheckpointedDropout(nn.Dropout):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("host", ["jax", "numpy", "torch"])
+def test_dropout_that_backward_would_draw_again_raises(host):
+    apply, *state = gb.wrap_module(CheckpointedDropout(), host)
+    with raises("checkpoint"):
+        grad(host, lambda x: apply(*state, x, key=0)[0].sum())(gb.convert(BATCH, host))
+
+
+def test_new_buffers_carry_no_graph_into_the_next_step():
+    apply, params, buffers = gb.wrap_module(nn.BatchNorm1d(4), "torch")
+    params["bias"].requires_grad_()
+    for _ in range(2):
+        out, buffers = apply(params, buffers, torch.tensor(BATCH))
+        out.sum().backward()
+    assert params["bias"].grad.tolist() == [12] * 4 and not buffers["running_var"].requires_grad
 
 
 def test_misuse():

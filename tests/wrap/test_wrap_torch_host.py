@@ -112,6 +112,7 @@ def test_forward_mode_and_vmap_of_jax_that_has_neither():
     f = gb.wrap(lambda x: square(x) if x > 0 else -x, "jax")
     x = leaf().detach()
     close(func.jvp(func.vmap(f), (x,), (torch.ones(3),))[1], [0.6, -1, 1.6])
+    close(func.jvp(gb.wrap(jax.jit(square), "jax"), (x,), (torch.ones(3),))[1], 2 * X)
 
 
 def test_a_legacy_batch_of_gradients_raises():
