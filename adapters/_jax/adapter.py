@@ -88,6 +88,10 @@ class JaxAdapter(Adapter):
     def _names(self) -> dict[Any, str]:
         return {device: name for name, device in self._devices.items()}
 
+    @functools.cached_property
+    def _accelerated(self) -> bool:
+        return not all(map(_host.is_host, self._devices))
+
     def devices(self) -> Sequence[str]:
         return tuple(self._devices)
 
@@ -122,7 +126,8 @@ class JaxAdapter(Adapter):
     def to_host(self, array: Any) -> np.ndarray:
         host = np.asarray(array)
         # A download is read-only, because JAX keeps it and hands it out again.
-        return host if array.device.platform == "cpu" else _host.aligned_copy(host)
+        downloaded = self._accelerated and array.device.platform != "cpu"
+        return _host.aligned_copy(host) if downloaded else host
 
     def import_obstacle(self, host: np.ndarray) -> str | None:
         if not host.flags.c_contiguous:

@@ -72,7 +72,7 @@ def is_transient(tensor: torch.Tensor) -> bool:
 
     FSDP does so to the parameters that it gathers for one module's forward or backward.
     """
-    if FSDP not in sys.modules:
+    if FSDP not in sys.modules or not torch.distributed.is_initialized():
         return False
     if private.flattened_by_fsdp(tensor):
         return True

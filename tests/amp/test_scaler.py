@@ -88,13 +88,23 @@ def test_an_overflow_in_the_stage_backs_off_until_the_gradient_is_right():
     assert x.grad.tolist() == [10, 10]
 
 
+def double_across_a_bridge(library):
+    bridge = half_stage(library)
+    return lambda x: bridge.from_target(bridge.into_target(x) * 2)
+
+
+def double_in_wrap(library):
+    return gb.wrap(lambda x: x * 2, library, dtype="float16")
+
+
 @pytest.mark.parametrize("library", LIBRARIES)
-def test_torchs_grad_scaler_works_through_a_bridge(library):
-    x, bridge = torch.nn.Parameter(torch.zeros(2)), half_stage(library)
+@pytest.mark.parametrize("stage", [double_across_a_bridge, double_in_wrap])
+def test_torchs_grad_scaler_works_through_a_float16_stage(stage, library):
+    x, double = torch.nn.Parameter(torch.zeros(2)), stage(library)
     optimizer, scaler = torch.optim.SGD([x], lr=1.0), torch.amp.GradScaler("cpu")
     for slope, wanted, scale in (1e-8, -2e-8, 2.0**16), (1.0, -2e-8, 2.0**15):
         optimizer.zero_grad()
-        scaler.scale(bridge.from_target(bridge.into_target(x) * 2).sum() * slope).backward()
+        scaler.scale(double(x).sum() * slope).backward()
         scaler.step(optimizer)
         scaler.update()
         np.testing.assert_allclose(x.detach(), [wanted, wanted], rtol=1e-3)
