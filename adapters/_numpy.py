@@ -79,6 +79,12 @@ class NumPyAdapter(Adapter):
     def kernel(self, name: str) -> Callable[..., Any] | None:
         return getattr(np, name, None) or _special(name)
 
+    def masked(self, array: Any, keep: Any) -> Any:
+        if array.size < 1024 or array.itemsize > 8:
+            return np.where(keep, array, 0)
+        # np.where branches on each element, and on a random mask that is several times slower.
+        return (array.view(f"i{array.itemsize}") * keep).view(array.dtype)
+
     def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:
         np.add.at(array, indices, values)
         return array

@@ -101,7 +101,7 @@ class ArrayMethods:
     diagonal, trace, take = _numpy(np.diagonal), _numpy(np.trace), _numpy(np.take)
     squeeze, swapaxes, repeat = _numpy(np.squeeze), _numpy(np.swapaxes), _numpy(np.repeat)
     clip, round, searchsorted = _numpy(np.clip), _numpy(np.round), _numpy(np.searchsorted)
-    ravel, flatten, copy = _numpy(np.ravel), _numpy(np.ravel), _numpy(np.copy)
+    ravel, copy = _numpy(np.ravel), _numpy(np.copy)
     conj, conjugate = _Late("xp.conj"), _Late("xp.conj")
 
     @property
@@ -153,17 +153,20 @@ class ArrayMethods:
         """`x.at[key].set(values)` and `x.at[key].add(values)` return an updated Tensor."""
         return autodiff._ops.indexing.At(self)
 
-    def reshape(self, *shape: Any, order: str = "C") -> Any:
-        return autodiff._numpy.shapes.reshape(self, _packed(shape), order=order)
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Any:
+        return autodiff._numpy.shapes.reshape(self, _packed(shape), order, copy)
+
+    def flatten(self, order: str = "C") -> Any:
+        return self.copy().ravel(order)
 
     def transpose(self, *axes: Any) -> Any:
         return autodiff.xp.permute_dims(self, _packed(axes) if axes else None)
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Any:
-        return autodiff.xp.astype(self, dtype)
+        return autodiff.xp.astype(self, dtype, copy=copy)
 
     def to_device(self, device: Any, /) -> Any:
-        return autodiff.xp.astype(self, None, device=device)
+        return autodiff.xp.astype(self, None, copy=False, device=device)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return autodiff.xp

@@ -13,7 +13,7 @@ from gradbridge.adapters._registry import NUMPY, adapter_of, owner_of
 from gradbridge.autodiff._tensor import SCALARS, Tensor, borrow, refuse_recording
 
 _PLAIN = SCALARS | {str}
-NARROWER = {"float64": "float32", "complex128": "complex64"}
+_NARROWER = {"float64": "float32", "complex128": "complex64"}
 
 
 def mixed(op: str, one: Adapter, other: Adapter) -> BridgeError:
@@ -57,7 +57,7 @@ def join(arg: Any, lead: Tensor, op: str) -> Any:
     if isinstance(arg, np.generic):
         return arg.item()
     found = owner.dtype_of(arg)
-    dtype = None if adapter.holds(found) else NARROWER.get(found)  # as that library itself would
+    dtype = None if adapter.holds(found) else _NARROWER.get(found)  # as that library itself would
     device = adapter.device_of(lead._data)
     return Tensor(Move(arg, adapter, device, dtype, unshared="a constant operand").array, adapter)
 

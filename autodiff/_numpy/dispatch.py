@@ -16,6 +16,7 @@ from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._numpy import ufuncs
 from gradbridge.autodiff._numpy.table import FUNCTIONS, WITHOUT_GRADIENT
 from gradbridge.autodiff._ops.arrays import Function, holds_tensor, unsupported
+from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._tensor import Tensor
 
 _UFUNC_MODULES = ("numpy", "scipy.special", "cupy", "cupyx.scipy.special")
@@ -50,6 +51,8 @@ def array_ufunc(self: Tensor, ufunc: Any, method: str, *args: Any, **kwargs: Any
 def cupy_elementwise(self: Tensor, kernel: Any, *args: Any, **kwargs: Any) -> Any:
     if not kwargs and (kernel in _by_ufunc or _name_of(kernel)) and len(args) == kernel.nin:
         return _by_ufunc[kernel](*args)
+    if not kwargs and kernel.name == "cupy_where":  # the one kernel here without a public name
+        return where(*args)
     what = f"CuPy's {kernel.name}" + (f" with {min(kwargs)}=" if kwargs else "")
     return _on_values(kernel, args, kwargs, what, host=False)
 
@@ -113,7 +116,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         value = given.pop(key)
         if not _is(value, defaults.get(key)) and not (key == "where" and value is True):
             return _on_values(function, args, kwargs, f"np.{path_of(function)} with {key}=")
-    return target(*operands, **{key: x for key, x in given.items() if x is not np._NoValue})  # type: ignore[attr-defined]
+    return target(*operands, **{key: x for key, x in given.items() if x is not np._NoValue})
 
 
 @functools.cache
@@ -132,16 +135,17 @@ def _on_values(
     function: Any, args: Any, kwargs: Any, what: str, *, loses: bool = True, host: bool = True
 ) -> Any:
     """Run the library's function on plain arrays, unless that `loses` a gradient."""
-    written = holds_tensor(kwargs.get("out"))
+    leaves, structure = _trees.flatten((tuple(args), kwargs))
+    recording = any(type(each) is Tensor and each._node is not None for each in leaves)
+    if (loses and recording and MODES.get().grad) or holds_tensor(kwargs.get("out")):
+        if kwargs.get("out") is not None:
+            raise unsupported(what, "Write `a = a + x` in place of `a += x` or out=")
+        raise unsupported(what, "Say it with the functions of gb.xp, call detach()")
 
     def plain(leaf: Any) -> Any:
-        if type(leaf) is not Tensor:
-            return leaf
-        if written or (loses and leaf._node is not None and MODES.get().grad):
-            if what.endswith("out=") or "out" in kwargs:
-                raise unsupported(what, "Write `a = a + x` in place of `a += x` or out=")
-            raise unsupported(what, "Use what docs/ops.md lists, call detach()")
-        return np.asarray(leaf.detach()) if host else leaf.data
+        return (
+            leaf if type(leaf) is not Tensor else np.asarray(leaf.detach()) if host else leaf.data
+        )
 
-    args, kwargs = _trees.map_leaves(plain, (tuple(args), kwargs))
+    args, kwargs = structure.unflatten(map(plain, leaves))
     return function(*args, **kwargs)

@@ -13,7 +13,7 @@ from gradbridge.autodiff._fit import dtype_of
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops import elementary, indexing
 from gradbridge.autodiff._ops.arithmetic import squared_magnitude
-from gradbridge.autodiff._ops.arrays import array_of, axes_of, floating, is_complex
+from gradbridge.autodiff._ops.arrays import array_of, axes_of, floating, is_complex, to_dtype
 from gradbridge.autodiff._ops.indexing import index_axis
 from gradbridge.autodiff._ops.logic import nonzero_or_one
 from gradbridge.autodiff._ops.products import convolve_valid
@@ -29,7 +29,9 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, min: Any = None, max: Any
 
 @numpy
 def round(a: Any, decimals: int = 0) -> Any:
-    return xp.round(a * 10.0**decimals) / 10.0**decimals if decimals else xp.round(a)
+    if not decimals:
+        return xp.round(a)
+    return to_dtype(xp.round(a * 10.0**decimals) / 10.0**decimals, a.dtype)
 
 
 @numpy

@@ -20,7 +20,7 @@ from gradbridge.autodiff._ops.arrays import (
     to_dtype,
     unsupported,
 )
-from gradbridge.autodiff._ops.shapes import shape_of
+from gradbridge.autodiff._ops.shapes import clone, shape_of
 
 
 @numpy
@@ -29,7 +29,7 @@ def reshape(a: Any, shape: Any = None, order: str = "C", copy: bool | None = Non
         return xp.permute_dims(xp.reshape(xp.permute_dims(a), shape_of(shape)[::-1]))
     if order not in ("C", None):
         raise unsupported(f"order={order!r}", 'Pass "C" or "F"')
-    return xp.reshape(a, shape)
+    return xp.reshape(a, shape, copy=copy)
 
 
 @numpy
@@ -39,7 +39,7 @@ def ravel(a: Any, order: str = "C") -> Any:
 
 @numpy
 def copy(a: Any, order: str = "K") -> Any:
-    return a  # it never changes
+    return clone(a)
 
 
 def _at_least(ndim: int, x: Any) -> Any:
@@ -140,20 +140,20 @@ def apply_along_axis(func1d: Function, axis: int, arr: Any, *args: Any) -> Any:
     return xp.moveaxis(results, range(len(batch), results.ndim), range(axis, axis + count))
 
 
-def _like(fill: Any) -> Function:
-    def function(a: Any, fill_value: Any = fill, dtype: Any = None, shape: Any = None) -> Any:
-        if shape is not None:
-            a = xp.zeros(shape, a.dtype, device=a.device)
-        return xp.full_like(a, fill_value, dtype)
+@numpy
+def full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None) -> Any:
+    like = a if shape is None else xp.zeros(shape, a.dtype, device=a.device)
+    return xp.full_like(like, fill_value, dtype)
 
-    return function
+
+def _like(fill: int) -> Function:
+    return lambda a, dtype=None, shape=None: full_like(a, fill, dtype, shape)
 
 
 FUNCTIONS.update(
     zeros_like=_like(0),
     empty_like=_like(0),
     ones_like=_like(1),
-    full_like=_like(None),
     fliplr=lambda m: xp.flip(m, 1),
     flipud=lambda m: xp.flip(m, 0),
     diagflat=lambda v, k=0: indexing.diagonal_matrix(ravel(v), k),

@@ -37,8 +37,8 @@ def _entr(x: Any) -> Any:
 
 def _rel_entr(x: Any, y: Any) -> Any:
     outside = (x <= 0) | (y <= 0)
-    inside = x * xp.log(xp.where(outside, 1, x) / xp.where(outside, 1, y))
-    return xp.where(outside & ((x != 0) | (y < 0)), math.inf, inside)
+    top, bottom = (xp.where(outside, 1, z) if is_array(z) else abs(z) or 1 for z in (x, y))
+    return xp.where(outside & ((x != 0) | (y < 0)), math.inf, x * xp.log(top / bottom))
 
 
 def _gamma(x: Any) -> Any:

@@ -11,12 +11,13 @@ from gradbridge.autodiff._declare import op
 from gradbridge.autodiff._ops.arithmetic import clip, conj, real
 from gradbridge.autodiff._ops.arrays import axes_of, floating, is_complex
 from gradbridge.autodiff._ops.elementary import exp
-from gradbridge.autodiff._ops.logic import where
+from gradbridge.autodiff._ops.logic import masked
 from gradbridge.autodiff._ops.reductions import count_of, kept, sum
 from gradbridge.autodiff._ops.special import ndtr
 
 
-@op(x=lambda grad, out: where(out <= 0, 0, grad), memory_bound=True, fresh=True)
+# A NaN passes its gradient on, as in torch, so that it is not hidden.
+@op(x=lambda grad, out: masked(grad, ~(out <= 0)), memory_bound=True, fresh=True)
 def relu(xp: Any, x: Any, /) -> Any:
     return xp.maximum(x, 0)
 

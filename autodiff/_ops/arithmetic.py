@@ -4,7 +4,7 @@ from typing import Any
 
 from gradbridge.autodiff._declare import elementwise, op
 from gradbridge.autodiff._ops.arrays import array_of, is_complex, library, raw
-from gradbridge.autodiff._ops.logic import isnan, nonzero_or_one, signbit, where
+from gradbridge.autodiff._ops.logic import isnan, masked, nonzero_or_one, signbit, where
 from gradbridge.autodiff._tensor import SCALARS, Tensor
 
 add = elementwise("add", x=1, y=1, wide=False)
@@ -80,7 +80,7 @@ copysign = elementwise(
 
 
 def _unless_beaten(grad: Any, beaten: Any, tied: Any) -> Any:
-    return where(beaten, 0, where(tied, grad / 2, grad))
+    return masked(where(tied, grad / 2, grad), ~beaten)
 
 
 maximum = elementwise(
@@ -107,6 +107,11 @@ def fmin(x: Any, y: Any, /) -> Any:
     return where(isnan(array_of(y)), x, where(x <= y, x, y))
 
 
+def _to_unclipped(grad: Any, x: Any, low: Any, high: Any) -> Any:
+    grad = grad if low is None else masked(grad, x >= low)
+    return grad if high is None else masked(grad, x <= high)
+
+
 def _to_lower_bound(grad: Any, x: Any, low: Any, high: Any) -> Any:
     return where(x < low if high is None else (x < low) & (low <= high), grad, 0)
 
@@ -115,13 +120,7 @@ def _to_upper_bound(grad: Any, x: Any, low: Any, high: Any) -> Any:
     return where(x > high if low is None else (x > high) | (low > high), grad, 0)
 
 
-@op(
-    x=lambda grad, x, out: where(x == out, grad, 0),
-    low=_to_lower_bound,
-    high=_to_upper_bound,
-    memory_bound=True,
-    fresh=True,
-)
+@op(x=_to_unclipped, low=_to_lower_bound, high=_to_upper_bound, memory_bound=True)
 def _clip(xp: Any, x: Any, low: Any, high: Any, /) -> Any:
     x = x if low is None else xp.maximum(x, low)
     return x if high is None else xp.minimum(x, high)

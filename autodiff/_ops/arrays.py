@@ -72,7 +72,8 @@ def positions(count: int, like: Any) -> Any:
 
 def identity(like: Any) -> Any:
     """A raw boolean mask of the diagonal of `like`'s last two axes."""
-    return positions(like.shape[-2], like)[:, None] == positions(like.shape[-1], like)
+    rows, columns = (positions(size, like) for size in like.shape[-2:])
+    return library(like).xp.equal(rows[:, None], columns)
 
 
 def to_dtype(x: Any, dtype: Any) -> Any:
@@ -93,6 +94,8 @@ def floating(x: Any) -> Any:
 
 def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
     """An axis, several or None as a tuple without negative numbers."""
+    if type(axis) is int and -ndim <= axis < ndim:
+        return (axis % ndim,)
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
 
 

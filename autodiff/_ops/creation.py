@@ -7,10 +7,11 @@ import numpy as np
 from gradbridge.adapters import _registry
 from gradbridge.adapters._adapter import Adapter
 from gradbridge.adapters._backend import parse_device, parse_dtype
+from gradbridge.adapters._dtypes import KIND
 from gradbridge.adapters._move import Move
 from gradbridge.adapters._registry import NUMPY
 from gradbridge.autodiff._fit import dtype_of
-from gradbridge.autodiff._operands import NARROWER, unwrap
+from gradbridge.autodiff._operands import unwrap
 from gradbridge.autodiff._ops.arrays import (
     array_of,
     constant,
@@ -21,8 +22,8 @@ from gradbridge.autodiff._ops.arrays import (
     raw,
     to_dtype,
 )
-from gradbridge.autodiff._ops.shapes import along, broadcast_to, shape_of
-from gradbridge.autodiff._tensor import Tensor, tensor
+from gradbridge.autodiff._ops.shapes import along, broadcast_to, clone
+from gradbridge.autodiff._tensor import SCALARS, Tensor, tensor
 from gradbridge.autodiff._transfer import transfer
 
 
@@ -47,15 +48,16 @@ def _name(dtype: Any) -> str | None:
 
 
 def _new(host: Any, dtype: Any, device: Any) -> Tensor:
-    """A Tensor of values that NumPy has just made."""
+    """A Tensor of values that NumPy has just made from Python's numbers."""
     adapter, name = _named_by(dtype, device) or NUMPY, _name(dtype)
-    if name is None and not adapter.holds(found := dtype_of(host)):
-        name = NARROWER.get(found)
+    if name is None and (found := dtype_of(host)) in ("float64", "complex128"):
+        name = dtype_of(adapter.xp.asarray(0.0 if found == "float64" else 0j))  # its default
     return Tensor(Move(host, adapter, _place(adapter, device), name, quiet=True).array, adapter)
 
 
-def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
-    x = to_dtype(array_of(x), dtype)
+def _moved(x: Any, dtype: Any, device: Any) -> Any:
+    """`x` itself, if it has this dtype and device."""
+    x = to_dtype(x, dtype)
     if device is None or (place := _place(library(x), device)) == library(x).device_of(raw(x)):
         return x
     if type(x) is Tensor:
@@ -63,13 +65,19 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> A
     return Move(unwrap(x, "astype"), library(x), place).array
 
 
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
+    moved = _moved(x := array_of(x), dtype, device)
+    return clone(x) if copy and moved is x else moved
+
+
 def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None) -> Any:
     """A Tensor of anything. Lists may hold Tensors, whose gradients flow through it."""
     if holds_tensor(obj):
-        return astype(obj, dtype, device=device)
-    if _registry.adapter_of(obj) in (None, NUMPY) and copy is not False:
-        return _new(tensor(obj)._data, dtype, device)
-    return astype(tensor(obj, copy=copy), dtype, device=device)
+        return astype(obj, dtype, copy=bool(copy), device=device)
+    owner = _registry.adapter_of(obj)
+    if owner is None or (owner is NUMPY and _named_by(dtype, device)):
+        return _new(np.array(obj), dtype or (owner and dtype_of(obj)), device)
+    return _moved(tensor(obj, copy=copy), dtype, device)
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
@@ -78,15 +86,15 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Any:
-    return broadcast_to(asarray(fill_value, dtype, device=device), shape_of(shape))
+    return clone(broadcast_to(asarray(fill_value, dtype, device=device), shape))
 
 
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Any:
-    return _new(np.zeros(shape_of(shape)), dtype, device)
+    return full(shape, 0.0, dtype, device=device)
 
 
 def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Any:
-    return _new(np.ones(shape_of(shape)), dtype, device)
+    return full(shape, 1.0, dtype, device=device)
 
 
 def eye(
@@ -118,7 +126,7 @@ def linspace(
     span = stop - start
     shares = constant(np.linspace(0, 1, num, endpoint), span, dtype_of(floating(span)))
     shares = along(shares, 0, span.ndim + 1)
-    return astype(start * (1 - shares) + stop * shares, dtype, device=device)
+    return _moved(start * (1 - shares) + stop * shares, dtype, device)
 
 
 def fftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Any = None) -> Any:
@@ -130,15 +138,18 @@ def rfftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Any = None
 
 
 def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Any:
-    """A Tensor for a Tensor, and a plain array for a plain array."""
+    """A plain array, if `x` is one and `fill_value` is a number. Otherwise a Tensor."""
     x = array_of(x)
     adapter, name = library(x), _name(dtype) or dtype_of(x)
-    if holds_tensor(fill_value):
-        return astype(broadcast_to(fill_value, x.shape), name, device=device)
-    filled = adapter.clone(
-        broadcast_to(constant(on_host(unwrap(fill_value, "full_like")), x, name), x.shape)
-    )
-    return astype(Tensor(filled, adapter) if type(x) is Tensor else filled, None, device=device)
+    if type(fill_value) not in SCALARS:
+        fill = array_of(fill_value)
+        if type(fill) is not Tensor:
+            fill = tensor(constant(on_host(unwrap(fill, "full_like")), x))
+        return _moved(broadcast_to(fill, x.shape), name, device)
+    kind = {"bool": bool, "integer": int}.get(KIND[name])
+    fill = fill_value if kind is None else kind(fill_value)
+    filled = adapter.xp.full_like(raw(x), fill, dtype=adapter.native_dtype(name))
+    return _moved(Tensor(filled, adapter) if type(x) is Tensor else filled, None, device)
 
 
 def zeros_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Any:

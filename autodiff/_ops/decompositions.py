@@ -14,6 +14,7 @@ from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._ops.reductions import any, max
 from gradbridge.autodiff._ops.shapes import tril
+from gradbridge.autodiff._tensor import Tensor
 
 
 class EigResult(NamedTuple):
@@ -48,7 +49,7 @@ def _hermitian(x: Any, *, upper: bool) -> Any:
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise BridgeValueError(f"Shape {tuple(x.shape)} cannot be Hermitian. Pass square matrices.")
     x = adjoint(x) if upper else x
-    values, matrix = raw(x), (-2, -1)
+    values, matrix = x.detach() if type(x) is Tensor else x, (-2, -1)
     if not math.prod(x.shape) or not any(difference := values - adjoint(values)):
         return x
     rounding = max(abs(values), matrix) * float(finfo(x).eps) ** (2 / 3)

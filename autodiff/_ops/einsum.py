@@ -95,7 +95,7 @@ def _order(terms: list[Term], output: str) -> list[tuple[int, ...]]:
         return [tuple(range(len(terms)))]
     subscripts = ",".join(labels for _, labels in terms) + "->" + output
     stand_ins = [np.broadcast_to(0.0, x.shape) for x, _ in terms]
-    return np.einsum_path(subscripts, *stand_ins, optimize=("greedy", 2**62))[0][1:]  # type: ignore[arg-type,return-value]
+    return np.einsum_path(subscripts, *stand_ins, optimize=("greedy", 2**62))[0][1:]
 
 
 def _summed(term: Term, needed: str) -> Term:

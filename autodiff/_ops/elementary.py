@@ -9,7 +9,7 @@ from gradbridge.adapters._dtypes import INEXACT
 from gradbridge.autodiff._declare import elementwise
 from gradbridge.autodiff._fit import cast, dtype_of
 from gradbridge.autodiff._ops.arithmetic import abs, imag, real, sign
-from gradbridge.autodiff._ops.arrays import array_of, floating, is_complex
+from gradbridge.autodiff._ops.arrays import Function, array_of, floating, is_complex
 from gradbridge.autodiff._ops.logic import nonzero_or_one, where
 from gradbridge.autodiff._tensor import SCALARS
 
@@ -40,19 +40,19 @@ def _by_exponent(x: Any, out: Any) -> Any:
 pow = elementwise("pow", x=_by_base, y=_by_exponent)
 
 sin = elementwise("sin", x=lambda x: cos(x))
-cos = elementwise("cos", x=lambda x: -sin(x))
+cos: Function = elementwise("cos", x=lambda x: -sin(x))
 tan = elementwise("tan", x=lambda out: 1 + out * out)
 asin = elementwise("asin", x=lambda x: 1 / sqrt((1 - x) * (1 + x)))
 acos = elementwise("acos", x=lambda x: -1 / sqrt((1 - x) * (1 + x)))
 atan = elementwise("atan", x=lambda x: 1 / (1 + x * x))
 sinh = elementwise("sinh", x=lambda x: cosh(x))
-cosh = elementwise("cosh", x=lambda x: sinh(x))
+cosh: Function = elementwise("cosh", x=lambda x: sinh(x))
 tanh = elementwise("tanh", x=lambda out: 1 - out * out)
 asinh = elementwise("asinh", x=lambda x: 1 / (sqrt(1 + x * x) if is_complex(x) else hypot(x, 1.0)))
 acosh = elementwise("acosh", x=lambda x: 1 / (sqrt(x - 1) * sqrt(x + 1)))
 atanh = elementwise("atanh", x=lambda x: 1 / ((1 - x) * (1 + x)))
 
-hypot = elementwise(
+hypot: Function = elementwise(
     "hypot", x=lambda x, out: x / nonzero_or_one(out), y=lambda y, out: y / nonzero_or_one(out)
 )
 
@@ -72,7 +72,8 @@ atan2 = elementwise(
 def _share(x: Any, y: Any) -> Any:
     """exp(x) / (exp(x) + exp(y)), which is a half where both are the same infinity."""
     same = (x == y) & ((x == math.inf) | (x == -math.inf))
-    return exp(-logaddexp(where(same, 0, y) - where(same, 0, x), 0.0))
+    with np.errstate(invalid="ignore"):
+        return exp(-logaddexp(where(same, 0, y - x), 0.0))
 
 
 logaddexp = elementwise(

@@ -53,8 +53,13 @@ def scatter_add(xp: Any, x: Any, /, indices: tuple[Any, ...], shape: tuple[int, 
 
 def getitem(x: Any, key: Any) -> Any:
     """`x[key]` as NumPy reads it, on every library."""
-    if library(x) is NUMPY and is_basic(key):
-        return select(x, key)
+    if library(x) is NUMPY:  # the commonest keys need no reading
+        if is_basic(key):
+            return select(x, key)
+        if isinstance(key, np.integer):
+            return select(x, int(key))
+        if type(key) is np.ndarray and key.dtype.kind == "i":
+            return gather(x, (key,))
     basic, flips, arrays, place = read_key(key, x)
     if not arrays or not _selects_all(basic, x.shape):
         x = select(x, basic)
@@ -62,7 +67,9 @@ def getitem(x: Any, key: Any) -> Any:
         x = flip(x, flips)
     if not arrays:
         return x
-    picked = gather(moveaxis(x, list(arrays), range(len(arrays))), tuple(arrays.values()))
+    if max(arrays) >= len(arrays):
+        x = moveaxis(x, list(arrays), range(len(arrays)))
+    picked = gather(x, tuple(arrays.values()))
     count = picked.ndim - x.ndim + len(arrays)
     return moveaxis(picked, range(count), range(place, place + count)) if place else picked
 
@@ -120,7 +127,7 @@ def diagonal_matrix(x: Any, offset: int = 0) -> Any:
 class At:
     """`x.at[key].set(values)` and `x.at[key].add(values)` return an updated `x`."""
 
-    def __init__(self, x: Tensor, key: Any = ...) -> None:
+    def __init__(self, x: Any, key: Any = ...) -> None:
         self._x, self._key = x, key
 
     def __getitem__(self, key: Any) -> "At":
@@ -132,7 +139,7 @@ class At:
 
     def set(self, values: Any) -> Any:
         """Replace the elements at the key. An element that is named twice gets the last value."""
-        written = self._placed(constant(1, self._x, "float32"), last_only=False) != 0
+        written = self._placed(constant(1, self._x, "float32"), last_only=False)
         return where(written, self._placed(self._fitted(values), last_only=True), self._x)
 
     def _fitted(self, values: Any) -> Any:
@@ -155,7 +162,9 @@ class At:
             xp = x._adapter.xp
             order = xp.argsort(targets, stable=True)
             ordered = xp.take(targets, order)
-            last = xp.concat([order[:-1][ordered[1:] != ordered[:-1]], order[-1:]])
+            last = xp.concat(
+                [getitem(order[:-1], xp.not_equal(ordered[1:], ordered[:-1])), order[-1:]]
+            )
             values, targets = gather(values, (last,)), xp.take(targets, last)
         return reshape(scatter_add(values, (targets,), (size,)), x.shape)
 

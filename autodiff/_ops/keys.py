@@ -35,7 +35,8 @@ def read_key(key: Any, x: Any) -> Key:
     adjacent = advanced and marks[-1] - marks[0] == len(marks) - 1
 
     basic: list[Any] = []
-    flips, arrays = [], {}
+    flips: list[int] = []
+    arrays: dict[int, Any] = {}
     axis = out = 0  # the next axis of `x`, and of the result of `basic`
     place = None
     for item in _without_ellipsis(items, x.ndim):

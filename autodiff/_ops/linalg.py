@@ -10,7 +10,9 @@ from gradbridge.autodiff._fit import cast, dtype_of
 from gradbridge.autodiff._ops import indexing
 from gradbridge.autodiff._ops.arithmetic import conj, imag
 from gradbridge.autodiff._ops.arrays import array_of, floating, identity, is_complex
+from gradbridge.autodiff._ops.dtypes import finfo
 from gradbridge.autodiff._ops.joining import roll
+from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.products import adjoint, matmul
 from gradbridge.autodiff._ops.reductions import any, products_of_others, sum
 from gradbridge.autodiff._ops.shapes import broadcast_to, moveaxis
@@ -40,15 +42,27 @@ def inv(xp: Any, x: Any, /) -> Any:
 
 
 def _through_pinv(grad: Any, x: Any, out: Any) -> Any:
-    """This holds while the rank stays the same."""
+    """This holds while the rank stays the same, and only zeros were cut."""
     back, flipped = adjoint(out), adjoint(grad)
     left, right = flipped @ (out @ back), (back @ out) @ flipped
     return left - x @ (out @ left) + right - (right @ out) @ x - back @ grad @ back
 
 
 @linalg_op(x=_through_pinv, fresh=True)
-def pinv(xp: Any, x: Any, /, *, rtol: Any = None) -> Any:
-    return xp.linalg.pinv(floating(x), rtol=rtol)
+def _pinv(xp: Any, x: Any, /, rtol: float | None) -> Any:
+    return xp.linalg.pinv(x, rtol=rtol)
+
+
+def pinv(x: Any, /, *, rtol: float | None = None) -> Any:
+    x, rtol = floating(x), None if rtol is None else float(rtol)
+    rounding = 10 * max(x.shape[-2:]) * float(finfo(x).eps)
+    if rtol is not None and rtol > rounding:
+        u, values, vh = autodiff.xp.linalg.svd(x, False)
+        cut = values <= rtol * values[..., :1]
+        if any(cut & (values > rounding * values[..., :1])):  # what is cut turns what is kept
+            inverses = where(cut, 0, 1 / where(cut, 1, values))
+            return (adjoint(vh) * inverses[..., None, :]) @ adjoint(u)
+    return _pinv(x, rtol)
 
 
 @linalg_op()

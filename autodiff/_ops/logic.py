@@ -51,6 +51,12 @@ def where(xp: Any, condition: Any, x: Any, y: Any, /) -> Any:
     return xp.where(condition, x, y)
 
 
+@op(x=lambda grad, keep: masked(grad, keep), memory_bound=True, fresh=True)
+def masked(xp: Any, x: Any, keep: Any, /) -> Any:
+    """`where(keep, x, 0)`, which some libraries can do faster."""
+    return owner_of(x).masked(x, keep)
+
+
 def nonzero_or_one(x: Any) -> Any:
     """A divisor that is safe where the quotient is going to be masked, or is 0 anyway."""
     return where(x == 0, 1, x)

@@ -31,11 +31,11 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: flo
     x = floating(x)
     if isinstance(ord, str):
         raise BridgeValueError(f"A vector has no norm of order {ord!r}. Pass a number.")
-    if ord in (math.inf, -math.inf):
+    if (ord := float(ord)) in (math.inf, -math.inf):
         return (max if ord > 0 else min)(abs(x), axis, keepdims=keepdims)
     if ord in (0, 1):
         return sum(abs(x) if ord else sign(abs(x)), axis, keepdims=keepdims)
-    return _p_norm(x, axis, keepdims, float(ord))
+    return _p_norm(x, axis, keepdims, ord)
 
 
 def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:

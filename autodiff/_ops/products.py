@@ -3,11 +3,13 @@
 import math
 from typing import Any
 
+from gradbridge.adapters._dtypes import NARROW
 from gradbridge.adapters._errors import BridgeValueError
 from gradbridge.adapters._registry import owner_of
 from gradbridge.autodiff._declare import op
+from gradbridge.autodiff._fit import dtype_of
 from gradbridge.autodiff._ops.arithmetic import conj, multiply
-from gradbridge.autodiff._ops.arrays import array_of, axes_of, positions
+from gradbridge.autodiff._ops.arrays import array_of, axes_of, is_complex, positions
 from gradbridge.autodiff._ops.joining import pad
 from gradbridge.autodiff._ops.shapes import (
     expand_dims,
@@ -21,7 +23,12 @@ from gradbridge.autodiff._ops.shapes import (
 
 
 def adjoint(x: Any) -> Any:
-    return conj(x).mT
+    return (conj(x) if is_complex(x) else x).mT
+
+
+def _product(x: Any, y: Any) -> Any:
+    """`matmul`, by the quicker operator where neither promotion nor half precision needs the op."""
+    return x @ y if x.dtype is y.dtype and dtype_of(x) not in NARROW else matmul(x, y)
 
 
 def _rows(x: Any) -> Any:
@@ -32,18 +39,18 @@ def _to_left(grad: Any, y: Any, ghost: Any) -> Any:
     if y.ndim == 1:
         return grad[..., None] * conj(y)
     if ghost.ndim == 1:
-        return matmul(conj(y), grad[..., None])[..., 0]
-    return matmul(grad, adjoint(y))
+        return _product(conj(y), grad[..., None])[..., 0]
+    return _product(grad, adjoint(y))
 
 
 def _to_right(grad: Any, x: Any, ghost: Any) -> Any:
     if ghost.ndim == 1:
-        return matmul(ravel(grad), conj(_rows(x)))
+        return _product(ravel(grad), conj(_rows(x)))
     if x.ndim == 1:
         return conj(x)[:, None] * grad[..., None, :]
     if ghost.ndim == 2:  # one product over the whole batch, not one for each and then a sum
-        return matmul(adjoint(_rows(x)), _rows(grad))
-    return matmul(adjoint(x), grad)
+        return _product(adjoint(_rows(x)), _rows(grad))
+    return _product(adjoint(x), grad)
 
 
 @op(x=_to_left, y=_to_right, autocast="low", fresh=True)

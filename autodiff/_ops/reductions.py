@@ -25,6 +25,8 @@ _HEAD, _TAIL = slice(None, -1), slice(1, None)
 
 def kept(reduced: Any, shape: tuple[int, ...], axis: Any) -> Any:
     """What was reduced from `shape`, with the reduced axes back at length 1."""
+    if reduced.ndim == len(shape):
+        return reduced
     axes = axes_of(axis, len(shape))
     return reshape(reduced, [1 if at in axes else size for at, size in enumerate(shape)])
 

@@ -8,15 +8,24 @@ from typing import Any
 import numpy as np
 
 from gradbridge.adapters._errors import BridgeValueError
+from gradbridge.adapters._registry import owner_of
 from gradbridge.autodiff._declare import op
-from gradbridge.autodiff._ops.arrays import array_of, axes_of, positions, zero_of
-from gradbridge.autodiff._ops.logic import where
+from gradbridge.autodiff._ops.arithmetic import add
+from gradbridge.autodiff._ops.arrays import Function, array_of, axes_of, positions, zero_of
+from gradbridge.autodiff._ops.logic import greater_equal, less_equal, where
 
 
 def shape_of(shape: Any) -> tuple[int, ...]:
     """A shape in any spelling that NumPy takes, as a tuple of Python's integers."""
-    single = not isinstance(shape, tuple | list) and not getattr(shape, "ndim", 0)
+    single = not isinstance(shape, (tuple, list)) and not getattr(shape, "ndim", 0)
     return tuple(map(operator.index, (shape,) if single else shape))
+
+
+@op(x=1, memory_bound=True)
+def clone(xp: Any, x: Any, /) -> Any:
+    """A copy, which a new `data` for a leaf, or an edit of shared memory, leaves alone."""
+    adapter = owner_of(x)
+    return adapter.clone(adapter.values(x))
 
 
 @op(x=lambda grad, ghost: _reshape(grad, tuple(ghost.shape)), memory_bound=True)
@@ -25,8 +34,7 @@ def _reshape(xp: Any, x: Any, /, shape: tuple[int, ...]) -> Any:
 
 
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Any:
-    """Tensors never change, so `copy` makes no difference."""
-    x, shape = array_of(x), shape_of(shape)
+    x, shape = clone(x) if copy else array_of(x), shape_of(shape)
     return x if shape == x.shape else _reshape(x, shape)
 
 
@@ -41,6 +49,8 @@ def _permute_dims(xp: Any, x: Any, /, axes: tuple[int, ...]) -> Any:
 
 def permute_dims(x: Any, /, axes: Sequence[int] | None = None) -> Any:
     x = array_of(x)
+    if axes is None and x.ndim == 2:
+        return matrix_transpose(x)
     unchanged = tuple(range(x.ndim))
     axes = unchanged[::-1] if axes is None else axes_of(axes, x.ndim)
     return x if axes == unchanged else _permute_dims(x, axes)
@@ -133,15 +143,16 @@ def meshgrid(*arrays: Any, indexing: str = "xy", sparse: bool = False) -> tuple[
     return grids if sparse else broadcast_arrays(*grids)
 
 
-def _diagonals(x: Any) -> Any:
-    return positions(x.shape[-1], x) - positions(x.shape[-2], x)[:, None]
+def _triangle(x: Any, k: int, compare: Function) -> Any:
+    x = array_of(x)
+    x = x if x.ndim > 1 else broadcast_to(x, (*x.shape, *x.shape))
+    rows, columns = (positions(size, x) for size in x.shape[-2:])
+    return where(compare(columns, add(rows, k)[:, None]), x, zero_of(x))
 
 
 def tril(x: Any, /, k: int = 0) -> Any:
-    x = array_of(x)
-    return where(_diagonals(x) <= k, x, zero_of(x))
+    return _triangle(x, k, less_equal)
 
 
 def triu(x: Any, /, k: int = 0) -> Any:
-    x = array_of(x)
-    return where(_diagonals(x) >= k, x, zero_of(x))
+    return _triangle(x, k, greater_equal)

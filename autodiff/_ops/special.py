@@ -59,7 +59,7 @@ erfinv = _special("erfinv", lambda out: (exp(out * out), _ROOT_PI / 2))
 ndtri = _special("ndtri", lambda out: (exp(out * out / 2), _ROOT_2 * _ROOT_PI))
 log_ndtr = _special("log_ndtr", lambda x, out: (exp(-x * x / 2 - out), 1 / (_ROOT_2 * _ROOT_PI)))
 gammaln = _special("gammaln", lambda x: digamma(x))
-digamma = _special("digamma", lambda x: polygamma(x, 1))
+digamma: Function = _special("digamma", lambda x: polygamma(x, 1))
 
 
 @op(x=lambda x, order: polygamma(x, order + 1), memory_bound=True, wide=True)

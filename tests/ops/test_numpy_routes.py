@@ -1,0 +1,66 @@
+"""NumPy's and SciPy's own functions on Tensors: NumPy's values, and the right gradients."""
+
+import re
+
+import numpy as np
+import pytest
+from libraries import dtype_of
+from numpy_cases import CALLS
+from op_inputs import CONSTANTS, GPUS, VALUES, assert_close, inputs, leaves
+from scipy import special
+
+import gradbridge as gb
+from gradbridge.autodiff._numpy.table import FUNCTIONS
+from gradbridge.autodiff._numpy.ufuncs import UFUNCS
+
+NAMES = {
+    **CONSTANTS,
+    "np": np,
+    "special": special,
+    "plain": VALUES["b"] + 1 / 128,
+    "plain_a": VALUES["a"],
+    "holed": VALUES["gaps"] * 0,
+    "MODES": [(length, mode) for length in (3, 4) for mode in ("full", "same", "valid")],
+}
+
+
+def evaluate(call, arrays):
+    return leaves(eval(call, {**NAMES, **arrays}))
+
+
+def gradients(call, library):
+    def total(arrays):
+        outputs = [x for x in evaluate(call, arrays) if getattr(x, "requires_grad", False)]
+        return sum((abs(x + 0.3) ** 2).sum() for x in outputs) + 0.0
+
+    return gb.grad(total)(inputs(call, library, "float64"))
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch", *GPUS])
+@pytest.mark.parametrize("call", CALLS)
+def test_a_call_gives_what_it_gives_on_plain_arrays(call, library):
+    expected = evaluate(call, inputs(call, "numpy", "float64"))
+    given = inputs(call, library, "float64")
+    found = evaluate(call, {name: gb.tensor(x, requires_grad=True) for name, x in given.items()})
+    assert len(found) == len(expected)
+    for index, (ours, numpys) in enumerate(zip(found, expected, strict=True)):
+        if library == "numpy" and isinstance(ours, gb.Tensor):
+            assert dtype_of(ours) == np.asarray(numpys).dtype.name
+        assert_close(ours, np.asarray(numpys), "float64", f"output {index}")
+    if library != "numpy":
+        wanted = gradients(call, "numpy")
+        for name, grad in gradients(call, library).items():
+            assert_close(grad, wanted[name], "float64", f"gradient of {name}")
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_call_has_the_right_derivatives_to_second_order(call):
+    def function(arrays):
+        return [x for x in evaluate(call, arrays) if isinstance(x, gb.Tensor)]
+
+    gb.check_grads(function, [inputs(call, "numpy", "float64")], order=2)
+
+
+def test_every_function_and_ufunc_has_a_call():
+    called = set(re.findall(r"\b(?:np|special)\.([\w.]+)", "\n".join(CALLS)))
+    assert (FUNCTIONS.keys() | UFUNCS.keys()) - called == set()
