@@ -26,7 +26,28 @@ _Operator = torch._ops.OpOverload
 _is_dispatched = torch._C._dispatch_has_kernel
 _no_modes = torch._C._DisableTorchDispatch
 _exclude_key = torch._C._SetExcludeDispatchKeyGuard
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
+any_autocast = torch._C._is_any_autocast_enabled
 _VERSIONING = torch._C.DispatchKey.ADInplaceOrView
+
+
+def checkpoint_frames() -> tuple[int, int]:
+    """The frames of torch.utils.checkpoint on the stack: recorded reentrant forwards, and others."""
+    reentrant = others = 0
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            if frame.f_code.co_qualname == "CheckpointFunction.forward":
+                reentrant += bool(frame.f_locals["ctx"].next_functions)
+            else:
+                others += 1
+        frame = frame.f_back
+    return reentrant, others
+
+
+def is_tracing() -> bool:
+    """Whether torch.jit.trace or make_fx is recording this thread's ops as a program."""
+    return torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -144,6 +165,13 @@ _transforms_active = torch._C._are_functorch_transforms_active
 def transforming() -> bool:
     """Whether a `torch.func` transformation, or a level of forward mode, is open."""
     return _transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def outlived(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor without the wrappers of `torch.func` transformations that have ended."""
+    while (inner := torch._C._functorch.unwrap_if_dead(tensor)) is not tensor:
+        tensor = inner
+    return tensor
 
 
 def gradients(roots: Any, seeds: Any, inputs: Any, retain: bool, create: bool) -> Any:
