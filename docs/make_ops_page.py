@@ -1,4 +1,4 @@
-"""Rewrite the reference at the end of docs/ops.md from the registries. Run it after adding an op."""
+"""Rewrite the end of docs/ops.md from the registries. Run it after adding an op."""
 
 import collections
 import pathlib
@@ -64,8 +64,8 @@ def updated():
         paragraph("np.fft", under("fft.")),
         paragraph("Run by NumPy, since their results have no gradient", WITHOUT_GRADIENT),
         "## Declared ops",
-        "Every function above comes down to these. An op keeps an operand only if the gradient of a\n"
-        "tracked operand reads it. [Balanced checkpointing](checkpointing.md) may replay a\n"
+        "Each function above comes down to these. An op keeps an operand only if the gradient of\n"
+        "a tracked operand reads it. [Balanced checkpointing](checkpointing.md) may replay a\n"
         "memory-bound result in place of keeping it.",
         table_of_ops(),
     ]

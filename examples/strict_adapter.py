@@ -20,7 +20,7 @@ class StrictAdapter(Adapter):
     xp = strict
 
     def owns(self, array):
-        return type(array).__module__.startswith("array_api_strict.")
+        return isinstance(array, type(strict.asarray(0)))
 
     def devices(self):
         return tuple(DEVICES)

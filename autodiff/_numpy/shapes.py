@@ -173,9 +173,9 @@ def _selected(move: Function, *operands: Any) -> Any:
     def numbered(operand: Any) -> Any:
         if type(operand) is list:
             return [numbered(each) for each in operand]
-        start, x = sum(math.prod(each.shape) for each in found), array_of(operand)
-        found.append(x)
-        return np.arange(start, start + math.prod(x.shape)).reshape(tuple(x.shape))
+        start, shape = sum(math.prod(np.shape(each)) for each in found), np.shape(operand)
+        found.append(operand)
+        return np.arange(start, start + math.prod(shape)).reshape(tuple(shape))
 
     places = move(*map(numbered, operands))
     return xp.take(xp.concat(found, None), places)

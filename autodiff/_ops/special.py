@@ -10,7 +10,14 @@ from gradbridge.adapters._registry import NUMPY, owner_of
 from gradbridge.autodiff._declare import op
 from gradbridge.autodiff._fit import cast, dtype_of
 from gradbridge.autodiff._ops.arithmetic import clip
-from gradbridge.autodiff._ops.arrays import Function, constant, floating, is_complex, on_host
+from gradbridge.autodiff._ops.arrays import (
+    Function,
+    constant,
+    floating,
+    is_complex,
+    on_host,
+    unsupported,
+)
 from gradbridge.autodiff._ops.elementary import exp
 
 _ROOT_2, _ROOT_PI = math.sqrt(2), math.sqrt(math.pi)
@@ -20,12 +27,15 @@ def _lgamma(x: float) -> float:
     return math.inf if x <= 0 and x % 1 == 0 else math.lgamma(x)
 
 
+_COMPLEX = ("erf", "erfc", "log_ndtr")  # SciPy has these, and their derivatives
 _WITHOUT_SCIPY: dict[str, Function] = {"erf": math.erf, "erfc": math.erfc, "gammaln": _lgamma}
 
 
 def kernel(name: str, x: Any, *leading: int) -> Any:
     """The library's function of this name, or else SciPy's or Python's, on the host."""
     x = floating(x)
+    if is_complex(x) and name not in _COMPLEX:
+        raise unsupported(f"{name} of a complex number", "Pass a real one")
     if not is_complex(x) and (native := owner_of(x).kernel(name)):
         return cast(native(*leading, x), dtype_of(x))
     function = NUMPY.kernel(name)

@@ -11,7 +11,9 @@ import jax
 import libraries
 import numpy as np
 import pytest
+import strict_adapter
 import torch
+from libraries import STRICT
 
 import gradbridge as gb
 
@@ -80,6 +82,8 @@ def make(library, values, dtype=None):
         return cupy.asarray(libraries.make("numpy", values, dtype))
     if library == "jax":  # jnp.array would compile for each shape
         return jax.device_put(libraries.make("numpy", values, dtype))
+    if library == STRICT:  # away from its default device, so that a misplaced constant is an error
+        return libraries.make(library, values, dtype).to_device(strict_adapter.DEVICES["cpu:1"])
     if library == "torch-cuda":
         return libraries.make("torch", values, dtype).cuda()
     return libraries.make(library, values, dtype)
@@ -90,6 +94,8 @@ def read(array):
     array = libraries.raw(array)
     if isinstance(array, torch.Tensor):
         array = array.cpu()
+    elif type(array).__module__.startswith(STRICT):
+        array = array.to_device(strict_adapter.DEVICES["cpu"])
     elif type(array).__module__.startswith("cupy"):
         array = array.get()
     return libraries.read(np.asarray(array) if np.isscalar(array) else array)

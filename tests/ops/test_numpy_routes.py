@@ -1,6 +1,7 @@
 """NumPy's and SciPy's own functions on Tensors: NumPy's values, and the right gradients."""
 
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -53,12 +54,40 @@ def test_a_call_gives_what_it_gives_on_plain_arrays(call, library):
             assert_close(grad, wanted[name], "float64", f"gradient of {name}")
 
 
+def differentiable_part(call):
+    return lambda arrays: [x for x in evaluate(call, arrays) if isinstance(x, gb.Tensor)]
+
+
+def takes_complex(call):
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="error"):
+            evaluate(call, inputs(call, "numpy", "complex128"))
+    except (TypeError, ValueError, Warning):
+        return False
+    return "gamma" not in call  # SciPy has no complex derivative of it, so ours refuses
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_single_precision_is_never_widened_more_than_by_numpy(call):
+    given = inputs(call, "numpy", "float32")
+    found = evaluate(call, {name: gb.tensor(x, requires_grad=True) for name, x in given.items()})
+    for ours, numpys in zip(found, map(np.asarray, evaluate(call, given)), strict=True):
+        assert_close(ours, numpys, "float32")
+        assert getattr(ours, "itemsize", 0) <= numpys.itemsize
+
+
+@pytest.mark.parametrize("call", list(filter(takes_complex, CALLS)))
+def test_a_call_takes_complex_numbers_where_numpy_does(call):
+    given = inputs(call, "numpy", "complex128")
+    found = evaluate(call, {name: gb.tensor(x, requires_grad=True) for name, x in given.items()})
+    for ours, numpys in zip(found, evaluate(call, given), strict=True):
+        assert_close(ours, np.asarray(numpys), "complex128")
+    gb.check_grads(differentiable_part(call), [given])
+
+
 @pytest.mark.parametrize("call", CALLS)
 def test_a_call_has_the_right_derivatives_to_second_order(call):
-    def function(arrays):
-        return [x for x in evaluate(call, arrays) if isinstance(x, gb.Tensor)]
-
-    gb.check_grads(function, [inputs(call, "numpy", "float64")], order=2)
+    gb.check_grads(differentiable_part(call), [inputs(call, "numpy", "float64")], order=2)
 
 
 def test_every_function_and_ufunc_has_a_call():

@@ -65,6 +65,7 @@ def names():
         "np.frompyfunc(abs, 1, 1)(x)",
         "math.exp(s)",
         "special.j0(x)",
+        "special.digamma(x * 1j)",
         "special.logsumexp(x)",
         "special.softmax(x)",
         "scipy.linalg.solve(m, x[0])",

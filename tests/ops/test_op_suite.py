@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from libraries import STRICT, dtype_of
 from op_cases import CASES, SMOOTH
 from op_inputs import CONSTANTS, GPUS, assert_close, inputs, make, read
-from op_runs import evaluate, function_of
+from op_runs import calls_in, evaluate, function_of
 
 import gradbridge as gb
 
@@ -29,7 +29,8 @@ RESULT_DTYPES = {
     **dict.fromkeys(("float32", "complex64"), ("float32", "complex64")),
     **{half: (half, "complex64") for half in HALF},
 }
-# JAX compiles for each op, shape and dtype, so beyond float32 it runs only a sample unless asked.
+# JAX compiles for each op, shape and dtype, so unless asked it runs one case per op in float32,
+# and a sample in its other dtypes.
 EVERYTHING = bool(os.environ.get("GRADBRIDGE_ALL_CASES"))
 
 
@@ -78,7 +79,7 @@ def weights_of(outputs, library):
     return [make(library, weights_for(x), dtype_of(x)) if is_floating(x) else None for x in outputs]
 
 
-def run_balanced(function, arrays, outputs, library):
+def backward(strategy, function, arrays, outputs, library):
     """The gradients, and each output times its weights as backward replayed or stored it."""
     ones = [make(library, np.ones(x.shape), dtype_of(x)) for x in outputs]
 
@@ -86,13 +87,20 @@ def run_balanced(function, arrays, outputs, library):
         pairs = zip(function(arrays), ones, strict=True)
         return [x * one if is_floating(x) else None for x, one in pairs]
 
-    with gb.checkpointing("balanced"):
+    with gb.checkpointing(strategy):
         _, pullback = gb.vjp(read_again, arrays, ones)
     return pullback(weights_of(outputs, library))
 
 
+@functools.cache
+def cover():
+    """The first case that reaches each op."""
+    return set({name: case for case in CASES[::-1] for name, _, _ in calls_in([case])}.values())
+
+
 def applies(case, library, dtype):
-    if library == "jax" and dtype != "float32" and not EVERYTHING and CASES.index(case) % 12:
+    sampled = case in cover() if dtype == "float32" else CASES.index(case) % 25 == 0
+    if library == "jax" and not (sampled or EVERYTHING):
         return False
     return (
         (case.complex or "complex" not in dtype)
@@ -119,9 +127,9 @@ def test_values_and_gradients_are_torchs_under_both_strategies(case, library, dt
     wanted, wanted_grads = reference(case, "complex128" if "complex" in dtype else "float64")
     function, arrays = function_of(case, library), inputs(case.expression, library, dtype)
     with np.errstate(**({} if case.smooth else {"divide": "ignore", "invalid": "ignore"})):
-        outputs, pullback = gb.vjp(function, arrays)
-        (grads,) = pullback(weights_of(outputs, library))
-        balanced, reread = run_balanced(function, arrays, outputs, library)
+        outputs = function({name: gb.tensor(x, copy=False) for name, x in arrays.items()})
+        grads, _ = backward("none", function, arrays, outputs, library)
+        balanced, reread = backward("balanced", function, arrays, outputs, library)
 
     for index, (found, expected) in enumerate(zip(outputs, wanted, strict=True)):
         assert_close(found, expected, dtype, f"output {index}")
