@@ -257,7 +257,7 @@ class Adapter(abc.ABC):
         return self.streams.scope(index, self.streams.current(index))
 
     def placed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """`forward`, made to run on its operands' device, as the functions of `xp` must."""
+        """`forward`, made to run on its operands' device and in their dtypes, as `xp` does."""
         return forward
 
     def checkpointing(self, strategy: str) -> AbstractContextManager[Any]:

@@ -29,6 +29,12 @@ class Autograd(Protocol):
     def in_backward(self) -> bool:
         """Whether this thread is running one of the library's backward calls."""
 
+    def rerun_depth(self, *, opaque: bool) -> int:
+        """A number that grows with each region around the caller that backward will run again.
+
+        With `opaque`, only regions count whose insides the library's graph does not show.
+        """
+
     def observe(self, array: Any, see: Callable[[Any], None]) -> None:
         """Have backward show `see` the array's gradient."""
 

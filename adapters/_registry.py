@@ -6,6 +6,7 @@ import sys
 import threading
 
 from gradbridge.adapters._adapter import Adapter
+from gradbridge.adapters._autograd import Autograd
 from gradbridge.adapters._errors import BridgeImportError, BridgeTypeError, BridgeValueError
 from gradbridge.adapters._numpy import NumPyAdapter
 
@@ -86,6 +87,11 @@ def in_use() -> list[Adapter]:
         if name not in _adapters and sys.modules.get(name):
             _load(name)
     return list(_adapters.values())
+
+
+def graphs() -> list[Autograd]:
+    """The autograd of each library in use that has its own."""
+    return [adapter.autograd for adapter in in_use() if adapter.autograd is not None]
 
 
 def adapter_of(array: object) -> Adapter | None:

@@ -7,13 +7,14 @@ from gradbridge.adapters._adapter import Adapter
 from gradbridge.adapters._move import destination
 from gradbridge.adapters._registry import owner_of
 from gradbridge.autodiff import _join
-from gradbridge.autodiff._modes import MODES
+from gradbridge.autodiff._modes import MODES, refuse_lost_modes
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transfer import transfer
 
 
 def cross(array: Any, target: Adapter, device: str | None, dtype: str | None) -> Any:
     """A raw array or a Tensor, as the target library's differentiable array."""
+    refuse_lost_modes(MODES.get())
     if type(array) is not Tensor:
         if owner_of(array) is target and (moved := _stay(array, target, device, dtype)) is not None:
             return moved

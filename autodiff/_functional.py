@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters import _trees
+from gradbridge.adapters import _registry, _trees
 from gradbridge.adapters._dtypes import INEXACT
 from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
-from gradbridge.adapters._registry import NUMPY, adapter_of, in_use, owner_of
+from gradbridge.adapters._registry import NUMPY, adapter_of, owner_of
 from gradbridge.autodiff import _backward, _join, _modes, _replay
 from gradbridge.autodiff._fit import dtype_of
 from gradbridge.autodiff._tensor import BORROWED, Tensor, borrow, refuse_recording
@@ -87,16 +87,10 @@ class _Run:
         self._inputs = [leaf for leaf in self._leaves if _is_tracked(leaf)]
         if not self._inputs:
             raise BridgeTypeError(
-                "Nothing here can be differentiated: integers and booleans have no gradient. "
-                "Pass a floating array, or a number such as 2.0."
+                "Nothing here can be differentiated: integers, and objects other than tuples, "
+                "lists and dicts, pass through. Pass a floating array, or a number such as 2.0."
             )
-        with contextlib.ExitStack() as modes:
-            # An outer no_grad, ours or a library's, is about other gradients than this one.
-            if not _modes.MODES.get().grad:
-                modes.enter_context(_modes.changed(grad=True))
-            for adapter in in_use():
-                if adapter.autograd is not None and not adapter.autograd.enabled():
-                    modes.enter_context(adapter.autograd.enable())
+        with _recording():
             outputs, self.structure = _trees.flatten(fn(*self._arguments.unflatten(self._leaves)))
             self.outputs = [_as_tensor(output) for output in outputs]
 
@@ -148,6 +142,18 @@ class _Run:
         return self._arguments.unflatten(
             next(results) if _is_tracked(leaf) else None for leaf in self._leaves
         )
+
+
+def _recording() -> contextlib.ExitStack:
+    """An outer no_grad, ours or a library's, is about other gradients than the one being taken."""
+    stack, graphs = contextlib.ExitStack(), _registry.graphs()
+    if graphs or not _modes.MODES.get().grad:
+        depth = _modes.rerun_depth(opaque=True)
+        stack.enter_context(_modes.changed(grad=True, no_grad_depth=None, functional_depth=depth))
+    for graph in graphs:
+        if not graph.enabled():
+            stack.enter_context(graph.enable())
+    return stack
 
 
 def _is_tracked(leaf: Any) -> bool:

@@ -23,7 +23,7 @@ from gradbridge.adapters._registry import owner_of
 from gradbridge.autodiff import _replay
 from gradbridge.autodiff._fit import carry
 from gradbridge.autodiff._graph import Entry, Node
-from gradbridge.autodiff._modes import MODES, Modes
+from gradbridge.autodiff._modes import MODES, Modes, changed
 from gradbridge.autodiff._pass import Pass, within
 from gradbridge.autodiff._tensor import BORROWED, Tensor, borrow, refuse_traced
 
@@ -120,7 +120,8 @@ def run_in_library(
     )
     inputs = None if ends is None else [token_of(node, autograd) for node in ends]
     modes = {"retain_graph": sweep.retain_graph, "create_graph": sweep.create_graph}
-    autograd.backward(root, inputs, **modes)
+    with changed(grad=True, no_grad_depth=None):  # the library may run parts of forward again
+        autograd.backward(root, inputs, **modes)
 
 
 def reaches_leaves(entry: Entry, roots: Sequence[Node], besides: Sequence[Node]) -> bool:

@@ -1,14 +1,20 @@
 """The modes that ops run under. Each thread, and each asyncio task, has its own."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from gradbridge.adapters import _registry
 from gradbridge.adapters._backend import parse_dtype
-from gradbridge.adapters._errors import BridgeValueError
+from gradbridge.adapters._errors import BridgeRuntimeError, BridgeTypeError, BridgeValueError
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(slots=True)
@@ -17,6 +23,10 @@ class Modes:
     balanced: bool = False
     autocast: str | None = None
     peeked: list[Any] | None = None  # collects the tracked Tensors whose raw data is read
+    # How deep in regions that a library will run again each block began, if it is on.
+    no_grad_depth: int | None = None
+    autocast_depth: int | None = None
+    functional_depth: int | None = None  # that of `gb.grad` or `gb.vjp`
 
 
 MODES = ContextVar("gradbridge modes", default=Modes())  # noqa: B039 (replaced, never edited)
@@ -31,15 +41,43 @@ def changed(**modes: Any) -> Iterator[None]:
         MODES.reset(token)
 
 
-@contextlib.contextmanager
-def no_grad() -> Iterator[None]:
+class Block:
+    """A mode, as a context manager or a decorator. One object can be entered any number of times."""
+
+    def __init__(self, make: Callable[[], AbstractContextManager[None]]) -> None:
+        self._make = make
+        self._open = threading.local()
+
+    def __enter__(self) -> None:
+        block = self._make()
+        block.__enter__()
+        vars(self._open).setdefault("blocks", []).append(block)
+
+    def __exit__(self, *error: Any) -> None:
+        self._open.blocks.pop().__exit__(*error)
+
+    def __call__(self, function: F) -> F:
+        later = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+        if any(runs_later(function) for runs_later in later):
+            raise BridgeTypeError(
+                f"The body of {function.__name__} runs after its call has returned, so a decorator "
+                "would not reach it. Use a with block inside it."
+            )
+
+        @functools.wraps(function)
+        def decorated(*args: Any, **kwargs: Any) -> Any:
+            with self._make():
+                return function(*args, **kwargs)
+
+        return decorated  # type: ignore[return-value]
+
+
+def no_grad() -> Block:
     """Record nothing on the tape, or across a bridge, in this block or decorated function."""
-    with changed(grad=False):
-        yield
+    return Block(lambda: changed(grad=False, no_grad_depth=rerun_depth()))
 
 
-@contextlib.contextmanager
-def checkpointing(strategy: Literal["balanced", "none"]) -> Iterator[None]:
+def checkpointing(strategy: Literal["balanced", "none"]) -> Block:
     """Choose what the forward pass in this block keeps for backward, on the tape and in torch.
 
     "none" stores every value that backward reads. "balanced" keeps the recipe of a value that is
@@ -49,15 +87,18 @@ def checkpointing(strategy: Literal["balanced", "none"]) -> Iterator[None]:
         raise BridgeValueError(
             f'There is no checkpointing strategy {strategy!r}. Pass "balanced" or "none".'
         )
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(changed(balanced=strategy == "balanced"))
-        for adapter in _registry.in_use():
-            stack.enter_context(adapter.checkpointing(strategy))
-        yield
+
+    @contextlib.contextmanager
+    def block() -> Iterator[None]:
+        with changed(balanced=strategy == "balanced"), contextlib.ExitStack() as stack:
+            for adapter in _registry.in_use():
+                stack.enter_context(adapter.checkpointing(strategy))
+            yield
+
+    return Block(block)
 
 
-@contextlib.contextmanager
-def autocast(dtype: Any = "float16") -> Iterator[None]:
+def autocast(dtype: Any = "float16") -> Block:
     """Run the tape's matmul-like ops in half precision, and its reductions in float32.
 
     `dtype` is "float16" or "bfloat16", or None to suspend an enclosing block. Leaves and their
@@ -68,5 +109,23 @@ def autocast(dtype: Any = "float16") -> Iterator[None]:
         raise BridgeValueError(
             f'autocast cannot lower ops to {name}. Pass "float16", "bfloat16" or None.'
         )
-    with changed(autocast=name):
-        yield
+    return Block(lambda: changed(autocast=name, autocast_depth=rerun_depth() if name else None))
+
+
+def rerun_depth(*, opaque: bool = False) -> int:
+    return sum(graph.rerun_depth(opaque=opaque) for graph in _registry.graphs())
+
+
+def refuse_lost_modes(modes: Modes) -> None:
+    """Raise if backward would run the calling code again, outside a block that it is in now."""
+    for block, depth in (("no_grad", modes.no_grad_depth), ("amp.autocast", modes.autocast_depth)):
+        if depth is not None and rerun_depth() > depth:
+            raise BridgeRuntimeError(
+                f"gb.{block} is on outside a checkpointed function that crosses a bridge. Backward "
+                "runs that function again without restoring the mode, so the two runs could "
+                "differ. Enter the block inside the function."
+            )
+    if modes.functional_depth is not None and rerun_depth(opaque=True) > modes.functional_depth:
+        raise BridgeRuntimeError(
+            "gb.grad and gb.vjp cannot see into a reentrant checkpoint. Pass use_reentrant=False."
+        )

@@ -147,14 +147,15 @@ class Pass:
                 parents = [parent if parent in self.wanted else None for parent in parents]
             if op.joint is not None:
                 given = {**saved, "grad": grad, "ghosts": tuple(parents), "node": node}
-                for parent, each in zip(parents, op.joint.call(given), strict=True):
+                grads = node.adapter.placed(op.joint.call)(given)
+                for parent, each in zip(parents, grads, strict=True):
                     if parent is not None and each is not None:
                         self._send(node, parent, each, op.fresh)
             for index, rule in plan.rules:
                 if (parent := parents[index]) is None:
                     continue
                 if not rule.is_slope:
-                    each = rule.call({**saved, "grad": grad, "ghost": parent})
+                    each = node.adapter.placed(rule.call)({**saved, "grad": grad, "ghost": parent})
                     self._send(node, parent, each, op.fresh)
                 elif rule.call is None:
                     self._send(node, parent, grad, owned)

@@ -56,6 +56,10 @@ def primitive(
         with _modes.changed(peeked=peeked):
             grads = vjp(*given[:2], *_merged(given[2], saved["others"]), **saved["keywords"])
 
+        if grads is None:
+            raise BridgeTypeError(
+                f"The vjp of {name} returned nothing. Return its gradient, or (None,) for none."
+            )
         grads = grads if isinstance(grads, tuple | list) else [grads]
         if len(grads) != (count := len(inputs) + len(saved["others"])):
             raise BridgeValueError(

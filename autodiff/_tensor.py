@@ -1,6 +1,6 @@
 """`Tensor`: an immutable array of any library, and the node that made it."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -67,7 +67,20 @@ class Tensor(ArrayMethods):
 
     @property
     def requires_grad(self) -> bool:
+        """Whether the Tensor is tracked. Set it on a leaf to freeze or unfreeze that."""
         return self._node is not None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if bool(wanted) == self.requires_grad:
+            return
+        if self._node is not None and type(self._node) is not Leaf:
+            raise BridgeRuntimeError("Only a leaf can be frozen. Use the Tensor's detach().")
+        if (dtype := self._adapter.dtype_of(self._data)) not in _dtypes.INEXACT:
+            raise BridgeTypeError(
+                f"An array of dtype {dtype} has no gradient. Cast it to a floating dtype first."
+            )
+        self._node, self._source = Leaf(self._data, self._adapter) if wanted else None, None
 
     def backward(self, grad: Any = None, *, retain_graph: bool = False) -> None:
         """Add the gradient to `.grad` of every leaf that this depends on, torch's included.
@@ -135,6 +148,14 @@ class Tensor(ArrayMethods):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.data.__dlpack_device__()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        """Or the library would say that its argument "must be Tensor, not Tensor"."""
+        raise BridgeTypeError(
+            f"torch's {getattr(function, '__name__', 'function')} was given a gb.Tensor. Move that "
+            "into torch with gb.AutodiffBridge, or with gb.convert if it needs no gradient."
+        )
 
     def __float__(self) -> float:
         self._leaving("a Python float", "item() or detach()")
@@ -236,10 +257,5 @@ def tensor(array: Any, *, requires_grad: bool = False, copy: bool | None = True)
         result = Tensor(Move(result._data, adapter, copy=True, quiet=True).array, adapter)
     elif result._guards is BORROWED:
         result._guards = ()
-    if requires_grad:
-        if (dtype := adapter.dtype_of(result._data)) not in _dtypes.INEXACT:
-            raise BridgeTypeError(
-                f"An array of dtype {dtype} has no gradient. Cast it to a floating dtype first."
-            )
-        result._node = Leaf(result._data, adapter)
+    result.requires_grad = requires_grad
     return result

@@ -1,5 +1,6 @@
 """The leaves that a training step is about, whichever graph each belongs to."""
 
+import inspect
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any
 
@@ -15,7 +16,7 @@ def trained(tree: Any, caller: str) -> list[Any]:
     if not found:
         raise BridgeValueError(
             f"{caller} found no leaf that takes a gradient. Pass the parameters, not their "
-            "gradients, and note that an iterator such as model.parameters() serves only once."
+            "gradients."
         )
     return list(found.values())
 
@@ -36,10 +37,25 @@ def _visit(tree: Any, caller: str) -> Iterator[Any]:
                 yield item
         elif isinstance(item, Mapping):
             yield from _visit(list(item.values()), caller)
-        elif isinstance(item, Iterator | ValuesView | ItemsView | list | tuple):
+        elif isinstance(item, Iterator):
+            yield from _visit(_unspent(item, caller), caller)
+        elif isinstance(item, ValuesView | ItemsView | list | tuple):
             yield from _visit(list(item), caller)
         elif type(item) not in SCALARS and not isinstance(item, str):
             raise _not_a_leaf(f"a {type(item).__name__}", caller)
+
+
+def _unspent(iterator: Iterator[Any], caller: str) -> list[Any]:
+    # A generator that has not run yet may be empty by right: a module without parameters.
+    unstarted = (
+        inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) == "GEN_CREATED"
+    )
+    if not (items := list(iterator)) and not unstarted:
+        raise BridgeValueError(
+            f"{caller} was given an empty iterator. One such as model.parameters() serves only "
+            "once, so make it anew at each step, or keep list(model.parameters())."
+        )
+    return items
 
 
 def _not_a_leaf(found: str, caller: str) -> BridgeTypeError:

@@ -56,6 +56,7 @@ class LossScaler:
         given = scale, growth_factor, backoff_factor, growth_interval, 0
         self._state = _checked(dict(zip(_RULES, given, strict=True)))
         self._group = group
+        self._applied: float | None = None  # the scale that the latest loss was given
         self._unscaled: dict[int, Any] = {}  # held, so that no other leaf can take the identity
 
     @property
@@ -65,6 +66,7 @@ class LossScaler:
 
     def scale(self, loss: Any) -> Any:
         """The loss, or a tree of losses, times the scale. Half precision becomes float32 first."""
+        self._applied = self.value
         return _trees.map_leaves(self._scale_one, loss)
 
     def _scale_one(self, loss: Any) -> Any:
@@ -100,6 +102,11 @@ class LossScaler:
             raise BridgeRuntimeError(
                 "One of these leaves has been unscaled already, and would be divided twice. Call "
                 "unscale once per leaf, after the step's last backward, and then call update."
+            )
+        if self._applied not in (None, self.value):
+            raise BridgeRuntimeError(
+                f"The loss was scaled by {self._applied}, but the scale is now {self.value}. Call "
+                "unscale for all of a step's leaves first, and then call update once."
             )
         self._unscaled.update((id(leaf), leaf) for leaf in found)
         grads: dict[Any, Any] = {}

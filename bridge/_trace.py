@@ -62,8 +62,7 @@ class _Listener:
 
 
 def _direction() -> str:
-    graphs = (adapter.autograd for adapter in _registry.in_use() if adapter.autograd is not None)
-    backward = _events.IN_BACKWARD.get() or any(graph.in_backward() for graph in graphs)
+    backward = _events.IN_BACKWARD.get() or any(graph.in_backward() for graph in _registry.graphs())
     return "backward" if backward else "forward"
 
 

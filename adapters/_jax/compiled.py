@@ -1,5 +1,6 @@
 """Both passes of a jitted function, each as one compiled program."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 
 from gradbridge.adapters._calls import Call, Layout
 from gradbridge.adapters._jax import private
-from gradbridge.adapters._roles import Pullback, with_replaced
+from gradbridge.adapters._roles import Flat, Guest, Pullback, with_replaced
 from gradbridge.adapters._steps import Step
 
 # XLA fuses these into the backward program for less than it costs to write and read their results.
@@ -75,14 +76,21 @@ def _compile(step: Step, static: Layout, wrt: tuple[int, ...]) -> Any:
         fn = Step(call, batches, derivatives).function()
         if not wrt:
             return fn(*inputs), [], _Traced(call.result)
-        if not jax.make_jaxpr(fn)(*inputs).effects:  # which checkpoint would repeat or refuse
-            fn = jax.checkpoint(fn, policy=_is_worth_saving, prevent_cse=False)
-        outputs, pullback = function.guest.vjp(fn, inputs, wrt)
+        outputs, pullback = _thrifty_vjp(function.guest, fn, inputs, wrt)
         traced = _Traced(call.result)
         return outputs, _plan_backward(traced, pullback, jax.tree.leaves(others), inputs), traced
 
     forward.__name__ = function.name
     return jax.jit(forward)
+
+
+def _thrifty_vjp(guest: Guest, fn: Flat, inputs: Any, wrt: Any) -> tuple[list[Any], Pullback]:
+    """`vjp` that keeps no memory-bound result, for each function that `jax.checkpoint` can take."""
+    if not jax.make_jaxpr(fn)(*inputs).effects:  # it would repeat or refuse them
+        thrifty = jax.checkpoint(fn, policy=_is_worth_saving, prevent_cse=False)
+        with contextlib.suppress(Exception):  # as over complex residuals; a real fault will recur
+            return guest.vjp(thrifty, inputs, wrt)
+    return guest.vjp(fn, inputs, wrt)
 
 
 def _is_worth_saving(primitive: Any, *_: Any, **__: Any) -> bool:

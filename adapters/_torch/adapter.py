@@ -76,6 +76,8 @@ class TorchAdapter(Adapter):
     def traced(self, array: Any) -> str | None:
         if private.is_functorch_tensor(array) or private.is_legacy_batched(array):
             return "a tensor inside torch.func or a batched backward"
+        if private.is_tracing():
+            return "a tensor in a function that is being traced"
         return "a forward-mode dual tensor" if private.has_tangent(array) else None
 
     def values(self, array: Any) -> Any:
@@ -147,6 +149,15 @@ class TorchAdapter(Adapter):
 
     def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:
         return array.index_put_(indices, values, accumulate=True)
+
+    def placed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def outside_autocast(*args: Any, **kwargs: Any) -> Any:
+            if not private.any_autocast():
+                return forward(*args, **kwargs)
+            with private.no_autocast():  # the tape has its own, which its rules know about
+                return forward(*args, **kwargs)
+
+        return outside_autocast
 
     def guard(self, array: Any) -> Guard | None:
         return None if array.is_inference() or watch.is_transient(array) else watch.Watch(array)

@@ -57,6 +57,10 @@ class TorchAutograd:
     def in_backward(self) -> bool:
         return private.current_graph_task_id() >= 0
 
+    def rerun_depth(self, *, opaque: bool) -> int:
+        reentrant, others = private.checkpoint_frames()
+        return reentrant + (others if torch.is_grad_enabled() and not opaque else 0)
+
     def observe(self, array: Any, see: Callable[[Any], None]) -> None:
         def hook(grad: Any) -> None:
             if grad is not None and grad.layout is torch.strided:

@@ -286,3 +286,21 @@ def test_other_misuse_is_named():
         scaler.scale(1.5)
     with pytest.raises(gb.BridgeError, match="what unscale returned"):
         scaler.update(None)
+
+
+def test_a_spent_iterator_is_refused_beside_other_leaves():
+    scaler, model = gb.amp.LossScaler(), torch.nn.Linear(1, 1)
+    leaves = [model.parameters(), gb.tensor(1.0, requires_grad=True)]
+    scaler.update(scaler.unscale([leaves, torch.nn.ReLU().parameters()]))
+    with pytest.raises(gb.BridgeError, match="serves only once"):
+        scaler.unscale(leaves)
+
+
+def test_no_gradient_is_divided_by_a_newer_scale_than_its_own():
+    scaler = gb.amp.LossScaler(growth_interval=1)
+    a, b = (gb.tensor(1.0, requires_grad=True) for _ in range(2))
+    scaler.scale(a + b).backward()
+    scaler.update(scaler.unscale(a))
+    with pytest.raises(gb.BridgeError, match="call update once"):
+        scaler.unscale(b)
+    assert (a.grad, b.grad) == (1, 2**15)

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from libraries import STRATEGIES, close, leaf, read
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import gradbridge as gb
@@ -130,6 +131,51 @@ def test_inside_torchs_checkpoint(models, reentrant):
         )
         (y @ m.v).sum().backward()
     models[0].agrees_with(models[1])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("mode", [gb.amp.autocast(), gb.no_grad()], ids=["autocast", "no_grad"])
+def test_a_mode_that_torchs_checkpoint_would_lose_is_refused(reentrant, mode):
+    model, twin = Model("numpy"), Model("numpy")
+
+    def stage(m, x):
+        return (m.back(m.there(x) @ m.w).float() * x).sin().sum()
+
+    with mode:
+        with pytest.raises(gb.BridgeError, match="inside the function"):
+            checkpoint(stage, model, model.x, use_reentrant=reentrant)
+        with torch.no_grad():
+            value = checkpoint(stage, model, model.x, use_reentrant=reentrant)
+    checkpoint(mode(stage), model, model.x, use_reentrant=reentrant).backward()
+    (expected := mode(stage)(twin, twin.x)).backward()
+    close(value, expected, 0)
+    model.agrees_with(twin)
+    loss = checkpoint(stage, model, model.x, use_reentrant=reentrant)
+    with mode, pytest.raises(gb.BridgeError, match="inside the function"):
+        loss.backward()
+
+
+def test_grad_through_torchs_checkpoint():
+    m = Model("numpy")
+
+    def loss(w, reentrant):
+        return checkpoint(
+            lambda x: m.back(m.there(x) * w).sin(), m.x, use_reentrant=reentrant
+        ).sum()
+
+    with gb.no_grad():
+        close(gb.grad(loss)(m.w.data, False), VALUES[0] * np.cos(VALUES[0] * VALUES[2]))
+    with pytest.raises(gb.BridgeError, match="use_reentrant=False"):
+        gb.grad(loss)(m.w.data, True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_tracer_takes_the_other_side_for_a_constant():
+    m, x = Model("numpy"), torch.ones(2)
+    for function in (lambda t: m.back(np.sin(m.there(t))), lambda t: t + gb.convert(t, "numpy")):
+        for trace in (make_fx(function), lambda x, function=function: torch.jit.trace(function, x)):
+            with pytest.raises(gb.BridgeError, match="being traced"):
+                trace(x)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -61,3 +61,10 @@ def test_products_accumulate_in_float32(library, dtype):
     row = gb.tensor(make(library, np.ones((1, 4096))), requires_grad=True)
     with gb.amp.autocast(dtype):
         assert (row @ row.T).item() == 4096
+
+
+def test_torchs_autocast_does_not_reach_the_tape():
+    w, twin = gb.tensor(make("torch", VALUES[0]), requires_grad=True), make("torch", VALUES[0])
+    with torch.autocast("cpu", torch.bfloat16):
+        (w @ w @ w).sum().backward()
+    close(w.grad, torch.func.grad(lambda w: (w @ w @ w).sum())(twin))

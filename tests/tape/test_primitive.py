@@ -88,6 +88,7 @@ def test_buffers_that_the_user_reuses():
     [
         (lambda grad, out, x: (grad, grad), "2 gradients for 1 inputs"),
         (lambda grad, out, x: grad[:, None] * x, r"shape \(3, 3\) for an input of shape \(3,\)"),
+        (lambda grad, out, x: None, "returned nothing"),
         (lambda grad, out, x: 1.0, "returned a float"),
     ],
 )

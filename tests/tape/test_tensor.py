@@ -157,10 +157,43 @@ def test_other_libraries_arrays_are_not_taken_silently():
         (lambda: tracked(1j, dtype="complex64").backward(), "real scalar"),
         (lambda: tracked().backward(np.ones(3)), r"shape \(3,\)"),
         (lambda: tracked().backward(np.ones(2) * 1j), "complex gradient"),
-        (lambda: gb.checkpointing("all").__enter__(), '"balanced" or "none"'),
-        (lambda: gb.amp.autocast("float64").__enter__(), "bfloat16"),
+        (lambda: gb.checkpointing("all"), '"balanced" or "none"'),
+        (lambda: gb.amp.autocast("float64"), "bfloat16"),
     ],
 )
 def test_errors_name_the_remedy(attempt, message):
     with pytest.raises(gb.BridgeError, match=message):
         attempt()
+
+
+def test_freezing_and_unfreezing_a_leaf():
+    x, w = tracked(), tracked()
+    w.requires_grad = False
+    (x * w).sum().backward()
+    assert w.grad is None
+    w.requires_grad = True
+    (x * w).sum().backward()
+    close(w.grad, [1, 2], 0)
+    with pytest.raises(RuntimeError, match="detach"):
+        (x * w).requires_grad = False
+
+
+def test_a_mode_is_reusable_and_decorates_only_what_it_can_reach():
+    x, off = tracked(), gb.no_grad()
+    with off:
+        with off:
+            pass
+        assert not (x + x).requires_grad
+    assert (x + x).requires_grad and not off(lambda: x + x)().requires_grad
+
+    def generator():
+        yield x + x
+
+    with pytest.raises(TypeError, match="with block inside"):
+        off(generator)
+
+
+def test_torch_says_how_to_take_a_tensor():
+    with pytest.raises(gb.BridgeError, match="AutodiffBridge"):
+        torch.sin(tracked())
+    close(torch.ones(2) * tracked(library="torch"), [1, 2], 0)
