@@ -186,7 +186,8 @@ class TorchAdapter(Adapter):
         if watch.is_transient(array):
             return None
         try:
-            return array.detach().numpy() if array.data_ptr() else None
+            plain = array.detach() if torch.is_grad_enabled() else array
+            return plain.numpy() if array.data_ptr() else None
         except (TypeError, RuntimeError):
             return None
 

@@ -167,6 +167,11 @@ def transforming() -> bool:
     return _transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def plain_apply(function: Any) -> Any:
+    """`apply` of an `autograd.Function`, without its provisions for `torch.func`."""
+    return super(torch.autograd.Function, function).apply
+
+
 def outlived(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor without the wrappers of `torch.func` transformations that have ended."""
     while (inner := torch._C._functorch.unwrap_if_dead(tensor)) is not tensor:
