@@ -59,6 +59,8 @@ class Habits(NamedTuple):
 
 
 def with_replaced(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list[Any]:
+    if len(items) == len(positions) == len(new):  # positions are always in order
+        return list(new)
     replaced = list(items)
     for position, item in zip(positions, new, strict=True):
         replaced[position] = item

@@ -1,6 +1,7 @@
 """Running a step on a host's arrays: the way in, the guest's work, and the way back."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -54,21 +55,19 @@ def pull(
     places: Sequence[Place],
 ) -> list[Any]:
     """The host's gradients, each in its place. `read` has the inputs that the pullback reads."""
+    count = len(read)
     with origin("backward", call.line), on_hosts_stream(call):
         with call.guest.scope(call):
-            entered = enter(call, [*read, *cotangents], len(read))
-            saved = [*pullback.residuals, *entered[: len(read)]]
-            grads = pullback.function(saved, entered[len(read) :], True)
-        return [
-            None if grad is None else _leave(call, grad, place)
-            for grad, place in zip(grads, places, strict=True)
-        ]
+            entered = enter(call, [*read, *cotangents], count)
+            saved = [*pullback.residuals, *entered[:count]]
+            grads = pullback.function(saved, entered[count:], True)
+        return list(map(_leave, itertools.repeat(call), grads, places))
 
 
 def home(devices: Sequence[str]) -> str:
     """The host's device, where outputs go. Scalars beside device arrays are often on the CPU."""
     for device in devices:
-        if not _host.is_host(device):
+        if device != "cpu" and not _host.is_host(device):
             return device
     return devices[0]
 
@@ -110,6 +109,8 @@ def enter(call: Call, arrays: Sequence[Any], arguments: int | None = None) -> li
 
 def _leave(call: Call, array: Any, place: Place | None) -> Any:
     """A guest's result in the host: in the given place, or else where an output belongs."""
+    if array is None:
+        return None
     source = owner_of(array)
     if stand_in := source.traced(array):
         raise BridgeTypeError(
@@ -134,7 +135,7 @@ def lend(array: Any, source: Adapter, target: Adapter, device: str | None, dtype
             if target is NUMPY:
                 return view
             if view.nbytes <= _SMALL and not (target.honours_read_only or view.flags.writeable):
-                view = view.copy()  # costs less than taking the flag off
+                return target.from_host(view.copy(), "cpu")  # for less than taking the flag off
             if target.import_obstacle(view) is None:
                 return target.from_host(view, "cpu")
     try:

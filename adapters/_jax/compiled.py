@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from gradbridge.adapters._calls import Call, Layout
 from gradbridge.adapters._jax import private
@@ -35,21 +36,33 @@ def launch(
     step: Step, inputs: Sequence[Any], wrt: Sequence[int]
 ) -> tuple[list[Any], Pullback | None]:
     call = step.call
-    static, others = _split(call) if call.arguments.structure is not None else (call.arguments, ())
-    types = tuple(map(type, static.leaves))  # 1, 1.0 and True are equal, but trace differently
+    static = call.arguments
+    others: Any = ()
+    types: Any = ()
+    if static.structure is not None:
+        static, others = _split(call)
+        types = tuple(map(type, static.leaves))  # 1, 1.0 and True are equal, but trace differently
     key = static, types, call.host, len(call.dtypes), step.batches, step.derivatives, tuple(wrt)
     forward = call.function.memory.get(key) or call.function.remember(
         key, _compile(step, static, tuple(wrt))
     )
     outputs, residuals, traced = forward(others, *inputs)
     call.result = traced.result
-    if not outputs or not wrt:
-        jax.block_until_ready(outputs)  # the inputs are only lent
-        return outputs, None if not wrt else Pullback(lambda *_: [None] * len(wrt))
+    outputs = _like(inputs, outputs)
+    if not wrt:
+        return outputs, None
     if traced.rereads:
         leaves = jax.tree.leaves(others)
         residuals += [leaves[i] for i in traced.rereads]
     return outputs, Pullback(traced.backward, residuals, traced.reads)
+
+
+def _like(given: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    """NumPy views of the results of a program that took NumPy views, which are quick to move."""
+    if type(given[-1]) is np.ndarray:
+        with contextlib.suppress(TypeError):  # a tracer or a random key
+            return list(map(np.asarray, results))
+    return list(results)
 
 
 def _split(call: Call) -> tuple[Layout, dict[int, Any]]:
@@ -120,5 +133,8 @@ def _plan_backward(
         residuals = [x if i is None else saved[i] for i, x in zip(sources, constants, strict=True)]
         return pull(residuals, cotangents, False)
 
-    traced.backward = lambda saved, cotangents, keep: backward(saved, cotangents)
+    def run(saved: Sequence[Any], cotangents: Sequence[Any], keep: bool) -> list[Any]:
+        return _like(cotangents, backward(saved, cotangents))
+
+    traced.backward = run
     return fresh

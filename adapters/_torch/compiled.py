@@ -42,7 +42,7 @@ def _planned(name: str, sizes: Sequence[Any]) -> tuple[Step, list[Spec]]:
     return step, [Spec(tuple(itertools.islice(rest, rank)), *place) for rank, *place in blanks]
 
 
-@torch.library.custom_op("gradbridge::step", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op("gradbridge::step", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _step(name: str, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
     step, expected = _planned(name, sizes)
     outputs, _ = _runs.run(step, tensors)

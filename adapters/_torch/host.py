@@ -67,7 +67,7 @@ def apply(
     else:
         with torch.enable_grad():  # or its values would be compiled in for later calls
             job.run(tensors)
-    return Foreign.apply(job, *tensors) if wrt else job.take()
+    return _record(job, *tensors) if wrt else job.take()
 
 
 class Foreign(torch.autograd.Function):
@@ -75,7 +75,7 @@ class Foreign(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, job: Job, *tensors: Any) -> tuple[Any, ...]:
-        _save(ctx, job, tensors, private.top_hooks(True) is not None)
+        _save(ctx, job, tensors, False)
         return job.take()
 
     @staticmethod
@@ -96,6 +96,8 @@ class Foreign(torch.autograd.Function):
         pullback = job.pullback if wrt == job.wrt else None
         recorded = torch.is_grad_enabled() or private.transforming()
         saved = ctx.saved_tensors if recorded or pullback is None or ctx.rereads else ()
+        if ctx.transformable:  # the pullback of torch.func.vjp is called after that has ended
+            saved, given = (list(map(private.outlived, each)) for each in (saved, given))
         if pullback is not None and ctx.handed_over:
             pullback = _take_back(job, pullback, ctx.handed_over, saved[arity:])
 
@@ -116,6 +118,9 @@ class Foreign(torch.autograd.Function):
         return None, *with_replaced([None] * arity, wrt, found)
 
 
+_record = private.plain_apply(Foreign)
+
+
 class Transformable(torch.autograd.Function):
     """The same for `torch.func`, forward mode and `torch.compile`, which run the job inside."""
 
@@ -128,7 +133,7 @@ class Transformable(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
         job, *tensors = inputs
-        _save(ctx, job, tensors, False)
+        _save(ctx, job, tensors, True)
         ctx.save_for_forward(*tensors)
         ctx.floating = [i for i, x in enumerate(outputs) if _is_floating(x)]
         ctx.count = len(outputs)
@@ -157,19 +162,20 @@ def _compiled() -> Any:
     return compiled
 
 
-def _save(ctx: Any, job: Job, tensors: Sequence[Any], hooked: bool) -> None:
+def _save(ctx: Any, job: Job, tensors: Sequence[Any], transformable: bool) -> None:
     ctx.set_materialize_grads(False)
-    ctx.job, ctx.handed_over, ctx.guards = job, (), ()
+    ctx.job, ctx.transformable, ctx.handed_over, ctx.guards = job, transformable, (), ()
     residuals: Sequence[Any] = ()
     if (pullback := job.pullback) is not None:
         host = job.step.call.host
         ctx.places = [(host.device_of(tensors[i]), host.dtype_of(tensors[i])) for i in job.wrt]
-        if hooked:
+        if not transformable and private.top_hooks(True) is not None:
             ctx.handed_over, residuals = _hand_over(job, pullback)
         ctx.rereads = bool(pullback.reads or residuals)
         # torch's version check misses the step of a fused optimizer.
-        trained = [tensors[i] for i in pullback.reads if type(tensors[i]) is torch.nn.Parameter]
-        ctx.guards = [guard for guard in map(host.guard, trained) if guard is not None]
+        for i in pullback.reads:
+            if type(tensors[i]) is torch.nn.Parameter and (guard := host.guard(tensors[i])):
+                ctx.guards += (guard,)
     ctx.save_for_backward(*tensors, *residuals)
 
 

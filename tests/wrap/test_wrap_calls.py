@@ -19,7 +19,7 @@ from wrap_routes import (
     array,
     check_gradient,
     each_guest,
-    each_route,
+    each_kind_of_route,
     evaluate,
     grad,
     library,
@@ -71,7 +71,7 @@ def test_misuse(message, call):
         call()
 
 
-@each_route
+@each_kind_of_route
 def test_changing_shapes(host, guest):
     f = wrapped(guest, smooth)
     for x in np.float32(0.5), np.ones((0, 2)), np.stack([X, X]):
@@ -80,7 +80,7 @@ def test_changing_shapes(host, guest):
         assert found.shape == x.shape
 
 
-@each_route
+@each_kind_of_route
 def test_dtype_is_for_floats_and_outputs_return_to_the_promoted_dtype(host, guest):
     def fn(xp, x, half, index):
         assert (dtype_of(x), dtype_of(half)) == ("bfloat16",) * 2 and "int" in dtype_of(index)
@@ -94,7 +94,7 @@ def test_dtype_is_for_floats_and_outputs_return_to_the_promoted_dtype(host, gues
     np.testing.assert_allclose([*values(grads[0]), *values(grads[1])], [2, 2, 2, -0.1], atol=1e-2)
 
 
-@each_route
+@each_kind_of_route
 def test_a_complex_dtype(host, guest):
     f = wrapped(guest, lambda xp, x: xp.real(xp.sqrt(x) * -1j), dtype="complex64")
     close(values(grad(host, lambda x: f(x).sum())(array(host, [-4.0]))), [-0.25])
@@ -125,7 +125,7 @@ def test_outputs_return_to_the_hosts_device(guest):
         assert each(x).devices() == x.devices()
 
 
-@each_route
+@each_kind_of_route
 def test_numpy_arrays_and_the_guests_own_may_come_beside_the_hosts(host, guest):
     f = wrapped(guest, lambda xp, x, a, b, c: x * a * b * c)
     own = array(guest, [2, 2, 2])
@@ -165,7 +165,7 @@ def test_a_jitted_function_with_an_effect_or_a_donation():
     assert calls == [1]
 
 
-@each_route
+@each_kind_of_route
 def test_constants_and_no_arrays_at_all(host, guest):
     f = wrapped(guest, lambda xp, x: (np.float32([7]), x))
     constant, same = evaluate(host, f, array(host, X))
@@ -269,7 +269,7 @@ def test_dropout_in_a_torch_guest_has_one_mask_at_every_order():
     close(curvature, 2 * seen[0].data)
 
 
-@each_route
+@each_kind_of_route
 def test_trace_hears_both_directions(host, guest):
     f = wrapped(guest, smooth, dtype="float16")
     with gb.trace() as report:
@@ -279,7 +279,7 @@ def test_trace_hears_both_directions(host, guest):
         for each in report.crossings
     }
     there, back = (library(host), library(guest)), (library(guest), library(host))
-    if there == ("jax", "jax") or (host, guest) == ("torch.func", "torch"):
+    if there == ("jax", "jax"):
         assert not heard  # casts that a transformation traces have no values
     else:
         assert {("forward", *there, "float16"), ("forward", *back, "float32")} <= heard

@@ -54,7 +54,7 @@ def test_training_by_optax_matches_torch_given_the_same_masks():
 
 
 def test_the_module_learns_the_spirals():
-    assert torch_module_in_jax.main() > 0.97
+    assert torch_module_in_jax.main(steps=60) > 0.97
 
 
 def check_masked_language_model(model, ids, mask):

@@ -77,6 +77,7 @@ def layer(xp, w, x):
 func = torch.func
 TRANSFORMS = {
     "jvp": lambda f, w, x: func.jvp(f, (w, x[0]), (w * 2, x[1]))[1],
+    "vjp": lambda f, w, x: func.vjp(f, w, x[0])[1](x[1, :2])[0],
     "jacrev": lambda f, w, x: func.jacrev(f, 1)(w, x[0]),
     "jacfwd": lambda f, w, x: func.jacfwd(f)(w, x[0]),
     "hessian": lambda f, w, x: func.hessian(lambda x: f(w, x).sum())(x[0]),

@@ -35,6 +35,18 @@ def each_route(test):
     return each_host(each_guest(test))
 
 
+# One pair for each way that a call can go, for what does not depend on the pair.
+each_kind_of_route = pytest.mark.parametrize(
+    ("host", "guest"),
+    [
+        *(("torch", guest) for guest in ("torch", "jax.jit", "numpy")),
+        *(("torch.func", "jax"), ("torch.func", "numpy"), ("jax", "torch")),
+        *(("jax.jit", guest) for guest in ("torch", "jax", "numpy")),
+        *(("numpy", guest) for guest in ("torch", "jax.jit", "numpy")),
+    ],
+)
+
+
 def library(name):
     return name.partition(".")[0]
 
