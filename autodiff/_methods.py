@@ -149,6 +149,16 @@ class ArrayMethods:
         return autodiff.xp.imag(self)
 
     @property
+    def flat(self) -> Any:
+        return self.ravel()
+
+    @property
+    def _mask(self) -> Any:
+        """np.ma takes any object's `_data` for its values, but always asks for this too."""
+        self._leaving("a masked array")  # type: ignore[attr-defined]
+        return np.False_
+
+    @property
     def at(self) -> Any:
         """`x.at[key].set(values)` and `x.at[key].add(values)` return an updated Tensor."""
         return autodiff._ops.indexing.At(self)

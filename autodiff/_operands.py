@@ -48,6 +48,11 @@ def join(arg: Any, lead: Tensor, op: str) -> Any:
     """An operand as a Tensor of `lead`'s library. NumPy arrays serve as constants anywhere."""
     if type(arg) is Tensor or type(arg) in SCALARS:
         return arg
+    if type(arg) is np.matrix:
+        raise BridgeTypeError(
+            f"{op} was given an np.matrix, whose operators mean something else than a Tensor's. "
+            "Pass np.asarray of it, and write @ for the matrix product."
+        )
     adapter, owner = lead._adapter, owner_of(arg)
     if owner is adapter:
         refuse_recording(arg, owner)

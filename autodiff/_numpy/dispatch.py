@@ -111,6 +111,8 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if len(args) > max(leading, len(names)):
         raise BridgeTypeError(f"{function.__name__} takes only {', '.join(names)} by position.")
     given = dict(zip(names[leading:], args[leading:], strict=False), **kwargs)
+    if isinstance(given.get("axis"), np.integer):  # not every library takes NumPy's integers
+        given["axis"] = int(given["axis"])
     operands = [*args[:leading], *(given.pop(x) for x in names[len(args) : leading] if x in given)]
     for key in given.keys() - keywords:
         value = given.pop(key)

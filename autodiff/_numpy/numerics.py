@@ -13,7 +13,14 @@ from gradbridge.autodiff._fit import dtype_of
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops import elementary, indexing
 from gradbridge.autodiff._ops.arithmetic import squared_magnitude
-from gradbridge.autodiff._ops.arrays import array_of, axes_of, floating, is_complex, to_dtype
+from gradbridge.autodiff._ops.arrays import (
+    array_of,
+    axes_of,
+    floating,
+    is_complex,
+    to_dtype,
+    unsupported,
+)
 from gradbridge.autodiff._ops.indexing import index_axis
 from gradbridge.autodiff._ops.logic import nonzero_or_one
 from gradbridge.autodiff._ops.products import convolve_valid
@@ -75,6 +82,21 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Any:
 
 
 @numpy
+def polyfit(x: Any, y: Any, deg: int) -> Any:
+    powers = vander(floating(x), deg + 1)
+    scale = xp.linalg.vector_norm(powers, axis=0)  # columns of one length are better conditioned
+    fitted = xp.linalg.pinv(powers / scale) @ floating(y)
+    return fitted / along(scale, 0, fitted.ndim)
+
+
+@numpy
+def logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0) -> Any:
+    if np.ndim(base):
+        raise unsupported("np.logspace with several bases", "Raise them to np.linspace")
+    return base ** xp.linspace(start, stop, num, endpoint=endpoint)
+
+
+@numpy
 def inner(a: Any, b: Any) -> Any:
     return xp.tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else xp.multiply(a, b)
 
@@ -133,6 +155,7 @@ FUNCTIONS.update(
         "around": round,
         "cross": lambda a, b, axis=None: xp.linalg.cross(a, b, axis=-1 if axis is None else axis),
         "ediff1d": lambda ary: xp.diff(ravel(ary)),
+        "fix": xp.trunc,
         "vdot": lambda a, b: xp.vecdot(ravel(a), ravel(b)),
         "linalg.cond": _cond,
         "linalg.lstsq": _lstsq,

@@ -157,6 +157,11 @@ def nanprod(a: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False)
 
 
 @numpy
+def nancumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Any:
+    return xp.cumulative_sum(_without_nan(a, 0), axis, dtype)
+
+
+@numpy
 def nanmean(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
     return nansum(a, axis, keepdims=keepdims) / _count(a, axis, keepdims)
 

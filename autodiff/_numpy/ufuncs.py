@@ -9,7 +9,14 @@ from typing import Any
 
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops import arithmetic, elementary, special
-from gradbridge.autodiff._ops.arrays import Function, array_of, is_array, to_dtype
+from gradbridge.autodiff._ops.arrays import (
+    Function,
+    array_of,
+    default_float,
+    is_array,
+    is_complex,
+    to_dtype,
+)
 
 _LOG_2 = math.log(2)
 _SAME_NAME = """
@@ -44,9 +51,23 @@ def _rel_entr(x: Any, y: Any) -> Any:
     return xp.where(outside & ((x != 0) | (y < 0)), math.inf, x * xp.log(top / bottom))
 
 
+def _double(x: Any) -> Any:
+    return to_dtype(x, "complex128" if is_complex(x) else default_float(x))
+
+
+def _gamma_is_negative(x: Any) -> Any:
+    return (x < 0) & (x % 2 > 1)
+
+
 def _gamma(x: Any) -> Any:
     size = xp.exp(xp.gammaln(x))
-    return xp.where((x < 0) & (xp.floor(x) % 2 == 1), -size, size)
+    return xp.where(_gamma_is_negative(x), -size, size)
+
+
+def _beta(a: Any, b: Any) -> Any:
+    size = xp.exp(_betaln(a, b))
+    negative = _gamma_is_negative(a + b) ^ _gamma_is_negative(a) ^ _gamma_is_negative(b)
+    return xp.where(negative, -size, size)
 
 
 def _betaln(a: Any, b: Any) -> Any:
@@ -73,6 +94,8 @@ UFUNCS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME.sp
     "fmax": arithmetic.fmax,
     "fmin": arithmetic.fmin,
     "cbrt": elementary.cbrt,
+    "float_power": lambda x, y: xp.pow(*(_double(z) if is_array(z) else z for z in (x, y))),
+    "ldexp": lambda x, n: x * 2.0 ** (to_dtype(n, x.dtype) if is_array(n) else n),
     "fmod": _fmod,
     "heaviside": lambda x, middle: xp.where(x == 0, middle, (xp.sign(x) + 1) / 2),
     "logaddexp2": lambda x, y: xp.logaddexp(x * _LOG_2, y * _LOG_2) / _LOG_2,
@@ -92,6 +115,8 @@ UFUNCS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME.sp
     "rel_entr": _rel_entr,
     "gamma": _gamma,
     "betaln": _betaln,
+    "beta": _beta,
+    "erfcx": special.erfcx,
     "erfinv": special.erfinv,
     "ndtr": special.ndtr,
     "ndtri": special.ndtri,

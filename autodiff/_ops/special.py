@@ -27,7 +27,7 @@ def _lgamma(x: float) -> float:
     return math.inf if x <= 0 and x % 1 == 0 else math.lgamma(x)
 
 
-_COMPLEX = ("erf", "erfc", "log_ndtr")  # SciPy has these, and their derivatives
+_COMPLEX = ("erf", "erfc", "erfcx", "log_ndtr")  # SciPy has these, and their derivatives
 _WITHOUT_SCIPY: dict[str, Function] = {"erf": math.erf, "erfc": math.erfc, "gammaln": _lgamma}
 
 
@@ -65,6 +65,7 @@ def bell(x: Any) -> Any:
 
 erf = _special("erf", lambda x: (bell(x), 2 / _ROOT_PI))
 erfc = _special("erfc", lambda x: (bell(x), -2 / _ROOT_PI))
+erfcx = _special("erfcx", lambda x, out: 2 * x * out - 2 / _ROOT_PI)
 erfinv = _special("erfinv", lambda out: (exp(out * out), _ROOT_PI / 2))
 ndtri = _special("ndtri", lambda out: (exp(out * out / 2), _ROOT_2 * _ROOT_PI))
 log_ndtr = _special("log_ndtr", lambda x, out: (exp(-x * x / 2 - out), 1 / (_ROOT_2 * _ROOT_PI)))

@@ -37,6 +37,9 @@ _UFUNCS = [
     ),
     """
     np.arccosh(pos + 1), np.power(pos, a), np.power(a, 2), np.nextafter(a, 5.0)
+    np.float_power(pos, a), np.float_power(a, 2), np.ldexp(a, index), np.ldexp(a, 2)
+    special.erfcx(a)
+    special.beta(a, pos / 3), special.beta(-0.5, a)
     np.heaviside(a, 0.5), np.logical_not(a > 0), np.invert(a > 0)
     np.matmul(a, tall), np.vecdot(a, b), np.vecdot(a, b, axis=0)
     np.matvec(cube, row), np.vecmat(row, cube)
@@ -62,6 +65,7 @@ _OPERATORS = """
     a.mean(1), a.max(), a.min(1), a.std(0, ddof=1), a.var(), a.cumsum(), a.cumprod(1)
     a.argmax(), a.argmin(1), a.argsort(), (a > 0).all(), (a > 0).any(0), (a > 0).nonzero()
     a.reshape(3, 2), a.reshape((-1,)), a.reshape(6), a.reshape(3, 2, order="F"), a.ravel()
+    a.flat[1:], a.mean(axis=np.int64(0)), a[np.int64(1)]
     a.flatten("F"), a.transpose(), cube.transpose(1, 0, 2), cube.transpose((2, 0, 1))
     a.swapaxes(0, 1), col.squeeze(), a.repeat(2, 0), a.take([0, 4]), a.dot(row), m.trace()
     m.diagonal(1), a.clip(-1, 1), a.clip(max=0), a.round(1), knots.searchsorted(0.0)
@@ -133,6 +137,8 @@ _NUMERICS = """
     np.real(a + 1j * b), np.imag(a + 1j * b), np.angle(a + 1j * b), np.angle(a, deg=True)
     np.sinc(a), np.sinc(a / 60), np.sinc(a - plain_a)
     np.polyval(row, a), np.polyval([1.0, 0, 2], a), np.polyval(row, 2.0), np.vander(row, 4)
+    np.polyfit(knots, line, 2), np.polyfit([0, 1, 3], tall, 1), np.fix(a)
+    np.logspace(s, 1, 3), np.logspace(0, s, 3, base=2.0), np.nancumsum(a + holed, 1)
     np.dot(a, row), np.dot(row, vec), np.dot(2.0, a)
     np.dot(plain, cube), np.inner(a, b), np.inner(s, a)
     np.outer(a, row), np.vdot(a * 1j, b), np.kron(a, row)

@@ -79,6 +79,7 @@ cases(
 cases(
     """
     ops.erfinv(unit) => torch.erfinv(unit)
+    ops.erfcx(a) => torch.special.erfcx(a)
     ops.ndtri(unit / 2 + 0.5) => torch.special.ndtri(unit / 2 + 0.5)
     ops.log_ndtr(a * 4) => torch.special.log_ndtr(a * 4)
     ops.polygamma(pos, 2) => torch.polygamma(2, pos)
