@@ -10,7 +10,7 @@ from gradbridge.autodiff._ops.creation import zeros_like
 from gradbridge.autodiff._ops.dtypes import finfo
 from gradbridge.autodiff._ops.indexing import diagonal_matrix, embed
 from gradbridge.autodiff._ops.linalg import diagonal, linalg_op, solve
-from gradbridge.autodiff._ops.logic import where
+from gradbridge.autodiff._ops.logic import nonzero_or_one, where
 from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._ops.reductions import any, max
 from gradbridge.autodiff._ops.shapes import tril
@@ -87,10 +87,21 @@ def _refuse_phase(turns: Any, products: Any, name: str) -> None:
             )
 
 
-def _over_gaps(x: Any, values: Any) -> Any:
-    """`x[i, j] / (values[j] - values[i])`, and 0 on the diagonal."""
-    same = identity(x)
-    return where(same, 0, x / where(same, 1, values[..., None, :] - values[..., None]))
+def _over_gaps(x: Any, values: Any, *to_vectors: Any) -> Any:
+    """`x[i, j] / (values[j] - values[i])`, and 0 where those values are the same."""
+    if not math.prod(x.shape):
+        return x
+    gaps = values[..., None, :] - values[..., None]
+    rounding = max(abs(raw(values)), -1)[..., None, None] * (4 * float(finfo(values).eps))
+    same = abs(raw(gaps)) <= rounding
+    for each in to_vectors:
+        if any(same & ~identity(x) & any(raw(each) != 0, -2, keepdims=True)):
+            raise BridgeRuntimeError(
+                "The result depends on the vectors of a repeated eigenvalue or singular value, "
+                "which have no derivative. Use only the values or the other vectors, or give the "
+                "whole matrix function its derivative with gb.primitive."
+            )
+    return where(same, 0, x / where(same, 1, gaps))
 
 
 def _through_eigh(grad: Any, out: Any) -> Any:
@@ -100,7 +111,7 @@ def _through_eigh(grad: Any, out: Any) -> Any:
     products = adjoint(vectors) @ to_vectors
     if is_complex(vectors):
         _refuse_phase(imag(diagonal(products)), products, "eigh")
-    inner = _over_gaps((products - adjoint(products)) * 0.5, values)
+    inner = _over_gaps((products - adjoint(products)) * 0.5, values, to_vectors)
     inner = inner if to_values is None else inner + diagonal_matrix(to_values)
     return vectors @ inner @ adjoint(vectors)
 
@@ -128,7 +139,7 @@ def _through_eig(grad: Any, out: Any) -> Any:
         products = back @ to_vectors
         _refuse_phase(imag(diagonal(products)), products, "eig")
         stretch = back @ (vectors * real(diagonal(products))[..., None, :])  # each has length 1
-        inner = inner + _over_gaps(products - stretch, conj(values))
+        inner = inner + _over_gaps(products - stretch, conj(values), to_vectors)
     return solve(back, inner @ back)
 
 
@@ -159,6 +170,11 @@ def _leading_columns(grad: Any, out: Any, count: int, remedy: str) -> tuple[Any,
     return zeros_like(out) if grad is None else grad, out
 
 
+def _over(x: Any, values: Any) -> Any:
+    """`x / values`, but 0 for the unused vectors of a singular value of 0."""
+    return x / where((x == 0) & (values == 0), 1, values)
+
+
 def _through_svd(grad: Any, out: Any) -> Any:
     (to_u, to_values, to_vh), (u, values, vh) = grad, out
     count, across = values.shape[-1], values[..., None, :]
@@ -169,18 +185,18 @@ def _through_svd(grad: Any, out: Any) -> Any:
     to_v, v = _leading_columns(to_v, adjoint(vh), count, "full_matrices=False")
     left, right = adjoint(u) @ to_u, adjoint(v) @ to_v
     mixing = (left - adjoint(left)) * across + values[..., None] * (right - adjoint(right))
-    inner = _over_gaps(mixing, values * values)
+    inner = _over_gaps(mixing, values, to_u, to_v) / nonzero_or_one(across + values[..., None])
     if to_values is not None:
         inner = inner + diagonal_matrix(to_values)
     if is_complex(u):
         _refuse_phase(imag(diagonal(left + right)), abs(left) + abs(right), "svd")
-        inner = inner + diagonal_matrix(imag(diagonal(left - right)) / values * 0.5j)
+        inner = inner + diagonal_matrix(_over(imag(diagonal(left - right)), values) * 0.5j)
     total = u @ inner
     if u.shape[-2] > count and grad[0] is not None:
-        total = total + (to_u - u @ left) / across
+        total = total + _over(to_u - u @ left, across)
     total = total @ adjoint(v)
     if v.shape[-2] > count and grad[2] is not None:
-        total = total + u @ adjoint((to_v - v @ right) / across)
+        total = total + u @ adjoint(_over(to_v - v @ right, across))
     return total
 
 

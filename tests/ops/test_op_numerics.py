@@ -102,6 +102,13 @@ def test_a_hermitian_matrix_gets_torchs_hermitian_gradient():
         np.testing.assert_allclose(found, x.grad.numpy(), rtol=1e-9)
 
 
+def test_repeated_values_do_no_harm_if_their_vectors_go_unused():
+    def leading(x):
+        return np.linalg.eigh(x.T @ x)[1][:, -1] ** 2, np.linalg.svd(x, False).U[:, 0] ** 2
+
+    gb.check_grads(leading, (np.eye(4, 3) * [2.0, 0, 0],))
+
+
 def test_det_has_second_derivatives_at_a_singular_matrix():
     gb.check_grads(np.linalg.det, (VALUES["singular"],), order=2)
 

@@ -182,6 +182,8 @@ def test_a_mistaken_call_says_what_is_wrong(statement, message):
         (lambda x: np.linalg.qr(x.real.T, "complete").Q[:, 2].sum(), "reduced"),
         (lambda x: np.linalg.eigh(x @ x.conj().T).eigenvectors.real.sum(), "phases"),
         (lambda x: np.linalg.svd(x, full_matrices=False).U.imag.sum(), "phases"),
+        (lambda x: np.linalg.eigh(x.real.T @ x.real * 1e-17 + np.eye(3))[1].sum(), "repeated"),
+        (lambda x: np.linalg.svd(x.real * 0 + np.eye(2, 3), False).U.sum(), "repeated"),
         (lambda x: np.linalg.eig(x[:, :2]).eigenvectors.imag.sum(), "phases"),
     ],
 )
