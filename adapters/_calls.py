@@ -8,7 +8,7 @@ import numpy as np
 
 from gradbridge.adapters import _closures, _dtypes, _events, _trees
 from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._errors import BridgeRuntimeError
+from gradbridge.adapters._errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._move import Move
 from gradbridge.adapters._registry import adapter_of
 from gradbridge.adapters._roles import NOTHING, Guest, Habits, with_replaced
@@ -38,6 +38,7 @@ class Function:
     def __post_init__(self) -> None:
         self.name = getattr(self.fn, "__name__", type(self.fn).__name__)
         self.compiled = self.guest.is_compiled(self.fn)
+        self.seems_pure = False
         self.memory: dict[Any, Any] = {}  # what can be worked out again
         self.staged: dict[str, Any] = {}  # what compiled graphs refer to by name
 
@@ -164,6 +165,7 @@ class Call:
                 if self.staged and self.result is not None and slot in self.result.slots:
                     leaf = np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf
                 if (owner := adapter_of(leaf)) is None:
+                    self._refuse_if_it_holds_arrays(leaf)
                     continue
                 dtype = held(owner.dtype_of(leaf), self.guest.adapter)
                 leaf = Move(leaf, self.guest.adapter, None, dtype, copy=True).array
@@ -172,6 +174,14 @@ class Call:
         if structure.is_leaf() and slots:
             return LONE, outputs
         return Layout.of(structure, leaves, slots), outputs
+
+    def _refuse_if_it_holds_arrays(self, leaf: Any) -> None:
+        names = [*getattr(leaf, "__dict__", ()), *getattr(type(leaf), "__slots__", ())]
+        if any(self.guest.owns(getattr(leaf, name, None)) for name in names):
+            raise BridgeTypeError(
+                f"{self.function.name} returned a {type(leaf).__name__} with arrays inside, which "
+                f"cannot cross to {self.host.name}. Return them in a dict, list or tuple."
+            )
 
 
 def held(dtype: str, adapter: Adapter) -> str:

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
-
-from gradbridge.adapters import _dtypes, _host
+from gradbridge.adapters import _dtypes, _host, _purity
 from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._calls import Call, Changed, held
+from gradbridge.adapters._calls import Call, held
 from gradbridge.adapters._errors import BridgeBufferError, BridgeTypeError
 from gradbridge.adapters._events import listeners, origin
 from gradbridge.adapters._move import Move
@@ -33,12 +31,7 @@ def run(
     call.home = home(devices)
     with on_hosts_stream(call):
         with guest.scope(call):
-            if call.witness:
-                _confirm(call)
-            inputs = enter(call, arrays)
-            outputs, pullback = guest.launch(step, inputs, wrt)
-        if call.witness is None and not (call.function.compiled or call.staged):
-            call.witness = step.batches, step.derivatives, inputs, outputs
+            outputs, pullback = _purity.launch(step, enter(call, arrays), wrt)
         results = []
         for index, output in enumerate(outputs):
             like_input, i = step.origin(index) if step.derivatives else (False, index)
@@ -147,30 +140,3 @@ def lend(array: Any, source: Adapter, target: Adapter, device: str | None, dtype
 @functools.cache
 def _has_cpu(adapter: Adapter) -> bool:
     return "cpu" in adapter.devices()
-
-
-def _confirm(call: Call) -> None:
-    """Before a call runs a second time, see that this gives what the caller got the first time."""
-    batches, derivatives, inputs, outputs = call.witness
-    again, _ = call.guest.launch(Step(call, batches, derivatives), inputs, ())
-    if not all(map(agree, outputs, again)):
-        raise Changed(
-            f"{call.function.name} must run again for this derivative, but gave other values "
-            "than the first time, so the result would be wrong. Pass in as arguments its random "
-            "numbers and whatever else changes between calls."
-        )
-    call.witness = ()
-
-
-def agree(first: Any, second: Any) -> bool:
-    """Whether two arrays are equal, but for the order in which a kernel happened to add."""
-    a, b = (Move(each, NUMPY, quiet=True).array for each in (first, second))
-    dtype = NUMPY.dtype_of(a)
-    if a.shape != b.shape or dtype not in _dtypes.INEXACT:
-        return np.array_equal(a, b)
-    if dtype in _dtypes.NARROW:
-        a, b, tolerance = a.astype(np.float32), b.astype(np.float32), 2e-2
-    else:
-        tolerance = 100 * float(np.finfo(a.dtype).eps)
-    scale = np.abs(a[np.isfinite(a)]).max(initial=0)
-    return bool(np.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True))

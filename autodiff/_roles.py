@@ -9,7 +9,6 @@ import numpy as np
 from gradbridge.adapters import _closures, _runs
 from gradbridge.adapters._calls import Call
 from gradbridge.adapters._dtypes import INEXACT
-from gradbridge.adapters._errors import BridgeRuntimeError
 from gradbridge.adapters._roles import (
     Flat,
     Guest,
@@ -100,13 +99,7 @@ class TapeGuest(Guest):
         arguments = self._arguments(inputs or self.stand_ins(specs))
         start = Node(_raw(arguments[0]), self.adapter)
         with np.errstate(all="ignore"):  # stand-ins may be outside the function's domain
-            outputs, again = ([self._tensor(each) for each in call(*arguments)] for _ in range(2))
-        if not all(_runs.agree(_raw(a), _raw(b)) for a, b in zip(outputs, again, strict=True)):
-            raise BridgeRuntimeError(
-                f"{call.function.name} gave different values for the same arguments. Under "
-                f"{call.host.name} it runs again for backward, so it must be pure. Pass in as "
-                "arguments its random numbers and whatever else changes between calls."
-            )
+            outputs = [self._tensor(each) for each in call(*arguments)]
         return outputs, Habits(closes_over="a gb.Tensor" if _closes_over(outputs, start) else None)
 
     def _arguments(self, arrays: Sequence[Any]) -> list[Any]:

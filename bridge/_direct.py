@@ -12,6 +12,7 @@ import numpy as np
 from gradbridge.adapters import _closures, _dtypes, _runs, _trees
 from gradbridge.adapters._adapter import Adapter
 from gradbridge.adapters._calls import Call, held
+from gradbridge.adapters._errors import BridgeTypeError
 from gradbridge.adapters._registry import NUMPY, adapter_of
 from gradbridge.adapters._roles import Guest, Host
 from gradbridge.autodiff import _join
@@ -36,7 +37,7 @@ def run(call: Call, host: Host, arrays: Sequence[Any], given_tensors: bool) -> A
     call.home = _runs.home([call.host.device_of(_data(each)) for each in arrays])
 
     def enter(leaf: Any) -> Any:
-        owner = _numeric(leaf)
+        owner = library_of(leaf)
         if owner is None or (isinstance(leaf, np.generic) and call.host is not NUMPY):
             return leaf
         found, dtype = dtype_of(leaf), function.dtype
@@ -48,7 +49,7 @@ def run(call: Call, host: Host, arrays: Sequence[Any], given_tensors: bool) -> A
         return guest.shield(moved) if owner is guest.adapter else moved
 
     def leave(leaf: Any) -> Any:
-        if (owner := _numeric(leaf)) is None:
+        if (owner := library_of(leaf)) is None:
             return leaf
         if owner is not call.host and owner.traced(_data(leaf)):
             raise _closures.error(f"a {owner.name} array")
@@ -64,7 +65,14 @@ def run(call: Call, host: Host, arrays: Sequence[Any], given_tensors: bool) -> A
 
 
 def library_of(leaf: Any) -> Adapter | None:
-    return leaf._adapter if type(leaf) is Tensor else adapter_of(leaf)
+    """The library of an array of numbers. A random key, or an array of strings, passes through."""
+    if type(leaf) is Tensor:
+        return leaf._adapter
+    owner = adapter_of(leaf)
+    try:
+        return owner if owner is not None and owner.dtype_of(leaf) else None
+    except BridgeTypeError:
+        return None
 
 
 def as_tensor(array: Any) -> Tensor:
@@ -77,12 +85,6 @@ def handed_out(tensor: Tensor, given_tensors: bool) -> Any:
         return tensor
     adapter = tensor._adapter
     return tensor._checked() if adapter.immutable else adapter.clone(tensor._checked())
-
-
-def _numeric(leaf: Any) -> Adapter | None:
-    """The library of an array of numbers. A random key, or an array of strings, passes through."""
-    owner = library_of(leaf)
-    return owner if owner is not None and owner.dtype_name(leaf.dtype) else None
 
 
 def _data(array: Any) -> Any:

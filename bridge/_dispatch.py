@@ -38,7 +38,7 @@ def _host_of(adapter: Adapter, on_tape: bool) -> Host:
 
 def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any], key: Any = None) -> Any:
     adapter = adapter_of(args[0]) if args and not kwargs else None
-    if adapter is not None and len(set(map(type, args))) == 1:
+    if adapter is not None and (dtypes := _dtypes_if_all_arrays(args, adapter)):
         layout, arrays, on_tape = _POSITIONAL, args, False
     else:
         leaves, structure = _trees.flatten((args, kwargs))
@@ -46,9 +46,8 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any], key: A
         if adapter is None:
             return function.fn(*args, **kwargs)
         layout, arrays = Layout.of(structure, leaves, slots), [leaves[i] for i in slots]
-        on_tape = any(type(array) is Tensor for array in arrays)
+        dtypes, on_tape = list(map(dtype_of, arrays)), Tensor in map(type, arrays)
     host = _host_of(adapter, on_tape)
-    dtypes = list(map(dtype_of if on_tape else adapter.dtype_of, arrays))
     this = Call(function, adapter, layout, dtypes)
     if not function.keyed and _direct.is_possible(host, function.guest, arrays):
         return _direct.run(this, host, arrays, on_tape)
@@ -64,6 +63,16 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any], key: A
         outputs = host.apply(this, arrays)
     assert this.result is not None
     return this.result.fill(outputs)
+
+
+def _dtypes_if_all_arrays(args: Sequence[Any], adapter: Adapter) -> list[str] | None:
+    """The usual call needs no tree: its arguments are all numeric arrays of one type."""
+    if len(args) > 1 and len(set(map(type, args))) > 1:
+        return None
+    try:
+        return list(map(adapter.dtype_of, args))
+    except BridgeTypeError:
+        return None
 
 
 def _choose_host(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None, list[int]]:
@@ -97,9 +106,7 @@ def _constant(call: Call, leaf: Any) -> Any:
         )
     array = leaf.data if type(leaf) is Tensor else leaf
     guest, function = call.guest.adapter, call.function
-    found = owner.dtype_name(array.dtype)
-    if found is None:  # such as a random key, or an array of strings
-        return leaf
+    found = owner.dtype_of(array)
     if owner is guest and guest.immutable and (function.device, function.dtype) == (None, None):
         return array
     with call.guest.precision(call):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradbridge.adapters import _dtypes, _rehearsal, _runs
+from gradbridge.adapters import _dtypes, _purity, _rehearsal, _runs
 from gradbridge.adapters._events import listeners
 from gradbridge.adapters._jax import private
 from gradbridge.adapters._move import Move
@@ -67,7 +67,7 @@ def _fill(step: Step, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
     """Write the step's results into `outputs`. All the arrays are views that end with this call."""
     call = step.call
     with call.guest.scope(call):
-        results, _ = call.guest.launch(step, _runs.enter(call, inputs), ())
+        results, _ = _purity.launch(step, _runs.enter(call, inputs))
     for output, result in zip(outputs, results, strict=True):
         holder = owner_of(output)
         dtype = holder.dtype_of(output)

@@ -40,7 +40,7 @@ class TorchGuest(Guest):
         given = with_replaced(inputs, wrt, chosen)
         outputs = fn(*given)
         strays, custom = _survey(outputs)
-        if strays and _closes_over(strays, fn(*given)):
+        if _closes_over(strays, fn, given):
             raise _closures.error("a torch tensor")
 
         def pull(_: Any, cotangents: Sequence[Any], keep: bool) -> Sequence[Any]:
@@ -127,10 +127,9 @@ class TorchGuest(Guest):
     def _audit(self, call: Call, inputs: list[Any]) -> tuple[list[Any], Habits]:
         with Audit(inputs) as audit:
             outputs = call(*inputs)
-            strays, _ = _survey(outputs)
-            closes_over = strays and _closes_over(strays, call(*inputs))
+            closes_over = _closes_over(_survey(outputs)[0], call, inputs)
         outputs = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in outputs]
-        del inputs[:], strays
+        del inputs[:]
         tidy = not (audit.wrote or audit.kept_inputs())
         return outputs, Habits(
             audit.drew, tidy, closes_over="a torch tensor" if closes_over else None
@@ -180,9 +179,10 @@ def _survey(outputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     return [leaf for leaf in leaves if not hasattr(leaf, _OURS)], custom
 
 
-def _closes_over(strays: Sequence[Any], second_run: Sequence[Any]) -> bool:
-    """A leaf that the function makes for its own use is another object each time."""
-    return not set(map(id, strays)).isdisjoint(map(id, _survey(second_run)[0]))
+def _closes_over(strays: Sequence[Any], fn: Flat, inputs: Sequence[Any]) -> bool:
+    """The function may track its inputs, or new leaves, which are other objects on each run."""
+    suspects = set(map(id, strays)) - set(map(id, inputs)) if strays else None
+    return bool(suspects and suspects.intersection(map(id, _survey(fn(*inputs))[0])))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import collections
 import inspect
+import types
 
 import jax
 import jax.numpy as jnp
@@ -141,6 +142,14 @@ def test_a_jax_key_passes_through(guest):
     for seed in (0, 1):
         f(key := jax.random.key(seed), x := leaf("torch", X)).sum().backward()
         close(x.grad, jax.random.normal(key, (3,)))
+        close(jax.jit(f)(key, jnp.ones(3)), x.grad)
+
+
+@pytest.mark.parametrize(("host", "guest"), [("torch", "jax"), ("jax.jit", "torch")])
+def test_arrays_inside_another_kind_of_object_raise(host, guest):
+    f = wrapped(guest, lambda xp, x: types.SimpleNamespace(y=x * 2))
+    with pytest.raises(gb.BridgeError, match="dict, list or tuple"):
+        grad(host, lambda x: f(x).y.sum())(array(host, X))
 
 
 def test_static_arguments_of_a_jitted_function():

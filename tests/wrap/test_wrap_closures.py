@@ -120,6 +120,16 @@ def test_a_leaf_that_the_function_makes_for_itself_is_no_closure(host):
     np.testing.assert_allclose(found, 2 * X, rtol=1e-6)
 
 
+@pytest.mark.parametrize("host", ["jax", "jax.jit"])
+def test_nor_is_an_argument_that_it_starts_tracking(host):
+    def force(scale, position):
+        energy = (scale * position.requires_grad_() ** 2).sum()
+        return torch.autograd.grad(energy, position, create_graph=True)[0]
+
+    f, position = gb.wrap(force, "torch"), array("jax", X)
+    np.testing.assert_allclose(grad(host, lambda x: f(x, position).sum())(position), 2 * X, 1e-6)
+
+
 @pytest.mark.parametrize("host", ["jax.jit", "torch.func"])
 def test_nor_is_the_argument_of_an_inner_grad(host):
     f = gb.wrap(lambda scale: gb.grad(lambda x: (scale * x * x).sum())(X.astype("f")), "numpy")

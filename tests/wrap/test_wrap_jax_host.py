@@ -313,7 +313,13 @@ def test_randomness_that_cannot_be_repeated_raises(host, f):
 @each_host
 def test_an_impure_function_raises(host):
     norm, rng = torch.nn.BatchNorm1d(1, affine=False), np.random.default_rng(0)
-    for f in gb.wrap(norm, "torch"), gb.wrap(lambda x: x * rng.random(), "numpy"):
+    generator = torch.Generator()
+    for f in (
+        gb.wrap(norm, "torch"),
+        gb.wrap(lambda x: x * torch.rand(1, generator=generator), "torch"),
+        gb.wrap(lambda x: x * rng.random(), "torch", out_shapes=(3, 1)),
+        gb.wrap(lambda x: x * rng.random(), "numpy"),
+    ):
         with raises("must be pure"):
             grad(host, lambda x, f=f: f(x).sum())(jnp.asarray(x32)[:, None])
     assert norm.num_batches_tracked == 0 and norm.running_mean == 0
