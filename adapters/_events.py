@@ -15,7 +15,7 @@ class Listener(Protocol):
         """The array `before` moved and became `after`; the reason is None if they share memory."""
 
     def narrowed(self, op: str, exact: Any, rounded: Any) -> None:
-        """The derivative of `op` gave the gradient `rounded`, which a wider dtype has as `exact`."""
+        """The derivative of `op` gave `rounded`, which a wider dtype has as `exact`."""
 
     def stored(self, op: str, nbytes: int, key: int, array: Any = None) -> None:
         """`op` keeps the buffer `key`. If it may be announced again, `array` is a view of it."""

@@ -28,7 +28,8 @@ def walk(roots: Sequence[Node], inputs: Sequence[Node] | None = None) -> Walk:
     ends = set(inputs or ())
     oldest = min((node.order for node in ends), default=-1)  # nothing older depends on an input
     seen: set[Node | None] = {None, *ends}
-    nodes, entry, reaches_others = [], None, False
+    nodes: list[Node] = []
+    entry, reaches_others = None, False
     stack: list[Any] = list(roots)
     while stack:
         node = stack.pop()

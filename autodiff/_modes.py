@@ -42,7 +42,7 @@ def changed(**modes: Any) -> Iterator[None]:
 
 
 class Block:
-    """A mode, as a context manager or a decorator. One object can be entered any number of times."""
+    """A mode, as a context manager or a decorator. It can be entered any number of times."""
 
     def __init__(self, make: Callable[[], AbstractContextManager[None]]) -> None:
         self._make = make

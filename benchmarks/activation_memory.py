@@ -21,11 +21,11 @@ import harness
 harness.one_core()
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
 
-import torch  # noqa: E402
-import transformers  # noqa: E402
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts  # noqa: E402
+import torch
+import transformers
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-import gradbridge as gb  # noqa: E402
+import gradbridge as gb
 
 MIB = 2**20
 aten = torch.ops.aten

@@ -66,11 +66,11 @@ class Report:
 
     @property
     def overflowed(self) -> int:
-        return sum(each.overflowed for each in (*self.crossings, *self.roundings))
+        return sum(x.overflowed for x in self.crossings) + sum(x.overflowed for x in self.roundings)
 
     @property
     def flushed(self) -> int:
-        return sum(each.flushed for each in (*self.crossings, *self.roundings))
+        return sum(x.flushed for x in self.crossings) + sum(x.flushed for x in self.roundings)
 
     def __repr__(self) -> str:
         rows = [_COLUMNS, *self._rows()]

@@ -32,7 +32,7 @@ _VERSIONING = torch._C.DispatchKey.ADInplaceOrView
 
 
 def checkpoint_frames() -> tuple[int, int]:
-    """The frames of torch.utils.checkpoint on the stack: recorded reentrant forwards, and others."""
+    """torch.utils.checkpoint's frames on the stack: recorded reentrant forwards, and others."""
     reentrant = others = 0
     frame: Any = sys._getframe(1)
     while frame is not None:
