@@ -18,11 +18,15 @@ def address(host: np.ndarray) -> int:
 
 def aligned_copy(host: np.ndarray, dtype: Any = None) -> np.ndarray:
     """A compact copy that every library can share."""
-    dtype = host.dtype.newbyteorder("=") if dtype is None else dtype
+    if dtype is None:
+        dtype = host.dtype if host.dtype.isnative else host.dtype.newbyteorder("=")
     buffer = np.empty(host.size * dtype.itemsize + ALIGNMENT, np.uint8)
     copy = np.ndarray(host.shape, dtype, buffer, -address(buffer) % ALIGNMENT)
-    with np.errstate(over="ignore", invalid="ignore"):  # overflow shows as inf, as it does in torch
-        np.copyto(copy, host, casting="unsafe")
+    if dtype is host.dtype:
+        copy[...] = host
+    else:
+        with np.errstate(over="ignore", invalid="ignore"):  # overflow shows as inf, as in torch
+            np.copyto(copy, host, casting="unsafe")
     return copy
 
 

@@ -21,6 +21,7 @@ class Rule:
     call: Any  # takes a dict that has all of `reads`; None for a slope of 1
     reads: tuple[str, ...]
     is_slope: bool
+    function: Any = None  # as it was declared
 
     @classmethod
     def of(cls, rule: Any) -> "Rule":
@@ -31,8 +32,10 @@ class Rule:
         reads = tuple(inspect.signature(rule).parameters)
         if len(reads) == 1:
             (name,) = reads
-            return cls(lambda given: rule(given[name]), reads, name != "grad")
-        return cls(lambda given: rule(*map(given.__getitem__, reads)), reads, "grad" not in reads)
+            return cls(lambda given: rule(given[name]), reads, name != "grad", rule)
+        return cls(
+            lambda given: rule(*map(given.__getitem__, reads)), reads, "grad" not in reads, rule
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +126,8 @@ class Op:
         positions = {name: index for index, name in enumerate(self.operands)} | {"out": OUT}
         arrays = tuple((name, index) for name, index in positions.items() if name in reads)
         step = rules[0][1] if len(rules) == 1 and rules[0][1].is_slope else None
+        if step is not None:  # a Step's values are passed by position
+            arrays = tuple((name, positions[name]) for name in step.reads if name in positions)
         return Plan(self, rules, arrays, tuple(reads & self.defaults.keys()), step)
 
 

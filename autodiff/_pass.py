@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from gradbridge import autodiff
-from gradbridge.adapters._dtypes import INEXACT, KIND, NARROW
+from gradbridge.adapters._dtypes import KIND, NARROW
 from gradbridge.adapters._errors import BridgeRuntimeError
 from gradbridge.adapters._events import listeners
 from gradbridge.autodiff._fit import announce_rounding, cast, fit
 from gradbridge.autodiff._graph import Call, Ghost, Leaf, Node, Pick, Step
-from gradbridge.autodiff._op import OUT
-from gradbridge.autodiff._replay import Recipe, Replays
+from gradbridge.autodiff._replay import Replays
+from gradbridge.autodiff._saved import read, widened
 from gradbridge.autodiff._tensor import SCALARS, Tensor
 
 _COMPLEX = frozenset(name for name, kind in KIND.items() if kind == "complex")
@@ -88,29 +88,18 @@ class Pass:
         grad = self._grads[target]  # held until its own stream has waited for this one
         scope: Any = target.adapter.scope(grad._data if type(grad) is Tensor else grad)
         if scope is not target.scope:
-            self._owned.discard(
-                target
-            )  # so it is copied: memory belongs to the stream that made it
+            self._owned.discard(target)  # memory belongs to the stream that made it, so copy it
         with scope():
             yield
 
     def run(self, nodes: Iterable[Node]) -> None:
         """Hand each node's gradient, which must be complete by its turn, on to its parents."""
-        grads, owners = self._grads, self._owned
         quick = not self.create_graph and self.wanted is None
-        for node in nodes:
-            if type(node) is Step and quick and node.saved is not None and node in grads:
-                grad, owned, operand = grads.pop(node), node in owners, node.operand
-                if (slope := node.plan.step.call) is not None:  # type: ignore[union-attr]
-                    grad, owned = _times(grad, slope(node.saved), node, owned), True
-                    if node.holds and not self.retain_graph:
-                        node.saved = None
-                if operand in grads or grad.dtype is not operand.dtype:
-                    self._send(node, operand, grad, owned)
-                else:
-                    grads[operand] = grad
-                    if owned:
-                        owners.add(operand)
+        upcoming = iter(nodes)
+        node = next(upcoming, None)
+        while node is not None:
+            if quick and type(node) is Step and node.saved is not None and node in self._grads:
+                node = self._run_steps(node, upcoming)
                 continue
             run = self._differentiate if isinstance(node, Call) else self._hand_on
             if node.scope is None:
@@ -118,6 +107,29 @@ class Pass:
             else:
                 with node.scope():
                     run(node)
+            node = next(upcoming, None)
+
+    def _run_steps(self, step: Any, upcoming: Iterator[Node]) -> Node | None:
+        """Carry a gradient down a chain of Steps while each is next, and return who then is."""
+        (grad, owned), pending, frees = self.take(step), self._grads, not self.retain_graph
+        for node in upcoming:
+            if (rule := step.plan.step).call is not None:
+                slope = rule.function(*step.saved.values()) if rule.reads else rule.call({})
+                if owned and slope is not None and type(slope) is not tuple:
+                    grad *= slope
+                else:
+                    grad, owned = _times(grad, slope, step, owned), True
+                if frees and step.holds:
+                    step.saved = None
+            follows = node is step.operand and type(node) is Step and node.saved is not None
+            if not follows or node in pending or grad.dtype is not node.dtype:
+                self._send(step, step.operand, grad, owned)
+                return node
+            step = node
+        self._grads[step] = grad
+        (self._owned.add if owned else self._owned.discard)(step)
+        self._differentiate(step)
+        return None
 
     def _hand_on(self, node: Any) -> None:
         if type(node) is Leaf:
@@ -137,10 +149,9 @@ class Pass:
         if grad is not None:
             op, owned = plan.op, node in self._owned and len(plan.rules) == 1
             if node.guards or node.replays or self.create_graph:
-                saved = self._read(node, saved)
+                saved = read(node, saved, self._replays, as_tensors=self.create_graph)
             if op.wide and node.dtype_name in NARROW:
-                grad, owned = _widen(grad), len(plan.rules) == 1
-                saved = saved | {name: _widen(saved[name]) for name, _ in plan.arrays}
+                (saved, grad), owned = widened(node, saved, grad), len(plan.rules) == 1
             if listeners and not op.wide and node.dtype_name == "float16":
                 _announce_half(node, saved, grad)
             if self.wanted is not None:
@@ -202,17 +213,6 @@ class Pass:
         total[patch.key] += patch.values
         self.add(target, total, True)
 
-    def _read(self, node: Call, saved: dict[str, Any]) -> dict[str, Any]:
-        """The saved values, checked and replayed, and as Tensors if this pass is recorded."""
-        for guard in node.guards:
-            guard.check()
-        if node.replays:
-            values = self._replays.fetch(node.replays, node)
-            saved = saved | {name: _filled(saved[name], values) for name, _ in node.plan.arrays}
-        if self.create_graph:
-            saved = saved | {name: _tracked(saved[name], node, i) for name, i in node.plan.arrays}
-        return saved
-
 
 def _times(grad: Any, slope: Any, node: Call, owned: bool) -> Any:
     """The gradient times a slope, in a buffer that the pass owns: its own, if it may."""
@@ -232,39 +232,11 @@ def _times(grad: Any, slope: Any, node: Call, owned: bool) -> Any:
 
 def _announce_half(node: Call, saved: dict[str, Any], grad: Any) -> None:
     """Redo half-precision rules in float32, only so that a trace can tell what they lose."""
-    wide = saved | {name: _widen(saved[name]) for name, _ in node.plan.arrays}
+    wide, grad = widened(node, saved, grad)
     for index, rule in node.plan.rules if node.plan.arrays else ():
         if rule.is_slope:
-            exact = _times(_widen(grad), rule.call(wide) if rule.call else 1, node, False)
+            exact = _times(grad, rule.call(wide) if rule.call else 1, node, False)
         else:
-            exact = rule.call({**wide, "grad": _widen(grad), "ghost": node.parents[index]})
+            exact = rule.call({**wide, "grad": grad, "ghost": node.parents[index]})
         if exact is not None and type(exact) is not Patch:
             announce_rounding(node, exact, cast(exact, "float16"))
-
-
-def _widen(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_widen, value))
-    return value if type(value) in SCALARS else cast(value, "float32", only_from=NARROW)
-
-
-def _filled(value: Any, replayed: dict[Recipe, Any]) -> Any:
-    if type(value) is tuple:
-        return tuple(_filled(each, replayed) for each in value)
-    return replayed[value] if type(value) is Recipe else value
-
-
-def _tracked(value: Any, node: Call, index: int) -> Any:
-    """A saved operand or result, back in its place in the graph."""
-
-    def tensor(data: Any, place: Node | None) -> Any:
-        return data if type(data) in SCALARS else Tensor(data, node.adapter, place, node.guards)
-
-    if type(value) is not tuple:
-        return tensor(value, node if index == OUT else node.parents[index])
-    if index != OUT:
-        return tuple(map(tensor, value, node.parents))
-    return tuple(
-        tensor(data, Pick(data, node, ghost) if ghost.dtype_name in INEXACT else None)
-        for data, ghost in zip(value, node.outputs or (), strict=True)
-    )

@@ -109,11 +109,9 @@ def test_names_from_user_code_stay_text():
 
     forward.__name__ = name
     op = gb.primitive(forward, lambda grad, *_: grad)
+    code = compile("op(HALF.into_target(leaf('torch', [1])))", name, "exec")
     with gb.trace() as report:
-        exec(
-            compile("op(HALF.into_target(leaf('torch', [1])))", name, "exec"),
-            {**globals(), "op": op},
-        )
+        exec(code, {**globals(), "op": op})
     page, chart = report._repr_html_(), report.to_mermaid()
     assert "<img" not in page and page.count("&lt;img") == 2
     label = chart.splitlines()[-1].split('|"')[1].split('"|')[0].replace("<br>", "")
