@@ -8,6 +8,7 @@ import contextlib
 import functools
 import operator
 import threading
+import types
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -105,7 +106,7 @@ def token_of(root: Node, autograd: Autograd) -> Any:
         missing = [node for node, token in tokens.items() if token is None]
         for node in sorted(missing, key=operator.attrgetter("order")):
             parents = [tokens[parent] for parent in node.parents if parent is not None]
-            tokens[node] = autograd.step(parents, functools.partial(_step, node))
+            tokens[node] = autograd.step(parents, types.MethodType(_step, node))
             node.token = weakref.ref(tokens[node])
         return tokens[root]
 

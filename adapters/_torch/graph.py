@@ -31,20 +31,29 @@ class TapeNode(torch.autograd.Function):
     """Calls back into the tape once everything that depends on it has run."""
 
     @staticmethod
-    def forward(ctx: Any, pull: Callable[..., Any], value: list[Any], *inputs: Any) -> Any:
+    def forward(ctx: Any, callback: Any, value: list[Any], *inputs: Any) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.pull, ctx.count = pull, len(inputs)
+        ctx.callback = callback
         return value.pop()  # in a list, or torch would take it for an input and return a view
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-        return None, None, *[ctx.pull(_sweep(), grad)] * ctx.count
+        # The tokens are only held: the tape finds one for as long as something uses it.
+        function, takes_grad, *_tokens = ctx.callback
+        found = None
+        if not takes_grad:
+            found = function(_sweep())
+        elif grad is not None:
+            function(_sweep(), grad if grad.layout is torch.strided else grad.to_dense())
+        return None, None, *[found] * (len(ctx.needs_input_grad) - 2)
 
 
-def _link(inputs: Sequence[Any], value: Any, pull: Callable[[Sweep, Any], Any]) -> Any:
-    with torch.inference_mode(False), torch.enable_grad():
-        output = TapeNode.apply(pull, [_token() if value is None else value], *inputs)
-    return output
+def _link(callback: tuple[Any, ...], value: Any, *inputs: Any) -> Any:
+    """`callback` is a flat tuple: a long graph has many, and the collector visits each part."""
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        return TapeNode.apply(callback, [_token() if value is None else value], *inputs)
+    with torch.inference_mode(False):  # which turns grad mode on as well
+        return _link(callback, value, *inputs)
 
 
 class TorchAutograd:
@@ -69,20 +78,16 @@ class TorchAutograd:
         array.register_hook(hook)
 
     def enter(self, array: Any, pull: Callable[[Sweep], Any]) -> Any:
-        return _link([array], None, lambda sweep, _: pull(sweep))
+        return _link((pull, False), None, array)
 
     def step(self, tokens: Sequence[Any], run: Callable[[Sweep], None]) -> Any:
-        with torch.inference_mode(False):
-            inputs = tokens or [_token().requires_grad_()]
-        # The closure holds the inputs: the tape finds a token only while something uses it.
-        return _link(inputs, None, lambda sweep, _, held=tokens: run(sweep))  # type: ignore[misc]
+        if tokens:
+            return _link((run, False, *tokens), None, *tokens)
+        with self.enable():
+            return _link((run, False), None, _token().requires_grad_())
 
     def leave(self, token: Any, value: Any, push: Callable[[Sweep, Any], None]) -> Any:
-        def pull(sweep: Sweep, grad: Any, held: Any = token) -> None:
-            if grad is not None:
-                push(sweep, grad if grad.layout is torch.strided else grad.to_dense())
-
-        return _link([token], value.detach(), pull)
+        return _link((push, True, token), value.detach(), token)
 
     def backward(
         self, root: Any, inputs: Sequence[Any] | None, *, retain_graph: bool, create_graph: bool
