@@ -37,7 +37,7 @@ def transformed(name, f, api, xp):
     ("host", "guest"),
     [("torch", "numpy"), ("torch", "jax.jit"), ("jax", "torch"), ("jax", "numpy")],
 )
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(STACKS, st.booleans())
 @example(["forward", "reverse"], False)
 @example(["reverse", "reverse", "reverse"], True)

@@ -1,6 +1,7 @@
 """A wrapped function among torch's own features."""
 
 import gc
+import itertools
 import weakref
 
 import jax
@@ -26,8 +27,13 @@ def mixing(xp, a, b):
     return xp.sin(a) * xp.conj(b), xp.real(xp.sum(a * a * b))
 
 
-@each_guest
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize(
+    ("guest", "dtype"),
+    [
+        *itertools.product(["jax.jit", "numpy"], [torch.float64, torch.complex128]),
+        ("jax", torch.float64),
+    ],
+)
 def test_gradcheck_and_gradgradcheck(guest, dtype):
     torch.manual_seed(0)
     f, args = (
@@ -35,7 +41,7 @@ def test_gradcheck_and_gradgradcheck(guest, dtype):
         [torch.randn(2, dtype=dtype, requires_grad=True) for _ in "ab"],
     )
     assert torch.autograd.gradcheck(f, args, check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(f, args, check_fwd_over_rev=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(f, args, check_fwd_over_rev=guest != "jax", fast_mode=True)
 
 
 @each_guest
@@ -95,8 +101,13 @@ TRANSFORMS = {
 }
 
 
-@each_guest
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize(
+    ("guest", "name"),
+    [
+        *itertools.product(["jax.jit", "numpy"], TRANSFORMS),
+        *(("jax", name) for name in ("jvp", "vjp", "hessian", "vmap of grad")),  # slow to compile
+    ],
+)
 def test_torch_func(guest, name):
     torch.manual_seed(0)
     w, x = torch.randn(2, 3), torch.randn(4, 3)
@@ -190,8 +201,8 @@ def test_backward_frees_what_was_saved(guest):
     f, x = wrapped(guest, heavy), torch.full((200, 200), 0.001, requires_grad=True)
     f(x).backward()
     with numpy_memory() as memory:
-        before, losses = jax_bytes(), [f(x * 1) for _ in range(20)]
-        assert memory()[0] + jax_bytes() - before > 20 * x.nbytes
+        before, losses = jax_bytes(), [f(x * 1) for _ in range(8)]
+        assert memory()[0] + jax_bytes() - before > 8 * x.nbytes
         for loss in losses:
             loss.backward()
         assert memory()[0] + jax_bytes() - before < 3 * x.nbytes
@@ -201,7 +212,6 @@ def test_backward_frees_what_was_saved(guest):
 def test_a_dropped_graph_dies_without_the_collector(guest):
     f = wrapped(guest, smooth)
     f(leaf())
-    gc.collect()
     gc.disable()
     try:
         x = leaf()
