@@ -1,4 +1,4 @@
-"""On a CUDA GPU: moves to and from the host, and a CuPy kernel inside torch.
+"""On a CUDA GPU: moves to and from the host, a CuPy kernel inside torch, and "balanced".
 
     python benchmarks/gpu.py
 
@@ -18,6 +18,7 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import cupy
 import cupy_kernel
 import torch
+import transformers
 
 import gradbridge as gb
 
@@ -105,6 +106,29 @@ def kernel():
             compare(f"a CuPy kernel of {steps} steps through {name}", ours, by_hand, target)
 
 
+def checkpointing():
+    """distilgpt2's body with random weights, under bf16 autocast, against plain torch."""
+    config = transformers.GPT2Config(n_layer=6, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    model, held = transformers.GPT2Model(config).to(DEVICE), {}
+
+    def step(strategy, tokens):
+        model.zero_grad()
+        before = torch.cuda.memory_allocated()
+        with gb.checkpointing(strategy), torch.autocast("cuda", torch.bfloat16):
+            loss = model(tokens, use_cache=False).last_hidden_state.square().mean()
+        held[strategy] = torch.cuda.memory_allocated() - before
+        loss.backward()
+
+    for shape in (4, 256), (64, 1024):
+        tokens = torch.randint(config.vocab_size, shape, device=DEVICE)
+        label = '"balanced", {} x {} tokens'.format(*shape)
+        compare(
+            f"{label}: time", *(functools.partial(step, s, tokens) for s in ("balanced", "none"))
+        )
+        note = f"{held['balanced'] >> 20} MiB against {held['none'] >> 20} MiB"
+        harness.report(f"{label}: held for backward", held["balanced"] / held["none"], note=note)
+
+
 def main():
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA GPU, and torch finds none.")
@@ -113,6 +137,7 @@ def main():
     )
     moves()
     kernel()
+    checkpointing()
     harness.finish()
 
 

@@ -16,3 +16,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """The default tests mean the CPU, also on a machine where JAX would choose a GPU."""
+    if "not gpu" in config.option.markexpr:
+        os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
