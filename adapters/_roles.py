@@ -150,7 +150,7 @@ class Guest(abc.ABC):
         return self.precision(call)
 
     def precision(self, call: "Call") -> AbstractContextManager[Any]:
-        """Switch on any dtypes that the call needs, and that the library has off by default."""
+        """The dtypes that the call needs, and no autocast from a caller of another library."""
         return NOTHING
 
     def seeded(self, seed: Any) -> AbstractContextManager[Any]:

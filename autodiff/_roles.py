@@ -1,5 +1,6 @@
 """The tape in both roles of `wrap`, for each library that has no autograd of its own."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,6 +11,7 @@ from gradbridge.adapters import _closures, _runs
 from gradbridge.adapters._calls import Call
 from gradbridge.adapters._dtypes import INEXACT
 from gradbridge.adapters._roles import (
+    NOTHING,
     Flat,
     Guest,
     Habits,
@@ -75,7 +77,12 @@ class TapeGuest(Guest):
         return array if type(array) is Tensor else self.adapter.clone(array)
 
     def scope(self, call: Call) -> AbstractContextManager[Any]:
-        return _modes.changed(grad=True, balanced=False, autocast=None)
+        return _modes.changed(**dataclasses.asdict(_modes.Modes()))
+
+    def precision(self, call: Call) -> AbstractContextManager[Any]:
+        if call.host is self.adapter or _modes.MODES.get().autocast is None:
+            return NOTHING
+        return _modes.changed(autocast=None, autocast_depth=None)
 
     def launch(
         self, step: Step, inputs: Sequence[Any], wrt: Sequence[int]

@@ -79,6 +79,9 @@ class TorchGuest(Guest):
         plain = torch.is_grad_enabled() and not private.any_autocast()
         return NOTHING if plain and not torch.is_inference_mode_enabled() else _plain_thread()
 
+    def precision(self, call: Call) -> AbstractContextManager[Any]:
+        return NOTHING if call.host is self.adapter else private.no_autocast()
+
     def seeded(self, seed: Any) -> AbstractContextManager[Any]:
         # torch's CPU generator reads only 32 bits, so every word must reach those.
         (mixed,) = np.random.SeedSequence(seed.tolist()).generate_state(1, np.uint64)

@@ -20,12 +20,17 @@ from gradbridge.adapters._torch import private
 
 class TorchHost(Host):
     def apply(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
-        if private.faking():
+        if _is_being_traced():
+            if torch.jit.is_tracing():
+                raise BridgeRuntimeError(
+                    f"torch.jit.trace cannot record {call.function.name}, and would keep its "
+                    "present result for all inputs. Use torch.compile or torch.export."
+                )
             _compiled().prepare(call, arrays)
         return apply(Step(call), arrays)
 
     def is_eager(self, arrays: Sequence[Any]) -> bool:
-        return not (private.transforming() or private.faking())
+        return not (private.transforming() or _is_being_traced())
 
 
 class Job:
@@ -154,6 +159,10 @@ class Transformable(torch.autograd.Function):
         leading = [each if axis is None else each.movedim(axis, 0) for each, axis in pairs]
         outputs = apply(*job.step.batched(leading, [axis is not None for _, axis in pairs], torch))
         return outputs, (0,) * len(outputs)
+
+
+def _is_being_traced() -> bool:
+    return private.faking() or private.is_tracing()
 
 
 def _compiled() -> Any:

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from libraries import close, run_python
+from torch.fx.experimental.proxy_tensor import make_fx
 from wrap_routes import SLOPE, TORCH_XP, X, check_gradient, smooth, wrapped
 
 import gradbridge as gb
@@ -144,6 +145,17 @@ def test_without_fullgraph_what_cannot_be_traced_runs_eagerly():
     y, nothing = torch.compile(g, backend="aot_eager")(x)
     y.sum().backward()
     assert weight.grad.tolist() == [1, 1, 1] and nothing is None
+
+
+@pytest.mark.parametrize("guest", ["jax", "jax.jit", "numpy"])
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace`")
+def test_other_tracers_record_the_call_or_raise(guest):
+    f, x = wrapped(guest, smooth), torch.tensor(X).float()
+    close(make_fx(lambda x: torch.func.grad(lambda x: f(x).sum())(x))(torch.ones(3))(x), SLOPE)
+    module = type("Module", (torch.nn.Module,), {"forward": lambda self, x: f(x)})()
+    close(torch.export.export(module, (torch.ones(3),)).module()(x), np.tanh(X) * X)
+    with pytest.raises(gb.BridgeError, match=r"torch\.export"):
+        torch.jit.trace(lambda x: f(x), x)
 
 
 def test_inductor_where_the_first_call_of_all_is_compiled():
