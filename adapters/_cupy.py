@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import importlib
+import os
 import types
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,6 +19,7 @@ from gradbridge.adapters._adapter import Adapter
 from gradbridge.adapters._errors import BridgeRuntimeError, BridgeValueError
 
 _LACKS = {*_dtypes.EXTENDED, "float128", "complex256"} - {"bfloat16"}
+_CHUNK, _STAGING = 4 << 20, 64 << 20  # bytes
 _MANAGED = 13  # kDLCUDAManaged
 
 
@@ -111,7 +114,9 @@ class CuPyAdapter(Adapter):
 
     def from_host(self, host: np.ndarray, device: str) -> Any:
         with _device(device):
-            return cupy.asarray(host, blocking=True)  # it stages through pinned memory itself
+            if host.nbytes < 4 * _CHUNK or not host.flags.c_contiguous or _is_pinned(host):
+                return cupy.asarray(host, blocking=True)
+            return _staged_upload(host)
 
     def from_dlpack(self, array: Any) -> Any:
         return cupy.from_dlpack(array)
@@ -146,6 +151,8 @@ class CuPyAdapter(Adapter):
 
     def kernel(self, name: str) -> Callable[..., Any] | None:
         special = importlib.import_module("cupyx.scipy.special")
+        if name == "polygamma":  # CuPy's takes its order only as an array
+            return lambda order, x: special.polygamma(cupy.full_like(x, order), x)
         return getattr(cupy, name, None) or getattr(special, name, None)
 
     def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:
@@ -196,6 +203,32 @@ def _placed(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **keywords)
 
     return on_their_gpu
+
+
+def _is_pinned(host: np.ndarray) -> bool:
+    found = cupy.cuda.runtime.pointerGetAttributes(_host.address(host))
+    return found.type == cupy.cuda.runtime.memoryTypeHost
+
+
+def _staged_upload(host: np.ndarray) -> Any:
+    """Threads fill pinned chunks while the GPU reads those before. CuPy's own way is far slower."""
+    result, stream = cupy.empty(host.shape, host.dtype), cupy.cuda.get_current_stream()
+    source, target = host.reshape(-1).view(np.uint8), result.reshape(-1).view(np.uint8)
+    staging = cupyx.empty_pinned(min(source.size, _STAGING), np.uint8)
+
+    def fill(start: int) -> np.ndarray:
+        part = source[start : start + _CHUNK]
+        chunk = staging[start % _STAGING :][: part.size]
+        chunk[...] = part
+        return chunk
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+        for first in range(0, source.size, _STAGING):
+            starts = range(first, min(first + _STAGING, source.size), _CHUNK)
+            for start, chunk in zip(starts, threads.map(fill, starts), strict=True):
+                target[start : start + chunk.size].set(chunk, stream=stream)
+            stream.synchronize()  # before the staging memory is used again
+    return result
 
 
 def _device(name: str) -> Any:

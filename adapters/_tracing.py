@@ -1,6 +1,6 @@
-"""Wrapped functions under a compiler that traces Python's bytecode, as `torch.compile` does.
+"""Our entry points under a compiler that traces Python's bytecode, as `torch.compile` does.
 
-That compiler reads `in_compiler` and `trace` too, so they do nothing that it cannot follow.
+That compiler reads these functions too, so they do nothing that it cannot follow.
 """
 
 import os
@@ -29,3 +29,10 @@ def trace(call: Callable[..., Any], key: str, args: Any, kwargs: Any) -> Any:
     from gradbridge.adapters._torch import dynamo
 
     return dynamo.trace(call, key, args, kwargs)
+
+
+def eagerly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """End the compiler's graph, and make a call that it must not read."""
+    from gradbridge.adapters._torch import dynamo
+
+    return dynamo.eagerly(function, args, kwargs)

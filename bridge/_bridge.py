@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gradbridge.adapters import _dtypes, _registry, _trees
+from gradbridge.adapters import _dtypes, _registry, _tracing, _trees
 from gradbridge.adapters._adapter import Adapter
 from gradbridge.adapters._backend import Backend, as_backend, parse_device
 from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
@@ -34,6 +34,8 @@ class AutodiffBridge:
 
     def into_target(self, tree: Any, *, device: Any = None) -> Any:
         """Move the source library's arrays to the target. `device` overrides the target's."""
+        if _tracing.in_compiler():
+            return _tracing.eagerly(self.into_target, tree, device=device)
         target, on = _registry.named(self.target.library), parse_device(device)
 
         def move(leaf: Any) -> Any:
@@ -49,6 +51,8 @@ class AutodiffBridge:
         `like` gives the dtype and the device: one array for all, or a tree like this one. `device`
         overrides it. What neither gives comes from the source backend.
         """
+        if _tracing.in_compiler():
+            return _tracing.eagerly(self.from_target, tree, device=device, like=like)
         source, on = _registry.named(self.source.library), parse_device(device)
         models = iter(_models(tree, like))
 

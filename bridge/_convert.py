@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradbridge.adapters import _dtypes, _registry, _trees
+from gradbridge.adapters import _dtypes, _registry, _tracing, _trees
 from gradbridge.adapters._backend import Backend, as_backend, parse_device, parse_dtype
 from gradbridge.adapters._errors import BridgeTypeError
 from gradbridge.adapters._move import Move, adopt
@@ -29,6 +29,8 @@ def convert(
         copy: None shares memory wherever that breaks no library's promise. False shares or raises
             `BufferError`, and the caller answers for aliasing. True gives independent arrays.
     """
+    if _tracing.in_compiler():
+        return _tracing.eagerly(convert, tree, backend, device=device, dtype=dtype, copy=copy)
     if type(backend) is str:
         target, on, to = _registry.named(backend), None, None
     else:

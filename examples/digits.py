@@ -61,9 +61,7 @@ def main(epochs=20):
     images, test_images, labels, test_labels = gb.convert(split, "torch")
 
     torch.manual_seed(0)
-    torch.set_num_threads(
-        1
-    )  # at this size, threads only get in each other's way
+    torch.set_num_threads(1)  # at this size, threads only get in each other's way
     twin = nn.Sequential(
         nn.Sequential(nn.Linear(64, WIDTH), nn.GELU()),
         nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()),

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradbridge.adapters import _dtypes, _host
+from gradbridge.adapters import _dtypes, _host, _pinned
 from gradbridge.adapters._adapter import Adapter
 from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._registry import owner_of
@@ -124,10 +124,20 @@ class JaxAdapter(Adapter):
         return "sharding over several devices" if len(array.devices()) > 1 else None
 
     def to_host(self, array: Any) -> np.ndarray:
-        host = np.asarray(array)
-        # A download is read-only, because JAX keeps it and hands it out again.
-        downloaded = self._accelerated and array.device.platform != "cpu"
-        return _host.aligned_copy(host) if downloaded else host
+        if not self._accelerated or array.device.platform == "cpu":
+            return np.asarray(array)
+        if array.device.platform != "gpu" or not _pinned.pays(array.nbytes):
+            return _host.aligned_copy(
+                np.asarray(array)
+            )  # JAX keeps its own, and hands it out again
+        # Its plain download, into fresh pageable memory, is twenty times slower.
+        with jax.ensure_compile_time_eval():
+            place = jax.sharding.SingleDeviceSharding(array.device, memory_kind="pinned_host")
+            pinned = jax.device_put(array, place).block_until_ready()
+        host = np.asarray(pinned)
+        bits = _host.unlocked(host.view(f"V{host.itemsize}"))  # nobody else has seen this memory
+        _pinned.charge(bits, host.nbytes)
+        return bits.view(host.dtype)
 
     def import_obstacle(self, host: np.ndarray) -> str | None:
         if not host.flags.c_contiguous:

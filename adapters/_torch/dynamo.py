@@ -1,6 +1,8 @@
 """A wrapped function as `torch.compile` reads it: one node, which the later stages trace into."""
 
 import functools
+import os
+import pkgutil
 from typing import Any
 
 import torch
@@ -46,6 +48,25 @@ def trace(call: Any, key: str, args: Any, kwargs: Any) -> Any:
 @torch.compiler.disable
 def _outside(call: Any, args: Any, kwargs: Any) -> Any:
     return call(args, kwargs)
+
+
+@torch.compiler.disable
+def eagerly(function: Any, args: Any, kwargs: Any) -> Any:
+    _hide_the_tape()
+    return function(*args, **kwargs)
+
+
+@functools.cache
+def _hide_the_tape() -> None:
+    """Or ops on a Tensor that has crossed would have their NumPy calls rewritten in torch."""
+    shown = _tracing.__name__, __name__, private.__name__
+    for module in pkgutil.walk_packages(
+        [os.path.dirname(_tracing.__file__)], "gradbridge.adapters."
+    ):
+        if not module.ispkg and module.name not in shown:
+            private.hide_from_dynamo(module.name)
+    private.hide_from_dynamo("gradbridge.autodiff")
+    private.hide_from_dynamo("array_api_compat.numpy")
 
 
 @private.nonstrict_trace

@@ -235,3 +235,10 @@ def break_graph(reason: str) -> None:
 def size_hint(size: Any) -> int:
     """The present value of a symbolic size, without tying the compiled code to it."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def hide_from_dynamo(module: str) -> None:
+    """Have dynamo run a module's or a package's functions as they are."""
+    import torch._dynamo.trace_rules
+
+    torch._dynamo.trace_rules.add(module)

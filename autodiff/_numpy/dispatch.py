@@ -108,7 +108,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     target, names, leading, defaults, keywords = route
     if not kwargs and len(args) <= leading:
         return target(*args)
-    if len(args) > max(leading, len(names)):
+    if any(extra is not None for extra in args[max(leading, len(names)) :]):  # None is `out`
         raise BridgeTypeError(f"{function.__name__} takes only {', '.join(names)} by position.")
     given = dict(zip(names[leading:], args[leading:], strict=False), **kwargs)
     if isinstance(given.get("axis"), np.integer):  # not every library takes NumPy's integers

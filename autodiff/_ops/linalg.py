@@ -3,6 +3,8 @@
 import functools
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradbridge import autodiff  # the decompositions are built on `solve`
 from gradbridge.adapters._errors import BridgeValueError
 from gradbridge.autodiff._declare import op
@@ -28,6 +30,9 @@ def _through_solve(grad: Any, ghosts: Any, a: Any, out: Any) -> tuple[Any, Any]:
 
 @linalg_op(joint=_through_solve, fresh=True)
 def _solve(xp: Any, a: Any, b: Any, /) -> Any:
+    if a.shape[:-2] != b.shape[:-2]:  # CuPy does not broadcast, and torch may take b for vectors
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (xp.broadcast_to(each, (*batch, *each.shape[-2:])) for each in (a, b))
     return xp.linalg.solve(a, b)
 
 

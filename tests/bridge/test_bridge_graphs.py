@@ -181,8 +181,12 @@ def test_no_tracer_takes_the_other_side_for_a_constant():
 @pytest.mark.filterwarnings("ignore")
 def test_inside_torch_compile():
     model, twin = Model("numpy"), Model()
-    torch.compile(model.skips, backend="aot_eager")().backward()
-    twin.skips().backward()
+    graphs = []
+    compiled = torch.compile(model.skips, backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(2):
+        compiled().backward()
+        twin.skips().backward()
+    assert graphs and not any("tanh" in graph.code for graph in graphs)  # that is the tape's
     model.agrees_with(twin)
 
 

@@ -251,3 +251,19 @@ def test_the_scaler_saves_tiny_gradients_and_sees_overflow(place):
         scaler.scale(bridge.from_target(bridge.into_target(x), like=x).sum() * slope).backward()
     assert scaler.unscale(small) and not scaler.unscale(large)
     np.testing.assert_allclose(read(small.grad), 1e-8, rtol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["torch", "cupy", "jax"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_staged_transfers_keep_their_values_when_the_staging_is_reused(library, dtype):
+    values = np.random.default_rng(0).integers(256, size=(7, 5_000_011), dtype=np.uint8)
+    host = gb.convert(values, "numpy", dtype=dtype)
+    on_gpu = gb.convert(host, library, device="cuda:0")
+    host[...] = 0
+    first = gb.convert(on_gpu, "numpy")
+    for _ in range(3):
+        gb.convert(gb.convert(host, library, device="cuda:0"), "numpy")
+    assert first.dtype == host.dtype and (first.astype(np.uint8) == values).all()
+    first[...] = 0
+    assert (gb.convert(on_gpu, "numpy").astype(np.uint8) == values).all()
