@@ -21,6 +21,8 @@ _WITHOUT_X64 = {
     "int64": "int32",
     "uint64": "uint32",
 }
+# JAX 0.12 names complex32, but cannot make an array of it.
+_HELD = {name for name in _dtypes.KIND if hasattr(jnp, name)} - {"complex32"}
 _SUB_BYTE = ("int2", "int4", "uint2", "uint4", "float4_e2m1fn")
 
 
@@ -39,13 +41,13 @@ class JaxAdapter(Adapter):
         return isinstance(array, jax.Array | jax.core.Tracer)
 
     def native_dtype(self, name: str) -> Any:
-        return _dtypes.numpy_dtype(name) if hasattr(jnp, name) else None
+        return _dtypes.numpy_dtype(name) if name in _HELD else None
 
     def dtype_name(self, dtype: Any) -> str | None:
         return _dtypes.numpy_name(dtype) if isinstance(dtype, np.dtype) else None
 
     def holds(self, dtype: str) -> bool:
-        return hasattr(jnp, dtype) and (dtype not in _WITHOUT_X64 or jax.config.jax_enable_x64)
+        return dtype in _HELD and (dtype not in _WITHOUT_X64 or jax.config.jax_enable_x64)
 
     def admit(self, dtype: str, array: Any, *, asked: bool) -> str:
         if dtype not in _WITHOUT_X64 or jax.config.jax_enable_x64:

@@ -219,7 +219,9 @@ def _slopes(f: Any, spacing: Any, edge_order: int) -> Any:
             f"There is no gradient of {f.shape[-1]} points with edge_order={edge_order}. Pass an "
             "order of 1 or 2, and more points than that."
         )
-    steps = xp.diff(spacing) if np.ndim(spacing) else spacing
+    steps = xp.diff(floating(spacing)) if np.ndim(spacing) else spacing
+    if np.ndim(spacing) and dtype_of(array_of(spacing)) not in INEXACT:
+        steps = to_dtype(steps, dtype_of(f))
     chords = xp.diff(f) / steps
     share = steps[:-1] / (steps[:-1] + steps[1:]) if np.ndim(spacing) else 0.5
     bends = xp.diff(chords)
@@ -238,6 +240,7 @@ def _interp(x: Any, knots: Any, values: Any, left: Any = None, right: Any = None
         )
     above = xp.clip(xp.searchsorted(knots, x, "right"), 1, len(knots) - 1)
     start, end, low, high = (xp.take(y, at) for y in (knots, values) for at in (above - 1, above))
+    start = xp.where(start == -xp.inf, end, start)  # an endless first piece is flat, as in NumPy
     share = (xp.clip(x, start, end) - start) / nonzero_or_one(end - start)
     out = xp.where(start == end, high, low + share * (high - low))
     out = xp.where(x < knots[0], values[0] if left is None else left, out)

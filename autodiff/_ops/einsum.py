@@ -6,7 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from gradbridge.adapters._dtypes import INEXACT
 from gradbridge.adapters._errors import BridgeValueError
+from gradbridge.autodiff._fit import dtype_of
+from gradbridge.autodiff._ops.arrays import to_dtype
+from gradbridge.autodiff._ops.dtypes import result_type
 from gradbridge.autodiff._ops.indexing import diagonal
 from gradbridge.autodiff._ops.joining import arrays_of
 from gradbridge.autodiff._ops.products import matmul
@@ -28,6 +32,9 @@ def einsum(*operands: Any, optimize: Any = True) -> Any:
             if 1 not in (size, known) and size != known:
                 raise _invalid(f"subscript {label} has both length {known} and length {size}")
             sizes[label] = size if known == 1 else known
+    if any(dtype_of(x) not in INEXACT for x, _ in terms):  # or two masks would meet as booleans
+        dtype = result_type(*(x for x, _ in terms))
+        terms = [(to_dtype(x, dtype), labels) for x, labels in terms]
     terms = [_simplified(term, sizes) for term in terms]
     for chosen in _order(terms, output):
         group = [terms.pop(index) for index in sorted(chosen, reverse=True)]

@@ -19,6 +19,7 @@ from gradbridge.autodiff._ops.arrays import (
     unsupported,
 )
 from gradbridge.autodiff._ops.elementary import exp
+from gradbridge.autodiff._ops.logic import where
 
 _ROOT_2, _ROOT_PI = math.sqrt(2), math.sqrt(math.pi)
 
@@ -63,12 +64,31 @@ def bell(x: Any) -> Any:
     return exp(-(x * x))
 
 
+def _erfcx_slope(x: Any, out: Any) -> Any:
+    direct = 2 * x * out - 2 / _ROOT_PI
+    if is_complex(x):
+        return direct
+    # Its two terms cancel as x grows, so from 12 on the asymptotic series takes over.
+    step, series = (1 / clip(x, 12.0, None)) ** 2, 1.0
+    for k in range(8, 0, -1):
+        series = 1 - (k + 0.5) * step * series
+    return where(x < 12, direct, step * series * (-1 / _ROOT_PI))
+
+
+def _log_ndtr_slope(x: Any, out: Any) -> Any:
+    if is_complex(x):
+        return exp(-x * x / 2 - out) / (_ROOT_2 * _ROOT_PI)
+    # In the lower tail the density and the distribution both vanish, but their ratio is erfcx's.
+    upper = bell(x / _ROOT_2) * exp(-clip(out, -1.0, None)) / (_ROOT_2 * _ROOT_PI)
+    return where(x < 0, (_ROOT_2 / _ROOT_PI) / erfcx(clip(x, None, 0.0) / -_ROOT_2), upper)
+
+
 erf = _special("erf", lambda x: (bell(x), 2 / _ROOT_PI))
 erfc = _special("erfc", lambda x: (bell(x), -2 / _ROOT_PI))
-erfcx = _special("erfcx", lambda x, out: 2 * x * out - 2 / _ROOT_PI)
+erfcx: Function = _special("erfcx", _erfcx_slope)
 erfinv = _special("erfinv", lambda out: (exp(out * out), _ROOT_PI / 2))
 ndtri = _special("ndtri", lambda out: (exp(out * out / 2), _ROOT_2 * _ROOT_PI))
-log_ndtr = _special("log_ndtr", lambda x, out: (exp(-x * x / 2 - out), 1 / (_ROOT_2 * _ROOT_PI)))
+log_ndtr = _special("log_ndtr", _log_ndtr_slope)
 gammaln = _special("gammaln", lambda x: digamma(x))
 digamma: Function = _special("digamma", lambda x: polygamma(x, 1))
 

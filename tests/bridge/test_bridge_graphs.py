@@ -173,9 +173,11 @@ def test_grad_through_torchs_checkpoint():
 def test_no_tracer_takes_the_other_side_for_a_constant():
     m, x = Model("numpy"), torch.ones(2)
     for function in (lambda t: m.back(np.sin(m.there(t))), lambda t: t + gb.convert(t, "numpy")):
-        for trace in (make_fx(function), lambda x, function=function: torch.jit.trace(function, x)):
+        with pytest.raises(gb.BridgeError, match="being traced"):
+            make_fx(function)(x)
+        if hasattr(torch.jit, "trace"):  # torch 2.16 has none
             with pytest.raises(gb.BridgeError, match="being traced"):
-                trace(x)
+                torch.jit.trace(function, x)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,6 +1,7 @@
 """The rest of torch under "balanced": unusual tensors, higher orders, and nesting."""
 
 import functools
+import inspect
 
 import pytest
 import torch
@@ -223,6 +224,8 @@ CHECKPOINTS = {
     "non-reentrant": {"use_reentrant": False},
     "selective": {"use_reentrant": False, "context_fn": SELECTIVE},
 }
+if "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters:
+    CHECKPOINTS["selective"]["respect_saved_tensors_hooks"] = False  # newer torch wants a choice
 
 
 @pytest.mark.parametrize("options", CHECKPOINTS.values(), ids=CHECKPOINTS)

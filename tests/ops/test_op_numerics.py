@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.special
 import torch
 from libraries import LIBRARIES, STRICT, dtype_of, run_python
 from op_inputs import GPUS, VALUES, make, read, tracked
@@ -137,3 +138,17 @@ def test_numpy_alone_has_erf_gelu_and_sigmoid():
             print("Install scipy" in str(error))
     """)
     assert printed.split() == ["float32", "-0.100211", "True"]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-8)])
+def test_slopes_in_the_far_tails_are_their_asymptotes(dtype, tolerance):
+    x = np.array([1e3, 1e4, 1e9], dtype)
+    wide = x.astype("float64")
+    by_erfcx = gb.grad(lambda x: scipy.special.erfcx(x).sum())(x)
+    np.testing.assert_allclose(by_erfcx, (1.5 / wide**4 - wide**-2) / math.sqrt(math.pi), tolerance)
+    by_log_ndtr = gb.grad(lambda x: scipy.special.log_ndtr(x).sum())
+    np.testing.assert_allclose(by_log_ndtr(-x), wide + 1 / wide, tolerance)
+    assert not by_log_ndtr(x).any()
+    seams = np.array([-17.0, -1.0, 0.0, 11.9, 12.0, 12.1])
+    gb.check_grads(scipy.special.log_ndtr, (seams,), order=2)
+    gb.check_grads(scipy.special.erfcx, (seams[3:],), order=2)
