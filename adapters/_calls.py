@@ -8,6 +8,7 @@ import numpy as np
 
 from gradbridge.adapters import _closures, _dtypes, _events, _trees
 from gradbridge.adapters._adapter import Adapter
+from gradbridge.adapters._bindings import Bindings
 from gradbridge.adapters._errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._move import Move
 from gradbridge.adapters._registry import adapter_of
@@ -38,13 +39,14 @@ class Function:
     def __post_init__(self) -> None:
         self.name = getattr(self.fn, "__name__", type(self.fn).__name__)
         self.compiled = self.guest.is_compiled(self.fn)
-        self.seems_pure = False
         self.memory: dict[Any, Any] = {}  # what can be worked out again
         self.staged: dict[str, Any] = {}  # what compiled graphs refer to by name
 
-    def invoke(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def invoke(
+        self, args: Sequence[Any], kwargs: dict[str, Any], bound: Bindings | None = None
+    ) -> Any:
         try:
-            return self.fn(*args, **kwargs)
+            return (self.fn if bound is None else bound.function())(*args, **kwargs)
         except (TypeError, RuntimeError) as error:
             _closures.blame(error, self.fn, self.guest.owns)
             raise
@@ -83,6 +85,7 @@ class Call:
     __slots__ = (
         "__weakref__",
         "arguments",
+        "bindings",
         "dtypes",
         "function",
         "guest",
@@ -105,6 +108,7 @@ class Call:
         self.arguments, self.dtypes = arguments, dtypes
         self.result: Layout | None = None  # known after the first run or rehearsal
         self.outputs: Any = None  # a Spec of each, if it was rehearsed
+        self.bindings: Bindings | None = None  # what the function read, if it is to run later
         self.habits = _UNKNOWN
         self.home = "cpu"  # the host's device
         self.line = _events.users_line() if _events.listeners else None
@@ -124,7 +128,7 @@ class Call:
         if function.dtype in _PART:
             arrays = [self._as_complex(array) for array in arrays]
         with guest.seeded(inputs[-1]) if self.seeded else NOTHING:
-            result = function.invoke(*self.unflatten(arrays))
+            result = function.invoke(*self.unflatten(arrays), self.bindings)
         layout, outputs = (LONE, [result]) if guest.owns(result) else self._flatten(result)
         if self.result is not None and not same_layout(self.result, layout):
             raise Changed(

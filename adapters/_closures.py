@@ -1,11 +1,10 @@
 """A tracked array that a wrapped function uses without being given it."""
 
-import contextlib
-import dis
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+from gradbridge.adapters._bindings import variables
 from gradbridge.adapters._errors import BridgeError, BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._registry import adapter_of
 
@@ -40,16 +39,9 @@ def blame(failure: Exception, fn: Callable[..., Any], is_own: Callable[[Any], bo
                 raise kind(f"{failure}\nThe likely cause: {error(what)}") from failure
 
 
-def _closed_over(fn: Any) -> Iterator[Any]:
+def _closed_over(fn: Any) -> list[Any]:
     fn = inspect.unwrap(fn)
-    if not inspect.isfunction(fn):
-        return
-    for cell in fn.__closure__ or ():
-        with contextlib.suppress(ValueError):  # not assigned yet
-            yield cell.cell_contents
-    for instruction in dis.get_instructions(fn):
-        if instruction.opname == "LOAD_GLOBAL":
-            yield fn.__globals__.get(instruction.argval)
+    return [each.value for each in variables(fn)] if inspect.isfunction(fn) else []
 
 
 def _looked_at(failure: Exception) -> list[Any]:

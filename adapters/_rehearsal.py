@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 from gradbridge.adapters import _dtypes, _runs, _trees
 from gradbridge.adapters._backend import parse_dtype
+from gradbridge.adapters._bindings import PLAIN
 from gradbridge.adapters._calls import LONE, Call, Changed, Layout, promoted
 from gradbridge.adapters._errors import BridgeTypeError
 from gradbridge.adapters._registry import adapter_of, owner_of
 from gradbridge.adapters._roles import Habits, Spec
-
-_BY_VALUE = (type(None), bool, int, float, complex, str, bytes)
 
 
 class Outline(NamedTuple):
@@ -134,7 +133,7 @@ def _key(call: Call, specs: Sequence[Spec]) -> Any:
     structure, leaves, slots = call.arguments
     others = []
     for leaf in leaves:
-        if type(leaf) in _BY_VALUE:
+        if type(leaf) in PLAIN:
             others.append((type(leaf), leaf))
         elif adapter_of(leaf) is not None:
             others.append((type(leaf), (tuple(leaf.shape), leaf.dtype)))

@@ -8,7 +8,7 @@ gradient that is absent, and complex gradients follow torch's convention.
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -129,6 +129,10 @@ class Guest(abc.ABC):
     def dtype_of(self, array: Any) -> str:
         return self.adapter.dtype_of(array)
 
+    def values(self, array: Any) -> Any:
+        """The library's own array behind one that is being differentiated."""
+        return self.adapter.detach(array)
+
     def cast(self, array: Any, dtype: str) -> Any:
         """A cast that is differentiated."""
         return self.xp.astype(array, self.adapter.native_dtype(dtype))
@@ -160,6 +164,10 @@ class Guest(abc.ABC):
     def take_apart(self, module: Any) -> tuple[Callable[..., Any], Any, Any]:
         """A pure function `(params, buffers, ...) -> (out, buffers)`, and the module's own two."""
         raise NotImplementedError(f"{self.adapter.name} has no modules")
+
+    def modules(self, value: Any) -> Iterable[Any]:
+        """If the value is a module of the library: all its parts, each with a `training` flag."""
+        return ()
 
     def new_seed(self) -> np.ndarray:
         """A seed from the library's global generator."""

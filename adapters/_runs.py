@@ -27,11 +27,12 @@ def run(
     """A step's outputs in the host and, if `wrt` names any inputs, the guest's pullback to them."""
     call = step.call
     guest, host = call.guest, call.host
+    arrays, samples = step.split(arrays)
     devices = list(map(host.device_of, arrays))
     call.home = home(devices)
     with on_hosts_stream(call):
         with guest.scope(call):
-            outputs, pullback = _purity.launch(step, enter(call, arrays), wrt)
+            outputs, pullback = _purity.launch(step, enter(call, arrays), wrt, samples)
         results = []
         for index, output in enumerate(outputs):
             like_input, i = step.origin(index) if step.derivatives else (False, index)

@@ -2,6 +2,7 @@
 
 That is all a host needs for higher orders, forward mode and vmap: its rule for each of them applies
 another step. Every step takes the call's own inputs first, and then the cotangents or tangents.
+A checked step ends with a sample of each output of the call that is differentiated.
 """
 
 import functools
@@ -41,19 +42,35 @@ class Step(NamedTuple):
     call: Call
     batches: tuple[tuple[bool, ...], ...] = ()  # innermost first: which inputs have the axis
     derivatives: tuple[Derivative, ...] = ()
+    checked: bool = False
+    seen: list[Any] | None = None  # collects the values of the outputs that are differentiated
 
     def function(self) -> Flat:
         guest = self.call.guest
         fn: Flat = self.call
         for batched in self.batches:
             fn = functools.partial(_mapped, guest, fn, batched)
+        if self.seen is not None:
+            fn = functools.partial(_observed, guest, fn, self.seen)
         for derivative in self.derivatives:
             fn = functools.partial(derivative.evaluate, guest, fn)
         return fn
 
     def derived(self, forward: bool, arity: int, wrt: Sequence[int], of: Sequence[int]) -> "Step":
         derivative = Derivative(forward, arity, tuple(wrt), tuple(of))
-        return Step(self.call, self.batches, (*self.derivatives, derivative))
+        return Step(self.call, self.batches, (*self.derivatives, derivative), self.checked)
+
+    def split(self, arrays: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The inputs proper, and the samples."""
+        if not self.checked:
+            return arrays, ()
+        count = len(self.derivatives[0].outputs)
+        return arrays[:-count], arrays[-count:]
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether this is a forward run that its derivatives will have to repeat."""
+        return self.call.staged and not (self.derivatives or self.call.function.compiled)
 
     def batched(
         self, arrays: Sequence[Any], flags: Sequence[bool], xp: Any
@@ -95,6 +112,12 @@ class Step(NamedTuple):
         for forward, _, wrt, chosen in self.derivatives:
             outputs = [outputs[i] for i in chosen] if forward else [inputs[i] for i in wrt]
         return outputs
+
+
+def _observed(guest: Guest, fn: Flat, seen: list[Any], *arrays: Any) -> list[Any]:
+    outputs = fn(*arrays)
+    seen.append(list(map(guest.values, outputs)))
+    return outputs
 
 
 def _mapped(guest: Guest, fn: Flat, batched: tuple[bool, ...], *arrays: Any) -> list[Any]:

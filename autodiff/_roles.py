@@ -65,6 +65,9 @@ class TapeGuest(Guest):
     def dtype_of(self, array: Any) -> str:
         return _fit.dtype_of(array)
 
+    def values(self, array: Any) -> Any:
+        return _raw(array)
+
     def cast(self, array: Any, dtype: str) -> Any:
         return _fit.cast(array, dtype)
 

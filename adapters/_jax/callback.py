@@ -66,8 +66,9 @@ class _OnThisStream:
 def _fill(step: Step, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
     """Write the step's results into `outputs`. All the arrays are views that end with this call."""
     call = step.call
+    inputs, samples = step.split(inputs)
     with call.guest.scope(call):
-        results, _ = _purity.launch(step, _runs.enter(call, inputs))
+        results, _ = _purity.launch(step, _runs.enter(call, inputs), (), samples)
     for output, result in zip(outputs, results, strict=True):
         holder = owner_of(output)
         dtype = holder.dtype_of(output)

@@ -64,6 +64,9 @@ class JaxGuest(Guest):
             pass
         return super().vmap(fn, inputs, batched)
 
+    def values(self, array: Any) -> Any:
+        return private.concrete_value(array)
+
     def precision(self, call: Call) -> AbstractContextManager[Any]:
         if call.function.dtype is None and call.arguments.structure is None:
             wide = not _WIDE.isdisjoint(call.dtypes)

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradbridge.adapters import _closures, _dtypes, _rehearsal, _runs
+from gradbridge.adapters import _closures, _dtypes, _purity, _rehearsal, _runs
+from gradbridge.adapters._bindings import Bindings
 from gradbridge.adapters._calls import Call, Changed
 from gradbridge.adapters._errors import BridgeRuntimeError
 from gradbridge.adapters._jax import callback, private
@@ -47,6 +48,9 @@ class JaxHost(Host):
             Spec(x.shape, dtype, device) for x, dtype in zip(arrays, call.dtypes, strict=False)
         ]
         _rehearsal.prepare(call, specs, values, afresh=afresh)
+        call.bindings = Bindings(call.function.fn)
+        if values is None:
+            call.bindings.watch(call.arguments.leaves, call.guest.modules)
         if call.habits.random and not call.seeded:
             if call.function.keyed:
                 raise BridgeRuntimeError(
@@ -98,33 +102,48 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, step: Step) -> tupl
         raise _closures.error(step.call.habits.closes_over)
     outputs = foreign.bind(*primals, step=step)
     zeros = [private.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
+    (primals, samples), tangents = step.split(primals), step.split(tangents)[0]
     wrt = [i for i, x in enumerate(tangents) if type(x) is not private.Zero and _is_floating(x)]
     floating = [i for i, output in enumerate(outputs) if _is_floating(output)]
     if not wrt or not floating:
         return outputs, zeros
     derived = step.derived(True, len(primals), wrt, floating)
-    found = foreign.bind(*primals, *(tangents[i] for i in wrt), step=derived)
+    if step.is_sampled:
+        samples = [_sample(outputs[i], len(step.batches)) for i in floating]
+        derived = derived._replace(checked=True)
+    found = foreign.bind(*primals, *(tangents[i] for i in wrt), *samples, step=derived)
     return outputs, with_replaced(zeros, floating, found)
+
+
+def _sample(output: Any, leading: int) -> Any:
+    flat = _purity.flattened(jnp, jax.lax.stop_gradient(output), leading)
+    size = flat.shape[-1]
+    return flat if size < _purity.SAMPLED else flat[..., _purity.positions(size)]
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, step: Step) -> list[Any]:
     """A step that is linear in some inputs is transposed by its reverse derivative for them."""
+    absent = [None] * len(arrays)
+    arrays, samples = map(tuple, step.split(arrays))
     linear = [i for i, array in enumerate(arrays) if private.is_undefined(array)]
     used = [i for i, each in enumerate(cotangents) if type(each) is not private.Zero]
     if not used:
-        return [None] * len(arrays)
+        return absent
     last = step.derivatives[-1] if step.derivatives else None
     if last is not None and last.forward and linear[0] >= last.arity:
         wrt = [last.wrt[i - last.arity] for i in linear]
         inner = step._replace(derivatives=step.derivatives[:-1])
         derived = inner.derived(False, last.arity, wrt, [last.outputs[i] for i in used])
         inputs = list(arrays[: last.arity])
+        if samples and not inner.derivatives:
+            samples = tuple(samples[i] for i in used)
     else:
         derived = step.derived(False, len(arrays), linear, used)
         zeros = [jnp.zeros(arrays[i].aval.shape, arrays[i].aval.dtype) for i in linear]
         inputs = with_replaced(arrays, linear, zeros)
-    grads = foreign.bind(*inputs, *(conjugated(cotangents[i]) for i in used), step=derived)
-    return with_replaced([None] * len(arrays), linear, list(map(conjugated, grads)))
+    given = (conjugated(cotangents[i]) for i in used)
+    grads = foreign.bind(*inputs, *given, *samples, step=derived)
+    return with_replaced(absent, linear, list(map(conjugated, grads)))
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, step: Step) -> tuple[Any, Any]:
@@ -135,6 +154,8 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, step: Step) -> 
 
 
 def _lower(platform: str, *arrays: Any, step: Step) -> Sequence[Any]:
+    if step.call.bindings is not None:  # tracing is over, and what it left is what will run
+        step.call.bindings.check(step.call.function.name)
     return callback.call(step, arrays, _types(*map(jax.typeof, arrays), step=step), platform)
 
 

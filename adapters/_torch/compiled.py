@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradbridge.adapters import _closures, _rehearsal, _runs, _sizes
+from gradbridge.adapters import _closures, _purity, _rehearsal, _runs, _sizes
 from gradbridge.adapters._calls import Call, Function, same_layout
 from gradbridge.adapters._roles import Spec
 from gradbridge.adapters._steps import Step
@@ -34,6 +34,16 @@ def run(step: Step, tensors: Sequence[Any]) -> list[Any]:
     name = f"{function.name} {next(_count)} {blanks}"  # all that compiled code depends on
     function.staged[name], _owners[name] = (step, blanks), function
     return _step(name, list(tensors), [size for each in outputs for size in each.shape])
+
+
+def sample(output: Any, leading: int) -> Any:
+    """What a derivative holds its own run against. It must not make a symbolic size a fixed one."""
+    flat = _purity.flattened(torch, output.detach(), leading)
+    size = flat.shape[-1]
+    if isinstance(size, int) and size < _purity.SAMPLED:
+        return flat.clone()
+    positions = torch.arange(_purity.SAMPLED, device=flat.device) * _purity.STRIDE % size
+    return flat.index_select(-1, positions)
 
 
 def _planned(name: str, sizes: Sequence[Any]) -> tuple[Step, list[Spec]]:

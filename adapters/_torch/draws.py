@@ -56,8 +56,10 @@ class Draws(private.TorchDispatchMode):
         if self.seed is None:
             raise Changed(
                 f"The wrapped torch code drew random numbers ({op}) that backward could not draw "
-                "again. For a module, pass key= to the function from gb.wrap_module. Do not "
-                "combine randomness with out_shapes= or with torch.utils.checkpoint."
+                "again. For a module, pass key= to the function from gb.wrap_module. Under "
+                "jax.jit, draw before any branch on the values, since the trial run that finds "
+                "draws takes only one branch. Do not combine randomness with out_shapes= or with "
+                "torch.utils.checkpoint."
             )
         self.drew = True
         first = next((each for each in args if isinstance(each, torch.Tensor)), None)

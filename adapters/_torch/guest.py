@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -90,6 +90,9 @@ class TorchGuest(Guest):
     def take_apart(self, module: Any) -> tuple[Any, Any, Any]:
         pure = PureModule(module)
         return pure, {name: each.detach() for name, each in pure.parameters.items()}, pure.buffers
+
+    def modules(self, value: Any) -> Iterable[Any]:
+        return value.modules() if isinstance(value, torch.nn.Module) else ()
 
     def new_seed(self) -> np.ndarray:
         return torch.randint(2**32, (2,), device="cpu").numpy().astype(np.uint32)

@@ -118,7 +118,7 @@ class Foreign(torch.autograd.Function):
         if pullback is not None and not recorded:
             found = pull(tensors)
         else:
-            derived = job.step.derived(False, arity, wrt, used)
+            derived, tensors = _derived(job.step, False, wrt, used, saved, arity, given)
             found = list(apply(derived, tensors, pullback and functools.partial(_dense, pull, wrt)))
         return None, *with_replaced([None] * arity, wrt, found)
 
@@ -138,6 +138,8 @@ class Transformable(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
         job, *tensors = inputs
+        if job.step.is_sampled:
+            tensors += [_compiled().sample(each, len(job.step.batches)) for each in outputs]
         _save(ctx, job, tensors, True)
         ctx.save_for_forward(*tensors)
         ctx.floating = [i for i, x in enumerate(outputs) if _is_floating(x)]
@@ -148,9 +150,12 @@ class Transformable(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
-        wrt = [i for i, each in enumerate(tangents) if each is not None and _is_floating(each)]
-        derived = ctx.job.step.derived(True, len(tangents), wrt, ctx.floating)
-        found = apply(derived, [*ctx.saved_tensors, *(tangents[i] for i in wrt)])
+        step, arity = ctx.job.step, len(tangents)
+        wrt = [
+            i for i, x in enumerate(step.split(tangents)[0]) if x is not None and _is_floating(x)
+        ]
+        given = [tangents[i] for i in wrt]
+        found = apply(*_derived(step, True, wrt, ctx.floating, ctx.saved_tensors, arity, given))
         return tuple(with_replaced([None] * ctx.count, ctx.floating, found))
 
     @staticmethod
@@ -159,6 +164,17 @@ class Transformable(torch.autograd.Function):
         leading = [each if axis is None else each.movedim(axis, 0) for each, axis in pairs]
         outputs = apply(*job.step.batched(leading, [axis is not None for _, axis in pairs], torch))
         return outputs, (0,) * len(outputs)
+
+
+def _derived(
+    step: Step, forward: bool, wrt: list[int], of: list[int], saved: Any, arity: int, given: Any
+) -> tuple[Step, list[Any]]:
+    """A derivative of the step, and its inputs. `saved` has the step's own `arity` first."""
+    inputs, samples = step.split(saved[:arity])
+    if step.is_sampled:
+        samples = [saved[arity + i] for i in of]
+    derived = step.derived(forward, len(inputs), wrt, of)._replace(checked=bool(samples))
+    return derived, [*inputs, *given, *samples]
 
 
 def _is_being_traced() -> bool:

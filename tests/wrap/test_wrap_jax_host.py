@@ -86,7 +86,7 @@ def test_vmap_of_torch_code_that_looks_at_values():
 
 def test_a_program_has_no_trip_through_pure_callback():
     text = jax.jit(jax.grad(lambda x: wrapped("torch", smooth)(x).sum())).lower(x32).as_text()
-    assert text.count("xla_buffer_python_cpu_callback") == 1  # the unused forward is gone
+    assert text.count("xla_buffer_python_cpu_callback") == 2  # forward and backward
 
 
 @each_guest
@@ -295,6 +295,12 @@ def test_another_thread_that_draws_disturbs_nothing():
     finally:
         done.set()
         thread.join()
+
+
+def test_a_draw_on_a_branch_that_the_trial_missed_says_so():
+    f = gb.wrap(lambda x: dropout(x) if x.sum() > 10 else x, "torch")
+    with raises("draw before any branch"):
+        jax.jit(f)(jnp.full(3, 10.0)).block_until_ready()
 
 
 @each_host

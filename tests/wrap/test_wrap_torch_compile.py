@@ -148,14 +148,21 @@ def test_without_fullgraph_what_cannot_be_traced_runs_eagerly():
 
 
 @pytest.mark.parametrize("guest", ["jax", "jax.jit", "numpy"])
-@pytest.mark.filterwarnings("ignore:`torch.jit.trace`")
-def test_other_tracers_record_the_call_or_raise(guest):
+def test_other_tracers_record_the_call(guest):
     f, x = wrapped(guest, smooth), torch.tensor(X).float()
     close(make_fx(lambda x: torch.func.grad(lambda x: f(x).sum())(x))(torch.ones(3))(x), SLOPE)
     module = type("Module", (torch.nn.Module,), {"forward": lambda self, x: f(x)})()
     close(torch.export.export(module, (torch.ones(3),)).module()(x), np.tanh(X) * X)
-    with pytest.raises(gb.BridgeError, match=r"torch\.export"):
-        torch.jit.trace(lambda x: f(x), x)
+
+
+if hasattr(torch.jit, "trace"):  # the newest torch has none
+
+    @pytest.mark.parametrize("guest", ["jax", "jax.jit", "numpy"])
+    @pytest.mark.filterwarnings("ignore:`torch.jit.trace`")
+    def test_jit_trace_raises(guest):
+        f = wrapped(guest, smooth)
+        with pytest.raises(gb.BridgeError, match=r"torch\.export"):
+            torch.jit.trace(lambda x: f(x), torch.ones(3))
 
 
 def test_inductor_where_the_first_call_of_all_is_compiled():
