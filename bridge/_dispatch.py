@@ -121,6 +121,9 @@ def _seed(key: Any, host: Adapter) -> Any:
         key = np.array(divmod(int(key) % 2**64, 2**32), np.uint32)
     owner = adapter_of(key)
     seed = None if owner is None else _host_of(owner, False).seed(key)
+    if seed is not None and seed.ndim == 0 and "int" in owner_of(seed).dtype_of(seed):
+        xp = owner_of(seed).xp  # the same two words as for a Python integer
+        seed = xp.astype(xp.stack([seed >> 16 >> 16, seed]), xp.uint32)
     if seed is None or seed.ndim != 1 or owner_of(seed).dtype_of(seed) != "uint32":
         raise BridgeTypeError(
             f"key= takes one JAX random key or an integer, but was given {key!r}. Make one with "

@@ -1,11 +1,15 @@
 """A torch module as a pure function of its parameters and buffers."""
 
 import copy
+import functools
+import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
+from gradbridge.adapters._bindings import is_same, variables
+from gradbridge.adapters._errors import BridgeRuntimeError, BridgeTypeError, BridgeValueError
 from gradbridge.adapters._torch import private
 
 
@@ -26,6 +30,7 @@ class PureModule:
             raise BridgeValueError(
                 "The module has lazy parameters, which have no shapes yet. Call it once first."
             )
+        _refuse_what_a_copy_would_lose(module)
         self.__name__ = type(module).__name__
         # A weight that a hook computes from the parameters, as weight_norm does, cannot be copied.
         attributes = (each for part in module.modules() for each in vars(part).values())
@@ -51,8 +56,31 @@ class PureModule:
             given[id(each)] = given[id(each)].detach().clone()
         module = self._around(given)
         out = module(*args, **kwargs)
+        self._refuse_lost_state(given)
         updated = dict(module.named_buffers(remove_duplicate=False))
         return out, {name: updated[name].detach() for name in self.buffers}
+
+    def _refuse_lost_state(self, copies: dict[int, Any]) -> None:
+        """Raise if the run has left its copy with state that the next run should start from."""
+        for part in self._parts:
+            used = copies[id(part)]
+            before, after = (private.buffer_names(each) for each in (part, used))
+            if before != after:
+                raise BridgeRuntimeError(
+                    f"{type(part).__name__} set or cleared the buffers {sorted(before ^ after)} in "
+                    "its forward, but apply takes and returns a fixed set of them. Call the module "
+                    "once before wrapping it, or give each buffer a value from the start."
+                )
+            for name, value in vars(used).items():
+                if isinstance(value, int | float) and name != "training":
+                    old = vars(part).get(name, getattr(type(part), name, None))
+                    if isinstance(old, int | float) and not is_same(old, value):
+                        raise BridgeRuntimeError(
+                            f"{type(part).__name__} changed its attribute {name!r} from {old} to "
+                            f"{value} in its forward, and the next call of apply would not see "
+                            "that. Keep such state in a buffer. If it changes only on the first "
+                            "call, make that call before wrapping the module."
+                        )
 
     def _around(self, memo: dict[int, Any]) -> Any:
         for part in self._parts:
@@ -65,6 +93,58 @@ class PureModule:
             for name in entangled:
                 state[name] = copy.deepcopy(state[name], memo)
         return memo[id(self._module)]
+
+
+def _refuse_what_a_copy_would_lose(module: Any) -> None:
+    for name, parameter in module.named_parameters():
+        if private.has_gradient_hooks(parameter):
+            raise BridgeValueError(
+                f"The parameter {name} has a gradient hook, which would never run, since apply is "
+                "given other arrays in its place. Remove the hook, and transform the gradient that "
+                "the host returns."
+            )
+    stateful = [x for x in module.modules() if any(True for _ in _state(x))]
+    originals = set(map(id, [*stateful, *_state(module)]))
+    for part in module.modules():
+        for name, value in _attributes(part):
+            if not originals.isdisjoint(map(id, _captured(value, False, set()))):
+                raise BridgeValueError(
+                    f"A function in {type(part).__name__}.{name} closes over the module or a part "
+                    "of it, so it would ignore the params and buffers that apply is given. Make it "
+                    "a method, or bind what it needs with functools.partial."
+                )
+
+
+def _state(module: Any) -> Iterator[Any]:
+    yield from module.parameters()
+    yield from module.buffers()
+
+
+def _captured(value: Any, in_function: bool, seen: set[Any]) -> Iterator[Any]:
+    """What the functions in a value hold on to. A deep copy of a function is that function."""
+    if (id(value), in_function) in seen:
+        return
+    seen.add((id(value), in_function))
+    if in_function:
+        yield value
+    held: Any = ()
+    if isinstance(value, types.FunctionType):
+        # Other functions are followed through cells alone, which keeps out of whole libraries.
+        held = [
+            x.value
+            for x in variables(value)
+            if type(x.home) is types.CellType or not isinstance(x.value, types.FunctionType)
+        ]
+        held += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        in_function = True
+    elif isinstance(value, functools.partial):
+        held = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, types.MethodType):
+        held = [value.__func__, value.__self__]
+    elif isinstance(value, dict | list | tuple):
+        held = list(value.values() if isinstance(value, dict) else value)
+    for each in held:
+        yield from _captured(each, in_function, seen)
 
 
 def _attributes(module: Any) -> list[tuple[str, Any]]:

@@ -209,6 +209,17 @@ def fake_tensors(specs: Any, native_dtype: Callable[[str], Any]) -> list[torch.T
 
 
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+
+
+def buffer_names(module: Any) -> set[str]:
+    """The module's own buffers that have a value, for far less than `named_buffers` costs."""
+    return {name for name, each in vars(module)["_buffers"].items() if each is not None}
+
+
+def has_gradient_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 pytree = torch.utils._pytree
 no_tracing = torch.utils._python_dispatch._disable_current_modes
 _FAKE = torch._C._TorchDispatchModeKey.FAKE

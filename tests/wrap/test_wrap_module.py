@@ -176,12 +176,62 @@ def test_calls_from_several_threads():
     assert list(params) == ["0.weight"]
 
 
-def test_a_module_that_reaches_its_parameters_through_a_closure_raises():
-    module = nn.Linear(4, 2)
-    module.forward = lambda x: x @ module.weight.T
-    apply, params, buffers = gb.wrap_module(module)
+@pytest.mark.parametrize(
+    "attach",
+    [
+        lambda module: setattr(module, "forward", lambda x: x @ module.weight.T),
+        lambda module: setattr(module, "steps", [lambda x, weight=module.weight: x @ weight.T]),
+        lambda module: module.register_forward_hook(lambda _, x, out: out + module.bias),
+    ],
+)
+def test_a_module_that_reaches_its_parameters_through_a_closure_raises(attach):
+    module = nn.Linear(4, 2).requires_grad_(False)
+    attach(module)
     with raises("closes over"):
-        jax.grad(lambda params: apply(params, buffers, BATCH)[0].sum())(params)
+        gb.wrap_module(module)
+
+
+def test_a_parameter_hook_raises_until_it_is_removed():
+    module = nn.Linear(4, 2)
+    with module.weight.register_hook(torch.zeros_like), raises("weight has a gradient hook"):
+        gb.wrap_module(module)
+    assert list(gb.wrap_module(module)[1]) == ["weight", "bias"]
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+class LateBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", None)
+
+    def forward(self, x):
+        self.total = x.sum() if self.total is None else self.total + x.sum()
+        return x
+
+
+@pytest.mark.parametrize("host", ["jax", "jax.jit"])
+@pytest.mark.parametrize(("kind", "name"), [(Counting, "'calls'"), (LateBuffer, "'total'")])
+def test_state_that_the_next_call_would_not_see_raises(host, kind, name):
+    apply, params, buffers = gb.wrap_module(nn.Sequential(kind()))
+    with raises(name):
+        evaluate(host, apply, params, buffers, jnp.asarray(BATCH))
+
+
+@pytest.mark.parametrize("host", ["jax.jit", "numpy", "torch"])
+@pytest.mark.parametrize("key", [7, -7])
+def test_an_integer_array_is_the_same_key_as_the_integer(host, key):
+    library = host.partition(".")[0]
+    apply, *state = gb.wrap_module(nn.Dropout(), library)
+    x, array = gb.convert([BATCH, np.array(key, "int32")], library)
+    found = evaluate(host, lambda key: apply(*state, x, key=key)[0], array)
+    close(found, apply(*state, x, key=key)[0], 0)
 
 
 class CheckpointedDropout(nn.Dropout):
