@@ -99,6 +99,7 @@ def importing():
 
 
 if __name__ == "__main__":
+    harness.keep_freed_memory()
     for benchmark in (sharing, casting, many_crossings, idle_trace, importing):
         benchmark()
     harness.finish()

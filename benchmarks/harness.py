@@ -1,5 +1,6 @@
 """Interleaved timing, and reporting against a target. Import it before any array library."""
 
+import ctypes
 import os
 import statistics
 import sys
@@ -14,6 +15,18 @@ def one_core() -> None:
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+def keep_freed_memory():
+    """Stop glibc from handing large blocks back to the system between steps.
+
+    Whether it does depends on the order of earlier allocations. It then triples the time of
+    whichever route it hits, in page faults that have nothing to do with that route.
+    """
+    if sys.platform == "linux":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, size in (trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def interleaved(

@@ -3,7 +3,6 @@
 Pass --no-wrap-torch2jax to leave that package out. Its first call compiles C++ for minutes.
 """
 
-import ctypes
 import sys
 
 import harness
@@ -92,20 +91,8 @@ def report(label, seconds, ours, baseline, at_most=None):
     harness.report(label, seconds[ours] / seconds[baseline], at_most=at_most, note=note)
 
 
-def keep_freed_memory():
-    """Stop glibc from handing large blocks back to the system between steps.
-
-    Whether it does depends on the order of earlier allocations. It then triples the time of
-    whichever route it hits, in page faults that have nothing to do with that route.
-    """
-    if sys.platform == "linux":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for option, size in (trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25):
-            ctypes.CDLL(None).mallopt(option, size)
-
-
 def main():
-    keep_freed_memory()
+    harness.keep_freed_memory()
     for size, count in SIZES.items():
         values = np.random.default_rng(0).standard_normal(count, np.float32)
 
