@@ -66,7 +66,7 @@ def _launch_checked(
         return True
 
     seen: list[Any] = []
-    launched = call.guest.launch(step._replace(seen=seen), inputs, wrt)
+    launched = call.guest.launch(Step(call, batches, step.derivatives, True, seen), inputs, wrt)
     if matches(seen[-1]):
         return launched
     # Recording a graph, or batching for a Jacobian, may pick kernels that round otherwise. That is

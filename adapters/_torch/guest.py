@@ -102,10 +102,12 @@ class TorchGuest(Guest):
     ) -> tuple[list[Any], Pullback | None]:
         call = step.call
         if not call.seeded:
-            before = draws.fingerprint()
+            # A checked step follows a forward that drew nothing, and is held against that.
+            watched = (call.staged or call.function.keyed) and not step.checked
+            before = draws.fingerprint() if watched else None
             launched = super().launch(step, inputs, wrt)
             _check_lent(call, inputs)
-            if not (call.staged or call.function.keyed) or draws.fingerprint() == before:
+            if not watched or draws.fingerprint() == before:
                 return launched
             # Either another thread drew or the function did, which the mode will refuse.
         with draws.Draws():
