@@ -95,7 +95,10 @@ class NumPyAdapter(Adapter):
         return view
 
     def constant(self, array: Any) -> bool:
-        return self.read_only(array) and self.read_only(_root(array))
+        # An array that owns its memory is no result of np.broadcast_arrays, so its flag is quiet.
+        root = _root(array)
+        locked = not root.flags.writeable if root.base is None else self.read_only(root)
+        return locked and self.read_only(array)
 
     def buffer(self, array: Any) -> tuple[int, int]:
         root = _root(array)

@@ -40,7 +40,7 @@ def _pullback_of(fn: Callable[..., Any]) -> Callable[..., Any]:
     return lambda args, weights: vjp(fn, *args)[1](weights)
 
 
-def _check_first_order(fn: Any, args: Any, rng: np.random.Generator, level: int) -> Any:
+def _check_first_order(fn: Any, args: Any, rng: "np.random.Generator", level: int) -> Any:
     """Compare the slopes of a randomly weighted sum of the outputs, and return those weights."""
     out, pullback = vjp(fn, *args)
     weights = _trees.map_leaves(lambda y: _like(y, _noise(y, rng)) if _floats(y) else None, out)
@@ -100,7 +100,7 @@ def _like(array: Any, host: Any) -> Any:
     return Move(host, owner, owner.device_of(array), dtype_of(array), quiet=True).array
 
 
-def _noise(array: Any, rng: np.random.Generator) -> np.ndarray:
+def _noise(array: Any, rng: "np.random.Generator") -> np.ndarray:
     real, imaginary = rng.standard_normal((2, *array.shape))
     return real + 1j * imaginary if KIND[dtype_of(array)] == "complex" else real
 

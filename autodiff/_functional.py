@@ -1,6 +1,5 @@
 """`grad`, `value_and_grad` and `vjp`. They take and return trees, and they nest."""
 
-import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -90,9 +89,7 @@ class _Run:
                 "Nothing here can be differentiated: integers, and objects other than tuples, "
                 "lists and dicts, pass through. Pass a floating array, or a number such as 2.0."
             )
-        with _recording():
-            outputs, self.structure = _trees.flatten(fn(*self._arguments.unflatten(self._leaves)))
-            self.outputs = [_as_tensor(output) for output in outputs]
+        _recorded(self._call, fn)
 
         roots = [output._node for output in self.outputs if _is_tracked(output)]
         ends = [each._node for each in self._inputs]
@@ -102,6 +99,10 @@ class _Run:
             or any(end.parents for end in ends)
             or (route.entry is not None and _join.reaches_leaves(route.entry, roots, ends))
         )
+
+    def _call(self, fn: Callable[..., Any]) -> None:
+        outputs, self.structure = _trees.flatten(fn(*self._arguments.unflatten(self._leaves)))
+        self.outputs = list(map(_as_tensor, outputs))
 
     def value(self) -> Any:
         recorded = self._nested and _modes.MODES.get().grad
@@ -144,16 +145,17 @@ class _Run:
         )
 
 
-def _recording() -> contextlib.ExitStack:
+def _recorded(fn: Callable[..., Any], *args: Any) -> Any:
     """An outer no_grad, ours or a library's, is about other gradients than the one being taken."""
-    stack, graphs = contextlib.ExitStack(), _registry.graphs()
-    if graphs or not _modes.MODES.get().grad:
-        depth = _modes.rerun_depth(opaque=True)
-        stack.enter_context(_modes.changed(grad=True, no_grad_depth=None, functional_depth=depth))
-    for graph in graphs:
-        if not graph.enabled():
-            stack.enter_context(graph.enable())
-    return stack
+    for graph in _registry.graphs():
+        if not graph.enabled():  # as it also is in a reentrant checkpoint
+            with _modes.changed(functional_depth=_modes.rerun_depth(opaque=True)), graph.enable():
+                return _recorded(fn, *args)
+    token = _modes.MODES.set(_modes.MODES.get().for_a_gradient())
+    try:
+        return fn(*args)
+    finally:
+        _modes.MODES.reset(token)
 
 
 def _is_tracked(leaf: Any) -> bool:

@@ -4,13 +4,12 @@
 on it first leaves the tape, and keeps it while anything in the library's graph needs it.
 """
 
-import contextlib
 import functools
 import operator
 import threading
 import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,19 +28,28 @@ from gradbridge.autodiff._pass import Pass, within
 from gradbridge.autodiff._tensor import BORROWED, Tensor, borrow, refuse_traced
 
 _joining = threading.RLock()
+_RULE_MODES = Modes(grad=False), Modes(grad=True)  # by whether the pass is itself recorded
 
 
-@contextlib.contextmanager
-def running(sweep: Pass) -> Iterator[None]:
-    """The conditions under which rules run, whatever the caller's are."""
-    modes = MODES.set(Modes(grad=sweep.create_graph))
-    phase = _events.IN_BACKWARD.set(True)
-    try:
-        with sweep.lock, np.errstate(all="ignore"):  # inf and NaN are results here, as in torch
-            yield
-    finally:
-        _events.IN_BACKWARD.reset(phase)
-        MODES.reset(modes)
+class running:
+    """A block with the conditions under which rules run, whatever the caller's are."""
+
+    __slots__ = ("_errors", "_lock", "_modes", "_tokens")
+
+    def __init__(self, sweep: Pass) -> None:
+        self._lock, self._modes = sweep.lock, _RULE_MODES[sweep.create_graph]
+        self._errors = np.errstate(all="ignore")  # inf and NaN are results here, as in torch
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._tokens = MODES.set(self._modes), _events.IN_BACKWARD.set(True)
+        self._errors.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._errors.__exit__(*error)
+        MODES.reset(self._tokens[0])
+        _events.IN_BACKWARD.reset(self._tokens[1])
+        self._lock.release()
 
 
 def enter(array: Any) -> Tensor:

@@ -28,6 +28,11 @@ class Modes:
     autocast_depth: int | None = None
     functional_depth: int | None = None  # that of `gb.grad` or `gb.vjp`
 
+    def for_a_gradient(self) -> "Modes":
+        """These modes inside `gb.grad`. Spelt out, because `replace` takes as long as five ops."""
+        depths = None, self.autocast_depth, self.functional_depth or 0
+        return Modes(True, self.balanced, self.autocast, self.peeked, *depths)
+
 
 MODES = ContextVar("gradbridge modes", default=Modes())  # noqa: B039 (replaced, never edited)
 

@@ -93,6 +93,9 @@ class Op:
     def bind(self, args: tuple[Any, ...], static: dict[str, Any]) -> tuple[Any, ...]:
         """The operands of a call. Its other positional arguments join `static`."""
         count = len(args) if self.variadic else len(self.operands)
+        if not static and 0 <= len(args) - count <= len(self._positional):
+            static.update(zip(self._positional, args[count:], strict=False))
+            return args[:count]
         named = dict(zip(self._positional, args[count:], strict=False))
         if len(args) != count + len(named) or not named.keys().isdisjoint(static):
             raise BridgeTypeError(

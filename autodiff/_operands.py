@@ -69,6 +69,8 @@ def join(arg: Any, lead: Tensor, op: str) -> Any:
 
 def unwrap(static: Any, op: str) -> Any:
     """Static arguments with raw arrays in place of Tensors. None of them gets a gradient."""
+    if type(static) is dict and _PLAIN.issuperset(map(type, static.values())):
+        return static
 
     def raw(value: Any) -> Any:
         if type(value) is Tensor:

@@ -37,8 +37,9 @@ def with_steps(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
         if type(x) is not Tensor or (operand := x._node) is None or x._guards:
             return general(*args)
         modes = MODES.get()
-        special = not modes.grad or modes.balanced or modes.autocast or listeners or operand.scope
-        if special or operand.dtype_name not in _DTYPES:
+        if not modes.grad or modes.balanced or modes.autocast or listeners:
+            return general(*args)
+        if type(operand) is not Step and (operand.scope or operand.dtype_name not in _DTYPES):
             return general(*args)
 
         data, adapter = x._data, x._adapter

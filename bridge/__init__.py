@@ -1,19 +1,37 @@
 """Move arrays and their gradients between NumPy, PyTorch, CuPy and JAX, dtypes and devices."""
 
+import importlib as _importlib
+import typing as _typing
+
 from gradbridge import amp
 from gradbridge._bridge import AutodiffBridge
 from gradbridge._convert import convert
 from gradbridge._distributed import average_gradients
 from gradbridge._trace import trace
-from gradbridge._wrap import wrap, wrap_module
 from gradbridge.adapters._backend import Backend
 from gradbridge.adapters._errors import BridgeError
-from gradbridge.autodiff import xp
 from gradbridge.autodiff._check import check_grads
 from gradbridge.autodiff._functional import grad, value_and_grad, vjp
 from gradbridge.autodiff._modes import checkpointing, no_grad
 from gradbridge.autodiff._primitive import primitive
 from gradbridge.autodiff._tensor import Tensor, tensor
+
+if _typing.TYPE_CHECKING:
+    from gradbridge._wrap import wrap, wrap_module
+    from gradbridge.autodiff import xp
+else:
+    # These load on first use, which halves the time of `import gradbridge`.
+    _LATER = {"wrap": "._wrap", "wrap_module": "._wrap", "xp": ".autodiff"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATER:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = _importlib.import_module(_LATER[name], __name__)
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LATER})
+
 
 __version__ = "0.1.0"
 
