@@ -16,7 +16,7 @@ from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
 
 if TYPE_CHECKING:
     from gradbridge.adapters._ranks import Ranks
-    from gradbridge.adapters._roles import Guest, Host
+    from gradbridge.adapters._wrap._roles import Guest, Host
 
 
 class Guard(Protocol):

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters import _closures, _runs
-from gradbridge.adapters._calls import Call
 from gradbridge.adapters._dtypes import INEXACT
-from gradbridge.adapters._roles import (
+from gradbridge.adapters._wrap import _closures, _runs
+from gradbridge.adapters._wrap._calls import Call
+from gradbridge.adapters._wrap._roles import (
     NOTHING,
     Flat,
     Guest,
@@ -20,7 +20,7 @@ from gradbridge.adapters._roles import (
     Spec,
     with_replaced,
 )
-from gradbridge.adapters._steps import Step
+from gradbridge.adapters._wrap._steps import Step
 from gradbridge.autodiff import _backward, _fit, _join, _modes, xp
 from gradbridge.autodiff._graph import Entry, Node
 from gradbridge.autodiff._record import attach

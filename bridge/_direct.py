@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters import _closures, _dtypes, _runs, _trees
+from gradbridge.adapters import _dtypes, _trees
 from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._calls import Call, held
 from gradbridge.adapters._errors import BridgeTypeError
 from gradbridge.adapters._registry import NUMPY, adapter_of
-from gradbridge.adapters._roles import Guest, Host
+from gradbridge.adapters._wrap import _closures, _runs
+from gradbridge.adapters._wrap._calls import Call, held
+from gradbridge.adapters._wrap._roles import Guest, Host
 from gradbridge.autodiff import _join
 from gradbridge.autodiff._crossing import cross
 from gradbridge.autodiff._fit import dtype_of

@@ -12,13 +12,14 @@ import numpy as np
 
 from gradbridge import _direct
 from gradbridge._direct import library_of
-from gradbridge.adapters import _closures, _dtypes, _trees
+from gradbridge.adapters import _dtypes, _trees
 from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._calls import Call, Function, Layout, held
 from gradbridge.adapters._errors import BridgeTypeError
 from gradbridge.adapters._move import Move
 from gradbridge.adapters._registry import NUMPY, adapter_of, owner_of
-from gradbridge.adapters._roles import Guest, Host
+from gradbridge.adapters._wrap import _closures
+from gradbridge.adapters._wrap._calls import Call, Function, Layout, held
+from gradbridge.adapters._wrap._roles import Guest, Host
 from gradbridge.autodiff._fit import dtype_of
 from gradbridge.autodiff._roles import TapeGuest, TapeHost
 from gradbridge.autodiff._tensor import Tensor

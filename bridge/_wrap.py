@@ -9,8 +9,8 @@ from gradbridge import _dispatch
 from gradbridge._convert import convert
 from gradbridge.adapters import _dtypes, _registry, _tracing
 from gradbridge.adapters._backend import Backend, as_backend
-from gradbridge.adapters._calls import Function
 from gradbridge.adapters._errors import BridgeTypeError
+from gradbridge.adapters._wrap._calls import Function
 
 
 def wrap(

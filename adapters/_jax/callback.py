@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradbridge.adapters import _dtypes, _purity, _rehearsal, _runs
+from gradbridge.adapters import _dtypes
 from gradbridge.adapters._events import listeners
 from gradbridge.adapters._jax import private
 from gradbridge.adapters._move import Move
 from gradbridge.adapters._registry import NUMPY, owner_of
-from gradbridge.adapters._steps import Step
+from gradbridge.adapters._wrap import _purity, _rehearsal, _runs
+from gradbridge.adapters._wrap._steps import Step
 
 
 def call(step: Step, arrays: Sequence[Any], types: Sequence[Any], platform: str) -> Sequence[Any]:

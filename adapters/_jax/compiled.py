@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradbridge.adapters._calls import Call, Layout
 from gradbridge.adapters._jax import private
-from gradbridge.adapters._roles import Flat, Guest, Pullback, with_replaced
-from gradbridge.adapters._steps import Step
+from gradbridge.adapters._wrap._calls import Call, Layout
+from gradbridge.adapters._wrap._roles import Flat, Guest, Pullback, with_replaced
+from gradbridge.adapters._wrap._steps import Step
 
 # XLA fuses these into the backward program for less than it costs to write and read their results.
 _MEMORY_BOUND = {

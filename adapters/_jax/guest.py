@@ -11,12 +11,20 @@ import jax.numpy as jnp
 
 from gradbridge.adapters import _dtypes
 from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._calls import Call
 from gradbridge.adapters._events import listeners
 from gradbridge.adapters._jax import compiled, private
 from gradbridge.adapters._registry import NUMPY
-from gradbridge.adapters._roles import NOTHING, Flat, Guest, Habits, Pullback, Spec, with_replaced
-from gradbridge.adapters._steps import Step
+from gradbridge.adapters._wrap._calls import Call
+from gradbridge.adapters._wrap._roles import (
+    NOTHING,
+    Flat,
+    Guest,
+    Habits,
+    Pullback,
+    Spec,
+    with_replaced,
+)
+from gradbridge.adapters._wrap._steps import Step
 
 _WIDE = frozenset({"float64", "complex128"})
 

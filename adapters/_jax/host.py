@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradbridge.adapters import _closures, _dtypes, _purity, _rehearsal, _runs
-from gradbridge.adapters._bindings import Bindings
-from gradbridge.adapters._calls import Call, Changed
+from gradbridge.adapters import _dtypes
 from gradbridge.adapters._errors import BridgeRuntimeError
 from gradbridge.adapters._jax import callback, private
 from gradbridge.adapters._jax.guest import conjugated
-from gradbridge.adapters._roles import Guest, Host, Spec, with_replaced
-from gradbridge.adapters._steps import Step
+from gradbridge.adapters._wrap import _closures, _purity, _rehearsal, _runs
+from gradbridge.adapters._wrap._bindings import Bindings
+from gradbridge.adapters._wrap._calls import Call, Changed
+from gradbridge.adapters._wrap._roles import Guest, Host, Spec, with_replaced
+from gradbridge.adapters._wrap._steps import Step
 
 foreign = private.Primitive("gradbridge")
 foreign.multiple_results = True

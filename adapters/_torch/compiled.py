@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from gradbridge.adapters import _closures, _purity, _rehearsal, _runs, _sizes
-from gradbridge.adapters._calls import Call, Function, same_layout
-from gradbridge.adapters._roles import Spec
-from gradbridge.adapters._steps import Step
 from gradbridge.adapters._torch import private
+from gradbridge.adapters._wrap import _closures, _purity, _rehearsal, _runs, _sizes
+from gradbridge.adapters._wrap._calls import Call, Function, same_layout
+from gradbridge.adapters._wrap._roles import Spec
+from gradbridge.adapters._wrap._steps import Step
 
 # An operator takes no Python objects, so a graph names its steps. They live with their function.
 _owners: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()

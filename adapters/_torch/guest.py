@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradbridge.adapters import _closures
-from gradbridge.adapters._calls import Call
 from gradbridge.adapters._errors import BridgeRuntimeError
-from gradbridge.adapters._roles import (
+from gradbridge.adapters._torch import draws, private
+from gradbridge.adapters._torch.audit import Audit
+from gradbridge.adapters._torch.module import PureModule
+from gradbridge.adapters._wrap import _closures
+from gradbridge.adapters._wrap._calls import Call
+from gradbridge.adapters._wrap._roles import (
     NOTHING,
     Flat,
     Guest,
@@ -21,10 +24,7 @@ from gradbridge.adapters._roles import (
     Spec,
     with_replaced,
 )
-from gradbridge.adapters._steps import Step
-from gradbridge.adapters._torch import draws, private
-from gradbridge.adapters._torch.audit import Audit
-from gradbridge.adapters._torch.module import PureModule
+from gradbridge.adapters._wrap._steps import Step
 
 _OURS = "_gradbridge_leaf"  # set on the leaves that we differentiate for
 

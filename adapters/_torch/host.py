@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from gradbridge.adapters import _runs
-from gradbridge.adapters._calls import Call
 from gradbridge.adapters._errors import BridgeRuntimeError
-from gradbridge.adapters._roles import Host, Pullback, with_replaced
-from gradbridge.adapters._steps import Step
 from gradbridge.adapters._torch import private
+from gradbridge.adapters._wrap import _runs
+from gradbridge.adapters._wrap._calls import Call
+from gradbridge.adapters._wrap._roles import Host, Pullback, with_replaced
+from gradbridge.adapters._wrap._steps import Step
 
 
 class TorchHost(Host):

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from gradbridge.adapters._bindings import variables
 from gradbridge.adapters._errors import BridgeError, BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._registry import adapter_of
+from gradbridge.adapters._wrap._bindings import variables
 
 
 def error(what: str) -> BridgeTypeError:

@@ -9,8 +9,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gradbridge.adapters._calls import Call
-from gradbridge.adapters._roles import Flat, Guest, Spec, with_replaced
+from gradbridge.adapters._wrap._calls import Call
+from gradbridge.adapters._wrap._roles import Flat, Guest, Spec, with_replaced
 
 
 class Derivative(NamedTuple):

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from gradbridge.adapters import _dtypes, _host, _purity
+from gradbridge.adapters import _dtypes, _host
 from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._calls import Call, held
 from gradbridge.adapters._errors import BridgeBufferError, BridgeTypeError
 from gradbridge.adapters._events import listeners, origin
 from gradbridge.adapters._move import Move
 from gradbridge.adapters._registry import NUMPY, owner_of
-from gradbridge.adapters._roles import NOTHING, Pullback
-from gradbridge.adapters._steps import Step
+from gradbridge.adapters._wrap import _purity
+from gradbridge.adapters._wrap._calls import Call, held
+from gradbridge.adapters._wrap._roles import NOTHING, Pullback
+from gradbridge.adapters._wrap._steps import Step
 
 Place = tuple[str, str]  # a device and a dtype
 

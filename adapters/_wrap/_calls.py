@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradbridge.adapters import _closures, _dtypes, _events, _trees
+from gradbridge.adapters import _dtypes, _events, _trees
 from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._bindings import Bindings
 from gradbridge.adapters._errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._move import Move
 from gradbridge.adapters._registry import adapter_of
-from gradbridge.adapters._roles import NOTHING, Guest, Habits, with_replaced
+from gradbridge.adapters._wrap import _closures
+from gradbridge.adapters._wrap._bindings import Bindings
+from gradbridge.adapters._wrap._roles import NOTHING, Guest, Habits, with_replaced
 
 _REMEMBERED = 256
 _PART = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gradbridge.adapters import _dtypes, _runs, _trees
+from gradbridge.adapters import _dtypes, _trees
 from gradbridge.adapters._backend import parse_dtype
-from gradbridge.adapters._bindings import PLAIN
-from gradbridge.adapters._calls import LONE, Call, Changed, Layout, promoted
 from gradbridge.adapters._errors import BridgeTypeError
 from gradbridge.adapters._registry import adapter_of, owner_of
-from gradbridge.adapters._roles import Habits, Spec
+from gradbridge.adapters._wrap import _runs
+from gradbridge.adapters._wrap._bindings import PLAIN
+from gradbridge.adapters._wrap._calls import LONE, Call, Changed, Layout, promoted
+from gradbridge.adapters._wrap._roles import Habits, Spec
 
 
 class Outline(NamedTuple):

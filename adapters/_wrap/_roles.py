@@ -19,8 +19,8 @@ from gradbridge.adapters._adapter import Adapter
 from gradbridge.adapters._move import Move
 
 if TYPE_CHECKING:
-    from gradbridge.adapters._calls import Call
-    from gradbridge.adapters._steps import Step
+    from gradbridge.adapters._wrap._calls import Call
+    from gradbridge.adapters._wrap._steps import Step
 
 Flat = Callable[..., list[Any]]
 NOTHING = contextlib.nullcontext()

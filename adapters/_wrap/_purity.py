@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from gradbridge.adapters import _dtypes
-from gradbridge.adapters._calls import Call
 from gradbridge.adapters._errors import BridgeRuntimeError
 from gradbridge.adapters._move import Move
 from gradbridge.adapters._registry import NUMPY, owner_of
-from gradbridge.adapters._roles import Pullback
-from gradbridge.adapters._steps import Step
+from gradbridge.adapters._wrap._calls import Call
+from gradbridge.adapters._wrap._roles import Pullback
+from gradbridge.adapters._wrap._steps import Step
 
 SAMPLED = 1024  # elements of each example of an output; a smaller one is compared whole
 STRIDE = 2654435761  # a prime, so that wrapping round visits every row and column alike
