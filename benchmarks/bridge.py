@@ -1,5 +1,6 @@
 """What a crossing costs: sharing, casting, many crossings, an idle trace, and the import."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -70,10 +71,15 @@ def many_crossings():
             y = bridge.from_target(skip).sin()
         y.sum().backward()
 
-    times = harness.interleaved({"100": lambda: step(100), "1000": lambda: step(1000)}, rounds=9)
+    runs = {"100": lambda: step(100), "1000": lambda: step(1000)}
+    times = harness.interleaved(runs)
     note = f"{times['100'] * 1e4:.0f} us per round trip, with its three ops and backward"
     label = "1000 round trips with skip connections / 100"
     harness.report(label, times["1000"] / times["100"], at_most=12, note=note)
+    gc.disable()  # a large graph sets off full collections, which visit all of torch's objects
+    times = harness.interleaved(runs)
+    gc.enable()
+    harness.report("the same without Python's cycle collector", times["1000"] / times["100"])
 
 
 def idle_trace():

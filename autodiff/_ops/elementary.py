@@ -13,6 +13,13 @@ from gradbridge.autodiff._ops.arrays import Function, array_of, floating, is_com
 from gradbridge.autodiff._ops.logic import nonzero_or_one, where
 from gradbridge.autodiff._tensor import SCALARS
 
+
+def _one_minus_square(out: Any) -> Any:
+    square = out * out
+    # NumPy reuses a temporary by itself only on the left of a subtraction.
+    return np.subtract(1, square, square) if type(square) is np.ndarray else 1 - square
+
+
 exp = elementwise("exp", x=lambda out: out, autocast="full")
 expm1 = elementwise("expm1", x=lambda x: exp(x), autocast="full")  # out + 1 would cancel
 log = elementwise("log", x=lambda x: 1 / x, autocast="full")
@@ -47,7 +54,7 @@ acos = elementwise("acos", x=lambda x: -1 / sqrt((1 - x) * (1 + x)))
 atan = elementwise("atan", x=lambda x: 1 / (1 + x * x))
 sinh = elementwise("sinh", x=lambda x: cosh(x))
 cosh: Function = elementwise("cosh", x=lambda x: sinh(x))
-tanh = elementwise("tanh", x=lambda out: 1 - out * out)
+tanh = elementwise("tanh", x=_one_minus_square)
 asinh = elementwise("asinh", x=lambda x: 1 / (sqrt(1 + x * x) if is_complex(x) else hypot(x, 1.0)))
 acosh = elementwise("acosh", x=lambda x: 1 / (sqrt(x - 1) * sqrt(x + 1)))
 atanh = elementwise("atanh", x=lambda x: 1 / ((1 - x) * (1 + x)))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 import torch
-from libraries import LIBRARIES, STRATEGIES, leaf, read
+from libraries import LIBRARIES, STRATEGIES, leaf, numpy_memory, read
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -98,3 +98,21 @@ def test_the_cast_back_into_torch_is_replayed():
         assert measure() < 1.05 * HALF_BYTES  # tanh's own result
     loss.backward()
     np.testing.assert_allclose(read(head.grad), SIDE * np.tanh(1), rtol=1e-3)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_graph_across_a_bridge_dies_without_the_collector(strategy, backward):
+    bridge, x = gb.AutodiffBridge("torch", "numpy"), leaf("torch", np.ones(2**14))
+
+    def step():
+        with gb.checkpointing(strategy):
+            loss = bridge.from_target(np.sin(np.tanh(bridge.into_target(x.sin())))).sum()
+        if backward:
+            loss.backward(retain_graph=True)
+
+    step()
+    with numpy_memory() as memory:
+        for _ in range(20):
+            step()
+        assert memory()[0] < 2 * x.nbytes  # x.grad, at most
