@@ -137,7 +137,7 @@ _NUMERICS = """
     np.real(a + 1j * b), np.imag(a + 1j * b), np.angle(a + 1j * b), np.angle(a, deg=True)
     np.sinc(a), np.sinc(a / 60), np.sinc(a - plain_a)
     np.polyval(row, a), np.polyval([1.0, 0, 2], a), np.polyval(row, 2.0), np.vander(row, 4)
-    np.polyfit(knots, line, 2), np.polyfit([0, 1, 3], tall, 1)
+    np.polyfit(knots, line, 2), np.polyfit([0, 1, 3], tall, 1), np.fix(a)
     np.logspace(s, 1, 3), np.logspace(0, s, 3, base=2.0), np.nancumsum(a + holed, 1)
     np.dot(a, row), np.dot(row, vec), np.dot(2.0, a)
     np.dot(plain, cube), np.inner(a, b), np.inner(s, a)
