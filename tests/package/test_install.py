@@ -36,7 +36,8 @@ def test_the_wheel_installs_one_name(built):
 
 @pytest.mark.parametrize("kind", ["whl", "tar.gz", "git"])
 def test_a_clean_install_runs_the_main_job(built, tmp_path, kind):
-    url = f"git+{built.as_uri()}" if kind == "git" else next(built.glob(f"dist/*.{kind}")).as_uri()
+    repository = f"git+file://localhost{built}"  # an older pip wants a host
+    url = repository if kind == "git" else next(built.glob(f"dist/*.{kind}")).as_uri()
     venv.create(tmp_path / "env", with_pip=True)
     python = tmp_path / "env" / "bin" / "python"
     run(python, "-m", "pip", "install", f"gradbridge @ {url}", cwd=tmp_path)
