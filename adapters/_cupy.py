@@ -103,36 +103,20 @@ class CuPyAdapter(Adapter):
         return _host.is_compact(array.shape, array.strides, array.itemsize, array.data.ptr)
 
     def to_host(self, array: Any) -> np.ndarray:
+        out = None
         with array.device:
+            if _pinned.pays(array.nbytes):
+                with contextlib.suppress(RuntimeError, MemoryError):  # the system will pin no more
+                    out = cupyx.empty_pinned(array.shape, array.dtype)
+                    _pinned.charge(out, out.nbytes)
             # Made contiguous here, because get() would forget a stream that was chosen by use().
-            array, nbytes = array if array.flags.c_contiguous else array.copy(), array.nbytes
-            if not _pinned.pays(nbytes):
-                return array.get()
-            try:
-                memory = cupy.cuda.alloc_pinned_memory(nbytes)
-            except (RuntimeError, MemoryError):  # the system will pin no more
-                return array.get()
-            stream = cupy.cuda.get_current_stream()
-            array.data.copy_to_host_async(memory.ptr, nbytes, stream)
-            try:  # while the GPU writes
-                host = np.ndarray(array.shape, array.dtype, memory)
-                _pinned.charge(host, nbytes)
-            finally:
-                stream.synchronize()
-            return host
+            return (array if array.flags.c_contiguous else array.copy()).get(out=out)
 
     def from_host(self, host: np.ndarray, device: str) -> Any:
         with _device(device):
-            if host.nbytes < 4 * _CHUNK or not host.flags.c_contiguous:
+            if host.nbytes < 4 * _CHUNK or not host.flags.c_contiguous or _is_pinned(host):
                 return cupy.asarray(host, blocking=True)
-            result, stream = cupy.empty(host.shape, host.dtype), cupy.cuda.get_current_stream()
-            address, runtime = _host.address(host), cupy.cuda.runtime
-            if runtime.pointerGetAttributes(address).type == runtime.memoryTypeHost:  # pinned
-                result.data.copy_from_host_async(address, host.nbytes, stream)
-                stream.synchronize()
-            else:
-                _staged_upload(host, result, stream)
-            return result
+            return _staged_upload(host)
 
     def from_dlpack(self, array: Any) -> Any:
         return cupy.from_dlpack(array)
@@ -221,8 +205,14 @@ def _placed(function: Callable[..., Any]) -> Callable[..., Any]:
     return on_their_gpu
 
 
-def _staged_upload(host: np.ndarray, result: Any, stream: Any) -> None:
+def _is_pinned(host: np.ndarray) -> bool:
+    found = cupy.cuda.runtime.pointerGetAttributes(_host.address(host))
+    return found.type == cupy.cuda.runtime.memoryTypeHost
+
+
+def _staged_upload(host: np.ndarray) -> Any:
     """Threads fill pinned chunks while the GPU reads those before. CuPy's own way is far slower."""
+    result, stream = cupy.empty(host.shape, host.dtype), cupy.cuda.get_current_stream()
     source, target = host.reshape(-1).view(np.uint8), result.reshape(-1).view(np.uint8)
     staging = cupyx.empty_pinned(min(source.size, _STAGING), np.uint8)
 
@@ -232,16 +222,13 @@ def _staged_upload(host: np.ndarray, result: Any, stream: Any) -> None:
         chunk[...] = part
         return chunk
 
-    for first in range(0, source.size, _STAGING):
-        starts = range(first, min(first + _STAGING, source.size), _CHUNK)
-        for start, chunk in zip(starts, _fillers().map(fill, starts), strict=True):
-            target[start : start + chunk.size].set(chunk, stream=stream)
-        stream.synchronize()  # before the staging memory is used again
-
-
-@functools.cache
-def _fillers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(8, os.cpu_count() or 1), "gradbridge staging")
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+        for first in range(0, source.size, _STAGING):
+            starts = range(first, min(first + _STAGING, source.size), _CHUNK)
+            for start, chunk in zip(starts, threads.map(fill, starts), strict=True):
+                target[start : start + chunk.size].set(chunk, stream=stream)
+            stream.synchronize()  # before the staging memory is used again
+    return result
 
 
 def _device(name: str) -> Any:

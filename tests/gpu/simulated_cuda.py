@@ -7,7 +7,6 @@ The real CuPy adapter runs on top, once for each stand-in.
 """
 
 import contextlib
-import ctypes
 import functools
 import importlib.util
 import itertools
@@ -208,11 +207,6 @@ def stand_in(name, machine, hidden):
                 machine.launch(stream, [each.block for each in arrays], [written.block])
             return optree.tree_map(wrapped, function(*args, **kwargs))
 
-    def download(values, block, address, nbytes, stream):
-        machine.log("download", nbytes)
-        machine.launch(stream.key, [block])
-        ctypes.memmove(address, _host.address(values), nbytes)
-
     class ndarray:
         __array_ufunc__ = None
 
@@ -220,7 +214,6 @@ def stand_in(name, machine, hidden):
             self.values, self.block, self.base = values, block, base
             self.device = cuda.Device(block.stream[0])
             self.data = types.SimpleNamespace(ptr=_host.address(values), mem=block)
-            self.data.copy_to_host_async = functools.partial(download, values, block)
 
         def __getattr__(self, name):
             if name.startswith("_"):
@@ -232,11 +225,13 @@ def stand_in(name, machine, hidden):
         def copy(self):
             return launch(np.copy, self, peer=True)
 
-        def get(self):
+        def get(self, out=None):
             machine.log("download", self.nbytes)
             machine.launch(cuda.get_current_stream().key, [self.block])
             cuda.get_current_stream().synchronize()
-            return self.values.copy()
+            out = np.empty(self.shape, self.dtype) if out is None else out
+            out[...] = self.values
+            return out
 
         def __bool__(self):
             return bool(self.get())
@@ -303,18 +298,15 @@ def adapter(name, machine, *, like_jax=False):
     """The real CuPy adapter over a stand-in. One `like_jax` is immutable, and hides its stream."""
     cupy, xp = stand_in(name, machine, like_jax)
 
-    class Pinned(bytearray):
-        def __init__(self, nbytes):
-            super().__init__(nbytes)
-            machine.log("pin")
-            self.ptr = _host.address(np.frombuffer(self, np.uint8))
+    def empty_pinned(shape, dtype):
+        machine.log("pin")
+        return np.empty(shape, dtype)
 
-    cupy.cuda.alloc_pinned_memory = Pinned
     spec = importlib.util.find_spec("gradbridge.adapters._cupy")
     module = importlib.util.module_from_spec(spec)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", cupy)
-        patch.setitem(sys.modules, "cupyx", types.SimpleNamespace())
+        patch.setitem(sys.modules, "cupyx", types.SimpleNamespace(empty_pinned=empty_pinned))
         spec.loader.exec_module(module)
     made = module.CuPyAdapter()
     module.importlib = types.SimpleNamespace(import_module=lambda name: xp)
