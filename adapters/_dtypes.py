@@ -30,6 +30,8 @@ KIND = {name: kind for name, (kind, _) in _ALL.items()}
 ITEMSIZE = {name: size for name, (_, size) in _ALL.items()}
 INEXACT = frozenset(name for name, kind in KIND.items() if kind in ("real", "complex"))
 NARROW = frozenset(name for name, kind in KIND.items() if kind == "real" and ITEMSIZE[name] < 4)
+# What stands for each 64-bit dtype in a library that has those switched off.
+NARROWER = {"float64": "float32", "complex128": "complex64", "int64": "int32", "uint64": "uint32"}
 ALIASES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 
 

@@ -15,12 +15,6 @@ from gradbridge.adapters._adapter import Adapter
 from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._registry import owner_of
 
-_WITHOUT_X64 = {
-    "float64": "float32",
-    "complex128": "complex64",
-    "int64": "int32",
-    "uint64": "uint32",
-}
 # JAX 0.12 names complex32, but cannot make an array of it.
 _HELD = {name for name in _dtypes.KIND if hasattr(jnp, name)} - {"complex32"}
 _SUB_BYTE = ("int2", "int4", "uint2", "uint4", "float4_e2m1fn")
@@ -47,12 +41,12 @@ class JaxAdapter(Adapter):
         return _dtypes.numpy_name(dtype) if isinstance(dtype, np.dtype) else None
 
     def holds(self, dtype: str) -> bool:
-        return dtype in _HELD and (dtype not in _WITHOUT_X64 or jax.config.jax_enable_x64)
+        return dtype in _HELD and (dtype not in _dtypes.NARROWER or jax.config.jax_enable_x64)
 
     def admit(self, dtype: str, array: Any, *, asked: bool) -> str:
-        if dtype not in _WITHOUT_X64 or jax.config.jax_enable_x64:
+        if dtype not in _dtypes.NARROWER or jax.config.jax_enable_x64:
             return super().admit(dtype, array, asked=asked)
-        narrow = _WITHOUT_X64[dtype]
+        narrow = _dtypes.NARROWER[dtype]
         if asked or dtype in _dtypes.INEXACT:
             raise BridgeTypeError(
                 f"JAX would narrow {dtype} to {narrow}, because x64 is off. "

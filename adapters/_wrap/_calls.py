@@ -18,7 +18,6 @@ from gradbridge.adapters._wrap._roles import NOTHING, Guest, Habits, with_replac
 _REMEMBERED = 256
 _PART = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _WHOLE = {"float64": "complex128", "float128": "complex256"}
-_NARROWER = {"float64": "float32", "complex128": "complex64", "int64": "int32", "uint64": "uint32"}
 _UNKNOWN = Habits()
 
 
@@ -191,7 +190,9 @@ class Call:
 
 def held(dtype: str, adapter: Adapter) -> str:
     """The dtype, or the narrower one that a library uses in its place."""
-    return _NARROWER[dtype] if dtype in _NARROWER and not adapter.holds(dtype) else dtype
+    return (
+        _dtypes.NARROWER[dtype] if dtype in _dtypes.NARROWER and not adapter.holds(dtype) else dtype
+    )
 
 
 def promoted(dtype: str, inputs: Iterable[str]) -> str:
