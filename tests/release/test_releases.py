@@ -1,0 +1,129 @@
+"""What each release stored still opens, and what it offered can still be called."""
+
+import copy
+import json
+import pickle
+import pkgutil
+
+import numpy as np
+import pytest
+import record
+import torch
+from libraries import run_python
+
+import gradbridge as gb
+
+each_release = pytest.mark.parametrize(
+    "folder", sorted(record.STORED.iterdir()), ids=lambda folder: folder.name
+)
+BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+def check_scaler(scaler):
+    assert scaler.value == 16
+    scaler.update(True)  # the third finite step in a row
+    assert scaler.value == 64
+    scaler.update(False)
+    assert scaler.value == 16
+
+
+def check_objects(found):
+    leaf, constant = found["leaf"], found["constant"]
+    assert (leaf.tolist(), leaf.grad.tolist(), leaf.dtype) == ([1, 2], [2, 4], np.float32)
+    (leaf * 3).sum().backward()
+    assert leaf.grad.tolist() == [5, 7]
+    assert torch.equal(constant.data, torch.arange(3)) and not constant.requires_grad
+    assert found["backend"] == gb.Backend("numpy", dtype="float16")
+    assert found["bridge"] == record.objects()["bridge"]
+    assert found["dtype"] == torch.bfloat16
+    assert found["report"].bytes_copied == 8 and "float16" in repr(found["report"])
+    scaler = found["scaler"]
+    leaf.grad = None
+    scaler.scale(leaf.sum()).backward()
+    assert scaler.unscale([leaf]) and leaf.grad.tolist() == [1, 1]
+    check_scaler(scaler)
+
+
+@each_release
+def test_its_pickles_open(folder):
+    check_objects(pickle.loads((folder / "objects.pickle").read_bytes()))
+
+
+@each_release
+def test_its_pickles_open_before_gradbridge_is_imported(folder):
+    printed = run_python(f"""
+        import pickle
+        print(pickle.load(open({str(folder / "objects.pickle")!r}, "rb"))["scaler"].value)
+    """)
+    assert printed == "16.0\n"
+
+
+@each_release
+def test_its_saved_model_trains(folder):
+    model = torch.load(folder / "model.pt", weights_only=False)
+    out = model.bridge.into_target(model(torch.ones(2)))
+    assert out.dtype == np.float16
+    model.bridge.from_target(out * out).sum().backward()
+    assert model.weight.grad.tolist() == [[16, 16]]
+
+
+@each_release
+def test_its_scaler_state_loads(folder):
+    scaler = gb.amp.LossScaler()
+    scaler.load_state_dict(json.loads((folder / "scaler.json").read_text()))
+    check_scaler(scaler)
+
+
+def breaks(old, new):
+    """Whether some call that fitted the old parameters means something else to the new ones."""
+    by_name = {each[0]: each for each in new}
+    for position, (name, kind, default) in enumerate(old):
+        if kind.startswith("VAR_"):
+            if kind not in [each[1] for each in new]:
+                return True
+            continue
+        now = new[position] if kind in BY_POSITION and position < len(new) else by_name.get(name)
+        if now is None or (kind in BY_POSITION and now[1] not in BY_POSITION):
+            return True
+        if kind != "POSITIONAL_ONLY" and (now[0] != name or now[1] == "POSITIONAL_ONLY"):
+            return True
+        if default is not None and now[2] != default:
+            return True
+
+    def required(parameters):
+        return sum(each[2] is None and not each[1].startswith("VAR_") for each in parameters)
+
+    return required(new) > required(old)
+
+
+@each_release
+def test_its_names_and_signatures_hold(folder):
+    broken = []
+    for path, old in json.loads((folder / "names.json").read_text()).items():
+        value = pkgutil.resolve_name(path)
+        if old is not None and breaks(old, record.parameters(value)):
+            broken.append(path)
+    assert broken == []
+
+
+@pytest.mark.parametrize(
+    ("new", "broken"),
+    [
+        (lambda y, /, axis=0, *, keep=False, more=1: 0, False),
+        (lambda x, axis=0, keep=False: 0, False),
+        (lambda x, /, axes=0, *, keep=False: 0, True),
+        (lambda x, /, axis=1, *, keep=False: 0, True),
+        (lambda x, /, *, axis=0, keep=False: 0, True),
+        (lambda x, /, axis=0: 0, True),
+        (lambda x, /, axis=0, *, keep=False, more: 0, True),
+    ],
+)
+def test_a_changed_signature_is_noticed(new, broken):
+    old = record.parameters(lambda x, /, axis=0, *, keep=False: 0)
+    assert breaks(old, record.parameters(new)) is broken
+
+
+@pytest.mark.parametrize("protocol", range(2, pickle.HIGHEST_PROTOCOL + 1))
+def test_todays_objects_survive_a_pickle(protocol):
+    check_objects(pickle.loads(pickle.dumps(record.objects(), protocol)))
+    check_objects(copy.deepcopy(record.objects()))
