@@ -14,19 +14,19 @@ import cupy
 import cupyx
 import numpy as np
 
-from gradbridge.adapters import _cuda, _dtypes, _host, _pinned
-from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._errors import BridgeRuntimeError, BridgeValueError
+from gradbridge.adapters._arrays import cuda, dtypes, host_memory, pinned
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
 
-_LACKS = {*_dtypes.EXTENDED, "float128", "complex256"} - {"bfloat16"}
+_LACKS = {*dtypes.EXTENDED, "float128", "complex256"} - {"bfloat16"}
 _CHUNK, _STAGING = 4 << 20, 64 << 20  # bytes
 _MANAGED = 13  # kDLCUDAManaged
 
 
-class CuPyStreams(_cuda.Streams):
-    def current(self, index: int) -> _cuda.Stream:
+class CuPyStreams(cuda.Streams):
+    def current(self, index: int) -> cuda.Stream:
         stream = cupy.cuda.get_current_stream(index)
-        return _cuda.Stream(_cuda.handle_of(stream.ptr), stream)
+        return cuda.Stream(cuda.handle_of(stream.ptr), stream)
 
     def device(self, index: int) -> AbstractContextManager[Any]:
         return cupy.cuda.Device(index)
@@ -72,10 +72,10 @@ class CuPyAdapter(Adapter):
             )
 
     def native_dtype(self, name: str) -> Any:
-        return None if name in _LACKS else _dtypes.numpy_dtype(name)
+        return None if name in _LACKS else dtypes.numpy_dtype(name)
 
     def dtype_name(self, dtype: Any) -> str | None:
-        return _dtypes.numpy_name(dtype) if isinstance(dtype, np.dtype) else None
+        return dtypes.numpy_name(dtype) if isinstance(dtype, np.dtype) else None
 
     @functools.cached_property
     def _devices(self) -> tuple[str, ...]:
@@ -100,15 +100,15 @@ class CuPyAdapter(Adapter):
         return "managed memory, which other libraries refuse" if _is_managed(array) else None
 
     def compact(self, array: Any) -> bool:
-        return _host.is_compact(array.shape, array.strides, array.itemsize, array.data.ptr)
+        return host_memory.is_compact(array.shape, array.strides, array.itemsize, array.data.ptr)
 
     def to_host(self, array: Any) -> np.ndarray:
         out = None
         with array.device:
-            if _pinned.pays(array.nbytes):
+            if pinned.pays(array.nbytes):
                 with contextlib.suppress(RuntimeError, MemoryError):  # the system will pin no more
                     out = cupyx.empty_pinned(array.shape, array.dtype)
-                    _pinned.charge(out, out.nbytes)
+                    pinned.charge(out, out.nbytes)
             # Made contiguous here, because get() would forget a stream that was chosen by use().
             return (array if array.flags.c_contiguous else array.copy()).get(out=out)
 
@@ -206,7 +206,7 @@ def _placed(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_pinned(host: np.ndarray) -> bool:
-    found = cupy.cuda.runtime.pointerGetAttributes(_host.address(host))
+    found = cupy.cuda.runtime.pointerGetAttributes(host_memory.address(host))
     return found.type == cupy.cuda.runtime.memoryTypeHost
 
 
@@ -242,7 +242,7 @@ def _is_managed(array: Any) -> bool:
 @functools.cache  # for good, so that no release of CuPy can destroy the stream with its wrapper
 def _stream(index: int, handle: int) -> Any:
     """Any library's stream. Its GPU must be current."""
-    if handle == _cuda.LEGACY:
+    if handle == cuda.LEGACY:
         return cupy.cuda.Stream.null
     foreign = types.SimpleNamespace(__cuda_stream__=lambda: (0, handle))
     return cupy.cuda.Stream.from_external(foreign)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters import _dtypes, _host
-from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._errors import BridgeTypeError
+from gradbridge.adapters._arrays import dtypes, host_memory
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.errors import BridgeTypeError
 
 
 class NumPyAdapter(Adapter):
@@ -27,10 +27,10 @@ class NumPyAdapter(Adapter):
         return isinstance(array, np.ndarray | np.generic) and not isinstance(array, str | bytes)
 
     def native_dtype(self, name: str) -> Any:
-        return _dtypes.numpy_dtype(name)
+        return dtypes.numpy_dtype(name)
 
     def dtype_name(self, dtype: Any) -> str | None:
-        return _dtypes.numpy_name(dtype) if isinstance(dtype, np.dtype | type | str) else None
+        return dtypes.numpy_name(dtype) if isinstance(dtype, np.dtype | type | str) else None
 
     def device_of(self, array: Any) -> str:
         return "cpu"
@@ -68,10 +68,10 @@ class NumPyAdapter(Adapter):
         wanted = self.native_dtype(dtype)
         if not np.can_cast(array.dtype, wanted, "unsafe"):
             array = array.astype(np.float32)  # ml_dtypes lacks casts between some of its own types
-        return _host.aligned_copy(array, wanted)
+        return host_memory.aligned_copy(array, wanted)
 
     def clone(self, array: Any) -> Any:
-        return _host.aligned_copy(array)
+        return host_memory.aligned_copy(array)
 
     def peek(self, array: Any) -> np.ndarray | None:
         return array if type(array) is np.ndarray else None

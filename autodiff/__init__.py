@@ -3,9 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gradbridge.autodiff import _backward as _backward
-
 if TYPE_CHECKING:
+    from gradbridge.autodiff import _engine as _engine
     from gradbridge.autodiff import _numpy as _numpy
     from gradbridge.autodiff import _ops as _ops
     from gradbridge.autodiff import xp as xp

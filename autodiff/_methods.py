@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gradbridge import autodiff  # the ops are built on Tensor, so they are looked up when called
-from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._dtypes import ITEMSIZE
-from gradbridge.adapters._errors import BridgeTypeError
-from gradbridge.adapters._registry import adapter_of
+from gradbridge.adapters._arrays.dtypes import ITEMSIZE
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import adapter_of
 
 
 class _Late:

@@ -10,9 +10,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
-from gradbridge.adapters import _registry
-from gradbridge.adapters._backend import parse_dtype
-from gradbridge.adapters._errors import BridgeRuntimeError, BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract import registry
+from gradbridge.adapters._contract.backend import parse_dtype
+from gradbridge.adapters._contract.errors import (
+    BridgeRuntimeError,
+    BridgeTypeError,
+    BridgeValueError,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -96,7 +100,7 @@ def checkpointing(strategy: Literal["balanced", "none"]) -> Block:
     @contextlib.contextmanager
     def block() -> Iterator[None]:
         with changed(balanced=strategy == "balanced"), contextlib.ExitStack() as stack:
-            for adapter in _registry.in_use():
+            for adapter in registry.in_use():
                 stack.enter_context(adapter.checkpointing(strategy))
             yield
 
@@ -118,7 +122,7 @@ def autocast(dtype: Any = "float16") -> Block:
 
 
 def rerun_depth(*, opaque: bool = False) -> int:
-    return sum(graph.rerun_depth(opaque=opaque) for graph in _registry.graphs())
+    return sum(graph.rerun_depth(opaque=opaque) for graph in registry.graphs())
 
 
 def refuse_lost_modes(modes: Modes) -> None:

@@ -5,12 +5,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gradbridge import autodiff  # the engine is built on Tensor, so it is looked up when called
-from gradbridge.adapters import _dtypes
-from gradbridge.adapters._adapter import Adapter, Guard
-from gradbridge.adapters._errors import BridgeRuntimeError, BridgeTypeError, BridgeValueError
-from gradbridge.adapters._move import Move
-from gradbridge.adapters._registry import NUMPY, adapter_of, owner_of
-from gradbridge.autodiff._graph import Leaf, Node
+from gradbridge.adapters._arrays import dtypes
+from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._contract.adapter import Adapter, Guard
+from gradbridge.adapters._contract.errors import (
+    BridgeRuntimeError,
+    BridgeTypeError,
+    BridgeValueError,
+)
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.autodiff._engine.graph import Leaf, Node
 from gradbridge.autodiff._methods import ArrayMethods
 from gradbridge.autodiff._modes import MODES
 
@@ -76,7 +80,7 @@ class Tensor(ArrayMethods):
             return
         if self._node is not None and type(self._node) is not Leaf:
             raise BridgeRuntimeError("Only a leaf can be frozen. Use the Tensor's detach().")
-        if (dtype := self._adapter.dtype_of(self._data)) not in _dtypes.INEXACT:
+        if (dtype := self._adapter.dtype_of(self._data)) not in dtypes.INEXACT:
             raise BridgeTypeError(
                 f"An array of dtype {dtype} has no gradient. Cast it to a floating dtype first."
             )
@@ -88,7 +92,7 @@ class Tensor(ArrayMethods):
         `grad` is the gradient with respect to this Tensor; a real scalar needs none. What the graph
         saved is freed, unless `retain_graph` is set.
         """
-        autodiff._backward.backward(self, grad, retain_graph=retain_graph)
+        autodiff._engine.backward.backward(self, grad, retain_graph=retain_graph)
 
     def detach(self) -> "Tensor":
         """The same values, outside any graph."""
@@ -117,7 +121,7 @@ class Tensor(ArrayMethods):
         found, wanted = owner.dtype_of(array), self._adapter.dtype_of(self._data)
         expected = self._adapter.name, self._adapter.device_of(self._data), self.shape
         given = owner.name, owner.device_of(array), tuple(array.shape)
-        if given != expected or not _dtypes.applies(wanted, found):
+        if given != expected or not dtypes.applies(wanted, found):
             raise BridgeValueError(
                 "This Tensor's {} is a {} array on {} of shape {} and dtype {}, but was given a {} "
                 "array on {} of shape {} and dtype {}. Convert it with gb.convert, or make a new "

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import gradbridge as gb
-from gradbridge.adapters import _events
+from gradbridge.adapters._contract import events
 
 
 def sharing():
@@ -84,7 +84,7 @@ def many_crossings():
 
 def idle_trace():
     """All that tracing does while it is off is to test an empty list."""
-    small, listeners = np.ones(8, "float32"), _events.listeners
+    small, listeners = np.ones(8, "float32"), events.listeners
     times = harness.interleaved(
         {
             "convert": lambda: gb.convert(small, "torch"),

@@ -3,25 +3,26 @@
 import importlib as _importlib
 import typing as _typing
 
+from gradbridge import _released as _released
 from gradbridge import amp
 from gradbridge._bridge import AutodiffBridge
 from gradbridge._convert import convert
-from gradbridge._distributed import average_gradients
-from gradbridge._trace import trace
-from gradbridge.adapters._backend import Backend
-from gradbridge.adapters._errors import BridgeError
-from gradbridge.autodiff._check import check_grads
-from gradbridge.autodiff._functional import grad, value_and_grad, vjp
+from gradbridge._trace.listener import trace
+from gradbridge._training.averaging import average_gradients
+from gradbridge.adapters._contract.backend import Backend
+from gradbridge.adapters._contract.errors import BridgeError
 from gradbridge.autodiff._modes import checkpointing, no_grad
-from gradbridge.autodiff._primitive import primitive
 from gradbridge.autodiff._tensor import Tensor, tensor
+from gradbridge.autodiff._transforms.check import check_grads
+from gradbridge.autodiff._transforms.grad import grad, value_and_grad, vjp
+from gradbridge.autodiff._transforms.primitive import primitive
 
 if _typing.TYPE_CHECKING:
-    from gradbridge._wrap import wrap, wrap_module
+    from gradbridge._wrap.functions import wrap, wrap_module
     from gradbridge.autodiff import xp
 else:
     # These load on first use, which halves the time of `import gradbridge`.
-    _LATER = {"wrap": "._wrap", "wrap_module": "._wrap", "xp": ".autodiff"}
+    _LATER = {"wrap": "._wrap.functions", "wrap_module": "._wrap.functions", "xp": ".autodiff"}
 
     def __getattr__(name: str) -> object:
         if name not in _LATER:

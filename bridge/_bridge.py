@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gradbridge.adapters import _dtypes, _registry, _tracing, _trees
-from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._backend import Backend, as_backend, parse_device
-from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
-from gradbridge.autodiff._crossing import cross
+from gradbridge.adapters._arrays import dtypes, trees
+from gradbridge.adapters._contract import compiler, registry
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.backend import Backend, as_backend, parse_device
+from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
+from gradbridge.autodiff._interop.crossing import cross
 from gradbridge.autodiff._tensor import Tensor
 
 
@@ -25,7 +26,7 @@ class AutodiffBridge:
 
     def __init__(self, source: Backend | str, target: Backend | str) -> None:
         for side, backend in (("source", as_backend(source)), ("target", as_backend(target))):
-            if backend.dtype is not None and backend.dtype not in _dtypes.INEXACT:
+            if backend.dtype is not None and backend.dtype not in dtypes.INEXACT:
                 raise BridgeTypeError(
                     f"The {side} has dtype {backend.dtype}, which can carry no gradient. "
                     "Use a floating dtype, or gb.convert for values alone."
@@ -34,16 +35,16 @@ class AutodiffBridge:
 
     def into_target(self, tree: Any, *, device: Any = None) -> Any:
         """Move the source library's arrays to the target. `device` overrides the target's."""
-        if _tracing.in_compiler():
-            return _tracing.eagerly(self.into_target, tree, device=device)
-        target, on = _registry.named(self.target.library), parse_device(device)
+        if compiler.in_compiler():
+            return compiler.eagerly(self.into_target, tree, device=device)
+        target, on = registry.named(self.target.library), parse_device(device)
 
         def move(leaf: Any) -> Any:
             if (found := _dtype_if_array(leaf, self.source, "into_target")) is None:
                 return leaf
             return cross(leaf, target, on or self.target.device, _applied(self.target.dtype, found))
 
-        return _trees.map_leaves(move, tree)
+        return trees.map_leaves(move, tree)
 
     def from_target(self, tree: Any, *, device: Any = None, like: Any = None) -> Any:
         """Move the target library's arrays to the source.
@@ -51,9 +52,9 @@ class AutodiffBridge:
         `like` gives the dtype and the device: one array for all, or a tree like this one. `device`
         overrides it. What neither gives comes from the source backend.
         """
-        if _tracing.in_compiler():
-            return _tracing.eagerly(self.from_target, tree, device=device, like=like)
-        source, on = _registry.named(self.source.library), parse_device(device)
+        if compiler.in_compiler():
+            return compiler.eagerly(self.from_target, tree, device=device, like=like)
+        source, on = registry.named(self.source.library), parse_device(device)
         models = iter(_models(tree, like))
 
         def move(leaf: Any) -> Any:
@@ -70,16 +71,16 @@ class AutodiffBridge:
                 )
             return cross(leaf, source, on or place, _applied(dtype, found))
 
-        return _trees.map_leaves(move, tree)
+        return trees.map_leaves(move, tree)
 
 
 def _applied(dtype: str | None, found: str) -> str | None:
-    return dtype if dtype is not None and _dtypes.applies(dtype, found) else None
+    return dtype if dtype is not None and dtypes.applies(dtype, found) else None
 
 
 def _unpack(leaf: Any) -> tuple[Any, Adapter | None]:
     return (
-        (leaf._data, leaf._adapter) if type(leaf) is Tensor else (leaf, _registry.adapter_of(leaf))
+        (leaf._data, leaf._adapter) if type(leaf) is Tensor else (leaf, registry.adapter_of(leaf))
     )
 
 
@@ -102,7 +103,7 @@ def _models(tree: Any, like: Any) -> list[Any]:
     if not isinstance(like, tuple | list | dict):
         return []
     try:
-        return _trees.flatten(tree)[1].flatten_up_to(like)
+        return trees.flatten(tree)[1].flatten_up_to(like)
     except ValueError as error:
         raise BridgeValueError(
             f"like= is not the same tree as the arrays ({error}). Pass one array, or one for each."

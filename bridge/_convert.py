@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from gradbridge.adapters import _dtypes, _registry, _tracing, _trees
-from gradbridge.adapters._backend import Backend, as_backend, parse_device, parse_dtype
-from gradbridge.adapters._errors import BridgeTypeError
-from gradbridge.adapters._move import Move, adopt
+from gradbridge.adapters._arrays import dtypes, trees
+from gradbridge.adapters._arrays.move import Move, adopt
+from gradbridge.adapters._contract import compiler, registry
+from gradbridge.adapters._contract.backend import Backend, as_backend, parse_device, parse_dtype
+from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import Tensor, refuse_recording
 
@@ -29,13 +30,13 @@ def convert(
         copy: None shares memory wherever that breaks no library's promise. False shares or raises
             `BufferError`, and the caller answers for aliasing. True gives independent arrays.
     """
-    if _tracing.in_compiler():
-        return _tracing.eagerly(convert, tree, backend, device=device, dtype=dtype, copy=copy)
+    if compiler.in_compiler():
+        return compiler.eagerly(convert, tree, backend, device=device, dtype=dtype, copy=copy)
     if type(backend) is str:
-        target, on, to = _registry.named(backend), None, None
+        target, on, to = registry.named(backend), None, None
     else:
         backend = as_backend(backend)
-        target, on, to = _registry.named(backend.library), backend.device, backend.dtype
+        target, on, to = registry.named(backend.library), backend.device, backend.dtype
     on, to = on if device is None else parse_device(device), parse_dtype(dtype) or to
     if copy is not None and type(copy) is not bool:
         raise BridgeTypeError(f"copy={copy!r} is not understood. Pass None, True or False.")
@@ -49,7 +50,7 @@ def convert(
                     "gb.AutodiffBridge to keep them, or call detach() to let them go."
                 )
             array = leaf.data
-        elif (source := _registry.adapter_of(leaf)) is not None:
+        elif (source := registry.adapter_of(leaf)) is not None:
             refuse_recording(leaf, source)
         elif hasattr(type(leaf), "__dlpack__"):
             array = adopt(leaf, target, copy)
@@ -57,7 +58,7 @@ def convert(
             return leaf
         wanted = to
         if to is not None and (leaf is not tree or dtype is None):
-            wanted = to if _dtypes.applies(to, _registry.owner_of(array).dtype_of(array)) else None
+            wanted = to if dtypes.applies(to, registry.owner_of(array).dtype_of(array)) else None
         return Move(array, target, on, wanted, copy=copy, frozen=frozen).array
 
-    return _trees.map_leaves(convert_leaf, tree)
+    return trees.map_leaves(convert_leaf, tree)

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 
 import gradbridge as gb
-from gradbridge.adapters import _registry
+from gradbridge.adapters._contract import registry
 
 
 def available() -> tuple[list[gb.Backend], dict[str, str]]:
     """A backend for each device of each library that runs here, and why the others do not."""
     backends, absent = [], {}
-    for name in _registry.names():
+    for name in registry.names():
         try:
-            backends += [gb.Backend(name, device=x) for x in _registry.named(name).devices()]
+            backends += [gb.Backend(name, device=x) for x in registry.named(name).devices()]
         except Exception as error:  # a broken installation can raise anything
             absent[name] = str(error)
     return backends, absent
@@ -39,7 +39,7 @@ def round_trip(source: gb.Backend, target: gb.Backend) -> None:
 
 def _expect_in(array: Any, backend: gb.Backend, what: str) -> None:
     data = array.data if isinstance(array, gb.Tensor) else array
-    adapter = _registry.owner_of(data)
+    adapter = registry.owner_of(data)
     found = adapter.name, adapter.device_of(data), adapter.dtype_of(data)
     if found != (expected := (backend.library, backend.device, "float32")):
         raise AssertionError(f"{what} is in {found}, and should be in {expected}")

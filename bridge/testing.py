@@ -8,7 +8,8 @@ import numpy as np
 
 import gradbridge as gb
 from gradbridge import _routes
-from gradbridge.adapters import _dtypes, _registry
+from gradbridge.adapters._arrays import dtypes
+from gradbridge.adapters._contract import registry
 
 __all__ = ["check_adapter"]
 
@@ -16,7 +17,7 @@ __all__ = ["check_adapter"]
 def check_adapter(name: str) -> None:
     """Check a registered adapter on each of its devices. AssertionError lists what failed."""
     failures = []
-    for device in _registry.named(name).devices():
+    for device in registry.named(name).devices():
         for check in _CHECKS:
             try:
                 check(gb.Backend(name, device=device))
@@ -48,10 +49,10 @@ def _same(array: Any, expected: np.ndarray, what: str) -> None:
 @_check
 def _identity(backend: gb.Backend) -> None:
     """it must know its own arrays, dtypes and devices, and no others:"""
-    adapter = _registry.named(backend.library)
+    adapter = registry.named(backend.library)
     array = gb.convert(np.ones(3, "float32"), backend)
-    _require(_registry.adapter_of(array) is adapter, "another adapter claims its array")
-    others = [None, 1.0, "text", [1.0], *([] if adapter is _registry.NUMPY else [np.ones(1)])]
+    _require(registry.adapter_of(array) is adapter, "another adapter claims its array")
+    others = [None, 1.0, "text", [1.0], *([] if adapter is registry.NUMPY else [np.ones(1)])]
     _require(not any(map(adapter.owns, others)), "it claims an object that is not its array")
     _require(adapter.device_of(array) == backend.device, "the array is on another device")
     _require(adapter.dtype_of(array) == "float32", "it misnames float32")
@@ -61,10 +62,10 @@ def _identity(backend: gb.Backend) -> None:
 @_check
 def _dtypes_survive(backend: gb.Backend) -> None:
     """every dtype that it has must cross unchanged:"""
-    adapter = _registry.named(backend.library)
-    for dtype in filter(adapter.holds, _dtypes.KIND):
-        if _dtypes.numpy_dtype(dtype) is not None:
-            host = np.ones((2, 3), _dtypes.numpy_dtype(dtype))
+    adapter = registry.named(backend.library)
+    for dtype in filter(adapter.holds, dtypes.KIND):
+        if dtypes.numpy_dtype(dtype) is not None:
+            host = np.ones((2, 3), dtypes.numpy_dtype(dtype))
             array = gb.convert(host, backend)
             _require(adapter.dtype_of(array) == dtype, f"{dtype} arrives as {array.dtype}")
             _same(array, host, dtype)
@@ -90,7 +91,7 @@ def _layouts_survive(backend: gb.Backend) -> None:
 @_check
 def _copies_are_independent(backend: gb.Backend) -> None:
     """a copy must be independent, and a shared array must outlive its source:"""
-    adapter = _registry.named(backend.library)
+    adapter = registry.named(backend.library)
     host = np.arange(4096, dtype="float32")
     copy, shared = gb.convert(host, backend, copy=True), gb.convert(host + 0, backend)
     clone = adapter.clone(gb.convert(host, backend))

@@ -5,7 +5,7 @@ import pathlib
 import textwrap
 
 from gradbridge import xp
-from gradbridge.autodiff._declare import OPS
+from gradbridge.autodiff._engine.declare import OPS
 from gradbridge.autodiff._numpy.table import FUNCTIONS, WITHOUT_GRADIENT
 from gradbridge.autodiff._numpy.ufuncs import UFUNCS, method_of
 

@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradbridge.adapters import _dtypes, _host, _pinned
-from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._errors import BridgeTypeError, BridgeValueError
-from gradbridge.adapters._registry import owner_of
+from gradbridge.adapters._arrays import dtypes, host_memory
+from gradbridge.adapters._arrays.pinned import charge, pays
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract.registry import owner_of
 
 # JAX 0.12 names complex32, but cannot make an array of it.
-_HELD = {name for name in _dtypes.KIND if hasattr(jnp, name)} - {"complex32"}
+_HELD = {name for name in dtypes.KIND if hasattr(jnp, name)} - {"complex32"}
 _SUB_BYTE = ("int2", "int4", "uint2", "uint4", "float4_e2m1fn")
 
 
@@ -35,19 +36,19 @@ class JaxAdapter(Adapter):
         return isinstance(array, jax.Array | jax.core.Tracer)
 
     def native_dtype(self, name: str) -> Any:
-        return _dtypes.numpy_dtype(name) if name in _HELD else None
+        return dtypes.numpy_dtype(name) if name in _HELD else None
 
     def dtype_name(self, dtype: Any) -> str | None:
-        return _dtypes.numpy_name(dtype) if isinstance(dtype, np.dtype) else None
+        return dtypes.numpy_name(dtype) if isinstance(dtype, np.dtype) else None
 
     def holds(self, dtype: str) -> bool:
-        return dtype in _HELD and (dtype not in _dtypes.NARROWER or jax.config.jax_enable_x64)
+        return dtype in _HELD and (dtype not in dtypes.NARROWER or jax.config.jax_enable_x64)
 
     def admit(self, dtype: str, array: Any, *, asked: bool) -> str:
-        if dtype not in _dtypes.NARROWER or jax.config.jax_enable_x64:
+        if dtype not in dtypes.NARROWER or jax.config.jax_enable_x64:
             return super().admit(dtype, array, asked=asked)
-        narrow = _dtypes.NARROWER[dtype]
-        if asked or dtype in _dtypes.INEXACT:
+        narrow = dtypes.NARROWER[dtype]
+        if asked or dtype in dtypes.INEXACT:
             raise BridgeTypeError(
                 f"JAX would narrow {dtype} to {narrow}, because x64 is off. "
                 f'Pass dtype="{narrow}" to accept that, or set jax_enable_x64.'
@@ -86,7 +87,7 @@ class JaxAdapter(Adapter):
 
     @functools.cached_property
     def _accelerated(self) -> bool:
-        return not all(map(_host.is_host, self._devices))
+        return not all(map(host_memory.is_host, self._devices))
 
     def devices(self) -> Sequence[str]:
         return tuple(self._devices)
@@ -122,8 +123,8 @@ class JaxAdapter(Adapter):
     def to_host(self, array: Any) -> np.ndarray:
         if not self._accelerated or array.device.platform == "cpu":
             return np.asarray(array)
-        if array.device.platform != "gpu" or not _pinned.pays(array.nbytes):
-            return _host.aligned_copy(
+        if array.device.platform != "gpu" or not pays(array.nbytes):
+            return host_memory.aligned_copy(
                 np.asarray(array)
             )  # JAX keeps its own, and hands it out again
         # Its plain download, into fresh pageable memory, is twenty times slower.
@@ -131,22 +132,24 @@ class JaxAdapter(Adapter):
             place = jax.sharding.SingleDeviceSharding(array.device, memory_kind="pinned_host")
             pinned = jax.device_put(array, place).block_until_ready()
         host = np.asarray(pinned)
-        bits = _host.unlocked(host.view(f"V{host.itemsize}"))  # nobody else has seen this memory
-        _pinned.charge(bits, host.nbytes)
+        bits = host_memory.unlocked(
+            host.view(f"V{host.itemsize}")
+        )  # nobody else has seen this memory
+        charge(bits, host.nbytes)
         return bits.view(host.dtype)
 
     def import_obstacle(self, host: np.ndarray) -> str | None:
         if not host.flags.c_contiguous:
-            return _host.stride_obstacle(host) or "a layout that is not compact and row-major"
-        if host.size and _host.address(host) % _host.ALIGNMENT:
-            return f"memory that is not aligned to {_host.ALIGNMENT} bytes"
+            return host_memory.stride_obstacle(host) or "a layout that is not compact and row-major"
+        if host.size and host_memory.address(host) % host_memory.ALIGNMENT:
+            return f"memory that is not aligned to {host_memory.ALIGNMENT} bytes"
         packed = host.itemsize == 1 and host.dtype.name in _SUB_BYTE
         return "a dtype that JAX packs into less than a byte" if packed else None
 
     def from_host(self, host: np.ndarray, device: str) -> Any:
         with jax.ensure_compile_time_eval():  # a real array, even while a function is being traced
             array = jax.device_put(host, self._devices[device], may_alias=True)
-        return array if _host.is_host(device) else array.block_until_ready()
+        return array if host_memory.is_host(device) else array.block_until_ready()
 
     def from_dlpack(self, array: Any) -> Any:
         with jax.ensure_compile_time_eval():
@@ -156,7 +159,7 @@ class JaxAdapter(Adapter):
         with jax.ensure_compile_time_eval():
             result = array.astype(self.native_dtype(dtype))
         # Waited for on the host, where the memory that it reads may be another library's.
-        return result.block_until_ready() if _host.is_host(self.device_of(array)) else result
+        return result.block_until_ready() if host_memory.is_host(self.device_of(array)) else result
 
     def clone(self, array: Any) -> Any:
         if _offloaded(array):
@@ -171,7 +174,7 @@ class JaxAdapter(Adapter):
         with jax.ensure_compile_time_eval():
             moved = jax.device_put(array, self._devices[device])
             # A gather, or a move between CPU devices, may alias its source.
-            aliased = _host.is_host(device) or len(array.devices()) > 1
+            aliased = host_memory.is_host(device) or len(array.devices()) > 1
             return jnp.array(moved, copy=True) if aliased else moved
 
     def finish(self, array: Any) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradbridge.adapters import _dtypes
-from gradbridge.adapters._events import listeners
+from gradbridge.adapters._arrays import dtypes
+from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._contract.events import listeners
+from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._jax import private
-from gradbridge.adapters._move import Move
-from gradbridge.adapters._registry import NUMPY, owner_of
-from gradbridge.adapters._wrap import _purity, _rehearsal, _runs
-from gradbridge.adapters._wrap._steps import Step
+from gradbridge.adapters._steps import purity, rehearsal, runs
+from gradbridge.adapters._steps.steps import Step
 
 
 def call(step: Step, arrays: Sequence[Any], types: Sequence[Any], platform: str) -> Sequence[Any]:
@@ -34,7 +34,7 @@ def _on_host(step: Step, context: Any, outputs: Sequence[Any], *inputs: Any) -> 
         return _fill(step, outputs, views)
     with jax.enable_x64(True):  # gb.trace should hear of JAX's arrays, in the dtypes they have
         views = [Move(view, step.call.host, "cpu", quiet=True).array for view in views]
-    with _runs.labelled(step):
+    with runs.labelled(step):
         _fill(step, outputs, views)
 
 
@@ -42,14 +42,14 @@ def _on_device(step: Step, context: Any, outputs: Sequence[Any], *inputs: Any) -
     """The guest works on XLA's stream, which orders every read, write and reuse of the buffers."""
     adapter = step.call.guest.adapter
     device = f"cuda:{inputs[0].__dlpack_device__()[1]}"
-    with adapter.on_stream(device, context.stream), _runs.labelled(step):
+    with adapter.on_stream(device, context.stream), runs.labelled(step):
         views = [adapter.from_dlpack(_OnThisStream(each)) for each in (*outputs, *inputs)]
         _fill(step, views[: len(outputs)], views[len(outputs) :])
 
 
 def _through_host(step: Step, types: Sequence[Any], *inputs: Any) -> list[Any]:
     outputs = [np.empty(each.shape, each.dtype) for each in types]
-    with _runs.labelled(step):
+    with runs.labelled(step):
         _fill(step, outputs, inputs)
     return outputs
 
@@ -69,12 +69,12 @@ def _fill(step: Step, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
     call = step.call
     inputs, samples = step.split(inputs)
     with call.guest.scope(call):
-        results, _ = _purity.launch(step, _runs.enter(call, inputs), (), samples)
+        results, _ = purity.launch(step, runs.enter(call, inputs), (), samples)
     for output, result in zip(outputs, results, strict=True):
         holder = owner_of(output)
         dtype = holder.dtype_of(output)
-        found = _rehearsal.check(call, result, output.shape, dtype)
-        if found != dtype and found not in _dtypes.INEXACT:
+        found = rehearsal.check(call, result, output.shape, dtype)
+        if found != dtype and found not in dtypes.INEXACT:
             with jax.enable_x64(False):
                 call.host.admit(found, result, asked=False)  # raises if an integer does not fit
         if listeners and holder is NUMPY:
@@ -82,6 +82,6 @@ def _fill(step: Step, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
             with jax.enable_x64(True):
                 output[...] = Move(result, call.host, "cpu", dtype, unshared=unshared).array
         else:
-            output[...] = _runs.lend(
+            output[...] = runs.lend(
                 result, owner_of(result), holder, holder.device_of(output), dtype
             )

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from gradbridge.adapters._jax import private
-from gradbridge.adapters._wrap._calls import Call, Layout
-from gradbridge.adapters._wrap._roles import Flat, Guest, Pullback, with_replaced
-from gradbridge.adapters._wrap._steps import Step
+from gradbridge.adapters._steps.calls import Call, Layout
+from gradbridge.adapters._steps.roles import Flat, Guest, Pullback, with_replaced
+from gradbridge.adapters._steps.steps import Step
 
 # XLA fuses these into the backward program for less than it costs to write and read their results.
 _MEMORY_BOUND = {

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradbridge.adapters import _dtypes
-from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._events import listeners
+from gradbridge.adapters._arrays.dtypes import numpy_name
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.events import listeners
+from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._jax import compiled, private
-from gradbridge.adapters._registry import NUMPY
-from gradbridge.adapters._wrap._calls import Call
-from gradbridge.adapters._wrap._roles import (
+from gradbridge.adapters._steps.calls import Call
+from gradbridge.adapters._steps.roles import (
     NOTHING,
     Flat,
     Guest,
@@ -24,7 +24,7 @@ from gradbridge.adapters._wrap._roles import (
     Spec,
     with_replaced,
 )
-from gradbridge.adapters._wrap._steps import Step
+from gradbridge.adapters._steps.steps import Step
 
 _WIDE = frozenset({"float64", "complex128"})
 
@@ -79,7 +79,7 @@ class JaxGuest(Guest):
         if call.function.dtype is None and call.arguments.structure is None:
             wide = not _WIDE.isdisjoint(call.dtypes)
         else:
-            others = [_dtypes.numpy_name(x.dtype) for x in call.arguments.leaves if self.owns(x)]
+            others = [numpy_name(x.dtype) for x in call.arguments.leaves if self.owns(x)]
             dtypes = map(call.arrives_as, call.dtypes)
             wide = not _WIDE.isdisjoint([call.function.dtype, *dtypes, *others])
         return jax.enable_x64(True) if wide else NOTHING

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradbridge.adapters import _dtypes
-from gradbridge.adapters._errors import BridgeRuntimeError
+from gradbridge.adapters._arrays import dtypes
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._jax import callback, private
 from gradbridge.adapters._jax.guest import conjugated
-from gradbridge.adapters._wrap import _closures, _purity, _rehearsal, _runs
-from gradbridge.adapters._wrap._bindings import Bindings
-from gradbridge.adapters._wrap._calls import Call, Changed
-from gradbridge.adapters._wrap._roles import Guest, Host, Spec, with_replaced
-from gradbridge.adapters._wrap._steps import Step
+from gradbridge.adapters._steps import closures, purity, rehearsal, runs
+from gradbridge.adapters._steps.bindings import Bindings
+from gradbridge.adapters._steps.calls import Call, Changed
+from gradbridge.adapters._steps.roles import Guest, Host, Spec, with_replaced
+from gradbridge.adapters._steps.steps import Step
 
 foreign = private.Primitive("gradbridge")
 foreign.multiple_results = True
@@ -25,7 +25,7 @@ foreign.multiple_results = True
 class JaxHost(Host):
     def apply(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
         if self.is_eager(arrays):
-            return _runs.run(Step(call), arrays)[0]
+            return runs.run(Step(call), arrays)[0]
         values = [private.concrete_value(array) for array in arrays[: len(call.dtypes)]]
         if any(value is None for value in values):
             return self._bind(call, arrays, None)
@@ -48,7 +48,7 @@ class JaxHost(Host):
         specs = [
             Spec(x.shape, dtype, device) for x, dtype in zip(arrays, call.dtypes, strict=False)
         ]
-        _rehearsal.prepare(call, specs, values, afresh=afresh)
+        rehearsal.prepare(call, specs, values, afresh=afresh)
         call.bindings = Bindings(call.function.fn)
         if values is None:
             call.bindings.watch(call.arguments.leaves, call.guest.modules)
@@ -81,10 +81,10 @@ def _drawing(guest: Guest) -> Any:
 @foreign.def_impl
 def _run(*arrays: Any, step: Step) -> list[Any]:
     expected = _types(*map(jax.typeof, arrays), step=step)
-    with _runs.labelled(step):
-        outputs, _ = _runs.run(step, [jnp.asarray(array) for array in arrays])
+    with runs.labelled(step):
+        outputs, _ = runs.run(step, [jnp.asarray(array) for array in arrays])
     for output, like in zip(outputs, expected, strict=True):
-        _rehearsal.check(step.call, output, like.shape, like.dtype.name)
+        rehearsal.check(step.call, output, like.shape, like.dtype.name)
     return [
         output if output.dtype == like.dtype else output.astype(like.dtype)
         for output, like in zip(outputs, expected, strict=True)
@@ -95,12 +95,12 @@ def _run(*arrays: Any, step: Step) -> list[Any]:
 def _types(*arrays: Any, step: Step) -> list[Any]:
     specs = [Spec(array.shape, array.dtype.name) for array in arrays]
     outputs = step.shapes(specs, lambda _: step.call.outputs)
-    return [private.array_type(x.shape, _dtypes.numpy_dtype(x.dtype), arrays) for x in outputs]
+    return [private.array_type(x.shape, dtypes.numpy_dtype(x.dtype), arrays) for x in outputs]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, step: Step) -> tuple[Any, Any]:
     if step.call.habits.closes_over:
-        raise _closures.error(step.call.habits.closes_over)
+        raise closures.error(step.call.habits.closes_over)
     outputs = foreign.bind(*primals, step=step)
     zeros = [private.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
     (primals, samples), tangents = step.split(primals), step.split(tangents)[0]
@@ -117,9 +117,9 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, step: Step) -> tupl
 
 
 def _sample(output: Any, leading: int) -> Any:
-    flat = _purity.flattened(jnp, jax.lax.stop_gradient(output), leading)
+    flat = purity.flattened(jnp, jax.lax.stop_gradient(output), leading)
     size = flat.shape[-1]
-    return flat if size < _purity.SAMPLED else flat[..., _purity.positions(size)]
+    return flat if size < purity.SAMPLED else flat[..., purity.positions(size)]
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, step: Step) -> list[Any]:

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradbridge.adapters import _dtypes, _host
-from gradbridge.adapters._adapter import Adapter, Guard
-from gradbridge.adapters._errors import BridgeTypeError
+from gradbridge.adapters._arrays import dtypes, host_memory
+from gradbridge.adapters._contract.adapter import Adapter, Guard
+from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._torch import cuda, private, watch
 from gradbridge.adapters._torch.graph import TorchAutograd
 
 _PLACEHOLDERS = ("int2", "int4", "uint2", "uint4")  # torch names them, but cannot compute with them
 _DTYPES = {
     name: getattr(torch, name)
-    for name in _dtypes.KIND
+    for name in dtypes.KIND
     if hasattr(torch, name) and name not in _PLACEHOLDERS
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -99,21 +99,21 @@ class TorchAdapter(Adapter):
     def to_host(self, array: Any) -> np.ndarray:
         # numpy() pins the storage's size, so that no resize_ can leave the view dangling.
         name, array = _NAMES[array.dtype], array if array.is_cpu else cuda.download(array)
-        if name not in _dtypes.EXTENDED:
+        if name not in dtypes.EXTENDED:
             return array.numpy()
         bits = array.view(_DTYPES[_INTEGER_OF_WIDTH[array.itemsize]])
-        return bits.numpy().view(_dtypes.numpy_dtype(name))
+        return bits.numpy().view(dtypes.numpy_dtype(name))
 
     def from_host(self, host: np.ndarray, device: str) -> Any:
         if host.dtype.isbuiltin == 1:
-            array = torch.from_numpy(_host.unlocked(host))
+            array = torch.from_numpy(host_memory.unlocked(host))
         else:
-            bits = _host.unlocked(host.view(_INTEGER_OF_WIDTH.get(host.itemsize, "int64")))
+            bits = host_memory.unlocked(host.view(_INTEGER_OF_WIDTH.get(host.itemsize, "int64")))
             array = torch.from_numpy(bits).view(_DTYPES[host.dtype.name])
         return array if device == "cpu" else cuda.upload(array, device)
 
     def compact(self, array: Any) -> bool:
-        return _host.is_compact(array.shape, array.stride(), 1, array.data_ptr())
+        return host_memory.is_compact(array.shape, array.stride(), 1, array.data_ptr())
 
     def from_dlpack(self, array: Any) -> Any:
         return torch.from_dlpack(array)
@@ -212,7 +212,7 @@ class TorchAdapter(Adapter):
         found = self.dtype_of(array)
         if found != dtype and "float8_e4m3fn" in (found, dtype):
             return _CheckedCast.apply(array, self, dtype).to(device)
-        if _dtypes.ITEMSIZE[dtype] > _dtypes.ITEMSIZE[found]:
+        if dtypes.ITEMSIZE[dtype] > dtypes.ITEMSIZE[found]:
             return array.to(device).to(_DTYPES[dtype])  # the narrower dtype travels
         return array.to(_DTYPES[dtype]).to(device)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradbridge.adapters._errors import BridgeRuntimeError
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.draws import Draws
 from gradbridge.adapters._torch.rules import rule_for

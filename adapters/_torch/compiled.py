@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from gradbridge.adapters._steps import closures, purity, rehearsal, runs
+from gradbridge.adapters._steps.calls import Call, Function, same_layout
+from gradbridge.adapters._steps.roles import Spec
+from gradbridge.adapters._steps.sizes import fit
+from gradbridge.adapters._steps.steps import Step
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._wrap import _closures, _purity, _rehearsal, _runs, _sizes
-from gradbridge.adapters._wrap._calls import Call, Function, same_layout
-from gradbridge.adapters._wrap._roles import Spec
-from gradbridge.adapters._wrap._steps import Step
 
 # An operator takes no Python objects, so a graph names its steps. They live with their function.
 _owners: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
@@ -22,9 +23,9 @@ def prepare(call: Call, tensors: Sequence[Any]) -> None:
     """Learn the call's result, which its caller needs before any step has run."""
     specs = [_hinted(spec) for spec in _specs(call, tensors)]
     with private.no_tracing(), torch.enable_grad():
-        _rehearsal.prepare(call, specs)
+        rehearsal.prepare(call, specs)
     if call.habits.closes_over:
-        raise _closures.error(call.habits.closes_over)
+        raise closures.error(call.habits.closes_over)
 
 
 def run(step: Step, tensors: Sequence[Any]) -> list[Any]:
@@ -38,11 +39,11 @@ def run(step: Step, tensors: Sequence[Any]) -> list[Any]:
 
 def sample(output: Any, leading: int) -> Any:
     """What a derivative holds its own run against. It must not make a symbolic size a fixed one."""
-    flat = _purity.flattened(torch, output.detach(), leading)
+    flat = purity.flattened(torch, output.detach(), leading)
     size = flat.shape[-1]
-    if isinstance(size, int) and size < _purity.SAMPLED:
+    if isinstance(size, int) and size < purity.SAMPLED:
         return flat.clone()
-    positions = torch.arange(_purity.SAMPLED, device=flat.device) * _purity.STRIDE % size
+    positions = torch.arange(purity.SAMPLED, device=flat.device) * purity.STRIDE % size
     return flat.index_select(-1, positions)
 
 
@@ -55,9 +56,9 @@ def _planned(name: str, sizes: Sequence[Any]) -> tuple[Step, list[Spec]]:
 @torch.library.custom_op("gradbridge::step", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _step(name: str, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
     step, expected = _planned(name, sizes)
-    outputs, _ = _runs.run(step, tensors)
+    outputs, _ = runs.run(step, tensors)
     for output, spec in zip(outputs, expected, strict=True):
-        _rehearsal.check(step.call, output, spec.shape, spec.dtype)
+        rehearsal.check(step.call, output, spec.shape, spec.dtype)
     native = step.call.host.native_dtype
     return [
         x.to(native(spec.dtype)).contiguous() for x, spec in zip(outputs, expected, strict=True)
@@ -85,13 +86,13 @@ def _outputs(call: Call, specs: Sequence[Spec]) -> Sequence[Spec]:
     if not symbols:
         return call.outputs
     if call.function.out_shapes is not None:
-        return _rehearsal.outline(call, specs).outputs
+        return rehearsal.outline(call, specs).outputs
 
     def sizes_at(values: Sequence[int]) -> list[int] | None:
         size_of = dict(zip(symbols, values, strict=True))
         trial = [x._replace(shape=tuple(size_of.get(str(n), n) for n in x.shape)) for x in specs]
         try:
-            found = _rehearsal.recall(call, trial)
+            found = rehearsal.recall(call, trial)
         except Exception:  # the function does not take these sizes
             return None
         assert call.result is not None
@@ -101,7 +102,7 @@ def _outputs(call: Call, specs: Sequence[Spec]) -> Sequence[Spec]:
 
     now = list(map(private.size_hint, symbols.values()))
     with private.no_tracing():
-        formulas = _sizes.fit(sizes_at, now, free=call.habits.abstract)
+        formulas = fit(sizes_at, now, free=call.habits.abstract)
     if formulas is None:
         for symbol in symbols.values():
             int(symbol)  # makes torch compile again for any other value

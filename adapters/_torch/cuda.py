@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from gradbridge.adapters import _cuda, _pinned
+from gradbridge.adapters._arrays import cuda, pinned
 
 _CHUNK = 8 << 20  # bytes
 
 
-class TorchStreams(_cuda.Streams):
-    def current(self, index: int) -> _cuda.Stream:
+class TorchStreams(cuda.Streams):
+    def current(self, index: int) -> cuda.Stream:
         # torch never destroys a stream, so there is no owner to keep.
-        return _cuda.Stream(_cuda.handle_of(torch.cuda.current_stream(index).cuda_stream))
+        return cuda.Stream(cuda.handle_of(torch.cuda.current_stream(index).cuda_stream))
 
     def device(self, index: int) -> AbstractContextManager[Any]:
         return torch.cuda.device(index)
@@ -32,14 +32,14 @@ class TorchStreams(_cuda.Streams):
 
 
 def _stream(index: int, handle: int) -> Any:
-    if handle == _cuda.LEGACY:
+    if handle == cuda.LEGACY:
         return torch.cuda.default_stream(index)
     return torch.cuda.get_stream_from_external(handle, index)
 
 
 def upload(tensor: Any, device: str) -> Any:
     """A finished copy of a CPU tensor on another device."""
-    large = tensor.nbytes >= 2 * _CHUNK and _cuda.index_of(device) is not None
+    large = tensor.nbytes >= 2 * _CHUNK and cuda.index_of(device) is not None
     if not large or not _is_flat(tensor) or tensor.is_pinned():
         return tensor.to(device)
     # torch's threads fill each pinned chunk while the GPU reads the one before it.
@@ -54,13 +54,13 @@ def upload(tensor: Any, device: str) -> Any:
 
 def download(tensor: Any) -> Any:
     """A finished copy of a device's tensor on the CPU."""
-    if not (tensor.is_cuda and _is_flat(tensor) and _pinned.pays(tensor.nbytes)):
+    if not (tensor.is_cuda and _is_flat(tensor) and pinned.pays(tensor.nbytes)):
         return tensor.cpu()
     try:
         result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     except RuntimeError:  # the system will pin no more
         return tensor.cpu()
-    _pinned.charge(result.untyped_storage(), result.nbytes)
+    pinned.charge(result.untyped_storage(), result.nbytes)
     return result.copy_(tensor)
 
 

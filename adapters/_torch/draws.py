@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from gradbridge.adapters._steps.calls import Changed
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.rules import rule_for
-from gradbridge.adapters._wrap._calls import Changed
 
 aten = torch.ops.aten
 _current: ContextVar["Draws | None"] = ContextVar("gradbridge draws", default=None)

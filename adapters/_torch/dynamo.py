@@ -1,13 +1,13 @@
 """A wrapped function as `torch.compile` reads it: one node, which the later stages trace into."""
 
 import functools
-import os
 import pkgutil
 from typing import Any
 
 import torch
 
-from gradbridge.adapters import _tracing
+from gradbridge import adapters
+from gradbridge.adapters._contract import compiler
 from gradbridge.adapters._torch import private
 
 _trees = private.pytree
@@ -59,10 +59,8 @@ def eagerly(function: Any, args: Any, kwargs: Any) -> Any:
 @functools.cache
 def _hide_the_tape() -> None:
     """Or ops on a Tensor that has crossed would have their NumPy calls rewritten in torch."""
-    shown = _tracing.__name__, __name__, private.__name__
-    for module in pkgutil.walk_packages(
-        [os.path.dirname(_tracing.__file__)], "gradbridge.adapters."
-    ):
+    shown = compiler.__name__, __name__, private.__name__
+    for module in pkgutil.walk_packages(adapters.__path__, "gradbridge.adapters."):
         if not module.ispkg and module.name not in shown:
             private.hide_from_dynamo(module.name)
     private.hide_from_dynamo("gradbridge.autodiff")
@@ -75,7 +73,7 @@ def _as_one_node(key: str, arguments: Any) -> Any:
     # Numbers are static, so a symbolic one is fixed to its value.
     arguments = _trees.tree_map_only(tuple(_NUMBERS), lambda x: _NUMBERS[type(x)](x), arguments)
     try:
-        outcome: Any = _tracing.calls[key](*arguments), None
+        outcome: Any = compiler.calls[key](*arguments), None
     except Exception as error:
         if not private.faking():
             raise

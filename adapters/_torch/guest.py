@@ -9,13 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradbridge.adapters._errors import BridgeRuntimeError
-from gradbridge.adapters._torch import draws, private
-from gradbridge.adapters._torch.audit import Audit
-from gradbridge.adapters._torch.module import PureModule
-from gradbridge.adapters._wrap import _closures
-from gradbridge.adapters._wrap._calls import Call
-from gradbridge.adapters._wrap._roles import (
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._steps import closures
+from gradbridge.adapters._steps.calls import Call
+from gradbridge.adapters._steps.roles import (
     NOTHING,
     Flat,
     Guest,
@@ -24,7 +21,10 @@ from gradbridge.adapters._wrap._roles import (
     Spec,
     with_replaced,
 )
-from gradbridge.adapters._wrap._steps import Step
+from gradbridge.adapters._steps.steps import Step
+from gradbridge.adapters._torch import draws, private
+from gradbridge.adapters._torch.audit import Audit
+from gradbridge.adapters._torch.module import PureModule
 
 _OURS = "_gradbridge_leaf"  # set on the leaves that we differentiate for
 
@@ -41,7 +41,7 @@ class TorchGuest(Guest):
         outputs = fn(*given)
         strays, custom = _survey(outputs)
         if _closes_over(strays, fn, given):
-            raise _closures.error("a torch tensor")
+            raise closures.error("a torch tensor")
 
         def pull(_: Any, cotangents: Sequence[Any], keep: bool) -> Sequence[Any]:
             pairs = [

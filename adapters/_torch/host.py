@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from gradbridge.adapters._errors import BridgeRuntimeError
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._steps import runs
+from gradbridge.adapters._steps.calls import Call
+from gradbridge.adapters._steps.roles import Host, Pullback, with_replaced
+from gradbridge.adapters._steps.steps import Step
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._wrap import _runs
-from gradbridge.adapters._wrap._calls import Call
-from gradbridge.adapters._wrap._roles import Host, Pullback, with_replaced
-from gradbridge.adapters._wrap._steps import Step
 
 
 class TorchHost(Host):
@@ -50,7 +50,7 @@ class Job:
         elif self.step.call.staged:
             self.outputs = _compiled().run(self.step, tensors)
         else:
-            self.outputs, self.pullback = _runs.run(self.step, tensors, self.wrt)
+            self.outputs, self.pullback = runs.run(self.step, tensors, self.wrt)
 
     def take(self) -> tuple[Any, ...]:
         outputs, self.outputs = self.outputs, None
@@ -112,7 +112,7 @@ class Foreign(torch.autograd.Function):
             read = [tensors[i] for i in pullback.reads]
             for guard in ctx.guards:
                 guard.check()
-            return _runs.pull(job.step.call, pullback, read, cotangents, ctx.places)
+            return runs.pull(job.step.call, pullback, read, cotangents, ctx.places)
 
         tensors = [*saved[:arity], *given]
         if pullback is not None and not recorded:
@@ -211,7 +211,7 @@ def _hand_over(job: Job, pullback: Pullback) -> tuple[list[tuple[int, str]], lis
     for i, residual in enumerate(pullback.residuals):
         if guest.owns(residual) and residual.ndim and host.holds(str(residual.dtype)):
             places.append((i, guest.device_of(residual)))
-            tensors.append(_runs.lend(residual, guest, host, None, None))
+            tensors.append(runs.lend(residual, guest, host, None, None))
     rest = with_replaced(pullback.residuals, [i for i, _ in places], [None] * len(places))
     job.pullback = pullback._replace(residuals=rest)
     return places, tensors
@@ -219,9 +219,9 @@ def _hand_over(job: Job, pullback: Pullback) -> tuple[list[tuple[int, str]], lis
 
 def _take_back(job: Job, pullback: Pullback, places: Any, tensors: Sequence[Any]) -> Pullback:
     call = job.step.call
-    with _runs.on_hosts_stream(call), call.guest.scope(call):
+    with runs.on_hosts_stream(call), call.guest.scope(call):
         arrays = [
-            _runs.lend(tensor, call.host, call.guest.adapter, device, None)
+            runs.lend(tensor, call.host, call.guest.adapter, device, None)
             for tensor, (_, device) in zip(tensors, places, strict=True)
         ]
     residuals = with_replaced(pullback.residuals, [i for i, _ in places], arrays)

@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 
-from gradbridge.adapters._errors import BridgeRuntimeError, BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract.errors import (
+    BridgeRuntimeError,
+    BridgeTypeError,
+    BridgeValueError,
+)
+from gradbridge.adapters._steps.bindings import is_same, variables
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._wrap._bindings import is_same, variables
 
 
 class PureModule:

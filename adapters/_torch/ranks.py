@@ -1,4 +1,4 @@
-"""A group of torch.distributed. `gradbridge.adapters._ranks` has the contract."""
+"""A group of torch.distributed. `gradbridge.adapters._contract.ranks` has the contract."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradbridge.adapters._errors import BridgeValueError
+from gradbridge.adapters._contract.errors import BridgeValueError
 
 
 class TorchRanks:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradbridge.adapters import _events
-from gradbridge.adapters._errors import BridgeRuntimeError
+from gradbridge.adapters._contract import events
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.memory import Layout, Memory
 from gradbridge.adapters._torch.rules import Rule
@@ -120,9 +120,9 @@ def hold(value: Value) -> bool:
         stack += value.sources()
         if value.memory is None:
             whole = whole and value.recipe is not None
-        elif _events.listeners and not value.free:
+        elif events.listeners and not value.free:
             key = value.memory.tensor.untyped_storage().data_ptr()
-            for listener in _events.listeners:
+            for listener in events.listeners:
                 listener.stored("torch", value.nbytes, key)
     return whole
 
@@ -245,7 +245,7 @@ class _Pass:
                 f"Replaying {recipe.rule.name} gave {result.dtype}, where forward gave "
                 f"{recipe.dtype}. Keep torch's default dtype the same until backward has run."
             )
-        if _events.listeners:
-            for listener in _events.listeners:
+        if events.listeners:
+            for listener in events.listeners:
                 listener.replayed(recipe.rule.name, value.nbytes)
         return Memory(result)

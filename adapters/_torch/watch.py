@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from gradbridge.adapters._errors import BridgeRuntimeError
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._torch import private
 
 FSDP = "torch.distributed.fsdp"  # until this is imported, no tensor is transient

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradbridge.adapters import _trees
-from gradbridge.adapters._errors import BridgeTypeError
+from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._numpy import ufuncs
 from gradbridge.autodiff._numpy.table import FUNCTIONS, WITHOUT_GRADIENT
@@ -137,7 +137,7 @@ def _on_values(
     function: Any, args: Any, kwargs: Any, what: str, *, loses: bool = True, host: bool = True
 ) -> Any:
     """Run the library's function on plain arrays, unless that `loses` a gradient."""
-    leaves, structure = _trees.flatten((tuple(args), kwargs))
+    leaves, structure = trees.flatten((tuple(args), kwargs))
     recording = any(type(each) is Tensor and each._node is not None for each in leaves)
     if (loses and recording and MODES.get().grad) or holds_tensor(kwargs.get("out")):
         if kwargs.get("out") is not None:

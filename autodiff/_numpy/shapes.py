@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._dtypes import INEXACT
-from gradbridge.adapters._errors import BridgeValueError
+from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.autodiff import xp
-from gradbridge.autodiff._fit import dtype_of
+from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops import indexing
 from gradbridge.autodiff._ops.arrays import (

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._errors import BridgeValueError
-from gradbridge.adapters._registry import owner_of
-from gradbridge.autodiff._declare import op
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._ops.arithmetic import clip, conj, real
 from gradbridge.autodiff._ops.arrays import axes_of, floating, is_complex
 from gradbridge.autodiff._ops.elementary import exp

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from gradbridge import autodiff  # `stack` is built on this module, so it is looked up when called
-from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._backend import parse_dtype
-from gradbridge.adapters._dtypes import INEXACT, KIND
-from gradbridge.adapters._errors import BridgeTypeError
-from gradbridge.adapters._move import Move
-from gradbridge.adapters._registry import NUMPY, adapter_of, owner_of
-from gradbridge.autodiff._fit import cast, dtype_of
+from gradbridge.adapters._arrays.dtypes import INEXACT, KIND
+from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.backend import parse_dtype
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._tensor import SCALARS, Tensor
 
 Function = Callable[..., Any]

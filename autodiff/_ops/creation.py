@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters import _registry
-from gradbridge.adapters._adapter import Adapter
-from gradbridge.adapters._backend import parse_device, parse_dtype
-from gradbridge.adapters._dtypes import KIND
-from gradbridge.adapters._move import Move
-from gradbridge.adapters._registry import NUMPY
-from gradbridge.autodiff._fit import dtype_of
-from gradbridge.autodiff._operands import unwrap
+from gradbridge.adapters._arrays.dtypes import KIND
+from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._contract import registry
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.backend import parse_device, parse_dtype
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.operands import unwrap
+from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._ops.arrays import (
     array_of,
     constant,
@@ -24,12 +25,11 @@ from gradbridge.autodiff._ops.arrays import (
 )
 from gradbridge.autodiff._ops.shapes import along, broadcast_to, clone
 from gradbridge.autodiff._tensor import SCALARS, Tensor, tensor
-from gradbridge.autodiff._transfer import transfer
 
 
 def _named_by(dtype: Any, device: Any) -> Adapter | None:
     """The library whose own device or dtype object this is. NumPy's serve every library."""
-    others = [adapter for adapter in _registry.in_use() if adapter is not NUMPY]
+    others = [adapter for adapter in registry.in_use() if adapter is not NUMPY]
     for adapter in others if device is not None else ():
         if adapter.device_name(device):
             return adapter
@@ -74,14 +74,14 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | 
     """A Tensor of anything. Lists may hold Tensors, whose gradients flow through it."""
     if holds_tensor(obj):
         return astype(obj, dtype, copy=bool(copy), device=device)
-    owner = _registry.adapter_of(obj)
+    owner = registry.adapter_of(obj)
     if owner is None or (owner is NUMPY and _named_by(dtype, device)):
         return _new(np.array(obj), dtype or (owner and dtype_of(obj)), device)
     return _moved(tensor(obj, copy=copy), dtype, device)
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
-    known = type(x) is Tensor or _registry.adapter_of(x) is not None
+    known = type(x) is Tensor or registry.adapter_of(x) is not None
     return asarray(x if known else np.from_dlpack(x), device=device, copy=copy)
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from gradbridge.adapters._errors import BridgeRuntimeError, BridgeValueError
+from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
 from gradbridge.autodiff._ops.arithmetic import abs, conj, imag, real
 from gradbridge.autodiff._ops.arrays import floating, identity, is_complex, raw, unsupported
 from gradbridge.autodiff._ops.creation import zeros_like

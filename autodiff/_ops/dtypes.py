@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._backend import parse_dtype
-from gradbridge.adapters._dtypes import EXTENDED, KIND, numpy_dtype
-from gradbridge.adapters._errors import BridgeTypeError
-from gradbridge.adapters._registry import NUMPY
-from gradbridge.autodiff._fit import dtype_of
+from gradbridge.adapters._arrays.dtypes import EXTENDED, KIND, numpy_dtype
+from gradbridge.adapters._contract.backend import parse_dtype
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._ops.arrays import is_array, library, raw
 from gradbridge.autodiff._tensor import SCALARS
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._errors import BridgeValueError
-from gradbridge.adapters._registry import NUMPY, owner_of
-from gradbridge.autodiff._declare import op
-from gradbridge.autodiff._fit import cast, dtype_of
-from gradbridge.autodiff._operands import join
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.registry import NUMPY, owner_of
+from gradbridge.autodiff._engine.declare import op
+from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.operands import join
+from gradbridge.autodiff._engine.passes import Patch
 from gradbridge.autodiff._ops.arrays import array_of, axes_of, constant, library, positions
 from gradbridge.autodiff._ops.keys import is_basic, read_key
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.shapes import along, broadcast_to, flip, moveaxis, ravel, reshape
-from gradbridge.autodiff._pass import Patch
 from gradbridge.autodiff._tensor import SCALARS, Tensor
 
 _ALL = slice(None)

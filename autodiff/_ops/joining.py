@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._dtypes import INEXACT
-from gradbridge.adapters._errors import BridgeValueError
-from gradbridge.autodiff._declare import op
-from gradbridge.autodiff._fit import cast, dtype_of
+from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.autodiff._engine.declare import op
+from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._ops.arrays import (
     array_of,
     axes_of,

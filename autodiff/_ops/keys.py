@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradbridge.adapters._dtypes import KIND
-from gradbridge.adapters._errors import BridgeIndexError
-from gradbridge.adapters._registry import NUMPY
-from gradbridge.autodiff._fit import cast, dtype_of
+from gradbridge.adapters._arrays.dtypes import KIND
+from gradbridge.adapters._contract.errors import BridgeIndexError
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._ops.arrays import array_of, constant, is_array, library, on_host, raw
 
 _BASIC = frozenset({int, slice, type(None), type(...)})

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradbridge import autodiff  # the decompositions are built on `solve`
-from gradbridge.adapters._errors import BridgeValueError
-from gradbridge.autodiff._declare import op
-from gradbridge.autodiff._fit import cast, dtype_of
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.autodiff._engine.declare import op
+from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._ops import indexing
 from gradbridge.autodiff._ops.arithmetic import conj, imag
 from gradbridge.autodiff._ops.arrays import array_of, floating, identity, is_complex

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gradbridge.adapters._registry import owner_of
-from gradbridge.autodiff._declare import elementwise, op
+from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.autodiff._engine.declare import elementwise, op
 from gradbridge.autodiff._tensor import SCALARS
 
 equal = elementwise("equal", x=None, y=None)

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from gradbridge.adapters._errors import BridgeValueError
-from gradbridge.autodiff._declare import op
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._ops.arithmetic import abs, sign, squared_magnitude
 from gradbridge.autodiff._ops.arrays import axes_of, floating
 from gradbridge.autodiff._ops.decompositions import svdvals

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from gradbridge.adapters._dtypes import NARROW
-from gradbridge.adapters._errors import BridgeValueError
-from gradbridge.adapters._registry import owner_of
-from gradbridge.autodiff._declare import op
-from gradbridge.autodiff._fit import dtype_of
+from gradbridge.adapters._arrays.dtypes import NARROW
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.autodiff._engine.declare import op
+from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._ops.arithmetic import conj, multiply
 from gradbridge.autodiff._ops.arrays import array_of, axes_of, is_complex, positions
 from gradbridge.autodiff._ops.joining import pad

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from gradbridge.adapters._errors import BridgeValueError
-from gradbridge.autodiff._declare import op
-from gradbridge.autodiff._fit import cast, dtype_of
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.autodiff._engine.declare import op
+from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._ops.arithmetic import conj, squared_magnitude
 from gradbridge.autodiff._ops.arrays import Function, array_of, axes_of, floating, to_dtype
 from gradbridge.autodiff._ops.indexing import index_axis

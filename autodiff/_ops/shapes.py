@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._errors import BridgeValueError
-from gradbridge.adapters._registry import owner_of
-from gradbridge.autodiff._declare import op
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._ops.arithmetic import add
 from gradbridge.autodiff._ops.arrays import Function, array_of, axes_of, positions, zero_of
 from gradbridge.autodiff._ops.logic import greater_equal, less_equal, where

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._errors import BridgeImportError
-from gradbridge.adapters._registry import NUMPY, owner_of
-from gradbridge.autodiff._declare import op
-from gradbridge.autodiff._fit import cast, dtype_of
+from gradbridge.adapters._contract.errors import BridgeImportError
+from gradbridge.adapters._contract.registry import NUMPY, owner_of
+from gradbridge.autodiff._engine.declare import op
+from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._ops.arithmetic import clip
 from gradbridge.autodiff._ops.arrays import (
     Function,

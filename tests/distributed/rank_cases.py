@@ -20,7 +20,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import gradbridge as gb
-from gradbridge import _distributed
+from gradbridge._training import averaging
 
 WIDTH, RATE = 16, 0.1
 BATCH = torch.randn(8, WIDTH, generator=torch.Generator().manual_seed(1))
@@ -157,11 +157,11 @@ def averaged():
 
 
 def averaged_in_small_buckets():
-    before, _distributed._BUCKET = _distributed._BUCKET, 8
+    before, averaging._BUCKET = averaging._BUCKET, 8
     try:
         return averaged()
     finally:
-        _distributed._BUCKET = before
+        averaging._BUCKET = before
 
 
 def overflow(where):

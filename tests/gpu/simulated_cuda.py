@@ -21,7 +21,7 @@ import numpy as np
 import optree
 import pytest
 
-from gradbridge.adapters import _host
+from gradbridge.adapters._arrays import host_memory
 
 GPUS, LEGACY, HIDDEN = 2, 1, 7
 
@@ -77,7 +77,7 @@ def merge(clock, other):
 class Block:
     def __init__(self, machine, stream, values, library):
         self.machine, self.stream, self.used, self.written = machine, stream, {}, {}
-        self.ptr, self.size, self.library = _host.address(values), values.nbytes, library
+        self.ptr, self.size, self.library = host_memory.address(values), values.nbytes, library
 
     def __del__(self):
         done = self.machine.clock("leases")
@@ -197,7 +197,7 @@ def stand_in(name, machine, hidden):
                             values, array.block, array if array.base is None else array.base
                         )
                 assert peer or all(x.device.id == stream[0] for x in arrays), "on another GPU"
-                values = _host.aligned_copy(np.asarray(values))
+                values = host_memory.aligned_copy(np.asarray(values))
                 block = Block(machine, stream, values, name)
                 machine.launch(stream, [each.block for each in arrays], [block])
                 return ndarray(values, block)
@@ -213,7 +213,7 @@ def stand_in(name, machine, hidden):
         def __init__(self, values, block, base=None):
             self.values, self.block, self.base = values, block, base
             self.device = cuda.Device(block.stream[0])
-            self.data = types.SimpleNamespace(ptr=_host.address(values), mem=block)
+            self.data = types.SimpleNamespace(ptr=host_memory.address(values), mem=block)
 
         def __getattr__(self, name):
             if name.startswith("_"):

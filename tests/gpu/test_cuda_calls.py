@@ -20,9 +20,11 @@ import pytest
 import torch
 
 import gradbridge as gb
-from gradbridge.adapters import _cuda, _handover, _registry
+from gradbridge.adapters._arrays import cuda as _cuda
+from gradbridge.adapters._arrays import handover
+from gradbridge.adapters._contract import registry
 from gradbridge.adapters._torch import cuda
-from gradbridge.autodiff._declare import OPS
+from gradbridge.autodiff._engine.declare import OPS
 
 ROOT = Path(__file__).parents[2]
 USERS = ["adapters/_cupy.py", "adapters/_torch/cuda.py", "adapters/_torch/ranks.py"]
@@ -127,7 +129,7 @@ def test_torch_asks_a_producer_on_its_gpu_for_a_stream_that_dlpack_allows(
             return np.arange(3.0).__dlpack__()
 
     torch_cuda.current = current
-    view = _handover.share(Recording(), None, _registry.named("torch"), 3, lease=False)
+    view = handover.share(Recording(), None, registry.named("torch"), 3, lease=False)
     assert view.tolist() == [0, 1, 2]
     assert torch_cuda.calls == [("device", 3), ("export", passed, {"stream"}), ("leave", "device")]
 
@@ -153,7 +155,7 @@ def test_torch_waits_for_nothing_on_its_own_stream(torch_cuda):
 
 @pytest.mark.parametrize("view", [np.s_[:], np.s_[1:], np.s_[:, :1], np.s_[::2], np.s_[0, :, None]])
 def test_what_torch_calls_compact_arrives_in_jax_with_the_default_layout(view):
-    adapter, whole = _registry.named("torch"), torch.arange(48.0).reshape(3, 16)
+    adapter, whole = registry.named("torch"), torch.arange(48.0).reshape(3, 16)
     for tensor in (whole[view], whole[view].T):
         given = tensor if adapter.compact(tensor) else adapter.clone(tensor)
         assert adapter.compact(given)

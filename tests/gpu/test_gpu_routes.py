@@ -25,7 +25,7 @@ from gpu_places import (
 )
 
 import gradbridge as gb
-from gradbridge.adapters import _registry
+from gradbridge.adapters._contract import registry
 
 ROUTES = [*REHEARSALS, *ON_ONE_GPU, *TO_AND_FROM_THE_HOST]
 every_route = over(("source", "target"), ROUTES)
@@ -158,7 +158,7 @@ def test_a_wrapped_modules_dropout_has_one_mask_for_both_passes(host):
 def test_nothing_goes_through_the_host_on_one_gpu(source, target, monkeypatch):
     x, bridge = source.leaf(X), gb.AutodiffBridge(source.backend, target.backend)
     for place in GPUS:
-        adapter = type(_registry.named(place.library))
+        adapter = type(registry.named(place.library))
         monkeypatch.setattr(adapter, "to_host", lambda *_: pytest.fail("a download"))
     inside = bridge.into_target(x)
     bridge.from_target(functions(target).sin(inside) * inside).sum().backward()

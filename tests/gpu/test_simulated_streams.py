@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from simulated_cuda import LEGACY, on_side_stream
 
 import gradbridge as gb
-from gradbridge.adapters import _handover, _pinned, _registry
+from gradbridge.adapters._arrays import handover, pinned
+from gradbridge.adapters._contract import registry
 
 VALUES = np.linspace(0.1, 0.9, 6, dtype=np.float32).reshape(2, 3)
 NAMES = ["one", "two", "hidden"]
@@ -29,8 +30,8 @@ def simulation():
     machine = simulated_cuda.new_machine()
     libraries = {x: simulated_cuda.adapter(x, machine, like_jax=x == "hidden") for x in NAMES}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_registry, "_adapters", {**_registry._adapters, **libraries})
-        patch.setattr(_registry, "_by_type", {})
+        patch.setattr(registry, "_adapters", {**registry._adapters, **libraries})
+        patch.setattr(registry, "_by_type", {})
         yield types.SimpleNamespace(**libraries, **vars(machine.shared), named=libraries)
         leases_end()
     assert not machine.shared.races, machine.shared.races[0]
@@ -46,7 +47,7 @@ def leases_end():
     """Wait for the thread that ends leases to have dealt with all that came before."""
     last = np.zeros(1)
     gone = weakref.ref(last)
-    _handover._returns().put((None, 0, (), last))
+    handover._returns().put((None, 0, (), last))
     del last
     deadline = time.monotonic() + 60
     while gone() is not None and time.monotonic() < deadline:
@@ -194,8 +195,8 @@ def test_the_narrower_dtype_travels(cuda, found, wanted):
 
 
 def test_large_downloads_are_pinned_within_a_budget(cuda, monkeypatch):
-    monkeypatch.setattr(_pinned, "_BUDGET", 2 * _pinned.SMALLEST)
-    large = gb.convert(np.ones(_pinned.SMALLEST, np.uint8), "one")
+    monkeypatch.setattr(pinned, "_BUDGET", 2 * pinned.SMALLEST)
+    large = gb.convert(np.ones(pinned.SMALLEST, np.uint8), "one")
     read(large[1:])
     assert not events(cuda, "pin")
     kept = [read(large)[:1] for _ in range(3)]

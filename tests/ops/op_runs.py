@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from op_inputs import CONSTANTS, inputs, leaves, make
 
 import gradbridge as gb
-from gradbridge.adapters._registry import NUMPY
-from gradbridge.autodiff._declare import OPS
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.autodiff._engine.declare import OPS
 from gradbridge.autodiff._ops import logic, products, special
 
 

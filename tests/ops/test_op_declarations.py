@@ -12,7 +12,7 @@ from op_inputs import VALUES, leaves, tracked
 from op_runs import calls_in
 
 import gradbridge as gb
-from gradbridge.autodiff._declare import OPS
+from gradbridge.autodiff._engine.declare import OPS
 
 xp = gb.xp
 

@@ -1,0 +1,123 @@
+"""Handing one GPU's memory from library to library, in order.
+
+DLPack makes the consumer's stream wait for the producer's. It orders nothing after that, and
+allocators reuse memory as soon as the host lets go of it. So a hand-over is one of three kinds:
+
+- Both libraries are on one stream, which orders everything, and they share the memory.
+- The consumer copies, and the producer's stream waits for that copy.
+- The memory is *leased*: it outlives the consumer's array until the consumer's stream has caught
+  up. That is for a caller who insists on sharing, and a producer whose stream is out of reach.
+"""
+
+import atexit
+import contextlib
+import functools
+import queue
+import threading
+import weakref
+from contextlib import AbstractContextManager
+from typing import Any
+
+from gradbridge.adapters._arrays import cuda
+from gradbridge.adapters._contract.adapter import Adapter
+
+CUDA = 2  # kDLCUDA
+
+
+def together(source: Adapter, target: Adapter, index: int) -> bool:
+    """Whether the next work of both libraries will run on one stream."""
+    if source.streams is None or target.streams is None:
+        return False
+    return source.streams.current(index).handle == target.streams.current(index).handle
+
+
+def share(array: Any, source: Adapter | None, target: Adapter, index: int, *, lease: bool) -> Any:
+    """The target's view of the array. A foreign array has no `source`."""
+    view = _view(array, source, target, index)
+    if lease:
+        terms = _returns(), target, index, _current(target, index), array
+        weakref.finalize(target.memory(view), _end, *terms).atexit = False
+    return view
+
+
+def copy(array: Any, source: Adapter | None, target: Adapter, index: int) -> Any:
+    """The array in the target's own memory. The source may be written or freed at once."""
+    if source is None or source.streams is None:
+        return target.clone(share(array, source, target, index, lease=True))
+    result = target.clone(_view(array, source, target, index))
+    if not together(source, target, index):
+        # The protocol in reverse is the one way to wait for a library that hides its stream.
+        with _on(source, index):
+            _Export(result, target, index).__dlpack__(stream=source.streams.current(index).handle)
+    return result
+
+
+def _view(array: Any, source: Adapter | None, target: Adapter, index: int) -> Any:
+    with _on(target, index):
+        return target.from_dlpack(_Export(array, source, index))
+
+
+def _on(adapter: Adapter | None, index: int) -> AbstractContextManager[Any]:
+    streams = adapter and adapter.streams
+    return streams.device(index) if streams else contextlib.nullcontext()
+
+
+class _Export:
+    """An array whose `__dlpack__` runs on its own GPU, and gets a stream that it accepts.
+
+    Producers take the *current* GPU's stream for their own, or refuse, and few consumers set it.
+    """
+
+    def __init__(self, array: Any, owner: Adapter | None, index: int) -> None:
+        self._array, self._owner, self._index = array, owner, index
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CUDA, self._index
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        with _on(self._owner, self._index):
+            return self._array.__dlpack__(stream=cuda.handle_of(stream), **options)
+
+
+def _end(returns: Any, target: Adapter, index: int, first: cuda.Stream | None, array: Any) -> None:
+    """A finalizer, so it must neither wait nor take a lock."""
+    # torch's engine may have taken the view to another stream, on which it is now dropped.
+    returns.put((target, index, (first, _current(target, index)), array))
+
+
+def _current(adapter: Adapter, index: int) -> cuda.Stream | None:
+    return None if adapter.streams is None else adapter.streams.current(index)
+
+
+@functools.cache
+def _returns() -> "queue.SimpleQueue[Any]":
+    """The queue of ended leases, with the thread that serves it."""
+    returns: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while _release(returns):
+            pass
+
+    thread = threading.Thread(target=serve, name="gradbridge leases", daemon=True)
+    thread.start()
+    atexit.register(thread.join)  # a thread that is still inside CUDA at exit can abort the process
+    atexit.register(returns.put, None)
+    return returns
+
+
+def _release(returns: "queue.SimpleQueue[Any]") -> bool:
+    """Let go of all ended leases after one wait per stream, and say whether more may come."""
+    ended = [returns.get()]
+    ended += [returns.get() for _ in range(returns.qsize())]
+    waits = {
+        (target, index, stream and stream.handle)
+        for target, index, streams, _ in filter(None, ended)
+        for stream in streams
+    }
+    for target, index, handle in waits:
+        with contextlib.suppress(RuntimeError):  # a failed GPU fails the user's next call too
+            if target.streams is None:
+                target.drain(f"cuda:{index}")
+            else:
+                target.streams.drain(index, handle)
+    return all(ended)

@@ -1,0 +1,202 @@
+"""Moving one array's values to another library, device or dtype."""
+
+from typing import Any
+
+from gradbridge.adapters._arrays import cuda, dtypes, handover, host_memory
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.errors import BridgeBufferError, BridgeTypeError
+from gradbridge.adapters._contract.events import listeners
+from gradbridge.adapters._contract.registry import NUMPY, owner_of
+
+
+def destination(
+    array: Any, source: Adapter, target: Adapter, device: str | None, dtype: str | None
+) -> tuple[str, str]:
+    """The device and the dtype that `array` will have in `target`; None stands for unset."""
+    here, found = source.device_of(array), source.dtype_of(array)
+    if device is not None and not (device == here and target is source):
+        there = target.resolve(device)
+    elif target is source or here in target.devices():
+        there = here
+    elif host_memory.is_host(here) and "cpu" in target.devices():
+        there = "cpu"
+    else:
+        there = target.default_device() or "cpu"
+    if dtype is not None and dtypes.KIND[found] == "complex" != dtypes.KIND[dtype]:
+        raise BridgeTypeError(
+            f"Casting {found} to {dtype} would drop the imaginary part. "
+            "Take .real or abs() first, or pass a complex dtype."
+        )
+    if target is source and dtype in (None, found):
+        return there, found
+    return there, target.admit(dtype or found, array, asked=dtype is not None)
+
+
+class Move:
+    """One array on its way. `array` is the result, and `copied` says why it is a copy, if it is.
+
+    `copy` is three-valued: None shares whatever breaks no library's promise, False shares or
+    raises, and True gives a finished, independent array. The caller may know more than the source's
+    library does: `frozen` says that the source must never be written, `constant` that it never will
+    be, and `unshared` is a reason for the result to have memory of its own. A `quiet` move is
+    housekeeping, and no crossing for `gb.trace`.
+    """
+
+    __slots__ = ("_constant", "_copy", "_frozen", "_holder", "_unshared", "array", "copied")
+
+    def __init__(
+        self,
+        array: Any,
+        target: Adapter,
+        device: str | None = None,
+        dtype: str | None = None,
+        *,
+        copy: bool | None = None,
+        frozen: bool = False,
+        constant: bool = False,
+        unshared: str | None = None,
+        quiet: bool = False,
+    ) -> None:
+        source = self._holder = owner_of(array)
+        array = self.array = source.values(array)
+        self._copy, self._frozen, self._constant = copy, frozen, constant
+        self._unshared = "copy=True" if copy else unshared
+        self.copied: str | None = None
+        here, found = source.device_of(array), source.dtype_of(array)
+        there, wanted = destination(array, source, target, device, dtype)
+
+        cast_after = wanted != found and _casts_after(source, target, here, there, found, wanted)
+        if wanted != found:
+            self._allow(f"a cast from {found} to {wanted}")
+            if not cast_after:
+                self._cast(wanted)
+        if target is source:
+            self._stay(here, there)
+        else:
+            self._cross(target, here, there, protect=not cast_after)
+        if cast_after:
+            self._cast(wanted)
+        if copy:
+            target.finish(self.array)
+        if listeners and not quiet:
+            for listener in tuple(listeners):
+                listener.crossed(array, self.array, self.copied)
+
+    def _allow(self, reason: str) -> str:
+        if self._copy is False:
+            raise BridgeBufferError(
+                f"The array's memory cannot be shared, because of {reason}. "
+                "Leave copy= unset to allow a copy."
+            )
+        return reason
+
+    def _copying(self, reason: str) -> None:
+        self.copied = self.copied or self._allow(reason)
+
+    def _cast(self, dtype: str) -> None:
+        self._copying(f"a cast to {dtype}")
+        self.array = self._holder.cast(self.array, dtype)
+
+    def _clone(self, reason: str | None) -> None:
+        if reason:
+            self._copying(reason)
+            self.array = self._holder.clone(self.array)
+
+    def _promise(self, target: Adapter) -> str | None:
+        """Why the memory, as it is now, may not be shared with `target`."""
+        if self._copy and self._holder.immutable and target is NUMPY:
+            return self._unshared  # a view of even our own copy would be read-only
+        if self.copied or self._copy is False:
+            return None  # it is ours alone, or the caller answers for it
+        if self._unshared:
+            return self._unshared
+        if target.immutable and not (self._constant or self._holder.immutable):
+            return f"memory that could change under {target.name}"
+        if not target.honours_read_only and (self._frozen or self._holder.read_only(self.array)):
+            return "read-only memory"
+        return None
+
+    def _stay(self, here: str, there: str) -> None:
+        """Finish a move within one library."""
+        if here == there:
+            self._clone(self._promise(self._holder))
+        else:
+            self._copying(f"a move from {here} to {there}")
+            self.array = self._holder.to_device(self.array, there)
+
+    def _cross(self, target: Adapter, here: str, there: str, *, protect: bool) -> None:
+        source = self._holder
+        if obstacle := source.export_obstacle(self.array):
+            self._clone(obstacle)
+            here = source.device_of(self.array)  # a sharded array has been gathered
+        promise = self._promise(target) if protect else None
+        if (
+            not host_memory.is_host(here)
+            and not host_memory.is_host(there)
+            and here in target.devices()
+        ):
+            self._through_dlpack(target, here, there, protect=protect and here == there)
+        else:
+            self._through_host(target, here, there, promise)
+        self._holder = target
+
+    def _through_dlpack(self, target: Adapter, here: str, there: str, *, protect: bool) -> None:
+        """Without `protect`, a cast or a move follows, which makes the copy."""
+        source, index = self._holder, cuda.index_of(here)
+        if not (target.imports_strides or source.compact(self.array)):
+            self._clone("a layout that is not compact, aligned and row-major")
+        # The target makes the last copy, so that its allocator knows the memory that it gets.
+        reason = (self.copied or self._promise(target)) if protect else None
+        if index is None:
+            self._clone(None if self.copied else reason)
+            self.array = target.from_dlpack(self.array)
+        else:
+            apart = not handover.together(source, target, index)
+            if reason or (apart and self._copy is not False):
+                self._copying(reason or "another CUDA stream")
+                self.array = handover.copy(self.array, source, target, index)
+            else:
+                self.array = handover.share(self.array, source, target, index, lease=apart)
+        self._holder = target
+        if here != there:
+            self._stay(here, there)
+
+    def _through_host(self, target: Adapter, here: str, there: str, promise: str | None) -> None:
+        if not (host_memory.is_host(here) and host_memory.is_host(there)):
+            self._copying(f"a move from {here} to {there}")
+            promise = None
+        self.array, self._holder = self._holder.to_host(self.array), NUMPY
+        self._clone(target.import_obstacle(self.array) or promise)
+        self.array = target.from_host(self.array, there)
+
+
+def _casts_after(
+    source: Adapter, target: Adapter, here: str, there: str, found: str, wanted: str
+) -> bool:
+    """Whether to cast on arrival: to keep a transfer small, or else to use the faster library."""
+    if not source.holds(wanted):
+        return True
+    if not target.holds(found):
+        return False
+    if here != there and dtypes.ITEMSIZE[found] != dtypes.ITEMSIZE[wanted]:
+        return dtypes.ITEMSIZE[found] < dtypes.ITEMSIZE[wanted]
+    if not host_memory.is_host(there):
+        return target is not source or here != there
+    return host_memory.is_host(here) and target.fast_casts and not source.fast_casts
+
+
+def adopt(foreign: Any, target: Adapter, copy: bool | None = None) -> Any:
+    """A known library's view of any other object that has `__dlpack__`."""
+    kind, index = foreign.__dlpack_device__()
+    try:
+        if kind != handover.CUDA or f"cuda:{index}" not in target.devices():
+            return (NUMPY if kind in (1, 3) else target).from_dlpack(foreign)  # kDLCPU, kDLCUDAHost
+        if target.immutable and copy is not False:
+            target.finish(owned := handover.copy(foreign, None, target, index))
+            return owned
+        return handover.share(foreign, None, target, index, lease=True)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise BridgeBufferError(
+            f"{type(foreign).__name__} did not hand over its memory through DLPack ({error}). "
+            "Convert it to a library that can use its device and dtype, or register an adapter."
+        ) from error

@@ -1,0 +1,124 @@
+"""Which adapters exist, and which one an array belongs to. Each library loads on first use."""
+
+import functools
+import importlib
+import sys
+import threading
+
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.autograd import Autograd
+from gradbridge.adapters._contract.errors import (
+    BridgeImportError,
+    BridgeTypeError,
+    BridgeValueError,
+)
+from gradbridge.adapters._numpy import NumPyAdapter
+
+ENTRY_POINTS = "gradbridge.adapters"
+
+_BUILT_IN = {
+    "torch": ("gradbridge.adapters._torch.adapter", "TorchAdapter"),
+    "jax": ("gradbridge.adapters._jax.adapter", "JaxAdapter"),
+    "cupy": ("gradbridge.adapters._cupy", "CuPyAdapter"),
+}
+
+NUMPY = NumPyAdapter()
+_adapters: dict[str, Adapter] = {"numpy": NUMPY}
+_by_type: dict[type, Adapter | None] = {}
+_lock = threading.RLock()
+
+
+def register(adapter: Adapter) -> None:
+    """Make an adapter's library usable wherever a built-in one is, under `adapter.name`."""
+    if not isinstance(adapter, Adapter) or not isinstance(getattr(adapter, "name", None), str):
+        raise BridgeTypeError(
+            f"Cannot register {type(adapter).__name__}. Pass an instance of a subclass of "
+            "gradbridge.adapters.Adapter that sets `name`."
+        )
+    with _lock:
+        if adapter.name in _BUILT_IN or _adapters.get(adapter.name, adapter) is not adapter:
+            raise BridgeValueError(
+                f"An adapter named {adapter.name!r} exists already. Give yours another name."
+            )
+        _adapters[adapter.name] = adapter
+        _by_type.clear()
+
+
+@functools.cache
+def _plugins() -> dict[str, tuple[str, str]]:
+    from importlib import metadata  # slow to import, and rarely needed
+
+    return {ep.name: (ep.module, ep.attr) for ep in metadata.entry_points(group=ENTRY_POINTS)}
+
+
+def names() -> list[str]:
+    """Every library that has an adapter, installed or not."""
+    return list(dict.fromkeys(["numpy", *_BUILT_IN, *_adapters, *_plugins()]))
+
+
+def _load(name: str) -> Adapter:
+    if name in _adapters:
+        return _adapters[name]
+    if name not in _BUILT_IN and name not in _plugins():
+        raise BridgeValueError(
+            f"There is no library named {name!r}. Use one of {', '.join(names())}, or add an "
+            "adapter with gradbridge.adapters.register."
+        )
+    module, attribute = _BUILT_IN.get(name) or _plugins()[name]
+    try:
+        make = getattr(importlib.import_module(module), attribute)
+    except ImportError as error:
+        remedy = f"with gradbridge's [{name}] extra" if name in _BUILT_IN else "and its adapter"
+        raise BridgeImportError(
+            f"{name} cannot be imported ({error}). Install {name} with pip, or {remedy}."
+        ) from error
+    with _lock:
+        if name not in _adapters:
+            _adapters[name] = make()
+    return _adapters[name]
+
+
+def named(name: str) -> Adapter:
+    """The adapter of a library that is to be used now."""
+    adapter = _adapters.get(name) or _load(name)
+    adapter.require()
+    return adapter
+
+
+def in_use() -> list[Adapter]:
+    """The registered adapters, and those of the built-in libraries that the program imported."""
+    for name in _BUILT_IN:
+        if name not in _adapters and sys.modules.get(name):
+            _load(name)
+    return list(_adapters.values())
+
+
+def graphs() -> list[Autograd]:
+    """The autograd of each library in use that has its own."""
+    return [adapter.autograd for adapter in in_use() if adapter.autograd is not None]
+
+
+def adapter_of(array: object) -> Adapter | None:
+    """The adapter that owns an array, or None for any other object."""
+    try:
+        return _by_type[type(array)]
+    except KeyError:
+        owner = next((adapter for adapter in in_use() if adapter.owns(array)), None)
+    if owner is None and hasattr(type(array), "__array_namespace__"):
+        # A plugin is named after its library's package, and loads when that package's array shows.
+        package = type(array).__module__.partition(".")[0]
+        if package in _plugins() and _load(package).owns(array):
+            owner = _load(package)
+    _by_type[type(array)] = owner
+    return owner
+
+
+def owner_of(array: object) -> Adapter:
+    """The adapter that owns what must be an array."""
+    adapter = _by_type.get(type(array)) or adapter_of(array)
+    if adapter is None:
+        raise BridgeTypeError(
+            f"Expected an array of {', '.join(names())}, but found {type(array).__name__}. "
+            "Make it an array first, for example with np.asarray."
+        )
+    return adapter

@@ -1,0 +1,216 @@
+"""A wrapped function, and one call of it seen as a function of flat arrays."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays.dtypes import INEXACT, ITEMSIZE, KIND, NARROWER, applies
+from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._contract import events
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
+from gradbridge.adapters._contract.registry import adapter_of
+from gradbridge.adapters._steps import closures
+from gradbridge.adapters._steps.bindings import Bindings
+from gradbridge.adapters._steps.roles import NOTHING, Guest, Habits, with_replaced
+
+_REMEMBERED = 256
+_PART = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+_WHOLE = {"float64": "complex128", "float128": "complex256"}
+_UNKNOWN = Habits()
+
+
+class Changed(BridgeRuntimeError):
+    """A function behaved otherwise than it had on an earlier run."""
+
+
+@dataclasses.dataclass(eq=False)
+class Function:
+    """What `wrap` was given, and what has been learnt about it."""
+
+    fn: Callable[..., Any]
+    guest: Guest
+    device: str | None = None
+    dtype: str | None = None
+    out_shapes: Any = None
+    keyed: bool = False  # it may draw random numbers only from a seed that the caller gives
+
+    def __post_init__(self) -> None:
+        self.name = getattr(self.fn, "__name__", type(self.fn).__name__)
+        self.compiled = self.guest.is_compiled(self.fn)
+        self.memory: dict[Any, Any] = {}  # what can be worked out again
+        self.staged: dict[str, Any] = {}  # what compiled graphs refer to by name
+
+    def invoke(
+        self, args: Sequence[Any], kwargs: dict[str, Any], bound: Bindings | None = None
+    ) -> Any:
+        try:
+            return (self.fn if bound is None else bound.function())(*args, **kwargs)
+        except (TypeError, RuntimeError) as error:
+            closures.blame(error, self.fn, self.guest.owns)
+            raise
+
+    def remember(self, key: Any, value: Any) -> Any:
+        if len(self.memory) >= _REMEMBERED:
+            self.memory.clear()
+        return self.memory.setdefault(key, value)
+
+
+class Layout(NamedTuple):
+    """A tree without its arrays."""
+
+    structure: Any  # None for a lone array, or for arguments that are all positional arrays
+    leaves: tuple[Any, ...]  # None in place of each array
+    slots: tuple[int, ...]
+
+    @classmethod
+    def of(cls, structure: Any, leaves: Sequence[Any], slots: Sequence[int]) -> "Layout":
+        return cls(
+            structure, tuple(with_replaced(leaves, slots, [None] * len(slots))), tuple(slots)
+        )
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        if self.structure is None:
+            return arrays[0]
+        return self.structure.unflatten(with_replaced(self.leaves, self.slots, arrays))
+
+
+LONE = Layout(None, (), ())
+
+
+class Call:
+    """One call. It takes the host's arrays, once they are in the guest, and holds the rest."""
+
+    __slots__ = (
+        "__weakref__",
+        "arguments",
+        "bindings",
+        "dtypes",
+        "function",
+        "guest",
+        "habits",
+        "home",
+        "host",
+        "line",
+        "outputs",
+        "result",
+        "seeded",
+        "staged",
+        "widens",
+        "witness",
+    )
+
+    def __init__(
+        self, function: Function, host: Adapter, arguments: Layout, dtypes: Sequence[str]
+    ) -> None:
+        self.function, self.guest, self.host = function, function.guest, host
+        self.arguments, self.dtypes = arguments, dtypes
+        self.result: Layout | None = None  # known after the first run or rehearsal
+        self.outputs: Any = None  # a Spec of each, if it was rehearsed
+        self.bindings: Bindings | None = None  # what the function read, if it is to run later
+        self.habits = _UNKNOWN
+        self.home = "cpu"  # the host's device
+        self.line = events.users_line() if events.listeners else None
+        self.widens = "int32" in dtypes and not host.holds("int64")
+        self.seeded = False  # a seed follows its inputs
+        self.staged = False  # the host runs it when and as often as it likes, so it must be pure
+        self.witness: Any = None  # the first run, to hold a second one against
+
+    def __repr__(self) -> str:
+        return f"{self.guest.adapter.name}:{self.function.name}"
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        guest, function = self.guest, self.function
+        arrays = list(inputs[: len(self.dtypes)])
+        if not self.habits.tidy:
+            arrays = list(map(guest.shield, arrays))
+        if function.dtype in _PART:
+            arrays = [self._as_complex(array) for array in arrays]
+        with guest.seeded(inputs[-1]) if self.seeded else NOTHING:
+            result = function.invoke(*self.unflatten(arrays), self.bindings)
+        layout, outputs = (LONE, [result]) if guest.owns(result) else self._flatten(result)
+        if self.result is not None and not same_layout(self.result, layout):
+            raise Changed(
+                f"{function.name} returned another tree, or other values besides arrays, than "
+                f"expected: {_describe(layout)}, after {_describe(self.result)}. Only arrays can "
+                "change from run to run here. Return such values as arrays."
+            )
+        self.result = layout
+        return outputs
+
+    def unflatten(self, arrays: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        return (arrays, {}) if self.arguments.structure is None else self.arguments.fill(arrays)
+
+    def arrives_as(self, dtype: str) -> str:
+        """The dtype in which an argument of this dtype crosses into the guest."""
+        wanted = self.function.dtype
+        if wanted is not None and applies(wanted, dtype):
+            return wanted if dtype in _PART else _PART.get(wanted, wanted)
+        return self.guest.index_dtype if self.widens and dtype == "int32" else dtype
+
+    def returns_as(self, dtype: str) -> str:
+        """The dtype in which an output of this dtype comes back to the host."""
+        if self.function.dtype is not None:
+            dtype = promoted(dtype, self.dtypes)
+        return held(dtype, self.host)
+
+    def _as_complex(self, array: Any) -> Any:
+        real = KIND[self.guest.dtype_of(array)] == "real"
+        return self.guest.cast(array, str(self.function.dtype)) if real else array
+
+    def _flatten(self, result: Any) -> tuple[Layout, list[Any]]:
+        leaves, structure = trees.flatten(result)
+        slots, outputs = [], []
+        for slot, leaf in enumerate(leaves):
+            if not self.guest.owns(leaf):
+                if what := closures.tracked(leaf):
+                    raise closures.error(what)
+                if self.staged and self.result is not None and slot in self.result.slots:
+                    leaf = np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf
+                if (owner := adapter_of(leaf)) is None:
+                    self._refuse_if_it_holds_arrays(leaf)
+                    continue
+                dtype = held(owner.dtype_of(leaf), self.guest.adapter)
+                leaf = Move(leaf, self.guest.adapter, None, dtype, copy=True).array
+            slots.append(slot)
+            outputs.append(leaf)
+        if structure.is_leaf() and slots:
+            return LONE, outputs
+        return Layout.of(structure, leaves, slots), outputs
+
+    def _refuse_if_it_holds_arrays(self, leaf: Any) -> None:
+        names = [*getattr(leaf, "__dict__", ()), *getattr(type(leaf), "__slots__", ())]
+        if any(self.guest.owns(getattr(leaf, name, None)) for name in names):
+            raise BridgeTypeError(
+                f"{self.function.name} returned a {type(leaf).__name__} with arrays inside, which "
+                f"cannot cross to {self.host.name}. Return them in a dict, list or tuple."
+            )
+
+
+def held(dtype: str, adapter: Adapter) -> str:
+    """The dtype, or the narrower one that a library uses in its place."""
+    return NARROWER[dtype] if dtype in NARROWER and not adapter.holds(dtype) else dtype
+
+
+def promoted(dtype: str, inputs: Iterable[str]) -> str:
+    """A floating dtype at the precision to which the floating inputs promote."""
+    parts = {_PART.get(each, each) for each in inputs if each in INEXACT}
+    if dtype not in INEXACT or not parts:
+        return dtype
+    size = max(ITEMSIZE[each] for each in parts)
+    widest, *tied = (each for each in parts if ITEMSIZE[each] == size)
+    real = "float32" if tied else widest
+    return real if KIND[dtype] == "real" else _WHOLE.get(real, "complex64")
+
+
+def same_layout(first: Layout, second: Layout) -> bool:
+    if (first.structure, first.slots) != (second.structure, second.slots):
+        return False
+    return all(a is b or a == b for a, b in zip(first.leaves, second.leaves, strict=True))
+
+
+def _describe(layout: Layout) -> str:
+    return repr(layout.fill(["array"] * (len(layout.slots) if layout.structure else 1)))

@@ -1,0 +1,53 @@
+"""A tracked array that a wrapped function uses without being given it."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from gradbridge.adapters._contract.errors import BridgeError, BridgeRuntimeError, BridgeTypeError
+from gradbridge.adapters._contract.registry import adapter_of
+from gradbridge.adapters._steps.bindings import variables
+
+
+def error(what: str) -> BridgeTypeError:
+    return BridgeTypeError(
+        f"The wrapped function closes over {what} that needs a gradient, and it cannot get one "
+        "from here. Pass it in as an argument (gb.wrap_module does so for a module's parameters), "
+        "or freeze or detach it."
+    )
+
+
+def tracked(leaf: Any) -> str | None:
+    """What to call the object, if any autograd is following it."""
+    if (owner := adapter_of(leaf)) is not None:
+        return f"a {owner.name} array" if owner.recording(leaf) or owner.traced(leaf) else None
+    on_tape = hasattr(type(leaf), "__dlpack__") and getattr(leaf, "requires_grad", False)
+    return "a gb.Tensor" if on_tape else None
+
+
+def blame(failure: Exception, fn: Callable[..., Any], is_own: Callable[[Any], bool]) -> None:
+    """Raise a clearer error, if this one may have come of another library's tracked array.
+
+    Every library refuses to read such an array, but its advice is to detach it.
+    """
+    if isinstance(failure, BridgeError):
+        return
+    for found in (*_closed_over(fn), *_looked_at(failure)):
+        for leaf in found.values() if isinstance(found, dict) else [found]:
+            if not is_own(leaf) and (what := tracked(leaf)):
+                kind = BridgeTypeError if isinstance(failure, TypeError) else BridgeRuntimeError
+                raise kind(f"{failure}\nThe likely cause: {error(what)}") from failure
+
+
+def _closed_over(fn: Any) -> list[Any]:
+    fn = inspect.unwrap(fn)
+    return [each.value for each in variables(fn)] if inspect.isfunction(fn) else []
+
+
+def _looked_at(failure: Exception) -> list[Any]:
+    """The local variables of the code that raised the error, unless that is our own."""
+    trace: Any = failure.__traceback__
+    while trace.tb_next is not None:
+        trace = trace.tb_next
+    ours = trace.tb_frame.f_globals.get("__name__", "").startswith("gradbridge")
+    return [] if ours else list(trace.tb_frame.f_locals.values())

@@ -1,0 +1,143 @@
+"""Learning what a call will return before it runs, for hosts that trace a program first."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gradbridge.adapters._arrays import dtypes, trees
+from gradbridge.adapters._contract.backend import parse_dtype
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import adapter_of, owner_of
+from gradbridge.adapters._steps import runs
+from gradbridge.adapters._steps.bindings import PLAIN
+from gradbridge.adapters._steps.calls import LONE, Call, Changed, Layout, promoted
+from gradbridge.adapters._steps.roles import Habits, Spec
+
+
+class Outline(NamedTuple):
+    result: Layout
+    outputs: tuple[Spec, ...]  # as the host gets them
+    habits: Habits
+
+
+def prepare(
+    call: Call, specs: Sequence[Spec], arrays: Sequence[Any] | None = None, *, afresh: bool = False
+) -> None:
+    """Fill in the call's result, outputs and habits. `arrays` are its inputs, if they exist yet."""
+    if afresh:
+        call.function.memory.pop(_key(call, specs), None)
+    call.result, call.outputs, call.habits = recall(call, specs, arrays)
+    call.staged = True
+
+
+def recall(call: Call, specs: Sequence[Spec], arrays: Sequence[Any] | None = None) -> Outline:
+    key = _key(call, specs)
+    found = call.function.memory.get(key) or outline(call, specs, arrays)
+    if key is not None and not found.habits.closes_over:
+        call.function.remember(key, found)
+    return found
+
+
+def outline(call: Call, specs: Sequence[Spec], arrays: Sequence[Any] | None = None) -> Outline:
+    function, guest = call.function, call.guest
+    if function.out_shapes is not None:
+        result, outputs = declared(call, specs)
+        habits = Habits()
+    else:
+        trial = Call(function, call.host, call.arguments, call.dtypes)
+        trial.staged = True
+        with guest.scope(trial):
+            arriving = [_arriving(trial, spec) for spec in specs]
+            inputs = arrays and runs.enter(trial, arrays)
+            try:
+                found, habits = guest.rehearse(trial, arriving, inputs)
+            except Exception as error:
+                if inputs is None:
+                    error.add_note(
+                        f"gradbridge ran {function.name} on stand-in values, to learn the shapes "
+                        "of its outputs. If it needs real ones, pass out_shapes= to gb.wrap."
+                    )
+                raise
+        result = trial.result or LONE
+        outputs = [Spec(tuple(each.shape), guest.dtype_of(each)) for each in found]
+    device = runs.home([spec.device for spec in specs])
+    outputs = [Spec(spec.shape, call.returns_as(spec.dtype), device) for spec in outputs]
+    return Outline(result, tuple(outputs), habits)
+
+
+def declared(call: Call, specs: Sequence[Spec]) -> tuple[Layout, list[Spec]]:
+    """What `out_shapes` says: a tree of shapes or of things with a shape and a dtype."""
+    shapes = call.function.out_shapes
+    if callable(shapes) and not hasattr(shapes, "shape"):
+        args, kwargs = call.unflatten([_Argument(spec.shape, spec.dtype) for spec in specs])
+        shapes = shapes(*args, **kwargs)
+    floating = promoted("float32", call.dtypes)
+
+    def opened(tree: Any) -> Any:
+        if hasattr(tree, "shape") and hasattr(tree, "dtype"):
+            return _Argument(tuple(tree.shape), str(parse_dtype(tree.dtype)))
+        if isinstance(tree, tuple) and all(
+            hasattr(type(n), "__index__") and _is_size(n) for n in tree
+        ):
+            return _Argument(tuple(tree), floating)
+        if isinstance(tree, dict):
+            return type(tree)({key: opened(each) for key, each in tree.items()})
+        if isinstance(tree, tuple | list):
+            return getattr(tree, "_make", type(tree))(map(opened, tree))
+        if tree is not None:
+            raise BridgeTypeError(
+                f"out_shapes holds {tree!r}, which describes no array. For each output give a "
+                "tuple of sizes, or an object with a shape and a dtype."
+            )
+        return None
+
+    leaves, structure = trees.flatten(opened(shapes))
+    slots = [i for i, leaf in enumerate(leaves) if leaf is not None]
+    layout = LONE if structure.is_leaf() and slots else Layout.of(structure, leaves, slots)
+    return layout, [Spec(leaves[i].shape, leaves[i].dtype) for i in slots]
+
+
+def check(call: Call, output: Any, shape: Sequence[int], dtype: str) -> str:
+    """The output's dtype, if it can fill the place that the host has made for it."""
+    found = tuple(output.shape), owner_of(output).dtype_of(output)
+    if found[0] != tuple(shape) or dtypes.KIND[found[1]] != dtypes.KIND[dtype]:
+        call.function.memory.clear()
+        raise Changed(
+            f"{call.function.name} returned an array of shape {found[0]} and dtype {found[1]}, "
+            f"but {call.host.name} was told to expect {tuple(shape)} and {dtype}. Pass gb.wrap the "
+            "right out_shapes=, and pad an output whose shape depends on the values."
+        )
+    return found[1]
+
+
+class _Argument:
+    """An array as `out_shapes` sees it."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: str) -> None:
+        self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
+
+
+def _is_size(item: Any) -> bool:
+    return not hasattr(item, "shape") or (item.shape == () and adapter_of(item) is not None)
+
+
+def _arriving(call: Call, spec: Spec) -> Spec:
+    guest = call.guest.adapter
+    device = call.function.device or spec.device
+    if call.function.device is None and device not in guest.devices():
+        device = "cpu" if device.startswith("cpu") and "cpu" in guest.devices() else ""
+    device = guest.resolve(device) if device else guest.default_device() or "cpu"
+    return Spec(spec.shape, runs.held(call.arrives_as(spec.dtype), guest), device)
+
+
+def _key(call: Call, specs: Sequence[Spec]) -> Any:
+    """All that the outline depends on, or None if an argument could change unseen."""
+    structure, leaves, slots = call.arguments
+    others = []
+    for leaf in leaves:
+        if type(leaf) in PLAIN:
+            others.append((type(leaf), leaf))
+        elif adapter_of(leaf) is not None:
+            others.append((type(leaf), (tuple(leaf.shape), leaf.dtype)))
+        else:
+            return None
+    return call.host, call.host.holds("float64"), structure, slots, tuple(others), tuple(specs)

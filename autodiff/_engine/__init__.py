@@ -1,0 +1,1 @@
+"""Declaring, calling and recording an op, and running backward."""

@@ -1,0 +1,92 @@
+"""Calling an op: on raw arrays it just computes, and on Tensors it also records."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradbridge.adapters._arrays import dtypes
+from gradbridge.adapters._contract.adapter import Adapter, Guard
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of
+from gradbridge.autodiff._engine import operands
+from gradbridge.autodiff._engine.op import Op
+from gradbridge.autodiff._engine.record import record
+from gradbridge.autodiff._engine.transfer import transfer
+from gradbridge.autodiff._modes import MODES
+from gradbridge.autodiff._tensor import BORROWED, SCALARS, Tensor, refuse_recording
+
+
+def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Any:
+    adapter, guarded = None, False
+    values = []
+    for arg in args:
+        if type(arg) is Tensor:
+            if adapter is None:
+                adapter = arg._adapter
+            elif arg._adapter is not adapter:
+                raise operands.mixed(op.name, adapter, arg._adapter)
+            if arg._guards:
+                guarded = True
+                arg._checked()
+            values.append(arg._data)
+        elif type(arg) in SCALARS:
+            values.append(arg)
+        else:
+            adapter = None
+            break
+    if adapter is None:
+        return _apply_to_others(op, args, static)
+
+    modes = MODES.get()
+    if modes.autocast and op.autocast and (cast := _autocast(op, args, modes.autocast)):
+        return apply(op, cast, static)
+    if static:
+        static = operands.unwrap(static, op.name)
+    out = op.forwards[adapter](*values, **static)
+    guards: tuple[Guard, ...] = ()
+    if guarded:
+        out, guards = _protect(out, args, adapter)
+    return record(op, args, static, out, adapter, guards, modes)
+
+
+def _apply_to_others(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Any:
+    """Call an op whose operands are not just Tensors and Python numbers."""
+    lead = None
+    adapter: Adapter = NUMPY
+    for arg in args:
+        if type(arg) is Tensor:
+            lead = lead if lead is not None else arg
+        elif (owner := adapter_of(arg)) is None:
+            if type(arg) not in SCALARS:
+                return _apply_to_others(op, operands.as_arrays(args, op.name), static)
+        elif owner is not NUMPY:
+            adapter = owner
+            refuse_recording(arg, owner)
+    if lead is not None:
+        return apply(op, [operands.join(arg, lead, op.name) for arg in args], static)
+    if static:
+        static = operands.unwrap(static, op.name)
+    return op.forwards[adapter](*args, **static)
+
+
+def _autocast(op: Op, args: Sequence[Any], low: str) -> list[Any] | None:
+    """The operands in the precision that autocast gives this op, or None if they have it."""
+    wanted = low if op.autocast == "low" else "float32"
+    changes = (dtypes.NARROW | {"float32"}) - {wanted}
+    cast = [
+        transfer(arg, arg._adapter, None, wanted)
+        if type(arg) is Tensor and arg._adapter.dtype_of(arg._data) in changes
+        else arg
+        for arg in args
+    ]
+    return None if all(new is old for new, old in zip(cast, args, strict=True)) else cast
+
+
+def _protect(out: Any, args: Sequence[Any], adapter: Adapter) -> tuple[Any, tuple[Guard, ...]]:
+    """A view of memory that someone else can write takes over its guards, or else is copied."""
+    if type(out) is tuple:
+        outs, guards = zip(*(_protect(each, args, adapter) for each in out), strict=True)
+        return outs, sum(guards, ())
+    memory = adapter.buffer(out)[0]
+    for arg in args:
+        if type(arg) is Tensor and arg._guards and adapter.buffer(arg._data)[0] == memory:
+            return (adapter.clone(out), ()) if arg._guards is BORROWED else (out, arg._guards)
+    return out, ()

@@ -1,0 +1,161 @@
+"""Backward from some outputs: which nodes run, in what order, and who runs them."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradbridge.adapters._arrays.dtypes import KIND
+from gradbridge.adapters._contract.errors import (
+    BridgeRuntimeError,
+    BridgeTypeError,
+    BridgeValueError,
+)
+from gradbridge.adapters._contract.registry import adapter_of, owner_of
+from gradbridge.autodiff._engine.fit import carry, dtype_of
+from gradbridge.autodiff._engine.graph import Entry, Leaf, Node, Step
+from gradbridge.autodiff._engine.passes import Pass, within
+from gradbridge.autodiff._interop import join
+from gradbridge.autodiff._tensor import Tensor, borrow
+
+
+class Walk(NamedTuple):
+    """The nodes between some roots and some inputs, children first."""
+
+    nodes: list[Node]
+    entry: Entry | None  # if there is one, its library must run the pass
+    reaches_others: bool  # the roots depend on tracked values other than through the inputs
+
+
+def walk(roots: Sequence[Node], inputs: Sequence[Node] | None = None) -> Walk:
+    ends = set(inputs or ())
+    oldest = min((node.order for node in ends), default=-1)  # nothing older depends on an input
+    seen: set[Node | None] = {None, *ends}
+    nodes: list[Node] = []
+    entry, reaches_others = None, False
+    stack: list[Any] = list(roots)
+    while stack:
+        node = stack.pop()
+        while type(node) is Step and node not in seen and node.order > oldest:
+            seen.add(node)
+            nodes.append(node)
+            node = node.operand
+        if node in seen:
+            continue
+        seen.add(node)
+        if node.order < oldest:
+            reaches_others = True
+            continue
+        nodes.append(node)
+        if node.parents:
+            stack += node.parents
+        elif type(node) is Entry:
+            entry = node
+        else:
+            reaches_others = True
+    nodes.sort(key=operator.attrgetter("order"), reverse=True)
+    return Walk(nodes, entry, reaches_others)
+
+
+def backward(root: Tensor, grad: Any, *, retain_graph: bool) -> None:
+    if root._node is None:
+        raise BridgeRuntimeError(
+            "This Tensor is not recording gradients. Make its inputs with "
+            "gb.tensor(array, requires_grad=True), and compute it outside no_grad."
+        )
+    if grad is None:
+        grad = unit_seed(root, "Pass backward the gradient of this Tensor, or reduce it first.")
+    sweep = Pass(retain_graph=retain_graph, create_graph=False)
+    _run(sweep, walk([root._node]), [(root._node, grad)], None)
+
+
+def gradients(
+    outputs: Sequence[Tensor],
+    grads: Sequence[Any],
+    inputs: Sequence[Tensor],
+    *,
+    retain_graph: bool,
+    create_graph: bool,
+    route: Walk | None = None,
+) -> list[Any]:
+    """The gradient of each tracked input, or None if it has none. No `.grad` is written.
+
+    `grads` has an array, a Tensor or None per output. The results are independent raw arrays or,
+    with `create_graph`, Tensors. No input may be computed from another: `argument` sees to that.
+    """
+    seeds = [
+        (output._node, grad)
+        for output, grad in zip(outputs, grads, strict=True)
+        if output._node is not None and grad is not None
+    ]
+    ends: list[Any] = [each._node for each in inputs]
+    sweep = Pass(retain_graph=retain_graph or create_graph, create_graph=create_graph)
+    if seeds and ends:
+        _run(sweep, route or walk([node for node, _ in seeds], ends), seeds, ends)
+    found = []
+    for end in ends:
+        with sweep.handing_out(end):
+            found.append(sweep.take(end)[0] if create_graph else sweep.take_owned(end))
+    return found
+
+
+def argument(tensor: Tensor) -> Tensor:
+    """The same value at a node of its own, whose gradient counts only the paths through it."""
+    parents = () if tensor._node is None else (tensor._node,)
+    node = Node(tensor._data, tensor._adapter, parents)
+    result = Tensor(tensor._data, tensor._adapter, node, tensor._guards)
+    result._source = tensor._source
+    return result
+
+
+def unit_seed(output: Tensor, remedy: str) -> Any:
+    if output.size != 1 or KIND[dtype_of(output)] == "complex":
+        raise BridgeValueError(
+            "Only a real scalar has a gradient of its own, but this has shape "
+            f"{output.shape} and dtype {dtype_of(output)}. {remedy}"
+        )
+    return Tensor(output._adapter.xp.ones_like(output._data), output._adapter)
+
+
+def _run(sweep: Pass, route: Walk, seeds: list[tuple[Node, Any]], ends: list[Node] | None) -> None:
+    with join.running(sweep):
+        for node, grad in seeds:
+            with within(node):
+                sweep.add(node, _seed(grad, node, sweep.create_graph), False)
+        if route.entry is None:
+            sweep.run(_schedule(sweep, route, ends))
+            return
+    join.run_in_library(route.entry, sweep, [node for node, _ in seeds], ends)
+
+
+def _schedule(sweep: Pass, route: Walk, ends: list[Node] | None) -> list[Node]:
+    """The nodes to run, in order."""
+    nodes = route.nodes
+    if ends is None:  # leaves go last, so that an error on the way changes no `.grad`
+        nodes = sorted(nodes, key=lambda node: type(node) is Leaf)
+    elif route.reaches_others:
+        wanted = sweep.wanted = set(ends)
+        wanted.update(node for node in reversed(nodes) if not wanted.isdisjoint(node.parents))
+        nodes = [node for node in nodes if node in wanted]
+    return nodes
+
+
+def _seed(grad: Any, node: Node, create_graph: bool) -> Any:
+    if type(grad) is not Tensor:
+        if adapter_of(grad) is None:
+            grad = np.asarray(grad)
+        grad = join.enter(grad) if create_graph else borrow(grad, owner_of(grad))
+    if grad.shape != tuple(node.shape):
+        raise BridgeValueError(
+            f"The output has shape {tuple(node.shape)}, but the gradient given for it has shape "
+            f"{grad.shape}. Pass one of the output's shape."
+        )
+    if KIND[dtype_of(grad)] == "complex" != KIND[node.dtype_name]:
+        raise BridgeTypeError("A real output was given a complex gradient. Pass its real part.")
+    if create_graph:
+        return carry(grad, False, node)[0]
+    data, adapter = grad._checked(), grad._adapter
+    place = adapter, adapter.device_of(data), adapter.dtype_of(data)
+    fits = place == (node.adapter, node.device, node.dtype_name)
+    return data if fits else carry(data, False, node)[0]

@@ -1,0 +1,88 @@
+"""Declaring ops. `docs/adding-an-op.md` has worked examples."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal
+
+from gradbridge.autodiff._engine.apply import apply
+from gradbridge.autodiff._engine.op import Op
+from gradbridge.autodiff._engine.unary import with_steps
+
+Function = Callable[..., Any]
+
+OPS: dict[str, Op] = {}
+
+
+def op(
+    *,
+    joint: Function | None = None,
+    memory_bound: bool = False,
+    wide: bool = False,
+    fresh: bool = False,
+    autocast: Literal["low", "full"] | None = None,
+    **rules: Any,
+) -> Callable[[Function], Function]:
+    """Declare an op from `forward(xp, operand, ..., /, static, ...)`, which gets raw arrays.
+
+    Each of `rules` is named after an operand, and gives its gradient. The rule's parameters say
+    what it reads, and nothing else is kept: `grad`, `out`, any operand, any static argument, or
+    `ghost`, the operand's shape and dtype. Without `grad`, it returns the slope of a holomorphic,
+    elementwise function, or a tuple of factors to apply in turn; a number is a constant slope,
+    and a slope of None gives zeros whatever the gradient.
+    The engine undoes broadcasting and promotion. Rules are written with operators and other ops,
+    so that they work on raw arrays, and on Tensors for higher orders.
+
+    Args:
+        joint: One rule for all operands, which returns a gradient or None for each. It may also
+            read `ghosts`, which has None for each operand that needs no gradient.
+        memory_bound: The result is cheap to redo. Every op that can return a view sets this.
+        wide: The forward and the rules compute half precision in float32.
+        fresh: The rules return newly allocated arrays, which backward may then write into.
+        autocast: Whether `amp.autocast` gives the op half precision ("low") or float32 ("full").
+
+    A forward that returns a tuple has several outputs. `grad` and `out` are then tuples too, and
+    the gradient of an unused output is None.
+    """
+
+    def declare(forward: Function) -> Function:
+        name = forward.__name__.lstrip("_")
+        flags: dict[str, Any] = {"memory_bound": memory_bound, "wide": wide, "fresh": fresh}
+        declared = Op(name, forward, rules, joint=joint, autocast=autocast, **flags)
+        assigned = ("__module__", "__name__", "__qualname__", "__doc__")
+        function = functools.update_wrapper(_register(declared), forward, assigned)
+        del function.__wrapped__  # whose signature starts with `xp`
+        function.__signature__ = inspect.signature(functools.partial(forward, None))  # type: ignore[attr-defined]
+        return function
+
+    return declare
+
+
+def elementwise(
+    name: str,
+    *,
+    wide: bool = True,
+    fresh: bool = False,
+    autocast: Literal["full"] | None = None,
+    **rules: Any,
+) -> Function:
+    """Declare the library's own function `name`, with a rule or None for each operand in turn."""
+    declared = Op(name, None, rules, memory_bound=True, wide=wide, fresh=fresh, autocast=autocast)
+    function: Any = _register(declared)
+    operands = [inspect.Parameter(each, inspect.Parameter.POSITIONAL_ONLY) for each in rules]
+    function.__signature__ = inspect.Signature(operands)
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _register(declared: Op) -> Function:
+    if OPS.setdefault(declared.name, declared) is not declared:
+        raise ValueError(f"An op named {declared.name} is declared already.")
+    count = len(declared.operands)
+
+    def function(*args: Any, **static: Any) -> Any:
+        if static or len(args) != count:
+            args = declared.bind(args, static)
+        return apply(declared, args, static)
+
+    return with_steps(declared, function)

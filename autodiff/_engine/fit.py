@@ -1,0 +1,83 @@
+"""Giving a gradient its operand's shape, dtype, device and library. No rule has to."""
+
+from collections.abc import Container
+from typing import Any
+
+from gradbridge import autodiff
+from gradbridge.adapters._arrays.dtypes import KIND, NARROW
+from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._contract import events
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.autodiff._engine.graph import Call, Ghost
+from gradbridge.autodiff._engine.transfer import TRANSFER, transfer
+from gradbridge.autodiff._tensor import Tensor
+
+
+def fit(grad: Any, owned: bool, node: Call, parent: Ghost) -> tuple[Any, bool]:
+    """What `node`'s rule gave, as a gradient for `parent`, and whether the pass owns that."""
+    if grad.shape != parent.shape:
+        grad, owned = _unbroadcast(grad, parent.shape, node.plan.op.name), True
+    if node.plan.op is TRANSFER:
+        with events.origin("backward", node.line):
+            return carry(grad, owned, parent)
+    if (parent.adapter, parent.device) != (node.adapter, node.device):
+        return carry(grad, owned, parent)
+    grad, owned = _real_part(grad, owned, parent)
+    fitted = cast(grad, parent.dtype_name)
+    if events.listeners and fitted is not grad:
+        announce_rounding(node, grad, fitted)
+    return fitted, owned or fitted is not grad
+
+
+def announce_rounding(node: Call, exact: Any, rounded: Any) -> None:
+    arrays = [each._data if type(each) is Tensor else each for each in (exact, rounded)]
+    for listener in tuple(events.listeners):
+        listener.narrowed(node.plan.op.name, *arrays)
+
+
+def carry(grad: Any, owned: bool, to: Ghost, unshared: str | None = None) -> tuple[Any, bool]:
+    """The reverse of a transfer: a gradient of any library, moved to where `to` lives."""
+    grad, owned = _real_part(grad, owned, to)
+    if type(grad) is Tensor:
+        return transfer(grad, to.adapter, to.device, to.dtype_name), False
+    source = owner_of(grad)
+    move = Move(grad, to.adapter, to.device, to.dtype_name, unshared=unshared)
+    if source.immutable and not to.adapter.immutable:
+        return move.array, False  # even a copy may be a view of the source library's memory
+    if to.scope is not None and source is not to.adapter:
+        owned = False  # the library could not protect foreign memory on its other streams
+    return move.array, owned or move.copied is not None
+
+
+def dtype_of(array: Any) -> str:
+    data = array._data if type(array) is Tensor else array
+    return owner_of(data).dtype_of(data)
+
+
+def cast(array: Any, dtype: str, *, only_from: Container[str] = KIND) -> Any:
+    """A raw array or a Tensor in this dtype; itself if it has it, or has none of `only_from`."""
+    found = dtype_of(array)
+    if found == dtype or found not in only_from:
+        return array
+    if type(array) is Tensor:
+        return transfer(array, array._adapter, None, dtype)
+    return owner_of(array).cast(array, dtype)
+
+
+def _real_part(grad: Any, owned: bool, of: Ghost) -> tuple[Any, bool]:
+    if KIND[dtype_of(grad)] == "complex" != KIND[of.dtype_name]:
+        return autodiff.xp.real(grad), False
+    return grad, owned
+
+
+def _unbroadcast(grad: Any, shape: tuple[int, ...], op: str) -> Any:
+    extra = len(grad.shape) - len(shape)
+    if extra < 0 or any(n not in (1, m) for n, m in zip(shape, grad.shape[extra:], strict=True)):
+        raise BridgeValueError(
+            f"The derivative of {op} has shape {tuple(grad.shape)} for an input of shape "
+            f"{tuple(shape)}. Return the input's shape, or one that it broadcasts to."
+        )
+    axes = (*range(extra), *(extra + i for i, n in enumerate(shape) if n != grad.shape[extra + i]))
+    total = autodiff.xp.sum(cast(grad, "float32", only_from=NARROW), axis=axes)
+    return total if total.shape == shape else autodiff.xp.reshape(total, tuple(shape))

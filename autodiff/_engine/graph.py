@@ -1,0 +1,119 @@
+"""The graph. A result owns its node and a node its parents, so graphs die by reference count."""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from gradbridge.adapters._contract.adapter import Adapter, Guard
+
+if TYPE_CHECKING:
+    from gradbridge.autodiff._engine.op import Plan
+
+clock = itertools.count().__next__
+_accumulating = threading.Lock()
+
+
+class Ghost:
+    """An array without its data: all that a gradient needs to be made to fit it."""
+
+    __slots__ = ("adapter", "device", "dtype", "dtype_name", "scope", "shape")
+
+    def __init__(self, data: Any, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self.shape: tuple[int, ...] = data.shape
+        self.dtype = data.dtype
+        self.dtype_name = adapter.dtype_of(data)
+        self.device = device = adapter.device_of(data)
+        self.scope = None if device == "cpu" else adapter.scope(data)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+class Node(Ghost):
+    """A tracked value's place in the graph. On its own, it is an argument of `gb.grad`."""
+
+    __slots__ = ("__weakref__", "order", "parents", "token")
+
+    def __init__(self, data: Any, adapter: Adapter, parents: Sequence["Node | None"] = ()) -> None:
+        Ghost.__init__(self, data, adapter)
+        self.parents = parents  # None for each operand that gets no gradient
+        self.order = clock()  # parents come before their children
+        self.token: Any = None  # calling it gives the node's stand-in in a library's own graph
+
+
+class Leaf(Node):
+    """A Tensor that the user asked gradients for."""
+
+    __slots__ = ("grad",)
+
+    def __init__(self, data: Any, adapter: Adapter) -> None:
+        super().__init__(data, adapter)
+        self.grad: Any = None
+
+    def accumulate(self, grad: Any) -> None:
+        with _accumulating:  # and not in place: the user may hold the earlier array
+            total = grad if self.grad is None else self.grad + grad
+            self.grad = self.adapter.values(total)
+
+
+class Entry(Node):
+    """An array that came in from a library's own graph, where its gradient goes on."""
+
+    __slots__ = ()
+
+
+class Call(Node):
+    """One call of an op, with what its rules will read."""
+
+    __slots__ = ("guards", "holds", "line", "outputs", "plan", "replays", "result", "saved")
+
+    line: str | None  # the user's, on a transfer that was traced
+
+    def __init__(
+        self, data: Any, adapter: Adapter, parents: Sequence[Node | None], plan: "Plan"
+    ) -> None:
+        super().__init__(data, adapter, parents)
+        self.plan = plan
+        self.saved: dict[str, Any] | None = {}  # by the rules' names; None once backward freed it
+        self.holds = False  # whether `saved` has anything worth freeing
+        self.guards: tuple[Guard, ...] = ()
+        self.replays: tuple[Any, ...] = ()  # the recipes among the saved values
+        self.outputs: tuple[Ghost, ...] | None = None  # if there are several, each has a Pick
+        self.result: Any = None  # a weak reference to the resulting Tensor, if that has a recipe
+
+    def release(self) -> None:
+        if self.holds:
+            self.saved, self.guards, self.replays = None, (), ()
+        if self.result is not None and (tensor := self.result()) is not None:
+            tensor._source = None  # a loss that is kept must not pin its ancestors
+
+
+class Step(Call):
+    """The commonest call: elementwise, on one float32 or float64 Tensor and Python numbers.
+
+    Its result lies as its operand does and its one rule is a slope, so both passes skip nearly all
+    of their bookkeeping. Whatever handles a Call handles a Step too.
+    """
+
+    __slots__ = ("operand",)
+
+    guards, replays, outputs, result, scope = (), (), None, None, None
+
+    operand: Node
+
+    def release(self) -> None:
+        if self.holds:
+            self.saved = None
+
+
+class Pick(Node):
+    """One of several outputs of a call."""
+
+    __slots__ = ("output",)
+
+    def __init__(self, data: Any, call: Call, output: Ghost) -> None:
+        super().__init__(data, output.adapter, (call,))
+        self.output = output

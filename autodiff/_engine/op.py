@@ -1,0 +1,162 @@
+"""What an op is: a forward, and rules whose parameters say what backward reads."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.autodiff._tensor import SCALARS
+
+OUT = -1  # the result's position after the operands
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """One operand's gradient or, if it does not take `grad`, the slope to multiply that by."""
+
+    call: Any  # takes a dict that has all of `reads`; None for a slope of 1
+    reads: tuple[str, ...]
+    is_slope: bool
+    function: Any = None  # as it was declared
+
+    @classmethod
+    def of(cls, rule: Any) -> "Rule":
+        if isinstance(rule, Rule):
+            return rule
+        if not callable(rule):
+            return cls(None if rule == 1 else lambda given: rule or None, (), True)
+        reads = tuple(inspect.signature(rule).parameters)
+        if len(reads) == 1:
+            (name,) = reads
+            return cls(lambda given: rule(given[name]), reads, name != "grad", rule)
+        return cls(
+            lambda given: rule(*map(given.__getitem__, reads)), reads, "grad" not in reads, rule
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What a call keeps and runs, given which of its operands are tracked."""
+
+    op: "Op"
+    rules: tuple[tuple[int, Rule], ...]  # by operand
+    arrays: tuple[tuple[str, int], ...]  # the names and positions of operands and result to keep
+    static: tuple[str, ...]
+    step: Rule | None  # the only rule, if it is a slope: such a call can be a Step
+
+
+class Op:
+    """See `gradbridge.autodiff._engine.declare.op` for what the arguments mean."""
+
+    def __init__(
+        self,
+        name: str,
+        forward: Callable[..., Any] | None,
+        rules: dict[str, Any],
+        *,
+        joint: Callable[..., Any] | Rule | None = None,
+        memory_bound: bool = False,
+        wide: bool = False,
+        fresh: bool = False,
+        autocast: Literal["low", "full"] | None = None,
+    ) -> None:
+        self.name, self._forward = name, forward
+        self.memory_bound, self.wide, self.fresh = memory_bound, wide, fresh
+        self.autocast = autocast
+        self._rules = {key: Rule.of(rule) for key, rule in rules.items() if rule is not None}
+        self.joint = None if joint is None else Rule.of(joint)
+        self.operands, self.variadic = list(rules), False
+        self.defaults: dict[str, Any] = {}
+        self._positional: list[str] = []
+        if forward is not None:
+            self._read_signature(forward)
+        # A bit for each operand that can get a gradient; -1 has them all.
+        self.differentiable = -1 if joint else sum(1 << self.operands.index(x) for x in self._rules)
+        self.forwards: dict[Adapter, Callable[..., Any]] = _Cache(self._forward_for)
+        self.plans: dict[int, Plan] = _Cache(self._plan_for)  # by a bit per tracked operand
+
+    def _read_signature(self, forward: Callable[..., Any]) -> None:
+        self.operands = []
+        for each in list(inspect.signature(forward).parameters.values())[1:]:
+            if each.kind in (each.POSITIONAL_ONLY, each.VAR_POSITIONAL):
+                self.operands.append(each.name)
+                self.variadic = each.kind is each.VAR_POSITIONAL
+            else:
+                self.defaults[each.name] = each.default
+                if each.kind is each.POSITIONAL_OR_KEYWORD:
+                    self._positional.append(each.name)
+
+    def bind(self, args: tuple[Any, ...], static: dict[str, Any]) -> tuple[Any, ...]:
+        """The operands of a call. Its other positional arguments join `static`."""
+        count = len(args) if self.variadic else len(self.operands)
+        if not static and 0 <= len(args) - count <= len(self._positional):
+            static.update(zip(self._positional, args[count:], strict=False))
+            return args[:count]
+        named = dict(zip(self._positional, args[count:], strict=False))
+        if len(args) != count + len(named) or not named.keys().isdisjoint(static):
+            raise BridgeTypeError(
+                f"{self.name} takes ({', '.join([*self.operands, *self._positional])}) by "
+                f"position, but was given {len(args)} such arguments. Check the call."
+            )
+        static.update(named)
+        if unknown := static.keys() - self.defaults.keys():
+            raise BridgeTypeError(
+                f"{self.name} has no derivative with the keyword {min(unknown)}=. Leave it out, "
+                "or give the call a derivative of your own with gb.primitive."
+            )
+        return args[:count]
+
+    def _forward_for(self, adapter: Adapter) -> Callable[..., Any]:
+        if self._forward is None:
+            return getattr(adapter.xp, self.name)
+        forward = functools.partial(self._forward, adapter.xp)
+        if self.wide or (self.autocast == "low" and not adapter.narrow_matmul):
+            forward = functools.partial(_in_float32, forward, adapter)
+        return adapter.placed(forward)
+
+    def _plan_for(self, tracked: int) -> Plan:
+        rules = tuple(
+            (index, self._rules[name])
+            for index, name in enumerate(self.operands)
+            if tracked >> index & 1 and name in self._rules
+        )
+        running = [self.joint] if self.joint else [rule for _, rule in rules]
+        reads = {name for rule in running for name in rule.reads}
+        positions = {name: index for index, name in enumerate(self.operands)} | {"out": OUT}
+        arrays = tuple((name, index) for name, index in positions.items() if name in reads)
+        step = rules[0][1] if len(rules) == 1 and rules[0][1].is_slope else None
+        if step is not None:  # a Step's values are passed by position
+            arrays = tuple((name, positions[name]) for name in step.reads if name in positions)
+        return Plan(self, rules, arrays, tuple(reads & self.defaults.keys()), step)
+
+
+class _Cache(dict[Any, Any]):
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self._make = make
+
+    def __missing__(self, key: Any) -> Any:
+        return self.setdefault(key, self._make(key))
+
+
+def _in_float32(forward: Callable[..., Any], adapter: Adapter, *values: Any, **static: Any) -> Any:
+    """Run a forward on half-precision operands in float32, and round its result once."""
+    dtypes = [None if type(each) in SCALARS else adapter.dtype_of(each) for each in values]
+    if NARROW.isdisjoint(dtypes):
+        return forward(*values, **static)
+    widened = [
+        adapter.cast(each, "float32") if dtype in NARROW else each
+        for each, dtype in zip(values, dtypes, strict=True)
+    ]
+    out = forward(*widened, **static)
+    narrow, *others = INEXACT.intersection(dtypes)
+    if others or static.get("dtype") is not None:
+        return out
+
+    def rounded(each: Any) -> Any:
+        return adapter.cast(each, narrow) if adapter.dtype_of(each) == "float32" else each
+
+    return tuple(map(rounded, out)) if isinstance(out, tuple) else rounded(out)

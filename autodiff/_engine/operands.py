@@ -1,0 +1,109 @@
+"""Arguments of an op that are not Tensors: constants that join them, and static values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradbridge import autodiff
+from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.autodiff._tensor import SCALARS, Tensor, borrow, refuse_recording
+
+_PLAIN = SCALARS | {str}
+_NARROWER = {"float64": "float32", "complex128": "complex64"}
+
+
+def mixed(op: str, one: Adapter, other: Adapter) -> BridgeError:
+    return BridgeTypeError(
+        f"{op} was given arrays of both {one.name} and {other.name}. Move one across first, with "
+        "gb.AutodiffBridge if it needs a gradient, or else with gb.convert."
+    )
+
+
+def as_arrays(args: Sequence[Any], op: str) -> list[Any]:
+    """The operands, with lists made into arrays, and subclasses of numbers into numbers."""
+
+    def as_array(arg: Any) -> Any:
+        if type(arg) is Tensor or type(arg) in SCALARS or adapter_of(arg) is not None:
+            return arg
+        if hasattr(type(arg), "__array__"):  # such as a pandas Series
+            return np.asarray(arg)
+        if isinstance(arg, list | tuple | range):
+            return autodiff._ops.arrays.array_of(arg)
+        for number in (int, float, complex):
+            if isinstance(arg, number):
+                return number(arg)  # type: ignore[arg-type]
+        raise BridgeTypeError(
+            f"{op} takes arrays and numbers, but was given a {type(arg).__name__}. Make it an "
+            "array, or give the code that uses it a derivative with gb.primitive."
+        )
+
+    return [as_array(arg) for arg in args]
+
+
+def join(arg: Any, lead: Tensor, op: str) -> Any:
+    """An operand as a Tensor of `lead`'s library. NumPy arrays serve as constants anywhere."""
+    if type(arg) is Tensor or type(arg) in SCALARS:
+        return arg
+    if type(arg) is np.matrix:
+        raise BridgeTypeError(
+            f"{op} was given an np.matrix, whose operators mean something else than a Tensor's. "
+            "Pass np.asarray of it, and write @ for the matrix product."
+        )
+    adapter, owner = lead._adapter, owner_of(arg)
+    if owner is adapter:
+        refuse_recording(arg, owner)
+        return borrow(arg, adapter)
+    if owner is not NUMPY:
+        raise mixed(op, adapter, owner)
+    if isinstance(arg, np.generic):
+        return arg.item()
+    found = owner.dtype_of(arg)
+    dtype = None if adapter.holds(found) else _NARROWER.get(found)  # as that library itself would
+    device = adapter.device_of(lead._data)
+    return Tensor(Move(arg, adapter, device, dtype, unshared="a constant operand").array, adapter)
+
+
+def unwrap(static: Any, op: str) -> Any:
+    """Static arguments with raw arrays in place of Tensors. None of them gets a gradient."""
+    if type(static) is dict and _PLAIN.issuperset(map(type, static.values())):
+        return static
+
+    def raw(value: Any) -> Any:
+        if type(value) is Tensor:
+            return value._leaving(f"a static argument of {op}")
+        if owner := adapter_of(value):
+            refuse_recording(value, owner)
+        return value
+
+    return _map(raw, static)
+
+
+def snapshot(static: Any) -> Any:
+    """A static value as it is now, safe from later edits to its arrays, lists and dicts."""
+
+    def copied(value: Any) -> Any:
+        owner = adapter_of(value)
+        return value if owner is None or owner.constant(value) else owner.clone(value)
+
+    return _map(copied, static)
+
+
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    """Lighter than a tree map. A tuple in which nothing changes is returned itself."""
+    kind = type(value)
+    if kind in _PLAIN or kind is slice:
+        return value
+    if kind is dict:
+        return {key: _map(function, each) for key, each in value.items()}
+    if kind is list:
+        return [_map(function, each) for each in value]
+    if not isinstance(value, tuple):
+        return function(value)
+    items = [_map(function, each) for each in value]
+    if all(new is old for new, old in zip(items, value, strict=True)):
+        return value
+    return getattr(value, "_make", tuple)(items)

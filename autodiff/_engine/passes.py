@@ -1,0 +1,242 @@
+"""One backward pass: running a node's rules, and fitting and summing the gradients."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from gradbridge import autodiff
+from gradbridge.adapters._arrays.dtypes import KIND, NARROW
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.events import listeners
+from gradbridge.autodiff._engine.fit import announce_rounding, cast, fit
+from gradbridge.autodiff._engine.graph import Call, Ghost, Leaf, Node, Pick, Step
+from gradbridge.autodiff._engine.replay import Replays
+from gradbridge.autodiff._engine.saved import read, widened
+from gradbridge.autodiff._tensor import SCALARS, Tensor
+
+_COMPLEX = frozenset(name for name, kind in KIND.items() if kind == "complex")
+_ANYWHERE = contextlib.nullcontext()
+
+
+def within(node: Any) -> Any:
+    """A block that runs on the device and stream of a node or a recipe."""
+    return _ANYWHERE if node.scope is None else node.scope()
+
+
+class Patch(NamedTuple):
+    """A raw gradient that is zero except at `key`, which repeats no element.
+
+    A rule may return one, so that a loop over an array's rows does not fill a whole array per row.
+    """
+
+    key: Any
+    values: Any
+
+
+class Pass:
+    """Gradients on their way. They are raw arrays or, if the pass is itself recorded, Tensors.
+
+    A gradient is *owned* if this pass allocated it and nobody else has seen it. Only those are
+    written in place, and only those are handed out without a copy.
+    """
+
+    def __init__(self, *, retain_graph: bool, create_graph: bool) -> None:
+        self.retain_graph, self.create_graph = retain_graph, create_graph
+        self.wanted: set[Node] | None = None  # the only nodes that need gradients, if not all do
+        self.lock = threading.RLock()  # for libraries that run backward on a thread per device
+        self._grads: dict[Ghost, Any] = {}
+        self._owned: set[Ghost] = set()
+        self._replays = Replays()
+
+    def add(self, target: Ghost, grad: Any, owned: bool) -> None:
+        """Add a gradient that fits its target."""
+        held = self._grads.get(target)
+        if held is not None:
+            if target in self._owned:
+                held += grad
+                grad = held
+            elif owned:
+                grad += held
+            else:
+                grad, owned = held + grad, True
+        self._grads[target] = grad
+        if owned:
+            self._owned.add(target)
+
+    def take(self, target: Ghost) -> tuple[Any, bool]:
+        """The summed gradient, or None, and whether it is owned."""
+        return self._grads.pop(target, None), target in self._owned
+
+    def take_owned(self, target: Ghost) -> Any:
+        """The summed gradient as a raw array that shares memory with nothing, or None."""
+        grad, owned = self.take(target)
+        if type(grad) is Tensor:
+            grad, owned = grad._checked(), False
+        if grad is None or owned or target.adapter.immutable:
+            return grad
+        return target.adapter.clone(grad)
+
+    def handing_out(self, target: Ghost) -> Any:
+        """The block in which to take a gradient for a caller, who may be on another stream."""
+        return (
+            _ANYWHERE if target.scope is None or target not in self._grads else self._here(target)
+        )
+
+    @contextlib.contextmanager
+    def _here(self, target: Ghost) -> Iterator[None]:
+        grad = self._grads[target]  # held until its own stream has waited for this one
+        scope: Any = target.adapter.scope(grad._data if type(grad) is Tensor else grad)
+        if scope is not target.scope:
+            self._owned.discard(target)  # memory belongs to the stream that made it, so copy it
+        with scope():
+            yield
+
+    def run(self, nodes: Iterable[Node]) -> None:
+        """Hand each node's gradient, which must be complete by its turn, on to its parents."""
+        quick = not self.create_graph and self.wanted is None
+        upcoming = iter(nodes)
+        node = next(upcoming, None)
+        while node is not None:
+            if quick and type(node) is Step and node.saved is not None and node in self._grads:
+                node = self._run_steps(node, upcoming)
+                continue
+            run = self._differentiate if isinstance(node, Call) else self._hand_on
+            if node.scope is None:
+                run(node)
+            else:
+                with node.scope():
+                    run(node)
+            node = next(upcoming, None)
+
+    def _run_steps(self, step: Any, upcoming: Iterator[Node]) -> Node | None:
+        """Carry a gradient down a chain of Steps while each is next, and return who then is."""
+        (grad, owned), pending, frees = self.take(step), self._grads, not self.retain_graph
+        for node in upcoming:
+            if (rule := step.plan.step).call is not None:
+                slope = rule.function(*step.saved.values()) if rule.reads else rule.call({})
+                if owned and slope is not None and type(slope) is not tuple:
+                    grad *= slope
+                else:
+                    grad, owned = _times(grad, slope, step, owned), True
+                if frees and step.holds:
+                    step.saved = None
+            follows = node is step.operand and type(node) is Step and node.saved is not None
+            if not follows or node in pending or grad.dtype is not node.dtype:
+                self._send(step, step.operand, grad, owned)
+                return node
+            step = node
+        self._grads[step] = grad
+        (self._owned.add if owned else self._owned.discard)(step)
+        self._differentiate(step)
+        return None
+
+    def _hand_on(self, node: Any) -> None:
+        if type(node) is Leaf:
+            if (grad := self.take_owned(node)) is not None:
+                node.accumulate(grad)
+        elif node.parents and node in self._grads:
+            self.add(node.output if type(node) is Pick else node.parents[0], *self.take(node))
+
+    def _differentiate(self, node: Any) -> None:
+        plan, saved, parents = node.plan, node.saved, node.parents
+        grad = self._grads.pop(node, None) if node.outputs is None else self._take_all(node)
+        if grad is not None and saved is None:
+            raise BridgeRuntimeError(
+                f"An earlier backward freed what {plan.op.name} had saved. Pass retain_graph=True "
+                "to that backward, or run the forward again."
+            )
+        if grad is not None:
+            op, owned = plan.op, node in self._owned and len(plan.rules) == 1
+            if node.guards or node.replays or self.create_graph:
+                saved = read(node, saved, self._replays, as_tensors=self.create_graph)
+            if op.wide and node.dtype_name in NARROW:
+                (saved, grad), owned = widened(node, saved, grad), len(plan.rules) == 1
+            if listeners and not op.wide and node.dtype_name == "float16":
+                _announce_half(node, saved, grad)
+            if self.wanted is not None:
+                parents = [parent if parent in self.wanted else None for parent in parents]
+            if op.joint is not None:
+                given = {**saved, "grad": grad, "ghosts": tuple(parents), "node": node}
+                grads = node.adapter.placed(op.joint.call)(given)
+                for parent, each in zip(parents, grads, strict=True):
+                    if parent is not None and each is not None:
+                        self._send(node, parent, each, op.fresh)
+            for index, rule in plan.rules:
+                if (parent := parents[index]) is None:
+                    continue
+                if not rule.is_slope:
+                    each = node.adapter.placed(rule.call)({**saved, "grad": grad, "ghost": parent})
+                    self._send(node, parent, each, op.fresh)
+                elif rule.call is None:
+                    self._send(node, parent, grad, owned)
+                else:
+                    self._send(node, parent, _times(grad, rule.call(saved), node, owned), True)
+        if (node.holds or node.result) and not self.retain_graph:
+            node.release()
+
+    def _take_all(self, node: Any) -> tuple[Any, ...] | None:
+        grads = tuple(self._grads.pop(output, None) for output in node.outputs)
+        return grads if any(each is not None for each in grads) else None
+
+    def _send(self, node: Call, parent: Node, grad: Any, owned: bool) -> None:
+        if grad is None:
+            return
+        if type(grad) is Patch:
+            self._add_patch(parent, grad)
+            return
+        if parent.scope is not None and parent.scope is not node.scope:
+            self._send_across(node, parent, grad, owned)
+            return
+        if (
+            parent.adapter is not node.adapter
+            or parent.device != node.device
+            or parent.shape != grad.shape
+            or parent.dtype is not grad.dtype
+        ):
+            grad, owned = fit(grad, owned, node, parent)
+        self.add(parent, grad, owned)
+
+    def _send_across(self, node: Call, parent: Any, grad: Any, owned: bool) -> None:
+        """A gradient is summed on its own node's device and stream, in memory of that stream."""
+        with parent.scope():
+            fitted, owned = fit(grad, owned, node, parent)
+            if fitted is grad and type(grad) is not Tensor:
+                fitted, owned = parent.adapter.clone(grad), True
+            self.add(parent, fitted, owned)
+
+    def _add_patch(self, target: Node, patch: Patch) -> None:
+        total, xp = self.take_owned(target), target.adapter.xp
+        if total is None:
+            total = xp.zeros(target.shape, dtype=target.dtype, device=patch.values.device)
+        total = target.adapter.values(total)  # a NumPy scalar becomes an array
+        total[patch.key] += patch.values
+        self.add(target, total, True)
+
+
+def _times(grad: Any, slope: Any, node: Call, owned: bool) -> Any:
+    """The gradient times a slope, in a buffer that the pass owns: its own, if it may."""
+    if slope is None:  # zero, even where the gradient is not finite
+        return autodiff.xp.zeros_like(grad)
+    if type(slope) is tuple:
+        for factor in slope:
+            grad, owned = _times(grad, factor, node, owned), True
+        return grad
+    if node.dtype_name in _COMPLEX:
+        slope = slope.conjugate() if type(slope) in SCALARS else autodiff.xp.conj(slope)
+    if not owned:
+        return grad * slope
+    grad *= slope
+    return grad
+
+
+def _announce_half(node: Call, saved: dict[str, Any], grad: Any) -> None:
+    """Redo half-precision rules in float32, only so that a trace can tell what they lose."""
+    wide, grad = widened(node, saved, grad)
+    for index, rule in node.plan.rules if node.plan.arrays else ():
+        if rule.is_slope:
+            exact = _times(grad, rule.call(wide) if rule.call else 1, node, False)
+        else:
+            exact = rule.call({**wide, "grad": grad, "ghost": node.parents[index]})
+        if exact is not None and type(exact) is not Patch:
+            announce_rounding(node, exact, cast(exact, "float16"))

@@ -1,0 +1,111 @@
+"""Recording a call: its node, and exactly the values that its rules will read."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._contract.adapter import Adapter, Guard
+from gradbridge.adapters._contract.events import listeners
+from gradbridge.autodiff._engine import replay
+from gradbridge.autodiff._engine.graph import Call, Ghost, Node, Pick
+from gradbridge.autodiff._engine.op import OUT, Op
+from gradbridge.autodiff._engine.operands import snapshot
+from gradbridge.autodiff._modes import MODES, Modes
+from gradbridge.autodiff._tensor import BORROWED, SCALARS, Tensor
+
+
+def record(
+    op: Op,
+    args: Sequence[Any],
+    static: dict[str, Any],
+    out: Any,
+    adapter: Adapter,
+    guards: tuple[Guard, ...],
+    modes: Modes,
+) -> Any:
+    """The Tensor, or the tuple of Tensors, for what `op` computed from Tensors and numbers."""
+    parents: list[Node | None] = []
+    tracked, bit = 0, 1
+    for arg in args:
+        if type(arg) is Tensor and arg._node is not None and bit & op.differentiable:
+            parents.append(arg._node)
+            tracked |= bit
+        else:
+            parents.append(None)
+        bit <<= 1
+    plan = op.plans[1 if op.variadic else tracked] if tracked and modes.grad else None
+
+    if type(out) is tuple:
+        result: Any = tuple(Tensor(each, adapter, None, guards) for each in out)
+        if plan is None:
+            return result
+        node = Call(out[0], adapter, parents, plan)
+        node.outputs = tuple(Ghost(each, adapter) for each in out)
+        for each, ghost in zip(result, node.outputs, strict=True):
+            each._node = Pick(each._data, node, ghost) if ghost.dtype_name in INEXACT else None
+    elif plan is not None and (node := Call(out, adapter, parents, plan)).dtype_name in INEXACT:
+        result = Tensor(out, adapter, node, guards)
+        if modes.balanced:
+            read = [args[index] for _, index in plan.arrays if index != OUT]
+            if recipe := replay.recipe_for(result, op, args, static, read):
+                result._source, node.result = recipe, weakref.ref(result)
+    else:
+        result = Tensor(out, adapter, None, guards)
+        if modes.balanced and modes.grad:
+            result._source = replay.recipe_for(result, op, args, static, ())
+        return result
+
+    saved: Any = node.saved
+    for name, index in plan.arrays:
+        value = result if index == OUT else tuple(args) if op.variadic else args[index]
+        saved[name] = value if type(value) in SCALARS else _keep(node, value, modes.balanced)
+    for name in plan.static:
+        value = static.get(name, op.defaults[name])
+        saved[name] = snapshot(value)
+        node.holds = node.holds or saved[name] is not value or callable(value)
+    return result
+
+
+def _keep(node: Call, tensor: Any, balanced: bool) -> Any:
+    """What `node` holds in order to read a Tensor, or a tuple of operands, in backward."""
+    if type(tensor) is tuple:
+        return tuple(x if type(x) in SCALARS else _keep(node, x, balanced) for x in tensor)
+    node.holds = True
+    data = tensor._data
+    if tensor._guards is BORROWED:
+        data = tensor._adapter.clone(data)
+    elif balanced and (recipe := replay.hold(tensor, node)):
+        node.replays += (recipe,)
+        return recipe
+    elif tensor._guards:
+        node.guards += tensor._guards
+    if listeners and not replay.is_free(tensor):
+        replay.announce_stored(node.plan.op.name, tensor._adapter, data)
+    return data
+
+
+@functools.lru_cache(256)
+def _attached(name: str) -> Op:
+    def given(xp: Any, *inputs: Any, backward: Any) -> None:
+        """Only a signature: the outputs are computed elsewhere."""
+
+    return Op(name, given, {}, joint=lambda grad, ghosts, backward: backward(grad, ghosts))
+
+
+def attach(
+    name: str,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Any],
+    adapter: Adapter,
+    backward: Callable[[tuple[Any, ...], tuple[Ghost | None, ...]], Sequence[Any]],
+) -> tuple[Tensor, ...]:
+    """Record raw `outputs`, which were computed elsewhere and will never change, as one call.
+
+    `backward(grads, ghosts)` returns a gradient or None per input. `grads` has None for each unused
+    output, and holds Tensors if backward is itself being recorded, or else raw arrays. `ghosts` has
+    None for each input that needs no gradient. `backward` is dropped when the graph is freed.
+    """
+    static = {"backward": backward}
+    return record(_attached(name), inputs, static, tuple(outputs), adapter, (), MODES.get())

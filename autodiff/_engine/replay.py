@@ -1,0 +1,195 @@
+"""Retro-forward: keeping the recipe of a value in its place, and redoing it in backward.
+
+A result gets a recipe only if it pins no more bytes than the result has, whatever happens later,
+and fewer given what is kept already. So "balanced" never holds more than "none".
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from gradbridge.adapters._arrays import host_memory
+from gradbridge.adapters._contract import events
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.autodiff._engine.graph import Call, Leaf
+from gradbridge.autodiff._engine.op import Op
+from gradbridge.autodiff._engine.operands import snapshot
+from gradbridge.autodiff._tensor import BORROWED, Tensor
+
+_UNTRACKED_DEPTH = 8  # no backward frees these recipes, so a loop must not chain them for ever
+_clock = itertools.count().__next__
+
+
+class Stored:
+    """A value that recipes read as it is."""
+
+    __slots__ = ("adapter", "data", "free", "guards", "kept", "key", "nbytes", "scope")
+
+    def __init__(self, tensor: Tensor, free: bool) -> None:
+        self.data, self.adapter, self.guards = tensor._data, tensor._adapter, tensor._guards
+        self.key, self.nbytes = self.adapter.buffer(self.data)
+        self.scope = self.adapter.scope(self.data)  # its stream must wait for whoever reads it
+        self.free = free  # a weight, or kept by its own node: it outlives any recipe that reads it
+        self.kept = False  # some node has kept it, though perhaps on a branch that will die
+
+    @property
+    def pins(self) -> dict[int, "Stored"]:
+        return {} if self.free else {self.key: self}
+
+    def read(self) -> Any:
+        for guard in self.guards:
+            guard.check()
+        return self.data
+
+
+class Recipe:
+    """How to make a value again. `pins` is what that keeps alive beyond what is held anyway."""
+
+    __slots__ = (
+        "__weakref__", "adapter", "depth", "op", "order", "pins", "readers", "scope", "scopes",
+        "sources", "static",
+    )  # fmt: skip
+
+    def __init__(
+        self, result: Tensor, op: Op, sources: list[Any], static: Any, pins: dict[int, Stored]
+    ) -> None:
+        self.op, self.sources, self.static, self.pins = op, sources, static, pins
+        self.adapter, self.scope = result._adapter, result._adapter.scope(result._data)
+        # A transfer reads on its source's stream. The recipe's own comes last, to be current.
+        others = {getattr(source, "scope", None) for source in sources} - {None, self.scope}
+        self.scopes: list[Any] = [*others, self.scope] if self.scope else list(others)
+        self.order = _clock()
+        self.readers: set[weakref.ref[Any]] = set()  # the calls and recipes that need the value
+        self.depth: int = 1 + max((source.depth for source in self.recipes()), default=0)
+        for source in self.recipes():
+            source.add_reader(self)
+
+    def recipes(self) -> list["Recipe"]:
+        return [source for source in self.sources if type(source) is Recipe]
+
+    def add_reader(self, reader: Any) -> None:
+        self.readers.add(weakref.ref(reader, self.readers.discard))
+
+
+def is_free(tensor: Tensor) -> bool:
+    """Whether the Tensor's memory is held through backward whatever else reads it."""
+    return type(tensor._node) is Leaf or (type(tensor._source) is Stored and tensor._source.free)
+
+
+def source_of(tensor: Tensor) -> Stored | Recipe:
+    if tensor._source is None:
+        tensor._source = Stored(tensor, is_free(tensor))
+    return tensor._source
+
+
+def recipe_for(
+    result: Tensor, op: Op, args: Sequence[Any], static: dict[str, Any], read: Sequence[Any]
+) -> Recipe | None:
+    """The result's recipe, if that is the smaller thing to keep. Its node keeps `read` anyway."""
+    if not op.memory_bound or any(type(arg) is Tensor and arg._guards is BORROWED for arg in args):
+        return None
+    sources = [source_of(arg) if type(arg) is Tensor else arg for arg in args]
+    pins: dict[int, Stored] = {}
+    for source in sources:
+        pins.update(getattr(source, "pins", ()))
+    for arg in read:
+        for key in source_of(arg).pins if type(arg) is Tensor else ():
+            pins.pop(key, None)
+    if (charged := payable(pins, result._adapter, result._data)) is None:
+        return None
+    own = result._adapter.buffer(result._data)[1]
+    at_worst = sum(pin.nbytes for pin in charged.values())
+    if at_worst > own or sum(pin.nbytes for pin in charged.values() if not pin.kept) >= own:
+        return None
+    recipe = Recipe(result, op, sources, snapshot(static), charged)
+    return recipe if result._node is not None or recipe.depth <= _UNTRACKED_DEPTH else None
+
+
+def payable(pins: dict[int, Stored], adapter: Adapter, data: Any) -> dict[int, Stored] | None:
+    """The pins that count against dropping `data`, or None if dropping it cannot pay for them.
+
+    Accelerator memory is the scarce kind: it is worth any amount of host memory.
+    """
+    scarce = {
+        key: pin
+        for key, pin in pins.items()
+        if not host_memory.is_host(pin.adapter.device_of(pin.data))
+    }
+    if host_memory.is_host(adapter.device_of(data)):
+        return None if scarce else pins
+    return scarce
+
+
+def hold(tensor: Tensor, node: Call) -> Recipe | None:
+    """Note that `node` will read the Tensor's value, and return its recipe if it has one."""
+    source = source_of(tensor)
+    for pin in source.pins.values():
+        pin.kept = True
+        if events.listeners:
+            announce_stored(node.plan.op.name, pin.adapter, pin.data)
+    if isinstance(source, Recipe):
+        source.add_reader(node)
+        return source
+    source.free = source.free or tensor._node is node
+    return None
+
+
+def announce_stored(op: str, adapter: Adapter, data: Any) -> None:
+    key, nbytes = adapter.buffer(data)
+    for listener in tuple(events.listeners):
+        listener.stored(op, nbytes, key, data)
+
+
+def value_of(source: Stored | Recipe) -> Any:
+    """The value, for a reader outside any pass of the tape."""
+    return (
+        source.read() if isinstance(source, Stored) else Replays().fetch([source], source)[source]
+    )
+
+
+class Replays:
+    """One backward's replayed values. Each is made once, and dropped at its last read."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Recipe, tuple[Any, set[weakref.ref[Any]]]] = {}
+
+    def fetch(self, wanted: Sequence[Recipe], reader: Any) -> dict[Recipe, Any]:
+        missing: set[Recipe] = set()
+        stack = list(wanted)
+        while stack:
+            recipe = stack.pop()
+            if recipe not in missing and recipe not in self._waiting:
+                missing.add(recipe)
+                stack += recipe.recipes()
+        for recipe in sorted(missing, key=lambda recipe: recipe.order):  # the order of forward
+            self._waiting[recipe] = self._replay(recipe), recipe.readers.copy()
+        return self._take(wanted, reader)
+
+    def _take(self, recipes: Sequence[Recipe], reader: Any) -> dict[Recipe, Any]:
+        values = {recipe: self._waiting[recipe][0] for recipe in recipes}
+        for recipe in values:
+            unread = self._waiting[recipe][1]
+            unread.discard(weakref.ref(reader))
+            if not unread:
+                del self._waiting[recipe]
+        return values
+
+    def _replay(self, recipe: Recipe) -> Any:
+        replayed = self._take(recipe.recipes(), recipe)
+        values = [
+            source.read() if type(source) is Stored else replayed.get(source, source)
+            for source in recipe.sources
+        ]
+        forward = recipe.op.forwards[recipe.adapter]
+        if not recipe.scopes:
+            value = forward(*values, **recipe.static)
+        else:
+            with contextlib.ExitStack() as stack:
+                for scope in recipe.scopes:
+                    stack.enter_context(scope())
+                value = forward(*values, **recipe.static)
+        for listener in tuple(events.listeners):
+            listener.replayed(recipe.op.name, recipe.adapter.nbytes(value))
+        return value

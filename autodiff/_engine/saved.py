@@ -1,0 +1,56 @@
+"""What a call saved, as its rules get it: checked, replayed, widened, or back in the graph."""
+
+from typing import Any
+
+from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
+from gradbridge.autodiff._engine.fit import cast
+from gradbridge.autodiff._engine.graph import Call, Node, Pick
+from gradbridge.autodiff._engine.op import OUT
+from gradbridge.autodiff._engine.replay import Recipe, Replays
+from gradbridge.autodiff._tensor import SCALARS, Tensor
+
+Saved = dict[str, Any]
+
+
+def read(node: Call, saved: Saved, replays: Replays, *, as_tensors: bool) -> Saved:
+    for guard in node.guards:
+        guard.check()
+    if node.replays:
+        values = replays.fetch(node.replays, node)
+        saved = saved | {name: _filled(saved[name], values) for name, _ in node.plan.arrays}
+    if as_tensors:
+        saved = saved | {name: _tracked(saved[name], node, i) for name, i in node.plan.arrays}
+    return saved
+
+
+def widened(node: Call, saved: Saved, grad: Any) -> tuple[Saved, Any]:
+    """The saved values and the gradient, with half precision in float32."""
+    return saved | {name: _widen(saved[name]) for name, _ in node.plan.arrays}, _widen(grad)
+
+
+def _widen(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_widen, value))
+    return value if type(value) in SCALARS else cast(value, "float32", only_from=NARROW)
+
+
+def _filled(value: Any, replayed: dict[Recipe, Any]) -> Any:
+    if type(value) is tuple:
+        return tuple(_filled(each, replayed) for each in value)
+    return replayed[value] if type(value) is Recipe else value
+
+
+def _tracked(value: Any, node: Call, index: int) -> Any:
+    """A saved operand or result, back in its place in the graph."""
+
+    def tensor(data: Any, place: Node | None) -> Any:
+        return data if type(data) in SCALARS else Tensor(data, node.adapter, place, node.guards)
+
+    if type(value) is not tuple:
+        return tensor(value, node if index == OUT else node.parents[index])
+    if index != OUT:
+        return tuple(map(tensor, value, node.parents))
+    return tuple(
+        tensor(data, Pick(data, node, ghost) if ghost.dtype_name in INEXACT else None)
+        for data, ghost in zip(value, node.outputs or (), strict=True)
+    )

@@ -1,0 +1,1 @@
+"""The tape beside other libraries: crossings, joining their graphs, and its roles in `wrap`."""

@@ -1,0 +1,175 @@
+"""Joining the tape to a library that has a graph of its own, so that one backward runs both.
+
+`adapters/_contract/autograd.py` has the contract. A node gets its token when a value that depends
+on it first leaves the tape, and keeps it while anything in the library's graph needs it.
+"""
+
+import functools
+import operator
+import threading
+import types
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._contract import events
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.autograd import Autograd, Sweep
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.autodiff._engine import replay
+from gradbridge.autodiff._engine.fit import carry
+from gradbridge.autodiff._engine.graph import Entry, Node
+from gradbridge.autodiff._engine.passes import Pass, within
+from gradbridge.autodiff._modes import MODES, Modes, changed
+from gradbridge.autodiff._tensor import BORROWED, Tensor, borrow, refuse_traced
+
+_joining = threading.RLock()
+_RULE_MODES = Modes(grad=False), Modes(grad=True)  # by whether the pass is itself recorded
+
+
+class running:
+    """A block with the conditions under which rules run, whatever the caller's are."""
+
+    __slots__ = ("_errors", "_lock", "_modes", "_tokens")
+
+    def __init__(self, sweep: Pass) -> None:
+        self._lock, self._modes = sweep.lock, _RULE_MODES[sweep.create_graph]
+        self._errors = np.errstate(all="ignore")  # inf and NaN are results here, as in torch
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._tokens = MODES.set(self._modes), events.IN_BACKWARD.set(True)
+        self._errors.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._errors.__exit__(*error)
+        MODES.reset(self._tokens[0])
+        events.IN_BACKWARD.reset(self._tokens[1])
+        self._lock.release()
+
+
+def enter(array: Any) -> Tensor:
+    """A Tensor over a library's array. If that is recording, the gradient goes on to it."""
+    adapter = owner_of(array)
+    refuse_traced(array, adapter)
+    tensor, modes = borrow(array, adapter), MODES.get()
+    if modes.grad and adapter.autograd is not None and adapter.recording(array):
+        node = tensor._node = Entry(tensor._data, adapter)
+        # The library's edge is captured now. Its closure is weak, or the two would form a cycle.
+        token = adapter.autograd.enter(array, functools.partial(_pull, weakref.ref(node)))
+        node.token = lambda: token
+    if tensor._guards is not BORROWED and adapter.held_anyway(array):
+        tensor._source = replay.Stored(tensor, free=True)
+    return tensor
+
+
+def leave(tensor: Tensor, target: Adapter, device: str | None, dtype: str | None) -> Any:
+    """The Tensor as an array in the own graph of `target`, which may then write to it."""
+    autograd: Any = target.autograd
+    unshared = f"a Tensor's memory, which {target.name} could write to"
+    array = Move(tensor._checked(), target, device, dtype, unshared=unshared).array
+    modes, line = MODES.get(), events.users_line() if events.listeners else None
+    if modes.balanced and tensor._guards is not BORROWED:
+        _offer(array, tensor, target, unshared, line)
+    if tensor._node is None or not (modes.grad and autograd.enabled()):
+        return array
+    push = functools.partial(_push, tensor._node, line)
+    return autograd.leave(token_of(tensor._node, autograd), array, push)
+
+
+def _offer(array: Any, tensor: Tensor, target: Adapter, unshared: str, line: str | None) -> None:
+    source = replay.source_of(tensor)
+    place = target, target.device_of(array), target.dtype_of(array)
+
+    def remake() -> Any:
+        with events.origin("replay", line), within(source):
+            return Move(replay.value_of(source), *place, unshared=unshared).array
+
+    pins = replay.payable(source.pins, target, array)
+    if pins is not None:
+        target.offer(array, remake, sum(pin.nbytes for pin in pins.values() if not pin.kept))
+
+
+def token_of(root: Node, autograd: Autograd) -> Any:
+    """The node's token, made if need be together with those of its ancestors."""
+    with _joining:
+        tokens: dict[Node, Any] = {}
+        stack: list[Any] = [root]
+        while stack:
+            node = stack.pop()
+            if node is None or node in tokens:
+                continue
+            tokens[node] = node.token and node.token()
+            if tokens[node] is None:
+                stack += node.parents
+            elif type(node) is Entry and node.adapter.autograd is not autograd:
+                raise BridgeRuntimeError(
+                    f"This value depends on the graph of {node.adapter.name}, and cannot join a "
+                    "second library's. Call the second library's part through gb.wrap."
+                )
+        missing = [node for node, token in tokens.items() if token is None]
+        for node in sorted(missing, key=operator.attrgetter("order")):
+            parents = [tokens[parent] for parent in node.parents if parent is not None]
+            tokens[node] = autograd.step(parents, types.MethodType(_step, node))
+            node.token = weakref.ref(tokens[node])
+        return tokens[root]
+
+
+def run_in_library(
+    entry: Entry, sweep: Pass, roots: Sequence[Node], ends: Sequence[Node] | None
+) -> None:
+    """Have the library that `entry` came from run a pass whose roots are seeded already."""
+    autograd: Any = entry.adapter.autograd
+    root = autograd.step(
+        [token_of(node, autograd) for node in roots], lambda state: setattr(state, "state", sweep)
+    )
+    inputs = None if ends is None else [token_of(node, autograd) for node in ends]
+    modes = {"retain_graph": sweep.retain_graph, "create_graph": sweep.create_graph}
+    with changed(grad=True, no_grad_depth=None):  # the library may run parts of forward again
+        autograd.backward(root, inputs, **modes)
+
+
+def reaches_leaves(entry: Entry, roots: Sequence[Node], besides: Sequence[Node]) -> bool:
+    """Whether the roots depend, in either graph, on a leaf other than through `besides`."""
+    autograd: Any = entry.adapter.autograd
+    ends = [token_of(node, autograd) for node in besides]
+    return any(autograd.reaches_leaves(token_of(node, autograd), ends) for node in roots)
+
+
+def _pass_of(state: Sweep) -> Pass:
+    with _joining:
+        if state.state is None:
+            state.state = Pass(retain_graph=state.retain_graph, create_graph=state.create_graph)
+    return state.state
+
+
+def _push(node: Node, line: str | None, state: Sweep, grad: Any) -> None:
+    sweep = _pass_of(state)
+    with events.origin("backward", line), running(sweep), within(node):
+        refuse_traced(grad, owner_of(grad))
+        if sweep.create_graph:
+            grad = enter(grad)
+            grad._guards = BORROWED
+        # The library may go on to accumulate into its array, or hand it to a hook.
+        sweep.add(node, *carry(grad, False, node, "a gradient that its library may write to"))
+
+
+def _step(node: Node, state: Sweep) -> None:
+    sweep = _pass_of(state)
+    with running(sweep):
+        sweep.run([node])
+
+
+def _pull(entry: "weakref.ref[Entry]", state: Sweep) -> Any:
+    sweep, node = _pass_of(state), entry()
+    if node is None:
+        return None
+    with running(sweep), sweep.handing_out(node):
+        if not sweep.create_graph:
+            return sweep.take_owned(node)
+        grad = sweep.take(node)[0]
+        return None if grad is None else leave(grad, node.adapter, None, None)

@@ -1,0 +1,195 @@
+"""The tape in both roles of `wrap`, for each library that has no autograd of its own."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._steps import closures, runs
+from gradbridge.adapters._steps.calls import Call
+from gradbridge.adapters._steps.roles import (
+    NOTHING,
+    Flat,
+    Guest,
+    Habits,
+    Host,
+    Pullback,
+    Spec,
+    with_replaced,
+)
+from gradbridge.adapters._steps.steps import Step
+from gradbridge.autodiff import _modes, xp
+from gradbridge.autodiff._engine import fit
+from gradbridge.autodiff._engine.backward import gradients, walk
+from gradbridge.autodiff._engine.graph import Entry, Node
+from gradbridge.autodiff._engine.record import attach
+from gradbridge.autodiff._engine.transfer import transfer
+from gradbridge.autodiff._interop import join
+from gradbridge.autodiff._tensor import BORROWED, Tensor
+
+
+class _Input(Node):
+    """An input that a host differentiates for."""
+
+    __slots__ = ()
+
+
+class TapeGuest(Guest):
+    """The function gets a Tensor for each floating array, and any other array raw."""
+
+    def vjp(
+        self, fn: Flat, inputs: Sequence[Any], wrt: Sequence[int]
+    ) -> tuple[list[Any], Pullback]:
+        nested = any(map(_is_tracked, inputs))
+        chosen = [_input(inputs[i]) for i in wrt]
+        outputs = [self._tensor(each) for each in fn(*with_replaced(inputs, wrt, chosen))]
+        if _closes_over(outputs, chosen[0]._node):
+            raise closures.error("a gb.Tensor")
+
+        def pull(_: Any, cotangents: Sequence[Any], keep: bool) -> Sequence[Any]:
+            recorded = nested or any(map(_is_tracked, cotangents))
+            grads = gradients(outputs, cotangents, chosen, retain_graph=keep, create_graph=recorded)
+            return [None if each is None else self._tensor(each) for each in grads]
+
+        return outputs, Pullback(pull)
+
+    @property
+    def xp(self) -> Any:
+        return xp
+
+    def owns(self, leaf: Any) -> bool:
+        return leaf._adapter is self.adapter if type(leaf) is Tensor else self.adapter.owns(leaf)
+
+    def dtype_of(self, array: Any) -> str:
+        return fit.dtype_of(array)
+
+    def values(self, array: Any) -> Any:
+        return _raw(array)
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        return fit.cast(array, dtype)
+
+    def fit(self, array: Any, like: Any) -> Any:
+        if array is None:
+            return self._tensor(self.adapter.xp.zeros_like(_raw(like)))
+        return super().fit(array, like)
+
+    def shield(self, array: Any) -> Any:
+        return array if type(array) is Tensor else self.adapter.clone(array)
+
+    def scope(self, call: Call) -> AbstractContextManager[Any]:
+        return _modes.changed(**dataclasses.asdict(_modes.Modes()))
+
+    def precision(self, call: Call) -> AbstractContextManager[Any]:
+        if call.host is self.adapter or _modes.MODES.get().autocast is None:
+            return NOTHING
+        return _modes.changed(autocast=None, autocast_depth=None)
+
+    def launch(
+        self, step: Step, inputs: Sequence[Any], wrt: Sequence[int]
+    ) -> tuple[list[Any], Pullback | None]:
+        start = Node(inputs[0], self.adapter)
+        outputs, pullback = super().launch(step, self._arguments(inputs), wrt)
+        # Even with nothing to differentiate here, such a host's backward is expected to reach it.
+        joinable = step.call.host.autograd is not None
+        if joinable and not wrt and _closes_over(list(map(self._tensor, outputs)), start):
+            raise closures.error("a gb.Tensor")
+
+        def pull(_: Any, cotangents: Sequence[Any], keep: bool) -> list[Any]:
+            assert pullback is not None
+            return [None if each is None else _raw(each) for each in pullback(cotangents, keep)]
+
+        return list(map(_raw, outputs)), pullback and Pullback(pull)
+
+    def rehearse(
+        self, call: Call, specs: Sequence[Spec], inputs: Sequence[Any] | None
+    ) -> tuple[list[Any], Habits]:
+        arguments = self._arguments(inputs or self.stand_ins(specs))
+        start = Node(_raw(arguments[0]), self.adapter)
+        with np.errstate(all="ignore"):  # stand-ins may be outside the function's domain
+            outputs = [self._tensor(each) for each in call(*arguments)]
+        return outputs, Habits(closes_over="a gb.Tensor" if _closes_over(outputs, start) else None)
+
+    def _arguments(self, arrays: Sequence[Any]) -> list[Any]:
+        return [self._tensor(each) if self.dtype_of(each) in INEXACT else each for each in arrays]
+
+    def _tensor(self, array: Any) -> Tensor:
+        return array if type(array) is Tensor else Tensor(self.adapter.values(array), self.adapter)
+
+
+class TapeHost(Host):
+    """A foreign step is one node. A recorded backward applies the derived step as another."""
+
+    def apply(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
+        return self._apply(Step(call), arrays)
+
+    def _apply(
+        self, step: Step, tensors: Sequence[Tensor], shortcut: Callable[..., Any] | None = None
+    ) -> Sequence[Tensor]:
+        adapter = self.adapter
+        recording = _modes.MODES.get().grad
+        wrt = [i for i, each in enumerate(tensors) if each.requires_grad] if recording else []
+        if wrt:
+            tensors = [_kept(each) for each in tensors]
+        arrays = [each._checked() for each in tensors]
+        outputs, pullback = (shortcut(arrays), None) if shortcut else runs.run(step, arrays, wrt)
+        if not wrt or not outputs:
+            return [Tensor(each, adapter) for each in outputs]
+        places = [(adapter.device_of(arrays[i]), adapter.dtype_of(arrays[i])) for i in wrt]
+        count = len(outputs)
+
+        def backward(grads: Sequence[Any], ghosts: Sequence[Any]) -> list[Any]:
+            used = [i for i, grad in enumerate(grads) if grad is not None]
+            given = [grads[i] for i in used]
+
+            def pull(arrays: Sequence[Any]) -> list[Any]:
+                assert pullback is not None
+                cotangents = with_replaced([None] * count, used, arrays[-len(used) :])
+                read = [tensors[i]._checked() for i in pullback.reads]
+                return runs.pull(step.call, pullback, read, cotangents, places)
+
+            derived = step.derived(False, len(tensors), wrt, used)
+            if type(given[0]) is Tensor:
+                found = self._apply(derived, [*tensors, *given], pullback and pull)
+            elif pullback is not None:
+                found = pull(given)
+            else:
+                found = runs.run(derived, [*(each._checked() for each in tensors), *given])[0]
+            return with_replaced([None] * len(tensors), wrt, found)
+
+        return attach(step.call.function.name, tensors, outputs, adapter, backward)
+
+
+def _raw(array: Any) -> Any:
+    return array._checked() if type(array) is Tensor else array
+
+
+def _is_tracked(array: Any) -> bool:
+    return type(array) is Tensor and array._node is not None
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    """The Tensor as it is now, whatever is later assigned to it or written to its source."""
+    if tensor._guards is BORROWED:
+        return transfer(tensor, tensor._adapter, None, None)
+    return tensor.__copy__()
+
+
+def _input(tensor: Tensor) -> Tensor:
+    parents = () if tensor._node is None else (tensor._node,)
+    node = _Input(tensor._data, tensor._adapter, parents)
+    return Tensor(tensor._data, tensor._adapter, node, tensor._guards)
+
+
+def _closes_over(outputs: Sequence[Tensor], start: Any) -> bool:
+    """Whether the outputs depend on a tracked value that was there before the node `start`."""
+    roots = [each._node for each in outputs if each._node is not None]
+    route = walk(roots)
+    sources = [node for node in route.nodes if not node.parents and type(node) is not Entry]
+    oldest = min(node.order for node in [start, *sources] if node is start or type(node) is _Input)
+    if any(node.order < oldest for node in sources):
+        return True
+    return route.entry is not None and join.reaches_leaves(route.entry, roots, sources)

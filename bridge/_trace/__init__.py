@@ -1,0 +1,1 @@
+"""`trace`, and the report that it fills."""

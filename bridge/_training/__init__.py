@@ -1,0 +1,1 @@
+"""What a training step needs: the loss scaler, and averaging over ranks."""

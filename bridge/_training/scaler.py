@@ -1,0 +1,221 @@
+"""`LossScaler`: keeping small gradients from vanishing in float16."""
+
+import contextlib
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gradbridge._training import averaging
+from gradbridge._training.leaves import trained
+from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
+from gradbridge.adapters._contract import registry
+from gradbridge.adapters._contract.errors import (
+    BridgeRuntimeError,
+    BridgeTypeError,
+    BridgeValueError,
+)
+from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.graph import Leaf
+from gradbridge.autodiff._tensor import Tensor
+
+_VERSION = 1
+# A run of NaN losses, or of zero gradients, must not take the scale to where it cannot come back.
+_SMALLEST, _LARGEST = 2.0**-14, 2.0**64
+_RULES = {
+    "scale": ("a number from 2**-14 to 2**64", lambda x: _SMALLEST <= x <= _LARGEST),
+    "growth_factor": ("a finite number of at least 1", lambda x: 1 <= x < np.inf),
+    "backoff_factor": ("a number above 0 and at most 1", lambda x: 0 < x <= 1),
+    "growth_interval": ("a whole number of at least 1", lambda x: x >= 1 and x % 1 == 0),
+    "finite_steps": ("a whole number of at least 0", lambda x: x >= 0 and x % 1 == 0),
+}
+_COUNTS = ("growth_interval", "finite_steps")
+
+
+class LossScaler:
+    """One dynamic loss scale for torch's leaves and the tape's.
+
+        scaler.scale(loss).backward()
+        if finite := scaler.unscale([model.parameters(), weights]):
+            step()
+        scaler.update(finite)
+
+    Args:
+        scale: The first scale. The default is the largest power of two that float16 holds.
+        growth_factor: Multiplies the scale after `growth_interval` finite steps in a row.
+        backoff_factor: Multiplies the scale after an overflow.
+        group: The ranks of torch.distributed that skip a step together. By default that is all of
+            them, if there are any. False leaves this process to itself.
+    """
+
+    def __init__(
+        self,
+        *,
+        scale: float = 2.0**15,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        group: Any = None,
+    ) -> None:
+        given = scale, growth_factor, backoff_factor, growth_interval, 0
+        self._state = _checked(dict(zip(_RULES, given, strict=True)))
+        self._group = group
+        self._applied: float | None = None  # the scale that the latest loss was given
+        self._unscaled: dict[int, Any] = {}  # held, so that no other leaf can take the identity
+
+    @property
+    def value(self) -> float:
+        """The current scale. Divide by it the gradients that `gb.grad` or `jax.grad` return."""
+        return self._state["scale"]
+
+    def scale(self, loss: Any) -> Any:
+        """The loss, or a tree of losses, times the scale. Half precision becomes float32 first."""
+        self._applied = self.value
+        return trees.map_leaves(self._scale_one, loss)
+
+    def _scale_one(self, loss: Any) -> Any:
+        if type(loss) is Tensor:
+            return cast(loss, "float32", only_from=NARROW) * self.value
+        adapter = registry.adapter_of(loss)
+        if adapter is None or adapter.dtype_of(loss) not in INEXACT:
+            raise BridgeTypeError(
+                f"scale was given a {type(loss).__name__} that can carry no gradient. "
+                "Pass the loss itself, as a floating array."
+            )
+        # In a library without a graph of its own, only a compiler traces a product of constants.
+        traced = adapter.autograd is None and adapter.traced(loss)
+        if traced and adapter.traced(adapter.xp.ones(()) * self.value):
+            raise BridgeRuntimeError(
+                "scale was called in a function that is being compiled, which would keep today's "
+                "scale for ever. Pass scaler.value in as an argument, and multiply by that."
+            )
+        if adapter.dtype_of(loss) in NARROW:
+            wide = adapter.move_natively(loss, adapter.device_of(loss), "float32")
+            loss = adapter.cast(loss, "float32") if wide is None else wide
+        return loss * self.value
+
+    def unscale(self, leaves: Any) -> bool:
+        """Divide each leaf's `.grad` by the scale, and say whether all of them are finite.
+
+        `leaves` is a tree of Tensors and torch parameters, in which iterators may stand for lists.
+        A step may call this several times, for different leaves. Every rank makes the same calls,
+        and gets the same answers.
+        """
+        found = trained(leaves, "unscale")
+        if any(id(leaf) in self._unscaled for leaf in found):
+            raise BridgeRuntimeError(
+                "One of these leaves has been unscaled already, and would be divided twice. Call "
+                "unscale once per leaf, after the step's last backward, and then call update."
+            )
+        if self._applied not in (None, self.value):
+            raise BridgeRuntimeError(
+                f"The loss was scaled by {self._applied}, but the scale is now {self.value}. Call "
+                "unscale for all of a step's leaves first, and then call update once."
+            )
+        self._unscaled.update((id(leaf), leaf) for leaf in found)
+        grads: dict[Any, Any] = {}
+        with np.errstate(all="ignore"):
+            for leaf in found:
+                if type(leaf) is not Leaf:
+                    self._divide_in_place(leaf, grads)
+                elif leaf.grad is not None:
+                    leaf.grad = grads[leaf] = self._divided(leaf.grad)
+            finite = _all_finite(list(grads.values()))
+        return self._agreed(finite)
+
+    def _agreed(self, finite: bool) -> bool:
+        connection = None if self._group is False else averaging.connected(self._group)
+        if connection is None:
+            return finite
+        overflow, largest, negated = connection[1].largest([not finite, self.value, -self.value])
+        if largest != -negated:
+            raise BridgeRuntimeError(
+                f"The ranks have loss scales from {-negated} to {largest}, so their averaged "
+                "gradients are wrong. Load the same state_dict, and call update, on every rank."
+            )
+        return not overflow
+
+    def _divided(self, grad: Any) -> Any:
+        with _on_device_of(grad):
+            quotient = cast(grad, "float32", only_from=NARROW) / self.value
+        return registry.owner_of(grad).values(cast(quotient, dtype_of(grad)))
+
+    def _divide_in_place(self, leaf: Any, done: dict[Any, Any]) -> None:
+        """In place, because the gradient may be a view of a bucket that its library reduces."""
+        autograd: Any = registry.owner_of(leaf).autograd
+        for key, grad in autograd.gradient_memory(leaf).items():
+            if key not in done:
+                done[key] = grad
+                if dtype_of(grad) in NARROW:
+                    grad[...] = self._divided(grad)
+                else:
+                    grad /= self.value
+
+    def update(self, finite: bool) -> None:
+        """End the step: shrink the scale after an overflow, and grow it after a run without one."""
+        if not isinstance(finite, bool) and getattr(finite, "shape", None) != ():
+            raise BridgeTypeError(
+                f"update was given a {type(finite).__name__}. Pass what unscale returned: "
+                "whether the step's gradients were finite."
+            )
+        state, factor = self._state, 1.0
+        state["finite_steps"] += 1
+        if not finite or state["finite_steps"] >= state["growth_interval"]:
+            factor = state["growth_factor" if finite else "backoff_factor"]
+            state["finite_steps"] = 0
+        state["scale"] = min(max(self.value * factor, _SMALLEST), _LARGEST)
+        self._unscaled.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state as plain numbers, which every later release can load."""
+        return {"version": _VERSION, **self._state}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from where `state_dict` was called, with the settings of that scaler."""
+        if not isinstance(state, Mapping) or "version" not in state:
+            raise BridgeValueError(
+                "This is not a LossScaler's state, which is a dict with a version. Pass what "
+                'state_dict returned, or start from a GradScaler\'s with scale=state["scale"].'
+            )
+        if state["version"] != _VERSION:
+            raise BridgeValueError(
+                f"This state has version {state['version']!r}, but this release reads only version "
+                f"{_VERSION}. Upgrade gradbridge."
+            )
+        self._state = _checked(state)
+        self._unscaled.clear()
+
+    def __repr__(self) -> str:
+        return f"LossScaler(scale={self.value})"
+
+
+def _checked(state: Mapping[str, Any]) -> dict[str, Any]:
+    for name, (wanted, holds) in _RULES.items():
+        value = state.get(name)
+        if not isinstance(value, numbers.Real) or not holds(value):
+            raise BridgeValueError(f"A LossScaler's {name} cannot be {value!r}. Give {wanted}.")
+    return {name: (int if name in _COUNTS else float)(state[name]) for name in _RULES}
+
+
+def _on_device_of(array: Any) -> Any:
+    return (registry.owner_of(array).scope(array) or contextlib.nullcontext)()
+
+
+def _all_finite(grads: list[Any]) -> bool:
+    """A finite sum proves it, in one read per array and one wait per device."""
+    totals: dict[Any, Any] = {}
+    for grad in grads:
+        adapter = registry.owner_of(grad)
+        place = adapter, adapter.device_of(grad)
+        with _on_device_of(grad):
+            total = adapter.xp.sum(cast(grad, "float32", only_from=NARROW))
+            totals[place] = totals.get(place, 0) + total
+    return all(map(_finite, totals.values())) or all(map(_finite, grads))  # a sum can overflow
+
+
+def _finite(array: Any) -> bool:
+    xp = registry.owner_of(array).xp
+    with _on_device_of(array):
+        return bool(xp.all(xp.isfinite(cast(array, "float32", only_from=NARROW))))

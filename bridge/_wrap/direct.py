@@ -1,0 +1,92 @@
+"""A wrapped call where host and guest can share one graph: the arguments cross, and the results.
+
+The function then runs exactly once, whatever is differentiated later, and a tracked array that it
+closes over is part of that graph too.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._arrays import dtypes, trees
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of
+from gradbridge.adapters._steps import closures, runs
+from gradbridge.adapters._steps.calls import Call, held
+from gradbridge.adapters._steps.roles import Guest, Host
+from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.transfer import transfer
+from gradbridge.autodiff._interop import join
+from gradbridge.autodiff._interop.crossing import cross
+from gradbridge.autodiff._interop.roles import TapeGuest, TapeHost
+from gradbridge.autodiff._tensor import Tensor
+
+
+def is_possible(host: Host, guest: Guest, arrays: Sequence[Any]) -> bool:
+    on_tape = type(host) is TapeHost
+    if host.adapter is guest.adapter and not on_tape:
+        return True
+    if type(guest) is not TapeGuest and guest.adapter.autograd is None:
+        return False
+    return on_tape or (host.adapter.autograd is not None and host.is_eager(arrays))
+
+
+def run(call: Call, host: Host, arrays: Sequence[Any], given_tensors: bool) -> Any:
+    function, guest = call.function, call.guest
+    call.home = runs.home([call.host.device_of(_data(each)) for each in arrays])
+
+    def enter(leaf: Any) -> Any:
+        owner = library_of(leaf)
+        if owner is None or (isinstance(leaf, np.generic) and call.host is not NUMPY):
+            return leaf
+        found, dtype = dtype_of(leaf), function.dtype
+        if dtype is None or not dtypes.applies(dtype, found):
+            dtype = held(found, guest.adapter) if found in dtypes.INEXACT else None
+        moved = cross(leaf, guest.adapter, function.device, dtype)
+        if type(moved) is Tensor and not (type(guest) is TapeGuest and found in dtypes.INEXACT):
+            return handed_out(moved, False)
+        return guest.shield(moved) if owner is guest.adapter else moved
+
+    def leave(leaf: Any) -> Any:
+        if (owner := library_of(leaf)) is None:
+            return leaf
+        if owner is not call.host and owner.traced(_data(leaf)):
+            raise closures.error(f"a {owner.name} array")
+        device = None if call.home == "traced" else call.home
+        place = call.host, device, call.returns_as(dtype_of(leaf))
+        on_tape = type(host) is TapeHost
+        moved = transfer(as_tensor(leaf), *place) if on_tape else cross(leaf, *place)
+        return handed_out(moved, given_tensors) if type(moved) is Tensor else moved
+
+    with runs.on_hosts_stream(call), guest.precision(call):
+        args, kwargs = trees.map_leaves(enter, call.unflatten(arrays))
+        return trees.map_leaves(leave, function.invoke(args, kwargs))
+
+
+def library_of(leaf: Any) -> Adapter | None:
+    """The library of an array of numbers. A random key, or an array of strings, passes through."""
+    if type(leaf) is Tensor:
+        return leaf._adapter
+    owner = adapter_of(leaf)
+    try:
+        return owner if owner is not None and owner.dtype_of(leaf) else None
+    except BridgeTypeError:
+        return None
+
+
+def as_tensor(array: Any) -> Tensor:
+    return array if type(array) is Tensor else join.enter(array)
+
+
+def handed_out(tensor: Tensor, given_tensors: bool) -> Any:
+    """A result for a caller who passed raw arrays is raw too, unless that would drop a gradient."""
+    if given_tensors or tensor.requires_grad:
+        return tensor
+    adapter = tensor._adapter
+    return tensor._checked() if adapter.immutable else adapter.clone(tensor._checked())
+
+
+def _data(array: Any) -> Any:
+    return array._data if type(array) is Tensor else array

@@ -1,0 +1,139 @@
+"""One call of a wrapped function: which library hosts it, and by which route it goes.
+
+Where host and guest can share one graph, it goes directly. Everywhere else the host's role applies
+it as a single foreign step.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradbridge._wrap import direct
+from gradbridge._wrap.direct import library_of
+from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.adapters._steps import closures
+from gradbridge.adapters._steps.calls import Call, Function, Layout, held
+from gradbridge.adapters._steps.roles import Guest, Host
+from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._interop.roles import TapeGuest, TapeHost
+from gradbridge.autodiff._tensor import Tensor
+
+_POSITIONAL = Layout(None, (), ())
+
+
+@functools.cache
+def guest_of(adapter: Adapter) -> Guest:
+    return adapter.guest() or TapeGuest(adapter)
+
+
+@functools.cache
+def _host_of(adapter: Adapter, on_tape: bool) -> Host:
+    return (None if on_tape else adapter.host()) or TapeHost(adapter)
+
+
+def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any], key: Any = None) -> Any:
+    adapter = adapter_of(args[0]) if args and not kwargs else None
+    if adapter is not None and (dtypes := _dtypes_if_all_arrays(args, adapter)):
+        layout, arrays, on_tape = _POSITIONAL, args, False
+    else:
+        leaves, structure = trees.flatten((args, kwargs))
+        adapter, slots = _choose_host(leaves, function.guest.adapter)
+        if adapter is None:
+            return function.fn(*args, **kwargs)
+        layout, arrays = Layout.of(structure, leaves, slots), [leaves[i] for i in slots]
+        dtypes, on_tape = list(map(dtype_of, arrays)), Tensor in map(type, arrays)
+    host = _host_of(adapter, on_tape)
+    this = Call(function, adapter, layout, dtypes)
+    if not function.keyed and direct.is_possible(host, function.guest, arrays):
+        return direct.run(this, host, arrays, on_tape)
+
+    if layout is not _POSITIONAL:
+        this.arguments = layout._replace(leaves=tuple(_constant(this, x) for x in layout.leaves))
+    if key is not None:
+        arrays, this.seeded = [*arrays, _seed(key, adapter)], True
+    if type(host) is TapeHost:
+        tensors = host.apply(this, list(map(direct.as_tensor, arrays)))
+        outputs: Sequence[Any] = [direct.handed_out(each, on_tape) for each in tensors]
+    else:
+        outputs = host.apply(this, arrays)
+    assert this.result is not None
+    return this.result.fill(outputs)
+
+
+def _dtypes_if_all_arrays(args: Sequence[Any], adapter: Adapter) -> list[str] | None:
+    """The usual call needs no tree: its arguments are all numeric arrays of one type."""
+    if len(args) > 1 and len(set(map(type, args))) > 1:
+        return None
+    try:
+        return list(map(adapter.dtype_of, args))
+    except BridgeTypeError:
+        return None
+
+
+def _choose_host(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None, list[int]]:
+    """The host, and where its arrays are. Plain NumPy arrays, then the guest's, give way."""
+    found = {i: library for i, leaf in enumerate(leaves) if (library := library_of(leaf))}
+    if any(not isinstance(leaves[i], np.generic) for i in found):  # else they are all there is
+        found = {i: each for i, each in found.items() if not isinstance(leaves[i], np.generic)}
+    libraries = {each for i, each in found.items() if not isinstance(leaves[i], np.ndarray)}
+    if len(libraries) > 1:
+        libraries.discard(guest)
+    if len(libraries) > 1:
+        names = " and ".join(sorted(each.name for each in libraries))
+        raise BridgeTypeError(
+            f"The arguments hold arrays of both {names}, so it is not clear whose the result "
+            "should be. Move them to one library with gb.convert or gb.AutodiffBridge."
+        )
+    host = libraries.pop() if libraries else NUMPY if found else None
+    return host, [i for i, library in found.items() if library is host]
+
+
+def _constant(call: Call, leaf: Any) -> Any:
+    """An argument that is not the host's, as the guest gets it."""
+    owner = library_of(leaf)
+    if owner is None or isinstance(leaf, np.generic):
+        return leaf
+    if closures.tracked(leaf):
+        raise BridgeTypeError(
+            f"An argument of {owner.name} needs a gradient, but the call is recorded by "
+            f"{call.host.name}, which cannot give it one. Pass it as an array of {call.host.name}, "
+            "or detach it."
+        )
+    array = leaf.data if type(leaf) is Tensor else leaf
+    guest, function = call.guest.adapter, call.function
+    found = owner.dtype_of(array)
+    if owner is guest and guest.immutable and (function.device, function.dtype) == (None, None):
+        return array
+    with call.guest.precision(call):
+        dtype = held(call.arrives_as(found), guest) if found in INEXACT else None
+        unshared = "an argument that could change before backward"
+        return Move(array, guest, function.device, dtype, unshared=unshared).array
+
+
+def _seed(key: Any, host: Adapter) -> Any:
+    """A random key as a vector of uint32 of the host."""
+    if isinstance(key, int | np.integer):
+        key = np.array(divmod(int(key) % 2**64, 2**32), np.uint32)
+    owner = adapter_of(key)
+    seed = None if owner is None else _host_of(owner, False).seed(key)
+    if seed is not None and seed.ndim == 0 and "int" in owner_of(seed).dtype_of(seed):
+        xp = owner_of(seed).xp  # the same two words as for a Python integer
+        seed = xp.astype(xp.stack([seed >> 16 >> 16, seed]), xp.uint32)
+    if seed is None or seed.ndim != 1 or owner_of(seed).dtype_of(seed) != "uint32":
+        raise BridgeTypeError(
+            f"key= takes one JAX random key or an integer, but was given {key!r}. Make one with "
+            "jax.random.key, and map over several with jax.vmap."
+        )
+    return seed if owner is host else Move(seed, host, quiet=True).array
+
+
+def detached(array: Any) -> Any:
+    """A host's array or Tensor, outside its graph."""
+    return array.detach() if type(array) is Tensor else owner_of(array).detach(array)

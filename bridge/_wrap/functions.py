@@ -1,0 +1,97 @@
+"""`wrap`: a function of one library, called with the arrays of any other."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from gradbridge._convert import convert
+from gradbridge._wrap import dispatch
+from gradbridge.adapters._arrays import dtypes
+from gradbridge.adapters._contract import compiler, registry
+from gradbridge.adapters._contract.backend import Backend, as_backend
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._steps.calls import Function
+
+
+def wrap(
+    fn: Any = None,
+    written_in: Backend | str | None = None,
+    *,
+    device: Any = None,
+    dtype: Any = None,
+    out_shapes: Any = None,
+) -> Callable[..., Any]:
+    """Make a function of one library a differentiable op of every library.
+
+    The result takes trees of any one library's arrays, and returns that library's arrays, on their
+    device and in their graph. As a decorator, write `@wrap("jax")` or `@wrap(written_in="jax")`.
+
+    Args:
+        fn: The function. It runs as written, and is jitted only if it already is.
+        written_in: The library whose arrays `fn` takes. A NumPy or CuPy function gets `gb.Tensor`s.
+        device: Where `fn` computes. By default that is where the arguments are, if it can be.
+        dtype: The floating dtype in which `fn` computes. Its floating outputs then return to the
+            promoted dtype of the floating arguments.
+        out_shapes: For `jax.jit` and `torch.compile`, if stand-in values cannot show the outputs'
+            shapes: a tree like the result, of shapes or of objects with `.shape` and `.dtype`, or
+            a function from the arguments to such a tree.
+    """
+    options = {"device": device, "dtype": dtype, "out_shapes": out_shapes}
+    if written_in is None and isinstance(fn, str | Backend):
+        fn, written_in = None, fn
+    if written_in is None:
+        raise BridgeTypeError(
+            "wrap cannot tell which library the function is written in. Say so, as in wrap(fn, "
+            '"jax"), or as a decorator, @wrap("jax").'
+        )
+    backend = as_backend(written_in)
+    backend = Backend(
+        backend.library,
+        device=backend.device if device is None else device,
+        dtype=backend.dtype if dtype is None else dtype,
+    )
+    if backend.dtype is not None and backend.dtype not in dtypes.INEXACT:
+        raise BridgeTypeError(
+            f"A function that computes in {backend.dtype} has no gradient. Pass a floating dtype."
+        )
+    if fn is None:
+        return functools.partial(wrap, written_in=written_in, **options)
+    if not callable(fn):
+        raise BridgeTypeError(
+            f"wrap takes a function, but was given a {type(fn).__name__}. To move arrays, use "
+            "gb.AutodiffBridge or gb.convert."
+        )
+    guest = dispatch.guest_of(registry.named(backend.library))
+    function = Function(fn, guest, backend.device, backend.dtype, out_shapes)
+    call = functools.partial(dispatch.call, function)
+    key = compiler.register(call)
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if compiler.in_compiler():
+            return compiler.trace(call, key, args, kwargs)
+        return call(args, kwargs)
+
+    # torch.compile limits the recompilations of each code object, so each function gets its own.
+    own = types.FunctionType(wrapped.__code__.replace(), globals(), closure=wrapped.__closure__)
+    return functools.update_wrapper(own, fn, updated=())
+
+
+def wrap_module(module: Any, host: Backend | str = "jax") -> tuple[Any, Any, Any]:
+    """A torch module as a pure function, with its parameters and buffers as the host's arrays.
+
+    Returns `apply, params, buffers`; the last two are dicts keyed by torch's names.
+    `apply(params, buffers, *args, key=None, **kwargs)` returns the module's output and its new
+    buffers. It works on a private copy of the module, in the train or eval mode that it has now,
+    and draws any random numbers from `key`: a JAX key, or an integer.
+    """
+    backend = as_backend(host)
+    guest = dispatch.guest_of(registry.named("torch"))
+    forward, params, buffers = guest.take_apart(module)
+    function = Function(forward, guest, keyed=True)
+
+    def apply(params: Any, buffers: Any, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
+        out, updated = dispatch.call(function, (params, buffers, *args), kwargs, key)
+        return out, {name: dispatch.detached(each) for name, each in updated.items()}
+
+    return apply, convert(params, backend, copy=True), convert(buffers, backend, copy=True)
