@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from gradbridge.adapters._jax import private
-from gradbridge.adapters._steps.calls import Call, Layout
+from gradbridge.adapters._steps.calls import Call, Skeleton
 from gradbridge.adapters._steps.roles import Flat, Guest, Pullback, with_replaced
 from gradbridge.adapters._steps.steps import Step
 
@@ -25,7 +25,7 @@ _MEMORY_BOUND = {
 class _Traced:
     """What tracing the forward program learnt. It comes out of every run, beside the arrays."""
 
-    def __init__(self, result: Layout | None) -> None:
+    def __init__(self, result: Skeleton | None) -> None:
         self.result = result
         self.reads: list[int] = []  # the inputs that are residuals
         self.rereads: list[int] = []  # the same, among the other arguments
@@ -65,7 +65,7 @@ def _like(given: Sequence[Any], results: Sequence[Any]) -> list[Any]:
     return list(results)
 
 
-def _split(call: Call) -> tuple[Layout, dict[int, Any]]:
+def _split(call: Call) -> tuple[Skeleton, dict[int, Any]]:
     """The arguments that the function's own jit holds static, and by position those it traces."""
     structure, leaves, slots = call.arguments
     positions, names = private.static_arguments(call.function.fn) or ((), ())
@@ -76,10 +76,10 @@ def _split(call: Call) -> tuple[Layout, dict[int, Any]]:
         fixed = {i for i, path in enumerate(structure.paths()) if path[:2] in paths}
     others = {i: leaf for i, leaf in enumerate(leaves) if leaf is not None and i not in fixed}
     blanked = with_replaced(leaves, list(others), [None] * len(others))
-    return Layout(structure, tuple(blanked), slots), others
+    return Skeleton(structure, tuple(blanked), slots), others
 
 
-def _compile(step: Step, static: Layout, wrt: tuple[int, ...]) -> Any:
+def _compile(step: Step, static: Skeleton, wrt: tuple[int, ...]) -> Any:
     function, host, dtypes = step.call.function, step.call.host, step.call.dtypes
     batches, derivatives = step.batches, step.derivatives
 

@@ -19,9 +19,9 @@ from gradbridge.adapters._steps.roles import (
     NOTHING,
     Flat,
     Guest,
-    Habits,
     Pullback,
     Spec,
+    TraceInfo,
     with_replaced,
 )
 from gradbridge.adapters._steps.steps import Step
@@ -108,10 +108,10 @@ class JaxGuest(Guest):
 
     def rehearse(
         self, call: Call, specs: Sequence[Spec], inputs: Sequence[Any] | None
-    ) -> tuple[list[Any], Habits]:
+    ) -> tuple[list[Any], TraceInfo]:
         blanks = [jax.ShapeDtypeStruct(x.shape, self.adapter.native_dtype(x.dtype)) for x in specs]
         try:
-            return jax.eval_shape(lambda *arrays: call(*arrays), *blanks), Habits(abstract=True)
+            return jax.eval_shape(lambda *arrays: call(*arrays), *blanks), TraceInfo(abstract=True)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it looks at the values
             pass
         return super().rehearse(call, specs, inputs)

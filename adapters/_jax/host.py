@@ -52,7 +52,7 @@ class JaxHost(Host):
         call.bindings = Bindings(call.function.fn)
         if values is None:
             call.bindings.watch(call.arguments.leaves, call.guest.modules)
-        if call.habits.random and not call.seeded:
+        if call.trace_info.random and not call.seeded:
             if call.function.keyed:
                 raise BridgeRuntimeError(
                     f"{call.function.name} draws random numbers, as dropout does in training, and "
@@ -99,8 +99,8 @@ def _types(*arrays: Any, step: Step) -> list[Any]:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, step: Step) -> tuple[Any, Any]:
-    if step.call.habits.closes_over:
-        raise closures.error(step.call.habits.closes_over)
+    if step.call.trace_info.closes_over:
+        raise closures.error(step.call.trace_info.closes_over)
     outputs = foreign.bind(*primals, step=step)
     zeros = [private.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
     (primals, samples), tangents = step.split(primals), step.split(tangents)[0]

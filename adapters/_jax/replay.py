@@ -23,12 +23,12 @@ none = functools.partial(_replaying, False)
 _REARRANGEMENTS = (primitives.transpose_p, primitives.reshape_p, primitives.squeeze_p)
 
 
-class _Recipe(NamedTuple):
+class _CastChain(NamedTuple):
     source: Any
     steps: tuple[Callable[[Any], Any], ...] = ()
 
 
-_recipes: dict[int, _Recipe] = {}  # by the id of a live array
+_recipes: dict[int, _CastChain] = {}  # by the id of a live array
 
 
 def cast(array: Any, dtype: Any) -> Any:
@@ -46,14 +46,14 @@ def cast(array: Any, dtype: Any) -> Any:
         set_current_trace(trace).__enter__()
     with set_current_trace(trace.parent_trace):
         result = array.astype(dtype)
-    source, steps = _recipes.get(id(array)) or _Recipe(array)
+    source, steps = _recipes.get(id(array)) or _CastChain(array)
     cheaper = source.dtype.itemsize < result.dtype.itemsize or not private.is_computed(source)
     if cheaper and jnp.issubdtype(result.dtype, jnp.inexact):
-        _remember(result, _Recipe(source, (*steps, lambda value: value.astype(dtype))))
+        _remember(result, _CastChain(source, (*steps, lambda value: value.astype(dtype))))
     return result
 
 
-def _remember(array: Any, recipe: _Recipe) -> None:
+def _remember(array: Any, recipe: _CastChain) -> None:
     if id(array) not in _recipes and array is not recipe.source:
         _recipes[id(array)] = recipe
         weakref.finalize(array, _recipes.pop, id(array))
@@ -80,7 +80,9 @@ def _has_effects(primitive: Any, args: Sequence[Any], params: dict[str, Any]) ->
         return True
 
 
-def _checkpointed(op: Callable[..., Any], args: Sequence[Any], recipes: dict[int, _Recipe]) -> Any:
+def _checkpointed(
+    op: Callable[..., Any], args: Sequence[Any], recipes: dict[int, _CastChain]
+) -> Any:
     """`op(*args)`, whose backward keeps the sources of these arguments in their place."""
     steps = {at: recipe.steps for at, recipe in recipes.items()}
 

@@ -15,12 +15,12 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeE
 from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._steps import closures
 from gradbridge.adapters._steps.bindings import Bindings
-from gradbridge.adapters._steps.roles import NOTHING, Guest, Habits, with_replaced
+from gradbridge.adapters._steps.roles import NOTHING, Guest, TraceInfo, with_replaced
 
 _REMEMBERED = 256
 _PART = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _WHOLE = {"float64": "complex128", "float128": "complex256"}
-_UNKNOWN = Habits()
+_UNKNOWN = TraceInfo()
 
 
 class Changed(BridgeRuntimeError):
@@ -28,7 +28,7 @@ class Changed(BridgeRuntimeError):
 
 
 @dataclasses.dataclass(eq=False)
-class Function:
+class WrappedFunction:
     """What `wrap` was given, and what has been learnt about it."""
 
     fn: Callable[..., Any]
@@ -59,7 +59,7 @@ class Function:
         return self.memory.setdefault(key, value)
 
 
-class Layout(NamedTuple):
+class Skeleton(NamedTuple):
     """A tree without its arrays."""
 
     structure: Any  # None for a lone array, or for arguments that are all positional arrays
@@ -67,7 +67,7 @@ class Layout(NamedTuple):
     slots: tuple[int, ...]
 
     @classmethod
-    def of(cls, structure: Any, leaves: Sequence[Any], slots: Sequence[int]) -> "Layout":
+    def of(cls, structure: Any, leaves: Sequence[Any], slots: Sequence[int]) -> "Skeleton":
         return cls(
             structure, tuple(with_replaced(leaves, slots, [None] * len(slots))), tuple(slots)
         )
@@ -78,7 +78,7 @@ class Layout(NamedTuple):
         return self.structure.unflatten(with_replaced(self.leaves, self.slots, arrays))
 
 
-LONE = Layout(None, (), ())
+LONE = Skeleton(None, (), ())
 
 
 class Call:
@@ -91,7 +91,6 @@ class Call:
         "dtypes",
         "function",
         "guest",
-        "habits",
         "home",
         "host",
         "line",
@@ -99,19 +98,20 @@ class Call:
         "result",
         "seeded",
         "staged",
+        "trace_info",
         "widens",
         "witness",
     )
 
     def __init__(
-        self, function: Function, host: Adapter, arguments: Layout, dtypes: Sequence[str]
+        self, function: WrappedFunction, host: Adapter, arguments: Skeleton, dtypes: Sequence[str]
     ) -> None:
         self.function, self.guest, self.host = function, function.guest, host
         self.arguments, self.dtypes = arguments, dtypes
-        self.result: Layout | None = None  # known after the first run or rehearsal
+        self.result: Skeleton | None = None  # known after the first run or rehearsal
         self.outputs: Any = None  # a Spec of each, if it was rehearsed
         self.bindings: Bindings | None = None  # what the function read, if it is to run later
-        self.habits = _UNKNOWN
+        self.trace_info = _UNKNOWN
         self.home = "cpu"  # the host's device
         self.line = events.users_line() if events.listeners else None
         self.widens = "int32" in dtypes and not host.holds("int64")
@@ -125,20 +125,20 @@ class Call:
     def __call__(self, *inputs: Any) -> list[Any]:
         guest, function = self.guest, self.function
         arrays = list(inputs[: len(self.dtypes)])
-        if not self.habits.tidy:
+        if not self.trace_info.only_reads_inputs:
             arrays = list(map(guest.shield, arrays))
         if function.dtype in _PART:
             arrays = [self._as_complex(array) for array in arrays]
         with guest.seeded(inputs[-1]) if self.seeded else NOTHING:
             result = function.invoke(*self.unflatten(arrays), self.bindings)
-        layout, outputs = (LONE, [result]) if guest.owns(result) else self._flatten(result)
-        if self.result is not None and not same_layout(self.result, layout):
+        skeleton, outputs = (LONE, [result]) if guest.owns(result) else self._flatten(result)
+        if self.result is not None and not same_skeleton(self.result, skeleton):
             raise Changed(
                 f"{function.name} returned another tree, or other values besides arrays, than "
-                f"expected: {_describe(layout)}, after {_describe(self.result)}. Only arrays can "
+                f"expected: {_describe(skeleton)}, after {_describe(self.result)}. Only arrays can "
                 "change from run to run here. Return such values as arrays."
             )
-        self.result = layout
+        self.result = skeleton
         return outputs
 
     def unflatten(self, arrays: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -161,7 +161,7 @@ class Call:
         real = KIND[self.guest.dtype_of(array)] == "real"
         return self.guest.cast(array, str(self.function.dtype)) if real else array
 
-    def _flatten(self, result: Any) -> tuple[Layout, list[Any]]:
+    def _flatten(self, result: Any) -> tuple[Skeleton, list[Any]]:
         leaves, structure = trees.flatten(result)
         slots, outputs = [], []
         for slot, leaf in enumerate(leaves):
@@ -179,7 +179,7 @@ class Call:
             outputs.append(leaf)
         if structure.is_leaf() and slots:
             return LONE, outputs
-        return Layout.of(structure, leaves, slots), outputs
+        return Skeleton.of(structure, leaves, slots), outputs
 
     def _refuse_if_it_holds_arrays(self, leaf: Any) -> None:
         names = [*getattr(leaf, "__dict__", ()), *getattr(type(leaf), "__slots__", ())]
@@ -206,11 +206,11 @@ def promoted(dtype: str, inputs: Iterable[str]) -> str:
     return real if KIND[dtype] == "real" else _WHOLE.get(real, "complex64")
 
 
-def same_layout(first: Layout, second: Layout) -> bool:
+def same_skeleton(first: Skeleton, second: Skeleton) -> bool:
     if (first.structure, first.slots) != (second.structure, second.slots):
         return False
     return all(a is b or a == b for a, b in zip(first.leaves, second.leaves, strict=True))
 
 
-def _describe(layout: Layout) -> str:
-    return repr(layout.fill(["array"] * (len(layout.slots) if layout.structure else 1)))
+def _describe(skeleton: Skeleton) -> str:
+    return repr(skeleton.fill(["array"] * (len(skeleton.slots) if skeleton.structure else 1)))

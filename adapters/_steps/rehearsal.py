@@ -9,30 +9,30 @@ from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import adapter_of, owner_of
 from gradbridge.adapters._steps import runs
 from gradbridge.adapters._steps.bindings import PLAIN
-from gradbridge.adapters._steps.calls import LONE, Call, Changed, Layout, promoted
-from gradbridge.adapters._steps.roles import Habits, Spec
+from gradbridge.adapters._steps.calls import LONE, Call, Changed, Skeleton, promoted
+from gradbridge.adapters._steps.roles import Spec, TraceInfo
 
 
 class Outline(NamedTuple):
-    result: Layout
+    result: Skeleton
     outputs: tuple[Spec, ...]  # as the host gets them
-    habits: Habits
+    trace_info: TraceInfo
 
 
 def prepare(
     call: Call, specs: Sequence[Spec], arrays: Sequence[Any] | None = None, *, afresh: bool = False
 ) -> None:
-    """Fill in the call's result, outputs and habits. `arrays` are its inputs, if they exist yet."""
+    """Fill in what the call will return and do. `arrays` are its inputs, if they exist yet."""
     if afresh:
         call.function.memory.pop(_key(call, specs), None)
-    call.result, call.outputs, call.habits = recall(call, specs, arrays)
+    call.result, call.outputs, call.trace_info = recall(call, specs, arrays)
     call.staged = True
 
 
 def recall(call: Call, specs: Sequence[Spec], arrays: Sequence[Any] | None = None) -> Outline:
     key = _key(call, specs)
     found = call.function.memory.get(key) or outline(call, specs, arrays)
-    if key is not None and not found.habits.closes_over:
+    if key is not None and not found.trace_info.closes_over:
         call.function.remember(key, found)
     return found
 
@@ -41,7 +41,7 @@ def outline(call: Call, specs: Sequence[Spec], arrays: Sequence[Any] | None = No
     function, guest = call.function, call.guest
     if function.out_shapes is not None:
         result, outputs = declared(call, specs)
-        habits = Habits()
+        trace_info = TraceInfo()
     else:
         trial = Call(function, call.host, call.arguments, call.dtypes)
         trial.staged = True
@@ -49,7 +49,7 @@ def outline(call: Call, specs: Sequence[Spec], arrays: Sequence[Any] | None = No
             arriving = [_arriving(trial, spec) for spec in specs]
             inputs = arrays and runs.enter(trial, arrays)
             try:
-                found, habits = guest.rehearse(trial, arriving, inputs)
+                found, trace_info = guest.rehearse(trial, arriving, inputs)
             except Exception as error:
                 if inputs is None:
                     error.add_note(
@@ -61,24 +61,24 @@ def outline(call: Call, specs: Sequence[Spec], arrays: Sequence[Any] | None = No
         outputs = [Spec(tuple(each.shape), guest.dtype_of(each)) for each in found]
     device = runs.home([spec.device for spec in specs])
     outputs = [Spec(spec.shape, call.returns_as(spec.dtype), device) for spec in outputs]
-    return Outline(result, tuple(outputs), habits)
+    return Outline(result, tuple(outputs), trace_info)
 
 
-def declared(call: Call, specs: Sequence[Spec]) -> tuple[Layout, list[Spec]]:
+def declared(call: Call, specs: Sequence[Spec]) -> tuple[Skeleton, list[Spec]]:
     """What `out_shapes` says: a tree of shapes or of things with a shape and a dtype."""
     shapes = call.function.out_shapes
     if callable(shapes) and not hasattr(shapes, "shape"):
-        args, kwargs = call.unflatten([_Argument(spec.shape, spec.dtype) for spec in specs])
+        args, kwargs = call.unflatten([_Placeholder(spec.shape, spec.dtype) for spec in specs])
         shapes = shapes(*args, **kwargs)
     floating = promoted("float32", call.dtypes)
 
     def opened(tree: Any) -> Any:
         if hasattr(tree, "shape") and hasattr(tree, "dtype"):
-            return _Argument(tuple(tree.shape), str(parse_dtype(tree.dtype)))
+            return _Placeholder(tuple(tree.shape), str(parse_dtype(tree.dtype)))
         if isinstance(tree, tuple) and all(
             hasattr(type(n), "__index__") and _is_size(n) for n in tree
         ):
-            return _Argument(tuple(tree), floating)
+            return _Placeholder(tuple(tree), floating)
         if isinstance(tree, dict):
             return type(tree)({key: opened(each) for key, each in tree.items()})
         if isinstance(tree, tuple | list):
@@ -92,8 +92,8 @@ def declared(call: Call, specs: Sequence[Spec]) -> tuple[Layout, list[Spec]]:
 
     leaves, structure = trees.flatten(opened(shapes))
     slots = [i for i, leaf in enumerate(leaves) if leaf is not None]
-    layout = LONE if structure.is_leaf() and slots else Layout.of(structure, leaves, slots)
-    return layout, [Spec(leaves[i].shape, leaves[i].dtype) for i in slots]
+    skeleton = LONE if structure.is_leaf() and slots else Skeleton.of(structure, leaves, slots)
+    return skeleton, [Spec(leaves[i].shape, leaves[i].dtype) for i in slots]
 
 
 def check(call: Call, output: Any, shape: Sequence[int], dtype: str) -> str:
@@ -109,7 +109,7 @@ def check(call: Call, output: Any, shape: Sequence[int], dtype: str) -> str:
     return found[1]
 
 
-class _Argument:
+class _Placeholder:
     """An array as `out_shapes` sees it."""
 
     def __init__(self, shape: tuple[int, ...], dtype: str) -> None:

@@ -49,11 +49,11 @@ class Pullback(NamedTuple):
         return self.function(self.residuals, cotangents, keep)
 
 
-class Habits(NamedTuple):
+class TraceInfo(NamedTuple):
     """What a trial run showed of a function."""
 
     random: bool = False  # it draws from its library's global generator
-    tidy: bool = False  # it neither writes to its arguments nor keeps them
+    only_reads_inputs: bool = False  # it neither writes to them nor keeps them
     abstract: bool = False  # the trial needed no values, and so cost nothing for any size
     closes_over: str | None = None  # a tracked array that it uses without being given it
 
@@ -179,7 +179,7 @@ class Guest(abc.ABC):
 
     def borrower(self, call: "Call") -> Adapter | None:
         """If a call only reads its inputs, and only until it returns: whose arrays it takes."""
-        return self.adapter if call.habits.tidy else None
+        return self.adapter if call.trace_info.only_reads_inputs else None
 
     def launch(
         self, step: "Step", inputs: Sequence[Any], wrt: Sequence[int]
@@ -191,9 +191,9 @@ class Guest(abc.ABC):
 
     def rehearse(
         self, call: "Call", specs: Sequence[Spec], inputs: Sequence[Any] | None
-    ) -> tuple[list[Any], Habits]:
+    ) -> tuple[list[Any], TraceInfo]:
         """Outputs of the right shapes and dtypes, from real inputs if the host has any."""
-        return call(*(inputs or self.stand_ins(specs))), Habits()
+        return call(*(inputs or self.stand_ins(specs))), TraceInfo()
 
     def stand_ins(self, specs: Sequence[Spec]) -> list[Any]:
         """Inputs that few functions refuse: zeros to index with, and well-conditioned matrices."""

@@ -9,7 +9,7 @@ import torch
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.draws import Draws
-from gradbridge.adapters._torch.rules import rule_for
+from gradbridge.adapters._torch.operators import info_for
 
 
 class Audit(Draws):
@@ -27,12 +27,12 @@ class Audit(Draws):
         return bool(self._inputs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, rule = kwargs or {}, rule_for(op)
-        if rule is not None and rule.writes and not _only_reads_statistics(rule.name, args):
-            for tensor in rule.written(args, kwargs):
+        kwargs, info = kwargs or {}, info_for(op)
+        if info is not None and info.writes and not _only_reads_statistics(info.name, args):
+            for tensor in info.written(args, kwargs):
                 self._before_write(tensor)
         result = self.run(op, args, kwargs)
-        if rule is not None or op is torch.ops.aten.lift_fresh.default:
+        if info is not None or op is torch.ops.aten.lift_fresh.default:
             made = result if isinstance(result, tuple | list) else [result]
             dense = (x for x in made if isinstance(x, torch.Tensor) and private.has_storage(x))
             self._made.update(each.untyped_storage() for each in dense)

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from gradbridge.adapters._steps import closures, purity, rehearsal, runs
-from gradbridge.adapters._steps.calls import Call, Function, same_layout
+from gradbridge.adapters._steps.calls import Call, WrappedFunction, same_skeleton
 from gradbridge.adapters._steps.roles import Spec
 from gradbridge.adapters._steps.sizes import fit
 from gradbridge.adapters._steps.steps import Step
 from gradbridge.adapters._torch import private
 
 # An operator takes no Python objects, so a graph names its steps. They live with their function.
-_owners: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
+_owners: weakref.WeakValueDictionary[str, WrappedFunction] = weakref.WeakValueDictionary()
 _count = itertools.count()
 
 
@@ -24,8 +24,8 @@ def prepare(call: Call, tensors: Sequence[Any]) -> None:
     specs = [_hinted(spec) for spec in _specs(call, tensors)]
     with private.no_tracing(), torch.enable_grad():
         rehearsal.prepare(call, specs)
-    if call.habits.closes_over:
-        raise closures.error(call.habits.closes_over)
+    if call.trace_info.closes_over:
+        raise closures.error(call.trace_info.closes_over)
 
 
 def run(step: Step, tensors: Sequence[Any]) -> list[Any]:
@@ -97,12 +97,12 @@ def _outputs(call: Call, specs: Sequence[Spec]) -> Sequence[Spec]:
             return None
         assert call.result is not None
         ranks = ([len(x.shape) for x in each] for each in (found.outputs, call.outputs))
-        alike = same_layout(found.result, call.result) and next(ranks) == next(ranks)
+        alike = same_skeleton(found.result, call.result) and next(ranks) == next(ranks)
         return [size for each in found.outputs for size in each.shape] if alike else []
 
     now = list(map(private.size_hint, symbols.values()))
     with private.no_tracing():
-        formulas = fit(sizes_at, now, free=call.habits.abstract)
+        formulas = fit(sizes_at, now, free=call.trace_info.abstract)
     if formulas is None:
         for symbol in symbols.values():
             int(symbol)  # makes torch compile again for any other value

@@ -14,7 +14,7 @@ import torch
 
 from gradbridge.adapters._steps.calls import Changed
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.rules import rule_for
+from gradbridge.adapters._torch.operators import info_for
 
 aten = torch.ops.aten
 _current: ContextVar["Draws | None"] = ContextVar("gradbridge draws", default=None)
@@ -48,8 +48,8 @@ class Draws(private.TorchDispatchMode):
         return self.run(op, args, kwargs or {})
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        rule = rule_for(op)
-        with rule.undisturbed() if rule else contextlib.nullcontext():
+        info = info_for(op)
+        with info.undisturbed() if info else contextlib.nullcontext():
             return self._draw(op, args, kwargs) if _draws(op, args, kwargs) else op(*args, **kwargs)
 
     def _draw(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -16,9 +16,9 @@ from gradbridge.adapters._steps.roles import (
     NOTHING,
     Flat,
     Guest,
-    Habits,
     Pullback,
     Spec,
+    TraceInfo,
     with_replaced,
 )
 from gradbridge.adapters._steps.steps import Step
@@ -123,24 +123,28 @@ class TorchGuest(Guest):
 
     def rehearse(
         self, call: Call, specs: Sequence[Spec], inputs: Sequence[Any] | None
-    ) -> tuple[list[Any], Habits]:
-        call.habits = Habits(tidy=True)  # unshielded, to see what it does to its arguments
+    ) -> tuple[list[Any], TraceInfo]:
+        call.trace_info = TraceInfo(
+            only_reads_inputs=True
+        )  # unshielded, to see what it does to its arguments
         try:
             return self._audit(call, private.fake_tensors(specs, self.adapter.native_dtype))
         except Exception:  # it looks at the values; a real fault will recur
             call.result = None
-        outputs, habits = self._audit(call, list(inputs or self.stand_ins(specs)))
-        return outputs, habits._replace(tidy=False)  # other values may take another branch
+        outputs, trace_info = self._audit(call, list(inputs or self.stand_ins(specs)))
+        return outputs, trace_info._replace(
+            only_reads_inputs=False
+        )  # other values may take another branch
 
-    def _audit(self, call: Call, inputs: list[Any]) -> tuple[list[Any], Habits]:
+    def _audit(self, call: Call, inputs: list[Any]) -> tuple[list[Any], TraceInfo]:
         with Audit(inputs) as audit:
             outputs = call(*inputs)
             closes_over = _closes_over(_survey(outputs)[0], call, inputs)
         outputs = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in outputs]
         del inputs[:]
-        tidy = not (audit.wrote or audit.kept_inputs())
-        return outputs, Habits(
-            audit.drew, tidy, closes_over="a torch tensor" if closes_over else None
+        only_reads_inputs = not (audit.wrote or audit.kept_inputs())
+        return outputs, TraceInfo(
+            audit.drew, only_reads_inputs, closes_over="a torch tensor" if closes_over else None
         )
 
 
@@ -152,7 +156,7 @@ def _plain_thread() -> Iterator[None]:
 
 
 def _check_lent(call: Call, inputs: Sequence[Any]) -> None:
-    if call.habits.tidy and any(map(private.version, inputs)):
+    if call.trace_info.only_reads_inputs and any(map(private.version, inputs)):
         call.function.memory.clear()
         raise BridgeRuntimeError(
             f"{call.function.name} wrote to an argument, which it did not do when {call.host.name} "

@@ -102,7 +102,7 @@ class Foreign(torch.autograd.Function):
         recorded = torch.is_grad_enabled() or private.transforming()
         saved = ctx.saved_tensors if recorded or pullback is None or ctx.rereads else ()
         if ctx.transformable:  # the pullback of torch.func.vjp is called after that has ended
-            saved, given = (list(map(private.outlived, each)) for each in (saved, given))
+            saved, given = (list(map(private.unwrap_if_dead, each)) for each in (saved, given))
         if pullback is not None and ctx.handed_over:
             pullback = _take_back(job, pullback, ctx.handed_over, saved[arity:])
 

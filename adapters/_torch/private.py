@@ -172,7 +172,7 @@ def plain_apply(function: Any) -> Any:
     return super(torch.autograd.Function, function).apply
 
 
-def outlived(tensor: torch.Tensor) -> torch.Tensor:
+def unwrap_if_dead(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor without the wrappers of `torch.func` transformations that have ended."""
     while (inner := torch._C._functorch.unwrap_if_dead(tensor)) is not tensor:
         tensor = inner

@@ -18,11 +18,13 @@ from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.memory import Layout, Memory
-from gradbridge.adapters._torch.rules import Rule
+from gradbridge.adapters._torch.operators import OperatorInfo
 
 _serial = itertools.count()
 _replaying = threading.RLock()  # one backward runs on a thread per device
-_passes: weakref.WeakValueDictionary[int, "_Pass"] = weakref.WeakValueDictionary()  # by graph task
+_passes: weakref.WeakValueDictionary[int, "_Backward"] = (
+    weakref.WeakValueDictionary()
+)  # by graph task
 
 
 class Value:
@@ -31,7 +33,7 @@ class Value:
         "stamp",
     )  # fmt: skip
 
-    def __init__(self, nbytes: int, stamp: object, recipe: "Recipe | None" = None) -> None:
+    def __init__(self, nbytes: int, stamp: object, recipe: "OperatorCall | None" = None) -> None:
         self.nbytes, self.recipe = nbytes, recipe
         self.stamp = stamp  # the state of the storage when it had this content
         self.memory: Memory | None = None
@@ -56,7 +58,7 @@ class Value:
             self.recipe = None
 
 
-class Operand(NamedTuple):
+class Argument(NamedTuple):
     """A tensor argument of a recipe."""
 
     value: Value
@@ -65,13 +67,13 @@ class Operand(NamedTuple):
     where: Memory | Layout
 
 
-class Recipe(NamedTuple):
+class OperatorCall(NamedTuple):
     dtype: torch.dtype
     op: Any
-    rule: Rule
+    info: OperatorInfo
     args: list[Any]
     kwargs: dict[str, Any]
-    operands: list[Operand]
+    operands: list[Argument]
     pinned: int = 0  # the bytes that `op` itself keeps alive
 
 
@@ -128,7 +130,7 @@ def hold(value: Value) -> bool:
 
 
 def release(*values: Value) -> None:
-    """Take a hold off each. With its last, a value lets go of everything."""
+    """Decrement each value's count of holds. At zero, free its memory and recipe."""
     stack = list(values)
     while stack:
         value = stack.pop()
@@ -143,13 +145,13 @@ def release(*values: Value) -> None:
 def fetch(value: Value) -> Memory:
     """The memory of a held value, for a saved tensor that is being read."""
     with _replaying:
-        return value.memory or _Pass.current().fetch(value)
+        return value.memory or _Backward.current().fetch(value)
 
 
-def rescue(doomed: Value) -> None:
+def store_dependents(overwritten: Value) -> None:
     """Before a write to this value's memory, store the saved tensors that would replay from it."""
     saved: list[Value] = []
-    seen, stack = set(), [doomed]
+    seen, stack = set(), [overwritten]
     while stack:
         for reader in stack.pop().readers():
             reader.forget()
@@ -157,7 +159,7 @@ def rescue(doomed: Value) -> None:
                 seen.add(reader)
                 (saved if reader.saves else stack).append(reader)
     with _replaying:
-        replay = _Pass(keeps_graph=True)
+        replay = _Backward(keeps_graph=True)
         for value in sorted(saved, key=lambda value: value.serial):
             try:
                 _settle(value, replay.fetch(value))
@@ -172,7 +174,7 @@ def _settle(value: Value, memory: Memory) -> None:
     release(*sources)
 
 
-class _Pass:
+class _Backward:
     """One backward. It replays each value at most once, and drops it at its last read.
 
     A backward that frees the graph releases values as it goes, so results are simply settled.
@@ -184,7 +186,7 @@ class _Pass:
         self._waiting: dict[Value, tuple[Memory, int]] = {}
 
     @classmethod
-    def current(cls) -> "_Pass":
+    def current(cls) -> "_Backward":
         task = private.current_graph_task_id()
         if task < 0:  # someone is looking at a node's saved tensors
             return cls(keeps_graph=True)
@@ -227,25 +229,25 @@ class _Pass:
             self._waiting[value] = memory, unread - 1
         return memory
 
-    def _read(self, operand: Operand) -> torch.Tensor:
+    def _read(self, operand: Argument) -> torch.Tensor:
         value, where = operand
         return where.read() if isinstance(where, Memory) else where.over(self._take(value).read())
 
     def _replay(self, value: Value, fresh: set[Value]) -> Memory:
         recipe: Any = value.recipe
-        args = substitute(recipe.args, Operand, self._read)
-        if recipe.rule.in_place:
+        args = substitute(recipe.args, Argument, self._read)
+        if recipe.info.in_place:
             target = recipe.operands[0].value
             if target not in fresh or target.holds > 1:  # someone else has seen it, or will
                 args[0] = Layout.of(args[0]).over_copy(args[0])
-        result = recipe.op(*recipe.rule.isolated(args), **recipe.kwargs)
+        result = recipe.op(*recipe.info.isolated(args), **recipe.kwargs)
         result = result[0] if isinstance(result, tuple) else result
         if result.dtype != recipe.dtype:
             raise BridgeRuntimeError(
-                f"Replaying {recipe.rule.name} gave {result.dtype}, where forward gave "
+                f"Replaying {recipe.info.name} gave {result.dtype}, where forward gave "
                 f"{recipe.dtype}. Keep torch's default dtype the same until backward has run."
             )
         if events.listeners:
             for listener in events.listeners:
-                listener.replayed(recipe.rule.name, value.nbytes)
+                listener.replayed(recipe.info.name, value.nbytes)
         return Memory(result)

@@ -14,8 +14,8 @@ import torch
 
 from gradbridge.adapters._torch import private, recipes
 from gradbridge.adapters._torch.memory import Layout, Memory, is_plain
-from gradbridge.adapters._torch.recipes import Operand, Recipe, Value
-from gradbridge.adapters._torch.rules import TRANSFER, Rule, rule_for
+from gradbridge.adapters._torch.operators import TRANSFER, OperatorInfo, info_for
+from gradbridge.adapters._torch.recipes import Argument, OperatorCall, Value
 from gradbridge.adapters._torch.watch import Watch, held_anyway, is_transient
 
 # A recipe that nothing holds after this many newer ones is forgotten, with the inputs that it pins.
@@ -74,7 +74,7 @@ def _recorder_in_charge() -> "_Recorder | None":
     return hooks[0].__self__ if hooks and hooks[1] is _unpack else None
 
 
-def _survives_its_write(operands: list[Operand], target: torch.Tensor) -> bool:
+def _survives_its_write(operands: list[Argument], target: torch.Tensor) -> bool:
     """Whether an in-place op's target can be made again, and no other operand overlaps it."""
     (value, where), *others = operands
     storage = target.untyped_storage()
@@ -130,21 +130,21 @@ class _Recorder(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        rule = rule_for(op)
-        if rule is None:
+        info = info_for(op)
+        if info is None:
             return op(*args, **kwargs)
         described = None
-        if rule.replayable and torch.is_grad_enabled() and _recorder_in_charge() is self:
-            described = self._describe(rule, args, kwargs)
-        with rule.undisturbed():
-            if rule.writes:
-                for tensor in rule.written(args, kwargs):
+        if info.replayable and torch.is_grad_enabled() and _recorder_in_charge() is self:
+            described = self._describe(info, args, kwargs)
+        with info.undisturbed():
+            if info.writes:
+                for tensor in info.written(args, kwargs):
                     self._before_write(tensor)
             result = op(*args, **kwargs)
         if described is not None:
             first = result[0] if isinstance(result, tuple) else result
             if isinstance(first, torch.Tensor) and is_plain(first):
-                self.remember(first, op, rule, *described)
+                self.remember(first, op, info, *described)
         return result
 
     @torch.compiler.disable
@@ -180,30 +180,30 @@ class _Recorder(private.TorchDispatchMode):
             self._owned.pop(memory.storage, None)
         return memory
 
-    def _operand(self, tensor: torch.Tensor) -> Operand | None:
+    def _operand(self, tensor: torch.Tensor) -> Argument | None:
         if not is_plain(tensor):
             return None
         value, free = self._value_of(tensor), held_anyway(tensor)
         if value.recipe and (value.holds or (not free and recipes.cost(value) <= value.nbytes)):
-            return Operand(value, Layout.of(tensor))
+            return Argument(value, Layout.of(tensor))
         # Another library's memory can change unseen. We rely on it only where torch does too.
         foreign = not (free or value.saves or tensor.untyped_storage().resizable())
         if foreign or (not free and is_transient(tensor)):
             return None
-        return Operand(value, self._pin(value, tensor, free))
+        return Argument(value, self._pin(value, tensor, free))
 
-    def _describe(self, rule: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _describe(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """A recipe's arguments, keywords and operands, or None if there can be no recipe."""
         operands: list[Any] = []
 
-        def note(tensor: torch.Tensor) -> Operand | None:
+        def note(tensor: torch.Tensor) -> Argument | None:
             operands.append(self._operand(tensor))
             return operands[-1]
 
-        described = recipes.substitute(rule.isolated(args), torch.Tensor, note)
+        described = recipes.substitute(info.isolated(args), torch.Tensor, note)
         if not operands or None in operands:
             return None
-        if rule.in_place and not _survives_its_write(operands, args[0]):
+        if info.in_place and not _survives_its_write(operands, args[0]):
             return None
         if "device" in kwargs and kwargs["device"] != args[0].device and not operands[0].value.free:
             return None  # bytes on one device do not pay for bytes on another
@@ -211,11 +211,11 @@ class _Recorder(private.TorchDispatchMode):
             kwargs = {**kwargs, "non_blocking": False}
         return described, kwargs, operands
 
-    def remember(self, result: torch.Tensor, op: Any, rule: Rule, *rest: Any) -> None:
+    def remember(self, result: torch.Tensor, op: Any, info: OperatorInfo, *rest: Any) -> None:
         """Keep the recipe that made `result`, if it could pay."""
         storage = result.untyped_storage()
-        version = private.version(result) + rule.in_place  # torch bumps it after we return
-        recipe = Recipe(result.dtype, op, rule, *rest)
+        version = private.version(result) + info.in_place  # torch bumps it after we return
+        recipe = OperatorCall(result.dtype, op, info, *rest)
         value = Value(storage.nbytes(), (version, storage.resizable()), recipe)
         # A tie is kept for now: an input may yet be saved, which would make it free.
         if recipes.cost(value) <= value.nbytes:
@@ -231,5 +231,5 @@ class _Recorder(private.TorchDispatchMode):
         storage = tensor.untyped_storage()
         known = self._values.pop(storage, None)
         if known and (value := known()) and value.memory is not None:
-            recipes.rescue(value)
+            recipes.store_dependents(value)
         self._owned.pop(storage, None)

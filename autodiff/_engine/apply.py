@@ -48,7 +48,7 @@ def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Any:
 
 
 def _apply_to_others(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Any:
-    """Call an op whose operands are not just Tensors and Python numbers."""
+    """OpNode an op whose operands are not just Tensors and Python numbers."""
     lead = None
     adapter: Adapter = NUMPY
     for arg in args:

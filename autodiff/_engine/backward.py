@@ -14,7 +14,7 @@ from gradbridge.adapters._contract.errors import (
 )
 from gradbridge.adapters._contract.registry import adapter_of, owner_of
 from gradbridge.autodiff._engine.fit import carry, dtype_of
-from gradbridge.autodiff._engine.graph import Entry, Leaf, Node, Step
+from gradbridge.autodiff._engine.graph import Entry, Leaf, Node, UnaryNode
 from gradbridge.autodiff._engine.passes import Pass, within
 from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._tensor import Tensor, borrow
@@ -37,7 +37,7 @@ def walk(roots: Sequence[Node], inputs: Sequence[Node] | None = None) -> Walk:
     stack: list[Any] = list(roots)
     while stack:
         node = stack.pop()
-        while type(node) is Step and node not in seen and node.order > oldest:
+        while type(node) is UnaryNode and node not in seen and node.order > oldest:
             seen.add(node)
             nodes.append(node)
             node = node.operand

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from gradbridge.autodiff._engine.apply import apply
 from gradbridge.autodiff._engine.op import Op
-from gradbridge.autodiff._engine.unary import with_steps
+from gradbridge.autodiff._engine.unary import with_short_path
 
 Function = Callable[..., Any]
 
@@ -85,4 +85,4 @@ def _register(declared: Op) -> Function:
             args = declared.bind(args, static)
         return apply(declared, args, static)
 
-    return with_steps(declared, function)
+    return with_short_path(declared, function)

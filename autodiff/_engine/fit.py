@@ -9,12 +9,12 @@ from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
-from gradbridge.autodiff._engine.graph import Call, Ghost
+from gradbridge.autodiff._engine.graph import Ghost, OpNode
 from gradbridge.autodiff._engine.transfer import TRANSFER, transfer
 from gradbridge.autodiff._tensor import Tensor
 
 
-def fit(grad: Any, owned: bool, node: Call, parent: Ghost) -> tuple[Any, bool]:
+def fit(grad: Any, owned: bool, node: OpNode, parent: Ghost) -> tuple[Any, bool]:
     """What `node`'s rule gave, as a gradient for `parent`, and whether the pass owns that."""
     if grad.shape != parent.shape:
         grad, owned = _unbroadcast(grad, parent.shape, node.plan.op.name), True
@@ -30,7 +30,7 @@ def fit(grad: Any, owned: bool, node: Call, parent: Ghost) -> tuple[Any, bool]:
     return fitted, owned or fitted is not grad
 
 
-def announce_rounding(node: Call, exact: Any, rounded: Any) -> None:
+def announce_rounding(node: OpNode, exact: Any, rounded: Any) -> None:
     arrays = [each._data if type(each) is Tensor else each for each in (exact, rounded)]
     for listener in tuple(events.listeners):
         listener.narrowed(node.plan.op.name, *arrays)

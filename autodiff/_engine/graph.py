@@ -65,7 +65,7 @@ class Entry(Node):
     __slots__ = ()
 
 
-class Call(Node):
+class OpNode(Node):
     """One call of an op, with what its rules will read."""
 
     __slots__ = ("guards", "holds", "line", "outputs", "plan", "replays", "result", "saved")
@@ -91,11 +91,11 @@ class Call(Node):
             tensor._source = None  # a loss that is kept must not pin its ancestors
 
 
-class Step(Call):
+class UnaryNode(OpNode):
     """The commonest call: elementwise, on one float32 or float64 Tensor and Python numbers.
 
     Its result lies as its operand does and its one rule is a slope, so both passes skip nearly all
-    of their bookkeeping. Whatever handles a Call handles a Step too.
+    of their bookkeeping. Whatever handles an OpNode handles a UnaryNode too.
     """
 
     __slots__ = ("operand",)
@@ -114,6 +114,6 @@ class Pick(Node):
 
     __slots__ = ("output",)
 
-    def __init__(self, data: Any, call: Call, output: Ghost) -> None:
+    def __init__(self, data: Any, call: OpNode, output: Ghost) -> None:
         super().__init__(data, output.adapter, (call,))
         self.output = output

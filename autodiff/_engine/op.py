@@ -46,7 +46,7 @@ class Plan:
     rules: tuple[tuple[int, Rule], ...]  # by operand
     arrays: tuple[tuple[str, int], ...]  # the names and positions of operands and result to keep
     static: tuple[str, ...]
-    step: Rule | None  # the only rule, if it is a slope: such a call can be a Step
+    slope: Rule | None  # the only rule, if it is a slope: such a call can be a UnaryNode
 
 
 class Op:
@@ -128,10 +128,10 @@ class Op:
         reads = {name for rule in running for name in rule.reads}
         positions = {name: index for index, name in enumerate(self.operands)} | {"out": OUT}
         arrays = tuple((name, index) for name, index in positions.items() if name in reads)
-        step = rules[0][1] if len(rules) == 1 and rules[0][1].is_slope else None
-        if step is not None:  # a Step's values are passed by position
-            arrays = tuple((name, positions[name]) for name in step.reads if name in positions)
-        return Plan(self, rules, arrays, tuple(reads & self.defaults.keys()), step)
+        slope = rules[0][1] if len(rules) == 1 and rules[0][1].is_slope else None
+        if slope is not None:  # a UnaryNode's values are passed by position
+            arrays = tuple((name, positions[name]) for name in slope.reads if name in positions)
+        return Plan(self, rules, arrays, tuple(reads & self.defaults.keys()), slope)
 
 
 class _Cache(dict[Any, Any]):

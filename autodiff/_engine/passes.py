@@ -10,7 +10,7 @@ from gradbridge.adapters._arrays.dtypes import KIND, NARROW
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.autodiff._engine.fit import announce_rounding, cast, fit
-from gradbridge.autodiff._engine.graph import Call, Ghost, Leaf, Node, Pick, Step
+from gradbridge.autodiff._engine.graph import Ghost, Leaf, Node, OpNode, Pick, UnaryNode
 from gradbridge.autodiff._engine.replay import Replays
 from gradbridge.autodiff._engine.saved import read, widened
 from gradbridge.autodiff._tensor import SCALARS, Tensor
@@ -98,10 +98,10 @@ class Pass:
         upcoming = iter(nodes)
         node = next(upcoming, None)
         while node is not None:
-            if quick and type(node) is Step and node.saved is not None and node in self._grads:
-                node = self._run_steps(node, upcoming)
+            if quick and type(node) is UnaryNode and node.saved is not None and node in self._grads:
+                node = self._run_chain(node, upcoming)
                 continue
-            run = self._differentiate if isinstance(node, Call) else self._hand_on
+            run = self._differentiate if isinstance(node, OpNode) else self._hand_on
             if node.scope is None:
                 run(node)
             else:
@@ -109,26 +109,26 @@ class Pass:
                     run(node)
             node = next(upcoming, None)
 
-    def _run_steps(self, step: Any, upcoming: Iterator[Node]) -> Node | None:
-        """Carry a gradient down a chain of Steps while each is next, and return who then is."""
-        (grad, owned), pending, frees = self.take(step), self._grads, not self.retain_graph
+    def _run_chain(self, link: Any, upcoming: Iterator[Node]) -> Node | None:
+        """Carry a gradient down consecutive UnaryNodes, and return the node that is next."""
+        (grad, owned), pending, frees = self.take(link), self._grads, not self.retain_graph
         for node in upcoming:
-            if (rule := step.plan.step).call is not None:
-                slope = rule.function(*step.saved.values()) if rule.reads else rule.call({})
+            if (rule := link.plan.slope).call is not None:
+                slope = rule.function(*link.saved.values()) if rule.reads else rule.call({})
                 if owned and slope is not None and type(slope) is not tuple:
                     grad *= slope
                 else:
-                    grad, owned = _times(grad, slope, step, owned), True
-                if frees and step.holds:
-                    step.saved = None
-            follows = node is step.operand and type(node) is Step and node.saved is not None
+                    grad, owned = _times(grad, slope, link, owned), True
+                if frees and link.holds:
+                    link.saved = None
+            follows = node is link.operand and type(node) is UnaryNode and node.saved is not None
             if not follows or node in pending or grad.dtype is not node.dtype:
-                self._send(step, step.operand, grad, owned)
+                self._send(link, link.operand, grad, owned)
                 return node
-            step = node
-        self._grads[step] = grad
-        (self._owned.add if owned else self._owned.discard)(step)
-        self._differentiate(step)
+            link = node
+        self._grads[link] = grad
+        (self._owned.add if owned else self._owned.discard)(link)
+        self._differentiate(link)
         return None
 
     def _hand_on(self, node: Any) -> None:
@@ -179,7 +179,7 @@ class Pass:
         grads = tuple(self._grads.pop(output, None) for output in node.outputs)
         return grads if any(each is not None for each in grads) else None
 
-    def _send(self, node: Call, parent: Node, grad: Any, owned: bool) -> None:
+    def _send(self, node: OpNode, parent: Node, grad: Any, owned: bool) -> None:
         if grad is None:
             return
         if type(grad) is Patch:
@@ -197,7 +197,7 @@ class Pass:
             grad, owned = fit(grad, owned, node, parent)
         self.add(parent, grad, owned)
 
-    def _send_across(self, node: Call, parent: Any, grad: Any, owned: bool) -> None:
+    def _send_across(self, node: OpNode, parent: Any, grad: Any, owned: bool) -> None:
         """A gradient is summed on its own node's device and stream, in memory of that stream."""
         with parent.scope():
             fitted, owned = fit(grad, owned, node, parent)
@@ -214,7 +214,7 @@ class Pass:
         self.add(target, total, True)
 
 
-def _times(grad: Any, slope: Any, node: Call, owned: bool) -> Any:
+def _times(grad: Any, slope: Any, node: OpNode, owned: bool) -> Any:
     """The gradient times a slope, in a buffer that the pass owns: its own, if it may."""
     if slope is None:  # zero, even where the gradient is not finite
         return autodiff.xp.zeros_like(grad)
@@ -230,7 +230,7 @@ def _times(grad: Any, slope: Any, node: Call, owned: bool) -> Any:
     return grad
 
 
-def _announce_half(node: Call, saved: dict[str, Any], grad: Any) -> None:
+def _announce_half(node: OpNode, saved: dict[str, Any], grad: Any) -> None:
     """Redo half-precision rules in float32, only so that a trace can tell what they lose."""
     wide, grad = widened(node, saved, grad)
     for index, rule in node.plan.rules if node.plan.arrays else ():

@@ -9,7 +9,7 @@ from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.adapter import Adapter, Guard
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.autodiff._engine import replay
-from gradbridge.autodiff._engine.graph import Call, Ghost, Node, Pick
+from gradbridge.autodiff._engine.graph import Ghost, Node, OpNode, Pick
 from gradbridge.autodiff._engine.op import OUT, Op
 from gradbridge.autodiff._engine.operands import snapshot
 from gradbridge.autodiff._modes import MODES, Modes
@@ -41,11 +41,11 @@ def record(
         result: Any = tuple(Tensor(each, adapter, None, guards) for each in out)
         if plan is None:
             return result
-        node = Call(out[0], adapter, parents, plan)
+        node = OpNode(out[0], adapter, parents, plan)
         node.outputs = tuple(Ghost(each, adapter) for each in out)
         for each, ghost in zip(result, node.outputs, strict=True):
             each._node = Pick(each._data, node, ghost) if ghost.dtype_name in INEXACT else None
-    elif plan is not None and (node := Call(out, adapter, parents, plan)).dtype_name in INEXACT:
+    elif plan is not None and (node := OpNode(out, adapter, parents, plan)).dtype_name in INEXACT:
         result = Tensor(out, adapter, node, guards)
         if modes.balanced:
             read = [args[index] for _, index in plan.arrays if index != OUT]
@@ -68,7 +68,7 @@ def record(
     return result
 
 
-def _keep(node: Call, tensor: Any, balanced: bool) -> Any:
+def _keep(node: OpNode, tensor: Any, balanced: bool) -> Any:
     """What `node` holds in order to read a Tensor, or a tuple of operands, in backward."""
     if type(tensor) is tuple:
         return tuple(x if type(x) in SCALARS else _keep(node, x, balanced) for x in tensor)

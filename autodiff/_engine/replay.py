@@ -13,7 +13,7 @@ from typing import Any
 from gradbridge.adapters._arrays import host_memory
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.autodiff._engine.graph import Call, Leaf
+from gradbridge.autodiff._engine.graph import Leaf, OpNode
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.operands import snapshot
 from gradbridge.autodiff._tensor import BORROWED, Tensor
@@ -122,7 +122,7 @@ def payable(pins: dict[int, Stored], adapter: Adapter, data: Any) -> dict[int, S
     return scarce
 
 
-def hold(tensor: Tensor, node: Call) -> Recipe | None:
+def hold(tensor: Tensor, node: OpNode) -> Recipe | None:
     """Note that `node` will read the Tensor's value, and return its recipe if it has one."""
     source = source_of(tensor)
     for pin in source.pins.values():

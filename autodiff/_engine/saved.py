@@ -4,7 +4,7 @@ from typing import Any
 
 from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
 from gradbridge.autodiff._engine.fit import cast
-from gradbridge.autodiff._engine.graph import Call, Node, Pick
+from gradbridge.autodiff._engine.graph import Node, OpNode, Pick
 from gradbridge.autodiff._engine.op import OUT
 from gradbridge.autodiff._engine.replay import Recipe, Replays
 from gradbridge.autodiff._tensor import SCALARS, Tensor
@@ -12,7 +12,7 @@ from gradbridge.autodiff._tensor import SCALARS, Tensor
 Saved = dict[str, Any]
 
 
-def read(node: Call, saved: Saved, replays: Replays, *, as_tensors: bool) -> Saved:
+def read(node: OpNode, saved: Saved, replays: Replays, *, as_tensors: bool) -> Saved:
     for guard in node.guards:
         guard.check()
     if node.replays:
@@ -23,7 +23,7 @@ def read(node: Call, saved: Saved, replays: Replays, *, as_tensors: bool) -> Sav
     return saved
 
 
-def widened(node: Call, saved: Saved, grad: Any) -> tuple[Saved, Any]:
+def widened(node: OpNode, saved: Saved, grad: Any) -> tuple[Saved, Any]:
     """The saved values and the gradient, with half precision in float32."""
     return saved | {name: _widen(saved[name]) for name, _ in node.plan.arrays}, _widen(grad)
 
@@ -40,7 +40,7 @@ def _filled(value: Any, replayed: dict[Recipe, Any]) -> Any:
     return replayed[value] if type(value) is Recipe else value
 
 
-def _tracked(value: Any, node: Call, index: int) -> Any:
+def _tracked(value: Any, node: OpNode, index: int) -> Any:
     """A saved operand or result, back in its place in the graph."""
 
     def tensor(data: Any, place: Node | None) -> Any:

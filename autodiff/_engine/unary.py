@@ -1,10 +1,10 @@
-"""The short way to record a `Step`. On small arrays, it halves the cost of an op."""
+"""The short way to record a `UnaryNode`. On small arrays, it halves the cost of an op."""
 
 from collections.abc import Callable
 from typing import Any
 
 from gradbridge.adapters._contract.events import listeners
-from gradbridge.autodiff._engine.graph import Step, clock
+from gradbridge.autodiff._engine.graph import UnaryNode, clock
 from gradbridge.autodiff._engine.op import OUT, Op
 from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._modes import MODES
@@ -15,10 +15,10 @@ _NUMBERS = frozenset({float, int})
 _new: Any = object.__new__  # an __init__ is a call, and calls are what this module saves
 
 
-def with_steps(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
-    """The op's function: it records a Step where it can, and leaves all else to `general`."""
+def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
+    """The op's function: it records a UnaryNode where it can, and leaves all else to `general`."""
     count = len(op.operands)
-    if op.variadic or op.defaults or count not in (1, 2) or op.plans[1].step is None:
+    if op.variadic or op.defaults or count not in (1, 2) or op.plans[1].slope is None:
         return general
     first, second, forwards = op.plans[1], op.plans[2], op.forwards
 
@@ -30,7 +30,7 @@ def with_steps(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
             plan = first
         elif type(args[1]) in _NUMBERS:
             plan, number = first, args[1]
-        elif type(number) in _NUMBERS and second.step is not None:
+        elif type(number) in _NUMBERS and second.slope is not None:
             plan, x = second, args[1]
         else:
             return general(*args)
@@ -39,7 +39,7 @@ def with_steps(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
         modes = MODES.get()
         if not modes.grad or modes.balanced or modes.autocast or listeners:
             return general(*args)
-        if type(operand) is not Step and (operand.scope or operand.dtype_name not in _DTYPES):
+        if type(operand) is not UnaryNode and (operand.scope or operand.dtype_name not in _DTYPES):
             return general(*args)
 
         data, adapter = x._data, x._adapter
@@ -53,7 +53,7 @@ def with_steps(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
         if out.dtype is not operand.dtype:
             return record(op, args, {}, out, adapter, (), modes)
 
-        node = _new(Step)
+        node = _new(UnaryNode)
         node.adapter, node.device, node.shape = adapter, operand.device, operand.shape
         node.dtype, node.dtype_name = operand.dtype, operand.dtype_name
         node.parents, node.order, node.token = parents, clock(), None

@@ -14,10 +14,10 @@ from gradbridge.adapters._steps.roles import (
     NOTHING,
     Flat,
     Guest,
-    Habits,
     Host,
     Pullback,
     Spec,
+    TraceInfo,
     with_replaced,
 )
 from gradbridge.adapters._steps.steps import Step
@@ -106,12 +106,14 @@ class TapeGuest(Guest):
 
     def rehearse(
         self, call: Call, specs: Sequence[Spec], inputs: Sequence[Any] | None
-    ) -> tuple[list[Any], Habits]:
+    ) -> tuple[list[Any], TraceInfo]:
         arguments = self._arguments(inputs or self.stand_ins(specs))
         start = Node(_raw(arguments[0]), self.adapter)
         with np.errstate(all="ignore"):  # stand-ins may be outside the function's domain
             outputs = [self._tensor(each) for each in call(*arguments)]
-        return outputs, Habits(closes_over="a gb.Tensor" if _closes_over(outputs, start) else None)
+        return outputs, TraceInfo(
+            closes_over="a gb.Tensor" if _closes_over(outputs, start) else None
+        )
 
     def _arguments(self, arrays: Sequence[Any]) -> list[Any]:
         return [self._tensor(each) if self.dtype_of(each) in INEXACT else each for each in arrays]

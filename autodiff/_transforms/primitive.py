@@ -14,7 +14,7 @@ from gradbridge.adapters._contract.registry import adapter_of, owner_of
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine import operands
 from gradbridge.autodiff._engine.apply import apply
-from gradbridge.autodiff._engine.graph import Call, Ghost
+from gradbridge.autodiff._engine.graph import Ghost, OpNode
 from gradbridge.autodiff._engine.op import Op, Rule
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._tensor import Tensor, borrow, refuse_recording
@@ -153,7 +153,7 @@ def _result(value: Any, like: Any, name: str) -> Any:
     return adapter.values(value)
 
 
-def _gradient(grad: Any, ghost: Ghost | None, node: Call) -> Tensor | None:
+def _gradient(grad: Any, ghost: Ghost | None, node: OpNode) -> Tensor | None:
     if grad is None or ghost is None:
         return None
     if type(grad) is not Tensor and adapter_of(grad) is node.adapter:

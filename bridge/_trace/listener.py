@@ -20,7 +20,7 @@ def trace() -> Iterator[Report]:
 
     It hears every thread, because libraries run backward on their own. It keeps no array.
     """
-    listener = _Listener()
+    listener = _Reporter()
     events.listeners.append(listener)
     try:
         yield listener.report
@@ -28,7 +28,7 @@ def trace() -> Iterator[Report]:
         events.listeners.remove(listener)
 
 
-class _Listener:
+class _Reporter:
     def __init__(self) -> None:
         self.report = Report()
         self._lock = threading.Lock()

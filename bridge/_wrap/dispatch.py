@@ -19,13 +19,13 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.adapters._steps import closures
-from gradbridge.adapters._steps.calls import Call, Function, Layout, held
+from gradbridge.adapters._steps.calls import Call, Skeleton, WrappedFunction, held
 from gradbridge.adapters._steps.roles import Guest, Host
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._interop.roles import TapeGuest, TapeHost
 from gradbridge.autodiff._tensor import Tensor
 
-_POSITIONAL = Layout(None, (), ())
+_POSITIONAL = Skeleton(None, (), ())
 
 
 @functools.cache
@@ -38,24 +38,28 @@ def _host_of(adapter: Adapter, on_tape: bool) -> Host:
     return (None if on_tape else adapter.host()) or TapeHost(adapter)
 
 
-def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any], key: Any = None) -> Any:
+def call(
+    function: WrappedFunction, args: Sequence[Any], kwargs: dict[str, Any], key: Any = None
+) -> Any:
     adapter = adapter_of(args[0]) if args and not kwargs else None
     if adapter is not None and (dtypes := _dtypes_if_all_arrays(args, adapter)):
-        layout, arrays, on_tape = _POSITIONAL, args, False
+        skeleton, arrays, on_tape = _POSITIONAL, args, False
     else:
         leaves, structure = trees.flatten((args, kwargs))
         adapter, slots = _choose_host(leaves, function.guest.adapter)
         if adapter is None:
             return function.fn(*args, **kwargs)
-        layout, arrays = Layout.of(structure, leaves, slots), [leaves[i] for i in slots]
+        skeleton, arrays = Skeleton.of(structure, leaves, slots), [leaves[i] for i in slots]
         dtypes, on_tape = list(map(dtype_of, arrays)), Tensor in map(type, arrays)
     host = _host_of(adapter, on_tape)
-    this = Call(function, adapter, layout, dtypes)
+    this = Call(function, adapter, skeleton, dtypes)
     if not function.keyed and direct.is_possible(host, function.guest, arrays):
         return direct.run(this, host, arrays, on_tape)
 
-    if layout is not _POSITIONAL:
-        this.arguments = layout._replace(leaves=tuple(_constant(this, x) for x in layout.leaves))
+    if skeleton is not _POSITIONAL:
+        this.arguments = skeleton._replace(
+            leaves=tuple(_constant(this, x) for x in skeleton.leaves)
+        )
     if key is not None:
         arrays, this.seeded = [*arrays, _seed(key, adapter)], True
     if type(host) is TapeHost:

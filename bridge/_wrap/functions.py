@@ -11,7 +11,7 @@ from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract import compiler, registry
 from gradbridge.adapters._contract.backend import Backend, as_backend
 from gradbridge.adapters._contract.errors import BridgeTypeError
-from gradbridge.adapters._steps.calls import Function
+from gradbridge.adapters._steps.calls import WrappedFunction
 
 
 def wrap(
@@ -63,7 +63,7 @@ def wrap(
             "gb.AutodiffBridge or gb.convert."
         )
     guest = dispatch.guest_of(registry.named(backend.library))
-    function = Function(fn, guest, backend.device, backend.dtype, out_shapes)
+    function = WrappedFunction(fn, guest, backend.device, backend.dtype, out_shapes)
     call = functools.partial(dispatch.call, function)
     key = compiler.register(call)
 
@@ -88,7 +88,7 @@ def wrap_module(module: Any, host: Backend | str = "jax") -> tuple[Any, Any, Any
     backend = as_backend(host)
     guest = dispatch.guest_of(registry.named("torch"))
     forward, params, buffers = guest.take_apart(module)
-    function = Function(forward, guest, keyed=True)
+    function = WrappedFunction(forward, guest, keyed=True)
 
     def apply(params: Any, buffers: Any, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
         out, updated = dispatch.call(function, (params, buffers, *args), kwargs, key)

@@ -20,7 +20,7 @@ _MEMORY_BOUND = _COPIES | _ACTIVATIONS | _NORMS | _BATCH_NORMS
 _AUTOCAST_INSIDE = {"_trilinear": "aten::bilinear"}
 
 
-class Rule(NamedTuple):
+class OperatorInfo(NamedTuple):
     name: str
     replayable: bool
     in_place: bool  # the result is the first argument, overwritten
@@ -40,16 +40,18 @@ class Rule(NamedTuple):
         return [*args[:3], *statistics, *args[5:]]
 
 
-TRANSFER = Rule("transfer", True, False, (), contextlib.nullcontext)  # a bridge's, not torch's
+TRANSFER = OperatorInfo(
+    "transfer", True, False, (), contextlib.nullcontext
+)  # a bridge's, not torch's
 
 
 @functools.cache
-def rule_for(op: Any) -> Rule | None:
+def info_for(op: Any) -> OperatorInfo | None:
     """None for a view, which computes nothing and writes nothing."""
     name = op.__name__.partition(".")[0]
     arguments = private.arguments(op)
     if arguments is None:  # a higher-order operator such as torch.cond, or a subclass's metadata
-        return Rule(name, False, False, (), contextlib.nullcontext)
+        return OperatorInfo(name, False, False, (), contextlib.nullcontext)
     built_in = op.namespace == "aten"
     if built_in and op.is_view:
         return None
@@ -72,7 +74,7 @@ def rule_for(op: Any) -> Rule | None:
         versions=built_in and bool(declared),
         autocast_as=_AUTOCAST_INSIDE.get(name) if built_in else op.name(),
     )
-    return Rule(name, replayable, in_place, writes, undisturbed)
+    return OperatorInfo(name, replayable, in_place, writes, undisturbed)
 
 
 def _tensors(argument: Any) -> Iterator[torch.Tensor]:
