@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gradbridge import autodiff  # the ops are built on Tensor, so they are looked up when called
+from gradbridge import autodiff  # the one late lookup: all that these call is built on Tensor
 from gradbridge.adapters._arrays.dtypes import ITEMSIZE
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
@@ -86,6 +86,7 @@ class ArrayMethods:
     __hash__ = object.__hash__  # by identity, as in torch, so that optimisers can key on leaves
     __neg__, __pos__ = _Late("xp.negative"), _Late("xp.positive")
     __abs__, __invert__ = _Late("xp.abs"), _Late("xp.bitwise_invert")
+    _backward, _stack = _Late("_engine.backward.backward"), _Late("xp.stack", staticmethod)
     __getitem__ = _Late("_ops.indexing.getitem")
 
     __array_ufunc__ = _Late("_numpy.dispatch.array_ufunc")
@@ -122,7 +123,7 @@ class ArrayMethods:
 
     @property
     def device(self) -> Any:
-        return self._data.device
+        return self._adapter.native_device(self._data)
 
     @property
     def itemsize(self) -> int:

@@ -1,18 +1,19 @@
 """`Tensor`: an immutable array of any library, and the node that made it."""
 
+import copyreg
 from typing import Any, NoReturn
 
 import numpy as np
 
-from gradbridge import autodiff  # the engine is built on Tensor, so it is looked up when called
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._arrays.move import Move
-from gradbridge.adapters._contract.adapter import Adapter, Guard
+from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import (
     BridgeRuntimeError,
     BridgeTypeError,
     BridgeValueError,
 )
+from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.autodiff._engine.graph import Leaf, Node
 from gradbridge.autodiff._methods import ArrayMethods
@@ -92,7 +93,7 @@ class Tensor(ArrayMethods):
         `grad` is the gradient with respect to this Tensor; a real scalar needs none. What the graph
         saved is freed, unless `retain_graph` is set.
         """
-        autodiff._engine.backward.backward(self, grad, retain_graph=retain_graph)
+        self._backward(grad, retain_graph=retain_graph)
 
     def detach(self) -> "Tensor":
         """The same values, outside any graph."""
@@ -189,7 +190,11 @@ class Tensor(ArrayMethods):
 
     def __reduce__(self) -> tuple[Any, ...]:
         data = self._checked() if type(self._node) is Leaf else self._leaving("a pickle")
-        return _restore, (data, type(self._node) is Leaf, self.grad)
+        return copyreg.__newobj__, (Tensor,), (data, type(self._node) is Leaf, self.grad)  # type: ignore[attr-defined]
+
+    def __setstate__(self, state: tuple[Any, bool, Any]) -> None:
+        restored = _restore(*state)
+        Tensor.__init__(self, restored._data, restored._adapter, restored._node)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
@@ -200,7 +205,7 @@ class Tensor(ArrayMethods):
 
 
 def _restore(data: Any, requires_grad: bool, grad: Any) -> Tensor:
-    """Pickles name this function, so it keeps its name, place and arguments."""
+    """Released pickles name this function, so it keeps its name, place and arguments."""
     restored = tensor(data, requires_grad=requires_grad)
     restored.grad = grad
     return restored

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradbridge.adapters._arrays import dtypes, trees
-from gradbridge.adapters._contract import compiler, registry
+from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.backend import Backend, as_backend, parse_device
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract.registry import compiler
 from gradbridge.autodiff._interop.crossing import cross
 from gradbridge.autodiff._tensor import Tensor
 

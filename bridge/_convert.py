@@ -4,9 +4,10 @@ from typing import Any
 
 from gradbridge.adapters._arrays import dtypes, trees
 from gradbridge.adapters._arrays.move import Move, adopt
-from gradbridge.adapters._contract import compiler, registry
+from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import Backend, as_backend, parse_device, parse_dtype
 from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import compiler
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import Tensor, refuse_recording
 

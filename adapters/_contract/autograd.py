@@ -1,68 +1,52 @@
-"""How the tape joins a library whose arrays carry their own graph.
+"""What only a library with an autograd of its own has to say."""
 
-The library orders the work and decides when it is freed, but the tape's gradients never pass
-through it. Each tape node is represented there by a *token*, an array without data.
-"""
-
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
+
+from gradbridge.adapters._contract.arrays import ArrayRole
+from gradbridge.adapters._contract.graph import Autograd
+from gradbridge.adapters._contract.ranks import Ranks
+
+if TYPE_CHECKING:
+    from gradbridge.adapters._steps.roles import Guest, Host
 
 
-@dataclass
-class Sweep:
-    """One backward call of the library. It is dropped when that call ends, however it ends."""
+class AutogradRole(ArrayRole):
+    autograd: Autograd | None = None  # set if its arrays carry a graph of their own
 
-    retain_graph: bool
-    create_graph: bool
-    state: Any = None  # the tape's own
+    def recording(self, array: Any) -> bool:
+        """Whether the library is now recording gradients for this array."""
+        return False
 
+    def traced(self, array: Any) -> str | None:
+        """What to call the array if it is a stand-in inside a transformation, else None."""
+        return None
 
-class Autograd(Protocol):
-    def enabled(self) -> bool:
-        """Whether the library's grad mode is on."""
+    def detach(self, array: Any) -> Any:
+        """The same array or stand-in, cut off from the library's own differentiation."""
+        return array
 
-    def enable(self) -> AbstractContextManager[Any]:
-        """A block in which the library's grad mode is on."""
+    def move_natively(self, array: Any, device: str, dtype: str) -> Any:
+        """A cast or device move that the library differentiates itself, or None if it cannot."""
+        return None
 
-    def in_backward(self) -> bool:
-        """Whether this thread is running one of the library's backward calls."""
+    def checkpointing(self, strategy: str) -> AbstractContextManager[Any]:
+        """Apply a checkpointing strategy to the library's own autograd."""
+        return contextlib.nullcontext()
 
-    def rerun_depth(self, *, opaque: bool) -> int:
-        """A number that grows with each region around the caller that backward will run again.
+    def offer(self, array: Any, remake: Callable[[], Any], nbytes: int) -> None:
+        """Let the library's autograd keep `remake`, which pins `nbytes`, in place of `array`."""
 
-        With `opaque`, only regions count whose insides the library's graph does not show.
-        """
+    def ranks(self, group: Any) -> "Ranks | None":
+        """The processes of a group, or of the default one, if the library has connected any."""
+        return None
 
-    def observe(self, array: Any, see: Callable[[Any], None]) -> None:
-        """Have backward show `see` the array's gradient."""
+    def guest(self) -> "Guest | None":
+        """How a function of the library is differentiated, or None if the tape does that."""
+        return None
 
-    def enter(self, array: Any, pull: Callable[[Sweep], Any]) -> Any:
-        """A token that depends on `array`. In backward, `pull` gives that array's gradient."""
-
-    def step(self, tokens: Sequence[Any], run: Callable[[Sweep], None]) -> Any:
-        """A token that depends on `tokens`. With none it is a leaf, run only by a full backward."""
-
-    def leave(self, token: Any, value: Any, push: Callable[[Sweep, Any], None]) -> Any:
-        """`value`, made to depend on `token`. In backward, `push` receives its gradient."""
-
-    def backward(
-        self, root: Any, inputs: Sequence[Any] | None, *, retain_graph: bool, create_graph: bool
-    ) -> None:
-        """Run backward from a token: to every leaf, or only as far as the tokens `inputs`."""
-
-    def reaches_leaves(self, root: Any, besides: Sequence[Any]) -> bool:
-        """Whether a token depends on any leaf other than the leaf tokens `besides`."""
-
-    def is_leaf(self, array: Any) -> bool:
-        """Whether the array was not computed from one that is recording."""
-
-    def takes_gradient(self, leaf: Any) -> bool:
-        """Whether the leaf has a gradient, or backward could give it one."""
-
-    def gradient_memory(self, leaf: Any) -> dict[Any, Any]:
-        """The dense arrays that hold this process's share of the leaf's gradient, to be edited.
-
-        Two leaves that share such an array give it the same key.
-        """
+    def host(self) -> "Host | None":
+        """How a foreign step joins the library's autograd, or None if it joins the tape."""
+        return None

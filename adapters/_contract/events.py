@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from gradbridge.adapters._contract.registry import BUILT_IN
+
 
 class Listener(Protocol):
     def crossed(self, before: Any, after: Any, copied_because: str | None) -> None:
@@ -33,16 +35,7 @@ IN_BACKWARD = ContextVar("gradbridge in backward", default=False)
 # Set while this thread reverses or replays a crossing: which of the two, and that crossing's line.
 ORIGIN: ContextVar[tuple[str, str] | None] = ContextVar("gradbridge origin", default=None)
 
-_NOT_THE_USERS = {
-    "gradbridge",
-    "numpy",
-    "torch",
-    "jax",
-    "cupy",
-    "optree",
-    "contextlib",
-    "threading",
-}
+_NOT_THE_USERS = {"gradbridge", "numpy", *BUILT_IN, "optree", "contextlib", "threading"}
 
 
 def users_line() -> str:

@@ -6,17 +6,18 @@ import sys
 import threading
 
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.autograd import Autograd
 from gradbridge.adapters._contract.errors import (
     BridgeImportError,
     BridgeTypeError,
     BridgeValueError,
 )
+from gradbridge.adapters._contract.graph import Autograd
 from gradbridge.adapters._numpy import NumPyAdapter
+from gradbridge.adapters._torch import compiler as compiler  # this module loads no library
 
 ENTRY_POINTS = "gradbridge.adapters"
 
-_BUILT_IN = {
+BUILT_IN = {
     "torch": ("gradbridge.adapters._torch.adapter", "TorchAdapter"),
     "jax": ("gradbridge.adapters._jax.adapter", "JaxAdapter"),
     "cupy": ("gradbridge.adapters._cupy", "CuPyAdapter"),
@@ -36,7 +37,7 @@ def register(adapter: Adapter) -> None:
             "gradbridge.adapters.Adapter that sets `name`."
         )
     with _lock:
-        if adapter.name in _BUILT_IN or _adapters.get(adapter.name, adapter) is not adapter:
+        if adapter.name in BUILT_IN or _adapters.get(adapter.name, adapter) is not adapter:
             raise BridgeValueError(
                 f"An adapter named {adapter.name!r} exists already. Give yours another name."
             )
@@ -53,22 +54,22 @@ def _plugins() -> dict[str, tuple[str, str]]:
 
 def names() -> list[str]:
     """Every library that has an adapter, installed or not."""
-    return list(dict.fromkeys(["numpy", *_BUILT_IN, *_adapters, *_plugins()]))
+    return list(dict.fromkeys(["numpy", *BUILT_IN, *_adapters, *_plugins()]))
 
 
 def _load(name: str) -> Adapter:
     if name in _adapters:
         return _adapters[name]
-    if name not in _BUILT_IN and name not in _plugins():
+    if name not in BUILT_IN and name not in _plugins():
         raise BridgeValueError(
             f"There is no library named {name!r}. Use one of {', '.join(names())}, or add an "
             "adapter with gradbridge.adapters.register."
         )
-    module, attribute = _BUILT_IN.get(name) or _plugins()[name]
+    module, attribute = BUILT_IN.get(name) or _plugins()[name]
     try:
         make = getattr(importlib.import_module(module), attribute)
     except ImportError as error:
-        remedy = f"with gradbridge's [{name}] extra" if name in _BUILT_IN else "and its adapter"
+        remedy = f"with gradbridge's [{name}] extra" if name in BUILT_IN else "and its adapter"
         raise BridgeImportError(
             f"{name} cannot be imported ({error}). Install {name} with pip, or {remedy}."
         ) from error
@@ -87,7 +88,7 @@ def named(name: str) -> Adapter:
 
 def in_use() -> list[Adapter]:
     """The registered adapters, and those of the built-in libraries that the program imported."""
-    for name in _BUILT_IN:
+    for name in BUILT_IN:
         if name not in _adapters and sys.modules.get(name):
             _load(name)
     return list(_adapters.values())

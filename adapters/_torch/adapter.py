@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from gradbridge.adapters._arrays import dtypes, host_memory
-from gradbridge.adapters._contract.adapter import Adapter, Guard
+from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._torch import cuda, private, watch
 from gradbridge.adapters._torch.graph import TorchAutograd
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from gradbridge import adapters
-from gradbridge.adapters._contract import compiler
-from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch import compiler, private
 
 _trees = private.pytree
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}

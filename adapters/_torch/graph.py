@@ -1,4 +1,4 @@
-"""The tape's nodes as tokens in torch's graph. `_contract/autograd.py` has the contract."""
+"""The tape's nodes as tokens in torch's graph. `_contract/graph.py` has the contract."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradbridge.adapters._contract.autograd import Sweep
+from gradbridge.adapters._contract.graph import Sweep
 from gradbridge.adapters._torch import private
 
 _sweeps: weakref.WeakValueDictionary[int, Sweep] = weakref.WeakValueDictionary()

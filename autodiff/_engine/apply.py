@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradbridge.adapters._arrays import dtypes
-from gradbridge.adapters._contract.adapter import Adapter, Guard
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.autodiff._engine import operands
 from gradbridge.autodiff._engine.op import Op

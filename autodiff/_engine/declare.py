@@ -5,11 +5,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal
 
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine.apply import apply
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.unary import with_short_path
-
-Function = Callable[..., Any]
 
 OPS: dict[str, Op] = {}
 

@@ -3,7 +3,6 @@
 from collections.abc import Container
 from typing import Any
 
-from gradbridge import autodiff
 from gradbridge.adapters._arrays.dtypes import KIND, NARROW
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
@@ -55,6 +54,16 @@ def dtype_of(array: Any) -> str:
     return owner_of(data).dtype_of(data)
 
 
+def native_device(array: Any) -> Any:
+    data = array._data if type(array) is Tensor else array
+    return owner_of(data).native_device(data)
+
+
+def namespace_of(array: Any) -> Any:
+    """`gb.xp` for a Tensor, and its library's namespace for a raw array."""
+    return array.__array_namespace__() if type(array) is Tensor else owner_of(array).xp
+
+
 def cast(array: Any, dtype: str, *, only_from: Container[str] = KIND) -> Any:
     """A raw array or a Tensor in this dtype; itself if it has it, or has none of `only_from`."""
     found = dtype_of(array)
@@ -67,7 +76,7 @@ def cast(array: Any, dtype: str, *, only_from: Container[str] = KIND) -> Any:
 
 def _real_part(grad: Any, owned: bool, of: Ghost) -> tuple[Any, bool]:
     if KIND[dtype_of(grad)] == "complex" != KIND[of.dtype_name]:
-        return autodiff.xp.real(grad), False
+        return namespace_of(grad).real(grad), False
     return grad, owned
 
 
@@ -79,5 +88,6 @@ def _unbroadcast(grad: Any, shape: tuple[int, ...], op: str) -> Any:
             f"{tuple(shape)}. Return the input's shape, or one that it broadcasts to."
         )
     axes = (*range(extra), *(extra + i for i, n in enumerate(shape) if n != grad.shape[extra + i]))
-    total = autodiff.xp.sum(cast(grad, "float32", only_from=NARROW), axis=axes)
-    return total if total.shape == shape else autodiff.xp.reshape(total, tuple(shape))
+    xp = namespace_of(grad)
+    total = xp.sum(cast(grad, "float32", only_from=NARROW), axis=axes)
+    return total if total.shape == shape else xp.reshape(total, tuple(shape))

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from gradbridge.adapters._contract.adapter import Adapter, Guard
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.kernels import Guard
 
 if TYPE_CHECKING:
     from gradbridge.autodiff._engine.op import Plan

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge import autodiff
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
@@ -23,6 +22,17 @@ def mixed(op: str, one: Adapter, other: Adapter) -> BridgeError:
     )
 
 
+def holds_tensor(x: object) -> bool:
+    return type(x) is Tensor or (isinstance(x, list | tuple) and any(map(holds_tensor, x)))
+
+
+def array_of(x: Any) -> Any:
+    """An array or a Tensor as it is, and a list or a number as one of them."""
+    if type(x) is Tensor or adapter_of(x) is not None:
+        return x
+    return Tensor._stack(x) if holds_tensor(x) else np.asarray(x)
+
+
 def as_arrays(args: Sequence[Any], op: str) -> list[Any]:
     """The operands, with lists made into arrays, and subclasses of numbers into numbers."""
 
@@ -32,7 +42,7 @@ def as_arrays(args: Sequence[Any], op: str) -> list[Any]:
         if hasattr(type(arg), "__array__"):  # such as a pandas Series
             return np.asarray(arg)
         if isinstance(arg, list | tuple | range):
-            return autodiff._ops.arrays.array_of(arg)
+            return array_of(arg)
         for number in (int, float, complex):
             if isinstance(arg, number):
                 return number(arg)  # type: ignore[arg-type]

@@ -5,11 +5,10 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from gradbridge import autodiff
 from gradbridge.adapters._arrays.dtypes import KIND, NARROW
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.events import listeners
-from gradbridge.autodiff._engine.fit import announce_rounding, cast, fit
+from gradbridge.autodiff._engine.fit import announce_rounding, cast, dtype_of, fit, namespace_of
 from gradbridge.autodiff._engine.graph import Ghost, Leaf, Node, OpNode, Pick, UnaryNode
 from gradbridge.autodiff._engine.replay import Replays
 from gradbridge.autodiff._engine.saved import read, widened
@@ -206,9 +205,9 @@ class Pass:
             self.add(parent, fitted, owned)
 
     def _add_patch(self, target: Node, patch: Patch) -> None:
-        total, xp = self.take_owned(target), target.adapter.xp
+        total = self.take_owned(target)
         if total is None:
-            total = xp.zeros(target.shape, dtype=target.dtype, device=patch.values.device)
+            total = target.adapter.zeros(target.shape, patch.values)
         total = target.adapter.values(total)  # a NumPy scalar becomes an array
         total[patch.key] += patch.values
         self.add(target, total, True)
@@ -217,13 +216,16 @@ class Pass:
 def _times(grad: Any, slope: Any, node: OpNode, owned: bool) -> Any:
     """The gradient times a slope, in a buffer that the pass owns: its own, if it may."""
     if slope is None:  # zero, even where the gradient is not finite
-        return autodiff.xp.zeros_like(grad)
+        return namespace_of(grad).zeros_like(grad)
     if type(slope) is tuple:
         for factor in slope:
             grad, owned = _times(grad, factor, node, owned), True
         return grad
     if node.dtype_name in _COMPLEX:
-        slope = slope.conjugate() if type(slope) in SCALARS else autodiff.xp.conj(slope)
+        if type(slope) in SCALARS:
+            slope = slope.conjugate()
+        elif dtype_of(slope) in _COMPLEX:
+            slope = namespace_of(slope).conj(slope)
     if not owned:
         return grad * slope
     grad *= slope

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
-from gradbridge.adapters._contract.adapter import Adapter, Guard
+from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.events import listeners
+from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.autodiff._engine import replay
 from gradbridge.autodiff._engine.graph import Ghost, Node, OpNode, Pick
 from gradbridge.autodiff._engine.op import OUT, Op

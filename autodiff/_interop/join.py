@@ -1,6 +1,6 @@
 """Joining the tape to a library that has a graph of its own, so that one backward runs both.
 
-`adapters/_contract/autograd.py` has the contract. A node gets its token when a value that depends
+`adapters/_contract/graph.py` has the contract. A node gets its token when a value that depends
 on it first leaves the tape, and keeps it while anything in the library's graph needs it.
 """
 
@@ -17,8 +17,8 @@ import numpy as np
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.autograd import Autograd, Sweep
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.graph import Autograd, Sweep
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.autodiff._engine import replay
 from gradbridge.autodiff._engine.fit import carry

@@ -12,10 +12,12 @@ import numpy as np
 
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff._engine.operands import holds_tensor
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._numpy import ufuncs
 from gradbridge.autodiff._numpy.table import FUNCTIONS, WITHOUT_GRADIENT
-from gradbridge.autodiff._ops.arrays import Function, holds_tensor, unsupported
+from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._tensor import Tensor
 

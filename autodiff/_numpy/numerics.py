@@ -10,17 +10,11 @@ from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops import elementary, indexing
 from gradbridge.autodiff._ops.arithmetic import squared_magnitude
-from gradbridge.autodiff._ops.arrays import (
-    array_of,
-    axes_of,
-    floating,
-    is_complex,
-    to_dtype,
-    unsupported,
-)
+from gradbridge.autodiff._ops.arrays import axes_of, floating, is_complex, to_dtype, unsupported
 from gradbridge.autodiff._ops.indexing import index_axis
 from gradbridge.autodiff._ops.logic import nonzero_or_one
 from gradbridge.autodiff._ops.products import convolve_valid

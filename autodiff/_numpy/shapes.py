@@ -8,18 +8,13 @@ import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.fit import dtype_of, native_device
+from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops import indexing
-from gradbridge.autodiff._ops.arrays import (
-    Function,
-    array_of,
-    is_array,
-    on_host,
-    to_dtype,
-    unsupported,
-)
+from gradbridge.autodiff._ops.arrays import is_array, on_host, to_dtype, unsupported
 from gradbridge.autodiff._ops.shapes import clone, shape_of
 
 
@@ -142,7 +137,7 @@ def apply_along_axis(func1d: Function, axis: int, arr: Any, *args: Any) -> Any:
 
 @numpy
 def full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None) -> Any:
-    like = a if shape is None else xp.zeros(shape, a.dtype, device=a.device)
+    like = a if shape is None else xp.zeros(shape, a.dtype, device=native_device(a))
     return xp.full_like(like, fill_value, dtype)
 
 

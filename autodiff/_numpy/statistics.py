@@ -9,17 +9,10 @@ from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.fit import dtype_of
-from gradbridge.autodiff._engine.operands import unwrap
+from gradbridge.autodiff._engine.operands import array_of, unwrap
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops.arithmetic import squared_magnitude
-from gradbridge.autodiff._ops.arrays import (
-    array_of,
-    axes_of,
-    constant,
-    floating,
-    on_host,
-    to_dtype,
-)
+from gradbridge.autodiff._ops.arrays import axes_of, constant, floating, on_host, to_dtype
 from gradbridge.autodiff._ops.indexing import scatter_add
 from gradbridge.autodiff._ops.reductions import kept
 from gradbridge.autodiff._ops.shapes import along, merge_last

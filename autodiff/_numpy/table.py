@@ -4,9 +4,10 @@ Ours gets by position the arguments that NumPy requires, and the others by NumPy
 not take them all: `dispatch` refuses any other that is not at its default.
 """
 
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops import fourier, indexing, products, shapes
-from gradbridge.autodiff._ops.arrays import Function, is_complex
+from gradbridge.autodiff._ops.arrays import is_complex
 
 _AS_IN_XP = """
     all any argmax argmin astype broadcast_arrays broadcast_to count_nonzero cumulative_prod

@@ -7,16 +7,11 @@ import functools
 import math
 from typing import Any
 
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops import arithmetic, elementary, special
-from gradbridge.autodiff._ops.arrays import (
-    Function,
-    array_of,
-    default_float,
-    is_array,
-    is_complex,
-    to_dtype,
-)
+from gradbridge.autodiff._ops.arrays import default_float, is_array, is_complex, to_dtype
 
 _LOG_2 = math.log(2)
 _SAME_NAME = """

@@ -3,7 +3,8 @@
 from typing import Any
 
 from gradbridge.autodiff._engine.declare import elementwise, op
-from gradbridge.autodiff._ops.arrays import array_of, is_complex, library, raw
+from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._ops.arrays import is_complex, library, raw
 from gradbridge.autodiff._ops.logic import isnan, masked, nonzero_or_one, signbit, where
 from gradbridge.autodiff._tensor import SCALARS, Tensor
 

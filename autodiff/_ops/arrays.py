@@ -1,22 +1,19 @@
 """What every family needs to know about an operand, be it a Tensor, a raw array or a number."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from gradbridge import autodiff  # `stack` is built on this module, so it is looked up when called
 from gradbridge.adapters._arrays.dtypes import INEXACT, KIND
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.backend import parse_dtype
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
-from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.fit import cast, dtype_of, native_device
+from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._tensor import SCALARS, Tensor
-
-Function = Callable[..., Any]
 
 
 def unsupported(what: str, instead: str = "Use another function of gb.xp") -> BridgeTypeError:
@@ -42,17 +39,6 @@ def is_complex(x: Any) -> bool:
     return type(x) is complex if type(x) in SCALARS else KIND[dtype_of(x)] == "complex"
 
 
-def holds_tensor(x: Any) -> bool:
-    return type(x) is Tensor or (isinstance(x, list | tuple) and any(map(holds_tensor, x)))
-
-
-def array_of(x: Any) -> Any:
-    """An array or a Tensor as it is, and a list or a number as one of them."""
-    if type(x) is Tensor or adapter_of(x) is not None:
-        return x
-    return autodiff.xp.stack(x) if holds_tensor(x) else np.asarray(x)
-
-
 def on_host(x: Any) -> np.ndarray:
     """The values as a NumPy array, which has no gradient."""
     return Move(raw(array_of(x)), NUMPY, quiet=True).array
@@ -67,7 +53,7 @@ def constant(values: Any, like: Any, dtype: str | None = None) -> Any:
 
 def positions(count: int, like: Any) -> Any:
     """`arange(count)` as a raw array of `like`'s library and device."""
-    return library(like).xp.arange(count, device=like.device)
+    return library(like).xp.arange(count, device=native_device(like))
 
 
 def identity(like: Any) -> Any:

@@ -11,18 +11,9 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.backend import parse_device, parse_dtype
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._engine.fit import dtype_of
-from gradbridge.autodiff._engine.operands import unwrap
+from gradbridge.autodiff._engine.operands import array_of, holds_tensor, unwrap
 from gradbridge.autodiff._engine.transfer import transfer
-from gradbridge.autodiff._ops.arrays import (
-    array_of,
-    constant,
-    floating,
-    holds_tensor,
-    library,
-    on_host,
-    raw,
-    to_dtype,
-)
+from gradbridge.autodiff._ops.arrays import constant, floating, library, on_host, raw, to_dtype
 from gradbridge.autodiff._ops.shapes import along, broadcast_to, clone
 from gradbridge.autodiff._tensor import SCALARS, Tensor, tensor
 

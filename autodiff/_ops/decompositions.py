@@ -9,11 +9,11 @@ from gradbridge.autodiff._ops.arrays import floating, identity, is_complex, raw,
 from gradbridge.autodiff._ops.creation import zeros_like
 from gradbridge.autodiff._ops.dtypes import finfo
 from gradbridge.autodiff._ops.indexing import diagonal_matrix, embed
-from gradbridge.autodiff._ops.linalg import diagonal, linalg_op, solve
 from gradbridge.autodiff._ops.logic import nonzero_or_one, where
 from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._ops.reductions import any, max
 from gradbridge.autodiff._ops.shapes import tril
+from gradbridge.autodiff._ops.solves import diagonal, linalg_op, solve
 from gradbridge.autodiff._tensor import Tensor
 
 

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine.declare import elementwise
 from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import abs, imag, real, sign
-from gradbridge.autodiff._ops.arrays import Function, array_of, floating, is_complex
+from gradbridge.autodiff._ops.arrays import floating, is_complex
 from gradbridge.autodiff._ops.logic import nonzero_or_one, where
 from gradbridge.autodiff._tensor import SCALARS
 

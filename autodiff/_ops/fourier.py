@@ -8,8 +8,9 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import conj, real
-from gradbridge.autodiff._ops.arrays import array_of, axes_of, constant, floating, is_complex
+from gradbridge.autodiff._ops.arrays import axes_of, constant, floating, is_complex
 from gradbridge.autodiff._ops.indexing import embed, getitem
 from gradbridge.autodiff._ops.joining import roll
 from gradbridge.autodiff._ops.shapes import along

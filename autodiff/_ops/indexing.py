@@ -9,9 +9,9 @@ from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
-from gradbridge.autodiff._engine.operands import join
+from gradbridge.autodiff._engine.operands import array_of, join
 from gradbridge.autodiff._engine.passes import Patch
-from gradbridge.autodiff._ops.arrays import array_of, axes_of, constant, library, positions
+from gradbridge.autodiff._ops.arrays import axes_of, constant, library, positions
 from gradbridge.autodiff._ops.keys import is_basic, read_key
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.shapes import along, broadcast_to, flip, moveaxis, ravel, reshape
@@ -36,7 +36,7 @@ def select(xp: Any, x: Any, /, key: Any) -> Any:
 def embed(xp: Any, x: Any, /, key: Any, shape: tuple[int, ...]) -> Any:
     """Zeros of this shape, with `x` at a basic key."""
     key = key if type(key) is tuple else (key,)
-    return owner_of(x).set_at(xp.zeros(shape, dtype=x.dtype, device=x.device), key, x)
+    return owner_of(x).set_at(owner_of(x).zeros(shape, x), key, x)
 
 
 @op(x=lambda grad, ghost, indices: scatter_add(grad, indices, tuple(ghost.shape)), fresh=True)
@@ -48,7 +48,7 @@ def gather(xp: Any, x: Any, /, indices: tuple[Any, ...]) -> Any:
 @op(x=lambda grad, indices: gather(grad, indices), wide=True)
 def scatter_add(xp: Any, x: Any, /, indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
     """Zeros of this shape, with `x` added at the indices, which may repeat."""
-    return owner_of(x).add_at(xp.zeros(shape, dtype=x.dtype, device=x.device), indices, x)
+    return owner_of(x).add_at(owner_of(x).zeros(shape, x), indices, x)
 
 
 def getitem(x: Any, key: Any) -> Any:

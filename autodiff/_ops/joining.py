@@ -10,14 +10,8 @@ from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
-from gradbridge.autodiff._ops.arrays import (
-    array_of,
-    axes_of,
-    constant,
-    is_complex,
-    on_host,
-    unsupported,
-)
+from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._ops.arrays import axes_of, constant, is_complex, on_host, unsupported
 from gradbridge.autodiff._ops.indexing import index_axis, take
 from gradbridge.autodiff._ops.shapes import broadcast_to, ravel, reshape, shape_of
 from gradbridge.autodiff._tensor import SCALARS, Tensor

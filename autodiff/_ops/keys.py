@@ -9,7 +9,8 @@ from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._contract.errors import BridgeIndexError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._engine.fit import cast, dtype_of
-from gradbridge.autodiff._ops.arrays import array_of, constant, is_array, library, on_host, raw
+from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._ops.arrays import constant, is_array, library, on_host, raw
 
 _BASIC = frozenset({int, slice, type(None), type(...)})
 

@@ -1,49 +1,21 @@
-"""Linear systems, inverses and determinants, over the last two axes."""
+"""Pseudo-inverses, determinants and powers, over the last two axes."""
 
-import functools
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from gradbridge import autodiff  # the decompositions are built on `solve`
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
-from gradbridge.autodiff._ops import indexing
+from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import conj, imag
-from gradbridge.autodiff._ops.arrays import array_of, floating, identity, is_complex
+from gradbridge.autodiff._ops.arrays import floating, identity, is_complex
+from gradbridge.autodiff._ops.creation import zeros_like
+from gradbridge.autodiff._ops.decompositions import svd
 from gradbridge.autodiff._ops.dtypes import finfo
 from gradbridge.autodiff._ops.joining import roll
 from gradbridge.autodiff._ops.logic import where
-from gradbridge.autodiff._ops.products import adjoint, matmul
+from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._ops.reductions import any, products_of_others, sum
 from gradbridge.autodiff._ops.shapes import broadcast_to, moveaxis
-
-# LAPACK has no half precision, so every op of linear algebra computes in at least float32.
-linalg_op = functools.partial(op, wide=True, autocast="full")
-
-
-def _through_solve(grad: Any, ghosts: Any, a: Any, out: Any) -> tuple[Any, Any]:
-    to_b = _solve(adjoint(a), grad)
-    return None if ghosts[0] is None else matmul(-to_b, adjoint(out)), to_b
-
-
-@linalg_op(joint=_through_solve, fresh=True)
-def _solve(xp: Any, a: Any, b: Any, /) -> Any:
-    if a.shape[:-2] != b.shape[:-2]:  # CuPy does not broadcast, and torch may take b for vectors
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        a, b = (xp.broadcast_to(each, (*batch, *each.shape[-2:])) for each in (a, b))
-    return xp.linalg.solve(a, b)
-
-
-def solve(x1: Any, x2: Any, /) -> Any:
-    a, b = array_of(x1), array_of(x2)
-    return _solve(a, b[:, None])[..., 0] if b.ndim == 1 else _solve(a, b)
-
-
-@linalg_op(x=lambda grad, out: -(adjoint(out) @ grad @ adjoint(out)), fresh=True)
-def inv(xp: Any, x: Any, /) -> Any:
-    return xp.linalg.inv(floating(x))
+from gradbridge.autodiff._ops.solves import diagonal, inv, linalg_op
 
 
 def _through_pinv(grad: Any, x: Any, out: Any) -> Any:
@@ -62,7 +34,7 @@ def pinv(x: Any, /, *, rtol: float | None = None) -> Any:
     x, rtol = floating(x), None if rtol is None else float(rtol)
     rounding = 10 * max(x.shape[-2:]) * float(finfo(x).eps)
     if rtol is not None and rtol > rounding:
-        u, values, vh = autodiff.xp.linalg.svd(x, False)
+        u, values, vh = svd(x, False)
         cut = values <= rtol * values[..., :1]
         if any(cut & (values > rounding * values[..., :1])):  # what is cut turns what is kept
             inverses = where(cut, 0, 1 / where(cut, 1, values))
@@ -79,7 +51,7 @@ def _through_det(grad: Any, x: Any, out: Any) -> Any:
     if not any(out == 0):
         return (grad * conj(out))[..., None, None] * adjoint(inv(x))
     # A singular matrix has no inverse, but it has cofactors.
-    u, values, vh = autodiff.xp.linalg.svd(x)
+    u, values, vh = svd(x)
     cofactors = (u * products_of_others(values)[..., None, :]) @ vh
     return (grad * conj(det(u) * det(vh)))[..., None, None] * cofactors
 
@@ -118,15 +90,11 @@ def matrix_power(x: Any, n: int, /) -> Any:
     if n < 0:
         return matrix_power(inv(x), -n)
     if n == 0:
-        return autodiff.xp.zeros_like(x) + broadcast_to(cast(identity(x), dtype_of(x)), x.shape)
+        return zeros_like(x) + broadcast_to(cast(identity(x), dtype_of(x)), x.shape)
     if n == 1:
         return x
     half = matrix_power(x, n // 2)
     return half @ half @ x if n % 2 else half @ half
-
-
-def diagonal(x: Any, /, *, offset: int = 0) -> Any:
-    return indexing.diagonal(x, offset, -2, -1)
 
 
 def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Any:

@@ -4,6 +4,7 @@ from typing import Any
 
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.autodiff._engine.declare import elementwise, op
+from gradbridge.autodiff._engine.fit import native_device
 from gradbridge.autodiff._tensor import SCALARS
 
 equal = elementwise("equal", x=None, y=None)
@@ -43,11 +44,11 @@ def where(xp: Any, condition: Any, x: Any, y: Any, /) -> Any:
     if like is None:
         return xp.where(condition, x, y)
     if type(condition) in SCALARS:
-        condition = xp.asarray(bool(condition), device=like.device)
+        condition = xp.asarray(bool(condition), device=native_device(like))
     elif owner_of(condition).dtype_of(condition) != "bool":
         condition = condition != 0
     if type(x) in SCALARS and type(y) in SCALARS:
-        x = xp.asarray(type(x + y)(x) if type(x) is not type(y) else x, device=like.device)
+        x = xp.asarray(type(x + y)(x) if type(x) is not type(y) else x, device=native_device(like))
     return xp.where(condition, x, y)
 
 

@@ -8,8 +8,9 @@ from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import conj, multiply
-from gradbridge.autodiff._ops.arrays import array_of, axes_of, is_complex, positions
+from gradbridge.autodiff._ops.arrays import axes_of, is_complex, positions
 from gradbridge.autodiff._ops.joining import pad
 from gradbridge.autodiff._ops.shapes import (
     expand_dims,

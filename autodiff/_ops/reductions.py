@@ -4,10 +4,12 @@ import math
 from typing import Any
 
 from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import conj, squared_magnitude
-from gradbridge.autodiff._ops.arrays import Function, array_of, axes_of, floating, to_dtype
+from gradbridge.autodiff._ops.arrays import axes_of, floating, to_dtype
 from gradbridge.autodiff._ops.indexing import index_axis
 from gradbridge.autodiff._ops.joining import arrays_of, concat, pad
 from gradbridge.autodiff._ops.logic import isnan, nonzero_or_one, where

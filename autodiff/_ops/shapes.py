@@ -9,9 +9,11 @@ import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine.declare import op
+from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import add
-from gradbridge.autodiff._ops.arrays import Function, array_of, axes_of, positions, zero_of
+from gradbridge.autodiff._ops.arrays import axes_of, positions, zero_of
 from gradbridge.autodiff._ops.logic import greater_equal, less_equal, where
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast
-from gradbridge.autodiff._engine.operands import unwrap
-from gradbridge.autodiff._ops.arrays import array_of, is_array, library, zero_of
+from gradbridge.autodiff._engine.operands import array_of, unwrap
+from gradbridge.autodiff._ops.arrays import is_array, library, zero_of
 from gradbridge.autodiff._ops.indexing import take, take_along_axis
 from gradbridge.autodiff._ops.reductions import sum
 from gradbridge.autodiff._ops.shapes import ravel

@@ -7,17 +7,11 @@ import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeImportError
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._ops.arithmetic import clip
-from gradbridge.autodiff._ops.arrays import (
-    Function,
-    constant,
-    floating,
-    is_complex,
-    on_host,
-    unsupported,
-)
+from gradbridge.autodiff._ops.arrays import constant, floating, is_complex, on_host, unsupported
 from gradbridge.autodiff._ops.elementary import exp
 from gradbridge.autodiff._ops.logic import where
 

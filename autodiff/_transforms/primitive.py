@@ -14,6 +14,7 @@ from gradbridge.adapters._contract.registry import adapter_of, owner_of
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine import operands
 from gradbridge.autodiff._engine.apply import apply
+from gradbridge.autodiff._engine.fit import native_device
 from gradbridge.autodiff._engine.graph import Ghost, OpNode
 from gradbridge.autodiff._engine.op import Op, Rule
 from gradbridge.autodiff._engine.record import attach
@@ -97,7 +98,8 @@ class _Unread:
     """A ghost, as a `vjp` sees it."""
 
     def __init__(self, like: Any, role: str) -> None:
-        self.shape, self.dtype, self.device = tuple(like.shape), like.dtype, like.device
+        device = like.device if isinstance(like, Ghost) else native_device(like)
+        self.shape, self.dtype, self.device = tuple(like.shape), like.dtype, device
         self.ndim, self.size, self._role = len(self.shape), math.prod(self.shape), role
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -133,7 +135,7 @@ def _as_tensor(value: Any) -> Any:
 
 
 def _with_zeros(grads: tuple[Any, ...], outputs: tuple[Ghost, ...]) -> tuple[Any, ...]:
-    device = next(grad for grad in grads if grad is not None).device
+    device = native_device(next(grad for grad in grads if grad is not None))
     return tuple(
         out.adapter.xp.zeros(out.shape, dtype=out.dtype, device=device) if grad is None else grad
         for grad, out in zip(grads, outputs, strict=True)
@@ -143,7 +145,7 @@ def _with_zeros(grads: tuple[Any, ...], outputs: tuple[Ghost, ...]) -> tuple[Any
 def _result(value: Any, like: Any, name: str) -> Any:
     adapter = owner_of(like)
     if type(value) in (bool, int, float, complex):
-        return adapter.xp.asarray(value, device=like.device)
+        return adapter.xp.asarray(value, device=native_device(like))
     if adapter_of(value) is not adapter:
         raise BridgeTypeError(
             f"{name} was given {adapter.name} arrays, but returned a {type(value).__name__}. "

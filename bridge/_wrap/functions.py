@@ -8,9 +8,10 @@ from typing import Any
 from gradbridge._convert import convert
 from gradbridge._wrap import dispatch
 from gradbridge.adapters._arrays import dtypes
-from gradbridge.adapters._contract import compiler, registry
+from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import Backend, as_backend
 from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import compiler
 from gradbridge.adapters._steps.calls import WrappedFunction
 
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import pickletools
 import pkgutil
 
 import numpy as np
@@ -127,3 +128,11 @@ def test_a_changed_signature_is_noticed(new, broken):
 def test_todays_objects_survive_a_pickle(protocol):
     check_objects(pickle.loads(pickle.dumps(record.objects(), protocol)))
     check_objects(copy.deepcopy(record.objects()))
+
+
+@pytest.mark.parametrize("name", ["leaf", "constant", "backend", "bridge", "scaler"])
+def test_pickles_name_public_paths(name):
+    opcodes = pickletools.genops(pickle.dumps(record.objects()[name], 2))
+    named = [text for opcode, text, _ in opcodes if opcode.name == "GLOBAL"]
+    ours = [text.replace(" ", ".") for text in named if text.startswith("gradbridge")]
+    assert ours and set(ours) <= record.public_names().keys()

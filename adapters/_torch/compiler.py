@@ -1,6 +1,6 @@
-"""Our entry points under a compiler that traces Python's bytecode, as `torch.compile` does.
+"""Our entry points under `torch.compile`. Every call asks here first, so this imports no torch.
 
-That compiler reads these functions too, so they do nothing that it cannot follow.
+The compiler reads these functions too, so they do nothing that it cannot follow.
 """
 
 import os

@@ -1,0 +1,163 @@
+"""The role that every adapter plays: naming a library's arrays, and moving their values."""
+
+import abc
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._arrays import dtypes, host_memory
+from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
+
+
+class ArrayRole(abc.ABC):
+    """Dtypes and devices are strings, such as "bfloat16" and "cuda:0". "cpu..." is host memory."""
+
+    name: str
+    immutable = False  # its arrays promise never to change
+    honours_read_only = False  # it never writes to memory that arrived read-only
+    fast_casts = False  # worth handing a cast to
+
+    @property
+    @abc.abstractmethod
+    def xp(self) -> Any:
+        """The library's array API namespace."""
+
+    @abc.abstractmethod
+    def owns(self, array: object) -> bool:
+        """Whether this is one of the library's arrays. The answer is cached by type."""
+
+    def require(self) -> None:  # noqa: B027
+        """Raise a `BridgeError` if the library is installed but cannot run here."""
+
+    # Dtypes
+
+    def native_dtype(self, name: str) -> Any:
+        """The library's dtype of this name, or None if it has none."""
+        return getattr(self.xp, name, None)
+
+    def dtype_name(self, dtype: Any) -> str | None:
+        """The name of one of the library's dtypes, or None for any other object."""
+        for name in dtypes.KIND:
+            native = self.native_dtype(name)
+            if native is not None and type(native) is type(dtype) and native == dtype:
+                return name
+        return None
+
+    def holds(self, dtype: str) -> bool:
+        """Whether the library can make arrays of this dtype now."""
+        return self.native_dtype(dtype) is not None
+
+    def admit(self, dtype: str, array: Any, *, asked: bool) -> str:
+        """The dtype in which `array`, of any library, arrives if it is to have `dtype`."""
+        if not self.holds(dtype):
+            raise BridgeTypeError(f"{self.name} has no {dtype}. Pass a dtype= that it has.")
+        return dtype
+
+    @functools.cached_property
+    def _dtype_names(self) -> dict[Any, str]:
+        return {}
+
+    def dtype_of(self, array: Any) -> str:
+        """The name of an array's dtype."""
+        try:
+            return self._dtype_names[array.dtype]
+        except KeyError:
+            name = self.dtype_name(array.dtype)
+        if name is None:
+            raise BridgeTypeError(
+                f"A {self.name} array of dtype {array.dtype} holds no numbers that other libraries "
+                "can read. Convert it to a boolean, integer, floating or complex dtype first."
+            )
+        self._dtype_names[array.dtype] = name
+        return name
+
+    def nbytes(self, array: Any) -> int:
+        return math.prod(array.shape) * dtypes.ITEMSIZE[self.dtype_of(array)]
+
+    # Devices
+
+    def devices(self) -> Sequence[str]:
+        """Every device that the library can use here."""
+        return ("cpu",)
+
+    def device_name(self, device: Any) -> str | None:
+        """The name of one of the library's device objects, or None for any other object."""
+        return None
+
+    def native_device(self, array: Any) -> Any:
+        """What the functions of `xp` take as `device=`, to make an array beside this one."""
+        return array.device
+
+    def device_of(self, array: Any) -> str:
+        return self.device_name(self.native_device(array)) or "cpu"
+
+    def default_device(self, kind: str = "") -> str | None:
+        """The current device, or the current one of a kind such as "cuda"."""
+        return next((name for name in self.devices() if name.startswith(kind)), None)
+
+    def resolve(self, device: str) -> str:
+        """The full name of a device that the user asked for."""
+        known = self.devices()
+        found = device if ":" in device or device in known else self.default_device(device + ":")
+        if found is None or found not in known:
+            raise BridgeValueError(
+                f"{self.name} has no device {device!r} here. Use one of: {', '.join(known)}."
+            )
+        return found
+
+    # Leaving
+
+    def values(self, array: Any) -> Any:
+        """The plain array, without a graph or a subclass. Raises if it has no dense values."""
+        return array
+
+    def export_obstacle(self, array: Any) -> str | None:
+        """Why the array's memory cannot leave as it is. `clone` must remove the cause."""
+        return None
+
+    def read_only(self, array: Any) -> bool:
+        return self.immutable
+
+    def to_host(self, array: Any) -> np.ndarray:
+        """A NumPy view of an array in host memory, or a finished download of any other."""
+        if not host_memory.is_host(self.device_of(array)):
+            array = self.to_device(array, "cpu")
+        return np.from_dlpack(array)
+
+    def peek(self, array: Any) -> np.ndarray | None:
+        """A shortcut: `to_host` of an ordinary array on "cpu", or None if anything is unusual."""
+        return None
+
+    # Arriving
+
+    def import_obstacle(self, host: np.ndarray) -> str | None:
+        """Why the library cannot share this host memory. A compact, aligned copy must do."""
+        return host_memory.stride_obstacle(host)
+
+    def from_host(self, host: np.ndarray, device: str) -> Any:
+        """An array that shares `host` if `device` is host memory, or else a finished upload."""
+        array = self.xp.from_dlpack(host_memory.unlocked(host))
+        return array if self.device_of(array) == device else self.to_device(array, device)
+
+    def from_dlpack(self, array: Any) -> Any:
+        """An array that shares the accelerator memory of another library's array."""
+        return self.xp.from_dlpack(array)
+
+    # Within the library
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        return self.xp.astype(array, self.native_dtype(dtype))
+
+    def clone(self, array: Any) -> Any:
+        """A compact copy on the same device."""
+        return self.xp.asarray(array, copy=True)
+
+    def to_device(self, array: Any, device: str) -> Any:
+        """A copy on another of `devices()`."""
+        raise NotImplementedError(f"{type(self).__name__} lists several devices without to_device.")
+
+    def finish(self, array: Any) -> None:  # noqa: B027
+        """Wait until the array's values are written."""

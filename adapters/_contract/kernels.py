@@ -1,0 +1,83 @@
+"""What the tape needs of a library beyond the array API standard. Every member has a default."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from gradbridge.adapters._contract.arrays import ArrayRole
+
+
+class Guard(Protocol):
+    def check(self) -> None:
+        """Raise if the memory was written since the guard was made."""
+
+
+class KernelRole(ArrayRole):
+    writes_in_place = False  # `a *= b` and `a += b` reuse the buffer of `a`
+    indexes_leading_axes = False  # `a[i]` takes an integer array `i` for fewer axes than `a` has
+    narrow_matmul = True  # it multiplies half-precision matrices fast, accumulating in float32
+
+    # Computing
+
+    def kernel(self, name: str) -> Callable[..., Any] | None:
+        """The library's own version of a function that the standard lacks, such as "erf"."""
+        return None
+
+    def zeros(self, shape: tuple[int, ...], like: Any) -> Any:
+        """Zeros in the dtype and on the device of an array."""
+        return self.xp.zeros(shape, dtype=like.dtype, device=self.native_device(like))
+
+    def masked(self, array: Any, keep: Any) -> Any:
+        """A new array with exact zeros outside a boolean mask, even in place of NaN."""
+        return self.xp.where(keep, array, 0)
+
+    def get_at(self, array: Any, indices: tuple[Any, ...]) -> Any:
+        """`array[indices]`, for integer arrays that index the leading axes."""
+        rest = array.shape[len(indices) :]
+        if rest and not self.indexes_leading_axes:  # the standard wants an index for every axis
+            whole = np.ix_(*map(np.arange, rest))
+            leading = [each[(..., *[None] * len(rest))] for each in indices]
+            device = self.native_device(array)
+            indices = (*leading, *(self.xp.asarray(each, device=device) for each in whole))
+        return array[indices]
+
+    def set_at(self, array: Any, key: tuple[Any, ...], values: Any) -> Any:
+        """The array with `values` at a basic key. It is the caller's own, and may be reused."""
+        if any(each is None for each in key):  # the standard takes new axes only when reading
+            key = tuple(each for each in key if each is not None)
+            values = self.xp.reshape(values, array[key].shape)
+        array[key] = values
+        return array
+
+    def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:
+        """As `set_at`, but adding, at the indices of `get_at`, as often as each is repeated."""
+        total = self.to_host(array).copy()  # the standard cannot say this, so NumPy does it
+        np.add.at(total, tuple(map(self.to_host, indices)), self.to_host(values))
+        return self.from_host(total, self.device_of(array))
+
+    def placed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """`forward`, made to run on its operands' device and in their dtypes, as `xp` does."""
+        return forward
+
+    # Keeping values for backward
+
+    def freeze(self, array: Any) -> Any:
+        """A view that refuses writes, as far as the library can."""
+        return array
+
+    def constant(self, array: Any) -> bool:
+        """Whether nobody can write to the array's memory."""
+        return self.immutable
+
+    def guard(self, array: Any) -> Guard | None:
+        """A check for later writes to the array, or None if the library cannot see them."""
+        return None
+
+    def held_anyway(self, array: Any) -> bool:
+        """Whether the library keeps the array alive through backward, as it does a weight."""
+        return False
+
+    def buffer(self, array: Any) -> tuple[int, int]:
+        """The identity and the size of the memory that the array keeps alive."""
+        return id(array), self.nbytes(array)

@@ -1,0 +1,45 @@
+"""What only a library that runs on CUDA has to say."""
+
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._arrays import cuda
+from gradbridge.adapters._contract.arrays import ArrayRole
+
+
+class StreamRole(ArrayRole):
+    streams: cuda.Streams | None = None  # set if its user chooses the CUDA stream
+    imports_strides = True  # `from_dlpack` takes more than `compact` arrays
+
+    def compact(self, array: Any) -> bool:
+        """Whether the array is known to lie in memory as a new row-major one would."""
+        return False
+
+    def memory(self, array: Any) -> Any:
+        """An object that lives as long as any view of what `from_dlpack` returned."""
+        return array
+
+    def drain(self, device: str) -> None:
+        """Wait for the work queued on a device. A library without `streams` has just one queue."""
+        self.finish(self.clone(self.from_host(np.zeros(1, np.float32), device)))
+
+    def scope(self, array: Any) -> Callable[[], AbstractContextManager[Any]] | None:
+        """How to restore, on any thread, the device and stream that `array` was just made on."""
+        if self.streams is None or (index := cuda.index_of(self.device_of(array))) is None:
+            return None
+        return self.streams.scope(index, self.streams.current(index))
+
+    def on_stream(self, device: str, host: "StreamRole | int") -> AbstractContextManager[Any]:
+        """A block that runs on a GPU, in order, on a host's current stream or on a given handle."""
+        index = cuda.index_of(device)
+        if self.streams is None or index is None or device not in self.devices():
+            return contextlib.nullcontext()
+        if isinstance(host, int):
+            return self.streams.scope(index, cuda.Stream(cuda.handle_of(host)))()
+        reaches = host.streams is not None and device in host.devices()
+        streams: Any = host.streams if reaches else self.streams
+        return self.streams.scope(index, streams.current(index))()
