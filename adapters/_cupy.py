@@ -17,6 +17,14 @@ import numpy as np
 from gradbridge.adapters._arrays import cuda, dtypes, host_memory, pinned
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
+from gradbridge.adapters._contract.types import (
+    Array,
+    DeviceLike,
+    DTypeLike,
+    Namespace,
+    NativeDevice,
+    NativeDType,
+)
 
 _LACKS = {*dtypes.EXTENDED, "float128", "complex256"} - {"bfloat16"}
 _CHUNK, _STAGING = 4 << 20, 64 << 20  # bytes
@@ -57,7 +65,7 @@ class CuPyAdapter(Adapter):
     streams = CuPyStreams()
 
     @functools.cached_property
-    def xp(self) -> Any:
+    def xp(self) -> Namespace:
         xp = importlib.import_module("array_api_compat.cupy")
         return _Placed(xp) if len(self._devices) > 1 else xp
 
@@ -71,10 +79,10 @@ class CuPyAdapter(Adapter):
                 'Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use "numpy" on this machine.'
             )
 
-    def native_dtype(self, name: str) -> Any:
+    def native_dtype(self, name: str) -> NativeDType:
         return None if name in _LACKS else dtypes.numpy_dtype(name)
 
-    def dtype_name(self, dtype: Any) -> str | None:
+    def dtype_name(self, dtype: DTypeLike) -> str | None:
         return dtypes.numpy_name(dtype) if isinstance(dtype, np.dtype) else None
 
     @functools.cached_property
@@ -87,22 +95,22 @@ class CuPyAdapter(Adapter):
     def devices(self) -> Sequence[str]:
         return self._devices
 
-    def device_name(self, device: Any) -> str | None:
+    def device_name(self, device: DeviceLike) -> str | None:
         return f"cuda:{device.id}" if isinstance(device, cupy.cuda.Device) else None
 
     def default_device(self, kind: str = "") -> str | None:
         return f"cuda:{cupy.cuda.runtime.getDevice()}" if "cuda:".startswith(kind) else None
 
-    def export_obstacle(self, array: Any) -> str | None:
+    def export_obstacle(self, array: Array) -> str | None:
         # CuPy would export these as huge strides, or round them down.
         if any(stride < 0 or stride % array.itemsize for stride in array.strides):
             return "strides that are negative or not whole elements"
         return "managed memory, which other libraries refuse" if _is_managed(array) else None
 
-    def compact(self, array: Any) -> bool:
+    def compact(self, array: Array) -> bool:
         return host_memory.is_compact(array.shape, array.strides, array.itemsize, array.data.ptr)
 
-    def to_host(self, array: Any) -> np.ndarray:
+    def to_host(self, array: Array) -> np.ndarray:
         out = None
         with array.device:
             if pinned.pays(array.nbytes):
@@ -112,27 +120,27 @@ class CuPyAdapter(Adapter):
             # Made contiguous here, because get() would forget a stream that was chosen by use().
             return (array if array.flags.c_contiguous else array.copy()).get(out=out)
 
-    def from_host(self, host: np.ndarray, device: str) -> Any:
+    def from_host(self, host: np.ndarray, device: str) -> Array:
         with _device(device):
             if host.nbytes < 4 * _CHUNK or not host.flags.c_contiguous or _is_pinned(host):
                 return cupy.asarray(host, blocking=True)
             return _staged_upload(host)
 
-    def from_dlpack(self, array: Any) -> Any:
+    def from_dlpack(self, array: Array) -> Array:
         return cupy.from_dlpack(array)
 
-    def cast(self, array: Any, dtype: str) -> Any:
+    def cast(self, array: Array, dtype: str) -> Array:
         with array.device:
             return array.astype(self.native_dtype(dtype))
 
-    def clone(self, array: Any) -> Any:
+    def clone(self, array: Array) -> Array:
         with array.device:
             if not _is_managed(array):
                 return array.copy()
             with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
                 return array.copy()
 
-    def to_device(self, array: Any, device: str) -> Any:
+    def to_device(self, array: Array, device: str) -> Array:
         """CuPy copies on the destination's stream, and leaves it to us to order the source's."""
         with array.device:
             array = array if array.flags.c_contiguous else array.copy()
@@ -145,7 +153,7 @@ class CuPyAdapter(Adapter):
             cupy.cuda.get_current_stream().wait_event(read)
         return moved
 
-    def finish(self, array: Any) -> None:
+    def finish(self, array: Array) -> None:
         with array.device:
             cupy.cuda.get_current_stream().synchronize()
 
@@ -155,7 +163,7 @@ class CuPyAdapter(Adapter):
             return lambda order, x: special.polygamma(cupy.full_like(x, order), x)
         return getattr(cupy, name, None) or getattr(special, name, None)
 
-    def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:
+    def add_at(self, array: Array, indices: tuple[Array, ...], values: Array) -> Array:
         if array.dtype.kind == "c":  # CUDA adds atomically only to real numbers
             cupy.add.at(array.real, indices, values.real)
             cupy.add.at(array.imag, indices, values.imag)
@@ -163,7 +171,7 @@ class CuPyAdapter(Adapter):
             cupy.add.at(array, indices, values)
         return array
 
-    def buffer(self, array: Any) -> tuple[int, int]:
+    def buffer(self, array: Array) -> tuple[int, int]:
         # Memory that came through DLPack reports the sum of its axes' lengths for a size.
         whole = array if array.base is None else array.base
         return array.data.mem.ptr, max(array.data.mem.size, whole.nbytes, 1)
@@ -175,7 +183,7 @@ class CuPyAdapter(Adapter):
 class _Placed:
     """A namespace whose functions run on their operands' GPU, or on `device=`, which CuPy drops."""
 
-    def __init__(self, namespace: Any) -> None:
+    def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
 
     def __getattr__(self, name: str) -> Any:
@@ -210,7 +218,7 @@ def _is_pinned(host: np.ndarray) -> bool:
     return found.type == cupy.cuda.runtime.memoryTypeHost
 
 
-def _staged_upload(host: np.ndarray) -> Any:
+def _staged_upload(host: np.ndarray) -> Array:
     """Threads fill pinned chunks while the GPU reads those before. CuPy's own way is far slower."""
     result, stream = cupy.empty(host.shape, host.dtype), cupy.cuda.get_current_stream()
     source, target = host.reshape(-1).view(np.uint8), result.reshape(-1).view(np.uint8)
@@ -231,11 +239,11 @@ def _staged_upload(host: np.ndarray) -> Any:
     return result
 
 
-def _device(name: str) -> Any:
+def _device(name: str) -> NativeDevice:
     return cupy.cuda.Device(int(name.removeprefix("cuda:")))
 
 
-def _is_managed(array: Any) -> bool:
+def _is_managed(array: Array) -> bool:
     return array.size > 0 and array.__dlpack_device__()[0] == _MANAGED
 
 

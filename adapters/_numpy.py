@@ -10,6 +10,7 @@ import numpy as np
 from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.types import Array, DTypeLike, Namespace, NativeDType
 
 
 class NumPyAdapter(Adapter):
@@ -20,22 +21,22 @@ class NumPyAdapter(Adapter):
     narrow_matmul = False  # BLAS has no half precision, and NumPy's own loop is 100 times slower
 
     @functools.cached_property
-    def xp(self) -> Any:
+    def xp(self) -> Namespace:
         return importlib.import_module("array_api_compat.numpy")
 
     def owns(self, array: object) -> bool:
         return isinstance(array, np.ndarray | np.generic) and not isinstance(array, str | bytes)
 
-    def native_dtype(self, name: str) -> Any:
+    def native_dtype(self, name: str) -> NativeDType:
         return dtypes.numpy_dtype(name)
 
-    def dtype_name(self, dtype: Any) -> str | None:
+    def dtype_name(self, dtype: DTypeLike) -> str | None:
         return dtypes.numpy_name(dtype) if isinstance(dtype, np.dtype | type | str) else None
 
-    def device_of(self, array: Any) -> str:
+    def device_of(self, array: Array) -> str:
         return "cpu"
 
-    def values(self, array: Any) -> Any:
+    def values(self, array: Array) -> Array:
         if type(array) is np.ndarray:
             return array
         if isinstance(array, np.ma.MaskedArray):
@@ -45,67 +46,67 @@ class NumPyAdapter(Adapter):
             )
         return np.asarray(array)
 
-    def export_obstacle(self, array: Any) -> str | None:
+    def export_obstacle(self, array: Array) -> str | None:
         return None if array.dtype.isnative else "a foreign byte order"
 
-    def read_only(self, array: Any) -> bool:
+    def read_only(self, array: Array) -> bool:
         # Not flags.writeable, which warns for the results of np.broadcast_arrays.
         return bool(array.__array_interface__["data"][1])
 
-    def to_host(self, array: Any) -> np.ndarray:
+    def to_host(self, array: Array) -> np.ndarray:
         return array
 
     def import_obstacle(self, host: np.ndarray) -> str | None:
         return None
 
-    def from_host(self, host: np.ndarray, device: str) -> Any:
+    def from_host(self, host: np.ndarray, device: str) -> Array:
         return host
 
-    def from_dlpack(self, array: Any) -> Any:
+    def from_dlpack(self, array: Array) -> Array:
         return np.from_dlpack(array)
 
-    def cast(self, array: Any, dtype: str) -> Any:
+    def cast(self, array: Array, dtype: str) -> Array:
         wanted = self.native_dtype(dtype)
         if not np.can_cast(array.dtype, wanted, "unsafe"):
             array = array.astype(np.float32)  # ml_dtypes lacks casts between some of its own types
         return host_memory.aligned_copy(array, wanted)
 
-    def clone(self, array: Any) -> Any:
+    def clone(self, array: Array) -> Array:
         return host_memory.aligned_copy(array)
 
-    def peek(self, array: Any) -> np.ndarray | None:
+    def peek(self, array: Array) -> np.ndarray | None:
         return array if type(array) is np.ndarray else None
 
     def kernel(self, name: str) -> Callable[..., Any] | None:
         return getattr(np, name, None) or _special(name)
 
-    def masked(self, array: Any, keep: Any) -> Any:
+    def masked(self, array: Array, keep: Array) -> Array:
         if array.size < 1024 or array.itemsize > 8:
             return np.where(keep, array, 0)
         # np.where branches on each element, and on a random mask that is several times slower.
         return (array.view(f"i{array.itemsize}") * keep).view(array.dtype)
 
-    def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:
+    def add_at(self, array: Array, indices: tuple[Array, ...], values: Array) -> Array:
         np.add.at(array, indices, values)
         return array
 
-    def freeze(self, array: Any) -> Any:
+    def freeze(self, array: Array) -> Array:
         view = np.asarray(array).view()
         view.flags.writeable = False
         return view
 
-    def constant(self, array: Any) -> bool:
+    def constant(self, array: Array) -> bool:
         # An array that owns its memory is no result of np.broadcast_arrays, so its flag is quiet.
         root = _root(array)
         locked = not root.flags.writeable if root.base is None else self.read_only(root)
         return locked and self.read_only(array)
 
-    def buffer(self, array: Any) -> tuple[int, int]:
+    def buffer(self, array: Array) -> tuple[int, int]:
         root = _root(array)
         return id(root), root.nbytes
 
 
-def _root(array: Any) -> Any:
+def _root(array: Array) -> Array:
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array

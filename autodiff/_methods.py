@@ -1,10 +1,13 @@
-"""The operators, attributes and methods that a Tensor has in common with an ndarray."""
+"""The operators, attributes and methods that a Tensor has in common with an ndarray.
+
+Editors and type checkers read `_methods.pyi`, which a test holds to this.
+"""
 
 import math
 import numbers
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -13,6 +16,18 @@ from gradbridge.adapters._arrays.dtypes import ITEMSIZE
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import adapter_of
+from gradbridge.adapters._contract.types import (
+    Array,
+    DeviceLike,
+    DTypeLike,
+    Index,
+    Namespace,
+    NativeDevice,
+    NativeDType,
+)
+
+if TYPE_CHECKING:
+    from gradbridge.autodiff._tensor import Operand, Tensor
 
 
 class _Late:
@@ -37,7 +52,7 @@ def _binary(name: str) -> tuple[Any, Any]:
 
 def _equality(name: str) -> Any:
     def adapt(function: Any) -> Any:
-        def compare(self: Any, other: Any) -> Any:
+        def compare(self: Any, other: "Operand") -> Any:
             known = isinstance(other, ArrayMethods | numbers.Number | list | tuple)
             return function(self, other) if known or adapter_of(other) else NotImplemented
 
@@ -64,7 +79,7 @@ def _packed(items: tuple[Any, ...]) -> Any:
 
 class ArrayMethods:
     __slots__ = ()
-    _data: Any
+    _data: Array
     _adapter: Adapter
 
     __add__, __radd__ = _binary("add")
@@ -107,50 +122,62 @@ class ArrayMethods:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return tuple(self._data.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._data.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self._data.shape)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> NativeDType:
+        """The dtype, as the Tensor's library spells it."""
         return self._data.dtype
 
     @property
-    def device(self) -> Any:
+    def device(self) -> NativeDevice:
+        """The device, as the Tensor's library spells it."""
         return self._adapter.native_device(self._data)
 
     @property
     def itemsize(self) -> int:
+        """The bytes in one element."""
         return ITEMSIZE[self._adapter.dtype_of(self._data)]
 
     @property
     def nbytes(self) -> int:
+        """The bytes in all elements."""
         return self._adapter.nbytes(self._data)
 
     @property
-    def T(self) -> Any:
+    def T(self) -> "Tensor":
+        """The Tensor with its axes reversed."""
         return autodiff.xp.permute_dims(self)
 
     @property
-    def mT(self) -> Any:
+    def mT(self) -> "Tensor":
+        """The Tensor with its last two axes swapped."""
         return autodiff.xp.matrix_transpose(self)
 
     @property
-    def real(self) -> Any:
+    def real(self) -> "Tensor":
+        """The real part."""
         return autodiff.xp.real(self)
 
     @property
-    def imag(self) -> Any:
+    def imag(self) -> "Tensor":
+        """The imaginary part."""
         return autodiff.xp.imag(self)
 
     @property
-    def flat(self) -> Any:
+    def flat(self) -> "Tensor":
+        """The elements along one axis."""
         return self.ravel()
 
     @property
@@ -164,31 +191,36 @@ class ArrayMethods:
         """`x.at[key].set(values)` and `x.at[key].add(values)` return an updated Tensor."""
         return autodiff._ops.indexing.At(self)
 
-    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Any:
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> "Tensor":
+        """The same elements in another shape, given as a tuple or as several numbers."""
         return autodiff._numpy.shapes.reshape(self, _packed(shape), order, copy)
 
-    def flatten(self, order: str = "C") -> Any:
+    def flatten(self, order: str = "C") -> "Tensor":
+        """A copy with one axis."""
         return self.copy().ravel(order)
 
-    def transpose(self, *axes: Any) -> Any:
+    def transpose(self, *axes: Any) -> "Tensor":
+        """The axes in the given order, or else reversed."""
         return autodiff.xp.permute_dims(self, _packed(axes) if axes else None)
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "Tensor":
+        """A differentiable cast. The dtype may be in any library's spelling."""
         return autodiff.xp.astype(self, dtype, copy=copy)
 
-    def to_device(self, device: Any, /) -> Any:
+    def to_device(self, device: DeviceLike, /) -> "Tensor":
+        """A differentiable move to another device of the same library."""
         return autodiff.xp.astype(self, None, copy=False, device=device)
 
-    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+    def __array_namespace__(self, *, api_version: str | None = None) -> Namespace:
         return autodiff.xp
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: "Operand") -> tuple[Any, Any]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+    def __rdivmod__(self, other: "Operand") -> tuple[Any, Any]:
         return other // self, other % self
 
-    def __round__(self, ndigits: int = 0) -> Any:
+    def __round__(self, ndigits: int = 0) -> "Tensor":
         return self.round(ndigits)
 
     def __len__(self) -> int:
@@ -199,16 +231,17 @@ class ArrayMethods:
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: "Operand") -> bool:
         return bool(autodiff.xp.any(self == value))
 
-    def __setitem__(self, key: Any, values: Any) -> NoReturn:
+    def __setitem__(self, key: Index, values: "Operand") -> NoReturn:
         raise BridgeTypeError(
             "A Tensor never changes in place, because backward may still read it. Write "
             "x = x.at[key].set(values), or x = x.at[key].add(values) in place of +=."
         )
 
     def _in_place(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused: use the function that returns a new Tensor."""
         raise BridgeTypeError(
             "A Tensor never changes in place, because backward may still read it. Use the "
             "function that returns a new one, such as np.sort(x), or x.at[key].set(values)."

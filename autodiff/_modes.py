@@ -17,6 +17,7 @@ from gradbridge.adapters._contract.errors import (
     BridgeTypeError,
     BridgeValueError,
 )
+from gradbridge.adapters._contract.types import DTypeLike
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -62,7 +63,7 @@ class Block:
         block.__enter__()
         vars(self._open).setdefault("blocks", []).append(block)
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self._open.blocks.pop().__exit__(*error)
 
     def __call__(self, function: F) -> F:
@@ -107,7 +108,7 @@ def checkpointing(strategy: Literal["balanced", "none"]) -> Block:
     return Block(block)
 
 
-def autocast(dtype: Any = "float16") -> Block:
+def autocast(dtype: DTypeLike = "float16") -> Block:
     """Run the tape's matmul-like ops in half precision, and its reductions in float32.
 
     `dtype` is "float16" or "bfloat16", or None to suspend an enclosing block. Leaves and their

@@ -1,7 +1,7 @@
 """`Tensor`: an immutable array of any library, and the node that made it."""
 
 import copyreg
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from gradbridge.adapters._contract.errors import (
 )
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.adapters._contract.types import Array, DTypeLike
 from gradbridge.autodiff._engine.graph import Leaf, Node
 from gradbridge.autodiff._methods import ArrayMethods
 from gradbridge.autodiff._modes import MODES
@@ -29,7 +30,7 @@ class Tensor(ArrayMethods):
 
     def __init__(
         self,
-        data: Any,
+        data: Array,
         adapter: Adapter = None,  # type: ignore[assignment]
         node: Node | None = None,
         guards: tuple[Guard, ...] = (),
@@ -41,14 +42,14 @@ class Tensor(ArrayMethods):
         self._source: Any = None  # how "balanced" would keep this value
 
     @property
-    def data(self) -> Any:
+    def data(self) -> Array:
         """The values, as a read-only array. Assigning new ones leaves recorded graphs alone."""
         if self._node is not None and (peeked := MODES.get().peeked) is not None:
             peeked.append(self)
         return self._adapter.freeze(self._checked())
 
     @data.setter
-    def data(self, array: Any) -> None:
+    def data(self, array: Array) -> None:
         if self._node is not None and type(self._node) is not Leaf:
             raise BridgeRuntimeError(
                 "This Tensor is the result of recorded ops, so new data would not match its "
@@ -57,12 +58,12 @@ class Tensor(ArrayMethods):
         self._data, self._guards, self._source = self._own_copy(array, "data"), (), None
 
     @property
-    def grad(self) -> Any:
+    def grad(self) -> Array:
         """What `backward` has accumulated for a leaf, or None. Assign None to clear it."""
         return self._node.grad if type(self._node) is Leaf else None
 
     @grad.setter
-    def grad(self, array: Any) -> None:
+    def grad(self, array: Array) -> None:
         if type(self._node) is Leaf:
             self._node.grad = None if array is None else self._own_copy(array, "grad")
         elif array is not None:
@@ -87,7 +88,7 @@ class Tensor(ArrayMethods):
             )
         self._node, self._source = Leaf(self._data, self._adapter) if wanted else None, None
 
-    def backward(self, grad: Any = None, *, retain_graph: bool = False) -> None:
+    def backward(self, grad: Array = None, *, retain_graph: bool = False) -> None:
         """Add the gradient to `.grad` of every leaf that this depends on, torch's included.
 
         `grad` is the gradient with respect to this Tensor; a real scalar needs none. What the graph
@@ -107,7 +108,7 @@ class Tensor(ArrayMethods):
         """The values as nested lists of Python numbers, which have no gradient."""
         return self._on_host().tolist()
 
-    def _checked(self) -> Any:
+    def _checked(self) -> Array:
         for guard in self._guards:
             guard.check()
         return self._data
@@ -115,7 +116,7 @@ class Tensor(ArrayMethods):
     def _on_host(self) -> np.ndarray:
         return Move(self.data, NUMPY).array
 
-    def _own_copy(self, array: Any, attribute: str) -> Any:
+    def _own_copy(self, array: Array, attribute: str) -> Array:
         if type(array) is Tensor:
             array = array._checked()
         owner = owner_of(array)
@@ -132,7 +133,7 @@ class Tensor(ArrayMethods):
 
     # Ways out. Each would drop the gradient, so each is closed while the Tensor is recording.
 
-    def _leaving(self, into: str, remedy: str = "detach()") -> Any:
+    def _leaving(self, into: str, remedy: str = "detach()") -> Array:
         if self._node is not None and MODES.get().grad:
             raise BridgeTypeError(
                 f"A Tensor that is recording gradients was turned into {into}, which would drop "
@@ -141,7 +142,7 @@ class Tensor(ArrayMethods):
             )
         return self.data
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
         host = Move(self._leaving("a plain array"), NUMPY, copy=None if copy else copy).array
         return np.asarray(NUMPY.freeze(host), dtype, copy=copy)
 
@@ -182,7 +183,7 @@ class Tensor(ArrayMethods):
     def __copy__(self) -> "Tensor":
         return Tensor(self._data, self._adapter, self._node, self._guards)
 
-    def __deepcopy__(self, memo: Any) -> "Tensor":
+    def __deepcopy__(self, memo: object) -> "Tensor":
         """A leaf's copy is a new leaf, as in torch. Any other copy passes its gradient on."""
         if type(self._node) is not Leaf:
             return self.__copy__()
@@ -204,7 +205,10 @@ class Tensor(ArrayMethods):
         return f"Tensor({self._data!r}{tracked})".replace("\n", "\n" + " " * len("Tensor("))
 
 
-def _restore(data: Any, requires_grad: bool, grad: Any) -> Tensor:
+Operand: TypeAlias = Tensor | Array  # or a number: what an op takes, and gives back in kind
+
+
+def _restore(data: Array, requires_grad: bool, grad: Array) -> Tensor:
     """Released pickles name this function, so it keeps its name, place and arguments."""
     restored = tensor(data, requires_grad=requires_grad)
     restored.grad = grad
@@ -221,7 +225,7 @@ class _Borrowed:
 BORROWED: tuple[Guard, ...] = (_Borrowed(),)
 
 
-def borrow(array: Any, adapter: Adapter) -> Tensor:
+def borrow(array: Array, adapter: Adapter) -> Tensor:
     """An untracked Tensor over someone else's array, for the length of one call."""
     data = adapter.values(array)
     adapter.dtype_of(data)  # refuses strings and objects
@@ -231,7 +235,7 @@ def borrow(array: Any, adapter: Adapter) -> Tensor:
     return Tensor(data, adapter, None, BORROWED if guard is None else (guard,))
 
 
-def refuse_traced(array: Any, adapter: Adapter) -> None:
+def refuse_traced(array: Array, adapter: Adapter) -> None:
     if stand_in := adapter.traced(array):
         raise BridgeTypeError(
             f"This array is {stand_in}, so it cannot leave {adapter.name} with its derivative. "
@@ -239,7 +243,7 @@ def refuse_traced(array: Any, adapter: Adapter) -> None:
         )
 
 
-def refuse_recording(array: Any, adapter: Adapter) -> None:
+def refuse_recording(array: Array, adapter: Adapter) -> None:
     """Raise if taking the array's values would drop a gradient of its own library."""
     refuse_traced(array, adapter)
     if adapter.recording(array):
@@ -249,11 +253,20 @@ def refuse_recording(array: Any, adapter: Adapter) -> None:
         )
 
 
-def tensor(array: Any, *, requires_grad: bool = False, copy: bool | None = True) -> Tensor:
+def tensor(array: Array, *, requires_grad: bool = False, copy: bool | None = True) -> Tensor:
     """A Tensor over an array of any library. Numbers and lists become NumPy arrays.
 
-    With `copy=False` it shares the array's memory, which the caller must then leave unchanged.
-    With `copy=None` it shares only memory that cannot change unnoticed.
+    Args:
+        array: The values.
+        requires_grad: Make it a leaf, whose `.grad` each `backward` adds to.
+        copy: False shares the array's memory, which the caller must then leave unchanged. None
+            shares only memory that cannot change unnoticed.
+
+    Example:
+        >>> w = gb.tensor([1.0, 2.0], requires_grad=True)
+        >>> (w * w).sum().backward()
+        >>> w.grad
+        array([2., 4.])
     """
     if type(array) is Tensor:
         array = array._leaving("a new leaf")

@@ -18,11 +18,12 @@ from gradbridge.autodiff._transforms.grad import grad, value_and_grad, vjp
 from gradbridge.autodiff._transforms.primitive import primitive
 
 if _typing.TYPE_CHECKING:
-    from gradbridge._wrap.functions import wrap, wrap_module
+    from gradbridge._wrap.functions import wrap
+    from gradbridge._wrap.modules import wrap_module
     from gradbridge.autodiff import xp
 else:
     # These load on first use, which halves the time of `import gradbridge`.
-    _LATER = {"wrap": "._wrap.functions", "wrap_module": "._wrap.functions", "xp": ".autodiff"}
+    _LATER = {"wrap": "._wrap.functions", "wrap_module": "._wrap.modules", "xp": ".autodiff"}
 
     def __getattr__(name: str) -> object:
         if name not in _LATER:

@@ -9,8 +9,9 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.backend import Backend, as_backend, parse_device
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.registry import compiler
+from gradbridge.adapters._contract.types import DeviceLike, Tree, TreeLeaf
 from gradbridge.autodiff._interop.crossing import cross
-from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 
 @dataclass(frozen=True, init=False)
@@ -20,6 +21,16 @@ class AutodiffBridge:
     A crossing returns the destination's differentiable array: a `torch.Tensor` in torch's own
     graph, and a `gb.Tensor` for other libraries. A native JAX array that stays in JAX stays native.
     `backward()` on either kind reaches the leaves of both. A bridge keeps no state.
+
+    Args:
+        source: Where the arrays start: a `Backend`, or a library's name.
+        target: Where they go.
+
+    Example:
+        >>> bridge, x = gb.AutodiffBridge("torch", "numpy"), torch.zeros(2, requires_grad=True)
+        >>> bridge.from_target(np.sin(bridge.into_target(x))).sum().backward()
+        >>> x.grad
+        tensor([1., 1.])
     """
 
     source: Backend
@@ -34,20 +45,20 @@ class AutodiffBridge:
                 )
             object.__setattr__(self, side, backend)
 
-    def into_target(self, tree: Any, *, device: Any = None) -> Any:
+    def into_target(self, tree: Tree, *, device: DeviceLike = None) -> Tree:
         """Move the source library's arrays to the target. `device` overrides the target's."""
         if compiler.in_compiler():
             return compiler.eagerly(self.into_target, tree, device=device)
         target, on = registry.named(self.target.library), parse_device(device)
 
-        def move(leaf: Any) -> Any:
+        def move(leaf: TreeLeaf) -> TreeLeaf:
             if (found := _dtype_if_array(leaf, self.source, "into_target")) is None:
                 return leaf
             return cross(leaf, target, on or self.target.device, _applied(self.target.dtype, found))
 
         return trees.map_leaves(move, tree)
 
-    def from_target(self, tree: Any, *, device: Any = None, like: Any = None) -> Any:
+    def from_target(self, tree: Tree, *, device: DeviceLike = None, like: Tree = None) -> Tree:
         """Move the target library's arrays to the source.
 
         `like` gives the dtype and the device: one array for all, or a tree like this one. `device`
@@ -58,7 +69,7 @@ class AutodiffBridge:
         source, on = registry.named(self.source.library), parse_device(device)
         models = iter(_models(tree, like))
 
-        def move(leaf: Any) -> Any:
+        def move(leaf: TreeLeaf) -> TreeLeaf:
             model = next(models, like)
             if (found := _dtype_if_array(leaf, self.target, "from_target")) is None:
                 return leaf
@@ -79,13 +90,13 @@ def _applied(dtype: str | None, found: str) -> str | None:
     return dtype if dtype is not None and dtypes.applies(dtype, found) else None
 
 
-def _unpack(leaf: Any) -> tuple[Any, Adapter | None]:
+def _unpack(leaf: TreeLeaf) -> tuple[Any, Adapter | None]:
     return (
         (leaf._data, leaf._adapter) if type(leaf) is Tensor else (leaf, registry.adapter_of(leaf))
     )
 
 
-def _dtype_if_array(leaf: Any, side: Backend, direction: str) -> str | None:
+def _dtype_if_array(leaf: TreeLeaf, side: Backend, direction: str) -> str | None:
     """The dtype of an array of the side's library, or None for a leaf that is no array."""
     data, adapter = _unpack(leaf)
     if adapter is not None and adapter.name == side.library:
@@ -99,7 +110,7 @@ def _dtype_if_array(leaf: Any, side: Backend, direction: str) -> str | None:
     )
 
 
-def _models(tree: Any, like: Any) -> list[Any]:
+def _models(tree: Tree, like: Tree) -> list[Any]:
     """A model for each leaf of the tree, if `like` is a tree itself."""
     if not isinstance(like, tuple | list | dict):
         return []
@@ -111,7 +122,7 @@ def _models(tree: Any, like: Any) -> list[Any]:
         ) from None
 
 
-def _place_of(model: Any) -> tuple[str | None, str]:
+def _place_of(model: Operand) -> tuple[str | None, str]:
     data, adapter = _unpack(model)
     if adapter is None:
         raise BridgeTypeError(

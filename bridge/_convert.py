@@ -1,25 +1,24 @@
 """`convert`: values only."""
 
-from typing import Any
-
 from gradbridge.adapters._arrays import dtypes, trees
 from gradbridge.adapters._arrays.move import Move, adopt
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import Backend, as_backend, parse_device, parse_dtype
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import compiler
+from gradbridge.adapters._contract.types import DeviceLike, DTypeLike, Tree, TreeLeaf
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import Tensor, refuse_recording
 
 
 def convert(
-    tree: Any,
+    tree: Tree,
     backend: Backend | str,
     *,
-    device: Any = None,
-    dtype: Any = None,
+    device: DeviceLike = None,
+    dtype: DTypeLike = None,
     copy: bool | None = None,
-) -> Any:
+) -> Tree:
     """The tree, with each array in the backend's library, on its device and in its dtype.
 
     Args:
@@ -30,6 +29,10 @@ def convert(
             keep their dtypes.
         copy: None shares memory wherever that breaks no library's promise. False shares or raises
             `BufferError`, and the caller answers for aliasing. True gives independent arrays.
+
+    Example:
+        >>> gb.convert({"w": np.ones(2), "ids": np.arange(2)}, "torch", dtype="bfloat16")
+        {'w': tensor([1., 1.], dtype=torch.bfloat16), 'ids': tensor([0, 1])}
     """
     if compiler.in_compiler():
         return compiler.eagerly(convert, tree, backend, device=device, dtype=dtype, copy=copy)
@@ -42,7 +45,7 @@ def convert(
     if copy is not None and type(copy) is not bool:
         raise BridgeTypeError(f"copy={copy!r} is not understood. Pass None, True or False.")
 
-    def convert_leaf(leaf: Any) -> Any:
+    def convert_leaf(leaf: TreeLeaf) -> TreeLeaf:
         array, frozen = leaf, type(leaf) is Tensor
         if frozen:
             if leaf.requires_grad and MODES.get().grad:

@@ -1,11 +1,10 @@
 """A real round trip between two backends, checked against a closed form."""
 
-from typing import Any
-
 import numpy as np
 
 import gradbridge as gb
 from gradbridge.adapters._contract import registry
+from gradbridge.autodiff._tensor import Operand
 
 
 def available() -> tuple[list[gb.Backend], dict[str, str]]:
@@ -37,7 +36,7 @@ def round_trip(source: gb.Backend, target: gb.Backend) -> None:
     _expect_values(leaf.grad, 2 * start * weights, "the gradient")
 
 
-def _expect_in(array: Any, backend: gb.Backend, what: str) -> None:
+def _expect_in(array: Operand, backend: gb.Backend, what: str) -> None:
     data = array.data if isinstance(array, gb.Tensor) else array
     adapter = registry.owner_of(data)
     found = adapter.name, adapter.device_of(data), adapter.dtype_of(data)
@@ -45,7 +44,7 @@ def _expect_in(array: Any, backend: gb.Backend, what: str) -> None:
         raise AssertionError(f"{what} is in {found}, and should be in {expected}")
 
 
-def _expect_values(array: Any, expected: np.ndarray, what: str) -> None:
+def _expect_values(array: Operand, expected: np.ndarray, what: str) -> None:
     found = gb.convert(array.detach() if hasattr(array, "detach") else array, "numpy")
     if not np.array_equal(found, expected):
         raise AssertionError(f"{what} is {found.tolist()}, and should be {expected.tolist()}")

@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ import gradbridge as gb
 from gradbridge import _routes
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract import registry
+from gradbridge.autodiff._tensor import Operand
 
 __all__ = ["check_adapter"]
 
@@ -40,7 +40,7 @@ def _require(condition: object, complaint: str) -> None:
         raise AssertionError(complaint)
 
 
-def _same(array: Any, expected: np.ndarray, what: str) -> None:
+def _same(array: Operand, expected: np.ndarray, what: str) -> None:
     found = gb.convert(array, "numpy")
     equal = found.shape == expected.shape and np.array_equal(found, expected)
     _require(equal, f"{what}: {found!r} should be {expected!r}")
@@ -121,7 +121,7 @@ def _routes_are_right(backend: gb.Backend) -> None:
 def _the_tape_works(backend: gb.Backend) -> None:
     """the tape must give NumPy's gradient on it, under both strategies:"""
 
-    def loss(x: Any, w: Any) -> Any:
+    def loss(x: Operand, w: Operand) -> Operand:
         hidden = gb.xp.tanh(x @ w + w[0, :]) * 2.0
         return gb.xp.mean(hidden * hidden) + gb.xp.sum(gb.xp.exp(gb.xp.reshape(x, (-1,))[1:]))
 

@@ -1,9 +1,11 @@
 """Dtypes by name, the one spelling that all libraries share."""
 
 import functools
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+
+from gradbridge.adapters._contract.types import DTypeLike, NativeDType
 
 Kind = Literal["bool", "integer", "real", "complex"]
 
@@ -36,7 +38,7 @@ ALIASES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float
 
 
 @functools.cache
-def numpy_dtype(name: str) -> Any:
+def numpy_dtype(name: str) -> NativeDType:
     """NumPy's dtype of this name, or None where this build has none."""
     if name in EXTENDED:
         import ml_dtypes  # on first use, because its import can take a second
@@ -47,7 +49,7 @@ def numpy_dtype(name: str) -> Any:
     return None if scalar is None else np.dtype(scalar)
 
 
-def numpy_name(dtype: Any) -> str | None:
+def numpy_name(dtype: DTypeLike) -> str | None:
     """The name of a NumPy dtype or scalar type, or None if it is not a number that we know."""
     try:
         name = np.dtype(dtype).name

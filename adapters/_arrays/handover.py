@@ -20,6 +20,7 @@ from typing import Any
 
 from gradbridge.adapters._arrays import cuda
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.types import Array
 
 CUDA = 2  # kDLCUDA
 
@@ -31,7 +32,9 @@ def together(source: Adapter, target: Adapter, index: int) -> bool:
     return source.streams.current(index).handle == target.streams.current(index).handle
 
 
-def share(array: Any, source: Adapter | None, target: Adapter, index: int, *, lease: bool) -> Any:
+def share(
+    array: Array, source: Adapter | None, target: Adapter, index: int, *, lease: bool
+) -> Array:
     """The target's view of the array. A foreign array has no `source`."""
     view = _view(array, source, target, index)
     if lease:
@@ -40,7 +43,7 @@ def share(array: Any, source: Adapter | None, target: Adapter, index: int, *, le
     return view
 
 
-def copy(array: Any, source: Adapter | None, target: Adapter, index: int) -> Any:
+def copy(array: Array, source: Adapter | None, target: Adapter, index: int) -> Array:
     """The array in the target's own memory. The source may be written or freed at once."""
     if source is None or source.streams is None:
         return target.clone(share(array, source, target, index, lease=True))
@@ -52,7 +55,7 @@ def copy(array: Any, source: Adapter | None, target: Adapter, index: int) -> Any
     return result
 
 
-def _view(array: Any, source: Adapter | None, target: Adapter, index: int) -> Any:
+def _view(array: Array, source: Adapter | None, target: Adapter, index: int) -> Array:
     with _on(target, index):
         return target.from_dlpack(_Export(array, source, index))
 
@@ -68,18 +71,20 @@ class _Export:
     Producers take the *current* GPU's stream for their own, or refuse, and few consumers set it.
     """
 
-    def __init__(self, array: Any, owner: Adapter | None, index: int) -> None:
+    def __init__(self, array: Array, owner: Adapter | None, index: int) -> None:
         self._array, self._owner, self._index = array, owner, index
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA, self._index
 
-    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> object:
         with _on(self._owner, self._index):
             return self._array.__dlpack__(stream=cuda.handle_of(stream), **options)
 
 
-def _end(returns: Any, target: Adapter, index: int, first: cuda.Stream | None, array: Any) -> None:
+def _end(
+    returns: Any, target: Adapter, index: int, first: cuda.Stream | None, array: Array
+) -> None:
     """A finalizer, so it must neither wait nor take a lock."""
     # torch's engine may have taken the view to another stream, on which it is now dropped.
     returns.put((target, index, (first, _current(target, index)), array))

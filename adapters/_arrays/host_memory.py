@@ -16,7 +16,7 @@ def address(host: np.ndarray) -> int:
     return host.__array_interface__["data"][0]
 
 
-def aligned_copy(host: np.ndarray, dtype: Any = None) -> np.ndarray:
+def aligned_copy(host: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
     """A compact copy that every library can share."""
     if dtype is None:
         dtype = host.dtype if host.dtype.isnative else host.dtype.newbyteorder("=")

@@ -1,16 +1,15 @@
 """Moving one array's values to another library, device or dtype."""
 
-from typing import Any
-
 from gradbridge.adapters._arrays import cuda, dtypes, handover, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeBufferError, BridgeTypeError
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
+from gradbridge.adapters._contract.types import Array
 
 
 def destination(
-    array: Any, source: Adapter, target: Adapter, device: str | None, dtype: str | None
+    array: Array, source: Adapter, target: Adapter, device: str | None, dtype: str | None
 ) -> tuple[str, str]:
     """The device and the dtype that `array` will have in `target`; None stands for unset."""
     here, found = source.device_of(array), source.dtype_of(array)
@@ -46,7 +45,7 @@ class Move:
 
     def __init__(
         self,
-        array: Any,
+        array: Array,
         target: Adapter,
         device: str | None = None,
         dtype: str | None = None,
@@ -185,7 +184,7 @@ def _casts_after(
     return host_memory.is_host(here) and target.fast_casts and not source.fast_casts
 
 
-def adopt(foreign: Any, target: Adapter, copy: bool | None = None) -> Any:
+def adopt(foreign: Array, target: Adapter, copy: bool | None = None) -> Array:
     """A known library's view of any other object that has `__dlpack__`."""
     kind, index = foreign.__dlpack_device__()
     try:

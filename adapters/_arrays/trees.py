@@ -7,6 +7,7 @@ from typing import Any
 import optree
 
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract.types import Tree
 
 Structure = Any  # optree.PyTreeSpec, whose generic trees no annotation of ours could satisfy
 
@@ -14,7 +15,7 @@ _NAMESPACE = "gradbridge"
 _CONTAINERS = (dict, list, tuple)
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
+def flatten(tree: Tree) -> tuple[list[Any], Structure]:
     """The leaves, None among them, and the structure whose `unflatten` puts leaves back."""
     try:
         while True:
@@ -31,7 +32,7 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
         ) from None
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
     """The same tree over `function`'s results. An error says which leaf it is about."""
     if not isinstance(tree, Iterable) or hasattr(tree, "__dlpack__"):
         return function(tree)

@@ -10,6 +10,14 @@ import numpy as np
 
 from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract.types import (
+    Array,
+    DeviceLike,
+    DTypeLike,
+    Namespace,
+    NativeDevice,
+    NativeDType,
+)
 
 
 class ArrayRole(abc.ABC):
@@ -22,7 +30,7 @@ class ArrayRole(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def xp(self) -> Any:
+    def xp(self) -> Namespace:
         """The library's array API namespace."""
 
     @abc.abstractmethod
@@ -34,11 +42,11 @@ class ArrayRole(abc.ABC):
 
     # Dtypes
 
-    def native_dtype(self, name: str) -> Any:
+    def native_dtype(self, name: str) -> NativeDType:
         """The library's dtype of this name, or None if it has none."""
         return getattr(self.xp, name, None)
 
-    def dtype_name(self, dtype: Any) -> str | None:
+    def dtype_name(self, dtype: DTypeLike) -> str | None:
         """The name of one of the library's dtypes, or None for any other object."""
         for name in dtypes.KIND:
             native = self.native_dtype(name)
@@ -50,7 +58,7 @@ class ArrayRole(abc.ABC):
         """Whether the library can make arrays of this dtype now."""
         return self.native_dtype(dtype) is not None
 
-    def admit(self, dtype: str, array: Any, *, asked: bool) -> str:
+    def admit(self, dtype: str, array: Array, *, asked: bool) -> str:
         """The dtype in which `array`, of any library, arrives if it is to have `dtype`."""
         if not self.holds(dtype):
             raise BridgeTypeError(f"{self.name} has no {dtype}. Pass a dtype= that it has.")
@@ -60,7 +68,7 @@ class ArrayRole(abc.ABC):
     def _dtype_names(self) -> dict[Any, str]:
         return {}
 
-    def dtype_of(self, array: Any) -> str:
+    def dtype_of(self, array: Array) -> str:
         """The name of an array's dtype."""
         try:
             return self._dtype_names[array.dtype]
@@ -74,7 +82,7 @@ class ArrayRole(abc.ABC):
         self._dtype_names[array.dtype] = name
         return name
 
-    def nbytes(self, array: Any) -> int:
+    def nbytes(self, array: Array) -> int:
         return math.prod(array.shape) * dtypes.ITEMSIZE[self.dtype_of(array)]
 
     # Devices
@@ -83,15 +91,15 @@ class ArrayRole(abc.ABC):
         """Every device that the library can use here."""
         return ("cpu",)
 
-    def device_name(self, device: Any) -> str | None:
+    def device_name(self, device: DeviceLike) -> str | None:
         """The name of one of the library's device objects, or None for any other object."""
         return None
 
-    def native_device(self, array: Any) -> Any:
+    def native_device(self, array: Array) -> NativeDevice:
         """What the functions of `xp` take as `device=`, to make an array beside this one."""
         return array.device
 
-    def device_of(self, array: Any) -> str:
+    def device_of(self, array: Array) -> str:
         return self.device_name(self.native_device(array)) or "cpu"
 
     def default_device(self, kind: str = "") -> str | None:
@@ -110,24 +118,24 @@ class ArrayRole(abc.ABC):
 
     # Leaving
 
-    def values(self, array: Any) -> Any:
+    def values(self, array: Array) -> Array:
         """The plain array, without a graph or a subclass. Raises if it has no dense values."""
         return array
 
-    def export_obstacle(self, array: Any) -> str | None:
+    def export_obstacle(self, array: Array) -> str | None:
         """Why the array's memory cannot leave as it is. `clone` must remove the cause."""
         return None
 
-    def read_only(self, array: Any) -> bool:
+    def read_only(self, array: Array) -> bool:
         return self.immutable
 
-    def to_host(self, array: Any) -> np.ndarray:
+    def to_host(self, array: Array) -> np.ndarray:
         """A NumPy view of an array in host memory, or a finished download of any other."""
         if not host_memory.is_host(self.device_of(array)):
             array = self.to_device(array, "cpu")
         return np.from_dlpack(array)
 
-    def peek(self, array: Any) -> np.ndarray | None:
+    def peek(self, array: Array) -> np.ndarray | None:
         """A shortcut: `to_host` of an ordinary array on "cpu", or None if anything is unusual."""
         return None
 
@@ -137,27 +145,27 @@ class ArrayRole(abc.ABC):
         """Why the library cannot share this host memory. A compact, aligned copy must do."""
         return host_memory.stride_obstacle(host)
 
-    def from_host(self, host: np.ndarray, device: str) -> Any:
+    def from_host(self, host: np.ndarray, device: str) -> Array:
         """An array that shares `host` if `device` is host memory, or else a finished upload."""
         array = self.xp.from_dlpack(host_memory.unlocked(host))
         return array if self.device_of(array) == device else self.to_device(array, device)
 
-    def from_dlpack(self, array: Any) -> Any:
+    def from_dlpack(self, array: Array) -> Array:
         """An array that shares the accelerator memory of another library's array."""
         return self.xp.from_dlpack(array)
 
     # Within the library
 
-    def cast(self, array: Any, dtype: str) -> Any:
+    def cast(self, array: Array, dtype: str) -> Array:
         return self.xp.astype(array, self.native_dtype(dtype))
 
-    def clone(self, array: Any) -> Any:
+    def clone(self, array: Array) -> Array:
         """A compact copy on the same device."""
         return self.xp.asarray(array, copy=True)
 
-    def to_device(self, array: Any, device: str) -> Any:
+    def to_device(self, array: Array, device: str) -> Array:
         """A copy on another of `devices()`."""
         raise NotImplementedError(f"{type(self).__name__} lists several devices without to_device.")
 
-    def finish(self, array: Any) -> None:  # noqa: B027
+    def finish(self, array: Array) -> None:  # noqa: B027
         """Wait until the array's values are written."""

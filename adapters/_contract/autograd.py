@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from gradbridge.adapters._contract.arrays import ArrayRole
 from gradbridge.adapters._contract.graph import Autograd
 from gradbridge.adapters._contract.ranks import Ranks
+from gradbridge.adapters._contract.types import Array
 
 if TYPE_CHECKING:
     from gradbridge.adapters._steps.roles import Guest, Host
@@ -16,19 +17,19 @@ if TYPE_CHECKING:
 class AutogradRole(ArrayRole):
     autograd: Autograd | None = None  # set if its arrays carry a graph of their own
 
-    def recording(self, array: Any) -> bool:
+    def recording(self, array: Array) -> bool:
         """Whether the library is now recording gradients for this array."""
         return False
 
-    def traced(self, array: Any) -> str | None:
+    def traced(self, array: Array) -> str | None:
         """What to call the array if it is a stand-in inside a transformation, else None."""
         return None
 
-    def detach(self, array: Any) -> Any:
+    def detach(self, array: Array) -> Array:
         """The same array or stand-in, cut off from the library's own differentiation."""
         return array
 
-    def move_natively(self, array: Any, device: str, dtype: str) -> Any:
+    def move_natively(self, array: Array, device: str, dtype: str) -> Array:
         """A cast or device move that the library differentiates itself, or None if it cannot."""
         return None
 
@@ -36,7 +37,7 @@ class AutogradRole(ArrayRole):
         """Apply a checkpointing strategy to the library's own autograd."""
         return contextlib.nullcontext()
 
-    def offer(self, array: Any, remake: Callable[[], Any], nbytes: int) -> None:
+    def offer(self, array: Array, remake: Callable[[], Any], nbytes: int) -> None:
         """Let the library's autograd keep `remake`, which pins `nbytes`, in place of `array`."""
 
     def ranks(self, group: Any) -> "Ranks | None":

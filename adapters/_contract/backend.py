@@ -1,14 +1,14 @@
 """`Backend`, and the reading of dtypes and devices in any library's spelling."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.types import DeviceLike, DTypeLike
 
 
-def parse_dtype(dtype: Any) -> str | None:
+def parse_dtype(dtype: DTypeLike) -> str | None:
     """The name of a dtype given as a string or as any library's object. None stays None."""
     if dtype is None:
         return None
@@ -30,7 +30,7 @@ def parse_dtype(dtype: Any) -> str | None:
     )
 
 
-def parse_device(device: Any) -> str | None:
+def parse_device(device: DeviceLike) -> str | None:
     """The name of a device given as a string or as any library's object. None stays None."""
     if device is None:
         return None
@@ -58,7 +58,7 @@ class Backend:
     device: str | None
     dtype: str | None
 
-    def __init__(self, library: str, *, device: Any = None, dtype: Any = None) -> None:
+    def __init__(self, library: str, *, device: DeviceLike = None, dtype: DTypeLike = None) -> None:
         if not isinstance(library, str):
             raise BridgeTypeError(
                 f'Expected a library\'s name such as "torch", or a Backend, but found {library!r}.'

@@ -10,16 +10,17 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from gradbridge.adapters._contract.registry import BUILT_IN
+from gradbridge.adapters._contract.types import Array
 
 
 class Listener(Protocol):
-    def crossed(self, before: Any, after: Any, copied_because: str | None) -> None:
+    def crossed(self, before: Array, after: Array, copied_because: str | None) -> None:
         """The array `before` moved and became `after`; the reason is None if they share memory."""
 
-    def narrowed(self, op: str, exact: Any, rounded: Any) -> None:
+    def narrowed(self, op: str, exact: Array, rounded: Array) -> None:
         """The derivative of `op` gave `rounded`, which a wider dtype has as `exact`."""
 
-    def stored(self, op: str, nbytes: int, key: int, array: Any = None) -> None:
+    def stored(self, op: str, nbytes: int, key: int, array: Array = None) -> None:
         """`op` keeps the buffer `key`. If it may be announced again, `array` is a view of it."""
 
     def replayed(self, op: str, nbytes: int) -> None:

@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from gradbridge.adapters._contract.types import Array, TreeLeaf
+
 
 @dataclass
 class Sweep:
@@ -35,33 +37,33 @@ class Autograd(Protocol):
         With `opaque`, only regions count whose insides the library's graph does not show.
         """
 
-    def observe(self, array: Any, see: Callable[[Any], None]) -> None:
+    def observe(self, array: Array, see: Callable[[Any], None]) -> None:
         """Have backward show `see` the array's gradient."""
 
-    def enter(self, array: Any, pull: Callable[[Sweep], Any]) -> Any:
+    def enter(self, array: Array, pull: Callable[[Sweep], Any]) -> Array:
         """A token that depends on `array`. In backward, `pull` gives that array's gradient."""
 
-    def step(self, tokens: Sequence[Any], run: Callable[[Sweep], None]) -> Any:
+    def step(self, tokens: Sequence[Any], run: Callable[[Sweep], None]) -> Array:
         """A token that depends on `tokens`. With none it is a leaf, run only by a full backward."""
 
-    def leave(self, token: Any, value: Any, push: Callable[[Sweep, Any], None]) -> Any:
+    def leave(self, token: Array, value: object, push: Callable[[Sweep, Any], None]) -> Array:
         """`value`, made to depend on `token`. In backward, `push` receives its gradient."""
 
     def backward(
-        self, root: Any, inputs: Sequence[Any] | None, *, retain_graph: bool, create_graph: bool
+        self, root: Array, inputs: Sequence[Array] | None, *, retain_graph: bool, create_graph: bool
     ) -> None:
         """Run backward from a token: to every leaf, or only as far as the tokens `inputs`."""
 
-    def reaches_leaves(self, root: Any, besides: Sequence[Any]) -> bool:
+    def reaches_leaves(self, root: Array, besides: Sequence[Any]) -> bool:
         """Whether a token depends on any leaf other than the leaf tokens `besides`."""
 
-    def is_leaf(self, array: Any) -> bool:
+    def is_leaf(self, array: Array) -> bool:
         """Whether the array was not computed from one that is recording."""
 
-    def takes_gradient(self, leaf: Any) -> bool:
+    def takes_gradient(self, leaf: TreeLeaf) -> bool:
         """Whether the leaf has a gradient, or backward could give it one."""
 
-    def gradient_memory(self, leaf: Any) -> dict[Any, Any]:
+    def gradient_memory(self, leaf: TreeLeaf) -> dict[Any, Any]:
         """The dense arrays that hold this process's share of the leaf's gradient, to be edited.
 
         Two leaves that share such an array give it the same key.

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from gradbridge.adapters._contract.arrays import ArrayRole
+from gradbridge.adapters._contract.types import Array
 
 
 class Guard(Protocol):
@@ -24,15 +25,15 @@ class KernelRole(ArrayRole):
         """The library's own version of a function that the standard lacks, such as "erf"."""
         return None
 
-    def zeros(self, shape: tuple[int, ...], like: Any) -> Any:
+    def zeros(self, shape: tuple[int, ...], like: Array) -> Array:
         """Zeros in the dtype and on the device of an array."""
         return self.xp.zeros(shape, dtype=like.dtype, device=self.native_device(like))
 
-    def masked(self, array: Any, keep: Any) -> Any:
+    def masked(self, array: Array, keep: Array) -> Array:
         """A new array with exact zeros outside a boolean mask, even in place of NaN."""
         return self.xp.where(keep, array, 0)
 
-    def get_at(self, array: Any, indices: tuple[Any, ...]) -> Any:
+    def get_at(self, array: Array, indices: tuple[Array, ...]) -> Array:
         """`array[indices]`, for integer arrays that index the leading axes."""
         rest = array.shape[len(indices) :]
         if rest and not self.indexes_leading_axes:  # the standard wants an index for every axis
@@ -42,7 +43,7 @@ class KernelRole(ArrayRole):
             indices = (*leading, *(self.xp.asarray(each, device=device) for each in whole))
         return array[indices]
 
-    def set_at(self, array: Any, key: tuple[Any, ...], values: Any) -> Any:
+    def set_at(self, array: Array, key: tuple[Any, ...], values: Array) -> Array:
         """The array with `values` at a basic key. It is the caller's own, and may be reused."""
         if any(each is None for each in key):  # the standard takes new axes only when reading
             key = tuple(each for each in key if each is not None)
@@ -50,7 +51,7 @@ class KernelRole(ArrayRole):
         array[key] = values
         return array
 
-    def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:
+    def add_at(self, array: Array, indices: tuple[Array, ...], values: Array) -> Array:
         """As `set_at`, but adding, at the indices of `get_at`, as often as each is repeated."""
         total = self.to_host(array).copy()  # the standard cannot say this, so NumPy does it
         np.add.at(total, tuple(map(self.to_host, indices)), self.to_host(values))
@@ -62,22 +63,22 @@ class KernelRole(ArrayRole):
 
     # Keeping values for backward
 
-    def freeze(self, array: Any) -> Any:
+    def freeze(self, array: Array) -> Array:
         """A view that refuses writes, as far as the library can."""
         return array
 
-    def constant(self, array: Any) -> bool:
+    def constant(self, array: Array) -> bool:
         """Whether nobody can write to the array's memory."""
         return self.immutable
 
-    def guard(self, array: Any) -> Guard | None:
+    def guard(self, array: Array) -> Guard | None:
         """A check for later writes to the array, or None if the library cannot see them."""
         return None
 
-    def held_anyway(self, array: Any) -> bool:
+    def held_anyway(self, array: Array) -> bool:
         """Whether the library keeps the array alive through backward, as it does a weight."""
         return False
 
-    def buffer(self, array: Any) -> tuple[int, int]:
+    def buffer(self, array: Array) -> tuple[int, int]:
         """The identity and the size of the memory that the array keeps alive."""
         return id(array), self.nbytes(array)

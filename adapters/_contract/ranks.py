@@ -1,7 +1,9 @@
 """What gradbridge needs of a library that connects several processes."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
+
+from gradbridge.adapters._contract.types import Array
 
 
 class Ranks(Protocol):
@@ -12,7 +14,7 @@ class Ranks(Protocol):
     def device_for(self, device: str) -> str:
         """Where to put an array that is now on `device`, for `add` to take it."""
 
-    def add(self, array: Any) -> None:
+    def add(self, array: Array) -> None:
         """Replace the values of one of the library's arrays by their sum over the ranks."""
 
     def largest(self, numbers: Sequence[float]) -> list[float]:

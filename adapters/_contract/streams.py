@@ -9,17 +9,18 @@ import numpy as np
 
 from gradbridge.adapters._arrays import cuda
 from gradbridge.adapters._contract.arrays import ArrayRole
+from gradbridge.adapters._contract.types import Array
 
 
 class StreamRole(ArrayRole):
     streams: cuda.Streams | None = None  # set if its user chooses the CUDA stream
     imports_strides = True  # `from_dlpack` takes more than `compact` arrays
 
-    def compact(self, array: Any) -> bool:
+    def compact(self, array: Array) -> bool:
         """Whether the array is known to lie in memory as a new row-major one would."""
         return False
 
-    def memory(self, array: Any) -> Any:
+    def memory(self, array: Array) -> object:
         """An object that lives as long as any view of what `from_dlpack` returned."""
         return array
 
@@ -27,7 +28,7 @@ class StreamRole(ArrayRole):
         """Wait for the work queued on a device. A library without `streams` has just one queue."""
         self.finish(self.clone(self.from_host(np.zeros(1, np.float32), device)))
 
-    def scope(self, array: Any) -> Callable[[], AbstractContextManager[Any]] | None:
+    def scope(self, array: Array) -> Callable[[], AbstractContextManager[Any]] | None:
         """How to restore, on any thread, the device and stream that `array` was just made on."""
         if self.streams is None or (index := cuda.index_of(self.device_of(array))) is None:
             return None

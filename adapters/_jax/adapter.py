@@ -15,6 +15,7 @@ from gradbridge.adapters._arrays.pinned import charge, pays
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.types import Namespace, NativeDevice, NativeDType
 
 # JAX 0.12 names complex32, but cannot make an array of it.
 _HELD = {name for name in dtypes.KIND if hasattr(jnp, name)} - {"complex32"}
@@ -29,22 +30,22 @@ class JaxAdapter(Adapter):
     imports_strides = False
 
     @property
-    def xp(self) -> Any:
+    def xp(self) -> Namespace:
         return jnp
 
     def owns(self, array: object) -> bool:
         return isinstance(array, jax.Array | jax.core.Tracer)
 
-    def native_dtype(self, name: str) -> Any:
+    def native_dtype(self, name: str) -> NativeDType:
         return dtypes.numpy_dtype(name) if name in _HELD else None
 
-    def dtype_name(self, dtype: Any) -> str | None:
+    def dtype_name(self, dtype: NativeDType) -> str | None:
         return dtypes.numpy_name(dtype) if isinstance(dtype, np.dtype) else None
 
     def holds(self, dtype: str) -> bool:
         return dtype in _HELD and (dtype not in dtypes.NARROWER or jax.config.jax_enable_x64)
 
-    def admit(self, dtype: str, array: Any, *, asked: bool) -> str:
+    def admit(self, dtype: str, array: jax.Array, *, asked: bool) -> str:
         if dtype not in dtypes.NARROWER or jax.config.jax_enable_x64:
             return super().admit(dtype, array, asked=asked)
         narrow = dtypes.NARROWER[dtype]
@@ -92,10 +93,10 @@ class JaxAdapter(Adapter):
     def devices(self) -> Sequence[str]:
         return tuple(self._devices)
 
-    def device_name(self, device: Any) -> str | None:
+    def device_name(self, device: NativeDevice) -> str | None:
         return self._names.get(device) if isinstance(device, jax.Device) else None
 
-    def device_of(self, array: Any) -> str:
+    def device_of(self, array: jax.Array) -> str:
         """A sharded array is on all of its devices at once, as in "cpu+cpu:1"."""
         if isinstance(array, jax.core.Tracer):
             return "traced"
@@ -104,10 +105,10 @@ class JaxAdapter(Adapter):
     def resolve(self, device: str) -> str:
         return super().resolve(device.partition("+")[0])
 
-    def traced(self, array: Any) -> str | None:
+    def traced(self, array: jax.Array) -> str | None:
         return "a JAX tracer" if isinstance(array, jax.core.Tracer) else None
 
-    def values(self, array: Any) -> Any:
+    def values(self, array: jax.Array) -> jax.Array:
         if array.is_deleted():
             raise BridgeValueError(
                 "This JAX array has been deleted or donated, so its values are gone. "
@@ -115,12 +116,12 @@ class JaxAdapter(Adapter):
             )
         return array
 
-    def export_obstacle(self, array: Any) -> str | None:
+    def export_obstacle(self, array: jax.Array) -> str | None:
         if _offloaded(array):
             return "memory that is offloaded to the host"
         return "sharding over several devices" if len(array.devices()) > 1 else None
 
-    def to_host(self, array: Any) -> np.ndarray:
+    def to_host(self, array: jax.Array) -> np.ndarray:
         if not self._accelerated or array.device.platform == "cpu":
             return np.asarray(array)
         if array.device.platform != "gpu" or not pays(array.nbytes):
@@ -146,22 +147,22 @@ class JaxAdapter(Adapter):
         packed = host.itemsize == 1 and host.dtype.name in _SUB_BYTE
         return "a dtype that JAX packs into less than a byte" if packed else None
 
-    def from_host(self, host: np.ndarray, device: str) -> Any:
+    def from_host(self, host: np.ndarray, device: str) -> jax.Array:
         with jax.ensure_compile_time_eval():  # a real array, even while a function is being traced
             array = jax.device_put(host, self._devices[device], may_alias=True)
         return array if host_memory.is_host(device) else array.block_until_ready()
 
-    def from_dlpack(self, array: Any) -> Any:
+    def from_dlpack(self, array: jax.Array) -> jax.Array:
         with jax.ensure_compile_time_eval():
             return jax.dlpack.from_dlpack(array)
 
-    def cast(self, array: Any, dtype: str) -> Any:
+    def cast(self, array: jax.Array, dtype: str) -> jax.Array:
         with jax.ensure_compile_time_eval():
             result = array.astype(self.native_dtype(dtype))
         # Waited for on the host, where the memory that it reads may be another library's.
         return result.block_until_ready() if host_memory.is_host(self.device_of(array)) else result
 
-    def clone(self, array: Any) -> Any:
+    def clone(self, array: jax.Array) -> jax.Array:
         if _offloaded(array):
             with jax.ensure_compile_time_eval():
                 array = jax.device_put(array, array.sharding.with_memory_kind("device"))
@@ -170,24 +171,26 @@ class JaxAdapter(Adapter):
         with jax.ensure_compile_time_eval():
             return jnp.array(array, copy=True)
 
-    def to_device(self, array: Any, device: str) -> Any:
+    def to_device(self, array: jax.Array, device: str) -> jax.Array:
         with jax.ensure_compile_time_eval():
             moved = jax.device_put(array, self._devices[device])
             # A gather, or a move between CPU devices, may alias its source.
             aliased = host_memory.is_host(device) or len(array.devices()) > 1
             return jnp.array(moved, copy=True) if aliased else moved
 
-    def finish(self, array: Any) -> None:
+    def finish(self, array: jax.Array) -> None:
         array.block_until_ready()
 
     def kernel(self, name: str) -> Callable[..., Any] | None:
         special = importlib.import_module("jax.scipy.special")
         return getattr(jnp, name, None) or getattr(special, name, None)
 
-    def set_at(self, array: Any, key: tuple[Any, ...], values: Any) -> Any:
+    def set_at(self, array: jax.Array, key: tuple[Any, ...], values: jax.Array) -> jax.Array:
         return array.at[key].set(values)
 
-    def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:
+    def add_at(
+        self, array: jax.Array, indices: tuple[jax.Array, ...], values: jax.Array
+    ) -> jax.Array:
         return array.at[indices].add(values, mode="clip")  # as a read out of bounds does
 
     def checkpointing(self, strategy: str) -> AbstractContextManager[Any]:
@@ -195,10 +198,10 @@ class JaxAdapter(Adapter):
 
         return replay.balanced() if strategy == "balanced" else replay.none()
 
-    def detach(self, array: Any) -> Any:
+    def detach(self, array: jax.Array) -> jax.Array:
         return jax.lax.stop_gradient(array)
 
-    def peek(self, array: Any) -> np.ndarray | None:
+    def peek(self, array: jax.Array) -> np.ndarray | None:
         if isinstance(array, jax.core.Tracer) or array.is_deleted():
             return None
         return np.asarray(array) if array.device is self._devices.get("cpu") else None
@@ -213,7 +216,7 @@ class JaxAdapter(Adapter):
 
         return JaxHost(self)
 
-    def move_natively(self, array: Any, device: str, dtype: str) -> Any:
+    def move_natively(self, array: jax.Array, device: str, dtype: str) -> jax.Array:
         from gradbridge.adapters._jax import replay
 
         if dtype != self.dtype_of(array):
@@ -223,5 +226,5 @@ class JaxAdapter(Adapter):
         return array
 
 
-def _offloaded(array: Any) -> bool:
+def _offloaded(array: jax.Array) -> bool:
     return array.sharding.memory_kind == "pinned_host"

@@ -16,7 +16,9 @@ from gradbridge.adapters._steps import purity, rehearsal, runs
 from gradbridge.adapters._steps.steps import Step
 
 
-def call(step: Step, arrays: Sequence[Any], types: Sequence[Any], platform: str) -> Sequence[Any]:
+def call(
+    step: Step, arrays: Sequence[jax.Array], types: Sequence[Any], platform: str
+) -> Sequence[Any]:
     """Stage the step. Device memory is copied to the host only for a guest that cannot reach it."""
     outputs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types]
     if platform == "cpu":
@@ -28,7 +30,7 @@ def call(step: Step, arrays: Sequence[Any], types: Sequence[Any], platform: str)
     return private.buffer_callback(run, outputs)(*arrays)
 
 
-def _on_host(step: Step, context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
+def _on_host(step: Step, context: Any, outputs: Sequence[jax.Array], *inputs: jax.Array) -> None:
     outputs, views = [each.__array__() for each in outputs], [each.__array__() for each in inputs]
     if not listeners:
         return _fill(step, outputs, views)
@@ -38,7 +40,7 @@ def _on_host(step: Step, context: Any, outputs: Sequence[Any], *inputs: Any) -> 
         _fill(step, outputs, views)
 
 
-def _on_device(step: Step, context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
+def _on_device(step: Step, context: Any, outputs: Sequence[jax.Array], *inputs: jax.Array) -> None:
     """The guest works on XLA's stream, which orders every read, write and reuse of the buffers."""
     adapter = step.call.guest.adapter
     device = f"cuda:{inputs[0].__dlpack_device__()[1]}"
@@ -47,7 +49,7 @@ def _on_device(step: Step, context: Any, outputs: Sequence[Any], *inputs: Any) -
         _fill(step, views[: len(outputs)], views[len(outputs) :])
 
 
-def _through_host(step: Step, types: Sequence[Any], *inputs: Any) -> list[Any]:
+def _through_host(step: Step, types: Sequence[Any], *inputs: jax.Array) -> list[Any]:
     outputs = [np.empty(each.shape, each.dtype) for each in types]
     with runs.labelled(step):
         _fill(step, outputs, inputs)
@@ -60,11 +62,11 @@ class _OnThisStream:
     def __init__(self, buffer: Any) -> None:
         self._buffer, self.__dlpack_device__ = buffer, buffer.__dlpack_device__
 
-    def __dlpack__(self, **_: Any) -> Any:
+    def __dlpack__(self, **_: object) -> Any:
         return self._buffer.__dlpack__()
 
 
-def _fill(step: Step, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+def _fill(step: Step, outputs: Sequence[jax.Array], inputs: Sequence[jax.Array]) -> None:
     """Write the step's results into `outputs`. All the arrays are views that end with this call."""
     call = step.call
     inputs, samples = step.split(inputs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Primitive
 
 from gradbridge.adapters._jax import private
 from gradbridge.adapters._steps.calls import Call, Skeleton
@@ -33,7 +34,7 @@ class _Traced:
 
 
 def launch(
-    step: Step, inputs: Sequence[Any], wrt: Sequence[int]
+    step: Step, inputs: Sequence[jax.Array], wrt: Sequence[int]
 ) -> tuple[list[Any], Pullback | None]:
     call = step.call
     static = call.arguments
@@ -83,7 +84,7 @@ def _compile(step: Step, static: Skeleton, wrt: tuple[int, ...]) -> Any:
     function, host, dtypes = step.call.function, step.call.host, step.call.dtypes
     batches, derivatives = step.batches, step.derivatives
 
-    def forward(others: Any, *inputs: Any) -> tuple[list[Any], list[Any], _Traced]:
+    def forward(others: Any, *inputs: jax.Array) -> tuple[list[Any], list[Any], _Traced]:
         leaves = with_replaced(static.leaves, list(others), list(dict(others).values()))
         call = Call(function, host, static._replace(leaves=tuple(leaves)), dtypes)
         fn = Step(call, batches, derivatives).function()
@@ -97,7 +98,7 @@ def _compile(step: Step, static: Skeleton, wrt: tuple[int, ...]) -> Any:
     return jax.jit(forward)
 
 
-def _thrifty_vjp(guest: Guest, fn: Flat, inputs: Any, wrt: Any) -> tuple[list[Any], Pullback]:
+def _thrifty_vjp(guest: Guest, fn: Flat, inputs: jax.Array, wrt: Any) -> tuple[list[Any], Pullback]:
     """`vjp` that keeps no memory-bound result, for each function that `jax.checkpoint` can take."""
     if not jax.make_jaxpr(fn)(*inputs).effects:  # it would repeat or refuse them
         thrifty = jax.checkpoint(fn, policy=_is_worth_saving, prevent_cse=False)
@@ -106,12 +107,12 @@ def _thrifty_vjp(guest: Guest, fn: Flat, inputs: Any, wrt: Any) -> tuple[list[An
     return guest.vjp(fn, inputs, wrt)
 
 
-def _is_worth_saving(primitive: Any, *_: Any, **__: Any) -> bool:
+def _is_worth_saving(primitive: Primitive, *_: object, **__: object) -> bool:
     return primitive.name not in _MEMORY_BOUND
 
 
 def _plan_backward(
-    traced: _Traced, pullback: Pullback, others: Sequence[Any], inputs: Sequence[Any]
+    traced: _Traced, pullback: Pullback, others: Sequence[Any], inputs: Sequence[jax.Array]
 ) -> list[Any]:
     """Compile the pullback, and return the residuals that the forward program has to put out.
 
@@ -129,11 +130,11 @@ def _plan_backward(
     pull = pullback.function
 
     @jax.jit
-    def backward(saved: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Any]:
+    def backward(saved: Sequence[Any], cotangents: Sequence[jax.Array]) -> Sequence[Any]:
         residuals = [x if i is None else saved[i] for i, x in zip(sources, constants, strict=True)]
         return pull(residuals, cotangents, False)
 
-    def run(saved: Sequence[Any], cotangents: Sequence[Any], keep: bool) -> list[Any]:
+    def run(saved: Sequence[Any], cotangents: Sequence[jax.Array], keep: bool) -> list[Any]:
         return _like(cotangents, backward(saved, cotangents))
 
     traced.backward = run

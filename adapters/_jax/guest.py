@@ -29,20 +29,22 @@ from gradbridge.adapters._steps.steps import Step
 _WIDE = frozenset({"float64", "complex128"})
 
 
-def conjugated(array: Any) -> Any:
+def conjugated(array: jax.Array) -> jax.Array:
     """JAX's complex gradients are the conjugates of torch's."""
     return jnp.conj(array) if jnp.iscomplexobj(array) else array
 
 
 class JaxGuest(Guest):
     def vjp(
-        self, fn: Flat, inputs: Sequence[Any], wrt: Sequence[int]
+        self, fn: Flat, inputs: Sequence[jax.Array], wrt: Sequence[int]
     ) -> tuple[list[Any], Pullback]:
         outputs, pullback = jax.vjp(_partial(fn, inputs, wrt), *(inputs[i] for i in wrt))
         residuals, structure = jax.tree.flatten(pullback)
         types = [jax.typeof(output).to_tangent_aval() for output in outputs]
 
-        def pull(residuals: Sequence[Any], cotangents: Sequence[Any], keep: bool) -> list[Any]:
+        def pull(
+            residuals: Sequence[Any], cotangents: Sequence[jax.Array], keep: bool
+        ) -> list[Any]:
             # A symbolic zero, since real ones would turn an unused infinite slope into NaN.
             given = [
                 private.Zero(like) if each is None else conjugated(self.fit(each, like))
@@ -53,7 +55,11 @@ class JaxGuest(Guest):
         return outputs, Pullback(pull, residuals)
 
     def jvp(
-        self, fn: Flat, inputs: Sequence[Any], wrt: Sequence[int], tangents: Sequence[Any]
+        self,
+        fn: Flat,
+        inputs: Sequence[jax.Array],
+        wrt: Sequence[int],
+        tangents: Sequence[jax.Array],
     ) -> list[Any]:
         def native() -> list[Any]:
             return jax.jvp(_partial(fn, inputs, wrt), [inputs[i] for i in wrt], list(tangents))[1]
@@ -65,14 +71,14 @@ class JaxGuest(Guest):
                 return native()
         return super().jvp(fn, inputs, wrt, tangents)
 
-    def vmap(self, fn: Flat, inputs: Sequence[Any], batched: Sequence[bool]) -> list[Any]:
+    def vmap(self, fn: Flat, inputs: Sequence[jax.Array], batched: Sequence[bool]) -> list[Any]:
         try:
             return jax.vmap(fn, [0 if flag else None for flag in batched])(*inputs)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it looks at the values
             pass
         return super().vmap(fn, inputs, batched)
 
-    def values(self, array: Any) -> Any:
+    def values(self, array: jax.Array) -> jax.Array:
         return private.concrete_value(array)
 
     def precision(self, call: Call) -> AbstractContextManager[Any]:
@@ -101,13 +107,13 @@ class JaxGuest(Guest):
         return self.adapter.default_device() == "cpu"
 
     def launch(
-        self, step: Step, inputs: Sequence[Any], wrt: Sequence[int]
+        self, step: Step, inputs: Sequence[jax.Array], wrt: Sequence[int]
     ) -> tuple[list[Any], Pullback | None]:
         launch = compiled.launch if step.call.function.compiled else super().launch
         return launch(step, inputs, wrt)
 
     def rehearse(
-        self, call: Call, specs: Sequence[Spec], inputs: Sequence[Any] | None
+        self, call: Call, specs: Sequence[Spec], inputs: Sequence[jax.Array] | None
     ) -> tuple[list[Any], TraceInfo]:
         blanks = [jax.ShapeDtypeStruct(x.shape, self.adapter.native_dtype(x.dtype)) for x in specs]
         try:
@@ -117,5 +123,5 @@ class JaxGuest(Guest):
         return super().rehearse(call, specs, inputs)
 
 
-def _partial(fn: Flat, inputs: Sequence[Any], wrt: Sequence[int]) -> Flat:
+def _partial(fn: Flat, inputs: Sequence[jax.Array], wrt: Sequence[int]) -> Flat:
     return lambda *chosen: fn(*with_replaced(inputs, wrt, chosen))

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
 
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
@@ -18,12 +19,12 @@ from gradbridge.adapters._steps.calls import Call, Changed
 from gradbridge.adapters._steps.roles import Guest, Host, Spec, with_replaced
 from gradbridge.adapters._steps.steps import Step
 
-foreign = private.Primitive("gradbridge")
+foreign = Primitive("gradbridge")
 foreign.multiple_results = True
 
 
 class JaxHost(Host):
-    def apply(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
+    def apply(self, call: Call, arrays: Sequence[jax.Array]) -> Sequence[Any]:
         if self.is_eager(arrays):
             return runs.run(Step(call), arrays)[0]
         values = [private.concrete_value(array) for array in arrays[: len(call.dtypes)]]
@@ -37,12 +38,14 @@ class JaxHost(Host):
             call.seeded = len(arrays) > len(call.dtypes)
         return self._bind(call, arrays, values, afresh=True)
 
-    def seed(self, key: Any) -> Any:
+    def seed(self, key: jax.Array) -> jax.Array:
         if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             return key
         return jax.random.key_data(key)
 
-    def _bind(self, call: Call, arrays: Sequence[Any], values: Any, afresh: bool = False) -> Any:
+    def _bind(
+        self, call: Call, arrays: Sequence[jax.Array], values: jax.Array, afresh: bool = False
+    ) -> Any:
         adapter = self.adapter
         device = adapter.device_of(values[0]) if values else adapter.default_device() or "cpu"
         specs = [
@@ -62,7 +65,7 @@ class JaxHost(Host):
         return foreign.bind(*private.varying_alike(arrays), step=Step(call))
 
 
-def _new_seed(call: Call, arrays: Sequence[Any]) -> Any:
+def _new_seed(call: Call, arrays: Sequence[jax.Array]) -> jax.Array:
     """A seed that forward and backward share. Drawing it is an effect, so it happens once a run.
 
     It pretends to depend on the arrays, so that each step of a loop and each example of a batch
@@ -79,7 +82,7 @@ def _drawing(guest: Guest) -> Any:
 
 
 @foreign.def_impl
-def _run(*arrays: Any, step: Step) -> list[Any]:
+def _run(*arrays: jax.Array, step: Step) -> list[Any]:
     expected = _types(*map(jax.typeof, arrays), step=step)
     with runs.labelled(step):
         outputs, _ = runs.run(step, [jnp.asarray(array) for array in arrays])
@@ -92,13 +95,13 @@ def _run(*arrays: Any, step: Step) -> list[Any]:
 
 
 @foreign.def_abstract_eval
-def _types(*arrays: Any, step: Step) -> list[Any]:
+def _types(*arrays: jax.Array, step: Step) -> list[Any]:
     specs = [Spec(array.shape, array.dtype.name) for array in arrays]
     outputs = step.shapes(specs, lambda _: step.call.outputs)
     return [private.array_type(x.shape, dtypes.numpy_dtype(x.dtype), arrays) for x in outputs]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, step: Step) -> tuple[Any, Any]:
+def _jvp(primals: Sequence[Any], tangents: Sequence[jax.Array], *, step: Step) -> tuple[Any, Any]:
     if step.call.trace_info.closes_over:
         raise closures.error(step.call.trace_info.closes_over)
     outputs = foreign.bind(*primals, step=step)
@@ -116,13 +119,13 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, step: Step) -> tupl
     return outputs, with_replaced(zeros, floating, found)
 
 
-def _sample(output: Any, leading: int) -> Any:
+def _sample(output: jax.Array, leading: int) -> jax.Array:
     flat = purity.flattened(jnp, jax.lax.stop_gradient(output), leading)
     size = flat.shape[-1]
     return flat if size < purity.SAMPLED else flat[..., purity.positions(size)]
 
 
-def _transpose(cotangents: Sequence[Any], *arrays: Any, step: Step) -> list[Any]:
+def _transpose(cotangents: Sequence[jax.Array], *arrays: jax.Array, step: Step) -> list[Any]:
     """A step that is linear in some inputs is transposed by its reverse derivative for them."""
     absent = [None] * len(arrays)
     arrays, samples = map(tuple, step.split(arrays))
@@ -147,20 +150,22 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, step: Step) -> list[Any]
     return with_replaced(absent, linear, list(map(conjugated, grads)))
 
 
-def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, step: Step) -> tuple[Any, Any]:
+def _batch(
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, step: Step
+) -> tuple[Any, Any]:
     leading = [x if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(arrays, axes, strict=True)]
     step, leading = step.batched(leading, [axis is not None for axis in axes], jnp)
     outputs = foreign.bind(*leading, step=step)
     return outputs, [0] * len(outputs)
 
 
-def _lower(platform: str, *arrays: Any, step: Step) -> Sequence[Any]:
+def _lower(platform: str, *arrays: jax.Array, step: Step) -> Sequence[Any]:
     if step.call.bindings is not None:  # tracing is over, and what it left is what will run
         step.call.bindings.check(step.call.function.name)
     return callback.call(step, arrays, _types(*map(jax.typeof, arrays), step=step), platform)
 
 
-def _is_floating(array: Any) -> bool:
+def _is_floating(array: jax.Array) -> bool:
     return jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact)
 
 

@@ -1,29 +1,56 @@
-"""Every private or experimental name of JAX that we use. A test checks that each still exists."""
+"""Every private or experimental name of JAX that we use, each bound at its first use."""
 
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.experimental.buffer_callback
-import jax.extend.core
+from jax.extend.core import Primitive
+
+from gradbridge.adapters._contract.private import PrivateNames
+from gradbridge.adapters._contract.types import Function, NativeDType, Shape
+
+_REPLAYS = 'a cast under gb.checkpointing("balanced")'
+_FEATURES = {
+    _REPLAYS: {
+        "Trace": "jax.core.Trace",
+        "_eval_trace": "jax._src.core.eval_trace",
+        "_Staged": "jax._src.interpreters.partial_eval.DynamicJaxprTracer",
+        "_Linearized": "jax._src.interpreters.ad.LinearizeTracer",
+        "_Batched": "jax._src.interpreters.batching.BatchTracer",
+    },
+    "gb.wrap": {
+        "Zero": "jax.interpreters.ad.Zero",
+        "is_undefined": "jax.interpreters.ad.is_undefined_primal",
+        "buffer_callback": "jax.experimental.buffer_callback.buffer_callback",
+        "io_callback": "jax.experimental.io_callback",
+        "_custom_lin": "jax.extend.core.primitives.custom_lin_p",
+    },
+}
+NAMES = PrivateNames(__name__, "jax", "0.10.2 to 0.12.1", _FEATURES)
+__getattr__ = NAMES.bind
+_own = sys.modules[__name__]  # a bare global would not be bound on demand
 
 
-class ForwardingTrace(jax.core.Trace):
-    """A trace with no tracers of its own, which leaves everything to the one that it stands for."""
+class Forwarding:
+    """For a `Trace` with no tracers, which leaves everything to the one that it stands for."""
 
+    @NAMES.needed_by(_REPLAYS)
     def __init__(self, parent_trace: Any) -> None:
         super().__init__()
         self.parent_trace, self.requires_low = parent_trace, parent_trace.requires_low
-        for name in vars(jax.core.Trace):  # its stubs would hide these from __getattr__
+        for name in vars(_own.Trace):  # its stubs would hide these from __getattr__
             if name.startswith(("process_", "stage_")) and name != "process_primitive":
                 setattr(self, name, getattr(parent_trace, name))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.parent_trace, name)
 
-    def process_primitive(self, primitive: Any, args: Any, params: dict[str, Any], /) -> Any:
+    def process_primitive(self, primitive: Primitive, args: Any, params: dict[str, Any], /) -> Any:
         return self.parent_trace.process_primitive(primitive, args, params)
 
 
+@NAMES.needed_by(_REPLAYS)
 def called_name(params: dict[str, Any]) -> str:
     """The name of the function that a `custom_jvp_call` with these parameters calls."""
     return params["call_jaxpr"].jaxpr.debug_info.func_name
@@ -31,18 +58,18 @@ def called_name(params: dict[str, Any]) -> str:
 
 def is_transforming(trace: Any) -> bool:
     """Whether the trace belongs to a transformation, and so will be replaced when that ends."""
-    return trace is not jax._src.core.eval_trace
+    return trace is not _own._eval_trace
 
 
-def is_computed(array: Any) -> bool:
+@NAMES.needed_by(_REPLAYS)
+def is_computed(array: jax.Array) -> bool:
     """Whether the function being transformed computed the array, rather than being given it."""
-    interpreters = jax._src.interpreters
     while isinstance(array, jax.core.Tracer):
-        if isinstance(array, interpreters.partial_eval.DynamicJaxprTracer):
+        if isinstance(array, _own._Staged):
             return array.parent is not None
-        if isinstance(array, interpreters.ad.LinearizeTracer):
+        if isinstance(array, _own._Linearized):
             array = array.tangent
-        elif isinstance(array, interpreters.batching.BatchTracer):
+        elif isinstance(array, _own._Batched):
             array = array.val
         else:
             return True
@@ -51,14 +78,16 @@ def is_computed(array: Any) -> bool:
 
 # For `wrap`
 
-Primitive = jax.extend.core.Primitive
-Zero = jax.interpreters.ad.Zero
-is_undefined = jax.interpreters.ad.is_undefined_primal
-buffer_callback = jax.experimental.buffer_callback.buffer_callback
-io_callback = jax.experimental.io_callback
 
-
-def define_rules(primitive: Any, *, jvp: Any, transpose: Any, batch: Any, lower: Any) -> None:
+@NAMES.needed_by("gb.wrap")
+def define_rules(
+    primitive: Primitive,
+    *,
+    jvp: Function,
+    transpose: Function,
+    batch: Function,
+    lower: dict[str | None, Function],
+) -> None:
     """`lower` has a JAX function per platform, and under None the one for all others."""
     interpreters = jax.interpreters
     interpreters.ad.primitive_jvps[primitive] = jvp
@@ -70,7 +99,8 @@ def define_rules(primitive: Any, *, jvp: Any, transpose: Any, batch: Any, lower:
         interpreters.mlir.register_lowering(primitive, rule, platform=platform, cacheable=False)
 
 
-def array_type(shape: Any, dtype: Any, inputs: Any) -> Any:
+@NAMES.needed_by("gb.wrap")
+def array_type(shape: Shape, dtype: NativeDType, inputs: Any) -> Any:
     """The abstract value of an output that is computed from `inputs`."""
     varying = inputs[0].manual_axis_type
     if not varying.varying:
@@ -79,7 +109,8 @@ def array_type(shape: Any, dtype: Any, inputs: Any) -> Any:
     return jax.core.ShapedArray(shape, dtype, sharding=whole, manual_axis_type=varying)
 
 
-def varying_alike(arrays: Any) -> list[Any]:
+@NAMES.needed_by("gb.wrap")
+def varying_alike(arrays: Sequence[jax.Array]) -> list[Any]:
     """Inside `shard_map`, the arrays marked as differing between the same shards."""
     axes = [jax.typeof(each).manual_axis_type.varying for each in arrays]
     every = frozenset().union(*axes)
@@ -91,14 +122,15 @@ def varying_alike(arrays: Any) -> list[Any]:
 
 def lacks_forward_mode(jaxpr: Any) -> bool:
     """Whether a traced `jvp` holds the placeholder that a `custom_vjp` leaves in it."""
-    return jax.extend.core.primitives.custom_lin_p.name in str(jaxpr)
+    return _own._custom_lin.name in str(jaxpr)
 
 
-def concrete_value(array: Any) -> Any:
+def concrete_value(array: jax.Array) -> Any:
     """The values behind a tracer of an eager derivative, or None if it has none."""
     return array.to_concrete_value() if isinstance(array, jax.core.Tracer) else array
 
 
+@NAMES.needed_by("gb.wrap")
 def static_arguments(fn: Any) -> tuple[Any, Any] | None:
     """The positions and names that a jitted function holds static; None if it cannot be nested."""
     if not isinstance(fn, jax.stages.Wrapped) or not hasattr(type(fn), "_cache_size"):

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import primitives, set_current_trace, take_current_trace
+from jax.extend.core import Primitive, primitives, set_current_trace, take_current_trace
 
+from gradbridge.adapters._contract.types import NativeDType
 from gradbridge.adapters._jax import private
 
 _replaying = jax.make_user_context(False)  # part of jit's cache key, unlike a flag of our own
@@ -31,7 +32,7 @@ class _CastChain(NamedTuple):
 _recipes: dict[int, _CastChain] = {}  # by the id of a live array
 
 
-def cast(array: Any, dtype: Any) -> Any:
+def cast(array: jax.Array, dtype: NativeDType) -> jax.Array:
     """`array.astype(dtype)`, which under "balanced" is not kept where its source is cheaper."""
     if not _replaying.value:
         return array.astype(dtype)
@@ -53,14 +54,14 @@ def cast(array: Any, dtype: Any) -> Any:
     return result
 
 
-def _remember(array: Any, recipe: _CastChain) -> None:
+def _remember(array: jax.Array, recipe: _CastChain) -> None:
     if id(array) not in _recipes and array is not recipe.source:
         _recipes[id(array)] = recipe
         weakref.finalize(array, _recipes.pop, id(array))
 
 
-class _Readers(private.ForwardingTrace):
-    def process_primitive(self, primitive: Any, args: Any, params: dict[str, Any], /) -> Any:
+class _Readers(private.Forwarding, private.Trace):
+    def process_primitive(self, primitive: Primitive, args: Any, params: dict[str, Any], /) -> Any:
         recipes = {at: _recipes[id(each)] for at, each in enumerate(args) if id(each) in _recipes}
         if not recipes or _has_effects(primitive, args, params):
             return super().process_primitive(primitive, args, params)
@@ -73,7 +74,7 @@ class _Readers(private.ForwardingTrace):
         return result
 
 
-def _has_effects(primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> bool:
+def _has_effects(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> bool:
     try:
         return bool(primitive.abstract_eval(*map(jax.typeof, args), **params)[1])
     except NotImplementedError:  # it cannot be traced, so it cannot be checkpointed either
@@ -96,7 +97,7 @@ def _checkpointed(
 
     # Gradients still flow through the first cast, so that they are summed in the same dtype and
     # order. Taking every argument makes this rule run even where the cast has no tangent.
-    def swap_jvp(primals: Any, tangents: Any) -> Any:
+    def swap_jvp(primals: Any, tangents: jax.Array) -> Any:
         return gradbridge_replay(primals[1]), swap.fun(*tangents)
 
     gradbridge_replay.defjvp(functools.partial(jax.jvp, gradbridge_replay.fun))
@@ -110,7 +111,7 @@ def _checkpointed(
     return jax.checkpoint(read, policy=_may_keep)(args, sources)
 
 
-def _may_keep(primitive: Any, *avals: Any, **params: Any) -> bool:
+def _may_keep(primitive: Primitive, *avals: Any, **params: Any) -> bool:
     if primitive is primitives.custom_jvp_call_p:
         return private.called_name(params) != "gradbridge_replay"
     return primitive not in _REARRANGEMENTS

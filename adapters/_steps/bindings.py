@@ -119,7 +119,7 @@ class Bindings:
                         "an object of its own. For a module's two modes, use gb.wrap_module twice."
                     )
 
-    def _visit(self, value: Any) -> None:
+    def _visit(self, value: object) -> None:
         if type(value) is functools.partial:
             for each in (value.func, *value.args, *value.keywords.values()):
                 self._visit(each)
@@ -136,7 +136,7 @@ class Bindings:
                 if type(home) is CellType or not imported:
                     self._visit(each)
 
-    def _restored(self, value: Any, copies: dict[Any, Any]) -> Any:
+    def _restored(self, value: object, copies: dict[Any, Any]) -> Any:
         if type(value) is functools.partial:
             func, *args = (self._restored(each, copies) for each in (value.func, *value.args))
             keywords = {key: self._restored(x, copies) for key, x in value.keywords.items()}
@@ -162,5 +162,5 @@ class Bindings:
         return copies[value]
 
 
-def is_same(first: Any, second: Any) -> bool:
+def is_same(first: object, second: object) -> bool:
     return first is second or (type(first) is type(second) in PLAIN and first == second)

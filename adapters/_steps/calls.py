@@ -13,6 +13,7 @@ from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.registry import adapter_of
+from gradbridge.adapters._contract.types import Array, Index, Tree, TreeLeaf
 from gradbridge.adapters._steps import closures
 from gradbridge.adapters._steps.bindings import Bindings
 from gradbridge.adapters._steps.roles import NOTHING, Guest, TraceInfo, with_replaced
@@ -46,14 +47,14 @@ class WrappedFunction:
 
     def invoke(
         self, args: Sequence[Any], kwargs: dict[str, Any], bound: Bindings | None = None
-    ) -> Any:
+    ) -> Tree:
         try:
             return (self.fn if bound is None else bound.function())(*args, **kwargs)
         except (TypeError, RuntimeError) as error:
             closures.blame(error, self.fn, self.guest.owns)
             raise
 
-    def remember(self, key: Any, value: Any) -> Any:
+    def remember(self, key: Index, value: object) -> Any:
         if len(self.memory) >= _REMEMBERED:
             self.memory.clear()
         return self.memory.setdefault(key, value)
@@ -72,7 +73,7 @@ class Skeleton(NamedTuple):
             structure, tuple(with_replaced(leaves, slots, [None] * len(slots))), tuple(slots)
         )
 
-    def fill(self, arrays: Sequence[Any]) -> Any:
+    def fill(self, arrays: Sequence[Array]) -> Tree:
         if self.structure is None:
             return arrays[0]
         return self.structure.unflatten(with_replaced(self.leaves, self.slots, arrays))
@@ -122,7 +123,7 @@ class Call:
     def __repr__(self) -> str:
         return f"{self.guest.adapter.name}:{self.function.name}"
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def __call__(self, *inputs: Array) -> list[Any]:
         guest, function = self.guest, self.function
         arrays = list(inputs[: len(self.dtypes)])
         if not self.trace_info.only_reads_inputs:
@@ -141,7 +142,7 @@ class Call:
         self.result = skeleton
         return outputs
 
-    def unflatten(self, arrays: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    def unflatten(self, arrays: Sequence[Array]) -> tuple[Sequence[Any], dict[str, Any]]:
         return (arrays, {}) if self.arguments.structure is None else self.arguments.fill(arrays)
 
     def arrives_as(self, dtype: str) -> str:
@@ -157,11 +158,11 @@ class Call:
             dtype = promoted(dtype, self.dtypes)
         return held(dtype, self.host)
 
-    def _as_complex(self, array: Any) -> Any:
+    def _as_complex(self, array: Array) -> Array:
         real = KIND[self.guest.dtype_of(array)] == "real"
         return self.guest.cast(array, str(self.function.dtype)) if real else array
 
-    def _flatten(self, result: Any) -> tuple[Skeleton, list[Any]]:
+    def _flatten(self, result: Tree) -> tuple[Skeleton, list[Any]]:
         leaves, structure = trees.flatten(result)
         slots, outputs = [], []
         for slot, leaf in enumerate(leaves):
@@ -181,7 +182,7 @@ class Call:
             return LONE, outputs
         return Skeleton.of(structure, leaves, slots), outputs
 
-    def _refuse_if_it_holds_arrays(self, leaf: Any) -> None:
+    def _refuse_if_it_holds_arrays(self, leaf: TreeLeaf) -> None:
         names = [*getattr(leaf, "__dict__", ()), *getattr(type(leaf), "__slots__", ())]
         if any(self.guest.owns(getattr(leaf, name, None)) for name in names):
             raise BridgeTypeError(

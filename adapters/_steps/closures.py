@@ -6,6 +6,7 @@ from typing import Any
 
 from gradbridge.adapters._contract.errors import BridgeError, BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.registry import adapter_of
+from gradbridge.adapters._contract.types import Function, TreeLeaf
 from gradbridge.adapters._steps.bindings import variables
 
 
@@ -17,7 +18,7 @@ def error(what: str) -> BridgeTypeError:
     )
 
 
-def tracked(leaf: Any) -> str | None:
+def tracked(leaf: TreeLeaf) -> str | None:
     """What to call the object, if any autograd is following it."""
     if (owner := adapter_of(leaf)) is not None:
         return f"a {owner.name} array" if owner.recording(leaf) or owner.traced(leaf) else None
@@ -39,7 +40,7 @@ def blame(failure: Exception, fn: Callable[..., Any], is_own: Callable[[Any], bo
                 raise kind(f"{failure}\nThe likely cause: {error(what)}") from failure
 
 
-def _closed_over(fn: Any) -> list[Any]:
+def _closed_over(fn: Function) -> list[Any]:
     fn = inspect.unwrap(fn)
     return [each.value for each in variables(fn)] if inspect.isfunction(fn) else []
 

@@ -15,6 +15,7 @@ from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
+from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.adapters._steps.calls import Call
 from gradbridge.adapters._steps.roles import Pullback
 from gradbridge.adapters._steps.steps import Step
@@ -29,13 +30,13 @@ def positions(size: int) -> np.ndarray:
     return np.arange(SAMPLED, dtype=np.int64) * STRIDE % size
 
 
-def flattened(xp: Any, array: Any, leading: int) -> Any:
+def flattened(xp: Namespace, array: Array, leading: int) -> Array:
     """The array with one axis after those of its batches."""
     return xp.reshape(array, (*array.shape[:leading], math.prod(array.shape[leading:])))
 
 
 def launch(
-    step: Step, inputs: Sequence[Any], wrt: Sequence[int] = (), samples: Sequence[Any] = ()
+    step: Step, inputs: Sequence[Array], wrt: Sequence[int] = (), samples: Sequence[Array] = ()
 ) -> tuple[list[Any], Pullback | None]:
     """The guest's `launch`, which raises if this runs the function again with another outcome."""
     call = step.call
@@ -55,11 +56,11 @@ def launch(
 
 
 def _launch_checked(
-    step: Step, inputs: Sequence[Any], wrt: Sequence[int], samples: list[np.ndarray]
+    step: Step, inputs: Sequence[Array], wrt: Sequence[int], samples: list[np.ndarray]
 ) -> tuple[list[Any], Pullback | None]:
     call, batches, first = step.call, step.batches, step.derivatives[0]
 
-    def matches(outputs: Sequence[Any]) -> bool:
+    def matches(outputs: Sequence[Array]) -> bool:
         for i, sample in zip(first.outputs, samples, strict=True):
             if not _agree(sample, _sample(outputs[i], sample.shape), call.function.dtype):
                 return False
@@ -88,7 +89,7 @@ def _impure(call: Call) -> BridgeRuntimeError:
     )
 
 
-def _sample(output: Any, like: tuple[int, ...] = (SAMPLED,)) -> np.ndarray:
+def _sample(output: Array, like: tuple[int, ...] = (SAMPLED,)) -> np.ndarray:
     """A sample of this shape, if the output has one. No more than that leaves its device."""
     owner = owner_of(output)
     if (view := owner.peek(output)) is not None:
@@ -104,7 +105,7 @@ def _sample(output: Any, like: tuple[int, ...] = (SAMPLED,)) -> np.ndarray:
     return _read(flat)
 
 
-def _read(array: Any) -> np.ndarray:
+def _read(array: Array) -> np.ndarray:
     return array if type(array) is np.ndarray else Move(array, NUMPY, quiet=True).array
 
 

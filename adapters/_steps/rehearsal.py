@@ -7,6 +7,7 @@ from gradbridge.adapters._arrays import dtypes, trees
 from gradbridge.adapters._contract.backend import parse_dtype
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import adapter_of, owner_of
+from gradbridge.adapters._contract.types import Array, Tree
 from gradbridge.adapters._steps import runs
 from gradbridge.adapters._steps.bindings import PLAIN
 from gradbridge.adapters._steps.calls import LONE, Call, Changed, Skeleton, promoted
@@ -20,7 +21,11 @@ class Outline(NamedTuple):
 
 
 def prepare(
-    call: Call, specs: Sequence[Spec], arrays: Sequence[Any] | None = None, *, afresh: bool = False
+    call: Call,
+    specs: Sequence[Spec],
+    arrays: Sequence[Array] | None = None,
+    *,
+    afresh: bool = False,
 ) -> None:
     """Fill in what the call will return and do. `arrays` are its inputs, if they exist yet."""
     if afresh:
@@ -29,7 +34,7 @@ def prepare(
     call.staged = True
 
 
-def recall(call: Call, specs: Sequence[Spec], arrays: Sequence[Any] | None = None) -> Outline:
+def recall(call: Call, specs: Sequence[Spec], arrays: Sequence[Array] | None = None) -> Outline:
     key = _key(call, specs)
     found = call.function.memory.get(key) or outline(call, specs, arrays)
     if key is not None and not found.trace_info.closes_over:
@@ -37,7 +42,7 @@ def recall(call: Call, specs: Sequence[Spec], arrays: Sequence[Any] | None = Non
     return found
 
 
-def outline(call: Call, specs: Sequence[Spec], arrays: Sequence[Any] | None = None) -> Outline:
+def outline(call: Call, specs: Sequence[Spec], arrays: Sequence[Array] | None = None) -> Outline:
     function, guest = call.function, call.guest
     if function.out_shapes is not None:
         result, outputs = declared(call, specs)
@@ -72,7 +77,7 @@ def declared(call: Call, specs: Sequence[Spec]) -> tuple[Skeleton, list[Spec]]:
         shapes = shapes(*args, **kwargs)
     floating = promoted("float32", call.dtypes)
 
-    def opened(tree: Any) -> Any:
+    def opened(tree: Tree) -> Tree:
         if hasattr(tree, "shape") and hasattr(tree, "dtype"):
             return _Placeholder(tuple(tree.shape), str(parse_dtype(tree.dtype)))
         if isinstance(tree, tuple) and all(
@@ -96,7 +101,7 @@ def declared(call: Call, specs: Sequence[Spec]) -> tuple[Skeleton, list[Spec]]:
     return skeleton, [Spec(leaves[i].shape, leaves[i].dtype) for i in slots]
 
 
-def check(call: Call, output: Any, shape: Sequence[int], dtype: str) -> str:
+def check(call: Call, output: Array, shape: Sequence[int], dtype: str) -> str:
     """The output's dtype, if it can fill the place that the host has made for it."""
     found = tuple(output.shape), owner_of(output).dtype_of(output)
     if found[0] != tuple(shape) or dtypes.KIND[found[1]] != dtypes.KIND[dtype]:

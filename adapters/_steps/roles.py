@@ -17,6 +17,7 @@ import numpy as np
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.types import Array, Index, Namespace, TreeLeaf
 
 if TYPE_CHECKING:
     from gradbridge.adapters._steps.calls import Call
@@ -45,7 +46,7 @@ class Pullback(NamedTuple):
     residuals: Sequence[Any] = ()
     reads: Sequence[int] = ()
 
-    def __call__(self, cotangents: Sequence[Any], keep: bool = False) -> Sequence[Any]:
+    def __call__(self, cotangents: Sequence[Array], keep: bool = False) -> Sequence[Any]:
         return self.function(self.residuals, cotangents, keep)
 
 
@@ -79,12 +80,12 @@ class Guest(abc.ABC):
 
     @abc.abstractmethod
     def vjp(
-        self, fn: Flat, inputs: Sequence[Any], wrt: Sequence[int]
+        self, fn: Flat, inputs: Sequence[Array], wrt: Sequence[int]
     ) -> tuple[list[Any], Pullback]:
         """`fn(*inputs)`, and its pullback to the inputs at the positions `wrt`."""
 
     def jvp(
-        self, fn: Flat, inputs: Sequence[Any], wrt: Sequence[int], tangents: Sequence[Any]
+        self, fn: Flat, inputs: Sequence[Array], wrt: Sequence[int], tangents: Sequence[Array]
     ) -> list[Any]:
         """A tangent for each floating output, and None for each other one."""
         outputs, pullback = self.vjp(fn, inputs, wrt)
@@ -92,7 +93,7 @@ class Guest(abc.ABC):
         absent = [None] * len(outputs)
 
         # The pullback is linear, and the pullback of that is the derivative itself.
-        def pull(*arrays: Any) -> list[Any]:
+        def pull(*arrays: Array) -> list[Any]:
             grads = pullback(with_replaced(absent, floating, arrays[: len(floating)]), True)
             return [self.fit(grad, inputs[i]) for grad, i in zip(grads, wrt, strict=True)]
 
@@ -101,7 +102,7 @@ class Guest(abc.ABC):
         found = self.vjp(pull, [*ones, *inputs], range(len(ones)))[1](tangents, True)
         return with_replaced(absent, floating, list(map(self.fit, found, ones)))
 
-    def vmap(self, fn: Flat, inputs: Sequence[Any], batched: Sequence[bool]) -> list[Any]:
+    def vmap(self, fn: Flat, inputs: Sequence[Array], batched: Sequence[bool]) -> list[Any]:
         """`fn` over the first axis of the batched inputs."""
         size = inputs[batched.index(True)].shape[0]
         rows = [
@@ -120,30 +121,30 @@ class Guest(abc.ABC):
     # Arrays as the transformations see them
 
     @property
-    def xp(self) -> Any:
+    def xp(self) -> Namespace:
         return self.adapter.xp
 
-    def owns(self, leaf: Any) -> bool:
+    def owns(self, leaf: TreeLeaf) -> bool:
         return self.adapter.owns(leaf)
 
-    def dtype_of(self, array: Any) -> str:
+    def dtype_of(self, array: Array) -> str:
         return self.adapter.dtype_of(array)
 
-    def values(self, array: Any) -> Any:
+    def values(self, array: Array) -> Array:
         """The library's own array behind one that is being differentiated."""
         return self.adapter.detach(array)
 
-    def cast(self, array: Any, dtype: str) -> Any:
+    def cast(self, array: Array, dtype: str) -> Array:
         """A cast that is differentiated."""
         return self.xp.astype(array, self.adapter.native_dtype(dtype))
 
-    def fit(self, array: Any, like: Any) -> Any:
+    def fit(self, array: Array, like: Array) -> Array:
         """The array in the dtype and on the device of `like`. None becomes zeros."""
         if array is None:
             return self.xp.zeros_like(like)
         return array if array.dtype == like.dtype else self.cast(array, self.dtype_of(like))
 
-    def shield(self, array: Any) -> Any:
+    def shield(self, array: Array) -> Array:
         """The array as a function may have it that could write to its arguments."""
         return array
 
@@ -157,7 +158,7 @@ class Guest(abc.ABC):
         """The dtypes that the call needs, and no autocast from a caller of another library."""
         return NOTHING
 
-    def seeded(self, seed: Any) -> AbstractContextManager[Any]:
+    def seeded(self, seed: Array) -> AbstractContextManager[Any]:
         """Within `scope`, take the library's random numbers from a seed, a vector of uint32."""
         return NOTHING
 
@@ -165,7 +166,7 @@ class Guest(abc.ABC):
         """A pure function `(params, buffers, ...) -> (out, buffers)`, and the module's own two."""
         raise NotImplementedError(f"{self.adapter.name} has no modules")
 
-    def modules(self, value: Any) -> Iterable[Any]:
+    def modules(self, value: object) -> Iterable[Any]:
         """If the value is a module of the library: all its parts, each with a `training` flag."""
         return ()
 
@@ -182,7 +183,7 @@ class Guest(abc.ABC):
         return self.adapter if call.trace_info.only_reads_inputs else None
 
     def launch(
-        self, step: "Step", inputs: Sequence[Any], wrt: Sequence[int]
+        self, step: "Step", inputs: Sequence[Array], wrt: Sequence[int]
     ) -> tuple[list[Any], Pullback | None]:
         """Run a step on raw arrays, with a pullback if `wrt` names any inputs."""
         if wrt:
@@ -190,7 +191,7 @@ class Guest(abc.ABC):
         return step.function()(*inputs), None
 
     def rehearse(
-        self, call: "Call", specs: Sequence[Spec], inputs: Sequence[Any] | None
+        self, call: "Call", specs: Sequence[Spec], inputs: Sequence[Array] | None
     ) -> tuple[list[Any], TraceInfo]:
         """Outputs of the right shapes and dtypes, from real inputs if the host has any."""
         return call(*(inputs or self.stand_ins(specs))), TraceInfo()
@@ -198,7 +199,7 @@ class Guest(abc.ABC):
     def stand_ins(self, specs: Sequence[Spec]) -> list[Any]:
         """Inputs that few functions refuse: zeros to index with, and well-conditioned matrices."""
 
-        def stand_in(shape: tuple[int, ...], dtype: str, device: str) -> Any:
+        def stand_in(shape: tuple[int, ...], dtype: str, device: str) -> Array:
             values = np.full(shape, 0.25 if dtype in dtypes.INEXACT else 0, np.float32)
             if dtype in dtypes.INEXACT and len(shape) >= 2:
                 values += np.eye(*shape[-2:], dtype=np.float32) / 2
@@ -214,13 +215,13 @@ class Host(abc.ABC):
         self.adapter = adapter
 
     @abc.abstractmethod
-    def apply(self, call: "Call", arrays: Sequence[Any]) -> Sequence[Any]:
+    def apply(self, call: "Call", arrays: Sequence[Array]) -> Sequence[Any]:
         """The call's flat outputs, as if an op of the library had computed them from `arrays`."""
 
-    def seed(self, key: Any) -> Any:
+    def seed(self, key: Index) -> Array:
         """The bits of one of the library's random keys."""
         return key
 
-    def is_eager(self, arrays: Sequence[Any]) -> bool:
+    def is_eager(self, arrays: Sequence[Array]) -> bool:
         """Whether the arrays are plain values, outside any transformation."""
         return not any(map(self.adapter.traced, arrays))

@@ -12,6 +12,7 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeBufferError, BridgeTypeError
 from gradbridge.adapters._contract.events import listeners, origin
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
+from gradbridge.adapters._contract.types import Array, DTypeLike
 from gradbridge.adapters._steps import purity
 from gradbridge.adapters._steps.calls import Call, held
 from gradbridge.adapters._steps.roles import NOTHING, Pullback
@@ -23,7 +24,7 @@ _SMALL = 2**14  # bytes
 
 
 def run(
-    step: Step, arrays: Sequence[Any], wrt: Sequence[int] = ()
+    step: Step, arrays: Sequence[Array], wrt: Sequence[int] = ()
 ) -> tuple[list[Any], Pullback | None]:
     """A step's outputs in the host and, if `wrt` names any inputs, the guest's pullback to them."""
     call = step.call
@@ -46,7 +47,7 @@ def pull(
     call: Call,
     pullback: Pullback,
     read: Sequence[Any],
-    cotangents: Sequence[Any],
+    cotangents: Sequence[Array],
     places: Sequence[Place],
 ) -> list[Any]:
     """The host's gradients, each in its place. `read` has the inputs that the pullback reads."""
@@ -80,7 +81,7 @@ def labelled(step: Step) -> AbstractContextManager[None]:
     return origin("backward" if reverse else "forward", step.call.line)
 
 
-def enter(call: Call, arrays: Sequence[Any], arguments: int | None = None) -> list[Any]:
+def enter(call: Call, arrays: Sequence[Array], arguments: int | None = None) -> list[Any]:
     """Arrays in the guest: so many `arguments` of the call, and then derivatives or None."""
     guest, device = call.guest.adapter, call.function.device
     borrower = call.guest.borrower(call)
@@ -102,7 +103,7 @@ def enter(call: Call, arrays: Sequence[Any], arguments: int | None = None) -> li
     return entered
 
 
-def _leave(call: Call, array: Any, place: Place | None) -> Any:
+def _leave(call: Call, array: Array, place: Place | None) -> Array:
     """A guest's result in the host: in the given place, or else where an output belongs."""
     if array is None:
         return None
@@ -122,7 +123,9 @@ def _leave(call: Call, array: Any, place: Place | None) -> Any:
     return Move(array, call.host, device, asked, unshared=unshared).array
 
 
-def lend(array: Any, source: Adapter, target: Adapter, device: str | None, dtype: Any) -> Any:
+def lend(
+    array: Array, source: Adapter, target: Adapter, device: str | None, dtype: DTypeLike
+) -> Array:
     """The array in `target`, in the same memory if that can be. The caller shows it to be safe."""
     if dtype and not listeners and (device == "cpu" or (device is None and _has_cpu(target))):
         view = source.peek(array)

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.adapters._steps.calls import Call
 from gradbridge.adapters._steps.roles import Flat, Guest, Spec, with_replaced
 
@@ -25,7 +26,7 @@ class Derivative(NamedTuple):
     wrt: tuple[int, ...]
     outputs: tuple[int, ...]
 
-    def evaluate(self, guest: Guest, fn: Flat, *arrays: Any) -> list[Any]:
+    def evaluate(self, guest: Guest, fn: Flat, *arrays: Array) -> list[Any]:
         inputs, given = arrays[: self.arity], arrays[self.arity :]
         chosen = [inputs[i] for i in self.wrt]
         if self.forward:
@@ -60,7 +61,7 @@ class Step(NamedTuple):
         derivative = Derivative(forward, arity, tuple(wrt), tuple(of))
         return Step(self.call, self.batches, (*self.derivatives, derivative), self.checked)
 
-    def split(self, arrays: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    def split(self, arrays: Sequence[Array]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The inputs proper, and the samples."""
         if not self.checked:
             return arrays, ()
@@ -73,7 +74,7 @@ class Step(NamedTuple):
         return self.call.staged and not (self.derivatives or self.call.function.compiled)
 
     def batched(
-        self, arrays: Sequence[Any], flags: Sequence[bool], xp: Any
+        self, arrays: Sequence[Array], flags: Sequence[bool], xp: Namespace
     ) -> tuple["Step", list[Any]]:
         """This step over the first axis of the flagged arrays, and the arrays to give that.
 
@@ -114,11 +115,11 @@ class Step(NamedTuple):
         return outputs
 
 
-def _observed(guest: Guest, fn: Flat, seen: list[Any], *arrays: Any) -> list[Any]:
+def _observed(guest: Guest, fn: Flat, seen: list[Any], *arrays: Array) -> list[Any]:
     outputs = fn(*arrays)
     seen.append(list(map(guest.values, outputs)))
     return outputs
 
 
-def _mapped(guest: Guest, fn: Flat, batched: tuple[bool, ...], *arrays: Any) -> list[Any]:
+def _mapped(guest: Guest, fn: Flat, batched: tuple[bool, ...], *arrays: Array) -> list[Any]:
     return guest.vmap(fn, arrays, batched)

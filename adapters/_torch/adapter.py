@@ -14,8 +14,10 @@ from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.kernels import Guard
+from gradbridge.adapters._contract.types import Namespace, NativeDType
 from gradbridge.adapters._torch import cuda, private, watch
 from gradbridge.adapters._torch.graph import TorchAutograd
+from gradbridge.adapters._torch.types import Context
 
 _PLACEHOLDERS = ("int2", "int4", "uint2", "uint4")  # torch names them, but cannot compute with them
 _DTYPES = {
@@ -37,13 +39,13 @@ class TorchAdapter(Adapter):
     streams = cuda.TorchStreams()
 
     @functools.cached_property
-    def xp(self) -> Any:
+    def xp(self) -> Namespace:
         return importlib.import_module("array_api_compat.torch")
 
     def owns(self, array: object) -> bool:
         return isinstance(array, torch.Tensor)
 
-    def native_dtype(self, name: str) -> Any:
+    def native_dtype(self, name: str) -> NativeDType:
         return _DTYPES.get(name)
 
     def dtype_name(self, dtype: Any) -> str | None:
@@ -63,7 +65,7 @@ class TorchAdapter(Adapter):
             return None
         return "cpu" if device.type == "cpu" else str(device)
 
-    def device_of(self, array: Any) -> str:
+    def device_of(self, array: torch.Tensor) -> str:
         return "cpu" if array.is_cpu else str(array.device)
 
     def default_device(self, kind: str = "") -> str | None:
@@ -71,17 +73,17 @@ class TorchAdapter(Adapter):
             return f"cuda:{torch.cuda.current_device()}"
         return super().default_device(kind)
 
-    def recording(self, array: Any) -> bool:
+    def recording(self, array: torch.Tensor) -> bool:
         return array.requires_grad and torch.is_grad_enabled()
 
-    def traced(self, array: Any) -> str | None:
+    def traced(self, array: torch.Tensor) -> str | None:
         if private.is_functorch_tensor(array) or private.is_legacy_batched(array):
             return "a tensor inside torch.func or a batched backward"
         if private.is_tracing():
             return "a tensor in a function that is being traced"
         return "a forward-mode dual tensor" if private.has_tangent(array) else None
 
-    def values(self, array: Any) -> Any:
+    def values(self, array: torch.Tensor) -> torch.Tensor:
         if problem := _without_dense_values(array):
             raise BridgeTypeError(problem)
         if private.is_zero_tensor(array):  # a gradient with a null pointer, such as sgn's
@@ -92,12 +94,12 @@ class TorchAdapter(Adapter):
         plain = array.detach()
         return plain if type(plain) is torch.Tensor else plain.as_subclass(torch.Tensor)
 
-    def export_obstacle(self, array: Any) -> str | None:
+    def export_obstacle(self, array: torch.Tensor) -> str | None:
         if array.is_conj() or array.is_neg():
             return "a pending conjugation or negation"
         return "memory that FSDP is about to free" if watch.is_transient(array) else None
 
-    def to_host(self, array: Any) -> np.ndarray:
+    def to_host(self, array: torch.Tensor) -> np.ndarray:
         # numpy() pins the storage's size, so that no resize_ can leave the view dangling.
         name, array = _NAMES[array.dtype], array if array.is_cpu else cuda.download(array)
         if name not in dtypes.EXTENDED:
@@ -105,7 +107,7 @@ class TorchAdapter(Adapter):
         bits = array.view(_DTYPES[_INTEGER_OF_WIDTH[array.itemsize]])
         return bits.numpy().view(dtypes.numpy_dtype(name))
 
-    def from_host(self, host: np.ndarray, device: str) -> Any:
+    def from_host(self, host: np.ndarray, device: str) -> torch.Tensor:
         if host.dtype.isbuiltin == 1:
             array = torch.from_numpy(host_memory.unlocked(host))
         else:
@@ -113,16 +115,16 @@ class TorchAdapter(Adapter):
             array = torch.from_numpy(bits).view(_DTYPES[host.dtype.name])
         return array if device == "cpu" else cuda.upload(array, device)
 
-    def compact(self, array: Any) -> bool:
+    def compact(self, array: torch.Tensor) -> bool:
         return host_memory.is_compact(array.shape, array.stride(), 1, array.data_ptr())
 
-    def from_dlpack(self, array: Any) -> Any:
+    def from_dlpack(self, array: torch.Tensor) -> torch.Tensor:
         return torch.from_dlpack(array)
 
-    def memory(self, array: Any) -> Any:
+    def memory(self, array: torch.Tensor) -> Any:
         return array.untyped_storage()
 
-    def cast(self, array: Any, dtype: str) -> Any:
+    def cast(self, array: torch.Tensor, dtype: str) -> torch.Tensor:
         if private.is_zero_tensor(array):
             array = self.clone(array)
         if dtype == "float8_e4m3fn":
@@ -131,24 +133,26 @@ class TorchAdapter(Adapter):
             array = torch.where(array.abs() > _E4M3FN_OVERFLOW, torch.nan, array)
         return array.to(_DTYPES[dtype])
 
-    def clone(self, array: Any) -> Any:
+    def clone(self, array: torch.Tensor) -> torch.Tensor:
         if private.is_zero_tensor(array):
             return torch.zeros(array.shape, dtype=array.dtype, device=array.device)
         return array.clone(memory_format=torch.contiguous_format)
 
-    def to_device(self, array: Any, device: str) -> Any:
+    def to_device(self, array: torch.Tensor, device: str) -> torch.Tensor:
         if array.is_cpu:
             return cuda.upload(array, device)
         return cuda.download(array) if device == "cpu" else array.to(device)
 
-    def finish(self, array: Any) -> None:
+    def finish(self, array: torch.Tensor) -> None:
         if array.is_cuda:
             torch.cuda.current_stream(array.device).synchronize()
 
     def kernel(self, name: str) -> Callable[..., Any] | None:
         return getattr(torch.special, name, None) or getattr(torch, name, None)
 
-    def add_at(self, array: Any, indices: tuple[Any, ...], values: Any) -> Any:
+    def add_at(
+        self, array: torch.Tensor, indices: tuple[torch.Tensor, ...], values: torch.Tensor
+    ) -> torch.Tensor:
         return array.index_put_(indices, values, accumulate=True)
 
     def placed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -160,13 +164,13 @@ class TorchAdapter(Adapter):
 
         return outside_autocast
 
-    def guard(self, array: Any) -> Guard | None:
+    def guard(self, array: torch.Tensor) -> Guard | None:
         return None if array.is_inference() or watch.is_transient(array) else watch.Watch(array)
 
-    def held_anyway(self, array: Any) -> bool:
+    def held_anyway(self, array: torch.Tensor) -> bool:
         return watch.held_anyway(array)
 
-    def buffer(self, array: Any) -> tuple[int, int]:
+    def buffer(self, array: torch.Tensor) -> tuple[int, int]:
         storage = array.untyped_storage()
         return storage.data_ptr(), storage.nbytes()
 
@@ -175,15 +179,15 @@ class TorchAdapter(Adapter):
 
         return replay.balanced() if strategy == "balanced" else replay.none()
 
-    def offer(self, array: Any, remake: Callable[[], Any], nbytes: int) -> None:
+    def offer(self, array: torch.Tensor, remake: Callable[[], Any], nbytes: int) -> None:
         from gradbridge.adapters._torch import replay
 
         replay.offer(array, remake, nbytes)
 
-    def detach(self, array: Any) -> Any:
+    def detach(self, array: torch.Tensor) -> torch.Tensor:
         return array.detach()
 
-    def peek(self, array: Any) -> np.ndarray | None:
+    def peek(self, array: torch.Tensor) -> np.ndarray | None:
         if watch.is_transient(array):
             return None
         try:
@@ -209,7 +213,7 @@ class TorchAdapter(Adapter):
 
         return TorchHost(self)
 
-    def move_natively(self, array: Any, device: str, dtype: str) -> Any:
+    def move_natively(self, array: torch.Tensor, device: str, dtype: str) -> torch.Tensor:
         found = self.dtype_of(array)
         if found != dtype and "float8_e4m3fn" in (found, dtype):
             return _CheckedCast.apply(array, self, dtype).to(device)
@@ -224,20 +228,20 @@ class _CheckedCast(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(array: Any, adapter: TorchAdapter, dtype: str) -> Any:
+    def forward(array: torch.Tensor, adapter: TorchAdapter, dtype: str) -> Any:
         return adapter.cast(array, dtype)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Context, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
         array, ctx.adapter, _ = inputs
         ctx.origin = _NAMES[array.dtype]
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[Any, None, None]:
+    def backward(ctx: Context, grad: torch.Tensor) -> tuple[Any, None, None]:
         return _CheckedCast.apply(grad, ctx.adapter, ctx.origin), None, None
 
 
-def _without_dense_values(array: Any) -> str | None:
+def _without_dense_values(array: torch.Tensor) -> str | None:
     if array.is_nested:
         return "A nested tensor has no single shape. Pad it with to_padded_tensor, or unbind it."
     if array.layout is not torch.strided:

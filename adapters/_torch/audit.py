@@ -10,6 +10,7 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.draws import Draws
 from gradbridge.adapters._torch.operators import info_for
+from gradbridge.adapters._torch.types import Operator
 
 
 class Audit(Draws):
@@ -26,7 +27,9 @@ class Audit(Draws):
         """Whether the memory of an input is still held by anyone."""
         return bool(self._inputs)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Operator, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, info = kwargs or {}, info_for(op)
         if info is not None and info.writes and not _only_reads_statistics(info.name, args):
             for tensor in info.written(args, kwargs):

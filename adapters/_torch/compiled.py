@@ -19,7 +19,7 @@ _owners: weakref.WeakValueDictionary[str, WrappedFunction] = weakref.WeakValueDi
 _count = itertools.count()
 
 
-def prepare(call: Call, tensors: Sequence[Any]) -> None:
+def prepare(call: Call, tensors: Sequence[torch.Tensor]) -> None:
     """Learn the call's result, which its caller needs before any step has run."""
     specs = [_hinted(spec) for spec in _specs(call, tensors)]
     with private.no_tracing(), torch.enable_grad():
@@ -28,7 +28,7 @@ def prepare(call: Call, tensors: Sequence[Any]) -> None:
         raise closures.error(call.trace_info.closes_over)
 
 
-def run(step: Step, tensors: Sequence[Any]) -> list[Any]:
+def run(step: Step, tensors: Sequence[torch.Tensor]) -> list[Any]:
     function = step.call.function
     outputs = step.shapes(_specs(step.call, tensors), lambda specs: _outputs(step.call, specs))
     blanks = [(len(each.shape), each.dtype, each.device) for each in outputs]
@@ -37,7 +37,7 @@ def run(step: Step, tensors: Sequence[Any]) -> list[Any]:
     return _step(name, list(tensors), [size for each in outputs for size in each.shape])
 
 
-def sample(output: Any, leading: int) -> Any:
+def sample(output: torch.Tensor, leading: int) -> torch.Tensor:
     """What a derivative holds its own run against. It must not make a symbolic size a fixed one."""
     flat = purity.flattened(torch, output.detach(), leading)
     size = flat.shape[-1]
@@ -72,7 +72,7 @@ def _(name: str, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch.Te
     return [torch.empty(x.shape, dtype=native(x.dtype), device=x.device) for x in expected]
 
 
-def _specs(call: Call, tensors: Sequence[Any]) -> list[Spec]:
+def _specs(call: Call, tensors: Sequence[torch.Tensor]) -> list[Spec]:
     return [Spec(tuple(x.shape), call.host.dtype_of(x), call.host.device_of(x)) for x in tensors]
 
 

@@ -37,7 +37,7 @@ def _stream(index: int, handle: int) -> Any:
     return torch.cuda.get_stream_from_external(handle, index)
 
 
-def upload(tensor: Any, device: str) -> Any:
+def upload(tensor: torch.Tensor, device: str) -> torch.Tensor:
     """A finished copy of a CPU tensor on another device."""
     large = tensor.nbytes >= 2 * _CHUNK and cuda.index_of(device) is not None
     if not large or not _is_flat(tensor) or tensor.is_pinned():
@@ -52,7 +52,7 @@ def upload(tensor: Any, device: str) -> Any:
     return result
 
 
-def download(tensor: Any) -> Any:
+def download(tensor: torch.Tensor) -> torch.Tensor:
     """A finished copy of a device's tensor on the CPU."""
     if not (tensor.is_cuda and _is_flat(tensor) and pinned.pays(tensor.nbytes)):
         return tensor.cpu()
@@ -64,5 +64,5 @@ def download(tensor: Any) -> Any:
     return result.copy_(tensor)
 
 
-def _is_flat(tensor: Any) -> bool:
+def _is_flat(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())

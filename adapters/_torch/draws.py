@@ -15,6 +15,7 @@ import torch
 from gradbridge.adapters._steps.calls import Changed
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.operators import info_for
+from gradbridge.adapters._torch.types import Operator
 
 aten = torch.ops.aten
 _current: ContextVar["Draws | None"] = ContextVar("gradbridge draws", default=None)
@@ -44,15 +45,17 @@ class Draws(private.TorchDispatchMode):
     def restart(self, seed: int | None) -> None:
         self.seed, self._generators = seed, {}
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Operator, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return self.run(op, args, kwargs or {})
 
-    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         info = info_for(op)
         with info.undisturbed() if info else contextlib.nullcontext():
             return self._draw(op, args, kwargs) if _draws(op, args, kwargs) else op(*args, **kwargs)
 
-    def _draw(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _draw(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.seed is None:
             raise Changed(
                 f"The wrapped torch code drew random numbers ({op}) that backward could not draw "
@@ -97,11 +100,11 @@ def fingerprint() -> Any:
 
 
 @functools.cache
-def _names(op: Any) -> list[str]:
+def _names(op: Operator) -> list[str]:
     return [name for _, name, _ in private.arguments(op) or ()]
 
 
-def _draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def _draws(op: Operator, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the operator draws from a global generator."""
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()) or "backward" in op.name():
         return False
@@ -111,7 +114,7 @@ def _draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 @functools.cache
-def _with_generator(op: Any) -> Any:
+def _with_generator(op: Operator) -> Any:
     """The operator, or the overload of it, that also takes `generator=`."""
     wanted = {*_names(op), "generator"}
     overloads = [op, *(getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())]

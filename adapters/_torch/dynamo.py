@@ -9,7 +9,7 @@ import torch
 from gradbridge import adapters
 from gradbridge.adapters._torch import compiler, private
 
-_trees = private.pytree
+_trees, _graph_break = private.pytree, private.graph_break
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 _CARRIED = (torch.Tensor, int, float, complex, str, torch.dtype, torch.device)
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -40,7 +40,7 @@ def trace(call: Any, key: str, args: Any, kwargs: Any) -> Any:
         result, failure = _as_one_node(key, arguments)
         if failure is None:
             return result
-    private.break_graph(failure)
+    _graph_break(msg=failure)  # which raises with this reason under `fullgraph=True`
     return _outside(call, args, kwargs)
 
 
@@ -80,19 +80,19 @@ def _as_one_node(key: str, arguments: Any) -> Any:
     return _trees.tree_map(lambda x: x if isinstance(x, torch.Tensor) else _Constant(x), outcome)
 
 
-def _natively(function: Any, tensors: list[Any], args: Any, kwargs: Any) -> Any:
+def _natively(function: Any, tensors: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
     """A torch function is left for the compiler to read, with the parameters it closes over."""
     dtype = getattr(torch, function.dtype) if function.dtype else None
     floating = [each.dtype for each in tensors if each.is_floating_point() or each.is_complex()]
     back = functools.reduce(torch.promote_types, floating) if dtype and floating else None
 
-    def enter(tensor: Any) -> Any:
+    def enter(tensor: torch.Tensor) -> torch.Tensor:
         applies = dtype and (
             tensor.is_floating_point() or (dtype.is_complex and tensor.is_complex())
         )
         return tensor.to(device=function.device, dtype=dtype if applies else None, copy=True)
 
-    def leave(tensor: Any) -> Any:
+    def leave(tensor: torch.Tensor) -> torch.Tensor:
         if back is not None and tensor.is_complex():
             tensor = tensor.to(torch.promote_types(back, torch.complex64))
         elif back is not None and tensor.is_floating_point():

@@ -8,6 +8,7 @@ import torch
 
 from gradbridge.adapters._contract.graph import Sweep
 from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.types import Context
 
 _sweeps: weakref.WeakValueDictionary[int, Sweep] = weakref.WeakValueDictionary()
 
@@ -31,13 +32,13 @@ class TapeNode(torch.autograd.Function):
     """Calls back into the tape once everything that depends on it has run."""
 
     @staticmethod
-    def forward(ctx: Any, callback: Any, value: list[Any], *inputs: Any) -> Any:
+    def forward(ctx: Context, callback: Any, value: list[Any], *inputs: torch.Tensor) -> Any:
         ctx.set_materialize_grads(False)
         ctx.callback = callback
         return value.pop()  # in a list, or torch would take it for an input and return a view
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
+    def backward(ctx: Context, grad: torch.Tensor) -> tuple[Any, ...]:
         # The tokens are only held: the tape finds one for as long as something uses it.
         function, takes_grad, *_tokens = ctx.callback
         found = None
@@ -48,7 +49,7 @@ class TapeNode(torch.autograd.Function):
         return None, None, *[found] * (len(ctx.needs_input_grad) - 2)
 
 
-def _link(callback: tuple[Any, ...], value: Any, *inputs: Any) -> Any:
+def _link(callback: tuple[Any, ...], value: Any, *inputs: torch.Tensor) -> torch.Tensor:
     """`callback` is a flat tuple: a long graph has many, and the collector visits each part."""
     if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
         return TapeNode.apply(callback, [_token() if value is None else value], *inputs)
@@ -70,27 +71,34 @@ class TorchAutograd:
         reentrant, others = private.checkpoint_frames()
         return reentrant + (others if torch.is_grad_enabled() and not opaque else 0)
 
-    def observe(self, array: Any, see: Callable[[Any], None]) -> None:
-        def hook(grad: Any) -> None:
+    def observe(self, array: torch.Tensor, see: Callable[[Any], None]) -> None:
+        def hook(grad: torch.Tensor) -> None:
             if grad is not None and grad.layout is torch.strided:
                 see(grad.detach())
 
         array.register_hook(hook)
 
-    def enter(self, array: Any, pull: Callable[[Sweep], Any]) -> Any:
+    def enter(self, array: torch.Tensor, pull: Callable[[Sweep], Any]) -> torch.Tensor:
         return _link((pull, False), None, array)
 
-    def step(self, tokens: Sequence[Any], run: Callable[[Sweep], None]) -> Any:
+    def step(self, tokens: Sequence[Any], run: Callable[[Sweep], None]) -> torch.Tensor:
         if tokens:
             return _link((run, False, *tokens), None, *tokens)
         with self.enable():
             return _link((run, False), None, _token().requires_grad_())
 
-    def leave(self, token: Any, value: Any, push: Callable[[Sweep, Any], None]) -> Any:
+    def leave(
+        self, token: torch.Tensor, value: Any, push: Callable[[Sweep, Any], None]
+    ) -> torch.Tensor:
         return _link((push, True, token), value.detach(), token)
 
     def backward(
-        self, root: Any, inputs: Sequence[Any] | None, *, retain_graph: bool, create_graph: bool
+        self,
+        root: torch.Tensor,
+        inputs: Sequence[torch.Tensor] | None,
+        *,
+        retain_graph: bool,
+        create_graph: bool,
     ) -> None:
         modes = {"retain_graph": retain_graph, "create_graph": create_graph}
         if inputs is None:
@@ -98,7 +106,7 @@ class TorchAutograd:
         else:
             torch.autograd.grad(root, inputs, _token(), allow_unused=True, **modes)
 
-    def reaches_leaves(self, root: Any, besides: Sequence[Any]) -> bool:
+    def reaches_leaves(self, root: torch.Tensor, besides: Sequence[Any]) -> bool:
         seen = {root.grad_fn, None, *(token.grad_fn for token in besides)}
         todo = [root.grad_fn]
         for node in todo:
@@ -109,13 +117,13 @@ class TorchAutograd:
             todo += fresh
         return False
 
-    def is_leaf(self, array: Any) -> bool:
+    def is_leaf(self, array: torch.Tensor) -> bool:
         return array.is_leaf
 
-    def takes_gradient(self, leaf: Any) -> bool:
+    def takes_gradient(self, leaf: torch.Tensor) -> bool:
         return leaf.requires_grad or leaf.grad is not None
 
-    def gradient_memory(self, leaf: Any) -> dict[Any, Any]:
+    def gradient_memory(self, leaf: torch.Tensor) -> dict[Any, Any]:
         if leaf.grad is None:
             return {}
         if leaf.grad.is_sparse:  # repeated indices can overflow when they are summed

@@ -33,7 +33,7 @@ class TorchGuest(Guest):
     index_dtype = "int64"  # losses and gathers take no other
 
     def vjp(
-        self, fn: Flat, inputs: Sequence[Any], wrt: Sequence[int]
+        self, fn: Flat, inputs: Sequence[torch.Tensor], wrt: Sequence[int]
     ) -> tuple[list[Any], Pullback]:
         nested = any(each.requires_grad for each in inputs)
         chosen = [_tracked(inputs[i]) for i in wrt]
@@ -43,7 +43,7 @@ class TorchGuest(Guest):
         if _closes_over(strays, fn, given):
             raise closures.error("a torch tensor")
 
-        def pull(_: Any, cotangents: Sequence[Any], keep: bool) -> Sequence[Any]:
+        def pull(_: object, cotangents: Sequence[torch.Tensor], keep: bool) -> Sequence[Any]:
             pairs = [
                 (output, self.fit(each, output))
                 for output, each in zip(outputs, cotangents, strict=True)
@@ -61,7 +61,7 @@ class TorchGuest(Guest):
 
         return outputs, Pullback(pull)
 
-    def vmap(self, fn: Flat, inputs: Sequence[Any], batched: Sequence[bool]) -> list[Any]:
+    def vmap(self, fn: Flat, inputs: Sequence[torch.Tensor], batched: Sequence[bool]) -> list[Any]:
         axes = tuple(0 if flag else None for flag in batched)
         try:
             return torch.vmap(fn, axes)(*inputs)
@@ -69,10 +69,10 @@ class TorchGuest(Guest):
             pass
         return super().vmap(fn, inputs, batched)
 
-    def fit(self, array: Any, like: Any) -> Any:
+    def fit(self, array: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         return torch.zeros_like(like) if array is None else array.to(like.device, like.dtype)
 
-    def shield(self, array: Any) -> Any:
+    def shield(self, array: torch.Tensor) -> torch.Tensor:
         return array.clone()
 
     def scope(self, call: Call) -> AbstractContextManager[Any]:
@@ -82,12 +82,12 @@ class TorchGuest(Guest):
     def precision(self, call: Call) -> AbstractContextManager[Any]:
         return NOTHING if call.host is self.adapter else private.no_autocast()
 
-    def seeded(self, seed: Any) -> AbstractContextManager[Any]:
+    def seeded(self, seed: torch.Tensor) -> AbstractContextManager[Any]:
         # torch's CPU generator reads only 32 bits, so every word must reach those.
         (mixed,) = np.random.SeedSequence(seed.tolist()).generate_state(1, np.uint64)
         return draws.seeded(int(mixed))
 
-    def take_apart(self, module: Any) -> tuple[Any, Any, Any]:
+    def take_apart(self, module: torch.nn.Module) -> tuple[Any, Any, Any]:
         pure = PureModule(module)
         return pure, {name: each.detach() for name, each in pure.parameters.items()}, pure.buffers
 
@@ -98,7 +98,7 @@ class TorchGuest(Guest):
         return torch.randint(2**32, (2,), device="cpu").numpy().astype(np.uint32)
 
     def launch(
-        self, step: Step, inputs: Sequence[Any], wrt: Sequence[int]
+        self, step: Step, inputs: Sequence[torch.Tensor], wrt: Sequence[int]
     ) -> tuple[list[Any], Pullback | None]:
         call = step.call
         if not call.seeded:
@@ -122,7 +122,7 @@ class TorchGuest(Guest):
         return outputs, pullback and Pullback(pull)
 
     def rehearse(
-        self, call: Call, specs: Sequence[Spec], inputs: Sequence[Any] | None
+        self, call: Call, specs: Sequence[Spec], inputs: Sequence[torch.Tensor] | None
     ) -> tuple[list[Any], TraceInfo]:
         call.trace_info = TraceInfo(
             only_reads_inputs=True
@@ -136,7 +136,7 @@ class TorchGuest(Guest):
             only_reads_inputs=False
         )  # other values may take another branch
 
-    def _audit(self, call: Call, inputs: list[Any]) -> tuple[list[Any], TraceInfo]:
+    def _audit(self, call: Call, inputs: list[torch.Tensor]) -> tuple[list[Any], TraceInfo]:
         with Audit(inputs) as audit:
             outputs = call(*inputs)
             closes_over = _closes_over(_survey(outputs)[0], call, inputs)
@@ -155,7 +155,7 @@ def _plain_thread() -> Iterator[None]:
         yield
 
 
-def _check_lent(call: Call, inputs: Sequence[Any]) -> None:
+def _check_lent(call: Call, inputs: Sequence[torch.Tensor]) -> None:
     if call.trace_info.only_reads_inputs and any(map(private.version, inputs)):
         call.function.memory.clear()
         raise BridgeRuntimeError(
@@ -165,7 +165,7 @@ def _check_lent(call: Call, inputs: Sequence[Any]) -> None:
         )
 
 
-def _tracked(tensor: Any) -> Any:
+def _tracked(tensor: torch.Tensor) -> torch.Tensor:
     """The same values at a node of their own, which counts only the paths through it."""
     if tensor.requires_grad:
         return tensor.view_as(tensor)
@@ -174,7 +174,7 @@ def _tracked(tensor: Any) -> Any:
     return leaf
 
 
-def _survey(outputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def _survey(outputs: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any]]:
     """In the graph behind the outputs: the leaves that are not ours, and the custom Functions."""
     leaves = [each for each in outputs if each.requires_grad and each.grad_fn is None]
     nodes = list({each.grad_fn for each in outputs} - {None})
@@ -191,7 +191,7 @@ def _survey(outputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     return [leaf for leaf in leaves if not hasattr(leaf, _OURS)], custom
 
 
-def _closes_over(strays: Sequence[Any], fn: Flat, inputs: Sequence[Any]) -> bool:
+def _closes_over(strays: Sequence[Any], fn: Flat, inputs: Sequence[torch.Tensor]) -> bool:
     """The function may track its inputs, or new leaves, which are other objects on each run."""
     suspects = set(map(id, strays)) - set(map(id, inputs)) if strays else None
     return bool(suspects and suspects.intersection(map(id, _survey(fn(*inputs))[0])))

@@ -16,10 +16,11 @@ from gradbridge.adapters._steps.calls import Call
 from gradbridge.adapters._steps.roles import Host, Pullback, with_replaced
 from gradbridge.adapters._steps.steps import Step
 from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.types import Context
 
 
 class TorchHost(Host):
-    def apply(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
+    def apply(self, call: Call, arrays: Sequence[torch.Tensor]) -> Sequence[Any]:
         if _is_being_traced():
             if torch.jit.is_tracing():
                 raise BridgeRuntimeError(
@@ -29,7 +30,7 @@ class TorchHost(Host):
             _compiled().prepare(call, arrays)
         return apply(Step(call), arrays)
 
-    def is_eager(self, arrays: Sequence[Any]) -> bool:
+    def is_eager(self, arrays: Sequence[torch.Tensor]) -> bool:
         return not (private.transforming() or _is_being_traced())
 
 
@@ -43,7 +44,7 @@ class Job:
         self.outputs: Any = None
         self.pullback: Pullback | None = None
 
-    def run(self, tensors: Sequence[Any]) -> None:
+    def run(self, tensors: Sequence[torch.Tensor]) -> None:
         shortcut, self.shortcut = self.shortcut, None
         if shortcut is not None:
             self.outputs = shortcut(tensors)
@@ -58,7 +59,7 @@ class Job:
 
 
 def apply(
-    step: Step, tensors: Sequence[Any], shortcut: Callable[..., Any] | None = None
+    step: Step, tensors: Sequence[torch.Tensor], shortcut: Callable[..., Any] | None = None
 ) -> tuple[Any, ...]:
     """The step's outputs, in torch's graph. `shortcut` gives their values without the guest."""
     recording = torch.is_grad_enabled()
@@ -79,12 +80,12 @@ class Foreign(torch.autograd.Function):
     """Records a job that has run. It has no `setup_context`, which would triple its cost."""
 
     @staticmethod
-    def forward(ctx: Any, job: Job, *tensors: Any) -> tuple[Any, ...]:
+    def forward(ctx: Context, job: Job, *tensors: torch.Tensor) -> tuple[Any, ...]:
         _save(ctx, job, tensors, False)
         return job.take()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    def backward(ctx: Context, *grads: torch.Tensor) -> tuple[Any, ...]:
         job, needs = ctx.job, ctx.needs_input_grad
         if job is None:
             raise BridgeRuntimeError(
@@ -106,7 +107,7 @@ class Foreign(torch.autograd.Function):
         if pullback is not None and ctx.handed_over:
             pullback = _take_back(job, pullback, ctx.handed_over, saved[arity:])
 
-        def pull(tensors: Sequence[Any]) -> list[Any]:
+        def pull(tensors: Sequence[torch.Tensor]) -> list[Any]:
             assert pullback is not None
             cotangents = with_replaced([None] * len(grads), used, tensors[-len(used) :])
             read = [tensors[i] for i in pullback.reads]
@@ -130,13 +131,15 @@ class Transformable(torch.autograd.Function):
     """The same for `torch.func`, forward mode and `torch.compile`, which run the job inside."""
 
     @staticmethod
-    def forward(job: Job, *tensors: Any) -> tuple[Any, ...]:
+    def forward(job: Job, *tensors: torch.Tensor) -> tuple[Any, ...]:
         with torch.set_grad_enabled(not job.step.call.staged):
             job.run([each.detach() for each in tensors])
         return job.take()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+    def setup_context(
+        ctx: Context, inputs: tuple[torch.Tensor, ...], outputs: tuple[torch.Tensor, ...]
+    ) -> None:
         job, *tensors = inputs
         if job.step.is_sampled:
             tensors += [_compiled().sample(each, len(job.step.batches)) for each in outputs]
@@ -149,7 +152,7 @@ class Transformable(torch.autograd.Function):
     backward = Foreign.backward
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
+    def jvp(ctx: Context, _: None, *tangents: torch.Tensor) -> tuple[Any, ...]:
         step, arity = ctx.job.step, len(tangents)
         wrt = [
             i for i, x in enumerate(step.split(tangents)[0]) if x is not None and _is_floating(x)
@@ -159,7 +162,9 @@ class Transformable(torch.autograd.Function):
         return tuple(with_replaced([None] * ctx.count, ctx.floating, found))
 
     @staticmethod
-    def vmap(info: Any, axes: Sequence[int | None], job: Job, *tensors: Any) -> tuple[Any, Any]:
+    def vmap(
+        info: object, axes: Sequence[int | None], job: Job, *tensors: torch.Tensor
+    ) -> tuple[Any, Any]:
         pairs = list(zip(tensors, axes[1:], strict=True))
         leading = [each if axis is None else each.movedim(axis, 0) for each, axis in pairs]
         outputs = apply(*job.step.batched(leading, [axis is not None for _, axis in pairs], torch))
@@ -187,7 +192,7 @@ def _compiled() -> Any:
     return compiled
 
 
-def _save(ctx: Any, job: Job, tensors: Sequence[Any], transformable: bool) -> None:
+def _save(ctx: Context, job: Job, tensors: Sequence[torch.Tensor], transformable: bool) -> None:
     ctx.set_materialize_grads(False)
     ctx.job, ctx.transformable, ctx.handed_over, ctx.guards = job, transformable, (), ()
     residuals: Sequence[Any] = ()
@@ -217,7 +222,9 @@ def _hand_over(job: Job, pullback: Pullback) -> tuple[list[tuple[int, str]], lis
     return places, tensors
 
 
-def _take_back(job: Job, pullback: Pullback, places: Any, tensors: Sequence[Any]) -> Pullback:
+def _take_back(
+    job: Job, pullback: Pullback, places: Any, tensors: Sequence[torch.Tensor]
+) -> Pullback:
     call = job.step.call
     with runs.on_hosts_stream(call), call.guest.scope(call):
         arrays = [
@@ -228,16 +235,18 @@ def _take_back(job: Job, pullback: Pullback, places: Any, tensors: Sequence[Any]
     return pullback._replace(residuals=residuals)
 
 
-def _dense(pull: Callable[..., Any], wrt: Sequence[int], tensors: Sequence[Any]) -> list[Any]:
+def _dense(
+    pull: Callable[..., Any], wrt: Sequence[int], tensors: Sequence[torch.Tensor]
+) -> list[Any]:
     grads = zip(pull(tensors), wrt, strict=True)
     return [torch.zeros_like(tensors[i]) if grad is None else grad for grad, i in grads]
 
 
-def _is_floating(tensor: Any) -> bool:
+def _is_floating(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _plain(grad: Any) -> Any:
+def _plain(grad: torch.Tensor) -> torch.Tensor:
     if private.is_legacy_batched(grad):
         raise BridgeRuntimeError(
             "A wrapped function got a batch of gradients from is_grads_batched=True or "

@@ -24,7 +24,7 @@ class PureModule:
     a checkpointed layer would find the wrong ones there by the time of its backward.
     """
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: torch.nn.Module) -> None:
         if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
             raise BridgeTypeError(
                 f"wrap_module takes a torch.nn.Module that is not scripted, but was given a "
@@ -99,7 +99,7 @@ class PureModule:
         return memo[id(self._module)]
 
 
-def _refuse_what_a_copy_would_lose(module: Any) -> None:
+def _refuse_what_a_copy_would_lose(module: torch.nn.Module) -> None:
     for name, parameter in module.named_parameters():
         if private.has_gradient_hooks(parameter):
             raise BridgeValueError(
@@ -119,7 +119,7 @@ def _refuse_what_a_copy_would_lose(module: Any) -> None:
                 )
 
 
-def _state(module: Any) -> Iterator[Any]:
+def _state(module: torch.nn.Module) -> Iterator[Any]:
     yield from module.parameters()
     yield from module.buffers()
 
@@ -151,7 +151,7 @@ def _captured(value: Any, in_function: bool, seen: set[Any]) -> Iterator[Any]:
         yield from _captured(each, in_function, seen)
 
 
-def _attributes(module: Any) -> list[tuple[str, Any]]:
+def _attributes(module: torch.nn.Module) -> list[tuple[str, Any]]:
     return [pair for pair in vars(module).items() if pair[0] not in private.MODULE_MEMBERS]
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.types import Operator
 
 # Memory-bound operators that torch does not tag as pointwise. Of several results, the first counts.
 _COPIES = {"_to_copy", "cat", "stack", "constant_pad_nd", "embedding"}
@@ -46,7 +47,7 @@ TRANSFER = OperatorInfo(
 
 
 @functools.cache
-def info_for(op: Any) -> OperatorInfo | None:
+def info_for(op: Operator) -> OperatorInfo | None:
     """None for a view, which computes nothing and writes nothing."""
     name = op.__name__.partition(".")[0]
     arguments = private.arguments(op)

@@ -1,34 +1,79 @@
-"""Every private or experimental name of torch that we use. A test checks that each still exists."""
+"""Every private or experimental name of torch that we use, each bound at its first use."""
 
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-current_graph_task_id = torch._C._current_graph_task_id
-graph_task_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-queue_callback = torch.autograd.Variable._execution_engine.queue_callback
-is_functorch_tensor = torch._C._functorch.is_functorch_wrapped_tensor
-is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
-is_zero_tensor = torch.Tensor._is_zerotensor
-has_storage = torch._C._has_storage
-no_autocast = torch._C._DisableAutocast
-set_conjugated = torch._C._set_conj
-set_negated = torch._C._set_neg
-hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled
-top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
-pop_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
-_Operator = torch._ops.OpOverload
-_is_dispatched = torch._C._dispatch_has_kernel
-_no_modes = torch._C._DisableTorchDispatch
-_exclude_key = torch._C._SetExcludeDispatchKeyGuard
-_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
-any_autocast = torch._C._is_any_autocast_enabled
-_VERSIONING = torch._C.DispatchKey.ADInplaceOrView
+from gradbridge.adapters._contract.private import PrivateNames
+from gradbridge.adapters._torch.types import Operator
+
+if TYPE_CHECKING:
+    from gradbridge.adapters._steps.roles import Spec
+
+_FEATURES = {
+    "moving a tensor": {
+        "is_functorch_tensor": "torch._C._functorch.is_functorch_wrapped_tensor",
+        "is_legacy_batched": "torch._C._functorch.is_legacy_batchedtensor",
+        "is_zero_tensor": "torch.Tensor._is_zerotensor",
+        "has_storage": "torch._C._has_storage",
+        "any_autocast": "torch._C._is_any_autocast_enabled",
+        "no_autocast": "torch._C._DisableAutocast",
+        "version": "torch.Tensor._version.__get__",  # how often it was written in place
+        "_base": "torch.Tensor._base.__get__",
+        "_jit_tracing": "torch._C._is_tracing",
+        "_mode_at": "torch._C._get_dispatch_mode",
+        "_PROXY": "torch._C._TorchDispatchModeKey.PROXY",
+        "_forward_level": "torch.autograd.forward_ad._current_level",
+        "_no_modes": "torch._C._DisableTorchDispatch",
+        "_exclude_key": "torch._C._SetExcludeDispatchKeyGuard",
+        "_VERSIONING": "torch._C.DispatchKey.ADInplaceOrView",
+    },
+    "a backward through a bridge": {
+        "current_graph_task_id": "torch._C._current_graph_task_id",
+        "graph_task_keeps_graph": "torch._C._autograd._get_current_graph_task_keep_graph",
+        "queue_callback": "torch.autograd.Variable._execution_engine.queue_callback",
+    },
+    "gb.checkpointing": {
+        "TorchDispatchMode": "torch.utils._python_dispatch.TorchDispatchMode",
+        "set_conjugated": "torch._C._set_conj",
+        "set_negated": "torch._C._set_neg",
+        "hooks_allowed": "torch._C._autograd._saved_tensors_hooks_is_enabled",
+        "top_hooks": "torch._C._autograd._top_saved_tensors_default_hooks",
+        "push_hooks": "torch._C._autograd._push_saved_tensors_default_hooks",
+        "pop_hooks": "torch._C._autograd._pop_saved_tensors_default_hooks",
+        "_Operator": "torch._ops.OpOverload",
+        "_is_dispatched": "torch._C._dispatch_has_kernel",
+        "_has_kernel": "torch._C._dispatch_has_kernel_for_dispatch_key",
+        "_included_keys": "torch._C._dispatch_tls_local_include_set",
+        "_excluded_keys": "torch._C._dispatch_tls_local_exclude_set",
+        "_force_keys": "torch._C._ForceDispatchKeyGuard",
+        "_keys_of_caller": "torch._C._RestorePythonTLSSnapshot",
+        "_Key": "torch._C.DispatchKey",
+        "_KeySet": "torch._C.DispatchKeySet",
+    },
+    "gb.wrap": {
+        "AccumulateGrad": "torch._C._functions.AccumulateGrad",
+        "CustomNode": "torch.autograd.function.BackwardCFunction",
+        "_transforms_active": "torch._C._are_functorch_transforms_active",
+        "_unwrap_if_dead": "torch._C._functorch.unwrap_if_dead",
+        "_run_backward": "torch.autograd.graph._engine_run_backward",
+        "_FakeTensorMode": "torch._subclasses.fake_tensor.FakeTensorMode",
+        "_FAKE": "torch._C._TorchDispatchModeKey.FAKE",
+    },
+    "running under torch.compile": {
+        "pytree": "torch.utils._pytree",
+        "no_tracing": "torch.utils._python_dispatch._disable_current_modes",
+        "nonstrict_trace": "torch._dynamo.nonstrict_trace",  # puts a function in the graph unread
+        "graph_break": "torch._dynamo.graph_break",
+        "hide_from_dynamo": "torch._dynamo.trace_rules.add",  # a module, or a whole package
+    },
+}
+NAMES = PrivateNames(__name__, "torch", "2.11 to 2.16", _FEATURES)
+__getattr__ = NAMES.bind
+_own = sys.modules[__name__]  # a bare global would not be bound on demand
 
 
 def checkpoint_frames() -> tuple[int, int]:
@@ -47,45 +92,45 @@ def checkpoint_frames() -> tuple[int, int]:
 
 def is_tracing() -> bool:
     """Whether torch.jit.trace or make_fx is recording this thread's ops as a program."""
-    return torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None
-
-
-def version(tensor: torch.Tensor) -> int:
-    """How often the tensor, or a view of it, was written in place."""
-    return tensor._version
+    return _own._jit_tracing() or _own._mode_at(_own._PROXY) is not None
 
 
 def base(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or itself."""
-    return tensor if tensor._base is None else tensor._base
+    return tensor if (found := _own._base(tensor)) is None else found
+
+
+def _in_forward_mode() -> bool:
+    _own._forward_level  # noqa: B018 (it changes, so binding it only shows that it exists)
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
     """Whether forward-mode autograd is carrying a tangent beside the tensor."""
-    forward_ad = torch.autograd.forward_ad
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return _in_forward_mode() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def alias(tensor: torch.Tensor) -> torch.Tensor:
     """`detach()` that shares the version counter even inside a dispatch mode."""
-    with _exclude_key(_VERSIONING, False):
+    with _own._exclude_key(_own._VERSIONING, False):
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             return tensor.detach()
-        with _no_modes():  # several times faster under one
+        with _own._no_modes():  # several times faster under one
             return tensor.detach()
 
 
 def reinterpret(tensor: torch.Tensor, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
     """Any view (offset, shape, strides) of the tensor's storage, sharing its version counter."""
-    with _no_modes():
+    with _own._no_modes():
         view = alias(tensor)
         view.data = tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), *geometry)
     return view
 
 
-def arguments(op: Any) -> list[tuple[int, str, bool]] | None:
+@NAMES.needed_by("gb.checkpointing")
+def arguments(op: Operator) -> list[tuple[int, str, bool]] | None:
     """For each argument of an operator: its position, its name, and whether it is written."""
-    if not (isinstance(op, _Operator) and _is_dispatched(op.name())):
+    if not (isinstance(op, _own._Operator) and _own._is_dispatched(op.name())):
         return None
     return [(index, each.name, each.is_write) for index, each in enumerate(op._schema.arguments)]
 
@@ -102,16 +147,17 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def gathered_by_fsdp() -> Iterator[torch.Tensor]:
     """The buffers in which `fully_shard` holds whole parameters at this moment."""
-    registry = sys.modules.get("torch.distributed._composable_state")
-    states = registry and registry._module_state_mapping
-    for reference in list(states.values()) if states else ():
-        state = reference()
-        groups = getattr(state, "_fsdp_param_groups", None)
-        for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
-            if group is not None and group.is_unsharded:
-                for parameter in group.fsdp_params:
-                    yield from parameter.all_gather_outputs
-                    yield from getattr(parameter, "_unsharded_inner_tensors", ())
+    with NAMES.needed_by("parameters under fully_shard"):
+        registry = sys.modules.get("torch.distributed._composable_state")
+        states = registry and registry._module_state_mapping
+        for reference in list(states.values()) if states else ():
+            state = reference()
+            groups = getattr(state, "_fsdp_param_groups", None)
+            for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
+                if group is not None and group.is_unsharded:
+                    for parameter in group.fsdp_params:
+                        yield from parameter.all_gather_outputs
+                        yield from getattr(parameter, "_unsharded_inner_tensors", ())
 
 
 def flattened_by_fsdp(tensor: torch.Tensor) -> bool:
@@ -119,18 +165,12 @@ def flattened_by_fsdp(tensor: torch.Tensor) -> bool:
     return getattr(base(tensor), "_fsdp_flattened", False)
 
 
-_Key = torch._C.DispatchKey
-_LAZY_VIEWS = (_Key.Conjugate, _Key.Negative, _Key.ZeroTensor)
-_AUTOCASTS = (_Key.AutocastCPU, _Key.AutocastCUDA, _Key.AutocastXPU, _Key.AutocastMPS)
-_included_keys = torch._C._dispatch_tls_local_include_set
-_excluded_keys = torch._C._dispatch_tls_local_exclude_set
-_force_keys = torch._C._ForceDispatchKeyGuard
-_keys_of_caller = torch._C._RestorePythonTLSSnapshot
-_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-_KeySet = torch._C.DispatchKeySet
+_LAZY_VIEWS = ("Conjugate", "Negative", "ZeroTensor")
+_AUTOCASTS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS")
 
 
-def kernel_features(op: Any, *, versions: bool, autocast_as: str | None) -> Callable[[], Any]:
+@NAMES.needed_by("gb.checkpointing")
+def kernel_features(op: Operator, *, versions: bool, autocast_as: str | None) -> Callable[[], Any]:
     """How to give back to an operator's kernel what torch switches off under a dispatch mode.
 
     Kernels call other operators, and count on lazy conjugation being honoured there. Some count
@@ -138,33 +178,29 @@ def kernel_features(op: Any, *, versions: bool, autocast_as: str | None) -> Call
     """
 
     def key_set(keys: Sequence[Any]) -> Any:
-        return functools.reduce(_KeySet.add, keys, _KeySet(_Key.Undefined))
+        return functools.reduce(_own._KeySet.add, keys, _own._KeySet(_own._Key.Undefined))
 
-    versions = versions and not _has_kernel(op.name(), _VERSIONING)
-    always = key_set(_LAZY_VIEWS + (_VERSIONING,) * versions)
+    lazy, autocast = ([getattr(_own._Key, x) for x in names] for names in (_LAZY_VIEWS, _AUTOCASTS))
+    versions = versions and not _own._has_kernel(op.name(), _own._VERSIONING)
+    always = key_set(lazy + [_own._VERSIONING] * versions)
     if autocast_as is None:
-        return lambda: _force_keys(_included_keys(), _excluded_keys() - always)
-    autocasts = key_set([key for key in _AUTOCASTS if not _has_kernel(autocast_as, key)])
+        return lambda: _own._force_keys(_own._included_keys(), _own._excluded_keys() - always)
+    autocasts = key_set([key for key in autocast if not _own._has_kernel(autocast_as, key)])
 
     def with_autocast() -> Any:
-        with _keys_of_caller():
-            enabled = autocasts - _excluded_keys()
-        return _force_keys(_included_keys(), _excluded_keys() - always - enabled)
+        with _own._keys_of_caller():
+            enabled = autocasts - _own._excluded_keys()
+        return _own._force_keys(_own._included_keys(), _own._excluded_keys() - always - enabled)
 
     return with_autocast
 
 
 # For `wrap`
 
-AccumulateGrad = torch._C._functions.AccumulateGrad
-CustomNode = torch.autograd.function.BackwardCFunction
-any_autocast = torch._C._is_any_autocast_enabled
-_transforms_active = torch._C._are_functorch_transforms_active
-
 
 def transforming() -> bool:
     """Whether a `torch.func` transformation, or a level of forward mode, is open."""
-    return _transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return _own._transforms_active() or _in_forward_mode()
 
 
 def plain_apply(function: Any) -> Any:
@@ -174,14 +210,14 @@ def plain_apply(function: Any) -> Any:
 
 def unwrap_if_dead(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor without the wrappers of `torch.func` transformations that have ended."""
-    while (inner := torch._C._functorch.unwrap_if_dead(tensor)) is not tensor:
+    while (inner := _own._unwrap_if_dead(tensor)) is not tensor:
         tensor = inner
     return tensor
 
 
 def gradients(roots: Any, seeds: Any, inputs: Any, retain: bool, create: bool) -> Any:
     """`torch.autograd.grad` with `allow_unused`, without its checks of the arguments in Python."""
-    return torch.autograd.graph._engine_run_backward(
+    return _own._run_backward(
         roots, seeds, retain, create, tuple(inputs), True, accumulate_grad=False
     )
 
@@ -191,7 +227,8 @@ def is_poisoned(tensor: torch.Tensor) -> bool:
     return tensor.grad_fn is not None and tensor.grad_fn.name() == "torch::autograd::Error"
 
 
-def same_but_for_generator(op: Any, other: Any) -> bool:
+@NAMES.needed_by("gb.wrap")
+def same_but_for_generator(op: Operator, other: Operator) -> bool:
     """Whether two overloads take the same names and types, leaving `generator` aside."""
     first, second = (
         [(x.name, str(x.real_type)) for x in each._schema.arguments if x.name != "generator"]
@@ -200,56 +237,31 @@ def same_but_for_generator(op: Any, other: Any) -> bool:
     return first == second
 
 
-def fake_tensors(specs: Any, native_dtype: Callable[[str], Any]) -> list[torch.Tensor]:
+def fake_tensors(specs: Sequence["Spec"], native_dtype: Callable[[str], Any]) -> list[torch.Tensor]:
     """Tensors without values. Their mode is left, so that what a function caches stays real."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with _own._FakeTensorMode(allow_non_fake_inputs=True):
         return [torch.empty(x.shape, dtype=native_dtype(x.dtype), device=x.device) for x in specs]
 
 
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 
 
-def buffer_names(module: Any) -> set[str]:
+def buffer_names(module: torch.nn.Module) -> set[str]:
     """The module's own buffers that have a value, for far less than `named_buffers` costs."""
     return {name for name, each in vars(module)["_buffers"].items() if each is not None}
 
 
-def has_gradient_hooks(tensor: Any) -> bool:
+@NAMES.needed_by("gb.wrap_module")
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
-
-
-pytree = torch.utils._pytree
-no_tracing = torch.utils._python_dispatch._disable_current_modes
-_FAKE = torch._C._TorchDispatchModeKey.FAKE
-_mode_at = torch._C._get_dispatch_mode
 
 
 def faking() -> bool:
     """Whether a compiler is tracing this code on tensors without values."""
-    return _mode_at(_FAKE) is not None
+    return _own._mode_at(_own._FAKE) is not None
 
 
-def nonstrict_trace(function: Any) -> Any:
-    """Have dynamo put a function of trees in its graph unread, for the later stages to trace."""
-    import torch._dynamo
-
-    return torch._dynamo.nonstrict_trace(function)
-
-
-def break_graph(reason: str) -> None:
-    """End the graph that dynamo is reading. Under `fullgraph=True`, raise with the reason."""
-    torch._dynamo.graph_break(msg=reason)
-
-
+@NAMES.needed_by("running under torch.compile")
 def size_hint(size: Any) -> int:
     """The present value of a symbolic size, without tying the compiled code to it."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
-
-
-def hide_from_dynamo(module: str) -> None:
-    """Have dynamo run a module's or a package's functions as they are."""
-    import torch._dynamo.trace_rules
-
-    torch._dynamo.trace_rules.add(module)

@@ -32,7 +32,7 @@ class TorchRanks:
         bound = self._group.bound_device_id
         return str(bound) if bound else f"{kind}:{torch.accelerator.current_device_index()}"
 
-    def add(self, array: Any) -> None:
+    def add(self, array: torch.Tensor) -> None:
         dist.all_reduce(array, dist.ReduceOp.SUM, self._group)
 
     def largest(self, numbers: Sequence[float]) -> list[float]:

@@ -16,6 +16,7 @@ from gradbridge.adapters._torch import private, recipes
 from gradbridge.adapters._torch.memory import Layout, Memory, is_plain
 from gradbridge.adapters._torch.operators import TRANSFER, OperatorInfo, info_for
 from gradbridge.adapters._torch.recipes import Argument, OperatorCall, Value
+from gradbridge.adapters._torch.types import Operator
 from gradbridge.adapters._torch.watch import Watch, held_anyway, is_transient
 
 # A recipe that nothing holds after this many newer ones is forgotten, with the inputs that it pins.
@@ -128,7 +129,9 @@ class _Recorder(private.TorchDispatchMode):
         self._values.clear()
         self._owned.clear()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Operator, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         info = info_for(op)
         if info is None:
@@ -211,7 +214,7 @@ class _Recorder(private.TorchDispatchMode):
             kwargs = {**kwargs, "non_blocking": False}
         return described, kwargs, operands
 
-    def remember(self, result: torch.Tensor, op: Any, info: OperatorInfo, *rest: Any) -> None:
+    def remember(self, result: torch.Tensor, op: Operator, info: OperatorInfo, *rest: Any) -> None:
         """Keep the recipe that made `result`, if it could pay."""
         storage = result.untyped_storage()
         version = private.version(result) + info.in_place  # torch bumps it after we return

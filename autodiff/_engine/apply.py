@@ -12,10 +12,10 @@ from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._modes import MODES
-from gradbridge.autodiff._tensor import BORROWED, SCALARS, Tensor, refuse_recording
+from gradbridge.autodiff._tensor import BORROWED, SCALARS, Operand, Tensor, refuse_recording
 
 
-def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Any:
+def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
     adapter, guarded = None, False
     values = []
     for arg in args:
@@ -48,7 +48,7 @@ def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Any:
     return record(op, args, static, out, adapter, guards, modes)
 
 
-def _apply_to_others(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Any:
+def _apply_to_others(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
     """OpNode an op whose operands are not just Tensors and Python numbers."""
     lead = None
     adapter: Adapter = NUMPY
@@ -81,7 +81,7 @@ def _autocast(op: Op, args: Sequence[Any], low: str) -> list[Any] | None:
     return None if all(new is old for new, old in zip(cast, args, strict=True)) else cast
 
 
-def _protect(out: Any, args: Sequence[Any], adapter: Adapter) -> tuple[Any, tuple[Guard, ...]]:
+def _protect(out: Operand, args: Sequence[Any], adapter: Adapter) -> tuple[Any, tuple[Guard, ...]]:
     """A view of memory that someone else can write takes over its guards, or else is copied."""
     if type(out) is tuple:
         outs, guards = zip(*(_protect(each, args, adapter) for each in out), strict=True)

@@ -17,7 +17,7 @@ from gradbridge.autodiff._engine.fit import carry, dtype_of
 from gradbridge.autodiff._engine.graph import Entry, Leaf, Node, UnaryNode
 from gradbridge.autodiff._engine.passes import Pass, within
 from gradbridge.autodiff._interop import join
-from gradbridge.autodiff._tensor import Tensor, borrow
+from gradbridge.autodiff._tensor import Operand, Tensor, borrow
 
 
 class Walk(NamedTuple):
@@ -58,7 +58,7 @@ def walk(roots: Sequence[Node], inputs: Sequence[Node] | None = None) -> Walk:
     return Walk(nodes, entry, reaches_others)
 
 
-def backward(root: Tensor, grad: Any, *, retain_graph: bool) -> None:
+def backward(root: Tensor, grad: Operand, *, retain_graph: bool) -> None:
     if root._node is None:
         raise BridgeRuntimeError(
             "This Tensor is not recording gradients. Make its inputs with "
@@ -141,7 +141,7 @@ def _schedule(sweep: Pass, route: Walk, ends: list[Node] | None) -> list[Node]:
     return nodes
 
 
-def _seed(grad: Any, node: Node, create_graph: bool) -> Any:
+def _seed(grad: Operand, node: Node, create_graph: bool) -> Operand:
     if type(grad) is not Tensor:
         if adapter_of(grad) is None:
             grad = np.asarray(grad)

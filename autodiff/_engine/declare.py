@@ -3,14 +3,43 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import (
+    Any,
+    Concatenate,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
-from gradbridge.adapters._contract.types import Function
+from gradbridge.adapters._contract.types import Function, Namespace
 from gradbridge.autodiff._engine.apply import apply
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.unary import with_short_path
+from gradbridge.autodiff._tensor import Operand
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Slope = Function | float | None  # an operand's rule
 
 OPS: dict[str, Op] = {}
+
+
+class _Flags(TypedDict, total=False):
+    wide: bool
+    fresh: bool
+    autocast: Literal["full"] | None
+
+
+class Unary(Protocol):
+    def __call__(self, x: Operand, /) -> Operand: ...
+
+
+class Binary(Protocol):
+    def __call__(self, x: Operand, y: Operand, /) -> Operand: ...
 
 
 def op(
@@ -20,8 +49,8 @@ def op(
     wide: bool = False,
     fresh: bool = False,
     autocast: Literal["low", "full"] | None = None,
-    **rules: Any,
-) -> Callable[[Function], Function]:
+    **rules: Slope,
+) -> Callable[[Callable[Concatenate[Namespace, P], R]], Callable[P, R]]:
     """Declare an op from `forward(xp, operand, ..., /, static, ...)`, which gets raw arrays.
 
     Each of `rules` is named after an operand, and gives its gradient. The rule's parameters say
@@ -57,6 +86,10 @@ def op(
     return declare
 
 
+@overload
+def elementwise(name: str, *, x: Slope, **flags: Unpack[_Flags]) -> Unary: ...
+@overload
+def elementwise(name: str, *, x: Slope, y: Slope, **flags: Unpack[_Flags]) -> Binary: ...
 def elementwise(
     name: str,
     *,
@@ -71,6 +104,7 @@ def elementwise(
     operands = [inspect.Parameter(each, inspect.Parameter.POSITIONAL_ONLY) for each in rules]
     function.__signature__ = inspect.Signature(operands)
     function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"The array API's elementwise `{name}`, for Tensors and plain arrays."
     return function
 
 

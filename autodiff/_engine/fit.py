@@ -8,12 +8,13 @@ from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.types import Namespace, NativeDevice
 from gradbridge.autodiff._engine.graph import Ghost, OpNode
 from gradbridge.autodiff._engine.transfer import TRANSFER, transfer
-from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 
-def fit(grad: Any, owned: bool, node: OpNode, parent: Ghost) -> tuple[Any, bool]:
+def fit(grad: Operand, owned: bool, node: OpNode, parent: Ghost) -> tuple[Any, bool]:
     """What `node`'s rule gave, as a gradient for `parent`, and whether the pass owns that."""
     if grad.shape != parent.shape:
         grad, owned = _unbroadcast(grad, parent.shape, node.plan.op.name), True
@@ -29,13 +30,13 @@ def fit(grad: Any, owned: bool, node: OpNode, parent: Ghost) -> tuple[Any, bool]
     return fitted, owned or fitted is not grad
 
 
-def announce_rounding(node: OpNode, exact: Any, rounded: Any) -> None:
+def announce_rounding(node: OpNode, exact: Operand, rounded: Operand) -> None:
     arrays = [each._data if type(each) is Tensor else each for each in (exact, rounded)]
     for listener in tuple(events.listeners):
         listener.narrowed(node.plan.op.name, *arrays)
 
 
-def carry(grad: Any, owned: bool, to: Ghost, unshared: str | None = None) -> tuple[Any, bool]:
+def carry(grad: Operand, owned: bool, to: Ghost, unshared: str | None = None) -> tuple[Any, bool]:
     """The reverse of a transfer: a gradient of any library, moved to where `to` lives."""
     grad, owned = _real_part(grad, owned, to)
     if type(grad) is Tensor:
@@ -49,22 +50,22 @@ def carry(grad: Any, owned: bool, to: Ghost, unshared: str | None = None) -> tup
     return move.array, owned or move.copied is not None
 
 
-def dtype_of(array: Any) -> str:
+def dtype_of(array: Operand) -> str:
     data = array._data if type(array) is Tensor else array
     return owner_of(data).dtype_of(data)
 
 
-def native_device(array: Any) -> Any:
+def native_device(array: Operand) -> NativeDevice:
     data = array._data if type(array) is Tensor else array
     return owner_of(data).native_device(data)
 
 
-def namespace_of(array: Any) -> Any:
+def namespace_of(array: Operand) -> Namespace:
     """`gb.xp` for a Tensor, and its library's namespace for a raw array."""
     return array.__array_namespace__() if type(array) is Tensor else owner_of(array).xp
 
 
-def cast(array: Any, dtype: str, *, only_from: Container[str] = KIND) -> Any:
+def cast(array: Operand, dtype: str, *, only_from: Container[str] = KIND) -> Operand:
     """A raw array or a Tensor in this dtype; itself if it has it, or has none of `only_from`."""
     found = dtype_of(array)
     if found == dtype or found not in only_from:
@@ -74,13 +75,13 @@ def cast(array: Any, dtype: str, *, only_from: Container[str] = KIND) -> Any:
     return owner_of(array).cast(array, dtype)
 
 
-def _real_part(grad: Any, owned: bool, of: Ghost) -> tuple[Any, bool]:
+def _real_part(grad: Operand, owned: bool, of: Ghost) -> tuple[Any, bool]:
     if KIND[dtype_of(grad)] == "complex" != KIND[of.dtype_name]:
         return namespace_of(grad).real(grad), False
     return grad, owned
 
 
-def _unbroadcast(grad: Any, shape: tuple[int, ...], op: str) -> Any:
+def _unbroadcast(grad: Operand, shape: tuple[int, ...], op: str) -> Operand:
     extra = len(grad.shape) - len(shape)
     if extra < 0 or any(n not in (1, m) for n, m in zip(shape, grad.shape[extra:], strict=True)):
         raise BridgeValueError(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.kernels import Guard
+from gradbridge.adapters._contract.types import Array
 
 if TYPE_CHECKING:
     from gradbridge.autodiff._engine.op import Plan
@@ -20,7 +21,7 @@ class Ghost:
 
     __slots__ = ("adapter", "device", "dtype", "dtype_name", "scope", "shape")
 
-    def __init__(self, data: Any, adapter: Adapter) -> None:
+    def __init__(self, data: Array, adapter: Adapter) -> None:
         self.adapter = adapter
         self.shape: tuple[int, ...] = data.shape
         self.dtype = data.dtype
@@ -38,7 +39,9 @@ class Node(Ghost):
 
     __slots__ = ("__weakref__", "order", "parents", "token")
 
-    def __init__(self, data: Any, adapter: Adapter, parents: Sequence["Node | None"] = ()) -> None:
+    def __init__(
+        self, data: Array, adapter: Adapter, parents: Sequence["Node | None"] = ()
+    ) -> None:
         Ghost.__init__(self, data, adapter)
         self.parents = parents  # None for each operand that gets no gradient
         self.order = clock()  # parents come before their children
@@ -50,11 +53,11 @@ class Leaf(Node):
 
     __slots__ = ("grad",)
 
-    def __init__(self, data: Any, adapter: Adapter) -> None:
+    def __init__(self, data: Array, adapter: Adapter) -> None:
         super().__init__(data, adapter)
         self.grad: Any = None
 
-    def accumulate(self, grad: Any) -> None:
+    def accumulate(self, grad: Array) -> None:
         with _accumulating:  # and not in place: the user may hold the earlier array
             total = grad if self.grad is None else self.grad + grad
             self.grad = self.adapter.values(total)
@@ -74,7 +77,7 @@ class OpNode(Node):
     line: str | None  # the user's, on a transfer that was traced
 
     def __init__(
-        self, data: Any, adapter: Adapter, parents: Sequence[Node | None], plan: "Plan"
+        self, data: Array, adapter: Adapter, parents: Sequence[Node | None], plan: "Plan"
     ) -> None:
         super().__init__(data, adapter, parents)
         self.plan = plan
@@ -115,6 +118,6 @@ class Pick(Node):
 
     __slots__ = ("output",)
 
-    def __init__(self, data: Any, call: OpNode, output: Ghost) -> None:
+    def __init__(self, data: Array, call: OpNode, output: Ghost) -> None:
         super().__init__(data, output.adapter, (call,))
         self.output = output

@@ -9,7 +9,8 @@ from typing import Any, Literal
 from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
-from gradbridge.autodiff._tensor import SCALARS
+from gradbridge.adapters._contract.types import Array, Index
+from gradbridge.autodiff._tensor import SCALARS, Operand
 
 OUT = -1  # the result's position after the operands
 
@@ -138,11 +139,13 @@ class _Cache(dict[Any, Any]):
     def __init__(self, make: Callable[[Any], Any]) -> None:
         self._make = make
 
-    def __missing__(self, key: Any) -> Any:
+    def __missing__(self, key: Index) -> Any:
         return self.setdefault(key, self._make(key))
 
 
-def _in_float32(forward: Callable[..., Any], adapter: Adapter, *values: Any, **static: Any) -> Any:
+def _in_float32(
+    forward: Callable[..., Any], adapter: Adapter, *values: Operand, **static: Any
+) -> Any:
     """Run a forward on half-precision operands in float32, and round its result once."""
     dtypes = [None if type(each) in SCALARS else adapter.dtype_of(each) for each in values]
     if NARROW.isdisjoint(dtypes):
@@ -156,7 +159,7 @@ def _in_float32(forward: Callable[..., Any], adapter: Adapter, *values: Any, **s
     if others or static.get("dtype") is not None:
         return out
 
-    def rounded(each: Any) -> Any:
+    def rounded(each: Operand) -> Array:
         return adapter.cast(each, narrow) if adapter.dtype_of(each) == "float32" else each
 
     return tuple(map(rounded, out)) if isinstance(out, tuple) else rounded(out)

@@ -9,7 +9,7 @@ from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
-from gradbridge.autodiff._tensor import SCALARS, Tensor, borrow, refuse_recording
+from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor, borrow, refuse_recording
 
 _PLAIN = SCALARS | {str}
 _NARROWER = {"float64": "float32", "complex128": "complex64"}
@@ -26,7 +26,7 @@ def holds_tensor(x: object) -> bool:
     return type(x) is Tensor or (isinstance(x, list | tuple) and any(map(holds_tensor, x)))
 
 
-def array_of(x: Any) -> Any:
+def array_of(x: Operand) -> Operand:
     """An array or a Tensor as it is, and a list or a number as one of them."""
     if type(x) is Tensor or adapter_of(x) is not None:
         return x
@@ -36,7 +36,7 @@ def array_of(x: Any) -> Any:
 def as_arrays(args: Sequence[Any], op: str) -> list[Any]:
     """The operands, with lists made into arrays, and subclasses of numbers into numbers."""
 
-    def as_array(arg: Any) -> Any:
+    def as_array(arg: Operand) -> Operand:
         if type(arg) is Tensor or type(arg) in SCALARS or adapter_of(arg) is not None:
             return arg
         if hasattr(type(arg), "__array__"):  # such as a pandas Series
@@ -54,7 +54,7 @@ def as_arrays(args: Sequence[Any], op: str) -> list[Any]:
     return [as_array(arg) for arg in args]
 
 
-def join(arg: Any, lead: Tensor, op: str) -> Any:
+def join(arg: Operand, lead: Tensor, op: str) -> Operand:
     """An operand as a Tensor of `lead`'s library. NumPy arrays serve as constants anywhere."""
     if type(arg) is Tensor or type(arg) in SCALARS:
         return arg
@@ -82,7 +82,7 @@ def unwrap(static: Any, op: str) -> Any:
     if type(static) is dict and _PLAIN.issuperset(map(type, static.values())):
         return static
 
-    def raw(value: Any) -> Any:
+    def raw(value: Operand) -> Any:
         if type(value) is Tensor:
             return value._leaving(f"a static argument of {op}")
         if owner := adapter_of(value):
@@ -95,7 +95,7 @@ def unwrap(static: Any, op: str) -> Any:
 def snapshot(static: Any) -> Any:
     """A static value as it is now, safe from later edits to its arrays, lists and dicts."""
 
-    def copied(value: Any) -> Any:
+    def copied(value: Operand) -> Any:
         owner = adapter_of(value)
         return value if owner is None or owner.constant(value) else owner.clone(value)
 

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from gradbridge.adapters._arrays.dtypes import KIND, NARROW
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.events import listeners
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.fit import announce_rounding, cast, dtype_of, fit, namespace_of
 from gradbridge.autodiff._engine.graph import Ghost, Leaf, Node, OpNode, Pick, UnaryNode
 from gradbridge.autodiff._engine.replay import Replays
 from gradbridge.autodiff._engine.saved import read, widened
-from gradbridge.autodiff._tensor import SCALARS, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
 
 _COMPLEX = frozenset(name for name, kind in KIND.items() if kind == "complex")
 _ANYWHERE = contextlib.nullcontext()
@@ -48,7 +49,7 @@ class Pass:
         self._owned: set[Ghost] = set()
         self._replays = Replays()
 
-    def add(self, target: Ghost, grad: Any, owned: bool) -> None:
+    def add(self, target: Ghost, grad: Operand, owned: bool) -> None:
         """Add a gradient that fits its target."""
         held = self._grads.get(target)
         if held is not None:
@@ -67,7 +68,7 @@ class Pass:
         """The summed gradient, or None, and whether it is owned."""
         return self._grads.pop(target, None), target in self._owned
 
-    def take_owned(self, target: Ghost) -> Any:
+    def take_owned(self, target: Ghost) -> Array:
         """The summed gradient as a raw array that shares memory with nothing, or None."""
         grad, owned = self.take(target)
         if type(grad) is Tensor:
@@ -178,7 +179,7 @@ class Pass:
         grads = tuple(self._grads.pop(output, None) for output in node.outputs)
         return grads if any(each is not None for each in grads) else None
 
-    def _send(self, node: OpNode, parent: Node, grad: Any, owned: bool) -> None:
+    def _send(self, node: OpNode, parent: Node, grad: Operand, owned: bool) -> None:
         if grad is None:
             return
         if type(grad) is Patch:
@@ -196,7 +197,7 @@ class Pass:
             grad, owned = fit(grad, owned, node, parent)
         self.add(parent, grad, owned)
 
-    def _send_across(self, node: OpNode, parent: Any, grad: Any, owned: bool) -> None:
+    def _send_across(self, node: OpNode, parent: Any, grad: Operand, owned: bool) -> None:
         """A gradient is summed on its own node's device and stream, in memory of that stream."""
         with parent.scope():
             fitted, owned = fit(grad, owned, node, parent)
@@ -213,7 +214,7 @@ class Pass:
         self.add(target, total, True)
 
 
-def _times(grad: Any, slope: Any, node: OpNode, owned: bool) -> Any:
+def _times(grad: Operand, slope: Operand, node: OpNode, owned: bool) -> Operand:
     """The gradient times a slope, in a buffer that the pass owns: its own, if it may."""
     if slope is None:  # zero, even where the gradient is not finite
         return namespace_of(grad).zeros_like(grad)
@@ -232,7 +233,7 @@ def _times(grad: Any, slope: Any, node: OpNode, owned: bool) -> Any:
     return grad
 
 
-def _announce_half(node: OpNode, saved: dict[str, Any], grad: Any) -> None:
+def _announce_half(node: OpNode, saved: dict[str, Any], grad: Operand) -> None:
     """Redo half-precision rules in float32, only so that a trace can tell what they lose."""
     wide, grad = widened(node, saved, grad)
     for index, rule in node.plan.rules if node.plan.arrays else ():

@@ -9,19 +9,20 @@ from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.kernels import Guard
+from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine import replay
 from gradbridge.autodiff._engine.graph import Ghost, Node, OpNode, Pick
 from gradbridge.autodiff._engine.op import OUT, Op
 from gradbridge.autodiff._engine.operands import snapshot
 from gradbridge.autodiff._modes import MODES, Modes
-from gradbridge.autodiff._tensor import BORROWED, SCALARS, Tensor
+from gradbridge.autodiff._tensor import BORROWED, SCALARS, Operand, Tensor
 
 
 def record(
     op: Op,
     args: Sequence[Any],
     static: dict[str, Any],
-    out: Any,
+    out: Operand,
     adapter: Adapter,
     guards: tuple[Guard, ...],
     modes: Modes,
@@ -89,7 +90,7 @@ def _keep(node: OpNode, tensor: Any, balanced: bool) -> Any:
 
 @functools.lru_cache(256)
 def _attached(name: str) -> Op:
-    def given(xp: Any, *inputs: Any, backward: Any) -> None:
+    def given(xp: Namespace, *inputs: Array, backward: Any) -> None:
         """Only a signature: the outputs are computed elsewhere."""
 
     return Op(name, given, {}, joint=lambda grad, ghosts, backward: backward(grad, ghosts))
@@ -98,7 +99,7 @@ def _attached(name: str) -> Op:
 def attach(
     name: str,
     inputs: Sequence[Tensor],
-    outputs: Sequence[Any],
+    outputs: Sequence[Array],
     adapter: Adapter,
     backward: Callable[[tuple[Any, ...], tuple[Ghost | None, ...]], Sequence[Any]],
 ) -> tuple[Tensor, ...]:

@@ -13,6 +13,7 @@ from typing import Any
 from gradbridge.adapters._arrays import host_memory
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.graph import Leaf, OpNode
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.operands import snapshot
@@ -38,7 +39,7 @@ class Stored:
     def pins(self) -> dict[int, "Stored"]:
         return {} if self.free else {self.key: self}
 
-    def read(self) -> Any:
+    def read(self) -> Array:
         for guard in self.guards:
             guard.check()
         return self.data
@@ -107,7 +108,7 @@ def recipe_for(
     return recipe if result._node is not None or recipe.depth <= _UNTRACKED_DEPTH else None
 
 
-def payable(pins: dict[int, Stored], adapter: Adapter, data: Any) -> dict[int, Stored] | None:
+def payable(pins: dict[int, Stored], adapter: Adapter, data: Array) -> dict[int, Stored] | None:
     """The pins that count against dropping `data`, or None if dropping it cannot pay for them.
 
     Accelerator memory is the scarce kind: it is worth any amount of host memory.
@@ -136,13 +137,13 @@ def hold(tensor: Tensor, node: OpNode) -> Recipe | None:
     return None
 
 
-def announce_stored(op: str, adapter: Adapter, data: Any) -> None:
+def announce_stored(op: str, adapter: Adapter, data: Array) -> None:
     key, nbytes = adapter.buffer(data)
     for listener in tuple(events.listeners):
         listener.stored(op, nbytes, key, data)
 
 
-def value_of(source: Stored | Recipe) -> Any:
+def value_of(source: Stored | Recipe) -> Array:
     """The value, for a reader outside any pass of the tape."""
     return (
         source.read() if isinstance(source, Stored) else Replays().fetch([source], source)[source]
@@ -176,7 +177,7 @@ class Replays:
                 del self._waiting[recipe]
         return values
 
-    def _replay(self, recipe: Recipe) -> Any:
+    def _replay(self, recipe: Recipe) -> Array:
         replayed = self._take(recipe.recipes(), recipe)
         values = [
             source.read() if type(source) is Stored else replayed.get(source, source)

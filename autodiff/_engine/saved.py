@@ -3,11 +3,12 @@
 from typing import Any
 
 from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.fit import cast
 from gradbridge.autodiff._engine.graph import Node, OpNode, Pick
 from gradbridge.autodiff._engine.op import OUT
 from gradbridge.autodiff._engine.replay import Recipe, Replays
-from gradbridge.autodiff._tensor import SCALARS, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
 
 Saved = dict[str, Any]
 
@@ -23,27 +24,27 @@ def read(node: OpNode, saved: Saved, replays: Replays, *, as_tensors: bool) -> S
     return saved
 
 
-def widened(node: OpNode, saved: Saved, grad: Any) -> tuple[Saved, Any]:
+def widened(node: OpNode, saved: Saved, grad: Operand) -> tuple[Saved, Any]:
     """The saved values and the gradient, with half precision in float32."""
     return saved | {name: _widen(saved[name]) for name, _ in node.plan.arrays}, _widen(grad)
 
 
-def _widen(value: Any) -> Any:
+def _widen(value: Operand) -> Operand:
     if type(value) is tuple:
         return tuple(map(_widen, value))
     return value if type(value) in SCALARS else cast(value, "float32", only_from=NARROW)
 
 
-def _filled(value: Any, replayed: dict[Recipe, Any]) -> Any:
+def _filled(value: Operand, replayed: dict[Recipe, Any]) -> Any:
     if type(value) is tuple:
         return tuple(_filled(each, replayed) for each in value)
     return replayed[value] if type(value) is Recipe else value
 
 
-def _tracked(value: Any, node: OpNode, index: int) -> Any:
+def _tracked(value: Operand, node: OpNode, index: int) -> Operand:
     """A saved operand or result, back in its place in the graph."""
 
-    def tensor(data: Any, place: Node | None) -> Any:
+    def tensor(data: Array, place: Node | None) -> Operand:
         return data if type(data) in SCALARS else Tensor(data, node.adapter, place, node.guards)
 
     if type(value) is not tuple:

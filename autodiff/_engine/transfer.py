@@ -5,13 +5,17 @@ from typing import Any
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.types import Array, Namespace
+from gradbridge.autodiff._engine.graph import OpNode
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import BORROWED, Tensor
 
 
-def _again(xp: Any, x: Any, /, place: tuple[Any, ...], constant: bool, line: str | None) -> Any:
+def _again(
+    xp: Namespace, x: Array, /, place: tuple[Any, ...], constant: bool, line: str | None
+) -> Array:
     with events.origin("replay", line):
         return Move(x, *place, constant=constant).array
 
@@ -31,6 +35,6 @@ def transfer(x: Tensor, target: Adapter, device: str | None, dtype: str | None) 
     static = {"place": place, "constant": constant, "line": line}
     guards = () if move.copied else x._guards
     result = record(TRANSFER, (x,), static, out, target, guards, MODES.get())
-    if result._node is not None:
+    if isinstance(result._node, OpNode):
         result._node.line = line
     return result

@@ -7,6 +7,7 @@ from gradbridge.adapters._contract.events import listeners
 from gradbridge.autodiff._engine.graph import UnaryNode, clock
 from gradbridge.autodiff._engine.op import OUT, Op
 from gradbridge.autodiff._engine.record import record
+from gradbridge.autodiff._engine.replay import announce_stored, is_free
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import Tensor
 
@@ -37,7 +38,7 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
         if type(x) is not Tensor or (operand := x._node) is None or x._guards:
             return general(*args)
         modes = MODES.get()
-        if not modes.grad or modes.balanced or modes.autocast or listeners:
+        if not modes.grad or modes.balanced or modes.autocast:
             return general(*args)
         if type(operand) is not UnaryNode and (operand.scope or operand.dtype_name not in _DTYPES):
             return general(*args)
@@ -64,6 +65,8 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
                 saved[name] = number
             else:
                 saved[name], node.holds = out if index == OUT else data, True
+                if listeners and (index == OUT or not is_free(x)):
+                    announce_stored(op.name, adapter, saved[name])
 
         result = _new(Tensor)
         result._data, result._adapter, result._node = out, adapter, node

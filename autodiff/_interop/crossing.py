@@ -1,18 +1,17 @@
 """One differentiable crossing, whichever graphs it starts and ends in."""
 
-from typing import Any
-
 from gradbridge.adapters._arrays.move import destination
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._modes import MODES, refuse_lost_modes
-from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 
-def cross(array: Any, target: Adapter, device: str | None, dtype: str | None) -> Any:
+def cross(array: Operand, target: Adapter, device: str | None, dtype: str | None) -> Operand:
     """A raw array or a Tensor, as the target library's differentiable array."""
     refuse_lost_modes(MODES.get())
     if type(array) is not Tensor:
@@ -24,7 +23,7 @@ def cross(array: Any, target: Adapter, device: str | None, dtype: str | None) ->
     return transfer(array, target, device, dtype)
 
 
-def _stay(array: Any, adapter: Adapter, device: str | None, dtype: str | None) -> Any:
+def _stay(array: Operand, adapter: Adapter, device: str | None, dtype: str | None) -> Operand:
     """The move as one of the library's own differentiable ops, or None if it has none."""
     place = destination(array, adapter, adapter, device, dtype)
     moved = adapter.move_natively(array if MODES.get().grad else adapter.detach(array), *place)
@@ -33,7 +32,7 @@ def _stay(array: Any, adapter: Adapter, device: str | None, dtype: str | None) -
         if adapter.autograd is not None and adapter.recording(moved) and moved is not array:
             origin, line = (adapter.device_of(array), adapter.dtype_of(array)), events.users_line()
 
-            def reverse(grad: Any) -> None:
+            def reverse(grad: Operand) -> None:
                 if events.listeners:
                     with events.origin("backward", line):
                         _announce(grad, adapter.move_natively(grad, *origin), adapter)
@@ -42,7 +41,7 @@ def _stay(array: Any, adapter: Adapter, device: str | None, dtype: str | None) -
     return moved
 
 
-def _announce(before: Any, after: Any, adapter: Adapter) -> None:
+def _announce(before: Array, after: Array, adapter: Adapter) -> None:
     here, there = adapter.device_of(before), adapter.device_of(after)
     reason = f"a move from {here} to {there}" if here != there else None
     if before.dtype != after.dtype:

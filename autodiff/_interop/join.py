@@ -20,12 +20,13 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.graph import Autograd, Sweep
 from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine import replay
 from gradbridge.autodiff._engine.fit import carry
 from gradbridge.autodiff._engine.graph import Entry, Node
 from gradbridge.autodiff._engine.passes import Pass, within
 from gradbridge.autodiff._modes import MODES, Modes, changed
-from gradbridge.autodiff._tensor import BORROWED, Tensor, borrow, refuse_traced
+from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor, borrow, refuse_traced
 
 _joining = threading.RLock()
 _RULE_MODES = Modes(grad=False), Modes(grad=True)  # by whether the pass is itself recorded
@@ -52,7 +53,7 @@ class running:
         self._lock.release()
 
 
-def enter(array: Any) -> Tensor:
+def enter(array: Operand) -> Tensor:
     """A Tensor over a library's array. If that is recording, the gradient goes on to it."""
     adapter = owner_of(array)
     refuse_traced(array, adapter)
@@ -67,7 +68,7 @@ def enter(array: Any) -> Tensor:
     return tensor
 
 
-def leave(tensor: Tensor, target: Adapter, device: str | None, dtype: str | None) -> Any:
+def leave(tensor: Tensor, target: Adapter, device: str | None, dtype: str | None) -> Array:
     """The Tensor as an array in the own graph of `target`, which may then write to it."""
     autograd: Any = target.autograd
     unshared = f"a Tensor's memory, which {target.name} could write to"
@@ -81,11 +82,13 @@ def leave(tensor: Tensor, target: Adapter, device: str | None, dtype: str | None
     return autograd.leave(token_of(tensor._node, autograd), array, push)
 
 
-def _offer(array: Any, tensor: Tensor, target: Adapter, unshared: str, line: str | None) -> None:
+def _offer(
+    array: Operand, tensor: Tensor, target: Adapter, unshared: str, line: str | None
+) -> None:
     source = replay.source_of(tensor)
     place = target, target.device_of(array), target.dtype_of(array)
 
-    def remake() -> Any:
+    def remake() -> Array:
         with events.origin("replay", line), within(source):
             return Move(replay.value_of(source), *place, unshared=unshared).array
 
@@ -94,7 +97,7 @@ def _offer(array: Any, tensor: Tensor, target: Adapter, unshared: str, line: str
         target.offer(array, remake, sum(pin.nbytes for pin in pins.values() if not pin.kept))
 
 
-def token_of(root: Node, autograd: Autograd) -> Any:
+def token_of(root: Node, autograd: Autograd) -> Array:
     """The node's token, made if need be together with those of its ancestors."""
     with _joining:
         tokens: dict[Node, Any] = {}
@@ -147,7 +150,7 @@ def _pass_of(state: Sweep) -> Pass:
     return state.state
 
 
-def _push(node: Node, line: str | None, state: Sweep, grad: Any) -> None:
+def _push(node: Node, line: str | None, state: Sweep, grad: Operand) -> None:
     sweep = _pass_of(state)
     with events.origin("backward", line), running(sweep), within(node):
         refuse_traced(grad, owner_of(grad))
@@ -164,7 +167,7 @@ def _step(node: Node, state: Sweep) -> None:
         sweep.run([node])
 
 
-def _pull(entry: "weakref.ref[Entry]", state: Sweep) -> Any:
+def _pull(entry: "weakref.ref[Entry]", state: Sweep) -> Array:
     sweep, node = _pass_of(state), entry()
     if node is None:
         return None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._contract.types import Array, Namespace, TreeLeaf
 from gradbridge.adapters._steps import closures, runs
 from gradbridge.adapters._steps.calls import Call
 from gradbridge.adapters._steps.roles import (
@@ -28,7 +29,7 @@ from gradbridge.autodiff._engine.graph import Entry, Node
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._interop import join
-from gradbridge.autodiff._tensor import BORROWED, Tensor
+from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
 
 
 class _Input(Node):
@@ -41,7 +42,7 @@ class TapeGuest(Guest):
     """The function gets a Tensor for each floating array, and any other array raw."""
 
     def vjp(
-        self, fn: Flat, inputs: Sequence[Any], wrt: Sequence[int]
+        self, fn: Flat, inputs: Sequence[Array], wrt: Sequence[int]
     ) -> tuple[list[Any], Pullback]:
         nested = any(map(_is_tracked, inputs))
         chosen = [_input(inputs[i]) for i in wrt]
@@ -49,7 +50,7 @@ class TapeGuest(Guest):
         if _closes_over(outputs, chosen[0]._node):
             raise closures.error("a gb.Tensor")
 
-        def pull(_: Any, cotangents: Sequence[Any], keep: bool) -> Sequence[Any]:
+        def pull(_: object, cotangents: Sequence[Array], keep: bool) -> Sequence[Any]:
             recorded = nested or any(map(_is_tracked, cotangents))
             grads = gradients(outputs, cotangents, chosen, retain_graph=keep, create_graph=recorded)
             return [None if each is None else self._tensor(each) for each in grads]
@@ -57,27 +58,27 @@ class TapeGuest(Guest):
         return outputs, Pullback(pull)
 
     @property
-    def xp(self) -> Any:
+    def xp(self) -> Namespace:
         return xp
 
-    def owns(self, leaf: Any) -> bool:
+    def owns(self, leaf: TreeLeaf) -> bool:
         return leaf._adapter is self.adapter if type(leaf) is Tensor else self.adapter.owns(leaf)
 
-    def dtype_of(self, array: Any) -> str:
+    def dtype_of(self, array: Operand) -> str:
         return fit.dtype_of(array)
 
-    def values(self, array: Any) -> Any:
+    def values(self, array: Operand) -> Array:
         return _raw(array)
 
-    def cast(self, array: Any, dtype: str) -> Any:
+    def cast(self, array: Operand, dtype: str) -> Operand:
         return fit.cast(array, dtype)
 
-    def fit(self, array: Any, like: Any) -> Any:
+    def fit(self, array: Operand, like: Operand) -> Operand:
         if array is None:
             return self._tensor(self.adapter.xp.zeros_like(_raw(like)))
         return super().fit(array, like)
 
-    def shield(self, array: Any) -> Any:
+    def shield(self, array: Operand) -> Operand:
         return array if type(array) is Tensor else self.adapter.clone(array)
 
     def scope(self, call: Call) -> AbstractContextManager[Any]:
@@ -89,7 +90,7 @@ class TapeGuest(Guest):
         return _modes.changed(autocast=None, autocast_depth=None)
 
     def launch(
-        self, step: Step, inputs: Sequence[Any], wrt: Sequence[int]
+        self, step: Step, inputs: Sequence[Array], wrt: Sequence[int]
     ) -> tuple[list[Any], Pullback | None]:
         start = Node(inputs[0], self.adapter)
         outputs, pullback = super().launch(step, self._arguments(inputs), wrt)
@@ -98,14 +99,14 @@ class TapeGuest(Guest):
         if joinable and not wrt and _closes_over(list(map(self._tensor, outputs)), start):
             raise closures.error("a gb.Tensor")
 
-        def pull(_: Any, cotangents: Sequence[Any], keep: bool) -> list[Any]:
+        def pull(_: object, cotangents: Sequence[Array], keep: bool) -> list[Any]:
             assert pullback is not None
             return [None if each is None else _raw(each) for each in pullback(cotangents, keep)]
 
         return list(map(_raw, outputs)), pullback and Pullback(pull)
 
     def rehearse(
-        self, call: Call, specs: Sequence[Spec], inputs: Sequence[Any] | None
+        self, call: Call, specs: Sequence[Spec], inputs: Sequence[Array] | None
     ) -> tuple[list[Any], TraceInfo]:
         arguments = self._arguments(inputs or self.stand_ins(specs))
         start = Node(_raw(arguments[0]), self.adapter)
@@ -115,17 +116,17 @@ class TapeGuest(Guest):
             closes_over="a gb.Tensor" if _closes_over(outputs, start) else None
         )
 
-    def _arguments(self, arrays: Sequence[Any]) -> list[Any]:
+    def _arguments(self, arrays: Sequence[Array]) -> list[Any]:
         return [self._tensor(each) if self.dtype_of(each) in INEXACT else each for each in arrays]
 
-    def _tensor(self, array: Any) -> Tensor:
+    def _tensor(self, array: Operand) -> Tensor:
         return array if type(array) is Tensor else Tensor(self.adapter.values(array), self.adapter)
 
 
 class TapeHost(Host):
     """A foreign step is one node. A recorded backward applies the derived step as another."""
 
-    def apply(self, call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
+    def apply(self, call: Call, arrays: Sequence[Array]) -> Sequence[Any]:
         return self._apply(Step(call), arrays)
 
     def _apply(
@@ -147,7 +148,7 @@ class TapeHost(Host):
             used = [i for i, grad in enumerate(grads) if grad is not None]
             given = [grads[i] for i in used]
 
-            def pull(arrays: Sequence[Any]) -> list[Any]:
+            def pull(arrays: Sequence[Array]) -> list[Any]:
                 assert pullback is not None
                 cotangents = with_replaced([None] * count, used, arrays[-len(used) :])
                 read = [tensors[i]._checked() for i in pullback.reads]
@@ -165,11 +166,11 @@ class TapeHost(Host):
         return attach(step.call.function.name, tensors, outputs, adapter, backward)
 
 
-def _raw(array: Any) -> Any:
+def _raw(array: Operand) -> Array:
     return array._checked() if type(array) is Tensor else array
 
 
-def _is_tracked(array: Any) -> bool:
+def _is_tracked(array: Operand) -> bool:
     return type(array) is Tensor and array._node is not None
 
 

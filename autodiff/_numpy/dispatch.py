@@ -12,7 +12,7 @@ import numpy as np
 
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract.errors import BridgeTypeError
-from gradbridge.adapters._contract.types import Function
+from gradbridge.adapters._contract.types import Function, TreeLeaf
 from gradbridge.autodiff._engine.operands import holds_tensor
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._numpy import ufuncs
@@ -146,7 +146,7 @@ def _on_values(
             raise unsupported(what, "Write `a = a + x` in place of `a += x` or out=")
         raise unsupported(what, "Say it with the functions of gb.xp, call detach()")
 
-    def plain(leaf: Any) -> Any:
+    def plain(leaf: TreeLeaf) -> Any:
         return (
             leaf if type(leaf) is not Tensor else np.asarray(leaf.detach()) if host else leaf.data
         )

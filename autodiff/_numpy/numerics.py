@@ -8,6 +8,7 @@ import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.types import Axes, DTypeLike
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
@@ -19,29 +20,36 @@ from gradbridge.autodiff._ops.indexing import index_axis
 from gradbridge.autodiff._ops.logic import nonzero_or_one
 from gradbridge.autodiff._ops.products import convolve_valid
 from gradbridge.autodiff._ops.shapes import along, ravel
+from gradbridge.autodiff._tensor import Operand
 
 _HEAD, _TAIL = slice(None, -1), slice(1, None)
 
 
 @numpy
-def clip(a: Any, a_min: Any = None, a_max: Any = None, min: Any = None, max: Any = None) -> Any:
+def clip(
+    a: Operand,
+    a_min: Operand = None,
+    a_max: Operand = None,
+    min: Operand = None,
+    max: Operand = None,
+) -> Operand:
     return xp.clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
 
 
 @numpy
-def round(a: Any, decimals: int = 0) -> Any:
+def round(a: Operand, decimals: int = 0) -> Operand:
     if not decimals:
         return xp.round(a)
     return to_dtype(xp.round(a * 10.0**decimals) / 10.0**decimals, a.dtype)
 
 
 @numpy
-def angle(z: Any, deg: bool = False) -> Any:
+def angle(z: Operand, deg: bool = False) -> Operand:
     return elementary.angle(z) * (180 / math.pi) if deg else elementary.angle(z)
 
 
 @numpy
-def sinc(x: Any) -> Any:
+def sinc(x: Operand) -> Operand:
     y = floating(x) * math.pi
     near = abs(y) < 0.1  # where the quotient's derivatives would cancel, its series serves
     far, square = xp.where(near, 1, y), xp.square(xp.where(near, y, 0))
@@ -50,7 +58,7 @@ def sinc(x: Any) -> Any:
 
 
 @numpy
-def nan_to_num(x: Any, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def nan_to_num(x: Operand, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Operand:
     if dtype_of(x) not in INEXACT:
         return x
     if is_complex(x):
@@ -63,20 +71,20 @@ def nan_to_num(x: Any, nan: float = 0.0, posinf: Any = None, neginf: Any = None)
 
 
 @numpy
-def polyval(p: Any, x: Any) -> Any:
+def polyval(p: Operand, x: Operand) -> Operand:
     x = array_of(x)
     terms = p if isinstance(p, list | tuple) else xp.unstack(getattr(p, "coeffs", p))
     return functools.reduce(lambda total, term: total * x + term, terms, xp.zeros_like(x))
 
 
 @numpy
-def vander(x: Any, N: int | None = None, increasing: bool = False) -> Any:
+def vander(x: Operand, N: int | None = None, increasing: bool = False) -> Operand:
     powers = range(x.shape[0] if N is None else N)
     return xp.stack([x**power for power in (powers if increasing else reversed(powers))], 1)
 
 
 @numpy
-def polyfit(x: Any, y: Any, deg: int) -> Any:
+def polyfit(x: Operand, y: Operand, deg: int) -> Operand:
     powers = vander(floating(x), deg + 1)
     scale = xp.linalg.vector_norm(powers, axis=0)  # columns of one length are better conditioned
     fitted = xp.linalg.pinv(powers / scale) @ floating(y)
@@ -84,19 +92,21 @@ def polyfit(x: Any, y: Any, deg: int) -> Any:
 
 
 @numpy
-def logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0) -> Any:
+def logspace(
+    start: Operand, stop: Operand, num: int = 50, endpoint: bool = True, base: Operand = 10.0
+) -> Operand:
     if np.ndim(base):
         raise unsupported("np.logspace with several bases", "Raise them to np.linspace")
     return base ** xp.linspace(start, stop, num, endpoint=endpoint)
 
 
 @numpy
-def inner(a: Any, b: Any) -> Any:
+def inner(a: Operand, b: Operand) -> Operand:
     return xp.tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else xp.multiply(a, b)
 
 
 @numpy
-def kron(a: Any, b: Any) -> Any:
+def kron(a: Operand, b: Operand) -> Operand:
     a, b = array_of(a), array_of(b)
     left, right = ((1,) * (max(a.ndim, b.ndim) - x.ndim) + tuple(x.shape) for x in (a, b))
     a = xp.reshape(a, [each for size in left for each in (size, 1)])
@@ -105,19 +115,21 @@ def kron(a: Any, b: Any) -> Any:
 
 
 @numpy
-def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+def trace(
+    a: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike = None
+) -> Operand:
     return xp.sum(indexing.diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
-def _svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+def _svd(a: Operand, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     return xp.linalg.svd(a, full_matrices) if compute_uv else xp.linalg.svdvals(a)
 
 
-def _pinv(a: Any, rcond: Any = None, rtol: Any = 1e-15) -> Any:
+def _pinv(a: Operand, rcond: Any = None, rtol: Any = 1e-15) -> Operand:
     return xp.linalg.pinv(a, rtol=rtol if rcond is None else rcond)
 
 
-def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
+def _lstsq(a: Operand, b: Operand, rcond: Any = None) -> Any:
     a, b = floating(a), floating(b)
     if rcond is not None and rcond < 0:
         rcond = float(xp.finfo(a).eps)
@@ -128,7 +140,7 @@ def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     return solution, residuals if determined else residuals[:0], rank, xp.linalg.svdvals(a)
 
 
-def _cond(x: Any, p: Any = None) -> Any:
+def _cond(x: Operand, p: Operand = None) -> Operand:
     norm = functools.partial(xp.linalg.matrix_norm, ord=p)
     if p not in (None, 2, -2):
         return norm(x) * norm(xp.linalg.inv(x))
@@ -136,7 +148,7 @@ def _cond(x: Any, p: Any = None) -> Any:
     return (values[..., 0] / values[..., -1]) ** (-1 if p == -2 else 1)
 
 
-def _multi_dot(arrays: Any) -> Any:
+def _multi_dot(arrays: Operand) -> Operand:
     """As an einsum, which finds a good order."""
     terms = [(array_of(x), [at, at + 1]) for at, x in enumerate(arrays)]
     (first, left), (last, right) = terms[0], terms[-1]
@@ -160,7 +172,7 @@ FUNCTIONS.update(
 )
 
 
-def _convolved(long: Any, short: Any, mode: str) -> Any:
+def _convolved(long: Operand, short: Operand, mode: str) -> Operand:
     count = short.shape[0]
     widths = {"full": count - 1, "same": (count // 2, (count - 1) // 2), "valid": 0}
     if mode not in widths or (long.ndim, short.ndim) != (1, 1) or not count:
@@ -172,13 +184,13 @@ def _convolved(long: Any, short: Any, mode: str) -> Any:
 
 
 @numpy
-def convolve(a: Any, v: Any, mode: str = "full") -> Any:
+def convolve(a: Operand, v: Operand, mode: str = "full") -> Operand:
     a, v = array_of(a), array_of(v)
     return _convolved(v, a, mode) if len(v) > len(a) else _convolved(a, v, mode)
 
 
 @numpy
-def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+def correlate(a: Operand, v: Operand, mode: str = "valid") -> Operand:
     a, v = array_of(a), xp.conj(v)
     if len(v) > len(a):
         return xp.flip(_convolved(v, xp.flip(a), mode))
@@ -186,7 +198,7 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
 
 
 @numpy
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+def trapezoid(y: Operand, x: Operand = None, dx: Operand = 1.0, axis: int = -1) -> Operand:
     y = array_of(y)
     if x is not None:
         x = array_of(x)
@@ -195,7 +207,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
 
 
 @numpy
-def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
+def gradient(f: Operand, *spacings: Operand, axis: Axes = None, edge_order: int = 1) -> Any:
     f = floating(f)
     axes = axes_of(axis, f.ndim)
     if len(spacings) < 2:
@@ -206,7 +218,7 @@ def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> A
     return results[0] if len(results) == 1 else results
 
 
-def _slopes(f: Any, spacing: Any, edge_order: int) -> Any:
+def _slopes(f: Operand, spacing: Operand, edge_order: int) -> Operand:
     """Along the last axis, the slopes of the parabolas through three neighbours."""
     if edge_order not in (1, 2) or f.shape[-1] <= edge_order:
         raise BridgeValueError(
@@ -225,7 +237,9 @@ def _slopes(f: Any, spacing: Any, edge_order: int) -> Any:
     return xp.concat([first, chords[..., :-1] + before, last], -1)
 
 
-def _interp(x: Any, knots: Any, values: Any, left: Any = None, right: Any = None) -> Any:
+def _interp(
+    x: Operand, knots: Operand, values: Operand, left: Operand = None, right: Operand = None
+) -> Operand:
     x, knots, values = floating(x), floating(knots), floating(values)
     if knots.ndim != 1 or knots.shape != values.shape:
         raise BridgeValueError(

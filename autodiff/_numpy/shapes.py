@@ -8,7 +8,7 @@ import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._contract.types import Function
+from gradbridge.adapters._contract.types import DTypeLike, Function, ShapeLike
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.fit import dtype_of, native_device
 from gradbridge.autodiff._engine.operands import array_of
@@ -16,10 +16,11 @@ from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops import indexing
 from gradbridge.autodiff._ops.arrays import is_array, on_host, to_dtype, unsupported
 from gradbridge.autodiff._ops.shapes import clone, shape_of
+from gradbridge.autodiff._tensor import Operand
 
 
 @numpy
-def reshape(a: Any, shape: Any = None, order: str = "C", copy: bool | None = None) -> Any:
+def reshape(a: Operand, shape: Any = None, order: str = "C", copy: bool | None = None) -> Operand:
     if order == "F":
         return xp.permute_dims(xp.reshape(xp.permute_dims(a), shape_of(shape)[::-1]))
     if order not in ("C", None):
@@ -28,22 +29,22 @@ def reshape(a: Any, shape: Any = None, order: str = "C", copy: bool | None = Non
 
 
 @numpy
-def ravel(a: Any, order: str = "C") -> Any:
+def ravel(a: Operand, order: str = "C") -> Operand:
     return reshape(a, math.prod(a.shape), order)
 
 
 @numpy
-def copy(a: Any, order: str = "K") -> Any:
+def copy(a: Operand, order: str = "K") -> Operand:
     return clone(a)
 
 
-def _at_least(ndim: int, x: Any) -> Any:
+def _at_least(ndim: int, x: Operand) -> Operand:
     x = array_of(x)
     shape = (1,) * (min(ndim, 2) - x.ndim) + tuple(x.shape)
     return xp.reshape(x, shape + (1,) * (ndim - len(shape)))
 
 
-def _each_at_least(ndim: int, *arrays: Any) -> Any:
+def _each_at_least(ndim: int, *arrays: Operand) -> Any:
     results = tuple(_at_least(ndim, each) for each in arrays)
     return results[0] if len(results) == 1 else results
 
@@ -52,44 +53,44 @@ FUNCTIONS.update({f"atleast_{n}d": functools.partial(_each_at_least, n) for n in
 
 
 @numpy
-def concatenate(arrays: Any, axis: int | None = 0, dtype: Any = None) -> Any:
+def concatenate(arrays: Operand, axis: int | None = 0, dtype: DTypeLike = None) -> Operand:
     return to_dtype(xp.concat(arrays, axis), dtype)
 
 
 @numpy
-def stack(arrays: Any, axis: int = 0, dtype: Any = None) -> Any:
+def stack(arrays: Operand, axis: int = 0, dtype: DTypeLike = None) -> Operand:
     return to_dtype(xp.stack(arrays, axis), dtype)
 
 
 @numpy
-def vstack(tup: Any, dtype: Any = None) -> Any:
+def vstack(tup: Any, dtype: DTypeLike = None) -> Operand:
     return concatenate([_at_least(2, each) for each in tup], 0, dtype)
 
 
 @numpy
-def hstack(tup: Any, dtype: Any = None) -> Any:
+def hstack(tup: Any, dtype: DTypeLike = None) -> Operand:
     arrays = [_at_least(1, each) for each in tup]
     return concatenate(arrays, 0 if arrays[0].ndim == 1 else 1, dtype)
 
 
 @numpy
-def dstack(tup: Any) -> Any:
+def dstack(tup: Any) -> Operand:
     return xp.concat([_at_least(3, each) for each in tup], 2)
 
 
 @numpy
-def column_stack(tup: Any) -> Any:
+def column_stack(tup: Any) -> Operand:
     arrays = map(array_of, tup)
     return xp.concat([x if x.ndim > 1 else _at_least(2, x).mT for x in arrays], 1)
 
 
 @numpy
-def append(arr: Any, values: Any, axis: int | None = None) -> Any:
+def append(arr: Operand, values: Operand, axis: int | None = None) -> Operand:
     return xp.concat([arr, values], axis)
 
 
 @numpy
-def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+def array_split(ary: Operand, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     x = array_of(ary)
     runs = np.array_split(np.arange(x.shape[axis]), on_host(indices_or_sections).tolist())
     parts = (slice(run[0], run[-1] + 1) if run.size else slice(0, 0) for run in runs)
@@ -97,7 +98,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
 
 
 @numpy
-def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+def split(ary: Operand, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     parts = array_split(ary, indices_or_sections, axis)
     if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
         raise BridgeValueError(
@@ -107,26 +108,26 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
 
 
 @numpy
-def diag(v: Any, k: int = 0) -> Any:
+def diag(v: Operand, k: int = 0) -> Operand:
     if v.ndim not in (1, 2):
         raise BridgeValueError(f"diag was given {v.ndim} dimensions. Pass a vector or a matrix.")
     return indexing.diagonal_matrix(v, k) if v.ndim == 1 else indexing.diagonal(v, k)
 
 
 @numpy
-def where(condition: Any, *values: Any) -> Any:
+def where(condition: Operand, *values: Operand) -> Operand:
     return xp.where(condition, *values) if values else xp.nonzero(condition)
 
 
 @numpy
-def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Operand:
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         default = xp.where(condition, choice, default)
     return default
 
 
 @numpy
-def apply_along_axis(func1d: Function, axis: int, arr: Any, *args: Any) -> Any:
+def apply_along_axis(func1d: Function, axis: int, arr: Operand, *args: Any) -> Operand:
     lanes = xp.moveaxis(arr, axis, -1)
     batch, axis = lanes.shape[:-1], axis % arr.ndim
     results = xp.stack([func1d(lanes[at], *args) for at in np.ndindex(batch)])
@@ -136,7 +137,9 @@ def apply_along_axis(func1d: Function, axis: int, arr: Any, *args: Any) -> Any:
 
 
 @numpy
-def full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None) -> Any:
+def full_like(
+    a: Operand, fill_value: Operand, dtype: DTypeLike = None, shape: ShapeLike | None = None
+) -> Operand:
     like = a if shape is None else xp.zeros(shape, a.dtype, device=native_device(a))
     return xp.full_like(like, fill_value, dtype)
 
@@ -158,14 +161,14 @@ FUNCTIONS.update(
 )
 
 
-def _selected(move: Function, *operands: Any) -> Any:
+def _selected(move: Function, *operands: Operand) -> Operand:
     """Apply a function that only moves the elements of arrays, or of nested lists of them.
 
     NumPy runs it on the elements' positions, and its result says which of them to take.
     """
     found: list[Any] = []
 
-    def numbered(operand: Any) -> Any:
+    def numbered(operand: Operand) -> Operand:
         if type(operand) is list:
             return [numbered(each) for each in operand]
         start, shape = sum(math.prod(np.shape(each)) for each in found), np.shape(operand)
@@ -177,14 +180,14 @@ def _selected(move: Function, *operands: Any) -> Any:
 
 
 @numpy
-def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
+def insert(arr: Operand, obj: Operand, values: Operand, axis: int | None = None) -> Operand:
     arr = array_of(arr)
     joined = _selected(lambda x, y: np.insert(x, _plain(obj), y, axis), arr, array_of(values))
     return to_dtype(joined, dtype_of(arr) if dtype_of(arr) in INEXACT else None)
 
 
 @numpy
-def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
+def delete(arr: Operand, obj: Operand, axis: int | None = None) -> Operand:
     return _selected(lambda x: np.delete(x, _plain(obj), axis), array_of(arr))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.types import Axes, DTypeLike
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.operands import array_of, unwrap
@@ -16,41 +17,44 @@ from gradbridge.autodiff._ops.arrays import axes_of, constant, floating, on_host
 from gradbridge.autodiff._ops.indexing import scatter_add
 from gradbridge.autodiff._ops.reductions import kept
 from gradbridge.autodiff._ops.shapes import along, merge_last
+from gradbridge.autodiff._tensor import Operand
 
 FUNCTIONS.update(max=xp.max, amax=xp.max, min=xp.min, amin=xp.min)
 
 
 @numpy
 def var(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
+    a: Operand,
+    axis: Axes = None,
+    dtype: DTypeLike = None,
     ddof: float = 0,
     keepdims: bool = False,
     correction: float = 0,
-) -> Any:
+) -> Operand:
     return xp.var(to_dtype(a, dtype), axis, correction=ddof or correction, keepdims=keepdims)
 
 
 @numpy
 def std(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
+    a: Operand,
+    axis: Axes = None,
+    dtype: DTypeLike = None,
     ddof: float = 0,
     keepdims: bool = False,
     correction: float = 0,
-) -> Any:
+) -> Operand:
     return xp.std(to_dtype(a, dtype), axis, correction=ddof or correction, keepdims=keepdims)
 
 
 @numpy
-def ptp(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def ptp(a: Operand, axis: Axes = None, keepdims: bool = False) -> Operand:
     return xp.max(a, axis, keepdims=keepdims) - xp.min(a, axis, keepdims=keepdims)
 
 
 @numpy
-def average(a: Any, axis: Any = None, weights: Any = None, keepdims: bool = False) -> Any:
+def average(
+    a: Operand, axis: Axes = None, weights: Operand = None, keepdims: bool = False
+) -> Operand:
     if weights is None:
         return xp.mean(a, axis, keepdims=keepdims)
     a, weights = array_of(a), array_of(weights)
@@ -66,17 +70,17 @@ def average(a: Any, axis: Any = None, weights: Any = None, keepdims: bool = Fals
 
 
 @numpy
-def sort(a: Any, axis: int | None = -1, kind: Any = None, stable: Any = None) -> Any:
+def sort(a: Operand, axis: int | None = -1, kind: Any = None, stable: Any = None) -> Operand:
     return xp.sort(a, axis)
 
 
 @numpy
-def argsort(a: Any, axis: int | None = -1, kind: Any = None, stable: Any = None) -> Any:
+def argsort(a: Operand, axis: int | None = -1, kind: Any = None, stable: Any = None) -> Operand:
     return xp.argsort(a, axis)
 
 
 @numpy
-def quantile(a: Any, q: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def quantile(a: Operand, q: Operand, axis: Axes = None, keepdims: bool = False) -> Operand:
     a, q = floating(a), on_host(unwrap(q, "quantile"))
     if not np.all((q >= 0) & (q <= 1)):
         raise BridgeValueError(f"There is no quantile {q}. Pass values from 0 to 1.")
@@ -90,18 +94,20 @@ def quantile(a: Any, q: Any, axis: Any = None, keepdims: bool = False) -> Any:
 
 
 @numpy
-def percentile(a: Any, q: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def percentile(a: Operand, q: Operand, axis: Axes = None, keepdims: bool = False) -> Operand:
     return quantile(a, array_of(q) / 100, axis, keepdims)
 
 
 @numpy
-def median(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def median(a: Operand, axis: Axes = None, keepdims: bool = False) -> Operand:
     return quantile(a, 0.5, axis, keepdims)
 
 
 @numpy
-def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
-    def rows(x: Any) -> Any:
+def cov(
+    m: Operand, y: Operand = None, rowvar: bool = True, bias: bool = False, ddof: Any = None
+) -> Operand:
+    def rows(x: Operand) -> Operand:
         return x[None, :] if x.ndim == 1 else x if rowvar else x.mT
 
     x = xp.concat([rows(floating(each)) for each in (m, y) if each is not None])
@@ -110,7 +116,7 @@ def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: An
 
 
 @numpy
-def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+def corrcoef(x: Operand, y: Operand = None, rowvar: bool = True) -> Operand:
     c = cov(x, y, rowvar)
     if not c.ndim:
         return c / c
@@ -119,7 +125,7 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
 
 
 @numpy
-def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
+def bincount(x: Operand, weights: Operand = None, minlength: int = 0) -> Operand:
     counts = np.bincount(on_host(x), minlength=minlength)
     if weights is None:
         return counts
@@ -130,52 +136,56 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
 # Those that pass over NaN. What they pass over gets the gradient zero.
 
 
-def _without_nan(a: Any, neutral: float) -> Any:
+def _without_nan(a: Operand, neutral: float) -> Operand:
     return xp.where(xp.isnan(a), neutral, a) if dtype_of(a) in INEXACT else a
 
 
-def _count(a: Any, axis: Any, keepdims: bool) -> Any:
+def _count(a: Operand, axis: Axes, keepdims: bool) -> Operand:
     counts = xp.count_nonzero(~xp.isnan(a), axis, keepdims=keepdims)
     return to_dtype(counts, dtype_of(xp.real(floating(a))))
 
 
 @numpy
-def nansum(a: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
+def nansum(
+    a: Operand, axis: Axes = None, dtype: DTypeLike = None, keepdims: bool = False
+) -> Operand:
     return xp.sum(_without_nan(a, 0), axis, dtype, keepdims=keepdims)
 
 
 @numpy
-def nanprod(a: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
+def nanprod(
+    a: Operand, axis: Axes = None, dtype: DTypeLike = None, keepdims: bool = False
+) -> Operand:
     return xp.prod(_without_nan(a, 1), axis, dtype, keepdims=keepdims)
 
 
 @numpy
-def nancumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Any:
+def nancumsum(a: Operand, axis: int | None = None, dtype: DTypeLike = None) -> Operand:
     return xp.cumulative_sum(_without_nan(a, 0), axis, dtype)
 
 
 @numpy
-def nanmean(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def nanmean(a: Operand, axis: Axes = None, keepdims: bool = False) -> Operand:
     return nansum(a, axis, keepdims=keepdims) / _count(a, axis, keepdims)
 
 
 @numpy
-def nanvar(a: Any, axis: Any = None, ddof: float = 0, keepdims: bool = False) -> Any:
+def nanvar(a: Operand, axis: Axes = None, ddof: float = 0, keepdims: bool = False) -> Operand:
     squares = squared_magnitude(xp.where(xp.isnan(a), 0, a - nanmean(a, axis, True)))
     return xp.sum(squares, axis, keepdims=keepdims) / xp.clip(_count(a, axis, keepdims) - ddof, 0)
 
 
 @numpy
-def nanstd(a: Any, axis: Any = None, ddof: float = 0, keepdims: bool = False) -> Any:
+def nanstd(a: Operand, axis: Axes = None, ddof: float = 0, keepdims: bool = False) -> Operand:
     return xp.sqrt(nanvar(a, axis, ddof, keepdims))
 
 
 @numpy
-def nanmax(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def nanmax(a: Operand, axis: Axes = None, keepdims: bool = False) -> Operand:
     largest = xp.max(_without_nan(floating(a), -math.inf), axis, keepdims=keepdims)
     return xp.where(_count(a, axis, keepdims) == 0, math.nan, largest)
 
 
 @numpy
-def nanmin(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def nanmin(a: Operand, axis: Axes = None, keepdims: bool = False) -> Operand:
     return -nanmax(-a, axis, keepdims)

@@ -7,11 +7,12 @@ import functools
 import math
 from typing import Any
 
-from gradbridge.adapters._contract.types import Function
+from gradbridge.adapters._contract.types import Axes, DTypeLike, Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops import arithmetic, elementary, special
 from gradbridge.autodiff._ops.arrays import default_float, is_array, is_complex, to_dtype
+from gradbridge.autodiff._tensor import Operand
 
 _LOG_2 = math.log(2)
 _SAME_NAME = """
@@ -23,49 +24,49 @@ _SAME_NAME = """
 """
 
 
-def _fmod(x: Any, y: Any) -> Any:
+def _fmod(x: Operand, y: Operand) -> Operand:
     rest = xp.remainder(xp.where(x < 0, -x, x) if is_array(x) else abs(x), abs(y))
     return xp.where(x < 0, -rest, rest)
 
 
-def _xlogy(x: Any, y: Any) -> Any:
+def _xlogy(x: Operand, y: Operand) -> Operand:
     return x * xp.log(xp.where((x == 0) & (y <= 0), 1, y)) if is_array(y) else x * math.log(y)
 
 
-def _xlog1py(x: Any, y: Any) -> Any:
+def _xlog1py(x: Operand, y: Operand) -> Operand:
     return x * xp.log1p(xp.where((x == 0) & (y <= -1), 0, y)) if is_array(y) else x * math.log1p(y)
 
 
-def _entr(x: Any) -> Any:
+def _entr(x: Operand) -> Operand:
     return xp.where(x < 0, -math.inf, -x * xp.log(xp.where(x <= 0, 1, x)))
 
 
-def _rel_entr(x: Any, y: Any) -> Any:
+def _rel_entr(x: Operand, y: Operand) -> Operand:
     outside = (x <= 0) | (y <= 0)
     top, bottom = (xp.where(outside, 1, z) if is_array(z) else abs(z) or 1 for z in (x, y))
     return xp.where(outside & ((x != 0) | (y < 0)), math.inf, x * xp.log(top / bottom))
 
 
-def _double(x: Any) -> Any:
+def _double(x: Operand) -> Operand:
     return to_dtype(x, "complex128" if is_complex(x) else default_float(x))
 
 
-def _gamma_is_negative(x: Any) -> Any:
+def _gamma_is_negative(x: Operand) -> Operand:
     return (x < 0) & (x % 2 > 1)
 
 
-def _gamma(x: Any) -> Any:
+def _gamma(x: Operand) -> Operand:
     size = xp.exp(xp.gammaln(x))
     return xp.where(_gamma_is_negative(x), -size, size)
 
 
-def _beta(a: Any, b: Any) -> Any:
+def _beta(a: Operand, b: Operand) -> Operand:
     size = xp.exp(_betaln(a, b))
     negative = _gamma_is_negative(a + b) ^ _gamma_is_negative(a) ^ _gamma_is_negative(b)
     return xp.where(negative, -size, size)
 
 
-def _betaln(a: Any, b: Any) -> Any:
+def _betaln(a: Operand, b: Operand) -> Operand:
     first, second = (xp.gammaln(x) if is_array(x) else math.lgamma(x) for x in (a, b))
     return first + second - xp.gammaln(a + b)
 
@@ -135,17 +136,19 @@ def method_of(name: str, method: str) -> Function | None:
     """A method of the ufunc with this name, which takes the keywords that we support."""
     function = UFUNCS[name]
 
-    def call(*operands: Any, dtype: Any = None) -> Any:
+    def call(*operands: Operand, dtype: DTypeLike = None) -> Any:
         return function(*(to_dtype(x, dtype) if is_array(x) else x for x in operands))
 
-    def outer(x: Any, y: Any, /, dtype: Any = None) -> Any:
+    def outer(x: Operand, y: Operand, /, dtype: DTypeLike = None) -> Operand:
         x, y = array_of(x), array_of(y)
         return call(xp.reshape(x, (*x.shape, *[1] * y.ndim)), y, dtype=dtype)
 
-    def reduce(x: Any, /, axis: Any = 0, dtype: Any = None, keepdims: bool = False) -> Any:
+    def reduce(
+        x: Operand, /, axis: Axes = 0, dtype: DTypeLike = None, keepdims: bool = False
+    ) -> Operand:
         return _REDUCE[name](to_dtype(x, dtype), axis if x.ndim else None, keepdims=keepdims)
 
-    def accumulate(x: Any, /, axis: int = 0, dtype: Any = None) -> Any:
+    def accumulate(x: Operand, /, axis: int = 0, dtype: DTypeLike = None) -> Operand:
         return _ACCUMULATE[name](x, axis, dtype)
 
     methods: dict[str, Function | None] = {

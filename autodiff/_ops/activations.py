@@ -1,12 +1,12 @@
 """Activations and the softmax family. All stay finite and accurate at extreme inputs."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.types import Array, Axes, Namespace
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._ops.arithmetic import clip, conj, real
 from gradbridge.autodiff._ops.arrays import axes_of, floating, is_complex
@@ -14,16 +14,17 @@ from gradbridge.autodiff._ops.elementary import exp
 from gradbridge.autodiff._ops.logic import masked
 from gradbridge.autodiff._ops.reductions import count_of, kept, sum
 from gradbridge.autodiff._ops.special import ndtr
+from gradbridge.autodiff._tensor import Operand
 
 
 # A NaN passes its gradient on, as in torch, so that it is not hidden.
 @op(x=lambda grad, out: masked(grad, ~(out <= 0)), memory_bound=True, fresh=True)
-def relu(xp: Any, x: Any, /) -> Any:
+def relu(xp: Namespace, x: Array, /) -> Operand:
     return xp.maximum(x, 0)
 
 
 @op(x=lambda out: (1 - out, out), memory_bound=True, wide=True)
-def sigmoid(xp: Any, x: Any, /) -> Any:
+def sigmoid(xp: Namespace, x: Array, /) -> Operand:
     x = floating(x)
     if native := owner_of(x).kernel("sigmoid"):
         return native(x)
@@ -36,24 +37,24 @@ def sigmoid(xp: Any, x: Any, /) -> Any:
 
 
 @op(x=lambda x: sigmoid(x), memory_bound=True, wide=True)
-def softplus(xp: Any, x: Any, /) -> Any:
+def softplus(xp: Namespace, x: Array, /) -> Operand:
     """log(1 + exp(x))"""
     x = floating(x)
     return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
 
 
 @op(x=lambda x: sigmoid(-x), memory_bound=True, wide=True)
-def log_sigmoid(xp: Any, x: Any, /) -> Any:
+def log_sigmoid(xp: Namespace, x: Array, /) -> Operand:
     return -softplus(-x)
 
 
-def _gated_slope(gate: Any, inner: Any) -> Any:
+def _gated_slope(gate: Operand, inner: Operand) -> Operand:
     """The slope of x * sigmoid(u), given sigmoid(u) and x * du/dx."""
     return gate * (1 + inner * (1 - gate))
 
 
 @op(x=lambda x: _gated_slope(sigmoid(x), x), memory_bound=True, wide=True)
-def silu(xp: Any, x: Any, /) -> Any:
+def silu(xp: Namespace, x: Array, /) -> Operand:
     return x * sigmoid(x)
 
 
@@ -62,7 +63,7 @@ _CUBIC = 0.044715 * _LINEAR
 _SATURATED = 40.0  # beyond this, both of gelu's gates are exactly 0 or 1
 
 
-def _gelu_gate(x: Any, approximate: str) -> Any:
+def _gelu_gate(x: Operand, approximate: str) -> Operand:
     if approximate == "none":
         return ndtr(x)
     if approximate != "tanh":
@@ -71,7 +72,7 @@ def _gelu_gate(x: Any, approximate: str) -> Any:
     return sigmoid(x * (_LINEAR + _CUBIC * x * x))  # (1 + tanh(u)) / 2, without its cancellation
 
 
-def _gelu_slope(x: Any, approximate: str) -> Any:
+def _gelu_slope(x: Operand, approximate: str) -> Operand:
     x = clip(x, -_SATURATED, _SATURATED)
     gate = _gelu_gate(x, approximate)
     if approximate == "none":
@@ -80,12 +81,12 @@ def _gelu_slope(x: Any, approximate: str) -> Any:
 
 
 @op(x=_gelu_slope, memory_bound=True, wide=True)
-def gelu(xp: Any, x: Any, /, *, approximate: str = "none") -> Any:
+def gelu(xp: Namespace, x: Array, /, *, approximate: str = "none") -> Operand:
     """`x` times the normal distribution function; with `approximate="tanh"`, GPT-2's form."""
     return x * _gelu_gate(floating(x), approximate)
 
 
-def _peak(xp: Any, x: Any, axis: Any) -> Any:
+def _peak(xp: Namespace, x: Array, axis: Axes) -> Operand:
     """What to subtract before `exp`, so that it neither overflows nor all underflows."""
     if not count_of(x.shape, axis):
         return 0
@@ -93,13 +94,13 @@ def _peak(xp: Any, x: Any, axis: Any) -> Any:
     return xp.where(xp.isfinite(peak), peak, 0)
 
 
-def _through_softmax(grad: Any, out: Any, axis: Any) -> Any:
+def _through_softmax(grad: Operand, out: Operand, axis: Axes) -> Operand:
     out = conj(out)
     return out * (grad - sum(grad * out, axis, keepdims=True))
 
 
 @op(x=_through_softmax, memory_bound=True, wide=True, fresh=True, autocast="full")
-def softmax(xp: Any, x: Any, /, axis: Any = -1) -> Any:
+def softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     x = floating(x)
     powers = xp.exp(x - _peak(xp, x, axis))
     powers /= xp.sum(powers, axis=axis, keepdims=True)
@@ -113,7 +114,7 @@ def softmax(xp: Any, x: Any, /, axis: Any = -1) -> Any:
     fresh=True,
     autocast="full",
 )
-def log_softmax(xp: Any, x: Any, /, axis: Any = -1) -> Any:
+def log_softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     x = floating(x)
     shifted = x - _peak(xp, x, axis)
     with np.errstate(divide="ignore"):  # of an empty axis
@@ -127,7 +128,7 @@ def log_softmax(xp: Any, x: Any, /, axis: Any = -1) -> Any:
     fresh=True,
     autocast="full",
 )
-def logsumexp(xp: Any, x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+def logsumexp(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
     x = floating(x)
     peak = _peak(xp, x, axis)
     with np.errstate(divide="ignore"):  # the logarithm of an empty sum is -inf

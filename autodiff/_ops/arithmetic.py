@@ -1,12 +1,11 @@
 """Arithmetic, the parts of complex numbers, rounding, and the functions with kinks."""
 
-from typing import Any
-
+from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine.declare import elementwise, op
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import is_complex, library, raw
 from gradbridge.autodiff._ops.logic import isnan, masked, nonzero_or_one, signbit, where
-from gradbridge.autodiff._tensor import SCALARS, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
 
 add = elementwise("add", x=1, y=1, wide=False)
 subtract = elementwise("subtract", x=1, y=-1, wide=False)
@@ -30,19 +29,19 @@ _real = elementwise("real", x=lambda grad: grad, wide=False)
 _imag = elementwise("imag", x=lambda grad: grad * 1j, wide=False)
 
 
-def conj(x: Any, /) -> Any:
+def conj(x: Operand, /) -> Operand:
     if type(x) in SCALARS:
         return x.conjugate()
     x = array_of(x)
     return _conj(x) if is_complex(x) else x
 
 
-def real(x: Any, /) -> Any:
+def real(x: Operand, /) -> Operand:
     x = array_of(x)
     return _real(x) if is_complex(x) else x
 
 
-def imag(x: Any, /) -> Any:
+def imag(x: Operand, /) -> Operand:
     x = array_of(x)
     if is_complex(x):
         return _imag(x)
@@ -50,7 +49,7 @@ def imag(x: Any, /) -> Any:
     return Tensor(zeros, x._adapter) if type(x) is Tensor else zeros
 
 
-def squared_magnitude(x: Any) -> Any:
+def squared_magnitude(x: Operand) -> Operand:
     """`abs(x) ** 2`, smooth at zero."""
     return square(real(x)) + square(imag(x)) if is_complex(x) else square(x)
 
@@ -59,7 +58,7 @@ abs = elementwise("abs", x=lambda grad, x: grad * sign(x), wide=False, fresh=Tru
 _sign = elementwise("sign", x=0, wide=False)
 
 
-def sign(x: Any, /) -> Any:
+def sign(x: Operand, /) -> Operand:
     x = array_of(x)
     return where(x == 0, 0, x / nonzero_or_one(abs(x))) if is_complex(x) else _sign(x)
 
@@ -80,7 +79,7 @@ copysign = elementwise(
 # Kinks
 
 
-def _unless_beaten(grad: Any, beaten: Any, tied: Any) -> Any:
+def _unless_beaten(grad: Operand, beaten: Operand, tied: Operand) -> Operand:
     return masked(where(tied, grad / 2, grad), ~beaten)
 
 
@@ -100,32 +99,32 @@ minimum = elementwise(
 )
 
 
-def fmax(x: Any, y: Any, /) -> Any:
+def fmax(x: Operand, y: Operand, /) -> Operand:
     return where(isnan(array_of(y)), x, where(x >= y, x, y))
 
 
-def fmin(x: Any, y: Any, /) -> Any:
+def fmin(x: Operand, y: Operand, /) -> Operand:
     return where(isnan(array_of(y)), x, where(x <= y, x, y))
 
 
-def _to_unclipped(grad: Any, x: Any, low: Any, high: Any) -> Any:
+def _to_unclipped(grad: Operand, x: Operand, low: Operand, high: Operand) -> Operand:
     grad = grad if low is None else masked(grad, x >= low)
     return grad if high is None else masked(grad, x <= high)
 
 
-def _to_lower_bound(grad: Any, x: Any, low: Any, high: Any) -> Any:
+def _to_lower_bound(grad: Operand, x: Operand, low: Operand, high: Operand) -> Operand:
     return where(x < low if high is None else (x < low) & (low <= high), grad, 0)
 
 
-def _to_upper_bound(grad: Any, x: Any, low: Any, high: Any) -> Any:
+def _to_upper_bound(grad: Operand, x: Operand, low: Operand, high: Operand) -> Operand:
     return where(x > high if low is None else (x > high) | (low > high), grad, 0)
 
 
 @op(x=_to_unclipped, low=_to_lower_bound, high=_to_upper_bound, memory_bound=True)
-def _clip(xp: Any, x: Any, low: Any, high: Any, /) -> Any:
+def _clip(xp: Namespace, x: Array, low: Array, high: Array, /) -> Operand:
     x = x if low is None else xp.maximum(x, low)
     return x if high is None else xp.minimum(x, high)
 
 
-def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
+def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Operand:
     return _clip(x, min, max)

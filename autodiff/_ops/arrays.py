@@ -11,9 +11,10 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.backend import parse_dtype
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.adapters._contract.types import Array, Axes, DTypeLike
 from gradbridge.autodiff._engine.fit import cast, dtype_of, native_device
 from gradbridge.autodiff._engine.operands import array_of
-from gradbridge.autodiff._tensor import SCALARS, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
 
 
 def unsupported(what: str, instead: str = "Use another function of gb.xp") -> BridgeTypeError:
@@ -22,69 +23,69 @@ def unsupported(what: str, instead: str = "Use another function of gb.xp") -> Br
     )
 
 
-def raw(x: Any) -> Any:
+def raw(x: Operand) -> Array:
     """The values, for a decision or a result that has no gradient."""
     return x._checked() if type(x) is Tensor else x
 
 
-def library(x: Any) -> Adapter:
+def library(x: Operand) -> Adapter:
     return x._adapter if type(x) is Tensor else owner_of(x)
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: Operand) -> bool:
     return type(x) is Tensor or adapter_of(x) is not None
 
 
-def is_complex(x: Any) -> bool:
+def is_complex(x: Operand) -> bool:
     return type(x) is complex if type(x) in SCALARS else KIND[dtype_of(x)] == "complex"
 
 
-def on_host(x: Any) -> np.ndarray:
+def on_host(x: Operand) -> np.ndarray:
     """The values as a NumPy array, which has no gradient."""
     return Move(raw(array_of(x)), NUMPY, quiet=True).array
 
 
-def constant(values: Any, like: Any, dtype: str | None = None) -> Any:
+def constant(values: Operand, like: Operand, dtype: str | None = None) -> Array:
     """Host values as a raw array of `like`'s library and device."""
     adapter = library(like)
     device = adapter.device_of(raw(like))
     return Move(np.asarray(values), adapter, device, dtype, quiet=True).array
 
 
-def positions(count: int, like: Any) -> Any:
+def positions(count: int, like: Operand) -> Array:
     """`arange(count)` as a raw array of `like`'s library and device."""
     return library(like).xp.arange(count, device=native_device(like))
 
 
-def identity(like: Any) -> Any:
+def identity(like: Operand) -> Array:
     """A raw boolean mask of the diagonal of `like`'s last two axes."""
     rows, columns = (positions(size, like) for size in like.shape[-2:])
     return library(like).xp.equal(rows[:, None], columns)
 
 
-def to_dtype(x: Any, dtype: Any) -> Any:
+def to_dtype(x: Operand, dtype: DTypeLike) -> Operand:
     """`x` in a dtype of any spelling. None keeps its own."""
     name = parse_dtype(dtype)
     return x if name is None else cast(x, str(name))
 
 
-def default_float(x: Any) -> str:
+def default_float(x: Operand) -> str:
     return "float64" if library(x).holds("float64") else "float32"
 
 
-def floating(x: Any) -> Any:
+def floating(x: Operand) -> Operand:
     """An array with integers and booleans cast to floats, as NumPy's statistics do."""
     x = array_of(x)
     return x if dtype_of(x) in INEXACT else cast(x, default_float(x))
 
 
-def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
+def axes_of(axis: Axes, ndim: int) -> tuple[int, ...]:
     """An axis, several or None as a tuple without negative numbers."""
     if type(axis) is int and -ndim <= axis < ndim:
         return (axis % ndim,)
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
 
 
-def zero_of(x: Any) -> Any:
+def zero_of(x: Operand) -> Any:
     """The number zero, of a type that does not promote `x`."""
     return False if dtype_of(x) == "bool" else 0

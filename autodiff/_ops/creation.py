@@ -10,15 +10,16 @@ from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.backend import parse_device, parse_dtype
 from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.adapters._contract.types import DeviceLike, DTypeLike, ShapeLike
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.operands import array_of, holds_tensor, unwrap
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._ops.arrays import constant, floating, library, on_host, raw, to_dtype
 from gradbridge.autodiff._ops.shapes import along, broadcast_to, clone
-from gradbridge.autodiff._tensor import SCALARS, Tensor, tensor
+from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor, tensor
 
 
-def _named_by(dtype: Any, device: Any) -> Adapter | None:
+def _named_by(dtype: DTypeLike, device: DeviceLike) -> Adapter | None:
     """The library whose own device or dtype object this is. NumPy's serve every library."""
     others = [adapter for adapter in registry.in_use() if adapter is not NUMPY]
     for adapter in others if device is not None else ():
@@ -28,17 +29,17 @@ def _named_by(dtype: Any, device: Any) -> Adapter | None:
     return next((each for each in others if each.dtype_name(dtype)), None) if foreign else None
 
 
-def _place(adapter: Adapter, device: Any) -> str | None:
+def _place(adapter: Adapter, device: DeviceLike) -> str | None:
     name = parse_device(device)
     return None if name is None else adapter.resolve(name)
 
 
-def _name(dtype: Any) -> str | None:
+def _name(dtype: DTypeLike) -> str | None:
     name = parse_dtype(dtype)
     return None if name is None else str(name)
 
 
-def _new(host: Any, dtype: Any, device: Any) -> Tensor:
+def _new(host: Any, dtype: DTypeLike, device: DeviceLike) -> Tensor:
     """A Tensor of values that NumPy has just made from Python's numbers."""
     adapter, name = _named_by(dtype, device) or NUMPY, _name(dtype)
     if name is None and (found := dtype_of(host)) in ("float64", "complex128"):
@@ -46,7 +47,7 @@ def _new(host: Any, dtype: Any, device: Any) -> Tensor:
     return Tensor(Move(host, adapter, _place(adapter, device), name, quiet=True).array, adapter)
 
 
-def _moved(x: Any, dtype: Any, device: Any) -> Any:
+def _moved(x: Operand, dtype: DTypeLike, device: DeviceLike) -> Operand:
     """`x` itself, if it has this dtype and device."""
     x = to_dtype(x, dtype)
     if device is None or (place := _place(library(x), device)) == library(x).device_of(raw(x)):
@@ -56,12 +57,16 @@ def _moved(x: Any, dtype: Any, device: Any) -> Any:
     return Move(unwrap(x, "astype"), library(x), place).array
 
 
-def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
+def astype(
+    x: Operand, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceLike = None
+) -> Operand:
     moved = _moved(x := array_of(x), dtype, device)
     return clone(x) if copy and moved is x else moved
 
 
-def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None) -> Any:
+def asarray(
+    obj: Operand, /, dtype: DTypeLike = None, *, device: DeviceLike = None, copy: bool | None = None
+) -> Operand:
     """A Tensor of anything. Lists may hold Tensors, whose gradients flow through it."""
     if holds_tensor(obj):
         return astype(obj, dtype, copy=bool(copy), device=device)
@@ -71,45 +76,59 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | 
     return _moved(tensor(obj, copy=copy), dtype, device)
 
 
-def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
+def from_dlpack(x: Operand, /, *, device: DeviceLike = None, copy: bool | None = None) -> Operand:
     known = type(x) is Tensor or registry.adapter_of(x) is not None
     return asarray(x if known else np.from_dlpack(x), device=device, copy=copy)
 
 
-def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Any:
+def full(
+    shape: ShapeLike, fill_value: Operand, dtype: DTypeLike = None, *, device: DeviceLike = None
+) -> Operand:
     return clone(broadcast_to(asarray(fill_value, dtype, device=device), shape))
 
 
-def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Any:
+def zeros(shape: ShapeLike, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Operand:
     return full(shape, 0.0, dtype, device=device)
 
 
-def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Any:
+def ones(shape: ShapeLike, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Operand:
     return full(shape, 1.0, dtype, device=device)
 
 
 def eye(
-    n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: Any = None
-) -> Any:
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    k: int = 0,
+    dtype: DTypeLike = None,
+    *,
+    device: DeviceLike = None,
+) -> Operand:
     return _new(np.eye(n_rows, n_cols, k), dtype, device)
 
 
 def arange(
-    start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
-) -> Any:
+    start: Operand,
+    /,
+    stop: Operand = None,
+    step: Operand = 1,
+    dtype: DTypeLike = None,
+    *,
+    device: DeviceLike = None,
+) -> Operand:
     return _new(np.arange(*unwrap((start, stop, step), "arange")), dtype, device)
 
 
 def linspace(
-    start: Any,
-    stop: Any,
+    start: Operand,
+    stop: Operand,
     /,
     num: int = 50,
     *,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
     endpoint: bool = True,
-) -> Any:
+) -> Operand:
     """`start` and `stop` may be Tensors, and get their gradients."""
     lead = next((end for end in (start, stop) if type(end) is Tensor), None)
     if lead is None:
@@ -120,15 +139,21 @@ def linspace(
     return _moved(start * (1 - shares) + stop * shares, dtype, device)
 
 
-def fftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Any = None) -> Any:
+def fftfreq(
+    n: int, /, d: float = 1.0, *, dtype: DTypeLike = None, device: DeviceLike = None
+) -> Operand:
     return _new(np.fft.fftfreq(n), dtype, device) / d
 
 
-def rfftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Any = None) -> Any:
+def rfftfreq(
+    n: int, /, d: float = 1.0, *, dtype: DTypeLike = None, device: DeviceLike = None
+) -> Operand:
     return _new(np.fft.rfftfreq(n), dtype, device) / d
 
 
-def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Any:
+def full_like(
+    x: Operand, /, fill_value: Operand, dtype: DTypeLike = None, *, device: DeviceLike = None
+) -> Operand:
     """A plain array, if `x` is one and `fill_value` is a number. Otherwise a Tensor."""
     x = array_of(x)
     adapter, name = library(x), _name(dtype) or dtype_of(x)
@@ -143,11 +168,11 @@ def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = No
     return _moved(Tensor(filled, adapter) if type(x) is Tensor else filled, None, device)
 
 
-def zeros_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Any:
+def zeros_like(x: Operand, /, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Operand:
     return full_like(x, 0, dtype, device=device)
 
 
-def ones_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Any:
+def ones_like(x: Operand, /, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Operand:
     return full_like(x, 1, dtype, device=device)
 
 

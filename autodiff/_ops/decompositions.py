@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
+from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._ops.arithmetic import abs, conj, imag, real
 from gradbridge.autodiff._ops.arrays import floating, identity, is_complex, raw, unsupported
 from gradbridge.autodiff._ops.creation import zeros_like
@@ -14,7 +15,7 @@ from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._ops.reductions import any, max
 from gradbridge.autodiff._ops.shapes import tril
 from gradbridge.autodiff._ops.solves import diagonal, linalg_op, solve
-from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 
 class EigResult(NamedTuple):
@@ -33,13 +34,13 @@ class SVDResult(NamedTuple):
     Vh: Any
 
 
-def _mirrored(x: Any) -> Any:
+def _mirrored(x: Operand) -> Operand:
     """The Hermitian matrix that the lower triangle stands for."""
     below = tril(x, -1)
     return where(identity(x), real(x), below + adjoint(below))
 
 
-def _hermitian(x: Any, *, upper: bool) -> Any:
+def _hermitian(x: Operand, *, upper: bool) -> Operand:
     """The matrix that LAPACK sees, which reads one triangle.
 
     A matrix that is Hermitian already, up to rounding, is left as it is, and so gets a Hermitian
@@ -56,27 +57,27 @@ def _hermitian(x: Any, *, upper: bool) -> Any:
     return _mirrored(x) if any(max(abs(difference), matrix) > rounding) else x
 
 
-def _right_solve(x: Any, divisor: Any) -> Any:
+def _right_solve(x: Operand, divisor: Operand) -> Operand:
     """`x @ inv(divisor)`"""
     return solve(divisor.mT, x.mT).mT
 
 
-def _through_cholesky(grad: Any, out: Any) -> Any:
+def _through_cholesky(grad: Operand, out: Operand) -> Operand:
     upper = adjoint(out)
     return _right_solve(solve(upper, _mirrored(upper @ grad) * 0.5), out)
 
 
 @linalg_op(x=_through_cholesky)
-def _cholesky(xp: Any, x: Any, /) -> Any:
+def _cholesky(xp: Namespace, x: Array, /) -> Operand:
     return xp.linalg.cholesky(x)
 
 
-def cholesky(x: Any, /, *, upper: bool = False) -> Any:
+def cholesky(x: Operand, /, *, upper: bool = False) -> Operand:
     lower = _cholesky(_hermitian(x, upper=upper))
     return adjoint(lower) if upper else lower
 
 
-def _refuse_phase(turns: Any, products: Any, name: str) -> None:
+def _refuse_phase(turns: Operand, products: Operand, name: str) -> None:
     """`turns` is how the result changes with the phase of each vector, which is arbitrary."""
     if math.prod(products.shape):
         tolerance = max(abs(raw(products))) * 1e-2 + float(finfo(turns).eps) ** 0.5
@@ -87,7 +88,7 @@ def _refuse_phase(turns: Any, products: Any, name: str) -> None:
             )
 
 
-def _over_gaps(x: Any, values: Any, *to_vectors: Any) -> Any:
+def _over_gaps(x: Operand, values: Operand, *to_vectors: Operand) -> Operand:
     """`x[i, j] / (values[j] - values[i])`, and 0 where those values are the same."""
     if not math.prod(x.shape):
         return x
@@ -104,7 +105,7 @@ def _over_gaps(x: Any, values: Any, *to_vectors: Any) -> Any:
     return where(same, 0, x / where(same, 1, gaps))
 
 
-def _through_eigh(grad: Any, out: Any) -> Any:
+def _through_eigh(grad: Operand, out: Operand) -> Operand:
     (to_values, to_vectors), (values, vectors) = grad, out
     if to_vectors is None:
         return (vectors * to_values[..., None, :]) @ adjoint(vectors)
@@ -117,21 +118,21 @@ def _through_eigh(grad: Any, out: Any) -> Any:
 
 
 @linalg_op(x=_through_eigh, fresh=True)
-def _eigh(xp: Any, x: Any, /) -> Any:
+def _eigh(xp: Namespace, x: Array, /) -> Any:
     return tuple(xp.linalg.eigh(x))
 
 
-def eigh(x: Any, /, UPLO: str = "L") -> EigResult:
+def eigh(x: Operand, /, UPLO: str = "L") -> EigResult:
     if UPLO.upper() not in ("L", "U"):
         raise BridgeValueError(f'There is no triangle {UPLO!r}. Pass "L" or "U".')
     return EigResult(*_eigh(_hermitian(x, upper=UPLO.upper() == "U")))
 
 
-def eigvalsh(x: Any, /, UPLO: str = "L") -> Any:
+def eigvalsh(x: Operand, /, UPLO: str = "L") -> Operand:
     return eigh(x, UPLO).eigenvalues
 
 
-def _through_eig(grad: Any, out: Any) -> Any:
+def _through_eig(grad: Operand, out: Operand) -> Operand:
     (to_values, to_vectors), (values, vectors) = grad, out
     back = adjoint(vectors)
     inner = 0 if to_values is None else diagonal_matrix(to_values)
@@ -144,21 +145,21 @@ def _through_eig(grad: Any, out: Any) -> Any:
 
 
 @linalg_op(x=_through_eig, fresh=True)
-def _eig(xp: Any, x: Any, /) -> Any:
+def _eig(xp: Namespace, x: Array, /) -> Any:
     if not hasattr(xp.linalg, "eig"):
         raise unsupported(f"eig, which {xp.__name__} lacks,", "Move the matrix to NumPy")
     return tuple(xp.linalg.eig(floating(x)))
 
 
-def eig(x: Any, /) -> EigResult:
+def eig(x: Operand, /) -> EigResult:
     return EigResult(*_eig(x))
 
 
-def eigvals(x: Any, /) -> Any:
+def eigvals(x: Operand, /) -> Operand:
     return eig(x).eigenvalues
 
 
-def _leading_columns(grad: Any, out: Any, count: int, remedy: str) -> tuple[Any, Any]:
+def _leading_columns(grad: Operand, out: Operand, count: int, remedy: str) -> tuple[Any, Any]:
     """A factor's gradient and the factor, without the columns that only complete a basis."""
     if out.shape[-1] > count:
         if grad is not None and any(raw(grad)[..., count:] != 0):
@@ -170,12 +171,12 @@ def _leading_columns(grad: Any, out: Any, count: int, remedy: str) -> tuple[Any,
     return zeros_like(out) if grad is None else grad, out
 
 
-def _over(x: Any, values: Any) -> Any:
+def _over(x: Operand, values: Operand) -> Operand:
     """`x / values`, but 0 for the unused vectors of a singular value of 0."""
     return x / where((x == 0) & (values == 0), 1, values)
 
 
-def _through_svd(grad: Any, out: Any) -> Any:
+def _through_svd(grad: Operand, out: Operand) -> Operand:
     (to_u, to_values, to_vh), (u, values, vh) = grad, out
     count, across = values.shape[-1], values[..., None, :]
     if to_u is None and to_vh is None:
@@ -201,19 +202,19 @@ def _through_svd(grad: Any, out: Any) -> Any:
 
 
 @linalg_op(x=_through_svd, fresh=True)
-def _svd(xp: Any, x: Any, /, full_matrices: bool) -> Any:
+def _svd(xp: Namespace, x: Array, /, full_matrices: bool) -> Any:
     return tuple(xp.linalg.svd(floating(x), full_matrices=full_matrices))
 
 
-def svd(x: Any, /, full_matrices: bool = True) -> SVDResult:
+def svd(x: Operand, /, full_matrices: bool = True) -> SVDResult:
     return SVDResult(*_svd(x, full_matrices))
 
 
-def svdvals(x: Any, /) -> Any:
+def svdvals(x: Operand, /) -> Operand:
     return svd(x, False).S
 
 
-def _through_qr(grad: Any, out: Any) -> Any:
+def _through_qr(grad: Operand, out: Operand) -> Operand:
     (to_q, to_r), (q, r) = grad, out
     count = min(r.shape[-2:])
     to_q, q = _leading_columns(to_q, q, count, 'mode="reduced"')
@@ -227,11 +228,11 @@ def _through_qr(grad: Any, out: Any) -> Any:
 
 
 @linalg_op(x=_through_qr)
-def _qr(xp: Any, x: Any, /, mode: str) -> Any:
+def _qr(xp: Namespace, x: Array, /, mode: str) -> Any:
     return tuple(xp.linalg.qr(floating(x), mode=mode))
 
 
-def qr(x: Any, /, mode: str = "reduced") -> Any:
+def qr(x: Operand, /, mode: str = "reduced") -> Any:
     """`Q` and `R`, or with `mode="r"` only `R`."""
     if mode not in ("reduced", "complete", "r"):
         raise unsupported(f"qr with mode={mode!r}", 'Pass "reduced", "complete" or "r"')

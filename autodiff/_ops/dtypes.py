@@ -8,6 +8,7 @@ from gradbridge.adapters._arrays.dtypes import EXTENDED, KIND, numpy_dtype
 from gradbridge.adapters._contract.backend import parse_dtype
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.adapters._contract.types import DTypeLike
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._ops.arrays import is_array, library, raw
 from gradbridge.autodiff._tensor import SCALARS
@@ -56,7 +57,7 @@ def iinfo(type: Any, /) -> Any:
 _STANDS_FOR = {"bool": "bool", "real": "float32", "complex": "complex64"}
 
 
-def isdtype(dtype: Any, kind: Any) -> bool:
+def isdtype(dtype: DTypeLike, kind: Any) -> bool:
     if isinstance(kind, tuple):
         return any(isdtype(dtype, each) for each in kind)
     name = name_of(dtype)

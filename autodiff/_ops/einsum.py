@@ -16,13 +16,14 @@ from gradbridge.autodiff._ops.joining import arrays_of
 from gradbridge.autodiff._ops.products import matmul
 from gradbridge.autodiff._ops.reductions import sum
 from gradbridge.autodiff._ops.shapes import permute_dims, reshape, squeeze
+from gradbridge.autodiff._tensor import Operand
 
 Term = tuple[Any, str]  # an array, and a letter for each of its axes
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in NumPy's order
 
 
-def einsum(*operands: Any, optimize: Any = True) -> Any:
+def einsum(*operands: Operand, optimize: Any = True) -> Operand:
     """As `np.einsum`. The order of the products is always optimised."""
     terms, output = _parse(operands)
     sizes: dict[str, int] = {}
@@ -111,7 +112,7 @@ def _summed(term: Term, needed: str) -> Term:
     return sum(x, axes) if axes else x, "".join(label for label in labels if label in needed)
 
 
-def _arranged(term: Term, order: Any) -> Any:
+def _arranged(term: Term, order: Any) -> Operand:
     return permute_dims(term[0], [term[1].index(label) for label in order])
 
 
@@ -122,7 +123,7 @@ def _contracted(left: Term, right: Term, needed: str) -> Term:
     batch, inner = [x for x in shared if x in needed], [x for x in shared if x not in needed]
     rows, columns = ([x for x in term[1] if x not in shared] for term in (left, right))
 
-    def matrices(term: Term, down: list[str], across: list[str]) -> Any:
+    def matrices(term: Term, down: list[str], across: list[str]) -> Operand:
         groups = [*batch, down, across]
         shape = [math.prod(sizes[label] for label in group) for group in groups]
         return reshape(_arranged(term, batch + down + across), shape)

@@ -13,10 +13,10 @@ from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import abs, imag, real, sign
 from gradbridge.autodiff._ops.arrays import floating, is_complex
 from gradbridge.autodiff._ops.logic import nonzero_or_one, where
-from gradbridge.autodiff._tensor import SCALARS
+from gradbridge.autodiff._tensor import SCALARS, Operand
 
 
-def _one_minus_square(out: Any) -> Any:
+def _one_minus_square(out: Operand) -> Operand:
     square = out * out
     # NumPy reuses a temporary by itself only on the left of a subtraction.
     return np.subtract(1, square, square) if type(square) is np.ndarray else 1 - square
@@ -31,14 +31,14 @@ log10 = elementwise("log10", x=lambda x: (1 / math.log(10)) / x, autocast="full"
 sqrt = elementwise("sqrt", x=lambda out: 0.5 / out)
 
 
-def _by_base(x: Any, y: Any) -> Any:
+def _by_base(x: Operand, y: Operand) -> Operand:
     if type(y) in SCALARS:
         return (x, 2) if y == 2 else (x ** (y - 1), y) if y else None
     y = y if dtype_of(y) in INEXACT else cast(y, dtype_of(x))
     return y * x ** where((x == 0) & (y == 0), 1, y - 1)
 
 
-def _by_exponent(x: Any, out: Any) -> Any:
+def _by_exponent(x: Operand, out: Operand) -> Operand:
     if type(x) in SCALARS:
         with np.errstate(invalid="ignore"):  # a negative base gives NaN, as an array's would
             return out, np.log(complex(x or 1) if is_complex(out) else float(x or 1)).item()
@@ -66,7 +66,7 @@ hypot: Function = elementwise(
 )
 
 
-def _over_squared_radius(side: Any, x: Any, y: Any) -> Any:
+def _over_squared_radius(side: Any, x: Operand, y: Operand) -> Operand:
     radius = nonzero_or_one(hypot(x, y))
     return side / radius / radius
 
@@ -78,7 +78,7 @@ atan2 = elementwise(
 )
 
 
-def _share(x: Any, y: Any) -> Any:
+def _share(x: Operand, y: Operand) -> Operand:
     """exp(x) / (exp(x) + exp(y)), which is a half where both are the same infinity."""
     same = (x == y) & ((x == math.inf) | (x == -math.inf))
     with np.errstate(invalid="ignore"):
@@ -90,11 +90,11 @@ logaddexp = elementwise(
 )
 
 
-def angle(z: Any, /) -> Any:
+def angle(z: Operand, /) -> Operand:
     z = floating(z)
     return atan2(imag(z), real(z))
 
 
-def cbrt(x: Any, /) -> Any:
+def cbrt(x: Operand, /) -> Operand:
     x = array_of(x)
     return sign(x) * abs(x) ** (1 / 3)

@@ -1,26 +1,29 @@
 """Discrete Fourier transforms. Each is linear, and its adjoint is another of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.types import Array, Axes, Function, Namespace, Shape
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import conj, real
 from gradbridge.autodiff._ops.arrays import axes_of, constant, floating, is_complex
 from gradbridge.autodiff._ops.indexing import embed, getitem
 from gradbridge.autodiff._ops.joining import roll
 from gradbridge.autodiff._ops.shapes import along
+from gradbridge.autodiff._tensor import Operand
 
 Sizes = Sequence[int] | None
 
 _ADJOINT = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
 
 
-def _resized(x: Any, shape: Sequence[int]) -> Any:
+def _resized(x: Operand, shape: Sequence[int]) -> Operand:
     """`x` cut or padded with zeros at the end of each axis, as a transform does to its input."""
     shape = tuple(shape)
     common = tuple(map(min, x.shape, shape))
@@ -29,28 +32,28 @@ def _resized(x: Any, shape: Sequence[int]) -> Any:
     return x if common == shape else embed(x, key, shape)
 
 
-def _complex(x: Any) -> Any:
+def _complex(x: Operand) -> Operand:
     x = floating(x)
     return (
         x if is_complex(x) else cast(x, "complex64" if dtype_of(x) == "float32" else "complex128")
     )
 
 
-def _transform(rule: Any) -> Any:
+def _transform(rule: Function) -> Callable[[Function], Function]:
     return op(x=rule, wide=True, autocast="full")
 
 
 @_transform(
     lambda grad, ghost, s, axes, norm: _resized(_ifftn(grad, s, axes, _ADJOINT[norm]), ghost.shape)
 )
-def _fftn(xp: Any, x: Any, /, s: Sizes, axes: Sizes, norm: str) -> Any:
+def _fftn(xp: Namespace, x: Array, /, s: Sizes, axes: Sizes, norm: str) -> Operand:
     return xp.fft.fftn(_complex(x), s=s, axes=axes, norm=norm)
 
 
 @_transform(
     lambda grad, ghost, s, axes, norm: _resized(_fftn(grad, s, axes, _ADJOINT[norm]), ghost.shape)
 )
-def _ifftn(xp: Any, x: Any, /, s: Sizes, axes: Sizes, norm: str) -> Any:
+def _ifftn(xp: Namespace, x: Array, /, s: Sizes, axes: Sizes, norm: str) -> Operand:
     return xp.fft.ifftn(_complex(x), s=s, axes=axes, norm=norm)
 
 
@@ -60,11 +63,11 @@ def _ifftn(xp: Any, x: Any, /, s: Sizes, axes: Sizes, norm: str) -> Any:
         real(_ifftn(grad, s, axes, _ADJOINT[norm])), ghost.shape
     )
 )
-def _rfftn(xp: Any, x: Any, /, s: Sizes, axes: Sizes, norm: str) -> Any:
+def _rfftn(xp: Namespace, x: Array, /, s: Sizes, axes: Sizes, norm: str) -> Operand:
     return xp.fft.rfftn(floating(x), s=s, axes=axes, norm=norm)
 
 
-def _to_half_spectrum(grad: Any, ghost: Any, s: Any, axes: Any, norm: str) -> Any:
+def _to_half_spectrum(grad: Operand, ghost: Ghost, s: Shape, axes: Shape, norm: str) -> Operand:
     uses = np.ones(s[-1] // 2 + 1)
     uses[1 : (s[-1] + 1) // 2] = 2  # these also stand for their mirror images
     weights = along(constant(uses, grad, dtype_of(grad)), axes[-1], grad.ndim)
@@ -72,7 +75,7 @@ def _to_half_spectrum(grad: Any, ghost: Any, s: Any, axes: Any, norm: str) -> An
 
 
 @_transform(_to_half_spectrum)
-def _irfftn(xp: Any, x: Any, /, s: Sizes, axes: Sizes, norm: str) -> Any:
+def _irfftn(xp: Namespace, x: Array, /, s: Sizes, axes: Sizes, norm: str) -> Operand:
     return xp.fft.irfftn(_complex(x), s=s, axes=axes, norm=norm)
 
 
@@ -82,7 +85,7 @@ def _norm(norm: str | None) -> str:
     return norm or "backward"
 
 
-def _run(transform: Any, x: Any, s: Any, axes: Sizes, norm: str | None) -> Any:
+def _run(transform: Any, x: Operand, s: Any, axes: Sizes, norm: str | None) -> Operand:
     x = array_of(x)
     axes = axes_of(range(-len(s), 0) if axes is None and s is not None else axes, x.ndim)
     sizes = [x.shape[axis] for axis in axes]
@@ -93,71 +96,79 @@ def _run(transform: Any, x: Any, s: Any, axes: Sizes, norm: str | None) -> Any:
     return transform(x, tuple(sizes), axes, _norm(norm))
 
 
-def fftn(x: Any, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Any:
+def fftn(x: Operand, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Operand:
     return _run(_fftn, x, s, axes, norm)
 
 
-def ifftn(x: Any, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Any:
+def ifftn(x: Operand, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Operand:
     return _run(_ifftn, x, s, axes, norm)
 
 
-def rfftn(x: Any, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Any:
+def rfftn(x: Operand, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Operand:
     return _run(_rfftn, x, s, axes, norm)
 
 
-def irfftn(x: Any, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Any:
+def irfftn(x: Operand, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Operand:
     return _run(_irfftn, x, s, axes, norm)
 
 
-def fft(x: Any, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Any:
+def fft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Operand:
     return _run(_fftn, x, (n,), (axis,), norm)
 
 
-def ifft(x: Any, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Any:
+def ifft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Operand:
     return _run(_ifftn, x, (n,), (axis,), norm)
 
 
-def rfft(x: Any, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Any:
+def rfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Operand:
     return _run(_rfftn, x, (n,), (axis,), norm)
 
 
-def irfft(x: Any, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Any:
+def irfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Operand:
     return _run(_irfftn, x, (n,), (axis,), norm)
 
 
-def hfft(x: Any, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Any:
+def hfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Operand:
     return irfft(conj(x), n, axis, _ADJOINT[_norm(norm)])
 
 
-def ihfft(x: Any, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Any:
+def ihfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Operand:
     return conj(rfft(x, n, axis, _ADJOINT[_norm(norm)]))
 
 
-def fft2(x: Any, /, s: Sizes = None, axes: Sizes = (-2, -1), norm: str | None = None) -> Any:
+def fft2(
+    x: Operand, /, s: Sizes = None, axes: Sizes = (-2, -1), norm: str | None = None
+) -> Operand:
     return fftn(x, s, axes, norm)
 
 
-def ifft2(x: Any, /, s: Sizes = None, axes: Sizes = (-2, -1), norm: str | None = None) -> Any:
+def ifft2(
+    x: Operand, /, s: Sizes = None, axes: Sizes = (-2, -1), norm: str | None = None
+) -> Operand:
     return ifftn(x, s, axes, norm)
 
 
-def rfft2(x: Any, /, s: Sizes = None, axes: Sizes = (-2, -1), norm: str | None = None) -> Any:
+def rfft2(
+    x: Operand, /, s: Sizes = None, axes: Sizes = (-2, -1), norm: str | None = None
+) -> Operand:
     return rfftn(x, s, axes, norm)
 
 
-def irfft2(x: Any, /, s: Sizes = None, axes: Sizes = (-2, -1), norm: str | None = None) -> Any:
+def irfft2(
+    x: Operand, /, s: Sizes = None, axes: Sizes = (-2, -1), norm: str | None = None
+) -> Operand:
     return irfftn(x, s, axes, norm)
 
 
-def _shift(x: Any, axes: Any, direction: int) -> Any:
+def _shift(x: Operand, axes: Axes, direction: int) -> Operand:
     x = array_of(x)
     axes = axes_of(axes, x.ndim)
     return roll(x, [direction * (x.shape[axis] // 2) for axis in axes], axes)
 
 
-def fftshift(x: Any, /, axes: Any = None) -> Any:
+def fftshift(x: Operand, /, axes: Axes = None) -> Operand:
     return _shift(x, axes, 1)
 
 
-def ifftshift(x: Any, /, axes: Any = None) -> Any:
+def ifftshift(x: Operand, /, axes: Axes = None) -> Operand:
     return _shift(x, axes, -1)

@@ -7,51 +7,55 @@ import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
+from gradbridge.adapters._contract.types import Array, Index, Namespace
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.operands import array_of, join
 from gradbridge.autodiff._engine.passes import Patch
 from gradbridge.autodiff._ops.arrays import axes_of, constant, library, positions
 from gradbridge.autodiff._ops.keys import is_basic, read_key
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.shapes import along, broadcast_to, flip, moveaxis, ravel, reshape
-from gradbridge.autodiff._tensor import SCALARS, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
 
 _ALL = slice(None)
 
 
-def _to_selected(grad: Any, ghost: Any, key: Any) -> Any:
+def _to_selected(grad: Operand, ghost: Ghost, key: Index) -> Operand:
     if type(grad) is not Tensor and ghost.adapter.writes_in_place:
         return Patch(key, grad)
     return embed(grad, key, tuple(ghost.shape))
 
 
 @op(x=_to_selected, memory_bound=True)
-def select(xp: Any, x: Any, /, key: Any) -> Any:
+def select(xp: Namespace, x: Array, /, key: Index) -> Operand:
     """`x[key]`, for a basic key that the library takes as it is."""
     return x[key]
 
 
 @op(x=lambda grad, key: select(grad, key), memory_bound=True)
-def embed(xp: Any, x: Any, /, key: Any, shape: tuple[int, ...]) -> Any:
+def embed(xp: Namespace, x: Array, /, key: Index, shape: tuple[int, ...]) -> Operand:
     """Zeros of this shape, with `x` at a basic key."""
     key = key if type(key) is tuple else (key,)
     return owner_of(x).set_at(owner_of(x).zeros(shape, x), key, x)
 
 
 @op(x=lambda grad, ghost, indices: scatter_add(grad, indices, tuple(ghost.shape)), fresh=True)
-def gather(xp: Any, x: Any, /, indices: tuple[Any, ...]) -> Any:
+def gather(xp: Namespace, x: Array, /, indices: tuple[Array, ...]) -> Operand:
     """`x[indices]`, for integer arrays that index the leading axes."""
     return owner_of(x).get_at(x, indices)
 
 
 @op(x=lambda grad, indices: gather(grad, indices), wide=True)
-def scatter_add(xp: Any, x: Any, /, indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
+def scatter_add(
+    xp: Namespace, x: Array, /, indices: tuple[Array, ...], shape: tuple[int, ...]
+) -> Operand:
     """Zeros of this shape, with `x` added at the indices, which may repeat."""
     return owner_of(x).add_at(owner_of(x).zeros(shape, x), indices, x)
 
 
-def getitem(x: Any, key: Any) -> Any:
+def getitem(x: Operand, key: Index) -> Operand:
     """`x[key]` as NumPy reads it, on every library."""
     if library(x) is NUMPY:  # the commonest keys need no reading
         if is_basic(key):
@@ -80,19 +84,19 @@ def _selects_all(basic: tuple[Any, ...], shape: tuple[int, ...]) -> bool:
     )
 
 
-def index_axis(x: Any, item: Any, axis: int) -> Any:
+def index_axis(x: Operand, item: Index, axis: int) -> Operand:
     """`x` with one axis indexed."""
     return getitem(x, (*[_ALL] * axes_of(axis, x.ndim)[0], item))
 
 
-def take(x: Any, indices: Any, /, axis: int | None = None) -> Any:
+def take(x: Operand, indices: Operand, /, axis: int | None = None) -> Operand:
     x = array_of(x)
     if dtype_of(indices := array_of(indices)) == "bool" or 0 in indices.shape:
         indices = cast(indices, "int32")
     return getitem(ravel(x), indices) if axis is None else index_axis(x, indices, axis)
 
 
-def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Any:
+def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> Operand:
     x, indices = array_of(x), array_of(indices)
     if axis is None:
         x, axis = ravel(x), 0
@@ -106,7 +110,7 @@ def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Any:
     return getitem(x, tuple(key))
 
 
-def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+def diagonal(a: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Operand:
     x = moveaxis(a, (axis1, axis2), (-2, -1))
     *batch, rows, columns = x.shape
     start = offset if offset >= 0 else -offset * columns
@@ -115,7 +119,7 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     return getitem(reshape(x, (*batch, rows * columns)), (..., steps))
 
 
-def diagonal_matrix(x: Any, offset: int = 0) -> Any:
+def diagonal_matrix(x: Operand, offset: int = 0) -> Operand:
     """Square matrices with the last axis of `x` on a diagonal."""
     *batch, count = x.shape
     size = count + abs(offset)
@@ -127,29 +131,29 @@ def diagonal_matrix(x: Any, offset: int = 0) -> Any:
 class At:
     """`x.at[key].set(values)` and `x.at[key].add(values)` return an updated `x`."""
 
-    def __init__(self, x: Any, key: Any = ...) -> None:
+    def __init__(self, x: Operand, key: Index = ...) -> None:
         self._x, self._key = x, key
 
-    def __getitem__(self, key: Any) -> "At":
+    def __getitem__(self, key: Index) -> "At":
         return At(self._x, key)
 
-    def add(self, values: Any) -> Any:
+    def add(self, values: Operand) -> Operand:
         """Add `values` at the key. An element that is named twice gets both."""
         return self._x + self._placed(self._fitted(values), last_only=False)
 
-    def set(self, values: Any) -> Any:
+    def set(self, values: Operand) -> Operand:
         """Replace the elements at the key. An element that is named twice gets the last value."""
         written = self._placed(constant(1, self._x, "float32"), last_only=False)
         return where(written, self._placed(self._fitted(values), last_only=True), self._x)
 
-    def _fitted(self, values: Any) -> Any:
+    def _fitted(self, values: Operand) -> Operand:
         """The values in the array's library and dtype."""
         values = join(array_of(values), self._x, "at")
         if type(values) in SCALARS:
             values = constant(values, self._x, dtype_of(self._x))
         return cast(values, dtype_of(self._x))
 
-    def _placed(self, values: Any, *, last_only: bool) -> Any:
+    def _placed(self, values: Operand, *, last_only: bool) -> Operand:
         """Zeros of the array's shape, with the values added at the key."""
         x, size = self._x, math.prod(self._x.shape)
         basic, flips, arrays, _ = read_key(self._key, x)
@@ -169,7 +173,7 @@ class At:
         return reshape(scatter_add(values, (targets,), (size,)), x.shape)
 
 
-def _stretched(values: Any, shape: tuple[int, ...]) -> Any:
+def _stretched(values: Operand, shape: tuple[int, ...]) -> Operand:
     """Broadcast as an assignment does, which also drops leading axes of length 1."""
     while values.ndim > len(shape) and values.shape[0] == 1:
         values = reshape(values, values.shape[1:])

@@ -8,13 +8,14 @@ import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.types import Array, Axes, Index, Namespace
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import axes_of, constant, is_complex, on_host, unsupported
 from gradbridge.autodiff._ops.indexing import index_axis, take
 from gradbridge.autodiff._ops.shapes import broadcast_to, ravel, reshape, shape_of
-from gradbridge.autodiff._tensor import SCALARS, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
 
 
 def arrays_of(items: Iterable[Any]) -> list[Any]:
@@ -22,7 +23,7 @@ def arrays_of(items: Iterable[Any]) -> list[Any]:
     items = [each if type(each) in SCALARS else array_of(each) for each in items]
     lead = next((each for each in items if type(each) is Tensor), None)
 
-    def as_array(item: Any) -> Any:
+    def as_array(item: Index) -> Operand:
         if type(item) not in SCALARS:
             return np.asarray(item) if isinstance(item, np.generic) else item
         if lead is None or dtype_of(lead) not in INEXACT or is_complex(item) > is_complex(lead):
@@ -32,7 +33,7 @@ def arrays_of(items: Iterable[Any]) -> list[Any]:
     return [as_array(each) for each in items]
 
 
-def _pieces(grad: Any, ghosts: Any, items: Iterable[Any], axis: int) -> list[Any]:
+def _pieces(grad: Operand, ghosts: Any, items: Iterable[Any], axis: int) -> list[Any]:
     pairs = zip(ghosts, items, strict=True)
     return [None if ghost is None else index_axis(grad, item, axis) for ghost, item in pairs]
 
@@ -45,11 +46,11 @@ def _slices(sizes: Iterable[int]) -> Iterable[slice]:
     joint=lambda grad, ghosts, axis, sizes: _pieces(grad, ghosts, _slices(sizes), axis),
     memory_bound=True,
 )
-def _concat(xp: Any, *arrays: Any, axis: int, sizes: tuple[int, ...]) -> Any:
+def _concat(xp: Namespace, *arrays: Array, axis: int, sizes: tuple[int, ...]) -> Operand:
     return xp.concat(arrays, axis=axis)
 
 
-def concat(arrays: Iterable[Any], /, axis: int | None = 0) -> Any:
+def concat(arrays: Iterable[Operand], /, axis: int | None = 0) -> Operand:
     arrays = _some(arrays)
     if axis is None:
         arrays, axis = [ravel(each) for each in arrays], 0
@@ -61,31 +62,31 @@ def concat(arrays: Iterable[Any], /, axis: int | None = 0) -> Any:
     joint=lambda grad, ghosts, axis: _pieces(grad, ghosts, range(len(ghosts)), axis),
     memory_bound=True,
 )
-def _stack(xp: Any, *arrays: Any, axis: int) -> Any:
+def _stack(xp: Namespace, *arrays: Array, axis: int) -> Operand:
     return xp.stack(arrays, axis=axis)
 
 
-def stack(arrays: Iterable[Any], /, axis: int = 0) -> Any:
+def stack(arrays: Iterable[Operand], /, axis: int = 0) -> Operand:
     return _stack(*_some(arrays), axis=axis)
 
 
-def _some(arrays: Iterable[Any]) -> list[Any]:
+def _some(arrays: Iterable[Operand]) -> list[Any]:
     if not (found := arrays_of(arrays)):
         raise BridgeValueError("There is nothing to join. Pass at least one array.")
     return found
 
 
-def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
+def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Any, ...]:
     x = array_of(x)
     return tuple(index_axis(x, index, axis) for index in range(x.shape[axis]))
 
 
 @op(x=lambda grad, shift, axis: _roll(grad, -shift, axis), memory_bound=True)
-def _roll(xp: Any, x: Any, /, shift: int, axis: int) -> Any:
+def _roll(xp: Namespace, x: Array, /, shift: int, axis: int) -> Operand:
     return xp.roll(x, shift, axis=axis)
 
 
-def roll(x: Any, /, shift: Any, axis: Any = None) -> Any:
+def roll(x: Operand, /, shift: Any, axis: Axes = None) -> Operand:
     x = array_of(x)
     if axis is None:
         return reshape(roll(ravel(x), shift, 0), x.shape)
@@ -94,20 +95,20 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Any:
     return x
 
 
-def _stretch(x: Any, pairs: list[tuple[int, int]], repeats: list[tuple[int, int]]) -> Any:
+def _stretch(x: Operand, pairs: list[tuple[int, int]], repeats: list[tuple[int, int]]) -> Operand:
     """Split each axis into a pair of lengths, broadcast those to another pair, and merge them."""
     spread = broadcast_to(reshape(x, sum(pairs, ())), sum(repeats, ()))
     return reshape(spread, [outer * inner for outer, inner in repeats])
 
 
-def tile(x: Any, repetitions: Any, /) -> Any:
+def tile(x: Operand, repetitions: Any, /) -> Operand:
     x, counts = array_of(x), shape_of(repetitions)
     shape = (1,) * (len(counts) - x.ndim) + tuple(x.shape)
     counts = (1,) * (x.ndim - len(counts)) + counts
     return _stretch(x, [(1, size) for size in shape], list(zip(counts, shape, strict=True)))
 
 
-def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Any:
+def repeat(x: Operand, repeats: Any, /, axis: int | None = None) -> Operand:
     x, counts = array_of(x), on_host(repeats)
     if axis is None:
         x, axis = ravel(x), 0
@@ -119,7 +120,9 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Any:
     return _stretch(x, pairs, stretched)
 
 
-def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+def pad(
+    x: Operand, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0
+) -> Operand:
     """As `np.pad`, in the modes "constant", "edge", "reflect", "symmetric" and "wrap"."""
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise unsupported(f"pad with mode={mode!r}", "Use a mode that repeats elements")
@@ -137,7 +140,7 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
     return x
 
 
-def _border(x: Any, fill: Any, axis: int, width: int) -> Any:
+def _border(x: Operand, fill: Operand, axis: int, width: int) -> Operand:
     fill = (
         cast(fill, dtype_of(x)) if type(fill) is Tensor else constant(on_host(fill), x, dtype_of(x))
     )

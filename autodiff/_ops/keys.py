@@ -8,9 +8,11 @@ import numpy as np
 from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._contract.errors import BridgeIndexError
 from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.adapters._contract.types import Index
 from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import constant, is_array, library, on_host, raw
+from gradbridge.autodiff._tensor import Operand
 
 _BASIC = frozenset({int, slice, type(None), type(...)})
 
@@ -24,11 +26,11 @@ class Key(NamedTuple):
     place: int  # where the arrays' broadcast shape stands in the result
 
 
-def is_basic(key: Any) -> bool:
+def is_basic(key: Index) -> bool:
     return _BASIC.issuperset(map(type, key)) if type(key) is tuple else type(key) in _BASIC
 
 
-def read_key(key: Any, x: Any) -> Key:
+def read_key(key: Index, x: Operand) -> Key:
     items = [_item(each, x) for each in (key if isinstance(key, tuple) else (key,))]
     advanced = not _BASIC.issuperset(map(type, items))
     # Beside an array, an integer counts as one. If those are not adjacent, their axes come first.
@@ -62,7 +64,7 @@ def read_key(key: Any, x: Any) -> Key:
     return Key(tuple(basic), tuple(flips), arrays, place or 0)
 
 
-def _item(item: Any, x: Any) -> Any:
+def _item(item: Index, x: Operand) -> Any:
     """One index as an integer, a slice, None, an ellipsis, or a raw array."""
     if type(item) in _BASIC:
         return item
@@ -81,7 +83,7 @@ def _item(item: Any, x: Any) -> Any:
     return array if library(array) is library(x) else on_host(array)
 
 
-def _width(item: Any) -> int:
+def _width(item: Index) -> int:
     """How many axes an index consumes."""
     if item is None or item is ...:
         return 0
@@ -99,7 +101,7 @@ def _without_ellipsis(items: list[Any], ndim: int) -> list[Any]:
     return [*items[:at], *[slice(None)] * spare, *items[at + 1 :]]
 
 
-def _integers(item: Any, axis: int, x: Any) -> list[Any]:
+def _integers(item: Index, axis: int, x: Operand) -> list[Any]:
     """An index array or a mask, as integer arrays of `x`'s library."""
     owner, target = library(item), library(x)
     if dtype_of(item) == "bool":
@@ -116,7 +118,7 @@ def _integers(item: Any, axis: int, x: Any) -> list[Any]:
     return arrays if owner is target else [constant(each, x) for each in arrays]
 
 
-def _check_bounds(low: int, high: int, axis: int, x: Any) -> None:
+def _check_bounds(low: int, high: int, axis: int, x: Operand) -> None:
     size = x.shape[axis]
     if low < -size or high >= size:
         raise BridgeIndexError(

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.types import Array, DTypeLike, Namespace
 from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import conj, imag
@@ -16,9 +17,10 @@ from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._ops.reductions import any, products_of_others, sum
 from gradbridge.autodiff._ops.shapes import broadcast_to, moveaxis
 from gradbridge.autodiff._ops.solves import diagonal, inv, linalg_op
+from gradbridge.autodiff._tensor import Operand
 
 
-def _through_pinv(grad: Any, x: Any, out: Any) -> Any:
+def _through_pinv(grad: Operand, x: Operand, out: Operand) -> Operand:
     """This holds while the rank stays the same, and only zeros were cut."""
     back, flipped = adjoint(out), adjoint(grad)
     left, right = flipped @ (out @ back), (back @ out) @ flipped
@@ -26,11 +28,11 @@ def _through_pinv(grad: Any, x: Any, out: Any) -> Any:
 
 
 @linalg_op(x=_through_pinv, fresh=True)
-def _pinv(xp: Any, x: Any, /, rtol: float | None) -> Any:
+def _pinv(xp: Namespace, x: Array, /, rtol: float | None) -> Operand:
     return xp.linalg.pinv(x, rtol=rtol)
 
 
-def pinv(x: Any, /, *, rtol: float | None = None) -> Any:
+def pinv(x: Operand, /, *, rtol: float | None = None) -> Operand:
     x, rtol = floating(x), None if rtol is None else float(rtol)
     rounding = 10 * max(x.shape[-2:]) * float(finfo(x).eps)
     if rtol is not None and rtol > rounding:
@@ -43,11 +45,11 @@ def pinv(x: Any, /, *, rtol: float | None = None) -> Any:
 
 
 @linalg_op()
-def matrix_rank(xp: Any, x: Any, /, *, rtol: Any = None) -> Any:
+def matrix_rank(xp: Namespace, x: Array, /, *, rtol: Any = None) -> Operand:
     return xp.linalg.matrix_rank(floating(x), rtol=rtol)
 
 
-def _through_det(grad: Any, x: Any, out: Any) -> Any:
+def _through_det(grad: Operand, x: Operand, out: Operand) -> Operand:
     if not any(out == 0):
         return (grad * conj(out))[..., None, None] * adjoint(inv(x))
     # A singular matrix has no inverse, but it has cofactors.
@@ -57,7 +59,7 @@ def _through_det(grad: Any, x: Any, out: Any) -> Any:
 
 
 @linalg_op(x=_through_det, fresh=True)
-def det(xp: Any, x: Any, /) -> Any:
+def det(xp: Namespace, x: Array, /) -> Operand:
     return xp.linalg.det(floating(x))
 
 
@@ -66,7 +68,7 @@ class SlogdetResult(NamedTuple):
     logabsdet: Any
 
 
-def _through_slogdet(grad: Any, x: Any, out: Any) -> Any:
+def _through_slogdet(grad: Operand, x: Operand, out: Operand) -> Operand:
     to_sign, total = grad
     if to_sign is not None and is_complex(x):
         turn = imag(to_sign * conj(out[0])) * 1j
@@ -75,15 +77,15 @@ def _through_slogdet(grad: Any, x: Any, out: Any) -> Any:
 
 
 @linalg_op(x=_through_slogdet, fresh=True)
-def _slogdet(xp: Any, x: Any, /) -> Any:
+def _slogdet(xp: Namespace, x: Array, /) -> Any:
     return tuple(xp.linalg.slogdet(floating(x)))
 
 
-def slogdet(x: Any, /) -> SlogdetResult:
+def slogdet(x: Operand, /) -> SlogdetResult:
     return SlogdetResult(*_slogdet(x))
 
 
-def matrix_power(x: Any, n: int, /) -> Any:
+def matrix_power(x: Operand, n: int, /) -> Operand:
     x = array_of(x)
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise BridgeValueError(f"Shape {tuple(x.shape)} has no powers. Pass square matrices.")
@@ -97,11 +99,11 @@ def matrix_power(x: Any, n: int, /) -> Any:
     return half @ half @ x if n % 2 else half @ half
 
 
-def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Any:
+def trace(x: Operand, /, *, offset: int = 0, dtype: DTypeLike = None) -> Operand:
     return sum(diagonal(x, offset=offset), -1, dtype)
 
 
-def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
+def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Operand:
     x, y = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     if (x.shape[-1], y.shape[-1]) != (3, 3):
         raise BridgeValueError(

@@ -1,11 +1,10 @@
 """Comparisons, masks and `where`."""
 
-from typing import Any
-
 from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine.declare import elementwise, op
 from gradbridge.autodiff._engine.fit import native_device
-from gradbridge.autodiff._tensor import SCALARS
+from gradbridge.autodiff._tensor import SCALARS, Operand
 
 equal = elementwise("equal", x=None, y=None)
 not_equal = elementwise("not_equal", x=None, y=None)
@@ -38,7 +37,7 @@ bitwise_right_shift = elementwise("bitwise_right_shift", x=None, y=None)
     memory_bound=True,
     fresh=True,
 )
-def where(xp: Any, condition: Any, x: Any, y: Any, /) -> Any:
+def where(xp: Namespace, condition: Array, x: Array, y: Array, /) -> Operand:
     """`x` where the condition holds, and `y` elsewhere. The other gets a gradient of exactly 0."""
     like = next((each for each in (condition, x, y) if type(each) not in SCALARS), None)
     if like is None:
@@ -53,11 +52,11 @@ def where(xp: Any, condition: Any, x: Any, y: Any, /) -> Any:
 
 
 @op(x=lambda grad, keep: masked(grad, keep), memory_bound=True, fresh=True)
-def masked(xp: Any, x: Any, keep: Any, /) -> Any:
+def masked(xp: Namespace, x: Array, keep: Array, /) -> Operand:
     """`where(keep, x, 0)`, which some libraries can do faster."""
     return owner_of(x).masked(x, keep)
 
 
-def nonzero_or_one(x: Any) -> Any:
+def nonzero_or_one(x: Operand) -> Operand:
     """A divisor that is safe where the quotient is going to be masked, or is 0 anyway."""
     return where(x == 0, 1, x)

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.types import Array, Axes, Namespace
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._ops.arithmetic import abs, sign, squared_magnitude
 from gradbridge.autodiff._ops.arrays import axes_of, floating
@@ -11,9 +12,10 @@ from gradbridge.autodiff._ops.decompositions import svdvals
 from gradbridge.autodiff._ops.logic import nonzero_or_one, where
 from gradbridge.autodiff._ops.reductions import kept, max, min, sum
 from gradbridge.autodiff._ops.shapes import moveaxis
+from gradbridge.autodiff._tensor import Operand
 
 
-def _through_norm(grad: Any, x: Any, out: Any, axis: Any, ord: float) -> Any:
+def _through_norm(grad: Operand, x: Operand, out: Operand, axis: Axes, ord: float) -> Operand:
     grad, out = kept(where(out == 0, 0, grad), x.shape, axis), kept(out, x.shape, axis)
     if ord == 2:  # smooth also where one element is zero
         return x * (grad / nonzero_or_one(out))
@@ -21,13 +23,15 @@ def _through_norm(grad: Any, x: Any, out: Any, axis: Any, ord: float) -> Any:
 
 
 @op(x=_through_norm, wide=True, fresh=True, autocast="full")
-def _p_norm(xp: Any, x: Any, /, axis: Any, keepdims: bool, ord: float) -> Any:
+def _p_norm(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool, ord: float) -> Operand:
     if ord == 2:
         return xp.sqrt(xp.sum(squared_magnitude(x), axis=axis, keepdims=keepdims))
     return xp.sum(xp.abs(x) ** ord, axis=axis, keepdims=keepdims) ** (1 / ord)
 
 
-def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Any:
+def vector_norm(
+    x: Operand, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
+) -> Operand:
     x = floating(x)
     if isinstance(ord, str):
         raise BridgeValueError(f"A vector has no norm of order {ord!r}. Pass a number.")
@@ -38,7 +42,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: flo
     return _p_norm(x, axis, keepdims, ord)
 
 
-def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: Any = "fro") -> Operand:
     x = floating(x)
     if ord in ("fro", "f"):
         return vector_norm(x, axis=(-2, -1), keepdims=keepdims)
@@ -54,7 +58,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
     return out[..., None, None] if keepdims else out
 
 
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def norm(x: Operand, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Operand:
     """As `np.linalg.norm`."""
     x = floating(x)
     axes = axes_of(axis, x.ndim)

@@ -1,13 +1,14 @@
 """`matmul`, and the products that come down to it, so that all of them reach BLAS."""
 
 import math
-from typing import Any
 
 from gradbridge.adapters._arrays.dtypes import NARROW
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.types import Array, Axes, Namespace
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import conj, multiply
 from gradbridge.autodiff._ops.arrays import axes_of, is_complex, positions
@@ -21,22 +22,23 @@ from gradbridge.autodiff._ops.shapes import (
     ravel,
     reshape,
 )
+from gradbridge.autodiff._tensor import Operand
 
 
-def adjoint(x: Any) -> Any:
+def adjoint(x: Operand) -> Operand:
     return (conj(x) if is_complex(x) else x).mT
 
 
-def _product(x: Any, y: Any) -> Any:
+def _product(x: Operand, y: Operand) -> Operand:
     """`matmul`, by the quicker operator where neither promotion nor half precision needs the op."""
     return x @ y if x.dtype is y.dtype and dtype_of(x) not in NARROW else matmul(x, y)
 
 
-def _rows(x: Any) -> Any:
+def _rows(x: Operand) -> Operand:
     return x if x.ndim == 2 else reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def _to_left(grad: Any, y: Any, ghost: Any) -> Any:
+def _to_left(grad: Operand, y: Operand, ghost: Ghost) -> Operand:
     if y.ndim == 1:
         return grad[..., None] * conj(y)
     if ghost.ndim == 1:
@@ -44,7 +46,7 @@ def _to_left(grad: Any, y: Any, ghost: Any) -> Any:
     return _product(grad, adjoint(y))
 
 
-def _to_right(grad: Any, x: Any, ghost: Any) -> Any:
+def _to_right(grad: Operand, x: Operand, ghost: Ghost) -> Operand:
     if ghost.ndim == 1:
         return _product(ravel(grad), conj(_rows(x)))
     if x.ndim == 1:
@@ -55,11 +57,13 @@ def _to_right(grad: Any, x: Any, ghost: Any) -> Any:
 
 
 @op(x=_to_left, y=_to_right, autocast="low", fresh=True)
-def matmul(xp: Any, x: Any, y: Any, /) -> Any:
+def matmul(xp: Namespace, x: Array, y: Array, /) -> Operand:
     return xp.matmul(x, y)
 
 
-def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Any:
+def tensordot(
+    x1: Operand, x2: Operand, /, axes: int | tuple[Axes, Axes] | list[Axes] = 2
+) -> Operand:
     x, y = array_of(x1), array_of(x2)
     left, right = axes if isinstance(axes, tuple | list) else (range(-axes, 0), range(axes))
     left, right = axes_of(left, x.ndim), axes_of(right, y.ndim)
@@ -72,7 +76,7 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Any:
     return reshape(matmul(_rows(x), matrix_transpose(_rows(y))), (*x.shape[:-1], *y.shape[:-1]))
 
 
-def dot(a: Any, b: Any) -> Any:
+def dot(a: Operand, b: Operand) -> Operand:
     """As `np.dot`."""
     x, y = array_of(a), array_of(b)
     if not x.ndim or not y.ndim:
@@ -80,12 +84,12 @@ def dot(a: Any, b: Any) -> Any:
     return matmul(x, y) if y.ndim <= 2 else tensordot(x, y, (-1, -2))
 
 
-def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
+def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Operand:
     rows, columns = moveaxis(conj(x1), axis, -1), moveaxis(x2, axis, -1)
     return matmul(expand_dims(rows, -2), expand_dims(columns, -1))[..., 0, 0]
 
 
-def outer(a: Any, b: Any) -> Any:
+def outer(a: Operand, b: Operand) -> Operand:
     return expand_dims(ravel(a), 1) * ravel(b)
 
 
@@ -94,7 +98,7 @@ def outer(a: Any, b: Any) -> Any:
     y=lambda grad, x: flip(convolve_valid(conj(x), flip(grad))),
     autocast="low",
 )
-def convolve_valid(xp: Any, x: Any, y: Any, /) -> Any:
+def convolve_valid(xp: Namespace, x: Array, y: Array, /) -> Operand:
     """`np.convolve(x, y, "valid")`, where `x` is the longer."""
     if native := owner_of(x).kernel("convolve"):
         return native(x, y, "valid")

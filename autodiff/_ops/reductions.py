@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._contract.types import Function
+from gradbridge.adapters._contract.types import Array, Axes, DTypeLike, Function, Namespace
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import conj, squared_magnitude
 from gradbridge.autodiff._ops.arrays import axes_of, floating, to_dtype
@@ -21,11 +22,12 @@ from gradbridge.autodiff._ops.shapes import (
     ravel,
     reshape,
 )
+from gradbridge.autodiff._tensor import Operand
 
 _HEAD, _TAIL = slice(None, -1), slice(1, None)
 
 
-def kept(reduced: Any, shape: tuple[int, ...], axis: Any) -> Any:
+def kept(reduced: Operand, shape: tuple[int, ...], axis: Axes) -> Operand:
     """What was reduced from `shape`, with the reduced axes back at length 1."""
     if reduced.ndim == len(shape):
         return reduced
@@ -33,45 +35,49 @@ def kept(reduced: Any, shape: tuple[int, ...], axis: Any) -> Any:
     return reshape(reduced, [1 if at in axes else size for at, size in enumerate(shape)])
 
 
-def count_of(shape: tuple[int, ...], axis: Any) -> int:
+def count_of(shape: tuple[int, ...], axis: Axes) -> int:
     """How many elements go into each element of a reduction."""
     return math.prod(shape[at] for at in axes_of(axis, len(shape)))
 
 
-def _spread(grad: Any, ghost: Any, axis: Any) -> Any:
+def _spread(grad: Operand, ghost: Ghost, axis: Axes) -> Operand:
     grad = cast(grad, ghost.dtype_name)  # while it is still small
     return broadcast_to(grad if axis is None else kept(grad, ghost.shape, axis), ghost.shape)
 
 
-def _in_dtype(function: Function, x: Any, dtype: Any, *args: Any) -> Any:
+def _in_dtype(function: Function, x: Operand, dtype: DTypeLike, *args: Any) -> Operand:
     if dtype is None:
         return function(x, *args)
     return to_dtype(function(to_dtype(array_of(x), dtype), *args), dtype)
 
 
 @op(x=_spread, wide=True, autocast="full")
-def _sum(xp: Any, x: Any, /, axis: Any, keepdims: bool) -> Any:
+def _sum(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Operand:
     return xp.sum(x, axis=axis, keepdims=keepdims)
 
 
-def sum(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def sum(
+    x: Operand, /, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False
+) -> Operand:
     return _in_dtype(_sum, x, dtype, axis, keepdims)
 
 
-def _share(grad: Any, ghost: Any, axis: Any) -> Any:
+def _share(grad: Operand, ghost: Ghost, axis: Axes) -> Operand:
     return _spread(grad / (count_of(ghost.shape, axis) or 1), ghost, axis)
 
 
 @op(x=_share, wide=True, autocast="full")
-def _mean(xp: Any, x: Any, /, axis: Any, keepdims: bool) -> Any:
+def _mean(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Operand:
     return xp.mean(x, axis=axis, keepdims=keepdims)
 
 
-def mean(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def mean(
+    x: Operand, /, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False
+) -> Operand:
     return _in_dtype(_mean, floating(x), dtype, axis, keepdims)
 
 
-def _to_extremes(grad: Any, x: Any, out: Any, axis: Any) -> Any:
+def _to_extremes(grad: Operand, x: Operand, out: Operand, axis: Axes) -> Operand:
     """Equal shares for the elements that tie for the result."""
     winners = (x == kept(out, x.shape, axis)) | isnan(x)
     count = _sum(cast(winners, "float32"), axis, True)
@@ -79,37 +85,39 @@ def _to_extremes(grad: Any, x: Any, out: Any, axis: Any) -> Any:
 
 
 @op(x=_to_extremes, wide=True, fresh=True)
-def max(xp: Any, x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+def max(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
     return xp.max(x, axis=axis, keepdims=keepdims)
 
 
 @op(x=_to_extremes, wide=True, fresh=True)
-def min(xp: Any, x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+def min(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
     return xp.min(x, axis=axis, keepdims=keepdims)
 
 
-def _freedom(x: Any, axis: Any, correction: float) -> float:
+def _freedom(x: Operand, axis: Axes, correction: float) -> float:
     """One over the degrees of freedom."""
     left = count_of(x.shape, axis) - correction
     return 1 / left if left > 0 else math.inf
 
 
-def _to_deviations(grad: Any, x: Any, axis: Any, correction: float) -> Any:
+def _to_deviations(grad: Operand, x: Operand, axis: Axes, correction: float) -> Operand:
     scale = kept(grad, x.shape, axis) * (2 * _freedom(x, axis, correction))
     return scale * (x - _mean(x, axis, True))
 
 
-def _variance(x: Any, axis: Any, correction: float, keepdims: bool) -> Any:
+def _variance(x: Operand, axis: Axes, correction: float, keepdims: bool) -> Operand:
     squares = squared_magnitude(x - _mean(x, axis, True))
     return _sum(squares, axis, keepdims) * _freedom(x, axis, correction)
 
 
 @op(x=_to_deviations, wide=True, fresh=True, autocast="full")
-def _var(xp: Any, x: Any, /, axis: Any, correction: float, keepdims: bool) -> Any:
+def _var(xp: Namespace, x: Array, /, axis: Axes, correction: float, keepdims: bool) -> Operand:
     return _variance(x, axis, correction, keepdims)
 
 
-def var(x: Any, /, axis: Any = None, *, correction: float = 0, keepdims: bool = False) -> Any:
+def var(
+    x: Operand, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
+) -> Operand:
     return _var(floating(x), axis, correction, keepdims)
 
 
@@ -121,39 +129,41 @@ def var(x: Any, /, axis: Any = None, *, correction: float = 0, keepdims: bool = 
     fresh=True,
     autocast="full",
 )
-def _std(xp: Any, x: Any, /, axis: Any, correction: float, keepdims: bool) -> Any:
+def _std(xp: Namespace, x: Array, /, axis: Axes, correction: float, keepdims: bool) -> Operand:
     return xp.sqrt(_variance(x, axis, correction, keepdims))
 
 
-def std(x: Any, /, axis: Any = None, *, correction: float = 0, keepdims: bool = False) -> Any:
+def std(
+    x: Operand, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
+) -> Operand:
     return _std(floating(x), axis, correction, keepdims)
 
 
 @op()
-def all(xp: Any, x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+def all(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
     return xp.all(x, axis=axis, keepdims=keepdims)
 
 
 @op()
-def any(xp: Any, x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+def any(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
     return xp.any(x, axis=axis, keepdims=keepdims)
 
 
 # Products. Their rules do not divide by an element that could be zero.
 
 
-def products_of_others(x: Any) -> Any:
+def products_of_others(x: Operand) -> Operand:
     """For each element, the product of all the others along the last axis."""
     if not x.shape[-1]:
         return x
 
-    def before(x: Any) -> Any:
+    def before(x: Operand) -> Operand:
         return _with_initial(_cumulative_prod(index_axis(x, _HEAD, -1), -1), -1, 1)
 
     return before(x) * flip(before(flip(x, -1)), -1)
 
 
-def _to_factors(grad: Any, x: Any, axis: Any) -> Any:
+def _to_factors(grad: Operand, x: Operand, axis: Axes) -> Operand:
     axes = axes_of(axis, x.ndim)
     last = range(x.ndim - len(axes), x.ndim)
     others = reshape(products_of_others(merge_last(x, axes)), moveaxis(x, axes, last).shape)
@@ -161,32 +171,34 @@ def _to_factors(grad: Any, x: Any, axis: Any) -> Any:
 
 
 @op(x=_to_factors, wide=True, fresh=True, autocast="full")
-def _prod(xp: Any, x: Any, /, axis: Any, keepdims: bool) -> Any:
+def _prod(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Operand:
     return xp.prod(x, axis=axis, keepdims=keepdims)
 
 
-def prod(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def prod(
+    x: Operand, /, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False
+) -> Operand:
     return _in_dtype(_prod, x, dtype, axis, keepdims)
 
 
 # Running forms
 
 
-def _sums_from_end(grad: Any, axis: int) -> Any:
+def _sums_from_end(grad: Operand, axis: int) -> Operand:
     return flip(_cumulative_sum(flip(grad, axis), axis), axis)
 
 
 @op(x=_sums_from_end, wide=True, autocast="full")
-def _cumulative_sum(xp: Any, x: Any, /, axis: int) -> Any:
+def _cumulative_sum(xp: Namespace, x: Array, /, axis: int) -> Operand:
     return xp.cumulative_sum(x, axis=axis)
 
 
-def _to_running_factors(grad: Any, x: Any, out: Any, axis: int) -> Any:
+def _to_running_factors(grad: Operand, x: Operand, out: Operand, axis: int) -> Operand:
     x, out = conj(x), conj(out)
     if not any(out == 0):
         return _sums_from_end(grad * out, axis) / x
 
-    def ahead(y: Any, steps: int) -> Any:
+    def ahead(y: Operand, steps: int) -> Operand:
         return _padded(index_axis(y, slice(steps, None), axis), axis, (0, steps), 0)
 
     # Solve later[i] = grad[i] + x[i + 1] * later[i + 1] by doubling the reach at each step.
@@ -198,21 +210,23 @@ def _to_running_factors(grad: Any, x: Any, out: Any, axis: int) -> Any:
 
 
 @op(x=_to_running_factors, wide=True, autocast="full")
-def _cumulative_prod(xp: Any, x: Any, /, axis: int) -> Any:
+def _cumulative_prod(xp: Namespace, x: Array, /, axis: int) -> Operand:
     return xp.cumulative_prod(x, axis=axis)
 
 
-def _padded(x: Any, axis: int, pair: tuple[int, int], fill: int) -> Any:
+def _padded(x: Operand, axis: int, pair: tuple[int, int], fill: int) -> Operand:
     widths = [(0, 0)] * x.ndim
     widths[axis] = pair
     return pad(x, widths, constant_values=fill)
 
 
-def _with_initial(x: Any, axis: int, initial: int) -> Any:
+def _with_initial(x: Operand, axis: int, initial: int) -> Operand:
     return _padded(x, axis, (1, 0), initial)
 
 
-def _running(function: Function, x: Any, axis: int | None, dtype: Any, initial: int | None) -> Any:
+def _running(
+    function: Function, x: Operand, axis: int | None, dtype: DTypeLike, initial: int | None
+) -> Operand:
     if axis is None:
         x, axis = ravel(x), 0
     out = _in_dtype(function, x, dtype, axis)
@@ -220,18 +234,30 @@ def _running(function: Function, x: Any, axis: int | None, dtype: Any, initial: 
 
 
 def cumulative_sum(
-    x: Any, /, axis: int | None = None, dtype: Any = None, *, include_initial: bool = False
-) -> Any:
+    x: Operand,
+    /,
+    axis: int | None = None,
+    dtype: DTypeLike = None,
+    *,
+    include_initial: bool = False,
+) -> Operand:
     return _running(_cumulative_sum, x, axis, dtype, 0 if include_initial else None)
 
 
 def cumulative_prod(
-    x: Any, /, axis: int | None = None, dtype: Any = None, *, include_initial: bool = False
-) -> Any:
+    x: Operand,
+    /,
+    axis: int | None = None,
+    dtype: DTypeLike = None,
+    *,
+    include_initial: bool = False,
+) -> Operand:
     return _running(_cumulative_prod, x, axis, dtype, 1 if include_initial else None)
 
 
-def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+def diff(
+    x: Operand, /, n: int = 1, axis: int = -1, prepend: Operand = None, append: Operand = None
+) -> Operand:
     if n < 0:
         raise BridgeValueError(f"There is no difference of order {n}. Pass n=0 or more.")
     x = array_of(x)

@@ -9,33 +9,35 @@ import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
-from gradbridge.adapters._contract.types import Function
+from gradbridge.adapters._contract.types import Array, Axes, Function, Namespace, ShapeLike
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import add
 from gradbridge.autodiff._ops.arrays import axes_of, positions, zero_of
 from gradbridge.autodiff._ops.logic import greater_equal, less_equal, where
+from gradbridge.autodiff._tensor import Operand
 
 
-def shape_of(shape: Any) -> tuple[int, ...]:
+def shape_of(shape: ShapeLike) -> tuple[int, ...]:
     """A shape in any spelling that NumPy takes, as a tuple of Python's integers."""
     single = not isinstance(shape, (tuple, list)) and not getattr(shape, "ndim", 0)
-    return tuple(map(operator.index, (shape,) if single else shape))
+    sizes: Any = (shape,) if single else shape
+    return tuple(map(operator.index, sizes))
 
 
 @op(x=1, memory_bound=True)
-def clone(xp: Any, x: Any, /) -> Any:
+def clone(xp: Namespace, x: Array, /) -> Operand:
     """A copy, which a new `data` for a leaf, or an edit of shared memory, leaves alone."""
     adapter = owner_of(x)
     return adapter.clone(adapter.values(x))
 
 
 @op(x=lambda grad, ghost: _reshape(grad, tuple(ghost.shape)), memory_bound=True)
-def _reshape(xp: Any, x: Any, /, shape: tuple[int, ...]) -> Any:
+def _reshape(xp: Namespace, x: Array, /, shape: tuple[int, ...]) -> Operand:
     return xp.reshape(x, shape)
 
 
-def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Any:
+def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Operand:
     x, shape = clone(x) if copy else array_of(x), shape_of(shape)
     return x if shape == x.shape else _reshape(x, shape)
 
@@ -45,11 +47,11 @@ def _inverse(axes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @op(x=lambda grad, axes: _permute_dims(grad, _inverse(axes)), memory_bound=True)
-def _permute_dims(xp: Any, x: Any, /, axes: tuple[int, ...]) -> Any:
+def _permute_dims(xp: Namespace, x: Array, /, axes: tuple[int, ...]) -> Operand:
     return xp.permute_dims(x, axes)
 
 
-def permute_dims(x: Any, /, axes: Sequence[int] | None = None) -> Any:
+def permute_dims(x: Operand, /, axes: Sequence[int] | None = None) -> Operand:
     x = array_of(x)
     if axes is None and x.ndim == 2:
         return matrix_transpose(x)
@@ -59,44 +61,44 @@ def permute_dims(x: Any, /, axes: Sequence[int] | None = None) -> Any:
 
 
 @op(x=lambda grad: matrix_transpose(grad), memory_bound=True)
-def matrix_transpose(xp: Any, x: Any, /) -> Any:
+def matrix_transpose(xp: Namespace, x: Array, /) -> Operand:
     return x.mT
 
 
 @op(x=lambda grad: grad, memory_bound=True)
-def _broadcast_to(xp: Any, x: Any, /, shape: tuple[int, ...]) -> Any:
+def _broadcast_to(xp: Namespace, x: Array, /, shape: tuple[int, ...]) -> Operand:
     return xp.broadcast_to(x, shape)
 
 
-def broadcast_to(x: Any, /, shape: Any) -> Any:
+def broadcast_to(x: Operand, /, shape: ShapeLike) -> Operand:
     x, shape = array_of(x), shape_of(shape)
     return x if shape == x.shape else _broadcast_to(x, shape)
 
 
-def broadcast_arrays(*arrays: Any) -> tuple[Any, ...]:
+def broadcast_arrays(*arrays: Operand) -> tuple[Any, ...]:
     arrays = tuple(map(array_of, arrays))
     shape = np.broadcast_shapes(*(each.shape for each in arrays))
     return tuple(broadcast_to(each, shape) for each in arrays)
 
 
 @op(x=lambda grad, axis: flip(grad, axis), memory_bound=True)
-def flip(xp: Any, x: Any, /, axis: Any = None) -> Any:
+def flip(xp: Namespace, x: Array, /, axis: Axes = None) -> Operand:
     return xp.flip(x, axis=axes_of(axis, x.ndim))
 
 
-def ravel(x: Any) -> Any:
+def ravel(x: Operand) -> Operand:
     x = array_of(x)
     return reshape(x, (math.prod(x.shape),))
 
 
-def expand_dims(x: Any, /, axis: Any = 0) -> Any:
+def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Operand:
     x, axis = array_of(x), shape_of(axis)
     ndim, sizes = x.ndim + len(axis), iter(x.shape)
     new = axes_of(axis, ndim)
     return reshape(x, [1 if index in new else next(sizes) for index in range(ndim)])
 
 
-def squeeze(x: Any, /, axis: Any = None) -> Any:
+def squeeze(x: Operand, /, axis: Axes = None) -> Operand:
     x = array_of(x)
     ones = {index for index, size in enumerate(x.shape) if size == 1}
     gone = ones if axis is None else set(axes_of(axis, x.ndim))
@@ -107,32 +109,32 @@ def squeeze(x: Any, /, axis: Any = None) -> Any:
     return reshape(x, [size for index, size in enumerate(x.shape) if index not in gone])
 
 
-def moveaxis(x: Any, source: Any, destination: Any) -> Any:
+def moveaxis(x: Operand, source: Any, destination: Any) -> Operand:
     x = array_of(x)
     moved = dict(zip(axes_of(destination, x.ndim), axes_of(source, x.ndim), strict=True))
     rest = (axis for axis in range(x.ndim) if axis not in moved.values())
     return permute_dims(x, [moved[at] if at in moved else next(rest) for at in range(x.ndim)])
 
 
-def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
+def swapaxes(a: Operand, axis1: int, axis2: int) -> Operand:
     order = list(range(array_of(a).ndim))
     order[axis1], order[axis2] = order[axis2], order[axis1]
     return permute_dims(a, order)
 
 
-def merge_last(x: Any, axes: Sequence[int]) -> Any:
+def merge_last(x: Operand, axes: Sequence[int]) -> Operand:
     """`x` with these axes moved to the end, and merged into one."""
     rest = [axis for axis in range(x.ndim) if axis not in axes]
     shape = [*(x.shape[axis] for axis in rest), math.prod(x.shape[axis] for axis in axes)]
     return reshape(permute_dims(x, [*rest, *axes]), shape)
 
 
-def along(values: Any, axis: int, ndim: int) -> Any:
+def along(values: Operand, axis: int, ndim: int) -> Operand:
     """A vector, shaped to broadcast along one of `ndim` axes."""
     return reshape(values, (*values.shape, *[1] * (ndim - 1 - axis % ndim)))
 
 
-def meshgrid(*arrays: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Any, ...]:
+def meshgrid(*arrays: Operand, indexing: str = "xy", sparse: bool = False) -> tuple[Any, ...]:
     if indexing not in ("xy", "ij"):
         raise BridgeValueError(f'There is no indexing {indexing!r}. Pass "xy" or "ij".')
     axes = list(range(len(arrays)))
@@ -145,16 +147,16 @@ def meshgrid(*arrays: Any, indexing: str = "xy", sparse: bool = False) -> tuple[
     return grids if sparse else broadcast_arrays(*grids)
 
 
-def _triangle(x: Any, k: int, compare: Function) -> Any:
+def _triangle(x: Operand, k: int, compare: Function) -> Operand:
     x = array_of(x)
     x = x if x.ndim > 1 else broadcast_to(x, (*x.shape, *x.shape))
     rows, columns = (positions(size, x) for size in x.shape[-2:])
     return where(compare(columns, add(rows, k)[:, None]), x, zero_of(x))
 
 
-def tril(x: Any, /, k: int = 0) -> Any:
+def tril(x: Operand, /, k: int = 0) -> Operand:
     return _triangle(x, k, less_equal)
 
 
-def triu(x: Any, /, k: int = 0) -> Any:
+def triu(x: Operand, /, k: int = 0) -> Operand:
     return _triangle(x, k, greater_equal)

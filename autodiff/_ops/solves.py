@@ -5,38 +5,40 @@ from typing import Any
 
 import numpy as np
 
+from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops import indexing
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.products import adjoint, matmul
+from gradbridge.autodiff._tensor import Operand
 
 # LAPACK has no half precision, so every op of linear algebra computes in at least float32.
 linalg_op = functools.partial(op, wide=True, autocast="full")
 
 
-def _through_solve(grad: Any, ghosts: Any, a: Any, out: Any) -> tuple[Any, Any]:
+def _through_solve(grad: Operand, ghosts: Any, a: Operand, out: Operand) -> tuple[Any, Any]:
     to_b = _solve(adjoint(a), grad)
     return None if ghosts[0] is None else matmul(-to_b, adjoint(out)), to_b
 
 
 @linalg_op(joint=_through_solve, fresh=True)
-def _solve(xp: Any, a: Any, b: Any, /) -> Any:
+def _solve(xp: Namespace, a: Array, b: Array, /) -> Operand:
     if a.shape[:-2] != b.shape[:-2]:  # CuPy does not broadcast, and torch may take b for vectors
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = (xp.broadcast_to(each, (*batch, *each.shape[-2:])) for each in (a, b))
     return xp.linalg.solve(a, b)
 
 
-def solve(x1: Any, x2: Any, /) -> Any:
+def solve(x1: Operand, x2: Operand, /) -> Operand:
     a, b = array_of(x1), array_of(x2)
     return _solve(a, b[:, None])[..., 0] if b.ndim == 1 else _solve(a, b)
 
 
 @linalg_op(x=lambda grad, out: -(adjoint(out) @ grad @ adjoint(out)), fresh=True)
-def inv(xp: Any, x: Any, /) -> Any:
+def inv(xp: Namespace, x: Array, /) -> Operand:
     return xp.linalg.inv(floating(x))
 
 
-def diagonal(x: Any, /, *, offset: int = 0) -> Any:
+def diagonal(x: Operand, /, *, offset: int = 0) -> Operand:
     return indexing.diagonal(x, offset, -2, -1)

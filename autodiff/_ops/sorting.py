@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gradbridge.adapters._contract.types import Array, Axes, Namespace
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast
 from gradbridge.autodiff._engine.operands import array_of, unwrap
@@ -9,63 +10,77 @@ from gradbridge.autodiff._ops.arrays import is_array, library, zero_of
 from gradbridge.autodiff._ops.indexing import take, take_along_axis
 from gradbridge.autodiff._ops.reductions import sum
 from gradbridge.autodiff._ops.shapes import ravel
-from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 
-def _ordered(x: Any) -> Any:
+def _ordered(x: Operand) -> Operand:
     return cast(x, "uint8", only_from=("bool",))  # only NumPy and its like order booleans
 
 
 @op()
-def argmax(xp: Any, x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Any:
+def argmax(
+    xp: Namespace, x: Array, /, axis: int | None = None, *, keepdims: bool = False
+) -> Operand:
     return xp.argmax(_ordered(x), axis=axis, keepdims=keepdims)
 
 
 @op()
-def argmin(xp: Any, x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Any:
+def argmin(
+    xp: Namespace, x: Array, /, axis: int | None = None, *, keepdims: bool = False
+) -> Operand:
     return xp.argmin(_ordered(x), axis=axis, keepdims=keepdims)
 
 
 @op()
 def argsort(
-    xp: Any, x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
-) -> Any:
+    xp: Namespace,
+    x: Array,
+    /,
+    axis: int | None = -1,
+    *,
+    descending: bool = False,
+    stable: bool = True,
+) -> Operand:
     """Always stable, so that ties are broken alike on every library."""
     x, axis = (ravel(x), 0) if axis is None else (x, axis)
     return xp.argsort(_ordered(x), axis=axis, descending=descending, stable=True)
 
 
-def sort(x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Any:
+def sort(
+    x: Operand, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Operand:
     return take_along_axis(x, argsort(x, axis, descending=descending), axis)
 
 
 @op()
-def nonzero(xp: Any, x: Any, /) -> Any:
+def nonzero(xp: Namespace, x: Array, /) -> Any:
     return tuple(xp.nonzero(x))
 
 
-def count_nonzero(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
     x = array_of(x)
     counter = "int64" if library(x).holds("int64") else "int32"
     return sum(cast(x != zero_of(x), counter), axis, keepdims=keepdims)
 
 
 @op()
-def _searchsorted(xp: Any, ordered: Any, x: Any, /, side: str) -> Any:
+def _searchsorted(xp: Namespace, ordered: Array, x: Array, /, side: str) -> Operand:
     return xp.searchsorted(ordered, x, side=side)
 
 
-def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) -> Any:
+def searchsorted(
+    x1: Operand, x2: Operand, /, side: str = "left", sorter: Operand = None
+) -> Operand:
     return _searchsorted(x1 if sorter is None else take(x1, sorter), x2, side)
 
 
 @op()
-def isin(xp: Any, x: Any, members: Any, /, *, invert: bool = False) -> Any:
+def isin(xp: Namespace, x: Array, members: Array, /, *, invert: bool = False) -> Operand:
     return xp.isin(x, members, invert=invert)
 
 
 def _unique(name: str) -> Any:
-    def function(x: Any, /) -> Any:
+    def function(x: Operand, /) -> Any:
         """Equal elements merge, and that has no derivative: `x` must not be recording."""
         adapter = library(x := array_of(x))
         found = getattr(adapter.xp, name)(unwrap(x, name))

@@ -7,13 +7,14 @@ import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeImportError
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
-from gradbridge.adapters._contract.types import Function
+from gradbridge.adapters._contract.types import Array, Function, Namespace
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._ops.arithmetic import clip
 from gradbridge.autodiff._ops.arrays import constant, floating, is_complex, on_host, unsupported
 from gradbridge.autodiff._ops.elementary import exp
 from gradbridge.autodiff._ops.logic import where
+from gradbridge.autodiff._tensor import Operand
 
 _ROOT_2, _ROOT_PI = math.sqrt(2), math.sqrt(math.pi)
 
@@ -26,7 +27,7 @@ _COMPLEX = ("erf", "erfc", "erfcx", "log_ndtr")  # SciPy has these, and their de
 _WITHOUT_SCIPY: dict[str, Function] = {"erf": math.erf, "erfc": math.erfc, "gammaln": _lgamma}
 
 
-def kernel(name: str, x: Any, *leading: int) -> Any:
+def kernel(name: str, x: Operand, *leading: int) -> Any:
     """The library's function of this name, or else SciPy's or Python's, on the host."""
     x = floating(x)
     if is_complex(x) and name not in _COMPLEX:
@@ -45,31 +46,32 @@ def kernel(name: str, x: Any, *leading: int) -> Any:
 
 
 def _special(name: str, slope: Function) -> Function:
-    def forward(xp: Any, x: Any, /) -> Any:
+    def forward(xp: Namespace, x: Array, /) -> Any:
         return kernel(name, x)
 
     forward.__name__ = forward.__qualname__ = name
     return op(x=slope, memory_bound=True, wide=True)(forward)
 
 
-def bell(x: Any) -> Any:
+def bell(x: Operand) -> Operand:
     """exp(-x ** 2), without squaring what is far too large to matter."""
     x = x if is_complex(x) else clip(x, -40.0, 40.0)
     return exp(-(x * x))
 
 
-def _erfcx_slope(x: Any, out: Any) -> Any:
+def _erfcx_slope(x: Operand, out: Operand) -> Operand:
     direct = 2 * x * out - 2 / _ROOT_PI
     if is_complex(x):
         return direct
     # Its two terms cancel as x grows, so from 12 on the asymptotic series takes over.
+    series: Operand
     step, series = (1 / clip(x, 12.0, None)) ** 2, 1.0
     for k in range(8, 0, -1):
         series = 1 - (k + 0.5) * step * series
     return where(x < 12, direct, step * series * (-1 / _ROOT_PI))
 
 
-def _log_ndtr_slope(x: Any, out: Any) -> Any:
+def _log_ndtr_slope(x: Operand, out: Operand) -> Operand:
     if is_complex(x):
         return exp(-x * x / 2 - out) / (_ROOT_2 * _ROOT_PI)
     # In the lower tail the density and the distribution both vanish, but their ratio is erfcx's.
@@ -88,9 +90,9 @@ digamma: Function = _special("digamma", lambda x: polygamma(x, 1))
 
 
 @op(x=lambda x, order: polygamma(x, order + 1), memory_bound=True, wide=True)
-def polygamma(xp: Any, x: Any, /, order: int) -> Any:
+def polygamma(xp: Namespace, x: Array, /, order: int) -> Operand:
     return kernel("polygamma", x, order)
 
 
-def ndtr(x: Any, /) -> Any:
+def ndtr(x: Operand, /) -> Operand:
     return erfc(x * (-1 / _ROOT_2)) * 0.5  # 1 + erf would cancel in the lower tail

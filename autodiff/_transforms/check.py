@@ -10,9 +10,10 @@ from gradbridge.adapters._arrays.dtypes import INEXACT, KIND, NARROW
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.adapters._contract.types import Array, Function, TreeLeaf
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._modes import no_grad
-from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._transforms.grad import vjp
 
 _DIRECTIONS = 3
@@ -40,7 +41,7 @@ def _pullback_of(fn: Callable[..., Any]) -> Callable[..., Any]:
     return lambda args, weights: vjp(fn, *args)[1](weights)
 
 
-def _check_first_order(fn: Any, args: Any, rng: "np.random.Generator", level: int) -> Any:
+def _check_first_order(fn: Function, args: Any, rng: "np.random.Generator", level: int) -> Any:
     """Compare the slopes of a randomly weighted sum of the outputs, and return those weights."""
     out, pullback = vjp(fn, *args)
     weights = trees.map_leaves(lambda y: _like(y, _noise(y, rng)) if _floats(y) else None, out)
@@ -52,7 +53,7 @@ def _check_first_order(fn: Any, args: Any, rng: "np.random.Generator", level: in
     epsilon = max(float(np.finfo(dtype).eps) for dtype in dtypes)
     tolerance = 1e-5 if epsilon < 1e-10 else 1e-2
 
-    def terms(index: int, leaf: Any) -> np.ndarray:
+    def terms(index: int, leaf: TreeLeaf) -> np.ndarray:
         moved = vjp(fn, *structure.unflatten([*leaves[:index], leaf, *leaves[index + 1 :]]))[0]
         pairs = zip(trees.flatten(weights)[0], trees.flatten(moved)[0], strict=True)
         return np.concatenate([[], *(_products(w, _host(y)) for w, y in pairs if w is not None)])
@@ -80,30 +81,30 @@ def _check_first_order(fn: Any, args: Any, rng: "np.random.Generator", level: in
     return weights
 
 
-def _raw(leaf: Any) -> Any:
+def _raw(leaf: TreeLeaf) -> Array:
     if type(leaf) is Tensor:
         return leaf.data
     return np.asarray(leaf) if type(leaf) in (float, complex) else leaf
 
 
-def _floats(leaf: Any) -> bool:
+def _floats(leaf: TreeLeaf) -> bool:
     return adapter_of(leaf) is not None and dtype_of(leaf) in INEXACT
 
 
-def _host(array: Any) -> np.ndarray:
+def _host(array: Operand) -> np.ndarray:
     wide = "complex128" if KIND[dtype_of(array)] == "complex" else "float64"
     return Move(array, NUMPY, quiet=True).array.astype(wide)
 
 
-def _like(array: Any, host: Any) -> Any:
+def _like(array: Operand, host: Any) -> Array:
     owner = owner_of(array)
     return Move(host, owner, owner.device_of(array), dtype_of(array), quiet=True).array
 
 
-def _noise(array: Any, rng: "np.random.Generator") -> np.ndarray:
+def _noise(array: Operand, rng: "np.random.Generator") -> np.ndarray:
     real, imaginary = rng.standard_normal((2, *array.shape))
     return real + 1j * imaginary if KIND[dtype_of(array)] == "complex" else real
 
 
-def _products(grad: Any, change: np.ndarray) -> np.ndarray:
+def _products(grad: Operand, change: np.ndarray) -> np.ndarray:
     return np.ravel(np.real(np.conj(_host(grad)) * change))

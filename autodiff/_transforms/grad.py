@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -12,21 +12,29 @@ from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.adapters._contract.types import Function, Tree, TreeLeaf
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine import backward, replay
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._interop import join
-from gradbridge.autodiff._tensor import BORROWED, Tensor, borrow, refuse_recording
+from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor, borrow, refuse_recording
+
+P = ParamSpec("P")
 
 
-def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+def vjp(fn: Function, *args: Tree) -> tuple[Tree, Callable[[Tree], tuple[Tree, ...]]]:
     """`fn(*args)`, and a function from a gradient of that result to a gradient per argument.
 
     The second may be called any number of times. None stands for the gradient of an unused output.
+
+    Example:
+        >>> squares, pull = gb.vjp(lambda x: x**2, np.array([1.0, 2.0]))
+        >>> pull(np.array([1.0, 10.0]))
+        (array([ 2., 40.]),)
     """
     run = _Run(fn, args)
 
-    def pullback(grad: Any) -> tuple[Any, ...]:
+    def pullback(grad: Operand) -> tuple[Any, ...]:
         try:
             grads = run.structure.flatten_up_to(grad)
         except ValueError as error:
@@ -40,9 +48,15 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[
 
 
 def value_and_grad(
-    fn: Callable[..., Any], argnums: int | Sequence[int] = 0
-) -> Callable[..., tuple[Any, Any]]:
-    """A function that returns the real scalar `fn(...)`, and its gradient for `argnums`."""
+    fn: Callable[P, Any], argnums: int | Sequence[int] = 0
+) -> Callable[P, tuple[Operand, Tree]]:
+    """A function that returns the real scalar `fn(...)`, and its gradient, as `grad` does.
+
+    Example:
+        >>> value, slope = gb.value_and_grad(lambda x: x**3)(2.0)
+        >>> float(value), float(slope)
+        (8.0, 12.0)
+    """
     single = not isinstance(argnums, Sequence)
     numbers: list[int] = [operator.index(n) for n in ([argnums] if single else argnums)]  # type: ignore[arg-type,union-attr]
 
@@ -69,8 +83,18 @@ def value_and_grad(
     return differentiated
 
 
-def grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
-    """A function that returns the gradient of the real scalar `fn(...)` for `argnums`."""
+def grad(fn: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[P, Tree]:
+    """A function that returns the gradient of the real scalar `fn(...)`.
+
+    Args:
+        fn: It gets a Tensor in place of each floating array or float that is differentiated.
+        argnums: The position of the argument, any tree, to differentiate for. With a sequence of
+            positions, the result is a tuple of gradients.
+
+    Example:
+        >>> gb.grad(lambda x: np.sum(x**2))(np.array([1.0, 2.0]))
+        array([2., 4.])
+    """
     both = value_and_grad(fn, argnums)
     return functools.wraps(fn)(lambda *args, **kwargs: both(*args, **kwargs)[1])
 
@@ -94,8 +118,8 @@ class _Run:
             )
         _recorded(self._call, fn)
 
-        roots = [output._node for output in self.outputs if _is_tracked(output)]
-        ends = [each._node for each in self._inputs]
+        roots: list[Any] = [output._node for output in self.outputs if _is_tracked(output)]
+        ends: list[Any] = [each._node for each in self._inputs]
         route = self._route = backward.walk(roots, ends)
         self._nested = (
             route.reaches_others
@@ -107,10 +131,10 @@ class _Run:
         outputs, self.structure = trees.flatten(fn(*self._arguments.unflatten(self._leaves)))
         self.outputs = list(map(_as_tensor, outputs))
 
-    def value(self) -> Any:
+    def value(self) -> Tree:
         recorded = self._nested and _modes.MODES.get().grad
 
-        def result(output: Any) -> Any:
+        def result(output: Operand) -> Any:
             if type(output) is not Tensor or recorded:
                 return output
             if self._given_tensors:
@@ -135,7 +159,7 @@ class _Run:
         )
         as_tensors = recorded or self._given_tensors
 
-        def result(leaf: Tensor, grad: Any) -> Any:
+        def result(leaf: Tensor, grad: Operand) -> Any:
             if type(grad) is Tensor:
                 return grad
             adapter = leaf._adapter
@@ -161,15 +185,15 @@ def _recorded(fn: Callable[..., Any], *args: Any) -> Any:
         _modes.MODES.reset(token)
 
 
-def _is_tracked(leaf: Any) -> bool:
+def _is_tracked(leaf: TreeLeaf) -> bool:
     return type(leaf) is Tensor and leaf._node is not None
 
 
-def _is_recording(leaf: Any) -> bool:
+def _is_recording(leaf: TreeLeaf) -> bool:
     return _is_tracked(leaf) or ((owner := adapter_of(leaf)) is not None and owner.recording(leaf))
 
 
-def _track(leaf: Any) -> Any:
+def _track(leaf: TreeLeaf) -> TreeLeaf:
     """A floating array or number as an argument to differentiate. Any other leaf passes through."""
     if type(leaf) in (float, complex):
         leaf = np.asarray(leaf)
@@ -186,7 +210,7 @@ def _track(leaf: Any) -> Any:
     return backward.argument(leaf)
 
 
-def _as_tensor(output: Any) -> Any:
+def _as_tensor(output: Operand) -> Operand:
     if type(output) in (bool, int, float, complex):
         output = np.asarray(output)
     return output if type(output) is Tensor or adapter_of(output) is None else join.enter(output)

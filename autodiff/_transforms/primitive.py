@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, ParamSpec
 
 from gradbridge.adapters._contract.errors import (
     BridgeRuntimeError,
@@ -11,6 +11,7 @@ from gradbridge.adapters._contract.errors import (
     BridgeValueError,
 )
 from gradbridge.adapters._contract.registry import adapter_of, owner_of
+from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine import operands
 from gradbridge.autodiff._engine.apply import apply
@@ -18,16 +19,18 @@ from gradbridge.autodiff._engine.fit import native_device
 from gradbridge.autodiff._engine.graph import Ghost, OpNode
 from gradbridge.autodiff._engine.op import Op, Rule
 from gradbridge.autodiff._engine.record import attach
-from gradbridge.autodiff._tensor import Tensor, borrow, refuse_recording
+from gradbridge.autodiff._tensor import Operand, Tensor, borrow, refuse_recording
+
+P = ParamSpec("P")
 
 
 def primitive(
-    forward: Callable[..., Any],
+    forward: Callable[P, Any],
     vjp: Callable[..., Any],
     *,
     reads: Sequence[str] = ("inputs", "output"),
     memory_bound: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[P, Any]:
     """Make a differentiable op of any function of arrays, such as a kernel or a solver.
 
     Args:
@@ -38,6 +41,11 @@ def primitive(
         reads: Which of "inputs" and "output" `vjp` reads. The rest is not kept for backward, and
             arrives as a ghost, with only a shape, a dtype and a device.
         memory_bound: `forward` is cheap and deterministic, so that "balanced" may run it again.
+
+    Example:
+        >>> cube = gb.primitive(lambda x: x**3, lambda grad, out, x: 3 * x**2 * grad)
+        >>> float(gb.grad(cube)(2.0))
+        12.0
     """
     kept = {reads} if isinstance(reads, str) else set(reads)
     if not kept <= {"inputs", "output"}:
@@ -46,7 +54,7 @@ def primitive(
         )
     name = getattr(forward, "__name__", "primitive")
 
-    def compute(xp: Any, *inputs: Any, others: Any, keywords: Any, unread: Any) -> Any:
+    def compute(xp: Namespace, *inputs: Array, others: Any, keywords: Any, unread: Any) -> Any:
         frozen = [owner_of(each).freeze(each) for each in inputs]
         return _each(_result, forward(*_merged(frozen, others), **keywords), inputs[0], name)
 
@@ -97,7 +105,7 @@ def primitive(
 class _Unread:
     """A ghost, as a `vjp` sees it."""
 
-    def __init__(self, like: Any, role: str) -> None:
+    def __init__(self, like: Operand, role: str) -> None:
         device = like.device if isinstance(like, Ghost) else native_device(like)
         self.shape, self.dtype, self.device = tuple(like.shape), like.dtype, device
         self.ndim, self.size, self._role = len(self.shape), math.prod(self.shape), role
@@ -115,14 +123,14 @@ class _Unread:
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse
 
 
-def _each(function: Callable[..., Any], value: Any, *args: Any) -> Any:
+def _each(function: Callable[..., Any], value: Operand, *args: Any) -> Any:
     """`function` of one value, or of each in a tuple."""
     if isinstance(value, tuple):
         return tuple(function(each, *args) for each in value)
     return function(value, *args)
 
 
-def _merged(arrays: Sequence[Any], others: dict[int, Any]) -> list[Any]:
+def _merged(arrays: Sequence[Array], others: dict[int, Any]) -> list[Any]:
     """The inputs in their order. `others` has those that are not arrays, by position."""
     merged = list(arrays)
     for position, other in others.items():
@@ -130,7 +138,7 @@ def _merged(arrays: Sequence[Any], others: dict[int, Any]) -> list[Any]:
     return merged
 
 
-def _as_tensor(value: Any) -> Any:
+def _as_tensor(value: Operand) -> Operand:
     return value if type(value) in (Tensor, _Unread) else Tensor(value, owner_of(value))
 
 
@@ -142,7 +150,7 @@ def _with_zeros(grads: tuple[Any, ...], outputs: tuple[Ghost, ...]) -> tuple[Any
     )
 
 
-def _result(value: Any, like: Any, name: str) -> Any:
+def _result(value: Operand, like: Operand, name: str) -> Array:
     adapter = owner_of(like)
     if type(value) in (bool, int, float, complex):
         return adapter.xp.asarray(value, device=native_device(like))
@@ -155,7 +163,7 @@ def _result(value: Any, like: Any, name: str) -> Any:
     return adapter.values(value)
 
 
-def _gradient(grad: Any, ghost: Ghost | None, node: OpNode) -> Tensor | None:
+def _gradient(grad: Operand, ghost: Ghost | None, node: OpNode) -> Tensor | None:
     if grad is None or ghost is None:
         return None
     if type(grad) is not Tensor and adapter_of(grad) is node.adapter:

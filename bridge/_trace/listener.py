@@ -12,6 +12,8 @@ from gradbridge._trace.report import Crossing, Place, Report, Rounding
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events, registry
+from gradbridge.adapters._contract.types import Array
+from gradbridge.autodiff._tensor import Operand
 
 
 @contextlib.contextmanager
@@ -34,7 +36,7 @@ class _Reporter:
         self._lock = threading.Lock()
         self._counted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-    def crossed(self, before: Any, after: Any, copied_because: str | None) -> None:
+    def crossed(self, before: Array, after: Array, copied_because: str | None) -> None:
         direction, line = events.ORIGIN.get() or (_direction(), "")
         source, target = _place(before), _place(after)
         lost = (0, 0)
@@ -45,11 +47,11 @@ class _Reporter:
         crossing = Crossing(direction, source, target, shape, nbytes, copied_because, line, *lost)
         self.report.crossings.append(crossing)
 
-    def narrowed(self, op: str, exact: Any, rounded: Any) -> None:
+    def narrowed(self, op: str, exact: Array, rounded: Array) -> None:
         if _place(rounded).dtype == "float16" and any(lost := _lost(exact, rounded)):
             self.report.roundings.append(Rounding(op, *lost))
 
-    def stored(self, op: str, nbytes: int, key: int, array: Any = None) -> None:
+    def stored(self, op: str, nbytes: int, key: int, array: Operand = None) -> None:
         with self._lock:
             if key in self._counted:
                 return
@@ -67,12 +69,12 @@ def _direction() -> str:
     return "backward" if backward else "forward"
 
 
-def _place(array: Any) -> Place:
+def _place(array: Operand) -> Place:
     adapter = registry.owner_of(array)
     return Place(adapter.name, adapter.device_of(array), adapter.dtype_of(array))
 
 
-def _lost(exact: Any, rounded: Any) -> tuple[int, int]:
+def _lost(exact: Array, rounded: Array) -> tuple[int, int]:
     """How many elements overflowed, and how many were flushed to zero."""
     if dtypes.KIND[_place(exact).dtype] != "real":
         return 0, 0

@@ -16,6 +16,7 @@ from gradbridge.adapters._contract.errors import (
     BridgeValueError,
 )
 from gradbridge.adapters._contract.ranks import Ranks
+from gradbridge.adapters._contract.types import Tree
 from gradbridge.autodiff._engine.graph import Leaf
 
 _BUCKET = 32 << 20  # bytes: enough to hide a collective's latency
@@ -29,7 +30,7 @@ def connected(group: Any) -> tuple[Adapter, Ranks] | None:
     return None
 
 
-def average_gradients(leaves: Any, *, group: Any = None) -> None:
+def average_gradients(leaves: Tree, *, group: Any = None) -> None:
     """Replace each Tensor's `.grad` by its mean over the ranks of torch.distributed.
 
     Every rank calls this after backward, with its own copies of the same leaves in the same order.

@@ -7,11 +7,12 @@ from typing import Any
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract.types import Tree
 from gradbridge.autodiff._engine.graph import Leaf
 from gradbridge.autodiff._tensor import SCALARS, Tensor
 
 
-def trained(tree: Any, caller: str) -> list[Any]:
+def trained(tree: Tree, caller: str) -> list[Any]:
     """Each leaf that takes a gradient, once: a `Leaf` of the tape, or a library's own array."""
     found = {id(leaf): leaf for leaf in _visit(tree, caller)}
     if not found:
@@ -22,7 +23,7 @@ def trained(tree: Any, caller: str) -> list[Any]:
     return list(found.values())
 
 
-def _visit(tree: Any, caller: str) -> Iterator[Any]:
+def _visit(tree: Tree, caller: str) -> Iterator[Any]:
     for item in trees.flatten(tree)[0]:
         if type(item) is Tensor:
             if type(item._node) is Leaf:

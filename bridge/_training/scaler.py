@@ -17,9 +17,10 @@ from gradbridge.adapters._contract.errors import (
     BridgeTypeError,
     BridgeValueError,
 )
+from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Leaf
-from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 _VERSION = 1
 # A run of NaN losses, or of zero gradients, must not take the scale to where it cannot come back.
@@ -70,12 +71,12 @@ class LossScaler:
         """The current scale. Divide by it the gradients that `gb.grad` or `jax.grad` return."""
         return self._state["scale"]
 
-    def scale(self, loss: Any) -> Any:
+    def scale(self, loss: Operand) -> Tree:
         """The loss, or a tree of losses, times the scale. Half precision becomes float32 first."""
         self._applied = self.value
         return trees.map_leaves(self._scale_one, loss)
 
-    def _scale_one(self, loss: Any) -> Any:
+    def _scale_one(self, loss: Operand) -> Operand:
         if type(loss) is Tensor:
             return cast(loss, "float32", only_from=NARROW) * self.value
         adapter = registry.adapter_of(loss)
@@ -96,7 +97,7 @@ class LossScaler:
             loss = adapter.cast(loss, "float32") if wide is None else wide
         return loss * self.value
 
-    def unscale(self, leaves: Any) -> bool:
+    def unscale(self, leaves: Tree) -> bool:
         """Divide each leaf's `.grad` by the scale, and say whether all of them are finite.
 
         `leaves` is a tree of Tensors and torch parameters, in which iterators may stand for lists.
@@ -137,12 +138,12 @@ class LossScaler:
             )
         return not overflow
 
-    def _divided(self, grad: Any) -> Any:
+    def _divided(self, grad: Array) -> Array:
         with _on_device_of(grad):
             quotient = cast(grad, "float32", only_from=NARROW) / self.value
         return registry.owner_of(grad).values(cast(quotient, dtype_of(grad)))
 
-    def _divide_in_place(self, leaf: Any, done: dict[Any, Any]) -> None:
+    def _divide_in_place(self, leaf: TreeLeaf, done: dict[Any, Any]) -> None:
         """In place, because the gradient may be a view of a bucket that its library reduces."""
         autograd: Any = registry.owner_of(leaf).autograd
         for key, grad in autograd.gradient_memory(leaf).items():
@@ -199,7 +200,7 @@ def _checked(state: Mapping[str, Any]) -> dict[str, Any]:
     return {name: (int if name in _COUNTS else float)(state[name]) for name in _RULES}
 
 
-def _on_device_of(array: Any) -> Any:
+def _on_device_of(array: Operand) -> Any:
     return (registry.owner_of(array).scope(array) or contextlib.nullcontext)()
 
 
@@ -215,7 +216,7 @@ def _all_finite(grads: list[Any]) -> bool:
     return all(map(_finite, totals.values())) or all(map(_finite, grads))  # a sum can overflow
 
 
-def _finite(array: Any) -> bool:
+def _finite(array: Operand) -> bool:
     xp = registry.owner_of(array).xp
     with _on_device_of(array):
         return bool(xp.all(xp.isfinite(cast(array, "float32", only_from=NARROW))))

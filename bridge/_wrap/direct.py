@@ -5,7 +5,6 @@ closes over is part of that graph too.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from gradbridge.adapters._arrays import dtypes, trees
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
+from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 from gradbridge.adapters._steps import closures, runs
 from gradbridge.adapters._steps.calls import Call, held
 from gradbridge.adapters._steps.roles import Guest, Host
@@ -21,10 +21,10 @@ from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._interop.crossing import cross
 from gradbridge.autodiff._interop.roles import TapeGuest, TapeHost
-from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 
-def is_possible(host: Host, guest: Guest, arrays: Sequence[Any]) -> bool:
+def is_possible(host: Host, guest: Guest, arrays: Sequence[Array]) -> bool:
     on_tape = type(host) is TapeHost
     if host.adapter is guest.adapter and not on_tape:
         return True
@@ -33,11 +33,11 @@ def is_possible(host: Host, guest: Guest, arrays: Sequence[Any]) -> bool:
     return on_tape or (host.adapter.autograd is not None and host.is_eager(arrays))
 
 
-def run(call: Call, host: Host, arrays: Sequence[Any], given_tensors: bool) -> Any:
+def run(call: Call, host: Host, arrays: Sequence[Array], given_tensors: bool) -> Tree:
     function, guest = call.function, call.guest
     call.home = runs.home([call.host.device_of(_data(each)) for each in arrays])
 
-    def enter(leaf: Any) -> Any:
+    def enter(leaf: TreeLeaf) -> TreeLeaf:
         owner = library_of(leaf)
         if owner is None or (isinstance(leaf, np.generic) and call.host is not NUMPY):
             return leaf
@@ -49,7 +49,7 @@ def run(call: Call, host: Host, arrays: Sequence[Any], given_tensors: bool) -> A
             return handed_out(moved, False)
         return guest.shield(moved) if owner is guest.adapter else moved
 
-    def leave(leaf: Any) -> Any:
+    def leave(leaf: TreeLeaf) -> TreeLeaf:
         if (owner := library_of(leaf)) is None:
             return leaf
         if owner is not call.host and owner.traced(_data(leaf)):
@@ -65,7 +65,7 @@ def run(call: Call, host: Host, arrays: Sequence[Any], given_tensors: bool) -> A
         return trees.map_leaves(leave, function.invoke(args, kwargs))
 
 
-def library_of(leaf: Any) -> Adapter | None:
+def library_of(leaf: TreeLeaf) -> Adapter | None:
     """The library of an array of numbers. A random key, or an array of strings, passes through."""
     if type(leaf) is Tensor:
         return leaf._adapter
@@ -76,11 +76,11 @@ def library_of(leaf: Any) -> Adapter | None:
         return None
 
 
-def as_tensor(array: Any) -> Tensor:
+def as_tensor(array: Operand) -> Tensor:
     return array if type(array) is Tensor else join.enter(array)
 
 
-def handed_out(tensor: Tensor, given_tensors: bool) -> Any:
+def handed_out(tensor: Tensor, given_tensors: bool) -> Operand:
     """A result for a caller who passed raw arrays is raw too, unless that would drop a gradient."""
     if given_tensors or tensor.requires_grad:
         return tensor
@@ -88,5 +88,5 @@ def handed_out(tensor: Tensor, given_tensors: bool) -> Any:
     return tensor._checked() if adapter.immutable else adapter.clone(tensor._checked())
 
 
-def _data(array: Any) -> Any:
+def _data(array: Operand) -> Array:
     return array._data if type(array) is Tensor else array

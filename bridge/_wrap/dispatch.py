@@ -18,12 +18,13 @@ from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 from gradbridge.adapters._steps import closures
 from gradbridge.adapters._steps.calls import Call, Skeleton, WrappedFunction, held
 from gradbridge.adapters._steps.roles import Guest, Host
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._interop.roles import TapeGuest, TapeHost
-from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 _POSITIONAL = Skeleton(None, (), ())
 
@@ -39,8 +40,8 @@ def _host_of(adapter: Adapter, on_tape: bool) -> Host:
 
 
 def call(
-    function: WrappedFunction, args: Sequence[Any], kwargs: dict[str, Any], key: Any = None
-) -> Any:
+    function: WrappedFunction, args: Sequence[Any], kwargs: dict[str, Any], key: Array = None
+) -> Tree:
     adapter = adapter_of(args[0]) if args and not kwargs else None
     if adapter is not None and (dtypes := _dtypes_if_all_arrays(args, adapter)):
         skeleton, arrays, on_tape = _POSITIONAL, args, False
@@ -99,7 +100,7 @@ def _choose_host(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None,
     return host, [i for i, library in found.items() if library is host]
 
 
-def _constant(call: Call, leaf: Any) -> Any:
+def _constant(call: Call, leaf: TreeLeaf) -> TreeLeaf:
     """An argument that is not the host's, as the guest gets it."""
     owner = library_of(leaf)
     if owner is None or isinstance(leaf, np.generic):
@@ -121,7 +122,7 @@ def _constant(call: Call, leaf: Any) -> Any:
         return Move(array, guest, function.device, dtype, unshared=unshared).array
 
 
-def _seed(key: Any, host: Adapter) -> Any:
+def _seed(key: Array, host: Adapter) -> Array:
     """A random key as a vector of uint32 of the host."""
     if isinstance(key, int | np.integer):
         key = np.array(divmod(int(key) % 2**64, 2**32), np.uint32)
@@ -138,6 +139,6 @@ def _seed(key: Any, host: Adapter) -> Any:
     return seed if owner is host else Move(seed, host, quiet=True).array
 
 
-def detached(array: Any) -> Any:
+def detached(array: Operand) -> Operand:
     """A host's array or Tensor, outside its graph."""
     return array.detach() if type(array) is Tensor else owner_of(array).detach(array)

@@ -3,25 +3,47 @@
 import functools
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, Protocol, TypedDict, Unpack, overload
 
-from gradbridge._convert import convert
 from gradbridge._wrap import dispatch
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import Backend, as_backend
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import compiler
+from gradbridge.adapters._contract.types import DeviceLike, DTypeLike, Tree
 from gradbridge.adapters._steps.calls import WrappedFunction
 
+P = ParamSpec("P")
 
+
+class _Options(TypedDict, total=False):
+    device: DeviceLike
+    dtype: DTypeLike
+    out_shapes: Tree
+
+
+class _Decorator(Protocol):
+    def __call__(self, fn: Callable[P, Any], /) -> Callable[P, Tree]: ...
+
+
+@overload
+def wrap(
+    fn: Callable[P, Any], written_in: Backend | str, **options: Unpack[_Options]
+) -> Callable[P, Tree]: ...
+@overload
+def wrap(fn: Backend | str, /, **options: Unpack[_Options]) -> _Decorator: ...
+@overload
+def wrap(
+    fn: None = None, *, written_in: Backend | str, **options: Unpack[_Options]
+) -> _Decorator: ...
 def wrap(
     fn: Any = None,
     written_in: Backend | str | None = None,
     *,
-    device: Any = None,
-    dtype: Any = None,
-    out_shapes: Any = None,
+    device: DeviceLike = None,
+    dtype: DTypeLike = None,
+    out_shapes: Tree = None,
 ) -> Callable[..., Any]:
     """Make a function of one library a differentiable op of every library.
 
@@ -37,6 +59,12 @@ def wrap(
         out_shapes: For `jax.jit` and `torch.compile`, if stand-in values cannot show the outputs'
             shapes: a tree like the result, of shapes or of objects with `.shape` and `.dtype`, or
             a function from the arguments to such a tree.
+
+    Example:
+        >>> x = torch.zeros(2, requires_grad=True)
+        >>> gb.wrap(jax.jit(jax.numpy.sin), "jax")(x).sum().backward()
+        >>> x.grad
+        tensor([1., 1.])
     """
     options = {"device": device, "dtype": dtype, "out_shapes": out_shapes}
     if written_in is None and isinstance(fn, str | Backend):
@@ -76,23 +104,3 @@ def wrap(
     # torch.compile limits the recompilations of each code object, so each function gets its own.
     own = types.FunctionType(wrapped.__code__.replace(), globals(), closure=wrapped.__closure__)
     return functools.update_wrapper(own, fn, updated=())
-
-
-def wrap_module(module: Any, host: Backend | str = "jax") -> tuple[Any, Any, Any]:
-    """A torch module as a pure function, with its parameters and buffers as the host's arrays.
-
-    Returns `apply, params, buffers`; the last two are dicts keyed by torch's names.
-    `apply(params, buffers, *args, key=None, **kwargs)` returns the module's output and its new
-    buffers. It works on a private copy of the module, in the train or eval mode that it has now,
-    and draws any random numbers from `key`: a JAX key, or an integer.
-    """
-    backend = as_backend(host)
-    guest = dispatch.guest_of(registry.named("torch"))
-    forward, params, buffers = guest.take_apart(module)
-    function = WrappedFunction(forward, guest, keyed=True)
-
-    def apply(params: Any, buffers: Any, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
-        out, updated = dispatch.call(function, (params, buffers, *args), kwargs, key)
-        return out, {name: dispatch.detached(each) for name, each in updated.items()}
-
-    return apply, convert(params, backend, copy=True), convert(buffers, backend, copy=True)
