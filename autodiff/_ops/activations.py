@@ -20,11 +20,13 @@ from gradbridge.autodiff._tensor import Operand
 # A NaN passes its gradient on, as in torch, so that it is not hidden.
 @op(x=lambda grad, out: masked(grad, ~(out <= 0)), memory_bound=True, fresh=True)
 def relu(xp: Namespace, x: Array, /) -> Operand:
+    """`max(x, 0)`. Its slope at 0 is 0."""
     return xp.maximum(x, 0)
 
 
 @op(x=lambda out: (1 - out, out), memory_bound=True, wide=True)
 def sigmoid(xp: Namespace, x: Array, /) -> Operand:
+    """`1 / (1 + exp(-x))`, which SciPy calls `expit`."""
     x = floating(x)
     if native := owner_of(x).kernel("sigmoid"):
         return native(x)
@@ -38,13 +40,14 @@ def sigmoid(xp: Namespace, x: Array, /) -> Operand:
 
 @op(x=lambda x: sigmoid(x), memory_bound=True, wide=True)
 def softplus(xp: Namespace, x: Array, /) -> Operand:
-    """log(1 + exp(x))"""
+    """`log(1 + exp(x))`, without overflow."""
     x = floating(x)
     return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
 
 
 @op(x=lambda x: sigmoid(-x), memory_bound=True, wide=True)
 def log_sigmoid(xp: Namespace, x: Array, /) -> Operand:
+    """`log(sigmoid(x))`, accurate in both tails."""
     return -softplus(-x)
 
 
@@ -55,6 +58,7 @@ def _gated_slope(gate: Operand, inner: Operand) -> Operand:
 
 @op(x=lambda x: _gated_slope(sigmoid(x), x), memory_bound=True, wide=True)
 def silu(xp: Namespace, x: Array, /) -> Operand:
+    """`x * sigmoid(x)`, also known as swish."""
     return x * sigmoid(x)
 
 
@@ -101,6 +105,7 @@ def _through_softmax(grad: Operand, out: Operand, axis: Axes) -> Operand:
 
 @op(x=_through_softmax, memory_bound=True, wide=True, fresh=True, autocast="full")
 def softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
+    """`exp(x)`, scaled to sum to 1 over `axis`."""
     x = floating(x)
     powers = xp.exp(x - _peak(xp, x, axis))
     powers /= xp.sum(powers, axis=axis, keepdims=True)
@@ -115,6 +120,7 @@ def softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     autocast="full",
 )
 def log_softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
+    """`log(softmax(x, axis))`, without underflow."""
     x = floating(x)
     shifted = x - _peak(xp, x, axis)
     with np.errstate(divide="ignore"):  # of an empty axis
@@ -129,6 +135,7 @@ def log_softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     autocast="full",
 )
 def logsumexp(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
+    """`log(sum(exp(x), axis))`, without overflow."""
     x = floating(x)
     peak = _peak(xp, x, axis)
     with np.errstate(divide="ignore"):  # the logarithm of an empty sum is -inf

@@ -30,6 +30,7 @@ _imag = elementwise("imag", x=lambda grad: grad * 1j, wide=False)
 
 
 def conj(x: Operand, /) -> Operand:
+    """The complex conjugate. A real `x` is returned itself."""
     if type(x) in SCALARS:
         return x.conjugate()
     x = array_of(x)
@@ -37,11 +38,13 @@ def conj(x: Operand, /) -> Operand:
 
 
 def real(x: Operand, /) -> Operand:
+    """The real part. A real `x` is returned itself."""
     x = array_of(x)
     return _real(x) if is_complex(x) else x
 
 
 def imag(x: Operand, /) -> Operand:
+    """The imaginary part, which for a real `x` is zeros."""
     x = array_of(x)
     if is_complex(x):
         return _imag(x)
@@ -59,6 +62,7 @@ _sign = elementwise("sign", x=0, wide=False)
 
 
 def sign(x: Operand, /) -> Operand:
+    """`x / abs(x)`, and 0 where `x` is 0."""
     x = array_of(x)
     return where(x == 0, 0, x / nonzero_or_one(abs(x))) if is_complex(x) else _sign(x)
 
@@ -127,4 +131,5 @@ def _clip(xp: Namespace, x: Array, low: Array, high: Array, /) -> Operand:
 
 
 def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Operand:
+    """`x` limited to the range from `min` to `max`. On a bound, `x` gets the gradient."""
     return _clip(x, min, max)

@@ -60,6 +60,7 @@ def _moved(x: Operand, dtype: DTypeLike, device: DeviceLike) -> Operand:
 def astype(
     x: Operand, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceLike = None
 ) -> Operand:
+    """`x` in another dtype. With `copy=False`, an `x` that has it already is returned itself."""
     moved = _moved(x := array_of(x), dtype, device)
     return clone(x) if copy and moved is x else moved
 
@@ -77,6 +78,7 @@ def asarray(
 
 
 def from_dlpack(x: Operand, /, *, device: DeviceLike = None, copy: bool | None = None) -> Operand:
+    """A Tensor of any object that has `__dlpack__`."""
     known = type(x) is Tensor or registry.adapter_of(x) is not None
     return asarray(x if known else np.from_dlpack(x), device=device, copy=copy)
 
@@ -84,14 +86,17 @@ def from_dlpack(x: Operand, /, *, device: DeviceLike = None, copy: bool | None =
 def full(
     shape: ShapeLike, fill_value: Operand, dtype: DTypeLike = None, *, device: DeviceLike = None
 ) -> Operand:
+    """A Tensor of this shape, filled with a number, or with a Tensor that gets its gradient."""
     return clone(broadcast_to(asarray(fill_value, dtype, device=device), shape))
 
 
 def zeros(shape: ShapeLike, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Operand:
+    """A Tensor of zeros, by default of a floating dtype."""
     return full(shape, 0.0, dtype, device=device)
 
 
 def ones(shape: ShapeLike, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Operand:
+    """A Tensor of ones, by default of a floating dtype."""
     return full(shape, 1.0, dtype, device=device)
 
 
@@ -104,6 +109,7 @@ def eye(
     *,
     device: DeviceLike = None,
 ) -> Operand:
+    """A matrix of zeros with ones on diagonal `k`. It is square unless `n_cols` is given."""
     return _new(np.eye(n_rows, n_cols, k), dtype, device)
 
 
@@ -116,6 +122,7 @@ def arange(
     *,
     device: DeviceLike = None,
 ) -> Operand:
+    """The values from `start` up to but without `stop`, `step` apart. They have no gradient."""
     return _new(np.arange(*unwrap((start, stop, step), "arange")), dtype, device)
 
 
@@ -142,12 +149,14 @@ def linspace(
 def fftfreq(
     n: int, /, d: float = 1.0, *, dtype: DTypeLike = None, device: DeviceLike = None
 ) -> Operand:
+    """The frequency of each term of `fft`, for `n` samples that are `d` apart."""
     return _new(np.fft.fftfreq(n), dtype, device) / d
 
 
 def rfftfreq(
     n: int, /, d: float = 1.0, *, dtype: DTypeLike = None, device: DeviceLike = None
 ) -> Operand:
+    """The frequency of each term of `rfft`, for `n` samples that are `d` apart."""
     return _new(np.fft.rfftfreq(n), dtype, device) / d
 
 
@@ -169,10 +178,12 @@ def full_like(
 
 
 def zeros_like(x: Operand, /, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Operand:
+    """Zeros with the shape and, by default, the dtype and device of `x`."""
     return full_like(x, 0, dtype, device=device)
 
 
 def ones_like(x: Operand, /, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Operand:
+    """Ones with the shape and, by default, the dtype and device of `x`."""
     return full_like(x, 1, dtype, device=device)
 
 

@@ -1,7 +1,7 @@
 """Matrix decompositions. Their rules follow the conventions of torch.linalg."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
 from gradbridge.adapters._contract.types import Array, Namespace
@@ -19,19 +19,19 @@ from gradbridge.autodiff._tensor import Operand, Tensor
 
 
 class EigResult(NamedTuple):
-    eigenvalues: Any
-    eigenvectors: Any
+    eigenvalues: Operand
+    eigenvectors: Operand
 
 
 class QRResult(NamedTuple):
-    Q: Any
-    R: Any
+    Q: Operand
+    R: Operand
 
 
 class SVDResult(NamedTuple):
-    U: Any
-    S: Any
-    Vh: Any
+    U: Operand
+    S: Operand
+    Vh: Operand
 
 
 def _mirrored(x: Operand) -> Operand:
@@ -73,6 +73,7 @@ def _cholesky(xp: Namespace, x: Array, /) -> Operand:
 
 
 def cholesky(x: Operand, /, *, upper: bool = False) -> Operand:
+    """The lower triangular `L` with `x = L @ L^H`, or with `upper=True` its adjoint."""
     lower = _cholesky(_hermitian(x, upper=upper))
     return adjoint(lower) if upper else lower
 
@@ -123,12 +124,14 @@ def _eigh(xp: Namespace, x: Array, /) -> Any:
 
 
 def eigh(x: Operand, /, UPLO: str = "L") -> EigResult:
+    """The ascending eigenvalues and the eigenvectors of a Hermitian matrix, from one triangle."""
     if UPLO.upper() not in ("L", "U"):
         raise BridgeValueError(f'There is no triangle {UPLO!r}. Pass "L" or "U".')
     return EigResult(*_eigh(_hermitian(x, upper=UPLO.upper() == "U")))
 
 
 def eigvalsh(x: Operand, /, UPLO: str = "L") -> Operand:
+    """The ascending eigenvalues of a Hermitian matrix, from one triangle."""
     return eigh(x, UPLO).eigenvalues
 
 
@@ -152,10 +155,12 @@ def _eig(xp: Namespace, x: Array, /) -> Any:
 
 
 def eig(x: Operand, /) -> EigResult:
+    """The eigenvalues of a square matrix, and its eigenvectors as columns of length 1."""
     return EigResult(*_eig(x))
 
 
 def eigvals(x: Operand, /) -> Operand:
+    """The eigenvalues of a square matrix, in no particular order."""
     return eig(x).eigenvalues
 
 
@@ -207,10 +212,12 @@ def _svd(xp: Namespace, x: Array, /, full_matrices: bool) -> Any:
 
 
 def svd(x: Operand, /, full_matrices: bool = True) -> SVDResult:
+    """`U`, the descending singular values `S`, and `Vh`, with `x = U @ diag(S) @ Vh`."""
     return SVDResult(*_svd(x, full_matrices))
 
 
 def svdvals(x: Operand, /) -> Operand:
+    """The singular values, in descending order."""
     return svd(x, False).S
 
 
@@ -232,8 +239,12 @@ def _qr(xp: Namespace, x: Array, /, mode: str) -> Any:
     return tuple(xp.linalg.qr(floating(x), mode=mode))
 
 
-def qr(x: Operand, /, mode: str = "reduced") -> Any:
-    """`Q` and `R`, or with `mode="r"` only `R`."""
+@overload
+def qr(x: Operand, /, mode: Literal["reduced", "complete"] = "reduced") -> QRResult: ...
+@overload
+def qr(x: Operand, /, mode: Literal["r"]) -> Operand: ...
+def qr(x: Operand, /, mode: str = "reduced") -> QRResult | Operand:
+    """The orthonormal `Q` and triangular `R` with `x = Q @ R`, or with `mode="r"` only `R`."""
     if mode not in ("reduced", "complete", "r"):
         raise unsupported(f"qr with mode={mode!r}", 'Pass "reduced", "complete" or "r"')
     return _qr(x, "reduced")[1] if mode == "r" else QRResult(*_qr(x, mode))

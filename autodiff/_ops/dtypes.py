@@ -8,10 +8,10 @@ from gradbridge.adapters._arrays.dtypes import EXTENDED, KIND, numpy_dtype
 from gradbridge.adapters._contract.backend import parse_dtype
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.adapters._contract.types import DTypeLike
+from gradbridge.adapters._contract.types import DTypeLike, NativeDType
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._ops.arrays import is_array, library, raw
-from gradbridge.autodiff._tensor import SCALARS
+from gradbridge.autodiff._tensor import SCALARS, Operand
 
 
 class DType(str):
@@ -32,12 +32,12 @@ class DType(str):
         return not self == other
 
 
-def name_of(thing: Any) -> str:
+def name_of(thing: DTypeLike | Operand) -> str:
     """The name of a dtype, or of an array's."""
     return dtype_of(thing) if is_array(thing) else str(parse_dtype(thing))
 
 
-def _limits(function: str, thing: Any) -> Any:
+def _limits(function: str, thing: DTypeLike | Operand) -> Any:
     name = name_of(thing)
     if name in EXTENDED:
         import ml_dtypes
@@ -46,18 +46,21 @@ def _limits(function: str, thing: Any) -> Any:
     return getattr(np, function)(name)
 
 
-def finfo(type: Any, /) -> Any:
+def finfo(type: DTypeLike | Operand, /) -> np.finfo:
+    """The limits of a floating dtype of any library, or of an array's."""
     return _limits("finfo", type)
 
 
-def iinfo(type: Any, /) -> Any:
+def iinfo(type: DTypeLike | Operand, /) -> np.iinfo:
+    """The limits of an integer dtype of any library, or of an array's."""
     return _limits("iinfo", type)
 
 
 _STANDS_FOR = {"bool": "bool", "real": "float32", "complex": "complex64"}
 
 
-def isdtype(dtype: DTypeLike, kind: Any) -> bool:
+def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> bool:
+    """Whether `dtype` is `kind`: a dtype, a family such as "real floating", or any of a tuple."""
     if isinstance(kind, tuple):
         return any(isdtype(dtype, each) for each in kind)
     name = name_of(dtype)
@@ -66,7 +69,7 @@ def isdtype(dtype: DTypeLike, kind: Any) -> bool:
     return np.isdtype(np.dtype(_STANDS_FOR.get(KIND[name], name)), kind)
 
 
-def result_type(*arrays_and_dtypes: Any) -> Any:
+def result_type(*arrays_and_dtypes: DTypeLike | Operand) -> NativeDType:
     """The promoted dtype, by the rules of the first array's library, or else NumPy's."""
     adapter = next((library(each) for each in arrays_and_dtypes if is_array(each)), NUMPY)
 
@@ -79,5 +82,6 @@ def result_type(*arrays_and_dtypes: Any) -> Any:
     return adapter.xp.result_type(*map(native, arrays_and_dtypes))
 
 
-def can_cast(from_: Any, to: Any, /) -> bool:
+def can_cast(from_: DTypeLike | Operand, to: DTypeLike, /) -> bool:
+    """Whether NumPy takes a cast from this dtype, or this array's, to the other for safe."""
     return np.can_cast(numpy_dtype(name_of(from_)), numpy_dtype(name_of(to)))

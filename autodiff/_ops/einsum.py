@@ -23,7 +23,7 @@ Term = tuple[Any, str]  # an array, and a letter for each of its axes
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in NumPy's order
 
 
-def einsum(*operands: Operand, optimize: Any = True) -> Operand:
+def einsum(*operands: Operand, optimize: object = True) -> Operand:
     """As `np.einsum`. The order of the products is always optimised."""
     terms, output = _parse(operands)
     sizes: dict[str, int] = {}

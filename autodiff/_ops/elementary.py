@@ -1,13 +1,11 @@
 """Powers, logarithms, and the trigonometric and hyperbolic functions."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
-from gradbridge.adapters._contract.types import Function
-from gradbridge.autodiff._engine.declare import elementwise
+from gradbridge.autodiff._engine.declare import Binary, Unary, elementwise
 from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import abs, imag, real, sign
@@ -49,24 +47,24 @@ def _by_exponent(x: Operand, out: Operand) -> Operand:
 pow = elementwise("pow", x=_by_base, y=_by_exponent)
 
 sin = elementwise("sin", x=lambda x: cos(x))
-cos: Function = elementwise("cos", x=lambda x: -sin(x))
+cos: Unary = elementwise("cos", x=lambda x: -sin(x))
 tan = elementwise("tan", x=lambda out: 1 + out * out)
 asin = elementwise("asin", x=lambda x: 1 / sqrt((1 - x) * (1 + x)))
 acos = elementwise("acos", x=lambda x: -1 / sqrt((1 - x) * (1 + x)))
 atan = elementwise("atan", x=lambda x: 1 / (1 + x * x))
 sinh = elementwise("sinh", x=lambda x: cosh(x))
-cosh: Function = elementwise("cosh", x=lambda x: sinh(x))
+cosh: Unary = elementwise("cosh", x=lambda x: sinh(x))
 tanh = elementwise("tanh", x=_one_minus_square)
 asinh = elementwise("asinh", x=lambda x: 1 / (sqrt(1 + x * x) if is_complex(x) else hypot(x, 1.0)))
 acosh = elementwise("acosh", x=lambda x: 1 / (sqrt(x - 1) * sqrt(x + 1)))
 atanh = elementwise("atanh", x=lambda x: 1 / ((1 - x) * (1 + x)))
 
-hypot: Function = elementwise(
+hypot: Binary = elementwise(
     "hypot", x=lambda x, out: x / nonzero_or_one(out), y=lambda y, out: y / nonzero_or_one(out)
 )
 
 
-def _over_squared_radius(side: Any, x: Operand, y: Operand) -> Operand:
+def _over_squared_radius(side: Operand, x: Operand, y: Operand) -> Operand:
     radius = nonzero_or_one(hypot(x, y))
     return side / radius / radius
 

@@ -97,42 +97,52 @@ def _run(transform: Any, x: Operand, s: Any, axes: Sizes, norm: str | None) -> O
 
 
 def fftn(x: Operand, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Operand:
+    """The discrete Fourier transform over `axes`, each cut or padded to its length in `s`."""
     return _run(_fftn, x, s, axes, norm)
 
 
 def ifftn(x: Operand, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Operand:
+    """The inverse of `fftn`."""
     return _run(_ifftn, x, s, axes, norm)
 
 
 def rfftn(x: Operand, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Operand:
+    """`fftn` of a real array, without the negative frequencies of the last of `axes`."""
     return _run(_rfftn, x, s, axes, norm)
 
 
 def irfftn(x: Operand, /, s: Sizes = None, axes: Sizes = None, norm: str | None = None) -> Operand:
+    """The inverse of `rfftn`. `s` has the lengths of the result."""
     return _run(_irfftn, x, s, axes, norm)
 
 
 def fft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Operand:
+    """The discrete Fourier transform along `axis`, which is cut or padded to length `n`."""
     return _run(_fftn, x, (n,), (axis,), norm)
 
 
 def ifft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Operand:
+    """The inverse of `fft`."""
     return _run(_ifftn, x, (n,), (axis,), norm)
 
 
 def rfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Operand:
+    """`fft` of a real array, without the negative frequencies."""
     return _run(_rfftn, x, (n,), (axis,), norm)
 
 
 def irfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Operand:
+    """The inverse of `rfft`. `n` is the length of the result, and by default is even."""
     return _run(_irfftn, x, (n,), (axis,), norm)
 
 
 def hfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Operand:
+    """The real spectrum, of length `n`, of a Hermitian signal whose first half is `x`."""
     return irfft(conj(x), n, axis, _ADJOINT[_norm(norm)])
 
 
 def ihfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str | None = None) -> Operand:
+    """The inverse of `hfft`."""
     return conj(rfft(x, n, axis, _ADJOINT[_norm(norm)]))
 
 
@@ -167,8 +177,10 @@ def _shift(x: Operand, axes: Axes, direction: int) -> Operand:
 
 
 def fftshift(x: Operand, /, axes: Axes = None) -> Operand:
+    """The spectrum, rolled so that frequency 0 is in the middle of each of `axes`."""
     return _shift(x, axes, 1)
 
 
 def ifftshift(x: Operand, /, axes: Axes = None) -> Operand:
+    """The inverse of `fftshift`."""
     return _shift(x, axes, -1)

@@ -1,14 +1,14 @@
 """Joining, splitting, repeating and padding."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._contract.types import Array, Axes, Index, Namespace
+from gradbridge.adapters._contract.types import Array, Axes, Index, Namespace, ShapeLike
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._engine.operands import array_of
@@ -18,7 +18,7 @@ from gradbridge.autodiff._ops.shapes import broadcast_to, ravel, reshape, shape_
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
 
 
-def arrays_of(items: Iterable[Any]) -> list[Any]:
+def arrays_of(items: Iterable[Operand]) -> list[Operand]:
     """Each item as an array. A bare number takes the dtype of the floating arrays beside it."""
     items = [each if type(each) in SCALARS else array_of(each) for each in items]
     lead = next((each for each in items if type(each) is Tensor), None)
@@ -33,7 +33,7 @@ def arrays_of(items: Iterable[Any]) -> list[Any]:
     return [as_array(each) for each in items]
 
 
-def _pieces(grad: Operand, ghosts: Any, items: Iterable[Any], axis: int) -> list[Any]:
+def _pieces(grad: Operand, ghosts: Any, items: Iterable[Any], axis: int) -> list[Operand]:
     pairs = zip(ghosts, items, strict=True)
     return [None if ghost is None else index_axis(grad, item, axis) for ghost, item in pairs]
 
@@ -51,6 +51,7 @@ def _concat(xp: Namespace, *arrays: Array, axis: int, sizes: tuple[int, ...]) ->
 
 
 def concat(arrays: Iterable[Operand], /, axis: int | None = 0) -> Operand:
+    """The arrays, joined along an axis that they have, or flattened if that is None."""
     arrays = _some(arrays)
     if axis is None:
         arrays, axis = [ravel(each) for each in arrays], 0
@@ -67,16 +68,18 @@ def _stack(xp: Namespace, *arrays: Array, axis: int) -> Operand:
 
 
 def stack(arrays: Iterable[Operand], /, axis: int = 0) -> Operand:
+    """Arrays of one shape, joined along a new axis."""
     return _stack(*_some(arrays), axis=axis)
 
 
-def _some(arrays: Iterable[Operand]) -> list[Any]:
+def _some(arrays: Iterable[Operand]) -> list[Operand]:
     if not (found := arrays_of(arrays)):
         raise BridgeValueError("There is nothing to join. Pass at least one array.")
     return found
 
 
-def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Any, ...]:
+def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Operand, ...]:
+    """The slices of `x` along `axis`: the inverse of `stack`."""
     x = array_of(x)
     return tuple(index_axis(x, index, axis) for index in range(x.shape[axis]))
 
@@ -86,7 +89,8 @@ def _roll(xp: Namespace, x: Array, /, shift: int, axis: int) -> Operand:
     return xp.roll(x, shift, axis=axis)
 
 
-def roll(x: Operand, /, shift: Any, axis: Axes = None) -> Operand:
+def roll(x: Operand, /, shift: int | Sequence[int], axis: Axes = None) -> Operand:
+    """The elements moved `shift` places along `axis`. What leaves one end enters at the other."""
     x = array_of(x)
     if axis is None:
         return reshape(roll(ravel(x), shift, 0), x.shape)
@@ -101,14 +105,16 @@ def _stretch(x: Operand, pairs: list[tuple[int, int]], repeats: list[tuple[int, 
     return reshape(spread, [outer * inner for outer, inner in repeats])
 
 
-def tile(x: Operand, repetitions: Any, /) -> Operand:
+def tile(x: Operand, repetitions: ShapeLike, /) -> Operand:
+    """The whole of `x`, repeated along each axis as often as `repetitions` says."""
     x, counts = array_of(x), shape_of(repetitions)
     shape = (1,) * (len(counts) - x.ndim) + tuple(x.shape)
     counts = (1,) * (x.ndim - len(counts)) + counts
     return _stretch(x, [(1, size) for size in shape], list(zip(counts, shape, strict=True)))
 
 
-def repeat(x: Operand, repeats: Any, /, axis: int | None = None) -> Operand:
+def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Operand:
+    """Each element along `axis`, repeated by one count or by a count of its own."""
     x, counts = array_of(x), on_host(repeats)
     if axis is None:
         x, axis = ravel(x), 0
@@ -121,7 +127,7 @@ def repeat(x: Operand, repeats: Any, /, axis: int | None = None) -> Operand:
 
 
 def pad(
-    x: Operand, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0
+    x: Operand, /, pad_width: Operand, mode: str = "constant", *, constant_values: Operand = 0
 ) -> Operand:
     """As `np.pad`, in the modes "constant", "edge", "reflect", "symmetric" and "wrap"."""
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):

@@ -33,6 +33,7 @@ def _pinv(xp: Namespace, x: Array, /, rtol: float | None) -> Operand:
 
 
 def pinv(x: Operand, /, *, rtol: float | None = None) -> Operand:
+    """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero."""
     x, rtol = floating(x), None if rtol is None else float(rtol)
     rounding = 10 * max(x.shape[-2:]) * float(finfo(x).eps)
     if rtol is not None and rtol > rounding:
@@ -45,7 +46,8 @@ def pinv(x: Operand, /, *, rtol: float | None = None) -> Operand:
 
 
 @linalg_op()
-def matrix_rank(xp: Namespace, x: Array, /, *, rtol: Any = None) -> Operand:
+def matrix_rank(xp: Namespace, x: Array, /, *, rtol: Operand = None) -> Operand:
+    """How many singular values exceed `rtol` times the largest. It has no gradient."""
     return xp.linalg.matrix_rank(floating(x), rtol=rtol)
 
 
@@ -60,12 +62,13 @@ def _through_det(grad: Operand, x: Operand, out: Operand) -> Operand:
 
 @linalg_op(x=_through_det, fresh=True)
 def det(xp: Namespace, x: Array, /) -> Operand:
+    """The determinant. It has derivatives also where the matrix is singular."""
     return xp.linalg.det(floating(x))
 
 
 class SlogdetResult(NamedTuple):
-    sign: Any
-    logabsdet: Any
+    sign: Operand
+    logabsdet: Operand
 
 
 def _through_slogdet(grad: Operand, x: Operand, out: Operand) -> Operand:
@@ -82,10 +85,12 @@ def _slogdet(xp: Namespace, x: Array, /) -> Any:
 
 
 def slogdet(x: Operand, /) -> SlogdetResult:
+    """The determinant's sign and the logarithm of its magnitude, without overflow."""
     return SlogdetResult(*_slogdet(x))
 
 
 def matrix_power(x: Operand, n: int, /) -> Operand:
+    """A square matrix to a whole power, which may be negative."""
     x = array_of(x)
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise BridgeValueError(f"Shape {tuple(x.shape)} has no powers. Pass square matrices.")
@@ -100,10 +105,12 @@ def matrix_power(x: Operand, n: int, /) -> Operand:
 
 
 def trace(x: Operand, /, *, offset: int = 0, dtype: DTypeLike = None) -> Operand:
+    """The sum of a diagonal of the last two axes."""
     return sum(diagonal(x, offset=offset), -1, dtype)
 
 
 def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Operand:
+    """The cross product of vectors of length 3 that lie along `axis`."""
     x, y = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     if (x.shape[-1], y.shape[-1]) != (3, 3):
         raise BridgeValueError(

@@ -1,7 +1,6 @@
 """Norms of vectors and matrices. At zero, each has the gradient zero."""
 
 import math
-from typing import Any
 
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Array, Axes, Namespace
@@ -30,8 +29,9 @@ def _p_norm(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool, ord: float) 
 
 
 def vector_norm(
-    x: Operand, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
+    x: Operand, /, *, axis: Axes = None, keepdims: bool = False, ord: float | str = 2
 ) -> Operand:
+    """`sum(abs(x) ** ord, axis) ** (1 / ord)`, or its limit. Order 0 counts what is not zero."""
     x = floating(x)
     if isinstance(ord, str):
         raise BridgeValueError(f"A vector has no norm of order {ord!r}. Pass a number.")
@@ -42,7 +42,8 @@ def vector_norm(
     return _p_norm(x, axis, keepdims, ord)
 
 
-def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: Any = "fro") -> Operand:
+def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: float | str = "fro") -> Operand:
+    """A norm over the last two axes, of order "fro", "nuc", 1, 2, inf or a negative of those."""
     x = floating(x)
     if ord in ("fro", "f"):
         return vector_norm(x, axis=(-2, -1), keepdims=keepdims)
@@ -54,12 +55,14 @@ def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: Any = "fro") -> O
         raise BridgeValueError(
             f'A matrix has no norm of order {ord!r}. Pass "fro", "nuc", 1, 2, inf or a negative.'
         )
-    out = (sum if ord == "nuc" else max if ord > 0 else min)(parts, -1)
+    out = (sum if ord == "nuc" else max if float(ord) > 0 else min)(parts, -1)
     return out[..., None, None] if keepdims else out
 
 
-def norm(x: Operand, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Operand:
-    """As `np.linalg.norm`."""
+def norm(
+    x: Operand, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False
+) -> Operand:
+    """`vector_norm` over one axis or `matrix_norm` over two, as `np.linalg.norm` chooses."""
     x = floating(x)
     axes = axes_of(axis, x.ndim)
     if (ord is None and axis is None) or len(axes) == 1:

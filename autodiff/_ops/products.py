@@ -58,12 +58,14 @@ def _to_right(grad: Operand, x: Operand, ghost: Ghost) -> Operand:
 
 @op(x=_to_left, y=_to_right, autocast="low", fresh=True)
 def matmul(xp: Namespace, x: Array, y: Array, /) -> Operand:
+    """The matrix product `x @ y`, broadcast over the leading axes."""
     return xp.matmul(x, y)
 
 
 def tensordot(
     x1: Operand, x2: Operand, /, axes: int | tuple[Axes, Axes] | list[Axes] = 2
 ) -> Operand:
+    """Products summed over the last `axes` of `x1` and the first of `x2`, or over listed pairs."""
     x, y = array_of(x1), array_of(x2)
     left, right = axes if isinstance(axes, tuple | list) else (range(-axes, 0), range(axes))
     left, right = axes_of(left, x.ndim), axes_of(right, y.ndim)
@@ -85,11 +87,13 @@ def dot(a: Operand, b: Operand) -> Operand:
 
 
 def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Operand:
+    """`sum(conj(x1) * x2, axis)`, broadcast over the other axes."""
     rows, columns = moveaxis(conj(x1), axis, -1), moveaxis(x2, axis, -1)
     return matmul(expand_dims(rows, -2), expand_dims(columns, -1))[..., 0, 0]
 
 
 def outer(a: Operand, b: Operand) -> Operand:
+    """The matrix of each element of `a` times each element of `b`."""
     return expand_dims(ravel(a), 1) * ravel(b)
 
 

@@ -59,6 +59,7 @@ def _sum(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Operand:
 def sum(
     x: Operand, /, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False
 ) -> Operand:
+    """The sum over `axis`, or of all elements. Half precision is added up in float32."""
     return _in_dtype(_sum, x, dtype, axis, keepdims)
 
 
@@ -74,6 +75,7 @@ def _mean(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Operand:
 def mean(
     x: Operand, /, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False
 ) -> Operand:
+    """The mean over `axis`, or of all elements."""
     return _in_dtype(_mean, floating(x), dtype, axis, keepdims)
 
 
@@ -86,11 +88,13 @@ def _to_extremes(grad: Operand, x: Operand, out: Operand, axis: Axes) -> Operand
 
 @op(x=_to_extremes, wide=True, fresh=True)
 def max(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
+    """The largest element over `axis`, or of all. Elements that tie share the gradient."""
     return xp.max(x, axis=axis, keepdims=keepdims)
 
 
 @op(x=_to_extremes, wide=True, fresh=True)
 def min(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
+    """The smallest element over `axis`, or of all. Elements that tie share the gradient."""
     return xp.min(x, axis=axis, keepdims=keepdims)
 
 
@@ -118,6 +122,7 @@ def _var(xp: Namespace, x: Array, /, axis: Axes, correction: float, keepdims: bo
 def var(
     x: Operand, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
 ) -> Operand:
+    """The variance over `axis`: the squared deviations, over their count less `correction`."""
     return _var(floating(x), axis, correction, keepdims)
 
 
@@ -136,16 +141,19 @@ def _std(xp: Namespace, x: Array, /, axis: Axes, correction: float, keepdims: bo
 def std(
     x: Operand, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
 ) -> Operand:
+    """The square root of `var`. Where it is 0, so is its gradient."""
     return _std(floating(x), axis, correction, keepdims)
 
 
 @op()
 def all(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
+    """Whether every element over `axis` is true."""
     return xp.all(x, axis=axis, keepdims=keepdims)
 
 
 @op()
 def any(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
+    """Whether some element over `axis` is true."""
     return xp.any(x, axis=axis, keepdims=keepdims)
 
 
@@ -178,6 +186,7 @@ def _prod(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Operand:
 def prod(
     x: Operand, /, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False
 ) -> Operand:
+    """The product over `axis`, or of all elements. Its gradient is exact also at zeros."""
     return _in_dtype(_prod, x, dtype, axis, keepdims)
 
 
@@ -241,6 +250,7 @@ def cumulative_sum(
     *,
     include_initial: bool = False,
 ) -> Operand:
+    """The running sums along `axis`. With `include_initial`, they start with 0."""
     return _running(_cumulative_sum, x, axis, dtype, 0 if include_initial else None)
 
 
@@ -252,12 +262,14 @@ def cumulative_prod(
     *,
     include_initial: bool = False,
 ) -> Operand:
+    """The running products along `axis`. With `include_initial`, they start with 1."""
     return _running(_cumulative_prod, x, axis, dtype, 1 if include_initial else None)
 
 
 def diff(
     x: Operand, /, n: int = 1, axis: int = -1, prepend: Operand = None, append: Operand = None
 ) -> Operand:
+    """The differences of neighbours along `axis`, taken `n` times, after joining on any ends."""
     if n < 0:
         raise BridgeValueError(f"There is no difference of order {n}. Pass n=0 or more.")
     x = array_of(x)

@@ -31,14 +31,17 @@ def _solve(xp: Namespace, a: Array, b: Array, /) -> Operand:
 
 
 def solve(x1: Operand, x2: Operand, /) -> Operand:
+    """The `x` with `x1 @ x = x2`. `x2` is one vector, or else a stack of matrices."""
     a, b = array_of(x1), array_of(x2)
     return _solve(a, b[:, None])[..., 0] if b.ndim == 1 else _solve(a, b)
 
 
 @linalg_op(x=lambda grad, out: -(adjoint(out) @ grad @ adjoint(out)), fresh=True)
 def inv(xp: Namespace, x: Array, /) -> Operand:
+    """The inverse of a square matrix."""
     return xp.linalg.inv(floating(x))
 
 
 def diagonal(x: Operand, /, *, offset: int = 0) -> Operand:
+    """A diagonal of the last two axes. A positive `offset` is above the main one."""
     return indexing.diagonal(x, offset, -2, -1)

@@ -1,6 +1,6 @@
 """Sorting and searching. A sorted array is a selection, so it needs no rule of its own."""
 
-from typing import Any
+from typing import NamedTuple
 
 from gradbridge.adapters._contract.types import Array, Axes, Namespace
 from gradbridge.autodiff._engine.declare import op
@@ -21,6 +21,7 @@ def _ordered(x: Operand) -> Operand:
 def argmax(
     xp: Namespace, x: Array, /, axis: int | None = None, *, keepdims: bool = False
 ) -> Operand:
+    """The index of the first largest element along `axis`, or in the flattened array."""
     return xp.argmax(_ordered(x), axis=axis, keepdims=keepdims)
 
 
@@ -28,6 +29,7 @@ def argmax(
 def argmin(
     xp: Namespace, x: Array, /, axis: int | None = None, *, keepdims: bool = False
 ) -> Operand:
+    """The index of the first smallest element along `axis`, or in the flattened array."""
     return xp.argmin(_ordered(x), axis=axis, keepdims=keepdims)
 
 
@@ -41,7 +43,7 @@ def argsort(
     descending: bool = False,
     stable: bool = True,
 ) -> Operand:
-    """Always stable, so that ties are broken alike on every library."""
+    """The indices that sort `x`. Always stable, so that every library breaks ties alike."""
     x, axis = (ravel(x), 0) if axis is None else (x, axis)
     return xp.argsort(_ordered(x), axis=axis, descending=descending, stable=True)
 
@@ -49,15 +51,18 @@ def argsort(
 def sort(
     x: Operand, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Operand:
+    """The elements in order along `axis`. It is always stable, and each keeps its gradient."""
     return take_along_axis(x, argsort(x, axis, descending=descending), axis)
 
 
 @op()
-def nonzero(xp: Namespace, x: Array, /) -> Any:
+def nonzero(xp: Namespace, x: Array, /) -> tuple[Operand, ...]:
+    """The indices of the elements that are not zero, as one array for each axis."""
     return tuple(xp.nonzero(x))
 
 
 def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
+    """How many elements over `axis` are not zero."""
     x = array_of(x)
     counter = "int64" if library(x).holds("int64") else "int32"
     return sum(cast(x != zero_of(x), counter), axis, keepdims=keepdims)
@@ -71,30 +76,58 @@ def _searchsorted(xp: Namespace, ordered: Array, x: Array, /, side: str) -> Oper
 def searchsorted(
     x1: Operand, x2: Operand, /, side: str = "left", sorter: Operand = None
 ) -> Operand:
+    """The indices at which to insert `x2` into the ascending `x1`, to keep that in order."""
     return _searchsorted(x1 if sorter is None else take(x1, sorter), x2, side)
 
 
 @op()
 def isin(xp: Namespace, x: Array, members: Array, /, *, invert: bool = False) -> Operand:
+    """Whether each element of `x` is among `members`, or with `invert` is not."""
     return xp.isin(x, members, invert=invert)
 
 
-def _unique(name: str) -> Any:
-    def function(x: Operand, /) -> Any:
-        """Equal elements merge, and that has no derivative: `x` must not be recording."""
-        adapter = library(x := array_of(x))
-        found = getattr(adapter.xp, name)(unwrap(x, name))
-        if type(x) is not Tensor:
-            return found
-        if is_array(found):
-            return Tensor(found, adapter)
-        return type(found)(*(Tensor(each, adapter) for each in found))
-
-    function.__name__ = function.__qualname__ = name
-    return function
+# Equal elements merge, and that has no derivative.
 
 
-unique_all = _unique("unique_all")
-unique_counts = _unique("unique_counts")
-unique_inverse = _unique("unique_inverse")
-unique_values = _unique("unique_values")
+class UniqueAllResult(NamedTuple):
+    values: Operand
+    indices: Operand
+    inverse_indices: Operand
+    counts: Operand
+
+
+class UniqueCountsResult(NamedTuple):
+    values: Operand
+    counts: Operand
+
+
+class UniqueInverseResult(NamedTuple):
+    values: Operand
+    inverse_indices: Operand
+
+
+def _unique(name: str, x: Operand) -> list[Operand]:
+    adapter = library(x := array_of(x))
+    found = getattr(adapter.xp, name)(unwrap(x, name))
+    parts = [found] if is_array(found) else found
+    return [Tensor(each, adapter) if type(x) is Tensor else each for each in parts]
+
+
+def unique_all(x: Operand, /) -> UniqueAllResult:
+    """`unique_values`, where each first stands, which each element is, and how many each has."""
+    return UniqueAllResult(*_unique("unique_all", x))
+
+
+def unique_counts(x: Operand, /) -> UniqueCountsResult:
+    """`unique_values`, and how often each occurs."""
+    return UniqueCountsResult(*_unique("unique_counts", x))
+
+
+def unique_inverse(x: Operand, /) -> UniqueInverseResult:
+    """`unique_values`, and the index among them of each element of `x`."""
+    return UniqueInverseResult(*_unique("unique_inverse", x))
+
+
+def unique_values(x: Operand, /) -> Operand:
+    """The distinct elements. They have no derivative, so `x` must not be recording."""
+    return _unique("unique_values", x)[0]

@@ -1,14 +1,13 @@
 """Special functions. The standard has none, so each runs the library's own kernel."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeImportError
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Array, Function, Namespace
-from gradbridge.autodiff._engine.declare import op
+from gradbridge.autodiff._engine.declare import Unary, op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._ops.arithmetic import clip
 from gradbridge.autodiff._ops.arrays import constant, floating, is_complex, on_host, unsupported
@@ -27,7 +26,7 @@ _COMPLEX = ("erf", "erfc", "erfcx", "log_ndtr")  # SciPy has these, and their de
 _WITHOUT_SCIPY: dict[str, Function] = {"erf": math.erf, "erfc": math.erfc, "gammaln": _lgamma}
 
 
-def kernel(name: str, x: Operand, *leading: int) -> Any:
+def kernel(name: str, x: Operand, *leading: int) -> Array:
     """The library's function of this name, or else SciPy's or Python's, on the host."""
     x = floating(x)
     if is_complex(x) and name not in _COMPLEX:
@@ -45,11 +44,11 @@ def kernel(name: str, x: Operand, *leading: int) -> Any:
     return constant(function(*leading, on_host(x)), x, dtype_of(x))
 
 
-def _special(name: str, slope: Function) -> Function:
-    def forward(xp: Namespace, x: Array, /) -> Any:
+def _special(name: str, doc: str, slope: Function) -> Unary:
+    def forward(xp: Namespace, x: Array, /) -> Operand:
         return kernel(name, x)
 
-    forward.__name__ = forward.__qualname__ = name
+    forward.__name__, forward.__qualname__, forward.__doc__ = name, name, doc
     return op(x=slope, memory_bound=True, wide=True)(forward)
 
 
@@ -79,14 +78,16 @@ def _log_ndtr_slope(x: Operand, out: Operand) -> Operand:
     return where(x < 0, (_ROOT_2 / _ROOT_PI) / erfcx(clip(x, None, 0.0) / -_ROOT_2), upper)
 
 
-erf = _special("erf", lambda x: (bell(x), 2 / _ROOT_PI))
-erfc = _special("erfc", lambda x: (bell(x), -2 / _ROOT_PI))
-erfcx: Function = _special("erfcx", _erfcx_slope)
-erfinv = _special("erfinv", lambda out: (exp(out * out), _ROOT_PI / 2))
-ndtri = _special("ndtri", lambda out: (exp(out * out / 2), _ROOT_2 * _ROOT_PI))
-log_ndtr = _special("log_ndtr", _log_ndtr_slope)
-gammaln = _special("gammaln", lambda x: digamma(x))
-digamma: Function = _special("digamma", lambda x: polygamma(x, 1))
+erf = _special("erf", "The error function.", lambda x: (bell(x), 2 / _ROOT_PI))
+erfc = _special("erfc", "`1 - erf(x)`, accurate for large `x`.", lambda x: (bell(x), -2 / _ROOT_PI))
+erfcx: Unary = _special("erfcx", "`exp(x * x) * erfc(x)`", _erfcx_slope)
+erfinv = _special("erfinv", "The inverse of `erf`.", lambda out: (exp(out * out), _ROOT_PI / 2))
+ndtri = _special(
+    "ndtri", "The inverse of `ndtr`.", lambda out: (exp(out * out / 2), _ROOT_2 * _ROOT_PI)
+)
+log_ndtr = _special("log_ndtr", "`log(ndtr(x))`, accurate in both tails.", _log_ndtr_slope)
+gammaln = _special("gammaln", "`log(abs(gamma(x)))`, for real `x`.", lambda x: digamma(x))
+digamma: Unary = _special("digamma", "The derivative of `gammaln`.", lambda x: polygamma(x, 1))
 
 
 @op(x=lambda x, order: polygamma(x, order + 1), memory_bound=True, wide=True)
