@@ -140,10 +140,9 @@ def _lstsq(a: Operand, b: Operand, rcond: Any = None) -> Any:
     return solution, residuals if determined else residuals[:0], rank, xp.linalg.svdvals(a)
 
 
-def _cond(x: Operand, p: Operand = None) -> Operand:
-    norm = functools.partial(xp.linalg.matrix_norm, ord=p)
-    if p not in (None, 2, -2):
-        return norm(x) * norm(xp.linalg.inv(x))
+def _cond(x: Operand, p: float | str | None = None) -> Operand:
+    if p is not None and p not in (2, -2):
+        return xp.linalg.matrix_norm(x, ord=p) * xp.linalg.matrix_norm(xp.linalg.inv(x), ord=p)
     values = xp.linalg.svdvals(x)
     return (values[..., 0] / values[..., -1]) ** (-1 if p == -2 else 1)
 
