@@ -19,6 +19,7 @@ from gradbridge.adapters._contract.types import Array, DTypeLike
 from gradbridge.autodiff._engine.graph import Leaf, Node
 from gradbridge.autodiff._methods import ArrayMethods
 from gradbridge.autodiff._modes import MODES
+from gradbridge.autodiff._writes.scope import CURRENT
 
 SCALARS = frozenset({bool, int, float, complex, type(None)})
 
@@ -26,7 +27,7 @@ SCALARS = frozenset({bool, int, float, complex, type(None)})
 class Tensor(ArrayMethods):
     """An array whose operations are recorded for backward. Make one with `gb.tensor`."""
 
-    __slots__ = ("__weakref__", "_adapter", "_data", "_guards", "_node", "_source")
+    __slots__ = ("__weakref__", "_adapter", "_data", "_guards", "_node", "_scope", "_source")
 
     def __init__(
         self,
@@ -40,6 +41,7 @@ class Tensor(ArrayMethods):
         self._data, self._adapter, self._node = data, adapter, node
         self._guards = guards  # on memory that is shared with someone who could write to it
         self._source: Any = None  # how "balanced" would keep this value
+        self._scope = CURRENT.get()  # it can be written while that is open
 
     @property
     def data(self) -> Array:
@@ -112,6 +114,14 @@ class Tensor(ArrayMethods):
         for guard in self._guards:
             guard.check()
         return self._data
+
+    def _snapshot(self) -> "Tensor":
+        """The present value and node, in a Tensor that no write to this one reaches."""
+        if self._guards is BORROWED:
+            return Tensor(private_copy(self._data, self._adapter), self._adapter, self._node)
+        result = Tensor(self._data, self._adapter, self._node, self._guards)
+        result._source = self._source
+        return result
 
     def _on_host(self) -> np.ndarray:
         return Move(self.data, NUMPY).array
@@ -233,6 +243,11 @@ def borrow(array: Array, adapter: Adapter) -> Tensor:
         return Tensor(data, adapter)
     guard = adapter.guard(data)
     return Tensor(data, adapter, None, BORROWED if guard is None else (guard,))
+
+
+def private_copy(array: Array, adapter: Adapter) -> Array:
+    """A copy with the array's order of axes in memory, which decides what is a view of it."""
+    return adapter.clone(array)
 
 
 def refuse_traced(array: Array, adapter: Adapter) -> None:

@@ -10,6 +10,7 @@ from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.replay import announce_stored, is_free
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._writes.scope import CURRENT
 
 _DTYPES = frozenset({"float32", "float64"})
 _NUMBERS = frozenset({float, int})
@@ -70,7 +71,7 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
 
         result = _new(Tensor)
         result._data, result._adapter, result._node = out, adapter, node
-        result._guards, result._source = (), None
+        result._guards, result._source, result._scope = (), None, CURRENT.get()
         return result
 
     return function

@@ -1,0 +1,28 @@
+"""Where writes are allowed: a Tensor is writable until the call that it was made in returns."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from gradbridge.adapters._contract.types import TreeLeaf
+
+
+class WriteScope:
+    """One call of a user's function."""
+
+    __slots__ = ("adopted", "arguments", "open", "outer", "reruns")
+
+    def __init__(self, outer: "WriteScope | None", *, reruns: bool) -> None:
+        self.open, self.outer = True, outer
+        self.reruns = reruns  # so its writes to what an outer call made would happen twice
+        self.arguments: Sequence[tuple[TreeLeaf, TreeLeaf]] = ()  # the function's, the caller's
+        self.adopted: dict[int, Any] = {} if outer is None else outer.adopted  # by allocation
+
+
+CURRENT: ContextVar[WriteScope | None] = ContextVar("gradbridge write scope", default=None)
+
+
+def current_scope() -> WriteScope | None:
+    """The call that this code runs in. A task that was started in one may outlive it."""
+    scope = CURRENT.get()
+    return scope if scope is not None and scope.open else None
