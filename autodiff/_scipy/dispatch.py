@@ -1,0 +1,175 @@
+"""From whatever a user calls in SciPy to its rule, or to a refusal."""
+
+import functools
+import importlib
+import inspect
+import sys
+import types
+
+import numpy as np
+
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff import _modes
+from gradbridge.autodiff._numpy.ufuncs import UFUNCS
+from gradbridge.autodiff._ops.arrays import unsupported
+from gradbridge.autodiff._scipy.registry import RULES, Follow
+from gradbridge.autodiff._scipy.values import (
+    Argument,
+    StandIn,
+    each_leaf,
+    is_tracked,
+    over_numpy,
+    plain,
+)
+from gradbridge.autodiff._tensor import Tensor
+
+# Which of our modules have the rules for each part of SciPy. They load at its first call.
+MODULES: dict[str, list[str]] = {
+}  # fmt: skip
+_METHODS = types.MethodType, types.BuiltinMethodType
+
+
+def belongs(thing: object) -> bool:
+    """Whether this is a function, class, method or object of SciPy's, or a stand-in for one."""
+    return isinstance(thing, StandIn) or _module_of(thing).startswith("scipy.")
+
+
+def replacement(callee: Function, follow: Follow = lambda callback: callback) -> Function:
+    """What to call in place of a callee that `belongs`. With nothing tracked, it is SciPy's own.
+
+    `follow` makes a user's callback differentiable, for the solvers.
+    """
+    if isinstance(callee, StandIn):
+        return callee
+    module, function, receiver = _module_of(callee), callee, ()
+    _load(module)
+    if isinstance(callee, _METHODS) and not isinstance(callee.__self__, types.ModuleType | None):
+        if not isinstance(callee.__self__, type):
+            unbound = getattr(type(callee.__self__), callee.__name__, None)
+            function, receiver = getattr(callee, "__func__", unbound), (callee.__self__,)  # type: ignore[assignment]
+    elif inspect.isfunction(type(callee).__call__) and not isinstance(callee, type):
+        function, receiver = type(callee).__call__, (callee,)  # type: ignore[assignment]
+
+    def replaced(*args: Argument, **kwargs: Argument) -> Argument:
+        return call_rule(function, (*receiver, *args), kwargs, follow, callee)
+
+    return replaced
+
+
+def call_rule(
+    function: Function,
+    args: tuple[Argument, ...],
+    kwargs: dict[str, Argument],
+    follow: Follow = lambda callback: callback,
+    callee: object = None,
+) -> Argument:
+    """Call one of SciPy's functions, or of its methods with the object as the first argument."""
+    found = RULES.get(function)
+    if not is_tracked((args, kwargs)):
+        if found is None or not found.calls_back or not _modes.MODES.get().grad:
+            return _call_plain(function, args, kwargs, callee or function)
+    elif function in _on_the_tape() and (found is None or not _on_host(args)):
+        return function(*args, **kwargs)
+    if found is None:
+        raise unsupported(_name_of(callee or function), "Detach its arguments")
+    args, kwargs = over_numpy((args, kwargs), found.name)
+    if _modes.MODES.get().autocast is None:
+        return found.run(args, kwargs, follow)
+    with _modes.changed(autocast=None):  # SciPy has no half precision
+        return found.run(args, kwargs, follow)
+
+
+def operate(operator: Function, left: Argument, right: Argument) -> Argument:
+    """`operator(left, right)`, for a function of the `operator` module, if either one `belongs`."""
+    sparse = sys.modules.get("scipy.sparse")
+    if sparse is None or not any(
+        sparse.issparse(x) or isinstance(x, StandIn) for x in (left, right)
+    ):
+        return operator(left, right)
+    if not is_tracked((left, right)):
+        return operator(left if sparse.issparse(left) else plain(left), plain(right))
+    matrices = importlib.import_module(f"{__package__}.sparse.matrix")
+    return matrices.operate(operator, *over_numpy((left, right), "scipy.sparse"))
+
+
+def _module_of(thing: object) -> str:
+    if isinstance(thing, np.ufunc):  # which does not know its own
+        special = sys.modules.get("scipy.special._ufuncs")
+        return "scipy.special" if getattr(special, thing.__name__, None) is thing else ""
+    if isinstance(thing, types.BuiltinMethodType) and thing.__module__ is None:
+        thing = type(thing.__self__)
+    if type(thing).__name__ == "fortran":  # BLAS and LAPACK
+        return "scipy.linalg" if "scipy.linalg" in sys.modules else ""
+    module = getattr(thing, "__module__", None) or type(thing).__module__
+    if module == "builtins" and "SuperLU" in (getattr(thing, "__name__", ""), type(thing).__name__):
+        return "scipy.sparse.linalg"
+    return module if isinstance(module, str) else ""
+
+
+@functools.cache
+def _load(module: str) -> None:
+    for part, ours in MODULES.items():
+        if f"{module}.".startswith(f"scipy.{part}."):
+            for each in ours:
+                importlib.import_module(f"{__package__}.{each}")
+
+
+def _name_of(callee: object) -> str:
+    path = [part for part in _module_of(callee).split(".") if not part.startswith("_")]
+    owner = getattr(callee, "__self__", None if hasattr(callee, "__name__") else callee)
+    if owner is not None and not isinstance(owner, types.ModuleType):
+        path.append(getattr(owner, "name", None) or type(owner).__name__.removesuffix("_gen"))
+    return ".".join([*path, getattr(callee, "__name__", "__call__")])
+
+
+def _on_the_tape() -> set[Function]:
+    """The ufuncs that hand a Tensor to the tape themselves, on any device."""
+    special = vars(sys.modules["scipy.special"]) if "scipy.special" in sys.modules else {}
+    return {special[name] for name in UFUNCS if name in special}
+
+
+def _on_host(args: tuple[Argument, ...]) -> bool:
+    return all(x._adapter.device_of(x._data) == "cpu" for x in args if type(x) is Tensor)
+
+
+def _call_plain(
+    function: Function, args: tuple[Argument, ...], kwargs: dict[str, Argument], callee: object
+) -> Argument:
+    """SciPy's own call. It may write to an argument, so it gets copies of the Tensors."""
+    lent: list[tuple[Tensor, np.ndarray]] = []
+    calls_back = _module_of(callee).startswith(("scipy.optimize", "scipy.integrate"))
+
+    def lowered(leaf: Argument) -> Argument:
+        if type(leaf) is Tensor and leaf.ndim:
+            lent.append((leaf, np.array(plain(leaf))))
+            return lent[-1][1]
+        if calls_back and isinstance(leaf, types.FunctionType) and not belongs(leaf):
+            return _watched(leaf, callee)
+        return plain(leaf)
+
+    args, kwargs = each_leaf(lowered, (args, kwargs))
+    result = function(*args, **kwargs)
+    for tensor, array in lent:
+        if tensor.requires_grad or array.tobytes() == plain(tensor).tobytes():
+            continue
+        tensor[...] = array
+        result = tensor if result is array else result
+    return result
+
+
+def _watched(callback: Function, callee: object) -> Function:
+    """The callback of a solver that has no rule, which must not close over a tracked value."""
+
+    @functools.wraps(callback)
+    def watched(*args: Argument, **kwargs: Argument) -> Argument:
+        try:
+            result = callback(*args, **kwargs)
+        except BridgeTypeError as error:
+            error.add_note(f"This was in a callback of {_name_of(callee)}, which has no rule.")
+            raise
+        if is_tracked(result):
+            raise unsupported(_name_of(callee), "Detach what its callback closes over")
+        return plain(result)
+
+    return watched

@@ -1,0 +1,135 @@
+"""Declaring a rule for one of SciPy's functions, and running a call through it."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff._engine.operands import snapshot
+from gradbridge.autodiff._ops.arrays import unsupported
+from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
+
+F = TypeVar("F", bound=Function)
+Follow = Callable[[Function], Function]  # makes a user's callback differentiable
+
+_NO_EFFECT = ("check_finite", "workers")  # on a derivative
+_Parameter = inspect.Parameter
+
+
+@dataclass
+class Call:
+    """One call of a function of SciPy's. Calling this runs it on plain values."""
+
+    name: str
+    function: Function
+    bound: inspect.BoundArguments  # only what the caller gave
+    follow: Follow
+
+    def __call__(self, **changes: Argument) -> Argument:
+        arguments = plain(self.bound.arguments | changes)
+        bound = inspect.BoundArguments(self.bound.signature, arguments)
+        return self.function(*bound.args, **bound.kwargs)
+
+    def for_later(self, *without: str) -> "Call":
+        """This call for backward to repeat: some arguments dropped, and the others copied."""
+        kept = {key: x for key, x in self.bound.arguments.items() if key not in without}
+        bound = inspect.BoundArguments(self.bound.signature, snapshot(plain(kept)))
+        return Call(self.name, self.function, bound, self.follow)
+
+    def refusal(self, detail: str, instead: str = "Leave that out") -> BridgeTypeError:
+        return unsupported(f"{self.name} {detail}", instead)
+
+
+class SciPyRule:
+    """See `rule`."""
+
+    def __init__(self, name: str, function: Function, body: Function, calls_back: bool) -> None:
+        self.name, self.function, self.body, self.calls_back = name, function, body, calls_back
+        own = list(inspect.signature(body).parameters.values())[1:]
+        self._operands = [each.name for each in own if each.kind is each.POSITIONAL_ONLY]
+        self._options = [each for each in own if each.kind in (1, each.KEYWORD_ONLY)]
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in own)
+        self._fallback = inspect.Signature([x for x in own if x.kind is not x.VAR_KEYWORD])
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        try:
+            return inspect.signature(self.function)
+        except ValueError:  # it is compiled
+            return self._fallback
+
+    def run(self, args: tuple[Argument, ...], kwargs: dict[str, Argument], by: Follow) -> Argument:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise BridgeTypeError(f"{self.name}: {error}. Check the call.") from None
+        call, given = Call(self.name, self.function, bound, by), bound.arguments
+        parameters, options = self._signature.parameters, [each.name for each in self._options]
+        for key, value in list(given.items()):
+            if key.startswith("overwrite"):  # a permission, and backward may need the array
+                given[key] = False
+            elif key not in self._operands and is_tracked(value):
+                raise call.refusal(f"with a tracked {key}", "Detach it")
+            elif not (
+                key in self._operands
+                or key in options
+                or key in _NO_EFFECT
+                or self._takes_any
+                or _is_default(value, parameters[key].default)
+            ):
+                raise call.refusal(f"with {key}=")
+
+        def argument(key: str, otherwise: Argument = None) -> Argument:
+            if key in given or key not in parameters:  # an older SciPy may lack an option
+                return given.get(key, otherwise)
+            empty = {_Parameter.VAR_POSITIONAL: (), _Parameter.VAR_KEYWORD: {}}
+            return empty.get(parameters[key].kind, parameters[key].default)
+
+        chosen = {key: plain(argument(key)) for key in options}
+        return self.body(call, *map(argument, self._operands), **chosen)
+
+
+RULES: dict[Function, SciPyRule] = {}  # by SciPy's function; a method's takes `self` first
+PATHS: list[str] = []  # every public name that has a rule, for the manual
+
+
+def rule(module: str, names: str = "", *, calls_back: bool = False) -> Callable[[F], F]:
+    """Declare `body(call, operand, ..., /, option, ...)` for some functions of `scipy.<module>`.
+
+    It runs in place of a call that has a tracked argument. Its parameters have SciPy's names, and
+    get SciPy's defaults. Only operands may be tracked. An argument that it does not name is refused
+    unless that is at its default, or the body takes `**_` to say that no other changes the rule.
+
+    Args:
+        module: Such as "sparse.linalg".
+        names: Separated by spaces, with a dot for a method. By default, the body's own name.
+        calls_back: The function takes a callback, which may close over tracked values. The body
+            then runs for every call.
+    """
+
+    def declare(body: F) -> F:
+        for name in names.split() or [body.__name__]:
+            found = importlib.import_module(f"scipy.{module}")
+            function = functools.reduce(lambda x, y: getattr(x, y, None), name.split("."), found)  # type: ignore[arg-type,return-value]
+            if callable(function):  # or else this version of SciPy lacks it
+                PATHS.append(f"{module}.{name}")
+                register(f"scipy.{module}.{name}", function, body, calls_back=calls_back)
+        return body
+
+    return declare
+
+
+def register(name: str, function: Function, body: Function, *, calls_back: bool = False) -> None:
+    """Declare a rule for a function that has no public path."""
+    RULES.setdefault(function, SciPyRule(name, function, body, calls_back))
+
+
+def _is_default(value: Argument, default: Argument) -> bool:
+    simple = isinstance(value, int | float | str | np.number | np.bool_)
+    return value is default or (simple and bool(value == default))

@@ -1,0 +1,1 @@
+"""Sparse matrices whose stored values are tracked. Nothing here makes one dense."""

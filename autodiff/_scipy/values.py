@@ -1,0 +1,93 @@
+"""What may hold a gradient on its way into SciPy, and the plain values that SciPy gets."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.autodiff._engine.transfer import transfer
+from gradbridge.autodiff._modes import MODES
+from gradbridge.autodiff._tensor import Tensor
+
+Argument: TypeAlias = Any  # whatever a function of SciPy's takes or returns
+SciPyObject: TypeAlias = Any  # an instance of one of SciPy's classes
+
+
+class StandIn(abc.ABC):
+    """One of SciPy's objects, such as a sparse matrix or a spline, that was made of Tensors."""
+
+    __array_ufunc__ = None  # NumPy's operators leave the call to ours
+
+    @abc.abstractmethod
+    def _tensors(self) -> Argument:
+        """What it was made of."""
+
+    @abc.abstractmethod
+    def _plain(self) -> SciPyObject:
+        """SciPy's own object, with the same values."""
+
+    def __array__(self, *args: object, **kwargs: object) -> np.ndarray:
+        raise BridgeTypeError(
+            f"A {type(self._plain()).__name__} made of tracked values was turned into a plain "
+            "array, which would drop their gradients. Use its own methods, such as toarray()."
+        )
+
+
+def is_tracked(value: Argument) -> bool:
+    """Whether a gradient is being recorded for anything in the value."""
+    if type(value) is Tensor:
+        return value.requires_grad and MODES.get().grad
+    if isinstance(value, tuple | list):
+        return any(map(is_tracked, value))
+    if type(value) is dict:
+        return any(map(is_tracked, value.values()))
+    return isinstance(value, StandIn) and is_tracked(value._tensors())
+
+
+def each_leaf(function: Callable[[Argument], Argument], value: Argument) -> Argument:
+    """Map over tuples, lists and dicts. One in which nothing changes is returned itself."""
+    if type(value) is dict:
+        mapped = {key: each_leaf(function, each) for key, each in value.items()}
+        return value if all(mapped[key] is each for key, each in value.items()) else mapped
+    if not isinstance(value, tuple | list):
+        return function(value)
+    items = [each_leaf(function, each) for each in value]
+    if all(new is old for new, old in zip(items, value, strict=True)):
+        return value
+    return getattr(value, "_make", type(value))(items)
+
+
+def plain(value: Argument) -> Argument:
+    """The value with read-only arrays for its Tensors, and SciPy's objects for its stand-ins."""
+
+    def lowered(leaf: Argument) -> Argument:
+        if type(leaf) is Tensor:
+            array = np.asarray(leaf.detach())
+            return array if array.ndim else array[()]
+        return leaf._plain() if isinstance(leaf, StandIn) else leaf
+
+    return each_leaf(lowered, value)
+
+
+def copied(value: Argument) -> Argument:
+    """The value as it is now, safe from later writes to its arrays and Tensors."""
+    return each_leaf(lambda x: x.copy() if isinstance(x, Tensor | np.ndarray) else x, value)
+
+
+def over_numpy(value: Argument, name: str) -> Argument:
+    """The value with each Tensor over a NumPy array, for SciPy's function of this name."""
+
+    def moved(leaf: Argument) -> Argument:
+        if type(leaf) is not Tensor or leaf._adapter is NUMPY:
+            return leaf
+        if (device := leaf._adapter.device_of(leaf._data)) != "cpu":
+            raise BridgeTypeError(
+                f"{name} runs only on the host, but was given a Tensor on {device}. Move that to "
+                "NumPy first, with gb.AutodiffBridge."
+            )
+        return transfer(leaf, NUMPY, None, None)
+
+    return each_leaf(moved, value)
