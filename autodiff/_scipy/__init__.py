@@ -4,6 +4,6 @@
 that the caller has not loaded.
 """
 
-from gradbridge.autodiff._scipy.dispatch import belongs, operate, replacement
+from gradbridge.autodiff._scipy.dispatch import belongs, replacement
 
-__all__ = ["belongs", "operate", "replacement"]
+__all__ = ["belongs", "replacement"]

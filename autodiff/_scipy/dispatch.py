@@ -1,10 +1,11 @@
 """From whatever a user calls in SciPy to its rule, or to a refusal."""
 
 import functools
-import importlib
+import importlib.util
 import inspect
 import sys
 import types
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._numpy.ufuncs import UFUNCS
 from gradbridge.autodiff._ops.arrays import unsupported
-from gradbridge.autodiff._scipy.registry import RULES, Follow
+from gradbridge.autodiff._scipy.registry import RULES
 from gradbridge.autodiff._scipy.values import (
     Argument,
     StandIn,
@@ -25,8 +26,21 @@ from gradbridge.autodiff._scipy.values import (
 from gradbridge.autodiff._tensor import Tensor
 
 # Which of our modules have the rules for each part of SciPy. They load at its first call.
-MODULES: dict[str, list[str]] = {
-}  # fmt: skip
+MODULES = {
+    "special": ["special"],
+    "stats": ["stats", "multivariate"],
+    "linalg": ["solves", "matrix_functions", "decompositions"],
+    "sparse": ["sparse.construction"],
+    "sparse.linalg": ["sparse.solves"],
+    "fft": ["fft"],
+    "fftpack": ["fftpack"],
+    "signal": ["convolution", "filters"],
+    "ndimage": ["ndimage"],
+    "interpolate": ["splines", "interpolate"],
+    "spatial.distance": ["distance"],
+    "integrate": ["quadrature", "ode"],
+    "optimize": ["roots"],
+}
 _METHODS = types.MethodType, types.BuiltinMethodType
 
 
@@ -35,62 +49,54 @@ def belongs(thing: object) -> bool:
     return isinstance(thing, StandIn) or _module_of(thing).startswith("scipy.")
 
 
-def replacement(callee: Function, follow: Follow = lambda callback: callback) -> Function:
-    """What to call in place of a callee that `belongs`. With nothing tracked, it is SciPy's own.
+def replacement(callee: Function) -> Function:
+    """What to call in place of a callee of SciPy's. With nothing tracked, it is SciPy's own.
 
-    `follow` makes a user's callback differentiable, for the solvers.
+    A function of the `operator` module stands for an operator with one of SciPy's objects.
     """
     if isinstance(callee, StandIn):
         return callee
-    module, function, receiver = _module_of(callee), callee, ()
-    _load(module)
-    if isinstance(callee, _METHODS) and not isinstance(callee.__self__, types.ModuleType | None):
-        if not isinstance(callee.__self__, type):
+    if getattr(callee, "__module__", None) == "_operator":
+        return functools.partial(_operate, callee)
+    _load(_module_of(callee))
+    function: Any = callee
+    receiver: tuple[object, ...] = ()
+    if isinstance(callee, _METHODS):
+        if not isinstance(callee.__self__, types.ModuleType | type | None):
             unbound = getattr(type(callee.__self__), callee.__name__, None)
-            function, receiver = getattr(callee, "__func__", unbound), (callee.__self__,)  # type: ignore[assignment]
+            function, receiver = getattr(callee, "__func__", unbound), (callee.__self__,)
     elif inspect.isfunction(type(callee).__call__) and not isinstance(callee, type):
-        function, receiver = type(callee).__call__, (callee,)  # type: ignore[assignment]
-
-    def replaced(*args: Argument, **kwargs: Argument) -> Argument:
-        return call_rule(function, (*receiver, *args), kwargs, follow, callee)
-
-    return replaced
+        function, receiver = type(callee).__call__, (callee,)
+    return lambda *args, **kwargs: call_rule(function, (*receiver, *args), kwargs, callee)
 
 
 def call_rule(
-    function: Function,
-    args: tuple[Argument, ...],
-    kwargs: dict[str, Argument],
-    follow: Follow = lambda callback: callback,
-    callee: object = None,
+    function: Function, args: tuple[Argument, ...], kwargs: dict[str, Argument], callee: object
 ) -> Argument:
     """Call one of SciPy's functions, or of its methods with the object as the first argument."""
     found = RULES.get(function)
     if not is_tracked((args, kwargs)):
         if found is None or not found.calls_back or not _modes.MODES.get().grad:
-            return _call_plain(function, args, kwargs, callee or function)
-    elif function in _on_the_tape() and (found is None or not _on_host(args)):
+            return _call_plain(function, args, kwargs, callee)
+    elif found is None and _is_on_the_tape(function):
         return function(*args, **kwargs)
     if found is None:
-        raise unsupported(_name_of(callee or function), "Detach its arguments")
+        raise unsupported(_name_of(callee), "Detach its arguments")
     args, kwargs = over_numpy((args, kwargs), found.name)
     if _modes.MODES.get().autocast is None:
-        return found.run(args, kwargs, follow)
+        return found.run(args, kwargs)
     with _modes.changed(autocast=None):  # SciPy has no half precision
-        return found.run(args, kwargs, follow)
+        return found.run(args, kwargs)
 
 
-def operate(operator: Function, left: Argument, right: Argument) -> Argument:
-    """`operator(left, right)`, for a function of the `operator` module, if either one `belongs`."""
+def _operate(operator: Function, *operands: Argument) -> Argument:
     sparse = sys.modules.get("scipy.sparse")
-    if sparse is None or not any(
-        sparse.issparse(x) or isinstance(x, StandIn) for x in (left, right)
-    ):
-        return operator(left, right)
-    if not is_tracked((left, right)):
-        return operator(left if sparse.issparse(left) else plain(left), plain(right))
+    if sparse is None or not any(map(sparse.issparse, operands)):
+        return operator(*operands)
+    if not is_tracked(operands):
+        return operator(*plain(operands))
     matrices = importlib.import_module(f"{__package__}.sparse.matrix")
-    return matrices.operate(operator, *over_numpy((left, right), "scipy.sparse"))
+    return matrices.operate(operator, *over_numpy(operands, "scipy.sparse"))
 
 
 def _module_of(thing: object) -> str:
@@ -112,7 +118,8 @@ def _load(module: str) -> None:
     for part, ours in MODULES.items():
         if f"{module}.".startswith(f"scipy.{part}."):
             for each in ours:
-                importlib.import_module(f"{__package__}.{each}")
+                if importlib.util.find_spec(f"{__package__}.{each}"):
+                    importlib.import_module(f"{__package__}.{each}")
 
 
 def _name_of(callee: object) -> str:
@@ -123,14 +130,10 @@ def _name_of(callee: object) -> str:
     return ".".join([*path, getattr(callee, "__name__", "__call__")])
 
 
-def _on_the_tape() -> set[Function]:
-    """The ufuncs that hand a Tensor to the tape themselves, on any device."""
-    special = vars(sys.modules["scipy.special"]) if "scipy.special" in sys.modules else {}
-    return {special[name] for name in UFUNCS if name in special}
-
-
-def _on_host(args: tuple[Argument, ...]) -> bool:
-    return all(x._adapter.device_of(x._data) == "cpu" for x in args if type(x) is Tensor)
+def _is_on_the_tape(function: Function) -> bool:
+    """Whether it is a ufunc that hands a Tensor to the tape itself, on any device."""
+    special = sys.modules.get("scipy.special")
+    return any(getattr(special, name, None) is function for name in UFUNCS)
 
 
 def _call_plain(

@@ -16,7 +16,6 @@ from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
 
 F = TypeVar("F", bound=Function)
-Follow = Callable[[Function], Function]  # makes a user's callback differentiable
 
 _NO_EFFECT = ("check_finite", "workers")  # on a derivative
 _Parameter = inspect.Parameter
@@ -29,7 +28,6 @@ class Call:
     name: str
     function: Function
     bound: inspect.BoundArguments  # only what the caller gave
-    follow: Follow
 
     def __call__(self, **changes: Argument) -> Argument:
         arguments = plain(self.bound.arguments | changes)
@@ -40,7 +38,7 @@ class Call:
         """This call for backward to repeat: some arguments dropped, and the others copied."""
         kept = {key: x for key, x in self.bound.arguments.items() if key not in without}
         bound = inspect.BoundArguments(self.bound.signature, snapshot(plain(kept)))
-        return Call(self.name, self.function, bound, self.follow)
+        return Call(self.name, self.function, bound)
 
     def refusal(self, detail: str, instead: str = "Leave that out") -> BridgeTypeError:
         return unsupported(f"{self.name} {detail}", instead)
@@ -64,12 +62,12 @@ class SciPyRule:
         except ValueError:  # it is compiled
             return self._fallback
 
-    def run(self, args: tuple[Argument, ...], kwargs: dict[str, Argument], by: Follow) -> Argument:
+    def run(self, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise BridgeTypeError(f"{self.name}: {error}. Check the call.") from None
-        call, given = Call(self.name, self.function, bound, by), bound.arguments
+        call, given = Call(self.name, self.function, bound), bound.arguments
         parameters, options = self._signature.parameters, [each.name for each in self._options]
         for key, value in list(given.items()):
             if key.startswith("overwrite"):  # a permission, and backward may need the array
