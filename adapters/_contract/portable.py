@@ -1,0 +1,98 @@
+"""Functions of our making, which can be pickled and copied wherever the user's own function can."""
+
+import copy
+import functools
+import pkgutil
+import sys
+import types
+from typing import Any, Self, TypeVar
+
+from gradbridge.adapters._contract.types import Function
+from gradbridge.adapters._torch.partials import CompilablePartial
+
+F = TypeVar("F", bound=Function)
+
+
+def portable(function: F, make: Function, fn: Function, /, *args: Any, **options: Any) -> F:
+    """`function`, which `make(fn, *args, **options)` has built, under the name and help of `fn`.
+
+    A copy or a pickle of the result holds that call, and none of what `function` closes over.
+    """
+    made = Portable(function)
+    made._recipe = make, (fn, *args), options
+    made.__name__ = made.__qualname__ = type(fn).__name__  # unless it has a name of its own
+    attributes = ("__dict__",) if type(fn) is types.FunctionType else ()
+    return functools.update_wrapper(made, fn, updated=attributes)  # type: ignore[return-value]
+
+
+class Portable(CompilablePartial):
+    """Python copies and pickles a plain function by its identity, whatever that closes over."""
+
+    __slots__ = ("_proxy", "_recipe")
+    __name__: str
+    __qualname__: str
+    _proxy: Function
+    _recipe: tuple[Function, tuple[Any, ...], dict[str, Any]]
+
+    def __repr__(self) -> str:
+        return f"<function {self.__qualname__} at {id(self):#x}>"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Function:
+        make, (fn, *args), options = self._recipe
+        if _is_named(self) or _is_named(fn) or (twin := copy.deepcopy(fn, memo)) is fn:
+            return self
+        return memo.get(id(self)) or make(twin, *args, **options)  # `fn` may lead back here
+
+    def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
+        if not _is_named(self):
+            make, (fn, *args), options = self._recipe
+            # A jitted function has taken its name from the plain one, and cannot pickle that.
+            if type(fn) is not types.FunctionType and _is_named(fn) and fn.__module__ != "__main__":
+                fn = _Name(f"{fn.__module__}:{fn.__qualname__}")
+            return functools.partial(make, **options), (fn, *args)
+        if self.__module__ != "__main__" or protocol < 4:  # which has no nested names
+            return self.__qualname__
+        return _behind, (self.proxy, self.__qualname__)
+
+    @property
+    def proxy(self) -> Function:
+        """A plain function that stands for one that a script has decorated.
+
+        pickle must store that by name, which it has taken from the user's function. cloudpickle
+        must store it by value, since no other process has the script. Only for a plain function
+        does each do so.
+        """
+        if not hasattr(self, "_proxy"):
+            make, args, options = self._recipe
+            twin = make(*args, **options)
+            proxy = functools.update_wrapper(lambda *args, **kwargs: twin(*args, **kwargs), twin)
+            proxy.__qualname__ += ".proxy"
+            self._proxy = proxy
+        return self._proxy
+
+
+class _Name(str):
+    """Unpickles as the object that it names."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (str(self),)
+
+
+def _behind(proxy: Function, name: str) -> Function:
+    """The function that a proxy stands for, if that came by name, or else the proxy itself."""
+    named = _named("__main__", name)
+    return named if getattr(named, "_proxy", None) is proxy else proxy
+
+
+def _is_named(fn: Function) -> bool:
+    return _named(getattr(fn, "__module__", ""), getattr(fn, "__qualname__", "")) is fn
+
+
+def _named(module: str, name: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found

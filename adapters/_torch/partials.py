@@ -1,0 +1,32 @@
+"""A partial that `torch.compile` treats as the function inside it. This imports no torch."""
+
+import functools
+import types
+from typing import Any
+
+from gradbridge.adapters._contract.types import Function
+from gradbridge.adapters._torch import compiler
+
+
+class CompilablePartial(functools.partial[Any]):
+    """A partial adds no Python frame to a call. This one also binds as a method."""
+
+    __slots__ = ()
+    __wrapped__: Function
+
+    def __get__(self, instance: object, owner: type | None = None) -> Function:
+        if instance is None:
+            return self
+        if compiler.in_compiler():  # which cannot follow the making of a method
+            return functools.partial(self, instance)
+        return types.MethodType(self, instance)
+
+    # Without these two, all callables that are no functions share one limit on recompilations.
+
+    @property
+    def _torchdynamo_orig_callable(self) -> Function:
+        return functools.update_wrapper(self.func, self.__wrapped__, updated=())
+
+    @property
+    def _torchdynamo_wrapper_id(self) -> int:
+        return id(self)
