@@ -4,15 +4,26 @@ import math
 from typing import Any, Literal, NamedTuple, overload
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
+from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array, Namespace
+from gradbridge.autodiff._engine.operands import holds_tensor
 from gradbridge.autodiff._ops.arithmetic import abs, conj, imag, real
-from gradbridge.autodiff._ops.arrays import floating, identity, is_complex, raw, unsupported
+from gradbridge.autodiff._ops.arrays import (
+    floating,
+    identity,
+    is_complex,
+    library,
+    on_host,
+    raw,
+    unsupported,
+)
 from gradbridge.autodiff._ops.creation import zeros_like
 from gradbridge.autodiff._ops.dtypes import finfo
 from gradbridge.autodiff._ops.indexing import diagonal_matrix, embed
 from gradbridge.autodiff._ops.logic import nonzero_or_one, where
 from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._ops.reductions import any, max
+from gradbridge.autodiff._ops.repeated import Spectrum
 from gradbridge.autodiff._ops.shapes import tril
 from gradbridge.autodiff._ops.solves import diagonal, linalg_op, solve
 from gradbridge.autodiff._tensor import Operand, Tensor
@@ -89,23 +100,6 @@ def _refuse_phase(turns: Operand, products: Operand, name: str) -> None:
             )
 
 
-def _over_gaps(x: Operand, values: Operand, *to_vectors: Operand) -> Operand:
-    """`x[i, j] / (values[j] - values[i])`, and 0 where those values are the same."""
-    if not math.prod(x.shape):
-        return x
-    gaps = values[..., None, :] - values[..., None]
-    rounding = max(abs(raw(values)), -1)[..., None, None] * (4 * float(finfo(values).eps))
-    same = abs(raw(gaps)) <= rounding
-    for each in to_vectors:
-        if any(same & ~identity(x) & any(raw(each) != 0, -2, keepdims=True)):
-            raise BridgeRuntimeError(
-                "The result depends on the vectors of a repeated eigenvalue or singular value, "
-                "which have no derivative. Use only the values or the other vectors, or give the "
-                "whole matrix function its derivative with gb.primitive."
-            )
-    return where(same, 0, x / where(same, 1, gaps))
-
-
 def _through_eigh(grad: Operand, out: Operand) -> Operand:
     (to_values, to_vectors), (values, vectors) = grad, out
     if to_vectors is None:
@@ -113,21 +107,27 @@ def _through_eigh(grad: Operand, out: Operand) -> Operand:
     products = adjoint(vectors) @ to_vectors
     if is_complex(vectors):
         _refuse_phase(imag(diagonal(products)), products, "eigh")
-    inner = _over_gaps((products - adjoint(products)) * 0.5, values, to_vectors)
+    turns = (products - adjoint(products)) * 0.5
+    inner = Spectrum(values).over_gaps(turns, values, to_values, to_vectors)
     inner = inner if to_values is None else inner + diagonal_matrix(to_values)
     return vectors @ inner @ adjoint(vectors)
 
 
 @linalg_op(x=_through_eigh, fresh=True)
-def _eigh(xp: Namespace, x: Array, /) -> Any:
-    return tuple(xp.linalg.eigh(x))
+def _eigh(xp: Namespace, x: Array, /, upper: bool, turn: bool) -> tuple[Array, Array]:
+    # The triangle decides the vectors' signs, and the standard cannot name one.
+    values, vectors = xp.linalg.eigh(x, UPLO="U") if upper else xp.linalg.eigh(x)
+    return values, Spectrum(values).turned(vectors) if turn else vectors
 
 
 def eigh(x: Operand, /, UPLO: str = "L") -> EigResult:
     """The ascending eigenvalues and the eigenvectors of a Hermitian matrix, from one triangle."""
     if UPLO.upper() not in ("L", "U"):
         raise BridgeValueError(f'There is no triangle {UPLO!r}. Pass "L" or "U".')
-    return EigResult(*_eigh(_hermitian(x, upper=UPLO.upper() == "U")))
+    upper = UPLO.upper() == "U"
+    x = _hermitian(x, upper=upper)
+    upper = upper and library(x) is NUMPY
+    return EigResult(*_eigh(adjoint(x) if upper else x, upper, type(x) is Tensor))
 
 
 def eigvalsh(x: Operand, /, UPLO: str = "L") -> Operand:
@@ -135,28 +135,43 @@ def eigvalsh(x: Operand, /, UPLO: str = "L") -> Operand:
     return eigh(x, UPLO).eigenvalues
 
 
+def _refuse_defective(vectors: Operand, spectrum: Spectrum, times: int) -> None:
+    """The rule loses as many digits as the vectors' condition number has, so many `times`."""
+    lengths = on_host(svdvals(raw(vectors)))
+    if ((lengths[..., -1:] / lengths[..., :1]) ** times < spectrum.eps / spectrum.tolerance).any():
+        raise BridgeRuntimeError(
+            "The eigenvectors are linearly dependent, or too nearly so, as in a Jordan block, so "
+            "eig has no derivative here. Use trace, det or matrix_power, or give the whole matrix "
+            "function its derivative with gb.primitive."
+        )
+
+
 def _through_eig(grad: Operand, out: Operand) -> Operand:
     (to_values, to_vectors), (values, vectors) = grad, out
-    back = adjoint(vectors)
+    back, spectrum = adjoint(vectors), Spectrum(values)
+    _refuse_defective(vectors, spectrum, 1 if to_vectors is None else 2)
     inner = 0 if to_values is None else diagonal_matrix(to_values)
     if to_vectors is not None:
         products = back @ to_vectors
         _refuse_phase(imag(diagonal(products)), products, "eig")
         stretch = back @ (vectors * real(diagonal(products))[..., None, :])  # each has length 1
-        inner = inner + _over_gaps(products - stretch, conj(values), to_vectors)
+        inner = inner + spectrum.over_gaps(products - stretch, conj(values), to_values, to_vectors)
     return solve(back, inner @ back)
 
 
 @linalg_op(x=_through_eig, fresh=True)
-def _eig(xp: Namespace, x: Array, /) -> Any:
+def _eig(xp: Namespace, x: Array, /, turn: bool) -> tuple[Array, Array]:
     if not hasattr(xp.linalg, "eig"):
         raise unsupported(f"eig, which {xp.__name__} lacks,", "Move the matrix to NumPy")
-    return tuple(xp.linalg.eig(floating(x)))
+    values, vectors = xp.linalg.eig(floating(x))
+    if turn and (turned := Spectrum(values).turned(vectors)) is not vectors:
+        vectors = turned / xp.linalg.vector_norm(turned, axis=-2, keepdims=True)
+    return values, vectors
 
 
 def eig(x: Operand, /) -> EigResult:
     """The eigenvalues of a square matrix, and its eigenvectors as columns of length 1."""
-    return EigResult(*_eig(x))
+    return EigResult(*_eig(x, holds_tensor(x)))
 
 
 def eigvals(x: Operand, /) -> Operand:
@@ -191,7 +206,8 @@ def _through_svd(grad: Operand, out: Operand) -> Operand:
     to_v, v = _leading_columns(to_v, adjoint(vh), count, "full_matrices=False")
     left, right = adjoint(u) @ to_u, adjoint(v) @ to_v
     mixing = (left - adjoint(left)) * across + values[..., None] * (right - adjoint(right))
-    inner = _over_gaps(mixing, values, to_u, to_v) / nonzero_or_one(across + values[..., None])
+    spectrum, sums = Spectrum(values), nonzero_or_one(across + values[..., None])
+    inner = spectrum.over_gaps(mixing / sums, values, to_values, to_u, to_v)
     if to_values is not None:
         inner = inner + diagonal_matrix(to_values)
     if is_complex(u):
@@ -203,17 +219,25 @@ def _through_svd(grad: Operand, out: Operand) -> Operand:
     total = total @ adjoint(v)
     if v.shape[-2] > count and grad[2] is not None:
         total = total + u @ adjoint(_over(to_v - v @ right, across))
-    return total
+    return spectrum.at_zeros(total, spectrum.free(u, v), to_values, to_u, to_v)
 
 
 @linalg_op(x=_through_svd, fresh=True)
-def _svd(xp: Namespace, x: Array, /, full_matrices: bool) -> Any:
-    return tuple(xp.linalg.svd(floating(x), full_matrices=full_matrices))
+def _svd(xp: Namespace, x: Array, /, full_matrices: bool, turn: bool) -> tuple[Array, ...]:
+    u, values, vh = xp.linalg.svd(floating(x), full_matrices=full_matrices)
+    if not turn:
+        return u, values, vh
+    spectrum, v = Spectrum(values), adjoint(vh)
+    free = spectrum.free(u, v)
+    if not (free.any() or spectrum.repeated.any()):
+        return u, values, vh
+    u, v = (spectrum.freed(spectrum.turned(each), free, seed) for each, seed in ((u, 1), (v, 2)))
+    return u, values, adjoint(v)
 
 
 def svd(x: Operand, /, full_matrices: bool = True) -> SVDResult:
     """`U`, the descending singular values `S`, and `Vh`, with `x = U @ diag(S) @ Vh`."""
-    return SVDResult(*_svd(x, full_matrices))
+    return SVDResult(*_svd(x, full_matrices, holds_tensor(x)))
 
 
 def svdvals(x: Operand, /) -> Operand:
@@ -235,7 +259,7 @@ def _through_qr(grad: Operand, out: Operand) -> Operand:
 
 
 @linalg_op(x=_through_qr)
-def _qr(xp: Namespace, x: Array, /, mode: str) -> Any:
+def _qr(xp: Namespace, x: Array, /, mode: str) -> tuple[Array, ...]:
     return tuple(xp.linalg.qr(floating(x), mode=mode))
 
 

@@ -1,23 +1,34 @@
 """Pseudo-inverses, determinants and powers, over the last two axes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Array, DTypeLike, Namespace
 from gradbridge.autodiff._engine.fit import cast, dtype_of
-from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._engine.operands import array_of, unwrap
 from gradbridge.autodiff._ops.arithmetic import conj, imag
-from gradbridge.autodiff._ops.arrays import floating, identity, is_complex
+from gradbridge.autodiff._ops.arrays import (
+    constant,
+    floating,
+    identity,
+    is_array,
+    is_complex,
+    on_host,
+    raw,
+)
 from gradbridge.autodiff._ops.creation import zeros_like
-from gradbridge.autodiff._ops.decompositions import svd
+from gradbridge.autodiff._ops.decompositions import svd, svdvals
 from gradbridge.autodiff._ops.dtypes import finfo
+from gradbridge.autodiff._ops.indexing import diagonal_matrix
 from gradbridge.autodiff._ops.joining import roll
-from gradbridge.autodiff._ops.logic import where
+from gradbridge.autodiff._ops.logic import isfinite, where
 from gradbridge.autodiff._ops.products import adjoint
-from gradbridge.autodiff._ops.reductions import any, products_of_others, sum
+from gradbridge.autodiff._ops.reductions import all, any, products_of_others, sum
 from gradbridge.autodiff._ops.shapes import broadcast_to, moveaxis
 from gradbridge.autodiff._ops.solves import diagonal, inv, linalg_op
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 
 def _through_pinv(grad: Operand, x: Operand, out: Operand) -> Operand:
@@ -28,17 +39,27 @@ def _through_pinv(grad: Operand, x: Operand, out: Operand) -> Operand:
 
 
 @linalg_op(x=_through_pinv, fresh=True)
-def _pinv(xp: Namespace, x: Array, /, rtol: float | None) -> Operand:
+def _pinv(xp: Namespace, x: Array, /, rtol: Array) -> Operand:
     return xp.linalg.pinv(x, rtol=rtol)
 
 
-def pinv(x: Operand, /, *, rtol: float | None = None) -> Operand:
-    """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero."""
-    x, rtol = floating(x), None if rtol is None else float(rtol)
-    rounding = 10 * max(x.shape[-2:]) * float(finfo(x).eps)
-    if rtol is not None and rtol > rounding:
+def _tolerances(rtol: Operand, x: Operand) -> Array:
+    """None, a number, or one for each matrix as a raw array beside `x`."""
+    if rtol is None or not np.ndim(rtol := unwrap(rtol, "a matrix's rank")):
+        return rtol if rtol is None else float(rtol)
+    return constant(on_host(rtol), x, str(finfo(x).dtype))
+
+
+def pinv(x: Operand, /, *, rtol: Operand = None) -> Operand:
+    """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero.
+
+    `rtol` is one number, or an array with one for each matrix.
+    """
+    x = floating(x)
+    rtol, rounding = _tolerances(rtol, x), 10 * max(x.shape[-2:]) * float(finfo(x).eps)
+    if rtol is not None and (on_host(rtol) > rounding).any():
         u, values, vh = svd(x, False)
-        cut = values <= rtol * values[..., :1]
+        cut = values <= values[..., :1] * (rtol[..., None] if is_array(rtol) else rtol)
         if any(cut & (values > rounding * values[..., :1])):  # what is cut turns what is kept
             inverses = where(cut, 0, 1 / where(cut, 1, values))
             return (adjoint(vh) * inverses[..., None, :]) @ adjoint(u)
@@ -48,16 +69,39 @@ def pinv(x: Operand, /, *, rtol: float | None = None) -> Operand:
 @linalg_op()
 def matrix_rank(xp: Namespace, x: Array, /, *, rtol: Operand = None) -> Operand:
     """How many singular values exceed `rtol` times the largest. It has no gradient."""
-    return xp.linalg.matrix_rank(floating(x), rtol=rtol)
+    return xp.linalg.matrix_rank(x := floating(x), rtol=_tolerances(rtol, x))
+
+
+def _through_cofactors(grad: Operand, x: Operand) -> Operand:
+    """Between the singular vectors, det's Hessian has the products of all but two values."""
+    u, values, vh = svd(x)
+    ones = identity(x)
+    pairs = where(ones, 0, products_of_others(where(ones, 1, values[..., None, :])))
+    change = u.mT @ grad @ vh.mT
+    inner = diagonal_matrix(sum(pairs * diagonal(change)[..., None, :], -1)) - pairs * change.mT
+    return conj(det(u) * det(vh))[..., None, None] * (u @ inner @ vh)
+
+
+@linalg_op(x=_through_cofactors, fresh=True)
+def cofactors(xp: Namespace, x: Array, /) -> Operand:
+    """`det(x) * inv(x).mT`, also where there is no inverse."""
+    u, values, vh = svd(x)
+    products = (u * products_of_others(values)[..., None, :]) @ vh
+    return (det(u) * det(vh))[..., None, None] * conj(products)
+
+
+def _is_ill_conditioned(x: Operand, out: Operand) -> bool:
+    if not all(isfinite(raw(out))):
+        return False
+    values = svdvals(raw(x))
+    return bool(any(values[..., -1:] < values[..., :1] * float(finfo(x).eps) ** (1 / 3)))
 
 
 def _through_det(grad: Operand, x: Operand, out: Operand) -> Operand:
-    if not any(out == 0):
-        return (grad * conj(out))[..., None, None] * adjoint(inv(x))
-    # A singular matrix has no inverse, but it has cofactors.
-    u, values, vh = svd(x)
-    cofactors = (u * products_of_others(values)[..., None, :]) @ vh
-    return (grad * conj(det(u) * det(vh)))[..., None, None] * cofactors
+    # A singular matrix has no inverse, and near one the inverse's own derivatives cancel.
+    if any(out == 0) or (type(x) is Tensor and _is_ill_conditioned(x, out)):
+        return grad[..., None, None] * conj(cofactors(x))
+    return (grad * conj(out))[..., None, None] * adjoint(inv(x))
 
 
 @linalg_op(x=_through_det, fresh=True)
@@ -80,7 +124,7 @@ def _through_slogdet(grad: Operand, x: Operand, out: Operand) -> Operand:
 
 
 @linalg_op(x=_through_slogdet, fresh=True)
-def _slogdet(xp: Namespace, x: Array, /) -> Any:
+def _slogdet(xp: Namespace, x: Array, /) -> tuple[Array, ...]:
     return tuple(xp.linalg.slogdet(floating(x)))
 
 
