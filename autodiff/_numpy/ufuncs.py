@@ -7,11 +7,22 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from gradbridge.adapters._contract.types import Axes, DTypeLike, Function
 from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
-from gradbridge.autodiff._ops import arithmetic, elementary, special
-from gradbridge.autodiff._ops.arrays import default_float, is_array, is_complex, to_dtype
+from gradbridge.autodiff._ops import arithmetic, elementary, entropy, gamma, special
+from gradbridge.autodiff._ops.arrays import (
+    constant,
+    default_float,
+    floating,
+    is_array,
+    is_complex,
+    on_host,
+    to_dtype,
+)
 from gradbridge.autodiff._tensor import Operand
 
 _LOG_2 = math.log(2)
@@ -29,46 +40,18 @@ def _fmod(x: Operand, y: Operand) -> Operand:
     return xp.where(x < 0, -rest, rest)
 
 
-def _xlogy(x: Operand, y: Operand) -> Operand:
-    return x * xp.log(xp.where((x == 0) & (y <= 0), 1, y)) if is_array(y) else x * math.log(y)
-
-
-def _xlog1py(x: Operand, y: Operand) -> Operand:
-    return x * xp.log1p(xp.where((x == 0) & (y <= -1), 0, y)) if is_array(y) else x * math.log1p(y)
-
-
-def _entr(x: Operand) -> Operand:
-    return xp.where(x < 0, -math.inf, -x * xp.log(xp.where(x <= 0, 1, x)))
-
-
-def _rel_entr(x: Operand, y: Operand) -> Operand:
-    outside = (x <= 0) | (y <= 0)
-    top, bottom = (xp.where(outside, 1, z) if is_array(z) else abs(z) or 1 for z in (x, y))
-    return xp.where(outside & ((x != 0) | (y < 0)), math.inf, x * xp.log(top / bottom))
+def _ldexp(x: Operand, n: Operand) -> Operand:
+    """In three steps, since the power of 2 alone may be out of range where the product is not."""
+    x = floating(x)
+    reach = 3 * (int(xp.finfo(x).maxexp) - 2)
+    n = np.clip(on_host(n), -reach, reach)
+    for step in range(3):
+        x = x * constant(np.exp2((n + step) // 3, dtype=float), x, dtype_of(x))
+    return x
 
 
 def _double(x: Operand) -> Operand:
     return to_dtype(x, "complex128" if is_complex(x) else default_float(x))
-
-
-def _gamma_is_negative(x: Operand) -> Operand:
-    return (x < 0) & (x % 2 > 1)
-
-
-def _gamma(x: Operand) -> Operand:
-    size = xp.exp(xp.gammaln(x))
-    return xp.where(_gamma_is_negative(x), -size, size)
-
-
-def _beta(a: Operand, b: Operand) -> Operand:
-    size = xp.exp(_betaln(a, b))
-    negative = _gamma_is_negative(a + b) ^ _gamma_is_negative(a) ^ _gamma_is_negative(b)
-    return xp.where(negative, -size, size)
-
-
-def _betaln(a: Operand, b: Operand) -> Operand:
-    first, second = (xp.gammaln(x) if is_array(x) else math.lgamma(x) for x in (a, b))
-    return first + second - xp.gammaln(a + b)
 
 
 UFUNCS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME.split()} | {
@@ -91,7 +74,7 @@ UFUNCS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME.sp
     "fmin": arithmetic.fmin,
     "cbrt": elementary.cbrt,
     "float_power": lambda x, y: xp.pow(*(_double(z) if is_array(z) else z for z in (x, y))),
-    "ldexp": lambda x, n: x * 2.0 ** (to_dtype(n, x.dtype) if is_array(n) else n),
+    "ldexp": _ldexp,
     "fmod": _fmod,
     "heaviside": lambda x, middle: xp.where(x == 0, middle, (xp.sign(x) + 1) / 2),
     "logaddexp2": lambda x, y: xp.logaddexp(x * _LOG_2, y * _LOG_2) / _LOG_2,
@@ -104,14 +87,14 @@ UFUNCS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME.sp
     # scipy.special
     "expit": xp.sigmoid,
     "log_expit": xp.log_sigmoid,
-    "logit": lambda p: xp.log(p) - xp.log1p(-p),
-    "xlogy": _xlogy,
-    "xlog1py": _xlog1py,
-    "entr": _entr,
-    "rel_entr": _rel_entr,
-    "gamma": _gamma,
-    "betaln": _betaln,
-    "beta": _beta,
+    "logit": entropy.logit,
+    "xlogy": entropy.xlogy,
+    "xlog1py": entropy.xlog1py,
+    "entr": entropy.entr,
+    "rel_entr": entropy.rel_entr,
+    "gamma": gamma.gamma,
+    "betaln": gamma.betaln,
+    "beta": gamma.beta,
     "erfcx": special.erfcx,
     "erfinv": special.erfinv,
     "ndtr": special.ndtr,

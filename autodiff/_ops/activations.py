@@ -128,8 +128,19 @@ def log_softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     return shifted
 
 
+@op(x=_through_softmax, wide=True, fresh=True)
+def shares(xp: Namespace, x: Array, /, axis: Axes) -> Operand:
+    """`softmax`, but the largest elements share alike also if they are infinite."""
+    if not count_of(x.shape, axis):
+        return xp.zeros_like(x)
+    peak = xp.max(real(x), axis=axis, keepdims=True)
+    powers = xp.exp(masked(x - peak, x != peak))
+    powers /= xp.sum(powers, axis=axis, keepdims=True)
+    return powers
+
+
 @op(
-    x=lambda grad, x, axis: kept(grad, x.shape, axis) * conj(softmax(x, axis)),
+    x=lambda grad, x, axis: kept(grad, x.shape, axis) * conj(shares(x, axis)),
     wide=True,
     fresh=True,
     autocast="full",
@@ -138,6 +149,9 @@ def logsumexp(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool =
     """`log(sum(exp(x), axis))`, without overflow."""
     x = floating(x)
     peak = _peak(xp, x, axis)
+    # The peak's own 1 stays out of the sum, where it would swallow the small terms.
+    ones = xp.astype(x == peak, x.dtype)
+    rest = xp.sum(xp.exp(x - peak) - ones, axis=axis, keepdims=True)
     with np.errstate(divide="ignore"):  # the logarithm of an empty sum is -inf
-        out = xp.log(xp.sum(xp.exp(x - peak), axis=axis, keepdims=True)) + peak
+        out = xp.log1p(rest + (xp.sum(ones, axis=axis, keepdims=True) - 1)) + peak
     return out if keepdims else xp.squeeze(out, axis=axes_of(axis, x.ndim))

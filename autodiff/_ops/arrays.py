@@ -79,6 +79,16 @@ def floating(x: Operand) -> Operand:
     return x if dtype_of(x) in INEXACT else cast(x, default_float(x))
 
 
+def paired(x: Operand, y: Operand) -> tuple[Operand, Operand]:
+    """Two arrays, or an array and a number, as arrays of one floating dtype."""
+    like = floating(y if type(x) in SCALARS else x)
+    given = (each if type(each) in SCALARS else raw(floating(each)) for each in (x, y))
+    adapter = library(like)
+    dtype = adapter.dtype_name(adapter.xp.result_type(raw(like), *given))
+    x, y = (constant(z, like, dtype) if type(z) in SCALARS else to_dtype(z, dtype) for z in (x, y))
+    return x, y
+
+
 def axes_of(axis: Axes, ndim: int) -> tuple[int, ...]:
     """An axis, several or None as a tuple without negative numbers."""
     if type(axis) is int and -ndim <= axis < ndim:

@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
-from gradbridge.autodiff._engine.declare import Binary, Unary, elementwise
+from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.types import Array, Namespace
+from gradbridge.autodiff._engine.declare import Binary, Unary, elementwise, op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
-from gradbridge.autodiff._engine.operands import array_of
-from gradbridge.autodiff._ops.arithmetic import abs, imag, real, sign
+from gradbridge.autodiff._ops.arithmetic import abs, imag, real
 from gradbridge.autodiff._ops.arrays import floating, is_complex
 from gradbridge.autodiff._ops.logic import nonzero_or_one, where
 from gradbridge.autodiff._tensor import SCALARS, Operand
@@ -93,6 +94,8 @@ def angle(z: Operand, /) -> Operand:
     return atan2(imag(z), real(z))
 
 
-def cbrt(x: Operand, /) -> Operand:
-    x = array_of(x)
-    return sign(x) * abs(x) ** (1 / 3)
+@op(x=lambda out: 1 / (3 * out * out), memory_bound=True, wide=True)
+def cbrt(xp: Namespace, x: Array, /) -> Operand:
+    if native := owner_of(x := floating(x)).kernel("cbrt"):
+        return native(x)
+    return xp.sign(x) * xp.abs(x) ** (1 / 3)

@@ -26,8 +26,11 @@ _COMPLEX = ("erf", "erfc", "erfcx", "log_ndtr")  # SciPy has these, and their de
 _WITHOUT_SCIPY: dict[str, Function] = {"erf": math.erf, "erfc": math.erfc, "gammaln": _lgamma}
 
 
-def kernel(name: str, x: Operand, *leading: int) -> Array:
-    """The library's function of this name, or else SciPy's or Python's, on the host."""
+def kernel(name: str, x: Operand, *leading: int | Array) -> Array:
+    """The library's function of this name, or else SciPy's or Python's, on the host.
+
+    `x` is its last argument, and decides the dtype.
+    """
     x = floating(x)
     if is_complex(x) and name not in _COMPLEX:
         raise unsupported(f"{name} of a complex number", "Pass a real one")
@@ -41,7 +44,7 @@ def kernel(name: str, x: Operand, *leading: int) -> Array:
             f"{owner_of(x).name} has no {name} for {dtype_of(x)}, and SciPy, which has one, cannot "
             "be imported. Install scipy with pip, or supply the function with gb.primitive."
         )
-    return constant(function(*leading, on_host(x)), x, dtype_of(x))
+    return constant(function(*map(on_host, (*leading, x))), x, dtype_of(x))
 
 
 def _special(name: str, doc: str, slope: Function) -> Unary:

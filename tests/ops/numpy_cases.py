@@ -50,8 +50,7 @@ _UFUNCS = [
     np.subtract.outer(row, a), np.multiply.outer(plain, row)
     np.exp(a, dtype=np.float64), np.add(a, b, where=True, casting="same_kind")
     np.float64(2) * a, a - np.float32(2), a + [1.0, 2.0, 3.0], plain @ tall, plain > a
-    special.xlogy(mask * 1.0, pos * mask), special.entr(pos * mask)
-    special.rel_entr(pos * mask, pos)
+    special.xlogy(mask * 1.0, pos * mask), special.rel_entr(mask * 1.0, pos)
     """,
 ]
 

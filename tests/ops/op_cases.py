@@ -79,6 +79,13 @@ cases(
 cases(
     """
     ops.erfinv(unit) => torch.erfinv(unit)
+    ops.shares(a, 1) => torch.softmax(a, 1)
+    ops.cbrt(a) => a.sign() * a.abs() ** (1 / 3)
+    ops.logit(unit / 2 + 0.5) => torch.logit(unit / 2 + 0.5)
+    ops.xlogy(a, pos), ops.xlog1py(a, pos) => torch.xlogy(a, pos), a * torch.log1p(pos)
+    ops.entr(pos), ops.rel_entr(pos, abs(a)) => -pos * pos.log(), pos * (pos / a.abs()).log()
+    ops.gamma(pos) => pos.lgamma().exp()
+    ops.betaln(pos, 2.0), ops.beta(1.0, pos) => -(pos * (pos + 1)).log(), 1 / pos
     ops.erfcx(a) => torch.special.erfcx(a)
     ops.ndtri(unit / 2 + 0.5) => torch.special.ndtri(unit / 2 + 0.5)
     ops.log_ndtr(a * 4) => torch.special.log_ndtr(a * 4)
@@ -269,6 +276,7 @@ cases(
     xp.linalg.solve(m, tall), xp.linalg.solve(m, row), xp.linalg.solve(cube, tall)
     xp.linalg.inv(m), xp.linalg.inv(cube)
     xp.linalg.det(m), xp.linalg.det(cube)
+    ops.cofactors(m) => torch.linalg.det(m) * torch.linalg.inv(m).mT
     xp.linalg.slogdet(m)
     xp.linalg.cholesky(definite(m)), xp.linalg.cholesky(definite(cube), upper=True)
     xp.linalg.eigvalsh(hermitian(m))

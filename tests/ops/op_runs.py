@@ -12,7 +12,19 @@ from op_inputs import CONSTANTS, inputs, leaves, make
 import gradbridge as gb
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._engine.declare import OPS
-from gradbridge.autodiff._ops import logic, products, special
+from gradbridge.autodiff._ops import (
+    activations,
+    elementary,
+    entropy,
+    gamma,
+    linalg,
+    logic,
+    products,
+    special,
+)
+
+MODULES = activations, elementary, entropy, gamma, linalg, logic, products, special
+OURS = types.SimpleNamespace(**{name: x for each in MODULES for name, x in vars(each).items()})
 
 
 def put(x, key, values):
@@ -24,7 +36,7 @@ def put(x, key, values):
 def evaluate(expression, xp, constants, arrays):
     names = {
         "xp": xp,
-        "ops": types.SimpleNamespace(**vars(logic) | vars(special) | vars(products)),
+        "ops": OURS,
         "hermitian": lambda x: x + xp.conj(x).mT,
         "definite": lambda x: x @ xp.conj(x).mT + (xp.tril(xp.triu(xp.ones_like(x))) * 4),
     }

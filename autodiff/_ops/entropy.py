@@ -1,0 +1,82 @@
+"""Logarithms of probabilities, with SciPy's values and the true slopes where one of them is 0."""
+
+import math
+
+import numpy as np
+
+from gradbridge.adapters._contract.types import Array, Function, Namespace
+from gradbridge.autodiff._engine.declare import op
+from gradbridge.autodiff._ops.arrays import floating, is_array, paired
+from gradbridge.autodiff._ops.dtypes import finfo
+from gradbridge.autodiff._ops.elementary import log, log1p
+from gradbridge.autodiff._ops.logic import isnan, where
+from gradbridge.autodiff._tensor import Operand
+
+_quiet = np.errstate(all="ignore")  # as SciPy's functions are
+
+
+def _times(logarithm: Function, x: Array, y: Array) -> Array:
+    x, y = paired(x, y)
+    return where((x == 0) & ~isnan(y), 0, x * logarithm(y))
+
+
+def _ratio(x: Operand, y: Operand) -> Operand:
+    """`x / y`, and 0 where both are."""
+    return x / where((x == 0) & (y == 0), 1, y)
+
+
+def _of(logarithm: Function, y: Operand) -> Operand:
+    return logarithm(y) if is_array(y) else logarithm(np.asarray(y)).item()
+
+
+@op(x=lambda y: _of(log, y), y=lambda x, y: _ratio(x, y), memory_bound=True, wide=True)
+@_quiet
+def xlogy(xp: Namespace, x: Array, y: Array, /) -> Operand:
+    """`x * log(y)`, and 0 where `x` is."""
+    return _times(log, x, y)
+
+
+@op(x=lambda y: _of(log1p, y), y=lambda x, y: _ratio(x, 1 + y), memory_bound=True, wide=True)
+@_quiet
+def xlog1py(xp: Namespace, x: Array, y: Array, /) -> Operand:
+    """`x * log1p(y)`, and 0 where `x` is."""
+    return _times(log1p, x, y)
+
+
+@op(x=lambda x: -1 - log(x), memory_bound=True, wide=True)
+def entr(xp: Namespace, x: Array, /) -> Operand:
+    """`-x * log(x)`, which is 0 at 0 and `-inf` below."""
+    x = floating(x)
+    return where(x < 0, -math.inf, 0 - xlogy(x, x))
+
+
+def _log_ratio(x: Operand, y: Operand) -> Operand:
+    """`log(x / y)`, also where the quotient is near 1, or would overflow."""
+    x, y = paired(x, y)
+    near = (x > y / 2) & (y > x / 2)
+    extreme = ~(x / y > float(finfo(x).tiny)) | (x / y == math.inf)
+    apart = log(where(extreme, x, x / where(extreme, 1, y))) - log(where(extreme, y, 1))
+    return where(near, log1p(where(near, x - y, 0) / where(near, y, 1)), apart)
+
+
+@op(
+    x=lambda x, y: where((x == 0) & (y == 0), math.inf, _log_ratio(x, y) + 1),
+    y=lambda x, y: -_ratio(x, y),
+    memory_bound=True,
+    wide=True,
+)
+@_quiet
+def rel_entr(xp: Namespace, x: Array, y: Array, /) -> Operand:
+    """`x * log(x / y)`, which is 0 where `x` is, and `inf` for a negative `x` or `y`."""
+    x, y = paired(x, y)
+    outside = where((x == 0) & (y >= 0), xp.zeros_like(x), math.inf)
+    return where(((x > 0) & (y > 0)) | isnan(x) | isnan(y), x * _log_ratio(x, y), outside)
+
+
+@op(x=lambda x: 1 / (x * (1 - x)), memory_bound=True, wide=True, autocast="full")
+@_quiet
+def logit(xp: Namespace, x: Array, /) -> Operand:
+    """`log(x / (1 - x))`, the inverse of `sigmoid`."""
+    x = floating(x)
+    middle = 2 * xp.atanh(2 * x - 1)
+    return where((x > 0.25) & (x < 0.75), middle, xp.log(x) - xp.log1p(-x))

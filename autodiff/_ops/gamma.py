@@ -1,0 +1,51 @@
+"""The gamma and beta functions. Sums of `gammaln` would cancel, so each has its own kernel."""
+
+from gradbridge.adapters._contract.types import Array, Namespace
+from gradbridge.autodiff._engine.declare import op
+from gradbridge.autodiff._ops.arrays import paired
+from gradbridge.autodiff._ops.elementary import expm1, log1p
+from gradbridge.autodiff._ops.logic import where
+from gradbridge.autodiff._ops.special import digamma, kernel
+from gradbridge.autodiff._tensor import Operand
+
+# digamma(x) approaches log(x) less these multiples of x ** -power. From 10 on, that is exact.
+_ASYMPTOTE = {1: 1 / 2, 2: 1 / 12, 4: -1 / 120, 6: 1 / 252, 8: -1 / 240, 10: 1 / 132}
+_ASYMPTOTE |= {12: -691 / 32760, 14: 1 / 12}
+_FAR = 10
+
+
+def _betaln_slope(x: Operand, y: Operand) -> Operand:
+    """`digamma(x) - digamma(x + y)`, with the terms that would cancel subtracted pair by pair."""
+    x, y = paired(x, y)
+    positive = (x > 0) & (x + y > 0)
+    direct = digamma(where(positive, 1, x)) - digamma(where(positive, 1, x + y))
+    x, y = where(positive, x, 1), where(positive, y, 1)
+    growth, inverse = log1p(y / (x + _FAR)), 1 / (x + _FAR)
+    tail = sum(c * inverse**power * expm1(-power * growth) for power, c in _ASYMPTOTE.items())
+    head = sum(y / (x + y + step) / (x + step) for step in range(_FAR))
+    return where(positive, tail - growth - head, direct)
+
+
+@op(x=lambda x, out: (out, digamma(x)), memory_bound=True, wide=True)
+def gamma(xp: Namespace, x: Array, /) -> Operand:
+    """The gamma function of a real `x`."""
+    return kernel("gamma", x)
+
+
+@op(x=_betaln_slope, y=lambda x, y: _betaln_slope(y, x), memory_bound=True, wide=True)
+def betaln(xp: Namespace, x: Array, y: Array, /) -> Operand:
+    """`log(abs(beta(x, y)))`"""
+    x, y = paired(x, y)
+    return kernel("betaln", y, x)
+
+
+@op(
+    x=lambda x, y, out: (out, _betaln_slope(x, y)),
+    y=lambda x, y, out: (out, _betaln_slope(y, x)),
+    memory_bound=True,
+    wide=True,
+)
+def beta(xp: Namespace, x: Array, y: Array, /) -> Operand:
+    """`gamma(x) * gamma(y) / gamma(x + y)`"""
+    x, y = paired(x, y)
+    return kernel("beta", y, x)
