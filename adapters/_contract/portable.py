@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 import pkgutil
 import sys
 import types
@@ -41,18 +42,22 @@ class Portable(CompilablePartial):
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Function:
-        make, (fn, *args), options = self._recipe
-        if _is_named(self) or _is_named(fn) or (twin := copy.deepcopy(fn, memo)) is fn:
+        make, args, options = self._recipe
+        if _is_named(self):
             return self
-        return memo.get(id(self)) or make(twin, *args, **options)  # `fn` may lead back here
+
+        def copied(value: Any) -> Any:  # the other arguments are settings, which never change
+            return copy.deepcopy(value, memo) if callable(value) and not _is_named(value) else value
+
+        twins = list(map(copied, args))
+        if all(map(operator.is_, twins, args)):
+            return self
+        return memo.get(id(self)) or make(*twins, **options)  # an argument may lead back here
 
     def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
         if not _is_named(self):
-            make, (fn, *args), options = self._recipe
-            # A jitted function has taken its name from the plain one, and cannot pickle that.
-            if type(fn) is not types.FunctionType and _is_named(fn) and fn.__module__ != "__main__":
-                fn = _Name(f"{fn.__module__}:{fn.__qualname__}")
-            return functools.partial(make, **options), (fn, *args)
+            make, args, options = self._recipe
+            return functools.partial(make, **options), tuple(map(_by_name, args))
         if self.__module__ != "__main__" or protocol < 4:  # which has no nested names
             return self.__qualname__
         return _behind, (self.proxy, self.__qualname__)
@@ -81,14 +86,22 @@ class _Name(str):
         return pkgutil.resolve_name, (str(self),)
 
 
+def _by_name(value: Any) -> Any:
+    """A jitted function has taken its name from the plain one, and so cannot pickle that."""
+    if type(value) is types.FunctionType or not _is_named(value) or value.__module__ == "__main__":
+        return value
+    return _Name(f"{value.__module__}:{value.__qualname__}")
+
+
 def _behind(proxy: Function, name: str) -> Function:
     """The function that a proxy stands for, if that came by name, or else the proxy itself."""
     named = _named("__main__", name)
     return named if getattr(named, "_proxy", None) is proxy else proxy
 
 
-def _is_named(fn: Function) -> bool:
-    return _named(getattr(fn, "__module__", ""), getattr(fn, "__qualname__", "")) is fn
+def _is_named(value: Any) -> bool:
+    name = getattr(value, "__qualname__", None)
+    return name is not None and _named(getattr(value, "__module__", ""), name) is value
 
 
 def _named(module: str, name: str) -> Any:
