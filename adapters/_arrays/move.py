@@ -1,5 +1,7 @@
 """Moving one array's values to another library, device or dtype."""
 
+import functools
+
 from gradbridge.adapters._arrays import cuda, dtypes, handover, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeBufferError, BridgeTypeError
@@ -7,20 +9,28 @@ from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Array
 
+_SMALL = 2**14  # bytes
+
+
+def device_in(here: str, source: Adapter, target: Adapter, device: str | None) -> str:
+    """The device that an array of `source` will have in `target`, if `device` is asked for."""
+    if device is not None and not (device == here and target is source):
+        return target.resolve(device)
+    if target is source or here in target.devices():
+        return here
+    if host_memory.is_host(here) and "cpu" in target.devices():
+        return "cpu"
+    return target.default_device() or "cpu"
+
 
 def destination(
     array: Array, source: Adapter, target: Adapter, device: str | None, dtype: str | None
 ) -> tuple[str, str]:
     """The device and the dtype that `array` will have in `target`; None stands for unset."""
-    here, found = source.device_of(array), source.dtype_of(array)
-    if device is not None and not (device == here and target is source):
-        there = target.resolve(device)
-    elif target is source or here in target.devices():
-        there = here
-    elif host_memory.is_host(here) and "cpu" in target.devices():
-        there = "cpu"
-    else:
-        there = target.default_device() or "cpu"
+    there, found = (
+        device_in(source.device_of(array), source, target, device),
+        source.dtype_of(array),
+    )
     if dtype is not None and dtypes.KIND[found] == "complex" != dtypes.KIND[dtype]:
         raise BridgeTypeError(
             f"Casting {found} to {dtype} would drop the imaginary part. "
@@ -37,11 +47,22 @@ class Move:
     `copy` is three-valued: None shares whatever breaks no library's promise, False shares or
     raises, and True gives a finished, independent array. The caller may know more than the source's
     library does: `frozen` says that the source must never be written, `constant` that it never will
-    be, and `unshared` is a reason for the result to have memory of its own. A `quiet` move is
-    housekeeping, and no crossing for `gb.trace`.
+    be, and `unshared` is a reason for the result to have memory of its own. A `lent` array is one
+    that the caller knows to be safe to share, so it is copied only where it has to be. A `quiet`
+    move is housekeeping, and no crossing for `gb.trace`. That hears of a move `between` two named
+    libraries, if the arrays only stand for theirs.
     """
 
-    __slots__ = ("_constant", "_copy", "_frozen", "_holder", "_unshared", "array", "copied")
+    __slots__ = (
+        "_constant",
+        "_copy",
+        "_frozen",
+        "_holder",
+        "_lent",
+        "_unshared",
+        "array",
+        "copied",
+    )
 
     def __init__(
         self,
@@ -54,13 +75,44 @@ class Move:
         frozen: bool = False,
         constant: bool = False,
         unshared: str | None = None,
+        lent: bool = False,
         quiet: bool = False,
+        between: tuple[str, str] | None = None,
     ) -> None:
         source = self._holder = owner_of(array)
-        array = self.array = source.values(array)
-        self._copy, self._frozen, self._constant = copy, frozen, constant
-        self._unshared = "copy=True" if copy else unshared
         self.copied: str | None = None
+        if not (lent and self._lend_host_memory(array, target, device, dtype)):
+            array = self.array = source.values(array)
+            self._copy, self._frozen, self._constant = copy, frozen, constant
+            self._unshared = "copy=True" if copy else unshared
+            self._lent = lent or copy is False
+            self._go(target, device, dtype)
+        if listeners and not quiet:
+            for listener in tuple(listeners):
+                listener.crossed(array, self.array, self.copied, between)
+
+    def _lend_host_memory(
+        self, array: Array, target: Adapter, device: str | None, dtype: str | None
+    ) -> bool:
+        """The usual loan, of an ordinary array on the CPU, in a fraction of the time."""
+        if not dtype or not (device == "cpu" or (device is None and _has_cpu(target))):
+            return False
+        view = self._holder.peek(array)
+        if view is None or view.dtype is not dtypes.numpy_dtype(dtype):
+            return False
+        if target is NUMPY:
+            self.array = view
+        elif view.nbytes <= _SMALL and not (target.honours_read_only or view.flags.writeable):
+            self.copied = "read-only memory"  # for less than it costs to take the flag off
+            self.array = target.from_host(view.copy(), "cpu")
+        elif target.import_obstacle(view) is None:
+            self.array = target.from_host(view, "cpu")
+        else:
+            return False
+        return True
+
+    def _go(self, target: Adapter, device: str | None, dtype: str | None) -> None:
+        array, source = self.array, self._holder
         here, found = source.device_of(array), source.dtype_of(array)
         there, wanted = destination(array, source, target, device, dtype)
 
@@ -75,11 +127,8 @@ class Move:
             self._cross(target, here, there, protect=not cast_after)
         if cast_after:
             self._cast(wanted)
-        if copy:
+        if self._copy:
             target.finish(self.array)
-        if listeners and not quiet:
-            for listener in tuple(listeners):
-                listener.crossed(array, self.array, self.copied)
 
     def _allow(self, reason: str) -> str:
         if self._copy is False:
@@ -105,7 +154,7 @@ class Move:
         """Why the memory, as it is now, may not be shared with `target`."""
         if self._copy and self._holder.immutable and target is NUMPY:
             return self._unshared  # a view of even our own copy would be read-only
-        if self.copied or self._copy is False:
+        if self.copied or self._lent:
             return None  # it is ours alone, or the caller answers for it
         if self._unshared:
             return self._unshared
@@ -151,7 +200,7 @@ class Move:
             self.array = target.from_dlpack(self.array)
         else:
             apart = not handover.together(source, target, index)
-            if reason or (apart and self._copy is not False):
+            if reason or (apart and not self._lent):
                 self._copying(reason or "another CUDA stream")
                 self.array = handover.copy(self.array, source, target, index)
             else:
@@ -167,6 +216,11 @@ class Move:
         self.array, self._holder = self._holder.to_host(self.array), NUMPY
         self._clone(target.import_obstacle(self.array) or promise)
         self.array = target.from_host(self.array, there)
+
+
+@functools.cache
+def _has_cpu(adapter: Adapter) -> bool:
+    return "cpu" in adapter.devices()
 
 
 def _casts_after(

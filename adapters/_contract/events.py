@@ -14,8 +14,17 @@ from gradbridge.adapters._contract.types import Array
 
 
 class Listener(Protocol):
-    def crossed(self, before: Array, after: Array, copied_because: str | None) -> None:
-        """The array `before` moved and became `after`; the reason is None if they share memory."""
+    def crossed(
+        self,
+        before: Array,
+        after: Array,
+        copied_because: str | None,
+        between: tuple[str, str] | None = None,
+    ) -> None:
+        """The array `before` moved and became `after`; the reason is None if they share memory.
+
+        `between` names their libraries, for views that stand for another library's arrays.
+        """
 
     def narrowed(self, op: str, exact: Array, rounded: Array) -> None:
         """The derivative of `op` gave `rounded`, which a wider dtype has as `exact`."""

@@ -36,9 +36,15 @@ class _Reporter:
         self._lock = threading.Lock()
         self._counted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-    def crossed(self, before: Array, after: Array, copied_because: str | None) -> None:
+    def crossed(
+        self,
+        before: Array,
+        after: Array,
+        copied_because: str | None,
+        between: tuple[str, str] | None = None,
+    ) -> None:
         direction, line = events.ORIGIN.get() or (_direction(), "")
-        source, target = _place(before), _place(after)
+        source, target = map(_place, (before, after), between or (None, None))
         lost = (0, 0)
         if direction == "backward" and target.dtype == "float16" != source.dtype:
             lost = _lost(before, after)
@@ -69,9 +75,9 @@ def _direction() -> str:
     return "backward" if backward else "forward"
 
 
-def _place(array: Operand) -> Place:
+def _place(array: Operand, library: str | None = None) -> Place:
     adapter = registry.owner_of(array)
-    return Place(adapter.name, adapter.device_of(array), adapter.dtype_of(array))
+    return Place(library or adapter.name, adapter.device_of(array), adapter.dtype_of(array))
 
 
 def _lost(exact: Array, rounded: Array) -> tuple[int, int]:
