@@ -2,15 +2,17 @@
 
 from gradbridge.adapters._contract.autograd import AutogradRole
 from gradbridge.adapters._contract.kernels import KernelRole
+from gradbridge.adapters._contract.models import ModelRole
 from gradbridge.adapters._contract.streams import StreamRole
 
 
-class Adapter(KernelRole, StreamRole, AutogradRole):
+class Adapter(KernelRole, StreamRole, AutogradRole, ModelRole):
     """One array library. Subclass this, and override what the library does its own way.
 
     A library that follows the array API standard needs only `name`, `xp` and `owns`. The members
-    stand in four roles, a file each: `ArrayRole` for arrays and moves, `KernelRole` for the tape,
-    `StreamRole` for CUDA, and `AutogradRole` for a library's own differentiation.
+    stand in five roles, a file each: `ArrayRole` for arrays and moves, `KernelRole` for the tape,
+    `StreamRole` for CUDA, `AutogradRole` for a library's own differentiation, and `ModelRole` for
+    its pytrees and neural networks.
     """
 
     def __repr__(self) -> str:

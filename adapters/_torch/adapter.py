@@ -17,6 +17,7 @@ from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.types import Namespace, NativeDType
 from gradbridge.adapters._torch import cuda, private, watch
 from gradbridge.adapters._torch.graph import TorchAutograd
+from gradbridge.adapters._torch.pytrees import TorchPytrees
 from gradbridge.adapters._torch.types import Context
 
 _PLACEHOLDERS = ("int2", "int4", "uint2", "uint4")  # torch names them, but cannot compute with them
@@ -36,6 +37,7 @@ class TorchAdapter(Adapter):
     writes_in_place = True
     indexes_leading_axes = True
     autograd = TorchAutograd()
+    pytrees = TorchPytrees()
     streams = cuda.TorchStreams()
 
     @functools.cached_property
