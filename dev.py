@@ -2,6 +2,7 @@
 
 python3 dev.py example [NAME [ARG...]]   examples/NAME.py; digits by default
 python3 dev.py test [PYTEST-ARG...]      the tests
+python3 dev.py test-tensorflow [ARG...]  those that need TensorFlow, which takes 1.3 GB
 python3 dev.py lint                      ruff and mypy
 python3 dev.py benchmark NAME [ARG...]   benchmarks/NAME.py
 """
@@ -42,6 +43,11 @@ def install(extra: str) -> None:
     stamp.write_text(digest)
 
 
+def extras(path: Path, usual: str) -> str:
+    """TensorFlow is large, so only a script that imports it gets it."""
+    return f"{usual},tensorflow-cpu" if "import tensorflow" in path.read_text() else usual
+
+
 def script(folder: str, name: str) -> Path:
     path = ROOT / folder / f"{name.removesuffix('.py')}.py"
     if not path.exists():
@@ -56,11 +62,14 @@ def main() -> None:
     command, *args = sys.argv[1:] or [""]
     if command == "example":
         path = script("examples", args[0] if args else "digits")
-        install("examples" if path.stem == "digits" else "dev")
+        install("examples" if path.stem == "digits" else extras(path, "dev"))
         python(path, *args[1:])
     elif command == "test":
         install("dev")
         python("-m", "pytest", "-q", "-n", "auto", "--maxprocesses", 4, *args)
+    elif command == "test-tensorflow":
+        install("dev,tensorflow-cpu")
+        python("-m", "pytest", "-q", "-m", "tensorflow", *args)
     elif command == "lint":
         install("dev")
         python("-m", "ruff", "check")
@@ -68,7 +77,7 @@ def main() -> None:
         python("-m", "mypy", "-p", "gradbridge")
     elif command == "benchmark":
         path = script("benchmarks", args[0] if args else "NAME")
-        install("benchmarks")
+        install(extras(path, "benchmarks"))
         python(path, *args[1:])
     else:
         sys.exit(__doc__)

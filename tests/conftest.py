@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Two CPU devices make JAX's device moves real. These must be set before the libraries load.
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
@@ -22,3 +23,5 @@ def pytest_configure(config):
     """The default tests mean the CPU, also on a machine where JAX would choose a GPU."""
     if "not gpu" in config.option.markexpr:
         os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+    if "not tensorflow" in config.option.markexpr:
+        sys.modules["tensorflow"] = None  # as if it were not installed: it takes long to load

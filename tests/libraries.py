@@ -92,7 +92,10 @@ def numpy_memory():
 
 def run_python(code, **options):
     """Run code in an interpreter of its own, which must survive. Returns what it printed."""
-    command = [sys.executable, "-c", textwrap.dedent(code)]
+    code = textwrap.dedent(code)
+    if sys.modules.get("tensorflow", True) is None:  # hidden, as conftest.py has hidden it here
+        code = f"import sys; sys.modules['tensorflow'] = None\n{code}"
+    command = [sys.executable, "-c", code]
     result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

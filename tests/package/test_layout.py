@@ -10,7 +10,7 @@ from libraries import run_python
 import gradbridge as gb
 
 ROOT = Path(__file__).parents[2]
-FRAMEWORKS = {"torch", "jax", "jaxlib", "cupy", "cupyx"}
+FRAMEWORKS = {"torch", "jax", "jaxlib", "cupy", "cupyx", "tensorflow", "mlx"}
 
 
 def imports(folder):
@@ -42,7 +42,8 @@ def test_only_a_librarys_own_adapter_imports_it():
 
 
 def test_import_loads_nothing_heavy():
-    loaded = run_python("import sys, gradbridge; print(*sys.modules)").split()
+    code = "import sys, gradbridge; print(*filter(sys.modules.get, sys.modules))"
+    loaded = run_python(code).split()
     heavy = FRAMEWORKS | {"scipy", "ml_dtypes", "array_api_compat"}
     assert heavy.isdisjoint(name.partition(".")[0] for name in loaded)
 
