@@ -10,15 +10,6 @@ import gradbridge as gb
 CHANGED = "changed in place|modified by an inplace"
 
 
-def right_or_refused(loss, leaf, expected):
-    try:
-        loss.backward()
-    except RuntimeError as error:
-        assert "changed in place" in str(error) or "modified by an inplace" in str(error)
-    else:
-        close(leaf.grad, expected, 0)
-
-
 def fused_step(x):
     x.grad = torch.ones_like(x)
     torch.optim.Adam([x], lr=1.0, fused=True).step()
@@ -45,7 +36,15 @@ def test_editing_a_torch_input(target, dtype, strategy, edit):
         view = bridge.into_target(x).reshape(2, 1)[:, 0]
         loss = (view * view).sum()
     EDITS[edit](x)
-    right_or_refused(loss, x, [2, 4])
+    # Backward reads the input's own memory if it was shared, or if its copy is to be replayed.
+    shared = dtype is None and target != "jax"
+    if shared or strategy == "balanced":
+        with pytest.raises(RuntimeError, match=CHANGED):
+            loss.backward()
+        assert x.grad is None
+    else:
+        loss.backward()
+        close(x.grad, [2, 4], 0)
 
 
 def test_shared_torch_memory_is_checked_in_forward_too():

@@ -1,6 +1,7 @@
 """What can be checked of the real libraries' CUDA calls without a GPU."""
 
 import ast
+import collections
 import contextlib
 import functools
 import importlib
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -89,68 +91,86 @@ def test_the_adapter_reads_cupys_real_default_streams():
     assert {_cuda.handle_of(each.ptr) for each in (streams.null, streams.ptds)} == {_cuda.LEGACY}
 
 
-@pytest.fixture
-def torch_cuda(monkeypatch):
-    """torch.cuda with calls that are only written down. Its `current` stream can be set."""
-    state = types.SimpleNamespace(calls=[], current=0)
+class TorchCuda:
+    """Stands for torch.cuda. It knows only what each stream is sure to run after."""
 
-    def stream(handle, index):
+    def __init__(self):
+        self.gpu, self.handle, self.waits = 0, 0, 0
+        self.after = collections.defaultdict(set)
+
+    def work(self, name):
+        """Queue work on the current stream, and return all that is sure to come before it."""
+        before = set(self.after[self.gpu, self.handle])
+        self.after[self.gpu, self.handle].add(name)
+        return before
+
+    def get_stream_from_external(self, handle, index):
         def wait_stream(other):
-            state.calls.append(("wait", index, handle, other.cuda_stream))
+            self.waits += 1
+            self.after[index, handle] |= self.after[index, other.cuda_stream]
 
         return types.SimpleNamespace(cuda_stream=handle, wait_stream=wait_stream)
 
-    @contextlib.contextmanager
-    def block(*call):
-        state.calls.append(call)
-        yield
-        state.calls.append(("leave", call[0]))
+    def current_stream(self, index):
+        return self.get_stream_from_external(self.handle, index)
 
-    replacements = {
-        "current_stream": lambda index: stream(state.current, index),
-        "default_stream": lambda index: stream(0, index),
-        "get_stream_from_external": stream,
-        "device": lambda index: block("device", index),
-        "stream": lambda stream: block("stream", stream.cuda_stream),
-    }
-    for name, replacement in replacements.items():
-        monkeypatch.setattr(torch.cuda, name, replacement)
+    def default_stream(self, index):
+        return self.get_stream_from_external(0, index)
+
+    def device(self, index):
+        return mock.patch.object(self, "gpu", index)
+
+    def stream(self, stream):
+        return mock.patch.object(self, "handle", stream.cuda_stream)
+
+
+@pytest.fixture
+def torch_cuda(monkeypatch):
+    model = TorchCuda()
+    for name in (
+        "current_stream",
+        "default_stream",
+        "get_stream_from_external",
+        "device",
+        "stream",
+    ):
+        monkeypatch.setattr(torch.cuda, name, getattr(model, name))
     monkeypatch.setattr(_cuda, "_scopes", type(_cuda._scopes)())
-    return state
+    return model
 
 
 @pytest.mark.parametrize(("current", "passed"), [(0, 1), (2, 1), (0xBEE0, 0xBEE0)])
 def test_torch_asks_a_producer_on_its_gpu_for_a_stream_that_dlpack_allows(
     torch_cuda, current, passed
 ):
-    class Recording:
-        def __dlpack__(self, **options):
-            torch_cuda.calls.append(("export", options["stream"], options.keys() - {"max_version"}))
+    class Producer:
+        def __dlpack__(self, *, stream, max_version=None):
+            assert (torch_cuda.gpu, stream) == (3, passed)
             return np.arange(3.0).__dlpack__()
 
-    torch_cuda.current = current
-    view = handover.share(Recording(), None, registry.named("torch"), 3, lease=False)
-    assert view.tolist() == [0, 1, 2]
-    assert torch_cuda.calls == [("device", 3), ("export", passed, {"stream"}), ("leave", "device")]
+    torch_cuda.handle = current
+    view = handover.share(Producer(), None, registry.named("torch"), 3, lease=False)
+    assert view.tolist() == [0, 1, 2] and torch_cuda.gpu == 0
 
 
-def test_torch_joins_a_foreign_stream_and_rejoins_its_own_even_after_an_error(torch_cuda):
+def test_work_on_a_foreign_stream_keeps_its_place_in_the_order_even_after_an_error(torch_cuda):
     scope = cuda.TorchStreams().scope(3, _cuda.Stream(0xBEE0))
+    with torch_cuda.device(3):
+        torch_cuda.work("before")
     with pytest.raises(KeyError), scope():
+        assert (torch_cuda.gpu, torch_cuda.handle) == (3, 0xBEE0)
+        assert torch_cuda.work("inside") == {"before"}
         raise KeyError
-    waits = [call for call in torch_cuda.calls if call[0] != "leave"]
-    assert waits == [
-        ("device", 3),
-        ("wait", 3, 0xBEE0, 0),
-        ("stream", 0xBEE0),
-        ("wait", 3, 0, 0xBEE0),
-    ]
+    assert (torch_cuda.gpu, torch_cuda.handle) == (0, 0)
+    with torch_cuda.device(3):
+        assert torch_cuda.work("after") == {"before", "inside"}
 
 
 def test_torch_waits_for_nothing_on_its_own_stream(torch_cuda):
     streams = cuda.TorchStreams()
     with streams.scope(3, streams.current(3))():
-        assert torch_cuda.calls == [("device", 3)]
+        assert (torch_cuda.gpu, torch_cuda.handle) == (3, 0)
+    assert torch_cuda.waits == 0
 
 
 @pytest.mark.parametrize("view", [np.s_[:], np.s_[1:], np.s_[:, :1], np.s_[::2], np.s_[0, :, None]])

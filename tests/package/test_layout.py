@@ -1,6 +1,8 @@
 """Imports run one way and load no framework, and the public names are the promised ones."""
 
 import ast
+import collections
+import graphlib
 import tomllib
 from pathlib import Path
 
@@ -81,3 +83,37 @@ def test_the_public_names():
     }
     manual = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in gb.__all__ if f"gb.{name}" not in manual] == []
+
+
+def module_of(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(["gradbridge", *parts[parts[0] == "bridge" :]]).removesuffix(".__init__")
+
+
+SOURCES = {
+    module_of(path): ast.parse(path.read_text())
+    for top in ("adapters", "autodiff", "bridge")
+    for path in (ROOT / top).rglob("*.py")
+}
+
+
+def test_no_modules_import_each_other():
+    """Tensor's methods look the ops up when they are called. Nothing else needs to."""
+    graph = {module: set() for module in SOURCES}
+    for module, tree in SOURCES.items():
+        for node in tree.body:
+            for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+                whole = f"{node.module}.{alias.name}"
+                graph[module].add(whole if whole in SOURCES else node.module)
+    assert [
+        x
+        for x in graph
+        if "gradbridge.autodiff" in graph[x] and x.startswith("gradbridge.autodiff")
+    ] == ["gradbridge.autodiff._methods"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_two_classes_share_a_name():
+    classes = (x for tree in SOURCES.values() for x in tree.body if isinstance(x, ast.ClassDef))
+    counts = collections.Counter(each.name.lstrip("_") for each in classes)
+    assert [name for name, count in counts.items() if count > 1] == []
