@@ -3,26 +3,27 @@
 import contextlib
 import functools
 import inspect
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar, cast
 
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import parse_dtype
+from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.errors import (
     BridgeRuntimeError,
     BridgeTypeError,
     BridgeValueError,
 )
+from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.types import DTypeLike
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Modes:
     grad: bool = True
     balanced: bool = False
@@ -33,38 +34,60 @@ class Modes:
     autocast_depth: int | None = None
     functional_depth: int | None = None  # that of `gb.grad` or `gb.vjp`
 
-    def for_a_gradient(self) -> "Modes":
-        """These modes inside `gb.grad`. Spelt out, because `replace` takes as long as five ops."""
-        depths = None, self.autocast_depth, self.functional_depth or 0
-        return Modes(True, self.balanced, self.autocast, self.peeked, *depths)
+
+MODES = ContextVar("gradbridge modes", default=Modes())  # noqa: B039 (never edited)
+_NAMES = [field.name for field in fields(Modes)]
 
 
-MODES = ContextVar("gradbridge modes", default=Modes())  # noqa: B039 (replaced, never edited)
+class _Layer(Modes):
+    """The modes inside one block.
+
+    A generator or a task can end a block out of order, or from another context than the one that
+    still holds it. So the end is written here, and into the layers on top, where all can see it.
+    """
+
+    __slots__ = ("__weakref__", "changes", "inner", "outer")
+
+    def __init__(self, changes: dict[str, Any], outer: Modes) -> None:
+        self.changes, self.outer = changes, outer  # no changes, once the block has ended
+        self.inner: set[weakref.ref[_Layer]] = set()
+        self._settle()
+
+    def _settle(self) -> None:
+        outer = self.outer = _in_force(self.outer)
+        if type(outer) is _Layer:
+            outer.inner.add(weakref.ref(self, outer.inner.discard))
+        for name in _NAMES:
+            setattr(self, name, self.changes.get(name, getattr(outer, name)))
+        for reference in tuple(self.inner):
+            if (layer := reference()) is not None:
+                layer._settle()
+
+    def end(self) -> None:
+        self.changes = {}
+        self._settle()
+        MODES.set(_in_force(MODES.get()))
 
 
-@contextlib.contextmanager
-def changed(**modes: Any) -> Iterator[None]:
-    token = MODES.set(replace(MODES.get(), **modes))
-    try:
-        yield
-    finally:
-        MODES.reset(token)
+def _in_force(modes: Modes) -> Modes:
+    while type(modes) is _Layer and not modes.changes:
+        modes = modes.outer
+    return modes
 
 
-class Block:
+def _change(undo: Undo, **changes: Any) -> None:
+    layer = _Layer(changes, MODES.get())
+    undo.append(layer.end)
+    MODES.set(layer)
+
+
+def changed(**changes: Any) -> Block[None]:
+    """A block in which these modes have other values."""
+    return Block(functools.partial(_change, **changes))
+
+
+class Mode(Block[None]):
     """A mode, as a context manager or a decorator. It can be entered any number of times."""
-
-    def __init__(self, make: Callable[[], AbstractContextManager[None]]) -> None:
-        self._make = make
-        self._open = threading.local()
-
-    def __enter__(self) -> None:
-        block = self._make()
-        block.__enter__()
-        vars(self._open).setdefault("blocks", []).append(block)
-
-    def __exit__(self, *error: object) -> None:
-        self._open.blocks.pop().__exit__(*error)
 
     def __call__(self, function: F) -> F:
         later = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
@@ -74,20 +97,23 @@ class Block:
                 "would not reach it. Use a with block inside it."
             )
 
-        @functools.wraps(function)
         def decorated(*args: Any, **kwargs: Any) -> Any:
-            with self._make():
+            with self:
                 return function(*args, **kwargs)
 
-        return decorated  # type: ignore[return-value]
+        return cast(F, portable(decorated, self, function))
 
 
-def no_grad() -> Block:
+def no_grad() -> Mode:
     """Record nothing on the tape, or across a bridge, in this block or decorated function."""
-    return Block(lambda: changed(grad=False, no_grad_depth=rerun_depth()))
+    return Mode(_start_no_grad)
 
 
-def checkpointing(strategy: Literal["balanced", "none"]) -> Block:
+def _start_no_grad(undo: Undo) -> None:
+    _change(undo, grad=False, no_grad_depth=rerun_depth())
+
+
+def checkpointing(strategy: Literal["balanced", "none"]) -> Mode:
     """Choose what the forward pass in this block keeps for backward, on the tape and in torch.
 
     "none" stores every value that backward reads. "balanced" keeps the recipe of a value that is
@@ -97,18 +123,18 @@ def checkpointing(strategy: Literal["balanced", "none"]) -> Block:
         raise BridgeValueError(
             f'There is no checkpointing strategy {strategy!r}. Pass "balanced" or "none".'
         )
-
-    @contextlib.contextmanager
-    def block() -> Iterator[None]:
-        with changed(balanced=strategy == "balanced"), contextlib.ExitStack() as stack:
-            for adapter in registry.in_use():
-                stack.enter_context(adapter.checkpointing(strategy))
-            yield
-
-    return Block(block)
+    return Mode(functools.partial(_start_checkpointing, strategy))
 
 
-def autocast(dtype: DTypeLike = "float16") -> Block:
+def _start_checkpointing(strategy: str, undo: Undo) -> None:
+    _change(undo, balanced=strategy == "balanced")
+    libraries = contextlib.ExitStack()
+    undo.append(libraries.close)
+    for adapter in registry.in_use():
+        libraries.enter_context(adapter.checkpointing(strategy))
+
+
+def autocast(dtype: DTypeLike = "float16") -> Mode:
     """Run the tape's matmul-like ops in half precision, and its reductions in float32.
 
     `dtype` is "float16" or "bfloat16", or None to suspend an enclosing block. Leaves and their
@@ -119,7 +145,11 @@ def autocast(dtype: DTypeLike = "float16") -> Block:
         raise BridgeValueError(
             f'autocast cannot lower ops to {name}. Pass "float16", "bfloat16" or None.'
         )
-    return Block(lambda: changed(autocast=name, autocast_depth=rerun_depth() if name else None))
+    return Mode(functools.partial(_start_autocast, name))
+
+
+def _start_autocast(name: str | None, undo: Undo) -> None:
+    _change(undo, autocast=name, autocast_depth=rerun_depth() if name else None)
 
 
 def rerun_depth(*, opaque: bool = False) -> int:

@@ -4,11 +4,12 @@ Callers test `if listeners:` first, so that nothing is computed while nobody lis
 """
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.registry import BUILT_IN
 from gradbridge.adapters._contract.types import Array
 
@@ -58,16 +59,12 @@ def users_line() -> str:
 
 def origin(direction: str, line: str | None) -> contextlib.AbstractContextManager[None]:
     """Credit the block's crossings to the forward crossing that was made on `line`, if known."""
-    return _origin(direction, line or "") if listeners else _NOTHING
+    return Block(functools.partial(_credit, direction, line or "")) if listeners else _NOTHING
 
 
 _NOTHING = contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def _origin(direction: str, line: str) -> Iterator[None]:
-    token = ORIGIN.set((direction, line))
-    try:
-        yield
-    finally:
-        ORIGIN.reset(token)
+def _credit(direction: str, line: str, undo: Undo) -> None:
+    undo.append(functools.partial(ORIGIN.set, ORIGIN.get()))
+    ORIGIN.set((direction, line))

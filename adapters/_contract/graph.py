@@ -31,6 +31,9 @@ class Autograd(Protocol):
     def in_backward(self) -> bool:
         """Whether this thread is running one of the library's backward calls."""
 
+    def sweep(self) -> Sweep | None:
+        """That backward call, if there is one."""
+
     def rerun_depth(self, *, opaque: bool) -> int:
         """A number that grows with each region around the caller that backward will run again.
 

@@ -67,6 +67,9 @@ class TorchAutograd:
     def in_backward(self) -> bool:
         return private.current_graph_task_id() >= 0
 
+    def sweep(self) -> Sweep | None:
+        return _sweep() if self.in_backward() else None
+
     def rerun_depth(self, *, opaque: bool) -> int:
         reentrant, others = private.checkpoint_frames()
         return reentrant + (others if torch.is_grad_enabled() and not opaque else 0)

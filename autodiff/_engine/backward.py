@@ -119,14 +119,19 @@ def unit_seed(output: Tensor, remedy: str) -> Any:
 
 
 def _run(sweep: Pass, route: Walk, seeds: list[tuple[Node, Any]], ends: list[Node] | None) -> None:
-    with join.running(sweep):
-        for node, grad in seeds:
-            with within(node):
-                sweep.add(node, _seed(grad, node, sweep.create_graph), False)
-        if route.entry is None:
-            sweep.run(_schedule(sweep, route, ends))
-            return
-    join.run_in_library(route.entry, sweep, [node for node, _ in seeds], ends)
+    join.running(sweep, _start, sweep, route, seeds, ends)
+    if route.entry is not None:
+        join.run_in_library(route.entry, sweep, [node for node, _ in seeds], ends)
+
+
+def _start(
+    sweep: Pass, route: Walk, seeds: list[tuple[Node, Any]], ends: list[Node] | None
+) -> None:
+    for node, grad in seeds:
+        with within(node):
+            sweep.add(node, _seed(grad, node, sweep.create_graph), False)
+    if route.entry is None:
+        sweep.run(_schedule(sweep, route, ends))
 
 
 def _schedule(sweep: Pass, route: Walk, ends: list[Node] | None) -> list[Node]:

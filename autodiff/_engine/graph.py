@@ -1,11 +1,11 @@
 """The graph. A result owns its node and a node its parents, so graphs die by reference count."""
 
 import itertools
-import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.blocks import shared_lock
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.types import Array
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gradbridge.autodiff._engine.op import Plan
 
 clock = itertools.count().__next__
-_accumulating = threading.Lock()
+_accumulating = shared_lock()
 
 
 class Ghost:

@@ -143,13 +143,6 @@ def announce_stored(op: str, adapter: Adapter, data: Array) -> None:
         listener.stored(op, nbytes, key, data)
 
 
-def value_of(source: Stored | Recipe) -> Array:
-    """The value, for a reader outside any pass of the tape."""
-    return (
-        source.read() if isinstance(source, Stored) else Replays().fetch([source], source)[source]
-    )
-
-
 class Replays:
     """One backward's replayed values. Each is made once, and dropped at its last read."""
 

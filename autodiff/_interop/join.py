@@ -4,19 +4,20 @@
 on it first leaves the tape, and keeps it while anything in the library's graph needs it.
 """
 
+import contextvars
 import functools
 import operator
-import threading
 import types
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.blocks import shared_lock
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.graph import Autograd, Sweep
 from gradbridge.adapters._contract.registry import owner_of
@@ -28,29 +29,22 @@ from gradbridge.autodiff._engine.passes import Pass, within
 from gradbridge.autodiff._modes import MODES, Modes, changed
 from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor, borrow, refuse_traced
 
-_joining = threading.RLock()
+T = TypeVar("T")
+
+_joining = shared_lock()
 _RULE_MODES = Modes(grad=False), Modes(grad=True)  # by whether the pass is itself recorded
 
 
-class running:
-    """A block with the conditions under which rules run, whatever the caller's are."""
+def running(sweep: Pass, work: Callable[..., T], *args: object) -> T:
+    """`work(*args)` under the conditions for rules, set in a context that no interrupt can leak."""
+    return contextvars.copy_context().run(_as_a_rule, sweep, work, args)
 
-    __slots__ = ("_errors", "_lock", "_modes", "_tokens")
 
-    def __init__(self, sweep: Pass) -> None:
-        self._lock, self._modes = sweep.lock, _RULE_MODES[sweep.create_graph]
-        self._errors = np.errstate(all="ignore")  # inf and NaN are results here, as in torch
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        self._tokens = MODES.set(self._modes), events.IN_BACKWARD.set(True)
-        self._errors.__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        self._errors.__exit__(*error)
-        MODES.reset(self._tokens[0])
-        events.IN_BACKWARD.reset(self._tokens[1])
-        self._lock.release()
+def _as_a_rule(sweep: Pass, work: Callable[..., T], args: tuple[object, ...]) -> T:
+    MODES.set(_RULE_MODES[sweep.create_graph])
+    events.IN_BACKWARD.set(True)
+    with sweep.lock, np.errstate(all="ignore"):  # inf and NaN are results here, as in torch
+        return work(*args)
 
 
 def enter(array: Operand) -> Tensor:
@@ -86,15 +80,37 @@ def _offer(
     array: Operand, tensor: Tensor, target: Adapter, unshared: str, line: str | None
 ) -> None:
     source = replay.source_of(tensor)
-    place = target, target.device_of(array), target.dtype_of(array)
-
-    def remake() -> Array:
-        with events.origin("replay", line), within(source):
-            return Move(replay.value_of(source), *place, unshared=unshared).array
-
     pins = replay.payable(source.pins, target, array)
     if pins is not None:
+        place = target, target.device_of(array), target.dtype_of(array)
+        remake = _Remake(source, place, unshared, line)
         target.offer(array, remake, sum(pin.nbytes for pin in pins.values() if not pin.kept))
+
+
+class _Remake:
+    """Makes an array that left the tape again. It shares the replays of the pass that asks."""
+
+    def __init__(
+        self,
+        source: replay.Stored | replay.Recipe,
+        place: tuple[Adapter, str, str],
+        unshared: str,
+        line: str | None,
+    ) -> None:
+        self._source, self._place, self._unshared, self._line = source, place, unshared, line
+        if isinstance(source, replay.Recipe):
+            source.add_reader(self)
+
+    def __call__(self) -> Array:
+        source, autograd = self._source, self._place[0].autograd
+        with events.origin("replay", self._line), within(source):
+            if isinstance(source, replay.Stored):
+                value = source.read()
+            else:
+                sweep = _pass_of((autograd and autograd.sweep()) or Sweep(False, False))
+                with sweep.lock:
+                    value = sweep._replays.fetch([source], self)[source]
+            return Move(value, *self._place, unshared=self._unshared).array
 
 
 def token_of(root: Node, autograd: Autograd) -> Array:
@@ -150,9 +166,13 @@ def _pass_of(state: Sweep) -> Pass:
     return state.state
 
 
-def _push(node: Node, line: str | None, state: Sweep, grad: Operand) -> None:
+def _push(node: Node, line: str | None, state: Sweep, grad: Array) -> None:
     sweep = _pass_of(state)
-    with events.origin("backward", line), running(sweep), within(node):
+    running(sweep, _receive, sweep, node, line, grad)
+
+
+def _receive(sweep: Pass, node: Node, line: str | None, grad: Operand) -> None:
+    with events.origin("backward", line), within(node):
         refuse_traced(grad, owner_of(grad))
         if sweep.create_graph:
             grad = enter(grad)
@@ -163,15 +183,16 @@ def _push(node: Node, line: str | None, state: Sweep, grad: Operand) -> None:
 
 def _step(node: Node, state: Sweep) -> None:
     sweep = _pass_of(state)
-    with running(sweep):
-        sweep.run([node])
+    running(sweep, sweep.run, [node])
 
 
 def _pull(entry: "weakref.ref[Entry]", state: Sweep) -> Array:
     sweep, node = _pass_of(state), entry()
-    if node is None:
-        return None
-    with running(sweep), sweep.handing_out(node):
+    return None if node is None else running(sweep, _hand_back, sweep, node)
+
+
+def _hand_back(sweep: Pass, node: Entry) -> Array:
+    with sweep.handing_out(node):
         if not sweep.create_graph:
             return sweep.take_owned(node)
         grad = sweep.take(node)[0]

@@ -178,11 +178,9 @@ def _recorded(fn: Callable[..., Any], *args: Any) -> Any:
         if not graph.enabled():  # as it also is in a reentrant checkpoint
             with _modes.changed(functional_depth=_modes.rerun_depth(opaque=True)), graph.enable():
                 return _recorded(fn, *args)
-    token = _modes.MODES.set(_modes.MODES.get().for_a_gradient())
-    try:
+    depth = _modes.MODES.get().functional_depth or 0
+    with _modes.changed(grad=True, no_grad_depth=None, functional_depth=depth):
         return fn(*args)
-    finally:
-        _modes.MODES.reset(token)
 
 
 def _is_tracked(leaf: TreeLeaf) -> bool:

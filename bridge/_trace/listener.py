@@ -3,7 +3,6 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,22 +11,33 @@ from gradbridge._trace.report import Crossing, Place, Report, Rounding
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events, registry
+from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._tensor import Operand
 
 
-@contextlib.contextmanager
-def trace() -> Iterator[Report]:
+def trace() -> Block[Report]:
     """Report the crossings in the block, forward and backward, and what was stored and replayed.
 
     It hears every thread, because libraries run backward on their own. It keeps no array.
     """
+    return _Trace(_listen)
+
+
+class _Trace(Block[Report], contextlib.ContextDecorator):
+    pass
+
+
+def _listen(undo: Undo) -> Report:
     listener = _Reporter()
+
+    def stop() -> None:
+        with contextlib.suppress(ValueError):
+            events.listeners.remove(listener)
+
+    undo.append(stop)
     events.listeners.append(listener)
-    try:
-        yield listener.report
-    finally:
-        events.listeners.remove(listener)
+    return listener.report
 
 
 class _Reporter:

@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from libraries import STRATEGIES, close, numpy_memory
@@ -150,3 +151,22 @@ def test_higher_orders_replay_too():
             return xp.tanh(xp.sin(x * x) * xp.exp(x))
 
     gb.check_grads(function, (RNG.normal(size=3),), order=3)
+
+
+def test_values_that_also_leave_for_torch_are_each_replayed_once():
+    bridge, count = gb.AutodiffBridge("torch", "numpy"), 40
+    weight = torch.linspace(0, 1, 64 * 64, dtype=torch.float64).reshape(64, 64).requires_grad_()
+    start = gb.tensor(np.full(64, 0.3), requires_grad=True)
+    twin = torch.tensor(np.full(64, 0.3), requires_grad=True)
+    with gb.trace() as report:
+        with gb.checkpointing("balanced"):
+            h = start
+            loss = sum((bridge.from_target(h := np.sin(h)) @ weight).sum() for _ in range(count))
+        loss.backward()
+    assert report.replayed["sin"] == count * start.nbytes
+    h = twin
+    expected = sum(((h := h.sin()) @ weight).sum() for _ in range(count))
+    for found, wanted in zip(
+        (start.grad, weight.grad), torch.autograd.grad(expected, (twin, weight)), strict=True
+    ):
+        close(found, wanted, 1e-12)
