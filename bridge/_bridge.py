@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gradbridge.adapters._arrays import dtypes, trees
+from gradbridge.adapters._arrays import dtypes, nodes, trees
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.backend import Backend, as_backend, parse_device
@@ -97,8 +97,10 @@ def _unpack(leaf: TreeLeaf) -> tuple[Any, Adapter | None]:
 
 
 def _dtype_if_array(leaf: TreeLeaf, side: Backend, direction: str) -> str | None:
-    """The dtype of an array of the side's library, or None for a leaf that is no array."""
+    """The dtype of an array of the side's library, or None for a leaf that passes through."""
     data, adapter = _unpack(leaf)
+    if trees.is_key(data):
+        return None
     if adapter is not None and adapter.name == side.library:
         return adapter.dtype_of(data)
     if adapter is None and not hasattr(type(leaf), "__dlpack__"):
@@ -112,10 +114,10 @@ def _dtype_if_array(leaf: TreeLeaf, side: Backend, direction: str) -> str | None
 
 def _models(tree: Tree, like: Tree) -> list[Any]:
     """A model for each leaf of the tree, if `like` is a tree itself."""
-    if not isinstance(like, tuple | list | dict):
+    if nodes.is_array(like) or not nodes.is_node(like):
         return []
     try:
-        return trees.flatten(tree)[1].flatten_up_to(like)
+        return trees.flatten_up_to(trees.flatten(tree)[1], like)
     except ValueError as error:
         raise BridgeValueError(
             f"like= is not the same tree as the arrays ({error}). Pass one array, or one for each."

@@ -22,7 +22,8 @@ def convert(
     """The tree, with each array in the backend's library, on its device and in its dtype.
 
     Args:
-        tree: An array, or any nesting of tuples, lists and dicts. Other leaves pass through.
+        tree: An array, or any nesting of tuples, lists, mappings, dataclasses and registered
+            pytrees. Other leaves pass through, and so do typed random keys.
         backend: A `Backend`, or a library's name.
         device: Overrides the backend's.
         dtype: Overrides the backend's. A lone array is cast as asked. In a tree, labels and masks
@@ -55,6 +56,8 @@ def convert(
                 )
             array = leaf.data
         elif (source := registry.adapter_of(leaf)) is not None:
+            if leaf is not tree and trees.is_key(leaf):
+                return leaf
             refuse_recording(leaf, source)
         elif hasattr(type(leaf), "__dlpack__"):
             array = adopt(leaf, target, copy)

@@ -1,12 +1,12 @@
 """What a library has to say about objects that hold arrays: its pytrees, and its models.
 
-A model crosses as a `PureModel`. One library takes it apart, another assembles it, and neither
-knows of the other.
+One library splits a model into a pure function and its arrays. Another may assemble a module from
+those, and neither knows of the other.
 """
 
 import abc
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gradbridge.adapters._contract.arrays import ArrayRole
 from gradbridge.adapters._contract.types import Array, Function, Tree
@@ -51,21 +51,70 @@ class Pytrees(abc.ABC):
         raise NotImplementedError("only a library that has typed keys is asked")
 
 
-class PureModel(NamedTuple):
-    """A model as a function without state, beside its arrays. These are named by dotted paths."""
+State: TypeAlias = dict[str, Array]  # a model's arrays, by their dotted paths
 
-    # (params, buffers, *args, **kwargs) -> (output, the buffers that may have changed)
-    forward: Function
-    params: dict[str, Array]
-    buffers: dict[str, Array]
+
+class StatelessModule(Protocol):
+    """A module as a function without state, which `wrap_module` hands to another library."""
+
+    __name__: str
+    parameters: State
+    buffers: State
+    frozen: frozenset[str]  # the parameters that its owner does not train
+
+    def __call__(self, params: State, buffers: State, /, *args: Any, **kwargs: Any) -> Any:
+        """The module's output, and its new buffers."""
+
+
+class Constant(NamedTuple):
+    """An argument of a model that holds no array."""
+
+    place: int | str  # its position or its keyword
+    kind: str  # its type, since 1, 1.0 and True are equal
+    value: Hashable
+
+
+class PureModel(Protocol):
+    """A model without its arrays, which `as_module` hands to another library. It can be pickled."""
+
+    name: str
+
+    def compile(self) -> Function:
+        """`(training, constants, seed, params, buffers, args, kwargs) -> (output, new buffers)`.
+
+        It takes each `Constant` as a plain tuple, with None in its place among the arguments. The
+        seed is two int32. Only the buffers that the model has assigned to are returned.
+        """
+
+    def restore(self, params: State, buffers: State, training: bool) -> Any:
+        """The model as its own library knows it, with these arrays."""
+
+
+class SplitModel(NamedTuple):
+    pure: PureModel
+    params: State
+    buffers: State
+    training: bool
 
 
 class Models(abc.ABC):
-    """A library's neural networks."""
+    """A library's neural networks. It overrides each method that suits them."""
 
     @abc.abstractmethod
     def owns(self, model: object) -> bool:
         """Whether this is a model of the library."""
+
+    def purify(self, module: Any) -> StatelessModule | None:
+        """A module that keeps its state in itself, for `wrap_module`."""
+        return None
+
+    def split(self, model: Any, variables: Tree) -> SplitModel | None:
+        """A model that the library can compile, for `as_module`."""
+        return None
+
+    def assemble(self, model: SplitModel) -> Any:
+        """One of the library's own modules, around a model that takes the library's arrays."""
+        raise NotImplementedError("only a library that has modules is asked")
 
 
 class ModelRole(ArrayRole):

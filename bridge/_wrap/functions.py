@@ -10,6 +10,7 @@ from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import Backend, as_backend
 from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.registry import compiler
 from gradbridge.adapters._contract.types import DeviceLike, DTypeLike, Tree
 from gradbridge.adapters._steps.calls import WrappedFunction
@@ -74,16 +75,7 @@ def wrap(
             "wrap cannot tell which library the function is written in. Say so, as in wrap(fn, "
             '"jax"), or as a decorator, @wrap("jax").'
         )
-    backend = as_backend(written_in)
-    backend = Backend(
-        backend.library,
-        device=backend.device if device is None else device,
-        dtype=backend.dtype if dtype is None else dtype,
-    )
-    if backend.dtype is not None and backend.dtype not in dtypes.INEXACT:
-        raise BridgeTypeError(
-            f"A function that computes in {backend.dtype} has no gradient. Pass a floating dtype."
-        )
+    backend = placed(written_in, device, dtype)
     if fn is None:
         return functools.partial(wrap, written_in=written_in, **options)
     if not callable(fn):
@@ -103,4 +95,19 @@ def wrap(
 
     # torch.compile limits the recompilations of each code object, so each function gets its own.
     own = types.FunctionType(wrapped.__code__.replace(), globals(), closure=wrapped.__closure__)
-    return functools.update_wrapper(own, fn, updated=())
+    return portable(own, wrap, fn, backend, out_shapes=out_shapes)
+
+
+def placed(written_in: Backend | str, device: DeviceLike, dtype: DTypeLike) -> Backend:
+    """Where a function computes."""
+    backend = as_backend(written_in)
+    backend = Backend(
+        backend.library,
+        device=backend.device if device is None else device,
+        dtype=backend.dtype if dtype is None else dtype,
+    )
+    if backend.dtype is not None and backend.dtype not in dtypes.INEXACT:
+        raise BridgeTypeError(
+            f"A function that computes in {backend.dtype} has no gradient. Pass a floating dtype."
+        )
+    return backend

@@ -1,0 +1,73 @@
+"""Typed random keys on their way through another library, which can carry only their bits."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._arrays.trees import Flattened
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.models import Rebuilder
+from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
+
+
+class HeldKey:
+    """What a function gets for a key that another library is tracing. It can only return it."""
+
+    def __init__(self, bits: Array, origin: "_Origin") -> None:
+        self.bits, self.origin = bits, origin
+
+
+class _Origin(NamedTuple):
+    library: Adapter
+    rebuilder: Rebuilder
+
+    def unflatten(self, children: Sequence[Array]) -> Array:
+        (bits,) = children
+        if not self.library.owns(bits):
+            bits = Move(bits, self.library, copy=True, quiet=True).array
+        return self.rebuilder.unflatten([bits])
+
+
+class _Holder(NamedTuple):
+    origin: _Origin
+
+    def unflatten(self, children: Sequence[Array]) -> HeldKey:
+        return HeldKey(children[0], self.origin)
+
+
+def hold(flat: Flattened, guest: Adapter) -> Flattened:
+    """Arguments with the bits of each key that would not last until the guest's function runs."""
+
+    def opened(leaf: TreeLeaf) -> Tree:
+        if not trees.is_key(leaf) or guest.owns(leaf) or not trees.is_tracked(leaf):
+            return leaf
+        key = _held(leaf)
+        return trees.packed([key.bits], _Holder(key.origin))
+
+    return _replaced(flat, opened)
+
+
+def release(flat: Flattened) -> Flattened:
+    """Results with the bits of each key, which unflatten to keys from any library."""
+
+    def opened(leaf: TreeLeaf) -> Tree:
+        key = _held(leaf) if trees.is_key(leaf) else leaf
+        return trees.packed([key.bits], key.origin) if type(key) is HeldKey else leaf
+
+    return _replaced(flat, opened)
+
+
+def _held(key: Array) -> HeldKey:
+    library = owner_of(key)
+    assert library.pytrees is not None
+    bits, rebuilder = library.pytrees.key_bits(key)
+    return HeldKey(bits, _Origin(library, rebuilder))
+
+
+def _replaced(flat: Flattened, opened: Callable[[TreeLeaf], Tree]) -> Flattened:
+    parts = list(map(opened, flat[0]))
+    if all(new is old for new, old in zip(parts, flat[0], strict=True)):
+        return flat
+    return trees.grafted(flat[1], [trees.flatten(each, None, None) for each in parts])

@@ -1,0 +1,272 @@
+"""One object of a tree: what it holds, and how it is rebuilt without running its constructor."""
+
+import collections
+import dataclasses
+import functools
+import types
+import weakref
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+from gradbridge.adapters._contract import registry
+from gradbridge.adapters._contract.classes import is_builtin, is_lasting
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.models import Attribute, Parts, Pytrees
+from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
+
+CONTAINERS = (dict, list, tuple)
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_DEEP = 8  # layers of objects in which a model may return arrays
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+
+ATOMS: set[type] = set(_SCALARS)  # classes that hold nothing, to which those of arrays are added
+# Classes that `adopt` has met, with the attributes that held arrays.
+ADOPTED: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
+
+
+def is_array(leaf: TreeLeaf) -> bool:
+    """Whether this is a Tensor, or an array of any library, with an adapter or without."""
+    cls = type(leaf)
+    if cls in ATOMS:
+        return cls not in _SCALARS
+    found = hasattr(cls, "__dlpack__") or registry.adapter_of(leaf) is not None
+    if found and is_lasting(cls):
+        ATOMS.add(cls)
+    return found
+
+
+def find(root: object, wanted: Callable[[Array], bool], depth: int = 0) -> Array:
+    """A wanted array in a tree, or None. It also looks through `depth` layers of other objects."""
+    pending: list[tuple[Collection[Any], int]] = [([root], depth)]
+    seen = {}
+    while pending:
+        values, depth = pending.pop()
+        if _SCALARS.issuperset(map(type, values)):
+            continue
+        for each in values:
+            if is_array(each):
+                if wanted(each):
+                    return each
+            elif type(each) not in _SCALARS and id(each) not in seen:
+                seen[id(each)] = each
+                if (held := _contents(each)) is not None:
+                    pending.append((held, depth))
+                elif depth:
+                    pending.append((_visible(each).values(), depth - 1))
+    return None
+
+
+def is_node(value: object) -> bool:
+    """Whether a tree can open the object."""
+    return _contents(value) is not None
+
+
+def _visible(value: object) -> dict[str, Any]:
+    """The attributes that are an object's data. A callable's private ones are its own business."""
+    if isinstance(value, _CODE):
+        return {}
+    state = _attributes(value)
+    return {k: x for k, x in state.items() if k[:1] != "_"} if callable(value) else state
+
+
+def take_apart(node: Any) -> Parts:
+    """The parts of a node."""
+    registered = _registered(node)
+    state, fields = _attributes(node), _fields(node)
+    if isinstance(node, CONTAINERS) and (registered is None or fields):
+        return _by_attributes(node)
+    if registered is None:
+        if isinstance(node, Mapping) and not state:
+            return Parts(list(node.values()), list(node), _FromItems(type(node), tuple(node)))
+        return _by_attributes(node, fields)
+    # A library would rebuild a dataclass through `__init__`, so it only says which fields are data.
+    data = _names_of(registered, state) if _is_record(node) else None
+    return registered if data is None else _by_attributes(node, data, set(fields) - set(data))
+
+
+def adopt(tree: Tree, host: Pytrees | None) -> None:
+    """Make a node, here and in `host`, of each class through which a model returns its arrays."""
+    pending, seen = [tree], {}
+    while pending:
+        value = pending.pop()
+        if is_array(value) or id(value) in seen or find(value, is_array, _DEEP) is None:
+            continue
+        seen[id(value)] = value
+        if (held := _contents(value)) is None and callable(value):
+            continue
+        state, cls = _attributes(value), type(value)
+        pending += state.values() if held is None else held
+        if is_builtin(cls) or hasattr(cls, "_fields") or (host and _is_known(value, host)):
+            continue
+        if held is None or host is not None:
+            data = {name for name, each in state.items() if find(each, is_array, _DEEP) is not None}
+            ADOPTED.setdefault(cls, set()).update(data)
+        if host is not None:
+            host.register(cls, lambda node: _by_attributes(node, ADOPTED[type(node)]))
+
+
+def _is_known(value: object, pytrees: Pytrees) -> bool:
+    return type(value) not in ADOPTED and pytrees.take_apart(value) is not None
+
+
+def _by_attributes(node: Any, data: Collection[str] = (), static: Collection[str] = ()) -> Parts:
+    """The children are the object's items, its `data`, and any other attribute that has arrays."""
+    items, is_own_dict = _items(node), getattr(node, "__dict__", None) is node
+    state = {} if is_own_dict else _attributes(node)
+    names, mirrors, kept = [], [], {}
+    for name, value in state.items():
+        if name in items and items[name] is value:
+            mirrors.append(name)
+        elif name in data or (name not in static and find(value, is_array) is not None):
+            names.append(name)
+        else:
+            kept[name] = value
+    blank = _Blank(type(node), tuple(items), tuple(names), tuple(mirrors), kept, is_own_dict)
+    children = [*items.values(), *(state[name] for name in names)]
+    return Parts(children, [*items, *map(Attribute, names)], blank)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Blank:
+    """An object without its children: first the items under `keys`, then the attributes `names`."""
+
+    cls: type[Any]
+    keys: tuple[Hashable, ...]
+    names: tuple[str, ...]
+    mirrors: tuple[str, ...]  # attributes that repeat the item of that name
+    kept: dict[str, Any]  # the other attributes
+    is_own_dict: bool  # it has set `self.__dict__ = self`
+
+    def unflatten(self, children: Sequence[Tree]) -> Tree:
+        items = dict(zip(self.keys, children, strict=False))
+        node = self._holding(items)
+        state = self.kept | dict(zip(self.names, children[len(items) :], strict=True))
+        for name, value in (state | {name: items[name] for name in self.mirrors}).items():
+            slot = getattr(self.cls, name, None)
+            if type(slot) is types.MemberDescriptorType:
+                slot.__set__(node, value)
+            else:
+                vars(node)[name] = value
+        if self.is_own_dict:
+            object.__setattr__(node, "__dict__", node)
+        return node
+
+    def _holding(self, items: dict[Hashable, Tree]) -> Any:
+        base: Any = next(filter(is_builtin, self.cls.__mro__))
+        try:
+            if issubclass(base, tuple):
+                return base.__new__(self.cls, items.values())
+            node = base.__new__(self.cls)
+        except TypeError as error:
+            raise _cannot_rebuild(self.cls) from error
+        if issubclass(base, list):
+            base.extend(node, items.values())
+        elif issubclass(base, dict):
+            for key, item in items.items():
+                base.__setitem__(node, key, item)
+        return node
+
+    def _layout(self) -> tuple[Any, ...]:
+        return self.cls, self.keys, self.names, self.mirrors, tuple(self.kept), self.is_own_dict
+
+    def __hash__(self) -> int:
+        return hash(self._layout())
+
+    def __eq__(self, other: object) -> bool:
+        alike = type(other) is _Blank and self._layout() == other._layout()
+        return alike and all(map(is_equal, self.kept.values(), vars(other)["kept"].values()))
+
+
+@dataclasses.dataclass(frozen=True)
+class _FromItems:
+    """A mapping that is written in C, and so has no attributes to copy."""
+
+    cls: type[Any]
+    keys: tuple[Hashable, ...]
+
+    def unflatten(self, children: Sequence[Tree]) -> Tree:
+        try:
+            return self.cls(dict(zip(self.keys, children, strict=True)))
+        except TypeError as error:
+            raise _cannot_rebuild(self.cls) from error
+
+
+def is_equal(first: object, second: object) -> bool:
+    """Equality for objects of any kind, some of which answer `==` with an array."""
+    try:
+        return first is second or (type(first) is type(second) and bool(first == second))
+    except (TypeError, ValueError, RuntimeError):
+        return False
+
+
+def _cannot_rebuild(cls: type) -> BridgeTypeError:
+    return BridgeTypeError(
+        f"A {cls.__name__} cannot be rebuilt from its items. Pass a plain dict, list or tuple."
+    )
+
+
+def _contents(value: Any) -> Collection[Any] | None:
+    """All that a node holds, or None for an object that is no node."""
+    if type(value) in (list, tuple, collections.deque):
+        return value
+    if type(value) is dict:
+        return value.values()
+    if isinstance(value, CONTAINERS) or _is_record(value) or type(value) in ADOPTED:
+        return [*_items(value).values(), *_attributes(value).values()]
+    if (registered := _registered(value)) is not None:
+        return registered.children
+    if isinstance(value, Mapping):  # its attributes, since its items may be read from a disk
+        return list((_attributes(value) or value).values())
+    return None
+
+
+def _registered(value: object) -> Parts | None:
+    if type(value) in ADOPTED:
+        return None
+    for adapter in registry.in_use():
+        if adapter.pytrees is not None and (parts := adapter.pytrees.take_apart(value)) is not None:
+            return parts
+    return None
+
+
+def _is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(type(value))
+
+
+def _fields(value: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(value)] if _is_record(value) else []
+
+
+def _items(value: Any) -> dict[Hashable, Tree]:
+    """What a built-in container stores, whichever methods its subclass overrides."""
+    if not isinstance(value, CONTAINERS):
+        return {}
+    base: Any = next(filter(is_builtin, type(value).__mro__))
+    return dict(base.items(value) if isinstance(value, dict) else enumerate(base.__iter__(value)))
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    """The object's `__dict__` and slots. What it has cached would go stale, and is left out."""
+    state: Any = object.__getstate__(value)
+    own, slots = state if type(state) is tuple else (state, {})
+    if isinstance(value, collections.defaultdict):
+        slots = slots | {"default_factory": value.default_factory}
+    return slots | {
+        name: each
+        for name, each in dict.items(own or {})
+        if type(name) is str
+        and not isinstance(getattr(type(value), name, None), functools.cached_property)
+    }
+
+
+def _names_of(registered: Parts, state: dict[str, Any]) -> list[str] | None:
+    """The attribute that each child is, or None if one of them is none."""
+    names: list[str] = []
+    for step, child in zip(registered.steps, registered.children, strict=True):
+        candidates = [step.name] if type(step) is Attribute else state
+        unused = (name for name in candidates if name in state and name not in names)
+        name = next((each for each in unused if state[each] is child), None)
+        if name is None:
+            return None
+        names.append(name)
+    return names

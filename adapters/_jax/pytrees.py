@@ -1,0 +1,56 @@
+"""JAX's registry of pytrees, and its typed random keys."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import tree_util
+
+from gradbridge.adapters._contract.models import Attribute, Parts, Pytrees, Rebuilder
+
+
+class JaxPytrees(Pytrees):
+    def take_apart(self, node: object) -> Parts | None:
+        # JAX also opens each namedtuple, which it would rebuild through its constructor.
+        if not tree_util.is_tree_node(type(node)) or _is_builtin_container(node):
+            return None
+        pairs, treedef = tree_util.tree_flatten_with_path(node, lambda each: each is not node)
+        return Parts([x for _, x in pairs], [step_of(path[0]) for path, _ in pairs], treedef)
+
+    def register(self, cls: type, take_apart: Callable[[Any], Parts]) -> None:
+        def flatten(node: object) -> tuple[list[Any], Rebuilder]:
+            children, steps, rebuilder = take_apart(node)
+            return list(zip(map(_key_of, steps), children, strict=True)), rebuilder
+
+        with contextlib.suppress(ValueError):  # it is registered already
+            tree_util.register_pytree_with_keys(cls, flatten, lambda x, rest: x.unflatten(rest))
+
+    def is_key(self, array: jax.Array) -> bool:
+        return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+    def key_bits(self, key: jax.Array) -> tuple[jax.Array, Rebuilder]:
+        return jax.random.key_data(key), _KeyType(jax.random.key_impl(key))
+
+
+class _KeyType(NamedTuple):
+    implementation: Any
+
+    def unflatten(self, children: Sequence[jax.Array]) -> jax.Array:
+        return jax.random.wrap_key_data(children[0], impl=self.implementation)
+
+
+def step_of(key: Any) -> Hashable:
+    """One of the keys of a JAX path, as a step of ours."""
+    if isinstance(key, tree_util.GetAttrKey):
+        return Attribute(key.name)
+    return key.idx if isinstance(key, tree_util.SequenceKey) else getattr(key, "key", key)
+
+
+def _key_of(step: Hashable) -> Any:
+    return tree_util.GetAttrKey(step.name) if type(step) is Attribute else tree_util.DictKey(step)
+
+
+def _is_builtin_container(node: object) -> bool:
+    builtin = type(node).__module__ in ("builtins", "collections")
+    return builtin or (isinstance(node, tuple) and hasattr(node, "_fields"))
