@@ -47,7 +47,7 @@ def updated():
     methods = [
         f"{name}.{method}"
         for name in UFUNCS
-        for method in ("reduce", "accumulate")
+        for method in ("reduce", "accumulate", "reduceat")
         if method_of(name, method)
     ]
     sections = [

@@ -10,13 +10,13 @@ from gradbridge.autodiff._ops import fourier, indexing, products, shapes
 from gradbridge.autodiff._ops.arrays import is_complex
 
 _AS_IN_XP = """
-    all any argmax argmin astype broadcast_arrays broadcast_to count_nonzero cumulative_prod
-    cumulative_sum diff dot einsum expand_dims flip imag isin linspace matrix_transpose mean
-    meshgrid moveaxis nonzero pad prod real repeat result_type roll searchsorted squeeze sum take
-    take_along_axis tensordot tile tril triu unstack
+    argmax argmin astype broadcast_arrays broadcast_to count_nonzero cumulative_prod cumulative_sum
+    diff dot einsum expand_dims flip imag isin matrix_transpose meshgrid moveaxis nonzero pad real
+    repeat result_type roll searchsorted squeeze take take_along_axis tensordot tile tril triu
+    unstack
 """
 _AS_IN_XP_LINALG = """
-    cholesky cross det diagonal eig eigh eigvals eigvalsh inv matmul matrix_norm matrix_power
+    cholesky cross det diagonal eigh eigvalsh inv matmul matrix_norm matrix_power
     matrix_transpose norm outer qr slogdet solve svdvals tensordot trace vecdot vector_norm
 """
 _AS_IN_FOURIER = """
@@ -46,7 +46,8 @@ WITHOUT_GRADIENT = frozenset(
     """
     allclose argpartition argwhere array_equal array_equiv array2string digitize flatnonzero isclose
     iscomplex isneginf isposinf isreal lexsort linalg.matrix_rank nanargmax nanargmin
-    diag_indices_from tril_indices_from triu_indices_from
+    diag_indices_from tril_indices_from triu_indices_from array_repr array_str common_type
+    einsum_path min_scalar_type
     """.split()  # noqa: SIM905
 )
 

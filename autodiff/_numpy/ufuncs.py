@@ -13,6 +13,7 @@ from gradbridge.adapters._contract.types import Axes, DTypeLike, Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._numpy import reductions
 from gradbridge.autodiff._ops import arithmetic, elementary, entropy, gamma, special
 from gradbridge.autodiff._ops.arrays import (
     constant,
@@ -23,6 +24,7 @@ from gradbridge.autodiff._ops.arrays import (
     on_host,
     to_dtype,
 )
+from gradbridge.autodiff._ops.indexing import scatter_add
 from gradbridge.autodiff._tensor import Operand
 
 _LOG_2 = math.log(2)
@@ -75,6 +77,8 @@ UFUNCS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME.sp
     "cbrt": elementary.cbrt,
     "float_power": lambda x, y: xp.pow(*(_double(z) if is_array(z) else z for z in (x, y))),
     "ldexp": _ldexp,
+    "frexp": lambda x: (_ldexp(x, -(powers := np.frexp(on_host(x))[1])), powers),
+    "modf": lambda x: (xp.where(xp.isinf(x), 0, x - xp.trunc(x)), xp.trunc(x)),
     "fmod": _fmod,
     "heaviside": lambda x, middle: xp.where(x == 0, middle, (xp.sign(x) + 1) / 2),
     "logaddexp2": lambda x, y: xp.logaddexp(x * _LOG_2, y * _LOG_2) / _LOG_2,
@@ -103,15 +107,44 @@ UFUNCS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME.sp
 }
 
 _REDUCE: dict[str, Function] = {
-    "add": xp.sum,
-    "multiply": xp.prod,
-    "maximum": xp.max,
-    "minimum": xp.min,
-    "logical_and": xp.all,
-    "logical_or": xp.any,
+    "add": reductions.sum,
+    "multiply": reductions.prod,
+    "maximum": reductions.max,
+    "minimum": reductions.min,
+    "fmax": reductions.nanmax,
+    "fmin": reductions.nanmin,
+    "logical_and": reductions.all,
+    "logical_or": reductions.any,
     "logaddexp": xp.logsumexp,
 }
-_ACCUMULATE: dict[str, Function] = {"add": xp.cumulative_sum, "multiply": xp.cumulative_prod}
+
+
+def _scan(function: Function, x: Operand, axis: int) -> Operand:
+    """The running results of an associative function, whose reach doubles at each step."""
+    x, reach = xp.moveaxis(x, axis, 0), 1
+    while reach < len(x):
+        x, reach = xp.concat([x[:reach], function(x[:-reach], x[reach:])]), 2 * reach
+    return xp.moveaxis(x, 0, axis)
+
+
+_ACCUMULATE: dict[str, Function] = {"add": xp.cumulative_sum, "multiply": xp.cumulative_prod} | {
+    name: functools.partial(_scan, UFUNCS[name])
+    for name in ("maximum", "minimum", "fmax", "fmin", "logaddexp")
+}
+
+
+def _add_reduceat(x: Operand, indices: Operand, /, axis: int = 0) -> Operand:
+    x, starts = xp.moveaxis(x, axis, 0), on_host(indices).astype(int)
+    if not ((starts >= 0) & (starts < len(x))).all():
+        raise IndexError(f"add.reduceat was given an index outside of 0 to {len(x) - 1}.")
+    lengths = np.maximum(np.diff(starts, append=len(x)), 1)
+    segments = np.repeat(np.arange(len(starts)), lengths)
+    places = np.arange(len(segments)) + (starts + lengths - np.cumsum(lengths))[segments]
+    x = xp.astype(x, xp.sum(x[:0]).dtype, copy=False)  # small integers add up as large ones
+    totals = scatter_add(
+        xp.take(x, places, 0), (constant(segments, x),), (len(starts), *x.shape[1:])
+    )
+    return xp.moveaxis(totals, 0, axis)
 
 
 @functools.cache
@@ -129,15 +162,17 @@ def method_of(name: str, method: str) -> Function | None:
     def reduce(
         x: Operand, /, axis: Axes = 0, dtype: DTypeLike = None, keepdims: bool = False
     ) -> Operand:
-        return _REDUCE[name](to_dtype(x, dtype), axis if x.ndim else None, keepdims=keepdims)
+        x = to_dtype(array_of(x), dtype)
+        return _REDUCE[name](x, axis if x.ndim else None, keepdims=keepdims)
 
     def accumulate(x: Operand, /, axis: int = 0, dtype: DTypeLike = None) -> Operand:
-        return _ACCUMULATE[name](x, axis, dtype)
+        return to_dtype(_ACCUMULATE[name](to_dtype(array_of(x), dtype), axis), dtype)
 
     methods: dict[str, Function | None] = {
         "__call__": function if name == "vecdot" else call,
         "outer": outer,
         "reduce": reduce if name in _REDUCE else None,
         "accumulate": accumulate if name in _ACCUMULATE else None,
+        "reduceat": _add_reduceat if name == "add" else None,
     }
     return methods.get(method)

@@ -15,6 +15,7 @@ from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.operands import array_of, holds_tensor, unwrap
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._ops.arrays import constant, floating, library, on_host, raw, to_dtype
+from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.shapes import along, broadcast_to, clone
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor, tensor
 
@@ -136,14 +137,14 @@ def linspace(
     device: DeviceLike = None,
     endpoint: bool = True,
 ) -> Operand:
-    """`start` and `stop` may be Tensors, and get their gradients."""
-    lead = next((end for end in (start, stop) if type(end) is Tensor), None)
-    if lead is None:
+    """`num` evenly spaced points. `start` and `stop` may be Tensors, and get their gradients."""
+    if not holds_tensor([start, stop]):
         return _new(np.linspace(start, stop, num, endpoint), dtype, device)
-    span = stop - start
-    shares = constant(np.linspace(0, 1, num, endpoint), span, dtype_of(floating(span)))
-    shares = along(shares, 0, span.ndim + 1)
-    return _moved(start * (1 - shares) + stop * shares, dtype, device)
+    start, stop = (end if type(end) in SCALARS else array_of(end) for end in (start, stop))
+    span, steps = floating(stop - start), max(num - 1 if endpoint else num, 1)
+    counts = along(constant(np.arange(num), span, dtype_of(span)), 0, span.ndim + 1)
+    points = where(counts == steps, stop, counts * (span / steps) + start)  # rounded as NumPy's
+    return _moved(points, dtype, device)
 
 
 def fftfreq(

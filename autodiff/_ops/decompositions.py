@@ -51,7 +51,7 @@ def _mirrored(x: Operand) -> Operand:
     return where(identity(x), real(x), below + adjoint(below))
 
 
-def _hermitian(x: Operand, *, upper: bool) -> Operand:
+def hermitian_of(x: Operand, *, upper: bool) -> Operand:
     """The matrix that LAPACK sees, which reads one triangle.
 
     A matrix that is Hermitian already, up to rounding, is left as it is, and so gets a Hermitian
@@ -85,7 +85,7 @@ def _cholesky(xp: Namespace, x: Array, /) -> Operand:
 
 def cholesky(x: Operand, /, *, upper: bool = False) -> Operand:
     """The lower triangular `L` with `x = L @ L^H`, or with `upper=True` its adjoint."""
-    lower = _cholesky(_hermitian(x, upper=upper))
+    lower = _cholesky(hermitian_of(x, upper=upper))
     return adjoint(lower) if upper else lower
 
 
@@ -125,7 +125,7 @@ def eigh(x: Operand, /, UPLO: str = "L") -> EigResult:
     if UPLO.upper() not in ("L", "U"):
         raise BridgeValueError(f'There is no triangle {UPLO!r}. Pass "L" or "U".')
     upper = UPLO.upper() == "U"
-    x = _hermitian(x, upper=upper)
+    x = hermitian_of(x, upper=upper)
     upper = upper and library(x) is NUMPY
     return EigResult(*_eigh(adjoint(x) if upper else x, upper, type(x) is Tensor))
 

@@ -141,7 +141,7 @@ def _beside(host: np.ndarray, like: Array) -> Array:
 
 def _pulls(to_vectors: tuple[Operand, ...]) -> np.ndarray:
     """The size of each vector's gradient, summed over the sides."""
-    return sum(np.abs(on_host(each)).max(-2) for each in to_vectors)
+    return np.sum([np.abs(on_host(each)).max(-2) for each in to_vectors], 0)
 
 
 def _largest(x: np.ndarray) -> np.ndarray:

@@ -311,6 +311,7 @@ cases("xp.linalg.solve(definite(m), tall), xp.linalg.det(definite(m)), xp.linalg
 cases(
     """
     xp.sum(abs(xp.linalg.eigvals(m)) ** 3)
+    xp.sum(abs(xp.prod(ops.roots(row)))) => abs(row[2] / row[0])
     [xp.sum(abs(v * w), axis=1) for w, v in [xp.linalg.eig(m)]]
     """,
     complex=True,

@@ -19,11 +19,12 @@ from gradbridge.autodiff._ops import (
     gamma,
     linalg,
     logic,
+    polynomials,
     products,
     special,
 )
 
-MODULES = activations, elementary, entropy, gamma, linalg, logic, products, special
+MODULES = activations, elementary, entropy, gamma, linalg, logic, polynomials, products, special
 OURS = types.SimpleNamespace(**{name: x for each in MODULES for name, x in vars(each).items()})
 
 

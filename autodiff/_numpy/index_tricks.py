@@ -1,0 +1,47 @@
+"""`np.r_` and `np.c_`, which no protocol reaches. `gb.differentiable` hands over their keys."""
+
+import numpy as np
+
+from gradbridge.adapters._contract.types import Index
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.operands import holds_tensor, unwrap
+from gradbridge.autodiff._ops.arrays import unsupported
+from gradbridge.autodiff._ops.joining import arrays_of
+from gradbridge.autodiff._tensor import Operand
+
+
+def r_(key: Index) -> Operand:
+    """`np.r_[key]`"""
+    return _joined(key, 0, 1, -1)
+
+
+def c_(key: Index) -> Operand:
+    """`np.c_[key]`"""
+    return _joined(key, -1, 2, 0)
+
+
+def _joined(key: Index, *defaults: int) -> Operand:
+    items, settings = list(key) if isinstance(key, tuple) else [key], []
+    if items and isinstance(items[0], str):
+        if (directive := items.pop(0)) in ("r", "c"):
+            raise unsupported(f"np.r_[{directive!r}, ...], which makes an np.matrix,", "Reshape")
+        settings = [int(each) for each in directive.split(",")]
+    axis, ndim, place = *settings, *defaults[len(settings) :]
+    arrays = arrays_of(_steps(each) if isinstance(each, slice) else each for each in items)
+    return xp.concat([_widened(each, ndim, place) for each in arrays], axis)
+
+
+def _steps(steps: slice) -> Operand:
+    """An imaginary step is a count of points, of which the last is the stop."""
+    if isinstance(steps.step, complex) and holds_tensor([steps.start, steps.stop]):
+        return xp.linspace(
+            0 if steps.start is None else steps.start, steps.stop, int(abs(steps.step))
+        )
+    return np.r_[slice(*unwrap((steps.start, steps.stop, steps.step), "np.r_"))]
+
+
+def _widened(x: Operand, ndim: int, place: int) -> Operand:
+    """`x` with at least `ndim` axes, among which its own start at `place`."""
+    extra = max(ndim - x.ndim, 0)
+    before = min(place if place >= 0 else place + extra + 1, extra) if extra else 0
+    return xp.reshape(x, (1,) * before + tuple(x.shape) + (1,) * (extra - before))

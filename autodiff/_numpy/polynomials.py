@@ -1,0 +1,120 @@
+"""NumPy's polynomial functions, and the evaluation of the series of `np.polynomial`."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._numpy.signals import convolve
+from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
+from gradbridge.autodiff._ops import polynomials
+from gradbridge.autodiff._ops.arrays import constant, floating, on_host, unsupported
+from gradbridge.autodiff._ops.shapes import along, ravel
+from gradbridge.autodiff._tensor import Operand
+
+
+@numpy
+def polyval(p: Operand, x: Operand) -> Operand:
+    terms = p if isinstance(p, list | tuple) else xp.unstack(getattr(p, "coeffs", p))
+    return polynomials.horner(terms, array_of(x))
+
+
+@numpy
+def vander(x: Operand, N: int | None = None, increasing: bool = False) -> Operand:
+    powers = range(len(x := array_of(x)) if N is None else N)
+    return xp.stack([x**power for power in (powers if increasing else reversed(powers))], 1)
+
+
+@numpy
+def polyfit(
+    x: Operand, y: Operand, deg: int, rcond: float | None = None, w: Operand = None
+) -> Operand:
+    powers, y = vander(floating(x), deg + 1), floating(y)
+    if w is not None:
+        powers, y = powers * along(floating(w), 0, 2), y * along(floating(w), 0, y.ndim)
+    scale = xp.linalg.vector_norm(powers, axis=0)  # columns of one length are better conditioned
+    fitted = xp.linalg.pinv(powers / scale, rtol=rcond) @ y
+    return fitted / along(scale, 0, fitted.ndim)
+
+
+def _order(m: int) -> range:
+    if m < 0:
+        raise BridgeValueError(f"There is no derivative or integral of order {m}. Pass 0 or more.")
+    return range(m)
+
+
+@numpy
+def polyder(p: Operand, m: int = 1) -> Operand:
+    return functools.reduce(lambda p, _: polynomials.derivative(p), _order(m), array_of(p))
+
+
+@numpy
+def polyint(p: Operand, m: int = 1, k: Operand = None) -> Operand:
+    p, constants = floating(p), ravel(0.0 if k is None else k)
+    for step in _order(m):
+        powers = constant(np.arange(len(p), 0, -1), p, dtype_of(p))
+        p = xp.concat([p / powers, constants[step if len(constants) > 1 else 0, None]])
+    return p
+
+
+def _aligned(*polynomials: Operand) -> list[Operand]:
+    vectors = [ravel(each) for each in polynomials]
+    return [xp.pad(each, (max(map(len, vectors)) - len(each), 0)) for each in vectors]
+
+
+@numpy
+def poly(seq_of_zeros: Operand) -> Operand:
+    zeros = floating(seq_of_zeros)
+    zeros = xp.linalg.eigvals(zeros) if zeros.ndim == 2 else ravel(zeros)
+    p = constant([1], zeros, dtype_of(zeros))
+    for zero in zeros:
+        p = xp.pad(p, (0, 1)) - zero * xp.pad(p, (1, 0))
+    values = on_host(zeros)
+    return xp.real(p) if np.array_equal(np.sort(values), np.sort(values.conj())) else p
+
+
+@numpy
+def polymul(a1: Operand, a2: Operand) -> Operand:
+    """NumPy drops leading zeros first. Those that are tracked could not then get a gradient."""
+    factors = [ravel(each) for each in (a1, a2)]
+    if any(
+        each[0] == 0 and len(each) > 1 and getattr(each, "requires_grad", 0) for each in factors
+    ):
+        raise unsupported("np.polymul with a leading zero, which it drops,", "Use np.convolve")
+    return convolve(*(x[int(np.argmax(on_host(x) != 0)) if xp.any(x) else -1 :] for x in factors))
+
+
+FUNCTIONS.update(
+    polyadd=lambda a1, a2: xp.add(*_aligned(a1, a2)),
+    polysub=lambda a1, a2: xp.subtract(*_aligned(a1, a2)),
+    roots=lambda p: polynomials.roots(floating(p)),
+)
+
+# Term n + 1 of each series is `(a * x + b) * term[n] - c * term[n - 1]`, for these a, b and c.
+_RECURRENCES: dict[str, Callable[[int], tuple[float, float, float]]] = {
+    "polynomial.polyval": lambda n: (1, 0, 0),
+    "chebyshev.chebval": lambda n: (2 if n else 1, 0, 1),
+    "legendre.legval": lambda n: ((2 * n + 1) / (n + 1), 0, n / (n + 1)),
+    "laguerre.lagval": lambda n: (-1 / (n + 1), (2 * n + 1) / (n + 1), n / (n + 1)),
+    "hermite.hermval": lambda n: (2, 0, 2 * n),
+    "hermite_e.hermeval": lambda n: (1, 0, n),
+}
+
+
+def _series(name: str, x: Operand, c: Operand, tensor: bool = True) -> Operand:
+    """By Clenshaw's recurrence."""
+    x, c, recurrence = array_of(x), floating(c), _RECURRENCES[name]
+    c = xp.reshape(c, (*(c.shape or [1]), *[1] * (x.ndim if tensor else 0)))
+    total: Operand = 0
+    later: Operand = 0
+    for n in reversed(range(len(c))):
+        slope, shift, _ = recurrence(n)
+        total, later = c[n] + (slope * x + shift) * total - recurrence(n + 1)[2] * later, total
+    return total
+
+
+FUNCTIONS.update({f"polynomial.{name}": functools.partial(_series, name) for name in _RECURRENCES})

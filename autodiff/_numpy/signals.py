@@ -1,0 +1,136 @@
+"""NumPy's functions of sampled signals: convolution, calculus and interpolation."""
+
+import math
+
+import numpy as np
+
+from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.types import Axes
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
+from gradbridge.autodiff._ops.arrays import axes_of, floating, to_dtype
+from gradbridge.autodiff._ops.indexing import index_axis
+from gradbridge.autodiff._ops.logic import nonzero_or_one
+from gradbridge.autodiff._ops.products import convolve_valid
+from gradbridge.autodiff._ops.shapes import along, ravel
+from gradbridge.autodiff._tensor import Operand
+
+_HEAD, _TAIL = slice(None, -1), slice(1, None)
+
+
+def _convolved(long: Operand, short: Operand, mode: str) -> Operand:
+    count = short.shape[0]
+    widths = {"full": count - 1, "same": (count // 2, (count - 1) // 2), "valid": 0}
+    if mode not in widths or (long.ndim, short.ndim) != (1, 1) or not count:
+        raise BridgeValueError(
+            f"Cannot convolve shapes {long.shape} and {short.shape} in mode {mode!r}. Pass two "
+            'vectors that are not empty, and "full", "same" or "valid".'
+        )
+    return convolve_valid(xp.pad(long, widths[mode]), short)
+
+
+@numpy
+def convolve(a: Operand, v: Operand, mode: str = "full") -> Operand:
+    a, v = array_of(a), array_of(v)
+    return _convolved(v, a, mode) if len(v) > len(a) else _convolved(a, v, mode)
+
+
+@numpy
+def correlate(a: Operand, v: Operand, mode: str = "valid") -> Operand:
+    a, v = array_of(a), xp.conj(v)
+    if len(v) > len(a):
+        return xp.flip(_convolved(v, xp.flip(a), mode))
+    return _convolved(a, xp.flip(v), mode)
+
+
+@numpy
+def ediff1d(ary: Operand, to_end: Operand = None, to_begin: Operand = None) -> Operand:
+    parts = to_begin, xp.diff(ravel(ary)), to_end
+    return xp.concat([each for each in parts if each is not None], None)
+
+
+@numpy
+def unwrap(
+    p: Operand, discont: Operand = None, axis: int = -1, period: Operand = 2 * math.pi
+) -> Operand:
+    steps, half = xp.diff(p := array_of(p), axis=axis), period / 2
+    wrapped = (steps + half) % period - half
+    wrapped = xp.where((wrapped == -half) & (steps > 0), half, wrapped)
+    jumps = xp.where(abs(steps) < (half if discont is None else discont), 0, wrapped - steps)
+    out = p + xp.cumulative_sum(jumps, axis, include_initial=True)
+    return to_dtype(out, dtype_of(p)) if isinstance(period, int) else out
+
+
+@numpy
+def trapezoid(y: Operand, x: Operand = None, dx: Operand = 1.0, axis: int = -1) -> Operand:
+    y = array_of(y)
+    if x is not None:
+        x = array_of(x)
+        dx = along(xp.diff(x), axis, y.ndim) if x.ndim == 1 else xp.diff(x, axis=axis)
+    return xp.sum(dx * (index_axis(y, _HEAD, axis) + index_axis(y, _TAIL, axis)), axis) / 2
+
+
+@numpy
+def gradient(f: Operand, *spacings: Operand, axis: Axes = None, edge_order: int = 1) -> Operand:
+    f = floating(f)
+    axes = axes_of(axis, f.ndim)
+    if len(spacings) < 2:
+        spacings = (spacings or (1.0,)) * len(axes)
+    pairs = zip(axes, spacings, strict=True)
+    slopes = [_slopes(xp.moveaxis(f, at, -1), spacing, edge_order) for at, spacing in pairs]
+    results = tuple(xp.moveaxis(each, -1, at) for each, at in zip(slopes, axes, strict=True))
+    return results[0] if len(results) == 1 else results
+
+
+def _slopes(f: Operand, spacing: Operand, edge_order: int) -> Operand:
+    """Along the last axis, the slopes of the parabolas through three neighbours."""
+    if edge_order not in (1, 2) or f.shape[-1] <= edge_order:
+        raise BridgeValueError(
+            f"There is no gradient of {f.shape[-1]} points with edge_order={edge_order}. Pass an "
+            "order of 1 or 2, and more points than that."
+        )
+    steps = xp.diff(floating(spacing)) if np.ndim(spacing) else spacing
+    if np.ndim(spacing) and dtype_of(array_of(spacing)) not in INEXACT:
+        steps = to_dtype(steps, dtype_of(f))
+    chords = xp.diff(f) / steps
+    share = steps[:-1] / (steps[:-1] + steps[1:]) if np.ndim(spacing) else 0.5
+    bends = xp.diff(chords)
+    before, first, last = bends * share, chords[..., :1], chords[..., -1:]
+    if edge_order == 2:
+        first, last = first - before[..., :1], last + (bends - before)[..., -1:]
+    return xp.concat([first, chords[..., :-1] + before, last], -1)
+
+
+def _interp(
+    x: Operand,
+    knots: Operand,
+    values: Operand,
+    left: Operand = None,
+    right: Operand = None,
+    period: Operand = None,
+) -> Operand:
+    x, knots, values = floating(x), floating(knots), floating(values)
+    if knots.ndim != 1 or knots.shape != values.shape:
+        raise BridgeValueError(
+            f"interp was given points of shape {knots.shape} and values of shape {values.shape}. "
+            "Pass two vectors of the same length."
+        )
+    if period is not None:
+        period = abs(period)
+        order = xp.argsort(knots := knots % period)
+        x, knots, values = x % period, xp.take(knots, order), xp.take(values, order)
+        knots = xp.concat([knots[-1:] - period, knots, knots[:1] + period])
+        values = xp.pad(values, 1, "wrap")
+    above = xp.clip(xp.searchsorted(knots, x, "right"), 1, len(knots) - 1)
+    start, end, low, high = (xp.take(y, at) for y in (knots, values) for at in (above - 1, above))
+    start = xp.where(start == -xp.inf, end, start)  # an endless first piece is flat, as in NumPy
+    share = (xp.clip(x, start, end) - start) / nonzero_or_one(end - start)
+    out = xp.where(start == end, high, low + share * (high - low))
+    out = xp.where(x < knots[0], values[0] if left is None else left, out)
+    return xp.where(x > knots[-1], values[-1] if right is None else right, out)
+
+
+FUNCTIONS["interp"] = _interp

@@ -1,0 +1,44 @@
+"""Polynomials, whose coefficients start with the highest power's."""
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.types import Array, Namespace
+from gradbridge.autodiff._engine.declare import op
+from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._ops.arithmetic import conj
+from gradbridge.autodiff._ops.arrays import constant, on_host
+from gradbridge.autodiff._ops.creation import zeros_like
+from gradbridge.autodiff._ops.dtypes import finfo
+from gradbridge.autodiff._ops.joining import stack, unstack
+from gradbridge.autodiff._ops.reductions import sum
+from gradbridge.autodiff._tensor import Operand
+
+
+def horner(terms: Iterable[Operand], x: Operand) -> Operand:
+    return functools.reduce(lambda total, term: total * x + term, terms, zeros_like(x))
+
+
+def derivative(p: Operand) -> Operand:
+    return p[:-1] * constant(np.arange(p.shape[0] - 1, 0, -1), p, dtype_of(p))
+
+
+def _through_roots(grad: Operand, p: Operand, out: Operand) -> Operand:
+    slopes = horner(unstack(derivative(p)), out)
+    terms = np.polyval(np.abs(on_host(derivative(p))), np.abs(on_host(out)))
+    if (np.abs(on_host(slopes)) <= terms * float(finfo(p).eps) ** 0.5 * 8).any():
+        raise BridgeRuntimeError(
+            "The polynomial has a repeated root, or too nearly so, and that has no derivative. "
+            "Give the whole calculation its derivative with gb.primitive."
+        )
+    powers = stack([out**power for power in reversed(range(p.shape[0]))])
+    return -sum(conj(powers / slopes) * grad, -1)
+
+
+@op(p=_through_roots, wide=True, fresh=True, autocast="full")
+def roots(xp: Namespace, p: Array, /) -> Operand:
+    """NumPy's own, found on the host. They are real if all of them can be."""
+    return constant(np.roots(on_host(p)), p)
