@@ -9,8 +9,7 @@ import numpy as np
 
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._arrays.move import Move
-from gradbridge.adapters._contract.events import listeners
-from gradbridge.adapters._contract.registry import NUMPY, owner_of
+from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._jax import private
 from gradbridge.adapters._steps import purity, rehearsal, runs
 from gradbridge.adapters._steps.steps import Step
@@ -32,10 +31,6 @@ def call(
 
 def _on_host(step: Step, context: Any, outputs: Sequence[jax.Array], *inputs: jax.Array) -> None:
     outputs, views = [each.__array__() for each in outputs], [each.__array__() for each in inputs]
-    if not listeners:
-        return _fill(step, outputs, views)
-    with jax.enable_x64(True):  # gb.trace should hear of JAX's arrays, in the dtypes they have
-        views = [Move(view, step.call.host, "cpu", quiet=True).array for view in views]
     with runs.labelled(step):
         _fill(step, outputs, views)
 
@@ -79,11 +74,5 @@ def _fill(step: Step, outputs: Sequence[jax.Array], inputs: Sequence[jax.Array])
         if found != dtype and found not in dtypes.INEXACT:
             with jax.enable_x64(False):
                 call.host.admit(found, result, asked=False)  # raises if an integer does not fit
-        if listeners and holder is NUMPY:
-            unshared = "a result that is written into XLA's buffer"
-            with jax.enable_x64(True):
-                output[...] = Move(result, call.host, "cpu", dtype, unshared=unshared).array
-        else:
-            output[...] = runs.lend(
-                result, owner_of(result), holder, holder.device_of(output), dtype
-            )
+        between, device = (call.guest.adapter.name, call.host.name), holder.device_of(output)
+        output[...] = Move(result, holder, device, dtype, lent=True, between=between).array

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from gradbridge.adapters._arrays.dtypes import numpy_name
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._jax import compiled, private
 from gradbridge.adapters._steps.calls import Call
@@ -86,7 +85,7 @@ class JaxGuest(Guest):
             wide = not _WIDE.isdisjoint(call.dtypes)
         else:
             others = [numpy_name(x.dtype) for x in call.arguments.leaves if self.owns(x)]
-            dtypes = map(call.arrives_as, call.dtypes)
+            dtypes = map(call.wanted, call.dtypes)
             wide = not _WIDE.isdisjoint([call.function.dtype, *dtypes, *others])
         return jax.enable_x64(True) if wide else NOTHING
 
@@ -100,7 +99,7 @@ class JaxGuest(Guest):
             return None
         # A jitted function takes NumPy views at a fraction of the cost of making JAX arrays.
         plain = call.function.device is None and jax.config.jax_default_device is None
-        return NUMPY if plain and self._only_on_host and not listeners else self.adapter
+        return NUMPY if plain and self._only_on_host else self.adapter
 
     @functools.cached_property
     def _only_on_host(self) -> bool:

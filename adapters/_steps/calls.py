@@ -1,13 +1,13 @@
 """A wrapped function, and one call of it seen as a function of flat arrays."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradbridge.adapters._arrays import trees
-from gradbridge.adapters._arrays.dtypes import INEXACT, ITEMSIZE, KIND, NARROWER, applies
+from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
@@ -16,11 +16,10 @@ from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array, Index, Tree, TreeLeaf
 from gradbridge.adapters._steps import closures
 from gradbridge.adapters._steps.bindings import Bindings
+from gradbridge.adapters._steps.placement import PART, Placement, held
 from gradbridge.adapters._steps.roles import NOTHING, Guest, TraceInfo, with_replaced
 
 _REMEMBERED = 256
-_PART = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
-_WHOLE = {"float64": "complex128", "float128": "complex256"}
 _UNKNOWN = TraceInfo()
 
 
@@ -82,40 +81,33 @@ class Skeleton(NamedTuple):
 LONE = Skeleton(None, (), ())
 
 
-class Call:
+class Call(Placement):
     """One call. It takes the host's arrays, once they are in the guest, and holds the rest."""
 
     __slots__ = (
         "__weakref__",
         "arguments",
         "bindings",
-        "dtypes",
         "function",
-        "guest",
-        "home",
-        "host",
         "line",
         "outputs",
         "result",
         "seeded",
         "staged",
         "trace_info",
-        "widens",
         "witness",
     )
 
     def __init__(
         self, function: WrappedFunction, host: Adapter, arguments: Skeleton, dtypes: Sequence[str]
     ) -> None:
-        self.function, self.guest, self.host = function, function.guest, host
-        self.arguments, self.dtypes = arguments, dtypes
+        Placement.__init__(self, function.guest, host, function.device, function.dtype, dtypes)
+        self.function, self.arguments = function, arguments
         self.result: Skeleton | None = None  # known after the first run or rehearsal
         self.outputs: Any = None  # a Spec of each, if it was rehearsed
         self.bindings: Bindings | None = None  # what the function read, if it is to run later
         self.trace_info = _UNKNOWN
-        self.home = "cpu"  # the host's device
         self.line = events.users_line() if events.listeners else None
-        self.widens = "int32" in dtypes and not host.holds("int64")
         self.seeded = False  # a seed follows its inputs
         self.staged = False  # the host runs it when and as often as it likes, so it must be pure
         self.witness: Any = None  # the first run, to hold a second one against
@@ -128,8 +120,11 @@ class Call:
         arrays = list(inputs[: len(self.dtypes)])
         if not self.trace_info.only_reads_inputs:
             arrays = list(map(guest.shield, arrays))
-        if function.dtype in _PART:
-            arrays = [self._as_complex(array) for array in arrays]
+        if self.dtype in PART:  # here, so that the cast is differentiated
+            arrays = [
+                guest.cast(array, self.arrives_as(dtype)) if KIND[dtype] == "real" else array
+                for array, dtype in zip(arrays, self.dtypes, strict=True)
+            ]
         with guest.seeded(inputs[-1]) if self.seeded else NOTHING:
             result = function.invoke(*self.unflatten(arrays), self.bindings)
         skeleton, outputs = (LONE, [result]) if guest.owns(result) else self._flatten(result)
@@ -144,23 +139,6 @@ class Call:
 
     def unflatten(self, arrays: Sequence[Array]) -> tuple[Sequence[Any], dict[str, Any]]:
         return (arrays, {}) if self.arguments.structure is None else self.arguments.fill(arrays)
-
-    def arrives_as(self, dtype: str) -> str:
-        """The dtype in which an argument of this dtype crosses into the guest."""
-        wanted = self.function.dtype
-        if wanted is not None and applies(wanted, dtype):
-            return wanted if dtype in _PART else _PART.get(wanted, wanted)
-        return self.guest.index_dtype if self.widens and dtype == "int32" else dtype
-
-    def returns_as(self, dtype: str) -> str:
-        """The dtype in which an output of this dtype comes back to the host."""
-        if self.function.dtype is not None:
-            dtype = promoted(dtype, self.dtypes)
-        return held(dtype, self.host)
-
-    def _as_complex(self, array: Array) -> Array:
-        real = KIND[self.guest.dtype_of(array)] == "real"
-        return self.guest.cast(array, str(self.function.dtype)) if real else array
 
     def _flatten(self, result: Tree) -> tuple[Skeleton, list[Any]]:
         leaves, structure = trees.flatten(result)
@@ -189,22 +167,6 @@ class Call:
                 f"{self.function.name} returned a {type(leaf).__name__} with arrays inside, which "
                 f"cannot cross to {self.host.name}. Return them in a dict, list or tuple."
             )
-
-
-def held(dtype: str, adapter: Adapter) -> str:
-    """The dtype, or the narrower one that a library uses in its place."""
-    return NARROWER[dtype] if dtype in NARROWER and not adapter.holds(dtype) else dtype
-
-
-def promoted(dtype: str, inputs: Iterable[str]) -> str:
-    """A floating dtype at the precision to which the floating inputs promote."""
-    parts = {_PART.get(each, each) for each in inputs if each in INEXACT}
-    if dtype not in INEXACT or not parts:
-        return dtype
-    size = max(ITEMSIZE[each] for each in parts)
-    widest, *tied = (each for each in parts if ITEMSIZE[each] == size)
-    real = "float32" if tied else widest
-    return real if KIND[dtype] == "real" else _WHOLE.get(real, "complex64")
 
 
 def same_skeleton(first: Skeleton, second: Skeleton) -> bool:

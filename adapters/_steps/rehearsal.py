@@ -10,7 +10,8 @@ from gradbridge.adapters._contract.registry import adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, Tree
 from gradbridge.adapters._steps import runs
 from gradbridge.adapters._steps.bindings import PLAIN
-from gradbridge.adapters._steps.calls import LONE, Call, Changed, Skeleton, promoted
+from gradbridge.adapters._steps.calls import LONE, Call, Changed, Skeleton
+from gradbridge.adapters._steps.placement import promoted
 from gradbridge.adapters._steps.roles import Spec, TraceInfo
 
 
@@ -51,7 +52,7 @@ def outline(call: Call, specs: Sequence[Spec], arrays: Sequence[Array] | None = 
         trial = Call(function, call.host, call.arguments, call.dtypes)
         trial.staged = True
         with guest.scope(trial):
-            arriving = [_arriving(trial, spec) for spec in specs]
+            arriving = list(map(trial.crossed, specs))
             inputs = arrays and runs.enter(trial, arrays)
             try:
                 found, trace_info = guest.rehearse(trial, arriving, inputs)
@@ -64,8 +65,8 @@ def outline(call: Call, specs: Sequence[Spec], arrays: Sequence[Array] | None = 
                 raise
         result = trial.result or LONE
         outputs = [Spec(tuple(each.shape), guest.dtype_of(each)) for each in found]
-    device = runs.home([spec.device for spec in specs])
-    outputs = [Spec(spec.shape, call.returns_as(spec.dtype), device) for spec in outputs]
+    call.settle([spec.device for spec in specs])
+    outputs = [Spec(spec.shape, call.returns_as(spec.dtype), call.home) for spec in outputs]
     return Outline(result, tuple(outputs), trace_info)
 
 
@@ -123,15 +124,6 @@ class _Placeholder:
 
 def _is_size(item: Any) -> bool:
     return not hasattr(item, "shape") or (item.shape == () and adapter_of(item) is not None)
-
-
-def _arriving(call: Call, spec: Spec) -> Spec:
-    guest = call.guest.adapter
-    device = call.function.device or spec.device
-    if call.function.device is None and device not in guest.devices():
-        device = "cpu" if device.startswith("cpu") and "cpu" in guest.devices() else ""
-    device = guest.resolve(device) if device else guest.default_device() or "cpu"
-    return Spec(spec.shape, runs.held(call.arrives_as(spec.dtype), guest), device)
 
 
 def _key(call: Call, specs: Sequence[Spec]) -> Any:

@@ -1,26 +1,22 @@
 """Running a step on a host's arrays: the way in, the guest's work, and the way back."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._arrays.move import Move
-from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.errors import BridgeBufferError, BridgeTypeError
-from gradbridge.adapters._contract.events import listeners, origin
-from gradbridge.adapters._contract.registry import NUMPY, owner_of
-from gradbridge.adapters._contract.types import Array, DTypeLike
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.events import origin
+from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.types import Array
 from gradbridge.adapters._steps import purity
-from gradbridge.adapters._steps.calls import Call, held
+from gradbridge.adapters._steps.calls import Call
+from gradbridge.adapters._steps.placement import asked, held
 from gradbridge.adapters._steps.roles import NOTHING, Pullback
 from gradbridge.adapters._steps.steps import Step
 
 Place = tuple[str, str]  # a device and a dtype
-
-_SMALL = 2**14  # bytes
 
 
 def run(
@@ -31,7 +27,7 @@ def run(
     guest, host = call.guest, call.host
     arrays, samples = step.split(arrays)
     devices = list(map(host.device_of, arrays))
-    call.home = home(devices)
+    call.settle(devices)
     with on_hosts_stream(call):
         with guest.scope(call):
             outputs, pullback = purity.launch(step, enter(call, arrays), wrt, samples)
@@ -60,14 +56,6 @@ def pull(
         return list(map(_leave, itertools.repeat(call), grads, places))
 
 
-def home(devices: Sequence[str]) -> str:
-    """The host's device, where outputs go. Scalars beside device arrays are often on the CPU."""
-    for device in devices:
-        if device != "cpu" and not host_memory.is_host(device):
-            return device
-    return devices[0]
-
-
 def on_hosts_stream(call: Call) -> AbstractContextManager[Any]:
     """On a GPU, the guest's work joins the host's queue, which orders the use of shared memory."""
     guest, device = call.guest.adapter, call.function.device
@@ -83,22 +71,20 @@ def labelled(step: Step) -> AbstractContextManager[None]:
 
 def enter(call: Call, arrays: Sequence[Array], arguments: int | None = None) -> list[Any]:
     """Arrays in the guest: so many `arguments` of the call, and then derivatives or None."""
-    guest, device = call.guest.adapter, call.function.device
-    borrower = call.guest.borrower(call)
+    guest, borrower = call.guest.adapter, call.guest.borrower(call)
     arguments = len(call.dtypes) if arguments is None else arguments
-    entered = []
+    between, entered = (call.host.name, guest.name), []
     for position, array in enumerate(arrays):
         if array is not None:
-            source = owner_of(array)
-            found = source.dtype_of(array)
-            dtype = call.arrives_as(found) if position < arguments else held(found, guest)
-            if found not in dtypes.INEXACT and not guest.holds(found):
-                array = Move(array, guest, device).array  # narrowed only if the values fit
-            elif borrower is not None:
-                array = lend(array, source, borrower, device, dtype)
+            found = owner_of(array).dtype_of(array)
+            wanted = call.crosses_as(found) if position < arguments else held(found, guest)
+            dtype = wanted if wanted == found else asked(found, wanted)
+            if borrower is not None and dtype is not None:
+                move = Move(array, borrower, call.device, dtype, lent=True, between=between)
             else:
                 unshared = "a function that could change its arguments, or keep them"
-                array = Move(array, guest, device, dtype, unshared=unshared).array
+                move = Move(array, guest, call.device, dtype, unshared=unshared, between=between)
+            array = move.array
         entered.append(array)
     return entered
 
@@ -116,32 +102,8 @@ def _leave(call: Call, array: Array, place: Place | None) -> Array:
         )
     found = source.dtype_of(array)
     device, dtype = place or (call.home, call.returns_as(found))
-    asked = dtype if dtype == found or dtype in dtypes.INEXACT else None  # None checks the range
-    if call.function.compiled:
-        return lend(array, source, call.host, device, asked)  # nobody else has seen it
+    between = call.guest.adapter.name, call.host.name
+    if call.function.compiled:  # nobody else has seen it
+        return Move(array, call.host, device, asked(found, dtype), lent=True, between=between).array
     unshared = None if source.immutable else "a result that the function could still hold"
-    return Move(array, call.host, device, asked, unshared=unshared).array
-
-
-def lend(
-    array: Array, source: Adapter, target: Adapter, device: str | None, dtype: DTypeLike
-) -> Array:
-    """The array in `target`, in the same memory if that can be. The caller shows it to be safe."""
-    if dtype and not listeners and (device == "cpu" or (device is None and _has_cpu(target))):
-        view = source.peek(array)
-        if view is not None and view.dtype is dtypes.numpy_dtype(dtype):
-            if target is NUMPY:
-                return view
-            if view.nbytes <= _SMALL and not (target.honours_read_only or view.flags.writeable):
-                return target.from_host(view.copy(), "cpu")  # for less than taking the flag off
-            if target.import_obstacle(view) is None:
-                return target.from_host(view, "cpu")
-    try:
-        return Move(array, target, device, dtype, copy=False).array
-    except BridgeBufferError:
-        return Move(array, target, device, dtype).array
-
-
-@functools.cache
-def _has_cpu(adapter: Adapter) -> bool:
-    return "cpu" in adapter.devices()
+    return Move(array, call.host, device, asked(found, dtype), unshared=unshared).array

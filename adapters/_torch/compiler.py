@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 # A graph can hold a string, but no other Python object.
-calls: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
+calls: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 def register(call: Callable[..., Any]) -> str:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from gradbridge import adapters
+from gradbridge.adapters._contract.types import Tree
+from gradbridge.adapters._steps.placement import Placement
 from gradbridge.adapters._torch import compiler, private
 
 _trees, _graph_break = private.pytree, private.graph_break
-_PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 _CARRIED = (torch.Tensor, int, float, complex, str, torch.dtype, torch.device)
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
@@ -33,7 +34,7 @@ def trace(call: Any, key: str, args: Any, kwargs: Any) -> Any:
         return _outside(call, args, kwargs)
     function = call.args[0]
     if function.guest.adapter.name == "torch":
-        return _natively(function, tensors, args, kwargs)
+        return _natively(function, key, tensors, args, kwargs)
     failure = "A wrapped function is compiled only with tensors, numbers, strings and None."
     if all(leaf is None or isinstance(leaf, _CARRIED) for leaf in leaves):
         arguments = _trees.tree_map(lambda x: _Constant(x) if x is None else x, (args, kwargs))
@@ -80,24 +81,25 @@ def _as_one_node(key: str, arguments: Any) -> Any:
     return _trees.tree_map(lambda x: x if isinstance(x, torch.Tensor) else _Constant(x), outcome)
 
 
-def _natively(function: Any, tensors: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
+def _natively(function: Any, key: str, given: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
     """A torch function is left for the compiler to read, with the parameters it closes over."""
-    dtype = getattr(torch, function.dtype) if function.dtype else None
-    floating = [each.dtype for each in tensors if each.is_floating_point() or each.is_complex()]
-    back = functools.reduce(torch.promote_types, floating) if dtype and floating else None
 
-    def enter(tensor: torch.Tensor) -> torch.Tensor:
-        applies = dtype and (
-            tensor.is_floating_point() or (dtype.is_complex and tensor.is_complex())
-        )
-        return tensor.to(device=function.device, dtype=dtype if applies else None, copy=True)
+    def moved(tree: Tree, leaving: bool) -> Tree:
+        return _trees.tree_map_only(torch.Tensor, lambda x: _move(key, given, x, leaving), tree)
 
-    def leave(tensor: torch.Tensor) -> torch.Tensor:
-        if back is not None and tensor.is_complex():
-            tensor = tensor.to(torch.promote_types(back, torch.complex64))
-        elif back is not None and tensor.is_floating_point():
-            tensor = tensor.to(_PARTS.get(back, back))
-        return tensor.to(tensors[0].device)
+    args, kwargs = moved((args, kwargs), False)
+    return moved(function.fn(*args, **kwargs), True)
 
-    args, kwargs = _trees.tree_map_only(torch.Tensor, enter, (args, kwargs))
-    return _trees.tree_map_only(torch.Tensor, leave, function.fn(*args, **kwargs))
+
+@private.nonstrict_trace
+def _move(key: str, given: list[torch.Tensor], tensor: torch.Tensor, leaving: bool) -> torch.Tensor:
+    """An argument or a result of a torch function that is called with the tensors `given`."""
+    function = compiler.calls[key].args[0]
+    guest, adapter = function.guest, function.guest.adapter
+    dtypes, found = list(map(adapter.dtype_of, given)), adapter.dtype_of(tensor)
+    placement = Placement(guest, adapter, function.device, function.dtype, dtypes)
+    if leaving:
+        placement.settle(list(map(adapter.device_of, given)))
+        return adapter.move_natively(tensor, placement.home, placement.returns_as(found))
+    device = placement.device_for(adapter.device_of(tensor))
+    return guest.shield(adapter.move_natively(tensor, device, placement.arrives_as(found)))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._steps import runs
 from gradbridge.adapters._steps.calls import Call
@@ -216,7 +217,7 @@ def _hand_over(job: Job, pullback: Pullback) -> tuple[list[tuple[int, str]], lis
     for i, residual in enumerate(pullback.residuals):
         if guest.owns(residual) and residual.ndim and host.holds(str(residual.dtype)):
             places.append((i, guest.device_of(residual)))
-            tensors.append(runs.lend(residual, guest, host, None, None))
+            tensors.append(Move(residual, host, lent=True).array)
     rest = with_replaced(pullback.residuals, [i for i, _ in places], [None] * len(places))
     job.pullback = pullback._replace(residuals=rest)
     return places, tensors
@@ -228,7 +229,7 @@ def _take_back(
     call = job.step.call
     with runs.on_hosts_stream(call), call.guest.scope(call):
         arrays = [
-            runs.lend(tensor, call.host, call.guest.adapter, device, None)
+            Move(tensor, call.guest.adapter, device, lent=True).array
             for tensor, (_, device) in zip(tensors, places, strict=True)
         ]
     residuals = with_replaced(pullback.residuals, [i for i, _ in places], arrays)

@@ -14,7 +14,8 @@ from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 from gradbridge.adapters._steps import closures, runs
-from gradbridge.adapters._steps.calls import Call, held
+from gradbridge.adapters._steps.calls import Call
+from gradbridge.adapters._steps.placement import asked
 from gradbridge.adapters._steps.roles import Guest, Host
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.transfer import transfer
@@ -35,16 +36,14 @@ def is_possible(host: Host, guest: Guest, arrays: Sequence[Array]) -> bool:
 
 def run(call: Call, host: Host, arrays: Sequence[Array], given_tensors: bool) -> Tree:
     function, guest = call.function, call.guest
-    call.home = runs.home([call.host.device_of(_data(each)) for each in arrays])
+    call.settle([call.host.device_of(_data(each)) for each in arrays])
 
     def enter(leaf: TreeLeaf) -> TreeLeaf:
         owner = library_of(leaf)
         if owner is None or (isinstance(leaf, np.generic) and call.host is not NUMPY):
             return leaf
-        found, dtype = dtype_of(leaf), function.dtype
-        if dtype is None or not dtypes.applies(dtype, found):
-            dtype = held(found, guest.adapter) if found in dtypes.INEXACT else None
-        moved = cross(leaf, guest.adapter, function.device, dtype)
+        found = dtype_of(leaf)
+        moved = cross(leaf, guest.adapter, call.device, asked(found, call.arrives_as(found)))
         if type(moved) is Tensor and not (type(guest) is TapeGuest and found in dtypes.INEXACT):
             return handed_out(moved, False)
         return guest.shield(moved) if owner is guest.adapter else moved
@@ -55,7 +54,8 @@ def run(call: Call, host: Host, arrays: Sequence[Array], given_tensors: bool) ->
         if owner is not call.host and owner.traced(_data(leaf)):
             raise closures.error(f"a {owner.name} array")
         device = None if call.home == "traced" else call.home
-        place = call.host, device, call.returns_as(dtype_of(leaf))
+        found = dtype_of(leaf)
+        place = call.host, device, asked(found, call.returns_as(found))
         on_tape = type(host) is TapeHost
         moved = transfer(as_tensor(leaf), *place) if on_tape else cross(leaf, *place)
         return handed_out(moved, given_tensors) if type(moved) is Tensor else moved

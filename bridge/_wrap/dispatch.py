@@ -13,14 +13,14 @@ import numpy as np
 from gradbridge._wrap import direct
 from gradbridge._wrap.direct import library_of
 from gradbridge.adapters._arrays import trees
-from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 from gradbridge.adapters._steps import closures
-from gradbridge.adapters._steps.calls import Call, Skeleton, WrappedFunction, held
+from gradbridge.adapters._steps.calls import Call, Skeleton, WrappedFunction
+from gradbridge.adapters._steps.placement import asked
 from gradbridge.adapters._steps.roles import Guest, Host
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._interop.roles import TapeGuest, TapeHost
@@ -117,7 +117,7 @@ def _constant(call: Call, leaf: TreeLeaf) -> TreeLeaf:
     if owner is guest and guest.immutable and (function.device, function.dtype) == (None, None):
         return array
     with call.guest.precision(call):
-        dtype = held(call.arrives_as(found), guest) if found in INEXACT else None
+        dtype = asked(found, call.arrives_as(found))
         unshared = "an argument that could change before backward"
         return Move(array, guest, function.device, dtype, unshared=unshared).array
 

@@ -31,6 +31,7 @@ from wrap_routes import (
 )
 
 import gradbridge as gb
+from gradbridge.adapters._arrays.move import Move
 
 
 def test_as_a_decorator_of_functions_and_methods():
@@ -303,6 +304,25 @@ def test_trace_hears_both_directions(host, guest):
     else:
         assert {("forward", *there, "float16"), ("forward", *back, "float32")} <= heard
         assert ("backward", *back, "float32") in heard
+
+
+@pytest.mark.parametrize(("host", "guest"), [("torch", "jax.jit"), ("jax.jit", "torch")])
+def test_trace_does_not_change_the_moves_that_it_hears(host, guest, monkeypatch):
+    moves, move = [], Move.__init__
+
+    def noted(self, array, target, *args, **options):
+        move(self, array, target, *args, **options)
+        moves.append((type(array), type(self.array), self.copied))
+
+    f = wrapped(guest, smooth)
+    slope, x = grad(host, lambda x: f(x).sum()), array(host, X)
+    slope(x)
+    monkeypatch.setattr(Move, "__init__", noted)
+    slope(x)
+    unheard = moves.copy()
+    with gb.trace() as report:
+        slope(x)
+    assert moves == 2 * unheard and len(report.crossings) == len(unheard) >= 4
 
 
 def test_only_the_libraries_in_a_call_are_loaded():

@@ -61,6 +61,13 @@ def test_dtype(guest):
     assert y.dtype == torch.float32 and y.tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float64", "complex64"])
+def test_a_compiled_call_has_the_dtypes_and_the_overflow_of_an_eager_one(dtype):
+    f = gb.wrap(lambda *arguments: arguments, "torch", dtype=dtype)
+    given = torch.tensor([1e3]), torch.ones(1).half(), torch.ones(1).bfloat16(), torch.arange(2)
+    torch.testing.assert_close(compiled(f)[0](*given), f(*given), equal_nan=True)
+
+
 def test_a_torch_guest_keeps_the_parameters_that_it_closes_over():
     layer = torch.nn.Linear(3, 1)
     compiled(gb.wrap(layer, "torch"))[0](torch.tensor(X).float()).sum().backward()
