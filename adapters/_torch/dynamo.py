@@ -9,7 +9,7 @@ import torch
 from gradbridge import adapters
 from gradbridge.adapters._contract.types import Tree
 from gradbridge.adapters._steps.placement import Placement
-from gradbridge.adapters._torch import compiler, private
+from gradbridge.adapters._torch import compiler, partials, private
 
 _trees, _graph_break = private.pytree, private.graph_break
 _CARRIED = (torch.Tensor, int, float, complex, str, torch.dtype, torch.device)
@@ -59,7 +59,7 @@ def eagerly(function: Any, args: Any, kwargs: Any) -> Any:
 @functools.cache
 def _hide_the_tape() -> None:
     """Or ops on a Tensor that has crossed would have their NumPy calls rewritten in torch."""
-    shown = compiler.__name__, __name__, private.__name__
+    shown = compiler.__name__, __name__, partials.__name__, private.__name__
     for module in pkgutil.walk_packages(adapters.__path__, "gradbridge.adapters."):
         if not module.ispkg and module.name not in shown:
             private.hide_from_dynamo(module.name)
