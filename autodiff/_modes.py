@@ -81,6 +81,11 @@ def _change(undo: Undo, **changes: Any) -> None:
     MODES.set(layer)
 
 
+def present() -> dict[str, Any]:
+    """The modes that are on, as `changed` takes them."""
+    return {name: getattr(MODES.get(), name) for name in _NAMES}
+
+
 def changed(**changes: Any) -> Block[None]:
     """A block in which these modes have other values."""
     return Block(functools.partial(_change, **changes))

@@ -14,7 +14,10 @@ from gradbridge.adapters._contract.errors import BridgeError
 from gradbridge.autodiff._modes import checkpointing, no_grad
 from gradbridge.autodiff._tensor import Tensor, tensor
 from gradbridge.autodiff._transforms.check import check_grads
+from gradbridge.autodiff._transforms.checkpoint import checkpoint
+from gradbridge.autodiff._transforms.forward import jvp
 from gradbridge.autodiff._transforms.grad import grad, value_and_grad, vjp
+from gradbridge.autodiff._transforms.jacobian import hessian, jacobian
 from gradbridge.autodiff._transforms.primitive import primitive
 
 if _typing.TYPE_CHECKING:
@@ -45,9 +48,13 @@ __all__ = [
     "amp",
     "average_gradients",
     "check_grads",
+    "checkpoint",
     "checkpointing",
     "convert",
     "grad",
+    "hessian",
+    "jacobian",
+    "jvp",
     "no_grad",
     "primitive",
     "tensor",

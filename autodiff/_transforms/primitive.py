@@ -1,6 +1,5 @@
 """`primitive`: the user's own function, with the user's own derivative."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, ParamSpec
@@ -10,6 +9,7 @@ from gradbridge.adapters._contract.errors import (
     BridgeTypeError,
     BridgeValueError,
 )
+from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.registry import adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff import _modes
@@ -47,6 +47,11 @@ def primitive(
         >>> float(gb.grad(cube)(2.0))
         12.0
     """
+    for role, given in (("forward", forward), ("vjp", vjp)):
+        if not callable(given):
+            raise BridgeTypeError(
+                f"primitive was given a {type(given).__name__} as its {role}. Pass a function."
+            )
     kept = {reads} if isinstance(reads, str) else set(reads)
     if not kept <= {"inputs", "output"}:
         raise BridgeValueError(
@@ -90,7 +95,6 @@ def primitive(
     names += ["inputs" if "inputs" in kept else "unread"] + ["out"] * ("output" in kept)
     op = Op(name, compute, {}, joint=Rule(rule, tuple(names), False), memory_bound=memory_bound)
 
-    @functools.wraps(forward, assigned=("__name__", "__doc__"), updated=())
     def function(*args: Any, **keywords: Any) -> Any:
         others = {i: x for i, x in enumerate(args) if type(x) is not Tensor and not adapter_of(x)}
         arrays = [arg for index, arg in enumerate(args) if index not in others]
@@ -99,7 +103,7 @@ def primitive(
         unread = () if "inputs" in kept else tuple(_Unread(each, "inputs") for each in arrays)
         return apply(op, arrays, {"others": others, "keywords": keywords, "unread": unread})
 
-    return function
+    return portable(function, primitive, forward, vjp, reads=reads, memory_bound=memory_bound)
 
 
 class _Unread:

@@ -1,0 +1,142 @@
+"""Forward mode. A pullback is linear, and the pullback of that is the derivative itself."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays.dtypes import KIND, NARROW
+from gradbridge.adapters._contract.errors import (
+    BridgeRuntimeError,
+    BridgeTypeError,
+    BridgeValueError,
+)
+from gradbridge.adapters._contract.types import Function, Tree
+from gradbridge.autodiff import _modes
+from gradbridge.autodiff._engine import backward
+from gradbridge.autodiff._engine.declare import OPS
+from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.graph import OpNode
+from gradbridge.autodiff._engine.record import attach
+from gradbridge.autodiff._engine.transfer import TRANSFER
+from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._transforms.numbers import on_host, placed_like, real_products
+from gradbridge.autodiff._transforms.run import Run, is_floating, is_tracked
+from gradbridge.autodiff._writes.calls import as_value
+
+
+def jvp(fn: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
+    """`fn(*primals)`, and its derivative in the direction of `tangents`.
+
+    Args:
+        fn: A function of trees, which may return any tree.
+        primals: Its arguments, in a tuple or a list.
+        tangents: The same trees. None stands for zeros, and for a leaf that is not floating.
+
+    Example:
+        >>> gb.jvp(lambda x: x**2, (np.array([1.0, 2.0]),), (np.array([1.0, 10.0]),))
+        (array([1., 4.]), array([ 2., 40.]))
+    """
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise BridgeTypeError(
+            "primals and tangents must each hold the function's arguments. For one, pass (x,)."
+        )
+    run = Run(fn, primals)
+    given = _per_input(run, tangents)
+    recorded = run.is_recorded(given)
+    found = Pushforward(run)(given, recorded=recorded)
+    return run.value(), run.structure.unflatten(
+        run.handed_out(tangent, output, recorded) if is_floating(output) else None
+        for tangent, output in zip(found, run.outputs, strict=True)
+    )
+
+
+def _per_input(run: Run, tangents: Sequence[Tree]) -> list[Operand]:
+    try:
+        given = trees.flatten_up_to(run.arguments, tuple(tangents))
+    except ValueError as error:
+        raise BridgeValueError(
+            f"The tangents are not the same trees as the primals ({error}). Pass an array, or "
+            "None, for each of their leaves."
+        ) from None
+    found = []
+    for index, (leaf, tangent) in enumerate(zip(run.leaves, given, strict=True)):
+        if not is_tracked(leaf):
+            continue
+        if tangent is not None:
+            tangent = as_value(tangent) if hasattr(tangent, "shape") else np.asarray(tangent)
+            real = KIND[dtype_of(tangent)] == "complex" != KIND[dtype_of(leaf)]
+            if real or tuple(tangent.shape) != leaf.shape:
+                raise BridgeValueError(
+                    f"primals{trees.spelt(run.arguments.paths()[index])} has shape {leaf.shape} "
+                    f"and dtype {dtype_of(leaf)}, but its tangent has {tuple(tangent.shape)} and "
+                    f"{dtype_of(tangent)}. Pass one of that shape, and real for a real primal."
+                )
+        found.append(tangent)
+    return found
+
+
+class Pushforward:
+    """A run's derivative, as a function from a tangent per input to a tangent per output."""
+
+    def __init__(self, run: Run) -> None:
+        self._checked = not _is_all_ours(run.route)
+        self._probes = [self._probe(each) if is_tracked(each) else None for each in run.outputs]
+        self._ends = [each for each in self._probes if each is not None]
+        self._grads = run.pull(self._probes, recorded=True)
+        roots: list[Any] = [each._node for each in self._grads if is_tracked(each)]
+        ends: list[Any] = [each._node for each in self._ends]
+        self._route = backward.walk(roots, ends)
+
+    def _probe(self, output: Tensor) -> Tensor:
+        """An arbitrary gradient for the output, to differentiate the pullback for."""
+        if self._checked:  # uneven, so that no error cancels in the check
+            waves = 1 + np.exp(1j * np.arange(1, math.prod(output.shape) + 1)) / 2
+            values = waves if KIND[dtype_of(output)] == "complex" else waves.real
+            data = placed_like(output._data, values.reshape(output.shape))
+        else:
+            data = output._adapter.xp.ones_like(output._data)
+        # Hung on the output, or an outer gb.grad would take it for a leaf of someone else's.
+        with _modes.changed(grad=True):
+            return attach("jvp", [output], [data], output._adapter, lambda *_: [None])[0]
+
+    def __call__(self, tangents: Sequence[Operand], *, recorded: bool) -> list[Operand]:
+        """Raw arrays or, if `recorded`, Tensors. None stands for zeros, on both sides."""
+        pairs = [(g, t) for g, t in zip(self._grads, tangents, strict=True) if g is not None]
+        found = backward.gradients(
+            [grad for grad, _ in pairs],
+            [tangent for _, tangent in pairs],
+            self._ends,
+            retain_graph=True,
+            create_graph=recorded,
+            route=self._route,
+        )
+        if self._checked:
+            _check_adjoint(pairs, list(zip(self._ends, found, strict=True)))
+        rest = iter(found)
+        return [None if probe is None else next(rest) for probe in self._probes]
+
+
+def _is_all_ours(route: backward.Walk) -> bool:
+    """Our own rules are linear in their gradient. A user's, or another library's, may not be."""
+    ops = {node.plan.op for node in route.nodes if isinstance(node, OpNode)}
+    return route.entry is None and all(op is TRANSFER or OPS.get(op.name) is op for op in ops)
+
+
+def _check_adjoint(*sides: list[tuple[Operand, Operand]]) -> None:
+    """For a derivative J, <J'v, t> and <v, Jt> are equal."""
+    pairs = [[(a, b) for a, b in side if b is not None] for side in sides]
+    left, right = (
+        np.concatenate([[], *(real_products(on_host(a), on_host(b)) for a, b in side)])
+        for side in pairs
+    )
+    tolerance = 5e-2 if any(dtype_of(a) in NARROW for side in pairs for a, _ in side) else 1e-3
+    with np.errstate(all="ignore"):
+        if abs(left.sum() - right.sum()) > tolerance * (abs(left).sum() + abs(right).sum()):
+            raise BridgeRuntimeError(
+                "Forward mode differentiates each vjp for its gradient, and one here is not a "
+                "recorded, linear function of that: it detaches or clips it, say. Write that vjp "
+                "with ops and primitives, or use gb.vjp."
+            )

@@ -1,0 +1,135 @@
+"""`jacobian` and `hessian`: one run of the function, and then a pass per column or per row."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeAlias
+
+import numpy as np
+
+from gradbridge.adapters._arrays.dtypes import KIND
+from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
+from gradbridge.adapters._contract.portable import portable
+from gradbridge.adapters._contract.types import Array, Tree
+from gradbridge.autodiff._engine.fit import carry, dtype_of, namespace_of
+from gradbridge.autodiff._engine.graph import Ghost
+from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._transforms.forward import Pushforward
+from gradbridge.autodiff._transforms.numbers import placed_like
+from gradbridge.autodiff._transforms.run import Argnums, Run, is_floating, is_tracked
+
+P = ParamSpec("P")
+Blocks: TypeAlias = dict[tuple[int, int], Operand]  # by output and input; a missing one is zero
+
+_RECORDING = 3  # what forward mode's recorded pass costs, in plain passes
+
+
+def jacobian(fn: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[P, Tree]:
+    """A function that returns every derivative of `fn(...)`, by whichever mode needs fewer passes.
+
+    For arrays, the result has the output's axes and then the argument's. For trees, it is the
+    output's tree, with the argument's tree in place of each leaf.
+
+    Args:
+        fn: A function of real arrays. Its outputs may be complex.
+        argnums: The position of the argument to differentiate for, or a sequence of positions.
+
+    Example:
+        >>> gb.jacobian(lambda x: x * x[0])(np.array([2.0, 3.0]))
+        array([[4., 0.],
+               [3., 2.]])
+    """
+    chosen = Argnums(argnums)
+
+    def differentiated(*args: Any, **kwargs: Any) -> Tree:
+        run = Run(*chosen.split(fn, args, kwargs))
+        recorded = run.is_recorded()
+        blocks = _blocks(run, recorded)
+
+        def row(o: int, output: Tensor) -> Tree:
+            found = (blocks.get((o, i)) for i in range(len(run.inputs)))
+            filled = (
+                _zeros(output, x) if each is None else each
+                for each, x in zip(found, run.inputs, strict=True)
+            )
+            return chosen.pack(
+                run.like_arguments([run.handed_out(x, output, recorded) for x in filled])
+            )
+
+        outputs = enumerate(run.outputs)
+        return run.structure.unflatten(row(o, y) if is_floating(y) else None for o, y in outputs)
+
+    return portable(differentiated, jacobian, fn, argnums)
+
+
+def hessian(fn: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[P, Tree]:
+    """A function that returns every second derivative of `fn(...)`: the Jacobian of its Jacobian.
+
+    Example:
+        >>> gb.hessian(lambda x: x[0] ** 2 * x[1])(np.array([2.0, 3.0]))
+        array([[6., 4.],
+               [4., 0.]])
+    """
+    return portable(jacobian(jacobian(fn, argnums), argnums), hessian, fn, argnums)
+
+
+def _blocks(run: Run, recorded: bool) -> Blocks:
+    if any(map(_is_complex, run.inputs)):
+        raise BridgeTypeError(
+            "A complex argument has one Jacobian only if the function is holomorphic, which cannot "
+            "be seen. Pass its real and imaginary parts, or use gb.jvp or gb.vjp."
+        )
+    columns = sum(each.size for each in run.inputs)
+    rows = sum(y.size * (1 + _is_complex(y)) for y in run.outputs if is_tracked(y))
+    if columns + _RECORDING < rows:
+        with contextlib.suppress(BridgeError, RuntimeError):  # a vjp that has only a first order
+            return _by_columns(run, recorded)
+    return _by_rows(run, recorded)
+
+
+def _by_columns(run: Run, recorded: bool) -> Blocks:
+    push, blocks = Pushforward(run), {}
+    for i, x in enumerate(run.inputs):
+        columns = [push(seeds, recorded=recorded) for seeds in _one_hot(run.inputs, i)]
+        for o, parts in enumerate(zip(*columns, strict=True)):
+            blocks[o, i] = _joined(parts, -1, run.outputs[o], x)
+    return blocks
+
+
+def _by_rows(run: Run, recorded: bool) -> Blocks:
+    blocks: Blocks = {}
+    for o, y in enumerate(run.outputs):
+        # The gradient for a seed of 1j is that of the imaginary part.
+        for unit in (1, 1j)[: 1 + _is_complex(y)] if is_tracked(y) else ():
+            rows = [run.pull(seeds, recorded=recorded) for seeds in _one_hot(run.outputs, o, unit)]
+            for i, parts in enumerate(zip(*rows, strict=True)):
+                if (block := _joined(parts, 0, y, run.inputs[i])) is not None:
+                    block = carry(block, False, Ghost(y._data, y._adapter))[0]
+                    blocks[o, i] = block if unit == 1 else blocks[o, i] + unit * block
+    return blocks
+
+
+def _one_hot(tensors: Sequence[Tensor], index: int, unit: complex = 1) -> Iterator[list[Array]]:
+    """For each element of one of the Tensors, seeds for them all that are zero but for it."""
+    tensor = tensors[index]
+    for position in range(tensor.size):
+        seed = np.zeros(tensor.shape, type(unit + 0.0))
+        seed.flat[position] = unit
+        yield [placed_like(tensor._data, seed) if i == index else None for i in range(len(tensors))]
+
+
+def _joined(parts: Sequence[Operand], axis: int, output: Tensor, x: Tensor) -> Operand:
+    """The rows or the columns of one block, any of which may be None, as that block."""
+    some = next((each for each in parts if each is not None), None)
+    if some is None:
+        return None
+    xp = namespace_of(some)
+    filled = [xp.zeros_like(some) if each is None else each for each in parts]
+    return xp.reshape(xp.stack(filled, axis=axis), (*output.shape, *x.shape))
+
+
+def _zeros(output: Tensor, x: Tensor) -> Array:
+    return output._adapter.zeros((*output.shape, *x.shape), output._data)
+
+
+def _is_complex(tensor: Tensor) -> bool:
+    return KIND[dtype_of(tensor)] == "complex"
