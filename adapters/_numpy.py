@@ -10,13 +10,14 @@ import numpy as np
 from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
-from gradbridge.adapters._contract.types import Array, DTypeLike, Namespace, NativeDType
+from gradbridge.adapters._contract.types import Array, DTypeLike, Namespace, NativeDType, Shape
 
 
 class NumPyAdapter(Adapter):
     name = "numpy"
     honours_read_only = True
     writes_in_place = True
+    has_views = True
     indexes_leading_axes = True
     narrow_matmul = False  # BLAS has no half precision, and NumPy's own loop is 100 times slower
 
@@ -69,7 +70,8 @@ class NumPyAdapter(Adapter):
         wanted = self.native_dtype(dtype)
         if not np.can_cast(array.dtype, wanted, "unsafe"):
             array = array.astype(np.float32)  # ml_dtypes lacks casts between some of its own types
-        return host_memory.aligned_copy(array, wanted)
+        result = host_memory.aligned_copy(array, wanted)
+        return result[()] if isinstance(array, np.generic) else result
 
     def clone(self, array: Array) -> Array:
         return host_memory.aligned_copy(array)
@@ -90,26 +92,40 @@ class NumPyAdapter(Adapter):
         np.add.at(array, indices, values)
         return array
 
+    def address(self, array: Array) -> int:
+        return host_memory.address(array)
+
+    def strided(self, whole: Array, offset: int, shape: Shape, strides: tuple[int, ...]) -> Array:
+        size = whole.itemsize
+        if 0 in shape:  # its offset may lie anywhere
+            return np.empty(shape, whole.dtype)
+        return np.ndarray(shape, whole.dtype, whole, offset * size, [n * size for n in strides])
+
+    def copy_in_order(self, array: Array) -> Array:
+        return array.copy("K") if array.dtype.isnative else self.clone(array)
+
     def freeze(self, array: Array) -> Array:
         view = np.asarray(array).view()
         view.flags.writeable = False
         return view
 
     def constant(self, array: Array) -> bool:
-        # An array that owns its memory is no result of np.broadcast_arrays, so its flag is quiet.
-        root = _root(array)
-        locked = not root.flags.writeable if root.base is None else self.read_only(root)
-        return locked and self.read_only(array)
+        """A read-only flag shows nothing: an earlier view, or whoever set it, can still write."""
+        return isinstance(array, np.generic)
 
     def buffer(self, array: Array) -> tuple[int, int]:
-        root = _root(array)
+        root = self.root(array)
         return id(root), root.nbytes
 
-
-def _root(array: Array) -> Array:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
+    def root(self, array: Array) -> Array:
+        """The array that this one is a view of, even through `as_strided`, or else itself."""
+        while (base := array.base) is not None:
+            if not isinstance(base, np.ndarray):
+                base = base.obj if type(base) is memoryview else getattr(base, "base", None)
+                if not isinstance(base, np.ndarray):
+                    break
+            array = base
+        return array
 
 
 @functools.cache

@@ -3,16 +3,17 @@
 Editors and type checkers read `_methods.pyi`, which a test holds to this.
 """
 
+import functools
 import math
 import numbers
-import operator
+import pkgutil
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from gradbridge import autodiff  # the one late lookup: all that these call is built on Tensor
-from gradbridge.adapters._arrays.dtypes import ITEMSIZE
+from gradbridge.adapters._arrays.dtypes import ITEMSIZE, KIND
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import adapter_of
@@ -20,14 +21,21 @@ from gradbridge.adapters._contract.types import (
     Array,
     DeviceLike,
     DTypeLike,
-    Index,
     Namespace,
     NativeDevice,
     NativeDType,
+    ShapeLike,
 )
 
 if TYPE_CHECKING:
     from gradbridge.autodiff._tensor import Operand, Tensor
+
+_OPERANDS = {int, float, np.ndarray, np.float64}  # types that are known not to opt out
+
+
+@functools.cache
+def _find(path: str) -> Any:
+    return pkgutil.resolve_name(f"{autodiff.__name__}.{path}")
 
 
 class _Late:
@@ -40,14 +48,41 @@ class _Late:
         self._name = name
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
-        function = self._adapt(operator.attrgetter(self._path)(autodiff))
+        function = self._adapt(_find(self._path))
         setattr(ArrayMethods, self._name, function)
         return function.__get__(instance, owner)
 
 
-def _binary(name: str) -> tuple[Any, Any]:
-    """An operator and its reflection. There is no in-place form, so `x += y` rebinds."""
-    return _Late(f"xp.{name}"), _Late(f"xp.{name}", lambda function: lambda y, x: function(x, y))
+def _operator(function: Any) -> Callable[..., Any]:
+    """A binary operator. An operand that opts out of NumPy's ufuncs gets its own turn."""
+    function = _find("_writes.results.returning_new")(function)
+
+    def forward(x: Any, y: "Operand") -> Any:
+        if type(y) in _OPERANDS or not _opts_out(y):
+            return function(x, y)
+        return NotImplemented
+
+    return forward
+
+
+def _opts_out(operand: object) -> bool:
+    if isinstance(operand, ArrayMethods):
+        _OPERANDS.add(type(operand))
+    return getattr(type(operand), "__array_ufunc__", True) is None and not adapter_of(operand)
+
+
+def _reflected(function: Any) -> Callable[..., Any]:
+    function = _find("_writes.results.returning_new")(function)
+    return lambda y, x: function(x, y)
+
+
+def _binary(name: str, symbol: str) -> tuple[Any, Any, Any]:
+    """An operator, its reflection, and its in-place form."""
+
+    def in_place(function: Any) -> Any:
+        return _find("_writes.assign.augmented")(_operator(function), f"{symbol}=")
+
+    return tuple(_Late(f"xp.{name}", adapt) for adapt in (_operator, _reflected, in_place))
 
 
 def _equality(name: str) -> Any:
@@ -82,26 +117,27 @@ class ArrayMethods:
     _data: Array
     _adapter: Adapter
 
-    __add__, __radd__ = _binary("add")
-    __sub__, __rsub__ = _binary("subtract")
-    __mul__, __rmul__ = _binary("multiply")
-    __truediv__, __rtruediv__ = _binary("divide")
-    __floordiv__, __rfloordiv__ = _binary("floor_divide")
-    __mod__, __rmod__ = _binary("remainder")
-    __pow__, __rpow__ = _binary("pow")
-    __matmul__, __rmatmul__ = _binary("matmul")
-    __and__, __rand__ = _binary("bitwise_and")
-    __or__, __ror__ = _binary("bitwise_or")
-    __xor__, __rxor__ = _binary("bitwise_xor")
-    __lshift__, __rlshift__ = _binary("bitwise_left_shift")
-    __rshift__, __rrshift__ = _binary("bitwise_right_shift")
-    __lt__, __le__ = _Late("xp.less"), _Late("xp.less_equal")
-    __gt__, __ge__ = _Late("xp.greater"), _Late("xp.greater_equal")
+    __add__, __radd__, __iadd__ = _binary("add", "+")
+    __sub__, __rsub__, __isub__ = _binary("subtract", "-")
+    __mul__, __rmul__, __imul__ = _binary("multiply", "*")
+    __truediv__, __rtruediv__, __itruediv__ = _binary("divide", "/")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floor_divide", "//")
+    __mod__, __rmod__, __imod__ = _binary("remainder", "%")
+    __pow__, __rpow__, __ipow__ = _binary("pow", "**")
+    __matmul__, __rmatmul__, __imatmul__ = _binary("matmul", "@")
+    __and__, __rand__, __iand__ = _binary("bitwise_and", "&")
+    __or__, __ror__, __ior__ = _binary("bitwise_or", "|")
+    __xor__, __rxor__, __ixor__ = _binary("bitwise_xor", "^")
+    __lshift__, __rlshift__, __ilshift__ = _binary("bitwise_left_shift", "<<")
+    __rshift__, __rrshift__, __irshift__ = _binary("bitwise_right_shift", ">>")
+    __lt__, __le__ = _Late("xp.less", _operator), _Late("xp.less_equal", _operator)
+    __gt__, __ge__ = _Late("xp.greater", _operator), _Late("xp.greater_equal", _operator)
     __eq__, __ne__ = _equality("equal"), _equality("not_equal")
     __hash__ = object.__hash__  # by identity, as in torch, so that optimisers can key on leaves
     __neg__, __pos__ = _Late("xp.negative"), _Late("xp.positive")
     __abs__, __invert__ = _Late("xp.abs"), _Late("xp.bitwise_invert")
     _backward, _stack = _Late("_engine.backward.backward"), _Late("xp.stack", staticmethod)
+    _exported = _Late("_writes.plain.exported")
     __getitem__ = _Late("_ops.indexing.getitem")
 
     __array_ufunc__ = _Late("_numpy.dispatch.array_ufunc")
@@ -117,13 +153,17 @@ class ArrayMethods:
     diagonal, trace, take = _numpy(np.diagonal), _numpy(np.trace), _numpy(np.take)
     squeeze, swapaxes, repeat = _numpy(np.squeeze), _numpy(np.swapaxes), _numpy(np.repeat)
     clip, round, searchsorted = _numpy(np.clip), _numpy(np.round), _numpy(np.searchsorted)
-    ravel, copy = _numpy(np.ravel), _numpy(np.copy)
+    ravel = _numpy(np.ravel)
     conj, conjugate = _Late("xp.conj"), _Late("xp.conj")
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis."""
         return tuple(self._data.shape)
+
+    @shape.setter
+    def shape(self, shape: ShapeLike) -> None:
+        _find("_writes.assign.set_shape")(self, shape)
 
     @property
     def ndim(self) -> int:
@@ -170,15 +210,29 @@ class ArrayMethods:
         """The real part."""
         return autodiff.xp.real(self)
 
+    @real.setter
+    def real(self, values: "Operand") -> None:
+        self.real[...] = values
+
     @property
     def imag(self) -> "Tensor":
         """The imaginary part."""
         return autodiff.xp.imag(self)
 
+    @imag.setter
+    def imag(self, values: "Operand") -> None:
+        if KIND[self._adapter.dtype_of(self._data)] != "complex":
+            raise BridgeTypeError("A real Tensor has no imaginary part to set. Cast it first.")
+        self.imag[...] = values
+
     @property
     def flat(self) -> "Tensor":
         """The elements along one axis."""
-        return self.ravel()
+        return _find("_writes.flat.flat_of")(self)
+
+    @flat.setter
+    def flat(self, values: "Operand") -> None:
+        self.flat[:] = values
 
     @property
     def _mask(self) -> Any:
@@ -197,7 +251,15 @@ class ArrayMethods:
 
     def flatten(self, order: str = "C") -> "Tensor":
         """A copy with one axis."""
-        return self.copy().ravel(order)
+        return self.copy(order).ravel(order)
+
+    def copy(self, order: str = "C") -> "Tensor":
+        """A copy, which writes to this Tensor leave alone."""
+        return autodiff._numpy.shapes.copy(self, order)
+
+    def view(self) -> "Tensor":
+        """Another Tensor over the same memory."""
+        return self[...]
 
     def transpose(self, *axes: Any) -> "Tensor":
         """The axes in the given order, or else reversed."""
@@ -205,7 +267,7 @@ class ArrayMethods:
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "Tensor":
         """A differentiable cast. The dtype may be in any library's spelling."""
-        return autodiff.xp.astype(self, dtype, copy=copy)
+        return autodiff._numpy.shapes.astype(self, dtype, copy=copy)
 
     def to_device(self, device: DeviceLike, /) -> "Tensor":
         """A differentiable move to another device of the same library."""
@@ -234,17 +296,16 @@ class ArrayMethods:
     def __contains__(self, value: "Operand") -> bool:
         return bool(autodiff.xp.any(self == value))
 
-    def __setitem__(self, key: Index, values: "Operand") -> NoReturn:
-        raise BridgeTypeError(
-            "A Tensor never changes in place, because backward may still read it. Write "
-            "x = x.at[key].set(values), or x = x.at[key].add(values) in place of +=."
-        )
+    # Writes. Outside the functions that gradbridge calls, each of them raises.
 
-    def _in_place(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refused: use the function that returns a new Tensor."""
-        raise BridgeTypeError(
-            "A Tensor never changes in place, because backward may still read it. Use the "
-            "function that returns a new one, such as np.sort(x), or x.at[key].set(values)."
-        )
+    __setitem__ = _Late("_writes.assign.setitem")
+    put = _numpy(np.put)
+    fill, sort = _Late("_writes.functions.fill"), _Late("_writes.functions.sort")
+    partition = _Late("_writes.functions.partition")
 
-    sort = fill = put = partition = resize = _in_place
+    def resize(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused: use `np.resize` or `reshape`."""
+        raise BridgeTypeError(
+            "resize would change the size of a Tensor's memory under its views. Use np.resize, "
+            "np.pad or reshape, which return a new Tensor."
+        )

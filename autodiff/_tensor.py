@@ -1,11 +1,11 @@
-"""`Tensor`: an immutable array of any library, and the node that made it."""
+"""`Tensor`: an array of any library, and the node that made it."""
 
 import copyreg
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from gradbridge.adapters._arrays import dtypes
+from gradbridge.adapters._arrays import capsules, dtypes
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import (
@@ -27,7 +27,9 @@ SCALARS = frozenset({bool, int, float, complex, type(None)})
 class Tensor(ArrayMethods):
     """An array whose operations are recorded for backward. Make one with `gb.tensor`."""
 
-    __slots__ = ("__weakref__", "_adapter", "_data", "_guards", "_node", "_scope", "_source")
+    __slots__ = (
+        "__weakref__", "_adapter", "_alias", "_data", "_guards", "_node", "_scope", "_source",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -42,13 +44,22 @@ class Tensor(ArrayMethods):
         self._guards = guards  # on memory that is shared with someone who could write to it
         self._source: Any = None  # how "balanced" would keep this value
         self._scope = CURRENT.get()  # it can be written while that is open
+        self._alias: Any = None  # its share in memory that has views, or has been written
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Node | None:
+            """A write takes the node away from every view of that memory, until one is needed."""
+            if name == "_node":
+                return self._alias.node_of(self)
+            raise AttributeError(f"A Tensor has no attribute {name!r}.", name=name, obj=self)
 
     @property
     def data(self) -> Array:
         """The values, as a read-only array. Assigning new ones leaves recorded graphs alone."""
         if self._node is not None and (peeked := MODES.get().peeked) is not None:
             peeked.append(self)
-        return self._adapter.freeze(self._checked())
+        return self._adapter.freeze(self._stable() if self._alias else self._checked())
 
     @data.setter
     def data(self, array: Array) -> None:
@@ -57,7 +68,8 @@ class Tensor(ArrayMethods):
                 "This Tensor is the result of recorded ops, so new data would not match its "
                 "gradient. Assign to a leaf made by gb.tensor, or make a new Tensor."
             )
-        self._data, self._guards, self._source = self._own_copy(array, "data"), (), None
+        self._data, self._guards = self._own_copy(array, "data"), ()
+        self._source = self._alias = None
 
     @property
     def grad(self) -> Array:
@@ -88,6 +100,8 @@ class Tensor(ArrayMethods):
             raise BridgeTypeError(
                 f"An array of dtype {dtype} has no gradient. Cast it to a floating dtype first."
             )
+        if self._alias is not None:
+            self._data, self._guards, self._alias = self._stable(), self.detach()._guards, None
         self._node, self._source = Leaf(self._data, self._adapter) if wanted else None, None
 
     def backward(self, grad: Array = None, *, retain_graph: bool = False) -> None:
@@ -100,7 +114,9 @@ class Tensor(ArrayMethods):
 
     def detach(self) -> "Tensor":
         """The same values, outside any graph."""
-        return Tensor(self._data, self._adapter, None, self._guards)
+        result = self._snapshot()
+        result._node = result._source = None
+        return result
 
     def item(self) -> Any:
         """The one value as a Python number, which has no gradient."""
@@ -115,10 +131,25 @@ class Tensor(ArrayMethods):
             guard.check()
         return self._data
 
+    def _stable(self) -> Array:
+        """The present values, in memory that no write of ours will change."""
+        if self._guards is not BORROWED:
+            return self._checked()
+        alias = self._alias
+        if alias is None:
+            return private_copy(self._data, self._adapter)
+        if not alias.memory.scope.open and alias.memory.adopted is None:
+            return self._data
+        if not alias.is_current:
+            alias.node_of(self)
+        if alias.kept is None:
+            alias.kept = private_copy(self._data, self._adapter)
+        return alias.kept
+
     def _snapshot(self) -> "Tensor":
         """The present value and node, in a Tensor that no write to this one reaches."""
         if self._guards is BORROWED:
-            return Tensor(private_copy(self._data, self._adapter), self._adapter, self._node)
+            return Tensor(self._stable(), self._adapter, self._node)
         result = Tensor(self._data, self._adapter, self._node, self._guards)
         result._source = self._source
         return result
@@ -154,16 +185,24 @@ class Tensor(ArrayMethods):
 
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
         host = Move(self._leaving("a plain array"), NUMPY, copy=None if copy else copy).array
-        return np.asarray(NUMPY.freeze(host), dtype, copy=copy)
+        host = NUMPY.freeze(host)
+        if not copy and self._scope is not None and self._scope.open and MODES.get().grad:
+            host = self._exported(host)
+        return np.asarray(host, dtype, copy=copy)
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, *, stream: Any = None, copy: bool | None = None, **options: Any) -> Any:
         data = self._leaving("a DLPack capsule")
-        if options.get("copy") is not False:  # consumers ignore the read-only flag
-            data, options["copy"] = self._adapter.clone(data), None
-        return data.__dlpack__(**{key: each for key, each in options.items() if each is not None})
+        options = {key: each for key, each in options.items() if each is not None}
+        # A stream of None is the legacy stream. Left out, torch would not synchronise at all.
+        if copy is False:
+            return data.__dlpack__(stream=stream, copy=False, **options)
+        # Consumers ignore the read-only flag, and not every library can export a copy itself.
+        capsule = self._adapter.clone(data).__dlpack__(stream=stream, **options)
+        capsules.mark_as_copied(capsule)
+        return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.data.__dlpack_device__()
+        return self._checked().__dlpack_device__()
 
     @classmethod
     def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
@@ -191,7 +230,7 @@ class Tensor(ArrayMethods):
         return bool(self._on_host())
 
     def __copy__(self) -> "Tensor":
-        return Tensor(self._data, self._adapter, self._node, self._guards)
+        return self._snapshot()
 
     def __deepcopy__(self, memo: object) -> "Tensor":
         """A leaf's copy is a new leaf, as in torch. Any other copy passes its gradient on."""
@@ -239,7 +278,7 @@ def borrow(array: Array, adapter: Adapter) -> Tensor:
     """An untracked Tensor over someone else's array, for the length of one call."""
     data = adapter.values(array)
     adapter.dtype_of(data)  # refuses strings and objects
-    if adapter.constant(data):
+    if adapter.constant(array):
         return Tensor(data, adapter)
     guard = adapter.guard(data)
     return Tensor(data, adapter, None, BORROWED if guard is None else (guard,))
@@ -247,7 +286,7 @@ def borrow(array: Array, adapter: Adapter) -> Tensor:
 
 def private_copy(array: Array, adapter: Adapter) -> Array:
     """A copy with the array's order of axes in memory, which decides what is a view of it."""
-    return adapter.clone(array)
+    return adapter.copy_in_order(array)
 
 
 def refuse_traced(array: Array, adapter: Adapter) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from gradbridge.adapters._contract.arrays import ArrayRole
-from gradbridge.adapters._contract.types import Array
+from gradbridge.adapters._contract.types import Array, Shape
 
 
 class Guard(Protocol):
@@ -17,6 +17,7 @@ class Guard(Protocol):
 class KernelRole(ArrayRole):
     writes_in_place = False  # `a *= b` and `a += b` reuse the buffer of `a`
     indexes_leading_axes = False  # `a[i]` takes an integer array `i` for fewer axes than `a` has
+    has_views = False  # its arrays can be written and share memory: it has the members under Views
     narrow_matmul = True  # it multiplies half-precision matrices fast, accumulating in float32
 
     # Computing
@@ -60,6 +61,24 @@ class KernelRole(ArrayRole):
     def placed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """`forward`, made to run on its operands' device and in their dtypes, as `xp` does."""
         return forward
+
+    # Views
+
+    def address(self, array: Array) -> int:
+        """Where the array's first element lies."""
+        raise NotImplementedError
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        """The step along each axis, in bytes."""
+        return array.strides
+
+    def strided(self, whole: Array, offset: int, shape: Shape, strides: tuple[int, ...]) -> Array:
+        """A view of a row-major array, with its offset and strides counted in elements."""
+        raise NotImplementedError
+
+    def copy_in_order(self, array: Array) -> Array:
+        """A compact copy. Where the library can, its axes keep their order in memory."""
+        return self.clone(array)
 
     # Keeping values for backward
 

@@ -7,12 +7,14 @@ from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine import operands
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import BORROWED, SCALARS, Operand, Tensor, refuse_recording
+from gradbridge.autodiff._writes.memory import is_written, link, written_view
 
 
 def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
@@ -42,6 +44,11 @@ def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
     if static:
         static = operands.unwrap(static, op.name)
     out = op.forwards[adapter](*values, **static)
+    if op.view and adapter.has_views and _lies_in(out, x := args[0]):
+        if is_written(x):
+            return written_view(out, x._alias, x._scope)
+        if x._guards is not BORROWED:
+            return link(record(op, args, static, out, adapter, x._guards, modes), x)
     guards: tuple[Guard, ...] = ()
     if guarded:
         out, guards = _protect(out, args, adapter)
@@ -49,7 +56,7 @@ def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
 
 
 def _apply_to_others(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
-    """OpNode an op whose operands are not just Tensors and Python numbers."""
+    """Call an op whose operands are not just Tensors and Python numbers."""
     lead = None
     adapter: Adapter = NUMPY
     for arg in args:
@@ -81,13 +88,16 @@ def _autocast(op: Op, args: Sequence[Any], low: str) -> list[Any] | None:
     return None if all(new is old for new, old in zip(cast, args, strict=True)) else cast
 
 
+def _lies_in(out: Array, x: Tensor) -> bool:
+    return x._adapter.buffer(out)[0] == x._adapter.buffer(x._data)[0]
+
+
 def _protect(out: Operand, args: Sequence[Any], adapter: Adapter) -> tuple[Any, tuple[Guard, ...]]:
     """A view of memory that someone else can write takes over its guards, or else is copied."""
     if type(out) is tuple:
         outs, guards = zip(*(_protect(each, args, adapter) for each in out), strict=True)
         return outs, sum(guards, ())
-    memory = adapter.buffer(out)[0]
     for arg in args:
-        if type(arg) is Tensor and arg._guards and adapter.buffer(arg._data)[0] == memory:
+        if type(arg) is Tensor and arg._guards and _lies_in(out, arg):
             return (adapter.clone(out), ()) if arg._guards is BORROWED else (out, arg._guards)
     return out, ()

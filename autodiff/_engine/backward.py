@@ -18,6 +18,7 @@ from gradbridge.autodiff._engine.graph import Entry, Leaf, Node, UnaryNode
 from gradbridge.autodiff._engine.passes import Pass, within
 from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._tensor import Operand, Tensor, borrow
+from gradbridge.autodiff._writes.scope import outside
 
 
 class Walk(NamedTuple):
@@ -96,16 +97,16 @@ def gradients(
     found = []
     for end in ends:
         with sweep.handing_out(end):
-            found.append(sweep.take(end)[0] if create_graph else sweep.take_owned(end))
+            grad = sweep.take(end)[0] if create_graph else sweep.take_owned(end)
+            found.append(grad._snapshot() if type(grad) is Tensor else grad)
     return found
 
 
 def argument(tensor: Tensor) -> Tensor:
     """The same value at a node of its own, whose gradient counts only the paths through it."""
     parents = () if tensor._node is None else (tensor._node,)
-    node = Node(tensor._data, tensor._adapter, parents)
-    result = Tensor(tensor._data, tensor._adapter, node, tensor._guards)
-    result._source = tensor._source
+    result = tensor._snapshot()
+    result._node = Node(tensor._data, tensor._adapter, parents)
     return result
 
 
@@ -129,7 +130,7 @@ def _start(
 ) -> None:
     for node, grad in seeds:
         with within(node):
-            sweep.add(node, _seed(grad, node, sweep.create_graph), False)
+            sweep.add(node, outside(_seed, grad, node, sweep.create_graph), False)
     if route.entry is None:
         sweep.run(_schedule(sweep, route, ends))
 

@@ -26,11 +26,13 @@ R = TypeVar("R")
 Slope = Function | float | None  # an operand's rule
 
 OPS: dict[str, Op] = {}
+FUNCTIONS_OF_OPS: set[Function] = set()
 
 
 class _Flags(TypedDict, total=False):
     wide: bool
     fresh: bool
+    view: bool
     autocast: Literal["full"] | None
 
 
@@ -48,6 +50,7 @@ def op(
     memory_bound: bool = False,
     wide: bool = False,
     fresh: bool = False,
+    view: bool = False,
     autocast: Literal["low", "full"] | None = None,
     **rules: Slope,
 ) -> Callable[[Callable[Concatenate[Namespace, P], R]], Callable[P, R]]:
@@ -67,6 +70,7 @@ def op(
         memory_bound: The result is cheap to redo. Every op that can return a view sets this.
         wide: The forward and the rules compute half precision in float32.
         fresh: The rules return newly allocated arrays, which backward may then write into.
+        view: A result that lies in the first operand's memory is a view: it shares its writes.
         autocast: Whether `amp.autocast` gives the op half precision ("low") or float32 ("full").
 
     A forward that returns a tuple has several outputs. `grad` and `out` are then tuples too, and
@@ -76,7 +80,7 @@ def op(
     def declare(forward: Function) -> Function:
         name = forward.__name__.lstrip("_")
         flags: dict[str, Any] = {"memory_bound": memory_bound, "wide": wide, "fresh": fresh}
-        declared = Op(name, forward, rules, joint=joint, autocast=autocast, **flags)
+        declared = Op(name, forward, rules, joint=joint, view=view, autocast=autocast, **flags)
         assigned = ("__module__", "__name__", "__qualname__", "__doc__")
         function = functools.update_wrapper(_register(declared), forward, assigned)
         del function.__wrapped__  # whose signature starts with `xp`
@@ -95,11 +99,13 @@ def elementwise(
     *,
     wide: bool = True,
     fresh: bool = False,
+    view: bool = False,
     autocast: Literal["full"] | None = None,
     **rules: Any,
 ) -> Function:
     """Declare the library's own function `name`, with a rule or None for each operand in turn."""
-    declared = Op(name, None, rules, memory_bound=True, wide=wide, fresh=fresh, autocast=autocast)
+    flags: dict[str, Any] = {"wide": wide, "fresh": fresh, "view": view}
+    declared = Op(name, None, rules, memory_bound=True, autocast=autocast, **flags)
     function: Any = _register(declared)
     operands = [inspect.Parameter(each, inspect.Parameter.POSITIONAL_ONLY) for each in rules]
     function.__signature__ = inspect.Signature(operands)
@@ -118,4 +124,6 @@ def _register(declared: Op) -> Function:
             args = declared.bind(args, static)
         return apply(declared, args, static)
 
-    return with_short_path(declared, function)
+    result = with_short_path(declared, function)
+    FUNCTIONS_OF_OPS.add(result)
+    return result

@@ -8,6 +8,7 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.blocks import shared_lock
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.types import Array
+from gradbridge.autodiff._engine.places import Place
 
 if TYPE_CHECKING:
     from gradbridge.autodiff._engine.op import Plan
@@ -111,6 +112,37 @@ class UnaryNode(OpNode):
     def release(self) -> None:
         if self.holds:
             self.saved = None
+
+
+class Read(Node):
+    """The elements at a place in its parent."""
+
+    __slots__ = ("place",)
+
+    def __init__(self, data: Array, whole: Node, place: Place) -> None:
+        if data.dtype is whole.dtype and whole.scope is None:  # the short way, as for a UnaryNode
+            self.adapter, self.device, self.scope = whole.adapter, whole.device, None
+            self.shape, self.dtype, self.dtype_name = data.shape, whole.dtype, whole.dtype_name
+        else:
+            Ghost.__init__(self, data, whole.adapter)
+        self.parents, self.order, self.token, self.place = (whole,), clock(), None, place
+
+
+class Write(Node):
+    """Its first parent, with its second put or added at a place. Either is None if untracked.
+
+    The second has the shape and dtype of that place, which repeats no element unless it `adds`.
+    """
+
+    __slots__ = ("adds", "place")
+
+    def __init__(
+        self, whole: Ghost, before: Node | None, values: Node | None, place: Place, *, adds: bool
+    ) -> None:
+        self.adapter, self.device, self.scope = whole.adapter, whole.device, whole.scope
+        self.shape, self.dtype, self.dtype_name = whole.shape, whole.dtype, whole.dtype_name
+        self.parents, self.order, self.token = (before, values), clock(), None
+        self.place, self.adds = place, adds
 
 
 class Pick(Node):

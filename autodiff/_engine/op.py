@@ -63,11 +63,12 @@ class Op:
         memory_bound: bool = False,
         wide: bool = False,
         fresh: bool = False,
+        view: bool = False,
         autocast: Literal["low", "full"] | None = None,
     ) -> None:
         self.name, self._forward = name, forward
         self.memory_bound, self.wide, self.fresh = memory_bound, wide, fresh
-        self.autocast = autocast
+        self.view, self.autocast = view, autocast
         self._rules = {key: Rule.of(rule) for key, rule in rules.items() if rule is not None}
         self.joint = None if joint is None else Rule.of(joint)
         self.operands, self.variadic = list(rules), False

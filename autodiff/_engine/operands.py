@@ -9,6 +9,7 @@ from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.autodiff._methods import ArrayMethods
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor, borrow, refuse_recording
 
 _PLAIN = SCALARS | {str}
@@ -30,6 +31,8 @@ def array_of(x: Operand) -> Operand:
     """An array or a Tensor as it is, and a list or a number as one of them."""
     if type(x) is Tensor or adapter_of(x) is not None:
         return x
+    if isinstance(x, ArrayMethods):  # the `flat` of a Tensor
+        return x.flatten()
     return Tensor._stack(x) if holds_tensor(x) else np.asarray(x)
 
 
@@ -39,10 +42,10 @@ def as_arrays(args: Sequence[Any], op: str) -> list[Any]:
     def as_array(arg: Operand) -> Operand:
         if type(arg) is Tensor or type(arg) in SCALARS or adapter_of(arg) is not None:
             return arg
+        if isinstance(arg, list | tuple | range | ArrayMethods):
+            return array_of(arg)
         if hasattr(type(arg), "__array__"):  # such as a pandas Series
             return np.asarray(arg)
-        if isinstance(arg, list | tuple | range):
-            return array_of(arg)
         for number in (int, float, complex):
             if isinstance(arg, number):
                 return number(arg)  # type: ignore[arg-type]

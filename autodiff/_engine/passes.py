@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from gradbridge.adapters._arrays.dtypes import KIND, NARROW
@@ -10,10 +10,22 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.fit import announce_rounding, cast, dtype_of, fit, namespace_of
-from gradbridge.autodiff._engine.graph import Ghost, Leaf, Node, OpNode, Pick, UnaryNode
+from gradbridge.autodiff._engine.graph import (
+    Ghost,
+    Leaf,
+    Node,
+    OpNode,
+    Pick,
+    Read,
+    UnaryNode,
+    Write,
+)
+from gradbridge.autodiff._engine.places import WHOLE, Place
 from gradbridge.autodiff._engine.replay import Replays
 from gradbridge.autodiff._engine.saved import read, widened
+from gradbridge.autodiff._engine.totals import Total
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
+from gradbridge.autodiff._writes.scope import outside
 
 _COMPLEX = frozenset(name for name, kind in KIND.items() if kind == "complex")
 _ANYWHERE = contextlib.nullcontext()
@@ -25,13 +37,13 @@ def within(node: Any) -> Any:
 
 
 class Patch(NamedTuple):
-    """A raw gradient that is zero except at `key`, which repeats no element.
+    """A gradient that is zero except at one place.
 
     A rule may return one, so that a loop over an array's rows does not fill a whole array per row.
     """
 
-    key: Any
-    values: Any
+    place: Place
+    values: Operand
 
 
 class Pass:
@@ -52,6 +64,9 @@ class Pass:
     def add(self, target: Ghost, grad: Operand, owned: bool) -> None:
         """Add a gradient that fits its target."""
         held = self._grads.get(target)
+        if type(held) is Total:
+            held.add_everywhere(WHOLE, grad)
+            return
         if held is not None:
             if target in self._owned:
                 held += grad
@@ -66,7 +81,8 @@ class Pass:
 
     def take(self, target: Ghost) -> tuple[Any, bool]:
         """The summed gradient, or None, and whether it is owned."""
-        return self._grads.pop(target, None), target in self._owned
+        grad = self._grads.pop(target, None)
+        return (grad.value(), True) if type(grad) is Total else (grad, target in self._owned)
 
     def take_owned(self, target: Ghost) -> Array:
         """The summed gradient as a raw array that shares memory with nothing, or None."""
@@ -86,6 +102,9 @@ class Pass:
     @contextlib.contextmanager
     def _here(self, target: Ghost) -> Iterator[None]:
         grad = self._grads[target]  # held until its own stream has waited for this one
+        if type(grad) is Total:
+            grad = self._grads[target] = grad.value()
+            self._owned.add(target)
         scope: Any = target.adapter.scope(grad._data if type(grad) is Tensor else grad)
         if scope is not target.scope:
             self._owned.discard(target)  # memory belongs to the stream that made it, so copy it
@@ -94,6 +113,9 @@ class Pass:
 
     def run(self, nodes: Iterable[Node]) -> None:
         """Hand each node's gradient, which must be complete by its turn, on to its parents."""
+        outside(self._run, nodes)  # to rules, and to a user's vjp, Tensors are values
+
+    def _run(self, nodes: Iterable[Node]) -> None:
         quick = not self.create_graph and self.wanted is None
         upcoming = iter(nodes)
         node = next(upcoming, None)
@@ -101,12 +123,12 @@ class Pass:
             if quick and type(node) is UnaryNode and node.saved is not None and node in self._grads:
                 node = self._run_chain(node, upcoming)
                 continue
-            run = self._differentiate if isinstance(node, OpNode) else self._hand_on
+            run = _RUNS.get(type(node), Pass._hand_on)
             if node.scope is None:
-                run(node)
+                run(self, node)
             else:
                 with node.scope():
-                    run(node)
+                    run(self, node)
             node = next(upcoming, None)
 
     def _run_chain(self, link: Any, upcoming: Iterator[Node]) -> Node | None:
@@ -140,14 +162,14 @@ class Pass:
 
     def _differentiate(self, node: Any) -> None:
         plan, saved, parents = node.plan, node.saved, node.parents
-        grad = self._grads.pop(node, None) if node.outputs is None else self._take_all(node)
+        grad, owned = self.take(node) if node.outputs is None else (self._take_all(node), False)
         if grad is not None and saved is None:
             raise BridgeRuntimeError(
                 f"An earlier backward freed what {plan.op.name} had saved. Pass retain_graph=True "
                 "to that backward, or run the forward again."
             )
         if grad is not None:
-            op, owned = plan.op, node in self._owned and len(plan.rules) == 1
+            op, owned = plan.op, owned and len(plan.rules) == 1
             if node.guards or node.replays or self.create_graph:
                 saved = read(node, saved, self._replays, as_tensors=self.create_graph)
             if op.wide and node.dtype_name in NARROW:
@@ -176,14 +198,14 @@ class Pass:
             node.release()
 
     def _take_all(self, node: Any) -> tuple[Any, ...] | None:
-        grads = tuple(self._grads.pop(output, None) for output in node.outputs)
+        grads = tuple(self.take(output)[0] for output in node.outputs)
         return grads if any(each is not None for each in grads) else None
 
     def _send(self, node: OpNode, parent: Node, grad: Operand, owned: bool) -> None:
         if grad is None:
             return
         if type(grad) is Patch:
-            self._add_patch(parent, grad)
+            self._add_at(node, parent, *grad)
             return
         if parent.scope is not None and parent.scope is not node.scope:
             self._send_across(node, parent, grad, owned)
@@ -205,13 +227,68 @@ class Pass:
                 fitted, owned = parent.adapter.clone(grad), True
             self.add(parent, fitted, owned)
 
-    def _add_patch(self, target: Node, patch: Patch) -> None:
-        total = self.take_owned(target)
-        if total is None:
-            total = target.adapter.zeros(target.shape, patch.values)
-        total = target.adapter.values(total)  # a NumPy scalar becomes an array
-        total[patch.key] += patch.values
-        self.add(target, total, True)
+    def _wants(self, node: Node | None) -> bool:
+        return node is not None and (self.wanted is None or node in self.wanted)
+
+    def _total(self, target: Node, like: Operand) -> Total:
+        """The target's gradient so far, in a form that can be changed in place."""
+        held = self._grads.get(target)
+        if type(held) is Total:
+            return held
+        if held is None:
+            total = Total.empty(target, like, recorded=self.create_graph)
+        else:
+            node = held._node if type(held) is Tensor else None
+            array = target.adapter.values(self.take_owned(target))  # a scalar becomes an array
+            total = Total(target, array, node, recorded=self.create_graph)
+        self._grads[target] = total
+        return total
+
+    def _add_at(self, node: Node, parent: Node, place: Place, grad: Operand) -> None:
+        if parent.scope is None or parent.scope is node.scope:
+            self._total(parent, grad).add(place, grad)
+        else:
+            with parent.scope():
+                self._total(parent, grad).add(place, grad)
+
+    def _undo_read(self, node: Any) -> None:
+        grad, parent = self.take(node)[0], node.parents[0]
+        if grad is not None and self._wants(parent):
+            self._add_at(node, parent, node.place, grad)
+
+    def _undo_write(self, node: Any) -> None:
+        """The place's gradient goes to the values, and the rest, uncopied, to what was there."""
+        if node not in self._grads:
+            return
+        total, (before, values) = self._total(node, None), node.parents
+        del self._grads[node]
+        if self._wants(values) and (grad := total.extract(node.place)) is not None:
+            self._send_unchanged(node, values, grad)
+        if not self._wants(before):
+            return
+        if not node.adds:
+            total.clear(node.place)
+        if type(before) is Write and before not in self._grads and before.scope is node.scope:
+            self._grads[before] = total
+        elif total.is_reached():
+            self._send_unchanged(node, before, total.value())
+
+    def _send_unchanged(self, node: Any, parent: Node, grad: Operand) -> None:
+        """Send an owned gradient that fits."""
+        if parent.scope is None or parent.scope is node.scope:
+            self.add(parent, grad, True)
+        else:
+            with parent.scope():
+                raw = type(grad) is not Tensor
+                self.add(parent, parent.adapter.clone(grad) if raw else grad, True)
+
+
+_RUNS: dict[type, Callable[[Pass, Any], None]] = {
+    OpNode: Pass._differentiate,
+    UnaryNode: Pass._differentiate,
+    Read: Pass._undo_read,
+    Write: Pass._undo_write,
+}
 
 
 def _times(grad: Operand, slope: Operand, node: OpNode, owned: bool) -> Operand:

@@ -77,7 +77,7 @@ def _keep(node: OpNode, tensor: Any, balanced: bool) -> Any:
     node.holds = True
     data = tensor._data
     if tensor._guards is BORROWED:
-        data = tensor._adapter.clone(data)
+        data = tensor._stable()
     elif balanced and (recipe := replay.hold(tensor, node)):
         node.replays += (recipe,)
         return recipe

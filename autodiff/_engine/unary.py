@@ -72,6 +72,7 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
         result = _new(Tensor)
         result._data, result._adapter, result._node = out, adapter, node
         result._guards, result._source, result._scope = (), None, CURRENT.get()
+        result._alias = None
         return result
 
     return function

@@ -6,12 +6,14 @@ A call without a derivative here runs on the plain values if that loses no gradi
 import functools
 import inspect
 import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function, TreeLeaf
 from gradbridge.autodiff._engine.operands import holds_tensor
 from gradbridge.autodiff._modes import MODES
@@ -20,9 +22,14 @@ from gradbridge.autodiff._numpy.table import FUNCTIONS, WITHOUT_GRADIENT
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._writes import functions as writes
+from gradbridge.autodiff._writes.results import independent, returning_new
+from gradbridge.autodiff._writes.rules import check_writable, is_writable
+from gradbridge.autodiff._writes.views import with_numpys_memory
 
 _UFUNC_MODULES = ("numpy", "scipy.special", "cupy", "cupyx.scipy.special")
 _NO_EFFECT: dict[str, Any] = {"where": True, "casting": "same_kind", "order": "K", "subok": True}
+_DECORATE = "Decorate the function with gb.differentiable"
 _by_ufunc: dict[Any, Function] = {}
 
 
@@ -31,7 +38,7 @@ def _name_of(ufunc: Any) -> str | None:
     for module in map(sys.modules.get, _UFUNC_MODULES):
         for name in ufuncs.UFUNCS if module else ():
             if vars(module).get(name) is ufunc:
-                _by_ufunc[ufunc] = ufuncs.UFUNCS[name]
+                _by_ufunc[ufunc] = returning_new(ufuncs.UFUNCS[name])
                 return name
     return None
 
@@ -40,17 +47,34 @@ def array_ufunc(self: Tensor, ufunc: Any, method: str, *args: Any, **kwargs: Any
     if not kwargs and method == "__call__" and (function := _by_ufunc.get(ufunc)):
         return function(*args)
     what = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
+    if method == "at" and type(args[0]) is Tensor:
+        return writes.ufunc_at(ufunc, ufunc.__name__, *args)
+    if _can_take_results(kwargs.get("out")):
+        elementwise = method == "__call__" and not getattr(ufunc, "signature", None)
+        return writes.ufunc_into(
+            getattr(ufunc, method), what, args, kwargs, elementwise=elementwise
+        )
     given = {key: each for key, each in kwargs.items() if not _is(each, _NO_EFFECT.get(key))}
     if (name := _name_of(ufunc)) and (function := ufuncs.method_of(name, method)):
         if "axis" in kwargs:  # None is not the default here
             given["axis"] = kwargs["axis"]
         if not (unknown := given.keys() - _keywords(function)):
-            return function(*args, **given)
+            return independent(function(*args, **given), args)
         what = f"{what} with {min(unknown)}="
     return _on_values(getattr(ufunc, method), args, kwargs, what)
 
 
+def _can_take_results(out: Any) -> bool:
+    """Whether `out=` names only Tensors that can be written."""
+    outs = [each for each in (out if type(out) is tuple else [out]) if each is not None]
+    return bool(outs) and all(type(each) is Tensor and is_writable(each) for each in outs)
+
+
 def cupy_elementwise(self: Tensor, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    if _can_take_results(args[kernel.nin :]):
+        args, kwargs = args[: kernel.nin], {**kwargs, "out": args[kernel.nin :]}
+    if _can_take_results(kwargs.get("out")):
+        return writes.ufunc_into(kernel, kernel.name, args, kwargs, elementwise=True)
     if not kwargs and (kernel in _by_ufunc or _name_of(kernel)) and len(args) == kernel.nin:
         return _by_ufunc[kernel](*args)
     if not kwargs and kernel.name == "cupy_where":  # the one kernel here without a public name
@@ -94,7 +118,7 @@ def _route(function: Any) -> _Route | None:
     leading = [x for x in placed if x.default is x.empty or x.kind is x.POSITIONAL_ONLY]
     variadic = any(each.kind is each.VAR_POSITIONAL for each in placed)
     return _Route(
-        target,
+        with_numpys_memory(target, function, path_of(function)),
         tuple(each.name for each in placed),
         sys.maxsize if variadic else len(leading),
         {each.name: each.default for each in parameters},
@@ -106,10 +130,25 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """One of NumPy's functions, given its own arguments."""
     if (route := _route(function)) is None:
         path = path_of(function)
+        if writer := writes.WRITERS.get(function):
+            written = args[0] if args else kwargs.get(next(iter(_parameters(writer))))
+            if type(written) is Tensor:
+                check_writable(written, f"np.{path}")
+                return writer(*args, **kwargs)
+        if _can_take_results(kwargs.get("out")):
+            return _into(kwargs.pop("out"), function, args, kwargs)
         return _on_values(function, args, kwargs, f"np.{path}", loses=path not in WITHOUT_GRADIENT)
     target, names, leading, defaults, keywords = route
     if not kwargs and len(args) <= leading:
         return target(*args)
+    if _can_take_results(kwargs.get("out")):
+        return _into(kwargs.pop("out"), function, args, kwargs)
+    if "out" in names[: len(args)] and _can_take_results(out := args[at := names.index("out")]):
+        return _into(out, function, (*args[:at], None, *args[at + 1 :]), kwargs)
+    if function is np.nan_to_num and _can_take_results(args[:1]):
+        given = dict(zip(names[1:], args[1:], strict=False), **kwargs)
+        if not given.pop("copy", True):
+            return _into(args[0], function, args[:1], given)
     if any(extra is not None for extra in args[max(leading, len(names)) :]):  # None is `out`
         raise BridgeTypeError(f"{function.__name__} takes only {', '.join(names)} by position.")
     given = dict(zip(names[leading:], args[leading:], strict=False), **kwargs)
@@ -123,9 +162,17 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return target(*operands, **{key: x for key, x in given.items() if x is not np._NoValue})
 
 
+def _into(out: Tensor, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return writes.function_into(out, function(*args, **kwargs), f"np.{path_of(function)}")
+
+
+def _parameters(function: Function) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
+
+
 @functools.cache
 def _keywords(function: Function) -> frozenset[str]:
-    parameters = inspect.signature(function).parameters.values()
+    parameters = _parameters(function).values()
     return frozenset(
         x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)
     )
@@ -133,6 +180,10 @@ def _keywords(function: Function) -> frozenset[str]:
 
 def _is(value: Any, default: Any) -> bool:
     return value is default or (type(value) is type(default) and value == default)
+
+
+def _writes_to_first(function: Any) -> bool:
+    return function in writes.WRITERS or getattr(function, "__name__", None) == "at"
 
 
 def _on_values(
@@ -143,13 +194,20 @@ def _on_values(
     recording = any(type(each) is Tensor and each._node is not None for each in leaves)
     if (loses and recording and MODES.get().grad) or holds_tensor(kwargs.get("out")):
         if kwargs.get("out") is not None:
-            raise unsupported(what, "Write `a = a + x` in place of `a += x` or out=")
+            raise BridgeTypeError(
+                f"{what} would write into a plain array, or a Tensor that is a value, which cannot "
+                "carry the gradient. Decorate the function with gb.differentiable, write "
+                "`a = a + x` in place of `a += x` or out=, or give the code a derivative with "
+                "gb.primitive."
+            )
+        if _writes_to_first(function):
+            raise unsupported(f"{what} into a plain array", _DECORATE)
         raise unsupported(what, "Say it with the functions of gb.xp, call detach()")
 
     def plain(leaf: TreeLeaf) -> Any:
-        return (
-            leaf if type(leaf) is not Tensor else np.asarray(leaf.detach()) if host else leaf.data
-        )
+        if type(leaf) is not Tensor:
+            return leaf
+        return NUMPY.freeze(leaf.detach()._on_host()) if host else leaf.data
 
     args, kwargs = structure.unflatten(map(plain, leaves))
     return function(*args, **kwargs)

@@ -8,15 +8,18 @@ import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import DTypeLike, Function, ShapeLike
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.fit import dtype_of, native_device
 from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._engine.places import is_row_major
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops import indexing
-from gradbridge.autodiff._ops.arrays import is_array, on_host, to_dtype, unsupported
+from gradbridge.autodiff._ops.arrays import is_array, library, on_host, raw, to_dtype, unsupported
 from gradbridge.autodiff._ops.shapes import clone, shape_of
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._writes.rules import is_scalar, is_writable
 
 
 @numpy
@@ -25,17 +28,53 @@ def reshape(a: Operand, shape: Any = None, order: str = "C", copy: bool | None =
         return xp.permute_dims(xp.reshape(xp.permute_dims(a), shape_of(shape)[::-1]))
     if order not in ("C", None):
         raise unsupported(f"order={order!r}", 'Pass "C" or "F"')
-    return xp.reshape(a, shape, copy=copy)
+    result = xp.reshape(a, shape, copy=copy)
+    return (
+        a[...] if result is a and type(a) is Tensor and is_writable(a) else result
+    )  # whose shape can then be set
 
 
 @numpy
 def ravel(a: Operand, order: str = "C") -> Operand:
-    return reshape(a, math.prod(a.shape), order)
+    result = reshape(a, math.prod(a.shape), order)
+    return result if _is_compact(result) else clone(result)
+
+
+def _is_compact(x: Operand) -> bool:
+    return not library(x).has_views or is_row_major(raw(x), library(x))
+
+
+def _memory_order(x: Operand, order: str) -> list[int] | None:
+    """The axes from slowest to fastest, for a copy in this order. None stands for row-major."""
+    if x.ndim < 2 or order == "C" or library(x) is not NUMPY:
+        return None
+    flags = raw(x).flags
+    if order == "F" or (flags.f_contiguous and not flags.c_contiguous):
+        return list(reversed(range(x.ndim)))
+    if order == "A" or flags.c_contiguous:
+        return None
+    return sorted(range(x.ndim), key=lambda axis: -abs(raw(x).strides[axis]))
+
+
+def _in_order(copier: Function, x: Operand, order: str) -> Operand:
+    """A row-major `copier`, made to lay its result out as NumPy does."""
+    if (axes := _memory_order(x, order)) is None:
+        result = copier(x)
+        if type(result) is Tensor and result is not x and is_scalar(x):
+            result._data = result._data[()]
+        return result
+    return xp.permute_dims(copier(xp.permute_dims(x, axes)), np.argsort(axes).tolist())
 
 
 @numpy
 def copy(a: Operand, order: str = "K") -> Operand:
-    return clone(a)
+    return _in_order(clone, a, order)
+
+
+@numpy
+def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True, device: Any = None) -> Operand:
+    result = _in_order(lambda each: xp.astype(each, dtype, copy=copy, device=device), x, "K")
+    return x if not copy and result.dtype == x.dtype and device is None else result
 
 
 def _at_least(ndim: int, x: Operand) -> Operand:

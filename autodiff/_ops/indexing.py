@@ -5,30 +5,40 @@ from typing import Any
 
 import numpy as np
 
+from gradbridge.adapters._arrays.dtypes import NARROW
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Array, Index, Namespace
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
-from gradbridge.autodiff._engine.graph import Ghost
-from gradbridge.autodiff._engine.operands import array_of, join
+from gradbridge.autodiff._engine.graph import Ghost, Read
+from gradbridge.autodiff._engine.operands import array_of, join, snapshot
 from gradbridge.autodiff._engine.passes import Patch
+from gradbridge.autodiff._engine.places import Place
+from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._ops.arrays import axes_of, constant, library, positions
 from gradbridge.autodiff._ops.keys import is_basic, read_key
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.shapes import along, broadcast_to, flip, moveaxis, ravel, reshape
-from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
+from gradbridge.autodiff._tensor import BORROWED, SCALARS, Operand, Tensor
+from gradbridge.autodiff._writes.memory import is_written, link
 
 _ALL = slice(None)
 
 
 def _to_selected(grad: Operand, ghost: Ghost, key: Index) -> Operand:
-    if type(grad) is not Tensor and ghost.adapter.writes_in_place:
-        return Patch(key, grad)
+    if ghost.adapter.writes_in_place:
+        return Patch(Place(None, key), grad)
     return embed(grad, key, tuple(ghost.shape))
 
 
-@op(x=_to_selected, memory_bound=True)
+def _to_gathered(grad: Operand, ghost: Ghost, indices: tuple[Array, ...]) -> Operand:
+    if ghost.adapter.writes_in_place and ghost.dtype_name not in NARROW:  # or sum in float32
+        return Patch(Place(None, indices, gathers=True), grad)
+    return scatter_add(grad, indices, tuple(ghost.shape))
+
+
+@op(x=_to_selected, memory_bound=True, view=True)
 def select(xp: Namespace, x: Array, /, key: Index) -> Operand:
     """`x[key]`, for a basic key that the library takes as it is."""
     return x[key]
@@ -41,7 +51,7 @@ def embed(xp: Namespace, x: Array, /, key: Index, shape: tuple[int, ...]) -> Ope
     return owner_of(x).set_at(owner_of(x).zeros(shape, x), key, x)
 
 
-@op(x=lambda grad, ghost, indices: scatter_add(grad, indices, tuple(ghost.shape)), fresh=True)
+@op(x=_to_gathered, fresh=True)
 def gather(xp: Namespace, x: Array, /, indices: tuple[Array, ...]) -> Operand:
     """`x[indices]`, for integer arrays that index the leading axes."""
     return owner_of(x).get_at(x, indices)
@@ -59,11 +69,9 @@ def getitem(x: Operand, key: Index) -> Operand:
     """`x[key]` as NumPy reads it, on every library."""
     if library(x) is NUMPY:  # the commonest keys need no reading
         if is_basic(key):
-            return select(x, key)
-        if isinstance(key, np.integer):
-            return select(x, int(key))
+            return _read(x, key) if type(x) is Tensor else x[key]
         if type(key) is np.ndarray and key.dtype.kind == "i":
-            return gather(x, (key,))
+            return _gathered(x, (key,))
     basic, flips, arrays, place = read_key(key, x)
     if not arrays or not _selects_all(basic, x.shape):
         x = select(x, basic)
@@ -73,9 +81,40 @@ def getitem(x: Operand, key: Index) -> Operand:
         return x
     if max(arrays) >= len(arrays):
         x = moveaxis(x, list(arrays), range(len(arrays)))
-    picked = gather(x, tuple(arrays.values()))
+    picked = _gathered(x, tuple(arrays.values()))
     count = picked.ndim - x.ndim + len(arrays)
     return moveaxis(picked, range(count), range(place, place + count)) if place else picked
+
+
+def _read(x: Tensor, key: Index) -> Tensor:
+    """`select` the short way, for NumPy. From written memory, it costs only what it reads."""
+    modes, alias = MODES.get(), x._alias
+    if alias is not None and alias.memory.written and not alias.read_only:
+        data, whole = x._data[key], alias.memory.node
+        node = None
+        if whole is not None and modes.grad and alias.tracks:
+            node = Read(data, whole, Place(alias.window_of(x), key))
+        result = Tensor(data, NUMPY, node)
+        if type(data) is not np.ndarray:
+            return result
+        result._guards = BORROWED
+        return link(result, x)
+    if x._guards or modes.balanced or x._node is None or not modes.grad:
+        return select(x, key)
+    data = x._data[key]
+    result = Tensor(data, NUMPY, Read(data, x._node, Place(None, key)))
+    return link(result, x) if type(data) is type(x._data) is np.ndarray else result
+
+
+def _gathered(x: Operand, indices: tuple[Array, ...]) -> Operand:
+    """`gather`. From a view of written memory, it costs only what it reads."""
+    if type(x) is not Tensor or not is_written(x) or x._alias.read_only or dtype_of(x) in NARROW:
+        return gather(x, indices)
+    alias, data = x._alias, x._adapter.get_at(x._data, indices)
+    if alias.memory.node is None or not (MODES.get().grad and alias.tracks):
+        return Tensor(data, x._adapter)
+    place = Place(alias.window_of(x), snapshot(indices), gathers=True)
+    return Tensor(data, x._adapter, Read(data, alias.memory.node, place))
 
 
 def _selects_all(basic: tuple[Any, ...], shape: tuple[int, ...]) -> bool:
@@ -90,6 +129,7 @@ def index_axis(x: Operand, item: Index, axis: int) -> Operand:
 
 
 def take(x: Operand, indices: Operand, /, axis: int | None = None) -> Operand:
+    """The elements at `indices` along `axis`, or in the flattened array."""
     x = array_of(x)
     if dtype_of(indices := array_of(indices)) == "bool" or 0 in indices.shape:
         indices = cast(indices, "int32")
@@ -97,6 +137,7 @@ def take(x: Operand, indices: Operand, /, axis: int | None = None) -> Operand:
 
 
 def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> Operand:
+    """From each lane along `axis`, the elements at the same lane of `indices`."""
     x, indices = array_of(x), array_of(indices)
     if axis is None:
         x, axis = ravel(x), 0
@@ -158,22 +199,25 @@ class At:
         x, size = self._x, math.prod(self._x.shape)
         basic, flips, arrays, _ = read_key(self._key, x)
         if not arrays:
-            values = _stretched(values, np.broadcast_to(0, x.shape)[basic].shape)
+            values = stretched(values, np.broadcast_to(0, x.shape)[basic].shape)
             return embed(flip(values, flips) if flips else values, basic, x.shape)
         targets = getitem(reshape(positions(size, x), x.shape), self._key)
-        values, targets = ravel(_stretched(values, targets.shape)), ravel(targets)
+        values, targets = ravel(stretched(values, targets.shape)), ravel(targets)
         if last_only and targets.shape[0] > 1:
             xp = x._adapter.xp
-            order = xp.argsort(targets, stable=True)
-            ordered = xp.take(targets, order)
-            last = xp.concat(
-                [getitem(order[:-1], xp.not_equal(ordered[1:], ordered[:-1])), order[-1:]]
-            )
+            last = last_of_each(targets, xp)
             values, targets = gather(values, (last,)), xp.take(targets, last)
         return reshape(scatter_add(values, (targets,), (size,)), x.shape)
 
 
-def _stretched(values: Operand, shape: tuple[int, ...]) -> Operand:
+def last_of_each(numbers: Array, xp: Namespace) -> Array:
+    """Where each distinct number stands last in a raw vector that is not empty."""
+    order = xp.argsort(numbers, stable=True)
+    ordered = xp.take(numbers, order)
+    return xp.concat([getitem(order[:-1], xp.not_equal(ordered[1:], ordered[:-1])), order[-1:]])
+
+
+def stretched(values: Operand, shape: tuple[int, ...]) -> Operand:
     """Broadcast as an assignment does, which also drops leading axes of length 1."""
     while values.ndim > len(shape) and values.shape[0] == 1:
         values = reshape(values, values.shape[1:])

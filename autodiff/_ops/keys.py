@@ -15,6 +15,7 @@ from gradbridge.autodiff._ops.arrays import constant, is_array, library, on_host
 from gradbridge.autodiff._tensor import Operand
 
 _BASIC = frozenset({int, slice, type(None), type(...)})
+_BASIC_IN_NUMPY = _BASIC | {np.int32, np.int64}
 
 
 class Key(NamedTuple):
@@ -27,7 +28,10 @@ class Key(NamedTuple):
 
 
 def is_basic(key: Index) -> bool:
-    return _BASIC.issuperset(map(type, key)) if type(key) is tuple else type(key) in _BASIC
+    """Whether NumPy takes the key for a view, or one element. Rarer such keys go unrecognised."""
+    if type(key) is tuple:
+        return _BASIC_IN_NUMPY.issuperset(map(type, key))
+    return type(key) in _BASIC_IN_NUMPY
 
 
 def read_key(key: Index, x: Operand) -> Key:

@@ -15,7 +15,7 @@ from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import add
 from gradbridge.autodiff._ops.arrays import axes_of, positions, zero_of
 from gradbridge.autodiff._ops.logic import greater_equal, less_equal, where
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 
 def shape_of(shape: ShapeLike) -> tuple[int, ...]:
@@ -32,12 +32,13 @@ def clone(xp: Namespace, x: Array, /) -> Operand:
     return adapter.clone(adapter.values(x))
 
 
-@op(x=lambda grad, ghost: _reshape(grad, tuple(ghost.shape)), memory_bound=True)
+@op(x=lambda grad, ghost: _reshape(grad, tuple(ghost.shape)), memory_bound=True, view=True)
 def _reshape(xp: Namespace, x: Array, /, shape: tuple[int, ...]) -> Operand:
     return xp.reshape(x, shape)
 
 
 def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Operand:
+    """The same elements in row-major order, in a shape of which one length may be -1."""
     x, shape = clone(x) if copy else array_of(x), shape_of(shape)
     return x if shape == x.shape else _reshape(x, shape)
 
@@ -46,12 +47,13 @@ def _inverse(axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
-@op(x=lambda grad, axes: _permute_dims(grad, _inverse(axes)), memory_bound=True)
+@op(x=lambda grad, axes: _permute_dims(grad, _inverse(axes)), memory_bound=True, view=True)
 def _permute_dims(xp: Namespace, x: Array, /, axes: tuple[int, ...]) -> Operand:
     return xp.permute_dims(x, axes)
 
 
 def permute_dims(x: Operand, /, axes: Sequence[int] | None = None) -> Operand:
+    """`x` with its axes in the order of `axes`, or else reversed."""
     x = array_of(x)
     if axes is None and x.ndim == 2:
         return matrix_transpose(x)
@@ -60,29 +62,38 @@ def permute_dims(x: Operand, /, axes: Sequence[int] | None = None) -> Operand:
     return x if axes == unchanged else _permute_dims(x, axes)
 
 
-@op(x=lambda grad: matrix_transpose(grad), memory_bound=True)
+@op(x=lambda grad: matrix_transpose(grad), memory_bound=True, view=True)
 def matrix_transpose(xp: Namespace, x: Array, /) -> Operand:
+    """`x` with its last two axes swapped."""
     return x.mT
 
 
-@op(x=lambda grad: grad, memory_bound=True)
+@op(x=lambda grad: grad, memory_bound=True, view=True)
 def _broadcast_to(xp: Namespace, x: Array, /, shape: tuple[int, ...]) -> Operand:
     return xp.broadcast_to(x, shape)
 
 
 def broadcast_to(x: Operand, /, shape: ShapeLike) -> Operand:
+    """`x`, repeated along new leading axes and axes of length 1 to fill `shape`."""
     x, shape = array_of(x), shape_of(shape)
-    return x if shape == x.shape else _broadcast_to(x, shape)
+    if shape == x.shape:
+        return x
+    result = _broadcast_to(x, shape)
+    if type(result) is Tensor and result._alias is not None:
+        result._alias.read_only = True
+    return result
 
 
-def broadcast_arrays(*arrays: Operand) -> tuple[Any, ...]:
+def broadcast_arrays(*arrays: Operand) -> tuple[Operand, ...]:
+    """The arrays, each broadcast to the shape that they have in common."""
     arrays = tuple(map(array_of, arrays))
     shape = np.broadcast_shapes(*(each.shape for each in arrays))
     return tuple(broadcast_to(each, shape) for each in arrays)
 
 
-@op(x=lambda grad, axis: flip(grad, axis), memory_bound=True)
+@op(x=lambda grad, axis: flip(grad, axis), memory_bound=True, view=True)
 def flip(xp: Namespace, x: Array, /, axis: Axes = None) -> Operand:
+    """The elements in reverse order along `axis`, or along every axis."""
     return xp.flip(x, axis=axes_of(axis, x.ndim))
 
 
@@ -92,6 +103,7 @@ def ravel(x: Operand) -> Operand:
 
 
 def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Operand:
+    """`x` with a new axis of length 1 at each position in `axis`."""
     x, axis = array_of(x), shape_of(axis)
     ndim, sizes = x.ndim + len(axis), iter(x.shape)
     new = axes_of(axis, ndim)
@@ -99,6 +111,7 @@ def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Operand:
 
 
 def squeeze(x: Operand, /, axis: Axes = None) -> Operand:
+    """`x` without these axes of length 1, or without all such axes."""
     x = array_of(x)
     ones = {index for index, size in enumerate(x.shape) if size == 1}
     gone = ones if axis is None else set(axes_of(axis, x.ndim))
@@ -109,7 +122,8 @@ def squeeze(x: Operand, /, axis: Axes = None) -> Operand:
     return reshape(x, [size for index, size in enumerate(x.shape) if index not in gone])
 
 
-def moveaxis(x: Operand, source: Any, destination: Any) -> Operand:
+def moveaxis(x: Operand, source: ShapeLike, destination: ShapeLike) -> Operand:
+    """`x` with the `source` axes at the `destination` positions, and the others in order."""
     x = array_of(x)
     moved = dict(zip(axes_of(destination, x.ndim), axes_of(source, x.ndim), strict=True))
     rest = (axis for axis in range(x.ndim) if axis not in moved.values())
@@ -134,7 +148,8 @@ def along(values: Operand, axis: int, ndim: int) -> Operand:
     return reshape(values, (*values.shape, *[1] * (ndim - 1 - axis % ndim)))
 
 
-def meshgrid(*arrays: Operand, indexing: str = "xy", sparse: bool = False) -> tuple[Any, ...]:
+def meshgrid(*arrays: Operand, indexing: str = "xy", sparse: bool = False) -> tuple[Operand, ...]:
+    """A grid of coordinates for each vector. With "xy", the first two axes are swapped."""
     if indexing not in ("xy", "ij"):
         raise BridgeValueError(f'There is no indexing {indexing!r}. Pass "xy" or "ij".')
     axes = list(range(len(arrays)))
@@ -144,7 +159,7 @@ def meshgrid(*arrays: Operand, indexing: str = "xy", sparse: bool = False) -> tu
         reshape(ravel(each), [-1 if index == axis else 1 for index in range(len(axes))])
         for each, axis in zip(arrays, axes, strict=True)
     )
-    return grids if sparse else broadcast_arrays(*grids)
+    return tuple(map(clone, grids if sparse else broadcast_arrays(*grids)))
 
 
 def _triangle(x: Operand, k: int, compare: Function) -> Operand:
@@ -155,8 +170,10 @@ def _triangle(x: Operand, k: int, compare: Function) -> Operand:
 
 
 def tril(x: Operand, /, k: int = 0) -> Operand:
+    """The last two axes, with zeros above diagonal `k`."""
     return _triangle(x, k, less_equal)
 
 
 def triu(x: Operand, /, k: int = 0) -> Operand:
+    """The last two axes, with zeros below diagonal `k`."""
     return _triangle(x, k, greater_equal)

@@ -43,7 +43,9 @@ def run_inside(
     try:
         return contextvars.copy_context().run(call)  # so no interrupt can leave the caller inside
     finally:
-        scope.open, scope.arguments, scope.adopted = False, (), {}
+        scope.open, scope.arguments = False, ()
+        if scope.outer is None:
+            scope.adopted.clear()
 
 
 def _argument(leaf: TreeLeaf, original: TreeLeaf) -> TreeLeaf:

@@ -1,10 +1,12 @@
 """Where writes are allowed: a Tensor is writable until the call that it was made in returns."""
 
-from collections.abc import Sequence
-from contextvars import ContextVar
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
 
 from gradbridge.adapters._contract.types import TreeLeaf
+
+R = TypeVar("R")
 
 
 class WriteScope:
@@ -26,3 +28,12 @@ def current_scope() -> WriteScope | None:
     """The call that this code runs in. A task that was started in one may outlive it."""
     scope = CURRENT.get()
     return scope if scope is not None and scope.open else None
+
+
+def outside(fn: Callable[..., R], *args: object) -> R:
+    """`fn(*args)`, where every new Tensor is a value."""
+    if CURRENT.get() is None:
+        return fn(*args)
+    context = copy_context()
+    context.run(CURRENT.set, None)
+    return context.run(fn, *args)

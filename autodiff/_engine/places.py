@@ -1,0 +1,46 @@
+"""Places in an array, which mean the same in its values and in its gradient."""
+
+from typing import NamedTuple
+
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.types import Array, Index, Shape
+
+
+class Window(NamedTuple):
+    """Where a view lies in a row-major array, counted in that array's elements."""
+
+    offset: int
+    shape: Shape
+    strides: tuple[int, ...]
+    part: str | None  # "real" or "imag", for a real view of complex elements
+
+    def of(self, whole: Array, adapter: Adapter) -> Array:
+        """The same view of any row-major array of that size."""
+        view = adapter.strided(whole, self.offset, self.shape, self.strides)
+        return view if self.part is None else getattr(view, self.part)
+
+
+class Place(NamedTuple):
+    """Some elements: those at a key, in a window or else in the whole array."""
+
+    window: Window | None
+    key: Index  # basic, unless it gathers
+    gathers: bool = False  # the key is integer arrays for the leading axes, which may repeat
+
+
+WHOLE = Place(None, ...)
+
+
+def row_major(shape: Shape) -> tuple[int, ...]:
+    """The strides, in elements, of a compact array whose last axis runs fastest."""
+    strides, step = [], 1
+    for length in reversed(shape):
+        strides.append(step)
+        step *= length
+    return tuple(reversed(strides))
+
+
+def is_row_major(array: Array, adapter: Adapter) -> bool:
+    shape, size = tuple(array.shape), array.itemsize
+    pairs = zip(shape, adapter.strides(array), row_major(shape), strict=True)
+    return 0 in shape or all(length == 1 or found == step * size for length, found, step in pairs)

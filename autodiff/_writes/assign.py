@@ -1,0 +1,279 @@
+"""Item assignment and augmented assignment. Every other write is said with these."""
+
+import math
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gradbridge.adapters._arrays.dtypes import KIND
+from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.adapters._contract.types import Array, Index, Shape
+from gradbridge.autodiff._engine import operands
+from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.graph import Write
+from gradbridge.autodiff._engine.places import Place
+from gradbridge.autodiff._modes import MODES
+from gradbridge.autodiff._ops.arithmetic import negative, real
+from gradbridge.autodiff._ops.indexing import gather, last_of_each, select, stretched
+from gradbridge.autodiff._ops.keys import is_basic, read_key
+from gradbridge.autodiff._ops.shapes import broadcast_to, flip, moveaxis, reshape
+from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
+from gradbridge.autodiff._writes import rules
+from gradbridge.autodiff._writes.memory import alias_of, is_written, overlaps_itself
+
+_ALL = slice(None)
+_RANK = {"bool": 0, "integer": 1, "real": 2, "complex": 3}  # a "same_kind" cast never lowers it
+
+
+def setitem(x: Tensor, key: Index, values: Operand) -> None:
+    """`x[key] = values`, as NumPy reads it."""
+    rules.check_writable(x, "item assignment")
+    if key is ... or (type(key) is slice and key == _ALL and x.ndim):
+        replace(x, values)
+    elif x._adapter is NUMPY and is_basic(key):
+        target = x._data[key]
+        if not _is_at(values, x, target):
+            write(x, key, fitted(values, x, target.shape))
+    else:
+        view, indices, values = locate(x, key, values)
+        if not indices:
+            replace(view, values)
+        else:
+            write(view, *_without_repeats(view, indices, fitted(values, x, None)), gathers=True)
+
+
+def _is_at(values: Operand, x: Tensor, target: Array) -> bool:
+    """Whether this is the view that `x[key] += y` has just written to, and now assigns."""
+    if type(values) is not Tensor or not is_written(values) or not values._alias.tracks:
+        return False
+    data, address = values._data, x._adapter.address
+    return (
+        type(target) is np.ndarray
+        and (data.shape, data.strides, data.dtype) == (target.shape, target.strides, target.dtype)
+        and address(data) == address(target)
+    )
+
+
+class Located(NamedTuple):
+    """An assignment in one form for all keys: `view[indices] = values`."""
+
+    view: Tensor
+    indices: tuple[Array, ...]  # integer arrays of one shape for the leading axes, if any
+    values: Operand  # a number, or a Tensor of the selection's shape
+
+
+def locate(x: Tensor, key: Index, values: Operand) -> Located:
+    basic, flips, arrays, place = read_key(key, x)
+    _open(x)
+    view, xp = select(x, (*basic, ...)), x._adapter.xp
+    if not arrays:
+        values = operand(values, x)
+        if flips and type(values) is Tensor:
+            values = flip(stretched(values, view.shape), flips)
+        return Located(view, (), values)
+    rest = [axis for axis in range(view.ndim) if axis not in arrays]
+    view = moveaxis(view, list(arrays), range(len(arrays)))
+    x._adapter.get_at(view._data, tuple(arrays.values()))  # the library checks them
+    indices = tuple(map(x._adapter.copy_in_order, xp.broadcast_arrays(*arrays.values())))
+    if type(values := operand(values, x)) is Tensor:
+        count, others = indices[0].ndim, view.shape[len(arrays) :]
+        values = stretched(values, (*others[:place], *indices[0].shape, *others[place:]))
+        values = moveaxis(values, range(place, place + count), range(count))
+        values = flip(values, [count + rest.index(axis) for axis in flips]) if flips else values
+    return Located(view, indices, values)
+
+
+def flat_indices(view: Tensor, indices: tuple[Array, ...]) -> Array:
+    """One number for each place that the indices name."""
+    flat = 0
+    for index, length in zip(indices, view.shape, strict=False):
+        flat = flat * length + view._adapter.xp.reshape(index, (-1,)) % max(length, 1)
+    return flat
+
+
+def some_of(
+    indices: tuple[Array, ...], values: Operand, chosen: Array, x: Tensor
+) -> tuple[tuple[Array, ...], Operand]:
+    """The indices and their values at some positions, in row-major order."""
+    if type(values) is Tensor:
+        shape = (math.prod(indices[0].shape), *values.shape[indices[0].ndim :])
+        values = gather(reshape(values, shape), (chosen,))
+    return tuple(x._adapter.xp.reshape(each, (-1,))[chosen] for each in indices), values
+
+
+def _without_repeats(
+    view: Tensor, indices: tuple[Array, ...], values: Operand
+) -> tuple[tuple[Array, ...], Operand]:
+    """An element that is named twice gets the last value, and only that gets a gradient."""
+    if type(values) is not Tensor:
+        return indices, values
+    flat = flat_indices(view, indices)
+    if (flat[1:] > flat[:-1]).all():
+        return indices, values
+    return some_of(indices, values, last_of_each(flat, view._adapter.xp), view)
+
+
+def operand(values: Operand, x: Tensor) -> Operand:
+    """A number, or a Tensor of `x`'s library."""
+    if type(values) is not Tensor and type(values) not in SCALARS:
+        values = operands.join(operands.as_arrays([values], "assignment")[0], x, "assignment")
+    if type(values) is Tensor and values._adapter is not x._adapter:
+        raise operands.mixed("assignment", x._adapter, values._adapter)
+    return values
+
+
+def fitted(values: Operand, x: Tensor, shape: Shape | None) -> Operand:
+    """A number, or a Tensor in `x`'s library and dtype, and in this shape."""
+    if type(values := operand(values, x)) is not Tensor:
+        return values
+    if values._data.dtype != x._data.dtype:
+        if KIND[dtype_of(values)] == "complex" != KIND[dtype_of(x)]:
+            message = "Casting complex values to real discards the imaginary part"
+            warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=3)
+            values = real(values)
+        values = cast(values, dtype_of(x))
+    if (device := x._adapter.device_of(x._data)) != x._adapter.device_of(values._data):
+        values = values.to_device(device)
+    return values if shape is None or values._data.shape == shape else stretched(values, shape)
+
+
+def write(
+    x: Tensor, key: Index, values: Operand, *, gathers: bool = False, adds: bool = False
+) -> None:
+    """Put fitted values at a key of the library's own, or add them there."""
+    if not is_written(x):
+        _open(x)
+    alias, adapter = x._alias, x._adapter
+    memory, source = alias.memory, None
+    if type(values) is Tensor:
+        source = values._node if MODES.get().grad else None
+        overlaps = values._alias is not None and values._alias.memory is memory
+        values = adapter.copy_in_order(values._data) if overlaps else values._checked()
+    if not adds:
+        x._data[key] = values
+    elif gathers:
+        adapter.add_at(x._data, key, values)
+    else:
+        x._data += values
+    window, node = alias.window_of(x), memory.node
+    if window is None and key is ... and not adds:
+        node = source
+    elif source is not None or (node is not None and not adds):
+        node = Write(memory.ghost, node, source, Place(window, key, gathers), adds=adds)
+        if node.scope is not None:
+            node.scope = adapter.scope(x._data)
+    memory.changed(node)
+
+
+def _open(x: Tensor) -> None:
+    """Move the Tensor's memory, if this is its first write."""
+    if is_written(x):
+        return
+    rules.refuse_overlapping_arguments(x)
+    adapter = x._adapter
+    if _is_alone(x) and overlaps_itself(x._data, adapter):
+        x._data, x._guards, x._alias = adapter.clone(x._checked()), (), None
+    alias_of(x).memory.move(x)
+
+
+def _is_alone(x: Tensor) -> bool:
+    return x._alias is None or not x._alias.memory.is_shared(x)
+
+
+def replace(x: Tensor, values: Operand) -> None:
+    """`x[...] = values`. If nothing else views its memory, `x` just takes theirs."""
+    values, strides = fitted(values, x, x._data.shape), x._adapter.strides
+    if (
+        type(values) is not Tensor
+        or not _is_alone(x)
+        or rules.is_scalar(values)
+        or values._guards
+        or strides(values._data) != strides(x._data)
+    ):
+        write(x, ..., values)
+        return
+    if x._scope.arguments:  # type: ignore[union-attr]
+        rules.refuse_overlapping_arguments(x)
+    node = values._node if MODES.get().grad else None
+    x._data, x._node, x._guards, x._source, x._alias = values._data, node, (), values._source, None
+    if x._source is not None and getattr(node, "result", None) is not None:
+        node.result = weakref.ref(x)  # type: ignore[union-attr]
+
+
+def store(x: Tensor, result: Operand, what: str) -> Tensor:
+    """Put a result into `x` as `out=` does: it may be broadcast, and cast within its kind."""
+    result = operands.array_of(result)
+    if result.dtype != x._data.dtype:
+        check_cast(dtype_of(result), dtype_of(x), what)
+    if result.shape != x._data.shape:
+        if np.broadcast_shapes(result.shape, x.shape) != x.shape:
+            raise BridgeValueError(
+                f"The result of {what} has shape {tuple(result.shape)}, which does not fit into an "
+                f"array of shape {x.shape}. Bind a new array, as in x = x + y."
+            )
+        result = broadcast_to(result, x.shape)
+    replace(x, result)
+    return x
+
+
+def is_same_kind(found: str, wanted: str) -> bool:
+    return _RANK[KIND[found]] <= _RANK[KIND[wanted]]
+
+
+def check_cast(found: str, wanted: str, what: str) -> None:
+    if not is_same_kind(found, wanted):
+        raise BridgeTypeError(
+            f"The result of {what} has dtype {found}, which does not fit into an array of dtype "
+            f"{wanted}. Bind a new array, as in x = x + y, or cast the array first."
+        )
+
+
+def augmented(binary: Callable[..., Tensor], symbol: str) -> Callable[[Tensor, Operand], Tensor]:
+    """The in-place form of a binary operator, such as "+=". On a value, it rebinds."""
+
+    def in_place(x: Tensor, y: Operand) -> Tensor:
+        if not rules.is_writable(x):
+            rules.warn_if_a_view(x, symbol)
+            return binary(x, y)
+        rules.check_writable(x, symbol)
+        if symbol in ("+=", "-=") and _adds_directly(x, y):
+            write(x, ..., y if symbol == "+=" else negative(y), adds=True)
+            return x
+        result = binary(x, y)
+        return result if result is NotImplemented else store(x, result, symbol)
+
+    return in_place
+
+
+def _adds_directly(x: Tensor, y: Operand) -> bool:
+    """Whether a sum can go straight into `x`'s memory, with nothing to cast or to broadcast."""
+    return (
+        type(y) is Tensor
+        and is_written(x)
+        and y._adapter is x._adapter
+        and (y._data.shape, y._data.dtype) == (x._data.shape, x._data.dtype)
+        and KIND[dtype_of(x)] != "bool"
+        and x._alias.tracks
+        and MODES.get().grad
+    )
+
+
+def set_shape(x: Tensor, shape: Shape) -> None:
+    """`x.shape = shape`: `x` becomes its own view in that shape."""
+    if not rules.is_writable(x):  # a read-only view may still change its shape
+        rules.check_writable(x, "assignment to shape")
+    view = reshape(x, shape)
+    if view is x:
+        return
+    if view._alias is None:
+        raise BridgeValueError(
+            f"The elements are not laid out so that they can take shape {shape} in place. "
+            "Use reshape(), which copies them."
+        )
+    x._data, x._node, x._source, x._alias = view._data, view._node, view._source, view._alias
+    x._alias.memory.add_view(x)
+    view._alias = None

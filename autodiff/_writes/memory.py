@@ -1,0 +1,205 @@
+"""Memory that several Tensors view, and how each of them follows a write.
+
+Until it is first written, such memory is like any other: backward, recipes and other libraries may
+hold it. So the first write moves it, with its views, to a copy. From then on it is `BORROWED`, and
+whoever keeps a part of it copies that part.
+"""
+
+import math
+import operator
+import weakref
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.types import Array
+from gradbridge.autodiff._engine.graph import Ghost, Node, Read, Write
+from gradbridge.autodiff._engine.places import Place, Window, is_row_major
+from gradbridge.autodiff._modes import MODES
+from gradbridge.autodiff._tensor import BORROWED, Tensor
+from gradbridge.autodiff._writes.scope import WriteScope
+
+_UNKNOWN: Any = object()
+
+
+class SharedMemory:
+    """One allocation, and the node of its present contents."""
+
+    __slots__ = (
+        "_address", "_first", "_itemsize", "_limit", "_views", "adopted", "exports", "ghost",
+        "node", "scope", "written",
+    )  # fmt: skip
+
+    def __init__(self, data: Array, node: Node | None, scope: WriteScope | None) -> None:
+        self._first, self.scope = data, scope
+        self.node = node if scope is not None and scope.open else None
+        self.written = False
+        self.adopted: object = (
+            None  # set if it is a plain array's, which a later call may write too
+        )
+        self.exports: tuple[weakref.ref[Any], ...] = ()  # plain arrays that would miss a write
+        self._views: list[weakref.ref[Tensor]] = []  # once written, only those that have a node
+        self._limit = 16
+
+    def add_view(self, view: Tensor) -> None:
+        self._views.append(weakref.ref(view))
+        if len(self._views) > self._limit:
+            self._views = [each for each in self._views if each() is not None]
+            self._limit = 16 + 2 * len(self._views)
+
+    def views(self) -> list[Tensor]:
+        found = {id(view): view for view in map(operator.call, self._views)}.values()
+        return [x for x in found if x is not None and x._alias and x._alias.memory is self]
+
+    def is_shared(self, tensor: Tensor) -> bool:
+        """Whether anything but this Tensor could see a write."""
+        if self.written:
+            return True
+        for each in self._views:
+            view = each()
+            if view is not None and view is not tensor and view._alias is not None:
+                return True
+        return False
+
+    def open_at(self, whole: Array, ghost: Ghost) -> None:
+        """From now on, writes go to this row-major array."""
+        self.ghost, self.written, self._first = ghost, True, None
+        self._address, self._itemsize = ghost.adapter.address(whole), whole.itemsize
+
+    def move(self, writer: Tensor) -> None:
+        """Prepare for the first write, in a copy where every view has the strides that it had."""
+        adapter, first = writer._adapter, self._first
+        writer._checked()
+        self._address, self._itemsize = adapter.address(first), first.itemsize
+        self.ghost = Ghost(first, adapter)
+        if compact := is_row_major(first, adapter):
+            whole = adapter.copy_in_order(first)
+        else:
+            before, size = _span(first, adapter)
+            self._address -= before * self._itemsize
+            whole = adapter.zeros((size,), first)
+            place = Place(self.window_of(first), ...)
+            place.window.of(whole, adapter)[...] = first  # type: ignore[union-attr]
+            if self.node is not None:
+                self.node = Write(Ghost(whole, adapter), None, self.node, place, adds=False)
+        for view in self.views():
+            alias = view._alias
+            if compact and view._data is first:
+                view._data, alias.window = whole, None
+            else:
+                alias.window = self.window_of(view._data)
+                view._data = alias.window.of(whole, adapter)
+            view._guards, view._source = BORROWED, None
+        self.open_at(whole, Ghost(whole, adapter))
+
+    def window_of(self, view: Array) -> Window:
+        adapter, size = self.ghost.adapter, self._itemsize
+        offset, inside = divmod(adapter.address(view) - self._address, size)
+        part = None if view.itemsize == size else "imag" if inside else "real"
+        strides = tuple([stride // size for stride in adapter.strides(view)])
+        return Window(offset, tuple(view.shape), strides, part)
+
+    def changed(self, node: Node | None) -> None:
+        """Note a write. Each view gets its new node when it is next asked for one."""
+        self.node = node
+        for each in self._views:
+            view = each()
+            if view is not None and (alias := view._alias) is not None and alias.is_current:
+                del view._node
+                alias.is_current, alias.kept = False, None
+        self._views = []
+
+
+class Alias:
+    """A Tensor's share in a SharedMemory."""
+
+    __slots__ = ("is_current", "is_view", "kept", "memory", "read_only", "tracks", "window")
+
+    def __init__(self, memory: SharedMemory, tracks: bool, read_only: bool) -> None:
+        self.memory, self.read_only = memory, read_only
+        self.tracks = tracks  # it was not made under no_grad
+        self.is_view = True
+        self.window: Window | None = _UNKNOWN  # None for the whole
+        self.is_current = True  # the Tensor has a node, or None, for the present contents
+        self.kept: Array = None  # a copy of those, for all who keep them
+
+    def window_of(self, view: Tensor) -> Window | None:
+        if self.window is _UNKNOWN:
+            self.window = self.memory.window_of(view._data)
+        return self.window
+
+    def node_of(self, view: Tensor) -> Node | None:
+        """Give the Tensor its node for the present contents."""
+        node = self.memory.node if self.tracks else None
+        if node is not None and (window := self.window_of(view)) is not None:
+            repeats = self.read_only and overlaps_itself(view._data, view._adapter)
+            place = _one_by_one(window, node) if repeats else Place(window, ...)
+            node = Read(view._data, node, place)
+        view._node, self.is_current = node, True
+        self.memory.add_view(view)
+        return node
+
+
+def _one_by_one(window: Window, whole: Ghost) -> Place:
+    """A window that shows an element several times, such as a broadcast, as their positions."""
+    steps = (np.arange(n) * stride for n, stride in zip(window.shape, window.strides, strict=True))
+    positions = whole.adapter.from_host(sum(np.ix_(*steps), np.array(window.offset)), whole.device)
+    return Place(
+        Window(0, (math.prod(whole.shape),), (1,), window.part), (positions,), gathers=True
+    )
+
+
+def alias_of(tensor: Tensor) -> Alias:
+    """The Tensor's Alias. One that has no views yet is the whole of a new SharedMemory."""
+    if tensor._alias is None:
+        memory = SharedMemory(tensor._data, tensor._node, tensor._scope)
+        tensor._alias = Alias(memory, True, False)
+        tensor._alias.is_view = False
+        memory.add_view(tensor)
+    return tensor._alias
+
+
+def link(view: Tensor, base: Tensor) -> Tensor:
+    """Note that a new Tensor, which has its node, lies in another's memory."""
+    of = base._alias or alias_of(base)
+    view._alias = Alias(of.memory, of.tracks and MODES.get().grad, of.read_only)
+    view._scope = base._scope
+    of.memory.add_view(view)
+    return view
+
+
+def is_written(tensor: Tensor) -> bool:
+    return tensor._alias is not None and tensor._alias.memory.written
+
+
+def written_view(data: Array, alias: Alias, scope: WriteScope | None) -> Tensor:
+    """A view of written memory. It reads that directly, however many views led to it."""
+    view = Tensor(data, alias.memory.ghost.adapter, None, BORROWED)
+    view._alias = Alias(alias.memory, alias.tracks and MODES.get().grad, alias.read_only)
+    view._scope, view._alias.is_current = scope, False
+    del view._node
+    return view
+
+
+def overlaps_itself(array: Array, adapter: Adapter) -> bool:
+    """Whether two elements may share bytes, or lie a fraction of an element apart."""
+    reach = array.itemsize
+    for stride, length in sorted(zip(map(abs, adapter.strides(array)), array.shape, strict=True)):
+        if length > 1 and (stride < reach or stride % array.itemsize):
+            return True
+        reach += stride * (length - 1)
+    return False
+
+
+def _span(array: Array, adapter: Adapter) -> tuple[int, int]:
+    """How many elements of the array's memory lie before its first, and how many in all."""
+    if overlaps_itself(array, adapter):
+        raise BridgeValueError(
+            "This array's elements overlap in memory, as those of a broadcast array do, so it "
+            "cannot be written through a view. Write to its copy()."
+        )
+    axes = zip(adapter.strides(array), array.shape, strict=True)
+    reaches = [stride // array.itemsize * (length - 1) for stride, length in axes]
+    return -sum(each for each in reaches if each < 0), 1 + sum(map(abs, reaches))

@@ -1,0 +1,70 @@
+"""Giving a result the memory that NumPy's would have: a view, an array of its own, or a scalar.
+
+A function that is made of several ops may well end on a view, or return its operand untouched.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff._engine.declare import FUNCTIONS_OF_OPS
+from gradbridge.autodiff._ops.shapes import clone
+from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
+from gradbridge.autodiff._writes.memory import is_written, link, written_view
+
+
+def independent(result: Any, given: Sequence[Any], *, scalar: bool = True) -> Any:
+    """The result, which shares no write with what was given. Without axes, it may be a `scalar`."""
+    if type(result) is not Tensor:
+        if not isinstance(result, tuple | list):
+            return result
+        items = [independent(each, given, scalar=scalar) for each in result]
+        return getattr(result, "_make", type(result))(items)
+    if result._alias is not None:
+        result = _unlinked(result)
+    elif _is_among(result, given):
+        result = result._snapshot()
+    if result._adapter is NUMPY and not result._data.ndim:
+        result._data = result._data[()] if scalar else np.asarray(result._data)
+    return result
+
+
+def _is_among(result: Tensor, given: Sequence[Any]) -> bool:
+    for each in given:
+        if each is result or (type(each) in (list, tuple) and _is_among(result, each)):
+            return True
+    return False
+
+
+def _unlinked(view: Tensor) -> Tensor:
+    if view._adapter is NUMPY and not view._data.flags.c_contiguous and view._scope is not None:
+        return clone(view)  # its layout decides whether a later reshape is a view
+    return view._snapshot()
+
+
+def returning_new(function: Function) -> Function:
+    """The function, with `independent` results. Those of a single op are so already."""
+    if function in FUNCTIONS_OF_OPS:
+        return function
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return independent(function(*args, **kwargs), args)
+
+    return call
+
+
+def as_view(x: Tensor, data: np.ndarray, compute: Callable[[], Operand], read_only: bool) -> Tensor:
+    """The Tensor for a view that NumPy has made of `x`'s data, where our ops `compute` a copy."""
+    if is_written(x):
+        view = written_view(data, x._alias, x._scope)
+    elif x._guards is BORROWED:
+        return compute()
+    else:
+        view = link(Tensor(data, x._adapter, compute()._node, x._guards), x)
+    view._alias.read_only |= read_only
+    return view

@@ -1,0 +1,75 @@
+"""Which of NumPy's functions give views. Every other result has memory of its own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._writes.results import as_view, independent
+
+# Our ops give a view, or the array itself, just where NumPy does.
+_VIEWS = """
+    array_split astype atleast_1d atleast_2d atleast_3d broadcast_arrays broadcast_to dsplit
+    expand_dims flip fliplr flipud hsplit imag linalg.matrix_transpose matrix_transpose moveaxis
+    ravel real real_if_close reshape rollaxis split squeeze swapaxes transpose trim_zeros unstack
+    vsplit
+"""
+# Our ops may copy, so NumPy makes the view. True if that is read-only.
+_MADE_BY_NUMPY = {
+    "diag": True,
+    "diagonal": True,
+    "einsum": False,
+    "lib.stride_tricks.sliding_window_view": True,
+    "linalg.diagonal": True,
+    "rot90": False,
+}
+# A result without axes is still an array, and no scalar.
+_ARRAYS = """
+    copy empty_like full_like linalg.tensordot ones_like piecewise resize select tensordot tile
+    where zeros_like
+"""
+
+
+def with_numpys_memory(target: Function, function: Function, path: str) -> Function:
+    """Our `target` for NumPy's `function`, with results that share writes as NumPy's do."""
+    if path in _VIEWS.split():
+        return target
+    scalar = path not in _ARRAYS.split()
+
+    def copying(*args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values()) if kwargs else args
+        return independent(target(*args, **kwargs), given, scalar=scalar)
+
+    if path not in _MADE_BY_NUMPY:
+        return copying
+
+    def viewing(*args: Any, **kwargs: Any) -> Any:
+        compute = functools.partial(copying, *args, **kwargs)
+        arrays = [each for each in args if type(each) is Tensor or isinstance(each, np.ndarray)]
+        x = arrays[0] if len(arrays) == 1 else None
+        if type(x) is not Tensor or not hasattr(x._data, "__array_function__"):
+            return compute()
+
+        def on(data: Any) -> Any:
+            return function(*(data if each is x else each for each in args), **kwargs)
+
+        if not _gives_a_view(on, x, path):
+            return compute()
+        read_only = _MADE_BY_NUMPY[path] and x._adapter is NUMPY
+        return as_view(x, on(x._checked()), compute, read_only)
+
+    return viewing
+
+
+def _gives_a_view(on: Callable[[Any], Any], x: Tensor, path: str) -> bool:
+    if path != "einsum":
+        return x.ndim == 2 or path != "diag"
+    corner = x._data[(*[slice(1)] * x.ndim, ...)]  # so that a sum is not computed twice
+    try:
+        return x.ndim > 0 and x._adapter.buffer(on(corner))[0] == x._adapter.buffer(corner)[0]
+    except ValueError:  # ours says what is wrong with the subscripts
+        return False
