@@ -9,12 +9,22 @@ from gradbridge.adapters._contract.types import DTypeLike, NativeDType
 
 Kind = Literal["bool", "integer", "real", "complex"]
 
-_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+# In the order of DLPack's type codes.
+FLOAT8_LAYOUTS = (
+    "e3m4",
+    "e4m3",
+    "e4m3b11fnuz",
+    "e4m3fn",
+    "e4m3fnuz",
+    "e5m2",
+    "e5m2fnuz",
+    "e8m0fnu",
+)
 
 # NumPy gets these from ml_dtypes. They leave and arrive as integers of the same width.
 EXTENDED: dict[str, tuple[Kind, int]] = {
     "bfloat16": ("real", 2),
-    **{f"float8_{layout}": ("real", 1) for layout in _FLOAT8},
+    **{f"float8_{layout}": ("real", 1) for layout in FLOAT8_LAYOUTS},
     "float4_e2m1fn": ("real", 1),
     **dict.fromkeys(("int2", "int4", "uint2", "uint4"), ("integer", 1)),
     "complex32": ("complex", 4),
@@ -56,6 +66,20 @@ def numpy_name(dtype: DTypeLike) -> str | None:
     except (TypeError, ValueError):
         return None
     return name if name in KIND else None
+
+
+def in_usual_dtype(host: np.ndarray) -> np.ndarray:
+    """The array with the one dtype object that other libraries know by its dtype's name.
+
+    An unpickled dtype equals that, as does an alias such as `np.ulonglong`, but neither is it.
+    """
+    usual = _usual(host.dtype)
+    return host if host.dtype is usual else host.view(usual)
+
+
+@functools.cache
+def _usual(dtype: np.dtype) -> np.dtype:
+    return numpy_dtype(dtype.name) if dtype.isnative else dtype
 
 
 def applies(wanted: str, found: str) -> bool:

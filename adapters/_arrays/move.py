@@ -2,7 +2,7 @@
 
 import functools
 
-from gradbridge.adapters._arrays import cuda, dtypes, handover, host_memory
+from gradbridge.adapters._arrays import cuda, dlpack, dtypes, handover, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeBufferError, BridgeTypeError
 from gradbridge.adapters._contract.events import listeners
@@ -215,7 +215,7 @@ class Move:
             promise = None
         self.array, self._holder = self._holder.to_host(self.array), NUMPY
         self._clone(target.import_obstacle(self.array) or promise)
-        self.array = target.from_host(self.array, there)
+        self.array = target.from_host(dtypes.in_usual_dtype(self.array), there)
 
 
 @functools.cache
@@ -241,13 +241,16 @@ def _casts_after(
 def adopt(foreign: Array, target: Adapter, copy: bool | None = None) -> Array:
     """A known library's view of any other object that has `__dlpack__`."""
     kind, index = foreign.__dlpack_device__()
+    producer = dlpack.Producer(foreign, copy)
     try:
+        if kind in (1, 3):  # kDLCPU, kDLCUDAHost
+            return dlpack.HostProducer(foreign, copy).view()
         if kind != handover.CUDA or f"cuda:{index}" not in target.devices():
-            return (NUMPY if kind in (1, 3) else target).from_dlpack(foreign)  # kDLCPU, kDLCUDAHost
+            return target.from_dlpack(producer)
         if target.immutable and copy is not False:
-            target.finish(owned := handover.copy(foreign, None, target, index))
+            target.finish(owned := handover.copy(producer, None, target, index))
             return owned
-        return handover.share(foreign, None, target, index, lease=True)
+        return handover.share(producer, None, target, index, lease=True)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise BridgeBufferError(
             f"{type(foreign).__name__} did not hand over its memory through DLPack ({error}). "

@@ -1,8 +1,9 @@
 """The adapter for JAX."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -148,8 +149,13 @@ class JaxAdapter(Adapter):
         return "a dtype that JAX packs into less than a byte" if packed else None
 
     def from_host(self, host: np.ndarray, device: str) -> jax.Array:
+        place = self._devices[device]
+        # Under a mesh, an array that is committed to one device could enter no computation.
+        floats = _under_mesh() and place is (
+            jax.config.jax_default_device or jax.local_devices()[0]
+        )
         with jax.ensure_compile_time_eval():  # a real array, even while a function is being traced
-            array = jax.device_put(host, self._devices[device], may_alias=True)
+            array = jax.device_put(host, None if floats else place, may_alias=True)
         return array if host_memory.is_host(device) else array.block_until_ready()
 
     def from_dlpack(self, array: jax.Array) -> jax.Array:
@@ -157,7 +163,7 @@ class JaxAdapter(Adapter):
             return jax.dlpack.from_dlpack(array)
 
     def cast(self, array: jax.Array, dtype: str) -> jax.Array:
-        with jax.ensure_compile_time_eval():
+        with _at_once(array):
             result = array.astype(self.native_dtype(dtype))
         # Waited for on the host, where the memory that it reads may be another library's.
         return result.block_until_ready() if host_memory.is_host(self.device_of(array)) else result
@@ -168,11 +174,13 @@ class JaxAdapter(Adapter):
                 array = jax.device_put(array, array.sharding.with_memory_kind("device"))
         if len(array.devices()) > 1:
             return self.to_device(array, self.resolve(self.device_of(array)))
-        with jax.ensure_compile_time_eval():
+        with _at_once():
             return jnp.array(array, copy=True)
 
     def to_device(self, array: jax.Array, device: str) -> jax.Array:
-        with jax.ensure_compile_time_eval():
+        if _under_mesh() and len(array.devices()) > 1:  # JAX's gather would keep the mesh's type
+            return self.from_host(host_memory.aligned_copy(np.asarray(array)), device)
+        with _at_once():
             moved = jax.device_put(array, self._devices[device])
             # A gather, or a move between CPU devices, may alias its source.
             aliased = host_memory.is_host(device) or len(array.devices()) > 1
@@ -224,6 +232,25 @@ class JaxAdapter(Adapter):
         if device != self.device_of(array):
             array = jax.device_put(array, self._devices[device])
         return array
+
+
+def _under_mesh() -> bool:
+    return not jax.sharding.get_abstract_mesh().empty
+
+
+def _at_once(array: jax.Array | None = None) -> AbstractContextManager[object]:
+    """A block that makes real arrays, even while a function is being traced or a mesh is set."""
+    if not _under_mesh() or (array is not None and len(array.devices()) > 1):
+        return jax.ensure_compile_time_eval()
+    return _without_mesh()
+
+
+@contextlib.contextmanager
+def _without_mesh() -> Iterator[None]:
+    with jax.ensure_compile_time_eval(), contextlib.ExitStack() as stack:
+        with contextlib.suppress(ValueError):  # a function that is being traced keeps its mesh
+            stack.enter_context(jax.set_mesh(None))
+        yield
 
 
 def _offloaded(array: jax.Array) -> bool:

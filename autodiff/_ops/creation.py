@@ -5,16 +5,25 @@ from typing import Any
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import KIND
-from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._arrays.move import Move, adopt
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.backend import parse_device, parse_dtype
+from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import DeviceLike, DTypeLike, ShapeLike
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.operands import array_of, holds_tensor, unwrap
 from gradbridge.autodiff._engine.transfer import transfer
-from gradbridge.autodiff._ops.arrays import constant, floating, library, on_host, raw, to_dtype
+from gradbridge.autodiff._ops.arrays import (
+    constant,
+    floating,
+    is_array,
+    library,
+    on_host,
+    raw,
+    to_dtype,
+)
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.shapes import along, broadcast_to, clone
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor, tensor
@@ -69,7 +78,12 @@ def astype(
 def asarray(
     obj: Operand, /, dtype: DTypeLike = None, *, device: DeviceLike = None, copy: bool | None = None
 ) -> Operand:
-    """A Tensor of anything. Lists may hold Tensors, whose gradients flow through it."""
+    """A Tensor of anything. Lists may hold Tensors, whose gradients flow through it.
+
+    With `copy=False` it shares the memory of `obj`, or else raises `ValueError`.
+    """
+    if copy is False:
+        return _shared(obj, dtype, device)
     if holds_tensor(obj):
         return astype(obj, dtype, copy=bool(copy), device=device)
     owner = registry.adapter_of(obj)
@@ -78,10 +92,28 @@ def asarray(
     return _moved(tensor(obj, copy=copy), dtype, device)
 
 
+def _shared(obj: Operand, dtype: DTypeLike, device: DeviceLike) -> Tensor:
+    try:
+        x = obj if is_array(obj) else None if holds_tensor(obj) else np.asarray(obj, copy=False)
+        if registry.adapter_of(x) is NUMPY and (target := _named_by(dtype, device)):
+            x = Move(x, target, _place(target, device), copy=False, quiet=True).array
+    except (BufferError, ValueError):
+        x = None
+    if (
+        x is None
+        or _moved(x := x if type(x) is Tensor else tensor(x, copy=False), dtype, device) is not x
+    ):
+        raise BridgeValueError(
+            f"This {type(obj).__name__} cannot become a Tensor of that dtype and device without a "
+            "copy. Leave copy= unset to allow one."
+        )
+    return x
+
+
 def from_dlpack(x: Operand, /, *, device: DeviceLike = None, copy: bool | None = None) -> Operand:
     """A Tensor of any object that has `__dlpack__`."""
-    known = type(x) is Tensor or registry.adapter_of(x) is not None
-    return asarray(x if known else np.from_dlpack(x), device=device, copy=copy)
+    array = x if is_array(x) else adopt(x, _named_by(None, device) or NUMPY, copy)
+    return asarray(array, device=device, copy=copy)
 
 
 def full(

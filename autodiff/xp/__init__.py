@@ -51,12 +51,12 @@ from gradbridge.autodiff._ops.sorting import (
 from gradbridge.autodiff._ops.special import digamma, erf, erfc, gammaln
 from gradbridge.autodiff.xp import fft, linalg
 
-__array_api_version__ = "2024.12"
+__array_api_version__ = "2025.12"
 __array_namespace_info__ = _creation.namespace_info
 
 newaxis = None
 expit = sigmoid
-empty, empty_like = zeros, zeros_like  # nothing could fill them later
+empty, empty_like = zeros, zeros_like
 
 bool = _DType("bool")
 int8, int16, int32, int64 = map(_DType, ("int8", "int16", "int32", "int64"))

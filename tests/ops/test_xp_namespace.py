@@ -175,3 +175,11 @@ def test_a_scientists_function_runs_unchanged(function):
     value, grad = gb.value_and_grad(function)(theta)
     assert value == pytest.approx(function(theta))
     np.testing.assert_allclose(grad, scipy.optimize.approx_fprime(theta, function), atol=1e-5)
+
+
+def test_it_behaves_as_the_version_that_it_declares():
+    assert xp.__array_api_version__ == "2025.12"
+    for call in ("meshgrid(x)", "broadcast_arrays(x)", "__array_namespace_info__().devices()"):
+        assert type(eval(f"xp.{call}", {"xp": xp, "x": xp.ones(2)})) is tuple
+    assert xp.searchsorted(xp.arange(3.0), 1.5) == 2
+    assert xp.expand_dims(xp.ones(2), axis=(0, 2)).shape == (1, 2, 1)
