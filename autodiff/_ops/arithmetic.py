@@ -25,8 +25,8 @@ reciprocal = elementwise("reciprocal", x=lambda out: (-out, out))
 # Complex numbers
 
 _conj = elementwise("conj", x=lambda grad: conj(grad), wide=False)
-_real = elementwise("real", x=lambda grad: grad, wide=False)
-_imag = elementwise("imag", x=lambda grad: grad * 1j, wide=False)
+_real = elementwise("real", x=lambda grad: grad, wide=False, view=True)
+_imag = elementwise("imag", x=lambda grad: grad * 1j, wide=False, view=True)
 
 
 def conj(x: Operand, /) -> Operand:
