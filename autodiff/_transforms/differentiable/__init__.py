@@ -1,0 +1,1 @@
+"""`differentiable`: code is run from rewritten source, whose hooks see what NumPy never asks."""

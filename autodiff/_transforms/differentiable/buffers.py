@@ -1,0 +1,143 @@
+"""Plain arrays that tracked values are written to.
+
+An array stays NumPy's own until the first such write. Then its whole allocation becomes a `Buffer`:
+the values move to a Tensor, and each later use of any alias is redirected there. The plain memory
+holds a marked NaN meanwhile, so that code which is not redirected cannot read it unnoticed.
+"""
+
+import weakref
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._writes.plain import adopt
+from gradbridge.autodiff._writes.scope import WriteScope, current_scope
+
+Value: TypeAlias = Any  # whatever an expression of the user's gives
+
+_MARK = 0x7FED_A000  # a quiet NaN of float32, whose payload survives arithmetic and casts
+_MARKED_NAN = np.uint32(_MARK).view(np.float32)
+
+
+class Buffer:
+    """One allocation. `root` is the array that all its aliases are views of."""
+
+    def __init__(self, root: np.ndarray, session: "Session") -> None:
+        key, table, self.table = id(root), session.buffers, session.buffers
+        self.root = weakref.ref(root, lambda _: table.pop(key, None))
+        self._memory = root.flatten("K")
+        self._original = root.copy() if key in session.arguments else None
+        self._whole = adopt(self._memory)
+        self._layout = root.shape, root.strides, root.dtype
+        self._tensor = adopt(_laid_out(self._memory, root, root))
+        self._adopted = session.scope and session.scope.adopted
+        root[...] = _MARKED_NAN
+        root.flags.writeable = not root.flags.owndata  # or it could not be unlocked again
+
+    def tensor(self, alias: np.ndarray, root: np.ndarray) -> Tensor:
+        scope = current_scope()
+        if scope is None or scope.adopted is not self._adopted:  # in backward, or in a thread
+            if alias.dtype != root.dtype:
+                raise _refusal("A view of another dtype, kept by a callback,", "Copy the view")
+            values = self._whole[_laid_out(np.arange(root.size), alias, root)]
+            return np.broadcast_to(values, alias.shape)  # type: ignore[return-value]  # read-only
+        if alias is root and self._layout == (root.shape, root.strides, root.dtype):
+            return self._tensor
+        return adopt(_laid_out(self._memory, alias, root))
+
+    def release(self) -> None:
+        """Give the plain array its last values, or an argument of the caller's its first."""
+        if (root := self.root()) is not None:
+            root.flags.writeable = True
+            last = _laid_out(self._memory, root, root)
+            root[...] = last if self._original is None else self._original
+
+
+@dataclass(slots=True)
+class Session:
+    """One call of a differentiable function, with all that it calls in the same scope of writes."""
+
+    rules: Mapping[Function, Function]
+    scope: WriteScope | None
+    arguments: set[int]  # the allocations of the plain arguments
+    buffers: dict[int, Buffer] = field(default_factory=dict)  # by the id of each root
+    made: list[bool] = field(default_factory=list)  # not empty, once there has been a buffer
+
+    def own_buffers(self) -> list[Buffer]:
+        """Those that it did not inherit from the session around it."""
+        return [each for each in list(self.buffers.values()) if each.table is self.buffers]
+
+
+SESSION: ContextVar[Session | None] = ContextVar("gradbridge differentiable", default=None)
+
+
+def root_of(array: np.ndarray) -> np.ndarray:
+    """The last array in the chain of bases. `as_strided` puts another object in that chain."""
+    while isinstance(base := array.base, np.ndarray) or isinstance(
+        base := getattr(base, "base", None), np.ndarray
+    ):
+        array = base
+    return array
+
+
+def read(value: Value) -> Value:
+    """The Tensor that stands for an alias of a buffer. Any other value is returned itself."""
+    if type(value) is np.ndarray and (session := SESSION.get()) and session.buffers:
+        root = value if value.base is None else root_of(value)
+        if buffer := session.buffers.get(id(root)):
+            return buffer.tensor(value, root)
+    return value
+
+
+def any_buffers() -> bool:
+    session = SESSION.get()
+    return session is not None and bool(session.buffers)
+
+
+def make_buffer(array: np.ndarray) -> Tensor:
+    """The Tensor for a floating array that a tracked value is about to be written to."""
+    root, session = root_of(array), SESSION.get()
+    if session is None or session.scope is None or not session.scope.open:
+        raise BridgeTypeError(
+            "A tracked value was written to a plain array after the differentiable function that "
+            "made this code had returned. Call it through gb.differentiable."
+        )
+    if not (array.flags.writeable and root.flags.writeable):
+        raise ValueError("assignment destination is read-only")
+    if type(array) is not np.ndarray or type(root) is not np.ndarray:
+        kind = type(root if type(array) is np.ndarray else array).__name__
+        raise _refusal(f"A {kind}", "Write to an np.ndarray")
+    dense = np.empty_like(root).strides
+    steps = zip(root.shape, root.strides, dense, strict=True)
+    if root.dtype.kind not in "fc" or any(n > 1 and root.size and a != b for n, a, b in steps):
+        raise _refusal(f"This view of an array of {root.dtype}", "Write to an array of its own")
+    session.buffers[id(root)] = Buffer(root, session)
+    session.made[:] = [True]
+    return read(array)
+
+
+def is_marked(values: np.ndarray | np.generic | float) -> bool:
+    """Whether any of these was computed from the plain memory of a buffer."""
+    real = np.asarray(values).real
+    if real.dtype.kind != "f":
+        return False
+    bits = real[np.isnan(real)].astype(np.float32).view(np.uint32)
+    return bool(np.any(bits & 0x7FFF_FFFF == _MARK))
+
+
+def _laid_out(memory: np.ndarray, alias: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """The view of `memory` that has the places of `alias` in `root`. The two have one size."""
+    offset = alias.ctypes.data - root.ctypes.data if alias.size and alias is not root else 0
+    offset, *strides = (n * memory.itemsize // root.itemsize for n in (offset, *alias.strides))
+    dtype = alias.dtype if memory.dtype == root.dtype else memory.dtype
+    return np.ndarray(alias.shape, dtype, memory, offset, strides)
+
+
+def _refusal(what: str, remedy: str) -> BridgeTypeError:
+    return BridgeTypeError(f"{what} cannot hold tracked values. {remedy}.")

@@ -1,0 +1,200 @@
+"""What rewritten code calls in the place of each callee."""
+
+import contextlib
+import functools
+import logging
+import sys
+import warnings
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from types import BuiltinMethodType, FunctionType, MethodType
+
+import numpy as np
+
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.portable import Portable
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff import _scipy
+from gradbridge.autodiff._numpy.pointwise import vectorized
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.differentiable import (
+    classes,
+    closures,
+    numpy_calls,
+    reach,
+    session,
+    source,
+)
+from gradbridge.autodiff._transforms.differentiable.buffers import SESSION, Value, any_buffers, read
+from gradbridge.autodiff._transforms.differentiable.builtin_calls import STAND_INS, type_of
+from gradbridge.autodiff._transforms.differentiable.classes import special_method
+from gradbridge.autodiff._transforms.differentiable.reach import is_users, is_users_callable
+from gradbridge.autodiff._transforms.differentiable.values import (
+    each_item,
+    plain,
+    read_all,
+    values_of,
+)
+
+_FRAME_READERS = super, locals, globals, vars, dir, eval, exec, warnings.warn, sys._getframe
+_BLIND_TO_VALUES = id, range, dict, slice, next, functools.partial
+STAND_INS.update({each: each for each in (*_FRAME_READERS, *_BLIND_TO_VALUES, breakpoint)})
+
+_BY_IDENTITY = frozenset({BuiltinMethodType, type, FunctionType, numpy_calls.DISPATCHER})
+_TRANSFORMS = {"grad", "value_and_grad", "vjp", "jvp", "jacobian", "hessian", "checkpoint"}
+_SHALLOW = {"_heapq", "_bisect", "itertools", "random"}  # they look into no item of an argument
+_COMPARING_METHODS = {"sort", "index", "remove", "count", "extend"}
+_LOGGING_METHODS = {"debug", "info", "warning", "error", "critical", "log"}
+
+
+def callee(function: Function) -> Function:
+    """The rule for a function, its rewritten form, our stand-in, or else itself with Tensors."""
+    current = SESSION.get()
+    if current is not None and current.rules:
+        with contextlib.suppress(TypeError):  # it has no hash, and so no rule
+            if (rule := current.rules.get(function)) is not None:
+                return functools.partial(unfollowed, rule)
+    kind = type(function)
+    if kind is FunctionType and is_users(function):
+        return source.rewritten(function) or functools.partial(_unreadable, function)
+    if kind in _BY_IDENTITY and (stand_in := STAND_INS.get(function)) is not None:
+        return stand_in
+    if kind is numpy_calls.DISPATCHER:
+        return functools.partial(numpy_calls.call, function)
+    if (kind is MethodType or kind is BuiltinMethodType) and (found := _for_method(function)):
+        return found
+    return _for_object(function)
+
+
+def _for_method(method: Value) -> Function | None:
+    owner, name = method.__self__, getattr(method, "__name__", "")
+    if type(owner) is Tensor or isinstance(owner, np.ndarray | np.generic):
+        return functools.partial(numpy_calls.method, method)
+    if type(method) is MethodType and is_users_callable(method.__func__):
+        return MethodType(callee(method.__func__), owner)
+    if isinstance(owner, list | dict | set | deque) and name not in _COMPARING_METHODS:
+        return method
+    if isinstance(owner, np.ufunc | np.random.Generator | np.random.RandomState):
+        return functools.partial(numpy_calls.call, method)
+    if type(owner) is str:
+        return lambda *args, **kwargs: method(*values_of(args), **values_of(kwargs))
+    if isinstance(owner, logging.Logger) and name in _LOGGING_METHODS:
+        return lambda *args, stacklevel=1, **kwargs: method(
+            *values_of(args), stacklevel=stacklevel + 1, **kwargs
+        )
+    if isinstance(owner, ThreadPoolExecutor):
+        return functools.partial(_with_callbacks, method)
+    return None
+
+
+def _for_object(function: Value) -> Function:
+    kind, package = type(function), _package(function)
+    if kind is functools.partial:
+        return functools.partial(callee(function.func), *function.args, **function.keywords)
+    if kind is Portable:
+        return _for_ours(function)
+    if _scipy.belongs(function):
+        return functools.partial(_with_callbacks, _scipy.replacement(function))
+    if kind is np.vectorize:
+        return functools.partial(_vectorized, function)
+    if is_users(special := special_method(function, "__call__")):
+        return MethodType(callee(special), function)
+    if isinstance(function, type) and classes.has_users_code(function):
+        return functools.partial(classes.construct, callee, function)
+    if kind is FunctionType and is_users_callable(getattr(function, "__wrapped__", None)):
+        return _for_wrapper(function)
+    if kind is np.ufunc or package == "numpy":
+        return functools.partial(numpy_calls.call, function)
+    if package == "gradbridge" and getattr(function, "__name__", "") in _TRANSFORMS:
+        return functools.partial(_with_callbacks, function)
+    if package == "matplotlib":
+        return functools.partial(_drawing, function)
+    if package in _SHALLOW:
+        return lambda *args, **kwargs: function(*map(read, args), **kwargs)
+    return functools.partial(unfollowed, function) if callable(function) else function
+
+
+def _for_ours(function: Portable) -> Function:
+    """What `gb.grad` or its kin has made is made again, around a function that is followed."""
+    make, (fn, *args), options = function._recipe
+    if make.__module__.startswith(__package__):
+        return function
+    if getattr(make, "__name__", "") in _TRANSFORMS:
+        return functools.partial(_with_callbacks, make(callback(fn), *args, **options))
+    return functools.partial(unfollowed, function)
+
+
+def _for_wrapper(wrapper: Value) -> Function:
+    """A library's wrapper of a user's function, such as `np.errstate` makes."""
+    if hasattr(wrapper, "dispatch") and hasattr(wrapper, "registry"):  # functools.singledispatch
+        return lambda x, *args, **kwargs: callee(wrapper.dispatch(type_of(x)))(x, *args, **kwargs)
+    return functools.partial(unfollowed, closures.around(wrapper, callee(wrapper.__wrapped__)))
+
+
+def _package(function: Value) -> str:
+    module = getattr(function, "__module__", None) or type(function).__module__
+    return str(module).partition(".")[0]
+
+
+def callback(function: Function) -> Function:
+    """The function, to be followed whenever and wherever a library calls it: in backward too."""
+
+    def bound(function: Function) -> Function:
+        @functools.wraps(function)
+        def followed(*args: Value, **kwargs: Value) -> Value:
+            return session.run(callee, function, args, kwargs, {}, outer)
+
+        followed.frozen = lambda: bound(closures.frozen(function, {}))  # type: ignore[attr-defined]
+        return followed
+
+    outer = SESSION.get()
+    return bound(function)
+
+
+def unfollowed(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+    """Call code as it is. Wherever it could meet a buffer, it meets a Tensor."""
+    if not any_buffers():
+        return function(*args, **kwargs)
+    with reach.lent(function, given := list(args), kwargs):
+        return function(*given, **kwargs)
+
+
+def _unreadable(function: FunctionType, /, *args: Value, **kwargs: Value) -> Value:
+    try:
+        return unfollowed(function, *args, **kwargs)
+    except (BridgeTypeError, ValueError) as error:
+        if isinstance(error, BridgeTypeError) or isinstance(error.__cause__, BridgeTypeError):
+            error.add_note(
+                f"gb.differentiable ran {function.__qualname__} as it is, because its source is "
+                "missing or has changed. Import it from a file, or give it a derivative in rules=."
+            )
+        raise
+
+
+def _with_callbacks(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+    def given(value: Value) -> Value:
+        if type(value) in (list, tuple) and any(map(is_users_callable, value)):
+            return type(value)(map(given, value))
+        return callback(value) if is_users_callable(value) else read_all(value)
+
+    return function(*map(given, args), **{key: given(each) for key, each in kwargs.items()})
+
+
+def _vectorized(settings: np.vectorize, /, *args: Value, **kwargs: Value) -> Value:
+    if settings.pyfunc is np._NoValue:  # type: ignore[attr-defined]  # a decorator with options
+        return settings(*args, **kwargs)
+    followed = callee(settings.pyfunc)
+
+    def element(*args: Value, **kwargs: Value) -> Value:
+        return read_all(followed(*args, **kwargs))
+
+    return vectorized(settings, element, *read_all(args), **read_all(kwargs))
+
+
+def _drawing(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+    """A plot has no gradient, and may keep what it is given."""
+
+    def kept(value: Value) -> Value:
+        return plain(value.detach()) if type(value := read(value)) is Tensor else value
+
+    return function(*each_item(kept, args), **each_item(kept, kwargs))

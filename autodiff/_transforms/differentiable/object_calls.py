@@ -1,0 +1,82 @@
+"""What stands in for the functions that call back: a special method, an operator, an argument."""
+
+import functools
+import itertools
+import operator
+from types import FunctionType
+
+import numpy as np
+
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.differentiable import access, operators, source
+from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
+from gradbridge.autodiff._transforms.differentiable.builtin_calls import STAND_INS, rows
+from gradbridge.autodiff._transforms.differentiable.calls import callee, unfollowed
+from gradbridge.autodiff._transforms.differentiable.classes import special_method
+from gradbridge.autodiff._transforms.differentiable.reach import ATOMS, is_users
+from gradbridge.autodiff._transforms.differentiable.values import as_number, is_number
+
+
+def _by_special_method(name: str, otherwise: Function) -> Function:
+    def stand_in(*args: Value, **kwargs: Value) -> Value:
+        if (
+            args
+            and type(args[0]) not in ATOMS
+            and is_users(method := special_method(args[0], name))
+        ):
+            return callee(method)(*args, **kwargs)
+        return otherwise(*args, **kwargs)
+
+    return stand_in
+
+
+def _abs(value: Value) -> Value:
+    result = abs(read(value))
+    return as_number(result) if type(value) not in ATOMS and is_number(value) else result
+
+
+def _higher_order(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+    args = tuple(callee(each) if callable(each) else each for each in args)
+    kwargs = {key: callee(each) if callable(each) else each for key, each in kwargs.items()}
+    if function not in (min, max, sorted):
+        return function(*map(rows, args), **kwargs)
+    if all(type(each) in ATOMS or type(each) is Tensor for each in args):
+        return function(*args, **kwargs)
+    return unfollowed(function, *args, **kwargs)  # it compares whatever they hold
+
+
+def _reduce(function: Function, items: Value, /, *initial: Value) -> Value:
+    return functools.reduce(callee(function), rows(items), *initial)
+
+
+def _by_source(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+    """NumPy's own code fills a plain array with what a callback returns, which may be tracked."""
+    python: FunctionType = getattr(function, "_implementation", function)  # type: ignore[arg-type]
+    return (source.rewritten(python) or function)(*args, **kwargs)
+
+
+def _pow(base: Value, exp: Value, mod: Value = None) -> Value:
+    return operators.binary("Pow", base, exp) if mod is None else pow(base, exp, mod)
+
+
+STAND_INS.update(
+    {
+        abs: _by_special_method("__abs__", _abs),
+        float: _by_special_method("__float__", STAND_INS[float]),
+        complex: _by_special_method("__complex__", STAND_INS[complex]),
+        functools.reduce: _reduce,
+        getattr: access.get_attribute,
+        setattr: access.set_attribute,
+        pow: _pow,
+        operator.getitem: access.get_item,
+        operator.setitem: access.set_item,
+    }
+)
+for _each in (map, filter, sorted, min, max, itertools.accumulate, itertools.starmap):
+    STAND_INS[_each] = functools.partial(_higher_order, _each)
+for _each in (np.apply_along_axis, np.apply_over_axes, np.fromfunction, np.piecewise):
+    STAND_INS[_each] = functools.partial(_by_source, _each)
+for _node, _operator in operators.BINARY.items():
+    STAND_INS[_operator.apply] = functools.partial(operators.binary, _node)
+    STAND_INS[_operator.update] = functools.partial(operators.in_place, _node)

@@ -1,0 +1,116 @@
+"""Running rewritten code: its scope of writes, and what becomes of its buffers when it returns."""
+
+import functools
+import gc
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from types import FunctionType
+
+import numpy as np
+
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.differentiable import reach
+from gradbridge.autodiff._transforms.differentiable.arguments import arrays_in, call_with
+from gradbridge.autodiff._transforms.differentiable.buffers import (
+    SESSION,
+    Session,
+    Value,
+    is_marked,
+    root_of,
+)
+from gradbridge.autodiff._transforms.differentiable.callers import used_later
+from gradbridge.autodiff._transforms.differentiable.values import each_item
+from gradbridge.autodiff._writes.calls import as_value, as_writable, run_inside
+from gradbridge.autodiff._writes.scope import current_scope
+
+
+def run(
+    follow: Callable[[Function], Function],
+    fn: Function,
+    args: tuple[Value, ...],
+    kwargs: dict[str, Value],
+    rules: Mapping[Function, Function],
+    outer: Session | None,
+) -> Value:
+    """`follow(fn)(*args, **kwargs)`, with the rules and the buffers of `outer` too."""
+    scope, arrays = current_scope(), arrays_in((args, kwargs))
+    tensors = [each for each in arrays if type(each) is Tensor]
+    if outer is not None:
+        rules = {**outer.rules, **rules} if rules else outer.rules
+
+    def call(session: Session, *writable: Tensor) -> Value:
+        token = SESSION.set(session)
+        try:
+            own = dict(zip(map(id, tensors), writable, strict=True))
+            return call_with(follow(fn), args, kwargs, own)
+        finally:
+            SESSION.reset(token)
+
+    def call_in_new_session(*writable: Tensor) -> Value:
+        raw = {id(root_of(each)) for each in arrays if type(each) is not Tensor}
+        session = Session(rules, current_scope(), raw, dict(outer.buffers) if outer else {})
+        token = SESSION.set(session)
+        try:
+            result = [call(session, *writable)]
+            if session.made:
+                reach.replace_buffers(reach.references([result], code=False))
+                _refuse_marked(result)
+                _hand_over(session, [_self_of(fn), *args, *kwargs.values()], scope is not None)
+            return result[0]
+        finally:
+            SESSION.reset(token)
+            for buffer in session.own_buffers():
+                buffer.release()
+
+    if scope is None:
+        return each_item(as_value, run_inside(call_in_new_session, tensors))
+    if outer is not None and outer.scope is scope:
+        return call(replace(outer, rules=rules), *map(as_writable, tensors))
+    return call_in_new_session(*map(as_writable, tensors))
+
+
+def _self_of(fn: Function) -> Value:
+    if isinstance(fn, functools.partial):
+        return _self_of(fn.func), fn.args, fn.keywords
+    return None if type(fn) is FunctionType else getattr(fn, "__self__", fn)
+
+
+def _refuse_marked(result: list[Value]) -> None:
+    for value in [result[0], *(each for each, _ in reach.references([result], code=False))]:
+        data = value._data if type(value) is Tensor else value
+        if isinstance(data, float | np.ndarray | np.generic) and is_marked(data):
+            raise BridgeRuntimeError(
+                "The result was computed from a plain array that held tracked values, by code that "
+                "gb.differentiable cannot follow: a compiled object, a thread or a special method. "
+                "Pass that code the array as an argument, or give it a derivative with rules=."
+            )
+
+
+def _hand_over(session: Session, objects: list[Value], inside: bool) -> None:
+    """Leave Tensors in the objects that the function worked on, if the caller may read them."""
+
+    def at_risk() -> list[tuple[int, ...]]:
+        roots = [root for each in session.own_buffers() if (root := each.root()) is not None]
+        if not inside:  # and then writes to arguments are not passed on
+            return [root.shape for root in roots if id(root) not in session.arguments]
+        used = used_later() if roots else set()
+        return [root.shape for root in roots if id(root) in used]
+
+    if not at_risk():
+        return
+    done = reach.replace_buffers(reach.references(objects, code=False))
+    if not inside:
+        done.clear()  # which would keep the arrays alive
+        if at_risk():
+            gc.collect()
+    if shapes := at_risk():
+        for put, old, _ in done:
+            put(old)
+        raise BridgeRuntimeError(
+            f"Tracked values were written to a plain array of shape {shapes[0]} that outlives this "
+            "call of a differentiable function, so its caller could read them without their "
+            "gradient. Put gb.differentiable on the function that gb.grad or gb.wrap calls, or "
+            "make the array inside and return it."
+        )
