@@ -5,15 +5,16 @@ the values move to a Tensor, and each later use of any alias is redirected there
 holds a marked NaN meanwhile, so that code which is not redirected cannot read it unnoticed.
 """
 
+import sys
 import weakref
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._writes.plain import adopt
@@ -31,6 +32,7 @@ class Buffer:
     def __init__(self, root: np.ndarray, session: "Session") -> None:
         key, table, self.table = id(root), session.buffers, session.buffers
         self.root = weakref.ref(root, lambda _: table.pop(key, None))
+        self._held: np.ndarray | None = root  # until it has been checked for writes
         self._memory = root.flatten("K")
         self._original = root.copy() if key in session.arguments else None
         self._whole = adopt(self._memory)
@@ -51,12 +53,38 @@ class Buffer:
             return self._tensor
         return adopt(_laid_out(self._memory, alias, root))
 
+    def is_in_use(self) -> bool:
+        return sys.getrefcount(self._held) > 2  # this attribute, and the argument
+
+    def let_go(self) -> None:
+        """Raise if code that is not followed has written to the plain memory."""
+        root, self._held = self._held, None
+        if root is not None and not np.isnan(root).all():
+            raise unfollowed_use(f"A value was written to a plain array of shape {root.shape}")
+
     def release(self) -> None:
         """Give the plain array its last values, or an argument of the caller's its first."""
         if (root := self.root()) is not None:
-            root.flags.writeable = True
+            root.flags.writeable, self._held = True, None
             last = _laid_out(self._memory, root, root)
             root[...] = last if self._original is None else self._original
+
+
+class BufferTable(dict[int, Buffer]):
+    """A session's buffers by the id of each root, with those of the sessions around it."""
+
+    was_used, _limit = False, 4
+
+    def add(self, root: np.ndarray, session: "Session") -> None:
+        if len(self) > self._limit:
+            for buffer in self.own():
+                if not buffer.is_in_use():
+                    buffer.let_go()
+            self._limit = 4 + 2 * len(self)
+        self[id(root)], self.was_used = Buffer(root, session), True
+
+    def own(self) -> list[Buffer]:
+        return [each for each in list(self.values()) if each.table is self]
 
 
 @dataclass(slots=True)
@@ -66,12 +94,7 @@ class Session:
     rules: Mapping[Function, Function]
     scope: WriteScope | None
     arguments: set[int]  # the allocations of the plain arguments
-    buffers: dict[int, Buffer] = field(default_factory=dict)  # by the id of each root
-    made: list[bool] = field(default_factory=list)  # not empty, once there has been a buffer
-
-    def own_buffers(self) -> list[Buffer]:
-        """Those that it did not inherit from the session around it."""
-        return [each for each in list(self.buffers.values()) if each.table is self.buffers]
+    buffers: BufferTable
 
 
 SESSION: ContextVar[Session | None] = ContextVar("gradbridge differentiable", default=None)
@@ -117,8 +140,7 @@ def make_buffer(array: np.ndarray) -> Tensor:
     steps = zip(root.shape, root.strides, dense, strict=True)
     if root.dtype.kind not in "fc" or any(n > 1 and root.size and a != b for n, a, b in steps):
         raise _refusal(f"This view of an array of {root.dtype}", "Write to an array of its own")
-    session.buffers[id(root)] = Buffer(root, session)
-    session.made[:] = [True]
+    session.buffers.add(root, session)
     return read(array)
 
 
@@ -137,6 +159,14 @@ def _laid_out(memory: np.ndarray, alias: np.ndarray, root: np.ndarray) -> np.nda
     offset, *strides = (n * memory.itemsize // root.itemsize for n in (offset, *alias.strides))
     dtype = alias.dtype if memory.dtype == root.dtype else memory.dtype
     return np.ndarray(alias.shape, dtype, memory, offset, strides)
+
+
+def unfollowed_use(what: str) -> BridgeRuntimeError:
+    return BridgeRuntimeError(
+        f"{what} while that held tracked values, by code that gb.differentiable cannot follow: an "
+        "object that shares its memory, a thread or a special method. Pass that code the array as "
+        "an argument, build such an object after the writes, or give it a derivative with rules=."
+    )
 
 
 def _refusal(what: str, remedy: str) -> BridgeTypeError:

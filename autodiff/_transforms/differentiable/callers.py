@@ -1,11 +1,13 @@
 """What the code between a differentiable function and `gb.grad` may use once that has returned."""
 
 import dis
+import sys
 import traceback
 from types import FrameType
 
 import numpy as np
 
+from gradbridge.autodiff._call_site import instruction_at
 from gradbridge.autodiff._transforms.differentiable import reach
 from gradbridge.autodiff._transforms.differentiable.buffers import root_of
 from gradbridge.autodiff._writes.calls import run_inside
@@ -13,7 +15,7 @@ from gradbridge.autodiff._writes.calls import run_inside
 
 def used_later() -> set[int]:
     """The ids of the allocations that the user's frames, up to the outermost scope, can reach."""
-    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     scopes = [index for index, frame in enumerate(frames) if frame.f_code is run_inside.__code__]
     roots = []
     for frame in frames[: max(scopes, default=len(frames))]:
@@ -28,7 +30,7 @@ def used_later() -> set[int]:
 def _names_beside_the_call(frame: FrameType) -> set[str]:
     """The names that the frame's code loads, but for the call in progress, if that runs once."""
     code = list(dis.get_instructions(frame.f_code))
-    call = [each for each in code if each.offset <= frame.f_lasti][-1].positions
+    call = instruction_at(frame).positions
     if any("BACKWARD" in each.opname for each in code):
         call = None
     names: set[str] = set()

@@ -15,10 +15,12 @@ from gradbridge.autodiff._transforms.differentiable import reach
 from gradbridge.autodiff._transforms.differentiable.arguments import arrays_in, call_with
 from gradbridge.autodiff._transforms.differentiable.buffers import (
     SESSION,
+    BufferTable,
     Session,
     Value,
     is_marked,
     root_of,
+    unfollowed_use,
 )
 from gradbridge.autodiff._transforms.differentiable.callers import used_later
 from gradbridge.autodiff._transforms.differentiable.values import each_item
@@ -50,18 +52,20 @@ def run(
 
     def call_in_new_session(*writable: Tensor) -> Value:
         raw = {id(root_of(each)) for each in arrays if type(each) is not Tensor}
-        session = Session(rules, current_scope(), raw, dict(outer.buffers) if outer else {})
+        session = Session(rules, current_scope(), raw, BufferTable(outer.buffers if outer else {}))
         token = SESSION.set(session)
         try:
             result = [call(session, *writable)]
-            if session.made:
+            if session.buffers.was_used:
+                for buffer in session.buffers.own():
+                    buffer.let_go()
                 reach.replace_buffers(reach.references([result], code=False))
                 _refuse_marked(result)
                 _hand_over(session, [_self_of(fn), *args, *kwargs.values()], scope is not None)
             return result[0]
         finally:
             SESSION.reset(token)
-            for buffer in session.own_buffers():
+            for buffer in session.buffers.own():
                 buffer.release()
 
     if scope is None:
@@ -81,18 +85,14 @@ def _refuse_marked(result: list[Value]) -> None:
     for value in [result[0], *(each for each, _ in reach.references([result], code=False))]:
         data = value._data if type(value) is Tensor else value
         if isinstance(data, float | np.ndarray | np.generic) and is_marked(data):
-            raise BridgeRuntimeError(
-                "The result was computed from a plain array that held tracked values, by code that "
-                "gb.differentiable cannot follow: a compiled object, a thread or a special method. "
-                "Pass that code the array as an argument, or give it a derivative with rules=."
-            )
+            raise unfollowed_use("The result was computed from a plain array")
 
 
 def _hand_over(session: Session, objects: list[Value], inside: bool) -> None:
     """Leave Tensors in the objects that the function worked on, if the caller may read them."""
 
     def at_risk() -> list[tuple[int, ...]]:
-        roots = [root for each in session.own_buffers() if (root := each.root()) is not None]
+        roots = [root for each in session.buffers.own() if (root := each.root()) is not None]
         if not inside:  # and then writes to arguments are not passed on
             return [root.shape for root in roots if id(root) not in session.arguments]
         used = used_later() if roots else set()
