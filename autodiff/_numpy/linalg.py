@@ -66,7 +66,10 @@ def _cond(x: Operand, p: float | str | None = None) -> Operand:
     if p is not None and p not in (2, -2):
         return xp.linalg.matrix_norm(x, ord=p) * xp.linalg.matrix_norm(xp.linalg.inv(x), ord=p)
     values = xp.linalg.svdvals(x)
-    return (values[..., 0] / values[..., -1]) ** (-1 if p == -2 else 1)
+    largest, smallest = values[..., 0], values[..., -1]
+    with np.errstate(all="ignore"):
+        ratio = smallest / largest if p == -2 else largest / smallest
+    return xp.where(largest == 0, math.inf, ratio)
 
 
 def _multi_dot(arrays: Operand) -> Operand:

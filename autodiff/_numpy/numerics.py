@@ -18,10 +18,10 @@ from gradbridge.autodiff._ops.arrays import (
     floating,
     is_complex,
     on_host,
-    paired,
     to_dtype,
     unsupported,
 )
+from gradbridge.autodiff._ops.joining import arrays_of
 from gradbridge.autodiff._ops.polynomials import horner
 from gradbridge.autodiff._tensor import Operand
 
@@ -112,14 +112,14 @@ def linspace(
 def logspace(
     start: Operand, stop: Operand, num: int = 50, endpoint: bool = True, base: Operand = 10.0
 ) -> Operand:
-    if np.ndim(base):
+    if array_of(base).ndim:
         raise unsupported("np.logspace with several bases", "Raise them to np.linspace")
     return base ** xp.linspace(start, stop, num, endpoint=endpoint)
 
 
 @numpy
 def geomspace(start: Operand, stop: Operand, num: int = 50, endpoint: bool = True) -> Operand:
-    start, stop = paired(start, stop)
+    start, stop = arrays_of([start, stop])
     if xp.any(start == 0) or xp.any(stop == 0):
         raise BridgeValueError("A geometric sequence cannot include zero. Pass other ends.")
     turn = xp.sign(start)

@@ -61,16 +61,19 @@ def vectorized(
     splits = {key: x.ndim - core for (key, x), core in zip(arrays.items(), cores, strict=True)}
     shape = np.broadcast_shapes(*(x.shape[: splits[key]] for key, x in arrays.items()))
     arrays = {key: xp.broadcast_to(x, shape + x.shape[splits[key] :]) for key, x in arrays.items()}
+
+    def run(function: Function, changed: dict[Any, Operand]) -> Operand:
+        now = given | changed
+        return function(*(now[at] for at in range(len(args))), **{key: now[key] for key in kwargs})
+
     if 0 in shape:  # nothing is called, so there is no gradient to lose
-        given |= {key: on_host(x) for key, x in arrays.items()}
-        return settings(*map(given.pop, range(len(args))), **given)
+        return run(settings, {key: on_host(x) for key, x in arrays.items()})
 
     def element(x: Operand, at: tuple[int, ...]) -> Operand:
         return x[at] if type(x) is Tensor or settings.signature else x[at].item()
 
     def call(at: tuple[int, ...]) -> tuple[Operand, ...]:
-        now = given | {key: element(x, at) for key, x in arrays.items()}
-        result = function(*map(now.pop, range(len(args))), **now)
+        result = run(function, {key: element(x, at) for key, x in arrays.items()})
         return result if isinstance(result, tuple) else (result,)
 
     def joined(index: int, results: Sequence[Operand]) -> Operand:

@@ -25,7 +25,8 @@ def polyval(p: Operand, x: Operand) -> Operand:
 
 @numpy
 def vander(x: Operand, N: int | None = None, increasing: bool = False) -> Operand:
-    powers = range(len(x := array_of(x)) if N is None else N)
+    x = array_of(x)
+    powers = range(len(x) if N is None else N)
     return xp.stack([x**power for power in (powers if increasing else reversed(powers))], 1)
 
 

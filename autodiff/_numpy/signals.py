@@ -92,16 +92,30 @@ def _slopes(f: Operand, spacing: Operand, edge_order: int) -> Operand:
             f"There is no gradient of {f.shape[-1]} points with edge_order={edge_order}. Pass an "
             "order of 1 or 2, and more points than that."
         )
-    steps = xp.diff(floating(spacing)) if np.ndim(spacing) else spacing
-    if np.ndim(spacing) and dtype_of(array_of(spacing)) not in INEXACT:
-        steps = to_dtype(steps, dtype_of(f))
+    steps = spacing if not array_of(spacing).ndim else _steps(array_of(spacing), f)
     chords = xp.diff(f) / steps
-    share = steps[:-1] / (steps[:-1] + steps[1:]) if np.ndim(spacing) else 0.5
+    share = steps[:-1] / (steps[:-1] + steps[1:]) if np.ndim(steps) else 0.5
     bends = xp.diff(chords)
     before, first, last = bends * share, chords[..., :1], chords[..., -1:]
     if edge_order == 2:
         first, last = first - before[..., :1], last + (bends - before)[..., -1:]
-    return xp.concat([first, chords[..., :-1] + before, last], -1)
+    # With even steps a point has no part in its own slope, even if it is NaN.
+    inner = (
+        chords[..., :-1] + before if np.ndim(steps) else (f[..., 2:] - f[..., :-2]) / (2 * steps)
+    )
+    return xp.concat([first, inner, last], -1)
+
+
+def _steps(points: Operand, f: Operand) -> Operand:
+    """The steps between the points, or one number if they are constant and all alike."""
+    if len(points) != f.shape[-1]:
+        raise BridgeValueError(
+            f"gradient was given {len(points)} points for {f.shape[-1]} values. Pass one for each."
+        )
+    steps = xp.diff(floating(points))
+    if not getattr(steps, "requires_grad", False) and xp.all(steps == steps[0]):
+        return steps[0].item()
+    return steps if dtype_of(points) in INEXACT else to_dtype(steps, dtype_of(f))
 
 
 def _interp(

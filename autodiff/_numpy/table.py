@@ -6,8 +6,10 @@ not take them all: `dispatch` refuses any other that is not at its default.
 
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops import fourier, indexing, products, shapes
 from gradbridge.autodiff._ops.arrays import is_complex
+from gradbridge.autodiff._ops.reductions import count_of
 
 _AS_IN_XP = """
     argmax argmin astype broadcast_arrays broadcast_to count_nonzero cumulative_prod cumulative_sum
@@ -34,11 +36,11 @@ FUNCTIONS: dict[str, Function] = {
     "outer": products.outer,
     "swapaxes": shapes.swapaxes,
     "transpose": xp.permute_dims,
-    "shape": lambda a: a.shape,
-    "ndim": lambda a: a.ndim,
-    "size": lambda a, axis=None: a.size if axis is None else a.shape[axis],
-    "iscomplexobj": is_complex,
-    "isrealobj": lambda x: not is_complex(x),
+    "shape": lambda a: array_of(a).shape,
+    "ndim": lambda a: array_of(a).ndim,
+    "size": lambda a, axis=None: count_of(array_of(a).shape, axis),
+    "iscomplexobj": lambda x: is_complex(array_of(x)),
+    "isrealobj": lambda x: not is_complex(array_of(x)),
 }
 
 # Their results are booleans, counts or places, so NumPy may run them on any Tensor's values.

@@ -81,10 +81,10 @@ def floating(x: Operand) -> Operand:
 
 def paired(x: Operand, y: Operand) -> tuple[Operand, Operand]:
     """Two arrays, or an array and a number, as arrays of one floating dtype."""
+    x, y = (z if type(z) in SCALARS else floating(z) for z in (x, y))
     like = floating(y if type(x) in SCALARS else x)
-    given = (each if type(each) in SCALARS else raw(floating(each)) for each in (x, y))
     adapter = library(like)
-    dtype = adapter.dtype_name(adapter.xp.result_type(raw(like), *given))
+    dtype = adapter.dtype_name(adapter.xp.result_type(*map(raw, (like, x, y))))
     x, y = (constant(z, like, dtype) if type(z) in SCALARS else to_dtype(z, dtype) for z in (x, y))
     return x, y
 
