@@ -4,10 +4,10 @@ import inspect
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any
 
-from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays import nodes, trees
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
-from gradbridge.adapters._contract.types import Tree
+from gradbridge.adapters._contract.types import Tree, TreeLeaf
 from gradbridge.autodiff._engine.graph import Leaf
 from gradbridge.autodiff._tensor import SCALARS, Tensor
 
@@ -24,7 +24,7 @@ def trained(tree: Tree, caller: str) -> list[Any]:
 
 
 def _visit(tree: Tree, caller: str) -> Iterator[Any]:
-    for item in trees.flatten(tree)[0]:
+    for item in trees.flatten(tree, None, None)[0]:
         if type(item) is Tensor:
             if type(item._node) is Leaf:
                 yield item._node
@@ -39,12 +39,24 @@ def _visit(tree: Tree, caller: str) -> Iterator[Any]:
                 yield item
         elif isinstance(item, Mapping):
             yield from _visit(list(item.values()), caller)
+        elif nodes.is_node(item) and not isinstance(item, list | tuple):
+            # A model's constants and settings stand beside its parameters by right.
+            inside = trees.flatten(item)[0]
+            yield from _visit([each for each in inside if _may_be_trained(each)], caller)
         elif isinstance(item, Iterator):
             yield from _visit(_unspent(item, caller), caller)
         elif isinstance(item, ValuesView | ItemsView | list | tuple):
             yield from _visit(list(item), caller)
         elif type(item) not in SCALARS and not isinstance(item, str):
             raise _not_a_leaf(f"a {type(item).__name__}", caller)
+
+
+def _may_be_trained(leaf: TreeLeaf) -> bool:
+    """Whether this can have a `.grad`, or is a module, which must not be skipped in silence."""
+    owner = registry.adapter_of(leaf)
+    if owner is not None:
+        return owner.autograd is not None
+    return type(leaf) is Tensor or hasattr(type(leaf), "parameters")
 
 
 def _unspent(iterator: Iterator[Any], caller: str) -> list[Any]:

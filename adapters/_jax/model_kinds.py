@@ -1,0 +1,284 @@
+"""What Flax NNX, Flax linen and Equinox each do their own way: state, modes and random keys."""
+
+import abc
+import collections
+import dataclasses
+import importlib
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.models import Attribute
+from gradbridge.adapters._contract.types import Function, Tree
+from gradbridge.adapters._jax.pytrees import step_of
+
+Args, Kwargs = Sequence[Tree], dict[str, Tree]
+
+# The flags that models use for their mode, with the value of each in training.
+_FLAGS = dict.fromkeys(("train", "training", "is_training"), True)
+_FLAGS |= dict.fromkeys(("deterministic", "use_running_average", "inference"), False)
+_LAYER_FLAGS = ("deterministic", "use_running_average")  # those of Flax's own layers
+_ODD_SIZE = 1009  # a batch size that no layer's shape matches by chance
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    name: str
+    is_param: bool
+
+
+class ModelKind(abc.ABC):
+    """Each kind keeps a model and all of its state in one pytree."""
+
+    package: str
+
+    @property
+    def library(self) -> Any:
+        return importlib.import_module(self.package)
+
+    @abc.abstractmethod
+    def open(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
+        """The pytree, as it is in training, and whether the model was given in that mode."""
+
+    @abc.abstractmethod
+    def slots(self, tree: Tree) -> list[Slot | None]:
+        """For each leaf, what it is called if it is an array, or None if it is no state."""
+
+    @abc.abstractmethod
+    def call(
+        self, tree: Tree, training: bool, key: jax.Array, args: Args, kwargs: Kwargs
+    ) -> tuple[Tree, Tree]:
+        """The output, and the pytree after the call."""
+
+    @abc.abstractmethod
+    def close(self, tree: Tree, training: bool) -> Any:
+        """What `open` was given."""
+
+
+class Nnx(ModelKind):
+    package = "flax.nnx"
+
+    def open(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
+        if variables is not None:
+            raise BridgeTypeError("An NNX model holds its own variables. Pass the model alone.")
+        model = self.library.clone(model)
+        parts = [x for _, x in self.library.iter_graph(model) if isinstance(x, self.library.Module)]
+        off = [vars(part)[name] for part in parts for name in _LAYER_FLAGS if name in vars(part)]
+        if all(off) or not any(off):  # else some layers are meant to stay as they are
+            model.train()
+        return self.library.split(model), not (off and all(off))
+
+    def slots(self, tree: Tree) -> list[Slot | None]:
+        nnx, (graph, state) = self.library, tree
+        slots: list[Slot | None] = [None] * len(jax.tree.leaves(graph))
+        for path, held in jax.tree.leaves_with_path(state, lambda x: isinstance(x, nnx.Variable)):
+            for inner, _ in jax.tree.leaves_with_path(held):
+                slot = Slot(_dotted([*path, *inner[1:]]), isinstance(held, nnx.Param))
+                slots.append(None if isinstance(held, nnx.RngState) else slot)
+        return slots
+
+    def call(
+        self, tree: Tree, training: bool, key: jax.Array, args: Args, kwargs: Kwargs
+    ) -> tuple[Tree, Tree]:
+        nnx, model = self.library, self.close(tree, training)
+        streams = [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.RngKey)]
+        key, *keys = jax.random.split(key, len(streams) + 1)
+        for stream, fresh in zip(streams, keys, strict=True):
+            stream.set_value(jax.random.split(fresh, stream.get_value().shape))
+        offered = _mode(training) | {"rngs": nnx.Rngs(key)}
+        return model(*args, **kwargs, **_missing(model.__call__, args, kwargs, offered)), nnx.split(
+            model
+        )
+
+    def close(self, tree: Tree, training: bool) -> Any:
+        model = self.library.merge(*tree)
+        if not training:
+            model.eval()
+        return model
+
+
+class Linen(ModelKind):
+    package = "flax.linen"
+
+    def open(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
+        if variables is None and model.scope is not None:
+            model, variables = model.unbind()
+        if not hasattr(variables, "values") or any(map(_has_no_collection, variables.items())):
+            raise BridgeTypeError(
+                "A linen model needs its variables, by collection. Pass what model.init returned, "
+                'or {"params": params}.'
+            )
+        on = [value == _FLAGS[name] for name, value in _set_flags(model).items()]
+        return (_Opaque(model), variables), not on or any(on)
+
+    def slots(self, tree: Tree) -> list[Slot | None]:
+        paths = [path for path, _ in jax.tree.leaves_with_path(tree[1])]
+        uses = collections.Counter(_dotted(path[1:]) for path in paths)
+        # The collection is part of a name only where it must be.
+        names = [_dotted(path[1:] if uses[_dotted(path[1:])] == 1 else path) for path in paths]
+        return [None, *map(Slot, names, (step_of(path[0]) == "params" for path in paths))]
+
+    def call(
+        self, tree: Tree, training: bool, key: jax.Array, args: Args, kwargs: Kwargs
+    ) -> tuple[Tree, Tree]:
+        model, variables = self.close(tree, training)
+        method = getattr(model, kwargs.get("method") or "__call__")
+        offered = {name: x for name, x in _mode(training).items() if name not in _set_flags(model)}
+        flags = _missing(method, args, kwargs, offered)
+        is_told = len(flags) < len(_missing(method, (), {}, offered))  # by the caller
+        mutable = set(variables) - (
+            {"params"} if training or is_told else {"params", "batch_stats"}
+        )
+        streams = ["params", "dropout"] if training else ["params"]  # the first serves any name
+        rngs = dict(zip(streams, jax.random.split(key), strict=False))
+
+        def in_mode(run: Function, args: Args, kwargs: Kwargs, context: Any) -> Tree:
+            """Flax's layers take their flag as a field or as an argument, and refuse both."""
+            layer = context.module
+            if context.method_name != "__call__" or is_told:
+                return run(*args, **kwargs)
+            bound = inspect.signature(context.orig_method).bind_partial(*args, **kwargs)
+            for name in _LAYER_FLAGS:
+                if name in vars(layer) and name in bound.signature.parameters:
+                    unset = vars(layer)[name] is None and bound.arguments.get(name) is None
+                    if unset or not training:
+                        vars(layer)[name], bound.arguments[name] = None, not training
+            return run(*bound.args, **bound.kwargs)
+
+        with self.library.intercept_methods(in_mode):
+            out, new = model.apply(variables, *args, **kwargs, **flags, rngs=rngs, mutable=mutable)
+        return out, (tree[0], {**variables, **new})
+
+    def close(self, tree: Tree, training: bool) -> Any:
+        model, variables = tree[0].value, tree[1]
+        return model.clone(**{name: _mode(training)[name] for name in _set_flags(model)}), variables
+
+
+class Equinox(ModelKind):
+    package = "equinox"
+
+    def open(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
+        nn = self.library.nn
+        indices = [index for _, index in self._indices(model)]
+        if variables is None and indices and all(jax.tree.leaves(x.init) for x in indices):
+            model, variables = nn.make_with_state(lambda: model)()
+        if not isinstance(variables, nn.State) and (indices or variables is not None):
+            raise BridgeTypeError(
+                "An Equinox model takes the eqx.nn.State of its stateful layers, and no other "
+                "variables. Pass both results of eqx.nn.make_with_state."
+            )
+        leaves = jax.tree.leaves_with_path(model)
+        off = [x for path, x in leaves if step_of(path[-1]) == Attribute("inference")]
+        training = not (off and all(off))
+        return (model if training else nn.inference_mode(model, False), variables), training
+
+    def slots(self, tree: Tree) -> list[Slot | None]:
+        model, state = tree
+        slots = [Slot(_dotted(path), True) for path, _ in jax.tree.leaves_with_path(model)]
+        leaves, treedef = jax.tree.flatten(state)
+        numbered, names = treedef.unflatten(range(len(leaves))), {}
+        for path, index in self._indices(model):
+            for inner, number in jax.tree.leaves_with_path(numbered.get(index)):
+                names[number] = Slot(_dotted([*path, *inner]), False)
+        return [*slots, *map(names.get, range(len(leaves)))]
+
+    def call(
+        self, tree: Tree, training: bool, key: jax.Array, args: Args, kwargs: Kwargs
+    ) -> tuple[Tree, Tree]:
+        model, state = self._in_mode(tree[0], training), tree[1]
+        arrays, rest = self.library.partition((args, kwargs), lambda x: np.ndim(x) > 0)
+        offered = _mode(training)
+        if "inference" in inspect.signature(model.__call__).parameters:
+            del offered["deterministic"]  # its deprecated name
+
+        def as_written(arrays: Tree, key: jax.Array) -> tuple[Tree, Tree]:
+            args, kwargs = self.library.combine(arrays, rest)
+            kwargs = kwargs | _missing(model.__call__, args, kwargs, offered | {"key": key})
+            if state is None:
+                return model(*args, **kwargs), None
+            fresh = jax.tree.map(lambda x: x, state)  # a State serves only once
+            if named := _missing(model.__call__, args, kwargs, {"state": fresh}):
+                return model(*args, **kwargs, **named)
+            return model(*args, fresh, **kwargs)
+
+        def mapped(arrays: Tree, key: jax.Array) -> tuple[Tree, Tree]:
+            keys = jax.random.split(key, len(jax.tree.leaves(arrays)[0]))
+            axis = self._axis_name(model)
+            return jax.vmap(as_written, out_axes=(0, None), axis_name=axis)(arrays, keys)
+
+        out, updated = _for_a_batch(as_written, mapped, arrays, key)
+        return out, (tree[0], updated)
+
+    def close(self, tree: Tree, training: bool) -> Any:
+        model = self._in_mode(tree[0], training)
+        return model if tree[1] is None else (model, tree[1])
+
+    def _in_mode(self, model: Any, training: bool) -> Any:
+        return model if training else self.library.nn.inference_mode(model)
+
+    def _indices(self, model: Any) -> list[tuple[Any, Any]]:
+        return _parts(model, self.library.nn.StateIndex)
+
+    def _axis_name(self, model: Any) -> Any:
+        """What the model's BatchNorm layers call the batch."""
+        names = [layer.axis_name for _, layer in _parts(model, self.library.nn.BatchNorm)]
+        return next(iter(jax.tree.leaves(names)), "batch")
+
+
+KINDS = Nnx(), Linen(), Equinox()
+
+
+class _Opaque:
+    """A leaf, whatever its value is."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _for_a_batch(as_written: Function, mapped: Function, arrays: Tree, key: jax.Array) -> Any:
+    """A model that takes no batch of just any size is mapped over this one, if it can be."""
+    odd = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_ODD_SIZE, *x.shape[1:]), x.dtype), arrays)
+    try:
+        jax.eval_shape(as_written, odd, key)
+    except Exception:  # a real fault will recur
+        try:
+            return mapped(arrays, key)
+        except Exception:  # it was given a single example, or else both failures are shown
+            return as_written(arrays, key)
+    return as_written(arrays, key)
+
+
+def _mode(training: bool) -> dict[str, Any]:
+    return {name: value == training for name, value in _FLAGS.items()}
+
+
+def _set_flags(model: Any) -> dict[str, bool]:
+    return {name: x for name, x in vars(model).items() if name in _FLAGS and type(x) is bool}
+
+
+def _missing(method: Function, args: Args, kwargs: Kwargs, offered: Kwargs) -> Kwargs:
+    """Those of the offered arguments that the method takes, and the caller has not passed."""
+    parameters = inspect.signature(method).parameters.values()
+    by_position = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    given = {*by_position[: len(args)], *kwargs}
+    return {x.name: offered[x.name] for x in parameters if x.name in offered.keys() - given}
+
+
+def _has_no_collection(item: tuple[str, Tree]) -> bool:
+    """Whether this is a layer's name with its arrays, as `variables["params"]` has them."""
+    name, collection = item
+    return not hasattr(collection, "keys") or (name != "params" and "kernel" in collection)
+
+
+def _parts(model: Any, cls: type) -> list[tuple[Any, Any]]:
+    found = jax.tree.leaves_with_path(model, lambda each: isinstance(each, cls))
+    return [(path, each) for path, each in found if isinstance(each, cls)]
+
+
+def _dotted(path: Iterable[Any]) -> str:
+    steps = map(step_of, path)
+    return ".".join(step.name if type(step) is Attribute else str(step) for step in steps)
