@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, ParamSpec
+from typing import Any, NamedTuple, NoReturn, ParamSpec
 
 from gradbridge.adapters._contract.errors import (
     BridgeRuntimeError,
     BridgeTypeError,
     BridgeValueError,
 )
-from gradbridge.adapters._contract.portable import portable
+from gradbridge.adapters._contract.portable import Portable, portable
 from gradbridge.adapters._contract.registry import adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff import _modes
@@ -22,6 +22,18 @@ from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._tensor import Operand, Tensor, borrow, refuse_recording
 
 P = ParamSpec("P")
+
+
+class Parts(NamedTuple):
+    """What a primitive was made from, besides its forward."""
+
+    vjp: Callable[..., Any]
+    reads: tuple[str, ...]
+
+
+def parts_of(fn: object) -> Parts | None:
+    """The parts of a function that `primitive` returned, and None for any other."""
+    return getattr(fn.func, "parts", None) if type(fn) is Portable else None
 
 
 def primitive(
@@ -66,7 +78,7 @@ def primitive(
     def rule(saved: dict[str, Any]) -> list[Any]:
         grad, ghosts, node = saved["grad"], saved["ghosts"], saved["node"]
         recorded = _modes.MODES.get().grad
-        out = saved["out"] if "out" in saved else _each(_Unread, node.outputs or node, "output")
+        out = saved["out"] if "out" in saved else _each(Unread, node.outputs or node, "output")
         if node.outputs:
             grad = _with_zeros(grad, node.outputs)
         inputs = saved.get("inputs") or saved["unread"]
@@ -100,13 +112,14 @@ def primitive(
         arrays = [arg for index, arg in enumerate(args) if index not in others]
         if not arrays:
             return forward(*operands.unwrap(args, name), **operands.unwrap(keywords, name))
-        unread = () if "inputs" in kept else tuple(_Unread(each, "inputs") for each in arrays)
+        unread = () if "inputs" in kept else tuple(Unread(each, "inputs") for each in arrays)
         return apply(op, arrays, {"others": others, "keywords": keywords, "unread": unread})
 
+    function.parts = Parts(vjp, tuple(kept))  # type: ignore[attr-defined]
     return portable(function, primitive, forward, vjp, reads=reads, memory_bound=memory_bound)
 
 
-class _Unread:
+class Unread:
     """A ghost, as a `vjp` sees it."""
 
     def __init__(self, like: Operand, role: str) -> None:
@@ -143,7 +156,7 @@ def _merged(arrays: Sequence[Array], others: dict[int, Any]) -> list[Any]:
 
 
 def _as_tensor(value: Operand) -> Operand:
-    return value if type(value) in (Tensor, _Unread) else Tensor(value, owner_of(value))
+    return value if type(value) in (Tensor, Unread) else Tensor(value, owner_of(value))
 
 
 def _with_zeros(grads: tuple[Any, ...], outputs: tuple[Ghost, ...]) -> tuple[Any, ...]:
