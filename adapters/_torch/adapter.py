@@ -215,6 +215,11 @@ class TorchAdapter(Adapter):
 
         return TorchHost(self)
 
+    def models(self) -> Any:
+        from gradbridge.adapters._torch.models import TorchModels
+
+        return TorchModels()
+
     def move_natively(self, array: torch.Tensor, device: str, dtype: str) -> torch.Tensor:
         found = self.dtype_of(array)
         if found != dtype and "float8_e4m3fn" in (found, dtype):
