@@ -24,9 +24,15 @@ if _typing.TYPE_CHECKING:
     from gradbridge._wrap.functions import wrap
     from gradbridge._wrap.modules import wrap_module
     from gradbridge.autodiff import xp
+    from gradbridge.autodiff._transforms.differentiable.transform import differentiable
 else:
     # These load on first use, which halves the time of `import gradbridge`.
-    _LATER = {"wrap": "._wrap.functions", "wrap_module": "._wrap.modules", "xp": ".autodiff"}
+    _LATER = {
+        "differentiable": ".autodiff._transforms.differentiable.transform",
+        "wrap": "._wrap.functions",
+        "wrap_module": "._wrap.modules",
+        "xp": ".autodiff",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _LATER:
@@ -51,6 +57,7 @@ __all__ = [
     "checkpoint",
     "checkpointing",
     "convert",
+    "differentiable",
     "grad",
     "hessian",
     "jacobian",
