@@ -1,7 +1,6 @@
-"""NumPy's polynomial functions, and the evaluation of the series of `np.polynomial`."""
+"""NumPy's polynomial functions, whose coefficients start with the highest power's."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -94,28 +93,3 @@ FUNCTIONS.update(
     polysub=lambda a1, a2: xp.subtract(*_aligned(a1, a2)),
     roots=lambda p: polynomials.roots(floating(p)),
 )
-
-# Term n + 1 of each series is `(a * x + b) * term[n] - c * term[n - 1]`, for these a, b and c.
-_RECURRENCES: dict[str, Callable[[int], tuple[float, float, float]]] = {
-    "polynomial.polyval": lambda n: (1, 0, 0),
-    "chebyshev.chebval": lambda n: (2 if n else 1, 0, 1),
-    "legendre.legval": lambda n: ((2 * n + 1) / (n + 1), 0, n / (n + 1)),
-    "laguerre.lagval": lambda n: (-1 / (n + 1), (2 * n + 1) / (n + 1), n / (n + 1)),
-    "hermite.hermval": lambda n: (2, 0, 2 * n),
-    "hermite_e.hermeval": lambda n: (1, 0, n),
-}
-
-
-def _series(name: str, x: Operand, c: Operand, tensor: bool = True) -> Operand:
-    """By Clenshaw's recurrence."""
-    x, c, recurrence = array_of(x), floating(c), _RECURRENCES[name]
-    c = xp.reshape(c, (*(c.shape or [1]), *[1] * (x.ndim if tensor else 0)))
-    total: Operand = 0
-    later: Operand = 0
-    for n in reversed(range(len(c))):
-        slope, shift, _ = recurrence(n)
-        total, later = c[n] + (slope * x + shift) * total - recurrence(n + 1)[2] * later, total
-    return total
-
-
-FUNCTIONS.update({f"polynomial.{name}": functools.partial(_series, name) for name in _RECURRENCES})

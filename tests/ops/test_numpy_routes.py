@@ -92,5 +92,4 @@ def test_a_call_has_the_right_derivatives_to_second_order(call):
 
 def test_every_function_and_ufunc_has_a_call():
     called = set(re.findall(r"\b(?:np|special)\.([\w.]+)", "\n".join(CALLS)))
-    series = {name for name in FUNCTIONS if name.startswith("polynomial.")}  # no protocol has them
-    assert (FUNCTIONS.keys() | UFUNCS.keys()) - called - series == set()
+    assert (FUNCTIONS.keys() | UFUNCS.keys()) - called == set()
