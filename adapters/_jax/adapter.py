@@ -17,6 +17,7 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Namespace, NativeDevice, NativeDType
+from gradbridge.adapters._jax.pytrees import JaxPytrees
 
 # JAX 0.12 names complex32, but cannot make an array of it.
 _HELD = {name for name in dtypes.KIND if hasattr(jnp, name)} - {"complex32"}
@@ -29,6 +30,7 @@ class JaxAdapter(Adapter):
     honours_read_only = True
     indexes_leading_axes = True
     imports_strides = False
+    pytrees = JaxPytrees()
 
     @property
     def xp(self) -> Namespace:
@@ -223,6 +225,11 @@ class JaxAdapter(Adapter):
         from gradbridge.adapters._jax.host import JaxHost
 
         return JaxHost(self)
+
+    def models(self) -> Any:
+        from gradbridge.adapters._jax.models import JaxModels
+
+        return JaxModels()
 
     def move_natively(self, array: jax.Array, device: str, dtype: str) -> jax.Array:
         from gradbridge.adapters._jax import replay
