@@ -16,6 +16,7 @@ from gradbridge.adapters._contract.errors import (
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, DTypeLike
+from gradbridge.autodiff._call_site import called_by_user
 from gradbridge.autodiff._engine.graph import Leaf, Node
 from gradbridge.autodiff._methods import ArrayMethods
 from gradbridge.autodiff._modes import MODES
@@ -176,10 +177,12 @@ class Tensor(ArrayMethods):
 
     def _leaving(self, into: str, remedy: str = "detach()") -> Array:
         if self._node is not None and MODES.get().grad:
+            by = f" by {name}" if (name := called_by_user()) else ""
             raise BridgeTypeError(
-                f"A Tensor that is recording gradients was turned into {into}, which would drop "
-                "them. Use a function of gb.xp, or give the code a derivative with gb.primitive. "
-                f"If no gradient is wanted, call {remedy} first."
+                f"A Tensor that is recording gradients was turned into {into}{by}, which would "
+                "drop them. Decorate the function with gb.differentiable, which covers NumPy, "
+                "SciPy and math. Other code needs a function of gb.xp, or a derivative from "
+                f"gb.primitive. If no gradient is wanted, call {remedy} first."
             )
         return self.data
 

@@ -4,6 +4,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from gradbridge.autodiff._writes import rules
 from gradbridge.autodiff._writes.memory import alias_of, is_written, overlaps_itself
 
 _ALL = slice(None)
+_ANYWHERE = nullcontext()
 _RANK = {"bool": 0, "integer": 1, "real": 2, "complex": 3}  # a "same_kind" cast never lowers it
 
 
@@ -39,22 +41,31 @@ def setitem(x: Tensor, key: Index, values: Operand) -> None:
         if not _is_at(values, x, target):
             write(x, key, fitted(values, x, target.shape))
     else:
-        view, indices, values = locate(x, key, values)
-        if not indices:
-            replace(view, values)
-        else:
-            write(view, *_without_repeats(view, indices, fitted(values, x, None)), gathers=True)
+        with on_device(x):
+            view, indices, values = locate(x, key, values)
+            if indices:
+                write(view, *_without_repeats(view, indices, fitted(values, x, None)), gathers=True)
+            elif not _is_at(values, x, view._data):
+                replace(view, values)
+
+
+def on_device(x: Tensor) -> AbstractContextManager[object]:
+    """A block in which the library's own operators run on the Tensor's device."""
+    scope = x._adapter.scope(x._data)
+    return _ANYWHERE if scope is None else scope()
 
 
 def _is_at(values: Operand, x: Tensor, target: Array) -> bool:
     """Whether this is the view that `x[key] += y` has just written to, and now assigns."""
     if type(values) is not Tensor or not is_written(values) or not values._alias.tracks:
         return False
-    data, address = values._data, x._adapter.address
+    data, adapter = values._data, x._adapter
     return (
-        type(target) is np.ndarray
-        and (data.shape, data.strides, data.dtype) == (target.shape, target.strides, target.dtype)
-        and address(data) == address(target)
+        type(target) is type(data)
+        and (data.shape, data.dtype) == (target.shape, target.dtype)
+        and adapter.strides(data) == adapter.strides(target)
+        and adapter.address(data) == adapter.address(target)
+        and MODES.get().grad
     )
 
 
@@ -153,12 +164,11 @@ def write(
         source = values._node if MODES.get().grad else None
         overlaps = values._alias is not None and values._alias.memory is memory
         values = adapter.copy_in_order(values._data) if overlaps else values._checked()
-    if not adds:
-        x._data[key] = values
-    elif gathers:
-        adapter.add_at(x._data, key, values)
+    if memory.ghost.scope is None:
+        _put(x, key, values, gathers, adds)
     else:
-        x._data += values
+        with on_device(x):
+            _put(x, key, values, gathers, adds)
     window, node = alias.window_of(x), memory.node
     if window is None and key is ... and not adds:
         node = source
@@ -169,6 +179,15 @@ def write(
     memory.changed(node)
 
 
+def _put(x: Tensor, key: Index, values: Array, gathers: bool, adds: bool) -> None:
+    if not adds:
+        x._data[key] = values
+    elif gathers:
+        x._adapter.add_at(x._data, key, values)
+    else:
+        x._data += values
+
+
 def _open(x: Tensor) -> None:
     """Move the Tensor's memory, if this is its first write."""
     if is_written(x):
@@ -177,7 +196,8 @@ def _open(x: Tensor) -> None:
     adapter = x._adapter
     if _is_alone(x) and overlaps_itself(x._data, adapter):
         x._data, x._guards, x._alias = adapter.clone(x._checked()), (), None
-    alias_of(x).memory.move(x)
+    with on_device(x):
+        alias_of(x).memory.move(x)
 
 
 def _is_alone(x: Tensor) -> bool:

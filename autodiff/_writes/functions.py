@@ -174,6 +174,13 @@ def function_into(out: Tensor, result: Operand, name: str) -> Tensor:
 def ufunc_at(ufunc: Function, name: str, x: Tensor, key: Index, *others: Operand) -> None:
     """`ufunc.at`: an element that is named several times is updated as often, in order."""
     check_writable(x, f"{name}.at")
+    with assign.on_device(x):
+        _update_at(ufunc, name, x, key, others)
+
+
+def _update_at(
+    ufunc: Function, name: str, x: Tensor, key: Index, others: Sequence[Operand]
+) -> None:
     view, indices, values = assign.locate(x, key, others[0] if others else 0)
     if not indices:
         assign.replace(view, ufunc(view, *[values][: len(others)]))

@@ -15,7 +15,7 @@ import numpy as np
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Array
-from gradbridge.autodiff._engine.graph import Ghost, Node, Read, Write
+from gradbridge.autodiff._engine.graph import Ghost, Node, Read, Write, clock
 from gradbridge.autodiff._engine.places import Place, Window, is_row_major
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import BORROWED, Tensor
@@ -29,13 +29,13 @@ class SharedMemory:
 
     __slots__ = (
         "_address", "_first", "_itemsize", "_limit", "_views", "adopted", "exports", "ghost",
-        "node", "scope", "written",
+        "node", "scope", "since", "written",
     )  # fmt: skip
 
     def __init__(self, data: Array, node: Node | None, scope: WriteScope | None) -> None:
         self._first, self.scope = data, scope
         self.node = node if scope is not None and scope.open else None
-        self.written = False
+        self.written, self.since = False, 0  # and the clock at the last write
         self.adopted: object = (
             None  # set if it is a plain array's, which a later call may write too
         )
@@ -103,7 +103,7 @@ class SharedMemory:
 
     def changed(self, node: Node | None) -> None:
         """Note a write. Each view gets its new node when it is next asked for one."""
-        self.node = node
+        self.node, self.since = node, clock()
         for each in self._views:
             view = each()
             if view is not None and (alias := view._alias) is not None and alias.is_current:
@@ -115,12 +115,21 @@ class SharedMemory:
 class Alias:
     """A Tensor's share in a SharedMemory."""
 
-    __slots__ = ("is_current", "is_view", "kept", "memory", "read_only", "tracks", "window")
+    __slots__ = (
+        "is_current",
+        "is_view",
+        "kept",
+        "memory",
+        "read_only",
+        "since",
+        "tracks",
+        "window",
+    )
 
     def __init__(self, memory: SharedMemory, tracks: bool, read_only: bool) -> None:
         self.memory, self.read_only = memory, read_only
         self.tracks = tracks  # it was not made under no_grad
-        self.is_view = True
+        self.is_view, self.since = True, 0  # and the clock when it was made without a node
         self.window: Window | None = _UNKNOWN  # None for the whole
         self.is_current = True  # the Tensor has a node, or None, for the present contents
         self.kept: Array = None  # a copy of those, for all who keep them
@@ -137,6 +146,7 @@ class Alias:
             repeats = self.read_only and overlaps_itself(view._data, view._adapter)
             place = _one_by_one(window, node) if repeats else Place(window, ...)
             node = Read(view._data, node, place)
+            node.order = max(self.since, self.memory.since)  # as if it had been made at once
         view._node, self.is_current = node, True
         self.memory.add_view(view)
         return node
@@ -178,7 +188,7 @@ def written_view(data: Array, alias: Alias, scope: WriteScope | None) -> Tensor:
     """A view of written memory. It reads that directly, however many views led to it."""
     view = Tensor(data, alias.memory.ghost.adapter, None, BORROWED)
     view._alias = Alias(alias.memory, alias.tracks and MODES.get().grad, alias.read_only)
-    view._scope, view._alias.is_current = scope, False
+    view._scope, view._alias.is_current, view._alias.since = scope, False, clock()
     del view._node
     return view
 

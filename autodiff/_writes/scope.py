@@ -21,7 +21,10 @@ class WriteScope:
         self.adopted: dict[int, Any] = {} if outer is None else outer.adopted  # by allocation
 
 
+# Where it is None, as in a thread that the function started, a result takes its operands' scope.
 CURRENT: ContextVar[WriteScope | None] = ContextVar("gradbridge write scope", default=None)
+_CLOSED = WriteScope(None, reruns=False)
+_CLOSED.open = False
 
 
 def current_scope() -> WriteScope | None:
@@ -35,5 +38,5 @@ def outside(fn: Callable[..., R], *args: object) -> R:
     if CURRENT.get() is None:
         return fn(*args)
     context = copy_context()
-    context.run(CURRENT.set, None)
+    context.run(CURRENT.set, _CLOSED)
     return context.run(fn, *args)

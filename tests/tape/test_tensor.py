@@ -1,8 +1,10 @@
-"""What a Tensor promises: it never changes, and it never drops a gradient."""
+"""What a Tensor promises outside our functions: it never changes, nor drops a gradient."""
 
 import copy
+import ctypes
 import math
 import pickle
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -197,3 +199,57 @@ def test_torch_says_how_to_take_a_tensor():
     with pytest.raises(gb.BridgeError, match="AutodiffBridge"):
         torch.sin(tracked())
     close(torch.ones(2) * tracked(library="torch"), [1, 2], 0)
+
+
+def locked_after_a_view_was_taken(buffer):
+    owner = buffer.copy()
+    view, owner.flags.writeable = owner[:], False
+    return view, owner[:3]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    "read_only",
+    [
+        lambda buffer: (buffer, np.lib.stride_tricks.sliding_window_view(buffer, 3)[0]),
+        lambda buffer: (buffer, np.frombuffer(memoryview(buffer).toreadonly())[:3]),
+        locked_after_a_view_was_taken,
+    ],
+)
+def test_a_read_only_operand_is_not_taken_for_constant(read_only, strategy):
+    buffer, operand = read_only(np.arange(4.0))
+    w = tracked([1, 1, 1], dtype="float64")
+    with gb.checkpointing(strategy):
+        loss = (operand * w).sum()
+    buffer[:] = 9
+    loss.backward()
+    close(w.grad, [0, 1, 2], 0)
+
+
+def test_an_operand_that_opts_out_of_ufuncs_gets_its_turn():
+    class Operator:
+        __array_ufunc__ = None
+        __rmatmul__ = __radd__ = __gt__ = __eq__ = lambda self, other: "handled"
+
+        def __array__(self, *args, **kwargs):
+            return np.ones(2)
+
+    x, other = tracked(), Operator()
+    assert [x @ other, x + other, x < other, x == other] == ["handled"] * 4
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("copy", [None, True, False])
+def test_a_capsule_says_whether_it_holds_a_copy(library, copy):
+    x = gb.tensor(make(library, [1, 2]))
+    capsule = x.__dlpack__(max_version=(1, 0), copy=copy)
+    opened = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    pointer = opened(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    flags, data = (ctypes.c_uint64 * 2).from_address(pointer + 24)
+    assert bool(flags & 2) == (data != address(x)) == (copy is not False)
+
+
+def test_the_consumers_stream_reaches_the_library_even_if_it_is_none():
+    with mock.patch.object(torch.Tensor, "__dlpack__") as export:
+        gb.tensor(torch.ones(2)).__dlpack__(stream=None)
+    assert export.call_args.kwargs == {"stream": None}
