@@ -14,7 +14,7 @@ from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.kernels import Guard
-from gradbridge.adapters._contract.types import Namespace, NativeDType
+from gradbridge.adapters._contract.types import Namespace, NativeDType, Shape
 from gradbridge.adapters._torch import cuda, private, watch
 from gradbridge.adapters._torch.graph import TorchAutograd
 from gradbridge.adapters._torch.pytrees import TorchPytrees
@@ -35,6 +35,7 @@ class TorchAdapter(Adapter):
     name = "torch"
     fast_casts = True
     writes_in_place = True
+    has_views = True
     indexes_leading_axes = True
     autograd = TorchAutograd()
     pytrees = TorchPytrees()
@@ -151,6 +152,17 @@ class TorchAdapter(Adapter):
 
     def kernel(self, name: str) -> Callable[..., Any] | None:
         return getattr(torch.special, name, None) or getattr(torch, name, None)
+
+    def address(self, array: torch.Tensor) -> int:
+        return array.data_ptr()
+
+    def strides(self, array: torch.Tensor) -> tuple[int, ...]:
+        return tuple(stride * array.itemsize for stride in array.stride())
+
+    def strided(
+        self, whole: torch.Tensor, offset: int, shape: Shape, strides: tuple[int, ...]
+    ) -> torch.Tensor:
+        return whole.as_strided(shape, strides, whole.storage_offset() + max(offset, 0))
 
     def add_at(
         self, array: torch.Tensor, indices: tuple[torch.Tensor, ...], values: torch.Tensor
