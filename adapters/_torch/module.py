@@ -8,13 +8,18 @@ from typing import Any
 
 import torch
 
+from gradbridge.adapters._arrays.nodes import is_equal
 from gradbridge.adapters._contract.errors import (
     BridgeRuntimeError,
     BridgeTypeError,
     BridgeValueError,
 )
-from gradbridge.adapters._steps.bindings import is_same, variables
+from gradbridge.adapters._contract.models import State
+from gradbridge.adapters._contract.portable import Portable
+from gradbridge.adapters._steps.bindings import variables
 from gradbridge.adapters._torch import private
+
+_HOOKS = [name for name in vars(torch.nn.Module()) if "hooks" in name and "ward_" in name]
 
 
 class PureModule:
@@ -25,10 +30,10 @@ class PureModule:
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
-        if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        if isinstance(module, torch.jit.ScriptModule):
             raise BridgeTypeError(
-                f"wrap_module takes a torch.nn.Module that is not scripted, but was given a "
-                f"{type(module).__name__}. Use gb.wrap for a plain function."
+                "wrap_module cannot take a scripted module apart. Pass the module that it was made "
+                "from. Use gb.wrap for a plain function."
             )
         if any(map(torch.nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
             raise BridgeValueError(
@@ -40,22 +45,23 @@ class PureModule:
         attributes = (each for part in module.modules() for each in vars(part).values())
         computed = {id(x): x.detach() for x in attributes if torch.is_tensor(x) and not x.is_leaf}
         self._module = copy.deepcopy(module, computed)
-        self.parameters = dict(self._module.named_parameters())
+        self._parameters = dict(self._module.named_parameters())
+        self.parameters = {name: each.detach() for name, each in self._parameters.items()}
+        self.frozen = frozenset(k for k, x in self._parameters.items() if not x.requires_grad)
         self.buffers = dict(self._module.named_buffers())
         self._parts = list(self._module.modules())
-        state = set(map(id, [*self._parts, *self.parameters.values(), *self.buffers.values()]))
+        state = set(map(id, [*self._parts, *self._parameters.values(), *self.buffers.values()]))
         self._entangled = [
             [name for name, value in _attributes(part) if _refers_to(value, state)]
             for part in self._parts
         ]
         # Code that reaches these past the copy, through a closure, is then refused in backward.
-        for each in self.parameters.values():
+        for each in self._parameters.values():
             each.requires_grad_(each.is_floating_point() or each.is_complex())
 
-    def __call__(self, params: Any, buffers: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = _matched("params", params, self.parameters) | _matched(
-            "buffers", buffers, self.buffers
-        )
+    def __call__(self, params: State, buffers: State, /, *args: Any, **kwargs: Any) -> Any:
+        given = _matched("params", params, self._parameters)
+        given |= _matched("buffers", buffers, self.buffers)
         for each in self.buffers.values():  # the module updates these in place
             given[id(each)] = given[id(each)].detach().clone()
         module = self._around(given)
@@ -78,7 +84,7 @@ class PureModule:
             for name, value in vars(used).items():
                 if isinstance(value, int | float) and name != "training":
                     old = vars(part).get(name, getattr(type(part), name, None))
-                    if isinstance(old, int | float) and not is_same(old, value):
+                    if isinstance(old, int | float) and not is_equal(old, value):
                         raise BridgeRuntimeError(
                             f"{type(part).__name__} changed its attribute {name!r} from {old} to "
                             f"{value} in its forward, and the next call of apply would not see "
@@ -94,6 +100,8 @@ class PureModule:
             state.update(vars(part))
             for name in private.MODULE_MEMBERS:
                 state[name] = {key: memo.get(id(each)) for key, each in state[name].items()}
+            for name in _HOOKS:  # Hugging Face's models add theirs in the first forward
+                state[name] = state[name].copy()
             for name in entangled:
                 state[name] = copy.deepcopy(state[name], memo)
         return memo[id(self._module)]
@@ -141,6 +149,8 @@ def _captured(value: Any, in_function: bool, seen: set[Any]) -> Iterator[Any]:
         ]
         held += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         in_function = True
+    elif isinstance(value, Portable):  # its copy is made anew, around a copy of its function
+        held = [value.__wrapped__]
     elif isinstance(value, functools.partial):
         held = [value.func, *value.args, *value.keywords.values()]
     elif isinstance(value, types.MethodType):
@@ -173,18 +183,8 @@ def _refers_to(value: Any, identities: set[int]) -> bool:
     return spy.found
 
 
-def _matched(what: str, given: Any, own: dict[str, Any]) -> dict[int, Any]:
+def _matched(what: str, given: State, own: State) -> dict[int, Any]:
     """The given tensors, by the identity of the module's own that each stands for."""
-    if not isinstance(given, dict):
-        raise BridgeTypeError(
-            f"apply takes the dict of {what} from wrap_module, but was given a "
-            f"{type(given).__name__}. Call it as apply(params, buffers, *args)."
-        )
-    if given.keys() != own.keys():
-        raise BridgeValueError(
-            f"The {what} lack {sorted(own.keys() - given.keys())} and have the unknown names "
-            f"{sorted(given.keys() - own.keys())}. Pass all the names that wrap_module returned."
-        )
     matched = {}
     for name, tensor in own.items():
         new = given[name]

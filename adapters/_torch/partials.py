@@ -19,13 +19,19 @@ class CompilablePartial(functools.partial[Any]):
             return self
         if compiler.in_compiler():  # which cannot follow the making of a method
             return functools.partial(self, instance)
-        return types.MethodType(self, instance)
+        return types.MethodType(self._function(), instance)
+
+    def _function(self) -> Function:
+        """The plain function, which is given its name and help only when someone can see them."""
+        if not hasattr(self.func, "__wrapped__"):
+            functools.update_wrapper(self.func, self).__wrapped__ = self.__wrapped__
+        return self.func
 
     # Without these two, all callables that are no functions share one limit on recompilations.
 
     @property
     def _torchdynamo_orig_callable(self) -> Function:
-        return functools.update_wrapper(self.func, self.__wrapped__, updated=())
+        return self._function()
 
     @property
     def _torchdynamo_wrapper_id(self) -> int:

@@ -1,30 +1,131 @@
 """`wrap_module`: a torch module, as a pure function of any other library."""
 
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, Self
 
 from gradbridge._convert import convert
 from gradbridge._wrap import dispatch
+from gradbridge._wrap.functions import placed
+from gradbridge.adapters._arrays import dtypes, nodes
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import Backend, as_backend
-from gradbridge.adapters._contract.types import Array, Tree
+from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract.models import Models, State, StatelessModule
+from gradbridge.adapters._contract.types import Array, DTypeLike, Function, Tree
 from gradbridge.adapters._steps.calls import WrappedFunction
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 
-def wrap_module(module: Any, host: Backend | str = "jax") -> tuple[Any, Any, Any]:
+def wrap_module(
+    module: Any,
+    host: Backend | str = "jax",
+    *,
+    dtype: DTypeLike = None,
+    trainable_only: bool = False,
+) -> tuple[Function, State, State]:
     """A torch module as a pure function, with its parameters and buffers as the host's arrays.
 
     Returns `apply, params, buffers`; the last two are dicts keyed by torch's names.
     `apply(params, buffers, *args, key=None, **kwargs)` returns the module's output and its new
     buffers. It works on a private copy of the module, in the train or eval mode that it has now,
     and draws any random numbers from `key`: a JAX key, or an integer.
+
+    Args:
+        module: If it freezes only some of its parameters, those get a zero gradient.
+        host: Where `params` and `buffers` are put.
+        dtype: The floating dtype in which the module computes. `params` and `buffers` keep theirs.
+        trainable_only: Put the frozen parameters in `buffers`, where no optimizer reaches them.
+
+    Example:
+        >>> apply, params, buffers = gb.wrap_module(torch.nn.Linear(3, 1))
+        >>> jax.grad(lambda p: apply(p, buffers, jax.numpy.ones(3))[0].sum())(params)["weight"]
+        Array([[1., 1., 1.]], dtype=float32)
     """
     backend = as_backend(host)
-    guest = dispatch.guest_of(registry.named("torch"))
-    forward, params, buffers = guest.take_apart(module)
-    function = WrappedFunction(forward, guest, keyed=True)
-
-    def apply(params: Tree, buffers: Tree, /, *args: Any, key: Array = None, **kwargs: Any) -> Any:
-        out, updated = dispatch.call(function, (params, buffers, *args), kwargs, key)
-        return out, {name: dispatch.detached(each) for name, each in updated.items()}
-
+    library, models = library_of_model(module)
+    if (pure := models and models.purify(module)) is None:
+        raise BridgeTypeError(
+            f"wrap_module takes a torch.nn.Module, but was given a {type(module).__name__}. Use "
+            "gb.wrap for a plain function, and gb.as_module for a Flax or Equinox model."
+        )
+    held = pure.frozen if trainable_only else frozenset()
+    params = {name: each for name, each in pure.parameters.items() if name not in held}
+    buffers = pure.buffers | {name: each for name, each in pure.parameters.items() if name in held}
+    apply = _Apply(pure, placed(library, None, dtype), backend.library, held)
     return apply, convert(params, backend, copy=True), convert(buffers, backend, copy=True)
+
+
+def library_of_model(model: object) -> tuple[str, Models | None]:
+    """The name of the library that a model belongs to, and what it can do with one."""
+    for adapter in registry.in_use():
+        if (models := adapter.models()) is not None and models.owns(model):
+            return adapter.name, models
+    return "", None
+
+
+class _Apply:
+    """`apply(params, buffers, *args, key=None, **kwargs)`: the output, and the new buffers."""
+
+    def __init__(
+        self, pure: StatelessModule, guest: Backend, host: str, held: frozenset[str]
+    ) -> None:
+        self._pure, self._guest, self._host, self._held = pure, guest, host, held
+        self._params, self._buffers = pure.parameters.keys() - held, pure.buffers.keys() | held
+        # A wholly frozen module was frozen for torch's sake, and is differentiated all the same.
+        self._frozen = pure.frozen if pure.parameters.keys() - pure.frozen else held
+        pytrees = registry.named(host).pytrees
+
+        def forward(*args: Any, **kwargs: Any) -> Tree:
+            out, buffers = pure(*args, **kwargs)
+            nodes.adopt(out, pytrees)
+            return out, buffers
+
+        self.__name__ = forward.__name__ = pure.__name__
+        role = dispatch.guest_of(registry.named(guest.library))
+        self._function = WrappedFunction(forward, role, dtype=guest.dtype, keyed=True)
+
+    def __call__(
+        self, params: State, buffers: State, /, *args: Any, key: Array = None, **kwargs: Any
+    ) -> tuple[Tree, State]:
+        _check_names("params", params, self._params)
+        _check_names("buffers", buffers, self._buffers)
+        held = {name: buffers[name] for name in self._pure.parameters if name in self._held}
+        weights = {**params, **held}
+        weights |= {x: dispatch.detached(weights[x]) for x in self._frozen}
+        state = {name: buffers[name] for name in self._pure.buffers}
+        out, updated = dispatch.call(self._function, (weights, state, *args), kwargs, key)
+        updated = {name: dispatch.detached(each) for name, each in updated.items()}
+        if (dtype := self._guest.dtype) is not None:
+            updated = {name: _unrounded(updated[name], state[name], dtype) for name in state}
+        return out, updated | held
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._pure, self._guest, self._host, self._held)
+
+
+def _check_names(what: str, given: State, names: Collection[str]) -> None:
+    if not isinstance(given, Mapping):
+        raise BridgeTypeError(
+            f"apply takes the dict of {what} from wrap_module, but was given a "
+            f"{type(given).__name__}. Call it as apply(params, buffers, *args)."
+        )
+    if given.keys() != names:
+        raise BridgeValueError(
+            f"The {what} lack {sorted(set(names) - given.keys())} and have the unknown names "
+            f"{sorted(given.keys() - names)}. Pass all the names that wrap_module returned."
+        )
+
+
+def _unrounded(new: Operand, old: Operand, dtype: str) -> Operand:
+    """A new buffer in the old one's dtype, and with its digits wherever the module left it."""
+    found, before = (each.detach().data if type(each) is Tensor else each for each in (new, old))
+    host = registry.owner_of(found)
+    if not dtypes.applies(dtype, host.dtype_of(found)) or found.shape != before.shape:
+        return new
+    xp, before = host.xp, host.xp.asarray(dispatch.detached(before))
+    rounded = xp.astype(xp.astype(before, host.native_dtype(dtype)), found.dtype)
+    merged = xp.where(found == rounded, before, xp.astype(found, before.dtype))
+    return Tensor(merged, host) if type(new) is Tensor else merged

@@ -1,0 +1,75 @@
+"""`gb.as_module` against a jitted JAX step, and trees against their size, on one core."""
+
+import harness
+
+harness.one_core()
+harness.keep_freed_memory()
+
+import dataclasses
+
+import jax
+import numpy as np
+import torch
+from flax import nnx
+
+import gradbridge as gb
+
+WIDTH, DEPTH, BATCH, LEARNING_RATE = 1024, 4, 1024, 1e-3
+
+
+class Mlp(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.layers = nnx.List([nnx.Linear(WIDTH, WIDTH, rngs=rngs) for _ in range(DEPTH)])
+
+    def __call__(self, x):
+        for layer in self.layers:
+            x = jax.nn.relu(layer(x))
+        return x
+
+
+def training_step():
+    batch = np.random.default_rng(0).normal(size=(BATCH, WIDTH)).astype("float32")
+    graph, params = nnx.split(Mlp())
+    in_jax, in_torch = gb.convert(batch, "jax"), gb.convert(batch, "torch", copy=True).clone()
+
+    @jax.jit
+    def step(params, x):
+        grads = jax.grad(lambda params: (nnx.merge(graph, params)(x) ** 2).mean())(params)
+        return jax.tree.map(lambda each, grad: each - LEARNING_RATE * grad, params, grads)
+
+    def alone():
+        nonlocal params
+        params = jax.block_until_ready(step(params, in_jax))
+
+    module = gb.as_module(Mlp())
+    optimizer = torch.optim.SGD(module.parameters(), LEARNING_RATE)
+
+    def as_module():
+        optimizer.zero_grad()
+        module(in_torch).square().mean().backward()
+        optimizer.step()
+
+    times = harness.interleaved({"jax": alone, "as_module": as_module}, rounds=15)
+    ratio, note = times["as_module"] / times["jax"], f"{times['jax'] * 1e3:.0f} ms in JAX"
+    harness.report("as_module's SGD step, over jitted JAX's", ratio, at_most=1.15, note=note)
+
+
+@dataclasses.dataclass
+class Particle:
+    position: np.ndarray
+
+
+def trees():
+    array, sizes = np.ones(2), (10_000, 100_000)
+    for name, leaf in {"arrays": array, "dataclasses": Particle(array)}.items():
+        runs = {n: lambda tree=[leaf] * n: gb.convert(tree, "numpy") for n in sizes}
+        few, many = (time / n for n, time in harness.interleaved(runs, rounds=3).items())
+        label = f"convert, time per leaf of 100,000 {name}, over 10,000"
+        harness.report(label, many / few, at_most=1.5, note=f"{many * 1e6:.1f} us a leaf")
+
+
+if __name__ == "__main__":
+    training_step()
+    trees()
+    harness.finish()

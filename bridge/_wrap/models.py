@@ -1,0 +1,71 @@
+"""`as_module`: a Flax or Equinox model, as a module of torch."""
+
+from typing import Any, Self
+
+from gradbridge._convert import convert
+from gradbridge._wrap.functions import wrap
+from gradbridge._wrap.modules import library_of_model
+from gradbridge.adapters._contract import registry
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.models import PureModel, State
+from gradbridge.adapters._contract.types import Function, Tree
+
+_HOST = "torch"
+
+
+def as_module(model: Any, variables: Tree = None) -> Any:
+    """A Flax NNX, Flax linen or Equinox model as an ordinary `torch.nn.Module`.
+
+    The module owns copies of the model's arrays, as parameters and buffers that are named by their
+    paths. Its random numbers follow torch's seed, and both of its passes are jitted. Its `unwrap()`
+    gives back what was passed here, with the trained weights.
+
+    Args:
+        model: The model. One of Equinox that takes a single example is mapped over the batch.
+        variables: What a linen model's `init` returned, or an Equinox model's `eqx.nn.State`.
+
+    Example:
+        >>> from flax import nnx
+        >>> module = gb.as_module(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
+        >>> module(torch.ones(4, 3)).sum().backward()
+        >>> module.bias.grad
+        tensor([4., 4.])
+        >>> module.unwrap().kernel.shape
+        (3, 2)
+    """
+    library, models = library_of_model(model)
+    if (split := models and models.split(model, variables)) is None:
+        raise BridgeTypeError(
+            "as_module takes a Flax NNX, Flax linen or Equinox model, but was given a "
+            f"{type(model).__name__}. Use gb.wrap for a plain function, and gb.wrap_module for a "
+            "torch module."
+        )
+    params, buffers = convert((split.params, split.buffers), _HOST)
+    crossing = _CrossingModel(split.pure, library)
+    host = registry.named(_HOST).models()
+    assert host is not None
+    return host.assemble(split._replace(pure=crossing, params=params, buffers=buffers))
+
+
+class _CrossingModel:
+    """A `PureModel` that takes the arrays of any library. Copies share what it has compiled."""
+
+    def __init__(self, pure: PureModel, library: str) -> None:
+        self._pure, self._library, self.name = pure, library, pure.name
+        self._wrapped = wrap(pure.compile(), library)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._wrapped(*args)
+
+    def compile(self) -> Function:
+        return self
+
+    def restore(self, params: State, buffers: State, training: bool) -> Any:
+        params, buffers = convert((params, buffers), self._library, copy=True)
+        return self._pure.restore(params, buffers, training)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._pure, self._library)
