@@ -23,6 +23,7 @@ from gradbridge.autodiff._ops.arrays import (
 )
 from gradbridge.autodiff._ops.joining import arrays_of
 from gradbridge.autodiff._ops.polynomials import horner
+from gradbridge.autodiff._ops.reductions import count_of
 from gradbridge.autodiff._tensor import Operand
 
 
@@ -133,6 +134,16 @@ def rollaxis(a: Operand, axis: int, start: int = 0) -> Operand:
     if not 0 <= start <= ndim:
         raise BridgeValueError(f"rollaxis has no such start. Pass one from {-ndim} to {ndim}.")
     return xp.moveaxis(a, axis, start - 1 if axis < start else start)
+
+
+@numpy
+def take(a: Operand, indices: Operand, axis: int | None = None, mode: str = "raise") -> Operand:
+    if mode not in ("raise", "wrap", "clip"):
+        raise BridgeValueError(f'take has no mode {mode!r}. Pass "raise", "wrap" or "clip".')
+    if mode != "raise":
+        count, indices = count_of(array_of(a).shape, axis), array_of(indices)
+        indices = indices % count if mode == "wrap" else xp.clip(indices, 0, count - 1)
+    return xp.take(a, indices, axis)
 
 
 @numpy

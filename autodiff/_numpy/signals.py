@@ -29,7 +29,7 @@ def _convolved(long: Operand, short: Operand, mode: str) -> Operand:
             f"Cannot convolve shapes {long.shape} and {short.shape} in mode {mode!r}. Pass two "
             'vectors that are not empty, and "full", "same" or "valid".'
         )
-    return convolve_valid(xp.pad(long, widths[mode]), short)
+    return convolve_valid(long if mode == "valid" else xp.pad(long, widths[mode]), short)
 
 
 @numpy

@@ -14,7 +14,7 @@ from gradbridge.autodiff._ops.reductions import count_of
 _AS_IN_XP = """
     argmax argmin astype broadcast_arrays broadcast_to count_nonzero cumulative_prod cumulative_sum
     diff dot einsum expand_dims flip imag isin matrix_transpose meshgrid moveaxis nonzero pad real
-    repeat result_type roll searchsorted squeeze take take_along_axis tensordot tile tril triu
+    repeat result_type roll searchsorted squeeze take_along_axis tensordot tile tril triu
     unstack
 """
 _AS_IN_XP_LINALG = """

@@ -30,7 +30,7 @@ _imag = elementwise("imag", x=lambda grad: grad * 1j, wide=False, view=True)
 
 
 def conj(x: Operand, /) -> Operand:
-    """The complex conjugate. A real `x` is returned itself."""
+    """For rules, which never write: a real `x` is returned itself."""
     if type(x) in SCALARS:
         return x.conjugate()
     x = array_of(x)
@@ -126,6 +126,8 @@ def _to_upper_bound(grad: Operand, x: Operand, low: Operand, high: Operand) -> O
 
 @op(x=_to_unclipped, low=_to_lower_bound, high=_to_upper_bound, memory_bound=True)
 def _clip(xp: Namespace, x: Array, low: Array, high: Array, /) -> Operand:
+    if low is None and high is None:
+        return library(x).clone(x)
     x = x if low is None else xp.maximum(x, low)
     return x if high is None else xp.minimum(x, high)
 

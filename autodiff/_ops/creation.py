@@ -93,21 +93,22 @@ def asarray(
 
 
 def _shared(obj: Operand, dtype: DTypeLike, device: DeviceLike) -> Tensor:
+    refusal = BridgeValueError(
+        f"This {type(obj).__name__} cannot become a Tensor of that dtype and device without a "
+        "copy. Leave copy= unset to allow one."
+    )
+    if isinstance(obj, list | tuple):
+        raise refusal
     try:
-        x = obj if is_array(obj) else None if holds_tensor(obj) else np.asarray(obj, copy=False)
+        x = obj if is_array(obj) else np.asarray(obj, copy=False)
         if registry.adapter_of(x) is NUMPY and (target := _named_by(dtype, device)):
             x = Move(x, target, _place(target, device), copy=False, quiet=True).array
-    except (BufferError, ValueError):
-        x = None
-    if (
-        x is None
-        or _moved(x := x if type(x) is Tensor else tensor(x, copy=False), dtype, device) is not x
-    ):
-        raise BridgeValueError(
-            f"This {type(obj).__name__} cannot become a Tensor of that dtype and device without a "
-            "copy. Leave copy= unset to allow one."
-        )
-    return x
+    except (BufferError, ValueError) as error:
+        raise refusal from error
+    shared = x if type(x) is Tensor else tensor(x, copy=False)
+    if _moved(shared, dtype, device) is not shared:
+        raise refusal
+    return shared
 
 
 def from_dlpack(x: Operand, /, *, device: DeviceLike = None, copy: bool | None = None) -> Operand:
@@ -203,7 +204,7 @@ def full_like(
         fill = array_of(fill_value)
         if type(fill) is not Tensor:
             fill = tensor(constant(on_host(unwrap(fill, "full_like")), x))
-        return _moved(broadcast_to(fill, x.shape), name, device)
+        return astype(broadcast_to(fill, x.shape), name, device=device)
     kind = {"bool": bool, "integer": int}.get(KIND[name])
     fill = fill_value if kind is None else kind(fill_value)
     filled = adapter.xp.full_like(raw(x), fill, dtype=adapter.native_dtype(name))

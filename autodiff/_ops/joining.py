@@ -14,7 +14,7 @@ from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import axes_of, constant, is_complex, on_host, unsupported
 from gradbridge.autodiff._ops.indexing import index_axis, take
-from gradbridge.autodiff._ops.shapes import broadcast_to, ravel, reshape, shape_of
+from gradbridge.autodiff._ops.shapes import broadcast_to, clone, ravel, reshape, shape_of
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
 
 
@@ -102,7 +102,7 @@ def roll(x: Operand, /, shift: int | Sequence[int], axis: Axes = None) -> Operan
 def _stretch(x: Operand, pairs: list[tuple[int, int]], repeats: list[tuple[int, int]]) -> Operand:
     """Split each axis into a pair of lengths, broadcast those to another pair, and merge them."""
     spread = broadcast_to(reshape(x, sum(pairs, ())), sum(repeats, ()))
-    return reshape(spread, [outer * inner for outer, inner in repeats])
+    return reshape(clone(spread), [outer * inner for outer, inner in repeats])
 
 
 def tile(x: Operand, repetitions: ShapeLike, /) -> Operand:
@@ -132,7 +132,7 @@ def pad(
     """As `np.pad`, in the modes "constant", "edge", "reflect", "symmetric" and "wrap"."""
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise unsupported(f"pad with mode={mode!r}", "Use a mode that repeats elements")
-    x = array_of(x)
+    given = x = array_of(x)
     widths = np.broadcast_to(on_host(pad_width), (x.ndim, 2)).tolist()
     if any(type(width) is not int or width < 0 for pair in widths for width in pair):
         raise BridgeValueError(f"Cannot pad by {pad_width}. Pass whole numbers, from 0 up.")
@@ -143,7 +143,7 @@ def pad(
             x = concat([before, x, after], axis)
         elif any(pair):
             x = take(x, np.pad(np.arange(x.shape[axis]), pair, mode), axis)  # type: ignore[call-overload]
-    return x
+    return clone(x) if x is given else x
 
 
 def _border(x: Operand, fill: Operand, axis: int, width: int) -> Operand:

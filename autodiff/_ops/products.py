@@ -11,9 +11,10 @@ from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import conj, multiply
-from gradbridge.autodiff._ops.arrays import axes_of, is_complex, positions
+from gradbridge.autodiff._ops.arrays import axes_of, is_array, is_complex, positions
 from gradbridge.autodiff._ops.joining import pad
 from gradbridge.autodiff._ops.shapes import (
+    clone,
     expand_dims,
     flip,
     matrix_transpose,
@@ -23,6 +24,11 @@ from gradbridge.autodiff._ops.shapes import (
     reshape,
 )
 from gradbridge.autodiff._tensor import Operand
+
+
+def conjugate(x: Operand, /) -> Operand:
+    """The complex conjugate, which for a real `x` is a copy."""
+    return clone(x) if is_array(x) and not is_complex(x) else conj(x)
 
 
 def adjoint(x: Operand) -> Operand:

@@ -15,7 +15,7 @@ from gradbridge.autodiff._ops.activations import (
     gelu, log_sigmoid, log_softmax, logsumexp, relu, sigmoid, silu, softmax, softplus,
 )  # fmt: skip
 from gradbridge.autodiff._ops.arithmetic import (
-    abs, add, ceil, clip, conj, copysign, divide, floor, floor_divide, imag, maximum, minimum,
+    abs, add, ceil, clip, copysign, divide, floor, floor_divide, imag, maximum, minimum,
     multiply, negative, nextafter, positive, real, reciprocal, remainder, round, sign, square,
     subtract, trunc,
 )  # fmt: skip
@@ -36,7 +36,7 @@ from gradbridge.autodiff._ops.logic import (
     equal, greater, greater_equal, isfinite, isinf, isnan, less, less_equal, logical_and,
     logical_not, logical_or, logical_xor, not_equal, signbit, where,
 )  # fmt: skip
-from gradbridge.autodiff._ops.products import dot, matmul, tensordot, vecdot
+from gradbridge.autodiff._ops.products import conjugate as conj, dot, matmul, tensordot, vecdot
 from gradbridge.autodiff._ops.reductions import (
     all, any, cumulative_prod, cumulative_sum, diff, max, mean, min, prod, std, sum, var,
 )  # fmt: skip

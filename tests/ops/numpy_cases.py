@@ -99,6 +99,7 @@ _SHAPES = """
     np.diag(a, 4), np.diag(tall, -1), np.trace(a), np.trace(cube, 1, axis1=1, axis2=2)
     np.tril(m, -1), np.triu(a, k=1)
     np.take(a, index), np.take(a, 1, axis=1), np.take_along_axis(a, np.argsort(a), 1)
+    np.take(a, [-1, 7], mode="wrap"), np.take(a, index * 3 - 1, 1, mode="clip")
     np.compress([True, False, True], a, 1), np.extract(a > 0, a)
     np.choose(index[0], [row, vec, 2.0])
     np.where(a > 0, a, 0), np.where(mask, 1.0, a), np.where(a > 0, 1.0, -1.0), np.where(a > 0)

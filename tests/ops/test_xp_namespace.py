@@ -183,3 +183,37 @@ def test_it_behaves_as_the_version_that_it_declares():
         assert type(eval(f"xp.{call}", {"xp": xp, "x": xp.ones(2)})) is tuple
     assert xp.searchsorted(xp.arange(3.0), 1.5) == 2
     assert xp.expand_dims(xp.ones(2), axis=(0, 2)).shape == (1, 2, 1)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(
+            "conj(x)",
+            "pad(x, 0)",
+            "tile(x, 1)",
+            "tile(x[:1], 3)",
+            "repeat(x, 1)",
+            "repeat(x[0], 3)",
+        ),
+        *(
+            "full_like(x, x[0])",
+            "full(3, x[0])",
+            "clip(x, None, None)",
+            "roll(x, 0)",
+            "concat([x])",
+            "sort(x)",
+        ),
+    ],
+)
+def test_what_numpy_would_copy_takes_a_write_alone(call):
+    def written(x, xp=xp):
+        x = x * 1
+        result = eval(f"xp.{call}", {"xp": xp, "x": x})
+        result[0] = 7 * x[1]
+        x[2] = 0
+        return np.sum(x * result)
+
+    x = np.array([1.0, 2.0, 4.0])
+    assert gb.value_and_grad(written)(x)[0] == written(x.copy(), np)
+    gb.check_grads(written, (gb.tensor(x),))
