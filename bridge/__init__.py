@@ -22,12 +22,14 @@ from gradbridge.autodiff._transforms.primitive import primitive
 
 if _typing.TYPE_CHECKING:
     from gradbridge._wrap.functions import wrap
+    from gradbridge._wrap.models import as_module
     from gradbridge._wrap.modules import wrap_module
     from gradbridge.autodiff import xp
     from gradbridge.autodiff._transforms.differentiable.transform import differentiable
 else:
     # These load on first use, which halves the time of `import gradbridge`.
     _LATER = {
+        "as_module": "._wrap.models",
         "differentiable": ".autodiff._transforms.differentiable.transform",
         "wrap": "._wrap.functions",
         "wrap_module": "._wrap.modules",
@@ -52,6 +54,7 @@ __all__ = [
     "BridgeError",
     "Tensor",
     "amp",
+    "as_module",
     "average_gradients",
     "check_grads",
     "checkpoint",
