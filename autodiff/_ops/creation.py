@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._arrays.dtypes import KIND
+from gradbridge.adapters._arrays.dtypes import KIND, NARROW
 from gradbridge.adapters._arrays.move import Move, adopt
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.adapter import Adapter
@@ -12,7 +12,7 @@ from gradbridge.adapters._contract.backend import parse_device, parse_dtype
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import DeviceLike, DTypeLike, ShapeLike
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._engine.operands import array_of, holds_tensor, unwrap
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._ops.arrays import (
@@ -25,7 +25,7 @@ from gradbridge.autodiff._ops.arrays import (
     to_dtype,
 )
 from gradbridge.autodiff._ops.logic import where
-from gradbridge.autodiff._ops.shapes import along, broadcast_to, clone
+from gradbridge.autodiff._ops.shapes import broadcast_to, clone
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor, tensor
 
 
@@ -175,9 +175,11 @@ def linspace(
         return _new(np.linspace(start, stop, num, endpoint), dtype, device)
     start, stop = (end if type(end) in SCALARS else array_of(end) for end in (start, stop))
     span, steps = floating(stop - start), max(num - 1 if endpoint else num, 1)
-    counts = along(constant(np.arange(num), span, dtype_of(span)), 0, span.ndim + 1)
-    points = where(counts == steps, stop, counts * (span / steps) + start)  # rounded as NumPy's
-    return _moved(points, dtype, device)
+    step = cast(span, "float32", only_from=NARROW) / steps
+    counts = np.arange(num).reshape(-1, *[1] * span.ndim)
+    points = step * constant(counts, step, dtype_of(step)) + start  # rounded as NumPy's are
+    points = where(constant(counts == steps, step), stop, points)
+    return _moved(points, dtype or dtype_of(span), device)
 
 
 def fftfreq(
