@@ -1,12 +1,14 @@
 """`convert`: values only."""
 
+from typing import Literal
+
 from gradbridge.adapters._arrays import dtypes, trees
 from gradbridge.adapters._arrays.move import Move, adopt
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import Backend, as_backend, parse_device, parse_dtype
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import compiler
-from gradbridge.adapters._contract.types import DeviceLike, DTypeLike, Tree, TreeLeaf
+from gradbridge.adapters._contract.types import Array, DeviceLike, DTypeLike, Tree, TreeLeaf
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import Tensor, refuse_recording
 
@@ -18,6 +20,8 @@ def convert(
     device: DeviceLike = None,
     dtype: DTypeLike = None,
     copy: bool | None = None,
+    rounding: Literal["nearest", "stochastic"] = "nearest",
+    key: int | Array | None = None,
 ) -> Tree:
     """The tree, with each array in the backend's library, on its device and in its dtype.
 
@@ -30,13 +34,17 @@ def convert(
             keep their dtypes.
         copy: None shares memory wherever that breaks no library's promise. False shares or raises
             `BufferError`, and the caller answers for aliasing. True gives independent arrays.
+        rounding: "stochastic" rounds to bfloat16, float16 or float8 up or down at random, so that
+            the mean is exact.
+        key: For that, an integer or a JAX key, which gives the same result again.
 
     Example:
         >>> gb.convert({"w": np.ones(2), "ids": np.arange(2)}, "torch", dtype="bfloat16")
         {'w': tensor([1., 1.], dtype=torch.bfloat16), 'ids': tensor([0, 1])}
     """
     if compiler.in_compiler():
-        return compiler.eagerly(convert, tree, backend, device=device, dtype=dtype, copy=copy)
+        options = {"device": device, "dtype": dtype, "copy": copy, "rounding": rounding, "key": key}
+        return compiler.eagerly(convert, tree, backend, **options)
     if type(backend) is str:
         target, on, to = registry.named(backend), None, None
     else:
@@ -45,6 +53,11 @@ def convert(
     on, to = on if device is None else parse_device(device), parse_dtype(dtype) or to
     if copy is not None and type(copy) is not bool:
         raise BridgeTypeError(f"copy={copy!r} is not understood. Pass None, True or False.")
+    stochastic = None
+    if rounding != "nearest" or key is not None:
+        from gradbridge._rounding import StochasticRounding  # which loads ml_dtypes
+
+        stochastic = StochasticRounding(rounding, key, to)
 
     def convert_leaf(leaf: TreeLeaf) -> TreeLeaf:
         array, frozen = leaf, type(leaf) is Tensor
@@ -58,6 +71,8 @@ def convert(
         elif (source := registry.adapter_of(leaf)) is not None:
             if leaf is not tree and trees.is_key(leaf):
                 return leaf
+            if stochastic and source is target and stochastic.can_trace(leaf, on):
+                return stochastic.traced(leaf)
             refuse_recording(leaf, source)
         elif hasattr(type(leaf), "__dlpack__"):
             array = adopt(leaf, target, copy)
@@ -66,6 +81,8 @@ def convert(
         wanted = to
         if to is not None and (leaf is not tree or dtype is None):
             wanted = to if dtypes.applies(to, registry.owner_of(array).dtype_of(array)) else None
+        if stochastic and wanted:
+            return stochastic.moved(array, target, on, copy)
         return Move(array, target, on, wanted, copy=copy, frozen=frozen).array
 
     return trees.map_leaves(convert_leaf, tree)
