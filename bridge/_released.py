@@ -18,4 +18,4 @@ sys.modules.update(
 )
 
 Tensor.__module__ = AutodiffBridge.__module__ = backend.Backend.__module__ = "gradbridge"
-scaler.LossScaler.__module__ = "gradbridge.amp"
+scaler.LossScaler.__module__ = scaler.ScalerState.__module__ = "gradbridge.amp"

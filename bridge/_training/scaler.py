@@ -9,8 +9,9 @@ import numpy as np
 
 from gradbridge._training import averaging
 from gradbridge._training.leaves import trained
+from gradbridge._training.scaler_state import LARGEST, SMALLEST, VERSION, ScalerState, widened_loss
 from gradbridge.adapters._arrays import trees
-from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
+from gradbridge.adapters._arrays.dtypes import NARROW
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.errors import (
     BridgeRuntimeError,
@@ -20,13 +21,10 @@ from gradbridge.adapters._contract.errors import (
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Leaf
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Operand
 
-_VERSION = 1
-# A run of NaN losses, or of zero gradients, must not take the scale to where it cannot come back.
-_SMALLEST, _LARGEST = 2.0**-14, 2.0**64
 _RULES = {
-    "scale": ("a number from 2**-14 to 2**64", lambda x: _SMALLEST <= x <= _LARGEST),
+    "scale": ("a number from 2**-14 to 2**64", lambda x: SMALLEST <= x <= LARGEST),
     "growth_factor": ("a finite number of at least 1", lambda x: 1 <= x < np.inf),
     "backoff_factor": ("a number above 0 and at most 1", lambda x: 0 < x <= 1),
     "growth_interval": ("a whole number of at least 1", lambda x: x >= 1 and x % 1 == 0),
@@ -49,7 +47,10 @@ class LossScaler:
         backoff_factor: Multiplies the scale after an overflow.
         group: The ranks of torch.distributed that skip a step together. By default that is all of
             them, if there are any. False leaves this process to itself.
+        enabled: False makes every call do nothing, so that one loop also serves bfloat16.
     """
+
+    _enabled = True  # for pickles that lack it
 
     def __init__(
         self,
@@ -59,42 +60,47 @@ class LossScaler:
         backoff_factor: float = 0.5,
         growth_interval: int = 2000,
         group: Any = None,
+        enabled: bool = True,
     ) -> None:
         given = scale, growth_factor, backoff_factor, growth_interval, 0
         self._state = _checked(dict(zip(_RULES, given, strict=True)))
-        self._group = group
+        self._group, self._enabled = group, bool(enabled)
         self._applied: float | None = None  # the scale that the latest loss was given
         self._unscaled: dict[int, Any] = {}  # held, so that no other leaf can take the identity
 
     @property
     def value(self) -> float:
         """The current scale. Divide by it the gradients that `gb.grad` or `jax.grad` return."""
-        return self._state["scale"]
+        return self._state["scale"] if self._enabled else 1.0
+
+    def state(self) -> ScalerState:
+        """The present state as a tuple of arrays, to carry through a jitted training step."""
+        state = self._state
+        return ScalerState(
+            np.float32(state["scale"]),
+            np.int32(state["finite_steps"]),
+            np.float32(state["growth_factor"]),
+            np.float32(state["backoff_factor"]),
+            np.int32(min(state["growth_interval"], 2**31 - 1)),
+            np.bool_(self._enabled),
+        )
 
     def scale(self, loss: Operand) -> Tree:
         """The loss, or a tree of losses, times the scale. Half precision becomes float32 first."""
         self._applied = self.value
-        return trees.map_leaves(self._scale_one, loss)
+        return trees.map_leaves(self._scale_one, loss) if self._enabled else loss
 
     def _scale_one(self, loss: Operand) -> Operand:
-        if type(loss) is Tensor:
-            return cast(loss, "float32", only_from=NARROW) * self.value
-        adapter = registry.adapter_of(loss)
-        if adapter is None or adapter.dtype_of(loss) not in INEXACT:
-            raise BridgeTypeError(
-                f"scale was given a {type(loss).__name__} that can carry no gradient. "
-                "Pass the loss itself, as a floating array."
-            )
+        loss = widened_loss(loss)
         # In a library without a graph of its own, only a compiler traces a product of constants.
-        traced = adapter.autograd is None and adapter.traced(loss)
-        if traced and adapter.traced(adapter.xp.ones(()) * self.value):
+        adapter = registry.adapter_of(loss)
+        traced = adapter is not None and adapter.autograd is None and adapter.traced(loss)
+        if adapter and traced and adapter.traced(adapter.xp.ones(()) * self.value):
             raise BridgeRuntimeError(
                 "scale was called in a function that is being compiled, which would keep today's "
-                "scale for ever. Pass scaler.value in as an argument, and multiply by that."
+                "scale for ever. Pass scaler.state() in as an argument, and use its methods, or "
+                "multiply by an argument that holds scaler.value."
             )
-        if adapter.dtype_of(loss) in NARROW:
-            wide = adapter.move_natively(loss, adapter.device_of(loss), "float32")
-            loss = adapter.cast(loss, "float32") if wide is None else wide
         return loss * self.value
 
     def unscale(self, leaves: Tree) -> bool:
@@ -104,6 +110,8 @@ class LossScaler:
         A step may call this several times, for different leaves. Every rank makes the same calls,
         and gets the same answers.
         """
+        if not self._enabled:
+            return True
         found = trained(leaves, "unscale")
         if any(id(leaf) in self._unscaled for leaf in found):
             raise BridgeRuntimeError(
@@ -161,17 +169,19 @@ class LossScaler:
                 f"update was given a {type(finite).__name__}. Pass what unscale returned: "
                 "whether the step's gradients were finite."
             )
+        if not self._enabled:
+            return
         state, factor = self._state, 1.0
         state["finite_steps"] += 1
         if not finite or state["finite_steps"] >= state["growth_interval"]:
             factor = state["growth_factor" if finite else "backoff_factor"]
             state["finite_steps"] = 0
-        state["scale"] = min(max(self.value * factor, _SMALLEST), _LARGEST)
+        state["scale"] = min(max(self.value * factor, SMALLEST), LARGEST)
         self._unscaled.clear()
 
     def state_dict(self) -> dict[str, Any]:
         """The state as plain numbers, which every later release can load."""
-        return {"version": _VERSION, **self._state}
+        return {"version": VERSION, **self._state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from where `state_dict` was called, with the settings of that scaler."""
@@ -180,10 +190,10 @@ class LossScaler:
                 "This is not a LossScaler's state, which is a dict with a version. Pass what "
                 'state_dict returned, or start from a GradScaler\'s with scale=state["scale"].'
             )
-        if state["version"] != _VERSION:
+        if state["version"] != VERSION:
             raise BridgeValueError(
                 f"This state has version {state['version']!r}, but this release reads only version "
-                f"{_VERSION}. Upgrade gradbridge."
+                f"{VERSION}. Upgrade gradbridge."
             )
         self._state = _checked(state)
         self._unscaled.clear()

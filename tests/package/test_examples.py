@@ -1,6 +1,7 @@
 """The examples of the tape and the bridge. The others are tested beside their features."""
 
 import digits
+import flax_float16
 import sparse_solve
 
 
@@ -12,3 +13,9 @@ def test_the_hybrid_classifier_matches_pure_torch():
 
 def test_the_adjoint_recovers_the_conductivity():
     assert sparse_solve.main() < 1e-3
+
+
+def test_a_flax_model_trains_as_well_in_float16():
+    (half, scaler), (full, _) = flax_float16.train("float16"), flax_float16.train("float32")
+    assert half >= 0.95 and abs(half - full) <= 0.01
+    assert scaler.value != 2**15

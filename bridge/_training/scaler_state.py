@@ -1,0 +1,138 @@
+"""`ScalerState`: a loss scaler as a tuple of arrays, for a training step that is compiled whole."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays.dtypes import NARROW
+from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract.registry import adapter_of
+from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
+from gradbridge.autodiff._engine.fit import cast, dtype_of, namespace_of
+from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._transforms.run import is_floating
+
+VERSION = 1  # of `state_dict`
+# A run of NaN losses, or of zero gradients, must not take the scale to where it cannot come back.
+SMALLEST, LARGEST = 2.0**-14, 2.0**64
+
+
+class ScalerState(NamedTuple):
+    """What `LossScaler.state` gives. It passes through `jit` and `scan`, and never changes.
+
+    Example:
+        >>> state = gb.amp.LossScaler(scale=8).state()
+        >>> grads, finite = state.unscale(jax.grad(lambda w: state.scale(w / 0))(1.0))
+        >>> float(state.select(finite, 1 - grads, 1.0)), float(state.update(finite).value)
+        (1.0, 4.0)
+    """
+
+    value: Array
+    finite_steps: Array
+    growth_factor: Array
+    backoff_factor: Array
+    growth_interval: Array
+    enabled: Array
+
+    def scale(self, loss: Tree) -> Tree:
+        """The loss, or a tree of losses, times the scale. Half precision becomes float32 first."""
+        factor = self._factor()
+        return trees.map_leaves(lambda each: widened_loss(each) * factor, loss)
+
+    def unscale(self, grads: Tree) -> tuple[Tree, Array]:
+        """A tree of gradients divided by the scale, and whether all of them are then finite."""
+        factor, finite = self._factor(), []
+
+        def divided(grad: TreeLeaf) -> TreeLeaf:
+            if not is_floating(grad):
+                return grad
+            xp, dtype = namespace_of(grad), dtype_of(grad)
+            grad = _in_dtype(
+                _in_dtype(grad, "float32" if dtype in NARROW else dtype) / factor, dtype
+            )
+            finite.append(
+                xp.all(xp.isfinite(_in_dtype(grad, "float32") if dtype in NARROW else grad))
+            )
+            return grad
+
+        with np.errstate(all="ignore"):
+            grads = trees.map_leaves(divided, grads)
+        if not finite:
+            raise BridgeValueError("unscale found no floating array. Pass the tree of gradients.")
+        xp = namespace_of(finite[0])
+        return grads, xp.all(xp.stack(finite)) | ~xp.asarray(self.enabled)
+
+    @staticmethod
+    def select(finite: Array, updated: Tree, before: Tree) -> Tree:
+        """The tree `updated` if the step was finite, and else the same tree as it was `before`."""
+        leaves, structure = trees.flatten(updated)
+        try:
+            old = trees.flatten_up_to(structure, before)
+        except ValueError as error:
+            raise BridgeValueError(
+                f"select was given two different trees ({error}). Pass the same parameters and "
+                "optimizer state, after the update and before it."
+            ) from None
+        xp = namespace_of(_array(finite))
+
+        def chosen(new: TreeLeaf, old: TreeLeaf) -> TreeLeaf:
+            numeric = isinstance(new, int | float | Tensor) or adapter_of(new) is not None
+            return xp.where(finite, new, old) if numeric and new is not old else new
+
+        return structure.unflatten(map(chosen, leaves, old))
+
+    def update(self, finite: Array) -> "ScalerState":
+        """The next state: the scale shrinks after an overflow, and grows after a run of none."""
+        xp = namespace_of(finite := _array(finite))
+        value, count, growth, backoff, interval, enabled = map(xp.asarray, self)
+        grows = finite & (count + 1 >= interval)
+        adapted = xp.where(grows, value * growth, xp.where(finite, value, value * backoff))
+        return self._replace(
+            value=xp.where(enabled, xp.clip(adapted, SMALLEST, LARGEST), value),
+            finite_steps=xp.where(enabled, xp.where(finite & ~grows, count + 1, count * 0), count),
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `LossScaler.state_dict` gives in this state, and `load_state_dict` takes."""
+        return {
+            "version": VERSION,
+            "scale": float(self.value),
+            # By their shortest spelling, so that 1.1 comes back as that.
+            "growth_factor": float(str(np.float32(float(self.growth_factor)))),
+            "backoff_factor": float(str(np.float32(float(self.backoff_factor)))),
+            "growth_interval": int(self.growth_interval),
+            "finite_steps": int(self.finite_steps),
+        }
+
+    def _factor(self) -> Array:
+        xp = namespace_of(self.value)
+        return xp.where(self.enabled, self.value, xp.ones_like(self.value))[()]
+
+
+def widened_loss(loss: Operand) -> Operand:
+    if not is_floating(loss):
+        raise BridgeTypeError(
+            f"scale was given a {type(loss).__name__} that can carry no gradient. "
+            "Pass the loss itself, as a floating array."
+        )
+    return _in_dtype(loss, "float32") if dtype_of(loss) in NARROW else loss
+
+
+def _in_dtype(array: Operand, dtype: str) -> Operand:
+    """A cast that the array's own autograd or compiler follows."""
+    if (adapter := adapter_of(array)) is not None and dtype != dtype_of(array):
+        moved = adapter.move_natively(array, adapter.device_of(array), dtype)
+        if moved is not None:
+            return moved
+    return cast(array, dtype)
+
+
+def _array(finite: Array) -> Array:
+    finite = np.asarray(finite) if isinstance(finite, bool) else finite
+    if getattr(finite, "shape", None) != ():
+        raise BridgeTypeError(
+            f"finite is a {type(finite).__name__}. Pass the second result of unscale: whether the "
+            "step's gradients were finite."
+        )
+    return finite
