@@ -14,6 +14,7 @@ from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.kernels import Guard
+from gradbridge.adapters._contract.precision import Stage
 from gradbridge.adapters._contract.types import Namespace, NativeDType, Shape
 from gradbridge.adapters._torch import cuda, private, watch
 from gradbridge.adapters._torch.graph import TorchAutograd
@@ -231,6 +232,13 @@ class TorchAdapter(Adapter):
         from gradbridge.adapters._torch.models import TorchModels
 
         return TorchModels()
+
+    def scale_gradients(
+        self, stage: Stage, arrays: Sequence[torch.Tensor], *, native: bool
+    ) -> list[torch.Tensor]:
+        from gradbridge.adapters._torch.scaling import scale_gradients
+
+        return scale_gradients(stage, arrays)
 
     def move_natively(self, array: torch.Tensor, device: str, dtype: str) -> torch.Tensor:
         found = self.dtype_of(array)

@@ -1,0 +1,36 @@
+"""What only a library with an autograd of its own has to say about low precision."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
+
+from gradbridge.adapters._contract.arrays import ArrayRole
+from gradbridge.adapters._contract.blocks import Undo
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.types import Array
+
+Stage: TypeAlias = Callable[..., list[Array]]  # from a library's flat arrays to the same
+
+
+class LossListener(Protocol):
+    def __call__(
+        self, exact: Array, rounded: Array, direction: str, op: str, layer: str, line: str
+    ) -> None:
+        """An op gave `rounded`, where float32 has `exact`."""
+
+
+class PrecisionRole(ArrayRole):
+    def scale_gradients(
+        self, stage: Stage, arrays: Sequence[Array], *, native: bool
+    ) -> list[Array]:
+        """`stage(*arrays)`, whose backward is scaled by `scaling.factor_for` its incoming gradient.
+
+        A `native` stage is written in this library, and so may close over its tracked arrays.
+        """
+        raise BridgeTypeError(
+            f"A stage cannot scale the gradients of {self.name}. Leave scale_gradients off, and "
+            "scale the loss."
+        )
+
+    def watch_layers(self, model: object, listener: LossListener, undo: Undo) -> bool:
+        """If this is a model of the library, report what its ops round away until `undo` is run."""
+        return False

@@ -1,0 +1,60 @@
+"""A stage as one `custom_vjp`, whose backward is its own pullback between two scalings."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from gradbridge.adapters._arrays.scaling import factor_for, first_order_only
+from gradbridge.adapters._contract.precision import Stage
+from gradbridge.adapters._contract.types import Function
+from gradbridge.adapters._jax import private
+from gradbridge.adapters._steps.roles import with_replaced
+
+
+def scale_gradients(stage: Stage, arrays: Sequence[jax.Array], *, native: bool) -> list[jax.Array]:
+    if native:  # what it closes over becomes an argument, and is unscaled like the others
+        stage, closed_over = jax.closure_convert(stage, *arrays)
+        arrays = [*arrays, *closed_over]
+
+    def forward(*primals: Any) -> tuple[list[jax.Array], Function]:
+        values, wrt = [x.value for x in primals], [i for i, x in enumerate(primals) if x.perturbed]
+        outputs, pullback = jax.vjp(
+            lambda *chosen: stage(*with_replaced(values, wrt, chosen)), *(values[i] for i in wrt)
+        )
+        return outputs, jax.tree_util.Partial(functools.partial(_pull, len(values), wrt), pullback)
+
+    scaled = jax.custom_vjp(lambda *arrays: stage(*arrays))
+    scaled.defvjp(forward, lambda pull, grads: pull(grads), symbolic_zeros=True)
+    return scaled(*arrays)
+
+
+def _pull(
+    arity: int, wrt: list[int], pullback: Function, grads: Sequence[jax.Array]
+) -> tuple[jax.Array, ...]:
+    used = [i for i, x in enumerate(grads) if type(x) is not SymbolicZero and x.dtype != jax.float0]
+    if not used:
+        return (None,) * arity
+    factor = factor_for([jax.lax.stop_gradient(grads[i]) for i in used], jnp)
+    # Symbolic zeros, since real ones would turn an unused infinite slope into NaN.
+    zeros = [private.Zero(x.aval if type(x) is SymbolicZero else jax.typeof(x)) for x in grads]
+    found = pullback(with_replaced(zeros, used, [_times(grads[i], factor) for i in used]))
+    unscaled = [_sealed(_times(each, 1 / factor)) for each in found]
+    return tuple(with_replaced([None] * arity, wrt, unscaled))
+
+
+def _times(grad: jax.Array, factor: jax.Array) -> jax.Array:
+    return (grad * factor).astype(grad.dtype)
+
+
+@jax.custom_jvp
+def _sealed(grad: jax.Array) -> jax.Array:
+    return grad
+
+
+@_sealed.defjvp
+def _(primals: object, tangents: object) -> NoReturn:
+    raise first_order_only()
