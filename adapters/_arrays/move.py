@@ -105,7 +105,7 @@ class Move:
         elif view.nbytes <= _SMALL and not (target.honours_read_only or view.flags.writeable):
             self.copied = "read-only memory"  # for less than it costs to take the flag off
             self.array = target.from_host(view.copy(), "cpu")
-        elif target.import_obstacle(view) is None:
+        elif not target.imports_by_copy and target.import_obstacle(view) is None:
             self.array = target.from_host(view, "cpu")
         else:
             return False
@@ -213,6 +213,9 @@ class Move:
         if not (host_memory.is_host(here) and host_memory.is_host(there)):
             self._copying(f"a move from {here} to {there}")
             promise = None
+        elif target.imports_by_copy:
+            self._copying(f"{target.name}, which keeps every array in memory of its own")
+            promise = None
         self.array, self._holder = self._holder.to_host(self.array), NUMPY
         self._clone(target.import_obstacle(self.array) or promise)
         self.array = target.from_host(dtypes.in_usual_dtype(self.array), there)
@@ -240,6 +243,11 @@ def _casts_after(
 
 def adopt(foreign: Array, target: Adapter, copy: bool | None = None) -> Array:
     """A known library's view of any other object that has `__dlpack__`."""
+    if getattr(foreign, "requires_grad", False):  # as Warp's arrays say it
+        raise BridgeTypeError(
+            f"This {type(foreign).__name__} needs a gradient, which would be dropped here. Pass "
+            "one that needs none, or give its library an adapter and use gb.wrap."
+        )
     kind, index = foreign.__dlpack_device__()
     producer = dlpack.Producer(foreign, copy)
     try:
