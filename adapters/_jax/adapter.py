@@ -15,6 +15,7 @@ from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._arrays.pinned import charge, pays
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract.precision import Stage
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Namespace, NativeDevice, NativeDType
 from gradbridge.adapters._jax.pytrees import JaxPytrees
@@ -230,6 +231,13 @@ class JaxAdapter(Adapter):
         from gradbridge.adapters._jax.models import JaxModels
 
         return JaxModels()
+
+    def scale_gradients(
+        self, stage: Stage, arrays: Sequence[jax.Array], *, native: bool
+    ) -> list[jax.Array]:
+        from gradbridge.adapters._jax.scaling import scale_gradients
+
+        return scale_gradients(stage, arrays, native=native)
 
     def move_natively(self, array: jax.Array, device: str, dtype: str) -> jax.Array:
         from gradbridge.adapters._jax import replay
