@@ -1,5 +1,6 @@
 """NumPy's and SciPy's own functions on Tensors: NumPy's values, and the right gradients."""
 
+import functools
 import re
 import warnings
 
@@ -54,10 +55,6 @@ def test_a_call_gives_what_it_gives_on_plain_arrays(call, library):
             assert_close(grad, wanted[name], "float64", f"gradient of {name}")
 
 
-def differentiable_part(call):
-    return lambda arrays: [x for x in evaluate(call, arrays) if isinstance(x, gb.Tensor)]
-
-
 def takes_complex(call):
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="error"):
@@ -82,12 +79,12 @@ def test_a_call_takes_complex_numbers_where_numpy_does(call):
     found = evaluate(call, {name: gb.tensor(x, requires_grad=True) for name, x in given.items()})
     for ours, numpys in zip(found, evaluate(call, given), strict=True):
         assert_close(ours, np.asarray(numpys), "complex128")
-    gb.check_grads(differentiable_part(call), [given])
+    gb.check_grads(functools.partial(evaluate, call), [given])
 
 
 @pytest.mark.parametrize("call", CALLS)
 def test_a_call_has_the_right_derivatives_to_second_order(call):
-    gb.check_grads(differentiable_part(call), [inputs(call, "numpy", "float64")], order=2)
+    gb.check_grads(functools.partial(evaluate, call), [inputs(call, "numpy", "float64")], order=2)
 
 
 def test_every_function_and_ufunc_has_a_call():
