@@ -13,6 +13,7 @@ from gradbridge.adapters._contract.types import Array, Tree
 from gradbridge.autodiff._engine.fit import carry, dtype_of, namespace_of
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._transforms import diagonal
 from gradbridge.autodiff._transforms.forward import Pushforward
 from gradbridge.autodiff._transforms.numbers import placed_like
 from gradbridge.autodiff._transforms.run import Argnums, Run, is_floating, is_tracked
@@ -87,9 +88,13 @@ def _blocks(run: Run, recorded: bool) -> Blocks:
 
 
 def _by_columns(run: Run, recorded: bool) -> Blocks:
-    push, blocks = Pushforward(run), {}
+    direct = not recorded and diagonal.is_diagonal(run)
+    push, blocks = None if direct else Pushforward(run), {}
     for i, x in enumerate(run.inputs):
-        columns = [push(seeds, recorded=recorded) for seeds in _one_hot(run.inputs, i)]
+        seeds = _one_hot(run.inputs, i)
+        columns = (
+            [push(x, recorded=recorded) for x in seeds] if push else diagonal.push(run, list(seeds))
+        )
         for o, parts in enumerate(zip(*columns, strict=True)):
             blocks[o, i] = _joined(parts, -1, run.outputs[o], x)
     return blocks

@@ -235,3 +235,30 @@ def test_check_grads_looks_inside_a_dataclass():
 def test_a_primitive_needs_a_vjp():
     with pytest.raises(gb.BridgeError, match="NoneType as its vjp"):
         gb.primitive(np.sin, None)
+
+
+ELEMENTWISE = [
+    lambda xp, a, b: a / (b * b + 1),
+    lambda xp, a, b: xp.maximum(a, b) - xp.abs(b),
+    lambda xp, a, b: xp.hypot(a, b + 3) ** xp.sin(b),
+    lambda xp, a, b: xp.tanh(a) * xp.floor(b) + 2**-a,
+    lambda xp, a, b: xp.atan2(a, b + 0.1) + xp.square(a),
+    lambda xp, a, b: xp.logaddexp(a, b) % 0.7,
+]
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(ELEMENTWISE), *[st.integers(0, 9)] * 2), min_size=1, max_size=4
+    )
+)
+def test_a_curve_has_the_jacobian_that_torch_finds(program):
+    def curve(xp, t, p):
+        values = [p[0] * t, p[1], p[1:, None] - t]
+        for op, a, b in program:
+            values.append(op(xp, values[a % len(values)], values[b % len(values)]))
+        return values[-1] + t
+
+    t = T + 0.013
+    expected = torch.func.jacrev(lambda p: curve(torch, torch.tensor(t), p))(torch.tensor(P))
+    close(gb.jacobian(lambda p: curve(np, t, p))(P), expected, 1e-9)
