@@ -1,6 +1,5 @@
 """The modes that ops run under. Each thread, and each asyncio task, has its own."""
 
-import contextlib
 import functools
 import inspect
 import weakref
@@ -11,7 +10,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import parse_dtype
-from gradbridge.adapters._contract.blocks import Block, Undo
+from gradbridge.adapters._contract.blocks import Block, Undo, enter
 from gradbridge.adapters._contract.errors import (
     BridgeRuntimeError,
     BridgeTypeError,
@@ -19,6 +18,7 @@ from gradbridge.adapters._contract.errors import (
 )
 from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.types import DTypeLike
+from gradbridge.adapters._saving.policy import Policy
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,6 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Modes:
     grad: bool = True
     balanced: bool = False
+    packing: Policy | None = None  # set if stored values are compressed or offloaded
     autocast: str | None = None
     peeked: list[Any] | None = None  # collects the tracked Tensors whose raw data is read
     # How deep in regions that a library will run again each block began, if it is on.
@@ -118,25 +119,45 @@ def _start_no_grad(undo: Undo) -> None:
     _change(undo, grad=False, no_grad_depth=rerun_depth())
 
 
-def checkpointing(strategy: Literal["balanced", "none"]) -> Mode:
+def checkpointing(
+    strategy: Literal["balanced", "none"],
+    *,
+    compress: Literal["int8"] | None = None,
+    offload: Literal["cpu"] | None = None,
+) -> Mode:
     """Choose what the forward pass in this block keeps for backward, on the tape and in torch.
 
-    "none" stores every value that backward reads. "balanced" keeps the recipe of a value that is
-    cheap to redo, wherever that holds fewer bytes. The gradients have the same bits.
+    Args:
+        strategy: "none" stores every value that backward reads. "balanced" keeps the recipe of a
+            value that is cheap to redo, wherever that holds fewer bytes. The gradients have the
+            same bits.
+        compress: "int8" stores activations in 8 bits. The forward pass is unchanged, but the
+            gradients are then approximate.
+        offload: "cpu" stores a GPU's activations in pinned host memory, with the same bits.
+
+    >>> import numpy as np, gradbridge as gb
+    >>> w = gb.tensor(np.zeros(4), requires_grad=True)
+    >>> with gb.trace() as report, gb.checkpointing("balanced"):
+    ...     loss = np.exp(w).sum()
+    >>> report.bytes_stored
+    0
     """
     if strategy not in ("balanced", "none"):
         raise BridgeValueError(
             f'There is no checkpointing strategy {strategy!r}. Pass "balanced" or "none".'
         )
-    return Mode(functools.partial(_start_checkpointing, strategy))
+    for option, given, choice in ("compress", compress, "int8"), ("offload", offload, "cpu"):
+        if given is not None and not (isinstance(given, str) and given == choice):
+            raise BridgeValueError(f'There is no {option}={given!r}. Pass "{choice}" or None.')
+    return Mode(functools.partial(_start_checkpointing, strategy, bool(compress), bool(offload)))
 
 
-def _start_checkpointing(strategy: str, undo: Undo) -> None:
-    _change(undo, balanced=strategy == "balanced")
-    libraries = contextlib.ExitStack()
-    undo.append(libraries.close)
+def _start_checkpointing(strategy: str, compress: bool, offload: bool, undo: Undo) -> None:
+    policy = Policy(balanced=strategy == "balanced", compress=compress, offload=offload)
+    policy.start(undo)
+    _change(undo, balanced=policy.balanced, packing=policy if policy.packs else None)
     for adapter in registry.in_use():
-        libraries.enter_context(adapter.checkpointing(strategy))
+        enter(adapter.checkpointing(strategy), undo)
 
 
 def autocast(dtype: DTypeLike = "float16") -> Mode:

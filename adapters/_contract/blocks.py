@@ -10,10 +10,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Generic, TypeAlias, TypeVar
 
 T = TypeVar("T")
 Undo: TypeAlias = list[Callable[[], object]]
+# `get_ident`, in a form that torch.compile stops at without a warning.
+_thread = iter(threading.get_ident, None).__next__
 
 
 class _Visit:
@@ -39,7 +42,7 @@ class _Exit:
         visit = _Visit()
         leave = functools.partial(_leave, block, visit)
         visit.watch = weakref.ref(leave, visit.end)
-        block._expected[threading.get_ident()] = visit
+        block._expected[_thread()] = visit
         return leave
 
 
@@ -59,10 +62,10 @@ class Block(Generic[T]):
         self._unpaired: list[tuple[int, _Visit]] = []  # entered by a call, not by `with`
 
     def __enter__(self) -> T:
-        visit = self._expected.pop(threading.get_ident(), None)
+        visit = self._expected.pop(_thread(), None)
         if visit is None or visit.watch is None:
             visit = _Visit()
-            self._unpaired.append((threading.get_ident(), visit))
+            self._unpaired.append((_thread(), visit))
         try:
             return self._start(visit.undo)
         except BaseException:
@@ -75,17 +78,27 @@ class Block(Generic[T]):
 
 
 def _leave(block: Block[Any], visit: _Visit, *_: object) -> None:
-    if block._expected and block._expected.get(threading.get_ident()) is visit:
-        del block._expected[threading.get_ident()]  # looked up only now, to be called by hand
+    if block._expected and block._expected.get(_thread()) is visit:
+        del block._expected[_thread()]  # looked up only now, to be called by hand
         _leave_unpaired(block)
     visit.end()
 
 
 def _leave_unpaired(block: Block[Any], *_: object) -> None:
-    own = [each for each in block._unpaired if each[0] == threading.get_ident()]
+    own = [each for each in block._unpaired if each[0] == _thread()]
     for each in (own or block._unpaired)[-1:]:
         each[1].end()
         block._unpaired.remove(each)
+
+
+def enter(block: AbstractContextManager[Any], undo: Undo) -> None:
+    """Enter any context manager as a part of another block."""
+    if isinstance(block, Block):
+        block._start(undo)
+    else:
+        stack = ExitStack()
+        undo.append(stack.close)
+        stack.enter_context(block)
 
 
 def shared_lock() -> "threading.RLock":

@@ -33,6 +33,9 @@ class Listener(Protocol):
     def stored(self, op: str, nbytes: int, key: int, array: Array = None) -> None:
         """`op` keeps the buffer `key`. If it may be announced again, `array` is a view of it."""
 
+    def packed(self, op: str, nbytes: int, compressed: int, offloaded: int) -> None:
+        """`op` keeps `nbytes`. They stand for `compressed` bytes; `offloaded` are on the host."""
+
     def replayed(self, op: str, nbytes: int) -> None:
         """Backward recomputed a result of `op`."""
 

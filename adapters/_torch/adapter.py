@@ -180,7 +180,7 @@ class TorchAdapter(Adapter):
         return outside_autocast
 
     def guard(self, array: torch.Tensor) -> Guard | None:
-        return None if array.is_inference() or watch.is_transient(array) else watch.Watch(array)
+        return None if array.is_inference() or watch.is_transient(array) else watch.watching(array)
 
     def held_anyway(self, array: torch.Tensor) -> bool:
         return watch.held_anyway(array)
@@ -190,14 +190,14 @@ class TorchAdapter(Adapter):
         return storage.data_ptr(), storage.nbytes()
 
     def checkpointing(self, strategy: str) -> AbstractContextManager[Any]:
-        from gradbridge.adapters._torch import replay
+        from gradbridge.adapters._torch.checkpointing import blocks
 
-        return replay.balanced() if strategy == "balanced" else replay.none()
+        return blocks.block()
 
     def offer(self, array: torch.Tensor, remake: Callable[[], Any], nbytes: int) -> None:
-        from gradbridge.adapters._torch import replay
+        from gradbridge.adapters._torch.checkpointing import blocks
 
-        replay.offer(array, remake, nbytes)
+        blocks.offer(array, remake, nbytes)
 
     def detach(self, array: torch.Tensor) -> torch.Tensor:
         return array.detach()

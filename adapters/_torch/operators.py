@@ -3,7 +3,8 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -20,13 +21,28 @@ _MEMORY_BOUND = _COPIES | _ACTIVATIONS | _NORMS | _BATCH_NORMS
 # torch's own kernels that leave autocast to the operators that they call, with their callers.
 _AUTOCAST_INSIDE = {"_trilinear": "aten::bilinear"}
 
+# Common operators whose kernels need nothing that a dispatch mode switches off.
+_SELF_CONTAINED = {"mm", "addmm", "bmm", "mean", "sum"}
 
-class OperatorInfo(NamedTuple):
+# Operators that a replay may give an `out`. Their functions also parse arguments faster.
+_WITH_OUT = {
+    "add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor", "pow.Tensor_Scalar", "neg.default",
+    "tanh.default", "sigmoid.default",
+}  # fmt: skip
+
+
+@dataclass(slots=True, frozen=True)
+class OperatorInfo:
     name: str
-    replayable: bool
-    in_place: bool  # the result is the first argument, overwritten
-    writes: tuple[tuple[int, str], ...]
-    undisturbed: Callable[[], Any]  # a context in which the kernel acts as it does without a mode
+    call: Callable[..., Any]
+    replayable: bool = False
+    in_place: bool = False  # the result is the first argument, overwritten
+    writes: tuple[tuple[int, str], ...] = ()
+    # A context in which the kernel acts as it does without a mode, and whether it can matter.
+    undisturbed: Callable[[], Any] = contextlib.nullcontext
+    disturbed: bool = False
+    takes_out: bool = False
+    has_statistics: bool = False
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
         for position, name in self.writes:
@@ -34,16 +50,9 @@ class OperatorInfo(NamedTuple):
 
     def isolated(self, args: Sequence[Any]) -> Sequence[Any]:
         """The arguments, with copies of any running statistics, which change unversioned."""
-        if self.name not in _BATCH_NORMS:
-            return args
         # Leaving them out would not do even in training, since their dtype picks the kernel.
         statistics = (None if each is None else each.clone() for each in args[3:5])
         return [*args[:3], *statistics, *args[5:]]
-
-
-TRANSFER = OperatorInfo(
-    "transfer", True, False, (), contextlib.nullcontext
-)  # a bridge's, not torch's
 
 
 @functools.cache
@@ -52,9 +61,9 @@ def info_for(op: Operator) -> OperatorInfo | None:
     name = op.__name__.partition(".")[0]
     arguments = private.arguments(op)
     if arguments is None:  # a higher-order operator such as torch.cond, or a subclass's metadata
-        return OperatorInfo(name, False, False, (), contextlib.nullcontext)
+        return OperatorInfo(name, op)
     built_in = op.namespace == "aten"
-    if built_in and op.is_view:
+    if built_in and (op.is_view or name == "_unsafe_view"):
         return None
     declared = [position for position, _, written in arguments if written]
     # The schemas of collectives and of batch norms do not own up to their writes.
@@ -75,7 +84,13 @@ def info_for(op: Operator) -> OperatorInfo | None:
         versions=built_in and bool(declared),
         autocast_as=_AUTOCAST_INSIDE.get(name) if built_in else op.name(),
     )
-    return OperatorInfo(name, replayable, in_place, writes, undisturbed)
+    disturbed = bool(declared) or not (replayable or (built_in and name in _SELF_CONTAINED))
+    takes_out = built_in and op.__name__ in _WITH_OUT
+    call = getattr(torch, name) if takes_out else private.bare(op)
+    return OperatorInfo(
+        name, call, replayable, in_place, writes, undisturbed, disturbed, takes_out,
+        name in _BATCH_NORMS,
+    )  # fmt: skip
 
 
 def _tensors(argument: Any) -> Iterator[torch.Tensor]:

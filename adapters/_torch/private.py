@@ -1,9 +1,11 @@
 """Every private or experimental name of torch that we use, each bound at its first use."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from types import FrameType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -12,6 +14,8 @@ from gradbridge.adapters._torch.types import Operator
 
 if TYPE_CHECKING:
     from gradbridge.adapters._steps.roles import Spec
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _FEATURES = {
     "moving a tensor": {
@@ -44,6 +48,12 @@ _FEATURES = {
         "top_hooks": "torch._C._autograd._top_saved_tensors_default_hooks",
         "push_hooks": "torch._C._autograd._push_saved_tensors_default_hooks",
         "pop_hooks": "torch._C._autograd._pop_saved_tensors_default_hooks",
+        "push_mode": "torch._C._push_on_torch_dispatch_stack",
+        "pop_mode": "torch._C._pop_torch_dispatch_stack",
+        "_count_modes": "torch._C._len_torch_dispatch_stack",
+        "_mode_number": "torch._C._get_dispatch_stack_at",
+        "sequence_number": "torch._C._autograd._get_sequence_nr",  # of this thread's next node
+        "_eval_frame": "torch._C._dynamo.eval_frame",
         "_Operator": "torch._ops.OpOverload",
         "_is_dispatched": "torch._C._dispatch_has_kernel",
         "_has_kernel": "torch._C._dispatch_has_kernel_for_dispatch_key",
@@ -118,6 +128,66 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.detach()
         with _own._no_modes():  # several times faster under one
             return tensor.detach()
+
+
+def alias_in_mode(tensor: torch.Tensor) -> torch.Tensor:
+    """`alias`, for a mode that torch has taken off its stack while it handles an op."""
+    with _own._exclude_key(_own._VERSIONING, False):
+        return tensor.detach()
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """A block whose ops no mode, autocast or graph takes part in."""
+    with _own._no_modes(), _own.no_autocast(), torch.no_grad():
+        yield
+
+
+def modes() -> list[object]:
+    """This thread's dispatch modes, from the outermost."""
+    return [_own._mode_number(index) for index in range(_own._count_modes())]
+
+
+def light_dispatch_mode() -> type:
+    """The base of a mode that sees no compiled code, and is `never_compiled` by its own care."""
+
+    class LightDispatchMode(_own.TorchDispatchMode):  # type: ignore[name-defined]
+        supports_higher_order_operators = True
+        ignore_compile_internals = classmethod(lambda _: True)  # or torch.compile runs eagerly
+        _should_skip_dynamo = classmethod(lambda _: False)
+
+    return LightDispatchMode
+
+
+@NAMES.needed_by("gb.checkpointing")
+def never_compiled(function: F) -> F:
+    """`torch.compiler.disable` without a wrapper, which would cost as much as a small kernel."""
+    skip = _own._eval_frame._FrameAction.SKIP
+    strategy = _own._eval_frame._FrameExecStrategy(skip, skip)  # this frame, and all that it calls
+    _own._eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    vars(function)["_torchdynamo_disable"] = True
+    return function
+
+
+def bare(op: Operator) -> Callable[..., Any]:
+    """An operator without its layer of Python."""
+    return op._op if type(op) is _own._Operator else op
+
+
+def saver(frame: FrameType) -> tuple[str, type | None, Sequence[object]]:
+    """Who calls a pack hook from this frame: "operator", "function", "checkpoint" or "compiled".
+
+    The last comes with its `autograd.Function` and that function's inputs.
+    """
+    module = frame.f_globals.get("__name__")
+    if module == "torch.autograd.function":
+        function = frame.f_locals["cls"]
+        if function.__module__.startswith("torch._functorch._aot_autograd"):
+            return "compiled", function, frame.f_locals["args"]
+        if function.__module__ != "torch.utils.checkpoint":
+            return "function", None, ()
+        module = function.__module__
+    return "checkpoint" if module == "torch.utils.checkpoint" else "operator", None, ()
 
 
 def reinterpret(tensor: torch.Tensor, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:

@@ -6,49 +6,83 @@ import weakref
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._torch import private
 
 FSDP = "torch.distributed.fsdp"  # until this is imported, no tensor is transient
 
-# Fused optimizers, and those that write through `.data`, bump no version, so steps are counted
-# here, for each watched storage.
-_steps: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+
+class _Steps:
+    """Counts optimizer steps, as fused ones and those that write through `.data` bump no version.
+
+    A step writes the parameters that have a gradient. It may clear them, and so may its hooks, so
+    they are looked at before it as well as after it.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.last: weakref.WeakKeyDictionary[torch.UntypedStorage, int]
+        self.last = weakref.WeakKeyDictionary()  # the count after the last step that wrote each
+        self._due: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()
+        self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+        register_optimizer_step_pre_hook(self._before_hooks)
+        register_optimizer_step_post_hook(self._after_hooks)
+
+    def _before_hooks(self, optimizer: Optimizer, *_: object) -> None:
+        """The optimizer's own hooks may yet give it gradients, so we queue up behind them."""
+        if optimizer not in self._hooks:
+            self._hooks[optimizer] = optimizer.register_step_pre_hook(self._before_step)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        closure = any(map(callable, (*args[1:], *kwargs.values())))  # it may make any gradient
+        self._due.setdefault(optimizer, set()).update(
+            id(each)
+            for each in _parameters(optimizer)
+            if each.grad is not None or (closure and each.requires_grad)
+        )
+
+    def _after_hooks(self, optimizer: Optimizer, *_: object) -> None:
+        if hook := self._hooks.pop(optimizer, None):
+            hook.remove()
+        due = self._due.pop(optimizer, ())
+        self.count += 1
+        for each in _parameters(optimizer):
+            if (id(each) in due or each.grad is not None) and private.has_storage(each):
+                self.last[each.untyped_storage()] = self.count
 
 
-def _count_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            stepped = parameter.grad is not None and private.has_storage(parameter)
-            if stepped and (count := _steps.get(parameter.untyped_storage())):
-                count[0] += 1
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
-@functools.cache
-def _hear_optimizers() -> None:
-    register_optimizer_step_post_hook(_count_step)
+_steps = functools.cache(_Steps)
 
 
 class Watch:
     """Holds a tensor's memory, and notices an in-place write to it by an op or an optimizer."""
 
-    __slots__ = ("_state", "_steps", "storage", "tensor")
+    __slots__ = ("_nbytes", "_step", "_version", "storage", "tensor")
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        _hear_optimizers()
-        self.tensor = private.alias(tensor)  # pins no graph
-        self.storage = tensor.untyped_storage() if private.has_storage(tensor) else None
-        self._steps = [0] if self.storage is None else _steps.setdefault(self.storage, [0])
-        self._state = self._read()
-
-    def _read(self) -> tuple[int, int, int]:
-        nbytes = 0 if self.storage is None else self.storage.nbytes()
-        return private.version(self.tensor), self._steps[0], nbytes
+    def __init__(self, alias: torch.Tensor, storage: torch.UntypedStorage | None) -> None:
+        self.tensor, self.storage, self._version = alias, storage, private.version(alias)
+        if storage is not None:
+            self._nbytes, self._step = storage.nbytes(), _steps().count
 
     def intact(self) -> bool:
-        return self._read() == self._state
+        if private.version(self.tensor) != self._version:
+            return False
+        if (storage := self.storage) is None:
+            return True
+        steps = _steps()
+        return storage.nbytes() == self._nbytes and (
+            steps.count == self._step or steps.last.get(storage, 0) <= self._step
+        )
 
     def check(self) -> None:
         if not self.intact():
@@ -60,11 +94,21 @@ class Watch:
             )
 
 
+def watching(tensor: torch.Tensor) -> Watch:
+    """A watch on any kind of tensor. It pins no graph."""
+    storage = tensor.untyped_storage() if private.has_storage(tensor) else None
+    return Watch(private.alias(tensor), storage)
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a parameter or another trained leaf, or a view of one."""
+    owner = private.base(tensor)
+    return owner.is_leaf and (owner.requires_grad or isinstance(owner, torch.nn.Parameter))
+
+
 def held_anyway(tensor: torch.Tensor) -> bool:
     """Whether the memory outlives backward whatever we do, so that pinning it costs nothing."""
-    owner = private.base(tensor)
-    trained = isinstance(owner, torch.nn.Parameter) or (owner.is_leaf and owner.requires_grad)
-    return trained and not is_transient(tensor)
+    return is_weight(tensor) and not is_transient(tensor)
 
 
 def is_transient(tensor: torch.Tensor) -> bool:

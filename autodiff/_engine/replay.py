@@ -7,7 +7,7 @@ and fewer given what is kept already. So "balanced" never holds more than "none"
 import contextlib
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradbridge.adapters._arrays import host_memory
@@ -17,6 +17,7 @@ from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.graph import Leaf, OpNode
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.operands import snapshot
+from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import BORROWED, Tensor
 
 _UNTRACKED_DEPTH = 8  # no backward frees these recipes, so a loop must not chain them for ever
@@ -26,7 +27,10 @@ _clock = itertools.count().__next__
 class Stored:
     """A value that recipes read as it is."""
 
-    __slots__ = ("adapter", "data", "free", "guards", "kept", "key", "nbytes", "scope")
+    __slots__ = (
+        "adapter", "data", "device", "exact", "free", "guards", "kept", "key", "lossy", "nbytes",
+        "scope", "unpack",
+    )  # fmt: skip
 
     def __init__(self, tensor: Tensor, free: bool) -> None:
         self.data, self.adapter, self.guards = tensor._data, tensor._adapter, tensor._guards
@@ -34,6 +38,9 @@ class Stored:
         self.scope = self.adapter.scope(self.data)  # its stream must wait for whoever reads it
         self.free = free  # a weight, or kept by its own node: it outlives any recipe that reads it
         self.kept = False  # some node has kept it, though perhaps on a branch that will die
+        self.device = self.adapter.device_of(self.data)
+        self.unpack: Callable[[], Array] | None = None  # in place of `data`, once it is packed
+        self.exact = self.lossy = False  # it must not be approximated; it has been
 
     @property
     def pins(self) -> dict[int, "Stored"]:
@@ -42,15 +49,15 @@ class Stored:
     def read(self) -> Array:
         for guard in self.guards:
             guard.check()
-        return self.data
+        return self.data if self.unpack is None else self.unpack()
 
 
 class Recipe:
     """How to make a value again. `pins` is what that keeps alive beyond what is held anyway."""
 
     __slots__ = (
-        "__weakref__", "adapter", "depth", "op", "order", "pins", "readers", "scope", "scopes",
-        "sources", "static",
+        "__weakref__", "adapter", "depth", "exact", "lossy", "op", "order", "pins", "readers",
+        "scope", "scopes", "sources", "static",
     )  # fmt: skip
 
     def __init__(
@@ -61,7 +68,7 @@ class Recipe:
         # A transfer reads on its source's stream. The recipe's own comes last, to be current.
         others = {getattr(source, "scope", None) for source in sources} - {None, self.scope}
         self.scopes: list[Any] = [*others, self.scope] if self.scope else list(others)
-        self.order = _clock()
+        self.order, self.exact, self.lossy = _clock(), False, False
         self.readers: set[weakref.ref[Any]] = set()  # the calls and recipes that need the value
         self.depth: int = 1 + max((source.depth for source in self.recipes()), default=0)
         for source in self.recipes():
@@ -82,6 +89,8 @@ def is_free(tensor: Tensor) -> bool:
 def source_of(tensor: Tensor) -> Stored | Recipe:
     if tensor._source is None:
         tensor._source = Stored(tensor, is_free(tensor))
+    elif tensor._source.lossy and not ((policy := MODES.get().packing) and policy.compress):
+        tensor._source = Stored(tensor, False)  # approximations stay in the blocks that allow them
     return tensor._source
 
 
@@ -113,11 +122,7 @@ def payable(pins: dict[int, Stored], adapter: Adapter, data: Array) -> dict[int,
 
     Accelerator memory is the scarce kind: it is worth any amount of host memory.
     """
-    scarce = {
-        key: pin
-        for key, pin in pins.items()
-        if not host_memory.is_host(pin.adapter.device_of(pin.data))
-    }
+    scarce = {key: pin for key, pin in pins.items() if not host_memory.is_host(pin.device)}
     if host_memory.is_host(adapter.device_of(data)):
         return None if scarce else pins
     return scarce
@@ -128,7 +133,7 @@ def hold(tensor: Tensor, node: OpNode) -> Recipe | None:
     source = source_of(tensor)
     for pin in source.pins.values():
         pin.kept = True
-        if events.listeners:
+        if events.listeners and pin.unpack is None:
             announce_stored(node.plan.op.name, pin.adapter, pin.data)
     if isinstance(source, Recipe):
         source.add_reader(node)
@@ -184,6 +189,6 @@ class Replays:
                 for scope in recipe.scopes:
                     stack.enter_context(scope())
                 value = forward(*values, **recipe.static)
-        for listener in tuple(events.listeners):
+        for listener in () if recipe.op.name == "unpack" else tuple(events.listeners):
             listener.replayed(recipe.op.name, recipe.adapter.nbytes(value))
         return value

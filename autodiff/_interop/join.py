@@ -68,7 +68,7 @@ def leave(tensor: Tensor, target: Adapter, device: str | None, dtype: str | None
     unshared = f"a Tensor's memory, which {target.name} could write to"
     array = Move(tensor._checked(), target, device, dtype, unshared=unshared).array
     modes, line = MODES.get(), events.users_line() if events.listeners else None
-    if modes.balanced and tensor._guards is not BORROWED:
+    if (modes.balanced or modes.packing) and tensor._guards is not BORROWED:
         _offer(array, tensor, target, unshared, line)
     if tensor._node is None or not (modes.grad and autograd.enabled()):
         return array
@@ -81,7 +81,8 @@ def _offer(
 ) -> None:
     source = replay.source_of(tensor)
     pins = replay.payable(source.pins, target, array)
-    if pins is not None:
+    # What is packed may come back approximate, so then only weights are moved again.
+    if pins is not None and not (MODES.get().packing and (source.pins or source.lossy)):
         place = target, target.device_of(array), target.dtype_of(array)
         remake = _Remake(source, place, unshared, line)
         target.offer(array, remake, sum(pin.nbytes for pin in pins.values() if not pin.kept))

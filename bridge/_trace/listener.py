@@ -75,6 +75,16 @@ class _Reporter:
                 self._counted[key] = array
             self.report.stored[op] = self.report.stored.get(op, 0) + nbytes
 
+    def packed(self, op: str, nbytes: int, compressed: int, offloaded: int) -> None:
+        with self._lock:
+            self.report.stored[op] = self.report.stored.get(op, 0) + nbytes
+            for sizes, size in (
+                (self.report.compressed, compressed),
+                (self.report.offloaded, offloaded),
+            ):
+                if size:
+                    sizes[op] = sizes.get(op, 0) + size
+
     def replayed(self, op: str, nbytes: int) -> None:
         with self._lock:
             self.report.replayed[op] = self.report.replayed.get(op, 0) + nbytes

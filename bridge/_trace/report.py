@@ -51,6 +51,8 @@ class Report:
     roundings: list[Rounding] = field(default_factory=list)
     stored: dict[str, int] = field(default_factory=dict)  # bytes, by the op that kept them
     replayed: dict[str, int] = field(default_factory=dict)  # bytes, by the op that was redone
+    compressed: dict[str, int] = field(default_factory=dict)  # the bytes that they had before
+    offloaded: dict[str, int] = field(default_factory=dict)  # the stored bytes that left the GPU
 
     @property
     def bytes_copied(self) -> int:
@@ -59,6 +61,14 @@ class Report:
     @property
     def bytes_stored(self) -> int:
         return sum(self.stored.values())
+
+    @property
+    def bytes_compressed(self) -> int:
+        return sum(self.compressed.values())
+
+    @property
+    def bytes_offloaded(self) -> int:
+        return sum(self.offloaded.values())
 
     @property
     def bytes_replayed(self) -> int:
@@ -127,6 +137,8 @@ class Report:
         lines = [
             f"copied {_size(self.bytes_copied)}",
             by_op("stored", self.stored),
+            *([by_op("compressed from", self.compressed)] if self.compressed else []),
+            *([by_op("offloaded", self.offloaded)] if self.offloaded else []),
             by_op("replayed", self.replayed),
         ]
         if self.overflowed or self.flushed:

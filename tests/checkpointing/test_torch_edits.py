@@ -1,5 +1,7 @@
 """Edits between forward and backward give the gradient at the original values, or an error."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -194,7 +196,40 @@ class ThroughData(torch.optim.Optimizer):
             parameter.data.sub_(parameter.grad)
 
 
+class Clearing(ThroughData):
+    def step(self, closure=None):
+        if closure is not None:
+            closure()
+        super().step()
+        self.zero_grad()
+
+
+def with_a_clearing_hook(parameters):
+    optimizer = torch.optim.SGD(parameters, fused=True)
+    optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
+    return optimizer
+
+
+def fill(optimizer, *_):
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.grad = torch.ones_like(parameter)
+
+
+def with_gradients_only_in_the_step(source, parameters):
+    optimizer = Clearing(parameters)
+    optimizer.zero_grad()
+    if source == "hook":
+        optimizer.register_step_pre_hook(fill)
+    else:
+        optimizer.step = functools.partial(optimizer.step, lambda: fill(optimizer))
+    return optimizer
+
+
 OPTIMIZERS = {
+    "clearing": Clearing,
+    "clearing hook": with_a_clearing_hook,
+    "filling hook": functools.partial(with_gradients_only_in_the_step, "hook"),
+    "closure": functools.partial(with_gradients_only_in_the_step, "closure"),
     "loop": lambda parameters: torch.optim.Adam(parameters, foreach=False),
     "foreach": lambda parameters: torch.optim.Adam(parameters, foreach=True),
     "fused Adam": lambda parameters: torch.optim.AdamW(parameters, fused=True),
@@ -241,6 +276,29 @@ def test_a_step_of_other_weights_is_no_edit(make):
         with strategy(), bf16():
             loss = score(layer(x))
         other.step()
+        return grads(loss, [x, layer.weight])
+
+    assert_like_plain(run)
+
+
+@each_optimizer
+def test_a_step_raises_across_a_bridge(make):
+    layer, _, optimizer = ready_to_step(make)
+    there = gb.AutodiffBridge("torch", "numpy").into_target(layer.weight)
+    loss = np.sum(there * there)
+    optimizer.step()
+    with raises_changed():
+        loss.backward()
+
+
+def test_a_step_leaves_weights_without_a_gradient_alone():
+    def run(strategy):
+        layer, x = nn.Linear(8, 8), leaf(2, 8)
+        optimizer = with_a_clearing_hook(layer.parameters())
+        optimizer.register_step_pre_hook(lambda *_: None)
+        with strategy(), bf16():
+            loss = score(layer(x))
+        optimizer.step()
         return grads(loss, [x, layer.weight])
 
     assert_like_plain(run)

@@ -1,0 +1,150 @@
+"""Stored arrays that wait in pinned host memory, while their GPU goes on computing.
+
+Every copy is on a link's one side stream, which orders each reuse of host memory. GPU memory is let
+go only once its own stream has been made to wait for the copy, so no allocator can reuse it early.
+The host never waits. A stream that outruns the link is held up, which bounds the peak.
+"""
+
+import collections
+import functools
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.kernels import Guard
+from gradbridge.adapters._contract.types import Array
+from gradbridge.adapters._saving.link import Event, Link, Pinned
+
+PAGE = 8 << 20  # bytes. With one size, any page serves any array.
+WINDOW = 4  # how many of the newest arrays stay on the GPU, and how many are reloaded ahead
+
+
+class HostPool:
+    """The pinned pages of one link. They are reused, and never outgrow a budget."""
+
+    def __init__(self, link: Link, budget: int) -> None:
+        self.link, self._unmade = link, budget // PAGE
+        self._free: collections.deque[Pinned] = collections.deque()
+
+    def take(self, nbytes: int) -> list[Pinned] | None:
+        pages: list[Pinned] = []
+        while len(pages) * PAGE < nbytes:
+            if (page := self._page()) is None:
+                self.give_back(pages)
+                return None
+            pages.append(page)
+        return pages
+
+    def _page(self) -> Pinned | None:
+        try:
+            return self._free.pop()
+        except IndexError:
+            page = self.link.pin(PAGE) if self._unmade > 0 else None
+            self._unmade = 0 if page is None else self._unmade - 1
+            return page
+
+    def give_back(self, pages: list[Pinned]) -> None:
+        self._free.extend(pages)
+
+
+@functools.cache
+def pool_of(link: Link, gpus: int) -> HostPool:
+    """The machine's GPUs share half of its memory, whether one process drives them or one each."""
+    memory = 32 << 30
+    if hasattr(os, "sysconf"):  # Windows has none
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return HostPool(link, memory // 2 // gpus)
+
+
+class Offloader:
+    """The arrays that one block has offloaded, in order. Backward wants them in reverse."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._arrays: weakref.WeakValueDictionary[int, Offloaded] = weakref.WeakValueDictionary()
+        self._serials = itertools.count()
+
+    def offload(self, pool: HostPool, data: Array, guards: Sequence[Guard]) -> "Offloaded | None":
+        """Start to copy a flat array of bytes. None if the host has no room for it."""
+        with self.lock:
+            if (pages := pool.take(data.shape[0])) is None:
+                return None
+            serial = next(self._serials)
+            offloaded = self._arrays[serial] = Offloaded(self, serial, pool, pages, data, guards)
+            if (older := self._arrays.get(serial - WINDOW)) is not None:
+                older.evict()
+            return offloaded
+
+    def reload_before(self, serial: int) -> None:
+        for earlier in range(serial - 1, serial - 1 - WINDOW, -1):
+            if (offloaded := self._arrays.get(earlier)) is not None:
+                offloaded.reload()
+
+
+class Offloaded:
+    """Bytes on the host. While a copy may be under way, in either direction, also on the GPU."""
+
+    def __init__(
+        self,
+        offloader: Offloader,
+        serial: int,
+        pool: HostPool,
+        pages: list[Pinned],
+        data: Array,
+        guards: Sequence[Guard],
+    ) -> None:
+        self._offloader, self._serial, self._pool, self._pages = offloader, serial, pool, pages
+        self._nbytes, self._stream = data.shape[0], pool.link.current()
+        self._guards, self._spoilt = guards, ""
+        self._copying: tuple[Array, Event] | None = None
+        self._copy(data, to_host=True)
+
+    def _copy(self, data: Array, *, to_host: bool) -> None:
+        link = self._pool.link
+        link.wait(link.side, link.record(self._stream))  # for the values, or the memory's last user
+        try:
+            for start, page in zip(range(0, self._nbytes, PAGE), self._pages, strict=True):
+                part = data[start : start + PAGE]
+                if to_host:
+                    link.download(part, page[: part.shape[0]])
+                else:
+                    link.upload(page[: part.shape[0]], part)
+        finally:
+            self._copying = data, link.record(link.side)
+
+    def reload(self) -> None:
+        if self._copying is None:
+            self._copy(self._pool.link.empty(self._nbytes, self._stream), to_host=False)
+
+    def evict(self) -> Array | None:
+        """Let go of the GPU's copy, and return it. After this, a write to it does no harm."""
+        with self._offloader.lock:
+            if self._copying is None:
+                return None
+            data, copied = self._copying
+            self._pool.link.wait(self._stream, copied)
+            guards, self._guards, self._copying = self._guards, (), None
+        try:
+            for guard in guards:
+                guard.check()
+        except BridgeRuntimeError as error:  # the write may have overtaken the copy
+            self._spoilt = str(error)
+        return data
+
+    def read(self) -> Array:
+        """The bytes, for the stream that they were stored on."""
+        with self._offloader.lock:
+            self.reload()
+            self._offloader.reload_before(self._serial)
+            data = self.evict()
+        if self._spoilt:
+            raise BridgeRuntimeError(self._spoilt)
+        return data
+
+    def __del__(self) -> None:
+        if self._copying is not None:
+            self._pool.link.wait(self._stream, self._copying[1])
+        self._pool.give_back(self._pages)

@@ -1,0 +1,36 @@
+"""What a `gb.checkpointing` block asks for, and which block the running code is in."""
+
+from contextvars import ContextVar
+
+from gradbridge.adapters._contract.blocks import Undo
+from gradbridge.adapters._saving.offload import Offloader
+
+
+class Policy:
+    """One entry into a block."""
+
+    __slots__ = ("balanced", "compress", "ended", "offloader", "outer", "packs")
+
+    def __init__(self, *, balanced: bool, compress: bool, offload: bool) -> None:
+        self.balanced, self.compress = balanced, compress
+        self.offloader = Offloader() if offload else None
+        self.packs = compress or offload  # a stored value may leave its own memory
+        self.outer, self.ended = current_policy(), False
+
+    def start(self, undo: Undo) -> None:
+        undo.append(self._end)
+        _INNERMOST.set(self)
+
+    def _end(self) -> None:
+        self.ended = True  # for every context that holds it: generators and tasks end in any order
+        _INNERMOST.set(current_policy())
+
+
+_INNERMOST: ContextVar[Policy | None] = ContextVar("gradbridge policy", default=None)
+
+
+def current_policy() -> Policy | None:
+    policy = _INNERMOST.get()
+    while policy is not None and policy.ended:
+        policy = policy.outer
+    return policy

@@ -1,0 +1,1 @@
+"""`gb.checkpointing` for torch's own autograd."""

@@ -1,0 +1,165 @@
+"""Compressing and offloading what torch stores. A packed value's recipe is to unpack it."""
+
+import dataclasses
+import operator
+from typing import Any
+
+import torch
+
+from gradbridge.adapters._contract import events, registry
+from gradbridge.adapters._saving import codecs
+from gradbridge.adapters._saving.packed import Packed, host_pool
+from gradbridge.adapters._saving.policy import Policy, current_policy
+from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.checkpointing import precision
+from gradbridge.adapters._torch.checkpointing.fused import int8_codec
+from gradbridge.adapters._torch.checkpointing.memory import (
+    DTYPE,
+    Memory,
+    layout_of,
+    plain_storage,
+    whole,
+)
+from gradbridge.adapters._torch.checkpointing.precision import Precision
+from gradbridge.adapters._torch.checkpointing.values import Argument, OperatorCall, Value
+from gradbridge.adapters._torch.operators import OperatorInfo
+from gradbridge.adapters._torch.watch import is_transient
+
+_FLOATS = [getattr(torch, name) for name in codecs.FLOATS]
+_SLICE = 8  # a tensor that is less than this part of its storage leaves that alone
+
+IMPOSSIBLE: dict[Value, bool] = {}
+
+
+def exactness(value: Value, wanted: Precision) -> dict[Value, bool]:
+    """Whether each value that a hold on this one would add must be exact, or `IMPOSSIBLE`."""
+    found: dict[Value, bool] = {}
+    stack = [(value, wanted is not Precision.APPROXIMATE)]
+    while stack:
+        value, exact = stack.pop()
+        if value.holds:
+            if exact and value.lossy:
+                return IMPOSSIBLE
+        elif value not in found or exact > found[value]:
+            found[value] = exact
+            if (recipe := value.recipe) is not None and recipe.operands:
+                floats = recipe.layout[DTYPE] in _FLOATS
+                exact = exact or not (floats and precision.is_steady(recipe.info, recipe.args))
+                stack += [(x.value, exact or _dtype(x) not in _FLOATS) for x in recipe.operands]
+    return found
+
+
+def _dtype(operand: Argument) -> torch.dtype:
+    where = operand.where
+    return where.tensor.dtype if isinstance(where, Memory) else where[DTYPE]
+
+
+def has_masks(stored: list[Value]) -> bool:
+    for value in stored:
+        if value.memory is not None and value.memory.tensor.dtype is torch.bool:
+            return True
+    return False
+
+
+def store(
+    saved: Argument, stored: list[Value], exact: dict[Value, bool] | None, policy: Policy
+) -> None:
+    """Pack, as far as the policy asks, the values that a save has just pinned. Tell any trace."""
+    for value in stored:
+        if value.memory is not None and value.price:  # weights cost nothing
+            _pack(value, value.memory, saved, policy, exact is None or exact[value])
+        if value.recipe is not None and value.recipe.packed:
+            value.recipe.packed.announce("torch")
+        elif value.memory is not None and value.price:
+            for listener in events.listeners:
+                listener.stored("torch", value.nbytes, value.serial)
+    for value in sorted(exact or (), key=operator.attrgetter("serial")):
+        if value.recipe is not None and value.recipe.operands:
+            value.lossy = any(operand.value.lossy for operand in value.recipe.operands)
+
+
+def _pack(value: Value, memory: Memory, saved: Argument, policy: Policy, exact: bool) -> None:
+    tensor, adapter = memory.tensor, registry.owner_of(memory.tensor)
+    if not _can_leave(tensor) or value.stale:
+        return
+    codec = None
+    if tensor.dtype is torch.bool:
+        codec = codecs.BITS if policy.balanced or policy.compress else None
+    elif policy.compress and not exact and _can_be_grouped(tensor):
+        codec = int8_codec(tensor)
+    if codec is None and not (policy.offloader and host_pool(adapter, tensor)):
+        return
+    recipe = _packed(tensor, codec, policy, memory)
+    if recipe.packed is None or not recipe.packed.independent:
+        return
+    value.recipe, value.memory, value.pinned = recipe, None, False
+    value.lossy = codec not in (None, codecs.BITS)
+    value.stamp = private.version(tensor), True
+    readers: list[Any] = [each.recipe for each in value.readers or ()]
+    for argument in (saved, *(operand for each in readers for operand in each.operands)):
+        if argument.value is value and isinstance(argument.where, Memory):
+            argument.where = layout_of(argument.where.tensor)
+
+
+def _can_leave(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is worth packing, with all of its storage, and torch alone owns that."""
+    storage = plain_storage(tensor)
+    return (
+        storage is not None
+        and tensor.numel() >= codecs.SMALLEST
+        and storage.resizable()
+        and storage.nbytes() >= codecs.SMALLEST * tensor.itemsize
+        and storage.nbytes() <= _SLICE * tensor.nbytes
+        and storage.nbytes() % tensor.itemsize == 0
+        and not (tensor.is_meta or is_transient(tensor))
+    )
+
+
+def _can_be_grouped(tensor: torch.Tensor) -> bool:
+    if tensor.dtype not in _FLOATS or tensor.shape[-1] == 1 or precision.is_made_of_weights(tensor):
+        return False
+    if tensor.nbytes == tensor.untyped_storage().nbytes():
+        return True
+    # What lies between its rows may be uninitialised, and must not share a group with them.
+    axes = sorted((s, n) for s, n in zip(tensor.stride(), tensor.shape, strict=True) if s and n > 1)
+    run = 1
+    while axes and axes[0][0] == run:
+        run *= axes.pop(0)[1]
+    edges = run, tensor.storage_offset(), *(stride for stride, _ in axes)
+    return not any(edge % codecs.GROUP for edge in edges)
+
+
+def _packed(
+    tensor: torch.Tensor, codec: codecs.Codec | None, policy: Policy, *guards: Memory
+) -> OperatorCall:
+    """The recipe of a packed copy of the tensor's whole storage."""
+    with private.unobserved():
+        flat = whole(tensor.detach(), tensor.dtype)
+        if flat.is_cuda and policy.offloader:  # it is freed later than its owner may think
+            flat.record_stream(torch.accelerator.current_stream(flat.get_device()))
+        packed = Packed(registry.owner_of(flat), flat, codec, policy.offloader, guards)
+    recipe = OperatorCall(OperatorInfo("unpack", packed.read), layout_of(flat), [], {}, [])
+    recipe.packed, recipe.pinned = packed, packed.nbytes
+    return recipe
+
+
+def signs(tensor: torch.Tensor, policy: Policy) -> Value | None:
+    """A value that has ones where a ReLU's result is not zero, which is all its derivative asks."""
+    if not _can_leave(tensor):
+        return None
+    value = Value(tensor.untyped_storage().nbytes())
+    value.recipe = _packed(tensor, codecs.BITS, policy)
+    value.price = value.recipe.pinned
+    return value
+
+
+def drawn_mask(tensor: torch.Tensor) -> OperatorCall | None:
+    """The recipe of a tensor that `bernoulli_` has just filled, as the CPU's dropout does."""
+    policy = current_policy()
+    if policy is None or not _can_leave(tensor) or tensor.is_conj() or tensor.is_neg():
+        return None
+    if tensor.nbytes != tensor.untyped_storage().nbytes():
+        return None
+    recipe = _packed(tensor, codecs.BITS, policy)
+    recipe.info = dataclasses.replace(recipe.info, name="bernoulli_")
+    return recipe

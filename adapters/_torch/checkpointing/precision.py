@@ -1,0 +1,191 @@
+"""Which saved tensors backward can do without to the last bit. That depends on who saved them.
+
+The derivative of `max` compares its input with its result, and that of `log` divides by its input,
+so a small error ruins either. Only the operators that are listed here get approximations.
+"""
+
+import enum
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.checkpointing.memory import plain_storage
+from gradbridge.adapters._torch.operators import OperatorInfo
+from gradbridge.adapters._torch.watch import is_weight, watching
+
+_SMOOTH = {
+    "mul", "addcmul", "sin", "cos", "tanh", "sigmoid", "softplus", "gelu", "silu", "mish", "glu",
+    "elu", "leaky_relu", "_prelu_kernel", "hardtanh", "hardsigmoid", "hardswish",
+    "native_layer_norm", "native_group_norm", "_fused_rms_norm", "native_batch_norm",
+    "cudnn_batch_norm", "miopen_batch_norm",
+}  # fmt: skip
+_TOLERANT = _SMOOTH | {
+    "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm", "convolution", "_softmax",
+    "_safe_softmax", "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d",
+}  # fmt: skip
+_STEADY = _SMOOTH | {
+    "add", "sub", "rsub", "neg", "relu", "clone", "_to_copy", "cat", "stack", "constant_pad_nd",
+    "masked_fill", "where",
+}  # fmt: skip
+_PADDING = 32  # some attention kernels round the length of their statistics up to this
+
+_made_of_weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_compiled_weights: weakref.WeakKeyDictionary[type, dict[int, bool]] = weakref.WeakKeyDictionary()
+
+
+class Precision(enum.Enum):
+    EXACT = enum.auto()
+    APPROXIMATE = enum.auto()
+    SIGN = enum.auto()  # only where it is zero
+
+
+def is_steady(info: OperatorInfo, args: Sequence[Any]) -> bool:
+    """Whether a small error in an operator's inputs stays small in its result."""
+    name = info.name.removesuffix("_")
+    return name in _STEADY or _is_power(name, args) or (name == "div" and _by_number(args[1:]))
+
+
+def _is_power(name: str, args: Sequence[Any]) -> bool:
+    return name == "pow" and _by_number(args[1:]) and args[1] >= 1
+
+
+def _by_number(args: Sequence[Any]) -> bool:
+    return type(args[0]) in (int, float)
+
+
+def _tolerated(info: OperatorInfo, args: Sequence[Any]) -> Sequence[Any]:
+    """The arguments that the operator's derivative may read approximately, as it may the result."""
+    name = info.name.removesuffix("_")
+    if name.startswith("_scaled_dot_product"):
+        return args[:3]  # not the mask
+    return args if name in _TOLERANT or _is_power(name, args) else ()
+
+
+def is_made_of_weights(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a weight, or was computed elementwise from weights alone."""
+    return is_weight(tensor) or plain_storage(tensor) in _made_of_weights
+
+
+class _Save(NamedTuple):
+    tensor: torch.Tensor
+    keep: Callable[[Precision], object]
+    box: list[Any]  # what autograd holds: a watch at first, and then what `keep` gives
+    compiled: type | None  # the compiled function that saved it
+
+
+class Savers:
+    """Finds out who saved each tensor. Autograd saves an operator's inputs before we see it run."""
+
+    def __init__(self) -> None:
+        self._pending: list[_Save] = []
+        self._node = -1  # the number of the graph node that the pending tensors are for
+        self._inputs: Sequence[Any] = ()  # of that node, if it is a compiled function's
+        self._last: tuple[int, weakref.ref[torch.Tensor], Precision] | None = None
+
+    def defer(self, tensor: torch.Tensor, keep: Callable[[Precision], object]) -> list[Any]:
+        """A box for autograd to hold. `keep` fills it, as soon as the precision is known."""
+        node = private.sequence_number()
+        if node != self._node:
+            self.flush()
+        saver, function, inputs = private.saver(sys._getframe(2))
+        if saver == "checkpoint":  # the rest of its inputs are masks and tables
+            approximate = tensor.requires_grad and not _is_cast_weight(tensor)
+            return [keep(Precision.APPROXIMATE if approximate else Precision.EXACT)]
+        if saver == "function":
+            return [keep(Precision.EXACT)]
+        if (
+            saver == "operator"
+            and self._last
+            and self._last[0] == node
+            and self._last[1]() is tensor
+        ):
+            return [keep(self._last[2])]
+        self._node, self._inputs = node, inputs
+        self._pending.append(_Save(tensor, keep, [watching(tensor)], function))
+        return self._pending[-1].box
+
+    def before(self, info: OperatorInfo, args: Sequence[Any]) -> None:
+        if self._pending and (info.name != "clone" or private.sequence_number() != self._node):
+            self.flush(_tolerated(info, args), info.in_place)
+
+    def after(self, info: OperatorInfo, args: Sequence[Any], result: object) -> None:
+        self._last = None
+        if not isinstance(result, torch.Tensor) or (storage := plain_storage(result)) is None:
+            return
+        if info.replayable:
+            listed = args[0] if type(args[0]) is list else args
+            if all(is_made_of_weights(x) for x in listed if isinstance(x, torch.Tensor)):
+                _made_of_weights.add(storage)
+            elif info.in_place:
+                _made_of_weights.discard(storage)
+        if info.name != "clone":  # with which an in-place op saves its input
+            precision = Precision.APPROXIMATE if _tolerated(info, args) else Precision.EXACT
+            precision = Precision.SIGN if info.name in ("relu", "relu_") else precision
+            self._last = private.sequence_number(), weakref.ref(result), precision
+
+    def flush(self, tolerated: Sequence[Any] = (), in_place: bool = False) -> None:
+        """Keep the pending tensors. An operator that is about to run tolerates these arguments."""
+        pending, inputs, self._pending, self._inputs = self._pending, self._inputs, [], ()
+        for position, (tensor, keep, box, compiled) in enumerate(pending):
+            if not box[0].intact():  # backward will say so
+                continue
+            if compiled is not None:
+                approximate = not (
+                    _is_statistic(tensor, [each.tensor for each in pending])
+                    or _copies_a_weight(tensor, inputs, compiled, position)
+                )
+            else:
+                approximate = any(each is tensor for each in tolerated) or bool(
+                    in_place and tolerated and tolerated[0].shape == tensor.shape
+                )
+            approximate = approximate and not _is_cast_weight(tensor)
+            box[0] = keep(Precision.APPROXIMATE if approximate else Precision.EXACT)
+
+
+def _is_cast_weight(tensor: torch.Tensor) -> bool:
+    """Whether the graph shows a weight's cast, as autocast may have cached before the block."""
+    node = private.base(tensor).grad_fn
+    return (
+        node is not None
+        and node.name() == "ToCopyBackward0"
+        and isinstance(node.next_functions[0][0], private.AccumulateGrad)
+    )
+
+
+def _is_statistic(tensor: torch.Tensor, saved: list[torch.Tensor]) -> bool:
+    """Whether the tensor has one number for each row of another, as attention's log-sum-exp has."""
+    last = tensor.ndim - 1
+    return last < 0 or any(
+        other.ndim > tensor.ndim
+        and other.shape[:last] == tensor.shape[:last]
+        and 0 <= tensor.shape[last] - other.shape[last] < _PADDING
+        for other in saved
+    )
+
+
+def _copies_a_weight(
+    tensor: torch.Tensor, inputs: Sequence[Any], function: type, position: int
+) -> bool:
+    """Whether a compiled function saves, at this position, a cast of one of its weights.
+
+    Its ops are hidden, so only the values can tell. Reading them waits for the GPU, but just once.
+    """
+    known = _compiled_weights.setdefault(function, {})
+    if position not in known:
+        with private.unobserved():
+            known[position] = tensor.is_floating_point() and any(
+                isinstance(each, torch.Tensor)
+                and each.numel() == tensor.numel() > 0
+                and is_made_of_weights(each)
+                and _extremes(each.to(tensor.dtype)) == _extremes(tensor)
+                for each in inputs
+            )
+    return known[position]
+
+
+def _extremes(tensor: torch.Tensor) -> list[float]:
+    return [float(each) for each in tensor.detach().float().aminmax()]

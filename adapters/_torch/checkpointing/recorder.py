@@ -1,0 +1,305 @@
+"""Retro-forward for torch: backward redoes cheap ops instead of having their results stored.
+
+A dispatch mode notes how each memory-bound result was made. When autograd saves a tensor, a hook
+keeps that recipe in its place if the recipe holds fewer bytes. Both run for nearly every op of a
+model, so they make few calls, and leave all that they can to the rarer paths.
+"""
+
+import collections
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradbridge.adapters._contract import events
+from gradbridge.adapters._saving.policy import Policy, current_policy
+from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.checkpointing import packing, values
+from gradbridge.adapters._torch.checkpointing.memory import Memory, layout_of, plain_storage, viewed
+from gradbridge.adapters._torch.checkpointing.precision import Precision, Savers
+from gradbridge.adapters._torch.checkpointing.replay import current_replay, store_dependents
+from gradbridge.adapters._torch.checkpointing.values import Argument, OperatorCall, Value
+from gradbridge.adapters._torch.operators import OperatorInfo, info_for
+from gradbridge.adapters._torch.types import Operator
+from gradbridge.adapters._torch.watch import Watch, is_transient, is_weight, watching
+
+# A recipe that nothing holds after this many newer ones is forgotten, with the inputs that it pins.
+# That keeps forward-only loops flat, and bounds the walk that prices a recipe.
+_PATIENCE = 64
+# A replay brings back every saved value on its chain at once, so a long chain is cut by storing
+# one. That is cheapest where a value would pin new bytes anyway, as on a residual stream.
+_DEPTH_OF_A_PAID_CHAIN, _DEPTH_OF_ANY_CHAIN = 6, 32
+
+_NO_KEYWORDS: dict[str, Any] = {}
+_known: dict[int, tuple[Operator, OperatorInfo | None]] = {}  # by id: an op's own hash is slow
+
+
+class Saved(Argument):
+    """What autograd keeps in place of a tensor. It holds the value for as long as it lives."""
+
+    __slots__ = ()
+
+    def __del__(self, release: Any = values.release) -> None:  # bound early, for interpreter exit
+        try:
+            value = self.value
+        except AttributeError:  # an interrupt came before it was set
+            return
+        value.saves -= 1
+        release(value)
+
+
+class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
+    """Serves every block that is open on one thread."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.policies: list[Policy] = []
+        self.savers: Savers | None = None  # from the first block that compresses
+        self._values: dict[weakref.ref[torch.UntypedStorage], Value] = {}
+        self._recent: collections.deque[weakref.ref[Value]] = collections.deque()
+        self._replaying = threading.RLock()  # one backward runs on a thread per device
+
+    def close(self) -> None:
+        self._values.clear()
+
+    def in_charge(self) -> bool:
+        hooks = private.top_hooks(True)
+        return hooks is not None and hooks[0] == self.pack
+
+    @private.never_compiled
+    def __torch_dispatch__(
+        self, op: Operator, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or _NO_KEYWORDS
+        if (known := _known.get(id(op))) is None:
+            known = _known[id(op)] = private.bare(op), info_for(op)
+        call, info = known
+        if info is None:
+            return call(*args, **kwargs)
+        if self.savers is not None:
+            self.savers.before(info, args)
+        described = None
+        if info.replayable and self._replays(info):
+            described = self._describe(info, args, kwargs)
+        if info.disturbed:
+            with info.undisturbed():
+                for tensor in info.written(args, kwargs) if info.writes else ():
+                    self._before_write(tensor)
+                result = call(*args, **kwargs)
+            if info.name == "bernoulli_" and self._replays(info):
+                self.offer(result, packing.drawn_mask(result))
+        else:
+            result = call(*args, **kwargs)
+        first = result[0] if type(result) is tuple and result else result
+        if described is not None and (storage := plain_storage(first)) is not None:
+            self._remember(first, storage, OperatorCall(info, layout_of(first), *described))
+        if self.savers is not None:
+            self.savers.after(info, args, first)
+        return result
+
+    def _replays(self, info: OperatorInfo) -> bool:
+        policy = current_policy()
+        if policy is None or not (policy.balanced and torch.is_grad_enabled() and self.in_charge()):
+            return False
+        return not (policy.compress and info.name == "_softmax")  # it magnifies its input's error
+
+    def _value_of(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> Value:
+        value = self._values.get(weakref.ref(storage))
+        if value is not None:
+            # A recipe is void after a write that the mode did not see, or could not: a storage
+            # stops being resizable when NumPy gets a view of it.
+            if value.stamp is None or value.stamp == (private.version(tensor), storage.resizable()):
+                return value
+            if value.pinned:
+                value.stale = True
+                return value
+        value = self._values[weakref.ref(storage, self._values.pop)] = Value(storage.nbytes())
+        return value
+
+    def _describe(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A recipe's arguments, keywords and operands, or None if there can be no recipe."""
+        operands: list[Argument] = []
+        noted = self._note(info.isolated(args) if info.has_statistics else args, operands)
+        if noted is None or not operands:
+            return None
+        if info.in_place and not _survives_its_write(operands, args[0]):
+            return None
+        if "device" in kwargs:
+            if kwargs["device"] != args[0].device and operands[0].value.price:
+                return None  # bytes on one device do not pay for bytes on another
+            kwargs = {**kwargs, "non_blocking": False} if kwargs.get("non_blocking") else kwargs
+        return noted, kwargs, operands
+
+    def _note(self, args: Any, operands: list[Argument]) -> list[Any] | None:
+        """The arguments, with each tensor replaced by an operand. None if one cannot be read."""
+        noted = list(args)
+        for position, each in enumerate(args):
+            if type(each) is list:
+                each = self._note(each, operands)
+            elif isinstance(each, torch.Tensor):
+                operands.append(each := self._operand(each))  # type: ignore[arg-type]
+            else:
+                continue
+            if each is None:
+                return None
+            noted[position] = each
+        return noted
+
+    def _operand(self, tensor: torch.Tensor) -> Argument | None:
+        if (storage := plain_storage(tensor)) is None:
+            return None
+        value = self._value_of(tensor, storage)
+        if value.recipe is not None and value.holds:
+            return Argument(value, layout_of(tensor))
+        if is_weight(tensor):
+            if is_transient(tensor):
+                return None
+            value.recipe, value.price = None, 0
+        elif value.recipe is not None:
+            return Argument(value, layout_of(tensor))
+        # Another library's memory can change unseen. We rely on it only where torch does too.
+        elif not (value.saves or storage.resizable()) or is_transient(tensor):
+            return None
+        value.pinned = True
+        return Argument(value, Memory(private.alias_in_mode(tensor), storage))
+
+    def _remember(
+        self, result: torch.Tensor, storage: torch.UntypedStorage, recipe: OperatorCall
+    ) -> None:
+        """Keep the recipe that made `result`, if it could pay."""
+        key = weakref.ref(storage, self._values.pop)
+        price: float = recipe.pinned
+        depth = 0
+        for operand in recipe.operands:
+            source = operand.value
+            if not source.holds:
+                price += source.price
+            if source.recipe is not None:
+                depth = max(depth, source.depth + (source.saves > 0))
+                if source.readers and (twin := _same_cast(recipe, source.readers)):
+                    self._values[key] = twin
+                    return
+        value = Value(storage.nbytes())
+        value.recipe, value.depth = recipe, depth
+        value.price = price if price <= value.nbytes else values.cost(value)
+        # A tie is kept for now: an input may yet be saved, which would make it free.
+        if value.price <= value.nbytes:
+            # torch bumps the version of an op's target after we return.
+            value.stamp = private.version(result) + recipe.info.in_place, storage.resizable()
+            self._values[key] = value
+            self._recent.append(weakref.ref(value))
+            if len(self._recent) > _PATIENCE and (oldest := self._recent.popleft()()):
+                oldest.forget()
+
+    def offer(self, result: torch.Tensor, recipe: OperatorCall | None) -> None:
+        """Note a recipe without operands, for a tensor that no operator of torch's can remake."""
+        if recipe is not None and (storage := plain_storage(result)) is not None:
+            self._remember(result, storage, recipe)
+
+    def _before_write(self, tensor: torch.Tensor) -> None:
+        if not private.has_storage(tensor) or private.is_functorch_tensor(tensor):
+            return
+        if (value := self._values.pop(weakref.ref(tensor.untyped_storage()), None)) is None:
+            return
+        if value.recipe is not None and value.recipe.packed:
+            value.recipe.packed.before_write()
+        elif value.pinned:
+            value.stale = True
+            with self._replaying:
+                store_dependents(value)
+
+    @private.never_compiled
+    def pack(self, tensor: torch.Tensor) -> Saved | Watch | list[Any]:
+        policy = current_policy()
+        if policy is None or (storage := plain_storage(tensor)) is None:
+            return watching(tensor)
+        if policy.compress and self.savers is not None:
+            return self.savers.defer(tensor, self._keeper(tensor, storage, policy))
+        return self._keep(tensor, storage, policy, Precision.EXACT)
+
+    def _keeper(
+        self, tensor: torch.Tensor, storage: torch.UntypedStorage, policy: Policy
+    ) -> Callable[[Precision], Saved]:
+        return lambda precision: self._keep(tensor, storage, policy, precision)
+
+    def _keep(
+        self, tensor: torch.Tensor, storage: torch.UntypedStorage, policy: Policy, wanted: Precision
+    ) -> Saved:
+        value = self._value_of(tensor, storage)
+        if wanted is Precision.SIGN and (signs := packing.signs(tensor, policy)):
+            value, wanted = signs, Precision.EXACT
+        stored: list[Value] = []
+        exact = None if self.savers is None else packing.exactness(value, wanted)
+        where: Any = None
+        if value.recipe is not None and _pays(value) and exact is not packing.IMPOSSIBLE:
+            if values.hold(value, stored):
+                where = layout_of(tensor)
+            else:
+                values.release(value)
+        if where is None:
+            where = Memory(private.alias(tensor), storage)
+            stored = [] if value.holds and not value.lossy else [value]
+            exact = {value: wanted is not Precision.APPROXIMATE}
+            if stored:
+                value.forget()
+                values.settle(value, where)
+                if is_weight(tensor):
+                    value.price = 0
+            value.pinned, value.lossy = True, False
+            value.holds += 1
+        value.saves += 1
+        saved = Saved(value, where)
+        if policy.packs or events.listeners or (stored and packing.has_masks(stored)):
+            packing.store(saved, stored, exact, policy)
+        return saved
+
+    @private.never_compiled
+    def unpack(self, saved: Saved | Watch | list[Any]) -> torch.Tensor:
+        kept: Any = saved[0] if type(saved) is list else saved
+        where: Any = kept.where if type(kept) is Saved else kept
+        if type(where) is not tuple:
+            where.check()  # hooks turn torch's own check off
+            return where.tensor
+        with self._replaying:
+            memory = kept.value.memory or current_replay().fetch(kept.value)
+        return viewed(memory.read(), where)
+
+
+def _pays(value: Value) -> bool:
+    """Whether a value that is being saved is better replayed than stored."""
+    if value.holds:
+        return True
+    if value.price < value.nbytes and value.depth < _DEPTH_OF_A_PAID_CHAIN:
+        return True
+    cost = values.cost(value)
+    return cost < value.nbytes and value.depth < (
+        _DEPTH_OF_A_PAID_CHAIN if cost else _DEPTH_OF_ANY_CHAIN
+    )
+
+
+def _same_cast(recipe: OperatorCall, readers: set[Value]) -> Value | None:
+    """The held result of an identical cast. Autocast makes one for each reader of a value."""
+    if recipe.info.name == "_to_copy":
+        for reader in tuple(readers):
+            other = reader.recipe
+            if (
+                other is not None
+                and other.info is recipe.info
+                and (other.kwargs, other.operands[0].where)
+                == (recipe.kwargs, recipe.operands[0].where)
+            ):
+                return reader
+    return None
+
+
+def _survives_its_write(operands: list[Argument], target: torch.Tensor) -> bool:
+    """Whether an in-place op's target can be made again, and no other operand overlaps it."""
+    first, *others = operands
+    storage = target.untyped_storage()
+    return not isinstance(first.where, Memory) and not any(
+        other.value is first.value
+        or (isinstance(other.where, Memory) and other.where.storage is storage)
+        for other in others
+    )

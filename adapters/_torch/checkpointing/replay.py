@@ -1,0 +1,169 @@
+"""Making held values again, in backward or before a write to what they were made from."""
+
+import contextlib
+import operator
+import weakref
+from typing import Any
+
+import torch
+
+from gradbridge.adapters._contract import events
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.checkpointing.memory import DTYPE, Memory, layout_of, viewed, whole
+from gradbridge.adapters._torch.checkpointing.values import Argument, OperatorCall, Value, settle
+
+_HALVES = torch.float16, torch.bfloat16
+
+
+class Replay:
+    """One backward. It replays each value at most once, and drops it at its last read.
+
+    A backward that frees the graph releases values as it goes, so results are simply settled.
+    One that keeps the graph must keep the recipes too, so results wait here, counting reads.
+    """
+
+    def __init__(self, keeps_graph: bool) -> None:
+        self._keeps_graph = keeps_graph
+        self._waiting: dict[Value, Memory] = {}
+        self._unread: dict[Value, int] = {}
+
+    def fetch(self, wanted: Value) -> Memory:
+        """The memory of a held value that has a recipe, for one read."""
+        if wanted in self._waiting:
+            memory = self._waiting[wanted]
+        elif private.any_autocast() or torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), private.no_autocast():
+                memory = self._make(wanted)
+        else:
+            memory = self._make(wanted)
+        if self._keeps_graph:
+            self._count_read(wanted)
+        return memory
+
+    def _make(self, wanted: Value) -> Memory:
+        stack, waiting = [wanted], self._waiting
+        spare: set[Value] = set()  # made here for one reader, so nobody else has seen or will
+        while True:
+            value = stack[-1]
+            recipe: Any = value.recipe
+            # The oldest first, so that no more intermediates are alive at once than in forward.
+            missing = None
+            for operand in recipe.operands:
+                source = operand.value
+                absent = source.memory is None and source not in waiting
+                if absent and (missing is None or source.serial < missing.serial):
+                    missing = source
+            if missing is not None:
+                stack.append(missing)
+                continue
+            stack.pop()
+            if stack and value.holds == 1 and (cast := _fused_cast(recipe, stack[-1])):
+                value, result = stack.pop(), self._run(recipe, spare, cast)
+            else:
+                result = self._run(recipe, spare, None)
+            if events.listeners and not recipe.packed:
+                for listener in events.listeners:
+                    listener.replayed(recipe.info.name, value.nbytes)
+            memory = Memory(result, None)
+            if self._keeps_graph:
+                waiting[value], self._unread[value] = memory, value.holds
+                for operand in recipe.operands:
+                    self._count_read(operand.value)
+            else:
+                settle(value, memory)
+            if not stack:
+                return memory
+            if value.holds == 1 and recipe.operands:
+                spare.add(value)
+
+    def _count_read(self, value: Value) -> None:
+        if self._unread.get(value, 0) > 1:
+            self._unread[value] -= 1
+        else:
+            self._waiting.pop(value, None)
+
+    def _read(self, operand: Argument) -> torch.Tensor:
+        where = operand.where
+        if isinstance(where, Memory):
+            return where.read()
+        return viewed((operand.value.memory or self._waiting[operand.value]).read(), where)
+
+    def _run(
+        self, recipe: OperatorCall, spare: set[Value], cast: OperatorCall | None
+    ) -> torch.Tensor:
+        info, args, out = recipe.info, recipe.args.copy(), None
+        for position, argument in enumerate(args):
+            if type(argument) is Argument:
+                args[position] = tensor = self._read(argument)
+                if argument.value in spare and argument.where == recipe.layout:
+                    out = tensor  # it is needed no more, and lies as the result will
+            elif type(argument) is list:
+                args[position] = [self._read(x) if type(x) is Argument else x for x in argument]
+        if cast is not None:
+            out = tensor.new_empty_strided(*cast.layout[:2], dtype=cast.layout[DTYPE])
+            return info.call(*args, **recipe.kwargs, out=out)
+        if info.takes_out and out is not None:
+            return info.call(*args, **recipe.kwargs, out=out)
+        if info.in_place and recipe.operands[0].value not in spare:
+            args[0] = viewed(whole(args[0], torch.uint8).clone(), layout_of(args[0]))
+        result = info.call(*(info.isolated(args) if info.has_statistics else args), **recipe.kwargs)
+        result = result[0] if type(result) is tuple else result
+        if result.dtype != recipe.layout[DTYPE]:
+            raise BridgeRuntimeError(
+                f"Replaying {info.name} gave {result.dtype}, where forward gave "
+                f"{recipe.layout[DTYPE]}. Keep torch's default dtype the same until backward."
+            )
+        return result
+
+    def clear(self) -> None:
+        self._waiting.clear()
+
+
+def _fused_cast(recipe: OperatorCall, reader: Value) -> OperatorCall | None:
+    """The reader's recipe, if it only rounds a float32 sum or product, as its kernel can too."""
+    cast: Any = reader.recipe
+    fuses = (
+        cast.info.name == "_to_copy"
+        and recipe.info.takes_out
+        and recipe.info.name in ("add", "mul")
+        and recipe.layout[DTYPE] is torch.float32
+        and cast.layout[DTYPE] in _HALVES
+        and cast.operands[0].where == recipe.layout
+        and cast.layout[:DTYPE] == recipe.layout[:DTYPE]
+        and "device" not in cast.kwargs
+    )
+    return cast if fuses else None
+
+
+_FREEING = Replay(keeps_graph=False)  # which has no state
+_keeping: weakref.WeakValueDictionary[int, Replay] = weakref.WeakValueDictionary()  # by graph task
+
+
+def current_replay() -> Replay:
+    task = private.current_graph_task_id()
+    if task < 0:  # someone is looking at a node's saved tensors
+        return Replay(keeps_graph=True)
+    if not private.graph_task_keeps_graph():
+        return _FREEING
+    if (running := _keeping.get(task)) is None:
+        running = _keeping[task] = Replay(keeps_graph=True)
+        # The callback is its only owner, so it goes with the backward, even a failed one.
+        private.queue_callback(running.clear)
+    return running
+
+
+def store_dependents(overwritten: Value) -> None:
+    """Before a write to this value's memory, store the saved tensors that would replay from it."""
+    saved: list[Value] = []
+    seen, stack = set(), [overwritten]
+    while stack:
+        for reader in tuple(stack.pop().readers or ()):
+            if reader not in seen:
+                seen.add(reader)
+                (saved if reader.saves else stack).append(reader)
+    replay = Replay(keeps_graph=True)
+    for value in sorted(saved, key=operator.attrgetter("serial")):
+        # One that an earlier write has spoilt stays as it is. Backward says so if it gets there.
+        with contextlib.suppress(BridgeRuntimeError):
+            settle(value, replay.fetch(value))

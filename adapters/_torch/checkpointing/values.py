@@ -1,0 +1,157 @@
+"""The values that a torch backward will need, and what each costs to hold.
+
+A `Value` is the content of one storage between two writes. It is *held* while a saved tensor, or
+the recipe of a held value, needs it, and then it has either memory or a recipe. Until then a recipe
+is only a candidate, which may be forgotten at any time. Every walk is a loop, since chains can be
+of any length.
+"""
+
+import itertools
+import math
+from typing import Any
+
+from gradbridge.adapters._saving.packed import Packed
+from gradbridge.adapters._torch.checkpointing.memory import Layout, Memory, layout_of
+from gradbridge.adapters._torch.operators import OperatorInfo
+
+_serial = itertools.count().__next__
+
+
+class Argument:
+    """A tensor that a recipe reads, or that autograd saved."""
+
+    __slots__ = ("value", "where")
+
+    def __init__(self, value: "Value", where: Memory | Layout) -> None:
+        self.value = value
+        # Memory that was pinned for this reader, or how it lies in a value that will be replayed.
+        # Aliases can have version counters of their own, so the value's memory would not do.
+        self.where = where
+
+
+class OperatorCall:
+    """A recipe. `args` has each of the `operands` in the place of its tensor."""
+
+    __slots__ = ("args", "info", "kwargs", "layout", "operands", "packed", "pinned")
+
+    def __init__(
+        self,
+        info: OperatorInfo,
+        layout: Layout,
+        args: list[Any],
+        kwargs: dict[str, Any],
+        operands: list[Argument],
+    ) -> None:
+        self.info, self.args, self.kwargs, self.operands = info, args, kwargs, operands
+        self.layout = layout  # of the result
+        self.pinned = 0  # the bytes that `info.call` itself keeps alive
+        self.packed: Packed | None = None  # what `info.call` reads, if it only unpacks
+
+
+class Value:
+    __slots__ = (
+        "__weakref__", "depth", "holds", "lossy", "memory", "nbytes", "pinned", "price", "readers",
+        "recipe", "saves", "serial", "stale", "stamp",
+    )  # fmt: skip
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.price: float = nbytes  # no less than `cost` was when the value was made
+        self.recipe: OperatorCall | None = None
+        self.memory: Memory | None = None
+        self.stamp: tuple[int, bool] | None = None  # the storage's state when it got a recipe
+        self.pinned = False  # someone reads its storage itself
+        self.stale = False  # its storage may have been written since
+        self.lossy = False  # backward will get an approximation
+        self.holds = 0  # by saved tensors and by the operands of held recipes
+        self.saves = 0  # by saved tensors alone
+        self.depth = 0  # the longest chain of saved values that replaying it would bring back
+        self.readers: set[Value] | None = None  # the held values whose recipes read it
+        self.serial = _serial()  # sources come before their readers
+
+    def forget(self) -> None:
+        """Give up the recipe, unless backward counts on it."""
+        if not self.holds:
+            self.recipe, self.price, self.depth = None, self.nbytes, 0
+
+
+def cost(value: Value) -> float:
+    """The bytes that holding the value would add to what is held; infinite if it is lost."""
+    total, seen, stack = 0.0, {value}, [value]
+    while stack:
+        value = stack.pop()
+        if value.holds:
+            continue
+        if (recipe := value.recipe) is None:
+            total += value.price
+            continue
+        total += recipe.pinned
+        for operand in recipe.operands:
+            source = operand.value
+            if not (source.holds or source.recipe or type(operand.where) is Memory):
+                return math.inf
+            if source not in seen:
+                seen.add(source)
+                stack.append(source)
+    return total
+
+
+def hold(value: Value, stored: list[Value]) -> bool:
+    """Hold a value by its recipe, and add the values that this pins to `stored`.
+
+    False if a source has been lost or overwritten. The hold must then be released.
+    """
+    value.holds += 1
+    whole, stack = True, [value] if value.holds == 1 else []
+    while stack:
+        reader = stack.pop()
+        if (recipe := reader.recipe) is None:
+            whole = False
+            continue
+        if recipe.packed:
+            stored.append(reader)
+        for operand in recipe.operands:
+            source, where = operand.value, operand.where
+            source.holds += 1
+            if source.readers is None:
+                source.readers = {reader}
+            else:
+                source.readers.add(reader)
+            if source.stale:
+                whole = False
+            if not isinstance(where, Memory):
+                if source.holds == 1:
+                    stack.append(source)
+            elif not where.intact():
+                whole = False
+            elif source.holds == 1:
+                source.memory, source.recipe = where, None
+                stored.append(source)
+            elif source.recipe is not None:  # it has been packed since this operand pinned it
+                operand.where = layout_of(where.tensor)
+    return whole
+
+
+def release(value: Value) -> None:
+    """Decrement the value's count of holds. At zero, free its memory and recipe."""
+    value.holds -= 1
+    if not value.holds:
+        settle(value, None)
+
+
+def settle(value: Value, memory: Memory | None) -> None:
+    """Give a value memory in place of its recipe, which frees the sources that only it held."""
+    value.memory, value.depth, stack = memory, 0, [value]
+    while stack:
+        reader = stack.pop()
+        if (recipe := reader.recipe) is None:
+            continue
+        reader.recipe, reader.price = None, reader.nbytes
+        for operand in recipe.operands:
+            source = operand.value
+            source.holds -= 1
+            if not source.holds:
+                source.memory = source.readers = None
+                stack.append(source)
+            elif source.readers:
+                source.readers.discard(reader)
