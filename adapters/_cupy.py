@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +32,13 @@ _CHUNK, _STAGING = 4 << 20, 64 << 20  # bytes
 _MANAGED = 13  # kDLCUDAManaged
 
 
+class _Borrowed(cupy.cuda.UnownedMemory):
+    """A block of another library's allocator."""
+
+    lender: cuda.Streams
+    block: object
+
+
 class CuPyStreams(cuda.Streams):
     def current(self, index: int) -> cuda.Stream:
         stream = cupy.cuda.get_current_stream(index)
@@ -55,6 +63,29 @@ class CuPyStreams(cuda.Streams):
     def drain(self, index: int, handle: int) -> None:
         cupy.cuda.Device(index).use()  # for good: going back to GPU 0 would start a context there
         _mark(_stream(index, handle), block=True).synchronize()
+
+    def allocating_from(self, lender: cuda.Streams, index: int) -> AbstractContextManager[Any]:
+        usual = cupy.cuda.get_allocator()
+
+        def allocate(nbytes: int) -> Any:
+            # On any other stream or GPU, the lender would free it out of order.
+            running = cuda.RUNNING.get()
+            here = running and cupy.cuda.runtime.getDevice() == running.index == index
+            if not (running and here and self.current(index).handle == running.stream.handle):
+                return usual(nbytes)
+            if not nbytes or (found := lender.allocate(index, nbytes)) is None:
+                return usual(nbytes)
+            memory = _Borrowed(found[0], nbytes, None, index)
+            memory.lender, memory.block = lender, found[1]
+            return cupy.cuda.MemoryPointer(memory, 0)
+
+        return cupy.cuda.using_allocator(allocate)
+
+    def block_of(self, array: Array, lender: cuda.Streams) -> object | None:
+        memory = array.data.mem
+        if type(memory) is not _Borrowed or memory.lender is not lender:
+            return None
+        return memory.block if array.flags.c_contiguous and array.nbytes == memory.size else None
 
 
 class CuPyAdapter(Adapter):
@@ -109,6 +140,12 @@ class CuPyAdapter(Adapter):
 
     def compact(self, array: Array) -> bool:
         return host_memory.is_compact(array.shape, array.strides, array.itemsize, array.data.ptr)
+
+    def owns_memory(self, array: Array) -> bool:
+        if array.base is not None or type(array.data.mem) is not _Borrowed:
+            return False
+        # An array can also be built on another's pointer. One reference is the argument here.
+        return sys.getrefcount(array.data) == sys.getrefcount(array.data.mem) == 2
 
     def to_host(self, array: Array) -> np.ndarray:
         out = None

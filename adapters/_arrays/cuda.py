@@ -5,15 +5,21 @@ A stream is named by its GPU's index and its handle, which every library underst
 
 import abc
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
+
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.types import Array, Shape
 
 LEGACY = 1  # the default stream, as DLPack spells it
 _PER_THREAD = 2
 
 
+@functools.cache
 def index_of(device: str) -> int | None:
     """The index of a single GPU, or None for any other device."""
     kind, _, index = device.partition(":")
@@ -57,6 +63,28 @@ class Streams(abc.ABC):
     def drain(self, index: int, handle: int) -> None:
         """Sleep until the work now queued on a stream is done. Only a helper thread calls this."""
 
+    # Optional: one library's allocator may serve another, as it must in a CUDA graph.
+
+    def is_capturing(self) -> bool:
+        """Whether this thread's work goes into a CUDA graph. If it can, join `CAPTURERS`."""
+        return False
+
+    def allocate(self, index: int, nbytes: int) -> tuple[int, object] | None:
+        """The address of new memory on the current stream, and a block that holds it."""
+        return None
+
+    def array_in(self, block: Any, dtype: str, shape: Shape) -> Array:
+        """A row-major array over the whole of a block from `allocate`."""
+        raise NotImplementedError(f"{type(self).__name__} has allocate without array_in.")
+
+    def allocating_from(self, lender: "Streams", index: int) -> AbstractContextManager[Any]:
+        """A block in which this thread's new arrays lie in blocks of the lender's."""
+        return contextlib.nullcontext()
+
+    def block_of(self, array: Array, lender: "Streams") -> object | None:
+        """The lender's block that a row-major array fills, if there is one."""
+        return None
+
     def scope(self, index: int, stream: Stream) -> "Scope":
         key = self, index, stream.handle
         return _scopes.get(key) or _scopes.setdefault(key, Scope(self, index, stream))
@@ -68,29 +96,60 @@ class Scope:
     The block waits for the stream that it leaves and for each stream that a live graph was recorded
     on, and all of those then wait for the block. So a backward pass has one order, whichever
     streams and threads it visits, and no allocator reuses what another stream has yet to read.
-    With one stream in use, nothing waits.
+    With one stream in use, nothing waits. Nor does it while a CUDA graph is captured, which may
+    neither wait for outside work nor use memory that its own library does not hold for it.
     """
 
-    __slots__ = ("__weakref__", "_index", "_stream", "_streams")
+    __slots__ = ("__weakref__", "index", "stream", "streams")
 
     def __init__(self, streams: Streams, index: int, stream: Stream) -> None:
-        self._streams, self._index, self._stream = streams, index, stream
+        self.streams, self.index, self.stream = streams, index, stream
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
-        streams, index, handle = self._streams, self._index, self._stream.handle
-        live = [reference() for reference in _scopes.valuerefs()]
+        streams, index, handle = self.streams, self.index, self.stream.handle
         with streams.device(index):
-            known = [streams.current(index), *(x._stream for x in live if x and x._index == index)]
-            others = {stream.handle for stream in known} - {handle}
+            others, memory = set(), _NOTHING
+            if (lender := capturer()) is None:
+                others.add(streams.current(index).handle)
+                if len(_scopes) > 1:
+                    live = [reference() for reference in _scopes.valuerefs()]
+                    others.update(x.stream.handle for x in live if x and x.index == index)
+                others.discard(handle)
+            elif lender.current(index).handle != handle:
+                raise not_capturable("work that began on another stream")
+            elif lender is not streams:
+                memory = streams.allocating_from(lender, index)
             for other in others:
                 streams.order(index, other, handle)
+            token = RUNNING.set(self)
             try:
-                with streams.using(index, handle):
+                with streams.using(index, handle), memory:
                     yield
             finally:
+                RUNNING.reset(token)
                 for other in others:
                     streams.order(index, handle, other)
 
 
+_NOTHING: AbstractContextManager[Any] = contextlib.nullcontext()
 _scopes: weakref.WeakValueDictionary[Any, Scope] = weakref.WeakValueDictionary()
+
+RUNNING: ContextVar[Scope | None] = ContextVar("gradbridge stream", default=None)
+CAPTURERS: list[Streams] = []
+
+
+def capturer() -> Streams | None:
+    """The library that is capturing this thread's work in a CUDA graph."""
+    for streams in CAPTURERS:
+        if streams.is_capturing():
+            return streams
+    return None
+
+
+def not_capturable(what: str) -> BridgeRuntimeError:
+    return BridgeRuntimeError(
+        f"A CUDA graph is being captured, and it cannot hold {what}. It can hold a CuPy function "
+        "that is called through gb.wrap with tensors of that GPU, and a bridge within torch on "
+        "one GPU. Do anything else outside the graph."
+    )

@@ -7,6 +7,8 @@ allocators reuse memory as soon as the host lets go of it. So a hand-over is one
 - The consumer copies, and the producer's stream waits for that copy.
 - The memory is *leased*: it outlives the consumer's array until the consumer's stream has caught
   up. That is for a caller who insists on sharing, and a producer whose stream is out of reach.
+
+A *loan* to or from the guest of `wrap` is cheaper, since its host's stream orders the whole call.
 """
 
 import atexit
@@ -14,6 +16,7 @@ import contextlib
 import functools
 import queue
 import threading
+import time
 import weakref
 from contextlib import AbstractContextManager
 from typing import Any
@@ -23,6 +26,8 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.types import Array
 
 CUDA = 2  # kDLCUDA
+_NO_WAIT = -1  # as a stream, in DLPack
+_GATHER = 0.002  # seconds for which ended leases pile up, so that the thread seldom takes the GIL
 
 
 def together(source: Adapter, target: Adapter, index: int) -> bool:
@@ -30,6 +35,55 @@ def together(source: Adapter, target: Adapter, index: int) -> bool:
     if source.streams is None or target.streams is None:
         return False
     return source.streams.current(index).handle == target.streams.current(index).handle
+
+
+def refuse_under_capture(
+    source: Adapter, target: Adapter, here: str, there: str, *, waits: bool
+) -> None:
+    """Raise if a CUDA graph is being captured, and could not repeat this move."""
+    capturer, running = cuda.capturer(), cuda.RUNNING.get()
+    if capturer is None or (cuda.index_of(here) is None and cuda.index_of(there) is None):
+        return
+    if here != there:
+        raise cuda.not_capturable(f"a move from {here} to {there}")
+    if waits:
+        raise cuda.not_capturable("copy=True, which waits for the GPU")
+    for adapter in source, target:
+        if adapter.streams not in (capturer, running.streams if running else capturer):
+            raise cuda.not_capturable(f"this move from {source.name} to {target.name}")
+
+
+def lend(array: Array, source: Adapter, target: Adapter, device: str | None, dtype: str) -> Array:
+    """The usual loan on a GPU, which needs no copy, event or lease; or None for any other.
+
+    The caller has put a guest that has `streams` on the host's stream. It goes on to bring the
+    results of any other guest to that stream, which then waits for all that they were made from.
+    """
+    here = source.device_of(array)
+    if (index := cuda.index_of(here)) is None or device not in (None, here):
+        return None
+    if source.streams is None or source.dtype_of(array) != dtype or not target.holds(dtype):
+        return None
+    if target.streams is None:
+        if here not in target.devices() or cuda.capturer() is not None:
+            return None
+        array = source.values(array)
+        if source.export_obstacle(array) or not (target.imports_strides or source.compact(array)):
+            return None
+        return _view(array, source, target, index)
+    running = cuda.RUNNING.get()
+    if running is None or running.index != index:
+        return None
+    if source is target:
+        return source.values(array)
+    if running.streams.current(index).handle != running.stream.handle:  # the guest has left it
+        return None
+    if (block := source.streams.block_of(array, target.streams)) is not None:
+        return target.streams.array_in(block, dtype, array.shape)
+    array = source.values(array)
+    if source.export_obstacle(array):
+        return None
+    return target.from_capsule(array.__dlpack__(stream=_NO_WAIT))
 
 
 def share(
@@ -113,6 +167,7 @@ def _returns() -> "queue.SimpleQueue[Any]":
 def _release(returns: "queue.SimpleQueue[Any]") -> bool:
     """Let go of all ended leases after one wait per stream, and say whether more may come."""
     ended = [returns.get()]
+    time.sleep(_GATHER)
     ended += [returns.get() for _ in range(returns.qsize())]
     waits = {
         (target, index, stream and stream.handle)

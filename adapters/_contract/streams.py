@@ -24,6 +24,14 @@ class StreamRole(ArrayRole):
         """An object that lives as long as any view of what `from_dlpack` returned."""
         return array
 
+    def from_capsule(self, capsule: object) -> Array:
+        """An array over a DLPack capsule of the current GPU, whose work is ordered already."""
+        return self.from_dlpack(capsule)
+
+    def owns_memory(self, array: Array) -> bool:
+        """Whether it is known that nothing reaches the array's memory but through the array."""
+        return type(array) is np.ndarray and array.flags.owndata
+
     def drain(self, device: str) -> None:
         """Wait for the work queued on a device. A library without `streams` has just one queue."""
         self.finish(self.clone(self.from_host(np.zeros(1, np.float32), device)))

@@ -1,78 +1,150 @@
 """Running a step inside a compiled XLA program, on XLA's own buffers and stream."""
 
+import atexit
+import contextlib
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from gradbridge.adapters._arrays import dtypes
+from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._arrays.move import Move
-from gradbridge.adapters._contract.registry import owner_of
-from gradbridge.adapters._jax import private
-from gradbridge.adapters._steps import purity, rehearsal, runs
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.adapters._contract.types import Array
+from gradbridge.adapters._jax import nesting, private
+from gradbridge.adapters._steps import purity, rehearsal, runs, staged
+from gradbridge.adapters._steps.entry import enter
 from gradbridge.adapters._steps.steps import Step
+
+Buffer: TypeAlias = Any  # XLA's memory, until the callback returns
+
+_SMALL = 2**14  # bytes of host memory that are quicker to copy than to keep track of
 
 
 def call(
     step: Step, arrays: Sequence[jax.Array], types: Sequence[Any], platform: str
-) -> Sequence[Any]:
+) -> Sequence[jax.Array]:
     """Stage the step. Device memory is copied to the host only for a guest that cannot reach it."""
+    _finish_at_exit(step.call.host)
     outputs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types]
-    if platform == "cpu":
-        run = functools.partial(_on_host, step)
-    elif platform == "cuda" and "cuda:0" in step.call.guest.adapter.devices():
-        run = functools.partial(_on_device, step)
-    else:
-        return jax.pure_callback(functools.partial(_through_host, step, outputs), outputs, *arrays)
+    on_device = platform == "cuda" and "cuda:0" in step.call.guest.adapter.devices()
+    callback = _Callback(step, arrays, outputs, on_device)
+    if platform != "cpu" and not on_device:
+        return jax.pure_callback(callback.through_host, outputs, *arrays)
+    run = callback.on_device if on_device else callback.on_host
     return private.buffer_callback(run, outputs)(*arrays)
 
 
-def _on_host(step: Step, context: Any, outputs: Sequence[jax.Array], *inputs: jax.Array) -> None:
-    outputs, views = [each.__array__() for each in outputs], [each.__array__() for each in inputs]
-    with runs.labelled(step):
-        _fill(step, outputs, views)
+class _Callback:
+    """One step of one program. The arrays that it is given end with each run."""
+
+    def __init__(
+        self, step: Step, inputs: Sequence[jax.Array], outputs: Sequence[Any], on_device: bool
+    ) -> None:
+        self._step, self._outputs = step, outputs
+        self._dtypes = [each.dtype.name for each in outputs]
+        self._between = step.call.guest.adapter.name, step.call.host.name
+        self._spare = nesting.spare_device()
+        own = inputs[: step.derivatives[0].arity] if step.derivatives else inputs
+        sizes = [each.size * each.dtype.itemsize for each in own]
+        self._large = [i for i, size in enumerate(sizes) if on_device or size > _SMALL]
+        self._small = [i for i in range(len(own)) if i not in self._large and step.stores]
+
+    def on_host(self, _: object, outputs: Sequence[Buffer], *inputs: Buffer) -> None:
+        with nesting.Apart(self._spare), runs.labelled(self._step):
+            self._fill(outputs, inputs, NUMPY, "cpu", np.asarray)
+
+    def on_device(self, context: Any, outputs: Sequence[Buffer], *inputs: Buffer) -> None:
+        """The guest works on XLA's stream, which orders every read, write and reuse of a buffer."""
+        adapter = self._step.call.guest.adapter
+        device = f"cuda:{inputs[0].__dlpack_device__()[1]}"
+
+        def view(buffer: Buffer) -> Array:
+            return adapter.from_dlpack(_OnThisStream(buffer))
+
+        on_stream = adapter.on_stream(device, context.stream)
+        with nesting.Apart(self._spare), on_stream, runs.labelled(self._step):
+            self._fill(outputs, inputs, adapter, device, view)
+
+    def through_host(self, *inputs: jax.Array) -> list[np.ndarray]:
+        outputs = [np.empty(each.shape, each.dtype) for each in self._outputs]
+        self.on_host(None, outputs, *inputs)
+        return outputs
+
+    def _fill(
+        self,
+        outputs: Sequence[Buffer],
+        inputs: Sequence[Buffer],
+        holder: Adapter,
+        device: str,
+        view: Callable[[Buffer], Array],
+    ) -> None:
+        """Write the step's results into `outputs`. `view` gives a buffer as `holder`'s array."""
+        step, call = self._step, self._step.call
+        with call.guest.scope(call):
+            if step.kept is None:
+                results, _ = purity.launch(step, enter(call, list(map(view, inputs))))
+            elif step.derivatives:
+                addresses = {i: _address(view(inputs[i]), holder) for i in self._large}
+                results = staged.derivative(
+                    step, lambda i: view(inputs[i]), len(inputs), addresses, device
+                )
+            else:
+                arrays = list(map(view, inputs))
+                addresses = {i: _address(arrays[i], holder) for i in self._large}
+                for i in self._small:
+                    arrays[i] = arrays[i].copy()
+                results, key = staged.forward(step, arrays, addresses, device)
+                _write_key(view(outputs[-1]), key, holder, device)
+        for buffer, result, dtype in zip(outputs, results, self._dtypes, strict=False):
+            output = view(buffer)
+            if result is None:
+                output[...] = 0
+                continue
+            found = rehearsal.check(call, result, output.shape, dtype)
+            if found != dtype and found not in dtypes.INEXACT:
+                with jax.enable_x64(False):
+                    call.host.admit(found, result, asked=False)  # raises if an integer does not fit
+            output[...] = Move(
+                result, holder, device, dtype, lent=True, between=self._between
+            ).array
 
 
-def _on_device(step: Step, context: Any, outputs: Sequence[jax.Array], *inputs: jax.Array) -> None:
-    """The guest works on XLA's stream, which orders every read, write and reuse of the buffers."""
-    adapter = step.call.guest.adapter
-    device = f"cuda:{inputs[0].__dlpack_device__()[1]}"
-    with adapter.on_stream(device, context.stream), runs.labelled(step):
-        views = [adapter.from_dlpack(_OnThisStream(each)) for each in (*outputs, *inputs)]
-        _fill(step, views[: len(outputs)], views[len(outputs) :])
+def _address(array: Array, holder: Adapter) -> int:
+    return host_memory.address(array) if holder is NUMPY else holder.buffer(array)[0]
 
 
-def _through_host(step: Step, types: Sequence[Any], *inputs: jax.Array) -> list[Any]:
-    outputs = [np.empty(each.shape, each.dtype) for each in types]
-    with runs.labelled(step):
-        _fill(step, outputs, inputs)
-    return outputs
+def _write_key(output: Array, key: np.ndarray, holder: Adapter, device: str) -> None:
+    if holder is NUMPY:
+        output[...] = key
+    elif key.ndim == 1:  # as kernels' arguments, where an upload would wait for the stream
+        output[:1], output[1:] = key.tolist()
+    else:
+        output[...] = Move(key, holder, device, quiet=True).array
 
 
 class _OnThisStream:
     """A buffer for a consumer on XLA's own stream, where there is nothing to wait for."""
 
-    def __init__(self, buffer: Any) -> None:
+    def __init__(self, buffer: Buffer) -> None:
         self._buffer, self.__dlpack_device__ = buffer, buffer.__dlpack_device__
 
-    def __dlpack__(self, **_: object) -> Any:
+    def __dlpack__(self, **_: object) -> object:
         return self._buffer.__dlpack__()
 
 
-def _fill(step: Step, outputs: Sequence[jax.Array], inputs: Sequence[jax.Array]) -> None:
-    """Write the step's results into `outputs`. All the arrays are views that end with this call."""
-    call = step.call
-    inputs, samples = step.split(inputs)
-    with call.guest.scope(call):
-        results, _ = purity.launch(step, runs.enter(call, inputs), (), samples)
-    for output, result in zip(outputs, results, strict=True):
-        holder = owner_of(output)
-        dtype = holder.dtype_of(output)
-        found = rehearsal.check(call, result, output.shape, dtype)
-        if found != dtype and found not in dtypes.INEXACT:
-            with jax.enable_x64(False):
-                call.host.admit(found, result, asked=False)  # raises if an integer does not fit
-        between, device = (call.guest.adapter.name, call.host.name), holder.device_of(output)
-        output[...] = Move(result, holder, device, dtype, lent=True, between=between).array
+@functools.cache
+def _finish_at_exit(adapter: Adapter) -> None:
+    """A callback that starts while the interpreter ends aborts the process, so wait for them."""
+
+    @atexit.register  # later than JAX's own handler, and so run before it
+    def finish() -> None:
+        for device in adapter.devices():  # a new program runs after all that were dispatched
+            with contextlib.suppress(RuntimeError):
+                adapter.drain(device)
+        for array in jax.live_arrays():  # but for those that span several devices
+            with contextlib.suppress(RuntimeError, ValueError):
+                array.block_until_ready()

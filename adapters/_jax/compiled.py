@@ -1,6 +1,7 @@
 """Both passes of a jitted function, each as one compiled program."""
 
 import contextlib
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from gradbridge.adapters._jax import private
-from gradbridge.adapters._steps.calls import Call, Skeleton
+from gradbridge.adapters._steps.calls import Call, Skeleton, WrappedFunction
 from gradbridge.adapters._steps.roles import Flat, Guest, Pullback, with_replaced
 from gradbridge.adapters._steps.steps import Step
 
@@ -20,6 +21,10 @@ _MEMORY_BOUND = {
     *("eq", "ge", "gt", "le", "lt", "ne", "select_n", "sign", "square"),
     *("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"),
 }
+
+# For each jitted function, however often it is wrapped. A program must not keep its function alive.
+_programs: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_REMEMBERED = 256
 
 
 @jax.tree_util.register_static
@@ -43,10 +48,14 @@ def launch(
     if static.structure is not None:
         static, others = _split(call)
         types = tuple(map(type, static.leaves))  # 1, 1.0 and True are equal, but trace differently
-    key = static, types, call.host, len(call.dtypes), step.batches, step.derivatives, tuple(wrt)
-    forward = call.function.memory.get(key) or call.function.remember(
-        key, _compile(step, static, tuple(wrt))
-    )
+    # With a dtype=, what the program casts depends on the arguments' own dtypes.
+    casts = call.dtype and (call.dtype, tuple(call.dtypes))
+    key = static, types, call.host, len(call.dtypes), casts, step.batches, step.derivatives, *wrt
+    programs = _programs.get(call.function.fn) or _programs.setdefault(call.function.fn, {})
+    if (forward := programs.get(key)) is None:
+        if len(programs) >= _REMEMBERED:
+            programs.clear()
+        forward = programs[key] = _compile(step, static, tuple(wrt))
     outputs, residuals, traced = forward(others, *inputs)
     call.result = traced.result
     outputs = _like(inputs, outputs)
@@ -81,20 +90,22 @@ def _split(call: Call) -> tuple[Skeleton, dict[int, Any]]:
 
 
 def _compile(step: Step, static: Skeleton, wrt: tuple[int, ...]) -> Any:
-    function, host, dtypes = step.call.function, step.call.host, step.call.dtypes
+    jitted, guest, host = weakref.ref(step.call.function.fn), step.call.guest, step.call.host
+    dtype, dtypes = step.call.dtype, step.call.dtypes
     batches, derivatives = step.batches, step.derivatives
 
     def forward(others: Any, *inputs: jax.Array) -> tuple[list[Any], list[Any], _Traced]:
         leaves = with_replaced(static.leaves, list(others), list(dict(others).values()))
+        function = WrappedFunction(jitted(), guest, dtype=dtype)  # type: ignore[arg-type]
         call = Call(function, host, static._replace(leaves=tuple(leaves)), dtypes)
         fn = Step(call, batches, derivatives).function()
         if not wrt:
             return fn(*inputs), [], _Traced(call.result)
-        outputs, pullback = _thrifty_vjp(function.guest, fn, inputs, wrt)
+        outputs, pullback = _thrifty_vjp(guest, fn, inputs, wrt)
         traced = _Traced(call.result)
         return outputs, _plan_backward(traced, pullback, jax.tree.leaves(others), inputs), traced
 
-    forward.__name__ = function.name
+    forward.__name__ = step.call.function.name
     return jax.jit(forward)
 
 

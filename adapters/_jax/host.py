@@ -6,18 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive, Var
 
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
-from gradbridge.adapters._jax import callback, private
+from gradbridge.adapters._jax import callback, private, seeds
 from gradbridge.adapters._jax.guest import conjugated
-from gradbridge.adapters._steps import closures, purity, rehearsal, runs
+from gradbridge.adapters._steps import closures, rehearsal, runs
 from gradbridge.adapters._steps.bindings import Bindings
 from gradbridge.adapters._steps.calls import Call, Changed
-from gradbridge.adapters._steps.roles import Guest, Host, Spec, with_replaced
+from gradbridge.adapters._steps.roles import Host, Spec, with_replaced
 from gradbridge.adapters._steps.steps import Step
+from gradbridge.adapters._steps.transcripts import Transcript
 
 foreign = Primitive("gradbridge")
 foreign.multiple_results = True
@@ -48,12 +48,15 @@ class JaxHost(Host):
     ) -> Any:
         adapter = self.adapter
         device = adapter.device_of(values[0]) if values else adapter.default_device() or "cpu"
-        specs = [
-            Spec(x.shape, dtype, device) for x, dtype in zip(arrays, call.dtypes, strict=False)
-        ]
-        rehearsal.prepare(call, specs, values, afresh=afresh)
-        call.bindings = Bindings(call.function.fn)
-        if values is None:
+        shapes = map(jnp.shape, arrays)
+        specs = [Spec(x, dtype, device) for x, dtype in zip(shapes, call.dtypes, strict=False)]
+        is_deferred = values is None and private.concrete_value(jax.lax.iota("int32", 1)) is None
+        with private.untraced():  # or JAX code inside the function would join the caller's trace
+            rehearsal.prepare(call, specs, values, afresh=afresh)
+            call.bindings = Bindings(call.function.fn)
+            if is_deferred and call.function.out_shapes is None:
+                call.transcript = Transcript(call, specs)
+        if is_deferred and not call.trace_info.abstract:
             call.bindings.watch(call.arguments.leaves, call.guest.modules)
         if call.trace_info.random and not call.seeded:
             if call.function.keyed:
@@ -61,24 +64,8 @@ class JaxHost(Host):
                     f"{call.function.name} draws random numbers, as dropout does in training, and "
                     "has no key to draw them from. Pass key=, or call eval() before wrapping it."
                 )
-            arrays, call.seeded = [*arrays, _new_seed(call, arrays)], True
+            arrays, call.seeded = [*arrays, seeds.new_seed(call.guest, arrays)], True
         return foreign.bind(*private.varying_alike(arrays), step=Step(call))
-
-
-def _new_seed(call: Call, arrays: Sequence[jax.Array]) -> jax.Array:
-    """A seed that forward and backward share. Drawing it is an effect, so it happens once a run.
-
-    It pretends to depend on the arrays, so that each step of a loop and each example of a batch
-    gets its own.
-    """
-    samples = (jax.lax.stop_gradient(each).ravel()[:1].real.astype("float32") for each in arrays)
-    cue = sum(each.sum() for each in samples)
-    return private.io_callback(_drawing(call.guest), jax.ShapeDtypeStruct((2,), np.uint32), cue)
-
-
-@functools.cache  # so that eager calls find the callback compiled
-def _drawing(guest: Guest) -> Any:
-    return lambda cue: guest.new_seed()
 
 
 @foreign.def_impl
@@ -86,6 +73,9 @@ def _run(*arrays: jax.Array, step: Step) -> list[Any]:
     expected = _types(*map(jax.typeof, arrays), step=step)
     with runs.labelled(step):
         outputs, _ = runs.run(step, [jnp.asarray(array) for array in arrays])
+    if step.kept is not None and step.is_keyed:
+        key, outputs[-1] = outputs[-1], jnp.asarray(outputs[-1])
+        step.kept.tie(key, outputs[-1])
     for output, like in zip(outputs, expected, strict=True):
         rehearsal.check(step.call, output, like.shape, like.dtype.name)
     return [
@@ -104,31 +94,27 @@ def _types(*arrays: jax.Array, step: Step) -> list[Any]:
 def _jvp(primals: Sequence[Any], tangents: Sequence[jax.Array], *, step: Step) -> tuple[Any, Any]:
     if step.call.trace_info.closes_over:
         raise closures.error(step.call.trace_info.closes_over)
-    outputs = foreign.bind(*primals, step=step)
-    zeros = [private.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
-    (primals, samples), tangents = step.split(primals), step.split(tangents)[0]
+    (inputs, witnesses), tangents = step.split(primals), step.split(tangents)[0]
     wrt = [i for i, x in enumerate(tangents) if type(x) is not private.Zero and _is_floating(x)]
-    floating = [i for i, output in enumerate(outputs) if _is_floating(output)]
+    types = _types(*map(jax.typeof, primals), step=step)
+    zeros = [private.Zero(each.to_tangent_aval()) for each in types]
+    floating = [i for i, each in enumerate(types) if jnp.issubdtype(each.dtype, jnp.inexact)]
     if not wrt or not floating:
-        return outputs, zeros
-    derived = step.derived(True, len(primals), wrt, floating)
-    if step.is_sampled:
-        samples = [_sample(outputs[i], len(step.batches)) for i in floating]
-        derived = derived._replace(checked=True)
-    found = foreign.bind(*primals, *(tangents[i] for i in wrt), *samples, step=derived)
-    return outputs, with_replaced(zeros, floating, found)
-
-
-def _sample(output: jax.Array, leading: int) -> jax.Array:
-    flat = purity.flattened(jnp, jax.lax.stop_gradient(output), leading)
-    size = flat.shape[-1]
-    return flat if size < purity.SAMPLED else flat[..., purity.positions(size)]
+        return foreign.bind(*primals, step=step), zeros
+    if not step.derivatives:
+        step = step.keyed(wrt)
+    outputs = foreign.bind(*primals, step=step)
+    if step.is_keyed:
+        witnesses = step.witnesses(outputs, floating)
+    derived = step.derived(True, len(inputs), wrt, floating)
+    found = foreign.bind(*inputs, *(tangents[i] for i in wrt), *witnesses, step=derived)
+    return outputs[: len(types)], with_replaced(zeros, floating, found)
 
 
 def _transpose(cotangents: Sequence[jax.Array], *arrays: jax.Array, step: Step) -> list[Any]:
     """A step that is linear in some inputs is transposed by its reverse derivative for them."""
     absent = [None] * len(arrays)
-    arrays, samples = map(tuple, step.split(arrays))
+    arrays, witnesses = step.split(arrays)
     linear = [i for i, array in enumerate(arrays) if private.is_undefined(array)]
     used = [i for i, each in enumerate(cotangents) if type(each) is not private.Zero]
     if not used:
@@ -139,29 +125,58 @@ def _transpose(cotangents: Sequence[jax.Array], *arrays: jax.Array, step: Step) 
         inner = step._replace(derivatives=step.derivatives[:-1])
         derived = inner.derived(False, last.arity, wrt, [last.outputs[i] for i in used])
         inputs = list(arrays[: last.arity])
-        if samples and not inner.derivatives:
-            samples = tuple(samples[i] for i in used)
+        if witnesses and not inner.derivatives:
+            witnesses = step.witnesses(witnesses, used)
     else:
+        step = step._replace(kept=None) if step.is_keyed else step
         derived = step.derived(False, len(arrays), linear, used)
         zeros = [jnp.zeros(arrays[i].aval.shape, arrays[i].aval.dtype) for i in linear]
         inputs = with_replaced(arrays, linear, zeros)
     given = (conjugated(cotangents[i]) for i in used)
-    grads = foreign.bind(*inputs, *given, *samples, step=derived)
+    grads = foreign.bind(*inputs, *given, *witnesses, step=derived)
     return with_replaced(absent, linear, list(map(conjugated, grads)))
 
 
 def _batch(
     arrays: Sequence[jax.Array], axes: Sequence[int | None], *, step: Step
 ) -> tuple[Any, Any]:
-    leading = [x if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(arrays, axes, strict=True)]
+    pairs = zip(map(jnp.asarray, arrays), axes, strict=True)  # a Python float is still one here
+    leading = [x if i is None else jnp.moveaxis(x, i, 0) for x, i in pairs]
     step, leading = step.batched(leading, [axis is not None for axis in axes], jnp)
     outputs = foreign.bind(*leading, step=step)
     return outputs, [0] * len(outputs)
 
 
+def _prune(used: Sequence[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """Without its key, no backward can come for what a step would keep."""
+    if any(used) and not used[-1]:
+        equation = _storing_nothing(equation)
+    return [any(used)] * len(equation.invars), equation if any(used) else None
+
+
+def _checkpoint(
+    policy: object, unknown: Sequence[bool], present: Sequence[bool], equation: JaxprEqn
+) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
+    """Under `jax.checkpoint`, keep a step's outputs and no graph. Its backward runs it again."""
+    late = [any(unknown)] * len(equation.outvars)
+    if not any(unknown):
+        return _storing_nothing(equation), None, late, late, []
+    needed = zip(equation.invars, present, strict=True)
+    return None, equation, late, late, [x for x, there in needed if type(x) is Var and not there]
+
+
+def _storing_nothing(equation: JaxprEqn) -> JaxprEqn:
+    return equation.replace(params={"step": equation.params["step"]._replace(stores=False)})
+
+
 def _lower(platform: str, *arrays: jax.Array, step: Step) -> Sequence[Any]:
-    if step.call.bindings is not None:  # tracing is over, and what it left is what will run
-        step.call.bindings.check(step.call.function.name)
+    call = step.call  # tracing is over, and what it left is what will run
+    if call.bindings is not None:
+        call.bindings.check(call.function.name)
+    if (transcript := call.transcript) is not None:
+        with private.untraced():
+            transcript.check(call)
+        call.transcript = None
     return callback.call(step, arrays, _types(*map(jax.typeof, arrays), step=step), platform)
 
 
@@ -174,5 +189,7 @@ private.define_rules(
     jvp=_jvp,
     transpose=_transpose,
     batch=_batch,
+    prune=_prune,
+    checkpoint=_checkpoint,
     lower={each: functools.partial(_lower, each or "") for each in ("cpu", "cuda", None)},
 )

@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Primitive
 
 from gradbridge.adapters._contract.private import PrivateNames
-from gradbridge.adapters._contract.types import Function, NativeDType, Shape
+from gradbridge.adapters._contract.types import Function, NativeDevice, NativeDType, Shape
 
 _REPLAYS = 'a cast under gb.checkpointing("balanced")'
 _FEATURES = {
@@ -24,6 +24,9 @@ _FEATURES = {
         "is_undefined": "jax.interpreters.ad.is_undefined_primal",
         "buffer_callback": "jax.experimental.buffer_callback.buffer_callback",
         "io_callback": "jax.experimental.io_callback",
+        "mild_effect": "jax._src.debugging.debug_effect",  # every transformation allows it
+        "untraced": "jax.core.eval_context",
+        "_make_cpu_client": "jaxlib.xla_client.make_cpu_client",
         "_custom_lin": "jax.extend.core.primitives.custom_lin_p",
     },
 }
@@ -83,18 +86,26 @@ def is_computed(array: jax.Array) -> bool:
 def define_rules(
     primitive: Primitive,
     *,
-    jvp: Function,
-    transpose: Function,
     batch: Function,
     lower: dict[str | None, Function],
+    jvp: Function | None = None,
+    transpose: Function | None = None,
+    prune: Function | None = None,
+    checkpoint: Function | None = None,
 ) -> None:
     """`lower` has a JAX function per platform, and under None the one for all others."""
     interpreters = jax.interpreters
-    interpreters.ad.primitive_jvps[primitive] = jvp
-    interpreters.ad.primitive_transposes[primitive] = transpose
-    interpreters.batching.primitive_batchers[primitive] = batch
+    for table, rule in (
+        (interpreters.batching.primitive_batchers, batch),
+        (interpreters.ad.primitive_jvps, jvp),
+        (interpreters.ad.primitive_transposes, transpose),
+        (interpreters.partial_eval.dce_rules, prune),
+        (interpreters.partial_eval.partial_eval_jaxpr_custom_rules, checkpoint),
+    ):
+        if rule is not None:
+            table[primitive] = rule
     for platform, function in lower.items():
-        rule = interpreters.mlir.lower_fun(function, multiple_results=True)
+        rule = interpreters.mlir.lower_fun(function, multiple_results=primitive.multiple_results)
         # A cached lowering would keep the index of its callback, which is per program.
         interpreters.mlir.register_lowering(primitive, rule, platform=platform, cacheable=False)
 
@@ -118,6 +129,11 @@ def varying_alike(arrays: Sequence[jax.Array]) -> list[Any]:
         each if own == every else jax.lax.pcast(each, tuple(every - own), to="varying")
         for each, own in zip(arrays, axes, strict=True)
     ]
+
+
+def new_cpu_device() -> NativeDevice:
+    """The device of a new client, which runs each program on the thread that calls it."""
+    return _own._make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
 
 
 def lacks_forward_mode(jaxpr: Any) -> bool:

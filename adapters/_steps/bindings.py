@@ -1,7 +1,8 @@
 """The Python state that a function read when a host traced its call, which runs only later.
 
 Native tracing would have seen each variable as it was then, so a later run is given the same. An
-object is the user's and cannot be put back, so a change to one is refused instead.
+object is the user's and cannot be put back, so a change to one is refused: by its transcript or,
+where a trial cannot show every path, by a watch on what the function names.
 """
 
 import contextlib
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes)
-_FEW = 64  # items of a list or dict; a longer one is data, not settings
 _ABSENT = object()
 _WRAP = "gradbridge._wrap"  # a function of ours that is met inside the user's binds its own
 
@@ -94,7 +94,7 @@ class Bindings:
         assigned = {name for each in uses for name in each.assigned}
         names = {name for each in uses for name in each.attributes} - assigned
         for each in pending:
-            if id(each) in seen or isinstance(each, (*PLAIN, ModuleType, type)):
+            if id(each) in seen or isinstance(each, (*PLAIN, ModuleType)):
                 continue
             seen.add(id(each))
             self._settings += [(vars(part), "training", part.training) for part in modules(each)]
@@ -102,7 +102,7 @@ class Bindings:
             if not isinstance(each, dict | list):
                 each = getattr(each, "__dict__", {})
                 keys = names.intersection(each)
-            elif len(each) <= _FEW and "[]" not in assigned:
+            elif "[]" not in assigned:
                 keys = list(each) if isinstance(each, dict) else range(len(each))
             self._settings += [(each, key, each[key]) for key in keys]
             pending += [each[key] for key in keys]

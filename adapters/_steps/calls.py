@@ -95,6 +95,7 @@ class Call(Placement):
         "seeded",
         "staged",
         "trace_info",
+        "transcript",
         "witness",
     )
 
@@ -106,6 +107,7 @@ class Call(Placement):
         self.result: Skeleton | None = None  # known after the first run or rehearsal
         self.outputs: Any = None  # a Spec of each, if it was rehearsed
         self.bindings: Bindings | None = None  # what the function read, if it is to run later
+        self.transcript: Any = None  # and what it did then, until its host has finished tracing
         self.trace_info = _UNKNOWN
         self.line = events.users_line() if events.listeners else None
         self.seeded = False  # a seed follows its inputs
@@ -136,6 +138,12 @@ class Call(Placement):
             )
         self.result = skeleton
         return outputs
+
+    def trial(self) -> "Call":
+        """The same call, to be run for what it shows."""
+        trial = Call(self.function, self.host, self.arguments, self.dtypes)
+        trial.staged = True
+        return trial
 
     def unflatten(self, arrays: Sequence[Array]) -> tuple[Sequence[Any], dict[str, Any]]:
         return (arrays, {}) if self.arguments.structure is None else self.arguments.fill(arrays)

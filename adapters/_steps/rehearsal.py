@@ -1,5 +1,6 @@
 """Learning what a call will return before it runs, for hosts that trace a program first."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,11 +9,13 @@ from gradbridge.adapters._contract.backend import parse_dtype
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, Tree
-from gradbridge.adapters._steps import runs
 from gradbridge.adapters._steps.bindings import PLAIN
 from gradbridge.adapters._steps.calls import LONE, Call, Changed, Skeleton
+from gradbridge.adapters._steps.entry import enter
 from gradbridge.adapters._steps.placement import promoted
 from gradbridge.adapters._steps.roles import Spec, TraceInfo
+
+_UNSEEN = 4  # a graph that the guest does not measure, as a multiple of its inputs and outputs
 
 
 class Outline(NamedTuple):
@@ -49,11 +52,10 @@ def outline(call: Call, specs: Sequence[Spec], arrays: Sequence[Array] | None = 
         result, outputs = declared(call, specs)
         trace_info = TraceInfo()
     else:
-        trial = Call(function, call.host, call.arguments, call.dtypes)
-        trial.staged = True
+        trial = call.trial()
         with guest.scope(trial):
             arriving = list(map(trial.crossed, specs))
-            inputs = arrays and runs.enter(trial, arrays)
+            inputs = arrays and enter(trial, arrays)
             try:
                 found, trace_info = guest.rehearse(trial, arriving, inputs)
             except Exception as error:
@@ -67,6 +69,9 @@ def outline(call: Call, specs: Sequence[Spec], arrays: Sequence[Array] | None = 
         outputs = [Spec(tuple(each.shape), guest.dtype_of(each)) for each in found]
     call.settle([spec.device for spec in specs])
     outputs = [Spec(spec.shape, call.returns_as(spec.dtype), call.home) for spec in outputs]
+    if not trace_info.nbytes and not any(map(_is_symbolic, specs)):
+        sizes = (math.prod(x.shape) * dtypes.ITEMSIZE[x.dtype] for x in (*specs, *outputs))
+        trace_info = trace_info._replace(nbytes=_UNSEEN * sum(sizes))
     return Outline(result, tuple(outputs), trace_info)
 
 
@@ -120,6 +125,10 @@ class _Placeholder:
 
     def __init__(self, shape: tuple[int, ...], dtype: str) -> None:
         self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
+
+
+def _is_symbolic(spec: Spec) -> bool:
+    return not all(type(size) is int for size in spec.shape)
 
 
 def _is_size(item: Any) -> bool:

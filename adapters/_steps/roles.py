@@ -57,6 +57,7 @@ class TraceInfo(NamedTuple):
     only_reads_inputs: bool = False  # it neither writes to them nor keeps them
     abstract: bool = False  # the trial needed no values, and so cost nothing for any size
     closes_over: str | None = None  # a tracked array that it uses without being given it
+    nbytes: int = 0  # about how much memory its graph holds
 
 
 def with_replaced(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list[Any]:
@@ -190,11 +191,18 @@ class Guest(abc.ABC):
             return self.vjp(step.function(), inputs, wrt)
         return step.function()(*inputs), None
 
+    def joined(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:  # noqa: B027
+        """Hear of a call that ran in the library's own graph, for another library's backward."""
+
     def rehearse(
         self, call: "Call", specs: Sequence[Spec], inputs: Sequence[Array] | None
     ) -> tuple[list[Any], TraceInfo]:
         """Outputs of the right shapes and dtypes, from real inputs if the host has any."""
         return call(*(inputs or self.stand_ins(specs))), TraceInfo()
+
+    def transcribe(self, call: "Call", specs: Sequence[Spec], notes: list[object]) -> bool:
+        """Note the ops of a trial, forward and backward, or say that only its values can tell."""
+        return False
 
     def stand_ins(self, specs: Sequence[Spec]) -> list[Any]:
         """Inputs that few functions refuse: zeros to index with, and well-conditioned matrices."""

@@ -2,15 +2,19 @@
 
 That is all a host needs for higher orders, forward mode and vmap: its rule for each of them applies
 another step. Every step takes the call's own inputs first, and then the cotangents or tangents.
-A checked step ends with a sample of each output of the call that is differentiated.
+
+A staged call that is differentiated is *keyed*: its outputs end with a key to what it has kept. Its
+derivatives are *checked*: their inputs end with its witnesses, which are the differentiated outputs
+and that key.
 """
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gradbridge.adapters._contract.types import Array, Namespace
+from gradbridge.adapters._contract.types import Array, Namespace, Shape
 from gradbridge.adapters._steps.calls import Call
+from gradbridge.adapters._steps.kept import KEY_DTYPE, KEY_SIZE, Kept
 from gradbridge.adapters._steps.roles import Flat, Guest, Spec, with_replaced
 
 
@@ -43,7 +47,9 @@ class Step(NamedTuple):
     call: Call
     batches: tuple[tuple[bool, ...], ...] = ()  # innermost first: which inputs have the axis
     derivatives: tuple[Derivative, ...] = ()
-    checked: bool = False
+    kept: Kept | None = None  # set for a keyed step and its derivatives
+    tracked: tuple[int, ...] = ()  # the inputs that a keyed step's function sees as tracked
+    stores: bool = False  # a backward may come for its record
     seen: list[Any] | None = None  # collects the values of the outputs that are differentiated
 
     def function(self) -> Flat:
@@ -59,19 +65,36 @@ class Step(NamedTuple):
 
     def derived(self, forward: bool, arity: int, wrt: Sequence[int], of: Sequence[int]) -> "Step":
         derivative = Derivative(forward, arity, tuple(wrt), tuple(of))
-        return Step(self.call, self.batches, (*self.derivatives, derivative), self.checked)
+        return self._replace(derivatives=(*self.derivatives, derivative), stores=False)
 
-    def split(self, arrays: Sequence[Array]) -> tuple[Sequence[Any], Sequence[Any]]:
-        """The inputs proper, and the samples."""
-        if not self.checked:
-            return arrays, ()
-        count = len(self.derivatives[0].outputs)
-        return arrays[:-count], arrays[-count:]
+    def keyed(self, wrt: Sequence[int]) -> "Step":
+        """This forward step, keeping what a backward to the inputs `wrt` needs."""
+        tracked = tuple(sorted({*self.tracked, *wrt}))
+        return self._replace(kept=self.kept or Kept(), tracked=tracked, stores=bool(tracked))
 
     @property
-    def is_sampled(self) -> bool:
-        """Whether this is a forward run that its derivatives will have to repeat."""
-        return self.call.staged and not (self.derivatives or self.call.function.compiled)
+    def is_keyed(self) -> bool:
+        return self.kept is not None and not self.derivatives
+
+    def witnesses(self, outputs: Sequence[Array], of: Sequence[int]) -> list[Array]:
+        """What a derivative of the outputs `of` this keyed step takes last."""
+        return [*([] if self.call.function.compiled else (outputs[i] for i in of)), outputs[-1]]
+
+    def split(self, arrays: Sequence[Array]) -> tuple[Sequence[Array], Sequence[Array]]:
+        """The inputs proper, and the witnesses."""
+        if self.kept is None or not self.derivatives:
+            return arrays, ()
+        count = 1 if self.call.function.compiled else 1 + len(self.derivatives[0].outputs)
+        return arrays[:-count], arrays[-count:]
+
+    def leading(self, shapes: Sequence[Shape]) -> Shape:
+        """The sizes of the batches, outermost first, for inputs of these shapes."""
+        peeled, sizes = [0] * len(shapes), []
+        for batched in reversed(self.batches):
+            first = batched.index(True)
+            sizes.append(shapes[first][peeled[first]])
+            peeled = [count + flag for count, flag in zip(peeled, batched, strict=False)]
+        return tuple(sizes)
 
     def batched(
         self, arrays: Sequence[Array], flags: Sequence[bool], xp: Namespace
@@ -83,7 +106,7 @@ class Step(NamedTuple):
         """
         size = arrays[list(flags).index(True)].shape[0]
         arity = self.derivatives[0].arity if self.derivatives else len(arrays)
-        differentiated = {i for each in self.derivatives for i in each.wrt}
+        differentiated = {*self.tracked, *(i for each in self.derivatives for i in each.wrt)}
         wanted = [flag or i >= arity or i in differentiated for i, flag in enumerate(flags)]
         arrays = [
             xp.broadcast_to(array, (size, *array.shape)) if want and not flag else array
@@ -102,9 +125,8 @@ class Step(NamedTuple):
     def shapes(self, inputs: Sequence[Spec], of_call: Callable[[list[Spec]], Any]) -> list[Spec]:
         """The outputs for these inputs, given the outputs of the plain call for any inputs."""
         specs = list(inputs[: self.derivatives[0].arity] if self.derivatives else inputs)
-        leading: tuple[int, ...] = ()
+        leading = self.leading([spec.shape for spec in specs])
         for batched in reversed(self.batches):
-            leading += (specs[batched.index(True)].shape[0],)
             specs = [
                 spec._replace(shape=spec.shape[1:]) if flag else spec
                 for spec, flag in zip(specs, batched, strict=True)
@@ -112,7 +134,7 @@ class Step(NamedTuple):
         outputs = [spec._replace(shape=(*leading, *spec.shape)) for spec in of_call(specs)]
         for forward, _, wrt, chosen in self.derivatives:
             outputs = [outputs[i] for i in chosen] if forward else [inputs[i] for i in wrt]
-        return outputs
+        return [*outputs, Spec((*leading, KEY_SIZE), KEY_DTYPE)] if self.is_keyed else outputs
 
 
 def _observed(guest: Guest, fn: Flat, seen: list[Any], *arrays: Array) -> list[Any]:

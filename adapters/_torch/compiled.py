@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradbridge.adapters._steps import closures, purity, rehearsal, runs
+from gradbridge.adapters._steps import closures, rehearsal, runs
 from gradbridge.adapters._steps.calls import Call, WrappedFunction, same_skeleton
 from gradbridge.adapters._steps.roles import Spec
 from gradbridge.adapters._steps.sizes import fit
@@ -37,16 +37,6 @@ def run(step: Step, tensors: Sequence[torch.Tensor]) -> list[Any]:
     return _step(name, list(tensors), [size for each in outputs for size in each.shape])
 
 
-def sample(output: torch.Tensor, leading: int) -> torch.Tensor:
-    """What a derivative holds its own run against. It must not make a symbolic size a fixed one."""
-    flat = purity.flattened(torch, output.detach(), leading)
-    size = flat.shape[-1]
-    if isinstance(size, int) and size < purity.SAMPLED:
-        return flat.clone()
-    positions = torch.arange(purity.SAMPLED, device=flat.device) * purity.STRIDE % size
-    return flat.index_select(-1, positions)
-
-
 def _planned(name: str, sizes: Sequence[Any]) -> tuple[Step, list[Spec]]:
     step, blanks = _owners[name].staged[name]
     rest = iter(sizes)
@@ -57,6 +47,10 @@ def _planned(name: str, sizes: Sequence[Any]) -> tuple[Step, list[Spec]]:
 def _step(name: str, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
     step, expected = _planned(name, sizes)
     outputs, _ = runs.run(step, tensors)
+    if step.kept is not None and step.is_keyed:
+        key = outputs.pop()
+        outputs.append(torch.tensor(key, device="cpu"))
+        step.kept.tie(key, outputs[-1].untyped_storage())
     for output, spec in zip(outputs, expected, strict=True):
         rehearsal.check(step.call, output, spec.shape, spec.dtype)
     native = step.call.host.native_dtype

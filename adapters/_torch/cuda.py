@@ -7,11 +7,16 @@ from typing import Any
 import torch
 
 from gradbridge.adapters._arrays import cuda, pinned
+from gradbridge.adapters._contract.types import Shape
 
 _CHUNK = 8 << 20  # bytes
 
 
 class TorchStreams(cuda.Streams):
+    def __init__(self) -> None:
+        if torch.version.cuda is not None:
+            cuda.CAPTURERS.append(self)
+
     def current(self, index: int) -> cuda.Stream:
         # torch never destroys a stream, so there is no owner to keep.
         return cuda.Stream(cuda.handle_of(torch.cuda.current_stream(index).cuda_stream))
@@ -29,6 +34,18 @@ class TorchStreams(cuda.Streams):
 
     def drain(self, index: int, handle: int) -> None:
         _stream(index, handle).record_event(torch.cuda.Event(blocking=True)).synchronize()
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+    def allocate(self, index: int, nbytes: int) -> tuple[int, torch.Tensor]:
+        block = torch.empty(nbytes, dtype=torch.uint8, device=index)
+        return block.data_ptr(), block
+
+    def array_in(self, block: torch.Tensor, dtype: str, shape: Shape) -> torch.Tensor:
+        # No view of the block, which autograd would not let the caller write to.
+        array = block.new_empty(0, dtype=getattr(torch, dtype))
+        return array.set_(block.untyped_storage(), 0, shape)
 
 
 def _stream(index: int, handle: int) -> Any:

@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
 
+from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._steps import closures
 from gradbridge.adapters._steps.calls import Call
@@ -22,11 +25,14 @@ from gradbridge.adapters._steps.roles import (
     with_replaced,
 )
 from gradbridge.adapters._steps.steps import Step
-from gradbridge.adapters._torch import draws, private
+from gradbridge.adapters._torch import batching, draws, norms, private
+from gradbridge.adapters._torch import tangents as forward_mode
 from gradbridge.adapters._torch.audit import Audit
 from gradbridge.adapters._torch.module import PureModule
+from gradbridge.adapters._torch.survey import differentiable, survey, tracked
 
-_OURS = "_gradbridge_leaf"  # set on the leaves that we differentiate for
+# Set while a step runs whose norms are written out: how many times its function is differentiated.
+_ORDER = ContextVar("gradbridge order", default=0)
 
 
 class TorchGuest(Guest):
@@ -36,12 +42,10 @@ class TorchGuest(Guest):
         self, fn: Flat, inputs: Sequence[torch.Tensor], wrt: Sequence[int]
     ) -> tuple[list[Any], Pullback]:
         nested = any(each.requires_grad for each in inputs)
-        chosen = [_tracked(inputs[i]) for i in wrt]
+        chosen = [tracked(inputs[i]) for i in wrt]
         given = with_replaced(inputs, wrt, chosen)
         outputs = fn(*given)
-        strays, custom = _survey(outputs)
-        if _closes_over(strays, fn, given):
-            raise closures.error("a torch tensor")
+        custom = _vetted(outputs, fn, given)
 
         def pull(_: object, cotangents: Sequence[torch.Tensor], keep: bool) -> Sequence[Any]:
             pairs = [
@@ -54,17 +58,48 @@ class TorchGuest(Guest):
             roots, seeds = zip(*pairs, strict=True)
             recorded = nested or any(each.requires_grad for each in seeds)
             if custom:  # their backward may write to its gradient, which may not be ours
-                seeds = tuple((_tracked(each) if recorded else each).clone() for each in seeds)
-            with _differentiable(custom) if recorded and custom else NOTHING:
-                grads = private.gradients(roots, seeds, chosen, keep or recorded, recorded)
+                seeds = tuple((tracked(each) if recorded else each).clone() for each in seeds)
+            try:
+                with differentiable(custom) if recorded and custom else NOTHING:
+                    grads = private.gradients(roots, seeds, chosen, keep or recorded, recorded)
+            except RuntimeError as error:
+                if "modified by an inplace operation" not in str(error):
+                    raise
+                raise BridgeRuntimeError(
+                    "A tensor that the wrapped function used has other values now than in its "
+                    f"forward. Pass it in as an argument, or change it after backward. ({error})"
+                ) from error
             return [x if x is None or x.layout is torch.strided else x.to_dense() for x in grads]
 
         return outputs, Pullback(pull)
 
+    def jvp(
+        self,
+        fn: Flat,
+        inputs: Sequence[torch.Tensor],
+        wrt: Sequence[int],
+        tangents: Sequence[torch.Tensor],
+    ) -> list[Any]:
+        given, outputs = with_replaced(inputs, wrt, [tracked(inputs[i]) for i in wrt]), []
+
+        def noted(*duals: torch.Tensor) -> list[torch.Tensor]:
+            outputs.extend(fn(*duals))
+            return outputs
+
+        found = forward_mode.push(noted, given, wrt, tangents)
+        if found is None:
+            return super().jvp(fn, inputs, wrt, tangents)
+        _vetted(outputs, fn, given)
+        pairs = zip(found, outputs, strict=True)
+        return [self.fit(x, like) if self.dtype_of(like) in INEXACT else None for x, like in pairs]
+
     def vmap(self, fn: Flat, inputs: Sequence[torch.Tensor], batched: Sequence[bool]) -> list[Any]:
         axes = tuple(0 if flag else None for flag in batched)
+        # Inside another batch, the outer one's mode still watches.
+        wanted = any(not private.is_functorch_tensor(x) and x.requires_grad for x in inputs)
         try:
-            return torch.vmap(fn, axes)(*inputs)
+            with batching.OnlyPlain() if wanted else NOTHING:
+                return torch.vmap(fn, axes)(*inputs)
         except Exception:  # a branch, a draw or a custom Function; a real fault will recur
             pass
         return super().vmap(fn, inputs, batched)
@@ -100,10 +135,24 @@ class TorchGuest(Guest):
     def launch(
         self, step: Step, inputs: Sequence[torch.Tensor], wrt: Sequence[int]
     ) -> tuple[list[Any], Pullback | None]:
+        order = len(step.derivatives) + bool(wrt)
+        if order < 2:
+            return self._launch(step, inputs, wrt)
+        token = _ORDER.set(order + any(each.forward for each in step.derivatives))
+        try:
+            with norms.WrittenOut():
+                return self._launch(step, inputs, wrt)
+        finally:
+            _ORDER.reset(token)
+
+    def _launch(
+        self, step: Step, inputs: Sequence[torch.Tensor], wrt: Sequence[int]
+    ) -> tuple[list[Any], Pullback | None]:
         call = step.call
         if not call.seeded:
-            # A checked step follows a forward that drew nothing, and is held against that.
-            watched = (call.staged or call.function.keyed) and not step.checked
+            # A trial without values has seen every draw, and a derivative is held against forward.
+            unsure = not (call.trace_info.abstract or (step.derivatives and step.kept))
+            watched = unsure and (call.staged or call.function.keyed)
             before = draws.fingerprint() if watched else None
             launched = super().launch(step, inputs, wrt)
             _check_lent(call, inputs)
@@ -121,31 +170,81 @@ class TorchGuest(Guest):
 
         return outputs, pullback and Pullback(pull)
 
+    def joined(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        norms.refuse_later(survey(outputs, inputs).nodes)
+
     def rehearse(
         self, call: Call, specs: Sequence[Spec], inputs: Sequence[torch.Tensor] | None
     ) -> tuple[list[Any], TraceInfo]:
-        call.trace_info = TraceInfo(
-            only_reads_inputs=True
-        )  # unshielded, to see what it does to its arguments
+        # Unshielded, to see what it does to its arguments.
+        call.trace_info = TraceInfo(only_reads_inputs=True)
         try:
-            return self._audit(call, private.fake_tensors(specs, self.adapter.native_dtype))
+            return self._audit(call, lambda: private.fake_tensors(specs, self.adapter.native_dtype))
         except Exception:  # it looks at the values; a real fault will recur
-            call.result = None
-        outputs, trace_info = self._audit(call, list(inputs or self.stand_ins(specs)))
-        return outputs, trace_info._replace(
-            only_reads_inputs=False
-        )  # other values may take another branch
+            pass
+        given = inputs or self.stand_ins(specs)
+        outputs, found = self._audit(call, lambda: [each.clone() for each in given])
+        # Other values may take another branch.
+        return outputs, found._replace(only_reads_inputs=False, abstract=False)
 
-    def _audit(self, call: Call, inputs: list[torch.Tensor]) -> tuple[list[Any], TraceInfo]:
-        with Audit(inputs) as audit:
-            outputs = call(*inputs)
-            closes_over = _closes_over(_survey(outputs)[0], call, inputs)
-        outputs = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in outputs]
-        del inputs[:]
-        only_reads_inputs = not (audit.wrote or audit.kept_inputs())
-        return outputs, TraceInfo(
-            audit.drew, only_reads_inputs, closes_over="a torch tensor" if closes_over else None
-        )
+    def _audit(
+        self, call: Call, make: Callable[[], list[torch.Tensor]]
+    ) -> tuple[list[Any], TraceInfo]:
+        """A trial on plain inputs or, for a function that needs those, on tracked ones."""
+        try:
+            return _audited(call, make())
+        except RuntimeError:
+            with contextlib.suppress(Exception):
+                return _audited(call, _writable_and_tracked(make()))
+            raise
+
+    def transcribe(self, call: Call, specs: Sequence[Spec], notes: list[object]) -> bool:
+        call.trace_info = TraceInfo(only_reads_inputs=True)
+        fakes = functools.partial(private.fake_tensors, native_dtype=self.adapter.native_dtype)
+        for make, prepare in itertools.product(
+            [fakes, self.stand_ins], [_writable_and_tracked, list]
+        ):
+            notes.clear()
+            inputs = prepare(make(specs))
+            with Audit(inputs, notes) as audit:
+                try:
+                    outputs = call(*inputs)
+                except Exception:  # it looks at the values, or takes no tracked ones
+                    continue
+                audit.note("outputs", outputs)
+                roots = [x for x in outputs if x.requires_grad]
+                if roots and (wrt := [x for x in inputs if x.requires_grad]):
+                    seeds = list(map(torch.ones_like, roots))
+                    audit.note(
+                        "gradients", torch.autograd.grad(roots, wrt, seeds, allow_unused=True)
+                    )
+            break
+        return True
+
+
+def _audited(call: Call, inputs: list[torch.Tensor]) -> tuple[list[Any], TraceInfo]:
+    call.result = None
+    with Audit(inputs) as audit:
+        outputs = call(*inputs)
+        closes_over = "a torch tensor" if survey(outputs).closes_over(call, inputs) else None
+    outputs = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in outputs]
+    del inputs[:]
+    only_reads_inputs = not (audit.wrote or audit.kept_inputs())
+    return outputs, TraceInfo(audit.drew, only_reads_inputs, True, closes_over, audit.nbytes)
+
+
+def _writable_and_tracked(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [tracked(x).clone() if x.is_floating_point() or x.is_complex() else x for x in inputs]
+
+
+def _vetted(outputs: Sequence[torch.Tensor], fn: Flat, inputs: Sequence[torch.Tensor]) -> list[Any]:
+    """Refuse a graph whose derivative would be wrong, and return its custom Functions."""
+    found = survey(outputs)
+    if found.closes_over(fn, inputs):
+        raise closures.error("a torch tensor")
+    if order := _ORDER.get():
+        norms.refuse_order(found.nodes, order)
+    return found.custom
 
 
 @contextlib.contextmanager
@@ -163,61 +262,3 @@ def _check_lent(call: Call, inputs: Sequence[torch.Tensor]) -> None:
             "traced it, and so has changed the caller's array. Keep the function as it was when "
             "it was traced, or wrap it again."
         )
-
-
-def _tracked(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values at a node of their own, which counts only the paths through it."""
-    if tensor.requires_grad:
-        return tensor.view_as(tensor)
-    leaf = tensor.detach().requires_grad_()
-    setattr(leaf, _OURS, True)
-    return leaf
-
-
-def _survey(outputs: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any]]:
-    """In the graph behind the outputs: the leaves that are not ours, and the custom Functions."""
-    leaves = [each for each in outputs if each.requires_grad and each.grad_fn is None]
-    nodes = list({each.grad_fn for each in outputs} - {None})
-    seen, custom = {None, *nodes}, []
-    for node in nodes:
-        if type(node) is private.AccumulateGrad:
-            leaves.append(node.variable)
-        elif isinstance(node, private.CustomNode):
-            custom.append(node)
-        for parent, _ in node.next_functions:
-            if parent not in seen:
-                seen.add(parent)
-                nodes.append(parent)
-    return [leaf for leaf in leaves if not hasattr(leaf, _OURS)], custom
-
-
-def _closes_over(strays: Sequence[Any], fn: Flat, inputs: Sequence[torch.Tensor]) -> bool:
-    """The function may track its inputs, or new leaves, which are other objects on each run."""
-    suspects = set(map(id, strays)) - set(map(id, inputs)) if strays else None
-    return bool(suspects and suspects.intersection(map(id, _survey(fn(*inputs))[0])))
-
-
-@contextlib.contextmanager
-def _differentiable(nodes: Sequence[Any]) -> Iterator[None]:
-    """Refuse a custom backward that leaves the graph. torch would take its derivative for zero."""
-
-    def check(name: str, results: Sequence[Any], given: Sequence[Any]) -> None:
-        if not any(each is not None and each.requires_grad for each in given):
-            return
-        # Zeros from outside the graph are a constant, unless zeros are all that it was given.
-        probed = any(each is not None and each.any() for each in given)
-        for each in results:
-            if each is None or not (each.is_floating_point() or each.is_complex()):
-                continue
-            if private.is_poisoned(each) if each.requires_grad else not probed or each.any():
-                raise BridgeRuntimeError(
-                    f"The wrapped function uses {name}, which cannot itself be differentiated, as "
-                    "higher orders and forward mode need. Write that backward in torch operations, "
-                    "without once_differentiable, or take first derivatives in reverse mode only."
-                )
-
-    with contextlib.ExitStack() as stack:
-        for node in nodes:
-            hook = node.register_hook(functools.partial(check, node.name()))
-            stack.callback(hook.remove)
-        yield

@@ -29,6 +29,7 @@ class TorchHost(Host):
                     "present result for all inputs. Use torch.compile or torch.export."
                 )
             _compiled().prepare(call, arrays)
+            return apply(Step(call), arrays)[:-1]  # all but the key
         return apply(Step(call), arrays)
 
     def is_eager(self, arrays: Sequence[torch.Tensor]) -> bool:
@@ -65,6 +66,8 @@ def apply(
     """The step's outputs, in torch's graph. `shortcut` gives their values without the guest."""
     recording = torch.is_grad_enabled()
     wrt = [i for i, each in enumerate(tensors) if each.requires_grad] if recording else []
+    if step.call.staged and not step.derivatives:
+        step = step.keyed(wrt)
     job = Job(step, wrt, shortcut)
     if private.transforming() or step.call.staged:
         return Transformable.apply(job, *tensors)
@@ -142,8 +145,9 @@ class Transformable(torch.autograd.Function):
         ctx: Context, inputs: tuple[torch.Tensor, ...], outputs: tuple[torch.Tensor, ...]
     ) -> None:
         job, *tensors = inputs
-        if job.step.is_sampled:
-            tensors += [_compiled().sample(each, len(job.step.batches)) for each in outputs]
+        if job.step.is_keyed:  # copies, since the caller may write to the outputs
+            found = job.step.witnesses(outputs, range(len(outputs) - 1))
+            tensors += [*(each.detach().clone() for each in found[:-1]), outputs[-1]]
         _save(ctx, job, tensors, True)
         ctx.save_for_forward(*tensors)
         ctx.floating = [i for i, x in enumerate(outputs) if _is_floating(x)]
@@ -176,11 +180,10 @@ def _derived(
     step: Step, forward: bool, wrt: list[int], of: list[int], saved: Any, arity: int, given: Any
 ) -> tuple[Step, list[Any]]:
     """A derivative of the step, and its inputs. `saved` has the step's own `arity` first."""
-    inputs, samples = step.split(saved[:arity])
-    if step.is_sampled:
-        samples = [saved[arity + i] for i in of]
-    derived = step.derived(forward, len(inputs), wrt, of)._replace(checked=bool(samples))
-    return derived, [*inputs, *given, *samples]
+    inputs, witnesses = step.split(saved[:arity])
+    if step.is_keyed:
+        witnesses = step.witnesses(saved[arity:], of)
+    return step.derived(forward, len(inputs), wrt, of), [*inputs, *given, *witnesses]
 
 
 def _is_being_traced() -> bool:

@@ -62,7 +62,14 @@ def run(call: Call, host: Host, arrays: Sequence[Array], given_tensors: bool) ->
 
     with runs.on_hosts_stream(call), guest.precision(call):
         args, kwargs = trees.map_leaves(enter, call.unflatten(arrays))
-        return trees.map_leaves(leave, function.invoke(args, kwargs))
+        result = function.invoke(args, kwargs)
+        if guest.adapter.autograd is not None and guest.adapter is not call.host:
+            guest.joined(*(_arrays_of(guest, tree) for tree in ((args, kwargs), result)))
+        return trees.map_leaves(leave, result)
+
+
+def _arrays_of(guest: Guest, tree: Tree) -> list[Array]:
+    return list(filter(guest.owns, trees.flatten(tree)[0]))
 
 
 def library_of(leaf: TreeLeaf) -> Adapter | None:

@@ -23,6 +23,7 @@ from gradbridge.adapters._steps.calls import Call, Skeleton, WrappedFunction
 from gradbridge.adapters._steps.placement import asked
 from gradbridge.adapters._steps.roles import Guest, Host
 from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._interop import kernels
 from gradbridge.autodiff._interop.roles import TapeGuest, TapeHost
 from gradbridge.autodiff._tensor import Operand, Tensor
 
@@ -53,8 +54,13 @@ def call(
         skeleton, arrays = Skeleton.of(structure, leaves, slots), [leaves[i] for i in slots]
         dtypes, on_tape = list(map(dtype_of, arrays)), Tensor in map(type, arrays)
     host = _host_of(adapter, on_tape)
+    kernel = None if on_tape or adapter.autograd is None else kernels.as_kernel(function)
+    if kernel and _are_operands(args, arrays, skeleton) and host.is_eager(arrays):
+        function = kernel
     this = Call(function, adapter, skeleton, dtypes)
-    if not function.keyed and direct.is_possible(host, function.guest, arrays):
+    if not (function.keyed or function is kernel) and direct.is_possible(
+        host, function.guest, arrays
+    ):
         return direct.run(this, host, arrays, on_tape)
 
     if skeleton is not _POSITIONAL:
@@ -70,6 +76,14 @@ def call(
         outputs = host.apply(this, arrays)
     assert this.result is not None
     return this.result.fill(outputs)
+
+
+def _are_operands(args: Sequence[Any], arrays: Sequence[Array], skeleton: Skeleton) -> bool:
+    """Whether the host's arrays are all positional arguments themselves, and the only arrays."""
+    if skeleton is _POSITIONAL:
+        return True
+    positional = sum(adapter_of(each) is not None for each in args)
+    return positional == len(arrays) and not any(map(library_of, skeleton.leaves))
 
 
 def _dtypes_if_all_arrays(args: Sequence[Any], adapter: Adapter) -> list[str] | None:
@@ -115,7 +129,7 @@ def _constant(call: Call, leaf: TreeLeaf) -> TreeLeaf:
     guest, function = call.guest.adapter, call.function
     found = owner.dtype_of(array)
     if owner is guest and guest.immutable and (function.device, function.dtype) == (None, None):
-        return array
+        return guest.values(array)
     with call.guest.precision(call):
         dtype = asked(found, call.arrives_as(found))
         unshared = "an argument that could change before backward"

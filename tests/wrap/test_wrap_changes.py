@@ -1,6 +1,8 @@
 """State that changes between a call and its later runs gives the right result, or an error."""
 
+import collections
 import functools
+import itertools
 import types
 
 import jax
@@ -62,57 +64,127 @@ def test_a_function_still_assigns_to_its_own_variables():
     assert f(J).tolist() == [2, 4] and runs == 1
 
 
-@each_mode
-@pytest.mark.parametrize("way", ["argument", "attribute", "item", "mode"])
-def test_an_object_that_changes_between_two_calls_raises(mode, way):
-    config, items, dropout = types.SimpleNamespace(), {}, torch.nn.Dropout()
-    fn = {
-        "argument": lambda x, given: x * given.k,
-        "attribute": lambda x, _: x * config.k,
-        "item": lambda x, _: x * items["k"],
-        "mode": lambda x, _: dropout(x),
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.factor, None
+
+
+def changing(way, guest):
+    """A function that multiplies a gradient by a factor, and the way to set that."""
+    config, items = types.SimpleNamespace(), dict.fromkeys(range(100), 0.0)
+    settings, array = type("Settings", (), {}), gb.convert(np.ones(2, "float32"), guest)
+    queue = collections.deque([0.0], 1)
+
+    def change(k):
+        config.k = settings.k = items[0] = array[:] = k
+        queue.append(k)
+
+    return change, {
+        "attribute": lambda x: x * config.k,
+        "class": lambda x: x * settings.k,
+        "item": lambda x: x * items[0],
+        "array": lambda x: x * (array + 0),
+        "unnamed": lambda x: x * max(queue),
+        "backward only": lambda x: Reversed.apply(x, max(queue)),
+        "branch": lambda x: x * (config.k if x.max() >= 1 else 1),
     }[way]
+
+
+WAYS = ["attribute", "class", "item", "array", "unnamed", "branch"]
+
+
+@pytest.mark.parametrize(
+    ("guest", "way", "options"),
+    [
+        *itertools.product(["torch", "numpy"], WAYS, [{}]),
+        ("torch", "backward only", {}),
+        *itertools.product(["numpy"], WAYS[:3], [{"out_shapes": (2,)}]),
+    ],
+    ids=str,
+)
+def test_a_change_between_two_calls_is_right_eagerly_and_raises_under_jit(guest, way, options):
+    change, fn = changing(way, guest)
 
     def loss(x):
         for k in (2.0, 3.0):
-            config.k = items["k"] = k
-            dropout.train(k == 2)
-            x = gb.wrap(fn, "torch")(x, config)
+            change(k)
+            x = gb.wrap(fn, guest, **options)(x)
         return x.sum()
 
-    with raises("other values|runs only later"):
-        mode(jax.grad(loss))(jnp.asarray(J))
+    assert jax.grad(loss)(jnp.asarray(J)).tolist() == [6, 6]
+    with raises("runs only later"):
+        jax.jit(jax.grad(loss))(jnp.asarray(J))
+
+
+def test_a_mode_or_an_argument_that_changes_later_in_the_trace_raises():
+    config, dropout = types.SimpleNamespace(), torch.nn.Dropout()
+
+    def loss(fn, x):
+        config.k, _ = 2.0, dropout.train()
+        y = gb.wrap(fn, "torch")(x, config)
+        config.k, _ = 3.0, dropout.eval()
+        return y.sum()
+
+    for fn in (lambda x, given: x * given.k), (lambda x, _: dropout(x)):
+        with raises("runs only later"):
+            jax.jit(functools.partial(loss, fn))(J)
 
 
 @each_guest
-@pytest.mark.parametrize("shape", [(2,), (64, 64)])
-def test_a_weight_that_is_edited_before_the_pullback_raises(guest, shape):
-    weight = gb.convert(np.ones(shape, "float32"), guest)
-    _, pullback = jax.vjp(gb.wrap(lambda x: x * weight, guest), jnp.ones(shape))
-    close(pullback(jnp.ones(shape))[0], np.ones(shape))
-    weight[..., -1] = 5
+def test_a_cache_that_each_call_refills_is_no_change(guest):
+    xp = torch if guest == "torch" else np
+    ramp = functools.lru_cache(1)(lambda n: xp.arange(n) + 1)
+    f = gb.wrap(lambda x: x * ramp(len(x)), guest)
+    close(jax.jit(jax.grad(lambda x: f(x).sum() + f(x[:1]).sum()))(J), [2, 2])
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_weight_that_is_edited_before_the_pullback_is_right_or_raises(start):
+    weight, x = np.ones(5000, "float32"), jnp.full(5000, start, "float32")
+    tensor = torch.ones(5000)
+    pullbacks = [
+        jax.vjp(f, x)[1]
+        for f in (gb.wrap(lambda x: x * weight, "numpy"), gb.wrap(lambda x: x * tensor, "torch"))
+    ]
+    weight[1234] = tensor[1234] = 5
+    assert (pullbacks[0](x * 0 + 1)[0] == 1).all()
     with raises("other values"):
-        pullback(jnp.ones(shape))
+        pullbacks[1](x * 0 + 1)
+
+
+@each_guest
+def test_a_second_run_is_held_against_every_element(guest):
+    weight = gb.convert(np.ones(100_000, "float32"), guest)
+    x = jnp.ones(100_000)
+    _, pullback = jax.vjp(jax.checkpoint(gb.wrap(lambda x: x * weight, guest)), x)
+    close(pullback(x)[0], x)
+    weight[5000] = 5
+    with raises("other values"):
+        pullback(x)
 
 
 @pytest.mark.parametrize("guest", ["jax", "numpy"])
-@pytest.mark.parametrize(("size", "dynamic"), [(2, False), (2, True), (3000, False)])
-def test_a_change_before_a_compiled_backward_raises(guest, size, dynamic):
-    factor, x = [2.0], torch.arange(float(size), requires_grad=True)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_backward_has_the_values_of_its_forward(guest, dynamic):
+    factor, x = [2.0], torch.arange(1.0, 3, requires_grad=True)
     f = wrapped(guest, lambda xp, x: x * factor[0])
     torch.compiler.reset()
     loss = torch.compile(
         lambda x: f(x).relu_().sum(), fullgraph=True, backend="aot_eager", dynamic=dynamic
     )
-    for factor[0] in (2.0, 3.0):
-        assert torch.autograd.grad(loss(x), x)[0][-1] == factor[0]
-    value, factor[0] = loss(x), 5.0
-    with raises("other values"):
-        value.backward()
+    values = [loss(x) for factor[0] in (2.0, 3.0)]
+    factor[0] = 5.0
+    assert [torch.autograd.grad(each, x)[0][-1] for each in values] == [2, 3]
 
 
-@pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd, jax.hessian])
-def test_every_derivative_is_checked(transform):
+@pytest.mark.parametrize("transform", [jax.jacrev, jax.jacfwd, jax.hessian])
+def test_every_derivative_that_runs_again_is_checked(transform):
     rng = np.random.default_rng(0)
     f = gb.wrap(lambda x: (x * x * rng.normal(size=2).astype("float32")).sum(), "numpy")
     derivative = jax.jit(transform(f))
@@ -122,6 +194,13 @@ def test_every_derivative_is_checked(transform):
         derivative(J).block_until_ready()
 
 
+@each_guest
+def test_examples_that_took_another_branch_are_not_checked(guest):
+    f = wrapped(guest, lambda xp, x: xp.exp(x))
+    slope = jax.grad(lambda x: jax.lax.cond(x > 1, f, jnp.sin, x))
+    close(jax.vmap(slope)(J), [np.cos(1), np.exp(2)])
+
+
 def test_rounding_that_differs_in_a_recorded_run_is_no_impurity():
     f = gb.wrap(lambda x: (x - x.detach()).sum() + (1e-8 if x.requires_grad else -1e-8), "torch")
-    close(jax.grad(f)(J), [1, 1])
+    close(jax.grad(jax.checkpoint(f))(J), [1, 1])

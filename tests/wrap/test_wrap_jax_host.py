@@ -99,7 +99,7 @@ def test_eager_calls_rehearse_once_and_compile_nothing(guest):
     gradient(x32)
     runs.clear()
     close(gradient(x32), SLOPE)
-    assert len(runs) == 2
+    assert len(runs) == 1
 
 
 @each_guest
@@ -268,6 +268,21 @@ def test_each_step_of_a_scan_and_each_example_draws_anew():
         assert (y[0] != y[1]).all()
 
 
+def test_a_random_function_under_checkpoint_and_a_batched_cond():
+    f = gb.wrap(dropout, "torch")
+    close(*jax.jit(output_and_gradient(jax.checkpoint(f)))(jnp.ones(32)))
+    either = jax.vmap(lambda p, x: output_and_gradient(lambda x: jax.lax.cond(p, f, jnp.abs, x))(x))
+    y, gradient = either(jnp.array([True, False]), jnp.ones((2, 32)))
+    close(y, gradient)
+    assert (y[0] != 1).all() and (y[1] == 1).all()
+
+
+@each_guest
+@pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev, jax.hessian])
+def test_a_python_float(guest, derivative):
+    close(derivative(wrapped(guest, lambda xp, x: xp.sin(x)))(0.7), derivative(jnp.sin)(0.7))
+
+
 def test_masks_follow_torchs_seed():
     both, results = jax.jit(output_and_gradient(gb.wrap(dropout, "torch"))), []
     for _ in range(2):
@@ -317,17 +332,24 @@ def test_randomness_that_cannot_be_repeated_raises(host, f):
 
 
 @each_host
-def test_an_impure_function_raises(host):
-    norm, rng = torch.nn.BatchNorm1d(1, affine=False), np.random.default_rng(0)
-    generator = torch.Generator()
+def test_an_impure_function_raises_where_it_runs_again(host):
+    rng, generator = np.random.default_rng(0), torch.Generator()
     for f in (
-        gb.wrap(norm, "torch"),
         gb.wrap(lambda x: x * torch.rand(1, generator=generator), "torch"),
-        gb.wrap(lambda x: x * rng.random(), "torch", out_shapes=(3, 1)),
+        gb.wrap(lambda x: x * rng.random(), "torch", out_shapes=(3,)),
         gb.wrap(lambda x: x * rng.random(), "numpy"),
     ):
+        y, gradient = evaluate(host, output_and_gradient(f), jnp.asarray(x32))
+        close(gradient, y / X)
         with raises("must be pure"):
-            grad(host, lambda x, f=f: f(x).sum())(jnp.asarray(x32)[:, None])
+            grad(host, lambda x, f=f: jax.checkpoint(f)(x).sum())(jnp.asarray(x32))
+
+
+@each_host
+def test_a_function_that_writes_to_its_own_state_raises(host):
+    norm = torch.nn.BatchNorm1d(1, affine=False)
+    with raises("must be pure"):
+        grad(host, lambda x: gb.wrap(norm, "torch")(x).sum())(jnp.asarray(x32)[:, None])
     assert norm.num_batches_tracked == 0 and norm.running_mean == 0
     close(evaluate(host, gb.wrap(norm.eval(), "torch"), jnp.asarray(x32)[:, None]), X[:, None])
 

@@ -1,0 +1,62 @@
+"""JAX code inside a foreign step inside a JAX program.
+
+XLA runs a device's programs in turn, on a fixed number of threads. One that starts in a callback
+would wait for the program that called back, which waits for it. So inside a callback, JAX's CPU is
+that of a spare client, with a queue and threads of its own: one client for each level of nesting.
+"""
+
+from types import TracebackType
+
+import jax
+
+from gradbridge.adapters._contract.blocks import shared_lock
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.types import NativeDevice
+from gradbridge.adapters._jax import private
+
+SPARES: list[NativeDevice] = []
+_lock = shared_lock()
+
+
+def current() -> NativeDevice | None:
+    """The spare device, if this thread is inside a callback."""
+    if not SPARES:
+        return None
+    device = jax.config.jax_default_device
+    return device if device in SPARES else None
+
+
+def spare_device() -> NativeDevice:
+    """The device for the callbacks of a program that this thread compiles."""
+    level = 0 if (device := current()) is None else SPARES.index(device) + 1
+    with _lock:
+        if level == len(SPARES):
+            SPARES.append(private.new_cpu_device())
+    return SPARES[level]
+
+
+def refuse(device: str) -> BridgeRuntimeError:
+    return BridgeRuntimeError(
+        f"A wrapped function that runs inside a compiled JAX program uses JAX on {device}, where "
+        "that could wait forever for the program around it. Call the JAX part outside the wrapped "
+        'function, or wrap it with device="cpu".'
+    )
+
+
+class Apart:
+    """A block in which JAX computes on a spare device."""
+
+    __slots__ = ("_block",)
+
+    def __init__(self, device: NativeDevice) -> None:
+        self._block = jax.default_device(device)
+
+    def __enter__(self) -> None:
+        self._block.__enter__()
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._block.__exit__(None, None, None)
+        if kind is ValueError and "incompatible devices" in str(error):
+            raise refuse("the device of an array that it closes over") from error

@@ -1,0 +1,53 @@
+"""The arrays of a foreign step, on their way into its guest and back out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.types import Array
+from gradbridge.adapters._steps.calls import Call
+from gradbridge.adapters._steps.placement import asked, held
+
+Place = tuple[str, str]  # a device and a dtype
+
+
+def enter(call: Call, arrays: Sequence[Array], arguments: int | None = None) -> list[Any]:
+    """Arrays in the guest: so many `arguments` of the call, and then derivatives or None."""
+    guest, borrower = call.guest.adapter, call.guest.borrower(call)
+    arguments = len(call.dtypes) if arguments is None else arguments
+    between, entered = (call.host.name, guest.name), []
+    for position, array in enumerate(arrays):
+        if array is not None:
+            found = owner_of(array).dtype_of(array)
+            wanted = call.crosses_as(found) if position < arguments else held(found, guest)
+            dtype = wanted if wanted == found else asked(found, wanted)
+            if borrower is not None and dtype is not None:
+                move = Move(array, borrower, call.device, dtype, lent=True, between=between)
+            else:
+                unshared = "a function that could change its arguments, or keep them"
+                move = Move(array, guest, call.device, dtype, unshared=unshared, between=between)
+            array = move.array
+        entered.append(array)
+    return entered
+
+
+def leave(call: Call, array: Array, place: Place | None) -> Array:
+    """A guest's result in the host: in the given place, or else where an output belongs."""
+    if array is None:
+        return None
+    source = owner_of(array)
+    if stand_in := source.traced(array):
+        raise BridgeTypeError(
+            f"{call.function.name} returned {stand_in}: it closes over one, or runs inside a "
+            f"transformation of {source.name}, whose derivative would be lost in {call.host.name}. "
+            "Pass such arrays in as arguments, and call it with arrays of that library."
+        )
+    found = source.dtype_of(array)
+    device, dtype = place or (call.home, call.returns_as(found))
+    between = call.guest.adapter.name, call.host.name
+    if call.function.compiled:  # nobody else has seen it
+        return Move(array, call.host, device, asked(found, dtype), lent=True, between=between).array
+    unshared = None if source.immutable else "a result that the function could still hold"
+    return Move(array, call.host, device, asked(found, dtype), unshared=unshared).array

@@ -1,0 +1,74 @@
+"""When `torch.vmap` may stand for a loop whose gradient is wanted.
+
+A batched tensor says that it needs no gradient, to Python and to torch's own kernels, which then
+skip hooks or take shortcuts. So only functions that are known to take none are batched.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from gradbridge.adapters._torch import private
+
+# By name, which is the same for torch.x, Tensor.x, functional.x and the operator __x__.
+PLAIN = frozenset(
+    """
+    shape ndim dtype device size dim numel len is_floating_point is_complex
+    add radd iadd sub rsub isub mul rmul imul div rdiv truediv rtruediv pow rpow neg abs square sqrt
+    rsqrt reciprocal exp expm1 log log1p sin cos tan sinh cosh tanh atan erf conj real imag
+    eq ne lt le gt ge and or invert where clamp maximum minimum masked_fill
+    relu leaky_relu gelu silu elu sigmoid softplus softmax log_softmax
+    sum mean amax amin logsumexp cumsum var std
+    matmul rmatmul mm bmm dot outer einsum linear conv1d conv2d avg_pool2d layer_norm
+    getitem view reshape flatten squeeze unsqueeze expand permute transpose t T mT movedim
+    cat stack unbind split chunk flip roll contiguous clone to float double type_as
+    zeros_like ones_like
+    """.split()  # noqa: SIM905
+)
+
+
+class NotPlain(Exception):
+    """The function has to run in a loop."""
+
+
+class OnlyPlain(TorchFunctionMode):
+    """Stops a function at the first thing that it does with a batched tensor that is not plain."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._hooks, self._stopped = private.top_hooks(True), False
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if self._stopped:  # even if the function has caught it
+            raise NotPlain
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # Saved-tensor hooks, as in a checkpoint, would meet batched tensors after vmap has ended.
+        is_plain = name_of(function) in PLAIN and private.top_hooks(True) == self._hooks
+        if not is_plain and _has_batched([*args, *kwargs.values()]):
+            self._stopped = True
+            raise NotPlain
+        return function(*args, **kwargs)
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """The plain name of one of torch's functions, methods or attributes."""
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        return getattr(function.__self__, "__name__", "")  # type: ignore[attr-defined]
+    return name[2:-2] if name.startswith("__") else name
+
+
+def _has_batched(values: Sequence[object]) -> bool:
+    return any(
+        _has_batched(each)
+        if isinstance(each, list | tuple)
+        else isinstance(each, torch.Tensor) and private.is_functorch_tensor(each)
+        for each in values
+    )

@@ -1,0 +1,84 @@
+"""What is in the graph of a torch function: leaves that it was not given, and custom backwards."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._steps.roles import Flat
+from gradbridge.adapters._torch import private
+
+_OURS = "_gradbridge_leaf"  # set on the leaves that we differentiate for
+
+
+def tracked(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values at a node of their own, which counts only the paths through it."""
+    if tensor.requires_grad:
+        return tensor.view_as(tensor)
+    leaf = tensor.detach().requires_grad_()
+    setattr(leaf, _OURS, True)
+    return leaf
+
+
+class Survey(NamedTuple):
+    nodes: list[Any]
+    strays: list[torch.Tensor]  # the leaves that are not ours
+    custom: list[Any]  # the nodes of custom Functions
+
+    def closes_over(self, fn: Flat, inputs: Sequence[torch.Tensor]) -> bool:
+        """The function may track its inputs, or new leaves, which are other objects on each run."""
+        suspects = set(map(id, self.strays)) - set(map(id, inputs)) if self.strays else None
+        return bool(suspects and suspects.intersection(map(id, survey(fn(*inputs)).strays)))
+
+
+def survey(outputs: Sequence[torch.Tensor], inputs: Iterable[torch.Tensor] = ()) -> Survey:
+    """The graph behind the outputs, back to these inputs or else to its leaves."""
+    leaves, nodes, custom = [], [], []
+    seen = {None, *(each.grad_fn for each in inputs)} if inputs else {None}
+    for each in outputs:
+        if (node := each.grad_fn) not in seen:
+            seen.add(node)
+            nodes.append(node)
+        elif node is None and each.requires_grad:
+            leaves.append(each)
+    accumulate, function = private.AccumulateGrad, private.CustomNode
+    for node in nodes:
+        if type(node) is accumulate:
+            leaves.append(node.variable)
+            continue
+        if isinstance(node, function):
+            custom.append(node)
+        for parent, _ in node.next_functions:
+            if parent not in seen:
+                seen.add(parent)
+                nodes.append(parent)
+    return Survey(nodes, [leaf for leaf in leaves if not hasattr(leaf, _OURS)], custom)
+
+
+@contextlib.contextmanager
+def differentiable(nodes: Sequence[Any]) -> Iterator[None]:
+    """Refuse a custom backward that leaves the graph. torch would take its derivative for zero."""
+
+    def check(name: str, results: Sequence[Any], given: Sequence[Any]) -> None:
+        if not any(each is not None and each.requires_grad for each in given):
+            return
+        # Zeros from outside the graph are a constant, unless zeros are all that it was given.
+        probed = any(each is not None and each.any() for each in given)
+        for each in results:
+            if each is None or not (each.is_floating_point() or each.is_complex()):
+                continue
+            if private.is_poisoned(each) if each.requires_grad else not probed or each.any():
+                raise BridgeRuntimeError(
+                    f"The wrapped function uses {name}, which cannot itself be differentiated, as "
+                    "higher orders and forward mode need. Write that backward in torch operations, "
+                    "without once_differentiable, or take first derivatives in reverse mode only."
+                )
+
+    with contextlib.ExitStack() as stack:
+        for node in nodes:
+            hook = node.register_hook(functools.partial(check, node.name()))
+            stack.callback(hook.remove)
+        yield

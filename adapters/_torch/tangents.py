@@ -1,0 +1,59 @@
+"""torch's own forward mode, wherever that is the transpose of what its backward would give."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+
+from gradbridge.adapters._contract.blocks import shared_lock
+from gradbridge.adapters._steps.roles import Flat, with_replaced
+from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.batching import name_of
+
+_ONLY_IN_BACKWARD = {"register_hook", "grad_fn", "embedding"}  # the last for its padding row
+_level = shared_lock()  # torch has one level of forward mode for all threads
+_PATIENCE = 20  # seconds, since the thread that has it may be waiting for this one
+
+
+def push(
+    fn: Flat, inputs: Sequence[torch.Tensor], wrt: Sequence[int], tangents: Sequence[torch.Tensor]
+) -> list[torch.Tensor | None] | None:
+    """The tangent of each output, with None for zeros; or None if torch cannot give them."""
+    if not _level.acquire(timeout=_PATIENCE):
+        return None
+    try:
+        if private.transforming():
+            return None
+        with forward_ad.dual_level():
+            # Copies, which own their tangents even if the function writes to them.
+            pairs = zip(wrt, tangents, strict=True)
+            duals = [forward_ad.make_dual(inputs[i].clone(), x.clone()) for i, x in pairs]
+            with _SameAsBackward() as mode:
+                outputs = fn(*with_replaced(inputs, wrt, duals))
+            return None if mode.differs else [forward_ad.unpack_dual(x).tangent for x in outputs]
+    except Exception:  # an op has no forward mode; a real fault will recur
+        return None
+    finally:
+        _level.release()
+
+
+class _SameAsBackward(TorchFunctionMode):
+    """Notices what forward mode would ignore, such as hooks and `no_grad` blocks."""
+
+    differs = False
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        if name_of(function) in _ONLY_IN_BACKWARD:
+            self.differs = True
+        elif not torch.is_grad_enabled():
+            # An autograd.Function's forward has no tangents, and may have a jvp of its own.
+            made = result if isinstance(result, tuple | list) else [result, *args[:1]]
+            self.differs |= private.forward_grad_enabled() and any(
+                isinstance(x, torch.Tensor) and private.has_tangent(x) for x in made
+            )
+        return result

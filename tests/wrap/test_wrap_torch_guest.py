@@ -1,0 +1,267 @@
+"""Every derivative of a torch function, batched or forward, is that of plain backward in a loop.
+
+With GRADBRIDGE_ALL_CASES=1, torch's own op and module samples are swept too. They need the package
+expecttest.
+"""
+
+import itertools
+import os
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from libraries import close
+from torch import nn
+from torch.nn import functional as F
+from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
+from wrap_routes import raises
+
+import gradbridge as gb
+from gradbridge.adapters._torch import batching
+
+X = np.array([[0.3, -1.2, 0.8], [1.1, 0.4, -0.6]], "float32")
+
+
+def fast_path(x):
+    with torch.set_grad_enabled(x.requires_grad):
+        return x.sin()
+
+
+def hooked(x):
+    y = x * x
+    y.register_hook(torch.neg)
+    return y
+
+
+def hooked_if_tracked(x):
+    return hooked(x) if x.requires_grad else x * x
+
+
+def with_a_module_hook(x):
+    module = nn.Tanh()
+    module.register_full_backward_hook(lambda _, grads, __: (grads[0] * 3,))
+    return module(x)
+
+
+def with_a_constant(x):
+    with torch.no_grad():
+        scale = x.exp()
+    return x * scale
+
+
+def inner_gradient(x):
+    return torch.autograd.grad((x**3).sum(), x, create_graph=True)[0]
+
+
+def retaining(x):
+    (y := x.cos()).retain_grad()
+    return y
+
+
+def padded(x):
+    return F.embedding(torch.tensor([0, 1, 0]), x[:, None], padding_idx=0)[:, 0]
+
+
+def checkpointed(x):
+    return checkpoint(torch.sin, x * 1, use_reentrant=False)
+
+
+FUNCTIONS = [fast_path, hooked, hooked_if_tracked, with_a_module_hook, with_a_constant]
+FUNCTIONS += [inner_gradient, retaining, padded, checkpointed, F.hardsigmoid]
+
+
+@pytest.mark.parametrize("fn", FUNCTIONS)
+def test_each_transformation_gives_plain_backward(fn):
+    jacobians = [torch.autograd.functional.jacobian(fn, torch.tensor(x)).numpy() for x in X]
+    f, sums = gb.wrap(fn, "torch"), np.sum(jacobians, 1)
+    close(jax.vmap(jax.grad(lambda x: f(x).sum()))(X), sums)
+    close(jax.grad(lambda x: jax.vmap(f)(x).sum())(X), sums)
+    close(jax.jit(jax.grad(lambda x: f(x).sum()))(X[0]), sums[0])
+    for jacobian in jax.jacrev, jax.jacfwd:
+        close(jax.vmap(jacobian(f))(X), jacobians)
+
+
+def test_plain_functions_are_still_batched():
+    runs, model = (
+        [],
+        nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.GELU()).requires_grad_(False),
+    )
+    f = gb.wrap(lambda x: runs.append(1) or (model(x)[1:] ** 2).sum(), "torch")
+    slopes = jax.jit(jax.vmap(jax.vmap(jax.grad(f)))).lower(np.stack([X, X])).compile()
+    runs.clear()
+    found = slopes(np.stack([X, X]))
+    assert len(runs) == 1
+    close(found[1, 1], jax.grad(f)(X[1]))
+
+
+class OwnForwardMode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = np.cos(x.detach().numpy())
+        return x.sin()
+
+    @staticmethod
+    def jvp(ctx, tangent):
+        return torch.from_numpy(tangent.detach().numpy() * ctx.slope)
+
+
+def test_forward_mode_is_the_functions_own():
+    close(jax.jvp(gb.wrap(OwnForwardMode.apply, "torch"), (X,), (X,))[1], np.cos(X) * X)
+
+
+def standardized(x, axis):
+    return (x - x.mean(axis, keepdims=True)) / (x.var(axis, keepdims=True) + 0.25) ** 0.5
+
+
+NORMS = {
+    "layer": (lambda x: F.layer_norm(x, (3,), eps=0.25), lambda x: standardized(x, 1)),
+    "batch": (
+        lambda x: F.batch_norm(x, None, None, training=True, eps=0.25),
+        lambda x: standardized(x, 0),
+    ),
+    "instance": (lambda x: F.instance_norm(x[None], eps=0.25)[0], lambda x: standardized(x, 1)),
+    "group": (lambda x: F.group_norm(x, 1, eps=0.25), lambda x: standardized(x, 1)),
+    "rms": (
+        lambda x: F.rms_norm(x, (3,), eps=0.25),
+        lambda x: x / ((x * x).mean(1, keepdims=True) + 0.25) ** 0.5,
+    ),
+    "weight": (
+        lambda x: torch._weight_norm(x, x[:, :1] * 1),
+        lambda x: x * x[:, :1] / (x * x).sum(1, keepdims=True) ** 0.5,
+    ),
+}
+
+
+def along_a_line(f, to_array):
+    return lambda t: (f(to_array(X) + t * to_array(X**2)) ** 2 * to_array(X + 2)).sum()
+
+
+def forward(f):
+    return lambda t: jax.jvp(f, (t,), (jnp.ones_like(t),))[1]
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_norms_at_higher_orders(name):
+    f = gb.wrap(along_a_line(NORMS[name][0], torch.tensor), "torch")
+    plain, grad = along_a_line(NORMS[name][1], jnp.asarray), jax.grad
+    second, third = (jax.jit(x)(0.2) for x in (grad(grad(plain)), grad(grad(grad(plain)))))
+    for found in grad(forward(f)), forward(grad(f)), forward(forward(f)):
+        close(found(0.2), second, 1e-3)
+    for found in grad(grad(grad(f))), forward(grad(grad(f))):
+        close(found(0.2), third, 1e-3)
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_on_the_tape_a_norms_higher_derivative_is_right_or_raises(name):
+    f = gb.wrap(along_a_line(NORMS[name][0], torch.tensor), "torch")
+    second = jax.grad(jax.grad(along_a_line(NORMS[name][1], jnp.asarray)))
+    if name != "weight":
+        close(gb.grad(gb.grad(f))(0.2), jax.jit(second)(0.2), 1e-3)
+    if name in ("group", "rms"):
+        close(gb.grad(gb.grad(gb.grad(f)))(0.2), jax.jit(jax.grad(second))(0.2), 1e-3)
+    else:
+        with raises("fused norm"):
+            gb.grad(gb.grad(f if name == "weight" else gb.grad(f)))(0.2)
+
+
+def test_a_fused_norm_that_cannot_be_written_out_raises():
+    fused = gb.wrap(
+        lambda t: torch.native_layer_norm(t * torch.tensor(X), (3,), None, None, 1)[0][0, 0],
+        "torch",
+    )
+    with raises("fused norm"):
+        jax.grad(forward(fused))(0.2)
+
+
+def disagreements(fn, tensors):
+    """The transformations of `fn(*tensors)` whose result is not that of plain backward."""
+
+    def first(*arguments):
+        results = pytree.tree_leaves(fn(*arguments))
+        return next(x for x in results if torch.is_tensor(x) and x.is_floating_point())
+
+    try:
+        torch.manual_seed(0)
+        state, y = torch.get_rng_state(), first(*tensors)
+        jacobians = torch.autograd.functional.jacobian(
+            lambda *x: first(*(y * 1 for y in x)), tuple(tensors)
+        )
+        usable = torch.equal(state, torch.get_rng_state()) and 0 < y.numel() <= 64
+        if not usable or not all(each.isfinite().all() for each in jacobians):
+            return []
+    except Exception:  # torch itself has no such derivative
+        return []
+    f, arrays = gb.wrap(first, "torch"), [jnp.asarray(x.detach().numpy()) for x in tensors]
+    every, jacobians = tuple(range(len(arrays))), [each.numpy() for each in jacobians]
+    pushed = sum(np.tensordot(j, x, x.ndim) for j, x in zip(jacobians, arrays, strict=True))
+    sums = [np.stack([each.sum(tuple(range(y.ndim)))] * 2) for each in jacobians]
+    slope = jax.grad(lambda *x: f(*x).sum(), every)
+    wrong = []
+    for name, found, expected in (
+        ("jacrev", lambda: jax.jacrev(f, every)(*arrays), jacobians),
+        ("jvp", lambda: jax.jvp(f, arrays, arrays)[1:], [pushed]),
+        ("vmap", lambda: jax.vmap(slope)(*(np.stack([x, x]) for x in arrays)), sums),
+    ):
+        try:
+            pairs = zip(found(), expected, strict=True)
+            if not all(np.allclose(a, b, 1e-6, 1e-6) for a, b in pairs):
+                wrong.append(name)
+        except Exception:  # a refusal is no wrong value
+            pass
+    return wrong
+
+
+def with_tensors_apart(fn, *tree):
+    leaves, structure = pytree.tree_flatten(tree)
+    slots = [i for i, x in enumerate(leaves) if torch.is_tensor(x) and x.is_floating_point()]
+
+    def call(*tensors):
+        given = dict(zip(slots, tensors, strict=True))
+        return fn(
+            *pytree.tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], structure)
+        )
+
+    return call, [leaves[i].detach().contiguous() for i in slots]
+
+
+def samples_of_ops():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    for op in op_db:
+        if op.supports_autograd and op.supports_dtype(torch.float64, "cpu"):
+            samples = op.sample_inputs("cpu", torch.float64)
+            for each in itertools.islice(
+                samples, 12 if op.name.split(".")[-1] in batching.PLAIN else 4
+            ):
+                call = lambda x, args, kwargs, op=op: op.op(x, *args, **kwargs)  # noqa: E731
+                yield op.name, *with_tensors_apart(call, each.input, each.args, each.kwargs)
+
+
+def samples_of_modules():
+    from torch.testing._internal.common_modules import module_db
+
+    for info in module_db:
+        samples = info.module_inputs_func(info, "cpu", torch.float64, False, False)
+        for each in itertools.islice(samples, 0 if info.is_lazy else 3):
+            made, given = each.constructor_input, each.forward_input
+            module = info.module_cls(*made.args, **made.kwargs).double().eval()
+            call = lambda *tree, module=module: torch.func.functional_call(module, *tree)  # noqa: E731
+            parameters = dict(module.named_parameters())
+            yield info.name, *with_tensors_apart(call, parameters, given.args, given.kwargs)
+
+
+if os.environ.get("GRADBRIDGE_ALL_CASES"):
+
+    @pytest.mark.parametrize("samples", [samples_of_ops, samples_of_modules])
+    def test_torchs_own_samples(samples):
+        wrong = set()
+        with jax.enable_x64(True), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for name, fn, tensors in samples():
+                if 0 < sum(map(torch.numel, tensors)) <= 600:
+                    wrong |= {(name, each) for each in disagreements(fn, tensors)}
+        assert not wrong
