@@ -25,6 +25,7 @@ from gradbridge.adapters._contract.types import (
     Namespace,
     NativeDevice,
     NativeDType,
+    Shape,
 )
 
 _LACKS = {*dtypes.EXTENDED, "float128", "complex256"} - {"bfloat16"}
@@ -92,6 +93,7 @@ class CuPyAdapter(Adapter):
     name = "cupy"
     fast_casts = True
     writes_in_place = True
+    has_views = True
     indexes_leading_axes = True
     streams = CuPyStreams()
 
@@ -207,6 +209,14 @@ class CuPyAdapter(Adapter):
         else:
             cupy.add.at(array, indices, values)
         return array
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def strided(self, whole: Array, offset: int, shape: Shape, strides: tuple[int, ...]) -> Array:
+        first = whole.reshape(-1)[max(offset, 0) :]  # an empty view's offset may lie anywhere
+        steps = tuple(stride * whole.itemsize for stride in strides)
+        return cupy.lib.stride_tricks.as_strided(first, shape, steps)
 
     def buffer(self, array: Array) -> tuple[int, int]:
         # Memory that came through DLPack reports the sum of its axes' lengths for a size.

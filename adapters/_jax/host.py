@@ -38,11 +38,6 @@ class JaxHost(Host):
             call.seeded = len(arrays) > len(call.dtypes)
         return self._bind(call, arrays, values, afresh=True)
 
-    def seed(self, key: jax.Array) -> jax.Array:
-        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-            return key
-        return jax.random.key_data(key)
-
     def _bind(
         self, call: Call, arrays: Sequence[jax.Array], values: jax.Array, afresh: bool = False
     ) -> Any:

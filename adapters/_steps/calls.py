@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays import keys, trees
 from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
-from gradbridge.adapters._contract.registry import adapter_of
-from gradbridge.adapters._contract.types import Array, Index, Tree, TreeLeaf
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of
+from gradbridge.adapters._contract.types import Array, Index, Tree
 from gradbridge.adapters._steps import closures
 from gradbridge.adapters._steps.bindings import Bindings
 from gradbridge.adapters._steps.placement import PART, Placement, held
@@ -37,6 +37,7 @@ class WrappedFunction:
     dtype: str | None = None
     out_shapes: Any = None
     keyed: bool = False  # it may draw random numbers only from a seed that the caller gives
+    scaled: bool = False  # its host scales the gradient around each call
 
     def __post_init__(self) -> None:
         self.name = getattr(self.fn, "__name__", type(self.fn).__name__)
@@ -128,7 +129,7 @@ class Call(Placement):
                 for array, dtype in zip(arrays, self.dtypes, strict=True)
             ]
         with guest.seeded(inputs[-1]) if self.seeded else NOTHING:
-            result = function.invoke(*self.unflatten(arrays), self.bindings)
+            result = guest.run(self._invoke, arrays)
         skeleton, outputs = (LONE, [result]) if guest.owns(result) else self._flatten(result)
         if self.result is not None and not same_skeleton(self.result, skeleton):
             raise Changed(
@@ -139,6 +140,9 @@ class Call(Placement):
         self.result = skeleton
         return outputs
 
+    def _invoke(self, *arrays: Array) -> Tree:
+        return self.function.invoke(*self.unflatten(arrays), self.bindings)
+
     def trial(self) -> "Call":
         """The same call, to be run for what it shows."""
         trial = Call(self.function, self.host, self.arguments, self.dtypes)
@@ -148,8 +152,12 @@ class Call(Placement):
     def unflatten(self, arrays: Sequence[Array]) -> tuple[Sequence[Any], dict[str, Any]]:
         return (arrays, {}) if self.arguments.structure is None else self.arguments.fill(arrays)
 
+    def comes_back(self, array: Array) -> bool:
+        """Whether an object in the result is opened for this array's sake."""
+        return self.guest.adapter is NUMPY or adapter_of(array) is not NUMPY
+
     def _flatten(self, result: Tree) -> tuple[Skeleton, list[Any]]:
-        leaves, structure = trees.flatten(result)
+        leaves, structure = keys.release(trees.flatten(result, self.comes_back, None))
         slots, outputs = [], []
         for slot, leaf in enumerate(leaves):
             if not self.guest.owns(leaf):
@@ -158,7 +166,7 @@ class Call(Placement):
                 if self.staged and self.result is not None and slot in self.result.slots:
                     leaf = np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf
                 if (owner := adapter_of(leaf)) is None:
-                    self._refuse_if_it_holds_arrays(leaf)
+                    trees.refuse_hidden(leaf, self.guest.owns, structure, slot)
                     continue
                 dtype = held(owner.dtype_of(leaf), self.guest.adapter)
                 leaf = Move(leaf, self.guest.adapter, None, dtype, copy=True).array
@@ -167,14 +175,6 @@ class Call(Placement):
         if structure.is_leaf() and slots:
             return LONE, outputs
         return Skeleton.of(structure, leaves, slots), outputs
-
-    def _refuse_if_it_holds_arrays(self, leaf: TreeLeaf) -> None:
-        names = [*getattr(leaf, "__dict__", ()), *getattr(type(leaf), "__slots__", ())]
-        if any(self.guest.owns(getattr(leaf, name, None)) for name in names):
-            raise BridgeTypeError(
-                f"{self.function.name} returned a {type(leaf).__name__} with arrays inside, which "
-                f"cannot cross to {self.host.name}. Return them in a dict, list or tuple."
-            )
 
 
 def same_skeleton(first: Skeleton, second: Skeleton) -> bool:

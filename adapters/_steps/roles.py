@@ -17,7 +17,7 @@ import numpy as np
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.types import Array, Index, Namespace, TreeLeaf
+from gradbridge.adapters._contract.types import Array, Function, Namespace, Tree, TreeLeaf
 
 if TYPE_CHECKING:
     from gradbridge.adapters._steps.calls import Call
@@ -151,6 +151,12 @@ class Guest(abc.ABC):
 
     # Running
 
+    def run(
+        self, fn: Function, leaves: Sequence[TreeLeaf], given: Sequence[TreeLeaf] | None = None
+    ) -> Tree:
+        """`fn(*leaves)`, where it may write. `given` has them as a caller of this library did."""
+        return fn(*leaves)
+
     def scope(self, call: "Call") -> AbstractContextManager[Any]:
         """The settings for all work on a foreign step, whichever thread does it."""
         return self.precision(call)
@@ -162,10 +168,6 @@ class Guest(abc.ABC):
     def seeded(self, seed: Array) -> AbstractContextManager[Any]:
         """Within `scope`, take the library's random numbers from a seed, a vector of uint32."""
         return NOTHING
-
-    def take_apart(self, module: Any) -> tuple[Callable[..., Any], Any, Any]:
-        """A pure function `(params, buffers, ...) -> (out, buffers)`, and the module's own two."""
-        raise NotImplementedError(f"{self.adapter.name} has no modules")
 
     def modules(self, value: object) -> Iterable[Any]:
         """If the value is a module of the library: all its parts, each with a `training` flag."""
@@ -225,10 +227,6 @@ class Host(abc.ABC):
     @abc.abstractmethod
     def apply(self, call: "Call", arrays: Sequence[Array]) -> Sequence[Any]:
         """The call's flat outputs, as if an op of the library had computed them from `arrays`."""
-
-    def seed(self, key: Index) -> Array:
-        """The bits of one of the library's random keys."""
-        return key
 
     def is_eager(self, arrays: Sequence[Array]) -> bool:
         """Whether the arrays are plain values, outside any transformation."""

@@ -33,10 +33,14 @@ def trace(call: Any, key: str, args: Any, kwargs: Any) -> Any:
     if not tensors or not torch.compiler.is_dynamo_compiling():
         return _outside(call, args, kwargs)
     function = call.args[0]
-    if function.guest.adapter.name == "torch":
+    carried = [leaf is None or isinstance(leaf, _CARRIED) for leaf in leaves]
+    # Any other object may hold tensors that have to be cast or moved.
+    in_sight = all(plain or callable(leaf) for plain, leaf in zip(carried, leaves, strict=True))
+    placed = in_sight or (function.dtype is None and function.device is None)
+    if function.guest.adapter.name == "torch" and placed and not function.scaled:
         return _natively(function, key, tensors, args, kwargs)
     failure = "A wrapped function is compiled only with tensors, numbers, strings and None."
-    if all(leaf is None or isinstance(leaf, _CARRIED) for leaf in leaves):
+    if all(carried):
         arguments = _trees.tree_map(lambda x: _Constant(x) if x is None else x, (args, kwargs))
         result, failure = _as_one_node(key, arguments)
         if failure is None:

@@ -28,7 +28,6 @@ from gradbridge.adapters._steps.steps import Step
 from gradbridge.adapters._torch import batching, draws, norms, private
 from gradbridge.adapters._torch import tangents as forward_mode
 from gradbridge.adapters._torch.audit import Audit
-from gradbridge.adapters._torch.module import PureModule
 from gradbridge.adapters._torch.survey import differentiable, survey, tracked
 
 # Set while a step runs whose norms are written out: how many times its function is differentiated.
@@ -121,10 +120,6 @@ class TorchGuest(Guest):
         # torch's CPU generator reads only 32 bits, so every word must reach those.
         (mixed,) = np.random.SeedSequence(seed.tolist()).generate_state(1, np.uint64)
         return draws.seeded(int(mixed))
-
-    def take_apart(self, module: torch.nn.Module) -> tuple[Any, Any, Any]:
-        pure = PureModule(module)
-        return pure, {name: each.detach() for name, each in pure.parameters.items()}, pure.buffers
 
     def modules(self, value: Any) -> Iterable[Any]:
         return value.modules() if isinstance(value, torch.nn.Module) else ()

@@ -16,7 +16,7 @@ import numpy as np
 from gradbridge.adapters._arrays import cuda
 from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.types import Array
+from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
 from gradbridge.adapters._steps.calls import LONE, Call, WrappedFunction
 from gradbridge.adapters._steps.placement import PART
 from gradbridge.adapters._steps.roles import NOTHING, Pullback
@@ -59,6 +59,11 @@ class KernelGuest(TapeGuest):
 
     def shield(self, array: Operand) -> Operand:
         return array
+
+    def run(
+        self, fn: Function, leaves: Sequence[TreeLeaf], given: Sequence[TreeLeaf] | None = None
+    ) -> Tree:
+        return fn(*leaves)
 
     def scope(self, call: Call) -> AbstractContextManager[Any]:
         """On a GPU its results are born in the host's memory, which the host can then protect."""

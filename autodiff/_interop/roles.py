@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
-from gradbridge.adapters._contract.types import Array, Namespace, TreeLeaf
+from gradbridge.adapters._contract.types import Array, Function, Namespace, Tree, TreeLeaf
 from gradbridge.adapters._steps import closures, runs
 from gradbridge.adapters._steps.calls import Call
 from gradbridge.adapters._steps.roles import (
@@ -30,6 +30,7 @@ from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
+from gradbridge.autodiff._writes.calls import run_inside
 
 
 class _Input(Node):
@@ -80,6 +81,11 @@ class TapeGuest(Guest):
 
     def shield(self, array: Operand) -> Operand:
         return array if type(array) is Tensor else self.adapter.clone(array)
+
+    def run(
+        self, fn: Function, leaves: Sequence[TreeLeaf], given: Sequence[TreeLeaf] | None = None
+    ) -> Tree:
+        return run_inside(fn, leaves, given=given, reruns=given is None)
 
     def scope(self, call: Call) -> AbstractContextManager[Any]:
         return _modes.changed(**dataclasses.asdict(_modes.Modes()))
@@ -167,7 +173,7 @@ class TapeHost(Host):
 
 
 def _raw(array: Operand) -> Array:
-    return array._checked() if type(array) is Tensor else array
+    return array._stable() if type(array) is Tensor else array
 
 
 def _is_tracked(array: Operand) -> bool:

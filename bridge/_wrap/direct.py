@@ -16,7 +16,7 @@ from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 from gradbridge.adapters._steps import closures, runs
 from gradbridge.adapters._steps.calls import Call
 from gradbridge.adapters._steps.placement import asked
-from gradbridge.adapters._steps.roles import Guest, Host
+from gradbridge.adapters._steps.roles import Guest, Host, with_replaced
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._interop import join
@@ -60,16 +60,25 @@ def run(call: Call, host: Host, arrays: Sequence[Array], given_tensors: bool) ->
         moved = transfer(as_tensor(leaf), *place) if on_tape else cross(leaf, *place)
         return handed_out(moved, given_tensors) if type(moved) is Tensor else moved
 
+    def refused(array: Array) -> bool:  # the host's own are where they belong
+        return guest.owns(array) and not call.host.owns(array)
+
     with runs.on_hosts_stream(call), guest.precision(call):
-        args, kwargs = trees.map_leaves(enter, call.unflatten(arrays))
-        result = function.invoke(args, kwargs)
+        structure, leaves, slots = call.arguments
+        given = arrays if structure is None else with_replaced(leaves, slots, arrays)
+        entered = (
+            list(map(enter, given)) if structure is None else trees.mapped(enter, given, structure)
+        )
+
+        def invoke(*leaves: TreeLeaf) -> Tree:
+            args, kwargs = (leaves, {}) if structure is None else structure.unflatten(leaves)
+            return function.invoke(args, kwargs)
+
+        result = guest.run(invoke, entered, given if call.host is guest.adapter else None)
         if guest.adapter.autograd is not None and guest.adapter is not call.host:
-            guest.joined(*(_arrays_of(guest, tree) for tree in ((args, kwargs), result)))
-        return trees.map_leaves(leave, result)
-
-
-def _arrays_of(guest: Guest, tree: Tree) -> list[Array]:
-    return list(filter(guest.owns, trees.flatten(tree)[0]))
+            outputs = trees.flatten(result)[0]
+            guest.joined(*(list(filter(guest.owns, each)) for each in (entered, outputs)))
+        return trees.map_leaves(leave, result, call.comes_back, refused)
 
 
 def library_of(leaf: TreeLeaf) -> Adapter | None:

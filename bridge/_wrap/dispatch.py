@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge._wrap import direct
+from gradbridge._seeds import seed_of
+from gradbridge._wrap import arguments, direct
 from gradbridge._wrap.direct import library_of
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._arrays.move import Move
@@ -47,8 +48,8 @@ def call(
     if adapter is not None and (dtypes := _dtypes_if_all_arrays(args, adapter)):
         skeleton, arrays, on_tape = _POSITIONAL, args, False
     else:
-        leaves, structure = trees.flatten((args, kwargs))
-        adapter, slots = _choose_host(leaves, function.guest.adapter)
+        leaves, structure = arguments.flatten(function, args, kwargs)
+        adapter, slots = choose_host(leaves, function.guest.adapter)
         if adapter is None:
             return function.fn(*args, **kwargs)
         skeleton, arrays = Skeleton.of(structure, leaves, slots), [leaves[i] for i in slots]
@@ -64,11 +65,10 @@ def call(
         return direct.run(this, host, arrays, on_tape)
 
     if skeleton is not _POSITIONAL:
-        this.arguments = skeleton._replace(
-            leaves=tuple(_constant(this, x) for x in skeleton.leaves)
-        )
+        constants = trees.mapped(functools.partial(_constant, this), skeleton.leaves, structure)
+        this.arguments = skeleton._replace(leaves=tuple(constants))
     if key is not None:
-        arrays, this.seeded = [*arrays, _seed(key, adapter)], True
+        arrays, this.seeded = [*arrays, seed_of(key, adapter)], True
     if type(host) is TapeHost:
         tensors = host.apply(this, list(map(direct.as_tensor, arrays)))
         outputs: Sequence[Any] = [direct.handed_out(each, on_tape) for each in tensors]
@@ -96,7 +96,7 @@ def _dtypes_if_all_arrays(args: Sequence[Any], adapter: Adapter) -> list[str] | 
         return None
 
 
-def _choose_host(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None, list[int]]:
+def choose_host(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None, list[int]]:
     """The host, and where its arrays are. Plain NumPy arrays, then the guest's, give way."""
     found = {i: library for i, leaf in enumerate(leaves) if (library := library_of(leaf))}
     if any(not isinstance(leaves[i], np.generic) for i in found):  # else they are all there is
@@ -134,23 +134,6 @@ def _constant(call: Call, leaf: TreeLeaf) -> TreeLeaf:
         dtype = asked(found, call.arrives_as(found))
         unshared = "an argument that could change before backward"
         return Move(array, guest, function.device, dtype, unshared=unshared).array
-
-
-def _seed(key: Array, host: Adapter) -> Array:
-    """A random key as a vector of uint32 of the host."""
-    if isinstance(key, int | np.integer):
-        key = np.array(divmod(int(key) % 2**64, 2**32), np.uint32)
-    owner = adapter_of(key)
-    seed = None if owner is None else _host_of(owner, False).seed(key)
-    if seed is not None and seed.ndim == 0 and "int" in owner_of(seed).dtype_of(seed):
-        xp = owner_of(seed).xp  # the same two words as for a Python integer
-        seed = xp.astype(xp.stack([seed >> 16 >> 16, seed]), xp.uint32)
-    if seed is None or seed.ndim != 1 or owner_of(seed).dtype_of(seed) != "uint32":
-        raise BridgeTypeError(
-            f"key= takes one JAX random key or an integer, but was given {key!r}. Make one with "
-            "jax.random.key, and map over several with jax.vmap."
-        )
-    return seed if owner is host else Move(seed, host, quiet=True).array
 
 
 def detached(array: Operand) -> Operand:

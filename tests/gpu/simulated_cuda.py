@@ -85,6 +85,11 @@ class Block:
         self.machine.launch(self.stream, writes=[self])
 
 
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.ptr = mem, mem.ptr + offset
+
+
 def runtime(machine, hidden):
     """The stand-in for `cupy.cuda`. A library with a `hidden` stream always runs on that one."""
     local, handles = threading.local(), itertools.count(0)
@@ -166,8 +171,25 @@ def runtime(machine, hidden):
                 return Stream(HIDDEN)
         return state().current[index]
 
+    class UnownedMemory:
+        def __init__(self, ptr, size, owner, device_id):
+            self.ptr, self.size = ptr, size
+
+    def get_allocator():
+        return getattr(local, "allocator", lambda nbytes: None)  # None is the library's own pool
+
+    @contextlib.contextmanager
+    def using_allocator(allocator):
+        before, local.allocator = get_allocator(), allocator
+        try:
+            yield
+        finally:
+            local.allocator = before
+
     calls = types.SimpleNamespace(getDeviceCount=lambda: GPUS, getDevice=lambda: machine.device)
     names = {"Device": Device, "Event": Event, "Stream": Stream, "runtime": calls}
+    names |= {"UnownedMemory": UnownedMemory, "MemoryPointer": MemoryPointer}
+    names |= {"get_allocator": get_allocator, "using_allocator": using_allocator}
     return types.SimpleNamespace(**names, get_current_stream=get_current_stream)
 
 
@@ -200,7 +222,12 @@ def stand_in(name, machine, hidden):
                 values = host_memory.aligned_copy(np.asarray(values))
                 block = Block(machine, stream, values, name)
                 machine.launch(stream, [each.block for each in arrays], [block])
-                return ndarray(values, block)
+                array, pointer = ndarray(values, block), cuda.get_allocator()(values.nbytes)
+                machine.log("kernel", name, "own memory" if pointer is None else "lent memory")
+                if pointer is not None:
+                    pointer.ptr = pointer.mem.ptr = block.ptr
+                    array.data, pointer.mem.block.contents = pointer, (values, block)
+                return array
 
             if written is not None:
                 assert written.device.id == stream[0], "on another GPU"
@@ -246,7 +273,7 @@ def stand_in(name, machine, hidden):
             assert min(self.strides, default=0) >= 0
             if stream not in (-1, cuda.get_current_stream().key[1]):
                 cuda.Stream(stream).wait_event(cuda.get_current_stream().record())
-            return self
+            return self if stream != -1 else types.SimpleNamespace(capsule=self)
 
     def method(function, reflected=False, in_place=False):
         def call(*args):
@@ -276,6 +303,8 @@ def stand_in(name, machine, hidden):
 
     def from_dlpack(producer):
         """Like torch's, it leaves the current GPU alone. It passes on even a stream of 0."""
+        if hasattr(producer, "capsule"):
+            return ndarray(producer.capsule.values, producer.capsule.block)
         source = producer.__dlpack__(
             stream=cuda.get_current_stream(producer.__dlpack_device__()[1]).ptr
         )
@@ -291,6 +320,10 @@ def stand_in(name, machine, hidden):
     module = types.SimpleNamespace(cuda=cuda, ndarray=ndarray, asarray=asarray)
     module.from_dlpack = from_dlpack
     module.add = types.SimpleNamespace(at=lambda *args: launch(np.add.at, *args, written=args[0]))
+    tricks = types.SimpleNamespace(
+        as_strided=functools.partial(launch, np.lib.stride_tricks.as_strided)
+    )
+    module.lib = types.SimpleNamespace(stride_tricks=tricks)
     return module, Namespace()
 
 
@@ -310,11 +343,21 @@ def adapter(name, machine, *, like_jax=False):
         spec.loader.exec_module(module)
     made = module.CuPyAdapter()
     module.importlib = types.SimpleNamespace(import_module=lambda name: xp)
+    made.ndarray = cupy.ndarray
     made.name, made.cuda, made.kernel = name, cupy.cuda, lambda name: None
     if like_jax:
         made.streams, made.immutable, made.honours_read_only = None, True, True
-        made.imports_strides = made.writes_in_place = False
+        made.imports_strides = made.writes_in_place = made.has_views = False
     return made
+
+
+def like_torch(library):
+    """Let a library lend its allocator, and capture a CUDA graph while its `capturing` is set."""
+    streams, library.capturing = library.streams, False
+    streams.is_capturing = lambda: library.capturing
+    streams.allocate = lambda index, nbytes: (0, types.SimpleNamespace())
+    streams.array_in = lambda block, dtype, shape: library.ndarray(*block.contents)
+    return library
 
 
 @contextlib.contextmanager

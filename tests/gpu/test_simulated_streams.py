@@ -135,7 +135,7 @@ def test_the_streams_and_the_gpu_that_each_producer_is_given_in_order(cuda):
         array = pending(cuda.one, "cuda:1")
         cuda.log.clear()
         gb.convert(array, "two")
-    assert cuda.log == [
+    assert events(cuda, "export", "stream waits") == [
         ("export", "one", 1, LEGACY),
         ("stream waits", (1, LEGACY)),
         ("export", "two", 1, stream.ptr),
