@@ -27,6 +27,7 @@ from gradbridge.adapters._contract.types import (
     NativeDType,
     Shape,
 )
+from gradbridge.adapters._saving.link import Event, Link, NativeStream
 
 _LACKS = {*dtypes.EXTENDED, "float128", "complex256"} - {"bfloat16"}
 _CHUNK, _STAGING = 4 << 20, 64 << 20  # bytes
@@ -40,7 +41,46 @@ class _Borrowed(cupy.cuda.UnownedMemory):
     block: object
 
 
+class CuPyLink(Link):
+    def __init__(self, index: int) -> None:
+        self._index = index
+        with cupy.cuda.Device(index):
+            self.side = cupy.cuda.Stream(non_blocking=True)
+
+    def current(self) -> NativeStream:
+        return cupy.cuda.get_current_stream(self._index)
+
+    def record(self, stream: NativeStream) -> Event:
+        with cupy.cuda.Device(self._index):
+            return _mark(stream)
+
+    def wait(self, stream: NativeStream, event: Event) -> None:
+        with cupy.cuda.Device(self._index):  # the null stream is the current GPU's
+            stream.wait_event(event)
+
+    def pin(self, nbytes: int) -> np.ndarray | None:
+        try:
+            return cupyx.empty_pinned((nbytes,), np.uint8)
+        except (MemoryError, RuntimeError):
+            return None
+
+    def empty(self, nbytes: int, stream: NativeStream) -> Array:
+        handle = cuda.handle_of(stream.ptr)
+        with cupy.cuda.Device(self._index), CuPyStreams().using(self._index, handle):
+            return cupy.empty((nbytes,), np.uint8)
+
+    def download(self, device: Array, host: np.ndarray) -> None:
+        with cupy.cuda.Device(self._index):
+            device.data.copy_to_host_async(host.ctypes.data, host.nbytes, self.side)
+
+    def upload(self, host: np.ndarray, device: Array) -> None:
+        with cupy.cuda.Device(self._index):
+            device.data.copy_from_host_async(host.ctypes.data, host.nbytes, self.side)
+
+
 class CuPyStreams(cuda.Streams):
+    link = staticmethod(functools.cache(CuPyLink))
+
     def current(self, index: int) -> cuda.Stream:
         stream = cupy.cuda.get_current_stream(index)
         return cuda.Stream(cuda.handle_of(stream.ptr), stream)

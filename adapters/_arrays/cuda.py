@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Array, Shape
+from gradbridge.adapters._saving.link import Link
 
 LEGACY = 1  # the default stream, as DLPack spells it
 _PER_THREAD = 2
@@ -62,6 +63,10 @@ class Streams(abc.ABC):
     @abc.abstractmethod
     def drain(self, index: int, handle: int) -> None:
         """Sleep until the work now queued on a stream is done. Only a helper thread calls this."""
+
+    def link(self, index: int) -> Link | None:
+        """How arrays are offloaded from a GPU, if they can be. It is the same object each time."""
+        return None
 
     # Optional: one library's allocator may serve another, as it must in a CUDA graph.
 

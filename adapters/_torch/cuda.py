@@ -1,6 +1,7 @@
 """torch on CUDA: its streams, and its transfers to and from the host."""
 
 import contextlib
+import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from gradbridge.adapters._arrays import cuda, pinned
 from gradbridge.adapters._contract.types import Shape
+from gradbridge.adapters._torch.link import TorchLink
 
 _CHUNK = 8 << 20  # bytes
 
@@ -34,6 +36,8 @@ class TorchStreams(cuda.Streams):
 
     def drain(self, index: int, handle: int) -> None:
         _stream(index, handle).record_event(torch.cuda.Event(blocking=True)).synchronize()
+
+    link = staticmethod(functools.cache(TorchLink))
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
