@@ -1,7 +1,7 @@
 """From whatever a user calls in SciPy to its rule, or to a refusal."""
 
 import functools
-import importlib.util
+import importlib
 import inspect
 import sys
 import types
@@ -16,6 +16,7 @@ from gradbridge.autodiff._numpy.ufuncs import UFUNCS
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.registry import RULES
 from gradbridge.autodiff._scipy.values import (
+    MADE_HERE,
     Argument,
     StandIn,
     each_leaf,
@@ -30,7 +31,7 @@ MODULES = {
     "special": ["special"],
     "stats": ["stats", "multivariate"],
     "linalg": ["solves", "matrix_functions", "decompositions"],
-    "sparse": ["sparse.construction"],
+    "sparse": ["sparse.construction", "sparse.operators"],
     "sparse.linalg": ["sparse.solves"],
     "fft": ["fft"],
     "fftpack": ["fftpack"],
@@ -81,7 +82,7 @@ def call_rule(
     elif found is None and _is_on_the_tape(function):
         return function(*args, **kwargs)
     if found is None:
-        raise unsupported(_name_of(callee), "Detach its arguments")
+        raise unsupported(_name_of(callee), "Call it under gb.no_grad() if no gradient is wanted")
     args, kwargs = over_numpy((args, kwargs), found.name)
     if _modes.MODES.get().autocast is None:
         return found.run(args, kwargs)
@@ -94,9 +95,9 @@ def _operate(operator: Function, *operands: Argument) -> Argument:
     if sparse is None or not any(map(sparse.issparse, operands)):
         return operator(*operands)
     if not is_tracked(operands):
-        return operator(*plain(operands))
-    matrices = importlib.import_module(f"{__package__}.sparse.matrix")
-    return matrices.operate(operator, *over_numpy(operands, "scipy.sparse"))
+        return operator(*(x if isinstance(x, StandIn) else plain(x) for x in operands))
+    operators = importlib.import_module(f"{__package__}.sparse.operators")
+    return operators.operate(operator, *over_numpy(operands, "scipy.sparse"))
 
 
 def _module_of(thing: object) -> str:
@@ -118,8 +119,7 @@ def _load(module: str) -> None:
     for part, ours in MODULES.items():
         if f"{module}.".startswith(f"scipy.{part}."):
             for each in ours:
-                if importlib.util.find_spec(f"{__package__}.{each}"):
-                    importlib.import_module(f"{__package__}.{each}")
+                importlib.import_module(f"{__package__}.{each}")
 
 
 def _name_of(callee: object) -> str:
@@ -153,6 +153,8 @@ def _call_plain(
 
     args, kwargs = each_leaf(lowered, (args, kwargs))
     result = function(*args, **kwargs)
+    if hasattr(result, "tolil") and not any(result is each for each in args):
+        MADE_HERE[id(result)] = result
     for tensor, array in lent:
         if tensor.requires_grad or array.tobytes() == plain(tensor).tobytes():
             continue

@@ -18,7 +18,10 @@ from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
 F = TypeVar("F", bound=Function)
 
 _NO_EFFECT = ("check_finite", "workers")  # on a derivative
-_Parameter = inspect.Parameter
+_EMPTY: dict[int, Argument] = {
+    inspect.Parameter.VAR_POSITIONAL: (),
+    inspect.Parameter.VAR_KEYWORD: {},
+}
 
 
 @dataclass
@@ -51,7 +54,7 @@ class SciPyRule:
         self.name, self.function, self.body, self.calls_back = name, function, body, calls_back
         own = list(inspect.signature(body).parameters.values())[1:]
         self._operands = [each.name for each in own if each.kind is each.POSITIONAL_ONLY]
-        self._options = [each for each in own if each.kind in (1, each.KEYWORD_ONLY)]
+        self._options = [each for each in own if each.kind is each.POSITIONAL_OR_KEYWORD]
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in own)
         self._fallback = inspect.Signature([x for x in own if x.kind is not x.VAR_KEYWORD])
 
@@ -83,11 +86,10 @@ class SciPyRule:
             ):
                 raise call.refusal(f"with {key}=")
 
-        def argument(key: str, otherwise: Argument = None) -> Argument:
-            if key in given or key not in parameters:  # an older SciPy may lack an option
-                return given.get(key, otherwise)
-            empty = {_Parameter.VAR_POSITIONAL: (), _Parameter.VAR_KEYWORD: {}}
-            return empty.get(parameters[key].kind, parameters[key].default)
+        def argument(key: str) -> Argument:
+            if key in given or key not in parameters:  # one body may serve unlike functions
+                return given.get(key)
+            return _EMPTY.get(parameters[key].kind, parameters[key].default)
 
         chosen = {key: plain(argument(key)) for key in options}
         return self.body(call, *map(argument, self._operands), **chosen)
@@ -101,7 +103,8 @@ def rule(module: str, names: str = "", *, calls_back: bool = False) -> Callable[
     """Declare `body(call, operand, ..., /, option, ...)` for some functions of `scipy.<module>`.
 
     It runs in place of a call that has a tracked argument. Its parameters have SciPy's names, and
-    get SciPy's defaults. Only operands may be tracked. An argument that it does not name is refused
+    get SciPy's defaults, or None where SciPy has no such name.
+    Only operands may be tracked. An argument that it does not name is refused
     unless that is at its default, or the body takes `**_` to say that no other changes the rule.
 
     Args:

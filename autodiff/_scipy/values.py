@@ -1,6 +1,7 @@
 """What may hold a gradient on its way into SciPy, and the plain values that SciPy gets."""
 
 import abc
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -14,6 +15,9 @@ from gradbridge.autodiff._tensor import Tensor
 
 Argument: TypeAlias = Any  # whatever a function of SciPy's takes or returns
 SciPyObject: TypeAlias = Any  # an instance of one of SciPy's classes
+
+# The sparse matrices that differentiable code has made, by id. Only these may become tracked.
+MADE_HERE: "weakref.WeakValueDictionary[int, SciPyObject]" = weakref.WeakValueDictionary()
 
 
 class StandIn(abc.ABC):
@@ -65,7 +69,7 @@ def plain(value: Argument) -> Argument:
 
     def lowered(leaf: Argument) -> Argument:
         if type(leaf) is Tensor:
-            array = np.asarray(leaf.detach())
+            array = leaf.detach().data if leaf._adapter is NUMPY else np.asarray(leaf.detach())
             return array if array.ndim else array[()]
         return leaf._plain() if isinstance(leaf, StandIn) else leaf
 

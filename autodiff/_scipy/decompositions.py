@@ -1,0 +1,140 @@
+"""What `scipy.linalg` shares with `np.linalg`: the tape's own functions, under SciPy's options."""
+
+import numpy as np
+from scipy import linalg
+
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._ops.arithmetic import squared_magnitude
+from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._ops.products import adjoint
+from gradbridge.autodiff._scipy.mechanisms import formula, valued
+from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.systems import hermitian
+from gradbridge.autodiff._scipy.values import Argument, plain
+from gradbridge.autodiff._tensor import Operand
+
+
+def _phases(ours: Operand, theirs: Operand) -> np.ndarray:
+    """The factor that turns each of our columns into SciPy's. Their drivers may differ in sign."""
+    overlap = np.sum(np.conj(plain(ours)) * theirs, -2, keepdims=True)
+    return np.sign(np.where(overlap == 0, 1, overlap))
+
+
+@formula("linalg")
+def det(call: Call, a: Operand, /) -> Operand:
+    return xp.linalg.det(floating(a))
+
+
+@formula("linalg")
+def norm(call: Call, a: Operand, /, ord: Argument, axis: Argument, keepdims: bool) -> Operand:
+    return np.linalg.norm(floating(a), ord, axis, keepdims)
+
+
+def _pseudo_inverse(a: Operand, rank: Argument) -> Operand:
+    """With the singular values that SciPy kept, by a threshold between those and the others."""
+    if a.ndim > 2:
+        return xp.stack([_pseudo_inverse(*each) for each in zip(a, rank, strict=True)])
+    values = np.append(linalg.svdvals(plain(a)), 0)
+    if not rank:
+        return adjoint(a) * 0
+    return xp.linalg.pinv(a, rtol=(values[rank - 1] + values[rank]) / 2 / values[0])
+
+
+@formula("linalg", "pinv pinvh")
+def _pinv(
+    call: Call, a: Operand, /, lower: bool | None, return_rank: bool, **_: Argument
+) -> Argument:
+    a = floating(a) if lower is None else hermitian(floating(a), lower=lower)
+    out = _pseudo_inverse(a, call(return_rank=True)[1])
+    return (out, None) if return_rank else out
+
+
+@rule("linalg")
+def lstsq(call: Call, a: Operand, b: Operand, /, **_: Argument) -> Argument:
+    value, a, b = call(), floating(a), floating(b)
+    if a.ndim > 2 or b.ndim > 2:
+        raise call.refusal("for a stack of matrices", "Loop over them")
+    x = _pseudo_inverse(a, value[2]) @ b
+    residues = xp.sum(squared_magnitude(a @ x - b), 0) if np.size(value[1]) else None
+    return valued(
+        call, value, (x, residues, None, None if value[3] is None else xp.linalg.svdvals(a))
+    )
+
+
+@formula("linalg")
+def svdvals(call: Call, a: Operand, /) -> Operand:
+    return xp.linalg.svdvals(floating(a))
+
+
+@rule("linalg")
+def svd(
+    call: Call, a: Operand, /, full_matrices: bool, compute_uv: bool, **_: Argument
+) -> Argument:
+    value, a = call(), floating(a)
+    if not compute_uv:
+        return valued(call, value, xp.linalg.svdvals(a))
+    u, values, vh = xp.linalg.svd(a, full_matrices)
+    left, right, count = (
+        _phases(u, value[0]),
+        _phases(adjoint(vh), adjoint(value[2])),
+        values.shape[-1],
+    )
+    right[..., :count] = left[..., :count]
+    return u * left, valued(call, value[1], values), vh * adjoint(right)
+
+
+@rule("linalg")
+def qr(call: Call, a: Operand, /, mode: str, pivoting: bool, lwork: int | None) -> Argument:
+    value, a = call(), floating(a)
+    if mode == "raw":
+        raise call.refusal('with mode="raw"', 'Pass "economic"')
+    if pivoting:
+        a = xp.take_along_axis(a, value[-1][..., None, :])
+    q, r = xp.linalg.qr(a, "reduced" if mode == "economic" else "complete")
+    return valued(call, value, (*([] if mode == "r" else [q]), r, *[None] * bool(pivoting)))
+
+
+@rule("linalg", "eigh eigvalsh")
+def _eigh(
+    call: Call,
+    a: Operand,
+    b: Operand,
+    /,
+    lower: bool,
+    type: int,
+    subset_by_index: Argument,
+    subset_by_value: Argument,
+    **_: Argument,
+) -> Argument:
+    value, a = call(), hermitian(floating(a), lower=lower)
+    if b is None:
+        values, vectors = xp.linalg.eigh(a)
+    else:  # with b = L L^H, each of the three types becomes a standard problem
+        low = xp.linalg.cholesky(hermitian(floating(b), lower=lower))
+        back = adjoint(xp.linalg.inv(low))
+        turn = back if type == 1 else low
+        values, vectors = xp.linalg.eigh(adjoint(turn) @ a @ turn)
+        vectors = (low if type == 3 else back) @ vectors
+    found = value[0] if isinstance(value, tuple) else value
+    start = 0 if subset_by_index is None else int(subset_by_index[0])
+    if subset_by_value is not None:
+        start = int(np.sum(plain(values) <= subset_by_value[0], -1).max())
+    chosen = slice(start, start + found.shape[-1])
+    values, vectors = valued(call, found, values[..., chosen]), vectors[..., chosen]
+    return (values, vectors * _phases(vectors, value[1])) if isinstance(value, tuple) else values
+
+
+@rule("linalg", "eig eigvals")
+def _eig(call: Call, a: Operand, b: Operand, /, right: bool | None) -> Argument:
+    value, a = call(), floating(a)
+    if b is not None and right:
+        raise call.refusal("for the vectors of a generalised problem", "Pass solve(b, a) alone")
+    values, vectors = xp.linalg.eig(a if b is None else xp.linalg.solve(floating(b), a))
+    found = value[0] if right else value
+    distances = np.abs(found[..., None] - plain(values)[..., None, :])
+    if not np.allclose(found, plain(values)):  # the same values, in another order
+        order = distances.argmin(-1)
+        values = xp.take_along_axis(values, order)
+        vectors = xp.take_along_axis(vectors, order[..., None, :])
+    values = valued(call, found, values)
+    return (values, vectors * _phases(vectors, value[1])) if right else values

@@ -1,0 +1,85 @@
+"""`scipy.spatial.distance`. Where two points coincide, their distance has a gradient of zero."""
+
+import numpy as np
+from scipy.spatial import distance
+
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged
+from gradbridge.autodiff._scipy.registry import Call
+from gradbridge.autodiff._scipy.values import Argument, plain
+from gradbridge.autodiff._tensor import Operand
+
+_POWERS = {"euclidean": 2, "seuclidean": 2, "mahalanobis": 2, "cityblock": 1, "chebyshev": np.inf}
+_METRICS = (*_POWERS, "sqeuclidean", "minkowski", "cosine", "correlation")
+
+
+def _to_points(weights: Operand, x: Operand, y: Operand) -> Operand:
+    """The sums of `2 * weights[i, j] * (x[i] - y[j])`, without an array of all the differences."""
+    centre = plain(y).mean(0) if len(y) else 0  # or far from the origin, the terms would cancel
+    return 2 * (xp.sum(weights, 1, keepdims=True) * (x - centre) - weights @ (y - centre))
+
+
+@host_op(x=lambda grad, x, y: _to_points(grad, x, y), y=lambda grad, x, y: _to_points(grad.T, y, x))
+def _squares(x: np.ndarray, y: np.ndarray, /) -> np.ndarray:
+    return distance.cdist(x, y, "sqeuclidean")
+
+
+def _root(total: Operand, power: float) -> Operand:
+    zero = plain(total) <= 0
+    return xp.where(zero, 0.0, xp.where(zero, 1.0, total) ** (1 / power))
+
+
+def _all_pairs(call: Call, x: Operand, y: Operand, metric: str, options: Argument) -> Operand:
+    if metric not in _METRICS:
+        raise call.refusal(f"with metric={metric!r}", f"Pass one of {', '.join(_METRICS)}")
+    power, w = options.get("p", _POWERS.get(metric, 2)), options.get("w")
+    if metric in ("seuclidean", "mahalanobis"):
+        key = "V" if metric == "seuclidean" else "VI"
+        if options.get(key) is None:
+            raise call.refusal(f"with metric={metric!r} and no {key}=", "Pass it")
+        w = 1 / floating(options[key]) if key == "V" else None
+    w = None if w is None else floating(w)
+    if metric in ("cosine", "correlation"):
+        w = np.ones(x.shape[1]) if w is None else w
+        if metric == "correlation":
+            x, y = (each - (each @ w / xp.sum(w))[:, None] for each in (x, y))
+        x, y = (each / xp.sqrt(each**2 @ w)[:, None] for each in (x, y))
+        return 1 - (x * w) @ y.T
+    if power == 2 and w is None and metric != "mahalanobis":
+        total = _squares(x, y)
+    else:
+        gaps = x[:, None] - y
+        if metric == "mahalanobis":
+            return _root(xp.sum(gaps @ floating(options["VI"]) * gaps, -1), 2)
+        if power == np.inf:
+            return xp.max(abs(gaps) * (True if w is None else plain(w) > 0), -1)
+        terms = (
+            gaps * gaps if power == 2 else abs(gaps) if power == 1 else _root(abs(gaps), 1 / power)
+        )
+        total = xp.sum(terms if w is None else terms * w, -1)
+    return total if metric == "sqeuclidean" else _root(total, power)
+
+
+@formula("spatial.distance")
+def cdist(call: Call, XA: Operand, XB: Operand, kwargs: Argument, /, metric: str) -> Operand:
+    return _all_pairs(call, floating(XA), floating(XB), metric, kwargs)
+
+
+@formula("spatial.distance")
+def pdist(call: Call, X: Operand, kwargs: Argument, /, metric: str) -> Operand:
+    x = floating(X)
+    return _all_pairs(call, x, x, metric, kwargs)[np.triu_indices(len(x), 1)]
+
+
+@formula(
+    "spatial.distance", "euclidean sqeuclidean cityblock chebyshev minkowski cosine correlation"
+)
+def _one_pair(call: Call, u: Operand, v: Operand, w: Operand, /, p: float | None) -> Operand:
+    options = {"w": w} if p is None else {"w": w, "p": p}
+    return _all_pairs(call, floating(u)[None], floating(v)[None], call.function.__name__, options)
+
+
+@formula("spatial.distance")
+def squareform(call: Call, X: Operand, /, force: str, checks: bool) -> Operand:
+    return rearranged(lambda labels: distance.squareform(labels, force, checks=False), X)

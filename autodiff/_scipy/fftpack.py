@@ -1,0 +1,59 @@
+"""`scipy.fftpack`: the transforms of `scipy.fft`, under older conventions."""
+
+import numpy as np
+from scipy import fftpack
+
+from gradbridge.adapters._contract.types import Axes
+from gradbridge.autodiff._ops import fourier
+from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._ops.shapes import along
+from gradbridge.autodiff._scipy.fft import INVERSE_TYPE, listed, real_transform, transformed_axes
+from gradbridge.autodiff._scipy.mechanisms import linear, resized
+from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._tensor import Operand
+
+
+@rule("fftpack", "fft ifft")
+def _one_axis(call: Call, x: Operand, /, n: int | None, axis: int) -> Operand:
+    return getattr(fourier, call.function.__name__)(x, n, axis)
+
+
+@rule("fftpack", "fft2 ifft2 fftn ifftn")
+def _many_axes(call: Call, x: Operand, /, shape: Axes, axes: Axes) -> Operand:
+    return getattr(fourier, call.function.__name__)(x, listed(shape), listed(axes))
+
+
+@rule("fftpack", "rfft irfft")
+def _packed(call: Call, x: Operand, /, n: int | None, axis: int) -> Operand:
+    """The spectrum is packed into as many real numbers. The rows of that map are orthogonal."""
+    value = call()
+    size = value.shape[axis]
+    lengths = np.full(size, size / 2, value.dtype)  # of the rows, squared
+    lengths[[0, size % 2 - 1]] = size
+    lengths = along(lengths, axis, value.ndim)
+
+    def adjoint(grad: np.ndarray) -> np.ndarray:
+        if call.function is fftpack.rfft:
+            return fftpack.irfft(grad * lengths, axis=axis)
+        return fftpack.rfft(grad, axis=axis) / lengths
+
+    x, function = resized(floating(x), [0] * value.ndim, value.shape), call.function
+    return linear(x, forward=lambda x: function(x, axis=axis), adjoint=adjoint, value=value)
+
+
+@rule("fftpack", "dct idct dst idst dctn idctn dstn idstn")
+def _cosine_or_sine(
+    call: Call,
+    x: Operand,
+    /,
+    type: int,
+    n: int | None,
+    axis: int | None,
+    shape: Axes,
+    axes: Axes,
+    norm: str | None,
+) -> Operand:
+    value, name = call(), call.function.__name__
+    type = INVERSE_TYPE[type] if name.startswith("i") else type  # and it is not normalised
+    chosen = transformed_axes(value.ndim, axis, shape, axes)
+    return real_transform(value, x, name.lstrip("i")[:3], type, chosen, norm)

@@ -1,0 +1,165 @@
+"""The recursive filters of `scipy.signal`. A filter's adjoint is that filter, run backwards."""
+
+from typing import Any
+
+import numpy as np
+from scipy import signal
+
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.graph import Ghost
+from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._scipy.mechanisms import formula, host_op, linear, resized, valued
+from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
+from gradbridge.autodiff._tensor import Operand
+
+_ONE = np.ones(1, np.float32)
+
+
+def _backwards(b: Operand, a: Operand, x: Operand) -> Operand:
+    return xp.flip(_filtered(xp.conj(b), xp.conj(a), xp.flip(x, -1), None), -1)
+
+
+def _through_filter(
+    grad: Operand,
+    ghosts: tuple[Ghost | None, ...],
+    b: Operand,
+    a: Operand,
+    x: Operand,
+    out: Operand,
+) -> list[Any]:
+    """The output solves `a * y = b * x + start`, with convolutions for the products."""
+    wanted = [each is not None for each in ghosts]
+    if wanted == [False, False, True, False]:
+        return [None, None, _backwards(b, a, grad), None]
+    inner = _backwards(_ONE, a, grad)
+    return [
+        _lags(inner, x, count=len(b)) if wanted[0] else None,
+        -_lags(inner, out, count=len(a)) if wanted[1] else None,
+        _backwards(b, a, grad) if wanted[2] else None,
+        _leading(inner, ghosts[3].shape[-1]) if ghosts[3] is not None else None,
+    ]
+
+
+@host_op(joint=_through_filter)
+def _filtered(b: np.ndarray, a: np.ndarray, x: np.ndarray, start: np.ndarray, /) -> np.ndarray:
+    """Along the last axis. `start` is the initial state, times `a[0]`."""
+    if start is None:
+        return signal.lfilter(b, a, x)
+    return signal.lfilter(b, a, x, zi=start / a[0])[0]
+
+
+@host_op(
+    late=lambda grad, early: _filtered(grad, _ONE, early, None),
+    early=lambda grad, late: _backwards(grad, _ONE, late),
+)
+def _lags(late: np.ndarray, early: np.ndarray, /, count: int) -> np.ndarray:
+    """The sums of `late[..., n + k] * conj(early[..., n])`, for each k below `count`."""
+    late, size = np.ascontiguousarray(late), late.shape[-1]
+    return np.array(
+        [np.vecdot(early[..., : max(size - k, 0)], late[..., k:]).sum() for k in range(count)]
+    )
+
+
+def _leading(x: Operand, count: int, start: int = 0) -> Operand:
+    return resized(x, [0] * (x.ndim - 1) + [start], [*x.shape[:-1], count])
+
+
+def _run(b: Operand, a: Operand, x: Operand, state: Operand, value: Operand = None) -> Operand:
+    if state is not None:
+        state = xp.broadcast_to(state * a[0], (*x.shape[:-1], state.shape[-1]))
+    return _filtered(b, a, x, state, value=value)
+
+
+def _final_state(b: Operand, a: Operand, x: Operand, y: Operand, state: Operand) -> Operand:
+    """What the last samples, and what is left of the first state, add to the samples to come."""
+    order, size = state.shape[-1], x.shape[-1]
+    spills = [
+        _filtered(taps, _ONE, _leading(_leading(samples, order, size - order), 2 * order), None)
+        for taps, samples in ((b, x), (a, y))
+    ]
+    return (spills[0] - spills[1])[..., order:] / a[0] + _leading(state, order, size)
+
+
+def _taps(*coefficients: Operand) -> list[Operand]:
+    return [xp.reshape(floating(each), -1) for each in coefficients]
+
+
+@rule("signal")
+def lfilter(call: Call, b: Operand, a: Operand, x: Operand, zi: Operand, /, axis: int) -> Argument:
+    value, (b, a), x = call(), _taps(b, a), xp.moveaxis(floating(x), axis, -1)
+    state = None if zi is None else xp.moveaxis(floating(zi), axis, -1)
+    y = _run(b, a, x, state, np.moveaxis(value if zi is None else value[0], axis, -1))
+    if zi is None:
+        return xp.moveaxis(y, -1, axis)
+    final = xp.moveaxis(_final_state(b, a, x, y, state), -1, axis)
+    return xp.moveaxis(y, -1, axis), valued(call, value[1], final)
+
+
+@rule("signal")
+def sosfilt(call: Call, sos: Operand, x: Operand, zi: Operand, /, axis: int) -> Argument:
+    value, x = call(sos=np.array(plain(sos))), floating(x)  # it takes no read-only array
+    if zi is None and not is_tracked(sos):
+        again = call.for_later("x")
+        return linear(
+            x,
+            forward=lambda x: again(x=x),
+            adjoint=lambda grad: np.flip(again(x=np.flip(grad, axis).conj()), axis).conj(),
+            value=value,
+        )
+    x, finals = xp.moveaxis(x, axis, -1), []
+    for index, section in enumerate(_sections(sos)):
+        state = None if zi is None else xp.moveaxis(floating(zi)[index], axis, -1)
+        x, before = _run(*section, x, state), x
+        if zi is not None:
+            finals.append(xp.moveaxis(_final_state(*section, before, x, state), -1, axis))
+    y = xp.moveaxis(x, -1, axis)
+    return valued(call, value, y if zi is None else (y, xp.stack(finals)))
+
+
+def _sections(sos: Operand) -> list[tuple[Operand, Operand]]:
+    return [(row[:3], row[3:]) for row in xp.reshape(floating(sos), (-1, 6))]
+
+
+def _steady_state(b: Operand, a: Operand) -> Operand:
+    """The state that a constant input of 1 settles in."""
+    size = max(len(b), len(a))
+    b, a = (_leading(each / a[0], size) for each in (b, a))
+    return xp.flip(xp.cumulative_sum(xp.flip((b - a * (xp.sum(b) / xp.sum(a)))[1:])))
+
+
+@formula("signal")
+def lfilter_zi(call: Call, b: Operand, a: Operand, /) -> Operand:
+    return _steady_state(*_taps(b, a))
+
+
+@rule("signal", "filtfilt sosfiltfilt")
+def _there_and_back(
+    call: Call,
+    b: Operand,
+    a: Operand,
+    sos: Operand,
+    x: Operand,
+    /,
+    axis: int,
+    padtype: str | None,
+    padlen: int | None,
+) -> Operand:
+    value = call() if sos is None else call(sos=np.array(plain(sos)))
+    sections = [_taps(b, a)] if sos is None else _sections(sos)
+    if sos is None:
+        taps = max(map(len, sections[0]))
+    else:  # as SciPy counts them
+        taps = 2 * len(sections) + 1 - min(sum(int(s[k][2] == 0) for s in sections) for k in (0, 1))
+    width = 0 if padtype is None else 3 * taps if padlen is None else padlen
+    x = xp.moveaxis(floating(x), axis, -1)
+    size, places = x.shape[-1], np.arange(x.shape[-1])
+    mirrored, ends = (xp.take(x, np.pad(places, width, mode), -1) for mode in ("reflect", "edge"))
+    x = 2 * ends - mirrored if padtype == "odd" else mirrored if padtype == "even" else ends
+    for _ in range(2):
+        level = x[..., :1]
+        for b, a in sections:
+            x = _run(b, a, x, _steady_state(b, a) * level if max(len(b), len(a)) > 1 else None)
+            level = level * (xp.sum(b) / xp.sum(a))
+        x = xp.flip(x, -1)
+    return valued(call, value, xp.moveaxis(x[..., width : width + size], -1, axis))

@@ -1,0 +1,118 @@
+"""`interp1d` and `RegularGridInterpolator` of `scipy.interpolate`."""
+
+import itertools
+import math
+
+import numpy as np
+from scipy import interpolate
+
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._ops.shapes import along
+from gradbridge.autodiff._scipy.mechanisms import formula
+from gradbridge.autodiff._scipy.objects import TrackedObject
+from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.splines import cubic_pieces, evaluated, placed
+from gradbridge.autodiff._scipy.values import Argument, SciPyObject, copied, plain
+from gradbridge.autodiff._tensor import Operand
+
+
+@rule("interpolate")
+def interp1d(
+    call: Call, x: Operand, y: Operand, fill_value: Argument, /, axis: int, **_: Argument
+) -> TrackedObject:
+    x, y, fill_value = floating(x), floating(y), copied(fill_value)
+    original, order = call(copy=True, fill_value=fill_value), np.argsort(plain(x), kind="stable")
+    x, y = xp.take(x, order), xp.take(y, order, axis)
+    return TrackedObject(original, "axis bounds_error", x=x, y=y, fill_value=fill_value)
+
+
+@formula("interpolate", "interp1d.__call__")
+def _along_a_line(call: Call, self: SciPyObject, x: Operand, /) -> Operand:
+    original = plain(self)
+    if not isinstance(original, interpolate.interp1d):  # its relatives share this method
+        raise call.refusal(f"for a {type(original).__name__}", "Use a CubicSpline")
+    x, knots, y = floating(x), floating(self.x), xp.moveaxis(floating(self.y), self.axis, 0)
+    points = xp.reshape(x, -1)
+    # SciPy has no public attribute for the kind.
+    kind = original._spline.k if original._kind == "spline" else original._kind
+    if kind in ("linear", 1):
+        slopes = xp.diff(y, axis=0) / along(xp.diff(knots), 0, y.ndim)
+        out = evaluated(xp.stack([slopes, y[:-1]]), knots, points)
+    elif kind == 3:
+        out = evaluated(cubic_pieces(knots, y, "not-a-knot"), knots, points)
+    elif isinstance(kind, str) or kind == 0:  # each point takes the value at one knot
+        picks = interpolate.interp1d(plain(knots), np.arange(len(knots)), kind)
+        out = xp.take(y, picks(np.clip(plain(points), *plain(knots)[[0, -1]])).astype(int), 0)
+    else:
+        raise call.refusal(f"with kind={kind}", 'Pass "linear" or "cubic"')
+    if not isinstance(fill := self.fill_value, str):
+        below, above = fill if isinstance(fill, tuple) and len(fill) == 2 else (fill, fill)
+        out = xp.where(along(points < knots[0], 0, y.ndim), floating(below), out)
+        out = xp.where(along(points > knots[-1], 0, y.ndim), floating(above), out)
+    return placed(out, x.shape, self.axis)
+
+
+def _ascending(points: Argument, values: Operand) -> tuple[tuple[Operand, ...], Operand]:
+    grid = [floating(each) for each in points]
+    falling = tuple(axis for axis, each in enumerate(grid) if each[0] > each[-1])
+    grid = [xp.flip(each) if axis in falling else each for axis, each in enumerate(grid)]
+    return tuple(grid), xp.flip(floating(values), falling)
+
+
+def _on_a_grid(
+    call: Call, grid: Argument, values: Operand, xi: Argument, method: str, fill_value: Operand
+) -> Operand:
+    if method not in ("linear", "nearest"):
+        raise call.refusal(f"with method={method!r}", 'Pass "linear" or "nearest"')
+    if isinstance(xi, tuple):
+        xi = xp.stack(xp.broadcast_arrays(*map(floating, xi)), -1) if len(xi) > 1 else xi[0]
+    points, corners = xp.reshape(floating(xi), (-1, len(grid))), []
+    outside = np.zeros(len(points), bool)
+    for axis, knots in enumerate(grid):
+        at, edges = points[:, axis], plain(knots)
+        outside |= (plain(at) < edges[0]) | (plain(at) > edges[-1])
+        low = np.searchsorted(edges[1:-1], plain(at), "right")
+        share = (at - knots[low]) / (knots[low + 1] - knots[low]) if len(edges) > 1 else 0 * at
+        if method == "linear" and len(edges) > 1:
+            corners.append([(low, 1 - share), (low + 1, share)])
+        else:
+            corners.append([(low + (plain(share) > 0.5), 1 + 0 * share)])
+    trailing = values.ndim - len(grid)
+    out: Operand = 0
+    for corner in itertools.product(*corners):
+        places, shares = zip(*corner, strict=True)
+        out = out + values[places] * along(math.prod(shares), 0, 1 + trailing)
+    if fill_value is None or not outside.any():
+        return out
+    return xp.where(along(outside, 0, 1 + trailing), fill_value, out)
+
+
+@rule("interpolate")
+def RegularGridInterpolator(
+    call: Call, points: Argument, values: Operand, fill_value: Operand, /, **_: Argument
+) -> TrackedObject:
+    points, values, fill_value = copied((points, values, fill_value))
+    original = call(points=points, values=values, fill_value=fill_value)
+    grid, values = _ascending(points, values)
+    tracked = {"grid": grid, "values": values, "fill_value": fill_value}
+    return TrackedObject(original, "method bounds_error", **tracked)
+
+
+@formula("interpolate", "RegularGridInterpolator.__call__")
+def _at(call: Call, self: SciPyObject, xi: Argument, /, method: str | None) -> Operand:
+    return _on_a_grid(call, self.grid, self.values, xi, method or self.method, self.fill_value)
+
+
+@formula("interpolate")
+def interpn(
+    call: Call,
+    points: Argument,
+    values: Operand,
+    xi: Argument,
+    fill_value: Operand,
+    /,
+    method: str,
+    bounds_error: bool,
+) -> Operand:
+    return _on_a_grid(call, *_ascending(points, values), xi, method, fill_value)

@@ -1,0 +1,128 @@
+"""The few ways in which a value from SciPy gets its derivative."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._contract.types import Function, Namespace
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.apply import apply
+from gradbridge.autodiff._engine.declare import Slope
+from gradbridge.autodiff._engine.op import Op
+from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._scipy.registry import Call, F, rule
+from gradbridge.autodiff._scipy.values import Argument, plain
+from gradbridge.autodiff._tensor import Operand, Tensor
+
+Map = Callable[[np.ndarray], np.ndarray]
+
+
+def host_op(*, joint: Function | None = None, **rules: Slope) -> Callable[[Function], Function]:
+    """As `op`, for `forward(operand, ..., /, static, ...)` over NumPy. It is not registered.
+
+    Statics are passed by keyword. So may `value=` be, if SciPy has computed the result already.
+    """
+
+    def declare(forward: Function) -> Function:
+        def run(xp: Namespace, *args: Operand, value: Any = None, **static: Any) -> np.ndarray:
+            out = forward(*args, **static) if value is None else value
+            if not isinstance(out, np.ndarray):
+                return np.asarray(out)[()]
+            return out if out.flags.writeable else out.copy()  # SciPy handed an argument back
+
+        # Op reads the names of the operands from the signature, after the namespace.
+        signature = inspect.signature(forward)
+        first = inspect.Parameter("xp", inspect.Parameter.POSITIONAL_ONLY)
+        run.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
+        declared = Op(forward.__name__.lstrip("_"), run, rules, joint=joint)
+        return functools.wraps(forward)(lambda *args, **static: apply(declared, args, static))
+
+    return declare
+
+
+@host_op(x=1)
+def _scipy_value(x: np.ndarray, /) -> np.ndarray:
+    return x
+
+
+def valued(call: Call, value: Argument, expression: Argument) -> Argument:
+    """SciPy's value, with the derivatives of an expression that must agree with it."""
+    if isinstance(expression, tuple):
+        pairs = zip(value, expression, strict=True)
+        return type(value)(valued(call, *pair) for pair in pairs)
+    if type(expression) is not Tensor:
+        return value
+    value = value if isinstance(value, np.ndarray) else np.asarray(value)[()]
+    if expression.shape != value.shape and expression.size == value.size:
+        expression = xp.reshape(expression, value.shape)
+    if expression.shape != value.shape or not _agree(value, np.asarray(plain(expression))):
+        raise call.refusal("with these arguments", "Try its default options")
+    return _scipy_value(expression, value=value)
+
+
+def _agree(value: np.ndarray, ours: np.ndarray) -> bool:
+    """Loosely: this is to catch an option that changes the function, and not rounding."""
+    finite = np.isfinite(value)
+    if not finite.all():
+        value, ours = value[finite], ours[finite]
+    tolerance = 1e-4 if ours.dtype in (np.float64, np.complex128) else 1e-2
+    return bool(np.abs(value - ours).max(initial=0) <= tolerance * np.abs(value).max(initial=1e-2))
+
+
+def formula(module: str, names: str = "") -> Callable[[F], F]:
+    """As `rule`, for a body that says the function in the tape's ops, for its derivatives alone."""
+
+    def declare(body: F) -> F:
+        @functools.wraps(body)
+        def checked(call: Call, *operands: Argument, **options: Argument) -> Argument:
+            value = call()  # first, so that bad arguments get SciPy's own errors
+            with np.errstate(all="ignore"):
+                return valued(call, value, body(call, *operands, **options))
+
+        rule(module, names)(checked)
+        return body
+
+    return declare
+
+
+@host_op(x=lambda grad, forward, adjoint: linear(grad, forward=adjoint, adjoint=forward))
+def linear(x: np.ndarray, /, forward: Map, adjoint: Map) -> np.ndarray:
+    """A linear map and its adjoint, which is its derivative to every order."""
+    return forward(x)
+
+
+def labels_for(arrays: Sequence[Operand]) -> tuple[list[np.ndarray], Operand]:
+    """Arrays of the same shapes that number all the elements from 1, and those elements.
+
+    A function that only moves elements about, run on the labels, shows where each one goes.
+    """
+    arrays = [array_of(each) for each in arrays]
+    ends = np.cumsum([1, *(each.size for each in arrays)])
+    labels = [
+        np.arange(start, start + each.size, dtype=float).reshape(each.shape)
+        for each, start in zip(arrays, ends, strict=False)
+    ]
+    return labels, xp.concat([np.zeros(1, bool), *(xp.reshape(each, -1) for each in arrays)])
+
+
+def picked(elements: Operand, labels: Operand) -> Operand:
+    """The elements that these labels stand for. The label 0 stands for a zero."""
+    return xp.take(elements, np.asarray(labels).real.astype(np.intp))
+
+
+def rearranged(function: Function, *arrays: Operand) -> Operand:
+    """`function(*arrays)`, for a function that only moves and repeats elements, and adds zeros."""
+    labels, elements = labels_for(arrays)
+    return picked(elements, function(*labels))
+
+
+def resized(x: Operand, starts: Sequence[int], shape: Sequence[int]) -> Operand:
+    """The block of `x` with this corner and shape, with zeros where it reaches past `x`."""
+    edges = [(at, at + n, size) for at, n, size in zip(starts, shape, x.shape, strict=True)]
+    block = x[tuple(slice(max(start, 0), max(stop, 0)) for start, stop, _ in edges)]
+    before = [min(max(-start, 0), stop - start) for start, stop, _ in edges]
+    widths = [(at, n - at - got) for at, n, got in zip(before, shape, block.shape, strict=True)]
+    return xp.pad(block, widths) if any(map(any, widths)) else block

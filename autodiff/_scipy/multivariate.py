@@ -1,0 +1,108 @@
+"""`multivariate_normal` and `dirichlet` of `scipy.stats`, frozen or not."""
+
+import math
+
+import numpy as np
+from scipy import stats
+
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._scipy.mechanisms import valued
+from gradbridge.autodiff._scipy.objects import TrackedObject
+from gradbridge.autodiff._scipy.registry import PATHS, Call, register
+from gradbridge.autodiff._scipy.special import power_log
+from gradbridge.autodiff._scipy.systems import hermitian
+from gradbridge.autodiff._scipy.values import Argument, SciPyObject, copied, is_tracked, plain
+from gradbridge.autodiff._tensor import Operand
+
+
+def _covariance(cov: Argument, size: int | None) -> Operand:
+    """The matrix that a number, a diagonal or a lower triangle stands for."""
+    cov = floating(
+        cov.covariance if isinstance(cov, stats.Covariance) else 1 if cov is None else cov
+    )
+    size = size or (len(cov) if cov.ndim else 1)
+    return hermitian(cov, lower=True) if cov.ndim == 2 else cov * np.eye(size)
+
+
+def _normal(call: Call, x: Operand, mean: Operand, cov: Argument) -> Operand:
+    mean = None if mean is None else xp.reshape(floating(mean), -1)
+    matrix = _covariance(cov, None if mean is None else len(mean))
+    size = len(matrix)
+    mean = np.zeros(size) if mean is None else mean
+    if np.linalg.matrix_rank(plain(matrix), hermitian=True) < size:
+        raise call.refusal("with a singular covariance", "Add a little to its diagonal")
+    constant = size * math.log(2 * math.pi) + xp.linalg.slogdet(matrix).logabsdet
+    if call.function.__name__ == "entropy":
+        return (constant + size) / 2
+    offsets = xp.reshape(floating(x), (-1, 1)) if size == 1 else floating(x)
+    offsets = xp.reshape(offsets - mean, (-1, size))
+    distances = xp.sum(offsets * xp.linalg.solve(matrix, offsets.T).T, -1)
+    return _as_asked(call, -(constant + distances) / 2)
+
+
+def _dirichlet(call: Call, x: Operand, alpha: Operand) -> Operand:
+    x, alpha = floating(x), floating(alpha)
+    if len(x) < len(alpha):  # the last share is left out
+        x = xp.concat([x, 1 - xp.sum(x, 0, keepdims=True)])
+    normaliser = xp.gammaln(xp.sum(alpha)) - xp.sum(xp.gammaln(alpha))
+    return _as_asked(call, normaliser + xp.sum(power_log(alpha - 1, x.T).T, 0))
+
+
+def _as_asked(call: Call, log_density: Operand) -> Operand:
+    return xp.exp(log_density) if call.function.__name__ == "pdf" else log_density
+
+
+def _normal_method(
+    call: Call, x: Operand, mean: Operand, cov: Argument, /, self: SciPyObject, **_: Argument
+) -> Operand:
+    return valued(call, call(), _normal(call, x, mean, cov))
+
+
+def _frozen_normal_method(call: Call, self: SciPyObject, x: Operand, /) -> Operand:
+    return valued(call, call(), _normal(call, x, self.mean, self.cov))
+
+
+def _freeze_normal(call: Call, mean: Operand, cov: Argument, /, **_: Argument) -> TrackedObject:
+    mean, cov = copied((mean, cov))
+    frozen = call(mean=mean, cov=cov)
+    mean = xp.reshape(floating(mean), -1) if is_tracked(mean) else frozen.mean
+    cov = _covariance(cov, frozen.dim) if is_tracked(cov) else frozen.cov
+    return TrackedObject(frozen, "dim allow_singular", mean=mean, cov=cov)
+
+
+def _dirichlet_method(call: Call, x: Operand, alpha: Operand, /, self: SciPyObject) -> Operand:
+    return valued(call, call(), _dirichlet(call, x, alpha))
+
+
+def _frozen_dirichlet_method(call: Call, self: SciPyObject, x: Operand, /) -> Operand:
+    return valued(call, call(), _dirichlet(call, x, self.alpha))
+
+
+def _freeze_dirichlet(call: Call, alpha: Operand, /, **_: Argument) -> TrackedObject:
+    alpha = copied(floating(alpha))
+    return TrackedObject(call(alpha=alpha), alpha=alpha)
+
+
+_rules: tuple[Function, ...]
+for _name, _frozen, _methods, _rules in [
+    (
+        "multivariate_normal",
+        stats.multivariate_normal(),
+        ("pdf", "logpdf", "entropy"),
+        (_freeze_normal, _normal_method, _frozen_normal_method),
+    ),
+    (
+        "dirichlet",
+        stats.dirichlet([1, 1]),
+        ("pdf", "logpdf"),
+        (_freeze_dirichlet, _dirichlet_method, _frozen_dirichlet_method),
+    ),
+]:
+    _family, _path = type(getattr(stats, _name)), f"scipy.stats.{_name}"
+    PATHS.append(f"stats.{_name}")
+    register(_path, _family.__call__, _rules[0])
+    for _method in _methods:
+        register(f"{_path}.{_method}", getattr(_family, _method), _rules[1])
+        register(f"{_path}.{_method}", getattr(type(_frozen), _method), _rules[2])

@@ -1,0 +1,135 @@
+"""The linear filters of `scipy.ndimage`.
+
+A filter extends its input and slides a kernel over that. So its adjoint runs the filter mirrored,
+over a gradient padded with zeros, and adds each margin back to the elements that it repeated.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradbridge.adapters._contract.types import Axes
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._ops.arrays import axes_of, floating
+from gradbridge.autodiff._scipy.mechanisms import linear
+from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.values import Argument, is_tracked
+from gradbridge.autodiff._scipy.windows import convolved, extended, sources
+from gradbridge.autodiff._tensor import Operand
+
+Modes = str | Sequence[str]
+
+
+def _folded(x: np.ndarray, axis: int, width: int, mode: str) -> np.ndarray:
+    """The adjoint of extending an axis. It writes to `x`."""
+    x = np.moveaxis(x, axis, 0)
+    inside = x[width:-width]
+    if (repeats := sources(len(inside), width, mode)) is not None:
+        for place in *range(width), *range(-width, 0):
+            inside[repeats[place]] += x[place]
+    return np.moveaxis(inside, 0, axis)
+
+
+def _filtered(call: Call, x: Operand, axes: Axes, reach: Argument, mode: Modes) -> Operand:
+    """`reach` bounds how far the kernel extends from its centre, along each of the axes."""
+    value, x = call(), floating(x)
+    chosen, again = axes_of(axes, x.ndim), call.for_later("input")
+    modes = [mode] * len(chosen) if isinstance(mode, str) else mode
+    margins = [
+        (axis, int(width), each)
+        for axis, width, each in zip(
+            chosen, np.broadcast_to(reach, len(chosen)), modes, strict=True
+        )
+        if width >= 1 and sources(1, 0, each) is not None
+    ]
+
+    def adjoint(grad: np.ndarray) -> np.ndarray:
+        widths = np.zeros((grad.ndim, 2), int)
+        for axis, width, _ in margins:
+            widths[axis] = width
+        mirrored = np.pad(np.flip(grad).conj(), widths) if grad.ndim else grad.conj()
+        out = np.flip(again(input=mirrored, mode="constant", cval=0.0).conj())
+        for margin in margins:
+            out = _folded(out, *margin)
+        return out
+
+    return linear(x, forward=lambda x: again(input=x, cval=0.0), adjoint=adjoint, value=value)
+
+
+@rule("ndimage", "gaussian_filter gaussian_filter1d")
+def _gaussian(
+    call: Call,
+    input: Operand,
+    /,
+    sigma: Argument,
+    order: Argument,
+    mode: Modes,
+    cval: float,
+    truncate: float,
+    radius: Argument,
+    axis: int | None,
+    axes: Axes,
+) -> Operand:
+    reach = np.where(np.equal(radius, None), np.multiply(truncate, sigma) + 0.5, radius)  # type: ignore[call-overload]
+    return _filtered(call, input, axes if axis is None else axis, reach, mode)
+
+
+@rule("ndimage", "uniform_filter uniform_filter1d")
+def _uniform(
+    call: Call,
+    input: Operand,
+    /,
+    size: Argument,
+    mode: Modes,
+    cval: float,
+    origin: Argument,
+    axis: int | None,
+    axes: Axes,
+) -> Operand:
+    reach = np.floor_divide(size, 2) + np.abs(origin)
+    return _filtered(call, input, axes if axis is None else axis, reach, mode)
+
+
+@rule("ndimage")
+def gaussian_laplace(
+    call: Call, input: Operand, /, sigma: Argument, mode: Modes, cval: float, axes: Axes
+) -> Operand:
+    if not isinstance(mode, str):
+        raise call.refusal("with a mode for each axis", "Pass one")
+    return _filtered(call, input, axes, 4 * np.asarray(sigma) + 0.5, mode)
+
+
+@rule("ndimage", "laplace sobel prewitt")
+def _stencil(
+    call: Call, input: Operand, /, mode: Modes, cval: float, axis: int | None, axes: Axes
+) -> Operand:
+    return _filtered(call, input, axes, 1, mode)
+
+
+@rule("ndimage", "convolve correlate convolve1d correlate1d")
+def _weighted(
+    call: Call,
+    input: Operand,
+    weights: Operand,
+    /,
+    mode: str,
+    cval: float,
+    origin: Argument,
+    axis: int | None,
+    axes: Axes,
+) -> Operand:
+    x, weights = floating(input), floating(weights)
+    chosen = axes_of(axes if axis is None else axis, x.ndim)
+    if list(chosen) != sorted(chosen):
+        raise call.refusal("with axes out of order", "Sort them")
+    if not is_tracked(weights):
+        return _filtered(call, x, chosen, np.floor_divide(weights.shape, 2) + np.abs(origin), mode)
+    value, shape, shifts = call(), np.ones(x.ndim, int), np.zeros(x.ndim, int)
+    shape[list(chosen)], shifts[list(chosen)] = weights.shape, origin
+    kernel, centres = xp.reshape(weights, shape.tolist()), shape // 2 + shifts
+    if call.function.__name__.startswith("correlate"):
+        kernel, centres = xp.flip(xp.conj(kernel)), shape - 1 - centres
+    window = list(zip((centres + shape - 1).tolist(), x.shape, strict=True))
+    return convolved(
+        extended(x, (shape - 1).tolist(), mode, cval), kernel, window=window, value=value
+    )

@@ -1,0 +1,49 @@
+"""A spline, a frozen distribution or a factorisation that was made of tracked values."""
+
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.autodiff._ops.arrays import unsupported
+from gradbridge.autodiff._scipy.dispatch import call_rule
+from gradbridge.autodiff._scipy.values import Argument, SciPyObject, StandIn
+
+
+class TrackedObject(StandIn):
+    """SciPy's object, beside the Tensors that some of its attributes stand for.
+
+    The rules of its methods get this as `self`, and so serve it and a plain object alike.
+    """
+
+    def __init__(self, original: SciPyObject, constants: str = "", **tracked: Argument) -> None:
+        """`constants` names the attributes that do not depend on any tracked value."""
+        vars(self).update(tracked, _original=original, _tracked=tracked)
+        vars(self).update({name: getattr(original, name) for name in constants.split()})
+
+    def _tensors(self) -> Argument:
+        return self._tracked
+
+    def _plain(self) -> SciPyObject:
+        return self._original
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._original)
+
+    def __getattr__(self, name: str) -> Argument:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        attribute, method = getattr(self._original, name), getattr(self.__class__, name, None)
+        if not callable(method):
+            what = f"The attribute {name} of a tracked {self.__class__.__name__}"
+            raise unsupported(what, "Use the values that it was made of")
+        return lambda *args, **kwargs: call_rule(method, (self, *args), kwargs, attribute)
+
+    def __setattr__(self, name: str, value: Argument) -> None:
+        raise BridgeTypeError(
+            f"A {self.__class__.__name__} made of tracked values cannot be changed. Make a new "
+            f"one with that {name}."
+        )
+
+    def __call__(self, *args: Argument, **kwargs: Argument) -> Argument:
+        return call_rule(self.__class__.__call__, (self, *args), kwargs, self._original)
+
+    def __repr__(self) -> str:
+        return f"<tracked {self._original!r}>"

@@ -1,0 +1,150 @@
+"""`solve_ivp` and `odeint`. SciPy solves as it was asked to, while the callback is watched."""
+
+import functools
+import itertools
+import operator
+
+import numpy as np
+
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._scipy.callbacks import Callback, Watch, with_args
+from gradbridge.autodiff._scipy.flow import Flow, Probe
+from gradbridge.autodiff._scipy.objects import TrackedObject
+from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.values import Argument, SciPyObject, each_leaf, is_tracked, plain
+from gradbridge.autodiff._tensor import Operand
+
+_ODEINT_TOLERANCE = 1.49012e-8
+_PROBED = 8  # one call in so many is kept, to be compared in backward
+
+
+def _probed(callback: Function, probes: list[Probe]) -> Function:
+    calls = itertools.count()
+
+    def probed(t: float, y: np.ndarray) -> Argument:
+        before = y.copy() if next(calls) % _PROBED == 0 and y.size == len(y) else None
+        rate = callback(t, y)
+        if before is not None:
+            probes.append(Probe(t, before.ravel(), np.array(rate).ravel()))
+        return rate
+
+    return probed
+
+
+def _failed(call: Call, message: str) -> BridgeRuntimeError:
+    return BridgeRuntimeError(
+        f"{call.name} failed, so its result has no derivative: {message} Try another method, "
+        "other tolerances or a shorter span."
+    )
+
+
+@rule("integrate", calls_back=True)
+def solve_ivp(
+    call: Call,
+    t_span: Argument,
+    y0: Operand,
+    t_eval: Operand,
+    args: Argument,
+    options: dict[str, Argument],
+    /,
+    fun: Function,
+    method: Argument,
+    dense_output: bool,
+    events: Argument,
+    vectorized: bool,
+) -> SciPyObject:
+    watch, probes = Watch(call.name), list[Probe]()
+    args = () if args is None else tuple(args)
+    result = call(
+        fun=_probed(watch.plain(with_args(fun, args)), probes),
+        events=each_leaf(lambda event: watch.plain(with_args(event, args)), events),
+        options={key: watch.plain(with_args(x, args)) for key, x in options.items()},
+        args=None,
+    )
+    if not watch.inputs and not is_tracked((t_span, y0, t_eval)):
+        return result
+    if events is not None and (callable(events) or len(events)):
+        raise call.refusal("with events=", "Find the time with brentq, on its dense output")
+    if not result.success:
+        raise _failed(call, result.message)
+
+    start, end = t_span
+
+    repeat = {"rtol": 1e-3, "atol": 1e-6, "max_step": np.inf, "method": method} | plain(options)
+    repeat.pop("jac", None)  # SciPy can estimate it, and it might have changed by then
+    arranged = (lambda f, t, y: f(t, y[:, None])) if vectorized else operator.call
+    flow = Flow(Callback(fun, args), arranged, watch, (start, end), floating(y0), repeat, probes)
+    if t_eval is not None:
+        result.t = floating(t_eval).copy()
+    elif is_tracked((start, end)):  # the steps between count as fixed times
+        result.t = xp.concat([floating([start]), result.t[1:-1], floating([end])])
+    if len(result.t):
+        result.y = flow.at(result.t, result.y)
+    if dense_output:
+        known = "n_segments" if is_tracked((start, end)) else "n_segments ts t_min t_max"
+        result.sol = TrackedObject(result.sol, known, flow=flow, inputs=flow.inputs)
+    return result
+
+
+@rule("integrate", "OdeSolution.__call__")
+def _dense_output(call: Call, self: SciPyObject, t: Operand, /) -> Operand:
+    states, t = call(), floating(t)
+    if not isinstance(self, TrackedObject):
+        raise call.refusal("at a tracked time, for a solve of constants", "Use a CubicSpline")
+    original = plain(self)
+    if np.any(plain(t) < original.t_min) or np.any(plain(t) > original.t_max):
+        raise call.refusal("outside of t_span", "Solve over a longer span")
+    columns = self.flow.at(xp.reshape(t, -1), states.reshape(len(states), -1))
+    return xp.reshape(columns, states.shape)
+
+
+@rule("integrate", calls_back=True)
+def odeint(
+    call: Call,
+    y0: Operand,
+    t: Operand,
+    args: Argument,
+    /,
+    func: Function,
+    Dfun: Function | None,
+    full_output: bool,
+    rtol: Argument,
+    atol: Argument,
+    hmax: float,
+    ml: int | None,
+    mu: int | None,
+    tfirst: bool,
+    **_: Argument,
+) -> Argument:
+    arranged = operator.call if tfirst else lambda f, t, y: f(y, t)
+
+    if not isinstance(args, tuple):
+        return call()  # which says so
+    watch, probes = Watch(call.name), list[Probe]()
+    probed = _probed(watch.plain(functools.partial(arranged, Callback(func, args))), probes)
+    states, report = call(
+        func=probed if tfirst else lambda y, t: probed(t, y),
+        Dfun=watch.plain(with_args(Dfun, args)),
+        args=(),
+        full_output=True,
+    )
+    if watch.inputs or is_tracked((y0, t)):
+        y0, t = xp.reshape(floating(y0), -1), xp.reshape(floating(t), -1)
+        if not probes:  # no time passes
+            if is_tracked(t):
+                raise call.refusal("over tracked times that are all the same", "Detach them")
+            states = xp.astype(xp.tile(y0, (len(t), 1)), float)
+        elif report["message"] != "Integration successful.":
+            raise _failed(call, report["message"])
+        else:
+            repeat = {"rtol": rtol, "atol": atol, "lband": ml, "uband": mu}
+            repeat = {"rtol": _ODEINT_TOLERANCE, "atol": _ODEINT_TOLERANCE} | {
+                key: each for key, each in repeat.items() if each is not None
+            }
+            repeat |= {"method": "LSODA", "max_step": hmax or np.inf}
+            flow = Flow(Callback(func, args), arranged, watch, (t[0], t[-1]), y0, repeat, probes)
+            states = flow.at(t, states.T).T
+    return (states, report) if full_output else states

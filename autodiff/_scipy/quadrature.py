@@ -1,0 +1,45 @@
+"""The integrals of samples in `scipy.integrate`."""
+
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._scipy.mechanisms import formula
+from gradbridge.autodiff._scipy.registry import Call
+from gradbridge.autodiff._tensor import Operand
+
+
+def _samples(y: Operand, x: Operand, dx: Operand, axis: int) -> tuple[Operand, Operand]:
+    """The samples and the steps between them, along the last axis."""
+    y = xp.moveaxis(floating(y), axis, -1)
+    if x is None:
+        return y, xp.broadcast_to(floating(dx), (max(y.shape[-1] - 1, 0),))
+    x = floating(x)
+    return y, xp.diff(x if x.ndim == 1 else xp.moveaxis(x, axis, -1))
+
+
+def _trapezia(y: Operand, steps: Operand) -> Operand:
+    return steps * (y[..., 1:] + y[..., :-1]) / 2
+
+
+@formula("integrate")
+def trapezoid(call: Call, y: Operand, x: Operand, dx: Operand, /, axis: int) -> Operand:
+    return xp.sum(_trapezia(*_samples(y, x, dx, axis)), -1)
+
+
+@formula("integrate")
+def cumulative_trapezoid(
+    call: Call, y: Operand, x: Operand, dx: Operand, /, axis: int, initial: float | None
+) -> Operand:
+    areas = _trapezia(*_samples(y, x, dx, axis))
+    return xp.moveaxis(xp.cumulative_sum(areas, -1, include_initial=initial is not None), -1, axis)
+
+
+@formula("integrate")
+def simpson(call: Call, y: Operand, x: Operand, dx: Operand, /, axis: int) -> Operand:
+    """Over each step, a parabola lacks its second divided difference times step**3 / 6."""
+    y, steps = _samples(y, x, dx, axis)
+    total, count = xp.sum(_trapezia(y, steps), -1), steps.shape[-1]
+    if count < 2:
+        return total
+    bends = xp.diff(xp.diff(y) / steps) / (steps[..., 1:] + steps[..., :-1])
+    parabolas = [min(step - step % 2, count - 2) for step in range(count)]  # an odd last step too
+    return total - xp.sum(xp.take(bends, parabolas, -1) * steps**3, -1) / 6

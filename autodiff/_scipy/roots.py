@@ -1,0 +1,169 @@
+"""The root finders of `scipy.optimize`, by the implicit function theorem.
+
+Where `f(x, p) = 0`, a change of p that moves f by r moves x by `-inv(df/dx) r`. So the callback is
+recorded once more, at the root, and one op takes its residual to the root. The start has no effect.
+"""
+
+import numpy as np
+from scipy import linalg
+
+from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._scipy.callbacks import (
+    Linearised,
+    Watch,
+    first_order,
+    with_args,
+    without_derivative,
+)
+from gradbridge.autodiff._scipy.mechanisms import host_op, linear
+from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
+from gradbridge.autodiff._tensor import Operand
+
+_CALLBACKS = ("f", "fun", "func", "jac", "fprime", "fprime2")
+_JACOBIANS = ("fjac", "r", "qtf", "jac", "cov_x")  # what a solver reports of its own estimates
+# How far a step of Newton's may move a root, over its size: if SciPy reports success, and if not.
+_SUCCEEDED, _STALLED = 1e-2, 1e-6
+
+
+def _through_root(grad: Operand, out: Operand, factors: Argument, name: str) -> Operand:
+    def solve(b: np.ndarray, trans: int = 0) -> np.ndarray:
+        return linalg.lu_solve(factors, -b, trans, check_finite=False)
+
+    return first_order(name, linear(grad, forward=lambda b: solve(b, 1), adjoint=solve), [out])
+
+
+@host_op(residual=_through_root)
+def _root(residual: np.ndarray, /, found: np.ndarray, factors: Argument, name: str) -> np.ndarray:
+    return found.flatten()
+
+
+def _solved(call: Call, args: Argument) -> tuple[Argument, bool]:
+    """SciPy's result, and whether the callback used anything tracked."""
+    watch, given = Watch(call.name), call.bound.arguments
+    changes = {key: watch.plain(_bound(given[key], args)) for key in _CALLBACKS if key in given}
+    return call(**changes, args=()), bool(watch.inputs)
+
+
+def _bound(callback: Argument, args: Argument) -> Argument:
+    return with_args(callback, args if isinstance(args, tuple) else (args,))
+
+
+def _tracked_root(
+    call: Call, function: Function, x: Argument, start: Argument, ok: bool
+) -> Operand:
+    if np.iscomplexobj(x):
+        raise call.refusal("for a complex root", "Solve for its real and imaginary parts")
+    x = np.asarray(x)
+    if not np.isfinite(x).all():
+        raise _not_converged(call)
+    near = Linearised(function, x)
+    if near.value.size != x.size:
+        raise call.refusal("with more equations than unknowns", "Solve the normal equations")
+    jacobian = np.array([near.pull(row) for row in np.eye(x.size)], float)
+    scaled = jacobian / np.maximum(np.abs(jacobian).max(1, keepdims=True), 1e-300)
+    scaled = scaled / np.maximum(np.abs(scaled).max(0), 1e-300)
+    if not np.isfinite(jacobian).all() or np.linalg.matrix_rank(scaled) < x.size:
+        if not ok:
+            raise _not_converged(call)
+        raise BridgeValueError(
+            f"The Jacobian at the root that {call.name} found is singular, so the root has no "
+            "derivative. Remove the equation that is redundant, or add the one that is missing."
+        )
+    factors = linalg.lu_factor(jacobian)
+    size = max(np.abs(x).max(), np.abs(plain(start)).max()) + 1e-6
+    if not np.abs(linalg.lu_solve(factors, near.value)).max() <= size * (
+        _SUCCEEDED if ok else _STALLED
+    ):
+        raise _not_converged(call)
+    residual = xp.reshape(array_of(function(x.copy()[()])), -1)
+    root = _root(residual, found=x, factors=factors, name=call.name)
+    return xp.reshape(root, x.shape) if x.ndim else root[0]
+
+
+def _not_converged(call: Call) -> BridgeRuntimeError:
+    return BridgeRuntimeError(
+        f"{call.name} did not converge to a root, so its result has no derivative. Try another "
+        "start, or more iterations."
+    )
+
+
+def _guard_estimates(call: Call, report: dict[str, Argument], root: Operand) -> None:
+    for key in report.keys() & set(_JACOBIANS):
+        message = f"The {key} that {call.name} reports has no derivative. Use gb.jacobian."
+        if isinstance(report[key], np.ndarray) and is_tracked(root):
+            report[key] = without_derivative(report[key], [root], message)
+
+
+@rule("optimize", calls_back=True)
+def root(
+    call: Call, x0: Operand, args: Argument, /, fun: Function, jac: Argument, **_: Argument
+) -> Argument:
+    result, tracked = _solved(call, args)
+    if tracked:
+        both = _bound(fun, args)
+        function = (lambda x: both(x)[0]) if jac and not callable(jac) else both
+        result.x = _tracked_root(call, function, result.x, x0, result.success)
+        _guard_estimates(call, result, result.x)
+    return result
+
+
+@rule("optimize", calls_back=True)
+def fsolve(
+    call: Call,
+    x0: Operand,
+    args: Argument,
+    /,
+    func: Function,
+    full_output: bool,
+    xtol: float,
+    **_: Argument,
+) -> Argument:
+    result, tracked = _solved(call, args)
+    if not tracked:
+        return result
+    if not full_output:  # and so no word on success, but a loose tolerance asks for little
+        return _tracked_root(call, _bound(func, args), result, x0, xtol > _STALLED / 10)
+    x = _tracked_root(call, _bound(func, args), result[0], x0, result[2] == 1)
+    _guard_estimates(call, result[1], x)
+    return x, *result[1:]
+
+
+@rule("optimize", "brentq brenth bisect ridder toms748 newton root_scalar", calls_back=True)
+def _of_one_variable(
+    call: Call,
+    a: Operand,
+    b: Operand,
+    x0: Operand,
+    x1: Operand,
+    bracket: Argument,
+    args: Argument,
+    /,
+    f: Function | None,
+    func: Function | None,
+    fprime: Argument,
+    fprime2: Argument,
+    disp: bool | None,
+    **_: Argument,
+) -> Argument:
+    result, tracked = _solved(call, args)
+    if not tracked:
+        return result
+    all_of = _bound(f or func, args)
+    function = (lambda x: all_of(x)[0]) if fprime is True or fprime2 is True else all_of
+    starts = np.hstack([np.ravel(each) for each in plain((a, b, x0, bracket)) if each is not None])
+    if np.size(plain(x0)) > 1:  # newton solves many equations at once
+        report, found = None, result[0] if isinstance(result, tuple) else result
+    else:
+        report = result[1] if isinstance(result, tuple) else result
+        found = getattr(report, "root", report)
+    ok = bool(getattr(report, "converged", disp and report is not None))  # disp would have raised
+    x = _tracked_root(call, function, found, starts, ok)
+    if hasattr(report, "root"):
+        report.root = x  # type: ignore[union-attr]
+    if isinstance(result, tuple):
+        return getattr(result, "_make", tuple)([x, *result[1:]])
+    return result if hasattr(result, "root") else x

@@ -1,0 +1,258 @@
+"""The dense solves of `scipy.linalg`, and the factorisations that they reuse."""
+
+import functools
+import weakref
+
+import numpy as np
+from scipy import linalg
+
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.graph import Node
+from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._ops.products import adjoint
+from gradbridge.autodiff._scipy.mechanisms import formula, host_op, resized, valued
+from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.systems import (
+    System,
+    hermitian,
+    hermitian_outer,
+    outer,
+    solution,
+    triangle,
+)
+from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
+from gradbridge.autodiff._tensor import Operand, Tensor
+
+_UNCHECKED = {"check_finite": False}  # a gradient may be infinite, as under a loss scaler
+
+# The nodes of the factors that are as a factorisation left them, each with how it was asked for.
+_FACTORS: "weakref.WeakKeyDictionary[Node, Argument]" = weakref.WeakKeyDictionary()
+
+
+def structured(call: Call, a: Operand, assume_a: str | None, lower: bool) -> Operand:
+    """The matrix that `solve` and `inv` take `a` for."""
+    a = floating(a)
+    a = a if a.ndim > 1 else xp.reshape(a, (1, 1))
+    if assume_a in (None, "gen", "general"):
+        return a
+    if assume_a in ("sym", "symmetric", "her", "hermitian", "pos", "positive definite"):
+        return hermitian(a, lower=lower, conjugate=not assume_a.startswith("sym"))
+    bands = {"diagonal": (0, 0), "tridiagonal": (-1, 1)}
+    bands |= {"lower triangular": (-a.shape[-1], 0), "upper triangular": (0, a.shape[-1])}
+    low, high = bands.get(assume_a, (-a.shape[-1], a.shape[-1]))
+    return xp.triu(xp.tril(a, high), low)
+
+
+@rule("linalg")
+def solve(
+    call: Call, a: Operand, b: Operand, /, lower: bool, assume_a: str | None, transposed: bool
+) -> Operand:
+    value, a, b = call(), structured(call, a, assume_a, lower), floating(b)
+    if not b.ndim or value.shape[-b.ndim :] != b.shape[-b.ndim :] or a.ndim > 2:
+        return valued(
+            call, value, xp.linalg.solve(a.mT if transposed else a, b if b.ndim else b[None])
+        )
+    return solution(_GENERAL, a, b, int(transposed), value)
+
+
+_GENERAL = System(
+    "scipy.linalg.solve",
+    lambda a, b, flipped: np.linalg.solve(adjoint(a) if flipped else a, b),
+    outer,
+)
+
+
+@formula("linalg")
+def inv(call: Call, a: Operand, /, assume_a: str | None, lower: bool) -> Operand:
+    return xp.linalg.inv(structured(call, a, assume_a, lower))
+
+
+def _triangular(
+    a: Operand,
+    b: Operand,
+    trans: int | str,
+    *,
+    lower: bool,
+    unit: bool = False,
+    value: Operand = None,
+) -> Operand:
+    def solve(a: np.ndarray, b: np.ndarray, flipped: bool) -> np.ndarray:
+        return linalg.solve_triangular(a, b, 2 * flipped, lower, unit, **_UNCHECKED)
+
+    def pull(left: Operand, right: Operand) -> Operand:
+        return triangle(outer(left, right), lower=lower, strict=unit)
+
+    return solution(System("scipy.linalg.solve_triangular", solve, pull), a, b, trans, value)
+
+
+@rule("linalg")
+def solve_triangular(
+    call: Call, a: Operand, b: Operand, /, trans: int | str, lower: bool, unit_diagonal: bool
+) -> Operand:
+    return _triangular(floating(a), b, trans, lower=lower, unit=unit_diagonal, value=call())
+
+
+def _through_cholesky(grad: Operand, out: Operand, lower: bool, clean: bool) -> Operand:
+    factor, to_factor = (xp.tril(x if lower else adjoint(x)) for x in (out, grad))
+    inner = hermitian(adjoint(factor) @ to_factor, lower=True)
+    for _ in range(2):
+        inner = adjoint(_triangular(factor, inner, "C", lower=True))
+    total = triangle(inner, lower=lower) * (1 - np.eye(out.shape[-1], dtype=out.dtype) / 2)
+    return total if clean else total + triangle(grad, lower=not lower, strict=True)
+
+
+@host_op(a=_through_cholesky)
+def _cholesky(a: np.ndarray, /, lower: bool, clean: bool) -> np.ndarray:
+    """Unless it is `clean`, the other triangle is that of `a`."""
+    return linalg.cholesky(a, lower) if clean else linalg.cho_factor(a, lower)[0]
+
+
+@rule("linalg")
+def cholesky(call: Call, a: Operand, /, lower: bool) -> Operand:
+    return _factor(_cholesky(floating(a), lower=lower, clean=True, value=call()), bool(lower))
+
+
+@rule("linalg")
+def cho_factor(call: Call, a: Operand, /, lower: bool) -> tuple[Operand, Argument]:
+    value, flag = call()
+    return _factor(_cholesky(floating(a), lower=lower, clean=False, value=value), bool(lower)), flag
+
+
+def _factor(factor: Tensor, how: Argument) -> Tensor:
+    _FACTORS[factor._node] = how  # type: ignore[index]
+    return factor
+
+
+def _factored(factor: Operand, how: Argument) -> Tensor | None:
+    """The factor's values in the graph's place of the matrix that it came from, if that is known.
+
+    A solve then sends its gradient straight to the matrix. By way of the factor, it would cost
+    several times the factorisation.
+    """
+    node: Argument = factor._node
+    if not np.array_equal(_FACTORS.get(node, -1), how):
+        return None
+    matrix = node.parents[0]
+    if (matrix.dtype, matrix.shape) != (factor.dtype, factor.shape):
+        return None
+    return Tensor(factor._stable(), NUMPY, matrix)
+
+
+@rule("linalg")
+def cho_solve(call: Call, c_and_lower: Argument, b: Operand, /) -> Operand:
+    value, c, flags = call(), floating(c_and_lower[0]), np.unique(c_and_lower[1])
+    if len(flags) > 1:
+        raise call.refusal("with both upper and lower factors", "Solve with each kind apart")
+    lower = bool(flags[0])
+    matrix = _factored(c, lower) if is_tracked(c) else c
+    if matrix is None:
+        half = _triangular(c, b, "N" if lower else "C", lower=lower)
+        half = half[..., None] if floating(b).ndim == 1 else half
+        return valued(call, value, _triangular(c, half, "C" if lower else "N", lower=lower))
+    system = System(
+        call.name,
+        lambda c, b, flipped: linalg.cho_solve((c, lower), b, **_UNCHECKED),
+        functools.partial(hermitian_outer, lower=lower),
+    )
+    return solution(system, matrix, b, value=value)
+
+
+def _row_order(pivots: np.ndarray) -> np.ndarray:
+    """The rows of the matrix, in the order that LAPACK's swaps leave them in."""
+    order = np.arange(len(pivots))
+    for row, other in enumerate(pivots):
+        order[[row, other]] = order[[other, row]]
+    return order
+
+
+def _through_lu(grad: Operand, out: Operand, pivots: np.ndarray) -> Operand:
+    low, up = xp.tril(out, -1) + np.eye(len(out), dtype=out.dtype), xp.triu(out)
+    inner = xp.tril(adjoint(low) @ xp.tril(grad, -1), -1) + xp.triu(xp.triu(grad) @ adjoint(up))
+    inner = _triangular(out, inner, "C", lower=True, unit=True)
+    return adjoint(_triangular(out, adjoint(inner), "N", lower=False))[_row_order(pivots).argsort()]
+
+
+@host_op(a=_through_lu)
+def _lu(a: np.ndarray, /, pivots: np.ndarray) -> np.ndarray:
+    return linalg.lu_factor(a)[0]
+
+
+def _square(call: Call, a: Operand) -> Operand:
+    a = floating(a)
+    if a.ndim != 2 or a.shape[0] != a.shape[1]:
+        raise call.refusal(f"for shape {a.shape}", "Pass one square matrix")
+    return a
+
+
+@rule("linalg")
+def lu_factor(call: Call, a: Operand, /) -> tuple[Operand, np.ndarray]:
+    value, pivots = call()
+    return _factor(_lu(_square(call, a), pivots=pivots, value=value), pivots.copy()), pivots
+
+
+@formula("linalg")
+def lu(call: Call, a: Operand, /, permute_l: bool, p_indices: bool) -> Argument:
+    value, pivots = linalg.lu_factor(plain(a := _square(call, a)))
+    packed = _lu(a, pivots=pivots, value=value)
+    low, up = xp.tril(packed, -1) + np.eye(len(a), dtype=a.dtype), xp.triu(packed)
+    return (low[_row_order(pivots).argsort()], up) if permute_l else (None, low, up)
+
+
+@rule("linalg")
+def lu_solve(call: Call, lu_and_piv: Argument, b: Operand, /, trans: int) -> Operand:
+    value, packed, pivots = call(), floating(lu_and_piv[0]), np.array(plain(lu_and_piv[1]))
+    matrix = _factored(packed, pivots) if is_tracked(packed) else packed
+    if matrix is not None:
+        system = System(
+            call.name,
+            lambda lu, b, flipped: linalg.lu_solve((lu, pivots), b, 2 * flipped, **_UNCHECKED),
+            outer,
+        )
+        return solution(system, matrix, b, trans, value)
+    packed, order = _square(call, packed), _row_order(pivots)
+    x = floating(b) if trans else floating(b)[order]
+    for lower in (False, True) if trans else (True, False):
+        x = _triangular(packed, x, trans, lower=lower, unit=lower)
+    return valued(call, value, x[order.argsort()] if trans else x)
+
+
+def _shifted(x: Operand, by: int, axis: int) -> Operand:
+    """`x[i + by]` along an axis, with zeros past its ends."""
+    return resized(x, [by * (at == axis % x.ndim) for at in range(x.ndim)], x.shape)
+
+
+def _flipped_bands(bands: Operand, upper: int) -> Operand:
+    """The bands of the adjoint. Row `upper + i - j` has the entry (i, j), in column j."""
+    rows = [_shifted(row, upper - at, -1) for at, row in enumerate(xp.unstack(bands, axis=-2))]
+    return xp.conj(xp.stack(rows[::-1], -2))
+
+
+def _banded(name: str, below: int, above: int) -> System:
+    def solve(bands: np.ndarray, b: np.ndarray, flipped: bool) -> np.ndarray:
+        if flipped:
+            return linalg.solve_banded(
+                (above, below), _flipped_bands(bands, above), b, **_UNCHECKED
+            )
+        return linalg.solve_banded((below, above), bands, b, **_UNCHECKED)
+
+    def pull(left: Operand, right: Operand) -> Operand:
+        offsets = range(-above, below + 1)
+        return xp.stack([xp.sum(_shifted(left, k, -2) * xp.conj(right), -1) for k in offsets], -2)
+
+    return System(name, solve, pull)
+
+
+@rule("linalg")
+def solve_banded(call: Call, ab: Operand, b: Operand, /, l_and_u: tuple[int, int]) -> Operand:
+    return solution(_banded(call.name, *l_and_u), floating(ab), b, value=call())
+
+
+@rule("linalg")
+def solveh_banded(call: Call, ab: Operand, b: Operand, /, lower: bool) -> Operand:
+    value, ab = call(), floating(ab)
+    width = ab.shape[-2] - 1
+    other = _flipped_bands(ab, 0 if lower else width)
+    above, below = (other, ab) if lower else (ab, other)
+    bands = xp.concat([above[..., :-1, :], xp.real(below[..., :1, :]), below[..., 1:, :]], -2)
+    return solution(_banded(call.name, width, width), bands, b, value=value)

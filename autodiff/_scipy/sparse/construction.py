@@ -1,0 +1,102 @@
+"""Building sparse matrices of tracked values. SciPy lays out labels, and the values follow."""
+
+import numpy as np
+from scipy import sparse
+
+from gradbridge.adapters._contract.types import DTypeLike, Shape
+from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._scipy.mechanisms import labels_for
+from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
+from gradbridge.autodiff._scipy.sparse.operators import CLASSES
+from gradbridge.autodiff._scipy.values import Argument, plain
+from gradbridge.autodiff._tensor import Operand
+
+
+def _typed(matrix: SparseTensor, dtype: DTypeLike) -> SparseTensor:
+    """SciPy has several ways to say that no dtype was given."""
+    return matrix.astype(dtype) if isinstance(dtype, str | type | np.dtype) else matrix
+
+
+@rule("sparse", " ".join(CLASSES))
+def _construct(
+    call: Call, arg1: Argument, /, shape: Shape | None, dtype: DTypeLike, **_: Argument
+) -> SparseTensor:
+    format, kind = call.function.__name__.split("_")
+    if sparse.issparse(arg1):
+        call.function(sparse.coo_array(arg1.shape), shape=shape)  # SciPy checks the shape
+        matrix = SparseTensor.of(arg1).copy()
+    elif not isinstance(arg1, tuple):
+        (labels,), elements = labels_for([arg1])
+        matrix = SparseTensor.from_labels(call(arg1=labels, dtype=None), elements, pruned=True)
+    else:
+        (labels,), elements = labels_for(arg1[:1])
+        # Triplets may repeat a place, and any other format would add up their labels.
+        layout = sparse.coo_array if len(arg1) == 2 and format != "dia" else call.function
+        laid_out = layout((labels, *plain(arg1[1:])), shape=shape)
+        matrix = SparseTensor.from_labels(laid_out, elements, pruned=format == "dia")
+    matrix = matrix.asformat(format)
+    matrix._legacy = kind == "matrix"
+    return _typed(matrix, dtype)
+
+
+@rule("sparse", "diags diags_array")
+def _diags(call: Call, diagonals: Argument, /, dtype: DTypeLike, **_: Argument) -> SparseTensor:
+    ragged = isinstance(diagonals, list | tuple) and any(array_of(x).ndim for x in diagonals)
+    labels, elements = labels_for(diagonals if ragged else [diagonals])
+    laid_out = call(diagonals=labels if ragged else labels[0], dtype=float)
+    return _typed(SparseTensor.from_labels(laid_out, elements, pruned=True), dtype)
+
+
+@rule("sparse")
+def spdiags(call: Call, data: Operand, /, **_: Argument) -> SparseTensor:
+    (labels,), elements = labels_for([data])
+    return SparseTensor.from_labels(call(data=labels), elements, pruned=True)
+
+
+@rule("sparse", "tril triu")
+def _triangle(call: Call, A: Argument, /, **_: Argument) -> SparseTensor:
+    return SparseTensor.moved(lambda labels: call(A=labels), [SparseTensor.of(A)])
+
+
+@rule("sparse", "hstack vstack bmat block_array block_diag")
+def _blocks(
+    call: Call, blocks: Argument, mats: Argument, /, dtype: DTypeLike, **_: Argument
+) -> SparseTensor:
+    key, given = ("mats", mats) if blocks is None else ("blocks", blocks)
+    depth = 2 if call.function.__name__ in ("bmat", "block_array") else 1
+    rows = [list(row) for row in (given if depth == 2 else [given])]
+    parts = [SparseTensor.of(each) for row in rows for each in row if each is not None]
+
+    def joined(*labels: Argument) -> Argument:
+        queue = iter(labels)
+        filled = [[None if each is None else next(queue) for each in row] for row in rows]
+        return call(**{key: filled if depth == 2 else filled[0]}, dtype=None)
+
+    return _typed(SparseTensor.moved(joined, parts), dtype)
+
+
+def _kronecker(call: Call, a: SparseTensor, b: SparseTensor, format: str | None) -> SparseTensor:
+    if (a.ndim, b.ndim) != (2, 2):
+        raise call.refusal(f"of shapes {a.shape} and {b.shape}", "Pass two matrices")
+    product = SparseTensor(a.entries.kron(b.entries), "coo", legacy=a._legacy and b._legacy)
+    return product.asformat(format)
+
+
+@rule("sparse")
+def kron(call: Call, A: Argument, B: Argument, /, format: str | None) -> SparseTensor:
+    return _kronecker(call, SparseTensor.of(A), SparseTensor.of(B), format)
+
+
+@rule("sparse")
+def kronsum(call: Call, A: Argument, B: Argument, /, format: str | None) -> SparseTensor:
+    a, b = SparseTensor.of(A), SparseTensor.of(B)
+    left, right = (SparseTensor.of(sparse.identity(x.shape[0], x.dtype)) for x in (b, a))
+    total = _kronecker(call, left, a, None) + _kronecker(call, b, right, None)
+    total._legacy = a._legacy and b._legacy
+    return total.asformat(format)
+
+
+@rule("sparse", "issparse isspmatrix isspmatrix_coo isspmatrix_csc isspmatrix_csr")
+def _is_of_class(call: Call, x: Argument, /) -> bool:
+    return call.function(x)

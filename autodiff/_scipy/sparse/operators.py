@@ -1,0 +1,85 @@
+"""Operators and methods of SciPy's own sparse matrices, when the other operand is tracked."""
+
+import abc
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff._ops.arrays import unsupported
+from gradbridge.autodiff._scipy.mechanisms import linear
+from gradbridge.autodiff._scipy.registry import Call, register
+from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
+from gradbridge.autodiff._scipy.values import MADE_HERE, Argument, SciPyObject
+from gradbridge.autodiff._tensor import Operand, Tensor
+
+CLASSES = [
+    f"{format}_{kind}"
+    for format in ("bsr", "coo", "csc", "csr", "dia", "dok", "lil")
+    for kind in ("array", "matrix")
+]
+
+
+def operate(function: Function, left: Argument, right: Argument, *rest: Argument) -> Argument:
+    """`function` is from the `operator` module, and one operand at least is sparse."""
+    if function is operator.setitem:
+        return function(_tracked_in_place(left), right, *rest)
+    name = function.__name__.strip("_")
+    if not sparse.issparse(left):
+        method = getattr(SparseTensor, f"__r{name.removeprefix('i')}__", None)
+        if method is None or (name.startswith("i") and np.ndim(left)):
+            raise unsupported(f"operator.{name} of an array and a sparse matrix", "Use toarray()")
+        return method(SparseTensor.of(right), left)
+    if not isinstance(left, SparseTensor) and type(right) is Tensor:
+        if name in ("imul", "itruediv") and not right.ndim:
+            return function(_tracked_in_place(left), right)
+        is_product = name == "matmul" or (name == "mul" and isinstance(left, sparse.spmatrix))
+        if is_product and left.ndim == 2 and right.ndim in (1, 2):
+            matrix = left.tocsr(copy=True)  # the commonest call, which needs no list of entries
+            return linear(
+                right, forward=matrix.dot, adjoint=lambda grad: (matrix.T @ grad.conj()).conj()
+            )
+    return function(SparseTensor.of(left), right)
+
+
+def _tracked_in_place(matrix: SciPyObject) -> SciPyObject:
+    """The same object, now a SparseTensor, so that every name for it sees what is written."""
+    if isinstance(matrix, SparseTensor):
+        return matrix
+    if MADE_HERE.get(id(matrix)) is not matrix or isinstance(matrix, dict):
+        raise BridgeTypeError(
+            f"A tracked value was written into a {type(matrix).__name__} that cannot hold it: a "
+            "dok matrix, or one that others may still use. Write to matrix.tolil(copy=True)."
+        )
+    state = vars(SparseTensor.of(matrix))
+    matrix.__class__, matrix.__dict__ = _with_layout_of(type(matrix)), state
+    return matrix
+
+
+@functools.cache
+def _with_layout_of(kind: Any) -> type:
+    """Python changes an object's class only to one that gets its __dict__ from the same base."""
+    while kind.__dictoffset__:
+        kind = kind.__base__
+    return abc.ABCMeta("SparseTensor", (type("Layout", (kind,), {}), SparseTensor), {})
+
+
+def _dot(call: Call, self: SciPyObject, other: Argument, /) -> Argument:
+    return operate(operator.matmul if getattr(other, "ndim", 1) else operator.mul, self, other)
+
+
+def _multiply(call: Call, self: SciPyObject, other: Argument, /) -> SparseTensor:
+    return SparseTensor.of(self).multiply(other)
+
+
+def _setdiag(call: Call, self: SciPyObject, values: Operand, /, k: int) -> None:
+    _tracked_in_place(self).setdiag(values, k)
+
+
+for _class in CLASSES:
+    for _name, _body in ("dot", _dot), ("multiply", _multiply), ("setdiag", _setdiag):
+        register(f"scipy.sparse's {_name}", getattr(getattr(sparse, _class), _name), _body)

@@ -1,0 +1,225 @@
+"""The half of a tracked sparse matrix that stores entries: formats, indexing and assignment."""
+
+from collections.abc import Sequence
+from typing import NoReturn, Self, cast
+
+import numpy as np
+from scipy import sparse
+
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.types import DTypeLike, Function, Index
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._ops.arrays import unsupported
+from gradbridge.autodiff._scipy.mechanisms import picked
+from gradbridge.autodiff._scipy.sparse.edits import Draft
+from gradbridge.autodiff._scipy.sparse.entries import Entries, Pattern
+from gradbridge.autodiff._scipy.values import Argument, SciPyObject, StandIn, plain
+from gradbridge.autodiff._tensor import Operand
+
+ORDERS = {"csr": "C", "csc": "F"}
+
+
+def _converter(format: str) -> Function:
+    return lambda self, copy=False: self.asformat(format, copy)
+
+
+def _moving(name: str) -> Function:
+    """A method of SciPy's that only moves entries about."""
+
+    def method(self: "SparseStorage", *args: Argument, **kwargs: Argument) -> Argument:
+        args, kwargs = plain((args, kwargs))
+        return self.moved(lambda labels: getattr(labels, name)(*args, **kwargs), [self])
+
+    return method
+
+
+class SparseStorage(StandIn):
+    """Tracked entries, in the format of one of SciPy's classes."""
+
+    def __init__(self, entries: Entries, format: str, *, legacy: bool, pruned: bool = True) -> None:
+        """`legacy` is for a `*_matrix`. If it is `pruned`, SciPy would not have stored zeros."""
+        self._state: Entries | Draft = entries
+        self.format, self.shape, self._legacy = format, entries.pattern.shape, legacy
+        self.ndim, self._pruned = len(self.shape), pruned
+
+    @classmethod
+    def of(cls, matrix: Argument) -> Self:
+        """Any sparse or dense matrix. Every element of a dense one is stored."""
+        if isinstance(matrix, SparseStorage):
+            return cast(Self, matrix)
+        if sparse.issparse(matrix):
+            legacy = isinstance(matrix, sparse.spmatrix)
+            return cls(Entries.of(matrix), matrix.format, legacy=legacy, pruned=False)
+        dense = np.atleast_2d(array_of(matrix))
+        kept = (
+            np.ones(dense.shape, bool)
+            if getattr(dense, "requires_grad", False)
+            else plain(dense) != 0
+        )
+        pattern = Pattern(kept.nonzero(), dense.shape, True)
+        return cls(Entries(dense[pattern.coords], pattern), "coo", legacy=True)
+
+    @classmethod
+    def moved(cls, function: Function, matrices: Sequence["SparseStorage"]) -> Argument:
+        """`function(*matrices)`, for a function of SciPy's that only moves entries about."""
+        parts = [each.entries.summed() for each in matrices]
+        starts = np.cumsum([1, *(len(each.values) for each in parts)])
+        labels = [
+            m.__class__(part.labels(at))
+            for m, part, at in zip(matrices, parts, starts, strict=False)
+        ]
+        elements = xp.concat([np.zeros(1, bool), *(each.values for each in parts)])
+        return cls.from_labels(
+            function(*labels), elements, pruned=any(each._pruned for each in matrices)
+        )
+
+    @classmethod
+    def from_labels(cls, labels: Argument, elements: Operand, *, pruned: bool) -> Argument:
+        if isinstance(labels, np.matrix):
+            raise unsupported("An index that gives an np.matrix", "Use a csr_array")
+        if not sparse.issparse(labels):
+            return picked(elements, labels)
+        entries, legacy = Entries.from_labels(labels, elements), isinstance(labels, sparse.spmatrix)
+        return cls(entries, labels.format, legacy=legacy, pruned=pruned)
+
+    @property
+    def entries(self) -> Entries:
+        if isinstance(self._state, Draft):
+            self._state = self._state.finished().summed(ORDERS.get(self.format, "C"))
+        return self._state
+
+    def _tensors(self) -> Argument:
+        return self._state.piles if isinstance(self._state, Draft) else self._state.values
+
+    def _plain(self) -> SciPyObject:
+        return self.__class__(self.entries.pattern.holding(plain(self.entries.values)))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return getattr(sparse, f"{self.format}_{'matrix' if self._legacy else 'array'}")
+
+    def _like(self, entries: Entries, format: str | None = None) -> Self:
+        return type(self)(entries, format or self.format, legacy=self._legacy, pruned=self._pruned)
+
+    def _mapped(self, function: Function) -> Self:
+        return self._like(Entries(function(self.entries.values), self.entries.pattern))
+
+    def _dense(self, result: Operand, what: str) -> Operand:
+        if self._legacy:
+            raise unsupported(
+                f"{what} of a {self.format}_matrix, which gives an np.matrix,",
+                f"Use a {self.format}_array, toarray(), or a product with np.ones",
+            )
+        return result
+
+    def _stored(self, name: str, *formats: str) -> Entries:
+        if self.format not in formats:
+            raise unsupported(f"{name} of a tracked {self.format} matrix", f"Call to{formats[0]}()")
+        if self._pruned and not np.all(plain(self.entries.values)):
+            raise unsupported(
+                f"{name} of a sparse matrix with tracked zeros, which SciPy would have dropped,",
+                "Use the matrix's own methods",
+            )
+        return self.entries
+
+    @property
+    def data(self) -> Operand:
+        return self._stored("data", "csr", "csc", "coo").values
+
+    @data.setter
+    def data(self, values: Operand) -> None:
+        old, pattern = self._stored("data", "csr", "csc", "coo")
+        self._state, self._pruned = Entries(xp.reshape(array_of(values), old.shape), pattern), False
+
+    dtype = property(lambda self: self.entries.values.dtype)
+    nnz = size = property(lambda self: len(self._stored("nnz", self.format).values))
+    coords = property(
+        lambda self: tuple(map(_read_only, self._stored("coords", "coo").pattern.coords))
+    )
+    row, col = property(lambda self: self.coords[-2]), property(lambda self: self.coords[-1])
+
+    @property
+    def indices(self) -> np.ndarray:
+        coords = self._stored("indices", "csr", "csc").pattern.coords
+        return _read_only(coords[self.format == "csr"])
+
+    @property
+    def indptr(self) -> np.ndarray:
+        coords, major = self._stored("indptr", "csr", "csc").pattern.coords, self.format == "csc"
+        return _read_only(np.searchsorted(coords[major], np.arange(self.shape[major] + 1)))
+
+    def asformat(self, format: str | None, copy: bool = False) -> Self:
+        if format in (None, self.format):
+            return self.copy() if copy else self
+        if not hasattr(sparse, f"{format}_array"):
+            raise BridgeValueError(f'There is no sparse format {format!r}. Pass one such as "csr".')
+        entries = self.entries if format == "coo" else self.entries.summed(ORDERS.get(format, "C"))
+        return self._like(entries, format).copy()
+
+    tocsr, tocsc, tocoo = _converter("csr"), _converter("csc"), _converter("coo")
+    tolil, todok, todia = _converter("lil"), _converter("dok"), _converter("dia")
+
+    def sum_duplicates(self) -> None:
+        self._state = self.entries.summed(ORDERS.get(self.format, "C"))
+
+    def eliminate_zeros(self) -> None:
+        self._pruned = True
+
+    def copy(self) -> Self:
+        return self._mapped(lambda values: values.copy())
+
+    def astype(self, dtype: DTypeLike, casting: str = "unsafe", copy: bool = True) -> Self:
+        return self._mapped(lambda values: xp.astype(values, dtype))
+
+    def toarray(self) -> Operand:
+        return self.entries.total(*range(self.ndim))
+
+    def todense(self) -> Operand:
+        return self._dense(self.toarray(), "todense")
+
+    # Moving entries
+
+    def transpose(self, axes: None = None, copy: bool = False) -> Self:
+        if axes is not None:
+            return _moving("transpose")(self, axes)
+        format = {"csr": "csc", "csc": "csr"}.get(self.format)
+        flipped = self._like(Entries(self.entries.values, self.entries.pattern.T), format)
+        return flipped.copy() if copy else flipped
+
+    T = property(transpose)
+    reshape, diagonal = _moving("reshape"), _moving("diagonal")
+    getrow, getcol = _moving("getrow"), _moving("getcol")
+
+    def __getitem__(self, key: Index) -> Argument:
+        single = type(key) is tuple and all(isinstance(each, int | np.integer) for each in key)
+        if single and isinstance(self._state, Draft):
+            return self._state.item(key)
+        return _moving("__getitem__")(self, key)
+
+    def _drafted(self, new: Argument) -> tuple[SciPyObject, Argument]:
+        new = self.of(new).entries if sparse.issparse(new) else array_of(new)
+        if not isinstance(self._state, Draft):
+            self._state = Draft(self._state)
+        self._pruned = self._pruned or self.format in ("lil", "dok")
+        return self._state.labels, self._state.labelled(new)
+
+    def __setitem__(self, key: Index, new: Argument) -> None:
+        labels, given = self._drafted(new)
+        labels[plain(key)] = given
+
+    def setdiag(self, values: Operand, k: int = 0) -> None:
+        labels, given = self._drafted(values)
+        labels.setdiag(given, k)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(self.__class__, name):
+            raise AttributeError(f"{self.__class__.__name__} has no attribute {name!r}")
+        raise unsupported(f"scipy.sparse.{self.__class__.__name__}.{name}", "Use another method")
+
+    def __repr__(self) -> str:
+        return f"<tracked {self.__class__.__name__} of shape {self.shape}>"
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(array, array.shape)

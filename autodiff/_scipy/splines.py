@@ -1,0 +1,151 @@
+"""`CubicSpline`, and every piecewise polynomial of `scipy.interpolate` at tracked points."""
+
+import math
+
+import numpy as np
+from scipy import interpolate
+from scipy.sparse import linalg
+
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._ops.shapes import along
+from gradbridge.autodiff._scipy.dispatch import replacement
+from gradbridge.autodiff._scipy.mechanisms import formula, valued
+from gradbridge.autodiff._scipy.objects import TrackedObject
+from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.sparse.entries import Entries, Pattern
+from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
+from gradbridge.autodiff._scipy.values import Argument, SciPyObject, copied, plain
+from gradbridge.autodiff._tensor import Operand
+
+_NAMED_ENDS = {"clamped": (1, 0.0), "natural": (2, 0.0)}
+
+
+def cubic_pieces(x: Operand, y: Operand, ends: Argument) -> Operand:
+    """The coefficients of the cubic spline through `y`, which runs along its first axis.
+
+    The unknowns are the second derivatives at the knots. Each equation is a list of columns, their
+    coefficients and a right-hand side.
+    """
+    count, steps = len(x), xp.diff(x)
+    spans = along(steps, 0, y.ndim)
+    chords = xp.diff(y, axis=0) / spans
+    left, right = (ends, ends) if isinstance(ends, str) else ends
+    first, last = (
+        _end(left, steps, chords, right),
+        _end(right, -xp.flip(steps), xp.flip(chords, 0), left),
+    )
+    if isinstance(ends, str) and ends == "periodic":
+        first = (
+            [0, 1, count - 2],
+            [2 * (steps[0] + steps[-1]), steps[0], steps[-1]],
+            6 * (chords[0] - chords[-1]),
+        )
+        last = [0, count - 1], [1.0, -1.0], 0 * chords[0]
+
+    inner = np.arange(1, count - 1)
+    rows: list[Argument] = [[0] * len(first[0]), np.tile(inner, 3), [count - 1] * len(last[0])]
+    columns = [first[0], inner - 1, inner, inner + 1, count - 1 - np.array(last[0])]
+    values = [first[1], steps[:-1], 2 * (steps[:-1] + steps[1:]), steps[1:], last[1]]
+    pattern = Pattern((np.concatenate(rows), np.concatenate(columns)), (count, count))
+    matrix = SparseTensor(Entries(xp.concat(map(floating, values)), pattern), "csc", legacy=False)
+    sides = xp.concat([first[2][None], 6 * xp.diff(chords, axis=0), last[2][None]])
+    bends = xp.reshape(replacement(linalg.spsolve)(matrix, xp.reshape(sides, (count, -1))), y.shape)
+
+    low, high = bends[:-1], bends[1:]
+    slopes = chords - spans * (2 * low + high) / 6
+    return xp.stack([(high - low) / (6 * spans), low / 2, slopes, y[:-1]])
+
+
+def _end(condition: Argument, steps: Operand, chords: Operand, other: Argument) -> Argument:
+    """The equation at one end, with the knots counted, and the steps signed, from that end."""
+    zero = 0 * chords[0]
+    if isinstance(condition, str) and condition not in _NAMED_ENDS:  # not a knot
+        both = isinstance(other, str) and other == condition
+        if len(steps) == 1:
+            condition = 1, chords[0]
+        elif len(steps) == 2 and both:  # one parabola
+            return [0, 1], [1.0, -1.0], zero
+        else:
+            return [0, 1, 2], [steps[1], -steps[0] - steps[1], steps[0]], zero
+    order, given = _NAMED_ENDS[condition] if isinstance(condition, str) else condition
+    if order == 1:
+        return [0, 1], [2 * steps[0], steps[0]], 6 * (chords[0] - floating(given))
+    return [0], [1.0], zero + floating(given)
+
+
+def _tracked(call: Call, spline: SciPyObject, c: Operand, x: Operand) -> TrackedObject:
+    return TrackedObject(spline, "axis extrapolate", c=valued(call, spline.c.copy(), c), x=x)
+
+
+@rule("interpolate")
+def CubicSpline(
+    call: Call, x: Operand, y: Operand, bc_type: Argument, /, axis: int, **_: Argument
+) -> TrackedObject:
+    x, y = copied(floating(x)), xp.moveaxis(floating(y), axis, 0)
+    return _tracked(call, call(x=x), cubic_pieces(x, y, bc_type), x)
+
+
+def _derived(c: Operand, order: int) -> Operand:
+    """The coefficients of a derivative."""
+    if order >= len(c):
+        return 0 * c[:1]
+    factors = [float(math.perm(power, order)) for power in range(len(c) - 1, order - 1, -1)]
+    return c[: len(c) - order] * along(np.array(factors), 0, c.ndim) if order else c
+
+
+def _integrated(c: Operand, knots: Operand) -> Operand:
+    """The coefficients of the integral from the first knot."""
+    c = c / along(np.arange(len(c), 0.0, -1), 0, c.ndim)
+    spans = along(xp.diff(knots), 0, c.ndim - 1)
+    areas = xp.cumulative_sum(_horner(c, spans) * spans, 0, include_initial=True)
+    return xp.concat([c, areas[None, :-1]])
+
+
+def _horner(c: Operand, offsets: Operand) -> Operand:
+    total = c[0] + 0 * offsets
+    for coefficient in c[1:]:
+        total = total * offsets + coefficient
+    return total
+
+
+def evaluated(c: Operand, knots: Operand, x: Operand) -> Operand:
+    """The polynomials at a vector of points. The pieces at the ends reach on for ever."""
+    sign = np.sign(plain(knots)[-1] - plain(knots)[0])
+    pieces = np.searchsorted(sign * plain(knots)[1:-1], sign * plain(x), "right")
+    return _horner(xp.take(c, pieces, 1), along(x - xp.take(knots, pieces), 0, c.ndim - 1))
+
+
+def placed(values: Operand, shape: tuple[int, ...], axis: int) -> Operand:
+    """Values at flattened points, with the points' own axes in the place of `axis`."""
+    values = xp.moveaxis(values, 0, axis)
+    return xp.reshape(values, (*values.shape[:axis], *shape, *values.shape[axis + 1 :]))
+
+
+@formula("interpolate", "PPoly.__call__")
+def _at(call: Call, self: SciPyObject, x: Operand, /, nu: int, extrapolate: Argument) -> Operand:
+    x, knots = floating(x), self.x
+    points = xp.reshape(x, -1)
+    if (self.extrapolate if extrapolate is None else extrapolate) == "periodic":
+        points = knots[0] + (points - knots[0]) % (knots[-1] - knots[0])
+    return placed(evaluated(_derived(self.c, nu), knots, points), x.shape, self.axis)
+
+
+@rule("interpolate", "PPoly.derivative PPoly.antiderivative")
+def _calculus(call: Call, self: SciPyObject, /, nu: int) -> TrackedObject:
+    c, order = self.c, nu if call.function is interpolate.PPoly.derivative else -nu
+    for _ in range(-order):
+        c = _integrated(c, self.x)
+    return _tracked(call, call(), _derived(c, max(order, 0)), self.x)
+
+
+@formula("interpolate", "PPoly.integrate")
+def _integrate(
+    call: Call, self: SciPyObject, a: Operand, b: Operand, /, extrapolate: Argument
+) -> Operand:
+    c, knots, limits = _integrated(self.c, self.x), self.x, floating([a, b])
+    if (self.extrapolate if extrapolate is None else extrapolate) != "periodic":
+        return xp.diff(evaluated(c, knots, limits), axis=0)[0]
+    turns = np.floor(plain((limits - knots[0]) / (knots[-1] - knots[0])))
+    totals = evaluated(c, knots, xp.concat([limits - turns * (knots[-1] - knots[0]), knots[-1:]]))
+    return totals[1] - totals[0] + (turns[1] - turns[0]) * totals[2]

@@ -1,0 +1,107 @@
+"""The one op behind every linear solve. Its derivative is the adjoint solve, to every order."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.graph import Ghost
+from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._ops.products import adjoint
+from gradbridge.autodiff._scipy.mechanisms import host_op
+from gradbridge.autodiff._tensor import Operand
+
+
+class System(NamedTuple):
+    """The equations `A x = b`, where A is a linear function of some array, its entries.
+
+    Attributes:
+        solve: `solve(entries, b, adjoint)` has SciPy solve them, or those of A's adjoint. It may
+            hold a factorisation, and then ignore the entries.
+        pull: `pull(left, right)` is the gradient for the entries of `sum(conj(left) * A(right))`.
+            For a dense matrix it is `left @ adjoint(right)`.
+    """
+
+    name: str
+    solve: Callable[[np.ndarray, np.ndarray, bool], np.ndarray]
+    pull: Callable[[Operand, Operand], Operand]
+
+
+def _through_solution(
+    grad: Operand,
+    ghosts: tuple[Ghost | None, ...],
+    entries: Operand,
+    out: Operand,
+    system: System,
+    flipped: bool,
+) -> tuple[Any, Any]:
+    to_b = _solution(entries, grad, system=system, flipped=not flipped)
+    if ghosts[0] is None:
+        return None, to_b
+    return system.pull(out, -to_b) if flipped else system.pull(-to_b, out), to_b
+
+
+@host_op(joint=_through_solution)
+def _solution(entries: np.ndarray, b: np.ndarray, /, system: System, flipped: bool) -> np.ndarray:
+    return system.solve(entries, b, flipped)
+
+
+def solution(
+    system: System, entries: Operand, b: Operand, trans: int | str = 0, value: Operand = None
+) -> Operand:
+    """Solve for the columns of `b`, or for a vector. `trans` is as in LAPACK: N, T or C.
+
+    `value` is the solution, if SciPy has computed that already.
+    """
+    b, trans = floating(b), {"N": 0, "T": 1, "C": 2, "H": 2}.get(trans, trans)  # type: ignore[arg-type]
+    if b.ndim == 1:
+        return solution(system, entries, b[:, None], trans, _column(value))[..., 0]
+    if trans == 1:
+        return xp.conj(solution(system, entries, xp.conj(b), 2, _conjugate(value)))
+    out = _solution(entries, b, system=system, flipped=bool(trans), value=value)
+    if not xp.all(xp.isfinite(out)) and xp.all(xp.isfinite(b)):
+        raise singular(system.name)
+    return out
+
+
+def _column(value: Operand) -> Operand:
+    return None if value is None else value[..., None]
+
+
+def _conjugate(value: Operand) -> Operand:
+    return None if value is None else xp.conj(value)
+
+
+def singular(name: str) -> BridgeValueError:
+    return BridgeValueError(
+        f"{name} was given a matrix that is singular or not finite, so the solution has no "
+        "derivative. Add the missing condition, or regularise the matrix."
+    )
+
+
+def outer(left: Operand, right: Operand) -> Operand:
+    return left @ adjoint(right)
+
+
+def triangle(x: Operand, *, lower: bool, strict: bool = False) -> Operand:
+    return xp.tril(x, -int(strict)) if lower else xp.triu(x, int(strict))
+
+
+def hermitian(x: Operand, *, lower: bool, conjugate: bool = True) -> Operand:
+    """The matrix that one triangle stands for. LAPACK reads no more, so nor does the gradient."""
+    off, diagonal = triangle(x, lower=lower, strict=True), np.eye(x.shape[-1], dtype=bool)
+    if not conjugate:
+        return xp.where(diagonal, x, off + off.mT)
+    return xp.where(diagonal, xp.real(x), off + adjoint(off))
+
+
+def hermitian_outer(left: Operand, right: Operand, *, lower: bool) -> Operand:
+    """`outer`, as the gradient for the triangle that `hermitian` reads."""
+    left, right = xp.broadcast_arrays(left, right)
+    both = outer(xp.concat([left, right], -1), xp.concat([right, left], -1))
+    size, dtype = both.shape[-1], xp.finfo(both).dtype
+    weights = np.tri(size, dtype=dtype)
+    np.fill_diagonal(weights, 0.5)
+    return both * (weights if lower else weights.T)

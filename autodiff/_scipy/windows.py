@@ -1,0 +1,61 @@
+"""One op for every convolution, and the ways to extend an array past its edges."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.graph import Ghost
+from gradbridge.autodiff._scipy.mechanisms import host_op, resized
+from gradbridge.autodiff._tensor import Operand
+
+# For each axis, the start and the length of a window. None is for an axis that is only broadcast.
+Window = Sequence[tuple[int, int] | None]
+
+_AS_IN_NUMPY = {
+    **dict.fromkeys(("reflect", "grid-mirror", "symm", "symmetric"), "symmetric"),
+    **dict.fromkeys(("wrap", "grid-wrap", "circular"), "wrap"),
+    "mirror": "reflect",
+    "nearest": "edge",
+}
+
+
+def sources(size: int, width: int, mode: str) -> np.ndarray | None:
+    """Which element each place of an extended axis repeats. None if the extension is a constant."""
+    if mode not in _AS_IN_NUMPY:
+        return None
+    return np.pad(np.arange(size), width, _AS_IN_NUMPY[mode])  # type: ignore[call-overload]
+
+
+def extended(x: Operand, widths: Sequence[int], mode: str, fill: Operand) -> Operand:
+    if mode not in _AS_IN_NUMPY:
+        both = [(width, width) for width in widths]
+        return xp.where(np.pad(np.ones(x.shape, bool), both), xp.pad(x, both), fill)
+    for axis, width in enumerate(widths):
+        x = xp.take(x, sources(x.shape[axis], width, mode), axis) if width else x
+    return x
+
+
+def _to_factor(grad: Operand, ghost: Ghost, other: Operand, window: Window) -> Operand:
+    axes = tuple(axis for axis, each in enumerate(window) if each)
+    edges = zip(window, other.shape, ghost.shape, strict=True)
+    back = [each and (length - 1 - each[0], size) for each, length, size in edges]
+    return convolved(grad, xp.flip(xp.conj(other), axes), window=back)
+
+
+@host_op(
+    x=lambda grad, ghost, y, window: _to_factor(grad, ghost, y, window),
+    y=lambda grad, ghost, x, window: _to_factor(grad, ghost, x, window),
+)
+def convolved(x: Operand, y: Operand, /, window: Window) -> np.ndarray:
+    """A window of the full convolution. The gradient of each factor is another such window."""
+    from scipy import signal  # slow to import, and a plain filter of ndimage does not need it
+
+    edges = [
+        (each[0] - length + 1, each[1] + length - 1) if each else (0, size)
+        for each, length, size in zip(window, y.shape, x.shape, strict=True)
+    ]
+    x = resized(x, *zip(*edges, strict=True))  # of which the window is the "valid" part
+    if all(window):
+        return signal.convolve(x, y, "valid")
+    return signal.fftconvolve(x, y, "valid", [axis for axis, each in enumerate(window) if each])
