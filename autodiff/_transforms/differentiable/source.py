@@ -56,23 +56,25 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _rewrite(code: CodeType, namespace: dict[str, object]) -> CodeType | None:
-    if (found := _from_lines(code, namespace)) is None:
-        linecache.checkcache(code.co_filename)  # the module may have been edited and reloaded
-        return _from_lines(code, namespace)
-    return found
+    """The code's own file name may be out of date, or lost, as it is after cloudpickle."""
+    for filename in dict.fromkeys([code.co_filename, str(namespace.get("__file__"))]):
+        linecache.checkcache(filename)  # the module may have been edited and reloaded
+        text = "".join(linecache.getlines(filename, namespace))
+        if found := _from_text(code, text, filename):
+            return found
+    return None
 
 
-def _from_lines(code: CodeType, namespace: dict[str, object]) -> CodeType | None:
-    text = "".join(linecache.getlines(code.co_filename, namespace))
+def _from_text(code: CodeType, text: str, filename: str) -> CodeType | None:
     flags = code.co_flags & __future__.annotations.compiler_flag
-    for statement in _statements(text, code.co_filename):
+    for statement in _statements(text, filename):
         first = min(each.lineno for each in [statement, *getattr(statement, "decorator_list", ())])
         if not first <= code.co_firstlineno <= (statement.end_lineno or first):
             continue
         # pytest compiles its own version of each assert.
         skipped = _asserts(statement) if _has_pytest_asserts(code) else set()
         wanted = _fingerprint(code, skipped)
-        for old, new in _compiled(statement, code.co_filename, flags).get(_name(code), ()):
+        for old, new in _compiled(statement, filename, flags).get(_name(code), ()):
             if old.co_freevars == code.co_freevars and _fingerprint(old, skipped) == wanted:
                 return new
     return None
