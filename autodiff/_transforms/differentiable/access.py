@@ -16,7 +16,6 @@ from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
 from gradbridge.autodiff._transforms.differentiable.builtin_calls import type_of
 from gradbridge.autodiff._transforms.differentiable.calls import callee
 from gradbridge.autodiff._transforms.differentiable.classes import special_method
-from gradbridge.autodiff._transforms.differentiable.numpy_calls import stacked
 from gradbridge.autodiff._transforms.differentiable.operators import (
     in_place,
 )
@@ -26,11 +25,12 @@ from gradbridge.autodiff._transforms.differentiable.values import (
     is_tracked,
     plain,
     read_all,
+    stacked,
     values_of,
 )
 
 BUILT_IN = frozenset({list, tuple, dict, str, range})
-_LAYOUT = frozenset({"shape", "ndim", "size", "dtype", "flags", "strides", "itemsize", "nbytes"})
+_LAYOUT = frozenset({"shape", "ndim", "size", "dtype", "flags", "strides", "nbytes", "base"})
 
 
 def attribute(owner: Value, name: str) -> Value:

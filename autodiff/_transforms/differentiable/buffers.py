@@ -9,12 +9,13 @@ import sys
 import weakref
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
+from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._writes.plain import adopt
@@ -29,29 +30,44 @@ _MARKED_NAN = np.uint32(_MARK).view(np.float32)
 class Buffer:
     """One allocation. `root` is the array that all its aliases are views of."""
 
-    def __init__(self, root: np.ndarray, session: "Session") -> None:
+    def __init__(self, root: np.ndarray, first: np.ndarray, session: "Session") -> None:
         key, table, self.table = id(root), session.buffers, session.buffers
         self.root = weakref.ref(root, lambda _: table.pop(key, None))
         self._held: np.ndarray | None = root  # until it has been checked for writes
-        self._memory = root.flatten("K")
-        self._original = root.copy() if key in session.arguments else None
+        self._dtype = root.dtype if root.dtype.kind in "fc" else first.dtype
+        self._start = (first.ctypes.data - root.ctypes.data) % first.itemsize
+        elements = self._elements(root)
+        self._memory = elements.flatten("K")
+        self._original = elements.copy() if key in session.arguments else None
         self._whole = adopt(self._memory)
-        self._layout = root.shape, root.strides, root.dtype
-        self._tensor = adopt(_laid_out(self._memory, root, root))
-        self._adopted = session.scope and session.scope.adopted
-        root[...] = _MARKED_NAN
+        self._layout = root.shape, root.strides
+        self._tensor = adopt(_laid_out(self._memory, elements, elements))
+        self._scope, self._adopted = session.scope, session.scope and session.scope.adopted
+        elements[...] = _MARKED_NAN
         root.flags.writeable = not root.flags.owndata  # or it could not be unlocked again
 
+    def _elements(self, root: np.ndarray) -> np.ndarray:
+        """The root, unless that is bytes, as aligned memory is allocated."""
+        if root.dtype == self._dtype:
+            return root
+        count = (root.size - self._start) // self._dtype.itemsize
+        return np.ndarray((count,), self._dtype, root, self._start)
+
     def tensor(self, alias: np.ndarray, root: np.ndarray) -> Tensor:
-        scope = current_scope()
-        if scope is None or scope.adopted is not self._adopted:  # in backward, or in a thread
-            if alias.dtype != root.dtype:
-                raise _refusal("A view of another dtype, kept by a callback,", "Copy the view")
-            values = self._whole[_laid_out(np.arange(root.size), alias, root)]
-            return np.broadcast_to(values, alias.shape)  # type: ignore[return-value]  # read-only
-        if alias is root and self._layout == (root.shape, root.strides, root.dtype):
+        scope, elements = current_scope(), self._elements(root)
+        if (
+            scope is self._scope
+            and alias is elements
+            and self._layout == (root.shape, root.strides)
+        ):
             return self._tensor
-        return adopt(_laid_out(self._memory, alias, root))
+        if scope is not None and scope.adopted is self._adopted:
+            return adopt(_laid_out(self._memory, alias, elements))
+        # A callback runs in backward, or in another thread.
+        if alias.dtype != self._dtype:
+            raise _refusal("A view of another dtype, kept by a callback,", "Copy the view")
+        values = self._whole[_laid_out(np.arange(elements.size), alias, elements)]
+        return np.broadcast_to(values, alias.shape)  # type: ignore[return-value]  # read-only
 
     def is_in_use(self) -> bool:
         return sys.getrefcount(self._held) > 2  # this attribute, and the argument
@@ -59,15 +75,15 @@ class Buffer:
     def let_go(self) -> None:
         """Raise if code that is not followed has written to the plain memory."""
         root, self._held = self._held, None
-        if root is not None and not np.isnan(root).all():
+        if root is not None and not np.isnan(self._elements(root)).all():
             raise unfollowed_use(f"A value was written to a plain array of shape {root.shape}")
 
     def release(self) -> None:
         """Give the plain array its last values, or an argument of the caller's its first."""
         if (root := self.root()) is not None:
             root.flags.writeable, self._held = True, None
-            last = _laid_out(self._memory, root, root)
-            root[...] = last if self._original is None else self._original
+            last = _laid_out(self._memory, elements := self._elements(root), elements)
+            elements[...] = last if self._original is None else self._original
 
 
 class BufferTable(dict[int, Buffer]):
@@ -75,13 +91,13 @@ class BufferTable(dict[int, Buffer]):
 
     was_used, _limit = False, 4
 
-    def add(self, root: np.ndarray, session: "Session") -> None:
+    def add(self, root: np.ndarray, first: np.ndarray, session: "Session") -> None:
         if len(self) > self._limit:
             for buffer in self.own():
                 if not buffer.is_in_use():
                     buffer.let_go()
             self._limit = 4 + 2 * len(self)
-        self[id(root)], self.was_used = Buffer(root, session), True
+        self[id(root)], self.was_used = Buffer(root, first, session), True
 
     def own(self) -> list[Buffer]:
         return [each for each in list(self.values()) if each.table is self]
@@ -95,24 +111,16 @@ class Session:
     scope: WriteScope | None
     arguments: set[int]  # the allocations of the plain arguments
     buffers: BufferTable
+    caches: dict[Function, Function] = field(default_factory=dict)  # by `functools.cache`'s own
 
 
 SESSION: ContextVar[Session | None] = ContextVar("gradbridge differentiable", default=None)
 
 
-def root_of(array: np.ndarray) -> np.ndarray:
-    """The last array in the chain of bases. `as_strided` puts another object in that chain."""
-    while isinstance(base := array.base, np.ndarray) or isinstance(
-        base := getattr(base, "base", None), np.ndarray
-    ):
-        array = base
-    return array
-
-
 def read(value: Value) -> Value:
     """The Tensor that stands for an alias of a buffer. Any other value is returned itself."""
     if type(value) is np.ndarray and (session := SESSION.get()) and session.buffers:
-        root = value if value.base is None else root_of(value)
+        root = value if value.base is None else NUMPY.root(value)
         if buffer := session.buffers.get(id(root)):
             return buffer.tensor(value, root)
     return value
@@ -125,7 +133,7 @@ def any_buffers() -> bool:
 
 def make_buffer(array: np.ndarray) -> Tensor:
     """The Tensor for a floating array that a tracked value is about to be written to."""
-    root, session = root_of(array), SESSION.get()
+    root, session = NUMPY.root(array), SESSION.get()
     if session is None or session.scope is None or not session.scope.open:
         raise BridgeTypeError(
             "A tracked value was written to a plain array after the differentiable function that "
@@ -138,9 +146,10 @@ def make_buffer(array: np.ndarray) -> Tensor:
         raise _refusal(f"A {kind}", "Write to an np.ndarray")
     dense = np.empty_like(root).strides
     steps = zip(root.shape, root.strides, dense, strict=True)
-    if root.dtype.kind not in "fc" or any(n > 1 and root.size and a != b for n, a, b in steps):
+    typed = root.dtype.kind in "fc" or (root.dtype == np.uint8 and root.ndim == 1)
+    if not typed or any(n > 1 and root.size and a != b for n, a, b in steps):
         raise _refusal(f"This view of an array of {root.dtype}", "Write to an array of its own")
-    session.buffers.add(root, session)
+    session.buffers.add(root, array, session)
     return read(array)
 
 

@@ -31,6 +31,7 @@ from gradbridge.autodiff._transforms.differentiable.classes import special_metho
 from gradbridge.autodiff._transforms.differentiable.reach import is_users, is_users_callable
 from gradbridge.autodiff._transforms.differentiable.values import (
     each_item,
+    holds_tensor,
     plain,
     read_all,
     values_of,
@@ -41,6 +42,7 @@ _BLIND_TO_VALUES = id, range, dict, slice, next, functools.partial
 STAND_INS.update({each: each for each in (*_FRAME_READERS, *_BLIND_TO_VALUES, breakpoint)})
 
 _BY_IDENTITY = frozenset({BuiltinMethodType, type, FunctionType, numpy_calls.DISPATCHER})
+_CACHED = type(functools.cache(id))
 _TRANSFORMS = {"grad", "value_and_grad", "vjp", "jvp", "jacobian", "hessian", "checkpoint"}
 _SHALLOW = {"_heapq", "_bisect", "itertools", "random"}  # they look into no item of an argument
 _COMPARING_METHODS = {"sort", "index", "remove", "count", "extend"}
@@ -95,6 +97,8 @@ def _for_object(function: Value) -> Function:
         return _for_ours(function)
     if _scipy.belongs(function):
         return functools.partial(_with_callbacks, _scipy.replacement(function))
+    if kind is _CACHED and is_users_callable(function.__wrapped__):
+        return functools.partial(_cached, function)
     if kind is np.vectorize:
         return functools.partial(_vectorized, function)
     if is_users(special := special_method(function, "__call__")):
@@ -189,6 +193,16 @@ def _vectorized(settings: np.vectorize, /, *args: Value, **kwargs: Value) -> Val
         return read_all(followed(*args, **kwargs))
 
     return vectorized(settings, element, *read_all(args), **read_all(kwargs))
+
+
+def _cached(function: Value, /, *args: Value, **kwargs: Value) -> Value:
+    """The user's cache keeps no Tensor. Calls that are given one have a cache of the session's."""
+    current = SESSION.get()
+    if current is None or not holds_tensor((args, kwargs)):
+        return function(*args, **kwargs)
+    if function not in current.caches:
+        current.caches[function] = functools.cache(callee(function.__wrapped__))
+    return current.caches[function](*args, **kwargs)
 
 
 def _drawing(function: Function, /, *args: Value, **kwargs: Value) -> Value:

@@ -9,13 +9,15 @@ import numpy as np
 
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import access, operators, source
+from gradbridge.autodiff._transforms.differentiable import access, numpy_calls, operators, source
 from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
 from gradbridge.autodiff._transforms.differentiable.builtin_calls import STAND_INS, rows
 from gradbridge.autodiff._transforms.differentiable.calls import callee, unfollowed
 from gradbridge.autodiff._transforms.differentiable.classes import special_method
 from gradbridge.autodiff._transforms.differentiable.reach import ATOMS, is_users
 from gradbridge.autodiff._transforms.differentiable.values import as_number, is_number
+
+_ARRAY_LIKE = ATOMS | {list, tuple, np.ndarray, Tensor}
 
 
 def _by_special_method(name: str, otherwise: Function) -> Function:
@@ -56,6 +58,15 @@ def _by_source(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     return (source.rewritten(python) or function)(*args, **kwargs)
 
 
+def _converted(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+    """NumPy would refuse a Tensor from an object's `__array__`."""
+    if args and type(args[0]) not in _ARRAY_LIKE:
+        method = special_method(args[0], "__array__")
+        if is_users(method) and special_method(args[0], "__array_ufunc__") is None:
+            args = (callee(method)(args[0]), *args[1:])
+    return numpy_calls.call(function, *args, **kwargs)
+
+
 def _pow(base: Value, exp: Value, mod: Value = None) -> Value:
     return operators.binary("Pow", base, exp) if mod is None else pow(base, exp, mod)
 
@@ -77,6 +88,8 @@ for _each in (map, filter, sorted, min, max, itertools.accumulate, itertools.sta
     STAND_INS[_each] = functools.partial(_higher_order, _each)
 for _each in (np.apply_along_axis, np.apply_over_axes, np.fromfunction, np.piecewise):
     STAND_INS[_each] = functools.partial(_by_source, _each)
+for _each in (np.array, np.asarray, np.asanyarray):
+    STAND_INS[_each] = functools.partial(_converted, _each)
 for _node, _operator in operators.BINARY.items():
     STAND_INS[_operator.apply] = functools.partial(operators.binary, _node)
     STAND_INS[_operator.update] = functools.partial(operators.in_place, _node)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _scipy
 from gradbridge.autodiff._tensor import Tensor
@@ -12,16 +13,17 @@ from gradbridge.autodiff._transforms.differentiable import reach
 from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
 from gradbridge.autodiff._transforms.differentiable.calls import callee, unfollowed
 from gradbridge.autodiff._transforms.differentiable.classes import special_method
-from gradbridge.autodiff._transforms.differentiable.numpy_calls import stacked
 from gradbridge.autodiff._transforms.differentiable.reach import ATOMS
 from gradbridge.autodiff._transforms.differentiable.values import (
     as_number,
     destination,
     is_number,
     is_scalar,
+    is_tracked,
     over_numpy,
     plain,
     read_all,
+    stacked,
     values_of,
 )
 
@@ -96,6 +98,13 @@ def unary(node: str, value: Value) -> Value:
 def compare(node: str, left: Value, right: Value) -> Value:
     test = _COMPARISONS[node]
     if type(left) in ATOMS and (type(right) in ATOMS or type(right) in (dict, set, list, tuple)):
+        return test(left, right)
+    if type(right) is dict and is_scalar(left) and is_tracked(left) and plain(left) in right:
+        raise BridgeTypeError(
+            f"A tracked number was looked up in a dict that has its value, {plain(left)}, as a "
+            "key. What is stored there has no gradient. Empty the dict, if it is a cache."
+        )
+    if type(right) is dict and is_scalar(left) and left in right:
         return test(left, right)
     left, right = compared(left), compared(right)
     if type(left) in _ARRAYS and type(right) in _ARRAYS:

@@ -9,6 +9,7 @@ from types import FunctionType
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import reach
@@ -19,11 +20,10 @@ from gradbridge.autodiff._transforms.differentiable.buffers import (
     Session,
     Value,
     is_marked,
-    root_of,
     unfollowed_use,
 )
 from gradbridge.autodiff._transforms.differentiable.callers import used_later
-from gradbridge.autodiff._transforms.differentiable.values import each_item
+from gradbridge.autodiff._transforms.differentiable.values import as_number, each_item, read_all
 from gradbridge.autodiff._writes.calls import as_value, as_writable, run_inside
 from gradbridge.autodiff._writes.scope import current_scope
 
@@ -46,13 +46,16 @@ def run(
         token = SESSION.set(session)
         try:
             own = dict(zip(map(id, tensors), writable, strict=True))
-            return call_with(follow(fn), args, kwargs, own)
+            return read_all(call_with(follow(fn), args, kwargs, own))
         finally:
             SESSION.reset(token)
 
     def call_in_new_session(*writable: Tensor) -> Value:
-        raw = {id(root_of(each)) for each in arrays if type(each) is not Tensor}
+        raw = {id(NUMPY.root(each)) for each in arrays if type(each) is not Tensor}
         session = Session(rules, current_scope(), raw, BufferTable(outer.buffers if outer else {}))
+        for argument, original in scope.arguments if scope else ():
+            if type(argument) is Tensor and type(original) in (float, complex):
+                as_number(argument)
         token = SESSION.set(session)
         try:
             result = [call(session, *writable)]
@@ -95,7 +98,8 @@ def _hand_over(session: Session, objects: list[Value], inside: bool) -> None:
         roots = [root for each in session.buffers.own() if (root := each.root()) is not None]
         if not inside:  # and then writes to arguments are not passed on
             return [root.shape for root in roots if id(root) not in session.arguments]
-        used = used_later() if roots else set()
+        near, far = used_later() if roots else (set(), set())
+        used = near | (far - session.arguments)  # a transform passes on no write to an argument
         return [root.shape for root in roots if id(root) in used]
 
     if not at_risk():

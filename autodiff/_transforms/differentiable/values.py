@@ -115,3 +115,12 @@ def settled(result: Value, given: tuple[Value, ...]) -> Value:
     if discrete(result) and not holds(discrete, given):
         return result._checked().copy("K")
     return result
+
+
+def stacked(value: Value) -> Value:
+    """A Tensor in place of a list, or an array of objects, that holds any."""
+    if type(value) is Tensor or not holds_tensor(value):
+        return value
+    if isinstance(value, np.ndarray):
+        return stacked(value.tolist())
+    return np.stack([x if type(x) is Tensor else stacked(x) for x in value])

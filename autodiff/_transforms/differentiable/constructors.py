@@ -1,0 +1,161 @@
+"""NumPy's ways to make an array, none of which asks a Tensor."""
+
+import functools
+import itertools
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from gradbridge.adapters._contract.types import DTypeLike, Function, ShapeLike
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._ops.arrays import unsupported
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.differentiable import builtin_calls
+from gradbridge.autodiff._transforms.differentiable.buffers import Value
+from gradbridge.autodiff._transforms.differentiable.values import (
+    destination,
+    each_item,
+    is_tracked,
+    over_numpy,
+    read_all,
+    stacked,
+    values_of,
+)
+from gradbridge.autodiff._writes.results import as_view
+
+
+def _array(
+    object: Value,
+    dtype: DTypeLike = None,
+    *,
+    copy: bool | None = True,
+    order: str | None = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+    like: Value = None,
+    device: str | None = None,
+) -> Value:
+    if dtype is not None and np.dtype(dtype).kind not in "fc":
+        return _without_gradient(object, np.dtype(dtype), copy, order, ndmin)
+    result = stacked(object)
+    if type(result) is not Tensor:  # only `like` was one
+        return np.array(object, dtype, copy=copy, order=order, ndmin=ndmin)  # type: ignore[arg-type]
+    if result is object and over_numpy(result):
+        data = result._data  # NumPy says whether it would copy
+        if np.array(data, dtype, copy=copy or None, order=order) is not data:  # type: ignore[arg-type]
+            if copy is False:
+                raise ValueError("Unable to avoid copy while creating an array as requested.")
+            result = result.copy(order or "K") if result.ndim else result.copy()[...]
+    elif order == "F":
+        result = result.copy("F")
+    if dtype is not None:
+        result = result.astype(np.dtype(dtype), copy=False)
+    return result if result.ndim >= ndmin else result[(None,) * (ndmin - result.ndim)]
+
+
+def _without_gradient(
+    source: Value, dtype: np.dtype, copy: bool | None, order: Value, ndmin: int
+) -> Value:
+    if dtype.kind == "O":  # whose elements stay Tensors
+        elements = each_item(lambda x: builtin_calls.tolist(x) if type(x) is Tensor else x, source)
+        shape = np.array(values_of(elements), dtype, ndmin=ndmin).shape
+        result, elements = np.empty(shape, dtype), elements
+        for index in np.ndindex(shape):
+            result[index] = functools.reduce(lambda x, i: x[i], index, elements)
+        return result
+    if dtype.kind == "V" and is_tracked(source):
+        raise unsupported("A structured array", "Keep an array for each field")
+    if type(source) is Tensor and source.dtype == dtype and not copy:
+        return source
+    return np.array(values_of(source), dtype, order=order, ndmin=ndmin)
+
+
+def _asarray(a: Value, dtype: DTypeLike = None, order: str | None = None, **more: Value) -> Value:
+    return _array(a, dtype, order=order, **{"copy": None} | more)
+
+
+def _checked_finite(a: Value, *args: Value, **kwargs: Value) -> Value:
+    np.asarray_chkfinite(values_of(a))
+    return _asarray(a, *args, **kwargs)
+
+
+def _require(a: Value, dtype: DTypeLike = None, requirements: Value = None) -> Value:
+    values = np.require(old := values_of(a), dtype, [x for x in requirements or () if x[0] != "W"])
+    order = "F" if values.flags.f_contiguous and not values.flags.c_contiguous else "C"
+    return a if values is old else _array(a, dtype, order=order)
+
+
+def _full(shape: ShapeLike, fill_value: Value, dtype: DTypeLike = None, order: str = "C") -> Value:
+    return _array(np.broadcast_to(stacked(fill_value), values_of(shape)), dtype, order=order)
+
+
+def _full_like(a: Value, fill_value: Value, *args: Value, **kwargs: Value) -> Value:
+    if type(a) is Tensor and not over_numpy(a):
+        return np.full_like(a, fill_value, *args, **kwargs)
+    result = np.full_like(values_of(a), values_of(fill_value), *args, **kwargs)
+    if type(target := destination(result, fill_value)) is Tensor:
+        target[...] = stacked(fill_value)
+    return target
+
+
+def _arange(*args: Value, dtype: DTypeLike = None, **named: Value) -> Value:
+    """The length has no gradient, and neither has the end."""
+    values = np.arange(*values_of(args), dtype=dtype, **values_of(named))
+    names = ["stop"] if len(args) == 1 and "stop" not in named else ["start", "stop", "step"]
+    given = dict(zip(names, args, strict=False)) | named
+    start, step = given.get("start", 0), given.get("step", 1)
+    if values.dtype.kind not in "fc" or not is_tracked((start, step)):
+        return values
+    return xp.astype(start + step * np.arange(len(values)), values.dtype)
+
+
+def _as_strided(
+    x: Value,
+    shape: Value = None,
+    strides: Value = None,
+    subok: bool = False,
+    writeable: bool = True,
+) -> Value:
+    x = _asarray(x)
+    view = as_strided(data := x._checked(), shape, strides)
+    own, wanted = _offsets(data).ravel(), _offsets(view)
+    order = np.argsort(own)
+    places = order[np.searchsorted(own, wanted, sorter=order).clip(max=len(own) - 1)]
+    if not np.array_equal(own[places], wanted):
+        raise unsupported("as_strided outside its array's elements", "Pass the whole array")
+    read_only = not writeable or len(np.unique(places)) < places.size
+    return as_view(x, view, lambda: xp.reshape(x, -1)[places], read_only)
+
+
+def _offsets(array: np.ndarray) -> np.ndarray:
+    """Each element's distance from the first, in bytes."""
+    return np.tensordot(array.strides, np.indices(array.shape), 1)
+
+
+def cast(kind: type[np.generic], value: Value) -> Value:
+    result = _array(value, kind)
+    return result if result.ndim else result[()]
+
+
+CONSTRUCTORS: dict[Function, Function] = {
+    np.array: _array,
+    np.asarray: _asarray,
+    np.asanyarray: _asarray,
+    np.asarray_chkfinite: _checked_finite,
+    np.ascontiguousarray: lambda a, dtype=None: _asarray(a, dtype, "C", ndmin=1),
+    np.asfortranarray: lambda a, dtype=None: _asarray(a, dtype, "F", ndmin=1),
+    np.require: _require,
+    np.full: _full,
+    np.full_like: _full_like,
+    np.arange: _arange,
+    as_strided: _as_strided,
+}
+
+
+def _fromiter(iter: Value, dtype: DTypeLike, count: int = -1) -> Value:
+    items = list(itertools.islice(builtin_calls.rows(iter), count if count >= 0 else None))
+    values = np.fromiter(values_of(items), dtype, count)
+    return _array(read_all(items), dtype) if is_tracked(read_all(items)) else values
+
+
+builtin_calls.STAND_INS[np.fromiter] = _fromiter
