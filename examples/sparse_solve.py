@@ -1,4 +1,4 @@
-"""Differentiating through a SciPy sparse solve, by its adjoint.
+"""Differentiating through a SciPy sparse solve, as it is written.
 
 Heat flows along a rod whose conductivity varies. L-BFGS recovers that conductivity from the
 temperatures under two heat sources.
@@ -22,30 +22,20 @@ def temperature(conductivity, heat):
     return scipy.sparse.linalg.spsolve(matrix, heat)
 
 
-def temperature_vjp(grad, u, conductivity, heat):
-    # A is symmetric, so the adjoint is the same solve. Using the op again gives every order.
-    adjoint = solve(conductivity, grad)
-    return -np.diff(np.pad(adjoint, 1)) * np.diff(np.pad(u, 1)), adjoint
-
-
-solve = gb.primitive(temperature, temperature_vjp)
-
-
 def main():
     """Fit the conductivity, and return its largest relative error."""
     position = np.linspace(0, 1, POINTS + 1)
     truth = 1 + 0.5 * np.sin(2 * np.pi * position)
-    sources = [np.ones(POINTS), np.cos(7 * position[1:])]
-    measured = [temperature(truth, heat) for heat in sources]
+    sources = np.column_stack([np.ones(POINTS), np.cos(7 * position[1:])])
+    measured = temperature(truth, sources)
 
-    gb.check_grads(solve, (truth, sources[1]), order=2)
-    print("The adjoint agrees with finite differences, to second order.")
+    gb.check_grads(gb.differentiable(temperature), (truth, sources), order=2)
+    print("The derivatives agree with finite differences, to second order.")
 
+    @gb.differentiable
     def misfit(log_conductivity):
-        errors = [
-            solve(np.exp(log_conductivity), q) - u for q, u in zip(sources, measured, strict=True)
-        ]
-        return sum(np.sum(np.diff(np.pad(error, 1)) ** 2) for error in errors)
+        errors = temperature(np.exp(log_conductivity), sources) - measured
+        return np.sum(np.diff(errors, axis=0, prepend=0, append=0) ** 2)
 
     start = np.zeros(POINTS + 1)
     fit = scipy.optimize.minimize(gb.value_and_grad(misfit), start, jac=True, method="L-BFGS-B")

@@ -4,6 +4,6 @@
 that the caller has not loaded.
 """
 
-from gradbridge.autodiff._scipy.dispatch import belongs, replacement
+from gradbridge.autodiff._scipy.dispatch import belongs, functions_with_rules, replacement
 
-__all__ = ["belongs", "replacement"]
+__all__ = ["belongs", "functions_with_rules", "replacement"]

@@ -14,7 +14,7 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._numpy.ufuncs import UFUNCS
 from gradbridge.autodiff._ops.arrays import unsupported
-from gradbridge.autodiff._scipy.registry import RULES
+from gradbridge.autodiff._scipy.registry import PATHS, RULES
 from gradbridge.autodiff._scipy.values import (
     MADE_HERE,
     Argument,
@@ -120,6 +120,13 @@ def _load(module: str) -> None:
         if f"{module}.".startswith(f"scipy.{part}."):
             for each in ours:
                 importlib.import_module(f"{__package__}.{each}")
+
+
+def functions_with_rules() -> list[tuple[str, str]]:
+    """The module below `scipy`, and the name, of each. This imports all of SciPy."""
+    for part in MODULES:
+        _load(f"scipy.{part}")
+    return sorted(PATHS)
 
 
 def _name_of(callee: object) -> str:

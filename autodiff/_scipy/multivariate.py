@@ -101,7 +101,7 @@ for _name, _frozen, _methods, _rules in [
     ),
 ]:
     _family, _path = type(getattr(stats, _name)), f"scipy.stats.{_name}"
-    PATHS.append(f"stats.{_name}")
+    PATHS.append(("stats", _name))
     register(_path, _family.__call__, _rules[0])
     for _method in _methods:
         register(f"{_path}.{_method}", getattr(_family, _method), _rules[1])

@@ -96,7 +96,7 @@ class SciPyRule:
 
 
 RULES: dict[Function, SciPyRule] = {}  # by SciPy's function; a method's takes `self` first
-PATHS: list[str] = []  # every public name that has a rule, for the manual
+PATHS: list[tuple[str, str]] = []  # the module and the name of each, for the manual
 
 
 def rule(module: str, names: str = "", *, calls_back: bool = False) -> Callable[[F], F]:
@@ -119,7 +119,7 @@ def rule(module: str, names: str = "", *, calls_back: bool = False) -> Callable[
             found = importlib.import_module(f"scipy.{module}")
             function = functools.reduce(lambda x, y: getattr(x, y, None), name.split("."), found)  # type: ignore[arg-type,return-value]
             if callable(function):  # or else this version of SciPy lacks it
-                PATHS.append(f"{module}.{name}")
+                PATHS.append((module, name))
                 register(f"scipy.{module}.{name}", function, body, calls_back=calls_back)
         return body
 

@@ -20,6 +20,8 @@ from gradbridge.autodiff._tensor import Operand
 
 _ROOT_PI = math.sqrt(math.pi)
 
+ELEMENTWISE: dict[str, Function] = {}
+
 
 def _elementwise(name: str, *, holomorphic: bool = True, **slopes: Slope) -> Function:
     """SciPy's function as an op, with a slope for each argument in turn, or None to refuse it."""
@@ -45,6 +47,7 @@ def _elementwise(name: str, *, holomorphic: bool = True, **slopes: Slope) -> Fun
     with contextlib.suppress(ValueError):  # before NumPy 2.4, a ufunc has no signature
         names = list(inspect.signature(function).parameters)[: len(slopes)]
     rule("special", name)(_taking(["call", *names], body))
+    ELEMENTWISE[name] = run
     return run
 
 

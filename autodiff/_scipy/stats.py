@@ -189,4 +189,4 @@ for _family, _example in (stats.rv_continuous, stats.norm()), (stats.rv_discrete
         if hasattr(_family, _name):
             register(f"scipy.stats's {_name}", getattr(_family, _name), _unfrozen)
             register(f"scipy.stats's {_name}", getattr(type(_example), _name), _frozen)
-PATHS.extend(f"stats.{name}" for name in DENSITIES)
+PATHS.extend(("stats", name) for name in DENSITIES)
