@@ -113,6 +113,11 @@ class NumPyAdapter(Adapter):
         """A read-only flag shows nothing: an earlier view, or whoever set it, can still write."""
         return isinstance(array, np.generic)
 
+    def lies_in(self, result: Array, operand: Array) -> bool:
+        if (base := result.base) is None:
+            return result is operand
+        return base is operand or base is operand.base or self.root(result) is self.root(operand)
+
     def buffer(self, array: Array) -> tuple[int, int]:
         root = self.root(array)
         return id(root), root.nbytes

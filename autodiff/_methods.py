@@ -21,6 +21,7 @@ from gradbridge.adapters._contract.types import (
     Array,
     DeviceLike,
     DTypeLike,
+    Function,
     Namespace,
     NativeDevice,
     NativeDType,
@@ -29,8 +30,6 @@ from gradbridge.adapters._contract.types import (
 
 if TYPE_CHECKING:
     from gradbridge.autodiff._tensor import Operand, Tensor
-
-_OPERANDS = {int, float, np.ndarray, np.float64}  # types that are known not to opt out
 
 
 @functools.cache
@@ -53,33 +52,18 @@ class _Late:
         return function.__get__(instance, owner)
 
 
-def _operator(function: Any) -> Callable[..., Any]:
-    """A binary operator. An operand that opts out of NumPy's ufuncs gets its own turn."""
-    function = _find("_writes.results.returning_new")(function)
-
-    def forward(x: Any, y: "Operand") -> Any:
-        if type(y) in _OPERANDS or not _opts_out(y):
-            return function(x, y)
-        return NotImplemented
-
-    return forward
+def _operator(function: Function) -> Function:
+    return _find("_writes.operators.forward")(function)
 
 
-def _opts_out(operand: object) -> bool:
-    if isinstance(operand, ArrayMethods):
-        _OPERANDS.add(type(operand))
-    return getattr(type(operand), "__array_ufunc__", True) is None and not adapter_of(operand)
-
-
-def _reflected(function: Any) -> Callable[..., Any]:
-    function = _find("_writes.results.returning_new")(function)
-    return lambda y, x: function(x, y)
+def _reflected(function: Function) -> Function:
+    return _find("_writes.operators.reflected")(function)
 
 
 def _binary(name: str, symbol: str) -> tuple[Any, Any, Any]:
     """An operator, its reflection, and its in-place form."""
 
-    def in_place(function: Any) -> Any:
+    def in_place(function: Function) -> Function:
         return _find("_writes.assign.augmented")(_operator(function), f"{symbol}=")
 
     return tuple(_Late(f"xp.{name}", adapt) for adapt in (_operator, _reflected, in_place))

@@ -98,6 +98,10 @@ class KernelRole(ArrayRole):
         """Whether the library keeps the array alive through backward, as it does a weight."""
         return False
 
+    def lies_in(self, result: Array, operand: Array) -> bool:
+        """Whether a function's result is in its operand's memory."""
+        return self.buffer(result)[0] == self.buffer(operand)[0]
+
     def buffer(self, array: Array) -> tuple[int, int]:
         """The identity and the size of the memory that the array keeps alive."""
         return id(array), self.nbytes(array)

@@ -7,7 +7,6 @@ from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
-from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine import operands
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.record import record
@@ -28,7 +27,8 @@ def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
                 raise operands.mixed(op.name, adapter, arg._adapter)
             if arg._guards:
                 guarded = True
-                arg._checked()
+                if arg._guards is not BORROWED:
+                    arg._checked()
             values.append(arg._data)
         elif type(arg) in SCALARS:
             values.append(arg)
@@ -44,7 +44,7 @@ def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
     if static:
         static = operands.unwrap(static, op.name)
     out = op.forwards[adapter](*values, **static)
-    if op.view and adapter.has_views and _lies_in(out, x := args[0]):
+    if op.view and adapter.has_views and adapter.lies_in(out, (x := args[0])._data):
         if is_written(x):
             return written_view(out, x._alias, x._scope)
         if x._guards is not BORROWED:
@@ -88,16 +88,12 @@ def _autocast(op: Op, args: Sequence[Any], low: str) -> list[Any] | None:
     return None if all(new is old for new, old in zip(cast, args, strict=True)) else cast
 
 
-def _lies_in(out: Array, x: Tensor) -> bool:
-    return x._adapter.buffer(out)[0] == x._adapter.buffer(x._data)[0]
-
-
 def _protect(out: Operand, args: Sequence[Any], adapter: Adapter) -> tuple[Any, tuple[Guard, ...]]:
     """A view of memory that someone else can write takes over its guards, or else is copied."""
     if type(out) is tuple:
         outs, guards = zip(*(_protect(each, args, adapter) for each in out), strict=True)
         return outs, sum(guards, ())
     for arg in args:
-        if type(arg) is Tensor and arg._guards and _lies_in(out, arg):
+        if type(arg) is Tensor and arg._guards and adapter.lies_in(out, arg._data):
             return (adapter.clone(out), ()) if arg._guards is BORROWED else (out, arg._guards)
     return out, ()

@@ -26,7 +26,7 @@ R = TypeVar("R")
 Slope = Function | float | None  # an operand's rule
 
 OPS: dict[str, Op] = {}
-FUNCTIONS_OF_OPS: set[Function] = set()
+OP_OF: dict[Function, Op] = {}  # by the function that calls it
 
 
 class _Flags(TypedDict, total=False):
@@ -125,5 +125,5 @@ def _register(declared: Op) -> Function:
         return apply(declared, args, static)
 
     result = with_short_path(declared, function)
-    FUNCTIONS_OF_OPS.add(result)
+    OP_OF[result] = declared
     return result

@@ -80,8 +80,8 @@ class OpNode(Node):
     def __init__(
         self, data: Array, adapter: Adapter, parents: Sequence[Node | None], plan: "Plan"
     ) -> None:
-        super().__init__(data, adapter, parents)
-        self.plan = plan
+        Ghost.__init__(self, data, adapter)  # and what Node does, for one call less in every op
+        self.parents, self.order, self.token, self.plan = parents, clock(), None, plan
         self.saved: dict[str, Any] | None = {}  # by the rules' names; None once backward freed it
         self.holds = False  # whether `saved` has anything worth freeing
         self.guards: tuple[Guard, ...] = ()

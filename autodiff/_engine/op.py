@@ -68,6 +68,7 @@ class Op:
     ) -> None:
         self.name, self._forward = name, forward
         self.memory_bound, self.wide, self.fresh = memory_bound, wide, fresh
+        self.is_elementwise = forward is None  # the library's own function
         self.view, self.autocast = view, autocast
         self._rules = {key: Rule.of(rule) for key, rule in rules.items() if rule is not None}
         self.joint = None if joint is None else Rule.of(joint)

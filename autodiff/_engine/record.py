@@ -31,8 +31,8 @@ def record(
     parents: list[Node | None] = []
     tracked, bit = 0, 1
     for arg in args:
-        if type(arg) is Tensor and arg._node is not None and bit & op.differentiable:
-            parents.append(arg._node)
+        if type(arg) is Tensor and (parent := arg._node) is not None and bit & op.differentiable:
+            parents.append(parent)
             tracked |= bit
         else:
             parents.append(None)
@@ -57,8 +57,10 @@ def record(
         result = Tensor(out, adapter, None, guards)
         if modes.balanced and modes.grad:
             result._source = replay.recipe_for(result, op, args, static, ())
-        return result
+        return result if result._scope else inherit_scope(result, args)
 
+    if type(result) is Tensor and result._scope is None:
+        inherit_scope(result, args)
     saved: Any = node.saved
     for name, index in plan.arrays:
         value = result if index == OUT else tuple(args) if op.variadic else args[index]
@@ -67,6 +69,14 @@ def record(
         value = static.get(name, op.defaults[name])
         saved[name] = snapshot(value)
         node.holds = node.holds or saved[name] is not value or callable(value)
+    return result
+
+
+def inherit_scope(result: Tensor, args: Sequence[Any]) -> Tensor:
+    """A thread that a function starts has no scope of its own, but its operands show the call."""
+    for arg in args:
+        if type(arg) is Tensor and (scope := arg._scope) is not None and scope.open:
+            result._scope = scope
     return result
 
 

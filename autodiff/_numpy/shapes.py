@@ -24,18 +24,23 @@ from gradbridge.autodiff._writes.rules import is_scalar, is_writable
 
 @numpy
 def reshape(a: Operand, shape: Any = None, order: str = "C", copy: bool | None = None) -> Operand:
+    if order == "A":
+        order = "F" if _memory_order(array_of(a), order) else "C"
     if order == "F":
         return xp.permute_dims(xp.reshape(xp.permute_dims(a), shape_of(shape)[::-1]))
     if order not in ("C", None):
-        raise unsupported(f"order={order!r}", 'Pass "C" or "F"')
+        raise unsupported(f"order={order!r}", 'Pass "C", "F" or "A"')
     result = xp.reshape(a, shape, copy=copy)
-    return (
-        a[...] if result is a and type(a) is Tensor and is_writable(a) else result
-    )  # whose shape can then be set
+    if result is a and type(a) is Tensor and is_writable(a):
+        return a[...]  # whose shape can be set apart
+    return result
 
 
 @numpy
 def ravel(a: Operand, order: str = "C") -> Operand:
+    a = array_of(a)
+    if order == "K":
+        a, order = xp.permute_dims(a, _memory_order(a, order) or range(a.ndim)), "C"
     result = reshape(a, math.prod(a.shape), order)
     return result if _is_compact(result) else clone(result)
 
@@ -68,7 +73,7 @@ def _in_order(copier: Function, x: Operand, order: str) -> Operand:
 
 @numpy
 def copy(a: Operand, order: str = "K") -> Operand:
-    return _in_order(clone, a, order)
+    return _in_order(clone, array_of(a), order)
 
 
 @numpy
@@ -148,7 +153,7 @@ def split(ary: Operand, indices_or_sections: Any, axis: int = 0) -> list[Any]:
 
 @numpy
 def diag(v: Operand, k: int = 0) -> Operand:
-    if v.ndim not in (1, 2):
+    if (v := array_of(v)).ndim not in (1, 2):
         raise BridgeValueError(f"diag was given {v.ndim} dimensions. Pass a vector or a matrix.")
     return indexing.diagonal_matrix(v, k) if v.ndim == 1 else indexing.diagonal(v, k)
 
@@ -168,7 +173,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Operand:
 @numpy
 def apply_along_axis(func1d: Function, axis: int, arr: Operand, *args: Any) -> Operand:
     lanes = xp.moveaxis(arr, axis, -1)
-    batch, axis = lanes.shape[:-1], axis % arr.ndim
+    batch, axis = lanes.shape[:-1], axis % lanes.ndim
     results = xp.stack([func1d(lanes[at], *args) for at in np.ndindex(batch)])
     results = xp.reshape(results, batch + results.shape[1:])
     count = results.ndim - len(batch)
@@ -179,6 +184,7 @@ def apply_along_axis(func1d: Function, axis: int, arr: Operand, *args: Any) -> O
 def full_like(
     a: Operand, fill_value: Operand, dtype: DTypeLike = None, shape: ShapeLike | None = None
 ) -> Operand:
+    a = array_of(a)
     like = a if shape is None else xp.zeros(shape, a.dtype, device=native_device(a))
     return xp.full_like(like, fill_value, dtype)
 
@@ -195,7 +201,7 @@ FUNCTIONS.update(
     flipud=lambda m: xp.flip(m, 0),
     diagflat=lambda v, k=0: indexing.diagonal_matrix(ravel(v), k),
     vsplit=lambda ary, sections: split(ary, sections, 0),
-    hsplit=lambda ary, sections: split(ary, sections, min(1, ary.ndim - 1)),
+    hsplit=lambda ary, sections: split(ary, sections, min(1, array_of(ary).ndim - 1)),
     dsplit=lambda ary, sections: split(ary, sections, 2),
 )
 

@@ -25,6 +25,7 @@ from gradbridge.autodiff._ops.shapes import broadcast_to, flip, moveaxis, reshap
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
 from gradbridge.autodiff._writes import rules
 from gradbridge.autodiff._writes.memory import alias_of, is_written, overlaps_itself
+from gradbridge.autodiff._writes.scope import CURRENT
 
 _ALL = slice(None)
 _ANYWHERE = nullcontext()
@@ -206,22 +207,31 @@ def _is_alone(x: Tensor) -> bool:
 
 def replace(x: Tensor, values: Operand) -> None:
     """`x[...] = values`. If nothing else views its memory, `x` just takes theirs."""
-    values, strides = fitted(values, x, x._data.shape), x._adapter.strides
-    if (
-        type(values) is not Tensor
-        or not _is_alone(x)
-        or rules.is_scalar(values)
-        or values._guards
-        or strides(values._data) != strides(x._data)
-    ):
-        write(x, ..., values)
-        return
+    if not _takes_over(x, values):
+        values = fitted(values, x, x._data.shape)
+        if not _takes_over(x, values):
+            write(x, ..., values)
+
+
+def _takes_over(x: Tensor, values: Operand) -> bool:
+    """Give `x` the memory of `values`, if nobody could tell that from a write."""
+    if type(values) is not Tensor or values._guards or (x._alias and not _is_alone(x)):
+        return False
+    old, new, adapter = x._data, values._data, x._adapter
+    if type(old) is not type(new) or old.shape != new.shape or old.dtype != new.dtype:
+        return False
+    if adapter is NUMPY:
+        if old.strides != new.strides:
+            return False
+    elif len({(adapter.strides(each), adapter.device_of(each)) for each in (old, new)}) > 1:
+        return False
     if x._scope.arguments:  # type: ignore[union-attr]
         rules.refuse_overlapping_arguments(x)
     node = values._node if MODES.get().grad else None
-    x._data, x._node, x._guards, x._source, x._alias = values._data, node, (), values._source, None
-    if x._source is not None and getattr(node, "result", None) is not None:
+    x._data, x._node, x._guards, x._source, x._alias = new, node, (), values._source, None
+    if values._source is not None and getattr(node, "result", None) is not None:
         node.result = weakref.ref(x)  # type: ignore[union-attr]
+    return True
 
 
 def store(x: Tensor, result: Operand, what: str) -> Tensor:
@@ -257,14 +267,17 @@ def augmented(binary: Callable[..., Tensor], symbol: str) -> Callable[[Tensor, O
 
     def in_place(x: Tensor, y: Operand) -> Tensor:
         if not rules.is_writable(x):
-            rules.warn_if_a_view(x, symbol)
+            if x._alias is not None:
+                rules.warn_if_a_view(x, symbol)
             return binary(x, y)
-        rules.check_writable(x, symbol)
-        if symbol in ("+=", "-=") and _adds_directly(x, y):
-            write(x, ..., y if symbol == "+=" else negative(y), adds=True)
-            return x
-        result = binary(x, y)
-        return result if result is NotImplemented else store(x, result, symbol)
+        if x._alias is not None or x._scope is not CURRENT.get():
+            rules.check_writable(x, symbol)
+            if symbol in ("+=", "-=") and _adds_directly(x, y):
+                write(x, ..., y if symbol == "+=" else negative(y), adds=True)
+                return x
+        if (result := binary(x, y)) is NotImplemented:
+            return result
+        return x if _takes_over(x, result) else store(x, result, symbol)
 
     return in_place
 

@@ -37,13 +37,14 @@ def run_inside(
     def call() -> R:
         CURRENT.set(scope)
         arguments = list(map(_argument, leaves, originals))
-        scope.arguments = list(zip(arguments, originals, strict=True))
+        if len(arguments) > 1:
+            scope.arguments = {id(x[0]): x for x in zip(arguments, originals, strict=True)}
         return fn(*arguments)
 
     try:
         return contextvars.copy_context().run(call)  # so no interrupt can leave the caller inside
     finally:
-        scope.open, scope.arguments = False, ()
+        scope.open, scope.arguments = False, {}
         if scope.outer is None:
             scope.adopted.clear()
 

@@ -29,11 +29,12 @@ class SharedMemory:
 
     __slots__ = (
         "_address", "_first", "_itemsize", "_limit", "_views", "adopted", "exports", "ghost",
-        "node", "scope", "since", "written",
+        "node", "origin", "scope", "since", "written",
     )  # fmt: skip
 
     def __init__(self, data: Array, node: Node | None, scope: WriteScope | None) -> None:
         self._first, self.scope = data, scope
+        self.origin = 0  # the id of the Tensor that it began with
         self.node = node if scope is not None and scope.open else None
         self.written, self.since = False, 0  # and the clock at the last write
         self.adopted: object = (
@@ -165,7 +166,7 @@ def alias_of(tensor: Tensor) -> Alias:
     """The Tensor's Alias. One that has no views yet is the whole of a new SharedMemory."""
     if tensor._alias is None:
         memory = SharedMemory(tensor._data, tensor._node, tensor._scope)
-        tensor._alias = Alias(memory, True, False)
+        tensor._alias, memory.origin = Alias(memory, True, False), id(tensor)
         tensor._alias.is_view = False
         memory.add_view(tensor)
     return tensor._alias

@@ -11,7 +11,8 @@ import numpy as np
 
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
-from gradbridge.autodiff._engine.declare import FUNCTIONS_OF_OPS
+from gradbridge.autodiff._engine.declare import OP_OF
+from gradbridge.autodiff._engine.record import inherit_scope
 from gradbridge.autodiff._ops.shapes import clone
 from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
 from gradbridge.autodiff._writes.memory import is_written, link, written_view
@@ -28,9 +29,9 @@ def independent(result: Any, given: Sequence[Any], *, scalar: bool = True) -> An
         result = _unlinked(result)
     elif _is_among(result, given):
         result = result._snapshot()
-    if result._adapter is NUMPY and not result._data.ndim:
-        result._data = result._data[()] if scalar else np.asarray(result._data)
-    return result
+    if not (data := result._data).ndim and result._adapter is NUMPY:
+        result._data = data[()] if scalar else np.asarray(data)
+    return result if result._scope else inherit_scope(result, given)
 
 
 def _is_among(result: Tensor, given: Sequence[Any]) -> bool:
@@ -48,7 +49,7 @@ def _unlinked(view: Tensor) -> Tensor:
 
 def returning_new(function: Function) -> Function:
     """The function, with `independent` results. Those of a single op are so already."""
-    if function in FUNCTIONS_OF_OPS:
+    if function in OP_OF:
         return function
 
     @functools.wraps(function)

@@ -24,7 +24,11 @@ def is_scalar(tensor: Tensor) -> bool:
 def is_writable(tensor: Tensor) -> bool:
     """Whether the Tensor is an array like its library's, and not a value."""
     scope = tensor._scope
-    return scope is not None and scope.open and tensor._adapter.has_views and not is_scalar(tensor)
+    if scope is None or not scope.open:
+        return False
+    return type(data := tensor._data) is np.ndarray or (
+        tensor._adapter.has_views and not isinstance(data, np.generic)
+    )
 
 
 def check_writable(tensor: Tensor, what: str) -> None:
@@ -72,18 +76,17 @@ def _refuse_if_run_again(scope: WriteScope | None, owner: WriteScope | None, wha
 
 def refuse_overlapping_arguments(tensor: Tensor) -> None:
     """Raise if a plain call's first write to this memory would reach another argument too."""
-    memory = tensor._alias and tensor._alias.memory
-    arguments = tensor._scope.arguments  # type: ignore[union-attr]
-    for argument, given in arguments:
-        if type(argument) is not Tensor:
-            continue
-        if argument is tensor or (memory and argument._alias and argument._alias.memory is memory):
-            if any(_overlap(given, other) for each, other in arguments if each is not argument):
-                raise BridgeValueError(
-                    "The function writes to an argument that shares memory with another, but each "
-                    "has a gradient of its own. Pass a copy() of one of them."
-                )
-            tensor._scope.arguments = [x for x in arguments if x[0] is not argument]  # type: ignore[union-attr]
+    arguments, alias = tensor._scope.arguments, tensor._alias  # type: ignore[union-attr]
+    key = id(tensor) if alias is None else alias.memory.origin
+    if key not in arguments:
+        return
+    given = arguments[key][1]
+    if any(_overlap(given, other) for each, (_, other) in arguments.items() if each != key):
+        raise BridgeValueError(
+            "The function writes to an argument that shares memory with another, but each has a "
+            "gradient of its own. Pass a copy() of one of them."
+        )
+    del arguments[key]
 
 
 def _overlap(one: object, other: object) -> bool:
@@ -101,7 +104,7 @@ def _overlap(one: object, other: object) -> bool:
 def warn_if_a_view(tensor: Tensor, symbol: str) -> None:
     """Warn that rebinding misses the array that the Tensor was taken from, if that is in use."""
     alias = tensor._alias
-    if alias is not None and alias.is_view and alias.memory.is_shared(tensor):
+    if alias.is_view and alias.memory.is_shared(tensor):
         warnings.warn(
             f"This Tensor is a value, so `{symbol}` binds a new one. {tensor._adapter.name} would "
             "change the array that it is a view of, too. For that, pass the array to a function "

@@ -1,6 +1,6 @@
 """Where writes are allowed: a Tensor is writable until the call that it was made in returns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
@@ -17,7 +17,8 @@ class WriteScope:
     def __init__(self, outer: "WriteScope | None", *, reruns: bool) -> None:
         self.open, self.outer = True, outer
         self.reruns = reruns  # so its writes to what an outer call made would happen twice
-        self.arguments: Sequence[tuple[TreeLeaf, TreeLeaf]] = ()  # the function's, the caller's
+        # The function's Tensor and the caller's array, by the former's id, until it is written.
+        self.arguments: dict[int, tuple[TreeLeaf, TreeLeaf]] = {}
         self.adopted: dict[int, Any] = {} if outer is None else outer.adopted  # by allocation
 
 

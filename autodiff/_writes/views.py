@@ -70,6 +70,6 @@ def _gives_a_view(on: Callable[[Any], Any], x: Tensor, path: str) -> bool:
         return x.ndim == 2 or path != "diag"
     corner = x._data[(*[slice(1)] * x.ndim, ...)]  # so that a sum is not computed twice
     try:
-        return x.ndim > 0 and x._adapter.buffer(on(corner))[0] == x._adapter.buffer(corner)[0]
+        return x.ndim > 0 and x._adapter.lies_in(on(corner), corner)
     except ValueError:  # ours says what is wrong with the subscripts
         return False

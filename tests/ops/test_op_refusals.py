@@ -40,7 +40,7 @@ def names():
         "np.add.reduce(x, where=plain > 0)",
         "np.multiply.reduceat(x, [0])",
         "np.subtract.reduce(x)",
-        "np.ravel(x, 'K')",
+        "np.reshape(x, 6, 'K')",
         "np.unique(x)",
         "xp.unique_values(x)",
         "np.pad(x, 1, 'mean')",

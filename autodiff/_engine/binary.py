@@ -1,0 +1,56 @@
+"""The short way to record an elementwise op on two of NumPy's Tensors, as `unary` does for one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gradbridge.adapters._contract.events import listeners
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.autodiff._engine.graph import OpNode, clock
+from gradbridge.autodiff._engine.op import OUT, Op
+from gradbridge.autodiff._engine.record import record
+from gradbridge.autodiff._modes import MODES
+from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
+from gradbridge.autodiff._writes.scope import CURRENT
+
+_new: Any = object.__new__
+
+
+def for_two_tensors(op: Op, general: Callable[..., Operand]) -> Callable[..., Operand]:
+    """The op's function of two Tensors, which leaves all that is unusual to `general`."""
+    if op.differentiable != 0b11:
+        return general
+    plans, forwards = op.plans, op.forwards
+
+    def function(x: Tensor, y: Tensor) -> Operand:
+        first, second, modes = x._node, y._node, MODES.get()
+        like = first or second
+        if like is None or not modes.grad or modes.balanced or modes.autocast or listeners:
+            return general(x, y)
+        if x._adapter is not NUMPY or y._adapter is not NUMPY:
+            return general(x, y)
+        for guards in (x._guards, y._guards):
+            if guards and guards is not BORROWED:
+                return general(x, y)
+        out = forwards[NUMPY](x._data, y._data)
+        if out.dtype is not like.dtype:
+            return record(op, (x, y), {}, out, NUMPY, (), modes)
+
+        node = _new(OpNode)
+        node.adapter, node.device, node.scope, node.shape = NUMPY, like.device, None, out.shape
+        node.dtype, node.dtype_name = like.dtype, like.dtype_name
+        node.parents, node.order, node.token = (first, second), clock(), None
+        plan = node.plan = plans[3 if first and second else 1 if first else 2]
+        node.guards, node.replays, node.outputs, node.result = (), (), None, None
+        saved = node.saved = {}
+        for name, index in plan.arrays:
+            kept = y if index == 1 else x
+            saved[name] = out if index == OUT else kept._stable() if kept._guards else kept._data
+        node.holds = bool(saved)
+
+        result = _new(Tensor)
+        result._data, result._adapter, result._node = out, NUMPY, node
+        result._guards, result._source, result._alias = (), None, None
+        result._scope = CURRENT.get() or (x if first else y)._scope
+        return result
+
+    return function
