@@ -18,6 +18,7 @@ class KernelRole(ArrayRole):
     writes_in_place = False  # `a *= b` and `a += b` reuse the buffer of `a`
     indexes_leading_axes = False  # `a[i]` takes an integer array `i` for fewer axes than `a` has
     has_views = False  # its arrays can be written and share memory: it has the members under Views
+    computes_in_numpy = False  # its operators are not the standard's, so NumPy runs the tape's ops
     narrow_matmul = True  # it multiplies half-precision matrices fast, accumulating in float32
 
     # Computing

@@ -12,7 +12,7 @@ from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._modes import MODES
-from gradbridge.autodiff._tensor import BORROWED, SCALARS, Operand, Tensor, refuse_recording
+from gradbridge.autodiff._tensor import BORROWED, SCALARS, Operand, Tensor, borrow, refuse_recording
 from gradbridge.autodiff._writes.memory import is_written, link, written_view
 
 
@@ -37,6 +37,9 @@ def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
             break
     if adapter is None:
         return _apply_to_others(op, args, static)
+
+    if adapter.computes_in_numpy:
+        return _in_numpy(op, args, static, adapter)
 
     modes = MODES.get()
     if modes.autocast and op.autocast and (cast := _autocast(op, args, modes.autocast)):
@@ -70,9 +73,26 @@ def _apply_to_others(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Ope
             refuse_recording(arg, owner)
     if lead is not None:
         return apply(op, [operands.join(arg, lead, op.name) for arg in args], static)
+    if adapter.computes_in_numpy:
+        out = apply(op, [borrow(x, adapter) if adapter.owns(x) else x for x in args], static)
+        return tuple(each._data for each in out) if type(out) is tuple else out._data
     if static:
         static = operands.unwrap(static, op.name)
     return op.forwards[adapter](*args, **static)
+
+
+def _in_numpy(op: Op, args: Sequence[Any], static: dict[str, Any], adapter: Adapter) -> Operand:
+    """Call an op between two transfers, so that no rule meets the library's own operators."""
+    device = next(adapter.device_of(x._data) for x in args if type(x) is Tensor)
+
+    def back(result: Tensor) -> Tensor:
+        dtype = NUMPY.dtype_of(result._data)
+        narrower = None if adapter.holds(dtype) else dtypes.NARROWER.get(dtype)
+        return transfer(result, adapter, device, narrower)
+
+    moved = [transfer(x, NUMPY, None, None) if type(x) is Tensor else x for x in args]
+    out = apply(op, moved, static)
+    return tuple(map(back, out)) if type(out) is tuple else back(out)
 
 
 def _autocast(op: Op, args: Sequence[Any], low: str) -> list[Any] | None:

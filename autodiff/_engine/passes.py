@@ -253,7 +253,7 @@ class Pass:
 
     def _undo_read(self, node: Any) -> None:
         grad, parent = self.take(node)[0], node.parents[0]
-        if grad is not None and self._wants(parent):
+        if grad is not None and (self.wanted is None or parent in self.wanted):
             self._add_at(node, parent, node.place, grad)
 
     def _undo_write(self, node: Any) -> None:

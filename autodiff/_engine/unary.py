@@ -53,7 +53,9 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
         modes = MODES.get()
         if not modes.grad or modes.balanced or modes.autocast:
             return general(*args)
-        if type(operand) is not UnaryNode and (operand.scope or operand.dtype_name not in _DTYPES):
+        if type(operand) is not UnaryNode and (
+            operand.scope or operand.dtype_name not in _DTYPES or x._adapter.computes_in_numpy
+        ):
             return general(*args)
 
         data, adapter = x._data, x._adapter

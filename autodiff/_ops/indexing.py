@@ -17,7 +17,7 @@ from gradbridge.autodiff._engine.passes import Patch
 from gradbridge.autodiff._engine.places import Place
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._ops.arrays import axes_of, constant, library, positions
-from gradbridge.autodiff._ops.keys import is_basic, read_key
+from gradbridge.autodiff._ops.keys import is_basic, leading_indices, read_key
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.shapes import along, broadcast_to, flip, moveaxis, ravel, reshape
 from gradbridge.autodiff._tensor import BORROWED, SCALARS, Operand, Tensor
@@ -67,13 +67,13 @@ def scatter_add(
 
 def getitem(x: Operand, key: Index) -> Operand:
     """`x[key]` as NumPy reads it, on every library."""
-    if library(x) is NUMPY:  # the commonest keys need no reading
-        if is_basic(key):
+    if (x._adapter if type(x) is Tensor else library(x)) is NUMPY:
+        if is_basic(key):  # the commonest keys need no reading
             return _read(x, key) if type(x) is Tensor else x[key]
-        if type(key) is np.ndarray and key.dtype.kind == "i":
-            return _gathered(x, (key,))
+        if indices := leading_indices(key, x.ndim):
+            return _gathered(x, indices)
     basic, flips, arrays, place = read_key(key, x)
-    if not arrays or not _selects_all(basic, x.shape):
+    if not arrays or not selects_all(basic, x.shape):
         x = select(x, basic)
     if flips:
         x = flip(x, flips)
@@ -117,7 +117,7 @@ def _gathered(x: Operand, indices: tuple[Array, ...]) -> Operand:
     return Tensor(data, x._adapter, Read(data, alias.memory.node, place))
 
 
-def _selects_all(basic: tuple[Any, ...], shape: tuple[int, ...]) -> bool:
+def selects_all(basic: tuple[Any, ...], shape: tuple[int, ...]) -> bool:
     return len(basic) == len(shape) and all(
         each in (_ALL, slice(0, size, 1)) for each, size in zip(basic, shape, strict=True)
     )
@@ -214,7 +214,7 @@ def last_of_each(numbers: Array, xp: Namespace) -> Array:
     """Where each distinct number stands last in a raw vector that is not empty."""
     order = xp.argsort(numbers, stable=True)
     ordered = xp.take(numbers, order)
-    return xp.concat([getitem(order[:-1], xp.not_equal(ordered[1:], ordered[:-1])), order[-1:]])
+    return xp.concat([order[:-1][xp.not_equal(ordered[1:], ordered[:-1])], order[-1:]])
 
 
 def stretched(values: Operand, shape: tuple[int, ...]) -> Operand:

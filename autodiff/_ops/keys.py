@@ -34,6 +34,13 @@ def is_basic(key: Index) -> bool:
     return type(key) in _BASIC_IN_NUMPY
 
 
+def leading_indices(key: Index, ndim: int) -> tuple[np.ndarray, ...] | None:
+    """The key as a tuple, if it is just NumPy's integer arrays for the leading axes."""
+    items = key if type(key) is tuple else (key,)
+    plain = all(type(x) is np.ndarray and x.dtype.kind == "i" for x in items)
+    return items if plain and len(items) <= ndim else None
+
+
 def read_key(key: Index, x: Operand) -> Key:
     items = [_item(each, x) for each in (key if isinstance(key, tuple) else (key,))]
     advanced = not _BASIC.issuperset(map(type, items))

@@ -19,7 +19,7 @@ from gradbridge.autodiff._engine.graph import Write
 from gradbridge.autodiff._engine.places import Place
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._ops.arithmetic import negative, real
-from gradbridge.autodiff._ops.indexing import gather, last_of_each, select, stretched
+from gradbridge.autodiff._ops.indexing import gather, last_of_each, select, selects_all, stretched
 from gradbridge.autodiff._ops.keys import is_basic, read_key
 from gradbridge.autodiff._ops.shapes import broadcast_to, flip, moveaxis, reshape
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
@@ -81,20 +81,23 @@ class Located(NamedTuple):
 def locate(x: Tensor, key: Index, values: Operand) -> Located:
     basic, flips, arrays, place = read_key(key, x)
     _open(x)
-    view, xp = select(x, (*basic, ...)), x._adapter.xp
+    view = x if arrays and selects_all(basic, x.shape) else select(x, (*basic, ...))
     if not arrays:
         values = operand(values, x)
         if flips and type(values) is Tensor:
             values = flip(stretched(values, view.shape), flips)
         return Located(view, (), values)
     rest = [axis for axis in range(view.ndim) if axis not in arrays]
-    view = moveaxis(view, list(arrays), range(len(arrays)))
-    x._adapter.get_at(view._data, tuple(arrays.values()))  # the library checks them
-    indices = tuple(map(x._adapter.copy_in_order, xp.broadcast_arrays(*arrays.values())))
+    if max(arrays) >= len(arrays):
+        view = moveaxis(view, list(arrays), range(len(arrays)))
+    indices = tuple(arrays.values())
+    x._adapter.get_at(view._data, indices)  # the library checks them
+    indices = x._adapter.xp.broadcast_arrays(*indices) if len(indices) > 1 else indices
+    indices = tuple(map(x._adapter.copy_in_order, indices))
     if type(values := operand(values, x)) is Tensor:
         count, others = indices[0].ndim, view.shape[len(arrays) :]
         values = stretched(values, (*others[:place], *indices[0].shape, *others[place:]))
-        values = moveaxis(values, range(place, place + count), range(count))
+        values = moveaxis(values, range(place, place + count), range(count)) if place else values
         values = flip(values, [count + rest.index(axis) for axis in flips]) if flips else values
     return Located(view, indices, values)
 
@@ -126,7 +129,8 @@ def _without_repeats(
     flat = flat_indices(view, indices)
     if (flat[1:] > flat[:-1]).all():
         return indices, values
-    return some_of(indices, values, last_of_each(flat, view._adapter.xp), view)
+    last = last_of_each(flat, view._adapter.xp)
+    return (indices, values) if last.shape == flat.shape else some_of(indices, values, last, view)
 
 
 def operand(values: Operand, x: Tensor) -> Operand:
