@@ -12,6 +12,7 @@ from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
 from gradbridge.autodiff._writes.scope import CURRENT
 
+_UNCHECKED = frozenset(BORROWED)
 _new: Any = object.__new__
 
 
@@ -24,13 +25,12 @@ def for_two_tensors(op: Op, general: Callable[..., Operand]) -> Callable[..., Op
     def function(x: Tensor, y: Tensor) -> Operand:
         first, second, modes = x._node, y._node, MODES.get()
         like = first or second
-        if like is None or not modes.grad or modes.balanced or modes.autocast or listeners:
+        if like is None or not modes.grad or modes.balanced or modes.autocast or modes.packing:
             return general(x, y)
-        if x._adapter is not NUMPY or y._adapter is not NUMPY:
+        if listeners or like.adapter is not NUMPY or (y if first else x)._adapter is not NUMPY:
             return general(x, y)
-        for guards in (x._guards, y._guards):
-            if guards and guards is not BORROWED:
-                return general(x, y)
+        if (guarded := x._guards + y._guards) and not _UNCHECKED.issuperset(guarded):
+            return general(x, y)
         out = forwards[NUMPY](x._data, y._data)
         if out.dtype is not like.dtype:
             return record(op, (x, y), {}, out, NUMPY, (), modes)
@@ -44,7 +44,7 @@ def for_two_tensors(op: Op, general: Callable[..., Operand]) -> Callable[..., Op
         saved = node.saved = {}
         for name, index in plan.arrays:
             kept = y if index == 1 else x
-            saved[name] = out if index == OUT else kept._stable() if kept._guards else kept._data
+            saved[name] = out if index == OUT else kept._stable() if guarded else kept._data
         node.holds = bool(saved)
 
         result = _new(Tensor)

@@ -10,7 +10,7 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.types import Array, Namespace
-from gradbridge.autodiff._engine import replay
+from gradbridge.autodiff._engine import packing, replay
 from gradbridge.autodiff._engine.graph import Ghost, Node, OpNode, Pick
 from gradbridge.autodiff._engine.op import OUT, Op
 from gradbridge.autodiff._engine.operands import snapshot
@@ -53,10 +53,14 @@ def record(
             read = [args[index] for _, index in plan.arrays if index != OUT]
             if recipe := replay.recipe_for(result, op, args, static, read):
                 result._source, node.result = recipe, weakref.ref(result)
+        if modes.packing:
+            packing.note(result, op, args, static, modes.packing)
     else:
         result = Tensor(out, adapter, None, guards)
         if modes.balanced and modes.grad:
             result._source = replay.recipe_for(result, op, args, static, ())
+        if modes.packing and modes.grad:
+            packing.note(result, op, args, static, modes.packing)
         return result if result._scope else inherit_scope(result, args)
 
     if type(result) is Tensor and result._scope is None:
@@ -64,7 +68,7 @@ def record(
     saved: Any = node.saved
     for name, index in plan.arrays:
         value = result if index == OUT else tuple(args) if op.variadic else args[index]
-        saved[name] = value if type(value) in SCALARS else _keep(node, value, modes.balanced)
+        saved[name] = value if type(value) in SCALARS else _keep(node, value, modes)
     for name in plan.static:
         value = static.get(name, op.defaults[name])
         saved[name] = snapshot(value)
@@ -80,15 +84,21 @@ def inherit_scope(result: Tensor, args: Sequence[Any]) -> Tensor:
     return result
 
 
-def _keep(node: OpNode, tensor: Any, balanced: bool) -> Any:
+def _keep(node: OpNode, tensor: Any, modes: Modes) -> Any:
     """What `node` holds in order to read a Tensor, or a tuple of operands, in backward."""
     if type(tensor) is tuple:
-        return tuple(x if type(x) in SCALARS else _keep(node, x, balanced) for x in tensor)
+        return tuple(x if type(x) in SCALARS else _keep(node, x, modes) for x in tensor)
     node.holds = True
     data = tensor._data
     if tensor._guards is BORROWED:
         data = tensor._stable()
-    elif balanced and (recipe := replay.hold(tensor, node)):
+        if modes.packing:
+            return _keep(node, Tensor(data, tensor._adapter), modes)
+    elif (modes.balanced or modes.packing) and (
+        recipe := packing.keep(node, tensor, modes.packing)
+        if modes.packing
+        else replay.hold(tensor, node)
+    ):
         node.replays += (recipe,)
         return recipe
     elif tensor._guards:

@@ -6,7 +6,7 @@ from typing import Any
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._engine.binary import for_two_tensors
-from gradbridge.autodiff._engine.graph import UnaryNode, clock
+from gradbridge.autodiff._engine.graph import Node, UnaryNode, clock
 from gradbridge.autodiff._engine.op import OUT, Op
 from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.replay import announce_stored, is_free
@@ -16,6 +16,7 @@ from gradbridge.autodiff._writes.scope import CURRENT
 
 _DTYPES = frozenset({"float32", "float64"})
 _NUMBERS = frozenset({float, int})
+_ABSENT = object()
 _new: Any = object.__new__  # an __init__ is a call, and calls are what this module saves
 
 
@@ -28,37 +29,37 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
     if first.slope is None and not (count == 2 and op.is_elementwise):
         return general
     for_two = for_two_tensors(op, general) if op.is_elementwise else general
-    allocates = op.is_elementwise  # in NumPy, so that its result needs no guards
-    numbers_after = _NUMBERS if first.slope is not None else ()
+    numbers_after = _NUMBERS if count == 2 and first.slope is not None else ()
     numbers_before = _NUMBERS if second.slope is not None else ()
 
-    def function(*args: Any, **static: Any) -> Any:
-        if static or len(args) != count:
-            return general(*args, **static)
-        x = number = args[0]
-        if count == 1:
-            plan = first
-        elif (kind := type(args[1])) in numbers_after:
-            plan, number = first, args[1]
-        elif type(number) in numbers_before:
-            plan, x = second, args[1]
-        elif kind is Tensor and type(x) is Tensor:
-            return for_two(x, args[1])
+    def function(a: Any = _ABSENT, b: Any = _ABSENT, /, *more: Any, **static: Any) -> Any:
+        if (kind := type(b)) in numbers_after:
+            plan, x, number = first, a, b
+        elif b is _ABSENT and count == 1:
+            plan, x = first, a
+        elif type(a) in numbers_before:
+            plan, x, number = second, b, a
+        elif kind is Tensor and type(a) is Tensor and not (more or static):
+            return for_two(a, b)
         else:
-            return general(*args)
-        if type(x) is not Tensor or (operand := x._node) is None:
-            return general(*args)
-        if (guards := x._guards) and not (guards is BORROWED and x._adapter is NUMPY and allocates):
-            return general(*args)
+            x = None
         modes = MODES.get()
-        if not modes.grad or modes.balanced or modes.autocast:
-            return general(*args)
-        if type(operand) is not UnaryNode and (
-            operand.scope or operand.dtype_name not in _DTYPES or x._adapter.computes_in_numpy
+        if (
+            type(x) is not Tensor
+            or more
+            or static
+            or (operand := x._node) is None
+            or not modes.grad
+            or modes.balanced
+            or modes.autocast
+            or modes.packing
+            or ((guards := x._guards) and not (guards is BORROWED and _allocates(op, operand)))
+            or (type(operand) is not UnaryNode and not _is_plain(operand))
         ):
-            return general(*args)
+            args = (a, b, *more) if b is not _ABSENT else () if a is _ABSENT else (a,)
+            return general(*args, **static)
 
-        data, adapter = x._data, x._adapter
+        data, adapter = x._data, operand.adapter
         parents: tuple[Any, ...]
         if count == 1:
             out, parents = forwards[adapter](data), (operand,)
@@ -66,12 +67,12 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
             out, parents = forwards[adapter](data, number), (operand, None)
         else:
             out, parents = forwards[adapter](number, data), (None, operand)
-        if out.dtype is not operand.dtype:
-            return record(op, args, {}, out, adapter, (), modes)
+        if (dtype := operand.dtype) is not out.dtype:
+            return record(op, (a, b)[:count], {}, out, adapter, (), modes)
 
         node = _new(UnaryNode)
         node.adapter, node.device, node.shape = adapter, operand.device, operand.shape
-        node.dtype, node.dtype_name = operand.dtype, operand.dtype_name
+        node.dtype, node.dtype_name = dtype, operand.dtype_name
         node.parents, node.order, node.token = parents, clock(), None
         node.operand, node.plan, node.holds = operand, plan, False
         saved = node.saved = {}
@@ -91,3 +92,12 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return function
+
+
+def _is_plain(node: Node) -> bool:
+    return not node.scope and node.dtype_name in _DTYPES and not node.adapter.computes_in_numpy
+
+
+def _allocates(op: Op, node: Node) -> bool:
+    """Whether the result is sure to have memory of its own, and so needs no guards."""
+    return op.is_elementwise and node.adapter is NUMPY

@@ -20,7 +20,7 @@ from gradbridge.autodiff._tensor import Operand, Tensor
 
 def shape_of(shape: ShapeLike) -> tuple[int, ...]:
     """A shape in any spelling that NumPy takes, as a tuple of Python's integers."""
-    single = not isinstance(shape, (tuple, list)) and not getattr(shape, "ndim", 0)
+    single = not getattr(shape, "ndim", hasattr(shape, "__len__"))
     sizes: Any = (shape,) if single else shape
     return tuple(map(operator.index, sizes))
 
