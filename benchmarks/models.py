@@ -56,16 +56,19 @@ def training_step():
 
 
 @dataclasses.dataclass
-class Particle:
+class Body:
     position: np.ndarray
+    velocity: np.ndarray
+    rotation: np.ndarray
+    spin: np.ndarray
 
 
 def trees():
     array, sizes = np.ones(2), (10_000, 100_000)
-    for name, leaf in {"arrays": array, "dataclasses": Particle(array)}.items():
-        runs = {n: lambda tree=[leaf] * n: gb.convert(tree, "numpy") for n in sizes}
+    for name, four in {"lists": [array] * 4, "dataclasses": Body(*[array] * 4)}.items():
+        runs = {n: lambda tree=[four] * (n // 4): gb.convert(tree, "numpy") for n in sizes}
         few, many = (time / n for n, time in harness.interleaved(runs, rounds=3).items())
-        label = f"convert, time per leaf of 100,000 {name}, over 10,000"
+        label = f"convert, time per leaf of 100,000 over 10,000, in {name}"
         harness.report(label, many / few, at_most=1.5, note=f"{many * 1e6:.1f} us a leaf")
 
 

@@ -99,7 +99,7 @@ def _unpack(leaf: TreeLeaf) -> tuple[Any, Adapter | None]:
 def _dtype_if_array(leaf: TreeLeaf, side: Backend, direction: str) -> str | None:
     """The dtype of an array of the side's library, or None for a leaf that passes through."""
     data, adapter = _unpack(leaf)
-    if trees.is_key(data):
+    if type(data) not in trees.KEYLESS and trees.is_key(data):
         return None
     if adapter is not None and adapter.name == side.library:
         return adapter.dtype_of(data)
@@ -114,7 +114,7 @@ def _dtype_if_array(leaf: TreeLeaf, side: Backend, direction: str) -> str | None
 
 def _models(tree: Tree, like: Tree) -> list[Any]:
     """A model for each leaf of the tree, if `like` is a tree itself."""
-    if nodes.is_array(like) or not nodes.is_node(like):
+    if like is None or nodes.is_array(like) or not nodes.is_node(like):
         return []
     try:
         return trees.flatten_up_to(trees.flatten(tree)[1], like)

@@ -53,7 +53,7 @@ def train(model, keys):
     for key in keys:
         params, buffers, state, loss = step(params, buffers, state, key)
         losses.append(float(loss))
-    model.load_state_dict(gb.convert(params | buffers, "torch"))
+    model.load_state_dict(gb.convert(params | buffers, "torch"), strict=False)
     return losses
 
 

@@ -67,6 +67,8 @@ def _held(key: Array) -> HeldKey:
 
 
 def _replaced(flat: Flattened, opened: Callable[[TreeLeaf], Tree]) -> Flattened:
+    if trees.KEYLESS.issuperset(map(type, flat[0])) and HeldKey not in map(type, flat[0]):
+        return flat
     parts = list(map(opened, flat[0]))
     if all(new is old for new, old in zip(parts, flat[0], strict=True)):
         return flat

@@ -71,16 +71,15 @@ def _visible(value: object) -> dict[str, Any]:
 
 def take_apart(node: Any) -> Parts:
     """The parts of a node."""
-    registered = _registered(node)
-    state, fields = _attributes(node), _fields(node)
+    registered, fields = _registered(node), _fields(node)
     if isinstance(node, CONTAINERS) and (registered is None or fields):
         return _by_attributes(node)
     if registered is None:
-        if isinstance(node, Mapping) and not state:
+        if isinstance(node, Mapping) and not _attributes(node):
             return Parts(list(node.values()), list(node), _FromItems(type(node), tuple(node)))
         return _by_attributes(node, fields)
     # A library would rebuild a dataclass through `__init__`, so it only says which fields are data.
-    data = _names_of(registered, state) if _is_record(node) else None
+    data = _names_of(registered, _attributes(node)) if _is_record(node) else None
     return registered if data is None else _by_attributes(node, data, set(fields) - set(data))
 
 

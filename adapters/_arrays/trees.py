@@ -12,6 +12,7 @@ import optree
 
 from gradbridge.adapters._arrays import nodes
 from gradbridge.adapters._arrays.nodes import ATOMS, is_array
+from gradbridge.adapters._contract.classes import is_lasting
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.models import Attribute, Parts, Rebuilder
 from gradbridge.adapters._contract.registry import adapter_of
@@ -21,6 +22,7 @@ Structure = Any  # optree.PyTreeSpec, whose generic trees no annotation of ours 
 Flattened = tuple[list[TreeLeaf], Structure]
 ArrayTest = Callable[[Array], bool]
 
+KEYLESS: set[type] = set()  # classes of which `is_key` has found that none is a key
 _NAMESPACE = "gradbridge"
 _VISIBLE_DEPTH = 2  # layers of objects that are searched for an array that would be left behind
 
@@ -55,8 +57,14 @@ def is_tracked(array: Array) -> bool:
 
 def is_key(leaf: TreeLeaf) -> bool:
     """Whether this is a typed random key. It holds no numbers, so it stays in its own library."""
+    if type(leaf) in KEYLESS:
+        return False
     owner = adapter_of(leaf)
-    return owner is not None and owner.pytrees is not None and owner.pytrees.is_key(leaf)
+    if owner is not None and owner.pytrees is not None and owner.pytrees.may_be_key(leaf):
+        return owner.pytrees.is_key(leaf)
+    if is_lasting(type(leaf)):
+        KEYLESS.add(type(leaf))
+    return False
 
 
 def flatten(
@@ -72,13 +80,18 @@ def flatten(
     if type(tree) in ATOMS:
         return [tree], _LEAF
     try:
-        leaves, structure = _flatten(tree, wanted)
+        leaves, structure = optree.tree_flatten(
+            tree, _is_not_plain, none_is_leaf=True, namespace=_NAMESPACE
+        )
+        if ATOMS.issuperset(map(type, leaves)):
+            return leaves, structure
+        leaves, structure = _with_nodes_opened(leaves, structure, wanted)
     except RecursionError:
         raise BridgeValueError(
             f"The tree contains itself, or is nested over {optree.MAX_RECURSION_DEPTH} levels "
             "deep (fewer, for objects). Pass its arrays in a flatter list or dict."
         ) from None
-    if refused is not None and not ATOMS.issuperset(map(type, leaves)):
+    if refused is not None:
         for index, leaf in enumerate(leaves):
             refuse_hidden(leaf, refused, structure, index)
     return leaves, structure
@@ -116,7 +129,7 @@ def flatten_up_to(structure: Structure, tree: Tree) -> list[Tree]:
     if structure.is_leaf():
         return [tree]
     steps, is_plain = structure.entries(), structure.type is not _Opened
-    if is_plain and not _keeps_attributes(tree):
+    if is_plain and not _is_not_plain(tree):
         children = structure.one_level().flatten_up_to(tree)
     else:
         children = _children_at(steps, tree)
@@ -152,27 +165,22 @@ def refuse_hidden(leaf: TreeLeaf, refused: ArrayTest, structure: Structure, inde
     )
 
 
-def _flatten(tree: Tree, wanted: ArrayTest | None) -> Flattened:
-    leaves, structure = optree.tree_flatten(
-        tree, _keeps_attributes, none_is_leaf=True, namespace=_NAMESPACE
-    )
-    if ATOMS.issuperset(map(type, leaves)):
-        return leaves, structure
+def _with_nodes_opened(
+    leaves: list[TreeLeaf], structure: Structure, wanted: ArrayTest | None
+) -> Flattened:
     parts = [
-        _flatten(_Opened(nodes.take_apart(each)), wanted)
-        if _opens(each, wanted)
-        else ([each], _LEAF)
-        for each in leaves
+        flatten(_Opened(nodes.take_apart(x)), wanted, None) if _opens(x, wanted) else ([x], _LEAF)
+        for x in leaves
     ]
     return grafted(structure, parts)
 
 
-def _keeps_attributes(value: object) -> bool:
-    """Whether optree might rebuild this through its constructor, and drop its attributes."""
+def _is_not_plain(value: object) -> bool:
+    """Whether optree must stop here: at a leaf, or where it would drop attributes in rebuilding."""
     cls = type(value)
-    if isinstance(value, tuple):
-        return cls is not tuple and cls.__base__ is not tuple
-    return cls is collections.OrderedDict
+    if cls in ATOMS or cls is tuple or cls is dict:
+        return cls in ATOMS
+    return cls.__base__ is not tuple if isinstance(value, tuple) else cls is collections.OrderedDict
 
 
 def _opens(value: TreeLeaf, wanted: ArrayTest | None) -> bool:

@@ -33,7 +33,7 @@ class Parts(NamedTuple):
 
 
 class Pytrees(abc.ABC):
-    """A library's registry of containers."""
+    """A library's registry of containers, and its typed random keys."""
 
     @abc.abstractmethod
     def take_apart(self, node: object) -> Parts | None:
@@ -41,6 +41,10 @@ class Pytrees(abc.ABC):
 
     def register(self, cls: type, take_apart: Callable[[Any], Parts]) -> None:  # noqa: B027
         """Add a class, if the library's transformations take and return no others."""
+
+    def may_be_key(self, array: Array) -> bool:
+        """Whether any array of this one's class is a typed random key."""
+        return False
 
     def is_key(self, array: Array) -> bool:
         """Whether one of the library's arrays is a typed random key, which holds no numbers."""

@@ -16,7 +16,8 @@ from gradbridge.adapters._contract.models import Attribute
 from gradbridge.adapters._contract.types import Function, Tree
 from gradbridge.adapters._jax.pytrees import step_of
 
-Args, Kwargs = Sequence[Tree], dict[str, Tree]
+Args = Sequence[Tree]
+Kwargs = dict[str, Tree]
 
 # The flags that models use for their mode, with the value of each in training.
 _FLAGS = dict.fromkeys(("train", "training", "is_training"), True)

@@ -26,6 +26,9 @@ class JaxPytrees(Pytrees):
         with contextlib.suppress(ValueError):  # it is registered already
             tree_util.register_pytree_with_keys(cls, flatten, lambda x, rest: x.unflatten(rest))
 
+    def may_be_key(self, array: jax.Array) -> bool:
+        return isinstance(array, jax.core.Tracer) or self.is_key(array)
+
     def is_key(self, array: jax.Array) -> bool:
         return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
