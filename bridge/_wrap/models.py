@@ -34,7 +34,7 @@ def as_module(model: Any, variables: Tree = None) -> Any:
         (3, 2)
     """
     library, models = library_of_model(model)
-    if (split := models and models.split(model, variables)) is None:
+    if models is None or (split := models.split(model, variables)) is None:
         raise BridgeTypeError(
             "as_module takes a Flax NNX, Flax linen or Equinox model, but was given a "
             f"{type(model).__name__}. Use gb.wrap for a plain function, and gb.wrap_module for a "

@@ -43,7 +43,7 @@ def wrap_module(
     """
     backend = as_backend(host)
     library, models = library_of_model(module)
-    if (pure := models and models.purify(module)) is None:
+    if models is None or (pure := models.purify(module)) is None:
         raise BridgeTypeError(
             f"wrap_module takes a torch.nn.Module, but was given a {type(module).__name__}. Use "
             "gb.wrap for a plain function, and gb.as_module for a Flax or Equinox model."

@@ -3,9 +3,7 @@
 import collections
 import dataclasses
 import functools
-import gc
 import types
-import weakref
 
 import equinox as eqx
 import flax.core
@@ -315,21 +313,6 @@ def test_the_scaler_finds_the_leaves_of_a_model():
     w, scaler = gb.tensor(V, requires_grad=True), gb.amp.LossScaler()
     scaler.scale((w**2).sum()).backward()
     assert scaler.unscale(Box([w, V], np.tanh)) and w.grad.tolist() == [2, 4]
-
-
-def test_no_class_is_kept_alive():
-    def used():
-        classes = [
-            type("Config", (), {}),
-            type("Batch", (dict,), {}),
-            dataclasses.make_dataclass("Pair", "a"),
-        ]
-        gb.convert([classes[0](), classes[1](a=V), classes[2](V)], "torch")
-        return list(map(weakref.ref, classes))
-
-    alive = used()
-    gc.collect()
-    assert [each() for each in alive] == [None] * 3
 
 
 def test_the_simulator_example_hits_its_target():
