@@ -79,6 +79,8 @@ class CuPyLink(Link):
 
 
 class CuPyStreams(cuda.Streams):
+    takes_capsules = True
+
     link = staticmethod(functools.cache(CuPyLink))
 
     def current(self, index: int) -> cuda.Stream:
@@ -110,9 +112,7 @@ class CuPyStreams(cuda.Streams):
 
         def allocate(nbytes: int) -> Any:
             # On any other stream or GPU, the lender would free it out of order.
-            running = cuda.RUNNING.get()
-            here = running and cupy.cuda.runtime.getDevice() == running.index == index
-            if not (running and here and self.current(index).handle == running.stream.handle):
+            if cupy.cuda.runtime.getDevice() != index or not self.is_in_scope(index):
                 return usual(nbytes)
             if not nbytes or (found := lender.allocate(index, nbytes)) is None:
                 return usual(nbytes)

@@ -1,4 +1,4 @@
-"""On a CUDA GPU: moves to and from the host, a CuPy kernel inside torch, and "balanced".
+"""On a CUDA GPU: moves to and from the host, `wrap` between the three libraries, and "balanced".
 
     python benchmarks/gpu.py
 
@@ -17,6 +17,8 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 import cupy
 import cupy_kernel
+import jax
+import jax.numpy as jnp
 import torch
 import transformers
 
@@ -98,12 +100,65 @@ def kernel():
     def gradients(route, steps):
         return torch.autograd.grad(route(steps), (x, rates), grad)
 
-    for steps, target in (512, 1.2), (1, None):
+    for steps, target in (512, 1.2), (1, 1.3):
         by_hand = functools.partial(gradients, lambda n: ByHand.apply(x, rates, n), steps)
         for name, route in routes.items():
             ours = functools.partial(gradients, route, steps)
             torch.testing.assert_close(ours(), by_hand())
-            compare(f"a CuPy kernel of {steps} steps through {name}", ours, by_hand, target)
+            at_most = target if name == "wrap" or steps > 1 else None
+            compare(f"a CuPy kernel of {steps} steps through {name}", ours, by_hand, at_most)
+
+
+def in_jax(x):
+    return jnp.tanh(x) * x
+
+
+class JaxByHand(torch.autograd.Function):
+    """Both passes jitted, over DLPack, with nothing to order the reuse of memory."""
+
+    both = jax.jit(functools.partial(jax.vjp, in_jax))
+    pull = jax.jit(lambda pullback, grad: pullback(grad)[0])
+
+    @staticmethod
+    def forward(ctx, x):
+        y, ctx.pullback = JaxByHand.both(jax.dlpack.from_dlpack(x.detach()))
+        return torch.from_dlpack(y)
+
+    @staticmethod
+    def backward(ctx, grad):
+        given = jax.dlpack.from_dlpack(grad.contiguous())
+        return torch.from_dlpack(JaxByHand.pull(ctx.pullback, given))
+
+
+def jax_in_torch():
+    x, grad = (
+        torch.randn(4 << 20, device=DEVICE, requires_grad=True),
+        torch.ones(4 << 20, device=DEVICE),
+    )
+    ours, by_hand = (
+        lambda f=f: torch.autograd.grad(f(x), x, grad)
+        for f in (gb.wrap(jax.jit(in_jax), "jax"), JaxByHand.apply)
+    )
+    torch.testing.assert_close(ours(), by_hand())
+    compare("jitted JAX in torch, 4M floats", ours, by_hand, 1.0)
+
+
+def torch_in_jax():
+    """The gradient of every parameter for 16 x 512 tokens, against torch alone."""
+    layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, 0.0, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 6).to(DEVICE)
+    batch = torch.randn(16, 512, 768, device=DEVICE)
+    apply, params, buffers = gb.wrap_module(model, gb.Backend("jax", device=DEVICE))
+    step = jax.jit(jax.grad(lambda params, x: jnp.mean(apply(params, buffers, x)[0] ** 2)))
+    x = gb.convert(batch, "jax")
+
+    def alone():
+        return torch.autograd.grad(model(batch).square().mean(), list(model.parameters()))
+
+    found = gb.convert(step(params, x)["layers.5.norm2.bias"], "torch")
+    torch.testing.assert_close(found, alone()[-1], rtol=1e-3, atol=1e-6)
+    label = "a 6-layer torch encoder under jax.jit"
+    compare(label, lambda: jax.block_until_ready(step(params, x)), alone, 1.15)
 
 
 def checkpointing():
@@ -137,6 +192,8 @@ def main():
     )
     moves()
     kernel()
+    jax_in_torch()
+    torch_in_jax()
     checkpointing()
     harness.finish()
 

@@ -44,6 +44,8 @@ class Stream(NamedTuple):
 class Streams(abc.ABC):
     """The streams of a library that has a current device, and a current stream on each."""
 
+    takes_capsules = False  # its `from_dlpack` also takes a bare capsule, and then orders nothing
+
     @abc.abstractmethod
     def current(self, index: int) -> Stream:
         """The stream on which this thread's next call on that GPU would run."""
@@ -90,6 +92,14 @@ class Streams(abc.ABC):
         """The lender's block that a row-major array fills, if there is one."""
         return None
 
+    def is_in_scope(self, index: int) -> bool:
+        """Whether we have put the library on a stream of this GPU, and it is still there."""
+        scope = open_scope(self)
+        return scope is not None and (scope.index, scope.stream.handle) == (
+            index,
+            self.current(index).handle,
+        )
+
     def scope(self, index: int, stream: Stream) -> "Scope":
         key = self, index, stream.handle
         return _scopes.get(key) or _scopes.setdefault(key, Scope(self, index, stream))
@@ -127,12 +137,12 @@ class Scope:
                 memory = streams.allocating_from(lender, index)
             for other in others:
                 streams.order(index, other, handle)
-            token = RUNNING.set(self)
+            token = _OPEN.set((*_OPEN.get(), self))
             try:
                 with streams.using(index, handle), memory:
                     yield
             finally:
-                RUNNING.reset(token)
+                _OPEN.reset(token)
                 for other in others:
                     streams.order(index, handle, other)
 
@@ -140,8 +150,16 @@ class Scope:
 _NOTHING: AbstractContextManager[Any] = contextlib.nullcontext()
 _scopes: weakref.WeakValueDictionary[Any, Scope] = weakref.WeakValueDictionary()
 
-RUNNING: ContextVar[Scope | None] = ContextVar("gradbridge stream", default=None)
+_OPEN: ContextVar[tuple[Scope, ...]] = ContextVar("gradbridge streams", default=())
 CAPTURERS: list[Streams] = []
+
+
+def open_scope(streams: Streams | None) -> Scope | None:
+    """The innermost block in which this thread has put a library on a stream."""
+    for scope in reversed(_OPEN.get()):
+        if scope.streams is streams:
+            return scope
+    return None
 
 
 def capturer() -> Streams | None:

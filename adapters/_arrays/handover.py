@@ -41,7 +41,7 @@ def refuse_under_capture(
     source: Adapter, target: Adapter, here: str, there: str, *, waits: bool
 ) -> None:
     """Raise if a CUDA graph is being captured, and could not repeat this move."""
-    capturer, running = cuda.capturer(), cuda.RUNNING.get()
+    capturer = cuda.capturer()
     if capturer is None or (cuda.index_of(here) is None and cuda.index_of(there) is None):
         return
     if here != there:
@@ -49,7 +49,7 @@ def refuse_under_capture(
     if waits:
         raise cuda.not_capturable("copy=True, which waits for the GPU")
     for adapter in source, target:
-        if adapter.streams not in (capturer, running.streams if running else capturer):
+        if adapter.streams is not capturer and cuda.open_scope(adapter.streams) is None:
             raise cuda.not_capturable(f"this move from {source.name} to {target.name}")
 
 
@@ -71,19 +71,17 @@ def lend(array: Array, source: Adapter, target: Adapter, device: str | None, dty
         if source.export_obstacle(array) or not (target.imports_strides or source.compact(array)):
             return None
         return _view(array, source, target, index)
-    running = cuda.RUNNING.get()
-    if running is None or running.index != index:
-        return None
     if source is target:
         return source.values(array)
-    if running.streams.current(index).handle != running.stream.handle:  # the guest has left it
+    guest = source.streams if cuda.open_scope(source.streams) else target.streams
+    if not guest.is_in_scope(index):
         return None
     if (block := source.streams.block_of(array, target.streams)) is not None:
         return target.streams.array_in(block, dtype, array.shape)
     array = source.values(array)
-    if source.export_obstacle(array):
+    if source.export_obstacle(array) or not target.streams.takes_capsules:
         return None
-    return target.from_capsule(array.__dlpack__(stream=_NO_WAIT))
+    return target.from_dlpack(array.__dlpack__(stream=_NO_WAIT))
 
 
 def share(

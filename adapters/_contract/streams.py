@@ -24,10 +24,6 @@ class StreamRole(ArrayRole):
         """An object that lives as long as any view of what `from_dlpack` returned."""
         return array
 
-    def from_capsule(self, capsule: object) -> Array:
-        """An array over a DLPack capsule of the current GPU, whose work is ordered already."""
-        return self.from_dlpack(capsule)
-
     def owns_memory(self, array: Array) -> bool:
         """Whether it is known that nothing reaches the array's memory but through the array."""
         return type(array) is np.ndarray and array.flags.owndata

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,11 +12,13 @@ import numpy as np
 
 from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.adapters._contract.types import Array
+from gradbridge.adapters._contract.registry import NUMPY, owner_of
+from gradbridge.adapters._contract.types import Array, Shape
 from gradbridge.adapters._jax import nesting, private
-from gradbridge.adapters._steps import purity, rehearsal, runs, staged
+from gradbridge.adapters._steps import purity, rehearsal, staged
+from gradbridge.adapters._steps.calls import Call
 from gradbridge.adapters._steps.entry import enter
 from gradbridge.adapters._steps.steps import Step
 
@@ -45,17 +48,18 @@ class _Callback:
         self, step: Step, inputs: Sequence[jax.Array], outputs: Sequence[Any], on_device: bool
     ) -> None:
         self._step, self._outputs = step, outputs
-        self._dtypes = [each.dtype.name for each in outputs]
+        self._types = [(each.shape, each.dtype.name) for each in outputs]
+        self._direction = step.direction
         self._between = step.call.guest.adapter.name, step.call.host.name
         self._spare = nesting.spare_device()
         own = inputs[: step.derivatives[0].arity] if step.derivatives else inputs
         sizes = [each.size * each.dtype.itemsize for each in own]
+        sizes = sizes if step.kept else []
         self._large = [i for i, size in enumerate(sizes) if on_device or size > _SMALL]
         self._small = [i for i in range(len(own)) if i not in self._large and step.stores]
 
     def on_host(self, _: object, outputs: Sequence[Buffer], *inputs: Buffer) -> None:
-        with nesting.Apart(self._spare), runs.labelled(self._step):
-            self._fill(outputs, inputs, NUMPY, "cpu", np.asarray)
+        nesting.run_apart(self._spare, self._fill, outputs, inputs, NUMPY, "cpu", np.asarray)
 
     def on_device(self, context: Any, outputs: Sequence[Buffer], *inputs: Buffer) -> None:
         """The guest works on XLA's stream, which orders every read, write and reuse of a buffer."""
@@ -65,9 +69,8 @@ class _Callback:
         def view(buffer: Buffer) -> Array:
             return adapter.from_dlpack(_OnThisStream(buffer))
 
-        on_stream = adapter.on_stream(device, context.stream)
-        with nesting.Apart(self._spare), on_stream, runs.labelled(self._step):
-            self._fill(outputs, inputs, adapter, device, view)
+        with adapter.on_stream(device, context.stream):
+            nesting.run_apart(self._spare, self._fill, outputs, inputs, adapter, device, view)
 
     def through_host(self, *inputs: jax.Array) -> list[np.ndarray]:
         outputs = [np.empty(each.shape, each.dtype) for each in self._outputs]
@@ -84,33 +87,36 @@ class _Callback:
     ) -> None:
         """Write the step's results into `outputs`. `view` gives a buffer as `holder`'s array."""
         step, call = self._step, self._step.call
-        with call.guest.scope(call):
+        with events.origin(self._direction, call.line), call.guest.scope(call):
+            addresses = {}
+            for i in self._large:
+                addresses[i] = _address(view(inputs[i]), holder)
             if step.kept is None:
                 results, _ = purity.launch(step, enter(call, list(map(view, inputs))))
             elif step.derivatives:
-                addresses = {i: _address(view(inputs[i]), holder) for i in self._large}
-                results = staged.derivative(
-                    step, lambda i: view(inputs[i]), len(inputs), addresses, device
-                )
+                results = staged.derivative(step, inputs, view, addresses, device)
             else:
                 arrays = list(map(view, inputs))
-                addresses = {i: _address(arrays[i], holder) for i in self._large}
                 for i in self._small:
                     arrays[i] = arrays[i].copy()
                 results, key = staged.forward(step, arrays, addresses, device)
                 _write_key(view(outputs[-1]), key, holder, device)
-        for buffer, result, dtype in zip(outputs, results, self._dtypes, strict=False):
-            output = view(buffer)
-            if result is None:
-                output[...] = 0
-                continue
-            found = rehearsal.check(call, result, output.shape, dtype)
-            if found != dtype and found not in dtypes.INEXACT:
-                with jax.enable_x64(False):
-                    call.host.admit(found, result, asked=False)  # raises if an integer does not fit
-            output[...] = Move(
-                result, holder, device, dtype, lent=True, between=self._between
-            ).array
+            for buffer, result, (shape, dtype) in zip(outputs, results, self._types, strict=False):
+                if result is None:
+                    view(buffer)[...] = 0
+                    continue
+                if result.shape != shape or owner_of(result).dtype_of(result) != dtype:
+                    _admit(call, result, shape, dtype)
+                move = Move(result, holder, device, dtype, lent=True, between=self._between)
+                view(buffer)[...] = move.array
+
+
+def _admit(call: Call, result: Array, shape: Shape, dtype: str) -> None:
+    """Raise unless a cast is all that the result needs."""
+    found = rehearsal.check(call, result, shape, dtype)
+    if found != dtype and found not in dtypes.INEXACT:
+        with jax.enable_x64(False):
+            call.host.admit(found, result, asked=False)  # raises if an integer does not fit
 
 
 def _address(array: Array, holder: Adapter) -> int:
@@ -139,9 +145,12 @@ class _OnThisStream:
 @functools.cache
 def _finish_at_exit(adapter: Adapter) -> None:
     """A callback that starts while the interpreter ends aborts the process, so wait for them."""
+    process = os.getpid()
 
     @atexit.register  # later than JAX's own handler, and so run before it
     def finish() -> None:
+        if os.getpid() != process:  # a forked child has none of XLA's threads
+            return
         for device in adapter.devices():  # a new program runs after all that were dispatched
             with contextlib.suppress(RuntimeError):
                 adapter.drain(device)

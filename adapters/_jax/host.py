@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive, Var
 
 from gradbridge.adapters._arrays import dtypes
+from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._jax import callback, private, seeds
 from gradbridge.adapters._jax.guest import conjugated
@@ -66,7 +67,7 @@ class JaxHost(Host):
 @foreign.def_impl
 def _run(*arrays: jax.Array, step: Step) -> list[Any]:
     expected = _types(*map(jax.typeof, arrays), step=step)
-    with runs.labelled(step):
+    with events.origin(step.direction, step.call.line):
         outputs, _ = runs.run(step, [jnp.asarray(array) for array in arrays])
     if step.kept is not None and step.is_keyed:
         key, outputs[-1] = outputs[-1], jnp.asarray(outputs[-1])

@@ -5,7 +5,7 @@ would wait for the program that called back, which waits for it. So inside a cal
 that of a spare client, with a queue and threads of its own: one client for each level of nesting.
 """
 
-from types import TracebackType
+from collections.abc import Callable
 
 import jax
 
@@ -43,20 +43,15 @@ def refuse(device: str) -> BridgeRuntimeError:
     )
 
 
-class Apart:
-    """A block in which JAX computes on a spare device."""
-
-    __slots__ = ("_block",)
-
-    def __init__(self, device: NativeDevice) -> None:
-        self._block = jax.default_device(device)
-
-    def __enter__(self) -> None:
-        self._block.__enter__()
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._block.__exit__(None, None, None)
-        if kind is ValueError and "incompatible devices" in str(error):
-            raise refuse("the device of an array that it closes over") from error
+def run_apart(device: NativeDevice, function: Callable[..., None], *args: object) -> None:
+    """Call the function, with JAX computing on a spare device."""
+    setting = private.default_device
+    before = setting.swap_local(device)
+    try:
+        function(*args)
+    except ValueError as error:
+        if "incompatible devices" not in str(error):
+            raise
+        raise refuse("the device of an array that it closes over") from error
+    finally:
+        setting.set_local(before)

@@ -25,6 +25,7 @@ _FEATURES = {
         "buffer_callback": "jax.experimental.buffer_callback.buffer_callback",
         "io_callback": "jax.experimental.io_callback",
         "mild_effect": "jax._src.debugging.debug_effect",  # every transformation allows it
+        "default_device": "jax._src.config.default_device",  # its setter checks nothing
         "untraced": "jax.core.eval_context",
         "_make_cpu_client": "jaxlib.xla_client.make_cpu_client",
         "_custom_lin": "jax.extend.core.primitives.custom_lin_p",

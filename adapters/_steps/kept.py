@@ -48,7 +48,7 @@ class Kept:
         self._serial = 0
         self._waiting: dict[bytes, Record] = {}
         self._tied: dict[bytes, Record] = {}
-        self._room = self._most = 0
+        self._room = self._copied = 0
         self._dropped = -1  # the serial number that a loop's backward would miss next
         self._steady: dict[int, bool] = {}
 
@@ -67,13 +67,19 @@ class Kept:
         """Whether every backward so far has found this input where its forward had."""
         return self._steady.get(position, False)
 
-    def make_room(self, nbytes: int, copied: int) -> None:
-        """For a record of about `nbytes`, of which so many are copies of arguments."""
-        self._most = max(1, _COPIES // (copied or 1))
-        trusted = min(_TRUSTED_COUNT, _TRUSTED_BYTES // (nbytes or 1))
+    @property
+    def is_sized(self) -> bool:
+        return self._room > 0
+
+    def size(self, nbytes: int) -> None:
+        """Set the first room, for records of about `nbytes` each."""
+        self._room = max(1, min(_TRUSTED_COUNT, _TRUSTED_BYTES // (nbytes or 1)))
+
+    def make_room(self, copied: int) -> None:
+        """For a record that will hold so many bytes of copied arguments."""
         with self._lock:
-            self._room = max(self._room, trusted, 1)
-            while len(self._waiting) >= self._room:
+            self._copied = copied
+            while self._waiting and len(self._waiting) >= self._room:
                 oldest = next(iter(self._waiting))
                 self._dropped = int(np.frombuffer(oldest, np.int32)[1])
                 del self._waiting[oldest]
@@ -103,9 +109,11 @@ class Kept:
             if record is None:
                 if key.size and key.flat[1] == self._dropped:
                     self._dropped -= 1
-                    self._room += self._room < self._most
+                    self._room += self._room * self._copied < _COPIES
                 return None, False
             for i, address in record.addresses.items():
                 self._steady[i] = self._steady.get(i, True) and addresses.get(i) == address
-        moved = any(addresses.get(i) != record.addresses[i] for i in record.borrowed)
-        return None if moved else record, False
+        for i in record.borrowed:
+            if addresses.get(i) != record.addresses[i]:
+                return None, False
+        return record, False

@@ -53,6 +53,8 @@ class Placement:
 
     def crosses_as(self, dtype: str) -> str:
         """`arrives_as` for a foreign step. A real array, like its gradient, crosses as real."""
+        if self.dtype is None and not self.widens:
+            return held(dtype, self.guest.adapter)
         arriving = self.arrives_as(dtype)
         return arriving if dtype in PART else PART.get(arriving, arriving)
 

@@ -1,6 +1,5 @@
 """Learning what a call will return before it runs, for hosts that trace a program first."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +13,6 @@ from gradbridge.adapters._steps.calls import LONE, Call, Changed, Skeleton
 from gradbridge.adapters._steps.entry import enter
 from gradbridge.adapters._steps.placement import promoted
 from gradbridge.adapters._steps.roles import Spec, TraceInfo
-
-_UNSEEN = 4  # a graph that the guest does not measure, as a multiple of its inputs and outputs
 
 
 class Outline(NamedTuple):
@@ -69,9 +66,6 @@ def outline(call: Call, specs: Sequence[Spec], arrays: Sequence[Array] | None = 
         outputs = [Spec(tuple(each.shape), guest.dtype_of(each)) for each in found]
     call.settle([spec.device for spec in specs])
     outputs = [Spec(spec.shape, call.returns_as(spec.dtype), call.home) for spec in outputs]
-    if not trace_info.nbytes and not any(map(_is_symbolic, specs)):
-        sizes = (math.prod(x.shape) * dtypes.ITEMSIZE[x.dtype] for x in (*specs, *outputs))
-        trace_info = trace_info._replace(nbytes=_UNSEEN * sum(sizes))
     return Outline(result, tuple(outputs), trace_info)
 
 
@@ -125,10 +119,6 @@ class _Placeholder:
 
     def __init__(self, shape: tuple[int, ...], dtype: str) -> None:
         self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
-
-
-def _is_symbolic(spec: Spec) -> bool:
-    return not all(type(size) is int for size in spec.shape)
 
 
 def _is_size(item: Any) -> bool:

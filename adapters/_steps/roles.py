@@ -39,12 +39,13 @@ class Pullback(NamedTuple):
     """`function(saved, cotangents, keep)` gives a gradient for each differentiated input.
 
     `saved` is `residuals`, followed by the inputs at the positions `reads`, which the host keeps.
-    `keep` says that it will be called again.
+    `keep` says that it will be called again. `weigh` gives the bytes that it holds besides.
     """
 
     function: Callable[[Sequence[Any], Sequence[Any], bool], Sequence[Any]]
     residuals: Sequence[Any] = ()
     reads: Sequence[int] = ()
+    weigh: Callable[[], int] | None = None
 
     def __call__(self, cotangents: Sequence[Array], keep: bool = False) -> Sequence[Any]:
         return self.function(self.residuals, cotangents, keep)
@@ -57,7 +58,7 @@ class TraceInfo(NamedTuple):
     only_reads_inputs: bool = False  # it neither writes to them nor keeps them
     abstract: bool = False  # the trial needed no values, and so cost nothing for any size
     closes_over: str | None = None  # a tracked array that it uses without being given it
-    nbytes: int = 0  # about how much memory its graph holds
+    nbytes: int = 0  # all that it allocated, if that was seen
 
 
 def with_replaced(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list[Any]:

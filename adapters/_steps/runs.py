@@ -30,7 +30,7 @@ def run(
             if step.kept is None:
                 outputs, pullback = purity.launch(step, enter(call, arrays), wrt)
             elif step.derivatives:
-                outputs = staged.derivative(step, arrays.__getitem__, len(arrays), {}, call.home)
+                outputs = staged.derivative(step, arrays, lambda x: x, {}, call.home)
             else:
                 outputs, *keys = staged.forward(step, arrays, {}, call.home)
         results = []
@@ -66,9 +66,3 @@ def on_hosts_stream(call: Call) -> AbstractContextManager[Any]:
     guest, device = call.guest.adapter, call.function.device
     place = call.home if device is None else guest.resolve(device)
     return NOTHING if place == "cpu" else guest.on_stream(place, call.host)
-
-
-def labelled(step: Step) -> AbstractContextManager[None]:
-    """Tell `gb.trace` which way a step goes, for a host that has no backward pass to be in."""
-    reverse = any(not each.forward for each in step.derivatives)
-    return origin("backward" if reverse else "forward", step.call.line)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from gradbridge.adapters._steps import purity
 from gradbridge.adapters._steps.entry import enter
 from gradbridge.adapters._steps.kept import Record
 from gradbridge.adapters._steps.steps import Step
+
+_UNSEEN = 8 << 20  # bytes that a graph is taken to hold if nothing has measured it
 
 
 def forward(
@@ -36,9 +39,12 @@ def forward(
             copied += arrays[i].nbytes
             if lends:
                 arrays[i] = owner_of(arrays[i]).clone(arrays[i])
-        kept.make_room(copied + call.trace_info.nbytes * math.prod(leading), copied)
+        kept.make_room(copied)
     outputs, pullback = call.guest.launch(step, enter(call, arrays), step.tracked)
     if stores and pullback is not None:
+        if not kept.is_sized:
+            seen = call.trace_info.nbytes * math.prod(leading)
+            kept.size(copied + (pullback.weigh() if pullback.weigh else seen or _UNSEEN))
         run = step.tracked, step.batches, len(outputs), addresses, borrowed, device
         kept.add(key, Record(pullback, *run))
     return outputs, key
@@ -46,18 +52,18 @@ def forward(
 
 def derivative(
     step: Step,
-    array_at: Callable[[int], Array],
-    count: int,
+    given: Sequence[Any],
+    view: Callable[[Any], Array],
     addresses: Mapping[int, int],
     device: str,
 ) -> list[Array]:
     """A checked step's results in the guest, with None for zeros.
 
-    `array_at` gives any of its `count` inputs, most of which a kept backward never looks at.
+    `view` makes an array of any of the inputs `given`, most of which a kept backward never reads.
     """
     call, kept, (forward_mode, arity, wrt, of) = step.call, step.kept, step.derivatives[0]
     assert kept is not None
-    key = purity.read(array_at(count - 1))
+    key = purity.read(view(given[-1]))
     record, again = kept.take(key, addresses)
     if (
         record is None
@@ -67,14 +73,18 @@ def derivative(
         or not (wrt == record.wrt or set(wrt).issubset(record.wrt))
     ):
         del record  # before its graph is built again
-        inputs, witnesses = step.split(list(map(array_at, range(count))))
+        inputs, witnesses = step.split(list(map(view, given)))
         # A batched branch also runs its backward for the examples that took the other one.
         ran = key[..., 0] == kept.tag
         return purity.repeat(step, enter(call, inputs), witnesses[:-1], ran)
     pullback, cotangents = record.pullback, [None] * record.outputs
     for position, i in enumerate(of, arity):
-        cotangents[i] = array_at(position)
-    reads = len(pullback.reads)
-    entered = enter(call, [*map(array_at, pullback.reads), *cotangents], reads)
-    grads = pullback.function([*pullback.residuals, *entered[:reads]], entered[reads:], again)
+        cotangents[i] = view(given[position])
+    saved = pullback.residuals
+    if pullback.reads:
+        saved = [
+            *saved,
+            *enter(call, [view(given[i]) for i in pullback.reads], len(pullback.reads)),
+        ]
+    grads = pullback.function(saved, enter(call, cotangents, 0), again)
     return list(grads) if wrt == record.wrt else [grads[record.wrt.index(i)] for i in wrt]

@@ -76,6 +76,11 @@ class Step(NamedTuple):
     def is_keyed(self) -> bool:
         return self.kept is not None and not self.derivatives
 
+    @property
+    def direction(self) -> str:
+        """What `gb.trace` is told, by a host that has no backward pass to be in."""
+        return "forward" if all(each.forward for each in self.derivatives) else "backward"
+
     def witnesses(self, outputs: Sequence[Array], of: Sequence[int]) -> list[Array]:
         """What a derivative of the outputs `of` this keyed step takes last."""
         return [*([] if self.call.function.compiled else (outputs[i] for i in of)), outputs[-1]]

@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 # A graph can hold a string, but no other Python object.
 calls: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
@@ -20,7 +22,11 @@ def register(call: Callable[..., Any]) -> str:
     return key
 
 
-def in_compiler() -> bool:
+def in_compiler(_array: object = np.empty(0)) -> bool:
+    """The compiler skips a frame in which it sees no array, and it does not look into objects.
+
+    It would then read our own code, further in. The argument keeps it from skipping this frame.
+    """
     torch = sys.modules.get("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()
 

@@ -15,6 +15,8 @@ _CHUNK = 8 << 20  # bytes
 
 
 class TorchStreams(cuda.Streams):
+    takes_capsules = True
+
     def __init__(self) -> None:
         if torch.version.cuda is not None:
             cuda.CAPTURERS.append(self)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gradbridge import adapters
+from gradbridge.adapters._arrays import nodes
 from gradbridge.adapters._contract.types import Tree
 from gradbridge.adapters._steps.placement import Placement
 from gradbridge.adapters._torch import compiler, partials, private
@@ -82,6 +83,9 @@ def _as_one_node(key: str, arguments: Any) -> Any:
         if not private.faking():
             raise
         outcome = None, " ".join([repr(error), *getattr(error, "__notes__", ())])
+    objects = [x for x in _trees.tree_leaves(outcome) if not isinstance(x, torch.Tensor)]
+    if nodes.find(objects, nodes.is_array) is not None:
+        outcome = None, "A wrapped function is compiled only if torch can open its result."
     return _trees.tree_map(lambda x: x if isinstance(x, torch.Tensor) else _Constant(x), outcome)
 
 

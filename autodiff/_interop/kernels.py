@@ -16,6 +16,7 @@ import numpy as np
 from gradbridge.adapters._arrays import cuda
 from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
 from gradbridge.adapters._steps.calls import LONE, Call, WrappedFunction
 from gradbridge.adapters._steps.placement import PART
@@ -35,7 +36,10 @@ def as_kernel(function: WrappedFunction) -> WrappedFunction | None:
     if _KERNEL not in function.memory:
         parts, kernel = parts_of(function.fn), None
         if parts is not None and type(function.guest) is TapeGuest and function.dtype not in PART:
-            kernel = dataclasses.replace(function, guest=KernelGuest(function.guest.adapter, parts))
+            guest = KernelGuest(function.guest.adapter, parts)
+            kernel = dataclasses.replace(
+                function, fn=guest.checked(function.fn.__wrapped__), guest=guest
+            )
         function.memory[_KERNEL] = kernel
     kernel, modes = function.memory.get(_KERNEL), MODES.get()
     if kernel is None or kernel.guest.needs_tape or modes.balanced or not modes.grad:
@@ -51,6 +55,21 @@ class KernelGuest(TapeGuest):
         self._vjp, self._reads = parts
         self.needs_tape = False  # its vjp has given a gradient that the tape had to fit
 
+    def checked(self, forward: Function) -> Function:
+        """A primitive's own forward, for a fraction of what it costs to call the primitive."""
+
+        @functools.wraps(forward, assigned=("__name__",), updated=())
+        def run(*args: Any, **keywords: Any) -> Array | tuple[Array, ...]:
+            result = forward(*args, **keywords)
+            arrays = result if type(result) is tuple else (result,)
+            if all(adapter_of(x) is self.adapter and x.ndim for x in arrays):
+                return result
+            # The primitive knows what to make of a number, and what to say to anything else.
+            given = functools.wraps(run, assigned=("__name__",), updated=())(lambda _: result)
+            return primitive(given, self._vjp)(next(filter(self.adapter.owns, args)))
+
+        return run
+
     def is_compiled(self, fn: Callable[..., Any]) -> bool:
         return True
 
@@ -58,7 +77,7 @@ class KernelGuest(TapeGuest):
         return self.adapter
 
     def shield(self, array: Operand) -> Operand:
-        return array
+        return self.adapter.freeze(array)
 
     def run(
         self, fn: Function, leaves: Sequence[TreeLeaf], given: Sequence[TreeLeaf] | None = None

@@ -1,6 +1,7 @@
 """The tape in both roles of `wrap`, for each library that has no autograd of its own."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -32,6 +33,8 @@ from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
 from gradbridge.autodiff._writes.calls import run_inside
 
+_DEFAULT_MODES = dataclasses.asdict(_modes.Modes())
+
 
 class _Input(Node):
     """An input that a host differentiates for."""
@@ -56,7 +59,7 @@ class TapeGuest(Guest):
             grads = gradients(outputs, cotangents, chosen, retain_graph=keep, create_graph=recorded)
             return [None if each is None else self._tensor(each) for each in grads]
 
-        return outputs, Pullback(pull)
+        return outputs, Pullback(pull, weigh=functools.partial(_saved_bytes, outputs))
 
     @property
     def xp(self) -> Namespace:
@@ -88,7 +91,7 @@ class TapeGuest(Guest):
         return run_inside(fn, leaves, given=given, reruns=given is None)
 
     def scope(self, call: Call) -> AbstractContextManager[Any]:
-        return _modes.changed(**dataclasses.asdict(_modes.Modes()))
+        return _modes.changed(**_DEFAULT_MODES)
 
     def precision(self, call: Call) -> AbstractContextManager[Any]:
         if call.host is self.adapter or _modes.MODES.get().autocast is None:
@@ -109,7 +112,7 @@ class TapeGuest(Guest):
             assert pullback is not None
             return [None if each is None else _raw(each) for each in pullback(cotangents, keep)]
 
-        return list(map(_raw, outputs)), pullback and Pullback(pull)
+        return list(map(_raw, outputs)), pullback and pullback._replace(function=pull)
 
     def rehearse(
         self, call: Call, specs: Sequence[Spec], inputs: Sequence[Array] | None
@@ -191,6 +194,13 @@ def _input(tensor: Tensor) -> Tensor:
     parents = () if tensor._node is None else (tensor._node,)
     node = _Input(tensor._data, tensor._adapter, parents)
     return Tensor(tensor._data, tensor._adapter, node, tensor._guards)
+
+
+def _saved_bytes(outputs: Sequence[Tensor]) -> int:
+    nodes = walk([each._node for each in outputs if each._node is not None]).nodes
+    saved = (x for node in nodes for x in (getattr(node, "saved", None) or {}).values())
+    arrays = (x for each in saved for x in (each if isinstance(each, tuple | list) else [each]))
+    return sum({id(x): getattr(x, "nbytes", 0) for x in (*arrays, *map(_raw, outputs))}.values())
 
 
 def _closes_over(outputs: Sequence[Tensor], start: Any) -> bool:

@@ -179,6 +179,17 @@ def test_graphs_do_not_pile_up(graphs, program, left, monkeypatch):
         assert len(alive) <= left
 
 
+def test_the_room_counts_the_constants_that_the_tape_has_copied(monkeypatch):
+    monkeypatch.setattr(kept, "_TRUSTED_BYTES", 2**20)
+    weight = np.ones((3, 100_000), "float32")
+    run = skipping(gb.wrap(lambda x: np.sum(x @ weight) ** 2, "numpy"))
+    run(x32).block_until_ready()
+    with libraries.numpy_memory() as memory:
+        for _ in range(6):
+            run(x32).block_until_ready()
+        assert memory()[0] < 2 * weight.nbytes
+
+
 def test_graphs_end_with_their_program(graphs):
     f, alive = graphs
     run = skipping(f)
@@ -204,9 +215,10 @@ def test_a_long_loop_gets_the_room_that_its_backward_asks_for(monkeypatch):
 @given(st.lists(st.integers(-1, 30), max_size=60))
 def test_a_key_finds_its_own_record_or_none(events):
     store, keys, found = kept.Kept(), [], set()
+    store.size(2**24)
     for event in events:
         if event < 0 or not keys:
-            store.make_room(2**24, 0)
+            store.make_room(0)
             keys.append(store.new_key(()))
             store.add(keys[-1], kept.Record(len(keys) - 1, (), (), 0, {}, (), "cpu"))
         elif (record := store.take(keys[index := event % len(keys)], {})[0]) is not None:

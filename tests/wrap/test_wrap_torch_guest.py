@@ -21,6 +21,11 @@ from torch.utils.checkpoint import checkpoint
 from wrap_routes import raises
 
 import gradbridge as gb
+from gradbridge._wrap import dispatch
+from gradbridge.adapters._contract import registry
+from gradbridge.adapters._steps import runs
+from gradbridge.adapters._steps.calls import LONE, Call, WrappedFunction
+from gradbridge.adapters._steps.steps import Step
 from gradbridge.adapters._torch import batching
 
 X = np.array([[0.3, -1.2, 0.8], [1.1, 0.4, -0.6]], "float32")
@@ -86,15 +91,15 @@ def test_each_transformation_gives_plain_backward(fn):
 
 
 def test_plain_functions_are_still_batched():
-    runs, model = (
+    calls, model = (
         [],
         nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.GELU()).requires_grad_(False),
     )
-    f = gb.wrap(lambda x: runs.append(1) or (model(x)[1:] ** 2).sum(), "torch")
+    f = gb.wrap(lambda x: calls.append(1) or (model(x)[1:] ** 2).sum(), "torch")
     slopes = jax.jit(jax.vmap(jax.vmap(jax.grad(f)))).lower(np.stack([X, X])).compile()
-    runs.clear()
+    calls.clear()
     found = slopes(np.stack([X, X]))
-    assert len(runs) == 1
+    assert len(calls) == 1
     close(found[1, 1], jax.grad(f)(X[1]))
 
 
@@ -191,33 +196,45 @@ def disagreements(fn, tensors):
             lambda *x: first(*(y * 1 for y in x)), tuple(tensors)
         )
         usable = torch.equal(state, torch.get_rng_state()) and 0 < y.numel() <= 64
-        if not usable or not all(each.isfinite().all() for each in jacobians):
+        if (
+            not usable
+            or y.layout is not torch.strided
+            or not all(each.isfinite().all() for each in jacobians)
+        ):
             return []
     except Exception:  # torch itself has no such derivative
         return []
-    f, arrays = gb.wrap(first, "torch"), [jnp.asarray(x.detach().numpy()) for x in tensors]
-    every, jacobians = tuple(range(len(arrays))), [each.numpy() for each in jacobians]
+    arrays, jacobians = [x.detach().numpy() for x in tensors], [each.numpy() for each in jacobians]
     pushed = sum(np.tensordot(j, x, x.ndim) for j, x in zip(jacobians, arrays, strict=True))
     sums = [np.stack([each.sum(tuple(range(y.ndim)))] * 2) for each in jacobians]
-    slope = jax.grad(lambda *x: f(*x).sum(), every)
+
+    # The steps that JAX would apply, without the time that it takes to compile for each shape.
+    function = WrappedFunction(first, dispatch.guest_of(registry.named("torch")))
+    call, count = Call(function, registry.NUMPY, LONE, [x.dtype.name for x in arrays]), len(arrays)
+    call.staged = True
+    pull, push = (Step(call).derived(x, count, range(count), [0]) for x in (False, True))
+    basis, twice = np.eye(y.numel()).reshape(-1, *y.shape), [np.stack([x, x]) for x in arrays]
+    rows = [each.reshape(y.numel(), *x.shape) for each, x in zip(jacobians, arrays, strict=True)]
     wrong = []
-    for name, found, expected in (
-        ("jacrev", lambda: jax.jacrev(f, every)(*arrays), jacobians),
-        ("jvp", lambda: jax.jvp(f, arrays, arrays)[1:], [pushed]),
-        ("vmap", lambda: jax.vmap(slope)(*(np.stack([x, x]) for x in arrays)), sums),
+    for name, job, expected in (
+        ("jacrev", pull.batched([*arrays, basis], [False] * count + [True], np), rows),
+        ("jvp", (push, arrays * 2), [pushed]),
+        ("vmap", pull.batched([*twice, np.ones(y.shape)], [True] * count + [False], np), sums),
     ):
         try:
-            pairs = zip(found(), expected, strict=True)
+            pairs = zip(runs.run(*job)[0], expected, strict=True)
             if not all(np.allclose(a, b, 1e-6, 1e-6) for a, b in pairs):
                 wrong.append(name)
-        except Exception:  # a refusal is no wrong value
-            pass
+        except Exception as error:
+            if name != "jvp":  # for which torch may have neither a rule nor a second derivative
+                wrong.append(f"{name}: {error!s:.80}")
     return wrong
 
 
 def with_tensors_apart(fn, *tree):
     leaves, structure = pytree.tree_flatten(tree)
-    slots = [i for i, x in enumerate(leaves) if torch.is_tensor(x) and x.is_floating_point()]
+    dense = [torch.is_tensor(x) and x.layout is torch.strided for x in leaves]
+    slots = [i for i, x in enumerate(leaves) if dense[i] and x.is_floating_point()]
 
     def call(*tensors):
         given = dict(zip(slots, tensors, strict=True))
@@ -259,9 +276,9 @@ if os.environ.get("GRADBRIDGE_ALL_CASES"):
     @pytest.mark.parametrize("samples", [samples_of_ops, samples_of_modules])
     def test_torchs_own_samples(samples):
         wrong = set()
-        with jax.enable_x64(True), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for name, fn, tensors in samples():
                 if 0 < sum(map(torch.numel, tensors)) <= 600:
                     wrong |= {(name, each) for each in disagreements(fn, tensors)}
-        assert not wrong
+        assert not wrong, "\n".join(map(str, sorted(wrong)))
