@@ -109,6 +109,10 @@ class UnaryNode(OpNode):
 
     operand: Node
 
+    @property
+    def parents(self) -> Sequence[Node | None]:  # type: ignore[override]
+        return (None, self.operand) if self.plan.rules[0][0] else (self.operand, None)
+
     def release(self) -> None:
         if self.holds:
             self.saved = None

@@ -60,24 +60,23 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
             return general(*args, **static)
 
         data, adapter = x._data, operand.adapter
-        parents: tuple[Any, ...]
         if count == 1:
-            out, parents = forwards[adapter](data), (operand,)
+            out = forwards[adapter](data)
         elif plan is first:
-            out, parents = forwards[adapter](data, number), (operand, None)
+            out = forwards[adapter](data, number)
         else:
-            out, parents = forwards[adapter](number, data), (None, operand)
+            out = forwards[adapter](number, data)
         if (dtype := operand.dtype) is not out.dtype:
             return record(op, (a, b)[:count], {}, out, adapter, (), modes)
 
         node = _new(UnaryNode)
         node.adapter, node.device, node.shape = adapter, operand.device, operand.shape
         node.dtype, node.dtype_name = dtype, operand.dtype_name
-        node.parents, node.order, node.token = parents, clock(), None
+        node.order, node.token = clock(), None
         node.operand, node.plan, node.holds = operand, plan, False
         saved = node.saved = {}
         for name, index in plan.arrays:
-            if index != OUT and parents[index] is None:
+            if index == (1 if plan is first else 0):
                 saved[name] = number
             else:
                 saved[name] = out if index == OUT else x._stable() if guards else data
