@@ -32,11 +32,13 @@ def _through_filter(
     wanted = [each is not None for each in ghosts]
     if wanted == [False, False, True, False]:
         return [None, None, _backwards(b, a, grad), None]
-    inner = _backwards(_ONE, a, grad)
+    inner = _backwards(_ONE, a, grad).copy()  # in the order of the samples, for the sums below
+    # Without feedback, SciPy filters one long row much faster, and many short ones much slower.
+    to_x = (b, _ONE, inner) if grad.ndim == 1 else (b, a, grad)
     return [
         _lags(inner, x, count=len(b)) if wanted[0] else None,
         -_lags(inner, out, count=len(a)) if wanted[1] else None,
-        _backwards(b, a, grad) if wanted[2] else None,
+        _backwards(*to_x) if wanted[2] else None,
         _leading(inner, ghosts[3].shape[-1]) if ghosts[3] is not None else None,
     ]
 
@@ -55,7 +57,7 @@ def _filtered(b: np.ndarray, a: np.ndarray, x: np.ndarray, start: np.ndarray, /)
 )
 def _lags(late: np.ndarray, early: np.ndarray, /, count: int) -> np.ndarray:
     """The sums of `late[..., n + k] * conj(early[..., n])`, for each k below `count`."""
-    late, size = np.ascontiguousarray(late), late.shape[-1]
+    size = late.shape[-1]
     return np.array(
         [np.vecdot(early[..., : max(size - k, 0)], late[..., k:]).sum() for k in range(count)]
     )

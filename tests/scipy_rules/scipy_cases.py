@@ -923,6 +923,7 @@ def over_times(y0, span):
 
 each("solve_ivp", ivp, Y0, RATES, order=1, method=["RK45", "DOP853", "LSODA"])
 case("solve_ivp in a loop", in_a_loop, Y0, RATES, order=1)
+case("solve_ivp with a buffer", with_a_buffer, Y0, RATES, order=1)
 case("solve_ivp over times", over_times, Y0, TIMES[::2], order=1)
 case(
     "solve_ivp complex",
