@@ -46,11 +46,15 @@ def attribute(owner: Value, name: str) -> Value:
         return type_of(owner) if name == "__class__" else getattr(owner, name)
     found = special_method(owner, name)
     if special_method(owner, "__getattribute__") is object.__getattribute__:
-        if type(found) is property and reach.is_users(found.fget):
+        if _is_property(found) and reach.is_users(found.fget):
             return _or_missing(callee(found.fget), owner, name)
         if type(found) is functools.cached_property and name not in vars(owner):
-            return vars(owner).setdefault(name, callee(found.func)(owner))
+            return owner.__dict__.setdefault(name, callee(found.func)(owner))
     return getattr(owner, name)
+
+
+def _is_property(value: Value) -> bool:
+    return type(value) is property  # a subclass may do more than call its functions
 
 
 def _or_missing(getter: Value, owner: Value, name: str) -> Value:
@@ -77,7 +81,7 @@ def set_attribute(owner: Value, name: str, value: Value) -> None:
     found = special_method(owner, name)
     if reach.is_users(assign := special_method(owner, "__setattr__")):
         return callee(assign)(owner, name, value)
-    if assign is object.__setattr__ and type(found) is property and reach.is_users(found.fset):
+    if assign is object.__setattr__ and _is_property(found) and reach.is_users(found.fset):
         return callee(found.fset)(owner, value)
     return setattr(owner, name, value)
 
@@ -107,6 +111,9 @@ def get_item(container: Value, key: Value) -> Value:
 
 
 def set_item(container: Value, key: Value, value: Value) -> None:
+    if type(value) in (Tensor, float) and type(target := read(container)) is Tensor:
+        target[key] = value
+        return
     flat = type(container) is np.flatiter
     array = container.base if flat else container
     if isinstance(array, np.ndarray | Tensor) and array.dtype != object:
@@ -165,5 +172,5 @@ class _Update:
     def __init__(self, old: Value, operation: str) -> None:
         self._old, self._operation = old, operation
 
-    def __iadd__(self, value: Value) -> Value:  # type: ignore[misc]
+    def __iadd__(self, value: Value) -> Value:
         return in_place(self._operation, self._old, value)

@@ -12,15 +12,18 @@ import numpy as np
 
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
 from gradbridge.autodiff._transforms.differentiable.values import (
     as_number,
+    is_scalar,
     is_tracked,
     plain,
     read_all,
     values_of,
 )
+from gradbridge.autodiff._writes.calls import as_value
 
 STAND_INS: dict[Function, Function] = {}
 
@@ -36,6 +39,8 @@ def rows(value: Value) -> Value:
 
 def scalar(value: Value, dtype: str) -> Tensor:
     """The one element of a Tensor, which `+=` rebinds."""
+    if is_scalar(value) and value._data.dtype == dtype:
+        return as_value(value)
     if dtype.startswith("float"):
         value = xp.real(value)
     return xp.astype(value, dtype).reshape(())[()]
@@ -44,7 +49,7 @@ def scalar(value: Value, dtype: str) -> Tensor:
 def number(value: Value, kind: type) -> Value:
     """A Tensor that stands for a Python float or complex."""
     wide = "complex128" if kind is complex else "float64"
-    return as_number(scalar(value, wide if value._adapter.holds(wide) else value.dtype.name))
+    return as_number(scalar(value, wide if value._adapter.holds(wide) else dtype_of(value)))
 
 
 def item(tensor: Tensor, *index: Value) -> Value:
@@ -99,7 +104,7 @@ _ONLY_REAL = "expm1 exp2 log1p log2 cbrt fabs pow atan2 copysign fmod ldexp degr
 _BOTH: dict[str, Function] = {name: getattr(np, name) for name in _SAME_IN_NUMPY.split()} | {
     "log": lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base)
 }
-_MATH = (
+_MATH: dict[str, Function] = (
     _BOTH
     | {name: getattr(np, name) for name in _ONLY_REAL.split()}
     | {
@@ -125,7 +130,10 @@ _STATISTICS: dict[Function, Function] = {
     statistics.variance: functools.partial(np.var, ddof=1),
     statistics.stdev: functools.partial(np.std, ddof=1),
 }
-_CMATH = _BOTH | {"phase": np.angle, "rect": lambda r, phi: r * np.exp(1j * phi)}
+_CMATH: dict[str, Function] = _BOTH | {
+    "phase": np.angle,
+    "rect": lambda r, phi: r * np.exp(1j * phi),
+}
 
 for _module, _table in ((math, _MATH | _MATH_OF_ITERABLES), (cmath, _CMATH)):
     for _name, _function in _table.items():

@@ -61,6 +61,8 @@ def callee(function: Function) -> Function:
         return source.rewritten(function) or functools.partial(_unreadable, function)
     if kind in _BY_IDENTITY and (stand_in := STAND_INS.get(function)) is not None:
         return stand_in
+    if kind is np.ufunc and getattr(np, function.__name__, None) is function:
+        return functools.partial(numpy_calls.ufunc_call, function)
     if kind is numpy_calls.DISPATCHER:
         return functools.partial(numpy_calls.call, function)
     if (kind is MethodType or kind is BuiltinMethodType) and (found := _for_method(function)):
@@ -163,7 +165,7 @@ def unfollowed(function: Function, /, *args: Value, **kwargs: Value) -> Value:
         return function(*given, **kwargs)
 
 
-def _unreadable(function: FunctionType, /, *args: Value, **kwargs: Value) -> Value:
+def _unreadable(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     try:
         return unfollowed(function, *args, **kwargs)
     except (BridgeTypeError, ValueError) as error:
@@ -185,7 +187,7 @@ def _with_callbacks(function: Function, /, *args: Value, **kwargs: Value) -> Val
 
 
 def _vectorized(settings: np.vectorize, /, *args: Value, **kwargs: Value) -> Value:
-    if settings.pyfunc is np._NoValue:  # type: ignore[attr-defined]  # a decorator with options
+    if settings.pyfunc is np._NoValue:  # a decorator with options
         return settings(*args, **kwargs)
     followed = callee(settings.pyfunc)
 

@@ -71,7 +71,7 @@ def _without_gradient(
 
 
 def _asarray(a: Value, dtype: DTypeLike = None, order: str | None = None, **more: Value) -> Value:
-    return _array(a, dtype, order=order, **{"copy": None} | more)
+    return _array(a, dtype, order=order, copy=more.pop("copy", None), **more)
 
 
 def _checked_finite(a: Value, *args: Value, **kwargs: Value) -> Value:

@@ -1,5 +1,7 @@
 """Random draws with tracked parameters. Each takes the plain call's numbers from the generator."""
 
+from typing import TypeAlias
+
 import numpy as np
 
 from gradbridge.adapters._contract.types import Function
@@ -8,10 +10,11 @@ from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable.buffers import Value
 from gradbridge.autodiff._transforms.differentiable.values import is_tracked, stacked, values_of
 
-_SHIFTED = {"loc": 0.0, "scale": 1.0}, lambda draw, loc, scale: loc + scale * draw
-_SCALED = {"scale": 1.0}, lambda draw, scale: scale * draw
+_Family: TypeAlias = tuple[dict[str, float], Function]
+_SHIFTED: _Family = {"loc": 0.0, "scale": 1.0}, lambda draw, loc, scale: loc + scale * draw
+_SCALED: _Family = {"scale": 1.0}, lambda draw, scale: scale * draw
 # The parameters' defaults, and how a draw with those becomes a draw with others.
-_CONTINUOUS: dict[str, tuple[dict[str, float], Function]] = {
+_CONTINUOUS: dict[str, _Family] = {
     **dict.fromkeys(("normal", "laplace", "logistic", "gumbel"), _SHIFTED),
     **dict.fromkeys(("exponential", "rayleigh"), _SCALED),
     "lognormal": ({"mean": 0.0, "sigma": 1.0}, lambda draw, m, s: np.exp(m + s * np.log(draw))),
@@ -27,6 +30,8 @@ def draw(method: Function, args: tuple[Value, ...], kwargs: dict[str, Value]) ->
         return _selection(method, args[0], values_of(args[1:]), values_of(kwargs))
     if name in _COUNTS or not is_tracked((args, kwargs)):
         return method(*values_of(args), **values_of(kwargs))
+    if name == "multivariate_normal" and kwargs.get("method", "svd") == "svd":
+        return _multivariate_normal(method, *args, **kwargs)
     if name not in _CONTINUOUS:
         raise unsupported(f"The random generator's {name}", "Shift and scale a standard draw")
     defaults, transform = _CONTINUOUS[name]
@@ -36,6 +41,18 @@ def draw(method: Function, args: tuple[Value, ...], kwargs: dict[str, Value]) ->
     method(*values_of(parameters), size=(0, *shape))  # which checks them, and draws nothing
     size = given.get("size")
     return transform(method(size=(shape or None) if size is None else size), *parameters)
+
+
+def _multivariate_normal(
+    draw: Value, /, mean: Value, cov: Value, size: Value = None, *args: Value, **options: Value
+) -> Value:
+    """The factor is the one that NumPy's generators take, from the SVD."""
+    mean, cov, generator = stacked(mean), stacked(cov), draw.__self__
+    draw(values_of(mean), values_of(cov), 0, *args, **options)  # which checks them
+    u, s, vh = np.linalg.svd(cov)
+    rows = u.T if isinstance(generator, np.random.Generator) else vh
+    shape = () if size is None else np.atleast_1d(size)
+    return mean + generator.standard_normal((*shape, len(mean))) @ (np.sqrt(s)[:, None] * rows)
 
 
 def _selection(method: Function, items: Value, args: Value, kwargs: dict[str, Value]) -> Value:

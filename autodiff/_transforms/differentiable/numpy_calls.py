@@ -27,6 +27,7 @@ from gradbridge.autodiff._transforms.differentiable.values import (
 
 DISPATCHER = type(np.sum)  # a function that has the protocol
 _WRITERS = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis}
+_SETTLED = frozenset({Tensor, float, int, np.float64})  # none is, or holds, a plain array
 _LIKES = {np.zeros_like, np.ones_like, np.empty_like}
 _ABOUT_MEMORY = {np.shares_memory, np.may_share_memory, np.can_cast, np.min_scalar_type}
 
@@ -65,10 +66,17 @@ def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     return settled(result, args)
 
 
+def ufunc_call(ufunc: np.ufunc, /, *args: Value, **kwargs: Value) -> Value:
+    """`call`, with a short way for the usual arguments."""
+    if kwargs or len(args) != ufunc.nin or not _SETTLED.issuperset(map(type, args)):
+        return call(ufunc, *args, **kwargs)
+    return settled(ufunc(*args), args)
+
+
 def method(bound: Value, /, *args: Value, **kwargs: Value) -> Value:
     """A method of a Tensor, of a plain array, or of one of NumPy's scalars."""
     array, name = bound.__self__, bound.__name__
-    args, kwargs = read_all(args), kwargs and read_all(kwargs)
+    args, kwargs = args and read_all(args), kwargs and read_all(kwargs)
     target = destination(array, args) if name in ("fill", "put") else read(array)
     if kwargs.get("out") is not None:
         kwargs["out"] = destination(kwargs["out"], (target, args))

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import operator
-from types import FunctionType
 
 import numpy as np
 
@@ -54,7 +53,7 @@ def _reduce(function: Function, items: Value, /, *initial: Value) -> Value:
 
 def _by_source(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     """NumPy's own code fills a plain array with what a callback returns, which may be tracked."""
-    python: FunctionType = getattr(function, "_implementation", function)  # type: ignore[arg-type]
+    python = getattr(function, "_implementation", function)
     return (source.rewritten(python) or function)(*args, **kwargs)
 
 
@@ -84,6 +83,7 @@ STAND_INS.update(
         operator.setitem: access.set_item,
     }
 )
+_each: Function
 for _each in (map, filter, sorted, min, max, itertools.accumulate, itertools.starmap):
     STAND_INS[_each] = functools.partial(_higher_order, _each)
 for _each in (np.apply_along_axis, np.apply_over_axes, np.fromfunction, np.piecewise):

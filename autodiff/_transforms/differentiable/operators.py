@@ -8,6 +8,7 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _scipy
+from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import reach
 from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
@@ -15,6 +16,7 @@ from gradbridge.autodiff._transforms.differentiable.calls import callee, unfollo
 from gradbridge.autodiff._transforms.differentiable.classes import special_method
 from gradbridge.autodiff._transforms.differentiable.reach import ATOMS
 from gradbridge.autodiff._transforms.differentiable.values import (
+    PYTHON_NUMBERS,
     as_number,
     destination,
     is_number,
@@ -58,10 +60,11 @@ def binary(node: str, left: Value, right: Value) -> Value:
     op = BINARY[node]
     if type(left) in ATOMS and type(right) in ATOMS:
         return op.apply(left, right)
-    left, right = read(left), read(right)
-    if type(left) not in _ARRAYS or type(right) not in _ARRAYS:
-        return _on_objects(op, op.apply, left, right)
-    if type(left) is not Tensor and type(right) is not Tensor:
+    if type(left) is not Tensor or type(right) is not Tensor:
+        left, right = read(left), read(right)
+        if type(left) not in _ARRAYS or type(right) not in _ARRAYS:
+            return _on_objects(op, op.apply, left, right)
+    if id(left) not in PYTHON_NUMBERS and id(right) not in PYTHON_NUMBERS:
         return op.apply(left, right)
     if is_number(left) and is_number(right):
         if type(op.apply(plain(left), plain(right))) is complex:  # or Python's error is raised
@@ -119,8 +122,12 @@ def compared(value: Value) -> Value:
 
 def _weak(value: Value, other: Value) -> Value:
     """A Python number takes the precision of the array that it meets."""
-    if type(value) is Tensor and is_number(value) and hasattr(other, "dtype"):
-        real = _NARROW.get(str(other.dtype).removeprefix("torch."))
+    if (
+        type(value) is Tensor
+        and is_number(value)
+        and isinstance(other, Tensor | np.ndarray | np.generic)
+    ):
+        real = _NARROW.get(dtype_of(other))
         if real is not None:
             return value.astype("complex64" if np.iscomplexobj(value) else real)
     return value

@@ -185,4 +185,4 @@ def named(namespace: dict[str, Value], names: set[str]) -> Iterator[_Reference]:
             yield value, put
             module = isinstance(value, ModuleType) and not is_library(value.__name__)
             if module and not any(vars(value) is each for each in spaces):
-                spaces.append(vars(value))
+                spaces.append(value.__dict__)

@@ -8,11 +8,13 @@ import dis
 import functools
 import importlib
 import linecache
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._transforms.differentiable.rewrite import HOOKS, Rewriter
 
 # By id, because equal code objects may come from different files. None: it cannot be read.
@@ -20,12 +22,12 @@ _REWRITTEN: dict[int, CodeType | None] = {}
 _OURS: set[int] = set()
 
 _BY_OPERAND = frozenset(dis.hasconst + dis.hasname + dis.haslocal + dis.hasfree)
-_BY_OPERATOR = ("BINARY_", "COMPARE_OP", "CONTAINS_OP", "UNARY_NEGATIVE", "UNARY_INVERT", "BUILD_")
+_BY_OPERATOR = ("BINARY_", "COMPARE_OP", "CONTAINS_OP", "IS_OP", "UNARY_", "BUILD_")
 
 _Name = tuple[str, int]  # a code object's qualified name and first line
 
 
-def rewritten(function: FunctionType) -> FunctionType | None:
+def rewritten(function: Function) -> Function | None:
     """The function with hooks, over the same globals and closure. None if it cannot be read."""
     code = function.__code__
     if id(code) in _OURS:
@@ -37,7 +39,9 @@ def rewritten(function: FunctionType) -> FunctionType | None:
     return new and copy_of(function, new, function.__closure__)
 
 
-def copy_of(function: FunctionType, code: CodeType, closure: tuple | None) -> FunctionType:
+def copy_of(
+    function: Function, code: CodeType, closure: tuple[CellType, ...] | None
+) -> FunctionType:
     result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
     return result
@@ -56,13 +60,17 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _rewrite(code: CodeType, namespace: dict[str, object]) -> CodeType | None:
-    """The code's own file name may be out of date, or lost, as it is after cloudpickle."""
-    for filename in dict.fromkeys([code.co_filename, str(namespace.get("__file__"))]):
-        linecache.checkcache(filename)  # the module may have been edited and reloaded
-        text = "".join(linecache.getlines(filename, namespace))
-        if found := _from_text(code, text, filename):
-            return found
-    return None
+    found = (_from_text(code, *each) for each in _texts(code.co_filename, namespace))
+    return next(filter(None, found), None)
+
+
+def _texts(filename: str, namespace: dict[str, object]) -> Iterator[tuple[str, str]]:
+    """Where the source may be. The code's file name can be lost, as it is after cloudpickle."""
+    for name in dict.fromkeys([filename, str(namespace.get("__file__"))]):
+        linecache.checkcache(name)  # the module may have been edited and reloaded
+        yield "".join(linecache.getlines(name, namespace)), name
+    if filename == "<string>":  # python -c
+        yield from ((argument, filename) for argument in sys.orig_argv)
 
 
 def _from_text(code: CodeType, text: str, filename: str) -> CodeType | None:
@@ -161,4 +169,6 @@ def _fingerprint(code: CodeType, skipped: set[int]) -> set[object]:
             found.add((place.lineno, place.col_offset, operand))
         elif each.opname.startswith(_BY_OPERATOR):
             found.add((place.lineno, place.col_offset, each.opname, each.arg))
+        elif "JUMP" in each.opname and not skipped:  # other asserts would move the jumps
+            found.add((place, each.opname))
     return found

@@ -8,6 +8,7 @@ from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._transforms.differentiable import hooks, reach, session
 from gradbridge.autodiff._transforms.differentiable.buffers import SESSION, Value
+from gradbridge.autodiff._writes.calls import is_inside
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -50,7 +51,7 @@ def differentiable(
 
     def call(*args: Value, **kwargs: Value) -> Value:
         outer = SESSION.get()
-        if outer is None and not reach.may_reach_tensor(*args, *kwargs.values(), fn):
+        if not (outer or is_inside() or reach.may_reach_tensor(*args, *kwargs.values(), fn)):
             return fn(*args, **kwargs)
         return session.run(hooks.callee, fn, args, kwargs, rules, outer)
 

@@ -10,19 +10,21 @@ from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable.buffers import Value, make_buffer, read
 
-_NUMBERS: dict[int, weakref.ref[Tensor]] = {}  # by id, the Tensors that stand for Python's numbers
+PYTHON_NUMBERS: dict[
+    int, weakref.ref[Tensor]
+] = {}  # by id, the Tensors that stand for Python's numbers
 _HOLDERS = frozenset({Tensor, np.ndarray, list, tuple, dict})
 
 
 def as_number(scalar: Tensor) -> Tensor:
     """Note that the plain call has a float or a complex here, and no scalar of NumPy's."""
     key = id(scalar)
-    _NUMBERS[key] = weakref.ref(scalar, lambda _: _NUMBERS.pop(key, None))
+    PYTHON_NUMBERS[key] = weakref.ref(scalar, lambda _: PYTHON_NUMBERS.pop(key, None))
     return scalar
 
 
 def is_number(value: Value) -> bool:
-    return type(value) in (float, int, bool, complex) or id(value) in _NUMBERS
+    return type(value) in (float, int, bool, complex) or id(value) in PYTHON_NUMBERS
 
 
 def is_scalar(value: Value) -> bool:
@@ -80,7 +82,7 @@ def plain(value: Value) -> Value:
         return value
     data = value._checked()
     if isinstance(data, np.generic):
-        return data.item() if id(value) in _NUMBERS else data
+        return data.item() if id(value) in PYTHON_NUMBERS else data
     return value._adapter.freeze(data)
 
 
@@ -110,6 +112,8 @@ def settled(result: Value, given: tuple[Value, ...]) -> Value:
     def discrete(value: Value) -> bool:
         return over_numpy(value) and value._data.dtype.kind in "biu"
 
+    if type(result) is Tensor and not discrete(result):
+        return result
     if type(result) is tuple:
         return tuple(settled(each, given) for each in result)
     if discrete(result) and not holds(discrete, given):

@@ -1,0 +1,288 @@
+"""Which code `gb.differentiable` follows, what it does with the rest, and the function it gives."""
+
+import copy
+import importlib
+import inspect
+import linecache
+import logging
+import math
+import pickle
+import subprocess
+import sys
+import textwrap
+import traceback
+import warnings
+
+import numpy as np
+import pytest
+from libraries import run_python
+from numpy.testing import assert_allclose
+from plain_call import X, assert_right
+
+import gradbridge as gb
+
+
+def wavy(x, scale=1.0):
+    """A docstring."""
+    return scale * math.sin(x[0]) * np.array([x[1], x[2]]).sum()
+
+
+@gb.differentiable
+def decorated(x):
+    return wavy(x)
+
+
+class Model:
+    def __init__(self, scale):
+        self.scale = scale
+
+    def __call__(self, x):
+        return wavy(x, self.scale)
+
+    @gb.differentiable
+    def method(self, x):
+        return self(x)
+
+
+SLOPE = [math.cos(0.7) * 3.4, math.sin(0.7), math.sin(0.7)]
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(text):
+        (tmp_path / "users_module.py").write_text("import math\n" + textwrap.dedent(text))
+        importlib.invalidate_caches()
+        return importlib.import_module("users_module")
+
+    yield write
+    sys.modules.pop("users_module", None)
+
+
+def test_it_keeps_the_name_and_help():
+    made = gb.differentiable(wavy)
+    assert (made.__name__, made.__doc__) == ("wavy", "A docstring.")
+    assert inspect.signature(made) == inspect.signature(wavy)
+
+
+@pytest.mark.parametrize("twin", [copy.deepcopy, lambda fn: pickle.loads(pickle.dumps(fn))])
+@pytest.mark.parametrize(
+    "fn", [decorated, gb.differentiable(wavy), gb.differentiable(Model(1.0)), Model(1.0).method]
+)
+def test_copies_and_pickles(fn, twin):
+    assert_allclose(gb.grad(twin(fn))(X), SLOPE)
+
+
+def test_a_deep_copy_has_its_own_object():
+    model = Model(1.0)
+    twin = copy.deepcopy(gb.differentiable(model))
+    model.scale = 5.0
+    assert_allclose(gb.grad(twin)(X), SLOPE)
+
+
+def test_with_nothing_tracked_it_is_the_function():
+    def fill(u):
+        u[0] = 1
+        return sys._getframe().f_code
+
+    assert gb.differentiable(fill)(u := np.zeros(2)) is fill.__code__
+    assert u.tolist() == [1, 0]
+
+
+def test_a_leaf_that_is_closed_over_is_found():
+    leaf = gb.tensor(2.0, requires_grad=True)
+    model = Model(leaf)
+    gb.differentiable(lambda x: float(model(x)))(X).backward()
+    assert_allclose(leaf.grad, wavy(X))
+
+
+def test_with_checkpoint():
+    step = gb.checkpoint(wavy)
+    assert_right(lambda x: step(x) * gb.checkpoint(lambda y: math.exp(y[0]))(x))
+    assert_allclose(gb.grad(gb.checkpoint(decorated))(X), SLOPE)
+
+
+def test_a_checkpoint_reads_a_buffer_that_it_closes_over():
+    def loss(x):
+        u = np.zeros(3)
+        u[:] = x**2
+        return gb.checkpoint(lambda y: u.dot(np.sin(y)))(x)
+
+    assert_right(loss)
+
+
+def test_side_effects_happen_once_and_nothing_global_changes(capsys):
+    before, calls = dict(vars(np)) | vars(math), []
+
+    def loss(x):
+        global _COUNT
+        _COUNT = globals().get("_COUNT", 0) + 1
+        calls.append(np.zeros is before["zeros"] and math.exp is before["exp"])
+        print(x[0], float(x[1]), x)
+        return wavy(x)
+
+    code = loss.__code__
+    gb.grad(gb.differentiable(loss))(X)
+    assert calls == [True] and globals().pop("_COUNT") == 1 and loss.__code__ is code
+    assert capsys.readouterr().out == "0.7 1.3 [0.7 1.3 2.1]\n"
+
+
+def test_tracebacks_warnings_and_logs_show_the_users_lines(caplog):
+    def inner(x):
+        warnings.warn("careful", stacklevel=2)
+        logging.getLogger("users").warning("at %.1f", x[0])
+        return {}["missing"]
+
+    def outer(x):
+        return 1 + inner(x)
+
+    with pytest.warns(match="careful") as warned, pytest.raises(KeyError) as raised:
+        gb.grad(gb.differentiable(outer))(X)
+    lines = [(each.name, each.line) for each in traceback.extract_tb(raised.tb)[-2:]]
+    assert lines == [("outer", "return 1 + inner(x)"), ("inner", 'return {}["missing"]')]
+    assert (warned[0].filename, warned[0].lineno) == (__file__, outer.__code__.co_firstlineno + 1)
+    assert (caplog.records[0].funcName, caplog.messages) == ("inner", ["at 0.7"])
+
+
+def test_another_module_with_local_imports(module):
+    other = module("""
+        def f(x):
+            from numpy import zeros
+            u = zeros(2)
+            u[0] = math.exp(x[0])
+            return u.sum()
+    """)
+    assert_right(lambda x: other.f(x) * x[1])
+
+
+def test_source_that_has_changed_is_not_trusted_until_it_is_reloaded(module):
+    other = module("def f(x): return math.exp(x[0]) - x[1]")
+    module("def f(x): return math.exp(x[0]) + x[1] ")
+    with pytest.raises(gb.BridgeError, match="source is missing or has changed"):
+        gb.grad(gb.differentiable(other.f))(X)
+    assert_right(importlib.reload(other).f)
+    module("def f(x): return math.exp(x[0]) * x[1]  ")
+    assert_right(importlib.reload(other).f)
+
+
+def test_nor_is_a_changed_branch(module):
+    other = module("def f(x): return float(x[0] if x is     None else x[1])")
+    module("def f(x): return float(x[0] if x is not None else x[1]) ")
+    with pytest.raises(gb.BridgeError, match="has changed"):
+        gb.grad(gb.differentiable(other.f))(X)
+
+
+def test_code_without_source_runs_as_it_is():
+    assert_right(eval("lambda x: (x**2).sum()"))
+    with pytest.raises(gb.BridgeError, match=r"(?s)math\.exp.*ran <lambda> as it is.*rules="):
+        gb.grad(gb.differentiable(eval("lambda x: math.exp(x[0])")))(X)
+
+
+def test_a_notebook_cell(monkeypatch):
+    """Its source is only in linecache, and each statement is compiled alone."""
+    text, scope = "import math\ndef f(x):\n    return math.exp(x[0])\n", {"__name__": "__main__"}
+    monkeypatch.setitem(linecache.cache, "<cell 1>", (0, None, text.splitlines(True), "<cell 1>"))
+    exec("import math", scope)
+    exec(compile(text.replace("import math", ""), "<cell 1>", "exec"), scope)
+    assert_right(scope["f"])
+
+
+def test_a_script(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "from __future__ import annotations\n"
+        "import math, pickle, cloudpickle, gradbridge as gb\n"
+        "@gb.differentiable\n"
+        "def f(x: Missing): return math.exp(x)\n"
+        "print(*(gb.grad(pickle.loads(m.dumps(f)))(0.0) for m in (pickle, cloudpickle)))\n"
+    )
+    done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
+    assert done.stdout == "1.0 1.0\n", done.stderr
+
+
+def test_a_command():
+    code = "import math, gradbridge as gb\nf = gb.differentiable(lambda x: math.exp(x))\n"
+    assert run_python(code + "print(gb.grad(f)(0.0))") == "1.0\n"
+
+
+def _compiled(x):
+    return np.frombuffer(bytes(np.asarray(x).data)) ** 3
+
+
+CUBE = gb.primitive(_compiled, lambda grad, out, x: 3 * x**2 * grad)
+
+
+def test_rules_replace_functions_wherever_they_are_met():
+    def loss(x):
+        u = np.zeros(3)
+        u[:] = x
+        return sum(map(_compiled, [u])).sum() + gb.differentiable(lambda: _compiled(x)[0])()
+
+    assert_right(loss, rules={_compiled: CUBE})
+    twin = gb.differentiable(_compiled, rules={_compiled: CUBE})
+    assert_allclose(gb.grad(lambda x: twin(x).sum())(X), 3 * X**2)
+
+
+@pytest.mark.parametrize("function", [math.sin, np.sin, Model.__call__])
+def test_a_rule_goes_before_our_own(function):
+    def loss(x):
+        return function(x[0]) if function is not Model.__call__ else Model(1.0)(x)
+
+    rule = {function: lambda *args: 7 * np.sum(args[-1])}
+    assert gb.grad(gb.differentiable(loss, rules=rule))(X)[0] == 7
+
+
+def test_a_handler_cannot_swallow_a_refusal():
+    def loss(x):
+        try:
+            return np.random.default_rng(0).beta(x[0], 1)
+        except Exception:
+            return x.sum()
+
+    with pytest.raises(gb.BridgeError, match="beta has no derivative"):
+        gb.grad(gb.differentiable(loss))(X)
+
+
+def test_a_table_that_has_a_tracked_key_by_value_is_refused():
+    table = {0.7: 1.0}
+    with pytest.raises(gb.BridgeError, match="Empty the dict"):
+        gb.grad(gb.differentiable(lambda x: table[x[0]] if x[0] in table else x[0]))(X)
+
+
+def test_a_float_argument_is_a_float():
+    assert gb.grad(gb.differentiable(lambda x: x * x if type(x) is float else x))(3.0) == 6
+
+
+def test_a_class_pattern_is_refused():
+    def loss(x):
+        match x:
+            case np.ndarray():
+                return x.prod()
+        return x.sum()
+
+    with pytest.raises(gb.BridgeError, match="Ask with isinstance"):
+        gb.grad(gb.differentiable(loss))(X)
+
+
+@pytest.mark.parametrize(
+    ("fn", "name"),
+    [
+        (lambda x: math.exp(x[0]), r"math\.exp"),
+        (lambda x: float(x[0]), "float"),
+        (lambda x: np.array([x[0], x[1]]).sum(), r"np\.array"),
+        (lambda x: X.dot(np.asarray(x)), r"np\.asarray"),
+        (lambda x: X.dot(x), r"X\.dot"),
+    ],
+)
+def test_without_it_a_refusal_names_the_call_and_the_remedy(fn, name):
+    with pytest.raises(gb.BridgeError, match=rf"{name}.*gb\.differentiable"):
+        gb.grad(fn)(X)
+
+
+@pytest.mark.parametrize(
+    ("fn", "rules"), [(3, None), (wavy, [wavy]), (wavy, {"wavy": CUBE}), (wavy, {wavy: 3})]
+)
+def test_bad_arguments(fn, rules):
+    with pytest.raises(gb.BridgeError, match="Pass"):
+        gb.differentiable(fn, rules=rules)
