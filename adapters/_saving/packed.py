@@ -38,7 +38,8 @@ class Packed:
     ) -> None:
         self._adapter, self._codec, self._scope = adapter, codec, adapter.scope(flat)
         self._size, self._dtype = flat.shape[0], flat.dtype
-        parts = (flat,) if codec is None else codec.encode(adapter, flat)
+        with self._at_home():
+            parts = (flat,) if codec is None else codec.encode(adapter, flat)
         self._dtypes = [part.dtype for part in parts]
         self.compressed = 0 if codec is None else adapter.nbytes(flat)
         self.nbytes, self.offloaded = sum(map(adapter.nbytes, parts)), 0
@@ -55,14 +56,18 @@ class Packed:
         """False if there was no codec and no room on the host, so that this is the array itself."""
         return bool(self.compressed or self.offloaded)
 
+    def _at_home(self) -> contextlib.AbstractContextManager[object]:
+        """A block on the array's own GPU and stream."""
+        return self._scope() if self._scope else contextlib.nullcontext()
+
     def before_write(self) -> None:
         """Make it safe to overwrite the array that this was made from."""
         if self._codec is None and isinstance(self._parts[0], Offloaded):
-            with self._scope() if self._scope else contextlib.nullcontext():
+            with self._at_home():
                 self._parts[0].evict()
 
     def read(self) -> Array:
-        with self._scope() if self._scope else contextlib.nullcontext():
+        with self._at_home():
             parts = [
                 part.read().view(dtype) if isinstance(part, Offloaded) else part
                 for part, dtype in zip(self._parts, self._dtypes, strict=True)

@@ -164,14 +164,14 @@ def test_weights_stay_exact(strategy, kind):
 
 
 @each_strategy
-def test_attention_keeps_its_mask_and_its_statistics(strategy):
+def test_attention_keeps_all_that_goes_into_its_exponential(strategy):
     qkv, bias = leaf(3, 8, 8, N, 8), torch.randn(8, 8, N, N)
 
     def forward():
-        return F.scaled_dot_product_attention(*qkv.flip(0), attn_mask=bias).sum()
+        return F.scaled_dot_product_attention(*(each.flip(0) for each in qkv), attn_mask=bias).sum()
 
     _, found, report = step(int8(strategy), forward, [qkv])
-    assert report.bytes_compressed == qkv.nbytes * 4 // 3  # q, k and v once, and the result
+    assert report.bytes_compressed == qkv.nbytes * 2 // 3  # the values and the result
     assert distance(found, step(plain, forward, [qkv])[1]) < 0.03
 
 
@@ -243,7 +243,7 @@ def test_what_a_compiled_block_saves(strategy):
     weight, x = nn.Parameter(torch.randn(N * 8, N) / 8), leaf(N * 8, N)
 
     def block(x, weight):
-        q = F.linear(x, weight).view(8, 8, N, N).sin()
+        q = F.linear(x, weight).sin().view(8, 8, N, N)
         return F.scaled_dot_product_attention(q, q, q).float().sum()
 
     compiled = torch.compile(block, backend="aot_eager", fullgraph=True)
@@ -252,7 +252,7 @@ def test_what_a_compiled_block_saves(strategy):
         _, expected, _ = step(plain, forward, [x, weight])
         for _ in range(2):
             _, found, report = step(int8(strategy), forward, [x, weight])
-            assert report.bytes_compressed == 2 * (x.numel() + 3 * (8 * N) ** 2)
+            assert report.bytes_compressed == 2 * (x.numel() + (8 * N) ** 2)
             assert 0 < distance(found, expected) < 0.05
     finally:
         torch.compiler.reset()

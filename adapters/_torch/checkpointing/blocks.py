@@ -99,6 +99,6 @@ def offer(tensor: torch.Tensor, remake: Callable[[], torch.Tensor], nbytes: int)
             return again
         return viewed(again.new_empty(size, dtype=torch.uint8), layout).copy_(again)
 
-    recipe = OperatorCall(OperatorInfo("transfer", laid_out_alike), layout, [], {}, [])
+    recipe = OperatorCall(OperatorInfo("transfer", laid_out_alike), [], {}, [], layout)
     recipe.pinned = nbytes
     recorder.offer(tensor, recipe)

@@ -11,13 +11,13 @@ from gradbridge.adapters._torch.watch import Watch
 Layout: TypeAlias = tuple[torch.Size, tuple[int, ...], int, torch.dtype, bool, bool]
 DTYPE: Final = 3
 
-_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
+PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 
 
 def plain_storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """The tensor's storage, if that and a `Layout` say all there is to say about the tensor."""
     if (
-        type(tensor) not in _PLAIN_TYPES
+        type(tensor) not in PLAIN_TYPES
         or tensor.is_nested
         or tensor.is_quantized
         or tensor.is_inference()

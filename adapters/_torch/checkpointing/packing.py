@@ -138,7 +138,7 @@ def _packed(
         if flat.is_cuda and policy.offloader:  # it is freed later than its owner may think
             flat.record_stream(torch.accelerator.current_stream(flat.get_device()))
         packed = Packed(registry.owner_of(flat), flat, codec, policy.offloader, guards)
-    recipe = OperatorCall(OperatorInfo("unpack", packed.read), layout_of(flat), [], {}, [])
+    recipe = OperatorCall(OperatorInfo("unpack", packed.read), [], {}, [], layout_of(flat))
     recipe.packed, recipe.pinned = packed, packed.nbytes
     return recipe
 

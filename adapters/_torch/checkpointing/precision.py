@@ -61,7 +61,7 @@ def _tolerated(info: OperatorInfo, args: Sequence[Any]) -> Sequence[Any]:
     """The arguments that the operator's derivative may read approximately, as it may the result."""
     name = info.name.removesuffix("_")
     if name.startswith("_scaled_dot_product"):
-        return args[:3]  # not the mask
+        return args[2:3]  # the values. Queries, keys and the mask go into an exponential.
     return args if name in _TOLERANT or _is_power(name, args) else ()
 
 
@@ -130,12 +130,15 @@ class Savers:
     def flush(self, tolerated: Sequence[Any] = (), in_place: bool = False) -> None:
         """Keep the pending tensors. An operator that is about to run tolerates these arguments."""
         pending, inputs, self._pending, self._inputs = self._pending, self._inputs, [], ()
+        saved = [each.tensor for each in pending]
+        attends = bool(inputs) and _has_attention(saved)
         for position, (tensor, keep, box, compiled) in enumerate(pending):
             if not box[0].intact():  # backward will say so
                 continue
             if compiled is not None:
                 approximate = not (
-                    _is_statistic(tensor, [each.tensor for each in pending])
+                    _is_statistic(tensor, saved)
+                    or (attends and tensor.ndim == 4)  # nothing tells its queries from its values
                     or _copies_a_weight(tensor, inputs, compiled, position)
                 )
             else:
@@ -164,6 +167,15 @@ def _is_statistic(tensor: torch.Tensor, saved: list[torch.Tensor]) -> bool:
         and other.shape[:last] == tensor.shape[:last]
         and 0 <= tensor.shape[last] - other.shape[last] < _PADDING
         for other in saved
+    )
+
+
+def _has_attention(saved: list[torch.Tensor]) -> bool:
+    """Whether there are heads that were split off a projection, or a statistic for each head."""
+    return any(
+        (each.ndim == 4 and each.stride(3) == 1 and not each.is_contiguous())
+        or (each.ndim == 3 and each.shape[2] > 1 and _is_statistic(each, saved))
+        for each in saved
     )
 
 

@@ -6,9 +6,9 @@ model, so they make few calls, and leave all that they can to the rarer paths.
 """
 
 import collections
+import functools
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +17,13 @@ from gradbridge.adapters._contract import events
 from gradbridge.adapters._saving.policy import Policy, current_policy
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.checkpointing import packing, values
-from gradbridge.adapters._torch.checkpointing.memory import Memory, layout_of, plain_storage, viewed
+from gradbridge.adapters._torch.checkpointing.memory import (
+    PLAIN_TYPES,
+    Memory,
+    layout_of,
+    plain_storage,
+    viewed,
+)
 from gradbridge.adapters._torch.checkpointing.precision import Precision, Savers
 from gradbridge.adapters._torch.checkpointing.replay import current_replay, store_dependents
 from gradbridge.adapters._torch.checkpointing.values import Argument, OperatorCall, Value
@@ -32,6 +38,7 @@ _PATIENCE = 64
 # one. That is cheapest where a value would pin new bytes anyway, as on a residual stream.
 _DEPTH_OF_A_PAID_CHAIN, _DEPTH_OF_ANY_CHAIN = 6, 32
 
+_CONSTANTS = {int, float, bool, type(None)}  # ruled out first, as `isinstance` is slow for them
 _NO_KEYWORDS: dict[str, Any] = {}
 _known: dict[int, tuple[Operator, OperatorInfo | None]] = {}  # by id: an op's own hash is slow
 
@@ -72,31 +79,32 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
     def __torch_dispatch__(
         self, op: Operator, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or _NO_KEYWORDS
         if (known := _known.get(id(op))) is None:
             known = _known[id(op)] = private.bare(op), info_for(op)
         call, info = known
         if info is None:
-            return call(*args, **kwargs)
-        if self.savers is not None:
-            self.savers.before(info, args)
-        described = None
+            return call(*args, **kwargs) if kwargs else call(*args)
+        kwargs, savers, recipe = kwargs or _NO_KEYWORDS, self.savers, None
+        if savers is not None:
+            savers.before(info, args)
         if info.replayable and self._replays(info):
-            described = self._describe(info, args, kwargs)
-        if info.disturbed:
-            with info.undisturbed():
-                for tensor in info.written(args, kwargs) if info.writes else ():
-                    self._before_write(tensor)
-                result = call(*args, **kwargs)
-            if info.name == "bernoulli_" and self._replays(info):
-                self.offer(result, packing.drawn_mask(result))
-        else:
-            result = call(*args, **kwargs)
+            recipe = self._describe(info, args, kwargs)
+        result = self._call(call, info, args, kwargs) if info.disturbed else call(*args, **kwargs)
         first = result[0] if type(result) is tuple and result else result
-        if described is not None and (storage := plain_storage(first)) is not None:
-            self._remember(first, storage, OperatorCall(info, layout_of(first), *described))
-        if self.savers is not None:
-            self.savers.after(info, args, first)
+        if recipe is not None and type(first) is torch.Tensor and not first.is_inference():
+            recipe.layout = layout_of(first)
+            self._remember(first, recipe)
+        if savers is not None:
+            savers.after(info, args, first)
+        return result
+
+    def _call(self, call: Operator, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        with info.undisturbed():
+            for tensor in info.written(args, kwargs) if info.writes else ():
+                self._before_write(tensor)
+            result = call(*args, **kwargs)
+        if info.name == "bernoulli_" and self._replays(info):
+            self.offer(result, packing.drawn_mask(result))
         return result
 
     def _replays(self, info: OperatorInfo) -> bool:
@@ -105,9 +113,15 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
             return False
         return not (policy.compress and info.name == "_softmax")  # it magnifies its input's error
 
-    def _value_of(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> Value:
-        value = self._values.get(weakref.ref(storage))
-        if value is not None:
+    def _value_of(self, tensor: torch.Tensor) -> Value | None:
+        """What the tensor's storage holds now. None if the tensor is more than a view of that."""
+        if type(tensor) not in PLAIN_TYPES or tensor.is_nested:
+            return None
+        try:
+            storage = tensor.untyped_storage()
+        except NotImplementedError:  # it is sparse, or opaque
+            return None
+        if (value := self._values.get(weakref.ref(storage))) is not None:
             # A recipe is void after a write that the mode did not see, or could not: a storage
             # stops being resizable when NumPy gets a view of it.
             if value.stamp is None or value.stamp == (private.version(tensor), storage.resizable()):
@@ -115,11 +129,13 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
             if value.pinned:
                 value.stale = True
                 return value
+        elif plain_storage(tensor) is None:
+            return None
         value = self._values[weakref.ref(storage, self._values.pop)] = Value(storage.nbytes())
         return value
 
     def _describe(self, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A recipe's arguments, keywords and operands, or None if there can be no recipe."""
+        """The call as a recipe, which lacks only its layout, or None if there can be none."""
         operands: list[Argument] = []
         noted = self._note(info.isolated(args) if info.has_statistics else args, operands)
         if noted is None or not operands:
@@ -130,45 +146,29 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
             if kwargs["device"] != args[0].device and operands[0].value.price:
                 return None  # bytes on one device do not pay for bytes on another
             kwargs = {**kwargs, "non_blocking": False} if kwargs.get("non_blocking") else kwargs
-        return noted, kwargs, operands
+        return OperatorCall(info, noted, kwargs, operands)
 
     def _note(self, args: Any, operands: list[Argument]) -> list[Any] | None:
         """The arguments, with each tensor replaced by an operand. None if one cannot be read."""
-        noted = list(args)
-        for position, each in enumerate(args):
+        noted = []
+        for each in args:
             if type(each) is list:
-                each = self._note(each, operands)
-            elif isinstance(each, torch.Tensor):
-                operands.append(each := self._operand(each))  # type: ignore[arg-type]
-            else:
-                continue
-            if each is None:
-                return None
-            noted[position] = each
+                if (each := self._note(each, operands)) is None:
+                    return None
+            elif type(each) not in _CONSTANTS and isinstance(each, torch.Tensor):
+                if (value := self._value_of(each)) is None:
+                    return None
+                if value.recipe is not None and (value.holds or not each.is_leaf):
+                    each = Argument(value, layout_of(each))
+                elif (each := _operand(each, value)) is None:
+                    return None
+                operands.append(each)
+            noted.append(each)
         return noted
 
-    def _operand(self, tensor: torch.Tensor) -> Argument | None:
-        if (storage := plain_storage(tensor)) is None:
-            return None
-        value = self._value_of(tensor, storage)
-        if value.recipe is not None and value.holds:
-            return Argument(value, layout_of(tensor))
-        if is_weight(tensor):
-            if is_transient(tensor):
-                return None
-            value.recipe, value.price = None, 0
-        elif value.recipe is not None:
-            return Argument(value, layout_of(tensor))
-        # Another library's memory can change unseen. We rely on it only where torch does too.
-        elif not (value.saves or storage.resizable()) or is_transient(tensor):
-            return None
-        value.pinned = True
-        return Argument(value, Memory(private.alias_in_mode(tensor), storage))
-
-    def _remember(
-        self, result: torch.Tensor, storage: torch.UntypedStorage, recipe: OperatorCall
-    ) -> None:
+    def _remember(self, result: torch.Tensor, recipe: OperatorCall) -> None:
         """Keep the recipe that made `result`, if it could pay."""
+        storage = result.untyped_storage()
         key = weakref.ref(storage, self._values.pop)
         price: float = recipe.pinned
         depth = 0
@@ -195,8 +195,8 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
 
     def offer(self, result: torch.Tensor, recipe: OperatorCall | None) -> None:
         """Note a recipe without operands, for a tensor that no operator of torch's can remake."""
-        if recipe is not None and (storage := plain_storage(result)) is not None:
-            self._remember(result, storage, recipe)
+        if recipe is not None and plain_storage(result) is not None:
+            self._remember(result, recipe)
 
     def _before_write(self, tensor: torch.Tensor) -> None:
         if not private.has_storage(tensor) or private.is_functorch_tensor(tensor):
@@ -213,47 +213,13 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
     @private.never_compiled
     def pack(self, tensor: torch.Tensor) -> Saved | Watch | list[Any]:
         policy = current_policy()
-        if policy is None or (storage := plain_storage(tensor)) is None:
+        if policy is None or (value := self._value_of(tensor)) is None:
             return watching(tensor)
-        if policy.compress and self.savers is not None:
-            return self.savers.defer(tensor, self._keeper(tensor, storage, policy))
-        return self._keep(tensor, storage, policy, Precision.EXACT)
-
-    def _keeper(
-        self, tensor: torch.Tensor, storage: torch.UntypedStorage, policy: Policy
-    ) -> Callable[[Precision], Saved]:
-        return lambda precision: self._keep(tensor, storage, policy, precision)
-
-    def _keep(
-        self, tensor: torch.Tensor, storage: torch.UntypedStorage, policy: Policy, wanted: Precision
-    ) -> Saved:
-        value = self._value_of(tensor, storage)
-        if wanted is Precision.SIGN and (signs := packing.signs(tensor, policy)):
-            value, wanted = signs, Precision.EXACT
-        stored: list[Value] = []
-        exact = None if self.savers is None else packing.exactness(value, wanted)
-        where: Any = None
-        if value.recipe is not None and _pays(value) and exact is not packing.IMPOSSIBLE:
-            if values.hold(value, stored):
-                where = layout_of(tensor)
-            else:
-                values.release(value)
-        if where is None:
-            where = Memory(private.alias(tensor), storage)
-            stored = [] if value.holds and not value.lossy else [value]
-            exact = {value: wanted is not Precision.APPROXIMATE}
-            if stored:
-                value.forget()
-                values.settle(value, where)
-                if is_weight(tensor):
-                    value.price = 0
-            value.pinned, value.lossy = True, False
-            value.holds += 1
-        value.saves += 1
-        saved = Saved(value, where)
-        if policy.packs or events.listeners or (stored and packing.has_masks(stored)):
-            packing.store(saved, stored, exact, policy)
-        return saved
+        if self.savers is None:
+            return _keep(tensor, value, policy, None)
+        if not policy.compress:
+            return _keep(tensor, value, policy, Precision.EXACT)
+        return self.savers.defer(tensor, functools.partial(_keep, tensor, value, policy))
 
     @private.never_compiled
     def unpack(self, saved: Saved | Watch | list[Any]) -> torch.Tensor:
@@ -267,16 +233,61 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
         return viewed(memory.read(), where)
 
 
-def _pays(value: Value) -> bool:
+def _operand(tensor: torch.Tensor, value: Value) -> Argument | None:
+    """A tensor that may be a weight, or has no recipe, as an operand."""
+    weight, storage = is_weight(tensor), tensor.untyped_storage()
+    if value.recipe is not None and not weight:
+        return Argument(value, layout_of(tensor))
+    # Another library's memory can change unseen. We rely on it only where torch does too.
+    if not (weight or value.saves or storage.resizable()) or is_transient(tensor):
+        return None
+    if weight:
+        value.recipe, value.price = None, 0
+    value.pinned = True
+    return Argument(value, Memory(private.alias_in_mode(tensor), storage))
+
+
+def _keep(tensor: torch.Tensor, value: Value, policy: Policy, wanted: Precision | None) -> Saved:
+    """Hold a value that autograd saves. `wanted` is None as long as nothing is approximated."""
+    exact = None
+    if wanted is not None:
+        if wanted is Precision.SIGN:
+            value = packing.signs(tensor, policy) or value
+        exact = packing.exactness(value, wanted)
+    stored: list[Value] = []
+    where: Any = None
+    if value.recipe is not None and exact is not packing.IMPOSSIBLE and _pays(value, policy):
+        if values.hold(value, stored):
+            where = layout_of(tensor)
+        else:
+            values.release(value)
+    if where is None:
+        where, stored = Memory(private.alias(tensor), tensor.untyped_storage()), []
+        if not value.holds or value.lossy:
+            value.forget()
+            values.settle(value, where)
+            stored, exact = [value], {value: wanted is not Precision.APPROXIMATE}
+            if is_weight(tensor):
+                value.price = 0
+        value.pinned, value.lossy = True, False
+        value.holds += 1
+    value.saves += 1
+    saved = Saved(value, where)
+    if policy.packs or events.listeners or (stored and packing.has_masks(stored)):
+        packing.store(saved, stored, exact, policy)
+    return saved
+
+
+def _pays(value: Value, policy: Policy) -> bool:
     """Whether a value that is being saved is better replayed than stored."""
     if value.holds:
         return True
-    if value.price < value.nbytes and value.depth < _DEPTH_OF_A_PAID_CHAIN:
+    # In 8 bits, a value takes about as much as any that it would pin, so a cut costs nothing.
+    limit = 1 if policy.compress else _DEPTH_OF_A_PAID_CHAIN
+    if value.price < value.nbytes and value.depth < limit:
         return True
     cost = values.cost(value)
-    return cost < value.nbytes and value.depth < (
-        _DEPTH_OF_A_PAID_CHAIN if cost else _DEPTH_OF_ANY_CHAIN
-    )
+    return cost < value.nbytes and value.depth < (limit if cost else _DEPTH_OF_ANY_CHAIN)
 
 
 def _same_cast(recipe: OperatorCall, readers: set[Value]) -> Value | None:

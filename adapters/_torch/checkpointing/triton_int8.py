@@ -45,7 +45,8 @@ def dequantize_kernel(flat, codes, scales, size, LARGEST: tl.constexpr, ROWS: tl
 def _launch(kernel: triton.JITFunction, flat: torch.Tensor, *parts: torch.Tensor) -> None:
     grid = (triton.cdiv(len(flat), _ROWS * codecs.GROUP),)
     with torch.cuda.device_of(flat):  # Triton launches on the current GPU's current stream
-        kernel[grid](flat, *parts, len(flat), torch.finfo(flat.dtype).max, _ROWS)
+        largest = torch.finfo(flat.dtype).max
+        kernel[grid](flat, *parts, len(flat), largest, _ROWS, enable_fp_fusion=False)
 
 
 def _quantize(adapter: Adapter, flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

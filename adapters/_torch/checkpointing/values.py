@@ -37,13 +37,13 @@ class OperatorCall:
     def __init__(
         self,
         info: OperatorInfo,
-        layout: Layout,
         args: list[Any],
         kwargs: dict[str, Any],
         operands: list[Argument],
+        layout: Any = None,
     ) -> None:
         self.info, self.args, self.kwargs, self.operands = info, args, kwargs, operands
-        self.layout = layout  # of the result
+        self.layout: Layout = layout  # of the result
         self.pinned = 0  # the bytes that `info.call` itself keeps alive
         self.packed: Packed | None = None  # what `info.call` reads, if it only unpacks
 

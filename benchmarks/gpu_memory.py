@@ -1,0 +1,85 @@
+"""On a GPU: the peak and the time of a training step under gb.checkpointing, and under its rivals.
+
+Everything is a ratio to plain torch under bf16 autocast, with random weights. It needs 40 GiB.
+To draw the chart from these figures, pass --chart docs/images/checkpointing.png.
+"""
+
+import argparse
+import functools
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import harness
+import torch
+import training
+from training import BALANCED, COMPILED, INT8, PER_BLOCK, PLAIN, Way, Workload
+
+# name: how to build it, and the targets for "balanced": its time and its peak
+MODELS = {
+    "Llama": (functools.partial(training.llama, 16, 2048, 32, (4, 2048)), 1.15, 0.47),
+    "ViT": (functools.partial(training.vit, 12, 768, 12, (128, 196)), 1.15, 0.62),
+    "GPT-2": (functools.partial(training.gpt2, 12, 768, 12, (16, 1024)), 1.20, 0.37),
+}
+COMPILED_INT8 = Way("none", "int8", compiled=True)
+OFFLOADED = [Way("balanced", offload="cpu"), Way("none", offload="cpu", checkpointed=None)]
+
+
+def step(workload: Workload, way: Way) -> tuple[int, float]:
+    """The step's peak, on top of the weights and their gradients, and its seconds."""
+    workload.model.zero_grad(set_to_none=False)
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before, start = torch.cuda.memory_allocated(), time.perf_counter()
+    training.forward(workload, way).backward()
+    torch.cuda.synchronize()
+    return torch.cuda.max_memory_allocated() - before, time.perf_counter() - start
+
+
+def measure(name: str, rounds: int) -> training.Points:
+    build, time_target, peak_target = MODELS[name]
+    with torch.device("cuda"):
+        workload = build()
+    ways = [PLAIN, BALANCED, INT8, *OFFLOADED, PER_BLOCK, COMPILED, COMPILED_INT8]
+    for way in ways:
+        step(workload, way)
+    fair = training.fair_rival(
+        workload, lambda x: step(workload, x)[0], step(workload, BALANCED)[0]
+    )
+    samples = [{way: step(workload, way) for way in [*ways, fair]} for _ in range(rounds)]
+
+    def ratios(way: Way, base: Way) -> tuple[float, float]:
+        slowdown = statistics.median(each[way][1] / each[base][1] for each in samples)
+        return samples[-1][way][0] / samples[-1][base][0], slowdown
+
+    targets = {
+        (BALANCED, PLAIN): (peak_target, time_target),
+        (BALANCED, fair): (None, 1),
+        (INT8, PLAIN): (0.30, 1.20) if name == "Llama" else (None, None),
+        (COMPILED_INT8, COMPILED): (0.65, 1.15),
+    }
+    others = {(way, PLAIN): (None, None) for way in [*ways[1:], fair]}
+    for (way, base), goals in (others | targets).items():
+        for what, figure, goal in zip(("peak", "time"), ratios(way, base), goals, strict=True):
+            harness.report(f"{name}, {way}: {what}", figure, at_most=goal, note=f"against {base}")
+    return {way: ratios(way, PLAIN) for way in [*ways[1:], fair]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--rounds", type=int, default=5, help="timed steps for each way")
+    parser.add_argument("--chart", type=Path, help="where to save the chart")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA GPU, and torch finds none.")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    points = {name: measure(name, options.rounds) for name in options.models}
+    if options.chart:
+        training.draw(points, torch.cuda.get_device_name(), options.chart)
+    harness.finish()
+
+
+if __name__ == "__main__":
+    main()
