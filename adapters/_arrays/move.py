@@ -81,7 +81,7 @@ class Move:
     ) -> None:
         source = self._holder = owner_of(array)
         self.copied: str | None = None
-        if not (lent and self._lend_host_memory(array, target, device, dtype)):
+        if not (lent and dtype and self._lend(array, target, device, dtype)):
             array = self.array = source.values(array)
             self._copy, self._frozen, self._constant = copy, frozen, constant
             self._unshared = "copy=True" if copy else unshared
@@ -91,13 +91,14 @@ class Move:
             for listener in tuple(listeners):
                 listener.crossed(array, self.array, self.copied, between)
 
-    def _lend_host_memory(
-        self, array: Array, target: Adapter, device: str | None, dtype: str | None
-    ) -> bool:
-        """The usual loan, of an ordinary array on the CPU, in a fraction of the time."""
-        if not dtype or not (device == "cpu" or (device is None and _has_cpu(target))):
-            return False
-        view = self._holder.peek(array)
+    def _lend(self, array: Array, target: Adapter, device: str | None, dtype: str) -> bool:
+        """The usual loan, of an ordinary array that stays in place, in a fraction of the time."""
+        source = self._holder
+        if source.streams is not None and source.device_of(array) != "cpu":
+            self.array = handover.lend(array, source, target, device, dtype)
+            return self.array is not None
+        to_cpu = device == "cpu" or (device is None and _has_cpu(target))
+        view = source.peek(array) if to_cpu else None
         if view is None or view.dtype is not dtypes.numpy_dtype(dtype):
             return False
         if target is NUMPY:
@@ -115,6 +116,8 @@ class Move:
         array, source = self.array, self._holder
         here, found = source.device_of(array), source.dtype_of(array)
         there, wanted = destination(array, source, target, device, dtype)
+        if cuda.CAPTURERS:
+            handover.refuse_under_capture(source, target, here, there, waits=bool(self._copy))
 
         cast_after = wanted != found and _casts_after(source, target, here, there, found, wanted)
         if wanted != found:

@@ -18,6 +18,7 @@ from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueErr
 from gradbridge.adapters._contract.precision import Stage
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Namespace, NativeDevice, NativeDType
+from gradbridge.adapters._jax import nesting
 from gradbridge.adapters._jax.pytrees import JaxPytrees
 
 # JAX 0.12 names complex32, but cannot make an array of it.
@@ -98,13 +99,22 @@ class JaxAdapter(Adapter):
         return tuple(self._devices)
 
     def device_name(self, device: NativeDevice) -> str | None:
-        return self._names.get(device) if isinstance(device, jax.Device) else None
+        if not isinstance(device, jax.Device):
+            return None
+        return self._names.get(device) or ("cpu" if device in nesting.SPARES else None)
+
+    def _device(self, name: str) -> NativeDevice:
+        if (spare := nesting.current()) is None:
+            return self._devices[name]
+        if not host_memory.is_host(name):
+            raise nesting.refuse(name)
+        return spare
 
     def device_of(self, array: jax.Array) -> str:
         """A sharded array is on all of its devices at once, as in "cpu+cpu:1"."""
         if isinstance(array, jax.core.Tracer):
             return "traced"
-        return "+".join(sorted(self._names.get(device, "remote") for device in array.devices()))
+        return "+".join(sorted(self.device_name(device) or "remote" for device in array.devices()))
 
     def resolve(self, device: str) -> str:
         return super().resolve(device.partition("+")[0])
@@ -118,6 +128,8 @@ class JaxAdapter(Adapter):
                 "This JAX array has been deleted or donated, so its values are gone. "
                 "Convert it before that, or use the result that replaced it."
             )
+        if (spare := nesting.current()) is not None and array.devices() != {spare}:
+            return jax.device_put(array, self._device(self.resolve(self.device_of(array))))
         return array
 
     def export_obstacle(self, array: jax.Array) -> str | None:
@@ -152,7 +164,7 @@ class JaxAdapter(Adapter):
         return "a dtype that JAX packs into less than a byte" if packed else None
 
     def from_host(self, host: np.ndarray, device: str) -> jax.Array:
-        place = self._devices[device]
+        place = self._device(device)
         # Under a mesh, an array that is committed to one device could enter no computation.
         floats = _under_mesh() and place is (
             jax.config.jax_default_device or jax.local_devices()[0]
@@ -162,6 +174,8 @@ class JaxAdapter(Adapter):
         return array if host_memory.is_host(device) else array.block_until_ready()
 
     def from_dlpack(self, array: jax.Array) -> jax.Array:
+        if nesting.current() is not None:
+            raise nesting.refuse("an accelerator")
         with jax.ensure_compile_time_eval():
             return jax.dlpack.from_dlpack(array)
 
@@ -184,7 +198,7 @@ class JaxAdapter(Adapter):
         if _under_mesh() and len(array.devices()) > 1:  # JAX's gather would keep the mesh's type
             return self.from_host(host_memory.aligned_copy(np.asarray(array)), device)
         with _at_once():
-            moved = jax.device_put(array, self._devices[device])
+            moved = jax.device_put(array, self._device(device))
             # A gather, or a move between CPU devices, may alias its source.
             aliased = host_memory.is_host(device) or len(array.devices()) > 1
             return jnp.array(moved, copy=True) if aliased else moved
@@ -245,7 +259,7 @@ class JaxAdapter(Adapter):
         if dtype != self.dtype_of(array):
             array = replay.cast(array, self.native_dtype(dtype))
         if device != self.device_of(array):
-            array = jax.device_put(array, self._devices[device])
+            array = jax.device_put(array, self._device(device))
         return array
 
 

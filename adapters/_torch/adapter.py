@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradbridge.adapters._arrays import dtypes, host_memory
+from gradbridge.adapters._arrays import dtypes, handover, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.kernels import Guard
@@ -207,7 +207,8 @@ class TorchAdapter(Adapter):
             return None
         try:
             plain = array.detach() if torch.is_grad_enabled() else array
-            return plain.numpy() if array.data_ptr() else None
+            view = plain.numpy()  # first, since it refuses a fake tensor without a warning
+            return view if array.data_ptr() else None
         except (TypeError, RuntimeError):
             return None
 
@@ -242,6 +243,8 @@ class TorchAdapter(Adapter):
 
     def move_natively(self, array: torch.Tensor, device: str, dtype: str) -> torch.Tensor:
         found = self.dtype_of(array)
+        if not array.is_cpu or device != "cpu":
+            handover.refuse_under_capture(self, self, self.device_of(array), device, waits=False)
         if found != dtype and "float8_e4m3fn" in (found, dtype):
             return _CheckedCast.apply(array, self, dtype).to(device)
         if dtypes.ITEMSIZE[dtype] > dtypes.ITEMSIZE[found]:
