@@ -1,6 +1,10 @@
-"""One adapter per array library. To add a library, subclass `Adapter` and `register` it."""
+"""One adapter per array library. To add a library, subclass `Adapter` and `register` it.
+
+For a library with an autograd of its own, subclass `GuestAdapter` or `HostAdapter`.
+"""
 
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.registry import register
+from gradbridge.adapters._roles.public import GuestAdapter, HostAdapter
 
-__all__ = ["Adapter", "register"]
+__all__ = ["Adapter", "GuestAdapter", "HostAdapter", "register"]

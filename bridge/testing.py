@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import gradbridge as gb
-from gradbridge import _routes
+from gradbridge import _role_checks, _routes
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract import registry
 from gradbridge.autodiff._tensor import Operand
@@ -15,10 +15,21 @@ __all__ = ["check_adapter"]
 
 
 def check_adapter(name: str) -> None:
-    """Check a registered adapter on each of its devices. AssertionError lists what failed."""
+    """Check a registered adapter on each of its devices, its guest and host roles included.
+
+    Args:
+        name: The adapter's name.
+
+    Raises:
+        AssertionError: It lists every check that failed.
+
+    Example:
+        >>> from gradbridge.testing import check_adapter
+        >>> check_adapter("numpy")
+    """
     failures = []
     for device in registry.named(name).devices():
-        for check in _CHECKS:
+        for check in (*_CHECKS, *_role_checks.CHECKS):
             try:
                 check(gb.Backend(name, device=device))
             except Exception as error:  # the author wants every failure, whatever its type

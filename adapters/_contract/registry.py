@@ -6,6 +6,7 @@ import sys
 import threading
 
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.classes import is_lasting
 from gradbridge.adapters._contract.errors import (
     BridgeImportError,
     BridgeTypeError,
@@ -21,7 +22,12 @@ BUILT_IN = {
     "torch": ("gradbridge.adapters._torch.adapter", "TorchAdapter"),
     "jax": ("gradbridge.adapters._jax.adapter", "JaxAdapter"),
     "cupy": ("gradbridge.adapters._cupy", "CuPyAdapter"),
+    "tensorflow": ("gradbridge.adapters._tensorflow", "TensorFlowAdapter"),
+    "mlx": ("gradbridge.adapters._mlx", "MLXAdapter"),
 }
+# A program may have an adapter of its own for these, under any name, and ours then gives way.
+REPLACEABLE = ("tensorflow", "mlx")
+_MODULES = {"mlx": "mlx.core"}  # where importing the package does not yet load the library
 
 NUMPY = NumPyAdapter()
 _adapters: dict[str, Adapter] = {"numpy": NUMPY}
@@ -37,12 +43,18 @@ def register(adapter: Adapter) -> None:
             "gradbridge.adapters.Adapter that sets `name`."
         )
     with _lock:
-        if adapter.name in BUILT_IN or _adapters.get(adapter.name, adapter) is not adapter:
+        present = _adapters.get(adapter.name, adapter)
+        reserved = adapter.name in BUILT_IN and adapter.name not in REPLACEABLE
+        if reserved or not (present is adapter or _gives_way(present)):
             raise BridgeValueError(
                 f"An adapter named {adapter.name!r} exists already. Give yours another name."
             )
         _adapters[adapter.name] = adapter
         _by_type.clear()
+
+
+def _gives_way(adapter: Adapter) -> bool:
+    return any(type(adapter).__module__ == BUILT_IN[name][0] for name in REPLACEABLE)
 
 
 @functools.cache
@@ -65,18 +77,37 @@ def _load(name: str) -> Adapter:
             f"There is no library named {name!r}. Use one of {', '.join(names())}, or add an "
             "adapter with gradbridge.adapters.register."
         )
-    module, attribute = BUILT_IN.get(name) or _plugins()[name]
+    plugged_in = (name in REPLACEABLE or name not in BUILT_IN) and name in _plugins()
+    make = _adapter_class(name, *(_plugins() if plugged_in else BUILT_IN)[name])
+    with _lock:
+        if name not in _adapters:
+            _adapters[name] = make()
+    return _adapters[name]
+
+
+def _adapter_class(name: str, module: str, attribute: str) -> type[Adapter]:
     try:
-        make = getattr(importlib.import_module(module), attribute)
+        return getattr(importlib.import_module(module), attribute)
     except ImportError as error:
         remedy = f"with gradbridge's [{name}] extra" if name in BUILT_IN else "and its adapter"
         raise BridgeImportError(
             f"{name} cannot be imported ({error}). Install {name} with pip, or {remedy}."
         ) from error
-    with _lock:
-        if name not in _adapters:
-            _adapters[name] = make()
-    return _adapters[name]
+
+
+def module_of(name: str) -> str:
+    """The module that is the library."""
+    return _MODULES.get(name, name)
+
+
+def _is_imported(name: str) -> bool:
+    return bool(sys.modules.get(module_of(name)))
+
+
+def replaced(array: object) -> Adapter | None:
+    """The built-in adapter that would own the array, had it not given way."""
+    ours = (_adapter_class(name, *BUILT_IN[name])() for name in filter(_is_imported, REPLACEABLE))
+    return next((adapter for adapter in ours if adapter.owns(array)), None)
 
 
 def named(name: str) -> Adapter:
@@ -89,7 +120,7 @@ def named(name: str) -> Adapter:
 def in_use() -> list[Adapter]:
     """The registered adapters, and those of the built-in libraries that the program imported."""
     for name in BUILT_IN:
-        if name not in _adapters and sys.modules.get(name):
+        if name not in _adapters and _is_imported(name):
             _load(name)
     return list(_adapters.values())
 
@@ -104,13 +135,14 @@ def adapter_of(array: object) -> Adapter | None:
     try:
         return _by_type[type(array)]
     except KeyError:
-        owner = next((adapter for adapter in in_use() if adapter.owns(array)), None)
+        owner = next((x for x in sorted(in_use(), key=_gives_way) if x.owns(array)), None)
     if owner is None and hasattr(type(array), "__array_namespace__"):
         # A plugin is named after its library's package, and loads when that package's array shows.
         package = type(array).__module__.partition(".")[0]
         if package in _plugins() and _load(package).owns(array):
             owner = _load(package)
-    _by_type[type(array)] = owner
+    if is_lasting(type(array)):
+        _by_type[type(array)] = owner
     return owner
 
 

@@ -1,0 +1,196 @@
+"""The adapter for MLX. It uses only what an adapter from outside has.
+
+An `mx.array` is a handle on values that never change. Assignment points the handle at new values,
+and may reuse the old memory if no other handle has it. So gradbridge holds handles of its own.
+The CPU and the GPU share one memory, which is "cpu" here.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import io
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from gradbridge.adapters import HostAdapter
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.types import NativeDevice, NativeDType
+from gradbridge.adapters._roles.types import LinearMap
+
+
+class MLXAdapter(HostAdapter):
+    name = "mlx"
+    immutable = True
+    honours_read_only = True
+    imports_by_copy = True
+    higher_order = True
+
+    def owns(self, array: object) -> bool:
+        return isinstance(array, mx.array)
+
+    def native_dtype(self, name: str) -> NativeDType:
+        dtype = getattr(mx, "bool_" if name == "bool" else name, None)
+        return dtype if isinstance(dtype, mx.Dtype) else None
+
+    def dtype_name(self, dtype: NativeDType) -> str | None:
+        return str(dtype).rpartition(".")[2] if isinstance(dtype, mx.Dtype) else None
+
+    def holds(self, dtype: str) -> bool:
+        return mx.default_device() == mx.cpu if dtype == "float64" else super().holds(dtype)
+
+    def native_device(self, array: mx.array) -> NativeDevice:
+        return None
+
+    def device_of(self, array: mx.array) -> str:
+        return "cpu"
+
+    # Values
+
+    def values(self, array: mx.array) -> mx.array:
+        return copy.copy(array)
+
+    freeze = snapshot = values
+
+    def to_host(self, array: mx.array) -> np.ndarray:
+        if array.dtype == mx.bfloat16:  # the buffer protocol has no name for it
+            import ml_dtypes
+
+            return self.to_host(array.view(mx.uint16, stream=mx.cpu)).view(ml_dtypes.bfloat16)
+        _evaluate(array)
+        return np.asarray(memoryview(copy.copy(array)).toreadonly())
+
+    peek = to_host
+
+    def from_host(self, host: np.ndarray, device: str) -> mx.array:
+        return mx.array(host, mx.float64 if host.dtype == np.float64 else None)  # or it narrows
+
+    def from_dlpack(self, array: object) -> mx.array:
+        return mx.from_dlpack(array)
+
+    def cast(self, array: mx.array, dtype: str) -> mx.array:
+        return array.astype(self.native_dtype(dtype), stream=mx.cpu)
+
+    def clone(self, array: mx.array) -> mx.array:
+        return self.from_host(np.array(self.to_host(array), order="C"), "cpu")
+
+    def finish(self, array: mx.array) -> None:
+        _evaluate(array)
+
+    # Differentiation
+
+    def needs_gradient(self, array: mx.array) -> bool:
+        return _in_transformation()  # an inner mx.grad unmarks the outer one's tracers
+
+    def traced(self, array: mx.array) -> str | None:
+        if _in_transformation() and not _is_stopped(array):
+            _evaluate(array)  # which the next line would do less carefully
+            if _is_tracer(mx.stop_gradient(array)):
+                return "an array inside mx.grad or another transformation"
+        return None
+
+    def detach(self, array: mx.array) -> mx.array:
+        return mx.stop_gradient(array) if _in_transformation() else copy.copy(array)
+
+    def stack(self, arrays: Sequence[mx.array]) -> mx.array:
+        return mx.stack(list(arrays))
+
+    def move_natively(self, array: mx.array, device: str, dtype: str) -> mx.array:
+        return array.astype(self.native_dtype(dtype))
+
+    def vjp(
+        self, fn: Callable[..., list[mx.array]], primals: Sequence[mx.array]
+    ) -> tuple[Sequence[mx.array], LinearMap]:
+        """`mx.vjp` wants the cotangents first, so the pullback runs `fn` again, with its draws."""
+        key = _random_key()
+        outputs = list(map(copy.copy, fn(*primals)))
+
+        def pullback(cotangents: Sequence[mx.array]) -> Sequence[mx.array]:
+            used = [i for i, each in enumerate(cotangents) if each is not None]
+
+            def used_outputs(*arrays: mx.array) -> list[mx.array]:
+                # mx.vjp loses a cotangent unless each output is a node of its own, and not stopped.
+                found = fn(*arrays)
+                return [mx.expand_dims(found[i], 0) for i in used]
+
+            given = [mx.expand_dims(cotangents[i], 0) for i in used]
+            later = _random_key()
+            mx.random.seed(key)
+            try:
+                again, grads = mx.vjp(used_outputs, list(primals), given)
+            finally:
+                mx.random.seed(later)
+            _evaluate(again, grads)  # both will be read, and each evaluation has a fixed cost
+            return grads
+
+        return outputs, pullback
+
+    def attach(
+        self, inputs: list[mx.array], outputs: list[mx.array], vjp: LinearMap, jvp: LinearMap
+    ) -> Sequence[mx.array]:
+        def backward(_: object, cotangents: list[mx.array], __: object) -> list[mx.array]:
+            pairs = zip(vjp(cotangents), inputs, strict=True)
+            return [mx.zeros_like(like) if grad is None else grad for grad, like in pairs]
+
+        op = mx.custom_function(lambda _: outputs)
+        op.vjp(backward)
+        op.jvp(lambda _, tangents: jvp(tangents))
+        return op(inputs)
+
+
+def _is_tracer(lazy: mx.array) -> bool:
+    """MLX shows a tracer in one way only: it refuses to compute one in the background."""
+    try:
+        mx.async_eval(lazy)
+    except ValueError:
+        return True
+    return False
+
+
+def _in_transformation() -> bool:
+    """An array that once was a tracer counts as one in every later transformation."""
+    try:
+        return _is_tracer(_blank_tracer())
+    except RuntimeError:  # it has no values to compute from
+        return False
+
+
+@functools.cache
+def _blank_tracer() -> mx.array:
+    kept = []
+    mx.vmap(lambda blank: kept.append(mx.stop_gradient(blank)) or blank)(mx.zeros(1))
+    return kept[0]
+
+
+def _is_stopped(array: mx.array) -> bool:
+    """Whether it is the result of `mx.stop_gradient`. MLX shows its graph only as a drawing."""
+    mx.export_to_dot(drawing := io.StringIO(), array)
+    return drawing.getvalue().rpartition("[label")[2].startswith(' ="StopGradient"')
+
+
+def _evaluate(*arrays: mx.array | list[mx.array]) -> None:
+    """`mx.eval`, without harm to a derivative that is being taken.
+
+    After an inner `mx.grad`, a plain one frees graph that the outer needs, whose gradient is then
+    silently wrong. Inside a backward rule, MLX frees nothing.
+    """
+    if not _in_transformation():
+        return mx.eval(arrays)
+    op = mx.custom_function(lambda x: x)
+    op.vjp(lambda _, cotangent, __: mx.eval(arrays) or cotangent)
+    try:
+        mx.vjp(op, [one := mx.array(1.0)], [one])
+    except ValueError as error:
+        raise BridgeTypeError(
+            "This MLX array has no values, as inside mx.compile and mx.vmap, from where MLX cannot "
+            "reach another library. Call the wrapped function outside the compiled part, and give "
+            "it the whole batch or loop over the examples."
+        ) from error
+
+
+def _random_key() -> int:
+    """The state of this thread's generator, as the seed that restores it."""
+    high, low = mx.random.state[0].tolist()
+    return high << 32 | low

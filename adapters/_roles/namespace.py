@@ -1,0 +1,91 @@
+"""An array API namespace for a library that has none."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._arrays.dtypes import KIND, NARROWER
+from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.adapters._contract.types import Array, Namespace
+
+
+class NumPyNamespace:
+    """An adapter's `xp`, in which NumPy computes each function on the library's arrays.
+
+    The library does not differentiate these functions, so they refuse an array that it is tracing.
+    """
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+        self._module: Namespace = NUMPY.xp
+
+    def from_dlpack(self, array: object) -> Array:
+        if type(self._adapter).from_dlpack is Adapter.from_dlpack:  # which would come back here
+            raise BridgeTypeError(
+                f"The adapter of {self._adapter.name} has no way to make an array. Give it xp, "
+                "from_dlpack or from_host."
+            )
+        return self._adapter.from_dlpack(array)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = getattr(self._module, name)
+        if isinstance(found, types.ModuleType):
+            found, module = NumPyNamespace(self._adapter), found
+            found._module = module
+        elif name in KIND:
+            if type(self._adapter).native_dtype is Adapter.native_dtype:  # as above
+                raise BridgeTypeError(
+                    f"The adapter of {self._adapter.name} names no dtypes. Give it xp or "
+                    "native_dtype."
+                )
+            found = self._adapter.native_dtype(name)
+        elif callable(found):
+            found = self._computing(found)
+        return vars(self).setdefault(name, found)
+
+    def _computing(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function of NumPy's arrays and dtypes, as a function of the library's."""
+        adapter = self._adapter
+
+        def call(*args: Any, device: object = None, **kwargs: Any) -> Any:
+            devices = [adapter.device_name(device)] if device is not None else []
+
+            def entering(value: Any) -> Any:
+                if type(value) in (tuple, list):
+                    return type(value)(map(entering, value))
+                if adapter.owns(value):
+                    if stand_in := adapter.traced(value):
+                        raise BridgeTypeError(
+                            f"NumPy's {function.__name__} was given {stand_in}, whose derivative "
+                            f"it would lose. Use a function of {adapter.name}, or gb.wrap."
+                        )
+                    devices.append(adapter.device_of(value))
+                    return adapter.to_host(adapter.values(value))
+                dtype = adapter.dtype_name(value)
+                return value if dtype is None else NUMPY.native_dtype(dtype)
+
+            args, kwargs = entering(args), {key: entering(x) for key, x in kwargs.items()}
+            with np.errstate(all="ignore"):  # only NumPy warns of inf and NaN
+                return self._leaving(function(*args, **kwargs), devices[0] if devices else None)
+
+        return call
+
+    def _leaving(self, value: Any, device: str | None) -> Any:
+        adapter = self._adapter
+        if isinstance(value, tuple | list):
+            items = [self._leaving(each, device) for each in value]
+            return getattr(value, "_make", type(value))(items)
+        if isinstance(value, np.dtype):
+            return adapter.native_dtype(value.name)
+        if not NUMPY.owns(value):
+            return value
+        dtype = NUMPY.dtype_of(value)
+        dtype = dtype if adapter.holds(dtype) else NARROWER.get(dtype, dtype)
+        return Move(value, adapter, device, dtype, constant=True, quiet=True).array

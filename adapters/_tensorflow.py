@@ -1,0 +1,257 @@
+"""The adapter for TensorFlow. It uses only what an adapter from outside has.
+
+Its GPUs keep TensorFlow's own names, such as "GPU:0". TensorFlow takes no part in DLPack's
+ordering of streams, so no other library's device may be taken for the same place, and values
+cross through host memory.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradbridge.adapters import HostAdapter
+from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract.types import NativeDevice, NativeDType
+from gradbridge.adapters._roles.types import LinearMap, PartialShape
+
+_ALIGNMENT = 64  # its kernels abort the process on memory that is aligned to less
+_CARRIED = (  # by DLPack
+    *("bool", "float16", "float32", "float64", "complex64", "complex128"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+_RULE_LOST = (
+    "The gradient of a function of gb.wrap was dropped, as tf.vectorized_map drops every custom "
+    "gradient. Take the gradient inside the mapped function, or use tf.map_fn."
+)
+
+
+class TensorFlowAdapter(HostAdapter):
+    name = "tensorflow"
+    immutable = True  # a variable is read into a tensor, and copies its memory before it writes
+    honours_read_only = True
+    higher_order = True
+
+    def owns(self, array: object) -> bool:
+        # The last is what a Keras variable is, on this backend.
+        kinds = tf.Tensor, tf.Variable, tf.IndexedSlices, tf.__internal__.types.Tensor
+        return isinstance(array, (*kinds, tf.SparseTensor, tf.RaggedTensor))
+
+    # Dtypes and devices
+
+    @functools.cached_property
+    def _dtypes(self) -> dict[str, tf.DType]:
+        return {name: tf.as_dtype(name) for name in (*_CARRIED, "bfloat16", *_FLOAT8)}
+
+    def native_dtype(self, name: str) -> NativeDType:
+        return self._dtypes.get(name)
+
+    def dtype_name(self, dtype: NativeDType) -> str | None:
+        known = isinstance(dtype, tf.DType) and self.holds(dtype.name)
+        return dtype.name if known else None
+
+    def dtype_of(self, array: tf.Tensor) -> str:
+        dtype = array.dtype  # a Keras variable's is a name
+        return dtype if type(dtype) is str and self.holds(dtype) else super().dtype_of(array)
+
+    @functools.cached_property
+    def _devices(self) -> tuple[str, ...]:
+        return tuple(_device_name(each.name) for each in tf.config.list_logical_devices())
+
+    def devices(self) -> Sequence[str]:
+        return self._devices
+
+    def device_name(self, device: NativeDevice) -> str | None:
+        return _device_name(device.name) if isinstance(device, tf.config.LogicalDevice) else None
+
+    def native_device(self, array: tf.Tensor) -> NativeDevice:
+        place = _placement(self.device_of(array))
+        return tf.config.LogicalDevice(place, tf.DeviceSpec.from_string(place).device_type)
+
+    def device_of(self, array: tf.Tensor) -> str:
+        return _device_name(getattr(array, "device", ""))
+
+    # Values
+
+    def values(self, array: tf.Tensor) -> tf.Tensor:
+        return self.snapshot(array)
+
+    def to_host(self, array: tf.Tensor) -> np.ndarray:
+        if not self.device_of(array).startswith("cpu"):
+            return np.asarray(array.numpy())
+        if self.dtype_of(array) in _CARRIED:
+            return np.asarray(array)
+        view = np.asarray(array if array.ndim else array.numpy())  # such a scalar has no view
+        view.flags.writeable = False
+        return view
+
+    def peek(self, array: tf.Tensor) -> np.ndarray | None:
+        plain = type(array) is tf.__internal__.EagerTensor and self.device_of(array) == "cpu"
+        return self.to_host(array) if plain else None
+
+    def import_obstacle(self, host: np.ndarray) -> str | None:
+        if host.itemsize == 1 and host.dtype.name in _FLOAT8:
+            return "a dtype that TensorFlow takes only by copying"
+        if not host.flags.c_contiguous:
+            return "a layout that is not compact and row-major"
+        if host.size and host.__array_interface__["data"][0] % _ALIGNMENT:
+            return f"memory that is not aligned to {_ALIGNMENT} bytes"
+        return None
+
+    def from_host(self, host: np.ndarray, device: str) -> tf.Tensor:
+        if host.dtype.isbuiltin == 1:
+            return super().from_host(host, device)
+        with tf.init_scope(), tf.device(_placement(device)):  # now, even inside tf.function
+            if host.dtype.name in _FLOAT8:
+                return tf.constant(host)
+            return tf.bitcast(super().from_host(host.view(np.uint16), device), tf.bfloat16)
+
+    def from_dlpack(self, array: Any) -> tf.Tensor:
+        if array.__dlpack_device__()[0] != 1:  # kDLCPU
+            raise BridgeValueError("TensorFlow cannot wait for the stream of a device's memory")
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+    def cast(self, array: tf.Tensor, dtype: str) -> tf.Tensor:
+        return super().cast(self.detach(array), dtype)
+
+    def clone(self, array: tf.Tensor) -> tf.Tensor:
+        return super().clone(self.detach(array))
+
+    def to_device(self, array: tf.Tensor, device: str) -> tf.Tensor:
+        with tf.init_scope(), tf.device(_placement(device)):
+            return tf.raw_ops.DeepCopy(x=array)
+
+    # Differentiation
+
+    def traced(self, array: tf.Tensor) -> str | None:
+        if not tf.executing_eagerly() and type(array) is not tf.__internal__.EagerTensor:
+            return "a symbolic tensor or a variable inside tf.function"
+        if isinstance(array, tf.SparseTensor | tf.RaggedTensor):
+            array = array.values
+        tensor = self.snapshot(array)  # reading a variable is what has it watched
+        watched = _private("ops.gradients_util.PossibleTapeGradientTypes")([tensor])
+        return "a tensor that a GradientTape or a ForwardAccumulator watches" if watched else None
+
+    def detach(self, array: tf.Tensor) -> tf.Tensor:
+        array = self.snapshot(array)
+        return tf.stop_gradient(array) if self.traced(array) else array
+
+    def snapshot(self, array: tf.Tensor) -> tf.Tensor:
+        if isinstance(array, tf.Tensor):
+            # A graph that differentiates this one reaches this one's tensors, and no others.
+            return tf.identity(array) if self.staging() and tf.is_symbolic_tensor(array) else array
+        if isinstance(array, tf.SparseTensor | tf.RaggedTensor):
+            raise BridgeTypeError(
+                f"A {type(array).__name__} has no dense values that another library could read. "
+                "Call tf.sparse.to_dense or to_tensor() on it first."
+            )
+        return tf.convert_to_tensor(array)
+
+    def stack(self, arrays: Sequence[tf.Tensor]) -> tf.Tensor:
+        return tf.stack(arrays)
+
+    def move_natively(self, array: tf.Tensor, device: str, dtype: str) -> tf.Tensor:
+        if dtype != self.dtype_of(array):
+            array = tf.cast(array, dtype)
+        if device == self.device_of(array):
+            return array
+        with tf.device(_placement(device)):
+            return tf.identity(array)
+
+    def vjp(
+        self, fn: Callable[..., list[tf.Tensor]], primals: Sequence[tf.Tensor]
+    ) -> tuple[Sequence[tf.Tensor], LinearMap]:
+        # A tape knows a tensor by its identity, and one may be passed twice or be closed over.
+        primals = list(map(self._alias, primals))
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(primals)
+            outputs = list(map(self.snapshot, fn(*primals)))
+        if outputs and (variables := tape.watched_variables()):
+            for variable, grad in zip(variables, tape.gradient(outputs, variables), strict=True):
+                if grad is not None:
+                    raise BridgeTypeError(
+                        f"The wrapped function closes over the tf.Variable {variable.name!r}, "
+                        "which needs a gradient and cannot get one from here. Pass it in as an "
+                        "argument, or read it through tf.stop_gradient. For a Keras model, frozen "
+                        "or not, hand its weights to stateless_call in either way."
+                    )
+
+        def pullback(cotangents: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+            used = [(y, x) for y, x in zip(outputs, cotangents, strict=True) if x is not None]
+            grads = tape.gradient([y for y, _ in used], primals, [x for _, x in used])
+            return [None if grad is None else self.snapshot(grad) for grad in grads]
+
+        return outputs, pullback
+
+    def attach(
+        self, inputs: list[tf.Tensor], outputs: list[tf.Tensor], vjp: LinearMap, jvp: LinearMap
+    ) -> Sequence[tf.Tensor]:
+        if tf.executing_eagerly():  # what tf.custom_gradient does, in a tenth of the time
+            _private("eager.record.record_operation")("Wrapped", outputs, inputs, lambda *x: vjp(x))
+            return outputs
+        absent = [None] * len(outputs)
+        outputs = [tf.raw_ops.PreventGradient(input=each, message=_RULE_LOST) for each in outputs]
+
+        def backward(*cotangents: tf.Tensor) -> list[tf.Tensor]:
+            return [*vjp(cotangents), *absent]
+
+        # With the outputs among the arguments, TensorFlow seeks no variables behind them.
+        return tf.custom_gradient(lambda *_: (outputs, backward))(*inputs, *outputs)
+
+    def _alias(self, array: tf.Tensor) -> tf.Tensor:
+        plain = None if self.traced(array) else self.peek(array)
+        return tf.identity(array) if plain is None else self.from_host(plain, "cpu")
+
+    # tf.function
+
+    def staging(self) -> bool:
+        return not tf.executing_eagerly()
+
+    def needs_gradient(self, array: tf.Tensor) -> bool:
+        return self.staging() or super().needs_gradient(array)  # a tape may be around the function
+
+    def callback(
+        self,
+        fn: Callable[..., list[np.ndarray]],
+        inputs: Sequence[tf.Tensor],
+        outputs: Sequence[tuple[PartialShape, str]],
+    ) -> Sequence[tf.Tensor]:
+        if tf.__internal__.get_enclosing_xla_context() is not None:
+            raise BridgeValueError(
+                "XLA cannot compile a call of a wrapped function, which runs in Python. Pass "
+                "jit_compile=False to tf.function, or to the Keras model's compile."
+            )
+        results = tf.numpy_function(fn, inputs, [tf.as_dtype(dtype) for _, dtype in outputs])
+        for result, (shape, _) in zip(results, outputs, strict=True):
+            result.set_shape(shape)
+        return results
+
+
+@functools.cache
+def _private(path: str) -> Callable[..., Any]:
+    """One of two functions without a public name. A program that needs neither runs without."""
+    try:
+        return pkgutil.resolve_name(f"tensorflow.python.{path}")
+    except (AttributeError, ImportError) as error:
+        raise BridgeRuntimeError(
+            f"TensorFlow {tf.__version__} lacks {path}, which gradbridge needs. Install "
+            "TensorFlow 2.22, or upgrade gradbridge."
+        ) from error
+
+
+@functools.cache
+def _device_name(placement: str) -> str:
+    spec = tf.DeviceSpec.from_string(placement)
+    kind, index = spec.device_type or "CPU", spec.device_index or 0
+    return f"{kind}:{index}" if kind != "CPU" else f"cpu:{index}" if index else "cpu"
+
+
+def _placement(device: str) -> str:
+    kind, _, index = device.partition(":")
+    return f"/device:{kind.upper()}:{index or 0}"

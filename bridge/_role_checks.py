@@ -1,0 +1,132 @@
+"""Checks of a library's own autograd at the boundary, against closed forms.
+
+They use only operators, so that one function is written in every library.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+import gradbridge as gb
+from gradbridge._wrap.dispatch import guest_of
+from gradbridge.adapters import GuestAdapter
+from gradbridge.adapters._contract import registry
+from gradbridge.adapters._contract.types import Array
+from gradbridge.adapters._steps.roles import Guest
+from gradbridge.autodiff._tensor import Operand
+
+X = np.array([1.0, 2.0], "float32")
+WEIGHTS = np.array([3.0, -0.5], "float32")
+
+
+def own_autograd(backend: gb.Backend) -> Guest | None:
+    """How the library differentiates itself, even if its adapter does not know that it can."""
+    adapter = registry.named(backend.library)
+    if (guest := adapter.guest()) is not None:
+        return guest
+    replaced = registry.replaced(gb.convert(X, backend))
+    return None if replaced is None else replaced.guest()
+
+
+def gradient(host: gb.Backend, fn: Callable[[Operand], Operand], order: int = 1) -> np.ndarray:
+    """An elementwise function's derivative at `X`, times `WEIGHTS`, as the host itself takes it."""
+    x, weights, ones = gb.convert((X, WEIGHTS, np.ones_like(X)), host)
+    own = own_autograd(host)
+
+    def derivative(fn: Callable[[Operand], Operand], seed: Array) -> Callable[[Operand], Operand]:
+        if own is None:
+            return lambda x: gb.vjp(fn, x)[1](seed)[0]
+        return lambda x: own.fit(own.vjp(lambda x: [fn(x)], [x], [0])[1]([seed])[0], x)
+
+    for _ in range(order - 1):
+        fn = derivative(fn, ones)
+    return gb.convert(derivative(fn, weights)(x), "numpy")
+
+
+def expect(found: Array, expected: np.ndarray, what: str) -> None:
+    found = gb.convert(found, "numpy")
+    if found.shape != expected.shape or not np.allclose(found, expected):
+        raise AssertionError(f"{what} is {found.tolist()}, and should be {expected.tolist()}")
+
+
+def wrapped_call(host: gb.Backend, guest: gb.Backend, order: int = 1) -> None:
+    """The host differentiates `x**3 + x`, whose cube the guest computes. Raises if it is wrong."""
+    cube = gb.wrap(lambda x: x * x * x, guest)
+    exact = 3 * X**2 + 1 if order == 1 else 6 * X
+    found = gradient(host, lambda x: cube(x) + x, order)
+    expect(found, exact * WEIGHTS, f"derivative {order} of {guest.library} in {host.library}")
+
+
+def can_host(backend: gb.Backend) -> bool:
+    """Whether a wrapped call joins whichever autograd `gradient` uses for the library."""
+    return registry.named(backend.library).host() is not None or own_autograd(backend) is None
+
+
+def nests(backend: gb.Backend) -> bool:
+    return getattr(registry.named(backend.library), "higher_order", True)
+
+
+def as_guest(backend: gb.Backend) -> None:
+    """a function of the library must give its gradient to every host:"""
+    tape = gb.Backend("numpy")
+    wrapped_call(tape, backend)
+    several = gb.wrap(lambda x, y, n: (x * y * y, n + n, x * x), backend)
+    labels = np.arange(2, dtype="int32")
+    _, pullback = gb.vjp(lambda x: several(x, x, labels)[0], X)
+    for _ in range(2):
+        expect(pullback(WEIGHTS)[0], 3 * X**2 * WEIGHTS, "the gradient of one of three outputs")
+    if nests(backend):
+        wrapped_call(tape, backend, order=2)
+    if registry.named(backend.library).holds("complex64"):
+        z, square = (X + 1j).astype("complex64"), gb.wrap(lambda z: z * z, backend)
+        expect(gb.vjp(square, z)[1](np.ones_like(z))[0], 2 * z.conj(), "the gradient of z * z")
+
+
+def as_host(backend: gb.Backend) -> None:
+    """its own autograd must get the gradient of a wrapped function, or an error:"""
+    for order in (1, 2) if nests(backend) else (1,):
+        try:
+            wrapped_call(backend, gb.Backend("numpy"), order)
+        except gb.BridgeError:
+            if can_host(backend):
+                raise
+
+
+def refuses_to_drop(backend: gb.Backend) -> None:
+    """an array that it is differentiating must not leave without its gradient:"""
+    if (own := own_autograd(backend)) is None:
+        return
+    adapter = registry.named(backend.library)
+    ways = {"convert": lambda x: gb.convert(x, "numpy")}
+    if adapter.autograd is None:  # which joins the tape
+        ways["a bridge"] = gb.AutodiffBridge(backend, "numpy").into_target
+
+    def leave(x: Array) -> list[Array]:
+        for name, way in ways.items():
+            try:
+                way(x * x)
+            except gb.BridgeError:
+                continue
+            raise AssertionError(f"{name} lost the gradient. Subclass GuestAdapter, with traced")
+        if isinstance(adapter, GuestAdapter):
+            expect(adapter.detach(x), X, "a detached array")
+        return [x * x]
+
+    own.vjp(leave, [gb.convert(X, backend)], [0])
+
+
+def batches_and_casts(backend: gb.Backend) -> None:
+    """it must differentiate snapshot, stack and move_natively:"""
+    adapter = registry.named(backend.library)
+    if isinstance(adapter, GuestAdapter):
+        guest = guest_of(adapter)
+        other = next(filter(adapter.holds, ("float64", "float16")), "float32")
+
+        def square(x: Array) -> list[Array]:
+            return [guest.cast(guest.cast(guest.shield(x), other), "float32") * x]
+
+        found = gradient(backend, lambda x: guest.vmap(square, [x], [True])[0])
+        expect(found, 2 * X * WEIGHTS, "the gradient of a batch")
+
+
+CHECKS = (as_guest, as_host, refuses_to_drop, batches_and_casts)

@@ -1,0 +1,358 @@
+"""TensorFlow and MLX as hosts and guests, beyond what every pair does."""
+
+import concurrent.futures
+import gc
+import re
+import runpy
+import weakref
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import mlx.core as mx
+import mlx.nn
+import mlx.optimizers
+import numpy as np
+import pytest
+import torch
+from ecosystem_routes import (
+    NEW,
+    cases,
+    close,
+    compiled,
+    each_new,
+    gradient,
+    gradients,
+    keras,
+    make,
+    namespace,
+    read,
+    tf,
+    wrapped,
+)
+
+import gradbridge as gb
+
+tensorflow = pytest.mark.tensorflow
+each_host = pytest.mark.parametrize("host", cases(*NEW, "tensorflow.function"))
+cube = gb.wrap(lambda x: x**3, "torch")
+
+
+# As guests
+
+
+@each_new
+def test_batches_and_forward_mode(new):
+    fn = wrapped(new, lambda xp, x: xp.sum(x * x * x))
+    rows = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    close(torch.vmap(torch.func.grad(fn))(rows), 3 * rows**2)
+    close(torch.func.hessian(fn)(rows[0]), [[6, 0], [0, 12]])
+    close(jax.jit(jax.vmap(jax.jacfwd(fn)))(jnp.array(rows.numpy())), 3 * rows**2)
+    assert jax.vmap(fn)(jnp.zeros((0, 2))).shape == (0,)
+
+
+@each_new
+def test_its_own_autograd_decides(new):
+    stop = mx.stop_gradient if new == "mlx" else tf.stop_gradient
+    if new == "mlx":
+        steep = mx.custom_function(lambda x: x * 1)
+        steep.vjp(lambda x, cotangent, out: 7 * cotangent)
+    else:
+        steep = tf.custom_gradient(lambda x: (x * 1, lambda cotangent: 7 * cotangent))
+
+    def outputs(x):
+        y = steep(x)
+        return stop(x), y, y, x
+
+    fn = gb.wrap(outputs, new)
+    weighted = lambda x: sum(y * w for y, w in zip(fn(x), (1000, 1, 10, 100), strict=True))  # noqa: E731
+    close(gradient("torch", weighted, [1.0]), [177])
+
+
+@each_new
+def test_backward_has_the_random_numbers_of_forward(new):
+    uniform = lambda: mx.random.uniform(shape=(8,)) if new == "mlx" else tf.random.uniform((8,))  # noqa: E731
+    noisy, x = gb.wrap(lambda x: x * uniform(), new), torch.ones(8, requires_grad=True)
+    first, second = noisy(x), noisy(x)
+    close(torch.autograd.grad(first.sum(), x)[0], first)
+    assert not torch.equal(first, second) and not torch.equal(second, noisy(x))
+
+
+@each_new
+def test_a_change_before_backward_is_right_or_refused(new):
+    factor, x = [2.0], torch.ones(2, requires_grad=True)
+    y = gb.wrap(lambda x: x * factor[0], new)(x)
+    factor[0] = 3.0
+    if new == "mlx":
+        with pytest.raises(gb.BridgeError, match="must be pure"):
+            y.sum().backward()
+    else:
+        close(torch.autograd.grad(y.sum(), x)[0], [2, 2])
+
+
+@each_new
+def test_a_closure_that_its_library_records_is_refused(new):
+    def outer(w):
+        with pytest.raises(gb.BridgeError, match="Pass such arrays in"):
+            gb.wrap(lambda x: x * w, new)(torch.ones(2, requires_grad=True))
+        return gb.wrap(lambda x: x * w, new)(w)  # with its own arrays, it gets its gradient
+
+    close(gradient(new, outer, [1, 2]), [2, 4])
+
+
+@each_new
+def test_inside_itself_by_way_of_torch(new):
+    inner = wrapped(new, lambda xp, x: x * x)
+    close(gradient(new, gb.wrap(lambda x: inner(x) * x, "torch"), [1, 2]), [3, 12])
+
+
+@each_new
+def test_from_several_threads(new):
+    fn = wrapped(new, lambda xp, x: x * x)
+
+    def both(x):
+        return gradient("torch", fn, [x]), read(gradient(new, cube, [x]))
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        for x, (as_guest, as_host) in enumerate(pool.map(both, range(6))):
+            close(as_guest, [2 * x]), close(as_host, [3 * x**2])
+
+
+def test_an_mlx_guest_may_write_to_its_argument():
+    def double_first(x):
+        x[0] = 2 * x[0]
+        return x * x
+
+    close(gradient("torch", gb.wrap(double_first, "mlx"), [1, 2]), [8, 4])
+    close(gb.wrap(double_first, "mlx")(x := mx.array([1.0, 2.0])), [4, 4])
+    close(x, [1, 2])
+
+
+@tensorflow
+@pytest.mark.parametrize("host", ["torch", "jax.jit", "numpy"])
+def test_a_closed_over_variable_must_be_passed_in(host):
+    weight, frozen = tf.Variable([3.0], name="weight"), tf.Variable([3.0], trainable=False)
+    with pytest.raises(Exception, match=r"tf\.Variable 'weight:0'.*Pass it in"):
+        read(gradient(host, gb.wrap(lambda x: x * weight, "tensorflow"), [1]))
+    fixed = gb.wrap(lambda x: x * frozen * tf.stop_gradient(weight), "tensorflow")
+    close(gradient(host, fixed, [1]), [9])
+
+
+@tensorflow
+def test_a_keras_model_as_a_guest_of_torch():
+    model = keras.Sequential([keras.Input((2,), dtype="int32"), keras.layers.Embedding(3, 1)])
+    weights = [each.requires_grad_() for each in gb.convert(model.trainable_variables, "torch")]
+    apply = gb.wrap(lambda weights, ids: model.stateless_call(weights, [], ids)[0], "tensorflow")
+    apply(weights, torch.tensor([[2, 2], [0, 2]])).sum().backward()
+    close(weights[0].grad, [[1], [0], [3]])
+
+    dense = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    with pytest.raises(gb.BridgeError, match="stateless_call"):
+        gradient("torch", gb.wrap(dense, "tensorflow"), [[1, 2]])
+    fixed = gb.convert(dense.trainable_variables, "tensorflow")
+    frozen = gb.wrap(lambda x: dense.stateless_call(fixed, [], x)[0], "tensorflow")
+    close(gradient("torch", frozen, [[1, 2]]), [[1, 1]])
+
+
+# As hosts
+
+
+@each_host
+def test_the_forward_runs_once_and_is_freed(host):
+    seen = []
+
+    def dropped(x):
+        out = torch.nn.functional.dropout(x) * x
+        seen.append(weakref.ref(out))
+        return out
+
+    fn, total = gb.wrap(dropped, "torch", out_shapes=(64,)), namespace(host).sum
+
+    def both(x):
+        outputs = []
+        return *gradients(host, lambda x: total(outputs.append(fn(x)) or outputs[0]), [x]), *outputs
+
+    step = compiled(host, both)
+    for _ in range(6):
+        grad, out = map(read, step(make(host, np.ones(64))))
+        assert 0 < np.count_nonzero(out) < 64
+        close(grad, 2 * out)
+    gc.collect()
+    assert len(seen) == 6 and not any(each() is not None for each in seen[:-2])
+
+
+@each_host
+def test_a_third_derivative_in_half_precision_and_a_guests_dtype(host):
+    fn, total = gb.wrap(lambda x: x**4, "torch", dtype="float64"), namespace(host).sum
+    slope = lambda f: lambda x: gradients(host, lambda x: total(f(x)), [x])[0]  # noqa: E731
+    close(gradient(host, slope(slope(fn)), [1, 2], "bfloat16"), [24, 48])
+
+
+@each_host
+def test_a_guest_cannot_write_to_the_hosts_array(host):
+    x = make(host, [-1, 2])
+    close(compiled(host, gb.wrap(lambda x: x.relu_(), "torch"))(x), [0, 2])
+    close(x, [-1, 2])
+
+
+@each_host
+def test_a_closed_over_parameter_is_refused(host):
+    with pytest.raises(Exception, match="closes over a torch tensor"):
+        gradient(host, gb.wrap(torch.nn.Linear(2, 1), "torch"), [1, 2])
+
+
+@each_host
+def test_a_torch_module_as_a_pure_function(host):
+    module = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3), torch.nn.Tanh())
+    apply, params, buffers = gb.wrap_module(module, host.partition(".")[0])
+    batch = np.array([[1, 2], [0, -1], [3, 1]], "float32")
+
+    def model(weight):
+        return apply({**params, "0.weight": weight}, buffers, make(host, batch), key=0)[0]
+
+    module(torch.tensor(batch)).sum().backward()
+    close(gradient(host, model, read(params["0.weight"])), module[0].weight.grad)
+
+
+def test_the_transformations_of_mlx():
+    x, ones = mx.array([1.0, 2.0]), mx.ones(2)
+    value, grad = mx.value_and_grad(lambda x: cube(x).sum())(x)
+    close(value, 9.0), close(grad, [3, 12])
+    close(mx.vjp(cube, [x], [2 * ones])[1][0], [6, 24])
+    close(mx.jvp(cube, [x], [2 * ones])[1][0], [6, 24])
+    close(mx.jvp(mx.grad(lambda x: cube(x).sum()), [x], [ones])[1][0], [6, 12])
+    close(mx.grad(lambda x: mx.checkpoint(cube)(x).sum())(x), [3, 12])
+    mixed = gb.wrap(lambda x, y: (x * y, x.argmax()), "torch")
+    close(mx.jvp(lambda y: mixed(x, y)[0], [x], [ones])[1][0], [1, 2])
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [mx.compile, mx.vmap, lambda fn: mx.vmap(lambda c: mx.vjp(fn, [mx.array(1.0)], [c])[1])],
+)
+def test_mlx_without_values_is_refused(transform):
+    for fn in (cube, lambda x: mx.array(gb.convert(x, "numpy"))):
+        with pytest.raises(gb.BridgeError, match=r"mx\.compile and mx\.vmap|gb\.wrap"):
+            transform(fn)(mx.ones(2))
+    close(mx.compile(gb.wrap(mx.square, "mlx"))(mx.array([3.0])), [9])
+
+
+def test_a_call_on_an_inner_gradient_of_mlx_keeps_the_outer_graph():
+    def penalty(fn, x):
+        value, slope = mx.value_and_grad(lambda y: (mx.sin(y * x) * y).sum())(x)
+        return (fn(slope) + fn(value) + fn(x)).sum()
+
+    x = mx.array([0.5, 1.0])
+    found, native = (mx.grad(lambda x, f=f: penalty(f, x))(x) for f in (cube, lambda x: x**3))
+    close(found, native)
+
+
+def test_an_mlx_array_that_is_assigned_to_after_the_call():
+    def loss(x):
+        x = x * 1
+        y = cube(x)
+        x[0] = 5.0
+        y[1] = 0.0
+        return y.sum()
+
+    close(mx.grad(lambda x: mx.grad(loss)(x).sum())(mx.array([1.0, 2.0])), [6, 0])
+
+
+def test_a_torch_loss_trains_an_mlx_module():
+    def trained(loss):
+        mx.random.seed(0)
+        model, optimizer = mlx.nn.Linear(2, 3), mlx.optimizers.Adam(0.1)
+        x, labels = mx.random.normal((8, 2)), mx.arange(8) % 3
+        for _ in range(5):
+            _, grads = mlx.nn.value_and_grad(model, lambda: loss(model(x), labels))()
+            optimizer.update(model, grads)
+        return model.weight
+
+    foreign = gb.wrap(lambda x, y: torch.nn.functional.cross_entropy(x, y.long()), "torch")
+    close(trained(foreign), trained(lambda x, y: mlx.nn.losses.cross_entropy(x, y).mean()))
+
+
+@tensorflow
+@pytest.mark.parametrize("host", ["tensorflow", "tensorflow.function"])
+def test_tapes_around_a_call(host):
+    x, fn = tf.Variable([1.0, 2.0]), compiled(host, cube)
+    with tf.GradientTape(persistent=True) as outer:
+        with tf.GradientTape(persistent=True) as inner:
+            y = fn(x)
+            picked = tf.gather(y, [1])  # its gradient is sparse
+        slope = inner.gradient(y, x)
+    x.assign([5.0, 5.0])
+    close(slope, [3, 12])
+    close(inner.gradient(picked, x), [0, 12])
+    close(outer.gradient(slope, x), [6, 12])
+    close(inner.jacobian(y, x), [[3, 0], [0, 12]])
+    x = x.value()
+    with tf.autodiff.ForwardAccumulator(x, tf.ones(2)) as forward:
+        y = fn(x)
+        with pytest.raises(gb.BridgeError, match=r"gb\.wrap"):
+            gb.convert(y, "torch")
+    close(forward.jvp(y), [75, 75])
+
+
+@tensorflow
+def test_loops_branches_and_batches_in_a_function():
+    def looped(x):
+        step = lambda i, x: (i + 1, tf.cond(x[0] > 0, lambda: cube(x), lambda: x))  # noqa: E731
+        return tf.while_loop(lambda i, x: i < 2, step, (0, x))[1]
+
+    close(gradient("tensorflow.function", looped, [1.0, 1.25]), [9, 9 * 1.25**8])
+    rows = make("tensorflow", [[1, 2], [3, 4]])
+    each = lambda x: gradients("tensorflow", lambda x: tf.reduce_sum(cube(x)), [x])[0]  # noqa: E731
+    close(tf.vectorized_map(each, rows), [[3, 12], [27, 48]])
+    close(gradient("tensorflow.function", lambda x: tf.map_fn(cube, x), [[1, 2]]), [[3, 12]])
+    for host in ("tensorflow", "tensorflow.function"):
+        with pytest.raises(Exception, match="vectorized_map drops"):
+            gradient(host, lambda x: tf.vectorized_map(cube, x), [[1, 2]])
+
+
+@tensorflow
+def test_a_function_learns_which_sizes_vary():
+    fn = gb.wrap(lambda x: (x[:4] * 2, x.sum(0)), "torch")
+    traced = tf.function(lambda x: fn(x)).get_concrete_function(tf.TensorSpec((None, 3)))
+    assert [each.shape.as_list() for each in traced.outputs] == [[None, 3], [3]]
+    close(traced(tf.ones((5, 3)))[1], [5, 5, 5])
+    with pytest.raises(Exception, match="unknown number of axes"):
+        tf.function(lambda x: fn(x)).get_concrete_function(tf.TensorSpec(None))
+    with pytest.raises(tf.errors.OpError, match="out_shapes"):
+        tf.function(gb.wrap(lambda x: x[x > 0], "torch"))(tf.constant([1.0, -1.0]))
+
+
+@tensorflow
+def test_each_call_in_a_function_keeps_the_variables_that_it_saw():
+    def summed(x):
+        total, factor = 0, None
+        for factor in (2.0, 3.0):
+            total += gb.wrap(lambda x: x * factor, "torch")(x)  # noqa: B023
+        return total
+
+    close(gradient("tensorflow.function", summed, [1]), [5])
+
+
+@tensorflow
+def test_what_a_function_cannot_do_is_refused():
+    with pytest.raises(Exception, match="jit_compile=False"):
+        tf.function(lambda x: cube(x), jit_compile=True)(tf.ones(2))
+    with pytest.raises(Exception, match=r"inside tf\.function.*gb\.wrap"):
+        tf.function(lambda x: gb.convert(x, "torch"))(tf.ones(2))
+
+
+@tensorflow
+def test_the_keras_example_trains_as_keras_own_loss_does():
+    import torch_loss_in_keras
+
+    ours, native, squares = torch_loss_in_keras.main()
+    close(ours, native)
+    assert abs(ours[-1]) < 0.1 and squares[-1] > 1
+
+
+@tensorflow
+def test_the_manuals_tensorflow_snippets(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/tensorflow-and-mlx.md").read_text()
+    blocks = re.findall(r"^```python tensorflow\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    (script := tmp_path / "snippets.py").write_text("\n".join(blocks))  # AutoGraph reads the source
+    assert blocks and "tape" in runpy.run_path(str(script))
