@@ -3,6 +3,8 @@
 Callers test `if listeners:` first, so that nothing is computed while nobody listens.
 """
 
+from gradbridge.adapters._arrays.dtypes import NARROW
+from typing import NamedTuple
 import contextlib
 import functools
 import sys
@@ -12,6 +14,17 @@ from typing import Any, Protocol
 from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.registry import BUILT_IN
 from gradbridge.adapters._contract.types import Array
+
+
+# The dtypes that overflow, or flush to zero, where float32 does not. Their losses are reported.
+SHORT_RANGE = NARROW - {"bfloat16"}
+
+
+class Site(NamedTuple):
+    direction: str  # "forward" or "backward"
+    op: str
+    line: str  # the user's, of the forward call
+    layer: str = ""
 
 
 class Listener(Protocol):
@@ -27,8 +40,11 @@ class Listener(Protocol):
         `between` names their libraries, for views that stand for another library's arrays.
         """
 
-    def narrowed(self, op: str, exact: Array, rounded: Array) -> None:
-        """The derivative of `op` gave `rounded`, which a wider dtype has as `exact`."""
+    def narrowed(self, site: Site, exact: Array, rounded: Array) -> None:
+        """An op or its derivative gave `rounded`, which a wider dtype has as `exact`."""
+
+    def made_nan(self, site: Site, count: int) -> None:
+        """An op or its derivative gave so many NaN, and was given none."""
 
     def stored(self, op: str, nbytes: int, key: int, array: Array = None) -> None:
         """`op` keeps the buffer `key`. If it may be announced again, `array` is a view of it."""

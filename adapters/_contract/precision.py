@@ -1,5 +1,6 @@
 """What only a library with an autograd of its own has to say about low precision."""
 
+from typing import TYPE_CHECKING
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
@@ -8,14 +9,10 @@ from gradbridge.adapters._contract.blocks import Undo
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Array
 
+if TYPE_CHECKING:
+    from gradbridge.adapters._contract.events import Listener
+
 Stage: TypeAlias = Callable[..., list[Array]]  # from a library's flat arrays to the same
-
-
-class LossListener(Protocol):
-    def __call__(
-        self, exact: Array, rounded: Array, direction: str, op: str, layer: str, line: str
-    ) -> None:
-        """An op gave `rounded`, where float32 has `exact`."""
 
 
 class PrecisionRole(ArrayRole):
@@ -31,6 +28,6 @@ class PrecisionRole(ArrayRole):
             "scale the loss."
         )
 
-    def watch_layers(self, model: object, listener: LossListener, undo: Undo) -> bool:
+    def watch_layers(self, model: object, listener: "Listener", undo: Undo) -> bool:
         """If this is a model of the library, report what its ops round away until `undo` is run."""
         return False

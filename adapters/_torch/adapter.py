@@ -1,5 +1,7 @@
 """The adapter for PyTorch."""
 
+from gradbridge.adapters._contract.blocks import Undo
+from gradbridge.adapters._contract.events import Listener
 import functools
 import importlib
 import sys
@@ -240,6 +242,13 @@ class TorchAdapter(Adapter):
         from gradbridge.adapters._torch.scaling import scale_gradients
 
         return scale_gradients(stage, arrays)
+
+    def watch_layers(self, model: object, listener: Listener, undo: Undo) -> bool:
+        from gradbridge.adapters._torch import layers
+
+        if is_module := isinstance(model, torch.nn.Module):
+            layers.watch(model, listener, undo)
+        return is_module
 
     def move_natively(self, array: torch.Tensor, device: str, dtype: str) -> torch.Tensor:
         found = self.dtype_of(array)

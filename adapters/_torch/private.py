@@ -74,6 +74,10 @@ _FEATURES = {
         "_FakeTensorMode": "torch._subclasses.fake_tensor.FakeTensorMode",
         "_FAKE": "torch._C._TorchDispatchModeKey.FAKE",
     },
+    "gb.trace of a module": {
+        "running_node": "torch._C._current_autograd_node",
+        "next_sequence_number": "torch._C._autograd._get_sequence_nr",
+    },
     "running under torch.compile": {
         "pytree": "torch.utils._pytree",
         "no_tracing": "torch.utils._python_dispatch._disable_current_modes",
@@ -336,3 +340,9 @@ def faking() -> bool:
 def size_hint(size: Any) -> int:
     """The present value of a symbolic size, without tying the compiled code to it."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+@NAMES.needed_by("gb.trace of a module")
+def sequence_number(node: Any) -> int:
+    """A number that grows with each node that a thread makes."""
+    return node._sequence_nr()

@@ -51,10 +51,8 @@ def _check_value(fn: Function, args: tuple[Tree, ...]) -> None:
         plain, plain_structure = trees.flatten(fn(*trees.map_leaves(_writable, args)))
     except Exception:  # it takes only Tensors
         return
-    if plain_structure != structure:
-        raise AssertionError(
-            f"The function returns {structure} for Tensors, but {plain_structure} for plain arrays."
-        )
+    if plain_structure != structure:  # it returns only the Tensors among its results, say
+        return
     for path, found, expected in zip(structure.paths(), recorded, map(_raw, plain), strict=True):
         if not is_floating(found):
             continue

@@ -1,5 +1,9 @@
 """`trace`: listening to every crossing, store and replay."""
 
+import functools
+from collections.abc import Sequence
+from gradbridge._trace.report import Fault
+from gradbridge.adapters._contract.errors import BridgeTypeError
 import contextlib
 import threading
 import weakref
@@ -7,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge._trace.report import Crossing, Place, Report, Rounding
+from gradbridge._trace.report import Crossing, Location, Report, Rounding
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events, registry
@@ -16,19 +20,28 @@ from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._tensor import Operand
 
 
-def trace() -> Block[Report]:
-    """Report the crossings in the block, forward and backward, and what was stored and replayed.
+def trace(*modules: object) -> Block[Report]:
+    """Report the block's crossings, what was stored and replayed, and where numbers went bad.
 
     It hears every thread, because libraries run backward on their own. It keeps no array.
+
+    Args:
+        modules: torch modules whose layers are watched too, on this thread and in its backward.
+
+    Example:
+        >>> with gb.trace() as report:
+        ...     half = gb.convert(np.array([1.0, 1e6]), "numpy", dtype="float16")
+        >>> report.bytes_copied, report.faults[0].kind
+        (4, 'overflow')
     """
-    return _Trace(_listen)
+    return _Trace(functools.partial(_listen, modules))
 
 
 class _Trace(Block[Report], contextlib.ContextDecorator):
     pass
 
 
-def _listen(undo: Undo) -> Report:
+def _listen(modules: Sequence[object], undo: Undo) -> Report:
     listener = _Reporter()
 
     def stop() -> None:
@@ -37,6 +50,12 @@ def _listen(undo: Undo) -> Report:
 
     undo.append(stop)
     events.listeners.append(listener)
+    for module in modules:
+        if not any(adapter.watch_layers(module, listener, undo) for adapter in registry.in_use()):
+            raise BridgeTypeError(
+                f"trace cannot watch the layers of a {type(module).__name__}. Pass a "
+                "torch.nn.Module, or nothing."
+            )
     return listener.report
 
 
@@ -56,16 +75,32 @@ class _Reporter:
         direction, line = events.ORIGIN.get() or (_direction(), "")
         source, target = map(_place, (before, after), between or (None, None))
         lost = (0, 0)
-        if direction == "backward" and target.dtype == "float16" != source.dtype:
-            lost = _lost(before, after)
-        nbytes, shape = registry.owner_of(after).nbytes(after), tuple(after.shape)
         line = line or events.users_line()
+        if direction != "replay" and source.dtype != target.dtype in events.SHORT_RANGE:
+            lost = self._compare(events.Site(direction, "cast", line), before, after)
+        nbytes, shape = registry.owner_of(after).nbytes(after), tuple(after.shape)
         crossing = Crossing(direction, source, target, shape, nbytes, copied_because, line, *lost)
         self.report.crossings.append(crossing)
 
-    def narrowed(self, op: str, exact: Array, rounded: Array) -> None:
-        if _place(rounded).dtype == "float16" and any(lost := _lost(exact, rounded)):
-            self.report.roundings.append(Rounding(op, *lost))
+    def narrowed(self, site: events.Site, exact: Array, rounded: Array) -> None:
+        site = events.Site("backward", site, "") if isinstance(site, str) else site
+        short = _place(rounded).dtype in events.SHORT_RANGE
+        if short and any(lost := self._compare(site, exact, rounded)):
+            self.report.roundings.append(Rounding(site.op, *lost))
+
+    def made_nan(self, site: events.Site, count: int) -> None:
+        self._note("nan", site, count)
+
+    def _compare(self, site: events.Site, exact: Array, rounded: Array) -> tuple[int, int]:
+        overflowed, flushed = _lost(exact, rounded)
+        self._note("overflow", site, overflowed)
+        self._note("flush", site, flushed)
+        return overflowed, flushed
+
+    def _note(self, kind: str, site: events.Site, count: int) -> None:
+        if count:
+            fault = Fault(kind, site.direction, site.op, site.layer, site.line, count)
+            self.report.faults.append(fault)
 
     def stored(self, op: str, nbytes: int, key: int, array: Operand = None) -> None:
         with self._lock:
@@ -95,15 +130,16 @@ def _direction() -> str:
     return "backward" if backward else "forward"
 
 
-def _place(array: Operand, library: str | None = None) -> Place:
+def _place(array: Operand, library: str | None = None) -> Location:
     adapter = registry.owner_of(array)
-    return Place(library or adapter.name, adapter.device_of(array), adapter.dtype_of(array))
+    return Location(library or adapter.name, adapter.device_of(array), adapter.dtype_of(array))
 
 
 def _lost(exact: Array, rounded: Array) -> tuple[int, int]:
     """How many elements overflowed, and how many were flushed to zero."""
-    if dtypes.KIND[_place(exact).dtype] != "real":
+    if dtypes.KIND[_place(exact).dtype] == "complex":
         return 0, 0
     exact, rounded = (Move(each, registry.NUMPY, quiet=True).array for each in (exact, rounded))
+    rounded = rounded.astype(np.float32)
     overflowed = np.isfinite(exact) & ~np.isfinite(rounded)
     return int(overflowed.sum()), int(((exact != 0) & (rounded == 0)).sum())

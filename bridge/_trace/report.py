@@ -9,7 +9,7 @@ from typing import NamedTuple
 _COLUMNS = ("pass", "source", "target", "shape", "count", "bytes", "memory", "line")
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     library: str
     device: str
     dtype: str
@@ -20,11 +20,11 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Crossing:
-    """One array's move. The two counts are of a gradient's elements, on a cast to float16."""
+    """One array's move. The two counts are of the elements that a cast to float16 or float8 lost."""
 
     direction: str  # "forward", "backward" or "replay"
-    source: Place
-    target: Place
+    source: Location
+    target: Location
     shape: tuple[int, ...]
     nbytes: int  # as it arrived
     reason: str | None  # why it was copied; None if it was shared
@@ -38,11 +38,30 @@ class Crossing:
 
 
 class Rounding(NamedTuple):
-    """Elements of a float16 gradient that were lost inside one op's derivative."""
+    """Elements that were lost to float16 or float8 in one op, or in its derivative."""
 
     op: str
     overflowed: int
     flushed: int
+
+
+class Fault(NamedTuple):
+    """One place where numbers went bad."""
+
+    kind: str  # "overflow", "flush" or "nan"
+    direction: str  # "forward" or "backward"
+    op: str  # "cast", at a crossing
+    layer: str  # of a module that was watched, or else empty
+    line: str  # "file:number", of the forward call
+    elements: int
+
+    def __str__(self) -> str:
+        where = f"{self.op} of {self.layer}" if self.layer else self.op
+        line = f", at {os.path.basename(self.line)}" if self.line else ""
+        return f"{self.kind}: {self.elements} in {self.direction}, in {where}{line}"
+
+
+Place = Location  # as released pickles name it
 
 
 @dataclass(repr=False)
@@ -53,6 +72,10 @@ class Report:
     replayed: dict[str, int] = field(default_factory=dict)  # bytes, by the op that was redone
     compressed: dict[str, int] = field(default_factory=dict)  # the bytes that they had before
     offloaded: dict[str, int] = field(default_factory=dict)  # the stored bytes that left the GPU
+    faults: list[Fault] = field(default_factory=list)  # in the order that they happened
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(vars(Report()) | state)  # an older one has fewer fields
 
     @property
     def bytes_copied(self) -> int:
@@ -142,12 +165,9 @@ class Report:
             by_op("replayed", self.replayed),
         ]
         if self.overflowed or self.flushed:
-            places = [os.path.basename(x.line) for x in self.crossings if x.overflowed or x.flushed]
-            places += [rounding.op for rounding in self.roundings]
-            lines.append(
-                f"float16 gradients: {self.overflowed} overflowed and {self.flushed} flushed to "
-                f"zero, at {', '.join(dict.fromkeys(places))}"
-            )
+            lines.append(f"{self.overflowed} overflowed and {self.flushed} flushed to zero")
+        firsts = {(each.kind, each.direction): each for each in reversed(self.faults)}
+        lines += [f"first {each}" for each in sorted(firsts.values(), key=self.faults.index)]
         return lines
 
 

@@ -1,0 +1,86 @@
+"""Telling `gb.trace` where an op of the tape lost its numbers. Called only while one listens."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._contract import events
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.registry import adapter_of
+from gradbridge.adapters._contract.types import Array
+from gradbridge.autodiff._engine.graph import Node, OpNode
+from gradbridge.autodiff._engine.op import Op
+from gradbridge.autodiff._tensor import Operand, Tensor
+
+_lines: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()  # of each forward call
+_rule = threading.local()  # `clean`: the gradient that the running rule was given had no NaN
+
+
+def computed(
+    op: Op,
+    args: Sequence[Operand],
+    static: dict[str, Any],
+    out: Array | tuple[Array, ...],
+    adapter: Adapter,
+    node: Node | None,
+) -> None:
+    """The op's forward has given `out`."""
+    line = events.users_line()
+    if node is not None:
+        _lines[node] = line
+    if events.IN_BACKWARD.get():  # part of a rule, which answers for its own result
+        return
+    if (count := _nans(out)) and not _nans(tuple(args)):
+        for listener in tuple(events.listeners):
+            listener.made_nan(events.Site("forward", op.name, line), count)
+    if op.is_built_in and type(out) is not tuple and adapter.dtype_of(out) in events.SHORT_RANGE:
+        values = [each._data if type(each) is Tensor else each for each in args]
+        widened = [adapter.cast(x, "float32") if _is_short(x) else x for x in values]
+        with np.errstate(all="ignore"):
+            exact = op.forwards[adapter](*widened, **static)
+        for listener in tuple(events.listeners):
+            listener.narrowed(events.Site("forward", op.name, line), exact, out)
+
+
+def received(grad: Operand) -> None:
+    """A node's rules are about to run."""
+    _rule.clean = not _nans(grad)
+
+
+def sent(node: OpNode, grad: Operand) -> None:
+    """One of those rules has given `grad`."""
+    if getattr(_rule, "clean", False) and (count := _nans(grad)):
+        _rule.clean = False
+        for listener in tuple(events.listeners):
+            listener.made_nan(_site(node), count)
+
+
+def rounded(node: OpNode, exact: Operand, result: Operand) -> None:
+    """One of those rules has given `result`, where a wider dtype has `exact`."""
+    arrays = [each._data if type(each) is Tensor else each for each in (exact, result)]
+    for listener in tuple(events.listeners):
+        listener.narrowed(_site(node), *arrays)
+
+
+def _site(node: OpNode) -> events.Site:
+    return events.Site("backward", node.plan.op.name, _lines.get(node, ""))
+
+
+def _is_short(value: Array) -> bool:
+    return (owner := adapter_of(value)) is not None and owner.dtype_of(value) in events.SHORT_RANGE
+
+
+def _nans(value: Operand) -> int:
+    if isinstance(value, tuple):
+        return sum(map(_nans, value))
+    data = value._data if type(value) is Tensor else value
+    if (owner := adapter_of(data)) is None:
+        return int(isinstance(data, float | complex) and data != data)
+    if owner.dtype_of(data) not in INEXACT:
+        return 0
+    data = owner.cast(data, "float32") if _is_short(data) else data
+    return int(owner.xp.count_nonzero(owner.xp.isnan(data)))
