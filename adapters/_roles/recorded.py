@@ -59,7 +59,7 @@ def check_repeated(
 ) -> None:
     """Raise unless a second run of a function gave the outputs of the first."""
     for pair in zip(first, again, strict=True):
-        if not purity._agree(*(on_host(adapter, each) for each in pair)):
+        if not purity.agree(*pair):
             raise BridgeRuntimeError(
                 f"{name} runs again for this derivative, so it must be pure, but it gave other "
                 "values for the same arguments. Pass in as arguments whatever changes between its "
