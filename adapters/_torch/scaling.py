@@ -42,6 +42,11 @@ def _differentiated(tensors: Sequence[torch.Tensor]) -> list[int]:
     ]
 
 
+def _times(grad: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+    wide = grad.float() if grad.itemsize < 4 else grad  # or the factor would be rounded first
+    return (wide * factor.to(grad.device)).to(grad.dtype)
+
+
 class _Identity(torch.autograd.Function):
     @staticmethod
     def forward(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -82,7 +87,7 @@ class _Scale(_Identity):
         if not (given := [each.detach() for each in dense if each is not None]):
             return None, *grads
         factor = factor_for(given, xp)
-        return factor.to(ctx.device), *(None if x is None else x * factor for x in dense)
+        return factor.to(ctx.device), *(None if x is None else _times(x, factor) for x in dense)
 
 
 class _Unscale(_Identity):
@@ -91,7 +96,7 @@ class _Unscale(_Identity):
         ctx: Context, factor: torch.Tensor, *grads: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         def unscaled(grad: torch.Tensor) -> torch.Tensor:
-            grad = grad if factor is None else grad * (1 / factor).to(grad.device)
+            grad = grad if factor is None else _times(grad, 1 / factor)
             return _Identity.apply(grad)[0] if torch.is_grad_enabled() else grad
 
         return None, *(None if each is None else unscaled(each) for each in grads)

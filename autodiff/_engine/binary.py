@@ -5,9 +5,11 @@ from typing import Any
 
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.autodiff._engine import findings
 from gradbridge.autodiff._engine.graph import OpNode, clock
 from gradbridge.autodiff._engine.op import OUT, Op
 from gradbridge.autodiff._engine.record import record
+from gradbridge.autodiff._engine.replay import announce_stored, is_free
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
 from gradbridge.autodiff._writes.scope import CURRENT
@@ -27,7 +29,7 @@ def for_two_tensors(op: Op, general: Callable[..., Operand]) -> Callable[..., Op
         like = first or second
         if like is None or not modes.grad or modes.balanced or modes.autocast or modes.packing:
             return general(x, y)
-        if listeners or like.adapter is not NUMPY or (y if first else x)._adapter is not NUMPY:
+        if like.adapter is not NUMPY or (y if first else x)._adapter is not NUMPY:
             return general(x, y)
         if (guarded := x._guards + y._guards) and not _UNCHECKED.issuperset(guarded):
             return general(x, y)
@@ -41,10 +43,14 @@ def for_two_tensors(op: Op, general: Callable[..., Operand]) -> Callable[..., Op
         node.parents, node.order, node.token = (first, second), clock(), None
         plan = node.plan = plans[3 if first and second else 1 if first else 2]
         node.guards, node.replays, node.outputs, node.result = (), (), None, None
+        if listeners:
+            findings.LINES[node] = findings.computed(op, (x, y), {}, out, NUMPY)
         saved = node.saved = {}
         for name, index in plan.arrays:
             kept = y if index == 1 else x
             saved[name] = out if index == OUT else kept._stable() if guarded else kept._data
+            if listeners and (index == OUT or not is_free(kept)):
+                announce_stored(op.name, NUMPY, saved[name])
         node.holds = bool(saved)
 
         result = _new(Tensor)

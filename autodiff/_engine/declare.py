@@ -117,7 +117,7 @@ def elementwise(
 def _register(declared: Op) -> Function:
     if OPS.setdefault(declared.name, declared) is not declared:
         raise ValueError(f"An op named {declared.name} is declared already.")
-    count = len(declared.operands)
+    count, declared.is_built_in = len(declared.operands), True
 
     def function(*args: Any, **static: Any) -> Any:
         if static or len(args) != count:

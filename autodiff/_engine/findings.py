@@ -16,7 +16,7 @@ from gradbridge.autodiff._engine.graph import Node, OpNode
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._tensor import Operand, Tensor
 
-_lines: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()  # of each forward call
+LINES: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()  # of each forward call
 _rule = threading.local()  # `clean`: the gradient that the running rule was given had no NaN
 
 
@@ -26,15 +26,13 @@ def computed(
     static: dict[str, Any],
     out: Array | tuple[Array, ...],
     adapter: Adapter,
-    node: Node | None,
-) -> None:
-    """The op's forward has given `out`."""
+) -> str:
+    """The op's forward has given `out`. Returns the user's line."""
     line = events.users_line()
-    if node is not None:
-        _lines[node] = line
     if events.IN_BACKWARD.get():  # part of a rule, which answers for its own result
-        return
-    if (count := _nans(out)) and not _nans(tuple(args)):
+        return line
+    # A cast's NaN is an overflow, which its crossing reports.
+    if op.name != "transfer" and (count := _nans(out)) and not _nans(tuple(args)):
         for listener in tuple(events.listeners):
             listener.made_nan(events.Site("forward", op.name, line), count)
     if op.is_built_in and type(out) is not tuple and adapter.dtype_of(out) in events.SHORT_RANGE:
@@ -44,6 +42,7 @@ def computed(
             exact = op.forwards[adapter](*widened, **static)
         for listener in tuple(events.listeners):
             listener.narrowed(events.Site("forward", op.name, line), exact, out)
+    return line
 
 
 def received(grad: Operand) -> None:
@@ -67,7 +66,7 @@ def rounded(node: OpNode, exact: Operand, result: Operand) -> None:
 
 
 def _site(node: OpNode) -> events.Site:
-    return events.Site("backward", node.plan.op.name, _lines.get(node, ""))
+    return events.Site("backward", node.plan.op.name, LINES.get(node, ""))
 
 
 def _is_short(value: Array) -> bool:

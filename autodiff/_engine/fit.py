@@ -9,6 +9,7 @@ from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Namespace, NativeDevice
+from gradbridge.autodiff._engine import findings
 from gradbridge.autodiff._engine.graph import Ghost, OpNode
 from gradbridge.autodiff._engine.transfer import TRANSFER, transfer
 from gradbridge.autodiff._tensor import Operand, Tensor
@@ -26,14 +27,8 @@ def fit(grad: Operand, owned: bool, node: OpNode, parent: Ghost) -> tuple[Any, b
     grad, owned = _real_part(grad, owned, parent)
     fitted = cast(grad, parent.dtype_name)
     if events.listeners and fitted is not grad:
-        announce_rounding(node, grad, fitted)
+        findings.rounded(node, grad, fitted)
     return fitted, owned or fitted is not grad
-
-
-def announce_rounding(node: OpNode, exact: Operand, rounded: Operand) -> None:
-    arrays = [each._data if type(each) is Tensor else each for each in (exact, rounded)]
-    for listener in tuple(events.listeners):
-        listener.narrowed(node.plan.op.name, *arrays)
 
 
 def carry(grad: Operand, owned: bool, to: Ghost, unshared: str | None = None) -> tuple[Any, bool]:

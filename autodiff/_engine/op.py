@@ -70,6 +70,7 @@ class Op:
         self.memory_bound, self.wide, self.fresh = memory_bound, wide, fresh
         self.is_elementwise = forward is None  # the library's own function
         self.view, self.autocast = view, autocast
+        self.is_built_in = False  # its forward is pure, and its rules are linear in the gradient
         self._rules = {key: Rule.of(rule) for key, rule in rules.items() if rule is not None}
         self.joint = None if joint is None else Rule.of(joint)
         self.operands, self.variadic = list(rules), False

@@ -9,7 +9,8 @@ from gradbridge.adapters._arrays.dtypes import KIND, NARROW
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.types import Array
-from gradbridge.autodiff._engine.fit import announce_rounding, cast, dtype_of, fit, namespace_of
+from gradbridge.autodiff._engine import findings
+from gradbridge.autodiff._engine.fit import cast, dtype_of, fit, namespace_of
 from gradbridge.autodiff._engine.graph import (
     Ghost,
     Leaf,
@@ -135,12 +136,16 @@ class Pass:
         """Carry a gradient down consecutive UnaryNodes, and return the node that is next."""
         (grad, owned), pending, frees = self.take(link), self._grads, not self.retain_graph
         for node in upcoming:
+            if listeners:
+                findings.received(grad)
             if (rule := link.plan.slope).call is not None:
                 slope = rule.function(*link.saved.values()) if rule.reads else rule.call({})
                 if owned and slope is not None and type(slope) is not tuple:
                     grad *= slope
                 else:
                     grad, owned = _times(grad, slope, link, owned), True
+                if listeners:
+                    findings.sent(link, grad)
                 if frees and link.holds:
                     link.saved = None
             follows = node is link.operand and type(node) is UnaryNode and node.saved is not None
@@ -174,8 +179,10 @@ class Pass:
                 saved = read(node, saved, self._replays, as_tensors=self.create_graph)
             if op.wide and node.dtype_name in NARROW:
                 (saved, grad), owned = widened(node, saved, grad), len(plan.rules) == 1
-            if listeners and not op.wide and node.dtype_name == "float16":
-                _announce_half(node, saved, grad)
+            if listeners:
+                findings.received(grad)
+                if not op.wide and node.dtype_name == "float16":
+                    _announce_half(node, saved, grad)
             if self.wanted is not None:
                 parents = [parent if parent in self.wanted else None for parent in parents]
             if op.joint is not None:
@@ -204,6 +211,8 @@ class Pass:
     def _send(self, node: OpNode, parent: Node, grad: Operand, owned: bool) -> None:
         if grad is None:
             return
+        if listeners:
+            findings.sent(node, grad.values if type(grad) is Patch else grad)
         if type(grad) is Patch:
             self._add_at(node, parent, *grad)
             return
@@ -319,4 +328,4 @@ def _announce_half(node: OpNode, saved: dict[str, Any], grad: Operand) -> None:
         else:
             exact = rule.call({**wide, "grad": grad, "ghost": node.parents[index]})
         if exact is not None and type(exact) is not Patch:
-            announce_rounding(node, exact, cast(exact, "float16"))
+            findings.rounded(node, exact, cast(exact, "float16"))

@@ -10,7 +10,7 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.types import Array, Namespace
-from gradbridge.autodiff._engine import packing, replay
+from gradbridge.autodiff._engine import findings, packing, replay
 from gradbridge.autodiff._engine.graph import Ghost, Node, OpNode, Pick
 from gradbridge.autodiff._engine.op import OUT, Op
 from gradbridge.autodiff._engine.operands import snapshot
@@ -39,6 +39,8 @@ def record(
         bit <<= 1
     plan = op.plans[1 if op.variadic else tracked] if tracked and modes.grad else None
 
+    line = findings.computed(op, args, static, out, adapter) if listeners else None
+
     if type(out) is tuple:
         result: Any = tuple(Tensor(each, adapter, None, guards) for each in out)
         if plan is None:
@@ -63,6 +65,8 @@ def record(
             packing.note(result, op, args, static, modes.packing)
         return result if result._scope else inherit_scope(result, args)
 
+    if line:
+        findings.LINES[node] = line
     if type(result) is Tensor and result._scope is None:
         inherit_scope(result, args)
     saved: Any = node.saved

@@ -5,6 +5,7 @@ from typing import Any
 
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.autodiff._engine import findings
 from gradbridge.autodiff._engine.binary import for_two_tensors
 from gradbridge.autodiff._engine.graph import Node, UnaryNode, clock
 from gradbridge.autodiff._engine.op import OUT, Op
@@ -74,6 +75,8 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
         node.dtype, node.dtype_name = dtype, operand.dtype_name
         node.order, node.token = clock(), None
         node.operand, node.plan, node.holds = operand, plan, False
+        if listeners:
+            findings.LINES[node] = findings.computed(op, (a, b)[:count], {}, out, adapter)
         saved = node.saved = {}
         for name, index in plan.arrays:
             if index == (1 if plan is first else 0):

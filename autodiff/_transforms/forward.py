@@ -16,7 +16,6 @@ from gradbridge.adapters._contract.errors import (
 from gradbridge.adapters._contract.types import Function, Tree
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine import backward
-from gradbridge.autodiff._engine.declare import OPS
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.graph import OpNode
 from gradbridge.autodiff._engine.record import attach
@@ -122,7 +121,7 @@ class Pushforward:
 def _is_all_ours(route: backward.Walk) -> bool:
     """Our own rules are linear in their gradient. A user's, or another library's, may not be."""
     ops = {node.plan.op for node in route.nodes if isinstance(node, OpNode)}
-    return route.entry is None and all(op is TRANSFER or OPS.get(op.name) is op for op in ops)
+    return route.entry is None and all(op is TRANSFER or op.is_built_in for op in ops)
 
 
 def _check_adjoint(*sides: list[tuple[Operand, Operand]]) -> None:

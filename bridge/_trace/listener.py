@@ -1,21 +1,20 @@
 """`trace`: listening to every crossing, store and replay."""
 
-import functools
-from collections.abc import Sequence
-from gradbridge._trace.report import Fault
-from gradbridge.adapters._contract.errors import BridgeTypeError
 import contextlib
+import functools
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gradbridge._trace.report import Crossing, Location, Report, Rounding
+from gradbridge._trace.report import Crossing, Fault, Location, Report, Rounding
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events, registry
 from gradbridge.adapters._contract.blocks import Block, Undo
+from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._tensor import Operand
 
@@ -83,7 +82,6 @@ class _Reporter:
         self.report.crossings.append(crossing)
 
     def narrowed(self, site: events.Site, exact: Array, rounded: Array) -> None:
-        site = events.Site("backward", site, "") if isinstance(site, str) else site
         short = _place(rounded).dtype in events.SHORT_RANGE
         if short and any(lost := self._compare(site, exact, rounded)):
             self.report.roundings.append(Rounding(site.op, *lost))

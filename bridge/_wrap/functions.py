@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypedDict, Unpack, overload
 
-from gradbridge._wrap import dispatch
+from gradbridge._wrap import dispatch, scaling
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import Backend, as_backend
@@ -22,6 +22,7 @@ class _Options(TypedDict, total=False):
     device: DeviceLike
     dtype: DTypeLike
     out_shapes: Tree
+    scale_gradients: bool
 
 
 class _Decorator(Protocol):
@@ -45,6 +46,7 @@ def wrap(
     device: DeviceLike = None,
     dtype: DTypeLike = None,
     out_shapes: Tree = None,
+    scale_gradients: bool = False,
 ) -> Callable[..., Any]:
     """Make a function of one library a differentiable op of every library.
 
@@ -60,6 +62,8 @@ def wrap(
         out_shapes: For `jax.jit` and `torch.compile`, if stand-in values cannot show the outputs'
             shapes: a tree like the result, of shapes or of objects with `.shape` and `.dtype`, or
             a function from the arguments to such a tree.
+        scale_gradients: Multiply the incoming gradient by a power of two that suits float16, and
+            divide the outgoing ones by it. A float16 `fn` then needs no loss scaler.
 
     Example:
         >>> x = torch.zeros(2, requires_grad=True)
@@ -67,7 +71,7 @@ def wrap(
         >>> x.grad
         tensor([1., 1.])
     """
-    options = {"device": device, "dtype": dtype, "out_shapes": out_shapes}
+    options = {"out_shapes": out_shapes, "scale_gradients": scale_gradients}
     if written_in is None and isinstance(fn, str | Backend):
         fn, written_in = None, fn
     if written_in is None:
@@ -77,15 +81,17 @@ def wrap(
         )
     backend = placed(written_in, device, dtype)
     if fn is None:
-        return functools.partial(wrap, written_in=written_in, **options)
+        return functools.partial(wrap, written_in=backend, **options)
     if not callable(fn):
         raise BridgeTypeError(
             f"wrap takes a function, but was given a {type(fn).__name__}. To move arrays, use "
             "gb.AutodiffBridge or gb.convert."
         )
     guest = dispatch.guest_of(registry.named(backend.library))
-    function = WrappedFunction(fn, guest, backend.device, backend.dtype, out_shapes)
-    call = functools.partial(dispatch.call, function)
+    function = WrappedFunction(
+        fn, guest, backend.device, backend.dtype, out_shapes, scaled=scale_gradients
+    )
+    call = functools.partial(scaling.call if scale_gradients else dispatch.call, function)
     key = compiler.register(call)
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -95,7 +101,7 @@ def wrap(
 
     # torch.compile limits the recompilations of each code object, so each function gets its own.
     own = types.FunctionType(wrapped.__code__.replace(), globals(), closure=wrapped.__closure__)
-    return portable(own, wrap, fn, backend, out_shapes=out_shapes)
+    return portable(own, wrap, fn, backend, **options)
 
 
 def placed(written_in: Backend | str, device: DeviceLike, dtype: DTypeLike) -> Backend:

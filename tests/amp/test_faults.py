@@ -19,7 +19,9 @@ def here():
 
 
 def found(report):
-    return [(each.kind, each.direction, each.layer or each.op, each.elements) for each in report.faults]
+    return [
+        (each.kind, each.direction, each.layer or each.op, each.elements) for each in report.faults
+    ]
 
 
 @pytest.mark.parametrize("target", LIBRARIES)
@@ -34,7 +36,9 @@ def test_a_forward_cast(target, dtype):
 
 
 def test_a_gradient_that_is_cast_to_float8():
-    bridge = gb.AutodiffBridge(gb.Backend("torch", dtype="f32"), gb.Backend("torch", dtype="float8_e4m3fn"))
+    bridge = gb.AutodiffBridge(
+        gb.Backend("torch", dtype="f32"), gb.Backend("torch", dtype="float8_e4m3fn")
+    )
     x = torch.ones(3, requires_grad=True)
     with gb.trace() as report:
         bridge.from_target(bridge.into_target(x)).backward(torch.tensor([1, 500, 1e-5]))
@@ -68,7 +72,12 @@ def test_a_nan_that_a_derivative_makes():
 
 
 def network(gain=1.0):
-    layers = nn.Linear(2, 2, bias=False), nn.ReLU(), nn.Linear(2, 2, bias=False), nn.Linear(2, 1, bias=False)
+    layers = (
+        nn.Linear(2, 2, bias=False),
+        nn.ReLU(),
+        nn.Linear(2, 2, bias=False),
+        nn.Linear(2, 1, bias=False),
+    )
     for layer, weight in zip(layers[::2] + layers[3:], (1.0, gain, 1.0), strict=True):
         nn.init.constant_(layer.weight, weight)
     return nn.Sequential(layers[0], layers[1], nn.Sequential(layers[2]), layers[3])
@@ -88,12 +97,17 @@ def test_the_layer_whose_output_overflows():
 
 
 def test_the_layer_whose_gradient_overflows():
-    assert found(watched(network(1000.0), 1e-3, 100))[0] == ("overflow", "backward", "2.0 (Linear)", 2)
+    assert found(watched(network(1000.0), 1e-3, 100))[0] == (
+        "overflow",
+        "backward",
+        "2.0 (Linear)",
+        2,
+    )
 
 
 def test_the_layer_whose_gradient_is_flushed():
     assert found(watched(network(), 1.0, 1e-9)) == [("flush", "backward", "3 (Linear)", 1)]
-    assert found(watched(network(1e-4), 1.0, 1e-5))[0] == ("flush", "backward", "2.0 (Linear)", 2)
+    assert found(watched(network(1e-4), 1e3, 1e-5))[0] == ("flush", "backward", "2.0 (Linear)", 2)
 
 
 def test_true_zeros_are_no_fault():

@@ -77,6 +77,8 @@ def test_its_scaler_state_loads(folder):
 
 def breaks(old, new):
     """Whether some call that fitted the old parameters means something else to the new ones."""
+    if [name for name, _, _ in old if name != "self"] == ["args", "kwargs"]:
+        return False  # a forwarder's signature promises nothing; its own released tests do
     by_name = {each[0]: each for each in new}
     for position, (name, kind, default) in enumerate(old):
         if kind.startswith("VAR_"):
