@@ -3,18 +3,16 @@
 Callers test `if listeners:` first, so that nothing is computed while nobody listens.
 """
 
-from gradbridge.adapters._arrays.dtypes import NARROW
-from typing import NamedTuple
 import contextlib
 import functools
 import sys
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from gradbridge.adapters._arrays.dtypes import NARROW
 from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.registry import BUILT_IN
 from gradbridge.adapters._contract.types import Array
-
 
 # The dtypes that overflow, or flush to zero, where float32 does not. Their losses are reported.
 SHORT_RANGE = NARROW - {"bfloat16"}

@@ -1,8 +1,7 @@
 """What only a library with an autograd of its own has to say about low precision."""
 
-from typing import TYPE_CHECKING
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from gradbridge.adapters._contract.arrays import ArrayRole
 from gradbridge.adapters._contract.blocks import Undo

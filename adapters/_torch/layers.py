@@ -28,7 +28,9 @@ def watch(model: torch.nn.Module, listener: events.Listener, undo: Undo) -> None
     for path, layer in model.named_modules():
         if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
             name = f"{path} ({type(layer).__name__})" if path else type(layer).__name__
-            undo.append(layer.register_forward_pre_hook(functools.partial(watcher.push, name)).remove)
+            undo.append(
+                layer.register_forward_pre_hook(functools.partial(watcher.push, name)).remove
+            )
             undo.append(layer.register_forward_hook(watcher.pop, always_call=True).remove)
     enter(watcher, undo)
 
@@ -67,7 +69,9 @@ class _LayerWatcher(private.TorchDispatchMode):
                 return layer
         return _OUTSIDE
 
-    def __torch_dispatch__(self, op: Operator, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Operator, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, info = kwargs or {}, info_for(op)
         if info is None:
             return op(*args, **kwargs)
@@ -76,7 +80,11 @@ class _LayerWatcher(private.TorchDispatchMode):
         repeatable = layer and _can_repeat(op, info.name)
         with info.undisturbed():
             # What it writes to is copied first.
-            given = private.pytree.tree_map(_widened, (args, kwargs)) if repeatable and info.writes and _has_short(args) else None
+            given = (
+                private.pytree.tree_map(_widened, (args, kwargs))
+                if repeatable and info.writes and _has_short(args)
+                else None
+            )
             result = op(*args, **kwargs)
             if not repeatable or not any(map(_is_suspect, results := _flat(result))):
                 return result
