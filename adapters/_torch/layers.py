@@ -62,7 +62,7 @@ class _LayerWatcher(private.TorchDispatchMode):
         self._layers.append(self._running[-1])
 
     def _layer_of(self, node: Any) -> tuple[str, str]:
-        """A node outside all layers, such as the loss's cast, counts for the layer that feeds it."""
+        """A node outside all layers, such as a cast of the loss, counts for the one before it."""
         for each in (node, *(parent for parent, _ in node.next_functions if parent)):
             number = private.sequence_number(each)
             if (layer := self._layers[bisect.bisect_right(self._since, number) - 1]) != _OUTSIDE:

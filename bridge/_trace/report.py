@@ -20,7 +20,7 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True)
 class Crossing:
-    """One array's move. The two counts are of the elements that a cast to float16 or float8 lost."""
+    """One array's move. It counts the elements that a cast to float16 or float8 lost."""
 
     direction: str  # "forward", "backward" or "replay"
     source: Location
