@@ -36,7 +36,7 @@ def run_inside(
 
     def call() -> R:
         CURRENT.set(scope)
-        arguments = list(map(_argument, leaves, originals))
+        arguments = [_argument(*each, scope) for each in zip(leaves, originals, strict=True)]
         if len(arguments) > 1:
             scope.arguments = {id(x[0]): x for x in zip(arguments, originals, strict=True)}
         return fn(*arguments)
@@ -44,17 +44,19 @@ def run_inside(
     try:
         return contextvars.copy_context().run(call)  # so no interrupt can leave the caller inside
     finally:
-        scope.open, scope.arguments = False, {}
+        scope.open, scope.arguments, scope.numbers = False, {}, []
         if scope.outer is None:
             scope.adopted.clear()
 
 
-def _argument(leaf: TreeLeaf, original: TreeLeaf) -> TreeLeaf:
+def _argument(leaf: TreeLeaf, original: TreeLeaf, scope: WriteScope) -> TreeLeaf:
     if type(leaf) is not Tensor:
         return leaf
     argument = leaf._snapshot()
     if leaf._adapter is NUMPY and isinstance(original, float | complex | np.generic):
         argument._data = argument._data[()]
+        if not isinstance(original, np.generic):
+            scope.numbers.append(argument)
     return argument
 
 

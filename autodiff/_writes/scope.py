@@ -12,13 +12,14 @@ R = TypeVar("R")
 class WriteScope:
     """One call of a user's function."""
 
-    __slots__ = ("adopted", "arguments", "open", "outer", "reruns")
+    __slots__ = ("adopted", "arguments", "numbers", "open", "outer", "reruns")
 
     def __init__(self, outer: "WriteScope | None", *, reruns: bool) -> None:
         self.open, self.outer = True, outer
         self.reruns = reruns  # so its writes to what an outer call made would happen twice
         # The function's Tensor and the caller's array, by the former's id, until it is written.
         self.arguments: dict[int, tuple[TreeLeaf, TreeLeaf]] = {}
+        self.numbers: list[TreeLeaf] = []  # the Tensors for arguments that were Python's numbers
         self.adopted: dict[int, Any] = {} if outer is None else outer.adopted  # by allocation
 
 

@@ -53,9 +53,8 @@ def run(
     def call_in_new_session(*writable: Tensor) -> Value:
         raw = {id(NUMPY.root(each)) for each in arrays if type(each) is not Tensor}
         session = Session(rules, current_scope(), raw, BufferTable(outer.buffers if outer else {}))
-        for argument, original in scope.arguments.values() if scope else ():
-            if type(argument) is Tensor and type(original) in (float, complex):
-                as_number(argument)
+        for number in scope.numbers if scope else ():
+            as_number(number)
         token = SESSION.set(session)
         try:
             result = [call(session, *writable)]
