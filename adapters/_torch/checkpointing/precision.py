@@ -88,7 +88,7 @@ class Savers:
 
     def defer(self, tensor: torch.Tensor, keep: Callable[[Precision], object]) -> list[Any]:
         """A box for autograd to hold. `keep` fills it, as soon as the precision is known."""
-        node = private.sequence_number()
+        node = private.next_sequence_number()
         if node != self._node:
             self.flush()
         saver, function, inputs = private.saver(sys._getframe(2))
@@ -109,7 +109,7 @@ class Savers:
         return self._pending[-1].box
 
     def before(self, info: OperatorInfo, args: Sequence[Any]) -> None:
-        if self._pending and (info.name != "clone" or private.sequence_number() != self._node):
+        if self._pending and (info.name != "clone" or private.next_sequence_number() != self._node):
             self.flush(_tolerated(info, args), info.in_place)
 
     def after(self, info: OperatorInfo, args: Sequence[Any], result: object) -> None:
@@ -125,7 +125,7 @@ class Savers:
         if info.name != "clone":  # with which an in-place op saves its input
             precision = Precision.APPROXIMATE if _tolerated(info, args) else Precision.EXACT
             precision = Precision.SIGN if info.name in ("relu", "relu_") else precision
-            self._last = private.sequence_number(), weakref.ref(result), precision
+            self._last = private.next_sequence_number(), weakref.ref(result), precision
 
     def flush(self, tolerated: Sequence[Any] = (), in_place: bool = False) -> None:
         """Keep the pending tensors. An operator that is about to run tolerates these arguments."""
