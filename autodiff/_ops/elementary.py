@@ -1,23 +1,18 @@
 """Powers, logarithms, and the trigonometric and hyperbolic functions."""
 
 import math
-from typing import NoReturn
 
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
-from gradbridge.adapters._arrays.host_memory import is_host
-from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine.declare import Binary, Unary, elementwise, op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
-from gradbridge.autodiff._engine.graph import Node
-from gradbridge.autodiff._ops.arithmetic import abs, conj, imag, real
-from gradbridge.autodiff._ops.arrays import floating, is_complex, raw
-from gradbridge.autodiff._ops.flat import is_flat, unknown
+from gradbridge.autodiff._ops.arithmetic import abs, imag, real
+from gradbridge.autodiff._ops.arrays import floating, is_complex
 from gradbridge.autodiff._ops.logic import nonzero_or_one, where
-from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Operand
 
 
 def _one_minus_square(out: Operand) -> Operand:
@@ -32,26 +27,7 @@ log = elementwise("log", x=lambda x: 1 / x, autocast="full")
 log1p = elementwise("log1p", x=lambda x: 1 / (1 + x), autocast="full")
 log2 = elementwise("log2", x=lambda x: (1 / math.log(2)) / x, autocast="full")
 log10 = elementwise("log10", x=lambda x: (1 / math.log(10)) / x, autocast="full")
-
-
-def _refuse_curvature() -> NoReturn:
-    raise BridgeRuntimeError(
-        "sqrt has no second derivative where its operand is 0, as on the diagonal of a matrix of "
-        "distances. Keep those elements from it: np.sqrt(np.where(d > 0, d, 1)) * (d > 0)."
-    )
-
-
-def _through_sqrt(grad: Operand, out: Operand, ghost: Node) -> Operand:
-    """At the 0 of a flat operand, such as a squared distance, the gradient is 0, as for a norm."""
-    # On a GPU, looking for zeros would make every backward wait.
-    seen = is_host(ghost.device) and ghost.adapter.xp.any(zero := raw(out) == 0)
-    if not (seen and is_flat(ghost, zero)):
-        return grad * conj(0.5 / out)
-    slope = where(zero, 0, 0.5 / where(zero, 1, out))
-    return grad * conj(slope + unknown(out, _refuse_curvature) if type(out) is Tensor else slope)
-
-
-sqrt = elementwise("sqrt", x=_through_sqrt, fresh=True)
+sqrt = elementwise("sqrt", x=lambda out: 0.5 / out)
 
 
 def _by_base(x: Operand, y: Operand) -> Operand:

@@ -16,9 +16,9 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.fit import dtype_of
-from gradbridge.autodiff._ops.arrays import constant, is_complex, on_host
+from gradbridge.autodiff._engine.record import attach
+from gradbridge.autodiff._ops.arrays import constant, is_complex, library, on_host, raw
 from gradbridge.autodiff._ops.dtypes import finfo
-from gradbridge.autodiff._ops.flat import unknown
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._tensor import Operand, Tensor
@@ -31,6 +31,12 @@ def refuse() -> NoReturn:
         "too. Slice off the vectors and values that you need, take a sum over all values from "
         "eigvalsh or svdvals, or give the whole matrix function its derivative with gb.primitive."
     )
+
+
+def _unknown(x: Tensor) -> Tensor:
+    """Terms that are 0 here, and whose derivative by anything that `x` depends on is unknown."""
+    zeros = library(x).zeros(x.shape, raw(x))
+    return attach("a repeated value", [x], [zeros], library(x), lambda grads, ghosts: refuse())[0]
 
 
 class Spectrum:
@@ -90,7 +96,7 @@ class Spectrum:
         out = where(same, 0, x / where(same, 1, values[..., None, :] - values[..., None]))
         if (self.gaps <= self.scale[..., None] * (8 * self.eps / self.tolerance)).any():
             self._check(np.abs(on_host(out)), self._on_host(to_values), _pulls(to_vectors))
-        return out + unknown(x, refuse) if type(x) is Tensor and self.repeated.any() else out
+        return out + _unknown(x) if type(x) is Tensor and self.repeated.any() else out
 
     def _on_host(self, to_values: Operand) -> np.ndarray:
         return np.zeros_like(self.values) if to_values is None else on_host(to_values)
@@ -126,7 +132,7 @@ class Spectrum:
         hidden = (pulls == 0) & (slopes > small * _largest(slopes))
         if (free & (hidden | (pulls > math.sqrt(self.eps) * _largest(pulls)))).any():
             refuse()
-        return total + unknown(total, refuse) if type(total) is Tensor else total
+        return total + _unknown(total) if type(total) is Tensor else total
 
 
 def _beside(host: np.ndarray, like: Array) -> Array:

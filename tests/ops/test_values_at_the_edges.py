@@ -143,44 +143,11 @@ def test_a_hole_in_the_data_spreads_no_further_than_in_numpy(hole, place, call):
             np.testing.assert_allclose(read(found), expected)
 
 
-def filled(p):
-    squares = np.zeros_like(p, shape=(len(p), len(p)))
-    for row, point in enumerate(p):
-        squares[row] = np.sum((p - point) ** 2, 1)
-    return squares
-
-
-SQUARED_DISTANCES = [
-    lambda p: (p[:, 0] - p[:, :1]) ** 2 + np.square(p[:, 1] - p[:, 1:]),
-    lambda p: np.einsum("ijk,ijk->ij", p[:, None] - p, p[:, None] - p),
-    lambda p: np.maximum((p * p).sum(1)[:, None] + (p * p).sum(1) - 2 * p @ p.T, 0),
-]
-POINTS = np.array([[0.5, 1], [2, -1.5], [-1, 0.25]])
-
-
-@pytest.mark.parametrize("strategy", ["none", "balanced"])
-@pytest.mark.parametrize("use", [np.sum, lambda r: np.triu(r, 1).sum(), lambda r: np.cos(r).sum()])
-@pytest.mark.parametrize(
-    ("library", "squared"),
-    [("numpy", filled), *((x, each) for x in ("numpy", "torch") for each in SQUARED_DISTANCES)],
-)
-def test_the_diagonal_of_a_matrix_of_distances_does_no_harm(library, squared, use, strategy):
-    expected = gb.grad(lambda p: use(np.linalg.norm(p[:, None] - p, axis=-1)))(POINTS)
-    points, direction = make(library, POINTS), np.arange(6.0).reshape(3, 2) ** 2
-
-    def total(p):
-        return use(np.sqrt(squared(p)))
-
-    with gb.checkpointing(strategy):
-        np.testing.assert_allclose(read(gb.grad(total)(points)), expected)
-        slope = gb.jvp(total, (points,), (make(library, direction),))[1]
-    np.testing.assert_allclose(read(slope), np.sum(expected * direction))
-
-
-def test_a_root_at_the_edge_of_its_domain_is_never_taken_for_flat():
+def test_an_infinite_slope_is_never_hidden_by_a_kink_before_it():
     assert gb.grad(np.sqrt)(0.0) == INF
-    for function in (lambda x: np.sqrt(x) ** 2, lambda x: np.sqrt(np.sqrt(x) ** 4)):
+    for function in (lambda x: np.sqrt(x) ** 2, lambda x: np.sign(x) * np.sqrt(np.abs(x))):
         assert np.isnan(gb.grad(function)(0.0))
-    assert np.isnan(gb.grad(lambda x: np.sum(np.sqrt(np.stack([x, -x])) ** 2 * [2, 1]))(0.0))
-    with pytest.raises(gb.BridgeError, match="no second derivative"):
-        gb.grad(gb.grad(lambda x: np.sqrt(x * x) ** 2))(0.0)
+
+
+def test_a_root_of_what_is_masked_is_flat_to_second_order():
+    assert gb.grad(gb.grad(lambda x: np.sqrt(np.where(x > 0, x, 0))))(-1.0) == 0
