@@ -1,6 +1,7 @@
 """Rewrite the end of docs/ops.md from the registries. Run it after adding an op."""
 
 import collections
+import itertools
 import pathlib
 import textwrap
 
@@ -8,6 +9,7 @@ from gradbridge import xp
 from gradbridge.autodiff._engine.declare import OPS
 from gradbridge.autodiff._numpy.table import FUNCTIONS, WITHOUT_GRADIENT
 from gradbridge.autodiff._numpy.ufuncs import UFUNCS, method_of
+from gradbridge.autodiff._scipy import functions_with_rules
 
 PAGE = pathlib.Path(__file__).with_name("ops.md")
 MARK = "<!-- Everything below is written by docs/make_ops_page.py. -->"
@@ -53,9 +55,10 @@ def updated():
     sections = [
         PAGE.read_text().partition(MARK)[0] + MARK,
         "## Names in `gb.xp`",
-        paragraph("gb.xp", set(xp.__all__) - {"fft", "linalg"}),
+        paragraph("gb.xp", set(xp.__all__) - {"fft", "linalg", "special"}),
         paragraph("gb.xp.linalg", xp.linalg.__all__),
         paragraph("gb.xp.fft", xp.fft.__all__),
+        paragraph("gb.xp.special", xp.special.__all__),
         "## NumPy's and SciPy's functions",
         paragraph("Ufuncs of NumPy and scipy.special", UFUNCS),
         paragraph("Ufunc methods, besides `outer` of any", methods),
@@ -63,6 +66,12 @@ def updated():
         paragraph("np.linalg", under("linalg.")),
         paragraph("np.fft", under("fft.")),
         paragraph("Run by NumPy, since their results have no gradient", WITHOUT_GRADIENT),
+        "## SciPy inside `gb.differentiable`",
+        "[SciPy](scipy.md) has the options and the limits of these.",
+        *(
+            paragraph(f"scipy.{module}", [name for _, name in paths])
+            for module, paths in itertools.groupby(functions_with_rules(), lambda path: path[0])
+        ),
         "## Declared ops",
         "Each function above comes down to these. An op keeps an operand only if the gradient of\n"
         "a tracked operand reads it. [Balanced checkpointing](checkpointing.md) may replay a\n"

@@ -49,7 +49,7 @@ from gradbridge.autodiff._ops.sorting import (
     unique_counts, unique_inverse, unique_values,
 )  # fmt: skip
 from gradbridge.autodiff._ops.special import digamma, erf, erfc, gammaln
-from gradbridge.autodiff.xp import fft, linalg
+from gradbridge.autodiff.xp import fft, linalg, special
 
 __array_api_version__ = "2025.12"
 __array_namespace_info__ = _creation.namespace_info
@@ -82,7 +82,7 @@ __all__ = [
     "not_equal", "ones", "ones_like", "pad", "permute_dims", "pi", "positive", "pow", "prod",
     "real", "reciprocal", "relu", "remainder", "repeat", "reshape", "result_type", "roll", "round",
     "searchsorted", "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "softmax", "softplus",
-    "sort", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "take",
+    "sort", "special", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "take",
     "take_along_axis", "tan", "tanh", "tensordot", "tile", "tril", "triu", "trunc", "uint16",
     "uint32", "uint64", "uint8", "unique_all", "unique_counts", "unique_inverse", "unique_values",
     "unstack", "var", "vecdot", "where", "zeros", "zeros_like",
