@@ -30,7 +30,7 @@ def assert_no_mode_is_on():
     (BRIDGE.from_target(product) + x).sum().backward()
     assert x.grad.item() == 3
     assert np.geterr()["divide"] == "warn"
-    with pytest.raises(gb.BridgeError, match="never changes in place"):
+    with pytest.raises(gb.BridgeError, match="Tensor is a value"):
         product[0] = 1
 
 
