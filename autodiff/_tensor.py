@@ -267,14 +267,14 @@ def _restore(data: Array, requires_grad: bool, grad: Array) -> Tensor:
     return restored
 
 
-class _Borrowed:
+class _Unwatched:
     """Stands as the guard on memory whose writes nobody can see. It is copied if it is kept."""
 
     def check(self) -> None:
         pass
 
 
-BORROWED: tuple[Guard, ...] = (_Borrowed(),)
+BORROWED: tuple[Guard, ...] = (_Unwatched(),)
 
 
 def borrow(array: Array, adapter: Adapter) -> Tensor:
