@@ -21,7 +21,7 @@ from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes.calls import as_value
 
 
-class Callback(NamedTuple):
+class SolverCallback(NamedTuple):
     """A user's function, with the arguments that a solver passes after its own."""
 
     function: Function
@@ -30,7 +30,7 @@ class Callback(NamedTuple):
     def __call__(self, *first: Argument) -> Argument:
         return self.function(*first, *self.args)
 
-    def frozen(self) -> "Callback":
+    def frozen(self) -> "SolverCallback":
         """A copy that later assignments do not reach: by backward, a loop has moved on."""
 
         def kept(value: Argument) -> Argument:
@@ -53,7 +53,7 @@ def with_args(callback: Argument, args: tuple[Argument, ...]) -> Argument:
     return functools.wraps(callback)(lambda *first: callback(*first, *args))
 
 
-class Watch:
+class InputWatch:
     """Finds the tracked values that some callbacks use, in the graphs of their results.
 
     Whatever was recorded before this was made is an input, however the callback got at it: as an
@@ -120,7 +120,9 @@ def _at(node: Node) -> Tensor:
 class Linearised:
     """A function at one point: its value, and products with its Jacobian and with the adjoint."""
 
-    def __init__(self, function: Function, point: np.ndarray, watch: Watch | None = None) -> None:
+    def __init__(
+        self, function: Function, point: np.ndarray, watch: InputWatch | None = None
+    ) -> None:
         since = clock()
         with _modes.changed(grad=True, balanced=False, autocast=None):
             argument = backward.argument(Tensor(np.array(point), NUMPY))

@@ -5,19 +5,19 @@ import numpy as np
 from gradbridge.adapters._contract.types import Axes
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import axes_of, floating
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Argument
 from gradbridge.autodiff._scipy.windows import convolved, extended
 from gradbridge.autodiff._tensor import Operand
 
 
-def _kernel(call: Call, in2: Operand) -> Operand:
+def _kernel(call: SciPyCall, in2: Operand) -> Operand:
     correlates = call.function.__name__.startswith("correlate")
     return xp.flip(xp.conj(floating(in2))) if correlates else floating(in2)
 
 
 @rule("signal", "convolve correlate fftconvolve oaconvolve")
-def _convolve(call: Call, in1: Operand, in2: Operand, /, axes: Axes, **_: Argument) -> Operand:
+def _convolve(call: SciPyCall, in1: Operand, in2: Operand, /, axes: Axes, **_: Argument) -> Operand:
     """Each mode keeps the middle of the full result."""
     value, x, y = np.asarray(call()), floating(in1), _kernel(call, in2)
     if not value.ndim or not value.size:
@@ -32,7 +32,7 @@ def _convolve(call: Call, in1: Operand, in2: Operand, /, axes: Axes, **_: Argume
 
 @rule("signal", "convolve2d correlate2d")
 def _convolve2d(
-    call: Call, in1: Operand, in2: Operand, fillvalue: Operand, /, mode: str, boundary: str
+    call: SciPyCall, in1: Operand, in2: Operand, fillvalue: Operand, /, mode: str, boundary: str
 ) -> Operand:
     value, x, y = call(), floating(in1), _kernel(call, in2)
     correlates = call.function.__name__ == "correlate2d"

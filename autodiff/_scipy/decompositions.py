@@ -8,7 +8,7 @@ from gradbridge.autodiff._ops.arithmetic import squared_magnitude
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._scipy.mechanisms import formula, valued
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.systems import hermitian
 from gradbridge.autodiff._scipy.values import Argument, plain
 from gradbridge.autodiff._tensor import Operand
@@ -21,12 +21,12 @@ def _phases(ours: Operand, theirs: Operand) -> np.ndarray:
 
 
 @formula("linalg")
-def det(call: Call, a: Operand, /) -> Operand:
+def det(call: SciPyCall, a: Operand, /) -> Operand:
     return xp.linalg.det(floating(a))
 
 
 @formula("linalg")
-def norm(call: Call, a: Operand, /, ord: Argument, axis: Argument, keepdims: bool) -> Operand:
+def norm(call: SciPyCall, a: Operand, /, ord: Argument, axis: Argument, keepdims: bool) -> Operand:
     return np.linalg.norm(floating(a), ord, axis, keepdims)
 
 
@@ -42,7 +42,7 @@ def _pseudo_inverse(a: Operand, rank: Argument) -> Operand:
 
 @formula("linalg", "pinv pinvh")
 def _pinv(
-    call: Call, a: Operand, /, lower: bool | None, return_rank: bool, **_: Argument
+    call: SciPyCall, a: Operand, /, lower: bool | None, return_rank: bool, **_: Argument
 ) -> Argument:
     a = floating(a) if lower is None else hermitian(floating(a), lower=lower)
     out = _pseudo_inverse(a, call(return_rank=True)[1])
@@ -50,7 +50,7 @@ def _pinv(
 
 
 @rule("linalg")
-def lstsq(call: Call, a: Operand, b: Operand, /, **_: Argument) -> Argument:
+def lstsq(call: SciPyCall, a: Operand, b: Operand, /, **_: Argument) -> Argument:
     value, a, b = call(), floating(a), floating(b)
     if a.ndim > 2 or b.ndim > 2:
         raise call.refusal("for a stack of matrices", "Loop over them")
@@ -62,13 +62,13 @@ def lstsq(call: Call, a: Operand, b: Operand, /, **_: Argument) -> Argument:
 
 
 @formula("linalg")
-def svdvals(call: Call, a: Operand, /) -> Operand:
+def svdvals(call: SciPyCall, a: Operand, /) -> Operand:
     return xp.linalg.svdvals(floating(a))
 
 
 @rule("linalg")
 def svd(
-    call: Call, a: Operand, /, full_matrices: bool, compute_uv: bool, **_: Argument
+    call: SciPyCall, a: Operand, /, full_matrices: bool, compute_uv: bool, **_: Argument
 ) -> Argument:
     value, a = call(), floating(a)
     if not compute_uv:
@@ -84,7 +84,7 @@ def svd(
 
 
 @rule("linalg")
-def qr(call: Call, a: Operand, /, mode: str, pivoting: bool, lwork: int | None) -> Argument:
+def qr(call: SciPyCall, a: Operand, /, mode: str, pivoting: bool, lwork: int | None) -> Argument:
     value, a = call(), floating(a)
     if mode == "raw":
         raise call.refusal('with mode="raw"', 'Pass "economic"')
@@ -96,7 +96,7 @@ def qr(call: Call, a: Operand, /, mode: str, pivoting: bool, lwork: int | None) 
 
 @rule("linalg", "eigh eigvalsh")
 def _eigh(
-    call: Call,
+    call: SciPyCall,
     a: Operand,
     b: Operand,
     /,
@@ -125,7 +125,7 @@ def _eigh(
 
 
 @rule("linalg", "eig eigvals")
-def _eig(call: Call, a: Operand, b: Operand, /, right: bool | None) -> Argument:
+def _eig(call: SciPyCall, a: Operand, b: Operand, /, right: bool | None) -> Argument:
     value, a = call(), floating(a)
     if b is not None and right:
         raise call.refusal("for the vectors of a generalised problem", "Pass solve(b, a) alone")

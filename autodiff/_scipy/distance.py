@@ -6,7 +6,7 @@ from scipy.spatial import distance
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged
-from gradbridge.autodiff._scipy.registry import Call
+from gradbridge.autodiff._scipy.registry import SciPyCall
 from gradbridge.autodiff._scipy.values import Argument, plain
 from gradbridge.autodiff._tensor import Operand
 
@@ -30,7 +30,7 @@ def _root(total: Operand, power: float) -> Operand:
     return xp.where(zero, 0.0, xp.where(zero, 1.0, total) ** (1 / power))
 
 
-def _all_pairs(call: Call, x: Operand, y: Operand, metric: str, options: Argument) -> Operand:
+def _all_pairs(call: SciPyCall, x: Operand, y: Operand, metric: str, options: Argument) -> Operand:
     if metric not in _METRICS:
         raise call.refusal(f"with metric={metric!r}", f"Pass one of {', '.join(_METRICS)}")
     power, w = options.get("p", _POWERS.get(metric, 2)), options.get("w")
@@ -62,12 +62,12 @@ def _all_pairs(call: Call, x: Operand, y: Operand, metric: str, options: Argumen
 
 
 @formula("spatial.distance")
-def cdist(call: Call, XA: Operand, XB: Operand, kwargs: Argument, /, metric: str) -> Operand:
+def cdist(call: SciPyCall, XA: Operand, XB: Operand, kwargs: Argument, /, metric: str) -> Operand:
     return _all_pairs(call, floating(XA), floating(XB), metric, kwargs)
 
 
 @formula("spatial.distance")
-def pdist(call: Call, X: Operand, kwargs: Argument, /, metric: str) -> Operand:
+def pdist(call: SciPyCall, X: Operand, kwargs: Argument, /, metric: str) -> Operand:
     x = floating(X)
     return _all_pairs(call, x, x, metric, kwargs)[np.triu_indices(len(x), 1)]
 
@@ -75,11 +75,11 @@ def pdist(call: Call, X: Operand, kwargs: Argument, /, metric: str) -> Operand:
 @formula(
     "spatial.distance", "euclidean sqeuclidean cityblock chebyshev minkowski cosine correlation"
 )
-def _one_pair(call: Call, u: Operand, v: Operand, w: Operand, /, p: float | None) -> Operand:
+def _one_pair(call: SciPyCall, u: Operand, v: Operand, w: Operand, /, p: float | None) -> Operand:
     options = {"w": w} if p is None else {"w": w, "p": p}
     return _all_pairs(call, floating(u)[None], floating(v)[None], call.function.__name__, options)
 
 
 @formula("spatial.distance")
-def squareform(call: Call, X: Operand, /, force: str, checks: bool) -> Operand:
+def squareform(call: SciPyCall, X: Operand, /, force: str, checks: bool) -> Operand:
     return rearranged(lambda labels: distance.squareform(labels, force, checks=False), X)

@@ -13,7 +13,7 @@ from gradbridge.autodiff._ops import fourier
 from gradbridge.autodiff._ops.arrays import axes_of, floating
 from gradbridge.autodiff._ops.shapes import along
 from gradbridge.autodiff._scipy.mechanisms import linear, resized
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Argument
 from gradbridge.autodiff._tensor import Operand
 
@@ -35,17 +35,19 @@ def listed(value: Argument) -> list[int] | None:
 
 
 @rule("fft", "fft ifft rfft irfft hfft ihfft")
-def _one_axis(call: Call, x: Operand, /, n: int | None, axis: int, norm: str | None) -> Operand:
+def _one_axis(
+    call: SciPyCall, x: Operand, /, n: int | None, axis: int, norm: str | None
+) -> Operand:
     return getattr(fourier, call.function.__name__)(x, n, axis, norm)
 
 
 @rule("fft", "fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn")
-def _many_axes(call: Call, x: Operand, /, s: Axes, axes: Axes, norm: str | None) -> Operand:
+def _many_axes(call: SciPyCall, x: Operand, /, s: Axes, axes: Axes, norm: str | None) -> Operand:
     return getattr(fourier, call.function.__name__)(x, listed(s), listed(axes), norm)
 
 
 @rule("fft", "hfft2 hfftn ihfft2 ihfftn")
-def _hermitian(call: Call, x: Operand, /, s: Axes, axes: Axes, norm: str | None) -> Operand:
+def _hermitian(call: SciPyCall, x: Operand, /, s: Axes, axes: Axes, norm: str | None) -> Operand:
     options = listed(s), listed(axes), _OTHER_WAY.get(norm, norm)
     if call.function.__name__.startswith("i"):
         return xp.conj(fourier.rfftn(x, *options))
@@ -53,7 +55,7 @@ def _hermitian(call: Call, x: Operand, /, s: Axes, axes: Axes, norm: str | None)
 
 
 @rule("fft", "fftshift ifftshift")
-def _shift(call: Call, x: Operand, /, axes: Axes) -> Operand:
+def _shift(call: SciPyCall, x: Operand, /, axes: Axes) -> Operand:
     return getattr(fourier, call.function.__name__)(x, axes)
 
 
@@ -99,7 +101,7 @@ def transformed_axes(ndim: int, axis: int | None, sizes: Axes, axes: Axes) -> Sh
 
 @rule("fft", "dct idct dst idst dctn idctn dstn idstn")
 def _cosine_or_sine(
-    call: Call,
+    call: SciPyCall,
     x: Operand,
     /,
     type: int,

@@ -9,22 +9,22 @@ from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.shapes import along
 from gradbridge.autodiff._scipy.fft import INVERSE_TYPE, listed, real_transform, transformed_axes
 from gradbridge.autodiff._scipy.mechanisms import linear, resized
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._tensor import Operand
 
 
 @rule("fftpack", "fft ifft")
-def _one_axis(call: Call, x: Operand, /, n: int | None, axis: int) -> Operand:
+def _one_axis(call: SciPyCall, x: Operand, /, n: int | None, axis: int) -> Operand:
     return getattr(fourier, call.function.__name__)(x, n, axis)
 
 
 @rule("fftpack", "fft2 ifft2 fftn ifftn")
-def _many_axes(call: Call, x: Operand, /, shape: Axes, axes: Axes) -> Operand:
+def _many_axes(call: SciPyCall, x: Operand, /, shape: Axes, axes: Axes) -> Operand:
     return getattr(fourier, call.function.__name__)(x, listed(shape), listed(axes))
 
 
 @rule("fftpack", "rfft irfft")
-def _packed(call: Call, x: Operand, /, n: int | None, axis: int) -> Operand:
+def _packed(call: SciPyCall, x: Operand, /, n: int | None, axis: int) -> Operand:
     """The spectrum is packed into as many real numbers. The rows of that map are orthogonal."""
     value = call()
     size = value.shape[axis]
@@ -43,7 +43,7 @@ def _packed(call: Call, x: Operand, /, n: int | None, axis: int) -> Operand:
 
 @rule("fftpack", "dct idct dst idst dctn idctn dstn idstn")
 def _cosine_or_sine(
-    call: Call,
+    call: SciPyCall,
     x: Operand,
     /,
     type: int,

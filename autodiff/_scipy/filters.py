@@ -9,7 +9,7 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op, linear, resized, valued
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
@@ -88,7 +88,9 @@ def _taps(*coefficients: Operand) -> list[Operand]:
 
 
 @rule("signal")
-def lfilter(call: Call, b: Operand, a: Operand, x: Operand, zi: Operand, /, axis: int) -> Argument:
+def lfilter(
+    call: SciPyCall, b: Operand, a: Operand, x: Operand, zi: Operand, /, axis: int
+) -> Argument:
     value, (b, a), x = call(), _taps(b, a), xp.moveaxis(floating(x), axis, -1)
     state = None if zi is None else xp.moveaxis(floating(zi), axis, -1)
     y = _run(b, a, x, state, np.moveaxis(value if zi is None else value[0], axis, -1))
@@ -99,7 +101,7 @@ def lfilter(call: Call, b: Operand, a: Operand, x: Operand, zi: Operand, /, axis
 
 
 @rule("signal")
-def sosfilt(call: Call, sos: Operand, x: Operand, zi: Operand, /, axis: int) -> Argument:
+def sosfilt(call: SciPyCall, sos: Operand, x: Operand, zi: Operand, /, axis: int) -> Argument:
     value, x = call(sos=np.array(plain(sos))), floating(x)  # it takes no read-only array
     if zi is None and not is_tracked(sos):
         again = call.for_later("x")
@@ -131,13 +133,13 @@ def _steady_state(b: Operand, a: Operand) -> Operand:
 
 
 @formula("signal")
-def lfilter_zi(call: Call, b: Operand, a: Operand, /) -> Operand:
+def lfilter_zi(call: SciPyCall, b: Operand, a: Operand, /) -> Operand:
     return _steady_state(*_taps(b, a))
 
 
 @rule("signal", "filtfilt sosfiltfilt")
 def _there_and_back(
-    call: Call,
+    call: SciPyCall,
     b: Operand,
     a: Operand,
     sos: Operand,

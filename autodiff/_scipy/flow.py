@@ -19,9 +19,9 @@ from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._scipy.callbacks import (
-    Callback,
+    InputWatch,
     Linearised,
-    Watch,
+    SolverCallback,
     changed,
     first_order,
     split,
@@ -56,9 +56,9 @@ class Flow:
 
     def __init__(
         self,
-        callback: Callback,
+        callback: SolverCallback,
         arranged: Function,
-        watch: Watch,
+        watch: InputWatch,
         span: tuple[Operand, Operand],
         y0: Operand,
         options: dict[str, Argument],
@@ -86,9 +86,11 @@ class Flow:
         outputs = np.array(plain(times), float), states.copy(), inputs
 
         def run(method: Function, vector: np.ndarray) -> np.ndarray:
-            return run_inside(lambda: method(_Sweep(self, *outputs), vector), [])
+            return run_inside(lambda: method(_Trajectory(self, *outputs), vector), [])
 
-        adjoint, tangent = (functools.partial(run, x) for x in (_Sweep.adjoint, _Sweep.tangent))
+        adjoint, tangent = (
+            functools.partial(run, x) for x in (_Trajectory.adjoint, _Trajectory.tangent)
+        )
 
         def pull(grads: Argument, ghosts: Argument) -> list[Operand]:
             flat = linear(grads[0], forward=adjoint, adjoint=tangent)
@@ -102,7 +104,7 @@ def _as_tensor(x: Operand) -> Tensor:
     return as_value(x) if type(x) is Tensor else Tensor(np.array(x), NUMPY)
 
 
-class _Sweep:
+class _Trajectory:
     """The solution, computed again with its interpolant, and the linear equations along it.
 
     The inputs are the output times, the first state, the first time, and then the callback's.

@@ -11,7 +11,7 @@ from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.shapes import along
 from gradbridge.autodiff._scipy.mechanisms import formula
 from gradbridge.autodiff._scipy.objects import TrackedObject
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.splines import cubic_pieces, evaluated, placed
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, copied, plain
 from gradbridge.autodiff._tensor import Operand
@@ -19,7 +19,7 @@ from gradbridge.autodiff._tensor import Operand
 
 @rule("interpolate")
 def interp1d(
-    call: Call, x: Operand, y: Operand, fill_value: Argument, /, axis: int, **_: Argument
+    call: SciPyCall, x: Operand, y: Operand, fill_value: Argument, /, axis: int, **_: Argument
 ) -> TrackedObject:
     x, y, fill_value = floating(x), floating(y), copied(fill_value)
     original, order = call(copy=True, fill_value=fill_value), np.argsort(plain(x), kind="stable")
@@ -28,7 +28,7 @@ def interp1d(
 
 
 @formula("interpolate", "interp1d.__call__")
-def _along_a_line(call: Call, self: SciPyObject, x: Operand, /) -> Operand:
+def _along_a_line(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Operand:
     original = plain(self)
     if not isinstance(original, interpolate.interp1d):  # its relatives share this method
         raise call.refusal(f"for a {type(original).__name__}", "Use a CubicSpline")
@@ -61,7 +61,7 @@ def _ascending(points: Argument, values: Operand) -> tuple[tuple[Operand, ...], 
 
 
 def _on_a_grid(
-    call: Call, grid: Argument, values: Operand, xi: Argument, method: str, fill_value: Operand
+    call: SciPyCall, grid: Argument, values: Operand, xi: Argument, method: str, fill_value: Operand
 ) -> Operand:
     if method not in ("linear", "nearest"):
         raise call.refusal(f"with method={method!r}", 'Pass "linear" or "nearest"')
@@ -90,7 +90,7 @@ def _on_a_grid(
 
 @rule("interpolate")
 def RegularGridInterpolator(
-    call: Call, points: Argument, values: Operand, fill_value: Operand, /, **_: Argument
+    call: SciPyCall, points: Argument, values: Operand, fill_value: Operand, /, **_: Argument
 ) -> TrackedObject:
     points, values, fill_value = copied((points, values, fill_value))
     original = call(points=points, values=values, fill_value=fill_value)
@@ -100,13 +100,13 @@ def RegularGridInterpolator(
 
 
 @formula("interpolate", "RegularGridInterpolator.__call__")
-def _at(call: Call, self: SciPyObject, xi: Argument, /, method: str | None) -> Operand:
+def _at(call: SciPyCall, self: SciPyObject, xi: Argument, /, method: str | None) -> Operand:
     return _on_a_grid(call, self.grid, self.values, xi, method or self.method, self.fill_value)
 
 
 @formula("interpolate")
 def interpn(
-    call: Call,
+    call: SciPyCall,
     points: Argument,
     values: Operand,
     xi: Argument,

@@ -8,7 +8,7 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.systems import singular
 from gradbridge.autodiff._scipy.values import plain
 from gradbridge.autodiff._tensor import Operand
@@ -37,7 +37,7 @@ def _matrices(x: Operand) -> Operand:
 
 
 @rule("linalg", "expm logm sinm cosm sinhm coshm")
-def _analytic(call: Call, A: Operand, /) -> Operand:
+def _analytic(call: SciPyCall, A: Operand, /) -> Operand:
     value, a = call(), _matrices(A)
     if call.function is linalg.logm and np.any(np.linalg.matrix_rank(plain(a)) < a.shape[-1]):
         raise singular(call.name)
@@ -50,7 +50,7 @@ def _sqrtm(a: np.ndarray, /) -> np.ndarray:
 
 
 @rule("linalg")
-def sqrtm(call: Call, A: Operand, /) -> Operand:
+def sqrtm(call: SciPyCall, A: Operand, /) -> Operand:
     value, a = call(), _matrices(A)
     if np.any(np.linalg.matrix_rank(plain(a)) < a.shape[-1]):
         raise singular(call.name)
@@ -79,7 +79,7 @@ def _sylvester(a: np.ndarray, b: np.ndarray, q: np.ndarray, /) -> np.ndarray:
 
 
 @rule("linalg")
-def solve_sylvester(call: Call, a: Operand, b: Operand, q: Operand, /) -> Operand:
+def solve_sylvester(call: SciPyCall, a: Operand, b: Operand, q: Operand, /) -> Operand:
     value, a, b = call(), floating(a), floating(b)
     left, right = _spectrum(a)[..., None], _spectrum(b)[..., None, :]
     _refuse_singular(call.name, left + right, np.abs(left).max(initial=0))
@@ -87,7 +87,7 @@ def solve_sylvester(call: Call, a: Operand, b: Operand, q: Operand, /) -> Operan
 
 
 @rule("linalg", "solve_continuous_lyapunov solve_lyapunov")
-def _lyapunov(call: Call, a: Operand, q: Operand, /) -> Operand:
+def _lyapunov(call: SciPyCall, a: Operand, q: Operand, /) -> Operand:
     value, a = call(), _matrices(a)
     values = _spectrum(a)[..., None]
     _refuse_singular(call.name, values + adjoint(values), np.abs(values).max(initial=0))
@@ -105,7 +105,9 @@ def _stein(a: np.ndarray, q: np.ndarray, /) -> np.ndarray:
 
 
 @rule("linalg")
-def solve_discrete_lyapunov(call: Call, a: Operand, q: Operand, /, method: str | None) -> Operand:
+def solve_discrete_lyapunov(
+    call: SciPyCall, a: Operand, q: Operand, /, method: str | None
+) -> Operand:
     value, a = call(), floating(a)
     values = _spectrum(a)[..., None]
     _refuse_singular(call.name, 1 - values * adjoint(values), 1.0)
@@ -113,12 +115,12 @@ def solve_discrete_lyapunov(call: Call, a: Operand, q: Operand, /, method: str |
 
 
 @formula("linalg")
-def block_diag(call: Call, arrs: tuple[Operand, ...], /) -> Operand:
+def block_diag(call: SciPyCall, arrs: tuple[Operand, ...], /) -> Operand:
     return rearranged(call.function, *arrs)
 
 
 @formula("linalg", "toeplitz hankel circulant")
-def _from_edges(call: Call, c: Operand, r: Operand, /) -> Operand:
+def _from_edges(call: SciPyCall, c: Operand, r: Operand, /) -> Operand:
     c = floating(c)
     if r is None and call.function is linalg.toeplitz:
         r = xp.conj(c)

@@ -13,7 +13,7 @@ from gradbridge.autodiff._engine.apply import apply
 from gradbridge.autodiff._engine.declare import Slope
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.operands import array_of
-from gradbridge.autodiff._scipy.registry import Call, F, rule
+from gradbridge.autodiff._scipy.registry import F, SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Argument, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
 
@@ -48,7 +48,7 @@ def _scipy_value(x: np.ndarray, /) -> np.ndarray:
     return x
 
 
-def valued(call: Call, value: Argument, expression: Argument) -> Argument:
+def valued(call: SciPyCall, value: Argument, expression: Argument) -> Argument:
     """SciPy's value, with the derivatives of an expression that must agree with it."""
     if isinstance(expression, tuple):
         pairs = zip(value, expression, strict=True)
@@ -77,7 +77,7 @@ def formula(module: str, names: str = "") -> Callable[[F], F]:
 
     def declare(body: F) -> F:
         @functools.wraps(body)
-        def checked(call: Call, *operands: Argument, **options: Argument) -> Argument:
+        def checked(call: SciPyCall, *operands: Argument, **options: Argument) -> Argument:
             value = call()  # first, so that bad arguments get SciPy's own errors
             with np.errstate(all="ignore"):
                 return valued(call, value, body(call, *operands, **options))

@@ -10,7 +10,7 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.mechanisms import valued
 from gradbridge.autodiff._scipy.objects import TrackedObject
-from gradbridge.autodiff._scipy.registry import PATHS, Call, register
+from gradbridge.autodiff._scipy.registry import PATHS, SciPyCall, register
 from gradbridge.autodiff._scipy.special import power_log
 from gradbridge.autodiff._scipy.systems import hermitian
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, copied, is_tracked, plain
@@ -26,7 +26,7 @@ def _covariance(cov: Argument, size: int | None) -> Operand:
     return hermitian(cov, lower=True) if cov.ndim == 2 else cov * np.eye(size)
 
 
-def _normal(call: Call, x: Operand, mean: Operand, cov: Argument) -> Operand:
+def _normal(call: SciPyCall, x: Operand, mean: Operand, cov: Argument) -> Operand:
     mean = None if mean is None else xp.reshape(floating(mean), -1)
     matrix = _covariance(cov, None if mean is None else len(mean))
     size = len(matrix)
@@ -42,7 +42,7 @@ def _normal(call: Call, x: Operand, mean: Operand, cov: Argument) -> Operand:
     return _as_asked(call, -(constant + distances) / 2)
 
 
-def _dirichlet(call: Call, x: Operand, alpha: Operand) -> Operand:
+def _dirichlet(call: SciPyCall, x: Operand, alpha: Operand) -> Operand:
     x, alpha = floating(x), floating(alpha)
     if len(x) < len(alpha):  # the last share is left out
         x = xp.concat([x, 1 - xp.sum(x, 0, keepdims=True)])
@@ -50,21 +50,23 @@ def _dirichlet(call: Call, x: Operand, alpha: Operand) -> Operand:
     return _as_asked(call, normaliser + xp.sum(power_log(alpha - 1, x.T).T, 0))
 
 
-def _as_asked(call: Call, log_density: Operand) -> Operand:
+def _as_asked(call: SciPyCall, log_density: Operand) -> Operand:
     return xp.exp(log_density) if call.function.__name__ == "pdf" else log_density
 
 
 def _normal_method(
-    call: Call, x: Operand, mean: Operand, cov: Argument, /, self: SciPyObject, **_: Argument
+    call: SciPyCall, x: Operand, mean: Operand, cov: Argument, /, self: SciPyObject, **_: Argument
 ) -> Operand:
     return valued(call, call(), _normal(call, x, mean, cov))
 
 
-def _frozen_normal_method(call: Call, self: SciPyObject, x: Operand, /) -> Operand:
+def _frozen_normal_method(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Operand:
     return valued(call, call(), _normal(call, x, self.mean, self.cov))
 
 
-def _freeze_normal(call: Call, mean: Operand, cov: Argument, /, **_: Argument) -> TrackedObject:
+def _freeze_normal(
+    call: SciPyCall, mean: Operand, cov: Argument, /, **_: Argument
+) -> TrackedObject:
     mean, cov = copied((mean, cov))
     frozen = call(mean=mean, cov=cov)
     mean = xp.reshape(floating(mean), -1) if is_tracked(mean) else frozen.mean
@@ -72,15 +74,15 @@ def _freeze_normal(call: Call, mean: Operand, cov: Argument, /, **_: Argument) -
     return TrackedObject(frozen, "dim allow_singular", mean=mean, cov=cov)
 
 
-def _dirichlet_method(call: Call, x: Operand, alpha: Operand, /, self: SciPyObject) -> Operand:
+def _dirichlet_method(call: SciPyCall, x: Operand, alpha: Operand, /, self: SciPyObject) -> Operand:
     return valued(call, call(), _dirichlet(call, x, alpha))
 
 
-def _frozen_dirichlet_method(call: Call, self: SciPyObject, x: Operand, /) -> Operand:
+def _frozen_dirichlet_method(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Operand:
     return valued(call, call(), _dirichlet(call, x, self.alpha))
 
 
-def _freeze_dirichlet(call: Call, alpha: Operand, /, **_: Argument) -> TrackedObject:
+def _freeze_dirichlet(call: SciPyCall, alpha: Operand, /, **_: Argument) -> TrackedObject:
     alpha = copied(floating(alpha))
     return TrackedObject(call(alpha=alpha), alpha=alpha)
 

@@ -12,7 +12,7 @@ from gradbridge.adapters._contract.types import Axes
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import axes_of, floating
 from gradbridge.autodiff._scipy.mechanisms import linear
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Argument, is_tracked
 from gradbridge.autodiff._scipy.windows import convolved, extended, sources
 from gradbridge.autodiff._tensor import Operand
@@ -30,7 +30,7 @@ def _folded(x: np.ndarray, axis: int, width: int, mode: str) -> np.ndarray:
     return np.moveaxis(inside, 0, axis)
 
 
-def _filtered(call: Call, x: Operand, axes: Axes, reach: Argument, mode: Modes) -> Operand:
+def _filtered(call: SciPyCall, x: Operand, axes: Axes, reach: Argument, mode: Modes) -> Operand:
     """`reach` bounds how far the kernel extends from its centre, along each of the axes."""
     value, x = call(), floating(x)
     chosen, again = axes_of(axes, x.ndim), call.for_later("input")
@@ -58,7 +58,7 @@ def _filtered(call: Call, x: Operand, axes: Axes, reach: Argument, mode: Modes) 
 
 @rule("ndimage", "gaussian_filter gaussian_filter1d")
 def _gaussian(
-    call: Call,
+    call: SciPyCall,
     input: Operand,
     /,
     sigma: Argument,
@@ -76,7 +76,7 @@ def _gaussian(
 
 @rule("ndimage", "uniform_filter uniform_filter1d")
 def _uniform(
-    call: Call,
+    call: SciPyCall,
     input: Operand,
     /,
     size: Argument,
@@ -92,7 +92,7 @@ def _uniform(
 
 @rule("ndimage")
 def gaussian_laplace(
-    call: Call, input: Operand, /, sigma: Argument, mode: Modes, cval: float, axes: Axes
+    call: SciPyCall, input: Operand, /, sigma: Argument, mode: Modes, cval: float, axes: Axes
 ) -> Operand:
     if not isinstance(mode, str):
         raise call.refusal("with a mode for each axis", "Pass one")
@@ -101,14 +101,14 @@ def gaussian_laplace(
 
 @rule("ndimage", "laplace sobel prewitt")
 def _stencil(
-    call: Call, input: Operand, /, mode: Modes, cval: float, axis: int | None, axes: Axes
+    call: SciPyCall, input: Operand, /, mode: Modes, cval: float, axis: int | None, axes: Axes
 ) -> Operand:
     return _filtered(call, input, axes, 1, mode)
 
 
 @rule("ndimage", "convolve correlate convolve1d correlate1d")
 def _weighted(
-    call: Call,
+    call: SciPyCall,
     input: Operand,
     weights: Operand,
     /,

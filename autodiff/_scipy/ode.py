@@ -10,10 +10,10 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
-from gradbridge.autodiff._scipy.callbacks import Callback, Watch, with_args
+from gradbridge.autodiff._scipy.callbacks import InputWatch, SolverCallback, with_args
 from gradbridge.autodiff._scipy.flow import Flow, Probe
 from gradbridge.autodiff._scipy.objects import TrackedObject
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, each_leaf, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
@@ -34,7 +34,7 @@ def _probed(callback: Function, probes: list[Probe]) -> Function:
     return probed
 
 
-def _failed(call: Call, message: str) -> BridgeRuntimeError:
+def _failed(call: SciPyCall, message: str) -> BridgeRuntimeError:
     return BridgeRuntimeError(
         f"{call.name} failed, so its result has no derivative: {message} Try another method, "
         "other tolerances or a shorter span."
@@ -43,7 +43,7 @@ def _failed(call: Call, message: str) -> BridgeRuntimeError:
 
 @rule("integrate", calls_back=True)
 def solve_ivp(
-    call: Call,
+    call: SciPyCall,
     t_span: Argument,
     y0: Operand,
     t_eval: Operand,
@@ -56,7 +56,7 @@ def solve_ivp(
     events: Argument,
     vectorized: bool,
 ) -> SciPyObject:
-    watch, probes = Watch(call.name), list[Probe]()
+    watch, probes = InputWatch(call.name), list[Probe]()
     args = () if args is None else tuple(args)
     result = call(
         fun=_probed(watch.plain(with_args(fun, args)), probes),
@@ -76,7 +76,9 @@ def solve_ivp(
     repeat = {"rtol": 1e-3, "atol": 1e-6, "max_step": np.inf, "method": method} | plain(options)
     repeat.pop("jac", None)  # SciPy can estimate it, and it might have changed by then
     arranged = (lambda f, t, y: f(t, y[:, None])) if vectorized else operator.call
-    flow = Flow(Callback(fun, args), arranged, watch, (start, end), floating(y0), repeat, probes)
+    flow = Flow(
+        SolverCallback(fun, args), arranged, watch, (start, end), floating(y0), repeat, probes
+    )
     if t_eval is not None:
         result.t = floating(t_eval).copy()
     elif is_tracked((start, end)):  # the steps between count as fixed times
@@ -90,7 +92,7 @@ def solve_ivp(
 
 
 @rule("integrate", "OdeSolution.__call__")
-def _dense_output(call: Call, self: SciPyObject, t: Operand, /) -> Operand:
+def _dense_output(call: SciPyCall, self: SciPyObject, t: Operand, /) -> Operand:
     states, t = call(), floating(t)
     if not isinstance(self, TrackedObject):
         raise call.refusal("at a tracked time, for a solve of constants", "Use a CubicSpline")
@@ -103,7 +105,7 @@ def _dense_output(call: Call, self: SciPyObject, t: Operand, /) -> Operand:
 
 @rule("integrate", calls_back=True)
 def odeint(
-    call: Call,
+    call: SciPyCall,
     y0: Operand,
     t: Operand,
     args: Argument,
@@ -123,8 +125,8 @@ def odeint(
 
     if not isinstance(args, tuple):
         return call()  # which says so
-    watch, probes = Watch(call.name), list[Probe]()
-    probed = _probed(watch.plain(functools.partial(arranged, Callback(func, args))), probes)
+    watch, probes = InputWatch(call.name), list[Probe]()
+    probed = _probed(watch.plain(functools.partial(arranged, SolverCallback(func, args))), probes)
     states, report = call(
         func=probed if tfirst else lambda y, t: probed(t, y),
         Dfun=watch.plain(with_args(Dfun, args)),
@@ -145,6 +147,8 @@ def odeint(
                 key: each for key, each in repeat.items() if each is not None
             }
             repeat |= {"method": "LSODA", "max_step": hmax or np.inf}
-            flow = Flow(Callback(func, args), arranged, watch, (t[0], t[-1]), y0, repeat, probes)
+            flow = Flow(
+                SolverCallback(func, args), arranged, watch, (t[0], t[-1]), y0, repeat, probes
+            )
             states = flow.at(t, states.T).T
     return (states, report) if full_output else states

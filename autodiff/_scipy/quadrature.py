@@ -3,7 +3,7 @@
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.mechanisms import formula
-from gradbridge.autodiff._scipy.registry import Call
+from gradbridge.autodiff._scipy.registry import SciPyCall
 from gradbridge.autodiff._tensor import Operand
 
 
@@ -21,20 +21,20 @@ def _trapezia(y: Operand, steps: Operand) -> Operand:
 
 
 @formula("integrate")
-def trapezoid(call: Call, y: Operand, x: Operand, dx: Operand, /, axis: int) -> Operand:
+def trapezoid(call: SciPyCall, y: Operand, x: Operand, dx: Operand, /, axis: int) -> Operand:
     return xp.sum(_trapezia(*_samples(y, x, dx, axis)), -1)
 
 
 @formula("integrate")
 def cumulative_trapezoid(
-    call: Call, y: Operand, x: Operand, dx: Operand, /, axis: int, initial: float | None
+    call: SciPyCall, y: Operand, x: Operand, dx: Operand, /, axis: int, initial: float | None
 ) -> Operand:
     areas = _trapezia(*_samples(y, x, dx, axis))
     return xp.moveaxis(xp.cumulative_sum(areas, -1, include_initial=initial is not None), -1, axis)
 
 
 @formula("integrate")
-def simpson(call: Call, y: Operand, x: Operand, dx: Operand, /, axis: int) -> Operand:
+def simpson(call: SciPyCall, y: Operand, x: Operand, dx: Operand, /, axis: int) -> Operand:
     """Over each step, a parabola lacks its second divided difference times step**3 / 6."""
     y, steps = _samples(y, x, dx, axis)
     total, count = xp.sum(_trapezia(y, steps), -1), steps.shape[-1]

@@ -25,7 +25,7 @@ _EMPTY: dict[int, Argument] = {
 
 
 @dataclass
-class Call:
+class SciPyCall:
     """One call of a function of SciPy's. Calling this runs it on plain values."""
 
     name: str
@@ -37,11 +37,11 @@ class Call:
         bound = inspect.BoundArguments(self.bound.signature, arguments)
         return self.function(*bound.args, **bound.kwargs)
 
-    def for_later(self, *without: str) -> "Call":
+    def for_later(self, *without: str) -> "SciPyCall":
         """This call for backward to repeat: some arguments dropped, and the others copied."""
         kept = {key: x for key, x in self.bound.arguments.items() if key not in without}
         bound = inspect.BoundArguments(self.bound.signature, snapshot(plain(kept)))
-        return Call(self.name, self.function, bound)
+        return SciPyCall(self.name, self.function, bound)
 
     def refusal(self, detail: str, instead: str = "Leave that out") -> BridgeTypeError:
         return unsupported(f"{self.name} {detail}", instead)
@@ -70,7 +70,7 @@ class SciPyRule:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise BridgeTypeError(f"{self.name}: {error}. Check the call.") from None
-        call, given = Call(self.name, self.function, bound), bound.arguments
+        call, given = SciPyCall(self.name, self.function, bound), bound.arguments
         parameters, options = self._signature.parameters, [each.name for each in self._options]
         for key, value in list(given.items()):
             if key.startswith("overwrite"):  # a permission, and backward may need the array

@@ -12,14 +12,14 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._scipy.callbacks import (
+    InputWatch,
     Linearised,
-    Watch,
     first_order,
     with_args,
     without_derivative,
 )
 from gradbridge.autodiff._scipy.mechanisms import host_op, linear
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
@@ -41,9 +41,9 @@ def _root(residual: np.ndarray, /, found: np.ndarray, factors: Argument, name: s
     return found.flatten()
 
 
-def _solved(call: Call, args: Argument) -> tuple[Argument, bool]:
+def _solved(call: SciPyCall, args: Argument) -> tuple[Argument, bool]:
     """SciPy's result, and whether the callback used anything tracked."""
-    watch, given = Watch(call.name), call.bound.arguments
+    watch, given = InputWatch(call.name), call.bound.arguments
     changes = {key: watch.plain(_bound(given[key], args)) for key in _CALLBACKS if key in given}
     return call(**changes, args=()), bool(watch.inputs)
 
@@ -53,7 +53,7 @@ def _bound(callback: Argument, args: Argument) -> Argument:
 
 
 def _tracked_root(
-    call: Call, function: Function, x: Argument, start: Argument, ok: bool
+    call: SciPyCall, function: Function, x: Argument, start: Argument, ok: bool
 ) -> Operand:
     if np.iscomplexobj(x):
         raise call.refusal("for a complex root", "Solve for its real and imaginary parts")
@@ -84,14 +84,14 @@ def _tracked_root(
     return xp.reshape(root, x.shape) if x.ndim else root[0]
 
 
-def _not_converged(call: Call) -> BridgeRuntimeError:
+def _not_converged(call: SciPyCall) -> BridgeRuntimeError:
     return BridgeRuntimeError(
         f"{call.name} did not converge to a root, so its result has no derivative. Try another "
         "start, or more iterations."
     )
 
 
-def _guard_estimates(call: Call, report: dict[str, Argument], root: Operand) -> None:
+def _guard_estimates(call: SciPyCall, report: dict[str, Argument], root: Operand) -> None:
     for key in report.keys() & set(_JACOBIANS):
         message = f"The {key} that {call.name} reports has no derivative. Use gb.jacobian."
         if isinstance(report[key], np.ndarray) and is_tracked(root):
@@ -100,7 +100,7 @@ def _guard_estimates(call: Call, report: dict[str, Argument], root: Operand) -> 
 
 @rule("optimize", calls_back=True)
 def root(
-    call: Call, x0: Operand, args: Argument, /, fun: Function, jac: Argument, **_: Argument
+    call: SciPyCall, x0: Operand, args: Argument, /, fun: Function, jac: Argument, **_: Argument
 ) -> Argument:
     result, tracked = _solved(call, args)
     if tracked:
@@ -113,7 +113,7 @@ def root(
 
 @rule("optimize", calls_back=True)
 def fsolve(
-    call: Call,
+    call: SciPyCall,
     x0: Operand,
     args: Argument,
     /,
@@ -134,7 +134,7 @@ def fsolve(
 
 @rule("optimize", "brentq brenth bisect ridder toms748 newton root_scalar", calls_back=True)
 def _of_one_variable(
-    call: Call,
+    call: SciPyCall,
     a: Operand,
     b: Operand,
     x0: Operand,

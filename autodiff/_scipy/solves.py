@@ -12,7 +12,7 @@ from gradbridge.autodiff._engine.graph import Node
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op, resized, valued
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.systems import (
     System,
     hermitian,
@@ -30,7 +30,7 @@ _UNCHECKED = {"check_finite": False}  # a gradient may be infinite, as under a l
 _FACTORS: "weakref.WeakKeyDictionary[Node, Argument]" = weakref.WeakKeyDictionary()
 
 
-def structured(call: Call, a: Operand, assume_a: str | None, lower: bool) -> Operand:
+def structured(call: SciPyCall, a: Operand, assume_a: str | None, lower: bool) -> Operand:
     """The matrix that `solve` and `inv` take `a` for."""
     a = floating(a)
     a = a if a.ndim > 1 else xp.reshape(a, (1, 1))
@@ -46,7 +46,7 @@ def structured(call: Call, a: Operand, assume_a: str | None, lower: bool) -> Ope
 
 @rule("linalg")
 def solve(
-    call: Call, a: Operand, b: Operand, /, lower: bool, assume_a: str | None, transposed: bool
+    call: SciPyCall, a: Operand, b: Operand, /, lower: bool, assume_a: str | None, transposed: bool
 ) -> Operand:
     value, a, b = call(), structured(call, a, assume_a, lower), floating(b)
     if not b.ndim or value.shape[-b.ndim :] != b.shape[-b.ndim :] or a.ndim > 2:
@@ -64,7 +64,7 @@ _GENERAL = System(
 
 
 @formula("linalg")
-def inv(call: Call, a: Operand, /, assume_a: str | None, lower: bool) -> Operand:
+def inv(call: SciPyCall, a: Operand, /, assume_a: str | None, lower: bool) -> Operand:
     return xp.linalg.inv(structured(call, a, assume_a, lower))
 
 
@@ -88,7 +88,7 @@ def _triangular(
 
 @rule("linalg")
 def solve_triangular(
-    call: Call, a: Operand, b: Operand, /, trans: int | str, lower: bool, unit_diagonal: bool
+    call: SciPyCall, a: Operand, b: Operand, /, trans: int | str, lower: bool, unit_diagonal: bool
 ) -> Operand:
     return _triangular(floating(a), b, trans, lower=lower, unit=unit_diagonal, value=call())
 
@@ -109,12 +109,12 @@ def _cholesky(a: np.ndarray, /, lower: bool, clean: bool) -> np.ndarray:
 
 
 @rule("linalg")
-def cholesky(call: Call, a: Operand, /, lower: bool) -> Operand:
+def cholesky(call: SciPyCall, a: Operand, /, lower: bool) -> Operand:
     return _factor(_cholesky(floating(a), lower=lower, clean=True, value=call()), bool(lower))
 
 
 @rule("linalg")
-def cho_factor(call: Call, a: Operand, /, lower: bool) -> tuple[Operand, Argument]:
+def cho_factor(call: SciPyCall, a: Operand, /, lower: bool) -> tuple[Operand, Argument]:
     value, flag = call()
     return _factor(_cholesky(floating(a), lower=lower, clean=False, value=value), bool(lower)), flag
 
@@ -140,7 +140,7 @@ def _factored(factor: Operand, how: Argument) -> Tensor | None:
 
 
 @rule("linalg")
-def cho_solve(call: Call, c_and_lower: Argument, b: Operand, /) -> Operand:
+def cho_solve(call: SciPyCall, c_and_lower: Argument, b: Operand, /) -> Operand:
     value, c, flags = call(), floating(c_and_lower[0]), np.unique(c_and_lower[1])
     if len(flags) > 1:
         raise call.refusal("with both upper and lower factors", "Solve with each kind apart")
@@ -178,7 +178,7 @@ def _lu(a: np.ndarray, /, pivots: np.ndarray) -> np.ndarray:
     return linalg.lu_factor(a)[0]
 
 
-def _square(call: Call, a: Operand) -> Operand:
+def _square(call: SciPyCall, a: Operand) -> Operand:
     a = floating(a)
     if a.ndim != 2 or a.shape[0] != a.shape[1]:
         raise call.refusal(f"for shape {a.shape}", "Pass one square matrix")
@@ -186,13 +186,13 @@ def _square(call: Call, a: Operand) -> Operand:
 
 
 @rule("linalg")
-def lu_factor(call: Call, a: Operand, /) -> tuple[Operand, np.ndarray]:
+def lu_factor(call: SciPyCall, a: Operand, /) -> tuple[Operand, np.ndarray]:
     value, pivots = call()
     return _factor(_lu(_square(call, a), pivots=pivots, value=value), pivots.copy()), pivots
 
 
 @formula("linalg")
-def lu(call: Call, a: Operand, /, permute_l: bool, p_indices: bool) -> Argument:
+def lu(call: SciPyCall, a: Operand, /, permute_l: bool, p_indices: bool) -> Argument:
     value, pivots = linalg.lu_factor(plain(a := _square(call, a)))
     packed = _lu(a, pivots=pivots, value=value)
     low, up = xp.tril(packed, -1) + np.eye(len(a), dtype=a.dtype), xp.triu(packed)
@@ -200,7 +200,7 @@ def lu(call: Call, a: Operand, /, permute_l: bool, p_indices: bool) -> Argument:
 
 
 @rule("linalg")
-def lu_solve(call: Call, lu_and_piv: Argument, b: Operand, /, trans: int) -> Operand:
+def lu_solve(call: SciPyCall, lu_and_piv: Argument, b: Operand, /, trans: int) -> Operand:
     value, packed, pivots = call(), floating(lu_and_piv[0]), np.array(plain(lu_and_piv[1]))
     matrix = _factored(packed, pivots) if is_tracked(packed) else packed
     if matrix is not None:
@@ -244,12 +244,12 @@ def _banded(name: str, below: int, above: int) -> System:
 
 
 @rule("linalg")
-def solve_banded(call: Call, ab: Operand, b: Operand, /, l_and_u: tuple[int, int]) -> Operand:
+def solve_banded(call: SciPyCall, ab: Operand, b: Operand, /, l_and_u: tuple[int, int]) -> Operand:
     return solution(_banded(call.name, *l_and_u), floating(ab), b, value=call())
 
 
 @rule("linalg")
-def solveh_banded(call: Call, ab: Operand, b: Operand, /, lower: bool) -> Operand:
+def solveh_banded(call: SciPyCall, ab: Operand, b: Operand, /, lower: bool) -> Operand:
     value, ab = call(), floating(ab)
     width = ab.shape[-2] - 1
     other = _flipped_bands(ab, 0 if lower else width)

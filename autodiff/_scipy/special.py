@@ -14,7 +14,7 @@ from gradbridge.autodiff._engine.declare import Slope
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import floating, is_complex, unsupported
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
@@ -38,7 +38,7 @@ def _elementwise(name: str, *, holomorphic: bool = True, **slopes: Slope) -> Fun
             raise unsupported(f"{path} of a complex number", "Pass a real one")
         return declared(*operands)
 
-    def body(call: Call, *operands: Operand) -> Operand:
+    def body(call: SciPyCall, *operands: Operand) -> Operand:
         return run(*operands)
 
     forward.__name__ = name
@@ -144,7 +144,7 @@ polygamma: Function = _elementwise("polygamma", n=None, x=lambda n, x: polygamma
 
 @formula("special")
 def logsumexp(
-    call: Call, a: Operand, b: Operand, /, axis: Axes, keepdims: bool, return_sign: bool
+    call: SciPyCall, a: Operand, b: Operand, /, axis: Axes, keepdims: bool, return_sign: bool
 ) -> Argument:
     a = floating(a)
     a = a if a.ndim else a[None]
@@ -164,21 +164,21 @@ def logsumexp(
 
 
 @formula("special")
-def softmax(call: Call, x: Operand, /, axis: Axes) -> Operand:
+def softmax(call: SciPyCall, x: Operand, /, axis: Axes) -> Operand:
     return xp.softmax(array_of(x), axis)
 
 
 @formula("special")
-def log_softmax(call: Call, x: Operand, /, axis: Axes) -> Operand:
+def log_softmax(call: SciPyCall, x: Operand, /, axis: Axes) -> Operand:
     return xp.log_softmax(array_of(x), axis)
 
 
 @formula("special")
-def multigammaln(call: Call, a: Operand, /, d: int) -> Operand:
+def multigammaln(call: SciPyCall, a: Operand, /, d: int) -> Operand:
     terms = sum(xp.gammaln(array_of(a) - j / 2) for j in range(int(d)))
     return terms + d * (d - 1) / 4 * math.log(math.pi)
 
 
 @formula("special")
-def softplus(call: Call, x: Operand, /) -> Operand:
+def softplus(call: SciPyCall, x: Operand, /) -> Operand:
     return xp.softplus(x)

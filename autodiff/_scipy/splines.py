@@ -12,7 +12,7 @@ from gradbridge.autodiff._ops.shapes import along
 from gradbridge.autodiff._scipy.dispatch import replacement
 from gradbridge.autodiff._scipy.mechanisms import formula, valued
 from gradbridge.autodiff._scipy.objects import TrackedObject
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.sparse.entries import Entries, Pattern
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, copied, plain
@@ -74,13 +74,13 @@ def _end(condition: Argument, steps: Operand, chords: Operand, other: Argument) 
     return [0], [1.0], zero + floating(given)
 
 
-def _tracked(call: Call, spline: SciPyObject, c: Operand, x: Operand) -> TrackedObject:
+def _tracked(call: SciPyCall, spline: SciPyObject, c: Operand, x: Operand) -> TrackedObject:
     return TrackedObject(spline, "axis extrapolate", c=valued(call, spline.c.copy(), c), x=x)
 
 
 @rule("interpolate")
 def CubicSpline(
-    call: Call, x: Operand, y: Operand, bc_type: Argument, /, axis: int, **_: Argument
+    call: SciPyCall, x: Operand, y: Operand, bc_type: Argument, /, axis: int, **_: Argument
 ) -> TrackedObject:
     x, y = copied(floating(x)), xp.moveaxis(floating(y), axis, 0)
     return _tracked(call, call(x=x), cubic_pieces(x, y, bc_type), x)
@@ -123,7 +123,9 @@ def placed(values: Operand, shape: tuple[int, ...], axis: int) -> Operand:
 
 
 @formula("interpolate", "PPoly.__call__")
-def _at(call: Call, self: SciPyObject, x: Operand, /, nu: int, extrapolate: Argument) -> Operand:
+def _at(
+    call: SciPyCall, self: SciPyObject, x: Operand, /, nu: int, extrapolate: Argument
+) -> Operand:
     x, knots = floating(x), self.x
     points = xp.reshape(x, -1)
     if (self.extrapolate if extrapolate is None else extrapolate) == "periodic":
@@ -132,7 +134,7 @@ def _at(call: Call, self: SciPyObject, x: Operand, /, nu: int, extrapolate: Argu
 
 
 @rule("interpolate", "PPoly.derivative PPoly.antiderivative")
-def _calculus(call: Call, self: SciPyObject, /, nu: int) -> TrackedObject:
+def _calculus(call: SciPyCall, self: SciPyObject, /, nu: int) -> TrackedObject:
     c, order = self.c, nu if call.function is interpolate.PPoly.derivative else -nu
     for _ in range(-order):
         c = _integrated(c, self.x)
@@ -141,7 +143,7 @@ def _calculus(call: Call, self: SciPyObject, /, nu: int) -> TrackedObject:
 
 @formula("interpolate", "PPoly.integrate")
 def _integrate(
-    call: Call, self: SciPyObject, a: Operand, b: Operand, /, extrapolate: Argument
+    call: SciPyCall, self: SciPyObject, a: Operand, b: Operand, /, extrapolate: Argument
 ) -> Operand:
     c, knots, limits = _integrated(self.c, self.x), self.x, floating([a, b])
     if (self.extrapolate if extrapolate is None else extrapolate) != "periodic":

@@ -15,7 +15,7 @@ from gradbridge.autodiff._ops.arrays import floating, unsupported
 from gradbridge.autodiff._scipy.dispatch import replacement
 from gradbridge.autodiff._scipy.mechanisms import host_op, valued
 from gradbridge.autodiff._scipy.objects import TrackedObject
-from gradbridge.autodiff._scipy.registry import PATHS, Call, register
+from gradbridge.autodiff._scipy.registry import PATHS, SciPyCall, register
 from gradbridge.autodiff._scipy.special import log_beta, power_log, t_log_density
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, copied, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
@@ -110,7 +110,7 @@ def _distribution_function(*operands: np.ndarray, dist: SciPyObject, kind: str) 
 
 
 def _parameters(
-    call: Call, dist: SciPyObject, args: Argument, kwds: Argument
+    call: SciPyCall, dist: SciPyObject, args: Argument, kwds: Argument
 ) -> dict[str, Operand]:
     """The shape parameters, the location and the scale, by name."""
     if dist.name not in DENSITIES or type(dist) is not type(getattr(stats, dist.name)):
@@ -121,7 +121,9 @@ def _parameters(
     return {name: floating(given[name]) for name in names}
 
 
-def _evaluate(call: Call, dist: SciPyObject, x: Operand, args: Argument, kwds: Argument) -> Operand:
+def _evaluate(
+    call: SciPyCall, dist: SciPyObject, x: Operand, args: Argument, kwds: Argument
+) -> Operand:
     value, kind = call(), call.function.__name__
     parameters = _parameters(call, dist, args, kwds)
     *shapes, loc, scale = parameters.values()
@@ -158,7 +160,7 @@ def _standard(x: Operand, loc: Operand, scale: Operand) -> Operand:
 
 
 def _unfrozen(
-    call: Call,
+    call: SciPyCall,
     self: SciPyObject,
     x: Operand,
     k: Operand,
@@ -172,12 +174,12 @@ def _unfrozen(
     return _evaluate(call, self, point, args, kwds)
 
 
-def _freeze(call: Call, self: SciPyObject, args: Argument, kwds: Argument, /) -> TrackedObject:
+def _freeze(call: SciPyCall, self: SciPyObject, args: Argument, kwds: Argument, /) -> TrackedObject:
     args, kwds = copied((args, kwds))
     return TrackedObject(call(args=args, kwds=kwds), "dist", args=args, kwds=kwds)
 
 
-def _frozen(call: Call, self: SciPyObject, x: Operand, k: Operand, q: Operand, /) -> Operand:
+def _frozen(call: SciPyCall, self: SciPyObject, x: Operand, k: Operand, q: Operand, /) -> Operand:
     (point,) = (each for each in (x, k, q) if each is not None)
     return replacement(getattr(self.dist, call.function.__name__))(point, *self.args, **self.kwds)
 

@@ -6,7 +6,7 @@ from scipy import sparse
 from gradbridge.adapters._contract.types import DTypeLike, Shape
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._scipy.mechanisms import labels_for
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
 from gradbridge.autodiff._scipy.sparse.operators import CLASSES
 from gradbridge.autodiff._scipy.values import Argument, plain
@@ -20,7 +20,7 @@ def _typed(matrix: SparseTensor, dtype: DTypeLike) -> SparseTensor:
 
 @rule("sparse", " ".join(CLASSES))
 def _construct(
-    call: Call, arg1: Argument, /, shape: Shape | None, dtype: DTypeLike, **_: Argument
+    call: SciPyCall, arg1: Argument, /, shape: Shape | None, dtype: DTypeLike, **_: Argument
 ) -> SparseTensor:
     format, kind = call.function.__name__.split("_")
     if sparse.issparse(arg1):
@@ -41,7 +41,9 @@ def _construct(
 
 
 @rule("sparse", "diags diags_array")
-def _diags(call: Call, diagonals: Argument, /, dtype: DTypeLike, **_: Argument) -> SparseTensor:
+def _diags(
+    call: SciPyCall, diagonals: Argument, /, dtype: DTypeLike, **_: Argument
+) -> SparseTensor:
     ragged = isinstance(diagonals, list | tuple) and any(array_of(x).ndim for x in diagonals)
     labels, elements = labels_for(diagonals if ragged else [diagonals])
     laid_out = call(diagonals=labels if ragged else labels[0], dtype=float)
@@ -49,19 +51,19 @@ def _diags(call: Call, diagonals: Argument, /, dtype: DTypeLike, **_: Argument) 
 
 
 @rule("sparse")
-def spdiags(call: Call, data: Operand, /, **_: Argument) -> SparseTensor:
+def spdiags(call: SciPyCall, data: Operand, /, **_: Argument) -> SparseTensor:
     (labels,), elements = labels_for([data])
     return SparseTensor.from_labels(call(data=labels), elements, pruned=True)
 
 
 @rule("sparse", "tril triu")
-def _triangle(call: Call, A: Argument, /, **_: Argument) -> SparseTensor:
+def _triangle(call: SciPyCall, A: Argument, /, **_: Argument) -> SparseTensor:
     return SparseTensor.moved(lambda labels: call(A=labels), [SparseTensor.of(A)])
 
 
 @rule("sparse", "hstack vstack bmat block_array block_diag")
 def _blocks(
-    call: Call, blocks: Argument, mats: Argument, /, dtype: DTypeLike, **_: Argument
+    call: SciPyCall, blocks: Argument, mats: Argument, /, dtype: DTypeLike, **_: Argument
 ) -> SparseTensor:
     key, given = ("mats", mats) if blocks is None else ("blocks", blocks)
     depth = 2 if call.function.__name__ in ("bmat", "block_array") else 1
@@ -76,7 +78,9 @@ def _blocks(
     return _typed(SparseTensor.moved(joined, parts), dtype)
 
 
-def _kronecker(call: Call, a: SparseTensor, b: SparseTensor, format: str | None) -> SparseTensor:
+def _kronecker(
+    call: SciPyCall, a: SparseTensor, b: SparseTensor, format: str | None
+) -> SparseTensor:
     if (a.ndim, b.ndim) != (2, 2):
         raise call.refusal(f"of shapes {a.shape} and {b.shape}", "Pass two matrices")
     product = SparseTensor(a.entries.kron(b.entries), "coo", legacy=a._legacy and b._legacy)
@@ -84,12 +88,12 @@ def _kronecker(call: Call, a: SparseTensor, b: SparseTensor, format: str | None)
 
 
 @rule("sparse")
-def kron(call: Call, A: Argument, B: Argument, /, format: str | None) -> SparseTensor:
+def kron(call: SciPyCall, A: Argument, B: Argument, /, format: str | None) -> SparseTensor:
     return _kronecker(call, SparseTensor.of(A), SparseTensor.of(B), format)
 
 
 @rule("sparse")
-def kronsum(call: Call, A: Argument, B: Argument, /, format: str | None) -> SparseTensor:
+def kronsum(call: SciPyCall, A: Argument, B: Argument, /, format: str | None) -> SparseTensor:
     a, b = SparseTensor.of(A), SparseTensor.of(B)
     left, right = (SparseTensor.of(sparse.identity(x.shape[0], x.dtype)) for x in (b, a))
     total = _kronecker(call, left, a, None) + _kronecker(call, b, right, None)
@@ -98,5 +102,5 @@ def kronsum(call: Call, A: Argument, B: Argument, /, format: str | None) -> Spar
 
 
 @rule("sparse", "issparse isspmatrix isspmatrix_coo isspmatrix_csc isspmatrix_csr")
-def _is_of_class(call: Call, x: Argument, /) -> bool:
+def _is_of_class(call: SciPyCall, x: Argument, /) -> bool:
     return call.function(x)

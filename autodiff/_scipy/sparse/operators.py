@@ -12,7 +12,7 @@ from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.mechanisms import linear
-from gradbridge.autodiff._scipy.registry import Call, register
+from gradbridge.autodiff._scipy.registry import SciPyCall, register
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
 from gradbridge.autodiff._scipy.values import MADE_HERE, Argument, SciPyObject
 from gradbridge.autodiff._tensor import Operand, Tensor
@@ -68,15 +68,15 @@ def _with_layout_of(kind: Any) -> type:
     return abc.ABCMeta("SparseTensor", (type("Layout", (kind,), {}), SparseTensor), {})
 
 
-def _dot(call: Call, self: SciPyObject, other: Argument, /) -> Argument:
+def _dot(call: SciPyCall, self: SciPyObject, other: Argument, /) -> Argument:
     return operate(operator.matmul if getattr(other, "ndim", 1) else operator.mul, self, other)
 
 
-def _multiply(call: Call, self: SciPyObject, other: Argument, /) -> SparseTensor:
+def _multiply(call: SciPyCall, self: SciPyObject, other: Argument, /) -> SparseTensor:
     return SparseTensor.of(self).multiply(other)
 
 
-def _setdiag(call: Call, self: SciPyObject, values: Operand, /, k: int) -> None:
+def _setdiag(call: SciPyCall, self: SciPyObject, values: Operand, /, k: int) -> None:
     _tracked_in_place(self).setdiag(values, k)
 
 

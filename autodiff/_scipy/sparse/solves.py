@@ -9,7 +9,7 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.objects import TrackedObject
-from gradbridge.autodiff._scipy.registry import Call, rule
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
 from gradbridge.autodiff._scipy.systems import System, outer, singular, solution
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, is_tracked, plain
@@ -18,7 +18,7 @@ from gradbridge.autodiff._tensor import Operand
 _LARGEST_RESIDUAL = 1e-2  # relative to b. A solve that leaves more has met a singular matrix.
 
 
-def _factorised(call: Call, factorise: Function) -> SciPyObject:
+def _factorised(call: SciPyCall, factorise: Function) -> SciPyObject:
     try:
         return factorise()
     except RuntimeError as error:
@@ -56,7 +56,7 @@ def _system(name: str, solve: Function, matrix: Argument) -> tuple[System, Opera
 
 @rule("sparse.linalg")
 def spsolve(
-    call: Call, A: Argument, b: Argument, /, permc_spec: str | None, **_: Argument
+    call: SciPyCall, A: Argument, b: Argument, /, permc_spec: str | None, **_: Argument
 ) -> Operand:
     if sparse.issparse(b) and b.shape[1:] not in ((), (1,)):
         raise call.refusal("for a sparse matrix of right-hand sides", "Pass b.toarray()")
@@ -71,7 +71,7 @@ def spsolve(
 
 
 @rule("sparse.linalg")
-def splu(call: Call, A: Argument, /, **_: Argument) -> TrackedObject:
+def splu(call: SciPyCall, A: Argument, /, **_: Argument) -> TrackedObject:
     A = A.copy()
     lu = _factorised(call, call)
     system, entries = _system(call.name, _direct(call.name, lu, sparse.csc_array(plain(A))), A)
@@ -79,12 +79,12 @@ def splu(call: Call, A: Argument, /, **_: Argument) -> TrackedObject:
 
 
 @rule("sparse.linalg")
-def factorized(call: Call, A: Argument, /) -> Function:
-    return splu(Call(call.name, linalg.splu, call.bound), A).solve
+def factorized(call: SciPyCall, A: Argument, /) -> Function:
+    return splu(SciPyCall(call.name, linalg.splu, call.bound), A).solve
 
 
 @rule("sparse.linalg", "SuperLU.solve")
-def _lu_solve(call: Call, self: SciPyObject, rhs: Operand, /, trans: str = "N") -> Operand:
+def _lu_solve(call: SciPyCall, self: SciPyObject, rhs: Operand, /, trans: str = "N") -> Operand:
     if isinstance(self, TrackedObject):
         return solution(self.system, self.entries, rhs, trans)
     return solution(*_system(call.name, _direct(call.name, self, None), None), rhs, trans)
@@ -92,7 +92,7 @@ def _lu_solve(call: Call, self: SciPyObject, rhs: Operand, /, trans: str = "N") 
 
 @rule("sparse.linalg")
 def spsolve_triangular(
-    call: Call, A: Argument, b: Operand, /, lower: bool, unit_diagonal: bool
+    call: SciPyCall, A: Argument, b: Operand, /, lower: bool, unit_diagonal: bool
 ) -> Operand:
     value, (values, pattern) = call(), SparseTensor.of(A).entries.summed()
     depth = (pattern.coords[0] - pattern.coords[1]) * (1 if lower else -1)
@@ -110,7 +110,7 @@ def spsolve_triangular(
 
 @rule("sparse.linalg", "cg minres bicgstab gmres lgmres")
 def _iterative(
-    call: Call,
+    call: SciPyCall,
     A: Argument,
     b: Operand,
     x0: Operand,
@@ -151,7 +151,7 @@ def _iterative(
     return solution(*_system(call.name, solve, A), b, value=value), 0
 
 
-def _converged(call: Call, which: str, x: np.ndarray, info: int) -> np.ndarray:
+def _converged(call: SciPyCall, which: str, x: np.ndarray, info: int) -> np.ndarray:
     if info:
         raise BridgeRuntimeError(
             f"{call.name}{which} did not converge (info={info}), so the result has no derivative. "
@@ -161,5 +161,5 @@ def _converged(call: Call, which: str, x: np.ndarray, info: int) -> np.ndarray:
 
 
 @rule("sparse.linalg")
-def norm(call: Call, x: SparseTensor, /) -> Operand:
+def norm(call: SciPyCall, x: SparseTensor, /) -> Operand:
     return xp.linalg.vector_norm(x.entries.summed().values)
