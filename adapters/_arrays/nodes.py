@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import gc
 import types
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -17,6 +18,7 @@ from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 CONTAINERS = (dict, list, tuple)
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _DEEP = 8  # layers of objects in which a model may return arrays
+_REACH = 4  # references between an attribute and its owner, as in a dict of closures
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 
 ATOMS: set[type] = set(_SCALARS)  # classes that hold nothing, to which those of arrays are added
@@ -81,6 +83,32 @@ def take_apart(node: Any) -> Parts:
     # A library would rebuild a dataclass through `__init__`, so it only says which fields are data.
     data = _names_of(registered, _attributes(node)) if _is_record(node) else None
     return registered if data is None else _by_attributes(node, data, set(fields) - set(data))
+
+
+def link_back(node: object, parts: Parts) -> str | None:
+    """An attribute that would still lead to this node in a rebuilt one, as a bound method does."""
+    if type(parts.rebuilder) is not _Blank:
+        return None
+    for name, value in _attributes(node).items():
+        if type(value) in ATOMS or find(value, is_array) is not None:
+            continue
+        reached = [value]
+        for _ in range(_REACH):
+            reached = _referents(reached)
+            if any(each is node for each in reached):
+                return name
+    return None
+
+
+def _referents(values: Sequence[object]) -> list[object]:
+    """What the objects hold, other than through a class, a module or a function's globals."""
+    held: list[object] = []
+    for each in values:
+        if type(each) is types.FunctionType:
+            held += [*(each.__closure__ or ()), *(each.__defaults__ or ())]
+        elif not isinstance(each, type | types.ModuleType):
+            held += gc.get_referents(each)
+    return list({id(each): each for each in held if type(each) not in ATOMS}.values())
 
 
 def adopt(tree: Tree, host: Pytrees | None) -> None:

@@ -6,7 +6,7 @@ stands in the structure as an `_Opened`, which unflattens to an object of the no
 
 import collections
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
 
@@ -169,10 +169,32 @@ def _with_nodes_opened(
     leaves: list[TreeLeaf], structure: Structure, wanted: ArrayTest | None
 ) -> Flattened:
     parts = [
-        flatten(_Opened(nodes.take_apart(x)), wanted, None) if _opens(x, wanted) else ([x], _LEAF)
-        for x in leaves
+        flatten(_opened(x), wanted, None) if _opens(x, wanted) else ([x], _LEAF) for x in leaves
     ]
     return grafted(structure, parts)
+
+
+def _opened(node: Tree) -> _Opened:
+    parts = nodes.take_apart(node)
+    if (name := nodes.link_back(node, parts)) is not None:
+        parts = parts._replace(rebuilder=_Linked(parts.rebuilder, f"{type(node).__name__}.{name}"))
+    return _Opened(parts)
+
+
+class _Linked(NamedTuple):
+    """Rebuilds an object with an attribute that goes on reading the original's arrays."""
+
+    rebuilder: Rebuilder
+    attribute: str
+
+    def unflatten(self, children: Sequence[Tree]) -> Tree:
+        if nodes.find(children, is_tracked) is not None:
+            raise BridgeTypeError(
+                f"{self.attribute} refers back to its object, as a bound method or a closure does. "
+                "It would read the original arrays, so their gradient would be lost. Make it a "
+                "method or a property of the class."
+            )
+        return self.rebuilder.unflatten(children)
 
 
 def _is_not_plain(value: object) -> bool:

@@ -14,10 +14,17 @@ from gradbridge.adapters._torch.partials import CompilablePartial
 F = TypeVar("F", bound=Function)
 
 
+def stored(named: F) -> F:
+    """Make pickles name a class or function by a path that lasts. `_released.py` must list it."""
+    named.__module__ = "gradbridge._released"
+    return named
+
+
 def portable(function: F, make: Function, fn: Function, /, *args: Any, **options: Any) -> F:
     """`function`, which `make(fn, *args, **options)` has built, under the name and help of `fn`.
 
     A copy or a pickle of the result holds that call, and none of what `function` closes over.
+    `make` is a mode, or a public function of `gradbridge`.
     """
     made = Portable(function)
     made._recipe = make, (fn, *args), options
@@ -57,6 +64,8 @@ class Portable(CompilablePartial):
     def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
         if not _is_named(self):
             make, args, options = self._recipe
+            if type(make) is types.FunctionType:
+                make = _Name(f"gradbridge:{make.__name__}")
             return functools.partial(make, **options), tuple(map(_by_name, args))
         if self.__module__ != "__main__" or protocol < 4:  # which has no nested names
             return self.__qualname__
@@ -80,7 +89,10 @@ class Portable(CompilablePartial):
 
 
 class _Name(str):
-    """Unpickles as the object that it names."""
+    """Stands for the function that it names, and unpickles as that."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return pkgutil.resolve_name(self)(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (str(self),)
@@ -93,6 +105,7 @@ def _by_name(value: Any) -> Any:
     return _Name(f"{value.__module__}:{value.__qualname__}")
 
 
+@stored
 def _behind(proxy: Function, name: str) -> Function:
     """The function that a proxy stands for, if that came by name, or else the proxy itself."""
     named = _named("__main__", name)

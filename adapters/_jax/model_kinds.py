@@ -11,8 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.models import Attribute
+from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Function, Tree
 from gradbridge.adapters._jax.pytrees import step_of
 
@@ -26,6 +27,7 @@ _LAYER_FLAGS = ("deterministic", "use_running_average")  # those of Flax's own l
 _ODD_SIZE = 1009  # a batch size that no layer's shape matches by chance
 
 
+@stored
 @dataclasses.dataclass(frozen=True)
 class Slot:
     name: str
@@ -60,6 +62,7 @@ class ModelKind(abc.ABC):
         """What `open` was given."""
 
 
+@stored
 class Nnx(ModelKind):
     package = "flax.nnx"
 
@@ -91,9 +94,8 @@ class Nnx(ModelKind):
         for stream, fresh in zip(streams, keys, strict=True):
             stream.set_value(jax.random.split(fresh, stream.get_value().shape))
         offered = _mode(training) | {"rngs": nnx.Rngs(key)}
-        return model(*args, **kwargs, **_missing(model.__call__, args, kwargs, offered)), nnx.split(
-            model
-        )
+        out = model(*args, **kwargs, **_missing(model.__call__, args, kwargs, offered))
+        return out, nnx.split(model)
 
     def close(self, tree: Tree, training: bool) -> Any:
         model = self.library.merge(*tree)
@@ -102,6 +104,7 @@ class Nnx(ModelKind):
         return model
 
 
+@stored
 class Linen(ModelKind):
     package = "flax.linen"
 
@@ -127,7 +130,8 @@ class Linen(ModelKind):
         self, tree: Tree, training: bool, key: jax.Array, args: Args, kwargs: Kwargs
     ) -> tuple[Tree, Tree]:
         model, variables = self.close(tree, training)
-        method = getattr(model, kwargs.get("method") or "__call__")
+        method = kwargs.get("method") or "__call__"
+        method = getattr(model, method) if isinstance(method, str) else method.__get__(model)
         offered = {name: x for name, x in _mode(training).items() if name not in _set_flags(model)}
         flags = _missing(method, args, kwargs, offered)
         is_told = len(flags) < len(_missing(method, (), {}, offered))  # by the caller
@@ -159,6 +163,7 @@ class Linen(ModelKind):
         return model.clone(**{name: _mode(training)[name] for name in _set_flags(model)}), variables
 
 
+@stored
 class Equinox(ModelKind):
     package = "equinox"
 
@@ -198,13 +203,11 @@ class Equinox(ModelKind):
 
         def as_written(arrays: Tree, key: jax.Array) -> tuple[Tree, Tree]:
             args, kwargs = self.library.combine(arrays, rest)
-            kwargs = kwargs | _missing(model.__call__, args, kwargs, offered | {"key": key})
-            if state is None:
-                return model(*args, **kwargs), None
-            fresh = jax.tree.map(lambda x: x, state)  # a State serves only once
-            if named := _missing(model.__call__, args, kwargs, {"state": fresh}):
-                return model(*args, **kwargs, **named)
-            return model(*args, fresh, **kwargs)
+            if state is not None:
+                fresh = jax.tree.map(lambda x: x, state)  # a State serves only once
+                args, kwargs = _with_state(model.__call__, args, kwargs, fresh)
+            flags = _missing(model.__call__, args, kwargs, offered | {"key": key})
+            return self._without_state(model(*args, **kwargs, **flags))
 
         def mapped(arrays: Tree, key: jax.Array) -> tuple[Tree, Tree]:
             keys = jax.random.split(key, len(jax.tree.leaves(arrays)[0]))
@@ -212,11 +215,20 @@ class Equinox(ModelKind):
             return jax.vmap(as_written, out_axes=(0, None), axis_name=axis)(arrays, keys)
 
         out, updated = _for_a_batch(as_written, mapped, arrays, key)
-        return out, (tree[0], updated)
+        return out, (tree[0], state if updated is None else updated)
 
     def close(self, tree: Tree, training: bool) -> Any:
         model = self._in_mode(tree[0], training)
         return model if tree[1] is None else (model, tree[1])
+
+    def _without_state(self, result: Tree) -> tuple[Tree, Tree]:
+        """A call's output, and the State that came with it, if one did."""
+        parts = result if type(result) is tuple else ()
+        state = next((x for x in parts if isinstance(x, self.library.nn.State)), None)
+        if state is None:
+            return result, None
+        rest = tuple(x for x in parts if x is not state)
+        return rest[0] if len(rest) == 1 else rest, state
 
     def _in_mode(self, model: Any, training: bool) -> Any:
         return model if training else self.library.nn.inference_mode(model)
@@ -233,6 +245,7 @@ class Equinox(ModelKind):
 KINDS = Nnx(), Linen(), Equinox()
 
 
+@stored
 class _Opaque:
     """A leaf, whatever its value is."""
 
@@ -243,14 +256,40 @@ class _Opaque:
 def _for_a_batch(as_written: Function, mapped: Function, arrays: Tree, key: jax.Array) -> Any:
     """A model that takes no batch of just any size is mapped over this one, if it can be."""
     odd = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_ODD_SIZE, *x.shape[1:]), x.dtype), arrays)
+    if _takes(as_written, odd, key):
+        return as_written(arrays, key)
     try:
-        jax.eval_shape(as_written, odd, key)
+        result = mapped(arrays, key)
+    except Exception:  # it was given a single example, or else both failures are shown
+        return as_written(arrays, key)
+    if _takes(as_written, arrays, key):
+        # A square layer takes a square batch by chance, but then each example fits it exactly.
+        shapes = [x.shape for x in jax.tree.leaves(arrays)]
+        with jax.numpy_rank_promotion("raise"):
+            if min(map(len, shapes)) < 2 or not _takes(mapped, arrays, key):
+                raise BridgeValueError(
+                    f"The model takes arguments of the shapes {shapes} both as they are and as a "
+                    "batch of examples, with different results. Give each a leading axis of size "
+                    "1 to pass them as they are, or call jax.vmap in the model to map it."
+                )
+    return result
+
+
+def _takes(function: Function, arrays: Tree, key: jax.Array) -> bool:
+    try:
+        jax.eval_shape(function, arrays, key)
     except Exception:  # a real fault will recur
-        try:
-            return mapped(arrays, key)
-        except Exception:  # it was given a single example, or else both failures are shown
-            return as_written(arrays, key)
-    return as_written(arrays, key)
+        return False
+    return True
+
+
+def _with_state(method: Function, args: Args, kwargs: Kwargs, state: Tree) -> tuple[Args, Kwargs]:
+    """The arguments, with the state as the parameter of that name, or else after the others."""
+    if named := _missing(method, args, kwargs, {"state": state}):
+        return args, kwargs | named
+    names = list(inspect.signature(method).parameters)
+    place = names.index("state") if "state" in names else len(args)
+    return (*args[:place], state, *args[place:]), kwargs
 
 
 def _mode(training: bool) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
 from gradbridge.adapters._contract.models import Constant, Models, SplitModel, State
+from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Function, Tree
 from gradbridge.adapters._jax.model_kinds import KINDS, ModelKind, Slot
 
@@ -35,6 +36,7 @@ class JaxModels(Models):
         return SplitModel(JaxModel(type(model).__name__, kind, tree), params, buffers, training)
 
 
+@stored
 class JaxModel:
     """A `PureModel`: the model's pytree, with a `Slot` in place of each array."""
 

@@ -2,16 +2,19 @@
 
 import enum
 import functools
+import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
 from gradbridge.adapters._contract.models import Models, SplitModel, State, StatelessModule
+from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._torch.module import PureModule
 
 Path = tuple[str, ...]
+_CONSTANTS = bool, int, float, complex, str, enum.Enum, types.FunctionType
 
 
 class TorchModels(Models):
@@ -25,6 +28,7 @@ class TorchModels(Models):
         return ForeignModule(model)
 
 
+@stored
 class ForeignModule(torch.nn.Module):
     """Another library's model. It owns the arrays, and gives them to a pure function each call."""
 
@@ -45,6 +49,7 @@ class ForeignModule(torch.nn.Module):
         self.train(model.training)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._refuse_mixed_modes()
         params, buffers = self._state(self._parameter_paths), self._state(self._buffer_paths)
         places = [*enumerate(args), *kwargs.items()]
         constants = tuple((k, type(x).__name__, x) for k, x in places if _is_constant(x))
@@ -69,6 +74,15 @@ class ForeignModule(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return self._pure.name
+
+    def _refuse_mixed_modes(self) -> None:
+        for path in (*self._parameter_paths.values(), *self._buffer_paths.values()):
+            if functools.reduce(getattr, path[:-1], self).training != self.training:
+                raise BridgeRuntimeError(
+                    f"{'.'.join(path[:-1])} is not in the mode of the whole {self._pure.name}, "
+                    "which has only one. Call train() or eval() on the whole module. To keep one "
+                    "layer as it is in eval mode, set its own flag before gb.as_module."
+                )
 
     def _state(self, paths: dict[str, Path]) -> State:
         """Read as attributes, which pruning, parametrizations and `functional_call` replace."""
@@ -99,4 +113,4 @@ def _attributes(name: str) -> Iterator[str]:
 def _is_constant(value: object) -> bool:
     if type(value) is tuple:
         return all(_is_constant(each) for each in value)
-    return value is None or isinstance(value, (bool, int, float, complex, str, enum.Enum))
+    return value is None or isinstance(value, _CONSTANTS)

@@ -15,13 +15,14 @@ from gradbridge.adapters._contract.errors import (
     BridgeValueError,
 )
 from gradbridge.adapters._contract.models import State
-from gradbridge.adapters._contract.portable import Portable
+from gradbridge.adapters._contract.portable import Portable, stored
 from gradbridge.adapters._steps.bindings import variables
 from gradbridge.adapters._torch import private
 
 _HOOKS = [name for name in vars(torch.nn.Module()) if "hooks" in name and "ward_" in name]
 
 
+@stored
 class PureModule:
     """Each run gets its own light copy of the module, built around the tensors of that run.
 
@@ -45,6 +46,7 @@ class PureModule:
         attributes = (each for part in module.modules() for each in vars(part).values())
         computed = {id(x): x.detach() for x in attributes if torch.is_tensor(x) and not x.is_leaf}
         self._module = copy.deepcopy(module, computed)
+        self._views = list(_views_of_parameters(module))
         self._parameters = dict(self._module.named_parameters())
         self.parameters = {name: each.detach() for name, each in self._parameters.items()}
         self.frozen = frozenset(k for k, x in self._parameters.items() if not x.requires_grad)
@@ -104,6 +106,11 @@ class PureModule:
                 state[name] = state[name].copy()
             for name in entangled:
                 state[name] = copy.deepcopy(state[name], memo)
+        for index, name, parameter, offset, tracked in self._views:
+            like = vars(self._parts[index])[name]
+            flat = memo[id(self._parameters[parameter])].contiguous().view(-1)
+            view = flat[offset:].as_strided(like.shape, like.stride())
+            vars(memo[id(self._parts[index])])[name] = view if tracked else view.detach()
         return memo[id(self._module)]
 
 
@@ -125,6 +132,30 @@ def _refuse_what_a_copy_would_lose(module: torch.nn.Module) -> None:
                     "of it, so it would ignore the params and buffers that apply is given. Make it "
                     "a method, or bind what it needs with functools.partial."
                 )
+
+
+def _views_of_parameters(module: torch.nn.Module) -> Iterator[tuple[int, str, str, int, bool]]:
+    """Each attribute that lies in a parameter's memory, as a decoder's `encoder.weight.T` does.
+
+    It gives the number of the part, the attribute's name, the parameter's, the offset in that, and
+    whether a gradient flows to it.
+    """
+    dense = [(k, x) for k, x in module.named_parameters() if _is_dense(x) and x.is_contiguous()]
+    for index, part in enumerate(module.modules()):
+        for name, view in _attributes(part):
+            if not _is_dense(view):
+                continue
+            span = sum((n - 1) * step for n, step in zip(view.shape, view.stride(), strict=True))
+            for parameter, base in dense:
+                offset = (view.data_ptr() - base.data_ptr()) // base.element_size()
+                alike = (view.dtype, view.device) == (base.dtype, base.device)
+                if alike and 0 <= offset < base.numel() - span:
+                    yield index, name, parameter, offset, private.base(view) is base
+
+
+def _is_dense(value: object) -> bool:
+    plain = type(value) is torch.Tensor or type(value) is torch.nn.Parameter
+    return plain and value.layout is torch.strided and value.data_ptr() != 0  # type: ignore[attr-defined]
 
 
 def _state(module: torch.nn.Module) -> Iterator[Any]:

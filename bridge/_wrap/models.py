@@ -8,6 +8,7 @@ from gradbridge._wrap.modules import library_of_model
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.models import PureModel, State
+from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Function, Tree
 
 _HOST = "torch"
@@ -47,6 +48,7 @@ def as_module(model: Any, variables: Tree = None) -> Any:
     return host.assemble(split._replace(pure=crossing, params=params, buffers=buffers))
 
 
+@stored
 class _CrossingModel:
     """A `PureModel` that takes the arrays of any library. Copies share what it has compiled."""
 

@@ -11,6 +11,7 @@ from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import Backend, as_backend
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.models import Models, State, StatelessModule
+from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Array, DTypeLike, Function, Tree
 from gradbridge.adapters._steps.calls import WrappedFunction
 from gradbridge.autodiff._tensor import Operand, Tensor
@@ -63,6 +64,7 @@ def library_of_model(model: object) -> tuple[str, Models | None]:
     return "", None
 
 
+@stored
 class _Apply:
     """`apply(params, buffers, *args, key=None, **kwargs)`: the output, and the new buffers."""
 

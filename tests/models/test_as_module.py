@@ -174,6 +174,38 @@ def test_an_equinox_model_of_a_batch_runs_as_written():
     close(gb.as_module(eqx.nn.Lambda(lambda x: x - x.mean(0)))(BATCH), X - X.mean(0))
 
 
+def test_an_equinox_call_that_can_be_read_in_two_ways_raises():
+    weights = jnp.arange(3.0)
+    scale = gb.as_module(eqx.nn.Lambda(lambda x: weights * x))
+    mask = gb.as_module(eqx.nn.Lambda(lambda pair: (pair[0] * pair[1]) @ weights))
+    grid = gb.as_module(eqx.nn.Lambda(lambda x: jnp.eye(3) * x))
+    row, square = BATCH[0], BATCH[:3]
+    for module, x in (scale, row), (mask, [square, row]), (grid, square):
+        with pytest.raises(gb.BridgeError, match="both as they are and as a batch"):
+            module(x)
+    close(scale(row[None]), X[:1] * weights), close(grid(square[None])[0], X[:3] * jnp.eye(3))
+    close(mask([BATCH, row]), (X * X[0]) @ weights)
+
+
+def test_an_equinox_state_may_stand_anywhere_among_arguments_and_results():
+    class Normed(eqx.Module):
+        norm: eqx.nn.BatchNorm
+
+        def __call__(self, x, state, shift):
+            normed, state = self.norm(x, state)
+            return x + shift, state, normed
+
+    class Reader(Normed):
+        def __call__(self, x, state):
+            return x + state.get(self.norm.ema_first_time_index)
+
+    module = gb.as_module(Normed(eqx.nn.BatchNorm(3, "batch", mode="ema")))
+    shifted, normed = module(BATCH, 2 * BATCH)
+    close(shifted, 3 * X), close(normed, (X - X.mean(0)) / X.std(0), 1e-3)
+    close(module.get_buffer("norm.ema_state_index.0"), X.mean(0))
+    close(gb.as_module(Reader(eqx.nn.BatchNorm(3, "batch", mode="ema")))(BATCH[:2]), X[:2] + 1)
+
+
 def test_an_equinox_model_may_bring_its_initial_state():
     module = gb.as_module(eqx.nn.BatchNorm(3, "batch", mode="ema"))
     module(BATCH)
@@ -197,7 +229,8 @@ def test_the_callers_flag_wins_and_other_methods_can_be_called():
     module = gb.as_module(Coder(), {})
     close(module(BATCH), 2 * X), close(module(BATCH, False, 2), X**2)
     close(module.eval()(BATCH, train=True), 2 * X)
-    close(module(BATCH, "code", method="encode")["code"], X)
+    for method in "encode", Coder.encode:
+        close(module(BATCH, "code", method=method)["code"], X)
 
 
 @pytest.mark.parametrize("kind", ["nnx", "equinox"])
@@ -231,7 +264,10 @@ def test_misuse():
             return x
 
     model, variables = build("linen")
+    mixed = gb.as_module(model, variables)
+    mixed.norm.eval()
     for message, call in {
+        "norm is not in the mode": lambda: mixed(BATCH),
         "Use gb.wrap": lambda: gb.as_module(jnp.tanh),
         "gb.wrap_module for a torch": lambda: gb.as_module(torch.nn.Tanh()),
         "gb.as_module for a Flax": lambda: gb.wrap_module(model),

@@ -71,6 +71,27 @@ def test_the_way_back_with_tied_weights():
     close(apply(params, buffers, gb.convert(IDS, "jax"))[0].logits, model(IDS).logits)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_attribute_that_is_a_view_of_a_parameter_follows_it(frozen):
+    class Tied(nn.Linear):
+        def __init__(self):
+            super().__init__(3, 3, bias=False)
+            self.requires_grad_(not frozen)
+            self.back, self.constant = self.weight.T[:, 1:], self.weight.detach()[2]
+
+        def forward(self, x):
+            return (x @ self.weight.T)[:, 1:] @ self.back.T * self.constant
+
+    def by_hand(w):
+        return ((X @ w.T)[:, 1:] @ w[1:] * jax.lax.stop_gradient(w[2])).sum()
+
+    apply, _, buffers = gb.wrap_module(Tied())
+    weight = jnp.arange(9.0).reshape(3, 3) / 9
+    found = jax.value_and_grad(lambda w: apply({"weight": w}, buffers, X)[0].sum())(weight)
+    for each, expected in zip(found, jax.value_and_grad(by_hand)(weight), strict=True):
+        close(each, expected, 1e-5)
+
+
 def half_frozen():
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))

@@ -3,10 +3,13 @@
 import copy
 import inspect
 import pickle
+import pickletools
 
 import cloudpickle
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import jax_models
 import numpy as np
 import pytest
 import torch
@@ -78,6 +81,40 @@ def test_a_copy_of_an_object_calls_its_own_method(make):
     for twin in (copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
         twin.scale = 3.0
         assert repr(twin.f(V)) == repr(make(twin.energy)(V)) != before == repr(original.f(V))
+
+
+def modules_named(stored):
+    """Those of ours that a pickle names, or one that it holds."""
+    found = set()
+    for _, value, _ in pickletools.genops(stored):
+        if isinstance(value, bytes) and value[:1] == pickle.PROTO and value[-1:] == pickle.STOP:
+            found |= modules_named(value)
+        elif isinstance(value, str) and value.startswith("gradbridge"):
+            found.add(value.partition(":")[0])
+    return found
+
+
+def test_pickles_name_only_paths_that_last():
+    makers = [*MAKERS.values(), gb.jacobian, gb.hessian, gb.checkpoint, gb.differentiable]
+    modules = [gb.as_module(*jax_models.build(kind)) for kind in ("nnx", "linen", "equinox")]
+    apply = gb.wrap_module(torch.nn.Linear(2, 1))[0]
+    stored = pickle.dumps([[make(energy) for make in makers], modules, apply])
+    assert modules_named(stored) == {"gradbridge", "gradbridge._released"}
+    assert len(pickle.loads(stored)) == 3
+
+
+def test_a_saved_model_opens_before_anything_is_imported(tmp_path):
+    module = gb.as_module(eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(0)))
+    apply, params, _ = gb.wrap_module(torch.nn.Linear(2, 1), "numpy")
+    torch.save([module, apply, params, gb.no_grad()(gb.wrap(np.sum, "numpy"))], tmp_path / "saved")
+    printed = run_python(f"""
+        import torch
+        module, apply, params, total = torch.load({str(tmp_path / "saved")!r}, weights_only=False)
+        x = torch.ones(2)
+        print(module(x).item(), apply(params, {{}}, x.numpy())[0].item(), total(x).item())
+    """)
+    expected = [module(torch.ones(2)).item(), (params["weight"].sum() + params["bias"]).item(), 2]
+    assert list(map(float, printed.split())) == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_deep_copy_of_a_module_trains_itself_and_can_be_wrapped():

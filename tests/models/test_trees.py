@@ -317,3 +317,36 @@ def test_the_scaler_finds_the_leaves_of_a_model():
 
 def test_the_simulator_example_hits_its_target():
     assert simulator_state.main() < 1e-4
+
+
+@dataclasses.dataclass
+class Linked:
+    w: object
+
+    def energy(self):
+        return (self.w**2).sum()
+
+
+LINKS = {
+    "method": lambda own: own.energy,
+    "closure": lambda own: lambda: own.energy(),
+    "partial": lambda own: functools.partial(Linked.energy, own),
+    "jitted": lambda own: jax.jit(own.energy),
+    "table": lambda own: {"energy": lambda: own.energy()},
+    "helper": lambda own: types.SimpleNamespace(owner=own),
+}
+
+
+@pytest.mark.parametrize("link", LINKS.values(), ids=LINKS)
+def test_an_attribute_that_would_read_the_original_arrays_raises(link):
+    system = Linked(np.ones(2))
+    system.rhs = link(system)
+    assert gb.convert(system, "torch").energy() == 2
+    with pytest.raises(gb.BridgeError, match=r"Linked\.rhs refers back"):
+        gb.grad(Linked.energy)(system)
+    system.w = torch.ones(2, requires_grad=True)
+    with pytest.raises(gb.BridgeError, match=r"Linked\.rhs refers back"):
+        gb.wrap(Linked.energy, "jax")(system)
+    system.rhs = link(Linked(np.ones(2)))  # another object's are constants
+    gb.wrap(Linked.energy, "jax")(system).backward()
+    assert system.w.grad.tolist() == [2, 2]
