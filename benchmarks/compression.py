@@ -1,6 +1,6 @@
 """What compress="int8" does to the gradients of pretrained distilgpt2, and to its fine-tuning.
 
-It downloads the model (about 350 MB). The fine-tuning takes a quarter of an hour on one core, so it
+It downloads the model (about 350 MB). The fine-tuning takes several minutes on one core, so it
 runs only with --steps 200.
 """
 
@@ -84,6 +84,8 @@ def fine_tuning(steps: int) -> None:
     def tuned(int8: str | None) -> float:
         model = pretrained()
         model.get_input_embeddings().requires_grad_(False)
+        # The head has those frozen weights too. Casting them would be a third of each step.
+        model.lm_head.forward = torch.autocast("cpu", enabled=False)(model.lm_head.forward)
         optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
         for step in range(steps):
             backward(model, rows[step % len(rows)][None], int8, True)

@@ -176,6 +176,28 @@ def test_attention_keeps_all_that_goes_into_its_exponential(strategy):
 
 
 @each_strategy
+def test_the_values_of_a_fused_projection_are_compressed_apart(strategy):
+    x, w = torch.randn(4, N, 16), leaf(16, 3 * N)
+
+    def forward():
+        qkv = (x @ w / 4).flip(0).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(*qkv).sum()
+
+    _, found, report = step(int8(strategy), forward, [w])
+    one = 4 * N * N * 4
+    assert report.bytes_compressed == x.nbytes + 2 * one  # the values and the result
+    assert report.bytes_stored < 2.8 * one
+    assert distance(found, step(plain, forward, [w])[1]) < 0.03
+
+
+def test_autocasts_cache_does_not_hold_the_weights_casts():
+    layers = nn.Sequential(*(nn.Linear(N, N) for _ in range(8)))
+    with bf16():
+        held = allocated(int8("balanced"), lambda: layers(leaf(1, N)).sum())
+    assert held < 2 * N * N
+
+
+@each_strategy
 def test_a_storage_that_is_saved_twice_is_compressed_once(strategy):
     w = leaf(N, N)
 

@@ -61,6 +61,7 @@ def with_async_copies(library, machine):
         self.data.copy_from_host_async = functools.partial(copy, values, block, False)
 
     cupy.ndarray.__init__ = array
+    cupy.ndarray.__int__ = lambda self: int(self.get())
     cupy.cuda.Stream.__init__ = lambda self, ptr=None, non_blocking=0: make_stream(self, ptr)
     cupy.empty = lambda shape, dtype: library.xp.empty(shape, dtype=dtype)
 
@@ -102,13 +103,14 @@ def count(cuda, kind):
 def test_the_tape_gets_the_same_bits_without_a_race(cuda, strategy, compress, gpu, side_stream):
     expected = tape_gradient(gb.checkpointing(strategy, compress=compress))
     stream = simulated_cuda.on_side_stream(cuda.library, gpu) if side_stream else plain()
-    with gb.trace() as report, stream:
+    with stream:  # and no trace, whose counts of NaNs would wait for the GPU and so hide races
         loss, w = tape_forward(offloading(strategy, compress=compress), f"cuda:{gpu}")
     cuda.log.clear()
     loss.backward()
     np.testing.assert_array_equal(w.grad.values, expected)
-    assert report.bytes_offloaded >= LAYERS * ONE / (4 if compress else 1)
-    assert count(cuda, "to device") and not count(cuda, "host waits")
+    reloaded = sum(each[1] for each in cuda.log if each[0] == "to device")
+    assert reloaded >= (LAYERS - offload.WINDOW) * ONE / (4 if compress else 1)
+    assert not count(cuda, "host waits")
 
 
 @pytest.mark.parametrize("waiter", ["the side stream", "the array's stream"])

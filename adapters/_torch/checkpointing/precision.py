@@ -7,11 +7,12 @@ so a small error ruins either. Only the operators that are listed here get appro
 import enum
 import sys
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from gradbridge.adapters._saving import codecs
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.checkpointing.memory import plain_storage
 from gradbridge.adapters._torch.operators import OperatorInfo
@@ -43,6 +44,11 @@ class Precision(enum.Enum):
     SIGN = enum.auto()  # only where it is zero
 
 
+class Keep(Protocol):
+    def __call__(self, wanted: Precision, apart: bool = False) -> object:
+        """Hold a saved tensor, and give what autograd is to keep in its place."""
+
+
 def is_steady(info: OperatorInfo, args: Sequence[Any]) -> bool:
     """Whether a small error in an operator's inputs stays small in its result."""
     name = info.name.removesuffix("_")
@@ -65,6 +71,19 @@ def _tolerated(info: OperatorInfo, args: Sequence[Any]) -> Sequence[Any]:
     return args if name in _TOLERANT or _is_power(name, args) else ()
 
 
+def _fused_projections(info: OperatorInfo, args: Sequence[Any]) -> Sequence[Any]:
+    """Attention's queries, keys and values, if they are the three parts of one storage."""
+    if not info.name.startswith("_scaled_dot_product") or args[2].numel() < codecs.SMALLEST:
+        return ()
+    parts, storage = args[:3], plain_storage(args[2])
+    fused = (
+        storage is not None
+        and all(plain_storage(each) is storage and not is_weight(each) for each in parts)
+        and sum(each.nbytes for each in parts) <= storage.nbytes()
+    )
+    return parts if fused else ()
+
+
 def is_made_of_weights(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a weight, or was computed elementwise from weights alone."""
     return is_weight(tensor) or plain_storage(tensor) in _made_of_weights
@@ -72,7 +91,7 @@ def is_made_of_weights(tensor: torch.Tensor) -> bool:
 
 class _Save(NamedTuple):
     tensor: torch.Tensor
-    keep: Callable[[Precision], object]
+    keep: Keep
     box: list[Any]  # what autograd holds: a watch at first, and then what `keep` gives
     compiled: type | None  # the compiled function that saved it
 
@@ -86,14 +105,14 @@ class Savers:
         self._inputs: Sequence[Any] = ()  # of that node, if it is a compiled function's
         self._last: tuple[int, weakref.ref[torch.Tensor], Precision] | None = None
 
-    def defer(self, tensor: torch.Tensor, keep: Callable[[Precision], object]) -> list[Any]:
+    def defer(self, tensor: torch.Tensor, keep: Keep) -> list[Any]:
         """A box for autograd to hold. `keep` fills it, as soon as the precision is known."""
         node = private.next_sequence_number()
         if node != self._node:
             self.flush()
         saver, function, inputs = private.saver(sys._getframe(2))
         if saver == "checkpoint":  # the rest of its inputs are masks and tables
-            approximate = tensor.requires_grad and not _is_cast_weight(tensor)
+            approximate = tensor.requires_grad and not is_cast_weight(tensor)
             return [keep(Precision.APPROXIMATE if approximate else Precision.EXACT)]
         if saver == "function":
             return [keep(Precision.EXACT)]
@@ -110,7 +129,7 @@ class Savers:
 
     def before(self, info: OperatorInfo, args: Sequence[Any]) -> None:
         if self._pending and (info.name != "clone" or private.next_sequence_number() != self._node):
-            self.flush(_tolerated(info, args), info.in_place)
+            self.flush(_tolerated(info, args), info.in_place, _fused_projections(info, args))
 
     def after(self, info: OperatorInfo, args: Sequence[Any], result: object) -> None:
         self._last = None
@@ -127,7 +146,9 @@ class Savers:
             precision = Precision.SIGN if info.name in ("relu", "relu_") else precision
             self._last = private.next_sequence_number(), weakref.ref(result), precision
 
-    def flush(self, tolerated: Sequence[Any] = (), in_place: bool = False) -> None:
+    def flush(
+        self, tolerated: Sequence[Any] = (), in_place: bool = False, apart: Sequence[Any] = ()
+    ) -> None:
         """Keep the pending tensors. An operator that is about to run tolerates these arguments."""
         pending, inputs, self._pending, self._inputs = self._pending, self._inputs, [], ()
         saved = [each.tensor for each in pending]
@@ -145,11 +166,12 @@ class Savers:
                 approximate = any(each is tensor for each in tolerated) or bool(
                     in_place and tolerated and tolerated[0].shape == tensor.shape
                 )
-            approximate = approximate and not _is_cast_weight(tensor)
-            box[0] = keep(Precision.APPROXIMATE if approximate else Precision.EXACT)
+            approximate = approximate and not is_cast_weight(tensor)
+            wanted = Precision.APPROXIMATE if approximate else Precision.EXACT
+            box[0] = keep(wanted, any(each is tensor for each in apart))
 
 
-def _is_cast_weight(tensor: torch.Tensor) -> bool:
+def is_cast_weight(tensor: torch.Tensor) -> bool:
     """Whether the graph shows a weight's cast, as autocast may have cached before the block."""
     node = private.base(tensor).grad_fn
     return (

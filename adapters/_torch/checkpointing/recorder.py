@@ -24,7 +24,7 @@ from gradbridge.adapters._torch.checkpointing.memory import (
     plain_storage,
     viewed,
 )
-from gradbridge.adapters._torch.checkpointing.precision import Precision, Savers
+from gradbridge.adapters._torch.checkpointing.precision import Precision, Savers, is_cast_weight
 from gradbridge.adapters._torch.checkpointing.replay import current_replay, store_dependents
 from gradbridge.adapters._torch.checkpointing.values import Argument, OperatorCall, Value
 from gradbridge.adapters._torch.operators import OperatorInfo, info_for
@@ -37,6 +37,7 @@ _PATIENCE = 64
 # A replay brings back every saved value on its chain at once, so a long chain is cut by storing
 # one. That is cheapest where a value would pin new bytes anyway, as on a residual stream.
 _DEPTH_OF_A_PAID_CHAIN, _DEPTH_OF_ANY_CHAIN = 6, 32
+_TRIFLE = 1 / 16  # of a value's bytes, such as a norm's statistics: too little to count as paying
 
 _CONSTANTS = {int, float, bool, type(None)}  # ruled out first, as `isinstance` is slow for them
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -219,7 +220,11 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
             return _keep(tensor, value, policy, None)
         if not policy.compress:
             return _keep(tensor, value, policy, Precision.EXACT)
-        return self.savers.defer(tensor, functools.partial(_keep, tensor, value, policy))
+        if policy.balanced and value.recipe is not None and is_cast_weight(tensor):
+            # The cache would hold every weight's cast through the peak. Without it, the gradients
+            # of a weight's readers are summed in float32: other bits, so only here.
+            torch.clear_autocast_cache()
+        return self.savers.defer(tensor, functools.partial(_keep_or_copy, tensor, value, policy))
 
     @private.never_compiled
     def unpack(self, saved: Saved | Watch | list[Any]) -> torch.Tensor:
@@ -245,6 +250,17 @@ def _operand(tensor: torch.Tensor, value: Value) -> Argument | None:
         value.recipe, value.price = None, 0
     value.pinned = True
     return Argument(value, Memory(private.alias_in_mode(tensor), storage))
+
+
+def _keep_or_copy(
+    tensor: torch.Tensor, value: Value, policy: Policy, wanted: Precision, apart: bool = False
+) -> Saved:
+    """With `apart`, a part of a storage is copied out, to be kept at a precision of its own."""
+    if apart and value.recipe is None and not value.holds:
+        with private.unobserved():
+            tensor = tensor.clone()
+        value = Value(tensor.nbytes)
+    return _keep(tensor, value, policy, wanted)
 
 
 def _keep(tensor: torch.Tensor, value: Value, policy: Policy, wanted: Precision | None) -> Saved:
@@ -287,7 +303,8 @@ def _pays(value: Value, policy: Policy) -> bool:
     if value.price < value.nbytes and value.depth < limit:
         return True
     cost = values.cost(value)
-    return cost < value.nbytes and value.depth < (limit if cost else _DEPTH_OF_ANY_CHAIN)
+    paid = cost > _TRIFLE * value.nbytes
+    return cost < value.nbytes and value.depth < (limit if paid else _DEPTH_OF_ANY_CHAIN)
 
 
 def _same_cast(recipe: OperatorCall, readers: set[Value]) -> Value | None:
