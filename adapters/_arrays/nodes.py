@@ -12,7 +12,7 @@ from typing import Any
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.classes import is_builtin, is_lasting
 from gradbridge.adapters._contract.errors import BridgeTypeError
-from gradbridge.adapters._contract.models import Attribute, Parts, Pytrees
+from gradbridge.adapters._contract.models import Attribute, NodeParts, Pytrees
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 
 CONTAINERS = (dict, list, tuple)
@@ -71,21 +71,21 @@ def _visible(value: object) -> dict[str, Any]:
     return {k: x for k, x in state.items() if k[:1] != "_"} if callable(value) else state
 
 
-def take_apart(node: Any) -> Parts:
+def take_apart(node: Any) -> NodeParts:
     """The parts of a node."""
     registered, fields = _registered(node), _fields(node)
     if isinstance(node, CONTAINERS) and (registered is None or fields):
         return _by_attributes(node)
     if registered is None:
         if isinstance(node, Mapping) and not _attributes(node):
-            return Parts(list(node.values()), list(node), _FromItems(type(node), tuple(node)))
+            return NodeParts(list(node.values()), list(node), _FromItems(type(node), tuple(node)))
         return _by_attributes(node, fields)
     # A library would rebuild a dataclass through `__init__`, so it only says which fields are data.
     data = _names_of(registered, _attributes(node)) if _is_record(node) else None
     return registered if data is None else _by_attributes(node, data, set(fields) - set(data))
 
 
-def link_back(node: object, parts: Parts) -> str | None:
+def link_back(node: object, parts: NodeParts) -> str | None:
     """An attribute that would still lead to this node in a rebuilt one, as a bound method does."""
     if type(parts.rebuilder) is not _Blank:
         return None
@@ -136,7 +136,9 @@ def _is_known(value: object, pytrees: Pytrees) -> bool:
     return type(value) not in ADOPTED and pytrees.take_apart(value) is not None
 
 
-def _by_attributes(node: Any, data: Collection[str] = (), static: Collection[str] = ()) -> Parts:
+def _by_attributes(
+    node: Any, data: Collection[str] = (), static: Collection[str] = ()
+) -> NodeParts:
     """The children are the object's items, its `data`, and any other attribute that has arrays."""
     items, is_own_dict = _items(node), getattr(node, "__dict__", None) is node
     state = {} if is_own_dict else _attributes(node)
@@ -150,7 +152,7 @@ def _by_attributes(node: Any, data: Collection[str] = (), static: Collection[str
             kept[name] = value
     blank = _Blank(type(node), tuple(items), tuple(names), tuple(mirrors), kept, is_own_dict)
     children = [*items.values(), *(state[name] for name in names)]
-    return Parts(children, [*items, *map(Attribute, names)], blank)
+    return NodeParts(children, [*items, *map(Attribute, names)], blank)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -247,7 +249,7 @@ def _contents(value: Any) -> Collection[Any] | None:
     return None
 
 
-def _registered(value: object) -> Parts | None:
+def _registered(value: object) -> NodeParts | None:
     if type(value) in ADOPTED:
         return None
     for adapter in registry.in_use():
@@ -286,7 +288,7 @@ def _attributes(value: object) -> dict[str, Any]:
     }
 
 
-def _names_of(registered: Parts, state: dict[str, Any]) -> list[str] | None:
+def _names_of(registered: NodeParts, state: dict[str, Any]) -> list[str] | None:
     """The attribute that each child is, or None if one of them is none."""
     names: list[str] = []
     for step, child in zip(registered.steps, registered.children, strict=True):

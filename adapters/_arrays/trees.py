@@ -14,7 +14,7 @@ from gradbridge.adapters._arrays import nodes
 from gradbridge.adapters._arrays.nodes import ATOMS, is_array
 from gradbridge.adapters._contract.classes import is_lasting
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError, BridgeValueError
-from gradbridge.adapters._contract.models import Attribute, Parts, Rebuilder
+from gradbridge.adapters._contract.models import Attribute, NodeParts, Rebuilder
 from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 
@@ -28,7 +28,7 @@ _VISIBLE_DEPTH = 2  # layers of objects that are searched for an array that woul
 
 
 class _Opened:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: NodeParts) -> None:
         self.parts = parts
 
     def tree_flatten(self) -> tuple[Sequence[Tree], Rebuilder, tuple[Hashable, ...]]:
@@ -144,7 +144,7 @@ def spelt(path: Iterable[Hashable]) -> str:
 
 def packed(leaves: Sequence[TreeLeaf], structure: Structure) -> Tree:
     """A node with just these leaves. Flattened and put back, it is the tree that they came from."""
-    return _Opened(Parts(leaves, range(len(leaves)), structure))
+    return _Opened(NodeParts(leaves, range(len(leaves)), structure))
 
 
 def grafted(structure: Structure, parts: Sequence[Flattened]) -> Flattened:

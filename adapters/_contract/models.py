@@ -24,7 +24,7 @@ class Rebuilder(Protocol):
     def unflatten(self, children: Sequence[Tree], /) -> Tree: ...
 
 
-class Parts(NamedTuple):
+class NodeParts(NamedTuple):
     """An object, taken apart by one level."""
 
     children: Sequence[Tree]
@@ -36,10 +36,10 @@ class Pytrees(abc.ABC):
     """A library's registry of containers, and its typed random keys."""
 
     @abc.abstractmethod
-    def take_apart(self, node: object) -> Parts | None:
+    def take_apart(self, node: object) -> NodeParts | None:
         """The object's parts, or None if its class is not registered."""
 
-    def register(self, cls: type, take_apart: Callable[[Any], Parts]) -> None:  # noqa: B027
+    def register(self, cls: type, take_apart: Callable[[Any], NodeParts]) -> None:  # noqa: B027
         """Add a class, if the library's transformations take and return no others."""
 
     def may_be_key(self, array: Array) -> bool:
@@ -70,7 +70,7 @@ class StatelessModule(Protocol):
         """The module's output, and its new buffers."""
 
 
-class Constant(NamedTuple):
+class StaticArgument(NamedTuple):
     """An argument of a model that holds no array."""
 
     place: int | str  # its position or its keyword
@@ -86,8 +86,8 @@ class PureModel(Protocol):
     def compile(self) -> Function:
         """`(training, constants, seed, params, buffers, args, kwargs) -> (output, new buffers)`.
 
-        It takes each `Constant` as a plain tuple, with None in its place among the arguments. The
-        seed is two int32. Only the buffers that the model has assigned to are returned.
+        It takes each `StaticArgument` as a plain tuple, with None in its place among the arguments.
+        The seed is two int32. Only the buffers that the model has assigned to are returned.
         """
 
     def restore(self, params: State, buffers: State, training: bool) -> Any:

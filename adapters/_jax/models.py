@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
-from gradbridge.adapters._contract.models import Constant, Models, SplitModel, State
+from gradbridge.adapters._contract.models import Models, SplitModel, State, StaticArgument
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Function, Tree
 from gradbridge.adapters._jax.model_kinds import KINDS, ModelKind, Slot
@@ -49,7 +49,7 @@ class JaxModel:
     def compile(self) -> Function:
         def forward(
             training: bool,
-            constants: tuple[Constant, ...],
+            constants: tuple[StaticArgument, ...],
             seed: jax.Array,
             params: State,
             buffers: State,

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import jax
 from jax import tree_util
 
-from gradbridge.adapters._contract.models import Attribute, Parts, Pytrees, Rebuilder
+from gradbridge.adapters._contract.models import Attribute, NodeParts, Pytrees, Rebuilder
 
 
 class JaxPytrees(Pytrees):
-    def take_apart(self, node: object) -> Parts | None:
+    def take_apart(self, node: object) -> NodeParts | None:
         # JAX also opens each namedtuple, which it would rebuild through its constructor.
         if not tree_util.is_tree_node(type(node)) or _is_builtin_container(node):
             return None
         pairs, treedef = tree_util.tree_flatten_with_path(node, lambda each: each is not node)
-        return Parts([x for _, x in pairs], [step_of(path[0]) for path, _ in pairs], treedef)
+        return NodeParts([x for _, x in pairs], [step_of(path[0]) for path, _ in pairs], treedef)
 
-    def register(self, cls: type, take_apart: Callable[[Any], Parts]) -> None:
+    def register(self, cls: type, take_apart: Callable[[Any], NodeParts]) -> None:
         def flatten(node: object) -> tuple[list[Any], Rebuilder]:
             children, steps, rebuilder = take_apart(node)
             return list(zip(map(_key_of, steps), children, strict=True)), rebuilder

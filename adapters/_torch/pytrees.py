@@ -3,13 +3,13 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from gradbridge.adapters._contract.models import Attribute, Parts, Pytrees
+from gradbridge.adapters._contract.models import Attribute, NodeParts, Pytrees
 from gradbridge.adapters._contract.types import Tree
 from gradbridge.adapters._torch import private
 
 
 class TorchPytrees(Pytrees):
-    def take_apart(self, node: object) -> Parts | None:
+    def take_apart(self, node: object) -> NodeParts | None:
         functions = private.pytree.SUPPORTED_NODES.get(type(node))
         if functions is None or type(node).__module__ in ("builtins", "collections"):
             return None
@@ -17,7 +17,7 @@ class TorchPytrees(Pytrees):
         steps: Sequence[Hashable] = range(len(children))
         if functions.flatten_with_keys_fn is not None:
             steps = [_step_of(key) for key, _ in functions.flatten_with_keys_fn(node)[0]]
-        return Parts(children, steps, _Registered(functions.unflatten_fn, context))
+        return NodeParts(children, steps, _Registered(functions.unflatten_fn, context))
 
 
 class _Registered(NamedTuple):
