@@ -4,6 +4,7 @@
 that the caller has not loaded.
 """
 
+from gradbridge.autodiff._scipy.dense_matrix import DenseMatrix
 from gradbridge.autodiff._scipy.dispatch import belongs, functions_with_rules, replacement
 
-__all__ = ["belongs", "functions_with_rules", "replacement"]
+__all__ = ["DenseMatrix", "belongs", "functions_with_rules", "replacement"]

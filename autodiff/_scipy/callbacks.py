@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
@@ -16,7 +17,7 @@ from gradbridge.autodiff._engine.graph import Entry, Node, clock
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._ops.arrays import unsupported
-from gradbridge.autodiff._scipy.values import Argument, each_leaf, is_tracked, plain
+from gradbridge.autodiff._scipy.values import Argument, StandIn, each_leaf, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes.calls import as_value
 
@@ -46,11 +47,16 @@ class SolverCallback(NamedTuple):
         return each_leaf(kept, self)
 
 
+def _like(callback: Function) -> Function:
+    """A decorator that passes on a function's attributes, and not the parts of a spline."""
+    return (lambda wrapper: wrapper) if isinstance(callback, StandIn) else functools.wraps(callback)
+
+
 def with_args(callback: Argument, args: tuple[Argument, ...]) -> Argument:
     """An option that may be a callback, with `args` and with the attributes that an event has."""
     if not callable(callback) or not args:
         return callback
-    return functools.wraps(callback)(lambda *first: callback(*first, *args))
+    return _like(callback)(lambda *first: callback(*first, *args))
 
 
 class InputWatch:
@@ -63,13 +69,14 @@ class InputWatch:
     def __init__(self, name: str) -> None:
         self.name, self._start = name, clock()
         self.inputs: dict[Node, None] = {}  # in the order of their first use
+        self._followed = weakref.WeakSet[Node]()
 
     def plain(self, callback: Argument) -> Argument:
         """The callback for SciPy to call, with Tensors taken out of its results."""
         if not callable(callback):
             return plain(callback)
 
-        @functools.wraps(callback)
+        @_like(callback)
         def watched(*args: Argument) -> Argument:
             since, result = clock(), callback(*args)
             return each_leaf(lambda leaf: self._lowered(leaf, since), result)
@@ -80,12 +87,21 @@ class InputWatch:
         if type(leaf) is not Tensor:
             return plain(leaf)
         if is_tracked(leaf):
-            self.inputs.update(dict.fromkeys(self.reached(leaf, since)[0]))
+            self._follow(leaf._node, since)
         return plain(leaf).copy()
 
-    def reached(self, result: Tensor, since: int) -> tuple[list[Node], list[Node]]:
+    def _follow(self, result: Node | None, since: int) -> None:
+        """What an earlier call left, as in a cache, may lead to inputs that it did not use."""
+        ends = [(result, since)]
+        while ends:
+            inputs, earlier = self.reached(*ends.pop())
+            self.inputs.update(dict.fromkeys(inputs))
+            ends += [(node, node.order) for node in earlier if node not in self._followed]
+            self._followed.update(earlier)
+
+    def reached(self, result: Node | None, since: int) -> tuple[list[Node], list[Node]]:
         """The inputs of one call, and what it used of earlier calls, such as a buffer."""
-        inputs, earlier, seen, stack = [], [], set(), [result._node]
+        inputs, earlier, seen, stack = [], [], set(), [result]
         while stack:
             if (node := stack.pop()) in seen or node is None:
                 continue
@@ -131,7 +147,7 @@ class Linearised:
             self._tracked = is_tracked(self._out)
         self.value, self._earlier = np.array(plain(self._out)), []
         if watch and self._tracked:
-            inputs, earlier = watch.reached(self._out, since)
+            inputs, earlier = watch.reached(self._out._node, since)
             if any(node not in watch.inputs for node in inputs):
                 raise changed(watch.name)
             self._earlier = list(map(_at, earlier))

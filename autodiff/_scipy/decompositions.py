@@ -137,4 +137,7 @@ def _eig(call: SciPyCall, a: Operand, b: Operand, /, right: bool | None) -> Argu
         values = xp.take_along_axis(values, order)
         vectors = xp.take_along_axis(vectors, order[..., None, :])
     values = valued(call, found, values)
-    return (values, vectors * _phases(vectors, value[1])) if right else values
+    if not right:
+        return values
+    vectors = vectors * _phases(vectors, value[1])
+    return values, vectors if np.iscomplexobj(value[1]) else xp.real(vectors)

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import itertools
 import sys
 import types
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _modes
+from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy.ufuncs import UFUNCS
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.registry import PATHS, RULES
@@ -25,6 +27,7 @@ from gradbridge.autodiff._scipy.values import (
     plain,
 )
 from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.differentiable.buffers import read
 
 # Which of our modules have the rules for each part of SciPy. They load at its first call.
 MODULES = {
@@ -32,7 +35,7 @@ MODULES = {
     "stats": ["stats", "multivariate"],
     "linalg": ["solves", "matrix_functions", "decompositions"],
     "sparse": ["sparse.construction", "sparse.operators"],
-    "sparse.linalg": ["sparse.solves"],
+    "sparse.linalg": ["sparse.solves", "sparse.matrix_free"],
     "fft": ["fft"],
     "fftpack": ["fftpack"],
     "signal": ["convolution", "filters"],
@@ -42,6 +45,7 @@ MODULES = {
     "integrate": ["quadrature", "ode"],
     "optimize": ["roots"],
 }
+_CALLING_BACK = "scipy.optimize", "scipy.integrate", "scipy.spatial", "scipy.ndimage"
 _METHODS = types.MethodType, types.BuiltinMethodType
 
 
@@ -76,11 +80,13 @@ def call_rule(
 ) -> Argument:
     """Call one of SciPy's functions, or of its methods with the object as the first argument."""
     found = RULES.get(function)
+    if _adopt_written(args, kwargs) and inspect.ismethod(callee) and isinstance(args[0], StandIn):
+        return getattr(args[0], function.__name__)(*args[1:], **kwargs)
     if not is_tracked((args, kwargs)):
         if found is None or not found.calls_back or not _modes.MODES.get().grad:
             return _call_plain(function, args, kwargs, callee)
     elif found is None and _is_on_the_tape(function):
-        return function(*args, **kwargs)
+        return function(*(array_of(x) if type(x) in (list, tuple) else x for x in args), **kwargs)
     if found is None:
         raise unsupported(_name_of(callee), "Call it under gb.no_grad() if no gradient is wanted")
     args, kwargs = over_numpy((args, kwargs), found.name)
@@ -94,10 +100,28 @@ def _operate(operator: Function, *operands: Argument) -> Argument:
     sparse = sys.modules.get("scipy.sparse")
     if sparse is None or not any(map(sparse.issparse, operands)):
         return operator(*operands)
+    _adopt_written(operands)
     if not is_tracked(operands):
         return operator(*(x if isinstance(x, StandIn) else plain(x) for x in operands))
-    operators = importlib.import_module(f"{__package__}.sparse.operators")
-    return operators.operate(operator, *over_numpy(operands, "scipy.sparse"))
+    return _sparse_operators().operate(operator, *over_numpy(operands, "scipy.sparse"))
+
+
+def _sparse_operators() -> types.ModuleType:
+    return importlib.import_module(f"{__package__}.sparse.operators")
+
+
+def _adopt_written(*values: Argument) -> bool:
+    """Track each sparse matrix whose `data` was given tracked values. Whether there was any."""
+    sparse, written = sys.modules.get("scipy.sparse"), []
+
+    def look(leaf: Argument) -> Argument:
+        is_plain = sparse and not isinstance(leaf, StandIn) and sparse.issparse(leaf)
+        if is_plain and type(data := read(getattr(leaf, "data", None))) is Tensor:
+            written.append(_sparse_operators().tracked_in_place(leaf, data))
+        return leaf
+
+    each_leaf(look, values)
+    return bool(written)
 
 
 def _module_of(thing: object) -> str:
@@ -130,8 +154,9 @@ def functions_with_rules() -> list[tuple[str, str]]:
 
 
 def _name_of(callee: object) -> str:
-    path = [part for part in _module_of(callee).split(".") if not part.startswith("_")]
+    path = list(itertools.takewhile(lambda part: part[:1] != "_", _module_of(callee).split(".")))
     owner = getattr(callee, "__self__", None if hasattr(callee, "__name__") else callee)
+    owner = getattr(owner, "dist", owner)  # a frozen distribution goes by its family's name
     if owner is not None and not isinstance(owner, types.ModuleType):
         path.append(getattr(owner, "name", None) or type(owner).__name__.removesuffix("_gen"))
     return ".".join([*path, getattr(callee, "__name__", "__call__")])
@@ -148,7 +173,7 @@ def _call_plain(
 ) -> Argument:
     """SciPy's own call. It may write to an argument, so it gets copies of the Tensors."""
     lent: list[tuple[Tensor, np.ndarray]] = []
-    calls_back = _module_of(callee).startswith(("scipy.optimize", "scipy.integrate"))
+    calls_back = _module_of(callee).startswith(_CALLING_BACK)
 
     def lowered(leaf: Argument) -> Argument:
         if type(leaf) is Tensor and leaf.ndim:

@@ -7,7 +7,7 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged
 from gradbridge.autodiff._scipy.registry import SciPyCall
-from gradbridge.autodiff._scipy.values import Argument, plain
+from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
 _POWERS = {"euclidean": 2, "seuclidean": 2, "mahalanobis": 2, "cityblock": 1, "chebyshev": np.inf}
@@ -34,6 +34,8 @@ def _all_pairs(call: SciPyCall, x: Operand, y: Operand, metric: str, options: Ar
     if metric not in _METRICS:
         raise call.refusal(f"with metric={metric!r}", f"Pass one of {', '.join(_METRICS)}")
     power, w = options.get("p", _POWERS.get(metric, 2)), options.get("w")
+    if is_tracked(power):
+        raise call.refusal("with a tracked p", "Write out the sum of powers")
     if metric in ("seuclidean", "mahalanobis"):
         key = "V" if metric == "seuclidean" else "VI"
         if options.get(key) is None:

@@ -6,7 +6,7 @@ That of p gathers `g df/dp` on the way. One backward pass of f gives both, for a
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,12 +26,11 @@ from gradbridge.autodiff._scipy.callbacks import (
     first_order,
     split,
 )
+from gradbridge.autodiff._scipy.jumps import Rate, reaches_tracked, refuse_moving_jumps
 from gradbridge.autodiff._scipy.mechanisms import linear
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes.calls import as_value, run_inside
-
-Rate = Callable[[float, np.ndarray], np.ndarray]
 
 _LOOSEST = 1e-6  # the adjoint's relative tolerance, unless the solve's was tighter
 _STRIDE = 4  # a step of the adjoint spans at most so many of the solve's, and so misses no pulse
@@ -45,34 +44,60 @@ class Probe(NamedTuple):
     rate: np.ndarray
 
 
+class Problem(NamedTuple):
+    """An initial value problem, as it was given to SciPy.
+
+    Attributes:
+        arranged: `arranged(callback, t, y)` calls the user's callback.
+        options: The keywords of `solve_ivp` that repeat the solve.
+    """
+
+    callback: SolverCallback
+    arranged: Function
+    span: tuple[Operand, Operand]
+    y0: Operand
+    options: dict[str, Argument]
+
+    def rate_of(self, callback: SolverCallback) -> Rate:
+        def rate(t: float, y: np.ndarray) -> np.ndarray:
+            with _modes.changed(grad=False):
+                return np.array(plain(self.arranged(callback, t, y))).ravel()
+
+        return rate
+
+    def solved_again(self, name: str, *, tracked_state: bool = True) -> SciPyObject:
+        """SciPy's result, with its interpolant."""
+        callback, (span, y0) = self.callback.frozen(), plain((self.span, self.y0))
+        rate = self.rate_of(callback)
+        again = integrate.solve_ivp(rate, span, y0, dense_output=True, **self.options)
+        if again.success:
+            refuse_moving_jumps(name, callback, self.rate_of, again.sol, tracked_state)
+        return again
+
+    def check_constant(self, name: str) -> None:
+        """No tracked value is in any rate. One may still decide when the rate jumps."""
+        if reaches_tracked(self.callback):
+            self.solved_again(name, tracked_state=False)
+
+
 class Flow:
     """A solve that has been done, with what is needed to do it again in backward.
 
-    Args:
-        callback: The user's. `arranged(callback, t, y)` calls it.
-        options: The keywords of `solve_ivp` that repeat the solve.
-        probes: They show whether the callback is still the same function.
+    The probes show whether the callback is still the same function by then.
     """
 
-    def __init__(
-        self,
-        callback: SolverCallback,
-        arranged: Function,
-        watch: InputWatch,
-        span: tuple[Operand, Operand],
-        y0: Operand,
-        options: dict[str, Argument],
-        probes: list[Probe],
-    ) -> None:
-        self._callback, self._arranged, self.watch = callback.frozen(), arranged, watch
-        self.span, self.y0 = tuple(map(float, plain(span))), np.array(plain(y0), probes[0].y.dtype)
-        self.options, self.probes = options, probes
-        self.inputs = [*map(_as_tensor, (y0, span[0])), *watch.tensors()]
+    def __init__(self, problem: Problem, watch: InputWatch, probes: list[Probe]) -> None:
+        self.span = tuple(map(float, plain(problem.span)))
+        self.y0, self.options = np.array(plain(problem.y0), probes[0].y.dtype), problem.options
+        frozen = problem.callback.frozen()
+        self.problem = problem._replace(callback=frozen, span=self.span, y0=self.y0)
+        self.watch, self.probes = watch, probes
+        self.inputs = [*map(_as_tensor, (problem.y0, problem.span[0])), *watch.tensors()]
         self.fingerprint = run_inside(lambda: self.pulled(self.writable()), [])
 
     def writable(self) -> Function:
         """The callback as a function of `(t, y)`, with buffers of its own to fill."""
-        return functools.partial(self._arranged, self._callback.frozen())
+        return functools.partial(self.problem.arranged, self.problem.callback.frozen())
 
     def pulled(self, function: Function) -> np.ndarray:
         """One gradient of the callback. Two inputs with the same value differ in this."""
@@ -115,15 +140,11 @@ class _Trajectory:
     ) -> None:
         self._flow, self._times, self._inputs, self._size = flow, times, inputs, len(states)
         function, name, options = flow.writable(), flow.watch.name, flow.options
-
-        def rate(t: float, y: np.ndarray) -> np.ndarray:
-            with _modes.changed(grad=False):
-                return np.array(plain(function(t, y))).ravel()
-
+        rate = flow.problem.rate_of(flow.problem.callback.frozen())
         same = all(_same(rate(t, y.copy()), was) for t, y, was in flow.probes)
         if not same or not _same(flow.pulled(function), flow.fingerprint):
             raise changed(name)
-        again = integrate.solve_ivp(rate, flow.span, flow.y0, dense_output=True, **options)
+        again = flow.problem.solved_again(name)
         slack = 1e-2 * np.abs(states).max(initial=0) + 100 * np.max(options["atol"])
         if not again.success or not np.allclose(again.sol(times), states, 0, slack):
             raise BridgeRuntimeError(

@@ -37,7 +37,8 @@ def _along_a_line(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Operand:
     # SciPy has no public attribute for the kind.
     kind = original._spline.k if original._kind == "spline" else original._kind
     if kind in ("linear", 1):
-        slopes = xp.diff(y, axis=0) / along(xp.diff(knots), 0, y.ndim)
+        steps = xp.diff(knots)  # a knot may repeat, and no point falls between the two
+        slopes = xp.diff(y, axis=0) / along(xp.where(steps == 0, 1.0, steps), 0, y.ndim)
         out = evaluated(xp.stack([slopes, y[:-1]]), knots, points)
     elif kind == 3:
         out = evaluated(cubic_pieces(knots, y, "not-a-knot"), knots, points)

@@ -5,7 +5,7 @@ from scipy import linalg
 
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
-from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._ops.arrays import floating, is_complex
 from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
@@ -74,8 +74,19 @@ def _through_sylvester(grad: Operand, a: Operand, b: Operand, out: Operand) -> t
 
 @host_op(joint=_through_sylvester)
 def _sylvester(a: np.ndarray, b: np.ndarray, q: np.ndarray, /) -> np.ndarray:
-    dtype = np.result_type(a, b, q)  # SciPy solves a mix of real and complex wrongly
+    dtype = np.result_type(a, b, q)
     return linalg.solve_sylvester(a.astype(dtype), b.astype(dtype), q.astype(dtype))
+
+
+def _checked_sylvester(
+    call: SciPyCall, a: Operand, b: Operand, q: Operand, value: np.ndarray
+) -> Operand:
+    if np.iscomplexobj(value) and not (is_complex(a) and is_complex(b)):
+        ours = _sylvester(*plain((a, b, q)))
+        if not np.allclose(value, ours, 0, 1e-3 * np.abs(ours).max(initial=0)):
+            detail = "of real and complex matrices, which SciPy solves wrongly,"
+            raise call.refusal(detail, "Cast them all to complex")
+    return _sylvester(a, b, q, value=value)
 
 
 @rule("linalg")
@@ -83,7 +94,7 @@ def solve_sylvester(call: SciPyCall, a: Operand, b: Operand, q: Operand, /) -> O
     value, a, b = call(), floating(a), floating(b)
     left, right = _spectrum(a)[..., None], _spectrum(b)[..., None, :]
     _refuse_singular(call.name, left + right, np.abs(left).max(initial=0))
-    return _sylvester(a, b, floating(q), value=value)
+    return _checked_sylvester(call, a, b, floating(q), value)
 
 
 @rule("linalg", "solve_continuous_lyapunov solve_lyapunov")
@@ -91,7 +102,7 @@ def _lyapunov(call: SciPyCall, a: Operand, q: Operand, /) -> Operand:
     value, a = call(), _matrices(a)
     values = _spectrum(a)[..., None]
     _refuse_singular(call.name, values + adjoint(values), np.abs(values).max(initial=0))
-    return _sylvester(a, adjoint(a), _matrices(q), value=value)
+    return _checked_sylvester(call, a, adjoint(a), _matrices(q), value)
 
 
 def _through_stein(grad: Operand, a: Operand, out: Operand) -> tuple[Operand, ...]:

@@ -18,17 +18,17 @@ from gradbridge.autodiff._tensor import Operand
 
 
 def _covariance(cov: Argument, size: int | None) -> Operand:
-    """The matrix that a number, a diagonal or a lower triangle stands for."""
+    """The matrix that a number or a diagonal stands for."""
     cov = floating(
         cov.covariance if isinstance(cov, stats.Covariance) else 1 if cov is None else cov
     )
     size = size or (len(cov) if cov.ndim else 1)
-    return hermitian(cov, lower=True) if cov.ndim == 2 else cov * np.eye(size)
+    return cov if cov.ndim == 2 else cov * np.eye(size)
 
 
 def _normal(call: SciPyCall, x: Operand, mean: Operand, cov: Argument) -> Operand:
     mean = None if mean is None else xp.reshape(floating(mean), -1)
-    matrix = _covariance(cov, None if mean is None else len(mean))
+    matrix = hermitian(_covariance(cov, None if mean is None else len(mean)), lower=True)
     size = len(matrix)
     mean = np.zeros(size) if mean is None else mean
     if np.linalg.matrix_rank(plain(matrix), hermitian=True) < size:

@@ -11,7 +11,7 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.callbacks import InputWatch, SolverCallback, with_args
-from gradbridge.autodiff._scipy.flow import Flow, Probe
+from gradbridge.autodiff._scipy.flow import Flow, Probe, Problem
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, each_leaf, is_tracked, plain
@@ -56,29 +56,29 @@ def solve_ivp(
     events: Argument,
     vectorized: bool,
 ) -> SciPyObject:
-    watch, probes = InputWatch(call.name), list[Probe]()
     args = () if args is None else tuple(args)
+    watch, probes = InputWatch(call.name), list[Probe]()
     result = call(
         fun=_probed(watch.plain(with_args(fun, args)), probes),
         events=each_leaf(lambda event: watch.plain(with_args(event, args)), events),
         options={key: watch.plain(with_args(x, args)) for key, x in options.items()},
         args=None,
     )
+    repeat = {"rtol": 1e-3, "atol": 1e-6, "max_step": np.inf, "method": method}
+    repeat |= {key: plain(x) for key, x in options.items() if key != "jac"}  # which might change
+    arranged = (lambda f, t, y: f(t, y[:, None])) if vectorized else operator.call
+    start, end = t_span
+    problem = Problem(SolverCallback(fun, args), arranged, (start, end), floating(y0), repeat)
     if not watch.inputs and not is_tracked((t_span, y0, t_eval)):
+        if result.status == 0:
+            problem.check_constant(call.name)
         return result
     if events is not None and (callable(events) or len(events)):
         raise call.refusal("with events=", "Find the time with brentq, on its dense output")
     if not result.success:
         raise _failed(call, result.message)
 
-    start, end = t_span
-
-    repeat = {"rtol": 1e-3, "atol": 1e-6, "max_step": np.inf, "method": method} | plain(options)
-    repeat.pop("jac", None)  # SciPy can estimate it, and it might have changed by then
-    arranged = (lambda f, t, y: f(t, y[:, None])) if vectorized else operator.call
-    flow = Flow(
-        SolverCallback(fun, args), arranged, watch, (start, end), floating(y0), repeat, probes
-    )
+    flow = Flow(problem, watch, probes)
     if t_eval is not None:
         result.t = floating(t_eval).copy()
     elif is_tracked((start, end)):  # the steps between count as fixed times
@@ -133,22 +133,22 @@ def odeint(
         args=(),
         full_output=True,
     )
-    if watch.inputs or is_tracked((y0, t)):
-        y0, t = xp.reshape(floating(y0), -1), xp.reshape(floating(t), -1)
-        if not probes:  # no time passes
-            if is_tracked(t):
-                raise call.refusal("over tracked times that are all the same", "Detach them")
-            states = xp.astype(xp.tile(y0, (len(t), 1)), float)
-        elif report["message"] != "Integration successful.":
-            raise _failed(call, report["message"])
+    tracked = watch.inputs or is_tracked((y0, t))
+    y0, t = xp.reshape(floating(y0), -1), xp.reshape(floating(t), -1)
+    repeat: dict[str, Argument] = {"method": "LSODA", "max_step": hmax or np.inf}
+    repeat |= {"rtol": _ODEINT_TOLERANCE, "atol": _ODEINT_TOLERANCE}
+    given = {"rtol": rtol, "atol": atol, "lband": ml, "uband": mu}
+    repeat |= {key: each for key, each in given.items() if each is not None}
+    if not probes:  # no time passes
+        if is_tracked(t):
+            raise call.refusal("over tracked times that are all the same", "Detach them")
+        states = xp.astype(xp.tile(y0, (len(t), 1)), float)
+    elif report["message"] == "Integration successful.":
+        problem = Problem(SolverCallback(func, args), arranged, (t[0], t[-1]), y0, repeat)
+        if tracked:
+            states = Flow(problem, watch, probes).at(t, states.T).T
         else:
-            repeat = {"rtol": rtol, "atol": atol, "lband": ml, "uband": mu}
-            repeat = {"rtol": _ODEINT_TOLERANCE, "atol": _ODEINT_TOLERANCE} | {
-                key: each for key, each in repeat.items() if each is not None
-            }
-            repeat |= {"method": "LSODA", "max_step": hmax or np.inf}
-            flow = Flow(
-                SolverCallback(func, args), arranged, watch, (t[0], t[-1]), y0, repeat, probes
-            )
-            states = flow.at(t, states.T).T
+            problem.check_constant(call.name)
+    elif tracked:
+        raise _failed(call, report["message"])
     return (states, report) if full_output else states

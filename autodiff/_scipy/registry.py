@@ -65,6 +65,10 @@ class SciPyRule:
         except ValueError:  # it is compiled
             return self._fallback
 
+    def _is_callback(self, value: Argument) -> bool:
+        """A tracked spline, say, is called as it is."""
+        return self.calls_back and callable(value)
+
     def run(self, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
         try:
             bound = self._signature.bind(*args, **kwargs)
@@ -75,7 +79,7 @@ class SciPyRule:
         for key, value in list(given.items()):
             if key.startswith("overwrite"):  # a permission, and backward may need the array
                 given[key] = False
-            elif key not in self._operands and is_tracked(value):
+            elif key not in self._operands and not self._is_callback(value) and is_tracked(value):
                 raise call.refusal(f"with a tracked {key}", "Detach it")
             elif not (
                 key in self._operands
@@ -84,14 +88,16 @@ class SciPyRule:
                 or self._takes_any
                 or _is_default(value, parameters[key].default)
             ):
-                raise call.refusal(f"with {key}=")
+                collects = parameters[key].kind is inspect.Parameter.VAR_KEYWORD
+                raise call.refusal(f"with {min(value) if collects else key}=")
 
         def argument(key: str) -> Argument:
             if key in given or key not in parameters:  # one body may serve unlike functions
                 return given.get(key)
             return _EMPTY.get(parameters[key].kind, parameters[key].default)
 
-        chosen = {key: plain(argument(key)) for key in options}
+        chosen = {key: argument(key) for key in options}
+        chosen = {key: x if self._is_callback(x) else plain(x) for key, x in chosen.items()}
         return self.body(call, *map(argument, self._operands), **chosen)
 
 

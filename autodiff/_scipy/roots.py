@@ -1,7 +1,7 @@
 """The root finders of `scipy.optimize`, by the implicit function theorem.
 
-Where `f(x, p) = 0`, a change of p that moves f by r moves x by `-inv(df/dx) r`. So the callback is
-recorded once more, at the root, and one op takes its residual to the root. The start has no effect.
+The callback is recorded once more, at the root, and one op takes its residual to the root. The
+start has no effect.
 """
 
 import numpy as np
@@ -14,12 +14,11 @@ from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._scipy.callbacks import (
     InputWatch,
     Linearised,
-    first_order,
     with_args,
     without_derivative,
 )
-from gradbridge.autodiff._scipy.mechanisms import host_op, linear
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
+from gradbridge.autodiff._scipy.systems import System, implicit, outer
 from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
@@ -27,18 +26,6 @@ _CALLBACKS = ("f", "fun", "func", "jac", "fprime", "fprime2")
 _JACOBIANS = ("fjac", "r", "qtf", "jac", "cov_x")  # what a solver reports of its own estimates
 # How far a step of Newton's may move a root, over its size: if SciPy reports success, and if not.
 _SUCCEEDED, _STALLED = 1e-2, 1e-6
-
-
-def _through_root(grad: Operand, out: Operand, factors: Argument, name: str) -> Operand:
-    def solve(b: np.ndarray, trans: int = 0) -> np.ndarray:
-        return linalg.lu_solve(factors, -b, trans, check_finite=False)
-
-    return first_order(name, linear(grad, forward=lambda b: solve(b, 1), adjoint=solve), [out])
-
-
-@host_op(residual=_through_root)
-def _root(residual: np.ndarray, /, found: np.ndarray, factors: Argument, name: str) -> np.ndarray:
-    return found.flatten()
 
 
 def _solved(call: SciPyCall, args: Argument) -> tuple[Argument, bool]:
@@ -80,7 +67,12 @@ def _tracked_root(
     ):
         raise _not_converged(call)
     residual = xp.reshape(array_of(function(x.copy()[()])), -1)
-    root = _root(residual, found=x, factors=factors, name=call.name)
+    system = System(
+        call.name,
+        lambda _, b, flipped: linalg.lu_solve(factors, b, int(flipped), check_finite=False),
+        outer,
+    )
+    root = implicit(system, residual, x)
     return xp.reshape(root, x.shape) if x.ndim else root[0]
 
 

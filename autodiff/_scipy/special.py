@@ -13,6 +13,7 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.declare import Slope
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import floating, is_complex, unsupported
+from gradbridge.autodiff._ops.gamma import betaln
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
@@ -67,10 +68,6 @@ def power_log(exponent: Operand, x: Operand) -> Operand:
     return exponent * xp.log(xp.where((array_of(exponent) == 0) & (array_of(x) == 0), 1.0, x))
 
 
-def log_beta(a: Operand, b: Operand) -> Operand:
-    return xp.gammaln(array_of(a)) + xp.gammaln(array_of(b)) - xp.gammaln(array_of(a + b))
-
-
 def _gamma_density(a: Operand, x: Operand) -> Operand:
     endless = xp.isinf(array_of(x))
     x = xp.where(endless, 1.0, x)
@@ -78,11 +75,11 @@ def _gamma_density(a: Operand, x: Operand) -> Operand:
 
 
 def _beta_density(a: Operand, b: Operand, x: Operand) -> Operand:
-    return xp.exp(power_log(a - 1, x) + power_log(b - 1, 1 - x) - log_beta(a, b))
+    return xp.exp(power_log(a - 1, x) + power_log(b - 1, 1 - x) - betaln(a, b))
 
 
 def t_log_density(t: Operand, df: Operand) -> Operand:
-    return -(df + 1) / 2 * xp.log1p(t * t / df) - log_beta(df / 2, 0.5) - xp.log(df) / 2
+    return -(df + 1) / 2 * xp.log1p(t * t / df) - betaln(df / 2, 0.5) - xp.log(df) / 2
 
 
 def _rgamma_slope(x: Operand, out: Operand) -> Operand:
@@ -140,6 +137,38 @@ _elementwise("expi", x=lambda x: xp.exp(x) / x)
 _elementwise("expm1", x=lambda x: xp.exp(x))
 _elementwise("log1p", x=lambda x: 1 / (1 + x))
 polygamma: Function = _elementwise("polygamma", n=None, x=lambda n, x: polygamma(n + 1, x))
+
+
+# The signs in the slope of f(n), which is (n * f(n - 1) + (n + 1) * f(n + 1)) / (2 n + 1).
+_SPHERICAL = {"jn": (1, -1), "yn": (1, -1), "in": (1, 1), "kn": (-1, -1)}
+
+
+def _spherical_slope(n: Operand, z: Operand, kind: str) -> Operand:
+    below, above = (_spherical(order, z, kind=kind) for order in (abs(n - 1), n + 1))
+    signs = _SPHERICAL[kind]
+    return (signs[0] * n * below + signs[1] * (n + 1) * above) / (2 * n + 1)
+
+
+@host_op(n=None, z=_spherical_slope)
+def _spherical(n: np.ndarray, z: np.ndarray, /, kind: str) -> np.ndarray:
+    return getattr(special, f"spherical_{kind}")(n, z)
+
+
+@formula("special", "spherical_jn spherical_yn spherical_in spherical_kn")
+def _spherical_bessel(call: SciPyCall, z: Operand, /, n: Argument, derivative: bool) -> Operand:
+    function = _spherical_slope if derivative else _spherical
+    return function(np.asarray(n, int), floating(z), kind=call.function.__name__[-2:])
+
+
+@formula("special", "jvp yvp ivp kvp")
+def _bessel_derivative(call: SciPyCall, z: Operand, /, v: Argument, n: int) -> Operand:
+    kind = call.function.__name__[:2]
+    overall, sign = {"jv": (1, -1), "yv": (1, -1), "iv": (1, 1), "kv": (-1, 1)}[kind]
+    terms = (
+        math.comb(n, k) * sign**k * ELEMENTWISE[kind](np.add(v, 2.0 * k - n), floating(z))
+        for k in range(n + 1)
+    )
+    return sum(terms) * (overall / 2) ** n
 
 
 @formula("special")

@@ -12,11 +12,12 @@ from scipy import stats
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating, unsupported
+from gradbridge.autodiff._ops.gamma import betaln
 from gradbridge.autodiff._scipy.dispatch import replacement
 from gradbridge.autodiff._scipy.mechanisms import host_op, valued
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import PATHS, SciPyCall, register
-from gradbridge.autodiff._scipy.special import log_beta, power_log, t_log_density
+from gradbridge.autodiff._scipy.special import power_log, t_log_density
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, copied, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
@@ -32,7 +33,7 @@ def _gamma(z: Operand, a: Operand) -> Operand:
 
 
 def _binomial(k: Operand, n: Operand, p: Operand) -> Operand:
-    ways = -xp.log(n + 1) - log_beta(n - k + 1, k + 1)
+    ways = -xp.log(n + 1) - betaln(n - k + 1, k + 1)
     return ways + power_log(k, p) + power_log(n - k, 1 - p)
 
 
@@ -41,7 +42,7 @@ DENSITIES: dict[str, Function] = {
     "norm": _normal,
     "t": t_log_density,
     "gamma": _gamma,
-    "beta": lambda z, a, b: power_log(a - 1, z) + power_log(b - 1, 1 - z) - log_beta(a, b),
+    "beta": lambda z, a, b: power_log(a - 1, z) + power_log(b - 1, 1 - z) - betaln(a, b),
     "chi2": lambda z, df: _gamma(z / 2, df / 2) - math.log(2),
     "expon": lambda z: -z,
     "lognorm": lambda z, s: _normal(xp.log(z) / s) - xp.log(s * z),
@@ -56,7 +57,7 @@ DENSITIES: dict[str, Function] = {
     "binom": _binomial,
     "bernoulli": lambda k, p: power_log(k, p) + power_log(1 - k, 1 - p),
     "nbinom": lambda k, n, p: (
-        -xp.log(n + k) - log_beta(n, k + 1) + power_log(n, p) + power_log(k, 1 - p)
+        -xp.log(n + k) - betaln(n, k + 1) + power_log(n, p) + power_log(k, 1 - p)
     ),
 }
 
@@ -65,8 +66,8 @@ _BY_SHAPE: dict[str, Function] = {
     "lognorm": lambda z, s: -z * xp.log(z) / s,
     "weibull_min": lambda z, c: z * xp.log(z) / c,
     "poisson": lambda k, mu: -1.0,
-    "binom": lambda k, n, p: (k - n) / (1 - p),
-    "bernoulli": lambda k, p: (k - 1) / (1 - p),
+    "binom": lambda k, n, p: (k - n) / xp.where(k == n, 1.0, 1 - p),
+    "bernoulli": lambda k, p: (k - 1) / xp.where(k == 1, 1.0, 1 - p),
     "nbinom": lambda k, n, p: (n + k) / p,
 }
 
@@ -75,8 +76,8 @@ _METHODS = (*_DENSITY, *_TAILS, "ppf", "isf")
 
 
 def _inside(dist: SciPyObject, z: Operand, shapes: Sequence[Operand]) -> tuple[Operand, Operand]:
-    """Where the density is not zero, and `z` with a harmless point in place of the others."""
-    inside = _log_density(dist)(plain(z), *plain(shapes)) > -np.inf
+    """Where the log density is finite, and `z` with a harmless point in place of the others."""
+    inside = np.isfinite(_log_density(dist)(plain(z), *plain(shapes)))
     return inside, xp.where(inside, z, 0.0 if isinstance(dist, stats.rv_discrete) else 0.5)
 
 
@@ -100,6 +101,7 @@ def _slopes(
     to_point = (-grad if upper else grad) * slope
     grads = [to_point, *[None] * len(shapes)]
     if shapes and ghosts[-1] is not None:
+        shapes = [xp.where(inside, each, 0.5) for each in shapes]
         grads[-1] = (-grad if inverse else to_point) * _BY_SHAPE[dist.name](z, *shapes)
     return grads
 
@@ -114,8 +116,7 @@ def _parameters(
 ) -> dict[str, Operand]:
     """The shape parameters, the location and the scale, by name."""
     if dist.name not in DENSITIES or type(dist) is not type(getattr(stats, dist.name)):
-        what = f"scipy.stats.{dist.name}.{call.function.__name__}"
-        raise unsupported(what, "Write out its density")
+        raise unsupported(call.name, "Write out its density")
     names = [*(dist.shapes or "").replace(",", " ").split(), "loc", "scale"]
     given = {"loc": 0.0, "scale": 1.0} | dict(zip(names, args, strict=False)) | kwds
     return {name: floating(given[name]) for name in names}
@@ -125,6 +126,7 @@ def _evaluate(
     call: SciPyCall, dist: SciPyObject, x: Operand, args: Argument, kwds: Argument
 ) -> Operand:
     value, kind = call(), call.function.__name__
+    call.name = f"scipy.stats.{dist.name}.{kind}"
     parameters = _parameters(call, dist, args, kwds)
     *shapes, loc, scale = parameters.values()
     discrete, x = isinstance(dist, stats.rv_discrete), floating(x)
@@ -132,15 +134,16 @@ def _evaluate(
     refused = list(parameters)[: len(shapes) - (dist.name in _BY_SHAPE)] * (kind not in _DENSITY)
     if discrete:
         refused += ["loc", *(parameters if kind in ("ppf", "isf") else ())]
-        x = plain(x) if kind in _DENSITY else np.floor(plain(x))  # it is flat between its steps
+        x, shift = plain((x, loc))  # it is flat between its steps
+        x = x if kind in _DENSITY else np.floor(x - shift) + shift
     for name in refused:
         if is_tracked(parameters[name]):
-            what = f"scipy.stats.{dist.name}.{kind} with a tracked {name}"
-            raise unsupported(what, "Detach it")
+            raise call.refusal(f"with a tracked {name}", "Detach it")
 
     with np.errstate(all="ignore"):
         if kind in ("ppf", "isf"):
-            out = loc + scale * _distribution_function(x, *shapes, dist=dist, kind=kind)
+            z = _distribution_function(x, *shapes, dist=dist, kind=kind)
+            out = loc + scale * xp.where(np.isfinite(plain(z)), z, 0.0)
         elif kind in _TAILS:
             out = _distribution_function(_standard(x, loc, scale), *shapes, dist=dist, kind=kind)
         else:
@@ -152,8 +155,8 @@ def _evaluate(
 
 
 def _standard(x: Operand, loc: Operand, scale: Operand) -> Operand:
-    """An infinite point, such as the edge of an open bin, sends no gradient to the scale."""
-    endless = np.isinf(plain(x))
+    """A missing point, or the edge of an open bin, sends no gradient to the scale."""
+    endless = ~np.isfinite(plain(x))
     if not endless.any():
         return (x - loc) / scale
     return xp.where(endless, plain(x), (xp.where(endless, 0.0, x) - loc) / scale)

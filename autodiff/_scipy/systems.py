@@ -10,6 +10,7 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.products import adjoint
+from gradbridge.autodiff._scipy.callbacks import first_order
 from gradbridge.autodiff._scipy.mechanisms import host_op
 from gradbridge.autodiff._tensor import Operand
 
@@ -64,6 +65,24 @@ def solution(
     if not xp.all(xp.isfinite(out)) and xp.all(xp.isfinite(b)):
         raise singular(system.name)
     return out
+
+
+def _through_residual(grad: Operand, out: Operand, system: System) -> Operand:
+    return first_order(system.name, solution(system, 0.0, -grad, "C"), [out])
+
+
+@host_op(residual=_through_residual)
+def _implicit(residual: np.ndarray, /, found: np.ndarray, system: System) -> np.ndarray:
+    return found.flatten()
+
+
+def implicit(system: System, residual: Operand, found: np.ndarray) -> Operand:
+    """The root that SciPy found, as a vector, by the implicit function theorem.
+
+    `residual` was recorded at the root, and `system` has its Jacobian there. A change that moves
+    the residual by r moves the root by `-inv(Jacobian) r`.
+    """
+    return _implicit(residual, found=found, system=system)
 
 
 def _column(value: Operand) -> Operand:

@@ -9,23 +9,32 @@ from gradbridge.autodiff._scipy.mechanisms import labels_for
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
 from gradbridge.autodiff._scipy.sparse.operators import CLASSES
+from gradbridge.autodiff._scipy.sparse.storage import SHARING
 from gradbridge.autodiff._scipy.values import Argument, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 
 def _typed(matrix: SparseTensor, dtype: DTypeLike) -> SparseTensor:
     """SciPy has several ways to say that no dtype was given."""
-    return matrix.astype(dtype) if isinstance(dtype, str | type | np.dtype) else matrix
+    given = isinstance(dtype, str | type | np.dtype)
+    return matrix.astype(dtype, copy=False) if given else matrix
 
 
 @rule("sparse", " ".join(CLASSES))
 def _construct(
-    call: SciPyCall, arg1: Argument, /, shape: Shape | None, dtype: DTypeLike, **_: Argument
+    call: SciPyCall,
+    arg1: Argument,
+    /,
+    shape: Shape | None,
+    dtype: DTypeLike,
+    copy: bool,
+    **_: Argument,
 ) -> SparseTensor:
     format, kind = call.function.__name__.split("_")
     if sparse.issparse(arg1):
         call.function(sparse.coo_array(arg1.shape), shape=shape)  # SciPy checks the shape
-        matrix = SparseTensor.of(arg1).copy()
+        matrix = SparseTensor.of(arg1)
+        matrix = matrix.copy() if copy else matrix.sharing(matrix.entries, matrix.format)
     elif not isinstance(arg1, tuple):
         (labels,), elements = labels_for([arg1])
         matrix = SparseTensor.from_labels(call(arg1=labels, dtype=None), elements, pruned=True)
@@ -35,6 +44,13 @@ def _construct(
         layout = sparse.coo_array if len(arg1) == 2 and format != "dia" else call.function
         laid_out = layout((labels, *plain(arg1[1:])), shape=shape)
         matrix = SparseTensor.from_labels(laid_out, elements, pruned=format == "dia")
+        if (
+            not copy
+            and format in SHARING
+            and type(arg1[0]) is Tensor
+            and laid_out.nnz == len(labels)
+        ):
+            matrix.data = arg1[0]  # as in SciPy, the matrix sees later writes to it
     matrix = matrix.asformat(format)
     matrix._legacy = kind == "matrix"
     return _typed(matrix, dtype)
@@ -99,6 +115,14 @@ def kronsum(call: SciPyCall, A: Argument, B: Argument, /, format: str | None) ->
     total = _kronecker(call, left, a, None) + _kronecker(call, b, right, None)
     total._legacy = a._legacy and b._legacy
     return total.asformat(format)
+
+
+@rule("sparse")
+def find(call: SciPyCall, A: Argument, /) -> tuple[np.ndarray, np.ndarray, Operand]:
+    values = SparseTensor.of(A).entries.summed("C").values
+    if not np.all(plain(values)):
+        raise call.refusal("for a matrix with tracked zeros", "Use the data of its tocoo()")
+    return *call()[:2], values.copy()
 
 
 @rule("sparse", "issparse isspmatrix isspmatrix_coo isspmatrix_csc isspmatrix_csr")

@@ -1,20 +1,27 @@
 """`SparseTensor`: what stands for any of SciPy's sparse classes, once its values are tracked."""
 
 import functools
+import math
 import operator
 
 import numpy as np
 from scipy import sparse
 
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._contract.types import Shape
+from gradbridge.adapters._contract.types import Axes, DTypeLike, Function, Shape
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.operands import array_of
-from gradbridge.autodiff._ops.arrays import unsupported
+from gradbridge.autodiff._ops.arrays import axes_of, unsupported
+from gradbridge.autodiff._scipy.dense_matrix import as_array
 from gradbridge.autodiff._scipy.sparse.entries import Entries
 from gradbridge.autodiff._scipy.sparse.storage import ORDERS, SparseStorage
 from gradbridge.autodiff._scipy.values import Argument, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._writes.calls import as_writable
+
+
+def _comparison(name: str) -> Function:
+    return lambda self, other: getattr(operator, name)(self._plain(), plain(other))
 
 
 class SparseTensor(SparseStorage):
@@ -25,20 +32,28 @@ class SparseTensor(SparseStorage):
         format = "csc" if self.format == "csc" else "csr"
         return SparseTensor(entries.summed(ORDERS[format]), format, legacy=self._legacy)
 
-    def sum(self, axis: int | None = None) -> Operand:
-        if axis is None or self.ndim == 1:
-            return xp.sum(self.entries.values)
-        kept = set(range(self.ndim)) - {range(self.ndim)[axis]}
-        return self._dense(self.entries.total(*sorted(kept)), "sum with axis=")
+    def sum(self, axis: Axes = None, dtype: DTypeLike = None, out: None = None) -> Argument:
+        if out is not None:
+            raise unsupported("A sparse matrix's sum with out=", "Leave that out")
+        entries = self.entries if dtype is None else self.astype(dtype).entries
+        summed = axes_of(axis, self.ndim)
+        if not (kept := [each for each in range(self.ndim) if each not in summed]):
+            return xp.sum(entries.values)
+        total = entries.total(*kept)
+        return self._dense(xp.expand_dims(total, summed) if self._legacy else total)
 
-    def mean(self, axis: int | None = None) -> Operand:
-        return self.sum(axis) / (float(np.prod(self.shape)) if axis is None else self.shape[axis])
+    def mean(self, axis: Axes = None, dtype: DTypeLike = None, out: None = None) -> Argument:
+        count = math.prod(self.shape[each] for each in axes_of(axis, self.ndim))
+        return (self / count).sum(axis, dtype, out)
 
     def trace(self, offset: int = 0) -> Operand:
         return xp.sum(self.diagonal(offset))
 
     def conjugate(self, copy: bool = True) -> "SparseTensor":
         return self.copy()._mapped(xp.conj)
+
+    def getH(self) -> "SparseTensor":
+        return self.conjugate().T
 
     conj = conjugate
     real = property(lambda self: self._mapped(xp.real))
@@ -55,6 +70,9 @@ class SparseTensor(SparseStorage):
             raise unsupported(f"A sparse matrix to the elementwise power {n}", "Pass one above 0")
         return self._like(self.entries.summed())._mapped(lambda values: values**n)
 
+    def sqrt(self) -> "SparseTensor":
+        return self.power(0.5)
+
     def __pow__(self, n: Operand) -> "SparseTensor":
         if not self._legacy:
             return self.power(n)
@@ -63,10 +81,12 @@ class SparseTensor(SparseStorage):
         return functools.reduce(operator.matmul, [self] * (n - 1), self.copy())
 
     def multiply(self, other: Argument) -> "SparseTensor":
+        if sparse.issparse(other) and other.shape != self.shape and 1 in other.shape:
+            return self.multiply(other.toarray()).tocsr()
         if sparse.issparse(other):
             _check_shapes("multiply", self.shape, other.shape, self.shape == other.shape)
             return self._computed(self.entries.times(SparseTensor.of(other).entries))
-        other = other if isinstance(other, int | float | complex) else array_of(other)
+        other = other if isinstance(other, int | float | complex) else as_array(other)
         if np.ndim(other):
             fits = np.broadcast_shapes(self.shape, other.shape) == self.shape
             _check_shapes("multiply", self.shape, other.shape, fits)
@@ -96,7 +116,10 @@ class SparseTensor(SparseStorage):
     def _scaled_in_place(self, result: "SparseTensor", other: Operand) -> "SparseTensor":
         if not _is_scalar(other):
             return result
-        self._state = result.entries
+        if type(values := self.entries.values) is Tensor and as_writable(values) is values:
+            values[...] = result.entries.values  # for whatever shares them
+        else:
+            self._state = result.entries
         return self
 
     def __imul__(self, other: Operand) -> "SparseTensor":
@@ -110,7 +133,7 @@ class SparseTensor(SparseStorage):
             _check_shapes("add", self.shape, other.shape, self.shape == other.shape)
             return self._computed(self.entries.plus(SparseTensor.of(other).entries))
         if not _is_scalar(other):
-            return self._dense(self.toarray() + other, "Adding a dense array to the entries")
+            return self._dense(self.toarray() + as_array(other))
         if getattr(other, "requires_grad", False) or other != 0:
             raise unsupported("Adding a number to a sparse matrix", "Add a multiple of eye_array")
         return self.copy()
@@ -119,7 +142,7 @@ class SparseTensor(SparseStorage):
         return SparseTensor.of(other) + self if sparse.issparse(other) else self + other
 
     def __sub__(self, other: Argument) -> Argument:
-        return self + -(other if sparse.issparse(other) else array_of(other))
+        return self + -(other if sparse.issparse(other) else as_array(other))
 
     def __rsub__(self, other: Argument) -> Argument:
         return (-self).__radd__(other)
@@ -144,15 +167,13 @@ class SparseTensor(SparseStorage):
     def dot(self, other: Argument) -> Argument:
         return self * other if _is_scalar(other) else self @ other
 
-    def __eq__(self, other: object) -> Argument:
-        return self._plain() == plain(other)
-
-    def __ne__(self, other: object) -> Argument:
-        return self._plain() != plain(other)
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(  # type: ignore[assignment]
+        _comparison, ("eq", "ne", "lt", "le", "gt", "ge")
+    )
 
 
 def _is_scalar(x: Argument) -> bool:
-    return not sparse.issparse(x) and not array_of(x).ndim
+    return not sparse.issparse(x) and not as_array(x).ndim
 
 
 def _check_shapes(verb: str, left: Shape, right: Shape, fits: bool) -> None:

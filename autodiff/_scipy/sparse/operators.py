@@ -14,6 +14,7 @@ from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.mechanisms import linear
 from gradbridge.autodiff._scipy.registry import SciPyCall, register
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
+from gradbridge.autodiff._scipy.sparse.storage import SHARING
 from gradbridge.autodiff._scipy.values import MADE_HERE, Argument, SciPyObject
 from gradbridge.autodiff._tensor import Operand, Tensor
 
@@ -27,7 +28,7 @@ CLASSES = [
 def operate(function: Function, left: Argument, right: Argument, *rest: Argument) -> Argument:
     """`function` is from the `operator` module, and one operand at least is sparse."""
     if function is operator.setitem:
-        return function(_tracked_in_place(left), right, *rest)
+        return function(tracked_in_place(left), right, *rest)
     name = function.__name__.strip("_")
     if not sparse.issparse(left):
         method = getattr(SparseTensor, f"__r{name.removeprefix('i')}__", None)
@@ -36,7 +37,7 @@ def operate(function: Function, left: Argument, right: Argument, *rest: Argument
         return method(SparseTensor.of(right), left)
     if not isinstance(left, SparseTensor) and type(right) is Tensor:
         if name in ("imul", "itruediv") and not right.ndim:
-            return function(_tracked_in_place(left), right)
+            return function(tracked_in_place(left), right)
         is_product = name == "matmul" or (name == "mul" and isinstance(left, sparse.spmatrix))
         if is_product and left.ndim == 2 and right.ndim in (1, 2):
             matrix = left.tocsr(copy=True)  # the commonest call, which needs no list of entries
@@ -46,16 +47,25 @@ def operate(function: Function, left: Argument, right: Argument, *rest: Argument
     return function(SparseTensor.of(left), right)
 
 
-def _tracked_in_place(matrix: SciPyObject) -> SciPyObject:
-    """The same object, now a SparseTensor, so that every name for it sees what is written."""
+def tracked_in_place(matrix: SciPyObject, data: Tensor | None = None) -> SciPyObject:
+    """The same object, now a SparseTensor, so that every name for it sees what is written.
+
+    `data` is what stands for its attribute of that name, if that has been written to.
+    """
     if isinstance(matrix, SparseTensor):
         return matrix
     if MADE_HERE.get(id(matrix)) is not matrix or isinstance(matrix, dict):
         raise BridgeTypeError(
             f"A tracked value was written into a {type(matrix).__name__} that cannot hold it: a "
-            "dok matrix, or one that others may still use. Write to matrix.tolil(copy=True)."
+            "dok matrix, or one that others may still use. Write to its copy(), or its tolil()."
         )
+    if data is not None:
+        if matrix.format not in SHARING:
+            raise unsupported(f"Writing to the data of a {matrix.format} matrix", "Call tocsr()")
+        matrix.data = np.ones(data.shape)
     state = vars(SparseTensor.of(matrix))
+    if data is not None:
+        state["_state"] = state["_state"]._replace(values=data)
     matrix.__class__, matrix.__dict__ = _with_layout_of(type(matrix)), state
     return matrix
 
@@ -77,7 +87,7 @@ def _multiply(call: SciPyCall, self: SciPyObject, other: Argument, /) -> SparseT
 
 
 def _setdiag(call: SciPyCall, self: SciPyObject, values: Operand, /, k: int) -> None:
-    _tracked_in_place(self).setdiag(values, k)
+    tracked_in_place(self).setdiag(values, k)
 
 
 for _class in CLASSES:

@@ -11,7 +11,8 @@ from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
-from gradbridge.autodiff._scipy.systems import System, outer, singular, solution
+from gradbridge.autodiff._scipy.sparse.matrix_free import MatrixFree, frozen
+from gradbridge.autodiff._scipy.systems import System, implicit, outer, singular, solution
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
@@ -123,18 +124,21 @@ def _iterative(
 ) -> tuple[Operand, int]:
     """The start and the preconditioner do not change the solution, and so get no gradient."""
     value = _converged(call, "", *call())
-    matrix, b = plain(A), xp.reshape(floating(b), -1)
-    matrix = matrix.copy() if hasattr(matrix, "copy") else matrix
+    matrix, b, start = frozen(A), xp.reshape(floating(b), -1), value.copy()
     image, symmetric = matrix @ value, call.function in (linalg.cg, linalg.minres)
     options: dict[str, Argument] = {"x0": None, "callback": None}
     if atol:  # which has the units of b, and not those of a gradient
-        options |= {
-            "atol": 0.0,
-            "rtol": min(max(rtol, atol / (np.linalg.norm(plain(b)) or 1)), 1e-5),
-        }
-    if not symmetric:
-        options["M"] = plain(M).conj().T if hasattr(plain(M), "conj") else None
-    again, start = call.for_later("A", "b", "x0"), value.copy()
+        relative = atol / (np.linalg.norm(plain(b)) or 1)
+        options |= {"atol": 0.0, "rtol": min(max(rtol, relative), 1e-5)}
+    if M is not None and not symmetric:
+        options["M"] = _adjoint(frozen(M))
+    elif isinstance(M, MatrixFree):
+        options["M"] = frozen(M)
+    # cg converges for many a matrix that is not quite symmetric.
+    transpose = matrix if symmetric and isinstance(A, MatrixFree) else _adjoint(matrix)
+    if transpose is None and not symmetric:
+        raise call.refusal("with a LinearOperator that has no rmatvec", "Pass one")
+    again = call.for_later("A", "b", "x0")
 
     def solve(_: np.ndarray, b: np.ndarray, flipped: bool) -> np.ndarray:
         if not np.isfinite(scale := np.abs(b).max()) or not scale:
@@ -144,11 +148,23 @@ def _iterative(
                 f"The LinearOperator given to {call.name} has changed since, and backward needs "
                 "it. Give each solve an operator with values of its own."
             )
-        a = linalg.aslinearoperator(matrix)
-        x, info = again(A=a.H if flipped and not symmetric else a, b=b[:, 0] / scale, **options)
+        a = transpose if flipped and transpose is not None else matrix
+        x, info = again(A=a, b=b[:, 0] / scale, **options)
         return _converged(call, "'s adjoint", x, info)[:, None] * scale
 
-    return solution(*_system(call.name, solve, A), b, value=value), 0
+    system, entries = _system(call.name, solve, None if isinstance(A, MatrixFree) else A)
+    if isinstance(A, MatrixFree):
+        return implicit(system, A.dot(start.copy()) - b, value), 0
+    return solution(system, entries, b, value=value), 0
+
+
+def _adjoint(operator: SciPyObject) -> SciPyObject:
+    """None if it has none."""
+    try:
+        operator.rmatvec(np.zeros(operator.shape[0], operator.dtype))
+    except NotImplementedError:
+        return None
+    return operator.H
 
 
 def _converged(call: SciPyCall, which: str, x: np.ndarray, info: int) -> np.ndarray:
@@ -161,5 +177,7 @@ def _converged(call: SciPyCall, which: str, x: np.ndarray, info: int) -> np.ndar
 
 
 @rule("sparse.linalg")
-def norm(call: SciPyCall, x: SparseTensor, /) -> Operand:
+def norm(call: SciPyCall, x: SparseTensor, /, ord: Argument) -> Operand:
+    if ord not in (None, "fro"):
+        raise call.refusal(f"with ord={ord!r}", 'Pass "fro"')
     return xp.linalg.vector_norm(x.entries.summed().values)

@@ -1,5 +1,6 @@
 """The half of a tracked sparse matrix that stores entries: formats, indexing and assignment."""
 
+import weakref
 from collections.abc import Sequence
 from typing import NoReturn, Self, cast
 
@@ -11,6 +12,7 @@ from gradbridge.adapters._contract.types import DTypeLike, Function, Index
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import unsupported
+from gradbridge.autodiff._scipy.dense_matrix import DenseMatrix, as_array
 from gradbridge.autodiff._scipy.mechanisms import picked
 from gradbridge.autodiff._scipy.sparse.edits import Draft
 from gradbridge.autodiff._scipy.sparse.entries import Entries, Pattern
@@ -18,6 +20,7 @@ from gradbridge.autodiff._scipy.values import Argument, SciPyObject, StandIn, pl
 from gradbridge.autodiff._tensor import Operand
 
 ORDERS = {"csr": "C", "csc": "F"}
+SHARING = "csr", "csc", "coo"  # these have `data`, and a transpose shares it
 
 
 def _converter(format: str) -> Function:
@@ -42,6 +45,7 @@ class SparseStorage(StandIn):
         self._state: Entries | Draft = entries
         self.format, self.shape, self._legacy = format, entries.pattern.shape, legacy
         self.ndim, self._pruned = len(self.shape), pruned
+        self._twins: list[weakref.ref[SparseStorage]] = []  # they share the values
 
     @classmethod
     def of(cls, matrix: Argument) -> Self:
@@ -77,7 +81,7 @@ class SparseStorage(StandIn):
     @classmethod
     def from_labels(cls, labels: Argument, elements: Operand, *, pruned: bool) -> Argument:
         if isinstance(labels, np.matrix):
-            raise unsupported("An index that gives an np.matrix", "Use a csr_array")
+            return DenseMatrix(picked(elements, labels))
         if not sparse.issparse(labels):
             return picked(elements, labels)
         entries, legacy = Entries.from_labels(labels, elements), isinstance(labels, sparse.spmatrix)
@@ -105,13 +109,17 @@ class SparseStorage(StandIn):
     def _mapped(self, function: Function) -> Self:
         return self._like(Entries(function(self.entries.values), self.entries.pattern))
 
-    def _dense(self, result: Operand, what: str) -> Operand:
-        if self._legacy:
-            raise unsupported(
-                f"{what} of a {self.format}_matrix, which gives an np.matrix,",
-                f"Use a {self.format}_array, toarray(), or a product with np.ones",
-            )
-        return result
+    def sharing(self, entries: Entries, format: str) -> Self:
+        """A matrix of the same values, which sees writes to them where SciPy's would."""
+        twin = self._like(entries, format)
+        if format not in SHARING:
+            return twin.copy()
+        twin._twins = [weakref.ref(self), *(each for each in self._twins if each() is not None)]
+        self._twins = [weakref.ref(twin), *twin._twins[1:]]
+        return twin
+
+    def _dense(self, result: Operand) -> Argument:
+        return DenseMatrix(result) if self._legacy else result
 
     def _stored(self, name: str, *formats: str) -> Entries:
         if self.format not in formats:
@@ -125,11 +133,11 @@ class SparseStorage(StandIn):
 
     @property
     def data(self) -> Operand:
-        return self._stored("data", "csr", "csc", "coo").values
+        return self._stored("data", *SHARING).values
 
     @data.setter
     def data(self, values: Operand) -> None:
-        old, pattern = self._stored("data", "csr", "csc", "coo")
+        old, pattern = self._stored("data", *SHARING)
         self._state, self._pruned = Entries(xp.reshape(array_of(values), old.shape), pattern), False
 
     dtype = property(lambda self: self.entries.values.dtype)
@@ -163,28 +171,45 @@ class SparseStorage(StandIn):
     def sum_duplicates(self) -> None:
         self._state = self.entries.summed(ORDERS.get(self.format, "C"))
 
+    def sort_indices(self) -> None:
+        values, pattern = self.entries
+        order = np.argsort(pattern.keys(ORDERS.get(self.format, "C")), kind="stable")
+        coords = tuple(each[order] for each in pattern.coords)
+        self._state = Entries(values[order], Pattern(coords, self.shape, pattern.distinct))
+
     def eliminate_zeros(self) -> None:
         self._pruned = True
 
     def copy(self) -> Self:
         return self._mapped(lambda values: values.copy())
 
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: Argument) -> Self:
+        return self.copy()
+
     def astype(self, dtype: DTypeLike, casting: str = "unsafe", copy: bool = True) -> Self:
+        if not copy and np.dtype(dtype) == self.dtype:
+            return self
         return self._mapped(lambda values: xp.astype(values, dtype))
 
-    def toarray(self) -> Operand:
-        return self.entries.total(*range(self.ndim))
+    def toarray(self, order: str | None = None) -> Operand:
+        dense = self.entries.total(*range(self.ndim))
+        return dense.copy("F") if order == "F" else dense
 
-    def todense(self) -> Operand:
-        return self._dense(self.toarray(), "todense")
+    def todense(self, order: str | None = None) -> Argument:
+        return self._dense(self.toarray(order))
+
+    def nonzero(self) -> tuple[np.ndarray, ...]:
+        return self._plain().nonzero()
 
     # Moving entries
 
     def transpose(self, axes: None = None, copy: bool = False) -> Self:
         if axes is not None:
             return _moving("transpose")(self, axes)
-        format = {"csr": "csc", "csc": "csr"}.get(self.format)
-        flipped = self._like(Entries(self.entries.values, self.entries.pattern.T), format)
+        format = {"csr": "csc", "csc": "csr"}.get(self.format, self.format)
+        flipped = self.sharing(Entries(self.entries.values, self.entries.pattern.T), format)
         return flipped.copy() if copy else flipped
 
     T = property(transpose)
@@ -198,7 +223,12 @@ class SparseStorage(StandIn):
         return _moving("__getitem__")(self, key)
 
     def _drafted(self, new: Argument) -> tuple[SciPyObject, Argument]:
-        new = self.of(new).entries if sparse.issparse(new) else array_of(new)
+        if any(each() is not None for each in self._twins):
+            raise unsupported(
+                "Assigning to a sparse matrix that shares its values, as with its transpose,",
+                "Assign to its copy()",
+            )
+        new = self.of(new).entries if sparse.issparse(new) else as_array(new)
         if not isinstance(self._state, Draft):
             self._state = Draft(self._state)
         self._pruned = self._pruned or self.format in ("lil", "dok")
