@@ -107,14 +107,20 @@ class CuPyStreams(cuda.Streams):
         cupy.cuda.Device(index).use()  # for good: going back to GPU 0 would start a context there
         _mark(_stream(index, handle), block=True).synchronize()
 
-    def allocating_from(self, lender: cuda.Streams, index: int) -> AbstractContextManager[Any]:
+    def is_on(self, index: int, handle: int) -> bool:
+        if cupy.cuda.runtime.getDevice() != index:
+            return False
+        return cuda.handle_of(cupy.cuda.get_current_stream(index).ptr) == handle
+
+    def allocating_from(
+        self, lender: cuda.Streams, index: int, handle: int
+    ) -> AbstractContextManager[Any]:
         usual = cupy.cuda.get_allocator()
 
         def allocate(nbytes: int) -> Any:
             # On any other stream or GPU, the lender would free it out of order.
-            if cupy.cuda.runtime.getDevice() != index or not self.is_in_scope(index):
-                return usual(nbytes)
-            if not nbytes or (found := lender.allocate(index, nbytes)) is None:
+            found = nbytes and self.is_on(index, handle) and lender.allocate(index, nbytes)
+            if not found:
                 return usual(nbytes)
             memory = _Borrowed(found[0], nbytes, None, index)
             memory.lender, memory.block = lender, found[1]

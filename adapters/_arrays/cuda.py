@@ -66,6 +66,10 @@ class Streams(abc.ABC):
     def drain(self, index: int, handle: int) -> None:
         """Sleep until the work now queued on a stream is done. Only a helper thread calls this."""
 
+    def is_on(self, index: int, handle: int) -> bool:
+        """Whether this thread's work is known to go to that stream, as things stand."""
+        return self.current(index).handle == handle
+
     def link(self, index: int) -> Link | None:
         """How arrays are offloaded from a GPU, if they can be. It is the same object each time."""
         return None
@@ -84,21 +88,15 @@ class Streams(abc.ABC):
         """A row-major array over the whole of a block from `allocate`."""
         raise NotImplementedError(f"{type(self).__name__} has allocate without array_in.")
 
-    def allocating_from(self, lender: "Streams", index: int) -> AbstractContextManager[Any]:
-        """A block in which this thread's new arrays lie in blocks of the lender's."""
+    def allocating_from(
+        self, lender: "Streams", index: int, handle: int
+    ) -> AbstractContextManager[Any]:
+        """A block in which this thread's new arrays on that stream lie in the lender's blocks."""
         return contextlib.nullcontext()
 
     def block_of(self, array: Array, lender: "Streams") -> object | None:
         """The lender's block that a row-major array fills, if there is one."""
         return None
-
-    def is_in_scope(self, index: int) -> bool:
-        """Whether we have put the library on a stream of this GPU, and it is still there."""
-        scope = open_scope(self)
-        return scope is not None and (scope.index, scope.stream.handle) == (
-            index,
-            self.current(index).handle,
-        )
 
     def scope(self, index: int, stream: Stream) -> "Scope":
         key = self, index, stream.handle
@@ -134,7 +132,7 @@ class Scope:
             elif lender.current(index).handle != handle:
                 raise not_capturable("work that began on another stream")
             elif lender is not streams:
-                memory = streams.allocating_from(lender, index)
+                memory = streams.allocating_from(lender, index, handle)
             for other in others:
                 streams.order(index, other, handle)
             token = _OPEN.set((*_OPEN.get(), self))

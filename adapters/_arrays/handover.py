@@ -8,7 +8,7 @@ allocators reuse memory as soon as the host lets go of it. So a hand-over is one
 - The memory is *leased*: it outlives the consumer's array until the consumer's stream has caught
   up. That is for a caller who insists on sharing, and a producer whose stream is out of reach.
 
-A *loan* to or from the guest of `wrap` is cheaper, since its host's stream orders the whole call.
+`loans.py` has a cheaper way for the guest of `wrap`, whose host's stream orders the whole call.
 """
 
 import atexit
@@ -26,7 +26,6 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.types import Array
 
 CUDA = 2  # kDLCUDA
-_NO_WAIT = -1  # as a stream, in DLPack
 _GATHER = 0.002  # seconds for which ended leases pile up, so that the thread seldom takes the GIL
 
 
@@ -41,8 +40,8 @@ def refuse_under_capture(
     source: Adapter, target: Adapter, here: str, there: str, *, waits: bool
 ) -> None:
     """Raise if a CUDA graph is being captured, and could not repeat this move."""
-    capturer = cuda.capturer()
-    if capturer is None or (cuda.index_of(here) is None and cuda.index_of(there) is None):
+    on_gpu = cuda.index_of(here) is not None or cuda.index_of(there) is not None
+    if not on_gpu or (capturer := cuda.capturer()) is None:
         return
     if here != there:
         raise cuda.not_capturable(f"a move from {here} to {there}")
@@ -53,46 +52,22 @@ def refuse_under_capture(
             raise cuda.not_capturable(f"this move from {source.name} to {target.name}")
 
 
-def lend(array: Array, source: Adapter, target: Adapter, device: str | None, dtype: str) -> Array:
-    """The usual loan on a GPU, which needs no copy, event or lease; or None for any other.
-
-    The caller has put a guest that has `streams` on the host's stream. It goes on to bring the
-    results of any other guest to that stream, which then waits for all that they were made from.
-    """
-    here = source.device_of(array)
-    if (index := cuda.index_of(here)) is None or device not in (None, here):
-        return None
-    if source.streams is None or source.dtype_of(array) != dtype or not target.holds(dtype):
-        return None
-    if target.streams is None:
-        if here not in target.devices() or cuda.capturer() is not None:
-            return None
-        array = source.values(array)
-        if source.export_obstacle(array) or not (target.imports_strides or source.compact(array)):
-            return None
-        return _view(array, source, target, index)
-    if source is target:
-        return source.values(array)
-    guest = source.streams if cuda.open_scope(source.streams) else target.streams
-    if not guest.is_in_scope(index):
-        return None
-    if (block := source.streams.block_of(array, target.streams)) is not None:
-        return target.streams.array_in(block, dtype, array.shape)
-    array = source.values(array)
-    if source.export_obstacle(array) or not target.streams.takes_capsules:
-        return None
-    return target.from_dlpack(array.__dlpack__(stream=_NO_WAIT))
-
-
 def share(
     array: Array, source: Adapter | None, target: Adapter, index: int, *, lease: bool
 ) -> Array:
     """The target's view of the array. A foreign array has no `source`."""
     view = _view(array, source, target, index)
     if lease:
-        terms = _returns(), target, index, _current(target, index), array
-        weakref.finalize(target.memory(view), _end, *terms).atexit = False
+        hold(array, view, target, index, _current(target, index))
     return view
+
+
+def hold(
+    array: Array, view: Array, target: Adapter, index: int, stream: cuda.Stream | None
+) -> None:
+    """Lease the array's memory to a view that the target has made on this stream."""
+    terms = _returns(), target, index, stream, array
+    weakref.finalize(target.memory(view), _end, *terms).atexit = False
 
 
 def copy(array: Array, source: Adapter | None, target: Adapter, index: int) -> Array:

@@ -94,9 +94,9 @@ class Move:
     def _lend(self, array: Array, target: Adapter, device: str | None, dtype: str) -> bool:
         """The usual loan, of an ordinary array that stays in place, in a fraction of the time."""
         source = self._holder
-        if source.streams is not None and source.device_of(array) != "cpu":
-            self.array = handover.lend(array, source, target, device, dtype)
-            return self.array is not None
+        if source is target and source.streams is not None and source.dtype_of(array) == dtype:
+            self.array = source.values(array)
+            return device in (None, source.device_of(array))
         to_cpu = device == "cpu" or (device is None and _has_cpu(target))
         view = source.peek(array) if to_cpu else None
         if view is None or view.dtype is not dtypes.numpy_dtype(dtype):

@@ -20,6 +20,15 @@ class StreamRole(ArrayRole):
         """Whether the array is known to lie in memory as a new row-major one would."""
         return False
 
+    def exportable(self, array: Array, device: str) -> Array:
+        """The plain array, if it is on that device and its memory can leave as it is; else None."""
+        array = self.values(array)
+        return None if self.device_of(array) != device or self.export_obstacle(array) else array
+
+    def borrow(self, array: Array, device: str) -> Array:
+        """A shortcut: `from_dlpack` of what is known to be on that GPU, and fit to be shared."""
+        return self.from_dlpack(array)
+
     def memory(self, array: Array) -> object:
         """An object that lives as long as any view of what `from_dlpack` returned."""
         return array

@@ -17,8 +17,8 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.precision import Stage
 from gradbridge.adapters._contract.registry import owner_of
-from gradbridge.adapters._contract.types import Namespace, NativeDevice, NativeDType
-from gradbridge.adapters._jax import nesting
+from gradbridge.adapters._contract.types import Array, Namespace, NativeDevice, NativeDType
+from gradbridge.adapters._jax import nesting, private
 from gradbridge.adapters._jax.pytrees import JaxPytrees
 
 # JAX 0.12 names complex32, but cannot make an array of it.
@@ -178,6 +178,16 @@ class JaxAdapter(Adapter):
             raise nesting.refuse("an accelerator")
         with jax.ensure_compile_time_eval():
             return jax.dlpack.from_dlpack(array)
+
+    def borrow(self, array: Array, device: str) -> jax.Array:
+        return private.view_on_gpu(array, self._device(device))
+
+    def exportable(self, array: jax.Array, device: str) -> jax.Array | None:
+        return array if array.sharding == self._whole_on[device] else None
+
+    @functools.cached_property
+    def _whole_on(self) -> dict[str, jax.sharding.Sharding]:
+        return {name: jax.sharding.SingleDeviceSharding(x) for name, x in self._devices.items()}
 
     def cast(self, array: jax.Array, dtype: str) -> jax.Array:
         with _at_once(array):

@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Primitive
 
 from gradbridge.adapters._contract.private import PrivateNames
-from gradbridge.adapters._contract.types import Function, NativeDevice, NativeDType, Shape
+from gradbridge.adapters._contract.types import Array, Function, NativeDevice, NativeDType, Shape
 
 _REPLAYS = 'a cast under gb.checkpointing("balanced")'
 _FEATURES = {
@@ -28,6 +28,7 @@ _FEATURES = {
         "default_device": "jax._src.config.default_device",  # its setter checks nothing
         "untraced": "jax.core.eval_context",
         "_make_cpu_client": "jaxlib.xla_client.make_cpu_client",
+        "_from_capsule": "jaxlib._jax.dlpack_managed_tensor_to_buffer",
         "_custom_lin": "jax.extend.core.primitives.custom_lin_p",
     },
 }
@@ -135,6 +136,12 @@ def varying_alike(arrays: Sequence[jax.Array]) -> list[Any]:
 def new_cpu_device() -> NativeDevice:
     """The device of a new client, which runs each program on the thread that calls it."""
     return _own._make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+
+
+def view_on_gpu(array: Array, device: NativeDevice) -> jax.Array:
+    """`jax.dlpack.from_dlpack` without the `jnp.asarray` that is most of its cost."""
+    stream = device.get_stream_for_external_ready_events()
+    return _own._from_capsule(array.__dlpack__(stream=stream), device, stream, None)
 
 
 def lacks_forward_mode(jaxpr: Any) -> bool:

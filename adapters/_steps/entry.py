@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gradbridge.adapters._arrays.loans import Loan
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Array
 from gradbridge.adapters._steps.calls import Call
@@ -13,7 +15,9 @@ from gradbridge.adapters._steps.placement import asked, held
 Place = tuple[str, str]  # a device and a dtype
 
 
-def enter(call: Call, arrays: Sequence[Array], arguments: int | None = None) -> list[Any]:
+def enter(
+    call: Call, arrays: Sequence[Array], arguments: int | None = None, loan: Loan | None = None
+) -> list[Any]:
     """Arrays in the guest: so many `arguments` of the call, and then derivatives or None."""
     guest, borrower = call.guest.adapter, call.guest.borrower(call)
     arguments = len(call.dtypes) if arguments is None else arguments
@@ -23,17 +27,18 @@ def enter(call: Call, arrays: Sequence[Array], arguments: int | None = None) -> 
             found = owner_of(array).dtype_of(array)
             wanted = call.crosses_as(found) if position < arguments else held(found, guest)
             dtype = wanted if wanted == found else asked(found, wanted)
-            if borrower is not None and dtype is not None:
-                move = Move(array, borrower, call.device, dtype, lent=True, between=between)
+            if loan and dtype == found and (view := loan.to_guest(array, dtype)) is not None:
+                array = _announced(array, view, between) if listeners else view
+            elif borrower is not None and dtype is not None:
+                array = Move(array, borrower, call.device, dtype, lent=True, between=between).array
             else:
-                unshared = "a function that could change its arguments, or keep them"
-                move = Move(array, guest, call.device, dtype, unshared=unshared, between=between)
-            array = move.array
+                why = "a function that could change its arguments, or keep them"
+                array = Move(array, guest, call.device, dtype, unshared=why, between=between).array
         entered.append(array)
     return entered
 
 
-def leave(call: Call, array: Array, place: Place | None) -> Array:
+def leave(call: Call, array: Array, place: Place | None, loan: Loan | None = None) -> Array:
     """A guest's result in the host: in the given place, or else where an output belongs."""
     if array is None:
         return None
@@ -47,7 +52,16 @@ def leave(call: Call, array: Array, place: Place | None) -> Array:
     found = source.dtype_of(array)
     device, dtype = place or (call.home, call.returns_as(found))
     between = call.guest.adapter.name, call.host.name
+    in_place = loan and dtype == found and device == call.home and source is call.guest.adapter
+    if loan and in_place and (view := loan.to_host(array, dtype)) is not None:
+        return _announced(array, view, between) if listeners else view
     if call.function.compiled:  # nobody else has seen it
         return Move(array, call.host, device, asked(found, dtype), lent=True, between=between).array
     unshared = None if source.immutable else "a result that the function could still hold"
     return Move(array, call.host, device, asked(found, dtype), unshared=unshared).array
+
+
+def _announced(array: Array, view: Array, between: tuple[str, str]) -> Array:
+    for listener in tuple(listeners):
+        listener.crossed(array, view, None, between)
+    return view

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from gradbridge.adapters._arrays import dtypes
+from gradbridge.adapters._arrays.loans import Views
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.types import Array, Function, Namespace, Tree, TreeLeaf
@@ -40,12 +41,14 @@ class Pullback(NamedTuple):
 
     `saved` is `residuals`, followed by the inputs at the positions `reads`, which the host keeps.
     `keep` says that it will be called again. `weigh` gives the bytes that it holds besides.
+    `views` of the inputs that it reads spare them a second crossing.
     """
 
     function: Callable[[Sequence[Any], Sequence[Any], bool], Sequence[Any]]
     residuals: Sequence[Any] = ()
     reads: Sequence[int] = ()
     weigh: Callable[[], int] | None = None
+    views: Views | None = None
 
     def __call__(self, cotangents: Sequence[Array], keep: bool = False) -> Sequence[Any]:
         return self.function(self.residuals, cotangents, keep)

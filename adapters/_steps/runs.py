@@ -1,10 +1,10 @@
 """Running a step on a host's arrays: the way in, the guest's work, and the way back."""
 
-import itertools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from gradbridge.adapters._arrays.loans import Loan, loan_between
 from gradbridge.adapters._contract.events import origin
 from gradbridge.adapters._contract.types import Array
 from gradbridge.adapters._steps import purity, staged
@@ -25,10 +25,11 @@ def run(
     guest, host = call.guest, call.host
     devices = list(map(host.device_of, step.split(arrays)[0]))
     call.settle(devices)
-    with on_hosts_stream(call):
+    loan = _loan(call)
+    with loan.block() if loan else on_hosts_stream(call):
         with guest.scope(call):
             if step.kept is None:
-                outputs, pullback = purity.launch(step, enter(call, arrays), wrt)
+                outputs, pullback = purity.launch(step, enter(call, arrays, None, loan), wrt)
             elif step.derivatives:
                 outputs = staged.derivative(step, arrays, lambda x: x, {}, call.home)
             else:
@@ -40,8 +41,12 @@ def run(
                 results.append(host.xp.zeros_like(arrays[i]))
             else:
                 place = (devices[i], host.dtype_of(arrays[i])) if like_input else None
-                results.append(leave(call, output, place))
-    return results + keys, pullback if step.kept is None else None
+                results.append(leave(call, output, place, loan))
+    if step.kept is not None:
+        return results + keys, None
+    if loan and pullback and pullback.reads:
+        pullback = pullback._replace(views=loan.views([arrays[i] for i in pullback.reads]))
+    return results, pullback
 
 
 def pull(
@@ -52,13 +57,25 @@ def pull(
     places: Sequence[Place],
 ) -> list[Any]:
     """The host's gradients, each in its place. `read` has the inputs that the pullback reads."""
-    count = len(read)
-    with origin("backward", call.line), on_hosts_stream(call):
+    loan, views = _loan(call), pullback.views
+    with origin("backward", call.line), loan.block() if loan else on_hosts_stream(call):
         with call.guest.scope(call):
-            entered = enter(call, [*read, *cotangents], count)
-            saved = [*pullback.residuals, *entered[:count]]
-            grads = pullback.function(saved, entered[count:], True)
-        return list(map(leave, itertools.repeat(call), grads, places))
+            if loan and views and views.addresses == list(map(call.host.address, read)):
+                inputs = views.arrays
+            else:
+                inputs = enter(call, read, len(read), loan) if read else []
+            saved = [*pullback.residuals, *inputs]
+            grads = pullback.function(saved, enter(call, cotangents, 0, loan), True)
+        return [leave(call, x, place, loan) for x, place in zip(grads, places, strict=True)]
+
+
+def _loan(call: Call) -> Loan | None:
+    """For a fixed program that runs on the GPU of its arguments."""
+    home, guest = call.home, call.guest.adapter
+    if home == "cpu" or not call.function.compiled:
+        return None
+    moves = call.device is not None and guest.resolve(call.device) != home
+    return None if moves else loan_between(call.host, guest, home)
 
 
 def on_hosts_stream(call: Call) -> AbstractContextManager[Any]:

@@ -1,7 +1,5 @@
 """The adapter for PyTorch."""
 
-from gradbridge.adapters._contract.blocks import Undo
-from gradbridge.adapters._contract.events import Listener
 import functools
 import importlib
 import sys
@@ -14,7 +12,9 @@ import torch
 
 from gradbridge.adapters._arrays import dtypes, handover, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.blocks import Undo
 from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.events import Listener
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.precision import Stage
 from gradbridge.adapters._contract.types import Namespace, NativeDType, Shape

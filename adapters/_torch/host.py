@@ -203,8 +203,10 @@ def _save(ctx: Context, job: Job, tensors: Sequence[torch.Tensor], transformable
     if (pullback := job.pullback) is not None:
         host = job.step.call.host
         ctx.places = [(host.device_of(tensors[i]), host.dtype_of(tensors[i])) for i in job.wrt]
-        if not transformable and private.top_hooks(True) is not None:
-            ctx.handed_over, residuals = _hand_over(job, pullback)
+        if private.top_hooks(True) is not None:  # which must be able to free the inputs
+            job.pullback = pullback = pullback._replace(views=None)
+            if not transformable:
+                ctx.handed_over, residuals = _hand_over(job, pullback)
         ctx.rereads = bool(pullback.reads or residuals)
         # torch's version check misses the step of a fused optimizer.
         for i in pullback.reads:

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._arrays import cuda
 from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.registry import adapter_of
@@ -85,12 +84,7 @@ class KernelGuest(TapeGuest):
         return fn(*leaves)
 
     def scope(self, call: Call) -> AbstractContextManager[Any]:
-        """On a GPU its results are born in the host's memory, which the host can then protect."""
-        streams, lender = self.adapter.streams, call.host.streams
-        if streams is None or lender is None or call.device is not None:
-            return NOTHING
-        index = cuda.index_of(call.home)
-        return NOTHING if index is None else streams.allocating_from(lender, index)
+        return NOTHING
 
     def launch(
         self, step: Step, inputs: Sequence[Array], wrt: Sequence[int]

@@ -1,7 +1,9 @@
 """What a wrapped call does on a GPU, and in a CUDA graph, by the model of streams."""
 
 import contextlib
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,6 @@ import gradbridge as gb
 from gradbridge._wrap import dispatch
 from gradbridge.adapters._arrays import cuda as streams
 from gradbridge.adapters._arrays import handover
-from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._steps import runs
 from gradbridge.adapters._steps.calls import LONE, Call, WrappedFunction
@@ -42,13 +43,13 @@ def capture(cuda):
             cuda.one.capturing = False
 
 
-def kernel_step(cuda, fn, x):
+def kernel_step(cuda, fn, x, guest="two"):
     """The calls that torch's host makes for a primitive: its result, and its pullback."""
-    function = kernels.as_kernel(WrappedFunction(fn, dispatch.guest_of(cuda.two)))
+    function = kernels.as_kernel(WrappedFunction(fn, dispatch.guest_of(cuda.named[guest])))
     call = Call(function, cuda.one, LONE, ["float32"])
     (y,), pullback = runs.run(Step(call), [x], [0])
     place = cuda.one.device_of(x), "float32"
-    return y, lambda grad: runs.pull(call, pullback, [x], [grad], [place])[0]
+    return y, lambda grad, x=x: runs.pull(call, pullback, [x], [grad], [place])[0]
 
 
 @pytest.mark.parametrize("index", [0, 1])
@@ -59,7 +60,7 @@ def test_a_kernel_on_one_stream_needs_no_copy_and_no_event(cuda, index):
     gradient = elsewhere(lambda: pullback(x))
     assert events(cuda, "kernel") == [("kernel", "two", "lent memory")] * 3
     assert not events(cuda, "stream waits", "host waits")
-    assert [event[1] for event in events(cuda, "export")] == ["one"] * 3  # none on the way back
+    assert [event[1] for event in events(cuda, "export")] == ["one"] * 2  # x, and then the gradient
     assert_close(y, VALUES**2)
     assert_close(gradient, 2 * VALUES**2)
 
@@ -81,19 +82,48 @@ def test_a_kernel_on_a_side_stream_is_ordered_and_its_own_buffer_is_copied(cuda)
         del x, first, second, pullback, _
 
 
+def test_a_kernel_that_changes_its_stream_is_waited_for(cuda):
+    def forward(x):
+        side = cuda.two.cuda.Stream()
+        side.wait_event(cuda.two.cuda.get_current_stream().record())
+        side.use()
+        return x * x
+
+    x = pending(cuda.one)
+    y, _ = elsewhere(lambda: kernel_step(cuda, gb.primitive(forward, lambda g, out, x: g), x))
+    assert_close(y, VALUES**2)
+    assert events(cuda, "stream waits")
+
+
+def test_backward_reads_an_input_where_the_host_has_it_then(cuda):
+    """As when its storage is freed after forward, and filled again for backward."""
+    _, pullback = kernel_step(cuda, SQUARE, x := pending(cuda.one))
+    assert_close(pullback(x, x * 3), 6 * VALUES**2)
+
+
 def test_a_loan_to_a_hidden_stream_needs_no_lease_once_a_result_is_back(cuda, monkeypatch):
     ended, end = [], handover._end
     monkeypatch.setattr(handover, "_end", lambda *terms: ended.append(terms[1]) or end(*terms))
+    monkeypatch.setattr(cuda.hidden, "owns_memory", lambda array: True)
     with on_side_stream(cuda.one):
         x = pending(cuda.one)
-        view = Move(x, cuda.hidden, None, "float32", lent=True).array
-        assert view.block is x.block
-        y = Move(view * 2, cuda.one, None, "float32", lent=True).array
+        cuda.log.clear()
+        y, pullback = kernel_step(cuda, SQUARE, x, "hidden")
+        gradient = pullback(y)
+        assert events(cuda, "kernel") == [("kernel", "hidden", "own memory")] * 3
         x += 1
-        del x, view
-        assert_close(y, 2 * VALUES)
-        del y
-    assert ended == [cuda.one]
+        del x, pullback
+        assert_close(y, VALUES**2)
+        assert_close(gradient, 2 * VALUES**3)
+        del y, gradient
+    assert ended == [cuda.one] * 2
+
+
+def test_trace_hears_of_each_loan(cuda):
+    x = pending(cuda.one)
+    with gb.trace() as report:
+        kernel_step(cuda, SQUARE, x)[1](x)
+    assert len(report.crossings) == 4 and not any(each.reason for each in report.crossings)
 
 
 def test_under_capture_a_kernel_waits_for_nothing_and_uses_the_graphs_memory(cuda):
@@ -136,6 +166,26 @@ def test_under_capture_anything_else_raises_before_it_waits(cuda, attempt):
         assert gb.convert(x, "one", dtype="float16").dtype == np.float16
         assert gb.convert(VALUES, "torch").shape == VALUES.shape
     assert not events(cuda, "stream waits", "host waits", "download", "upload")
+
+
+def test_under_capture_a_fixed_program_on_its_own_stream_raises(cuda):
+    with capture(cuda) as x, pytest.raises(gb.BridgeError, match="CUDA graph is being captured"):
+        kernel_step(cuda, SQUARE, x, "hidden")
+    assert not events(cuda, "stream waits", "export")
+
+
+def test_jax_takes_and_gives_a_loan_as_its_own_dlpack_would():
+    """On the CPU, which has no stream to offer."""
+    adapter, tensor, device = registry.named("jax"), torch.tensor(VALUES), jax.devices()[0]
+    with mock.patch.object(type(device), "get_stream_for_external_ready_events", lambda _: None):
+        view = adapter.borrow(tensor, "cpu")
+    expected = jax.dlpack.from_dlpack(tensor)
+    assert (view.aval, view.sharding, view.committed) == (expected.aval, expected.sharding, True)
+    assert view.unsafe_buffer_pointer() == tensor.data_ptr()
+    result = jax.jit(lambda x: x * 2)(view)
+    assert adapter.exportable(result, "cpu") is result
+    offloaded = jax.device_put(result, result.sharding.with_memory_kind("pinned_host"))
+    assert adapter.exportable(offloaded, "cpu") is adapter.exportable(result, "cpu:1") is None
 
 
 def test_a_block_of_torchs_becomes_a_tensor_that_can_be_written():

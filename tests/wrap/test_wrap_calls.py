@@ -59,7 +59,7 @@ def test_as_a_decorator_of_functions_and_methods():
     [
         ("which library", lambda: gb.wrap(np.sin)),
         ("takes a function", lambda: gb.wrap(np.ones(1), "numpy")),
-        ("no library named", lambda: gb.wrap(np.sin, "tensorflow")),
+        ("no library named", lambda: gb.wrap(np.sin, "theano")),
         ("floating dtype", lambda: gb.wrap(np.sin, "numpy", dtype="int32")),
         ("no device", lambda: gb.wrap(np.sin, "numpy", device="cuda")),
         ("both jax and torch", lambda: gb.wrap(np.add, "numpy")(jnp.ones(1), torch.ones(1))),
