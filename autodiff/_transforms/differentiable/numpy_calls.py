@@ -6,6 +6,7 @@ import numpy as np
 
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._numpy import dispatch
+from gradbridge.autodiff._scipy import DenseMatrix
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import builtin_calls
 from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
@@ -36,6 +37,8 @@ def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     """A function, ufunc or class of NumPy's, or a method of a ufunc or of a random generator."""
     if args and type(args[0]) is deque and function.__name__ != "shuffle":
         args = (list(args[0]), *args[1:])
+    elif args and type(args[0]) is DenseMatrix and function in (np.asarray, np.array, np.ravel):
+        args = (args[0].A, *args[1:])
     args, kwargs = read_all(args), kwargs and read_all(kwargs)
     if not holds_tensor(args) and not (kwargs and holds_tensor(kwargs)):
         return function(*args, **kwargs)
