@@ -19,9 +19,9 @@ from gradbridge.autodiff._engine.operands import snapshot
 from gradbridge.autodiff._engine.replay import Recipe, Stored, announce_stored, source_of
 from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
 
-# The derivative of `max` compares its input with its result, and that of `log` divides by its
-# input, so a small error ruins either. Only these ops get approximations.
-_SMOOTH = {"multiply", "square", "sin", "cos", "tanh", "sigmoid", "softplus", "gelu", "silu", "erf"}
+# The derivative of `max` compares its input with its result, that of `log` divides by its input,
+# and that of `sin` needs its phase. A small error ruins each. Only these ops get approximations.
+_SMOOTH = {"multiply", "square", "tanh", "sigmoid", "softplus", "gelu", "silu", "erf"}
 _TOLERANT = _SMOOTH | {"matmul", "einsum", "softmax"}
 # Only these are replayed from approximations, whose error they do not magnify.
 _STEADY = _SMOOTH | {"add", "subtract", "negative", "relu", "transfer", "astype", "concat", "stack"}

@@ -1,6 +1,11 @@
-"""The Triton codec against the portable one. As a script, it needs Triton but no GPU."""
+"""The Triton codec against the portable one.
+
+As a script, it needs Triton but no GPU. With TRITON_INTERPRET=1 it runs the kernels on the CPU, and
+without that it compiles them for an H100.
+"""
 
 import math
+import os
 
 import torch
 
@@ -13,9 +18,8 @@ def check_fused_codec(device, dtype):
 
     largest = torch.finfo(dtype).max
     special = torch.tensor([math.inf, -math.inf, math.nan, largest, -largest, *[0] * 64])
-    flat = torch.cat([special, torch.randn(10_000) * torch.logspace(-3, 3, 10_000)]).to(
-        device, dtype
-    )
+    ordinary = torch.randn(10_000) * torch.logspace(-3, 3, 10_000)
+    flat = torch.cat([special, ordinary]).to(device, dtype)
     adapter = registry.owner_of(flat)
     (codes, scales), expected = INT8.encode(adapter, flat), codecs.INT8.encode(adapter, flat)
     assert torch.equal(scales, expected[1])
@@ -42,11 +46,7 @@ def compile_for_an_h100(dtype):
         assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
 
 
-if (
-    __name__ == "__main__"
-):  # with TRITON_INTERPRET=1 it runs the kernels, and without, compiles them
-    import os
-
+if __name__ == "__main__":
     for each in torch.float16, torch.bfloat16, torch.float32:
         if os.environ.get("TRITON_INTERPRET"):
             check_fused_codec("cpu", each)

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from replay_checks import Block, assert_same_bits, bf16, convnet, grads, leaf, plain, score
+from replay_checks import Block, assert_same_bits, bf16, convnet, grads, leaf, plain
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -95,7 +95,7 @@ def images():
 @pytest.mark.parametrize("autocast", [False, True])
 def test_models_hold_less_and_get_a_near_gradient(build, strategy, autocast):
     model, x = build()
-    forward, weights = bf16(autocast)(lambda: score(model(x))), list(model.parameters())
+    forward, weights = bf16(autocast)(lambda: F.silu(model(x).float()).sum()), list(model.parameters())
     loss, expected, _ = step(plain, forward, weights)
     ours, found, report = step(int8(strategy), forward, weights)
     assert_same_bits(ours, loss)
@@ -122,16 +122,17 @@ EXACT = {
     "division": lambda h: 1 / h,
     "cross entropy": lambda h: F.cross_entropy(h, torch.arange(N)),
     "binary cross entropy": lambda h: F.binary_cross_entropy(h.sigmoid(), torch.ones(N, N)),
-    "a value that a tolerant op saved first": lambda h: h.sin() + h.log(),
+    "a value that a tolerant op saved first": lambda h: F.silu(h) + h.log(),
+    "a phase": lambda h: (100 * h).sin() + (100 * h).cos(),
     "relu": torch.relu,
     "relu in place": lambda h: (h + 1).relu_(),
     "a mask": lambda h: h.masked_fill(h > 0.01, 0),
     "indices": lambda h: h.sort().values,
-    "small": lambda h: h[:8].clone().sin(),
-    "one statistic a row": lambda h: h.reshape(-1, 1).sin(),
+    "small": lambda h: F.silu(h[:8].clone()),
+    "one statistic a row": lambda h: F.silu(h.reshape(-1, 1)),
     "a custom function": Custom.apply,
-    "a slice of a large tensor": lambda h: h.repeat(16, 1)[:N].sin(),
-    "complex": lambda h: torch.complex(h, h).sin().real,
+    "a slice of a large tensor": lambda h: F.silu(h.repeat(16, 1)[:N]),
+    "complex": lambda h: torch.complex(h, h).square().imag,
 }
 
 
@@ -203,7 +204,7 @@ def test_a_storage_that_is_saved_twice_is_compressed_once(strategy):
 
     def forward():
         h = w @ w
-        return (h.sin() + h.T.cos() + h @ w).sum()
+        return (F.silu(h) + F.gelu(h.T) + h @ w).sum()
 
     _, found, report = step(int8(strategy), forward, [w], retain_graph=True)
     assert (report.bytes_compressed, report.bytes_stored) == (4 * N * N, N * N * 36 // 32)
@@ -237,7 +238,7 @@ def test_an_inner_block_without_it_is_exact():
     a, b, w = leaf(N, N), leaf(N, N), leaf(N, N)
     with int8("balanced")():
         h = a @ b
-        other = h.sin().sum()
+        other = F.silu(h).sum()
         with gb.checkpointing("balanced"):
             loss = ((h + 1) * w).sum()
     assert_same_bits(grads(loss + other, [w])[0], h.detach() + 1)
@@ -265,7 +266,7 @@ def test_what_a_compiled_block_saves(strategy):
     weight, x = nn.Parameter(torch.randn(N * 8, N) / 8), leaf(N * 8, N)
 
     def block(x, weight):
-        q = F.linear(x, weight).sin().view(8, 8, N, N)
+        q = F.silu(F.linear(x, weight)).view(8, 8, N, N)
         return F.scaled_dot_product_attention(q, q, q).float().sum()
 
     compiled = torch.compile(block, backend="aot_eager", fullgraph=True)
@@ -315,7 +316,8 @@ class TestTheTape:
         [
             lambda h, _: h.max(axis=1),
             lambda h, _: np.log(np.abs(h)),
-            lambda h, _: np.sin(h) + 1 / h,
+            lambda h, _: gb.xp.silu(h) + 1 / h,
+            lambda h, _: np.sin(100 * h) + np.cos(100 * h),
             lambda h, _: gb.xp.relu(h),
             lambda h, _: np.where(h > 0, h, 0),
             lambda h, w: h.sum() + np.ones((2, N), "f2") @ w.astype("f2").T.sum(0),
@@ -328,7 +330,7 @@ class TestTheTape:
     @each_strategy
     def test_views_share_one_copy(self, strategy):
         def forward(h, w):
-            return np.sin(h.T) + np.cos(h) + h.reshape(-1).reshape(N, N) @ w
+            return gb.xp.silu(h.T) + gb.xp.gelu(h) + h.reshape(-1).reshape(N, N) @ w
 
         found, report = self.step(int8(strategy), forward)
         assert report.bytes_compressed == 4 * N * N
@@ -340,7 +342,7 @@ class TestTheTape:
         )
         with int8("balanced")():
             h = w @ w
-            other = np.sin(h).sum()
+            other = np.square(h).sum()
         with gb.checkpointing("balanced"):
             loss = ((h + 1) * v).sum()
         (loss + other).backward()

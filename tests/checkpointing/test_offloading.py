@@ -82,7 +82,7 @@ def tape_forward(block, device="cuda:0"):
     h = w = gb.tensor(gb.convert(values, "one", device=device), requires_grad=True)
     with block:
         for _ in range(LAYERS):
-            h = gb.xp.sin(h @ w) + h
+            h = gb.xp.square(h @ w) / 64 + h
     return h.sum(), w
 
 

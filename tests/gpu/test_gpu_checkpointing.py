@@ -78,7 +78,7 @@ def deep_step(block, stall=lambda: None, edit=lambda tensor: None):
     with block:
         for _ in range(12):
             stall()
-            h = (product := h @ w).sin()
+            h = nn.functional.softplus(product := h @ w)
             edit(product)
             torch.full_like(h, torch.nan)  # takes whatever memory has just been freed
     h.register_hook(lambda _: stall())
@@ -124,7 +124,7 @@ def test_offloading_on_the_tape(library, compress):
         h = w = gb.tensor(gb.convert(values, library, device="cuda:0"), requires_grad=True)
         with gb.trace() as report, gb.checkpointing("none", compress=compress, **options):
             for _ in range(12):
-                h = gb.xp.sin(h @ w)
+                h = gb.xp.softplus(h @ w)
         h.sum().backward()
         return gb.convert(w.grad, "numpy"), report.bytes_offloaded
 

@@ -1,7 +1,8 @@
 """Which saved tensors backward can do without to the last bit. That depends on who saved them.
 
-The derivative of `max` compares its input with its result, and that of `log` divides by its input,
-so a small error ruins either. Only the operators that are listed here get approximations.
+The derivative of `max` compares its input with its result, that of `log` divides by its input, and
+that of `sin` needs the phase of an input of any size. A small relative error ruins each. Only the
+operators that are listed here get approximations.
 """
 
 import enum
@@ -19,7 +20,7 @@ from gradbridge.adapters._torch.operators import OperatorInfo
 from gradbridge.adapters._torch.watch import is_weight, watching
 
 _SMOOTH = {
-    "mul", "addcmul", "sin", "cos", "tanh", "sigmoid", "softplus", "gelu", "silu", "mish", "glu",
+    "mul", "addcmul", "tanh", "sigmoid", "softplus", "gelu", "silu", "mish", "glu",
     "elu", "leaky_relu", "_prelu_kernel", "hardtanh", "hardsigmoid", "hardswish",
     "native_layer_norm", "native_group_norm", "_fused_rms_norm", "native_batch_norm",
     "cudnn_batch_norm", "miopen_batch_norm",
