@@ -1,7 +1,7 @@
 """`Tensor`: an array of any library, and the node that made it."""
 
 import copyreg
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -29,7 +29,8 @@ class Tensor(ArrayMethods):
     """An array whose operations are recorded for backward. Make one with `gb.tensor`."""
 
     __slots__ = (
-        "__weakref__", "_adapter", "_alias", "_data", "_guards", "_node", "_scope", "_source",
+        "__weakref__", "_adapter", "_alias", "_data", "_guards", "_known_node", "_scope",
+        "_source",
     )  # fmt: skip
 
     def __init__(
@@ -41,19 +42,25 @@ class Tensor(ArrayMethods):
     ) -> None:
         if adapter is None:
             raise BridgeTypeError("Tensor is not called directly. Make one with gb.tensor(array).")
-        self._data, self._adapter, self._node = data, adapter, node
+        self._data, self._adapter, self._known_node = data, adapter, node
         self._guards = guards  # on memory that is shared with someone who could write to it
         self._source: Any = None  # how "balanced" would keep this value
         self._scope = CURRENT.get()  # it can be written while that is open
         self._alias: Any = None  # its share in memory that has views, or has been written
 
-    if not TYPE_CHECKING:
+    @property
+    def _node(self) -> Node | None:
+        """A write takes the node away from every view of that memory, until one is needed.
 
-        def __getattr__(self, name: str) -> Node | None:
-            """A write takes the node away from every view of that memory, until one is needed."""
-            if name == "_node":
-                return self._alias.node_of(self)
-            raise AttributeError(f"A Tensor has no attribute {name!r}.", name=name, obj=self)
+        Every op reads it, as `x._known_node or x._node`, which spares it this call.
+        """
+        if self._alias is None or self._alias.is_current:
+            return self._known_node
+        return self._alias.node_of(self)
+
+    @_node.setter
+    def _node(self, node: Node | None) -> None:
+        self._known_node = node
 
     @property
     def data(self) -> Array:
@@ -151,7 +158,7 @@ class Tensor(ArrayMethods):
         """The present value and node, in a Tensor that no write to this one reaches."""
         if self._guards is BORROWED:
             return Tensor(self._stable(), self._adapter, self._node)
-        result = Tensor(self._data, self._adapter, self._node, self._guards)
+        result = Tensor(self._data, self._adapter, self._known_node or self._node, self._guards)
         result._source = self._source
         return result
 

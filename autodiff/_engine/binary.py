@@ -25,8 +25,8 @@ def for_two_tensors(op: Op, general: Callable[..., Operand]) -> Callable[..., Op
     plans, forwards = op.plans, op.forwards
 
     def function(x: Tensor, y: Tensor) -> Operand:
-        first, second, modes = x._node, y._node, MODES.get()
-        like = first or second
+        first, second = x._known_node or x._node, y._known_node or y._node
+        like, modes = first or second, MODES.get()
         if like is None or not modes.grad or modes.balanced or modes.autocast or modes.packing:
             return general(x, y)
         if like.adapter is not NUMPY or (y if first else x)._adapter is not NUMPY:
@@ -54,7 +54,7 @@ def for_two_tensors(op: Op, general: Callable[..., Operand]) -> Callable[..., Op
         node.holds = bool(saved)
 
         result = _new(Tensor)
-        result._data, result._adapter, result._node = out, NUMPY, node
+        result._data, result._adapter, result._known_node = out, NUMPY, node
         result._guards, result._source, result._alias = (), None, None
         result._scope = CURRENT.get() or (x if first else y)._scope
         return result

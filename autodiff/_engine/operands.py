@@ -116,6 +116,8 @@ def _map(function: Callable[[Any], Any], value: Any) -> Any:
         return [_map(function, each) for each in value]
     if not isinstance(value, tuple):
         return function(value)
+    if _PLAIN.issuperset(map(type, value)):  # a shape, or some axes
+        return value
     items = [_map(function, each) for each in value]
     if all(new is old for new, old in zip(items, value, strict=True)):
         return value

@@ -31,7 +31,8 @@ def record(
     parents: list[Node | None] = []
     tracked, bit = 0, 1
     for arg in args:
-        if type(arg) is Tensor and (parent := arg._node) is not None and bit & op.differentiable:
+        parent = (arg._known_node or arg._node) if type(arg) is Tensor else None
+        if parent is not None and bit & op.differentiable:
             parents.append(parent)
             tracked |= bit
         else:

@@ -49,7 +49,7 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
             type(x) is not Tensor
             or more
             or static
-            or (operand := x._node) is None
+            or (operand := x._known_node or x._node) is None
             or not modes.grad
             or modes.balanced
             or modes.autocast
@@ -88,7 +88,7 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
                     announce_stored(op.name, adapter, saved[name])
 
         result = _new(Tensor)
-        result._data, result._adapter, result._node = out, adapter, node
+        result._data, result._adapter, result._known_node = out, adapter, node
         result._guards, result._source, result._alias = (), None, None
         result._scope = CURRENT.get() or x._scope
         return result

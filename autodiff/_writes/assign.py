@@ -232,7 +232,7 @@ def _takes_over(x: Tensor, values: Operand) -> bool:
     if x._scope.arguments:  # type: ignore[union-attr]
         rules.refuse_overlapping_arguments(x)
     node = values._node if MODES.get().grad else None
-    x._data, x._node, x._guards, x._source, x._alias = new, node, (), values._source, None
+    x._data, x._known_node, x._guards, x._source, x._alias = new, node, (), values._source, None
     if values._source is not None and getattr(node, "result", None) is not None:
         node.result = weakref.ref(x)  # type: ignore[union-attr]
     return True

@@ -108,8 +108,7 @@ class SharedMemory:
         for each in self._views:
             view = each()
             if view is not None and (alias := view._alias) is not None and alias.is_current:
-                del view._node
-                alias.is_current, alias.kept = False, None
+                view._known_node, alias.is_current, alias.kept = None, False, None
         self._views = []
 
 
@@ -148,7 +147,7 @@ class Alias:
             place = _one_by_one(window, node) if repeats else Place(window, ...)
             node = Read(view._data, node, place)
             node.order = max(self.since, self.memory.since)  # as if it had been made at once
-        view._node, self.is_current = node, True
+        view._known_node, self.is_current = node, True
         self.memory.add_view(view)
         return node
 
@@ -190,7 +189,6 @@ def written_view(data: Array, alias: Alias, scope: WriteScope | None) -> Tensor:
     view = Tensor(data, alias.memory.ghost.adapter, None, BORROWED)
     view._alias = Alias(alias.memory, alias.tracks and MODES.get().grad, alias.read_only)
     view._scope, view._alias.is_current, view._alias.since = scope, False, clock()
-    del view._node
     return view
 
 
