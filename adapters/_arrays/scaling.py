@@ -29,3 +29,10 @@ def first_order_only() -> BridgeRuntimeError:
         "A stage with scale_gradients=True has only a first derivative in reverse mode: any other "
         "would cross it unscaled, and could vanish. Take those in float32 or bfloat16."
     )
+
+
+def left_by_the_side() -> BridgeRuntimeError:
+    return BridgeRuntimeError(
+        "A value left a stage with scale_gradients=True by a list, an attribute or a hook, so its "
+        "gradient would not be scaled. Return it with the stage's other results."
+    )

@@ -24,33 +24,32 @@ _OUTSIDE = "", ""
 
 
 def watch(model: torch.nn.Module, listener: events.Listener, undo: Undo) -> None:
-    watcher = _LayerWatcher(listener)
-    for path, layer in model.named_modules():
-        if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
-            name = f"{path} ({type(layer).__name__})" if path else type(layer).__name__
-            undo.append(
-                layer.register_forward_pre_hook(functools.partial(watcher.push, name)).remove
-            )
-            undo.append(layer.register_forward_hook(watcher.pop, always_call=True).remove)
+    """The hooks are torch's global ones, so that a copy or a pickle of the model has none."""
+    watcher = _LayerWatcher(model, listener)
+    hooks = torch.nn.modules.module
+    undo.append(hooks.register_module_forward_pre_hook(watcher.push).remove)
+    undo.append(hooks.register_module_forward_hook(watcher.pop, always_call=True).remove)
     enter(watcher, undo)
 
 
 class _LayerWatcher(private.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, listener: events.Listener) -> None:
+    def __init__(self, model: torch.nn.Module, listener: events.Listener) -> None:
         super().__init__()
+        self._paths = {id(layer): (path, layer) for path, layer in model.named_modules()}
         self._listener, self._thread = listener, threading.get_ident()
         self._running = [_OUTSIDE]  # the name and the calling line of each layer that has begun
         self._since, self._layers = [0], [_OUTSIDE]  # from which sequence number on each ran
 
-    def push(self, name: str, *_: object) -> None:
-        if self._is_forward():
-            self._running.append((name, events.users_line()))
+    def push(self, layer: torch.nn.Module, *_: object) -> None:
+        if id(layer) in self._paths and self._is_forward():
+            path, kind = self._paths[id(layer)][0], type(layer).__name__
+            self._running.append((f"{path} ({kind})" if path else kind, events.users_line()))
             self._note()
 
-    def pop(self, *_: object) -> None:
-        if self._is_forward() and len(self._running) > 1:
+    def pop(self, layer: torch.nn.Module, *_: object) -> None:
+        if id(layer) in self._paths and self._is_forward() and len(self._running) > 1:
             self._running.pop()
             self._note()
 

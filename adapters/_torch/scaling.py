@@ -1,7 +1,8 @@
-"""A stage between two nodes: one scales its gradient, and the other takes the factor out again.
+"""A stage whose gradient is scaled on its way in, and unscaled on its way out.
 
-A token joins the two. Its gradient is the factor, so nothing is kept between backward calls, and
-nothing waits for the GPU.
+In eager code the stage is one node, which runs a pass of its own. A transformation or a compiler
+cannot follow that, so there it stands between two nodes. A token joins those, and its gradient is
+the factor. Nothing is kept between backward calls, and nothing waits for the GPU.
 """
 
 from collections.abc import Sequence
@@ -9,26 +10,47 @@ from typing import Any, NoReturn
 
 import array_api_compat.torch as xp
 import torch
+from torch.autograd.graph import get_gradient_edge
 
-from gradbridge.adapters._arrays.scaling import factor_for, first_order_only
+from gradbridge.adapters._arrays.scaling import factor_for, first_order_only, left_by_the_side
 from gradbridge.adapters._contract.precision import Stage
+from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._steps import closures
 from gradbridge.adapters._steps.roles import with_replaced
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.graph import TorchAutograd
+from gradbridge.adapters._torch.host import TorchHost
 from gradbridge.adapters._torch.types import Context
 
 
 def scale_gradients(stage: Stage, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     if not torch.is_grad_enabled() and not private.transforming():
         return stage(*tensors)
-    wrt = _differentiated(tensors)
+    wrt, eager = _differentiated(tensors), TorchHost(owner_of(tensors[0])).is_eager(tensors)
+    given = [tensors[i] for i in wrt]
     token = torch.zeros((), dtype=torch.float32, device=max(tensors, key=torch.numel).device)
-    token, *entered = _Unscale.apply(token, *(tensors[i] for i in wrt))
+    token, *entered = (_Gate if eager else _Unscale).apply(token, *given)
     outputs = stage(*with_replaced(tensors, wrt, entered))
-    of = _differentiated(outputs)
-    scaled = _Scale.apply(token, *(outputs[i] for i in of))[1:] if of else ()
-    return with_replaced(outputs, of, scaled)
+    if not (of := _differentiated(outputs)):
+        return outputs
+    results = [outputs[i] for i in of]
+    if eager:
+        return with_replaced(outputs, of, _Whole.apply((token, entered, results), *given))
+    return with_replaced(outputs, of, _Scale.apply(token, *results)[1:])
+
+
+def _refuse_closures(results: Sequence[torch.Tensor], token: torch.Tensor) -> None:
+    for each in results:
+        if each.requires_grad and (each.is_leaf or TorchAutograd().reaches_leaves(each, [token])):
+            raise closures.error("an array")
+
+
+def _scaled(grads: Sequence[torch.Tensor]) -> tuple[torch.Tensor | None, list[torch.Tensor]]:
+    """The factor, if there is any gradient, and each gradient times it."""
+    dense = [x if x is None or x.layout is torch.strided else x.to_dense() for x in grads]
+    given = [each.detach() for each in dense if each is not None]
+    factor = factor_for(given, xp) if given else None
+    return factor, [None if each is None else _times(each, factor) for each in dense]
 
 
 def _differentiated(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -73,21 +95,13 @@ class _Scale(_Identity):
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[torch.Tensor, ...], outputs: object) -> None:
         ctx.set_materialize_grads(False)
-        token, *results = inputs
-        ctx.device = token.device
-        for each in results:
-            if each.requires_grad and (
-                each.is_leaf or TorchAutograd().reaches_leaves(each, [token])
-            ):
-                raise closures.error("an array")
+        ctx.device = inputs[0].device
+        _refuse_closures(inputs[1:], inputs[0])
 
     @staticmethod
     def backward(ctx: Context, _: None, *grads: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        dense = [x if x is None or x.layout is torch.strided else x.to_dense() for x in grads]
-        if not (given := [each.detach() for each in dense if each is not None]):
-            return None, *grads
-        factor = factor_for(given, xp)
-        return factor.to(ctx.device), *(None if x is None else _times(x, factor) for x in dense)
+        factor, scaled = _scaled(grads)
+        return None if factor is None else factor.to(ctx.device), *scaled
 
 
 class _Unscale(_Identity):
@@ -100,3 +114,38 @@ class _Unscale(_Identity):
             return _Identity.apply(grad)[0] if torch.is_grad_enabled() else grad
 
         return None, *(None if each is None else unscaled(each) for each in grads)
+
+
+class _Gate(_Identity):
+    """The stage's own pass ends here, so only a gradient that went round `_Whole` gets further."""
+
+    @staticmethod
+    def backward(ctx: Context, *grads: torch.Tensor) -> NoReturn:
+        raise left_by_the_side()
+
+
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, inside: Any, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.token, entered, results = inside
+        _refuse_closures(results, ctx.token)
+        ctx.set_materialize_grads(False)
+        with torch.enable_grad():
+            ctx.ends, ctx.roots = ([*map(get_gradient_edge, x)] for x in (entered, results))
+        return tuple(each.detach() for each in results)
+
+    @staticmethod
+    def backward(ctx: Context, *grads: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with torch.no_grad():
+            factor, scaled = _scaled(grads)
+            if factor is None:
+                return (None,) * (1 + len(ctx.ends))
+            pairs = [pair for pair in zip(ctx.roots, scaled, strict=True) if pair[1] is not None]
+            roots, seeds = zip(*pairs, strict=True)
+            keep = private.graph_task_keeps_graph()
+            found = torch.autograd.grad(roots, ctx.ends, seeds, keep, allow_unused=True)
+            found = [None if each is None else _times(each, 1 / factor) for each in found]
+        if torch.is_grad_enabled():
+            sources = ctx.token, *(each for each in grads if each is not None)
+            found = [None if x is None else _Identity.apply(x, *sources)[0] for x in found]
+        return None, *found

@@ -102,6 +102,11 @@ def gradients(
     return found
 
 
+def standing_for(node: Node) -> Tensor:
+    """A Tensor without values, where only its place in the graph is asked for."""
+    return Tensor(None, node.adapter, node)
+
+
 def argument(tensor: Tensor) -> Tensor:
     """The same value at a node of its own, whose gradient counts only the paths through it."""
     parents = () if tensor._node is None else (tensor._node,)

@@ -88,26 +88,27 @@ def _pullback_of(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _check_first_order(fn: Function, args: Any, rng: "np.random.Generator", level: int) -> Any:
-    """Compare the slopes of a randomly weighted sum of the outputs, and return those weights."""
+    """Compare the slopes of a randomly weighted sum of each output, and return those weights."""
     out, pullback = vjp(fn, *args)
     weights = trees.map_leaves(
         lambda y: placed_like(y, _noise(y, rng)) if is_floating(y) else None, out
     )
-    flat_weights = trees.flatten_up_to(trees.flatten(out)[1], weights)
+    results = trees.flatten(out)[1]
+    flat_weights = trees.flatten_up_to(results, weights)
     leaves, structure = trees.flatten(args)
-    grads = trees.flatten_up_to(structure, pullback(weights))
+    used = [i for i, weight in enumerate(flat_weights) if weight is not None]
+    alone = ([w if i == j else None for j, w in enumerate(flat_weights)] for i in used)
+    grads = [trees.flatten_up_to(structure, pullback(results.unflatten(x))) for x in alone]
     dtypes = {dtype_of(x) for x in [*leaves, *trees.flatten(out)[0]] if is_floating(x)}
     if dtypes & NARROW:
         raise BridgeTypeError("Half precision is too coarse for differences. Check in float64.")
     epsilon = max(float(np.finfo(dtype).eps) for dtype in dtypes)
     tolerance = 1e-5 if epsilon < 1e-10 else 1e-2
 
-    def terms(index: int, leaf: TreeLeaf) -> np.ndarray:
+    def terms(index: int, leaf: TreeLeaf) -> list[np.ndarray]:
         moved = vjp(fn, *structure.unflatten([*leaves[:index], leaf, *leaves[index + 1 :]]))[0]
-        pairs = zip(flat_weights, trees.flatten(moved)[0], strict=True)
-        return np.concatenate(
-            [[], *(real_products(on_host(w), on_host(y)) for w, y in pairs if w is not None)]
-        )
+        outputs = trees.flatten(moved)[0]
+        return [real_products(on_host(flat_weights[i]), on_host(outputs[i])) for i in used]
 
     for index, leaf in enumerate(leaves):
         if not is_floating(leaf) or not (x := on_host(leaf)).size:
@@ -116,19 +117,21 @@ def _check_first_order(fn: Function, args: Any, rng: "np.random.Generator", leve
         for _ in range(_DIRECTIONS):
             step = epsilon ** (1 / 3) * scale * _noise(leaf, rng) / 4
             ahead, behind = placed_like(leaf, x + step), placed_like(leaf, x - step)
-            high, low = terms(index, ahead), terms(index, behind)
-            claimed = real_products(on_host(grads[index]), on_host(ahead) - on_host(behind))
-            measured, size = (high - low).sum(), np.linalg.norm(claimed)
-            rounding = 4 * epsilon * (np.linalg.norm(high) + (level > 1))
-            if not abs(claimed.sum() - measured) <= tolerance * size + rounding:
-                length = 2 * np.linalg.norm(step)
-                where = trees.spelt(structure.paths()[index][level - 1 :])
-                raise AssertionError(
-                    f"A derivative of order {level} is wrong: along a random direction in "
-                    f"{'args' + where if level == 1 else 'the inputs'} it gives "
-                    f"{claimed.sum() / length:.6g}, but central differences give "
-                    f"{measured / length:.6g}."
-                )
+            for grad, high, low in zip(
+                grads, terms(index, ahead), terms(index, behind), strict=True
+            ):
+                claimed = real_products(on_host(grad[index]), on_host(ahead) - on_host(behind))
+                measured, size = (high - low).sum(), np.linalg.norm(claimed)
+                rounding = 4 * epsilon * (np.linalg.norm(high) + (level > 1))
+                if not abs(claimed.sum() - measured) <= tolerance * size + rounding:
+                    length = 2 * np.linalg.norm(step)
+                    where = trees.spelt(structure.paths()[index][level - 1 :])
+                    raise AssertionError(
+                        f"A derivative of order {level} is wrong: along a random direction in "
+                        f"{'args' + where if level == 1 else 'the inputs'} it gives "
+                        f"{claimed.sum() / length:.6g}, but central differences give "
+                        f"{measured / length:.6g}."
+                    )
     return weights
 
 

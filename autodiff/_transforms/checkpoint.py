@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._arrays.move import Move
-from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function, Tree, TreeLeaf
@@ -32,7 +32,7 @@ def checkpoint(fn: Callable[P, R]) -> Callable[P, R]:
 
     Around each run of k steps of a loop of n, it holds n / k states and the graph of k steps. It
     nests, and what `fn` closes over gets its gradient. If `fn` gives other values the second time,
-    backward raises.
+    backward raises. It works on copies of its arguments, so it must return what it changes.
 
     Example:
         >>> @gb.checkpoint
@@ -61,8 +61,13 @@ class _Segment:
 
     def forward(self) -> Tree:
         outputs, structure, self._made, self._sources = self._run()
+        if structure.is_leaf() and outputs[0] is None:
+            raise BridgeTypeError(
+                f"{self._name} returned None, and its writes to its arguments do not leave a "
+                "checkpoint. Return the new state, and assign it in the caller."
+            )
         self._digests = [_digest(outputs[i]) for i in self._made]
-        sources = list(map(_standing_for, self._sources))
+        sources = list(map(backward.standing_for, self._sources))
         # A node has one library and one device, and so each that occurs gets its own.
         groups: dict[object, list[int]] = {}
         for i in self._made:
@@ -122,7 +127,7 @@ class _Segment:
                     "other Tensors than the first time. Pass in as arguments its random numbers, "
                     "and whatever else changes between its forward and its backward."
                 )
-            ends = list(map(_standing_for, sources))
+            ends = list(map(backward.standing_for, sources))
             roots = [outputs[i] for i in group]
             return backward.gradients(roots, grads, ends, retain_graph=False, create_graph=recorded)
 
@@ -132,11 +137,6 @@ class _Segment:
 def _kept(leaf: TreeLeaf) -> TreeLeaf:
     """An argument as it is now, which neither the caller's writes nor the function's can reach."""
     return as_value(leaf) if type(leaf) is Tensor or trees.is_key(leaf) else snapshot(leaf)
-
-
-def _standing_for(node: Node) -> Tensor:
-    """A Tensor without values, where only its place in the graph is asked for."""
-    return Tensor(None, node.adapter, node)
 
 
 def _digest(tensor: Tensor) -> tuple[tuple[int, ...], int]:

@@ -50,7 +50,8 @@ class LossScaler:
         enabled: False makes every call do nothing, so that one loop also serves bfloat16.
     """
 
-    _enabled = True  # for pickles that lack it
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(LossScaler()) | state)  # an older one has fewer fields
 
     def __init__(
         self,
@@ -67,6 +68,7 @@ class LossScaler:
         self._group, self._enabled = group, bool(enabled)
         self._applied: float | None = None  # the scale that the latest loss was given
         self._unscaled: dict[int, Any] = {}  # held, so that no other leaf can take the identity
+        self._done: dict[Any, Array] = {}  # by memory, which the gradients of two leaves may share
 
     @property
     def value(self) -> float:
@@ -151,12 +153,13 @@ class LossScaler:
             quotient = cast(grad, "float32", only_from=NARROW) / self.value
         return registry.owner_of(grad).values(cast(quotient, dtype_of(grad)))
 
-    def _divide_in_place(self, leaf: TreeLeaf, done: dict[Any, Any]) -> None:
+    def _divide_in_place(self, leaf: TreeLeaf, found: dict[Any, Any]) -> None:
         """In place, because the gradient may be a view of a bucket that its library reduces."""
         autograd: Any = registry.owner_of(leaf).autograd
         for key, grad in autograd.gradient_memory(leaf).items():
-            if key not in done:
-                done[key] = grad
+            found[key] = grad
+            if key not in self._done:
+                self._done[key] = grad
                 if dtype_of(grad) in NARROW:
                     grad[...] = self._divided(grad)
                 else:
@@ -177,7 +180,7 @@ class LossScaler:
             factor = state["growth_factor" if finite else "backoff_factor"]
             state["finite_steps"] = 0
         state["scale"] = min(max(self.value * factor, SMALLEST), LARGEST)
-        self._unscaled.clear()
+        self._unscaled, self._done = {}, {}
 
     def state_dict(self) -> dict[str, Any]:
         """The state as plain numbers, which every later release can load."""
@@ -196,7 +199,7 @@ class LossScaler:
                 f"{VERSION}. Upgrade gradbridge."
             )
         self._state = _checked(state)
-        self._unscaled.clear()
+        self._unscaled, self._done = {}, {}
 
     def __repr__(self) -> str:
         return f"LossScaler(scale={self.value})"

@@ -7,8 +7,8 @@ import numpy as np
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._arrays.dtypes import NARROW
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
-from gradbridge.adapters._contract.registry import adapter_of
-from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of
+from gradbridge.adapters._contract.types import Array, Namespace, Tree, TreeLeaf
 from gradbridge.autodiff._engine.fit import cast, dtype_of, namespace_of
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._transforms.run import is_floating
@@ -45,6 +45,7 @@ class ScalerState(NamedTuple):
         factor, finite = self._factor(), []
 
         def divided(grad: TreeLeaf) -> TreeLeaf:
+            grad = np.asarray(grad)[()] if isinstance(grad, float) else grad
             if not is_floating(grad):
                 return grad
             xp, dtype = namespace_of(grad), dtype_of(grad)
@@ -60,8 +61,8 @@ class ScalerState(NamedTuple):
             grads = trees.map_leaves(divided, grads)
         if not finite:
             raise BridgeValueError("unscale found no floating array. Pass the tree of gradients.")
-        xp = namespace_of(finite[0])
-        return grads, xp.all(xp.stack(finite)) | ~xp.asarray(self.enabled)
+        xp = _namespace(*finite, self.enabled)
+        return grads, xp.all(xp.stack(list(map(xp.asarray, finite)))) | ~xp.asarray(self.enabled)
 
     @staticmethod
     def select(finite: Array, updated: Tree, before: Tree) -> Tree:
@@ -74,7 +75,7 @@ class ScalerState(NamedTuple):
                 f"select was given two different trees ({error}). Pass the same parameters and "
                 "optimizer state, after the update and before it."
             ) from None
-        xp = namespace_of(_array(finite))
+        xp = _namespace(_array(finite), *leaves)
 
         def chosen(new: TreeLeaf, old: TreeLeaf) -> TreeLeaf:
             numeric = isinstance(new, int | float | Tensor) or adapter_of(new) is not None
@@ -84,7 +85,7 @@ class ScalerState(NamedTuple):
 
     def update(self, finite: Array) -> "ScalerState":
         """The next state: the scale shrinks after an overflow, and grows after a run of none."""
-        xp = namespace_of(finite := _array(finite))
+        xp = _namespace(finite := _array(finite), *self)
         value, count, growth, backoff, interval, enabled = map(xp.asarray, self)
         grows = finite & (count + 1 >= interval)
         adapted = xp.where(grows, value * growth, xp.where(finite, value, value * backoff))
@@ -126,6 +127,12 @@ def _in_dtype(array: Operand, dtype: str) -> Operand:
         if moved is not None:
             return moved
     return cast(array, dtype)
+
+
+def _namespace(*values: TreeLeaf) -> Namespace:
+    """That of the first array that is not NumPy's, whose arrays serve in every library."""
+    arrays = (x for x in values if type(x) is Tensor or adapter_of(x) not in (None, NUMPY))
+    return namespace_of(next(arrays, np.False_))
 
 
 def _array(finite: Array) -> Array:

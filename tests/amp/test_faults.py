@@ -1,5 +1,6 @@
 """`gb.trace` says where numbers went bad: at a crossing, in an op of the tape, or in a layer."""
 
+import copy
 import inspect
 import warnings
 
@@ -71,6 +72,10 @@ def test_a_nan_that_a_derivative_makes():
     assert found(report) == [("nan", "backward", "sqrt", 1)] and report.faults[0].line == line
 
 
+def has_hooks():
+    return nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+
+
 def network(gain=1.0):
     layers = (
         nn.Linear(2, 2, bias=False),
@@ -124,7 +129,7 @@ def test_watching_changes_no_result_and_leaves_no_hook():
             with torch.autocast("cpu", torch.float16):
                 loss = model(torch.randn(4, 8)).float().sum()
             loss.backward()
-        assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+        assert not has_hooks()
         return [*(each.grad for each in model.parameters()), *model.buffers()]
 
     assert all(map(torch.equal, step(gb.trace), step(lambda model: warnings.catch_warnings())))
@@ -134,4 +139,11 @@ def test_what_is_no_module_is_refused_and_nothing_stays():
     model = network()
     with pytest.raises(gb.BridgeError, match="layers of a dict"), gb.trace(model, {}):
         pass
-    assert not model._forward_hooks
+    assert not has_hooks()
+
+
+def test_a_model_can_be_copied_while_it_is_watched():
+    model = network(1000.0)
+    with gb.trace(model) as report, torch.autocast("cpu", torch.float16):
+        assert copy.deepcopy(model)(torch.full((1, 2), 100.0)).isinf().all()
+    assert report.faults == []

@@ -304,3 +304,11 @@ def test_no_gradient_is_divided_by_a_newer_scale_than_its_own():
     with pytest.raises(gb.BridgeError, match="call update once"):
         scaler.unscale(b)
     assert (a.grad, b.grad) == (1, 2**15)
+
+
+def test_a_gradient_that_two_leaves_share_is_divided_once():
+    a, b = (torch.ones(2, requires_grad=True) for _ in range(2))
+    scaler = gb.amp.LossScaler()
+    a.grad = b.grad = torch.full((2,), 4 * scaler.value)
+    assert scaler.unscale([a]) and scaler.unscale([b])
+    assert b.grad.tolist() == [4, 4]

@@ -106,3 +106,12 @@ def test_mistakes_are_named():
         state.select(True, grads, [grads])
     with pytest.raises(gb.BridgeError, match="no floating array"):
         state.unscale({"w": None})
+
+
+def test_python_numbers_beside_arrays():
+    state = gb.amp.LossScaler(scale=8).state()
+    grads, finite = state.unscale({"a": jnp.array([8.0]), "b": 16.0})
+    assert finite and (grads["a"], grads["b"]) == (1, 2)
+    assert not state.unscale({"a": jnp.array([8.0]), "b": float("inf")})[1]
+    chosen, after = jax.jit(lambda s, w: (s.select(False, 2 * w, w), s.update(False)))(state, 3.0)
+    assert (chosen, after.value) == (3, 4)

@@ -131,3 +131,12 @@ def test_a_function_that_does_something_else_the_second_time(f):
 def test_a_path_through_torch_inside_is_refused():
     with pytest.raises(gb.BridgeError, match="Cross outside the checkpoint"):
         gb.grad(gb.checkpoint(gb.wrap(torch.sin, "torch")))(1.0)
+
+
+def test_a_function_that_only_writes_its_argument_is_refused():
+    @gb.checkpoint
+    def square(u):
+        u[:] = u * u
+
+    with pytest.raises(gb.BridgeError, match="Return the new state"):
+        gb.grad(lambda u: square(u) or u.sum())(np.ones(2))

@@ -140,3 +140,9 @@ def test_check_grads_refuses_to_check_nothing():
     for args, options in (((X,), {"order": 0}), (X, {}), ((1,), {}), ((X.astype("f2"),), {})):
         with pytest.raises(gb.BridgeError):
             gb.check_grads(np.sin, args, **options)
+
+
+def test_a_large_output_does_not_hide_a_wrong_derivative_of_another():
+    wrong = gb.primitive(np.sin, lambda grad, out, x: 0 * grad)
+    with pytest.raises(AssertionError, match="order 1 is wrong"):
+        gb.check_grads(lambda x: (x * 1e8, wrong(x)), (np.array([0.5, 2.0]),))

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from libraries import STRATEGIES, leaf
+from torch.utils.checkpoint import checkpoint
 from wrap_routes import (
     CURVATURE,
     SLOPE,
@@ -146,3 +148,33 @@ def test_the_option_survives_a_decorator_and_a_pickle():
     f = gb.wrap("torch", dtype="float16", scale_gradients=True)(torch.sin)
     found = gradient("jax", pickle.loads(pickle.dumps(f)), 1e-12)
     np.testing.assert_allclose(found, np.cos(X) * 1e-12, rtol=HALF)
+
+
+@pytest.mark.parametrize("library", ["torch", "numpy"])
+def test_a_value_that_leaves_by_the_side_is_refused(library):
+    leaked = []
+    f = stage(library, lambda xp, x: leaked.append(x * 2) or x * x)
+    with pytest.raises(gb.BridgeError, match="by a list, an attribute or a hook"):
+        grad(library, lambda x: f(x).sum() + leaked[0].sum())(array(library, X))
+
+
+@pytest.mark.parametrize("host", ["torch", "numpy"])
+def test_a_reentrant_checkpoint_cannot_hide_a_parameter(host):
+    weight = torch.ones(3, dtype=torch.float16, requires_grad=True)
+    f = stage("torch", lambda xp, x: checkpoint(lambda x: x * weight, x, use_reentrant=True))
+    x = leaf(host, X)
+    with pytest.raises(RuntimeError, match="use_reentrant"):
+        f(x).sum().backward()
+    assert weight.grad is None
+
+
+@pytest.mark.parametrize("guest", ["torch", "jax", "numpy"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_inside_a_checkpoint_and_another_stage(guest, strategy):
+    inner = stage(guest)
+    outer = gb.wrap(lambda x: inner(x) * 2, "torch", scale_gradients=True)
+    x = leaf("torch", X)
+    with gb.checkpointing(strategy):
+        y = checkpoint(outer, x, use_reentrant=False) + outer(x)
+    (y.sum() * 1e-12).backward()
+    np.testing.assert_allclose(x.grad, SLOPE * 4e-12, rtol=HALF)
