@@ -219,6 +219,8 @@ def _through_svd(grad: Operand, out: Operand) -> Operand:
     total = total @ adjoint(v)
     if v.shape[-2] > count and grad[2] is not None:
         total = total + u @ adjoint(_over(to_v - v @ right, across))
+    if is_complex(u) or u.shape[-2] != v.shape[-2]:
+        total = spectrum.near_zeros(total, values, to_values, to_u, to_v)
     return spectrum.at_zeros(total, spectrum.free(u, v), to_values, to_u, to_v)
 
 

@@ -23,20 +23,38 @@ from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._tensor import Operand, Tensor
 
+_ORDERS = 4  # of derivatives, whose rounding is estimated
+
 
 def refuse() -> NoReturn:
     raise BridgeRuntimeError(
         "The result depends on the vectors of an eigenvalue or singular value that is repeated, or "
         "too nearly so, and those have no derivative. A second derivative of the values uses them "
         "too. Slice off the vectors and values that you need, take a sum over all values from "
-        "eigvalsh or svdvals, or give the whole matrix function its derivative with gb.primitive."
+        "eigvalsh or svdvals, use float64, or give the whole matrix function its derivative with "
+        "gb.primitive."
     )
 
 
-def _unknown(x: Tensor) -> Tensor:
-    """Terms that are 0 here, and whose derivative by anything that `x` depends on is unknown."""
+def _unknown(x: Tensor, order: int = 1) -> Tensor:
+    """Terms that are 0, as are their derivatives by `x` below this order. That one is unknown."""
+
+    def backward(grads: tuple[Operand, ...], ghosts: object) -> list[Operand]:
+        if order == 1:
+            refuse()
+        return [grads[0] * _unknown(x, order - 1) if type(grads[0]) is Tensor else None]
+
     zeros = library(x).zeros(x.shape, raw(x))
-    return attach("a repeated value", [x], [zeros], library(x), lambda grads, ghosts: refuse())[0]
+    return attach("a repeated value", [x], [zeros], library(x), backward)[0]
+
+
+def _up_to(order: int | None, gradient: Operand, values: Operand) -> Operand:
+    """A gradient whose derivative of this order raises. Forward mode would drop a summand."""
+    if order == 0:
+        refuse()
+    if order is None or type(values) is not Tensor:
+        return gradient
+    return gradient * (1 + _unknown(values, order)[..., :1, None])
 
 
 class Spectrum:
@@ -94,14 +112,36 @@ class Spectrum:
         """`x[i, j] / (values[j] - values[i])`, and 0 where those values are the same."""
         same = constant(self.repeated | np.eye(x.shape[-1], dtype=bool), x)
         out = where(same, 0, x / where(same, 1, values[..., None, :] - values[..., None]))
-        if (self.gaps <= self.scale[..., None] * (8 * self.eps / self.tolerance)).any():
-            self._check(np.abs(on_host(out)), self._on_host(to_values), _pulls(to_vectors))
+        if not self._any_small(self.gaps, out):
+            return out
+        slopes, pulls = self._on_host(to_values), _pulls(to_vectors)
+        self._check_repeated(slopes, pulls)
+        errors = _paired(self._errors(slopes, pulls))
+        order = self._noisy_order(np.abs(on_host(out)), errors, self.gaps, slopes, pulls)
+        out = _up_to(order, out, values)
         return out + _unknown(x) if type(x) is Tensor and self.repeated.any() else out
+
+    def near_zeros(
+        self, total: Operand, values: Operand, to_values: Operand, *to_vectors: Operand
+    ) -> Operand:
+        """The gradient of `svd`, where its rule has divided by the singular values themselves."""
+        if not self._any_small(self.values[..., None, :], total):
+            return total
+        slopes, pulls = self._on_host(to_values), _pulls(to_vectors)
+        errors, divisors = self._errors(slopes, pulls)[..., None, :], self.values[..., None, :]
+        order = self._noisy_order(np.abs(on_host(total)), errors, divisors, slopes, pulls)
+        return _up_to(order, total, values)
+
+    def _any_small(self, divisors: np.ndarray, gradient: Operand) -> bool:
+        """Whether rounding could matter to the gradient, or to its derivatives if it has any."""
+        power = 1 / _ORDERS if type(gradient) is Tensor else 1
+        limit = self.scale[..., None] * (8 * self.eps / self.tolerance) ** power
+        return bool((divisors <= limit).any())
 
     def _on_host(self, to_values: Operand) -> np.ndarray:
         return np.zeros_like(self.values) if to_values is None else on_host(to_values)
 
-    def _check(self, quotients: np.ndarray, slopes: np.ndarray, pulls: np.ndarray) -> None:
+    def _check_repeated(self, slopes: np.ndarray, pulls: np.ndarray) -> None:
         if (self.repeated & (pulls[..., None] > 0)).any():
             refuse()
         # Values that differ by rounding may get gradients that differ by a multiple of that.
@@ -110,13 +150,33 @@ class Spectrum:
         allowed = np.minimum(8 * self.eps + 100 * split, 1e-2) * _largest(slopes)[..., None]
         if (self.repeated & (np.abs(slopes[..., None] - slopes[..., None, :]) > allowed)).any():
             refuse()
-        # Between close values, the numerator may be what rounding left of two equal terms.
-        errors = self.eps * np.where(pulls > 0, pulls + sizes * np.abs(slopes), 0)
-        noise = (errors[..., None] + errors[..., None, :]) / self.gaps
-        noise = np.where(self.gaps > self.rounding[..., None], noise, 0)
-        size = _length(quotients, (-2, -1)) + _length(np.abs(slopes) + pulls / self.scale, -1)
-        if (_length(noise, (-2, -1)) > self.tolerance * size).any():
-            refuse()
+
+    def _errors(self, slopes: np.ndarray, pulls: np.ndarray) -> np.ndarray:
+        """The rounding that each vector brings to a numerator, where two equal terms may cancel."""
+        return self.eps * np.where(pulls > 0, pulls + np.abs(self.values * slopes), 0)
+
+    @np.errstate(all="ignore")
+    def _noisy_order(
+        self,
+        quotients: np.ndarray,
+        errors: np.ndarray,
+        divisors: np.ndarray,
+        slopes: np.ndarray,
+        pulls: np.ndarray,
+    ) -> int | None:
+        """After how many further derivatives rounding would swamp the gradient, if it does.
+
+        Each divides the errors again. The true terms grow that fast only if they are large already.
+        """
+        divisors = np.where(divisors > self.rounding[..., None], divisors, np.inf).astype(float)
+        noise, smooth = errors / divisors, (np.abs(slopes) + pulls / self.scale).astype(float)
+        growth = quotients / (self.scale * _largest(smooth))[..., None]
+        for order in range(_ORDERS):
+            size = _length(quotients, (-2, -1)) + _length(smooth, -1)
+            if (_length(noise, (-2, -1)) > self.tolerance * size).any():
+                return order
+            noise, quotients, smooth = noise / divisors, quotients * growth, smooth / self.scale
+        return None
 
     def at_zeros(
         self, total: Operand, free: np.ndarray, to_values: Operand, *to_vectors: Operand
@@ -142,6 +202,10 @@ def _beside(host: np.ndarray, like: Array) -> Array:
 def _pulls(to_vectors: tuple[Operand, ...]) -> np.ndarray:
     """The size of each vector's gradient, summed over the sides."""
     return np.sum([np.abs(on_host(each)).max(-2) for each in to_vectors], 0)
+
+
+def _paired(x: np.ndarray) -> np.ndarray:
+    return x[..., None] + x[..., None, :]
 
 
 def _largest(x: np.ndarray) -> np.ndarray:

@@ -65,7 +65,7 @@ def test_device_spellings(device):
 @pytest.mark.parametrize(
     ("arguments", "kind", "message"),
     [
-        ({"library": "tensorflow"}, ValueError, "numpy, torch, jax, cupy"),
+        ({"library": "theano"}, ValueError, "numpy, torch, jax, cupy"),
         ({"library": torch}, TypeError, "library's name"),
         ({"library": "numpy", "dtype": "float"}, TypeError, "32 bits in torch and 64 in NumPy"),
         ({"library": "numpy", "dtype": "halfish"}, TypeError, "not a numeric dtype"),

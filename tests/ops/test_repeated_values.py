@@ -87,6 +87,47 @@ def test_a_close_pair_gives_no_noise(seed, route, gap, shift):
     assert right_or_refused(gb.grad(rebuilt), 0.0, linear, 2e-3) or gap < 1e-10
 
 
+@pytest.mark.parametrize("route", [by_eigh, by_eig, by_svd])
+@pytest.mark.parametrize("gap", [1e-9, 1e-7, 1e-5, 1e-2])
+def test_a_close_pair_gives_no_noise_at_higher_orders(route, gap):
+    rng = np.random.default_rng(0)
+    q, (weights, step) = np.linalg.qr(rng.normal(size=(4, 4))).Q, rng.normal(size=(2, 4, 4))
+    a, step = (q * [1, 2, 3, 3 + gap]) @ q.T, step + step.T
+
+    def square(s):
+        return np.sum(route(np.square, (a + a.T) / 2 + s * step) * weights).real
+
+    def slope(s):
+        return gb.jvp(square, (s,), (1.0,))[1]
+
+    curvature = 2 * np.sum(step @ step * weights)
+    assert right_or_refused(slope, 0.0, np.sum((a @ step + step @ a) * weights), 2e-3)
+    for second in derivative(square, 2), gb.grad(slope), gb.hessian(square):
+        assert right_or_refused(second, 0.0, curvature, 2e-3) or gap < 1e-5
+    for third in derivative(square, 3), gb.jacobian(gb.hessian(square)):
+        assert right_or_refused(third, 0.0, 0, 0.1) or gap < 1e-2
+
+
+@pytest.mark.parametrize(("shape", "unit"), [((4, 3), 1), ((3, 4), 1), ((3, 3), 1j)])
+@pytest.mark.parametrize("smallest", [1e-11, 1e-8, 1e-2])
+def test_a_small_singular_value_gives_no_noise_at_higher_orders(shape, unit, smallest):
+    a, step, weights = np.random.default_rng(0).normal(size=(3, *shape))
+    u, _, vh = np.linalg.svd(a + unit * weights, full_matrices=False)
+
+    def linear(s):
+        return np.sum(by_svd(lambda w: w, (u * [2, 1, smallest]) @ vh + s * step) * weights).real
+
+    assert right_or_refused(derivative(linear, 2), 0.0, 0, 1e-3)
+    assert right_or_refused(derivative(linear, 3), 0.0, 0, 1e-3) or smallest < 1e-2
+
+
+def test_the_true_curvature_of_close_vectors_is_not_taken_for_noise():
+    def mixing(s):  # (1 - gap / sqrt(gap ** 2 + 4 * s ** 2)) / 2
+        return np.linalg.eigh(np.diag([1, 1 + 1e-8]) + s * SWAP)[1][0, 1] ** 2
+
+    np.testing.assert_allclose(derivative(mixing, 2)(0.0) * 1e-16, 2, 1e-6)
+
+
 @pytest.mark.parametrize("route", [by_svd, by_full_svd])
 @pytest.mark.parametrize("unit", [1.0, 1j])
 @pytest.mark.parametrize("shape", [(2, 2), (3, 3), (3, 2), (2, 4)])
