@@ -7,7 +7,6 @@ The CPU and the GPU share one memory, which is "cpu" here.
 
 from __future__ import annotations
 
-import copy
 import functools
 import io
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ import mlx.core as mx
 import numpy as np
 
 from gradbridge.adapters import HostAdapter
-from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.types import NativeDevice, NativeDType
 from gradbridge.adapters._roles.types import LinearMap
 
@@ -27,6 +26,7 @@ class MLXAdapter(HostAdapter):
     honours_read_only = True
     imports_by_copy = True
     higher_order = True
+    takes_recording_arrays = True
 
     def owns(self, array: object) -> bool:
         return isinstance(array, mx.array)
@@ -50,7 +50,7 @@ class MLXAdapter(HostAdapter):
     # Values
 
     def values(self, array: mx.array) -> mx.array:
-        return copy.copy(array)
+        return array.__copy__()
 
     freeze = snapshot = values
 
@@ -60,7 +60,7 @@ class MLXAdapter(HostAdapter):
 
             return self.to_host(array.view(mx.uint16, stream=mx.cpu)).view(ml_dtypes.bfloat16)
         _evaluate(array)
-        return np.asarray(memoryview(copy.copy(array)).toreadonly())
+        return np.asarray(memoryview(array.__copy__()).toreadonly())
 
     peek = to_host
 
@@ -85,14 +85,12 @@ class MLXAdapter(HostAdapter):
         return _in_transformation()  # an inner mx.grad unmarks the outer one's tracers
 
     def traced(self, array: mx.array) -> str | None:
-        if _in_transformation() and not _is_stopped(array):
-            _evaluate(array)  # which the next line would do less carefully
-            if _is_tracer(mx.stop_gradient(array)):
-                return "an array inside mx.grad or another transformation"
+        if _is_tracer(array) and not _is_stopped(array):
+            return "an array inside mx.grad or another transformation"
         return None
 
     def detach(self, array: mx.array) -> mx.array:
-        return mx.stop_gradient(array) if _in_transformation() else copy.copy(array)
+        return mx.stop_gradient(array) if _in_transformation() else array.__copy__()
 
     def stack(self, arrays: Sequence[mx.array]) -> mx.array:
         return mx.stack(list(arrays))
@@ -105,7 +103,7 @@ class MLXAdapter(HostAdapter):
     ) -> tuple[Sequence[mx.array], LinearMap]:
         """`mx.vjp` wants the cotangents first, so the pullback runs `fn` again, with its draws."""
         key = _random_key()
-        outputs = list(map(copy.copy, fn(*primals)))
+        outputs = list(map(self.snapshot, fn(*primals)))
 
         def pullback(cotangents: Sequence[mx.array]) -> Sequence[mx.array]:
             used = [i for i, each in enumerate(cotangents) if each is not None]
@@ -140,28 +138,41 @@ class MLXAdapter(HostAdapter):
         return op(inputs)
 
 
-def _is_tracer(lazy: mx.array) -> bool:
-    """MLX shows a tracer in one way only: it refuses to compute one in the background."""
-    try:
-        mx.async_eval(lazy)
-    except ValueError:
-        return True
-    return False
+def _is_tracer(array: mx.array) -> bool:
+    # The attempt must fail in any case, since computing would free the array's graph.
+    return _is_refused(mx.depends(_blanks()[0], array))
 
 
 def _in_transformation() -> bool:
-    """An array that once was a tracer counts as one in every later transformation."""
+    return _is_refused(_blanks()[1])
+
+
+def _is_refused(blank: mx.array) -> bool:
+    """MLX shows a tracer in one way only: it refuses even to try computing it in the background."""
     try:
-        return _is_tracer(_blank_tracer())
-    except RuntimeError:  # it has no values to compute from
-        return False
+        mx.async_eval(blank)
+    except (ValueError, RuntimeError) as error:  # the second says that it found no values
+        return isinstance(error, ValueError)
+    return False
 
 
 @functools.cache
-def _blank_tracer() -> mx.array:
-    kept = []
-    mx.vmap(lambda blank: kept.append(mx.stop_gradient(blank)) or blank)(mx.zeros(1))
-    return kept[0]
+def _blanks() -> tuple[mx.array, mx.array]:
+    """Two arrays without values. The first is never a tracer; the second, in any transformation."""
+    kept, verdicts = [], []
+    mx.vmap(lambda blank: kept.extend([blank, mx.stop_gradient(blank)]) or blank)(mx.zeros(1))
+
+    def tried(x: mx.array) -> mx.array:
+        verdicts.extend(map(_is_refused, [kept[1], mx.depends(kept[0], x)]))
+        return x
+
+    mx.vjp(tried, [one := mx.array(1.0)], [one])
+    if not all(verdicts):  # then gradients would be lost without a word
+        raise BridgeRuntimeError(
+            f"MLX {mx.__version__} does not show what it is differentiating in the way that "
+            "gradbridge needs. Install MLX 0.32, or upgrade gradbridge."
+        )
+    return kept[0], kept[1]
 
 
 def _is_stopped(array: mx.array) -> bool:

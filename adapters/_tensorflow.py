@@ -10,13 +10,18 @@ from __future__ import annotations
 import functools
 import pkgutil
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from gradbridge.adapters import HostAdapter
-from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract.errors import (
+    BridgeRuntimeError,
+    BridgeTypeError,
+    BridgeValueError,
+)
 from gradbridge.adapters._contract.types import NativeDevice, NativeDType
 from gradbridge.adapters._roles.types import LinearMap, PartialShape
 
@@ -28,7 +33,8 @@ _CARRIED = (  # by DLPack
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _RULE_LOST = (
     "The gradient of a function of gb.wrap was dropped, as tf.vectorized_map drops every custom "
-    "gradient. Take the gradient inside the mapped function, or use tf.map_fn."
+    "gradient. Take the gradient inside the mapped function, use tf.map_fn, or pass "
+    "experimental_use_pfor=False to the inner jacobian."
 )
 
 
@@ -76,6 +82,9 @@ class TensorFlowAdapter(HostAdapter):
 
     def device_of(self, array: tf.Tensor) -> str:
         return _device_name(getattr(array, "device", ""))
+
+    def scope(self, array: tf.Tensor) -> Callable[[], AbstractContextManager[None]]:
+        return _device_scope(self.device_of(array))  # an op does not follow its operands there
 
     # Values
 
@@ -167,10 +176,8 @@ class TensorFlowAdapter(HostAdapter):
     def vjp(
         self, fn: Callable[..., list[tf.Tensor]], primals: Sequence[tf.Tensor]
     ) -> tuple[Sequence[tf.Tensor], LinearMap]:
-        # A tape knows a tensor by its identity, and one may be passed twice or be closed over.
-        primals = list(map(self._alias, primals))
         with tf.GradientTape(persistent=True) as tape:
-            tape.watch(primals)
+            tape.watch(_lone(primals))
             outputs = list(map(self.snapshot, fn(*primals)))
         if outputs and (variables := tape.watched_variables()):
             for variable, grad in zip(variables, tape.gradient(outputs, variables), strict=True):
@@ -184,7 +191,9 @@ class TensorFlowAdapter(HostAdapter):
 
         def pullback(cotangents: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             used = [(y, x) for y, x in zip(outputs, cotangents, strict=True) if x is not None]
-            grads = tape.gradient([y for y, _ in used], primals, [x for _, x in used])
+            roots, seeds = map(_lone, zip(*used, strict=True))
+            grads = tape.gradient(roots, _lone(primals), seeds)
+            grads = [grads] if len(primals) == 1 else grads
             return [None if grad is None else self.snapshot(grad) for grad in grads]
 
         return outputs, pullback
@@ -192,21 +201,13 @@ class TensorFlowAdapter(HostAdapter):
     def attach(
         self, inputs: list[tf.Tensor], outputs: list[tf.Tensor], vjp: LinearMap, jvp: LinearMap
     ) -> Sequence[tf.Tensor]:
-        if tf.executing_eagerly():  # what tf.custom_gradient does, in a tenth of the time
-            _private("eager.record.record_operation")("Wrapped", outputs, inputs, lambda *x: vjp(x))
-            return outputs
-        absent = [None] * len(outputs)
-        outputs = [tf.raw_ops.PreventGradient(input=each, message=_RULE_LOST) for each in outputs]
-
-        def backward(*cotangents: tf.Tensor) -> list[tf.Tensor]:
-            return [*vjp(cotangents), *absent]
-
-        # With the outputs among the arguments, TensorFlow seeks no variables behind them.
-        return tf.custom_gradient(lambda *_: (outputs, backward))(*inputs, *outputs)
-
-    def _alias(self, array: tf.Tensor) -> tf.Tensor:
-        plain = None if self.traced(array) else self.peek(array)
-        return tf.identity(array) if plain is None else self.from_host(plain, "cpu")
+        if self.staging():
+            # A ForwardAccumulator that saw tf.custom_gradient here would find a tangent of zero.
+            with _private("eager.record.stop_recording")():
+                outputs = _with_gradient_in_graph(inputs, outputs, vjp)
+        # For the tapes. That is all that tf.custom_gradient does eagerly, in ten times as long.
+        _private("eager.record.record_operation")("Wrapped", outputs, inputs, lambda *x: vjp(x))
+        return outputs
 
     # tf.function
 
@@ -233,9 +234,26 @@ class TensorFlowAdapter(HostAdapter):
         return results
 
 
+def _with_gradient_in_graph(
+    inputs: list[tf.Tensor], outputs: list[tf.Tensor], vjp: LinearMap
+) -> list[tf.Tensor]:
+    guarded = [tf.raw_ops.PreventGradient(input=each, message=_RULE_LOST) for each in outputs]
+
+    def backward(*cotangents: tf.Tensor) -> list[tf.Tensor]:
+        return [*vjp(cotangents), *[None] * len(cotangents)]
+
+    # With the outputs among the arguments, TensorFlow seeks no variables behind them.
+    return tf.custom_gradient(lambda *_: (guarded, backward))(*inputs, *guarded)
+
+
+def _lone(tensors: Sequence[tf.Tensor]) -> tf.Tensor | list[tf.Tensor]:
+    """A tape takes one tensor much faster than a list of one."""
+    return tensors[0] if len(tensors) == 1 else list(tensors)
+
+
 @functools.cache
 def _private(path: str) -> Callable[..., Any]:
-    """One of two functions without a public name. A program that needs neither runs without."""
+    """A function without a public name. A program that does not need it runs without."""
     try:
         return pkgutil.resolve_name(f"tensorflow.python.{path}")
     except (AttributeError, ImportError) as error:
@@ -250,6 +268,11 @@ def _device_name(placement: str) -> str:
     spec = tf.DeviceSpec.from_string(placement)
     kind, index = spec.device_type or "CPU", spec.device_index or 0
     return f"{kind}:{index}" if kind != "CPU" else f"cpu:{index}" if index else "cpu"
+
+
+@functools.cache
+def _device_scope(device: str) -> Callable[[], AbstractContextManager[None]]:
+    return functools.partial(tf.device, _placement(device))
 
 
 def _placement(device: str) -> str:

@@ -3,6 +3,7 @@
 They use only operators, so that one function is written in every library.
 """
 
+import contextlib
 from collections.abc import Callable
 
 import numpy as np
@@ -94,25 +95,20 @@ def as_host(backend: gb.Backend) -> None:
 
 def refuses_to_drop(backend: gb.Backend) -> None:
     """an array that it is differentiating must not leave without its gradient:"""
-    if (own := own_autograd(backend)) is None:
+    if own_autograd(backend) is None:
         return
     adapter = registry.named(backend.library)
     ways = {"convert": lambda x: gb.convert(x, "numpy")}
     if adapter.autograd is None:  # which joins the tape
         ways["a bridge"] = gb.AutodiffBridge(backend, "numpy").into_target
 
-    def leave(x: Array) -> list[Array]:
-        for name, way in ways.items():
-            try:
-                way(x * x)
-            except gb.BridgeError:
-                continue
+    for name, way in ways.items():
+        with contextlib.suppress(gb.BridgeError):  # in forward, or in a pullback that runs it again
+            gradient(backend, lambda x, way=way: (way(x * x), x * x)[1])  # type: ignore[misc]
             raise AssertionError(f"{name} lost the gradient. Subclass GuestAdapter, with traced")
-        if isinstance(adapter, GuestAdapter):
-            expect(adapter.detach(x), X, "a detached array")
-        return [x * x]
-
-    own.vjp(leave, [gb.convert(X, backend)], [0])
+    if isinstance(adapter, GuestAdapter):
+        found = gradient(backend, lambda x: adapter.detach(x) * x)
+        expect(found, X * WEIGHTS, "the gradient past a detached array")
 
 
 def batches_and_casts(backend: gb.Backend) -> None:

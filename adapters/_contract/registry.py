@@ -4,6 +4,7 @@ import functools
 import importlib
 import sys
 import threading
+from typing import TypeVar
 
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.classes import is_lasting
@@ -13,10 +14,12 @@ from gradbridge.adapters._contract.errors import (
     BridgeValueError,
 )
 from gradbridge.adapters._contract.graph import Autograd
+from gradbridge.adapters._contract.types import Function
 from gradbridge.adapters._numpy import NumPyAdapter
 from gradbridge.adapters._torch import compiler as compiler  # this module loads no library
 
 ENTRY_POINTS = "gradbridge.adapters"
+F = TypeVar("F", bound=Function)
 
 BUILT_IN = {
     "torch": ("gradbridge.adapters._torch.adapter", "TorchAdapter"),
@@ -93,6 +96,12 @@ def _adapter_class(name: str, module: str, attribute: str) -> type[Adapter]:
         raise BridgeImportError(
             f"{name} cannot be imported ({error}). Install {name} with pip, or {remedy}."
         ) from error
+
+
+def left_as_written(function: F) -> F:
+    """Keep TensorFlow's AutoGraph from rewriting a function of ours, and all that it calls."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
 
 
 def module_of(name: str) -> str:

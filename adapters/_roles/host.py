@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class AttachingHost(Host):
     adapter: "HostAdapter"
+    scales_steps = True
 
     def apply(self, call: Call, arrays: Sequence[Array]) -> Sequence[Array]:
         adapter = self.adapter
@@ -28,6 +29,8 @@ class AttachingHost(Host):
         origin: staged.Origin
         if adapter.staging():
             origin = staged.forward(adapter, call, arrays, wrt)
+        elif call.guest.adapter is adapter:  # only a closure may then tie the outputs to the graph
+            origin = Recorded(call, list(map(adapter.clone, arrays)), wrt)
         else:
             origin = Recorded(call, arrays, wrt)
         # The caller may write to what it gets, and `origin` may have to compare it with a new run.

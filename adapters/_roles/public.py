@@ -11,6 +11,7 @@ import numpy as np
 
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.precision import Stage
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.adapters._roles.guest import VjpGuest
 from gradbridge.adapters._roles.host import AttachingHost
@@ -45,7 +46,8 @@ class GuestAdapter(Adapter):
 
         Args:
             fn: It returns a list of floating arrays, which may be empty.
-            primals: The floating arrays to differentiate for.
+            primals: The floating arrays to differentiate for. No two are the same object, and `fn`
+                closes over none of them.
 
         Returns:
             The outputs, and a function from a cotangent for each output to a gradient for each
@@ -124,6 +126,18 @@ class HostAdapter(GuestAdapter):
             f"{self.name} is building a program, which cannot call a function of another library. "
             "Call the wrapped function outside it, or give the adapter a callback."
         )
+
+    def scale_gradients(
+        self, stage: Stage, arrays: Sequence[Array], *, native: bool
+    ) -> list[Array]:
+        """Even a native stage is a foreign step here, and the step scales its own pullback."""
+        if native and self.staging():
+            raise BridgeValueError(
+                f"{self.name} is building a program, in which a scaled stage of {self.name} could "
+                "lose the gradient of what it closes over. Leave scale_gradients off and scale "
+                "the loss, or call the stage eagerly."
+            )
+        return stage(*arrays)
 
     def host(self) -> Host:
         return AttachingHost(self)

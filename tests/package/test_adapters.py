@@ -62,7 +62,8 @@ def test_registration_by_entry_point(tmp_path, first_use, calls_register):
         {first_use}
         print(gb.convert(gb.grad(lambda x: gb.xp.sum(x * x))(x), "numpy"))
     """
-    assert run_python(code, env={**os.environ, "PYTHONPATH": str(tmp_path)}) == "[2. 4.]\n"
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    assert run_python(code, env={**os.environ, "PYTHONPATH": path}) == "[2. 4.]\n"
 
 
 def test_the_self_check_lists_versions_and_routes():
