@@ -1,9 +1,10 @@
 """Host time and peak memory of a torch training step under gb.checkpointing, and under its rivals.
 
 Everything is a ratio to plain torch under bf16 autocast, with random weights. Bytes come from torch's
-profiler, which hears every call of the CPU allocator. By default only the host time and GPT-2's
-peaks are measured, in about a minute. To redraw the chart in the docs, which takes a quarter of an
-hour, pass --models GPT-2 Llama ViT --rivals --chart docs/images/checkpointing.png.
+profiler, which hears every call of the CPU allocator. The host time and the peaks take about a
+minute. With --rivals it takes several more, and can redraw the chart in the docs:
+
+    python benchmarks/activation_memory.py --rivals --chart docs/images/checkpointing.png
 """
 
 import argparse
@@ -22,7 +23,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each
 
 import torch
 import training
-from training import BALANCED, COMPILED, INT8, PER_BLOCK, PLAIN, Way, Workload
+from training import BALANCED, COMPILED, INT8, PER_BLOCK, PLAIN, RIVALS, Way, Workload
 
 DEEP = 24, 64, 4, (16, 128)  # layers, width, heads, batch
 NARROW = 6, 8, 2, (1, 4)  # so that kernels are free
@@ -64,7 +65,8 @@ def slowdowns(workload: Workload, ways: list[Way], rounds: int) -> dict[Way, flo
 
 def host_time() -> None:
     for name in "GPT-2", "Llama":
-        with torch.backends.mkldnn.flags(enabled=False):  # its kernels are not free at any size
+        # oneDNN's kernels are not free at any size.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             found = slowdowns(MODELS[name][0](*NARROW), [BALANCED, PER_BLOCK], rounds=60)
         harness.report(f'narrow {name}, "balanced": host time', found[BALANCED], at_most=2.5)
         harness.report(f"narrow {name}, a checkpoint per block: host time", found[PER_BLOCK])
@@ -85,7 +87,7 @@ def memory(name: str, rivals: bool, rounds: int) -> training.Points:
     if rivals:
         step(workload, COMPILED)
         fair = training.fair_rival(workload, peak, peak(BALANCED))
-        ways |= dict.fromkeys([fair, PER_BLOCK, COMPILED])
+        ways |= dict.fromkeys([fair, *RIVALS])
     times = slowdowns(workload, list(ways), rounds) if rivals else {}
     for way, target in ways.items():
         note = f"{peak(way) / 2**20:.0f} MiB against {peak(PLAIN) / 2**20:.0f}"
@@ -100,7 +102,7 @@ def memory(name: str, rivals: bool, rounds: int) -> training.Points:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=["GPT-2"])
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rivals", action="store_true", help="also time each way, and the rivals")
     parser.add_argument("--rounds", type=int, default=3, help="timed steps for each way")
     parser.add_argument("--chart", type=Path, help="where to save the chart, with --rivals")

@@ -14,7 +14,7 @@ from pathlib import Path
 import harness
 import torch
 import training
-from training import BALANCED, COMPILED, INT8, PER_BLOCK, PLAIN, Way, Workload
+from training import BALANCED, COMPILED, COMPILED_INT8, INT8, PLAIN, RIVALS, Way, Workload
 
 # name: how to build it, and the targets for "balanced": its time and its peak
 MODELS = {
@@ -22,7 +22,6 @@ MODELS = {
     "ViT": (functools.partial(training.vit, 12, 768, 12, (128, 196)), 1.15, 0.62),
     "GPT-2": (functools.partial(training.gpt2, 12, 768, 12, (16, 1024)), 1.20, 0.37),
 }
-COMPILED_INT8 = Way("none", "int8", compiled=True)
 OFFLOADED = [Way("balanced", offload="cpu"), Way("none", offload="cpu", checkpointed=None)]
 
 
@@ -41,7 +40,7 @@ def measure(name: str, rounds: int) -> training.Points:
     build, time_target, peak_target = MODELS[name]
     with torch.device("cuda"):
         workload = build()
-    ways = [PLAIN, BALANCED, INT8, *OFFLOADED, PER_BLOCK, COMPILED, COMPILED_INT8]
+    ways = [PLAIN, BALANCED, INT8, *OFFLOADED, *RIVALS]
     for way in ways:
         step(workload, way)
     fair = training.fair_rival(

@@ -86,6 +86,8 @@ Points = dict[Way, tuple[float, float]]  # peak and time, over plain torch's
 
 PLAIN, BALANCED, INT8 = Way(), Way("balanced"), Way("balanced", "int8")
 PER_BLOCK, COMPILED = Way(checkpointed=None), Way(compiled=True)
+COMPILED_INT8 = Way("none", "int8", compiled=True)
+RIVALS = PER_BLOCK, Way("none", "int8", checkpointed=None), COMPILED, COMPILED_INT8
 
 _compiled = functools.cache(torch.compile)
 
@@ -112,12 +114,11 @@ def forward(workload: Workload, way: Way) -> torch.Tensor:
 
 def fair_rival(workload: Workload, peak_of: Callable[[Way], int], peak: int) -> Way:
     """A checkpoint on the fewest blocks that give no higher a peak, or else on all of them."""
-    low, high = 0, len(workload.blocks)
-    while low < high:
-        middle = (low + high) // 2
-        enough = peak_of(Way(checkpointed=middle)) <= peak
-        low, high = (low, middle) if enough else (middle + 1, high)
-    return Way(checkpointed=low)
+    blocks, highest = len(workload.blocks), peak_of(PLAIN)
+    at_most = (highest - peak_of(PER_BLOCK)) / (blocks - 1)  # what one more block saves
+    counts = range(int((highest - peak) / at_most), blocks)
+    enough = (count for count in counts if peak_of(Way(checkpointed=count)) <= peak)
+    return Way(checkpointed=next(enough, blocks))
 
 
 def draw(models: dict[str, Points], title: str, path: Path) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from gradbridge.adapters._contract import events
 from gradbridge.adapters._saving.policy import Policy, current_policy
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.checkpointing import packing, values
+from gradbridge.adapters._torch.checkpointing.keeping import Saved, keep, keep_or_copy
 from gradbridge.adapters._torch.checkpointing.memory import (
     PLAIN_TYPES,
     Memory,
@@ -34,28 +34,10 @@ from gradbridge.adapters._torch.watch import Watch, is_transient, is_weight, wat
 # A recipe that nothing holds after this many newer ones is forgotten, with the inputs that it pins.
 # That keeps forward-only loops flat, and bounds the walk that prices a recipe.
 _PATIENCE = 64
-# A replay brings back every saved value on its chain at once, so a long chain is cut by storing
-# one. That is cheapest where a value would pin new bytes anyway, as on a residual stream.
-_DEPTH_OF_A_PAID_CHAIN, _DEPTH_OF_ANY_CHAIN = 6, 32
-_TRIFLE = 1 / 16  # of a value's bytes, such as a norm's statistics: too little to count as paying
 
 _CONSTANTS = {int, float, bool, type(None)}  # ruled out first, as `isinstance` is slow for them
 _NO_KEYWORDS: dict[str, Any] = {}
 _known: dict[int, tuple[Operator, OperatorInfo | None]] = {}  # by id: an op's own hash is slow
-
-
-class Saved(Argument):
-    """What autograd keeps in place of a tensor. It holds the value for as long as it lives."""
-
-    __slots__ = ()
-
-    def __del__(self, release: Any = values.release) -> None:  # bound early, for interpreter exit
-        try:
-            value = self.value
-        except AttributeError:  # an interrupt came before it was set
-            return
-        value.saves -= 1
-        release(value)
 
 
 class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
@@ -217,14 +199,14 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
         if policy is None or (value := self._value_of(tensor)) is None:
             return watching(tensor)
         if self.savers is None:
-            return _keep(tensor, value, policy, None)
+            return keep(tensor, value, policy, None)
         if not policy.compress:
-            return _keep(tensor, value, policy, Precision.EXACT)
+            return keep(tensor, value, policy, Precision.EXACT)
         if policy.balanced and value.recipe is not None and is_cast_weight(tensor):
             # The cache would hold every weight's cast through the peak. Without it, the gradients
             # of a weight's readers are summed in float32: other bits, so only here.
             torch.clear_autocast_cache()
-        return self.savers.defer(tensor, functools.partial(_keep_or_copy, tensor, value, policy))
+        return self.savers.defer(tensor, functools.partial(keep_or_copy, tensor, value, policy))
 
     @private.never_compiled
     def unpack(self, saved: Saved | Watch | list[Any]) -> torch.Tensor:
@@ -250,61 +232,6 @@ def _operand(tensor: torch.Tensor, value: Value) -> Argument | None:
         value.recipe, value.price = None, 0
     value.pinned = True
     return Argument(value, Memory(private.alias_in_mode(tensor), storage))
-
-
-def _keep_or_copy(
-    tensor: torch.Tensor, value: Value, policy: Policy, wanted: Precision, apart: bool = False
-) -> Saved:
-    """With `apart`, a part of a storage is copied out, to be kept at a precision of its own."""
-    if apart and value.recipe is None and not value.holds:
-        with private.unobserved():
-            tensor = tensor.clone()
-        value = Value(tensor.nbytes)
-    return _keep(tensor, value, policy, wanted)
-
-
-def _keep(tensor: torch.Tensor, value: Value, policy: Policy, wanted: Precision | None) -> Saved:
-    """Hold a value that autograd saves. `wanted` is None as long as nothing is approximated."""
-    exact = None
-    if wanted is not None:
-        if wanted is Precision.SIGN:
-            value = packing.signs(tensor, policy) or value
-        exact = packing.exactness(value, wanted)
-    stored: list[Value] = []
-    where: Any = None
-    if value.recipe is not None and exact is not packing.IMPOSSIBLE and _pays(value, policy):
-        if values.hold(value, stored):
-            where = layout_of(tensor)
-        else:
-            values.release(value)
-    if where is None:
-        where, stored = Memory(private.alias(tensor), tensor.untyped_storage()), []
-        if not value.holds or value.lossy:
-            value.forget()
-            values.settle(value, where)
-            stored, exact = [value], {value: wanted is not Precision.APPROXIMATE}
-            if is_weight(tensor):
-                value.price = 0
-        value.pinned, value.lossy = True, False
-        value.holds += 1
-    value.saves += 1
-    saved = Saved(value, where)
-    if policy.packs or events.listeners or (stored and packing.has_masks(stored)):
-        packing.store(saved, stored, exact, policy)
-    return saved
-
-
-def _pays(value: Value, policy: Policy) -> bool:
-    """Whether a value that is being saved is better replayed than stored."""
-    if value.holds:
-        return True
-    # In 8 bits, a value takes about as much as any that it would pin, so a cut costs nothing.
-    limit = 1 if policy.compress else _DEPTH_OF_A_PAID_CHAIN
-    if value.price < value.nbytes and value.depth < limit:
-        return True
-    cost = values.cost(value)
-    paid = cost > _TRIFLE * value.nbytes
-    return cost < value.nbytes and value.depth < (limit if paid else _DEPTH_OF_ANY_CHAIN)
 
 
 def _same_cast(recipe: OperatorCall, readers: set[Value]) -> Value | None:

@@ -105,6 +105,8 @@ class Replay:
             return info.call(*args, **recipe.kwargs, out=out)
         if info.takes_out and out is not None:
             return info.call(*args, **recipe.kwargs, out=out)
+        if info.name == "_to_copy" and len(recipe.kwargs) == 1 and "dtype" in recipe.kwargs:
+            return tensor.to(recipe.layout[DTYPE], copy=True)  # a third of the operator's host time
         if info.in_place and recipe.operands[0].value not in spare:
             args[0] = viewed(whole(args[0], torch.uint8).clone(), layout_of(args[0]))
         result = info.call(*(info.isolated(args) if info.has_statistics else args), **recipe.kwargs)
