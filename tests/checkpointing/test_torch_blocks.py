@@ -28,7 +28,7 @@ def in_force():
     """Which kind of block the running code is in, by what happens to a saved tensor."""
     w = leaf(64, 64)
     with gb.trace() as report:
-        ((w @ w).sin() + w.exp()).sum().backward()
+        (torch.nn.functional.silu(w @ w) + w.exp()).sum().backward()
     return "int8" if report.compressed else "balanced" if report.replayed else "none"
 
 
