@@ -33,7 +33,7 @@ def call(
     """Stage the step. Device memory is copied to the host only for a guest that cannot reach it."""
     _finish_at_exit(step.call.host)
     outputs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types]
-    on_device = platform == "cuda" and "cuda:0" in step.call.guest.adapter.devices()
+    on_device = platform == "cuda" and _joins_xlas_stream(step.call.guest.adapter)
     callback = _Callback(step, arrays, outputs, on_device)
     if platform != "cpu" and not on_device:
         return jax.pure_callback(callback.through_host, outputs, *arrays)
@@ -67,7 +67,7 @@ class _Callback:
         device = f"cuda:{inputs[0].__dlpack_device__()[1]}"
 
         def view(buffer: Buffer) -> Array:
-            return adapter.from_dlpack(_OnThisStream(buffer))
+            return adapter.from_dlpack(buffer.__dlpack__())
 
         with adapter.on_stream(device, context.stream):
             nesting.run_apart(self._spare, self._fill, outputs, inputs, adapter, device, view)
@@ -111,6 +111,11 @@ class _Callback:
                 view(buffer)[...] = move.array
 
 
+def _joins_xlas_stream(guest: Adapter) -> bool:
+    streams = guest.streams
+    return streams is not None and streams.takes_capsules and "cuda:0" in guest.devices()
+
+
 def _admit(call: Call, result: Array, shape: Shape, dtype: str) -> None:
     """Raise unless a cast is all that the result needs."""
     found = rehearsal.check(call, result, shape, dtype)
@@ -130,16 +135,6 @@ def _write_key(output: Array, key: np.ndarray, holder: Adapter, device: str) -> 
         output[:1], output[1:] = key.tolist()
     else:
         output[...] = Move(key, holder, device, quiet=True).array
-
-
-class _OnThisStream:
-    """A buffer for a consumer on XLA's own stream, where there is nothing to wait for."""
-
-    def __init__(self, buffer: Buffer) -> None:
-        self._buffer, self.__dlpack_device__ = buffer, buffer.__dlpack_device__
-
-    def __dlpack__(self, **_: object) -> object:
-        return self._buffer.__dlpack__()
 
 
 @functools.cache

@@ -98,34 +98,16 @@ class Foreign(torch.autograd.Function):
             )
         if not private.graph_task_keeps_graph():
             ctx.job = None
-        used = [i for i, grad in enumerate(grads) if grad is not None]
-        if not used:
-            return (None,) * len(needs)
-        given = [_plain(grads[i]) for i in used]
-        arity, wrt = len(needs) - 1, [i - 1 for i, needed in enumerate(needs) if needed]
+        wrt = [i - 1 for i, needed in enumerate(needs) if needed]
         pullback = job.pullback if wrt == job.wrt else None
-        recorded = torch.is_grad_enabled() or private.transforming()
-        saved = ctx.saved_tensors if recorded or pullback is None or ctx.rereads else ()
-        if ctx.transformable:  # the pullback of torch.func.vjp is called after that has ended
-            saved, given = (list(map(private.unwrap_if_dead, each)) for each in (saved, given))
-        if pullback is not None and ctx.handed_over:
-            pullback = _take_back(job, pullback, ctx.handed_over, saved[arity:])
-
-        def pull(tensors: Sequence[torch.Tensor]) -> list[Any]:
-            assert pullback is not None
-            cotangents = with_replaced([None] * len(grads), used, tensors[-len(used) :])
-            read = [tensors[i] for i in pullback.reads]
-            for guard in ctx.guards:
-                guard.check()
-            return runs.pull(job.step.call, pullback, read, cotangents, ctx.places)
-
-        tensors = [*saved[:arity], *given]
-        if pullback is not None and not recorded:
-            found = pull(tensors)
+        cotangents = [None if each is None else _plain(each, ctx.transformable) for each in grads]
+        if all(each is None for each in grads):
+            found = [None] * len(wrt)
+        elif pullback is None or torch.is_grad_enabled() or private.transforming():
+            found = _apply_backward(ctx, job, pullback, wrt, cotangents)
         else:
-            derived, tensors = _derived(job.step, False, wrt, used, saved, arity, given)
-            found = list(apply(derived, tensors, pullback and functools.partial(_dense, pull, wrt)))
-        return None, *with_replaced([None] * arity, wrt, found)
+            found = _pull(ctx, job, pullback, _saved(ctx) if ctx.rereads else (), cotangents)
+        return None, *with_replaced([None] * (len(needs) - 1), wrt, found)
 
 
 _record = private.plain_apply(Foreign)
@@ -174,6 +156,42 @@ class Transformable(torch.autograd.Function):
         leading = [each if axis is None else each.movedim(axis, 0) for each, axis in pairs]
         outputs = apply(*job.step.batched(leading, [axis is not None for _, axis in pairs], torch))
         return outputs, (0,) * len(outputs)
+
+
+def _pull(
+    ctx: Context, job: Job, pullback: Pullback, saved: Sequence[torch.Tensor], cotangents: list[Any]
+) -> list[Any]:
+    """The gradients from the guest's pullback, outside torch's graph."""
+    for guard in ctx.guards:
+        guard.check()
+    if ctx.handed_over:
+        pullback = _take_back(job, pullback, ctx.handed_over, saved[-len(ctx.handed_over) :])
+    read = [saved[i] for i in pullback.reads]
+    return runs.pull(job.step.call, pullback, read, cotangents, ctx.places)
+
+
+def _apply_backward(
+    ctx: Context, job: Job, pullback: Pullback | None, wrt: list[int], cotangents: list[Any]
+) -> Sequence[Any]:
+    """The gradients from the derived step, whose values come from the pullback if there is one."""
+    saved, arity = _saved(ctx), len(ctx.needs_input_grad) - 1
+    used = [i for i, each in enumerate(cotangents) if each is not None]
+
+    def shortcut(tensors: Sequence[torch.Tensor]) -> list[Any]:
+        assert pullback is not None
+        given = with_replaced(cotangents, used, tensors[-len(used) :])
+        grads = _pull(ctx, job, pullback, [*tensors[:arity], *saved[arity:]], given)
+        pairs = zip(grads, wrt, strict=True)
+        return [torch.zeros_like(tensors[i]) if grad is None else grad for grad, i in pairs]
+
+    derived = _derived(job.step, False, wrt, used, saved, arity, [cotangents[i] for i in used])
+    return apply(*derived, pullback and shortcut)
+
+
+def _saved(ctx: Context) -> Sequence[torch.Tensor]:
+    """The pullback of `torch.func.vjp` is called after that has ended."""
+    saved = ctx.saved_tensors
+    return list(map(private.unwrap_if_dead, saved)) if ctx.transformable else saved
 
 
 def _derived(
@@ -241,21 +259,15 @@ def _take_back(
     return pullback._replace(residuals=residuals)
 
 
-def _dense(
-    pull: Callable[..., Any], wrt: Sequence[int], tensors: Sequence[torch.Tensor]
-) -> list[Any]:
-    grads = zip(pull(tensors), wrt, strict=True)
-    return [torch.zeros_like(tensors[i]) if grad is None else grad for grad, i in grads]
-
-
 def _is_floating(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _plain(grad: torch.Tensor) -> torch.Tensor:
+def _plain(grad: torch.Tensor, transformable: bool) -> torch.Tensor:
     if private.is_legacy_batched(grad):
         raise BridgeRuntimeError(
             "A wrapped function got a batch of gradients from is_grads_batched=True or "
             "vectorize=True, which it cannot unpack. Use torch.func.jacrev or torch.vmap instead."
         )
-    return grad if grad.layout is torch.strided else grad.to_dense()
+    dense = grad if grad.layout is torch.strided else grad.to_dense()
+    return private.unwrap_if_dead(dense) if transformable else dense

@@ -12,7 +12,14 @@ from gradbridge.adapters._steps.roles import Flat, with_replaced
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.batching import name_of
 
-_ONLY_IN_BACKWARD = {"register_hook", "grad_fn", "embedding"}  # the last for its padding row
+# What forward mode treats otherwise than backward does, as a sweep of torch's samples shows.
+_DIFFERENT = {
+    *("register_hook", "grad_fn"),
+    "embedding",  # its padding row
+    *("cholesky", "linalg_cholesky", "linalg_cholesky_ex", "linalg_eigh"),  # an asymmetric tangent
+    *("max_unpool1d", "max_unpool2d", "max_unpool3d"),  # an index that is repeated
+    *("as_strided_scatter", "scatter_reduce", "scatter_reduce_", "triangular_solve"),  # wrong
+}
 _level = shared_lock()  # torch has one level of forward mode for all threads
 _PATIENCE = 20  # seconds, since the thread that has it may be waiting for this one
 
@@ -48,7 +55,7 @@ class _SameAsBackward(TorchFunctionMode):
         self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **kwargs or {})
-        if name_of(function) in _ONLY_IN_BACKWARD:
+        if name_of(function) in _DIFFERENT:
             self.differs = True
         elif not torch.is_grad_enabled():
             # An autograd.Function's forward has no tangents, and may have a jvp of its own.

@@ -29,6 +29,7 @@ from gradbridge.adapters._steps.steps import Step
 from gradbridge.adapters._torch import batching
 
 X = np.array([[0.3, -1.2, 0.8], [1.1, 0.4, -0.6]], "float32")
+INDICES = torch.tensor([[0, 0], [1, 1]])
 
 
 def fast_path(x):
@@ -88,6 +89,24 @@ def test_each_transformation_gives_plain_backward(fn):
     close(jax.jit(jax.grad(lambda x: f(x).sum()))(X[0]), sums[0])
     for jacobian in jax.jacrev, jax.jacfwd:
         close(jax.vmap(jacobian(f))(X), jacobians)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        pytest.param(torch.linalg.cholesky, id="cholesky"),
+        pytest.param(lambda x: torch.linalg.eigh(x)[1] ** 2, id="eigh"),
+        pytest.param(
+            lambda x: x.scatter_reduce(0, INDICES, x.flip(1), "prod", include_self=False),
+            id="scatter_reduce",
+        ),
+        pytest.param(lambda x: F.max_unpool1d(x, INDICES, 2), id="max_unpool"),
+    ],
+)
+def test_forward_mode_agrees_with_backward_where_torchs_own_does_not(fn):
+    x = np.array([[2, 0.5], [0.5, 1]], "float32")
+    expected = torch.autograd.functional.jacobian(fn, torch.tensor(x))
+    close(jax.jacfwd(gb.wrap(fn, "torch"))(x), expected)
 
 
 def test_plain_functions_are_still_batched():
