@@ -4,6 +4,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -22,7 +23,16 @@ from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes.calls import as_value
 
 
-class SolverCallback(NamedTuple):
+class Probe(NamedTuple):
+    """One call of an ODE's callback."""
+
+    t: float
+    y: np.ndarray
+    rate: np.ndarray
+
+
+@dataclass(frozen=True)
+class SolverCallback:
     """A user's function, with the arguments that a solver passes after its own."""
 
     function: Function
@@ -37,14 +47,14 @@ class SolverCallback(NamedTuple):
         def kept(value: Argument) -> Argument:
             if type(value) is np.ndarray:
                 return value.copy()
-            # gb.differentiable gives its callbacks this method.
-            return (
-                value.frozen()
-                if inspect.isfunction(value) and hasattr(value, "frozen")
-                else as_value(value)
-            )
+            if inspect.isfunction(value) and hasattr(value, "frozen"):  # from gb.differentiable
+                return value.frozen()
+            return as_value(value)
 
-        return each_leaf(kept, self)
+        return self.mapped(kept)
+
+    def mapped(self, change: Function) -> "SolverCallback":
+        return SolverCallback(*each_leaf(change, (self.function, self.args)))
 
 
 def _like(callback: Function) -> Function:

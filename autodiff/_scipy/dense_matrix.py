@@ -48,7 +48,7 @@ class DenseMatrix(StandIn):
     def ravel(self) -> "DenseMatrix":
         return DenseMatrix(self.A1[None])
 
-    def _refuse(self, *args: Argument) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise unsupported("This use of a tracked np.matrix", "Call np.asarray on it first")
 
     __mul__ = __rmul__ = __matmul__ = __rmatmul__ = __pow__ = __neg__ = __array__ = _refuse

@@ -35,9 +35,7 @@ def listed(value: Argument) -> list[int] | None:
 
 
 @rule("fft", "fft ifft rfft irfft hfft ihfft")
-def _one_axis(
-    call: SciPyCall, x: Operand, /, n: int | None, axis: int, norm: str | None
-) -> Operand:
+def one_axis(call: SciPyCall, x: Operand, /, n: int | None, axis: int, norm: str | None) -> Operand:
     return getattr(fourier, call.function.__name__)(x, n, axis, norm)
 
 

@@ -7,15 +7,18 @@ from gradbridge.adapters._contract.types import Axes
 from gradbridge.autodiff._ops import fourier
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.shapes import along
-from gradbridge.autodiff._scipy.fft import INVERSE_TYPE, listed, real_transform, transformed_axes
+from gradbridge.autodiff._scipy.fft import (
+    INVERSE_TYPE,
+    listed,
+    one_axis,
+    real_transform,
+    transformed_axes,
+)
 from gradbridge.autodiff._scipy.mechanisms import linear, resized
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._tensor import Operand
 
-
-@rule("fftpack", "fft ifft")
-def _one_axis(call: SciPyCall, x: Operand, /, n: int | None, axis: int) -> Operand:
-    return getattr(fourier, call.function.__name__)(x, n, axis)
+rule("fftpack", "fft ifft")(one_axis)
 
 
 @rule("fftpack", "fft2 ifft2 fftn ifftn")
@@ -30,7 +33,7 @@ def _packed(call: SciPyCall, x: Operand, /, n: int | None, axis: int) -> Operand
     size = value.shape[axis]
     lengths = np.full(size, size / 2, value.dtype)  # of the rows, squared
     lengths[[0, size % 2 - 1]] = size
-    lengths = along(lengths, axis, value.ndim)
+    lengths = np.asarray(along(lengths, axis, value.ndim))
 
     def adjoint(grad: np.ndarray) -> np.ndarray:
         if call.function is fftpack.rfft:

@@ -1,6 +1,6 @@
 """The recursive filters of `scipy.signal`. A filter's adjoint is that filter, run backwards."""
 
-from typing import Any
+import itertools
 
 import numpy as np
 from scipy import signal
@@ -14,6 +14,7 @@ from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
 _ONE = np.ones(1, np.float32)
+_BLOCK = 2**14  # samples, few enough to stay in the cache for every lag
 
 
 def _backwards(b: Operand, a: Operand, x: Operand) -> Operand:
@@ -27,18 +28,21 @@ def _through_filter(
     a: Operand,
     x: Operand,
     out: Operand,
-) -> list[Any]:
+) -> list[Operand]:
     """The output solves `a * y = b * x + start`, with convolutions for the products."""
     wanted = [each is not None for each in ghosts]
     if wanted == [False, False, True, False]:
         return [None, None, _backwards(b, a, grad), None]
     inner = _backwards(_ONE, a, grad).copy()  # in the order of the samples, for the sums below
-    # Without feedback, SciPy filters one long row much faster, and many short ones much slower.
-    to_x = (b, _ONE, inner) if grad.ndim == 1 else (b, a, grad)
+    to_x: Operand = None
+    if wanted[2] and type(inner) is type(b) is np.ndarray and inner.ndim == 1 and inner.size:
+        to_x = np.correlate(inner, b, "full")[len(b) - 1 :]  # much faster than feedback
+    elif wanted[2]:
+        to_x = _backwards(b, a, grad)
     return [
         _lags(inner, x, count=len(b)) if wanted[0] else None,
         -_lags(inner, out, count=len(a)) if wanted[1] else None,
-        _backwards(*to_x) if wanted[2] else None,
+        to_x,
         _leading(inner, ghosts[3].shape[-1]) if ghosts[3] is not None else None,
     ]
 
@@ -57,10 +61,12 @@ def _filtered(b: np.ndarray, a: np.ndarray, x: np.ndarray, start: np.ndarray, /)
 )
 def _lags(late: np.ndarray, early: np.ndarray, /, count: int) -> np.ndarray:
     """The sums of `late[..., n + k] * conj(early[..., n])`, for each k below `count`."""
-    size = late.shape[-1]
-    return np.array(
-        [np.vecdot(early[..., : max(size - k, 0)], late[..., k:]).sum() for k in range(count)]
-    )
+    sums = np.zeros(count, np.result_type(late, early))
+    for start, k in itertools.product(range(0, late.shape[-1], _BLOCK), range(count)):
+        shifted = late[..., start + k : start + k + _BLOCK]
+        products = np.vecdot(early[..., start : start + shifted.shape[-1]], shifted)
+        sums[k] += products.sum() if products.ndim else products
+    return sums
 
 
 def _leading(x: Operand, count: int, start: int = 0) -> Operand:
@@ -91,7 +97,10 @@ def _taps(*coefficients: Operand) -> list[Operand]:
 def lfilter(
     call: SciPyCall, b: Operand, a: Operand, x: Operand, zi: Operand, /, axis: int
 ) -> Argument:
-    value, (b, a), x = call(), _taps(b, a), xp.moveaxis(floating(x), axis, -1)
+    value, (b, a), x = call(), _taps(b, a), floating(x)
+    if zi is None and x.ndim == 1:  # a view of a long signal would be copied when it is kept
+        return _run(b, a, x, None, value)
+    x = xp.moveaxis(x, axis, -1)
     state = None if zi is None else xp.moveaxis(floating(zi), axis, -1)
     y = _run(b, a, x, state, np.moveaxis(value if zi is None else value[0], axis, -1))
     if zi is None:

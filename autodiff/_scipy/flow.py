@@ -21,6 +21,7 @@ from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._scipy.callbacks import (
     InputWatch,
     Linearised,
+    Probe,
     SolverCallback,
     changed,
     first_order,
@@ -34,14 +35,6 @@ from gradbridge.autodiff._writes.calls import as_value, run_inside
 
 _LOOSEST = 1e-6  # the adjoint's relative tolerance, unless the solve's was tighter
 _STRIDE = 4  # a step of the adjoint spans at most so many of the solve's, and so misses no pulse
-
-
-class Probe(NamedTuple):
-    """One call of the callback during the solve."""
-
-    t: float
-    y: np.ndarray
-    rate: np.ndarray
 
 
 class Problem(NamedTuple):
@@ -71,7 +64,7 @@ class Problem(NamedTuple):
         rate = self.rate_of(callback)
         again = integrate.solve_ivp(rate, span, y0, dense_output=True, **self.options)
         if again.success:
-            refuse_moving_jumps(name, callback, self.rate_of, again.sol, tracked_state)
+            refuse_moving_jumps(name, callback, self.rate_of, again, tracked_state)
         return again
 
     def check_constant(self, name: str) -> None:
@@ -87,7 +80,7 @@ class Flow:
     """
 
     def __init__(self, problem: Problem, watch: InputWatch, probes: list[Probe]) -> None:
-        self.span = tuple(map(float, plain(problem.span)))
+        self.span = float(plain(problem.span[0])), float(plain(problem.span[1]))
         self.y0, self.options = np.array(plain(problem.y0), probes[0].y.dtype), problem.options
         frozen = problem.callback.frozen()
         self.problem = problem._replace(callback=frozen, span=self.span, y0=self.y0)

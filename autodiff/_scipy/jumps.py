@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
-from gradbridge.autodiff._scipy.callbacks import SolverCallback
+from gradbridge.autodiff._scipy.callbacks import Probe, SolverCallback
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, each_leaf, is_tracked, plain
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import reach
 
 Rate = Callable[[float, np.ndarray], np.ndarray]
@@ -27,42 +27,53 @@ def refuse_moving_jumps(
     name: str,
     callback: SolverCallback,
     rate_of: Callable[[SolverCallback], Rate],
-    solution: SciPyObject,
+    result: SciPyObject,
     tracked_state: bool,
 ) -> None:
-    """See whether a nudge takes the rate across any of its jumps along a dense solution."""
-    for t, value, size in _jumps(rate_of(callback), solution):
-        for by in _NUDGE, -_NUDGE:
-            with _nudging(callback, by) as nudged:
-                y = _nudged(solution(t), by) if tracked_state else solution(t)
-                if np.any(np.abs(rate_of(nudged)(t, y) - value) > size / 2):
-                    raise BridgeRuntimeError(
-                        f"The callback of {name} jumps at t={t:.6g}, a time that depends on the "
-                        "state or on a tracked value, and the gradient would miss that. Smooth "
-                        "the jump, as with tanh, or solve up to it and on from it."
-                    )
+    """See whether a nudge takes the rate across any of its jumps between a solve's steps."""
+
+    def nudged(point: Probe, by: float) -> np.ndarray:
+        with _nudging(callback, by) as moved:
+            return rate_of(moved)(point.t, _nudged(point.y, by) if tracked_state else point.y)
+
+    for point, size in _jumps(rate_of(callback), result):
+        bend = nudged(point, _NUDGE) + nudged(point, -_NUDGE) - 2 * point.rate
+        if np.any(np.abs(bend) > size / 2):
+            raise BridgeRuntimeError(
+                f"The callback of {name} jumps at t={point.t:.3g}, a time that depends on the "
+                "state or on a tracked value, and the gradient would miss that. Smooth the jump, "
+                "as with tanh, or solve up to it and on from it."
+            )
 
 
-def _jumps(rate: Rate, solution: SciPyObject) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
-    """A time on each side of each, the rate there, and its size. That is inf where it is small."""
-    samples = [(t, rate(t, solution(t))) for t in solution.ts]
-    scale = np.max([np.abs(value) for _, value in samples], 0) + np.finfo(float).tiny
-    for ends in itertools.pairwise(samples):
-        gap = np.max(np.abs(ends[0][1] - ends[1][1]) / scale)
-        for _ in range(_HALVINGS):  # over half of the time, a smooth rate changes half as much
-            t = (ends[0][0] + ends[1][0]) / 2
-            middle = t, rate(t, solution(t))
-            gaps = [np.max(np.abs(value - middle[1]) / scale) for _, value in ends]
-            if not max(gaps) > max(0.6 * gap, _SMALLEST):
+def _jumps(rate: Rate, result: SciPyObject) -> Iterator[tuple[Probe, np.ndarray]]:
+    """A point on each side of each jump, and its size: inf in the components that it is not in."""
+
+    def probe(t: float, y: np.ndarray) -> Probe:
+        return Probe(t, y, rate(t, y.copy()))
+
+    steps = list(map(probe, result.t, result.y.T))
+    scale = np.max([np.abs(each.rate) for each in steps], 0)
+    typical = scale.max() + np.abs(result.y).max() / (np.ptp(result.t) or 1)
+    scale = scale + (1e-6 * typical or 1)  # or a rate that is only rounding would seem to jump
+
+    def gaps(a: Probe, b: Probe) -> np.ndarray:
+        return np.abs(a.rate - b.rate) / scale
+
+    for near, far in itertools.pairwise(steps):
+        gap = gaps(near, far).max()
+        for _ in range(_HALVINGS):  # over half of the way, a smooth rate changes half as much
+            middle = probe((near.t + far.t) / 2, (near.y + far.y) / 2)
+            near, far = middle, max(near, far, key=lambda end: gaps(middle, end).max())
+            gap, before = gaps(near, far).max(), gap
+            if not gap > max(0.6 * before, _SMALLEST):
                 break
-            gap, ends = max(gaps), (ends[int(np.argmax(gaps))], middle)
         else:
-            size = np.abs(ends[0][1] - ends[1][1])
-            size = np.where(size > gap * scale / 2, size, np.inf)
-            yield from ((t, value, size) for t, value in ends)
+            size = np.where(gaps(near, far) > gap / 2, np.abs(near.rate - far.rate), np.inf)
+            yield from ((near, size), (far, size))
 
 
-def _nudged(x: Operand, by: float) -> Operand:
+def _nudged(x: Argument, by: float) -> Argument:
     """Each element by another share, so that no comparison of two stays as it was."""
     shares = np.random.default_rng(x.size).uniform(0.5, 1.5, x.shape)
     sizes = np.abs(plain(x))
@@ -70,7 +81,7 @@ def _nudged(x: Operand, by: float) -> Operand:
 
 
 def _within_reach(callback: SolverCallback) -> Iterator[Argument]:
-    return itertools.islice(reach.references([tuple(callback)]), _LOOKED_AT)
+    return itertools.islice(reach.references([callback.function, callback.args]), _LOOKED_AT)
 
 
 def reaches_tracked(callback: SolverCallback) -> bool:
@@ -90,4 +101,4 @@ def _nudging(callback: SolverCallback, by: float) -> Iterator[SolverCallback]:
             if put and new is not value:
                 undo.callback(put, value)
                 put(new)
-        yield each_leaf(moved, callback)
+        yield callback.mapped(moved)

@@ -36,25 +36,20 @@ def _matrices(x: Operand) -> Operand:
     return x if x.ndim > 1 else xp.reshape(x, (1, 1))
 
 
-@rule("linalg", "expm logm sinm cosm sinhm coshm")
+@rule("linalg", "expm logm sqrtm sinm cosm sinhm coshm")
 def _analytic(call: SciPyCall, A: Operand, /) -> Operand:
     value, a = call(), _matrices(A)
-    if call.function is linalg.logm and np.any(np.linalg.matrix_rank(plain(a)) < a.shape[-1]):
-        raise singular(call.name)
+    if call.function in (linalg.logm, linalg.sqrtm):
+        if np.any(np.linalg.matrix_rank(plain(a)) < a.shape[-1]):
+            raise singular(call.name)
+        if call.function is linalg.sqrtm:
+            return _sqrtm(a, value=np.reshape(value, a.shape))
     return _matrix_function(a, function=call.function, value=np.reshape(value, a.shape))
 
 
 @host_op(a=lambda grad, out: _sylvester(adjoint(out), adjoint(out), grad))
 def _sqrtm(a: np.ndarray, /) -> np.ndarray:
     return linalg.sqrtm(a)
-
-
-@rule("linalg")
-def sqrtm(call: SciPyCall, A: Operand, /) -> Operand:
-    value, a = call(), _matrices(A)
-    if np.any(np.linalg.matrix_rank(plain(a)) < a.shape[-1]):
-        raise singular(call.name)
-    return _sqrtm(a, value=np.reshape(value, a.shape))
 
 
 def _refuse_singular(name: str, pairs: np.ndarray, scale: float) -> None:

@@ -1,5 +1,6 @@
 """`multivariate_normal` and `dirichlet` of `scipy.stats`, frozen or not."""
 
+import functools
 import math
 
 import numpy as np
@@ -26,7 +27,7 @@ def _covariance(cov: Argument, size: int | None) -> Operand:
     return cov if cov.ndim == 2 else cov * np.eye(size)
 
 
-def _normal(call: SciPyCall, x: Operand, mean: Operand, cov: Argument) -> Operand:
+def _normal(call: SciPyCall, x: Operand, mean: Operand, cov: Argument, /, **_: Argument) -> Operand:
     mean = None if mean is None else xp.reshape(floating(mean), -1)
     matrix = hermitian(_covariance(cov, None if mean is None else len(mean)), lower=True)
     size = len(matrix)
@@ -42,7 +43,7 @@ def _normal(call: SciPyCall, x: Operand, mean: Operand, cov: Argument) -> Operan
     return _as_asked(call, -(constant + distances) / 2)
 
 
-def _dirichlet(call: SciPyCall, x: Operand, alpha: Operand) -> Operand:
+def _dirichlet(call: SciPyCall, x: Operand, alpha: Operand, /, **_: Argument) -> Operand:
     x, alpha = floating(x), floating(alpha)
     if len(x) < len(alpha):  # the last share is left out
         x = xp.concat([x, 1 - xp.sum(x, 0, keepdims=True)])
@@ -52,16 +53,6 @@ def _dirichlet(call: SciPyCall, x: Operand, alpha: Operand) -> Operand:
 
 def _as_asked(call: SciPyCall, log_density: Operand) -> Operand:
     return xp.exp(log_density) if call.function.__name__ == "pdf" else log_density
-
-
-def _normal_method(
-    call: SciPyCall, x: Operand, mean: Operand, cov: Argument, /, self: SciPyObject, **_: Argument
-) -> Operand:
-    return valued(call, call(), _normal(call, x, mean, cov))
-
-
-def _frozen_normal_method(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Operand:
-    return valued(call, call(), _normal(call, x, self.mean, self.cov))
 
 
 def _freeze_normal(
@@ -74,37 +65,29 @@ def _freeze_normal(
     return TrackedObject(frozen, "dim allow_singular", mean=mean, cov=cov)
 
 
-def _dirichlet_method(call: SciPyCall, x: Operand, alpha: Operand, /, self: SciPyObject) -> Operand:
-    return valued(call, call(), _dirichlet(call, x, alpha))
-
-
-def _frozen_dirichlet_method(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Operand:
-    return valued(call, call(), _dirichlet(call, x, self.alpha))
-
-
 def _freeze_dirichlet(call: SciPyCall, alpha: Operand, /, **_: Argument) -> TrackedObject:
     alpha = copied(floating(alpha))
     return TrackedObject(call(alpha=alpha), alpha=alpha)
 
 
-_rules: tuple[Function, ...]
-for _name, _frozen, _methods, _rules in [
-    (
-        "multivariate_normal",
-        stats.multivariate_normal(),
-        ("pdf", "logpdf", "entropy"),
-        (_freeze_normal, _normal_method, _frozen_normal_method),
-    ),
-    (
-        "dirichlet",
-        stats.dirichlet([1, 1]),
-        ("pdf", "logpdf"),
-        (_freeze_dirichlet, _dirichlet_method, _frozen_dirichlet_method),
-    ),
-]:
-    _family, _path = type(getattr(stats, _name)), f"scipy.stats.{_name}"
-    PATHS.append(("stats", _name))
-    register(_path, _family.__call__, _rules[0])
-    for _method in _methods:
-        register(f"{_path}.{_method}", getattr(_family, _method), _rules[1])
-        register(f"{_path}.{_method}", getattr(type(_frozen), _method), _rules[2])
+def _declare(
+    name: str, methods: str, body: Function, freeze: Function, **example: Argument
+) -> None:
+    """`example` has values for the parameters, which a frozen distribution has as attributes."""
+
+    def unfrozen(call: SciPyCall, *operands: Argument, **options: Argument) -> Operand:
+        return valued(call, call(), body(call, *operands))
+
+    def frozen(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Operand:
+        return unfrozen(call, x, *(getattr(self, key) for key in example))
+
+    family, path = getattr(stats, name), f"scipy.stats.{name}"
+    PATHS.append(("stats", name))
+    register(path, type(family).__call__, freeze)
+    for method in methods.split():
+        register(f"{path}.{method}", getattr(type(family), method), functools.wraps(body)(unfrozen))
+        register(f"{path}.{method}", getattr(type(family(**example)), method), frozen)
+
+
+_declare("multivariate_normal", "pdf logpdf entropy", _normal, _freeze_normal, mean=0, cov=1)
+_declare("dirichlet", "pdf logpdf", _dirichlet, _freeze_dirichlet, alpha=[1, 1])

@@ -10,8 +10,8 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
-from gradbridge.autodiff._scipy.callbacks import InputWatch, SolverCallback, with_args
-from gradbridge.autodiff._scipy.flow import Flow, Probe, Problem
+from gradbridge.autodiff._scipy.callbacks import InputWatch, Probe, SolverCallback, with_args
+from gradbridge.autodiff._scipy.flow import Flow, Problem
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, each_leaf, is_tracked, plain

@@ -1,7 +1,7 @@
 """The one op behind every linear solve. Its derivative is the adjoint solve, to every order."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,7 +37,7 @@ def _through_solution(
     out: Operand,
     system: System,
     flipped: bool,
-) -> tuple[Any, Any]:
+) -> tuple[Operand, Operand]:
     to_b = _solution(entries, grad, system=system, flipped=not flipped)
     if ghosts[0] is None:
         return None, to_b

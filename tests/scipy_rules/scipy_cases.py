@@ -1,5 +1,6 @@
 """The table: each case is ordinary SciPy code, and the arrays to differentiate it at."""
 
+import copy
 import functools
 from typing import NamedTuple
 
@@ -83,6 +84,10 @@ each(
     unit(4),
     f=named(special, "betainc betaincc betaincinv"),
 )
+SPHERICAL = named(special, "spherical_jn spherical_yn spherical_in spherical_kn")
+each("spherical", lambda x, f: (f([[0], [2]], x), f(1, x, derivative=True)), POS, f=SPHERICAL)
+each("bessel slope", lambda x, f: (f(1.5, x), f(0, x, 2)), POS, f=named(special, "jvp yvp ivp kvp"))
+case("ufunc of a list", lambda x: special.expit([x[0], 2 * x[1], 1.0]), V)
 case("multigammaln", lambda a: special.multigammaln(a, 3), POS + 2)
 each(
     "logsumexp",
@@ -145,6 +150,10 @@ case(
     "stats outside", lambda x, s: (stats.gamma.pdf(x, 2, scale=s), stats.lognorm.cdf(x, s)), V, POS
 )
 case("stats open bins", lambda m, s: stats.norm.cdf([-np.inf, 0, np.inf], m, s), LOC, SCALE)
+case("stats missing", lambda p: np.nansum(stats.norm.logpdf([np.nan, 1], p[0], p[1])), POS)
+case("stats endless density", lambda p: stats.weibull_min.sf([0, 1], p[0] / 4, scale=p[1]), POS)
+case("stats endless quantile", lambda p: stats.norm.ppf([0, 0.3, 1], p[0], p[1])[1], POS)
+case("stats shifted steps", lambda mu: stats.poisson.cdf(2.7, mu, loc=0.5), POS)
 case("stats far tail", lambda x: stats.norm.logcdf(x - 60), V, order=1)
 case("stats shapes", lambda s: (stats.lognorm.ppf(0.3, s), stats.weibull_min.logsf(2, s)), POS)
 NORMAL = stats.multivariate_normal
@@ -302,6 +311,7 @@ each(
 each("eigh generalised", lambda a, b, type: linalg.eigh(a, b, type=type), M, A, type=[1, 2, 3])
 case("eigvalsh", lambda a: linalg.eigvalsh(a, subset_by_value=(0, 99)), cplx(4, 4))
 case("eig", lambda a: (linalg.eig(a)[0], abs(linalg.eig(a)[1])), M)
+case("eig real", lambda a: linalg.eig(a)[1], np.diag(POS) + M / 50)
 case("eigvals generalised", lambda a, b: linalg.eigvals(a, b), np.diag(POS) + M / 50, A)
 case(
     "svd",
@@ -495,6 +505,41 @@ def shifted(v):
     return matrix @ v
 
 
+def elements(k):
+    matrix = sparse.lil_matrix((3, 3))
+    for pair in [0, 1], [1, 2]:
+        matrix[np.ix_(pair, pair)] += k.reshape(2, 2)
+    return matrix @ k[:3]
+
+
+def with_new_data(d):
+    assigned, filled, scaled = S.copy(), S.tocsc(), S.tocoo(copy=True)
+    assigned.data = S.data * d[0]
+    filled.data[:] = S.data + d[1]
+    scaled.data *= d[2]
+    return assigned @ V, sparse_linalg.spsolve(filled, V), scaled.toarray()
+
+
+def shared(d):
+    d = d * 1
+    matrix = built(d, sparse.coo_array)
+    flipped, apart = matrix.T, copy.deepcopy(matrix)
+    d[0] = d[1] ** 2
+    matrix *= d[2] * 1
+    return flipped @ V, apart @ V, d
+
+
+def as_np_matrix(d):
+    matrix = built(d, sparse.csr_matrix)
+    sums = np.asarray(matrix.sum(axis=1)).ravel(), matrix.mean(0).A1, np.sum(matrix)
+    return *sums, np.array(M + matrix.todense().T), matrix.multiply(1 / matrix.sum(1)).toarray()
+
+
+case("sparse elements", elements, V)
+case("sparse with new data", with_new_data, POS)
+case("sparse shared values", shared, DATA)
+case("sparse np.matrix", as_np_matrix, DATA)
+case("sparse find", lambda d: (sparse.find(built(d)), (built(d) > 2).toarray()), DATA + 0.1)
 case("sparse assembly", assembled, POS)
 case("sparse edits", shifted, V)
 each(
@@ -556,6 +601,27 @@ case(
     ),
     V,
 )
+
+case(
+    "cg not quite symmetric",
+    lambda d: sparse_linalg.cg(built(d) + 9 * sparse.eye_array(4), V, rtol=1e-12, maxiter=999),
+    DATA * [1, 2, 3, 4, 0.1, 0.1, 0.1, 0.1],
+)
+
+
+def matrix_free(d, b, f):
+    operator = sparse_linalg.LinearOperator((4, 4), lambda v: S @ v.ravel() + d * v.ravel())
+    return f(operator, b, rtol=1e-13)[0], operator @ B
+
+
+def preconditioned(d):
+    factors = sparse_linalg.spilu(built(d).tocsc())
+    inverse = sparse_linalg.LinearOperator((4, 4), factors.solve)
+    return sparse_linalg.gmres(built(d), V, M=inverse, rtol=1e-13)
+
+
+each("matrix-free", matrix_free, POS, V, order=1, f=named(sparse_linalg, "gmres bicgstab"))
+case("preconditioned", preconditioned, DATA)
 
 # fft and fftpack
 
@@ -812,6 +878,7 @@ case(
     real(5),
     AT,
 )
+case("interp1d step", lambda y: interpolate.interp1d([0, 1, 1, 2], y)([0.5, 1.5]), V)
 case("interp1d constant", lambda at: interpolate.interp1d(KNOTS, RECT[:, 0], "cubic")(at), unit(3))
 each(
     "grid",
@@ -977,6 +1044,12 @@ each(
     RATES,
     order=1,
     f=named(optimize, "brentq brenth bisect ridder toms748"),
+)
+case(
+    "root of a spline",
+    lambda y: optimize.brentq(interpolate.CubicSpline(KNOTS[:4], y), 0, 2, xtol=1e-15),
+    KNOTS[:4] ** 2 - 1,
+    order=1,
 )
 case(
     "newton",

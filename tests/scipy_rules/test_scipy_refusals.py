@@ -25,6 +25,7 @@ import gradbridge as gb
 
 X = np.array([1.0, 2.0, 3.0])
 RANK_ONE = np.ones((3, 3))
+TURN = np.array([[1.0, 2.0], [-3.0, 1.0]])
 SHARED = sparse.lil_array((3, 3))
 
 
@@ -36,6 +37,17 @@ def path_laplacian(x):
 
 def into_shared(x):
     SHARED[0, 0] = x[0]
+
+
+def into_transposed(x):
+    matrix = sparse.csr_array(RANK_ONE * x)
+    flipped = matrix.T
+    matrix[0, 1] = x[0]
+    return flipped.sum()
+
+
+def switched(rate):
+    return integrate.solve_ivp(rate, (0, 2), [0.0]).y[0, -1]
 
 
 def decay(x, **options):
@@ -72,6 +84,20 @@ REFUSED = [
     (lambda x: sparse.csr_array(np.diag(x)).data, "tracked zeros"),
     (lambda x: sparse.diags_array(x) + 1, "Adding a number"),
     (lambda x: sparse.diags_array(x) @ np.ones(4), "shapes that match"),
+    (into_transposed, "shares its values"),
+    (lambda x: sparse.csr_matrix(np.diag(x)).todense() * X, "np.matrix"),
+    (lambda x: sparse_linalg.spilu(sparse.diags_array(x).tocsc()).solve(X).sum(), "preconditioner"),
+    (
+        lambda x: sparse_linalg.gmres(sparse_linalg.LinearOperator((3, 3), lambda v: 2.0 * v), x),
+        "no rmatvec",
+    ),
+    (lambda x: linalg.solve_sylvester(TURN * x[0], TURN, TURN * 1j), "SciPy solves wrongly"),
+    (lambda x: distance.pdist(np.eye(3), "minkowski", p=x[1]), "with a tracked p"),
+    (lambda x: distance.pdist(RANK_ONE, lambda u, v: u @ x), "pdist has no derivative"),
+    (lambda x: switched(lambda t, y: [x[0] if y[0] < 0.5 else 3.0]), "solve_ivp jumps"),
+    (lambda x: switched(lambda t, y: x[1] * (t < x[0]) - y), "jumps at t=1"),
+    (lambda x: switched(lambda t, y: [float(t < x[0])]), "jumps at t=1,"),
+    (lambda x: integrate.odeint(lambda y, t, x: 1.0 * (t < x[0]), 0, [0, 2], (x,)), "odeint jumps"),
     (into_shared, "others may still use"),
     (lambda x: fft.dct(x + 1j, orthogonalize=True), "orthogonalize="),
     (lambda x: signal.filtfilt([1, 2], [1, 0.1], x, method="gust"), "filtfilt with method="),

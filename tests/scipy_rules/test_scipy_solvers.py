@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -92,6 +93,67 @@ def test_a_callback_that_has_changed_is_refused(rates):
 
     with pytest.raises(gb.BridgeError, match="no longer gives"):
         grad(total, rates)
+
+
+def test_one_array_may_serve_as_args():
+    def last(k):
+        return integrate.solve_ivp(lambda t, y, a, b, c: -a * b * y, (0, 1), [1], args=k).y[0, -1]
+
+    np.testing.assert_allclose(grad(last, X), np.exp(-2) * np.array([-2, -1, 0]), 1e-2)
+
+
+def test_a_callback_uses_what_an_earlier_call_cached():
+    def last(k):
+        cache = []
+
+        def rate(t, y):
+            if not cache:
+                cache.extend([2 * k[0], k[1] * k[2]])
+            return -cache[int(t > 0.5)] * y
+
+        return last_of(rate)
+
+    np.testing.assert_allclose(grad(last, X), np.exp(-4) * np.array([-1, -1.5, -1]), 1e-4)
+
+
+def test_a_fixed_jump_is_no_reason_to_refuse_a_stiff_equation():
+    """Nor is a rate that is only rounding."""
+
+    def last(k):
+        def rate(t, y):
+            return [
+                1e6 * (k - y[0]) + (t > 0.5),
+                y[0] * (t > 0.5),
+                (y[1] + 0.3) * 3 / 3 - y[1] - 0.3,
+            ]
+
+        return integrate.solve_ivp(rate, (0, 1), [k, 0, 0], "LSODA", rtol=1e-5).y[1, -1]
+
+    np.testing.assert_allclose(grad(last, 2.0), 0.5, 1e-3)
+
+
+def test_an_events_time_from_the_dense_output():
+    def half_life(k):
+        result = integrate.solve_ivp(lambda t, y: -k * y, (0, 1), [1], dense_output=True, **TIGHT)
+        return optimize.brentq(lambda t: result.sol(t)[0] - 0.5, 0, 1)
+
+    np.testing.assert_allclose(grad(half_life, 2.0), -np.log(2) / 4, 1e-5)
+
+
+def test_a_long_filter_sums_over_its_blocks():
+    x = RNG.standard_normal(40_000)
+    found = grad(lambda b: signal.lfilter(b, 1, x) @ x, X)
+    np.testing.assert_allclose(found, [x[k:] @ x[: len(x) - k] for k in range(3)])
+
+
+def test_solvers_under_jit():
+    @gb.differentiable
+    def total(k):
+        y = optimize.fsolve(lambda y: y * y - k, np.ones(3))
+        return sparse_linalg.spsolve(sparse.diags_array(k, format="csc"), y).sum()
+
+    found = jax.jit(jax.grad(gb.wrap(total, "numpy")))(X.astype("float32"))
+    np.testing.assert_allclose(found, -0.5 * X**-1.5, 1e-4)
 
 
 def test_args_may_change_after_the_solve():

@@ -122,7 +122,8 @@ def find(call: SciPyCall, A: Argument, /) -> tuple[np.ndarray, np.ndarray, Opera
     values = SparseTensor.of(A).entries.summed("C").values
     if not np.all(plain(values)):
         raise call.refusal("for a matrix with tracked zeros", "Use the data of its tocoo()")
-    return *call()[:2], values.copy()
+    rows, columns, _ = call()
+    return rows, columns, values.copy()
 
 
 @rule("sparse", "issparse isspmatrix isspmatrix_coo isspmatrix_csc isspmatrix_csr")

@@ -31,7 +31,13 @@ class Pattern:
         return Pattern(self.coords[::-1], self.shape[::-1], self.distinct)
 
     def keys(self, order: str = "C") -> np.ndarray:
-        return np.ravel_multi_index(self.coords, self.shape, order=order)  # type: ignore[call-overload]
+        """As `np.ravel_multi_index`, without its checks."""
+        step = 1 if order == "C" else -1
+        coords, shape = self.coords[::step], self.shape[::step]
+        keys = np.asarray(coords[0], np.int64)
+        for each, size in zip(coords[1:], shape[1:], strict=True):
+            keys = keys * size + each
+        return keys
 
     def holding(self, values: np.ndarray) -> SciPyObject:
         return sparse.coo_array((values, self.coords), shape=self.shape, copy=True)
@@ -70,7 +76,8 @@ class Entries(NamedTuple):
         if np.all(keys[1:] > keys[:-1]):
             return Entries(values, Pattern(pattern.coords, pattern.shape, True))
         ranking = np.argsort(keys, kind="stable")
-        first = np.diff(keys[ranking], prepend=-1) != 0
+        keys = keys[ranking]
+        first = np.append(True, keys[1:] != keys[:-1])
         places = np.empty_like(ranking)
         places[ranking] = np.cumsum(first) - 1
         kept = ranking[first]
@@ -95,10 +102,10 @@ class Entries(NamedTuple):
         """A term for each pair of entries that meet, which leaves the sums to `summed`."""
         (ours, left), (theirs, right) = self.summed(), other.summed("C")
         (rows, inner), (meets, columns) = left.coords, right.coords
-        starts = np.searchsorted(meets, np.arange(right.shape[0] + 1))
-        counts = np.diff(starts)[inner]
+        lengths = np.bincount(meets, minlength=right.shape[0])
+        counts = lengths[inner]
         here = np.repeat(np.arange(len(inner)), counts)
-        there = np.arange(len(here)) + (starts[inner] - np.cumsum(counts) + counts)[here]
+        there = np.arange(len(here)) + (np.cumsum(lengths)[inner] - np.cumsum(counts))[here]
         pattern = Pattern((rows[here], columns[there]), (left.shape[0], right.shape[1]))
         return Entries(ours[here] * theirs[there], pattern)
 

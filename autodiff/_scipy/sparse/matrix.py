@@ -167,7 +167,7 @@ class SparseTensor(SparseStorage):
     def dot(self, other: Argument) -> Argument:
         return self * other if _is_scalar(other) else self @ other
 
-    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(  # type: ignore[assignment]
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(
         _comparison, ("eq", "ne", "lt", "le", "gt", "ge")
     )
 

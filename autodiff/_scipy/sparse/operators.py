@@ -54,7 +54,7 @@ def tracked_in_place(matrix: SciPyObject, data: Tensor | None = None) -> SciPyOb
     """
     if isinstance(matrix, SparseTensor):
         return matrix
-    if MADE_HERE.get(id(matrix)) is not matrix or isinstance(matrix, dict):
+    if id(matrix) not in MADE_HERE or isinstance(matrix, dict):
         raise BridgeTypeError(
             f"A tracked value was written into a {type(matrix).__name__} that cannot hold it: a "
             "dok matrix, or one that others may still use. Write to its copy(), or its tolil()."
@@ -66,7 +66,8 @@ def tracked_in_place(matrix: SciPyObject, data: Tensor | None = None) -> SciPyOb
     state = vars(SparseTensor.of(matrix))
     if data is not None:
         state["_state"] = state["_state"]._replace(values=data)
-    matrix.__class__, matrix.__dict__ = _with_layout_of(type(matrix)), state
+    kind: type = type(matrix)
+    matrix.__class__, matrix.__dict__ = _with_layout_of(kind), state
     return matrix
 
 
