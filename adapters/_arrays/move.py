@@ -81,7 +81,11 @@ class Move:
     ) -> None:
         source = self._holder = owner_of(array)
         self.copied: str | None = None
-        if not (lent and dtype and self._lend(array, target, device, dtype)):
+        if lent:
+            done = dtype and self._lend(array, target, device, dtype)
+        else:
+            done = copy is None and dtype and self._copy_of(array, target, device, dtype, unshared)
+        if not done:
             array = self.array = source.values(array)
             self._copy, self._frozen, self._constant = copy, frozen, constant
             self._unshared = "copy=True" if copy else unshared
@@ -110,6 +114,24 @@ class Move:
             self.array = target.from_host(view, "cpu")
         else:
             return False
+        return True
+
+    def _copy_of(
+        self, array: Array, target: Adapter, device: str | None, dtype: str, unshared: str | None
+    ) -> bool:
+        """The usual copy, of an ordinary array on "cpu" that may not be shared, likewise."""
+        source = self._holder
+        if unshared is None and source.immutable and not target.honours_read_only:
+            unshared = "read-only memory"
+        if unshared is None or source is target or not target.holds(dtype):
+            return False
+        to_cpu = device == "cpu" or (device is None and _has_cpu(target))
+        view = source.peek(array) if to_cpu and source.device_of(array) == "cpu" else None
+        if view is None or view.dtype is not dtypes.numpy_dtype(dtype):
+            return False
+        if not target.imports_by_copy or target.import_obstacle(view):
+            view = host_memory.aligned_copy(view)
+        self.array, self.copied = target.from_host(view, "cpu"), unshared
         return True
 
     def _go(self, target: Adapter, device: str | None, dtype: str | None) -> None:

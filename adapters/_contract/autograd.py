@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 class AutogradRole(ArrayRole):
     autograd: Autograd | None = None  # set if its arrays carry a graph of their own
+    takes_recording_arrays = False  # its ops read another library's, and drop their gradient
 
     def recording(self, array: Array) -> bool:
         """Whether the library is now recording gradients for this array."""

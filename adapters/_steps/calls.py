@@ -11,7 +11,7 @@ from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.adapters._contract.types import Array, Index, Tree
 from gradbridge.adapters._steps import closures
@@ -168,6 +168,12 @@ class Call(Placement):
                 if (owner := adapter_of(leaf)) is None:
                     trees.refuse_hidden(leaf, self.guest.owns, structure, slot)
                     continue
+                if owner.takes_recording_arrays and self.guest.adapter.autograd is not None:
+                    raise BridgeTypeError(
+                        f"{self.function.name} returned an array of {owner.name}, whose ops drop "
+                        f"the gradients of {self.guest.adapter.name}. Pass in as arguments the "
+                        f"arrays of {owner.name} that it uses."
+                    )
                 dtype = held(owner.dtype_of(leaf), self.guest.adapter)
                 leaf = Move(leaf, self.guest.adapter, None, dtype, copy=True).array
             slots.append(slot)

@@ -225,6 +225,8 @@ class Guest(abc.ABC):
 class Host(abc.ABC):
     """How a foreign step joins one library's autograd."""
 
+    scales_steps = False  # it scales gradients inside a foreign step, so a scaled call must be one
+
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gradbridge.adapters._contract.graph import Sweep
+from gradbridge.adapters._steps import closures
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.types import Context
 
@@ -26,6 +27,22 @@ def _sweep() -> Sweep:
 
 def _token() -> torch.Tensor:
     return torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+class _Exports(torch.overrides.TorchFunctionMode):
+    """torch refuses to export a tensor that needs a gradient, but a consumer can go round that."""
+
+    asked = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__dlpack__ and args[0].requires_grad and torch.is_grad_enabled():
+            self.asked = True
+        return func(*args, **(kwargs or {}))
+
+    def __exit__(self, *failure: Any) -> None:
+        super().__exit__(*failure)
+        if self.asked:
+            raise closures.error("a torch tensor")
 
 
 class TapeNode(torch.autograd.Function):
@@ -63,6 +80,9 @@ class TorchAutograd:
 
     def enable(self) -> Any:
         return torch.inference_mode(False)  # which turns grad mode on as well
+
+    def refusing_exports(self) -> "_Exports":
+        return _Exports()
 
     def in_backward(self) -> bool:
         return private.current_graph_task_id() >= 0

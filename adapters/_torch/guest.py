@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._steps import closures
 from gradbridge.adapters._steps.calls import Call
@@ -108,6 +109,10 @@ class TorchGuest(Guest):
 
     def shield(self, array: torch.Tensor) -> torch.Tensor:
         return array.clone()
+
+    def borrower(self, call: Call) -> Adapter | None:
+        # `shield` gives the function copies, so memory that outlives the call unchanged is enough.
+        return self.adapter if call.host.immutable and not call.staged else super().borrower(call)
 
     def scope(self, call: Call) -> AbstractContextManager[Any]:
         plain = torch.is_grad_enabled() and not private.any_autocast()

@@ -1,6 +1,7 @@
 """A partial that `torch.compile` treats as the function inside it. This imports no torch."""
 
 import functools
+import inspect
 import types
 from typing import Any
 
@@ -20,6 +21,14 @@ class CompilablePartial(functools.partial[Any]):
         if compiler.in_compiler():  # which cannot follow the making of a method
             return functools.partial(self, instance)
         return types.MethodType(self._function(), instance)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Or `inspect.getfullargspec`, which sees `__get__`, would take this for a builtin."""
+        try:
+            return inspect.signature(self.__wrapped__)
+        except ValueError:
+            return inspect.signature(self.func, follow_wrapped=False)
 
     def _function(self) -> Function:
         """The plain function, which is given its name and help only when someone can see them."""

@@ -17,7 +17,7 @@ from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
-from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of, left_as_written, owner_of
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 from gradbridge.adapters._steps import closures
 from gradbridge.adapters._steps.calls import Call, Skeleton, WrappedFunction
@@ -41,6 +41,7 @@ def _host_of(adapter: Adapter, on_tape: bool) -> Host:
     return (None if on_tape else adapter.host()) or TapeHost(adapter)
 
 
+@left_as_written
 def call(
     function: WrappedFunction, args: Sequence[Any], kwargs: dict[str, Any], key: Array = None
 ) -> Tree:
@@ -59,9 +60,8 @@ def call(
     if kernel and _are_operands(args, arrays, skeleton) and host.is_eager(arrays):
         function = kernel
     this = Call(function, adapter, skeleton, dtypes)
-    if not (function.keyed or function is kernel) and direct.is_possible(
-        host, function.guest, arrays
-    ):
+    foreign = function.keyed or function is kernel or (function.scaled and host.scales_steps)
+    if not foreign and direct.is_possible(host, function.guest, arrays):
         return direct.run(this, host, arrays, on_tape)
 
     if skeleton is not _POSITIONAL:
