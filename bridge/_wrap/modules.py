@@ -65,6 +65,7 @@ def library_of_model(model: object) -> tuple[str, Models | None]:
 
 
 @stored
+@registry.left_as_written
 class _Apply:
     """`apply(params, buffers, *args, key=None, **kwargs)`: the output, and the new buffers."""
 
