@@ -95,7 +95,10 @@ def images():
 @pytest.mark.parametrize("autocast", [False, True])
 def test_models_hold_less_and_get_a_near_gradient(build, strategy, autocast):
     model, x = build()
-    forward, weights = bf16(autocast)(lambda: F.silu(model(x).float()).sum()), list(model.parameters())
+    forward, weights = (
+        bf16(autocast)(lambda: F.silu(model(x).float()).sum()),
+        list(model.parameters()),
+    )
     loss, expected, _ = step(plain, forward, weights)
     ours, found, report = step(int8(strategy), forward, weights)
     assert_same_bits(ours, loss)
@@ -262,7 +265,7 @@ def test_the_inputs_of_torchs_checkpoint(strategy, reentrant):
 @pytest.mark.filterwarnings("ignore:The .grad attribute:UserWarning")
 @each_strategy
 def test_what_a_compiled_block_saves(strategy):
-    """Its input has as many elements as its weights, and so have attention's statistics."""
+    """Its input, which has as many elements as its weight, and two results. Not the queries."""
     weight, x = nn.Parameter(torch.randn(N * 8, N) / 8), leaf(N * 8, N)
 
     def block(x, weight):
@@ -275,10 +278,35 @@ def test_what_a_compiled_block_saves(strategy):
         _, expected, _ = step(plain, forward, [x, weight])
         for _ in range(2):
             _, found, report = step(int8(strategy), forward, [x, weight])
-            assert report.bytes_compressed == 2 * (x.numel() + (8 * N) ** 2)
+            assert report.bytes_compressed == 2 * (x.numel() + 2 * (8 * N) ** 2)
             assert 0 < distance(found, expected) < 0.05
     finally:
         torch.compiler.reset()
+
+
+def compiled_steps(op, **options):
+    """The gradient of `op`, broken down as Inductor would, without and with int8. And the trace."""
+    a, b = leaf(N, N), leaf(N, N)
+    compiled = torch.compile(
+        lambda a, b: op(a @ b).sum(), backend="aot_eager_decomp_partition", **options
+    )
+    try:
+        _, expected, _ = step(plain, lambda: compiled(a, b), [a])
+        return expected, *step(int8("none"), lambda: compiled(a, b), [a])[1:]
+    finally:
+        torch.compiler.reset()
+
+
+@pytest.mark.parametrize("name", ["max", "log", "division", "cross entropy", "a phase"])
+def test_what_stays_exact_in_a_compiled_function(name):
+    expected, found, _ = compiled_steps(EXACT[name])
+    assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize(("op", "dynamic"), [(F.gelu, False), (F.silu, True)])
+def test_a_compiled_activation_tolerates_int8(op, dynamic):
+    expected, found, report = compiled_steps(op, dynamic=dynamic)
+    assert report.bytes_compressed == 4 * N * N and 0 < distance(found, expected) < 0.03
 
 
 @pytest.mark.parametrize("options", [{"compress": "int4"}, {"compress": True}, {"offload": "disk"}])

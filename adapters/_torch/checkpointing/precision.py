@@ -15,6 +15,7 @@ import torch
 
 from gradbridge.adapters._saving import codecs
 from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.checkpointing import compiled
 from gradbridge.adapters._torch.checkpointing.memory import plain_storage
 from gradbridge.adapters._torch.operators import OperatorInfo
 from gradbridge.adapters._torch.watch import is_weight, watching
@@ -33,10 +34,8 @@ _STEADY = _SMOOTH | {
     "add", "sub", "rsub", "neg", "relu", "clone", "_to_copy", "cat", "stack", "constant_pad_nd",
     "masked_fill", "where",
 }  # fmt: skip
-_PADDING = 32  # some attention kernels round the length of their statistics up to this
 
 _made_of_weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-_compiled_weights: weakref.WeakKeyDictionary[type, dict[int, bool]] = weakref.WeakKeyDictionary()
 
 
 class Precision(enum.Enum):
@@ -94,7 +93,7 @@ class _Save(NamedTuple):
     tensor: torch.Tensor
     keep: Keep
     box: list[Any]  # what autograd holds: a watch at first, and then what `keep` gives
-    compiled: type | None  # the compiled function that saved it
+    function: type | None  # the compiled function that saved it
 
 
 class Savers:
@@ -152,16 +151,13 @@ class Savers:
     ) -> None:
         """Keep the pending tensors. An operator that is about to run tolerates these arguments."""
         pending, inputs, self._pending, self._inputs = self._pending, self._inputs, [], ()
-        saved = [each.tensor for each in pending]
-        attends = bool(inputs) and _has_attention(saved)
-        for position, (tensor, keep, box, compiled) in enumerate(pending):
+        weights = [x for x in inputs if isinstance(x, torch.Tensor) and is_made_of_weights(x)]
+        for position, (tensor, keep, box, function) in enumerate(pending):
             if not box[0].intact():  # backward will say so
                 continue
-            if compiled is not None:
-                approximate = not (
-                    _is_statistic(tensor, saved)
-                    or (attends and tensor.ndim == 4)  # nothing tells its queries from its values
-                    or _copies_a_weight(tensor, inputs, compiled, position)
+            if function is not None:
+                approximate = compiled.tolerates(function, position) and not (
+                    compiled.copies_a_weight(function, position, tensor, weights)
                 )
             else:
                 approximate = any(each is tensor for each in tolerated) or bool(
@@ -180,47 +176,3 @@ def is_cast_weight(tensor: torch.Tensor) -> bool:
         and node.name() == "ToCopyBackward0"
         and isinstance(node.next_functions[0][0], private.AccumulateGrad)
     )
-
-
-def _is_statistic(tensor: torch.Tensor, saved: list[torch.Tensor]) -> bool:
-    """Whether the tensor has one number for each row of another, as attention's log-sum-exp has."""
-    last = tensor.ndim - 1
-    return last < 0 or any(
-        other.ndim > tensor.ndim
-        and other.shape[:last] == tensor.shape[:last]
-        and 0 <= tensor.shape[last] - other.shape[last] < _PADDING
-        for other in saved
-    )
-
-
-def _has_attention(saved: list[torch.Tensor]) -> bool:
-    """Whether there are heads that were split off a projection, or a statistic for each head."""
-    return any(
-        (each.ndim == 4 and each.stride(3) == 1 and not each.is_contiguous())
-        or (each.ndim == 3 and each.shape[2] > 1 and _is_statistic(each, saved))
-        for each in saved
-    )
-
-
-def _copies_a_weight(
-    tensor: torch.Tensor, inputs: Sequence[Any], function: type, position: int
-) -> bool:
-    """Whether a compiled function saves, at this position, a cast of one of its weights.
-
-    Its ops are hidden, so only the values can tell. Reading them waits for the GPU, but just once.
-    """
-    known = _compiled_weights.setdefault(function, {})
-    if position not in known:
-        with private.unobserved():
-            known[position] = tensor.is_floating_point() and any(
-                isinstance(each, torch.Tensor)
-                and each.numel() == tensor.numel() > 0
-                and is_made_of_weights(each)
-                and _extremes(each.to(tensor.dtype)) == _extremes(tensor)
-                for each in inputs
-            )
-    return known[position]
-
-
-def _extremes(tensor: torch.Tensor) -> list[float]:
-    return [float(each) for each in tensor.detach().float().aminmax()]
