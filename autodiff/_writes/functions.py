@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function, Index
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
-from gradbridge.autodiff._ops import shapes
-from gradbridge.autodiff._ops.arrays import constant, is_array, on_host
+from gradbridge.autodiff._ops import products, shapes
+from gradbridge.autodiff._ops.arrays import constant, is_array, is_complex, on_host
 from gradbridge.autodiff._ops.indexing import getitem, take
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
 from gradbridge.autodiff._writes import assign, flat
-from gradbridge.autodiff._writes.rules import check_writable
+from gradbridge.autodiff._writes.rules import check_writable, is_writable
 
 WRITERS: dict[Function, Function] = {}  # by NumPy's function, which changes its first argument
 
@@ -91,6 +92,12 @@ def fill(x: Tensor, value: Operand) -> None:
     """Set every element to one number."""
     check_writable(x, "fill")
     x[...] = value if type(value) in SCALARS else shapes.reshape(value, ())
+
+
+def conjugate(x: Tensor) -> Tensor:
+    """The complex conjugate. A real array that can be written is its own, as in NumPy."""
+    is_own = type(x) is Tensor and x._adapter is NUMPY and is_writable(x) and not is_complex(x)
+    return x if is_own else products.conjugate(x)
 
 
 def sort(x: Tensor, *args: Any, **kwargs: Any) -> None:

@@ -13,7 +13,7 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine.declare import OP_OF
 from gradbridge.autodiff._engine.record import inherit_scope
-from gradbridge.autodiff._ops.shapes import clone
+from gradbridge.autodiff._ops.shapes import clone, permute_dims
 from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
 from gradbridge.autodiff._writes.memory import is_written, link, written_view
 
@@ -45,6 +45,22 @@ def _unlinked(view: Tensor) -> Tensor:
     if view._adapter is NUMPY and not view._data.flags.c_contiguous and view._scope is not None:
         return clone(view)  # its layout decides whether a later reshape is a view
     return view._snapshot()
+
+
+def in_order_of(like: Operand, result: Any) -> Any:
+    """A new result, with its axes in the order that those of `like` have in memory."""
+    if type(result) in (tuple, list):
+        return type(result)(in_order_of(like, each) for each in result)
+    model = like._data if type(like) is Tensor else like
+    if type(model) is not np.ndarray or model.flags.c_contiguous or type(result) is not Tensor:
+        return result
+    if result._adapter is not NUMPY or result.ndim != model.ndim or result._scope is None:
+        return result
+    axes = np.argsort([-abs(stride) for stride in model.strides], stable=True)
+    rows = permute_dims(result, axes.tolist())
+    if not rows._data.flags.c_contiguous or is_written(rows):
+        rows = clone(rows)
+    return permute_dims(rows, np.argsort(axes).tolist())._snapshot()
 
 
 def returning_new(function: Function) -> Function:

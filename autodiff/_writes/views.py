@@ -9,7 +9,7 @@ import numpy as np
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._writes.results import as_view, independent
+from gradbridge.autodiff._writes.results import as_view, in_order_of, independent
 
 # Our ops give a view, or the array itself, just where NumPy does.
 _VIEWS = """
@@ -32,6 +32,12 @@ _ARRAYS = """
     copy empty_like full_like linalg.tensordot ones_like piecewise resize select tensordot tile
     where zeros_like
 """
+# The result is laid out as the first argument is, which decides whether a reshape of it is a view.
+_IN_ITS_ORDER = """
+    copy delete empty_like fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.irfft
+    fft.irfft2 fft.irfftn full_like gradient insert ones_like pad partition piecewise sort unwrap
+    zeros_like
+"""
 
 
 def with_numpys_memory(target: Function, function: Function, path: str) -> Function:
@@ -44,6 +50,12 @@ def with_numpys_memory(target: Function, function: Function, path: str) -> Funct
         given = (*args, *kwargs.values()) if kwargs else args
         return independent(target(*args, **kwargs), given, scalar=scalar)
 
+    def in_order(*args: Any, **kwargs: Any) -> Any:
+        result = in_order_of(args[0], target(*args, **kwargs))
+        return independent(result, (*args, *kwargs.values()), scalar=scalar)
+
+    if path in _IN_ITS_ORDER.split():
+        return in_order
     if path not in _MADE_BY_NUMPY:
         return copying
 

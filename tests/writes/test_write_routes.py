@@ -42,3 +42,23 @@ def test_a_write_never_reaches_jaxs_memory():
     with pytest.raises(gb.BridgeError, match="never change"):
         np.add.at(gb.tensor(held, copy=False), [0], 5.0)
     close(held, [1, 2, 3], 0)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    "copy",
+    [
+        *(np.copy, np.zeros_like, np.sort, np.fft.fft2, np.unwrap, np.sin),
+        lambda x: np.full_like(x, x[0, 0]),
+        lambda x: np.gradient(x)[1],
+        lambda x: np.pad(x, 1),
+    ],
+)
+def test_a_result_has_the_layout_that_decides_what_is_a_view(copy, order):
+    def run(x):
+        made = copy(x.T)
+        made.ravel(order)[1] = x[1, 1]
+        return made
+
+    x = np.arange(6.0).reshape(2, 3)
+    close(gb.vjp(run, x)[0], run(x), 1e-12)
