@@ -1,5 +1,6 @@
 """A plain array that is filled with tracked values: who else can see it, and what they find."""
 
+import dataclasses
 import functools
 import threading
 
@@ -84,6 +85,47 @@ def test_time_steps_from_a_plain_start(each_step, outermost):
         return (u**2).sum()
 
     grad = gb.grad(outermost(loss))(X, each_step(gb.differentiable(diffuse)))
+    assert_allclose(grad, central_differences(loss), rtol=1e-6)
+
+
+@dataclasses.dataclass
+class State:
+    u: np.ndarray
+
+
+def squares(x):
+    u = np.zeros(3)
+    u[:] = x * x
+    return u
+
+
+def fills_its_argument(t, u):
+    u[0] = t * u[1]
+    return (u**2).sum()
+
+
+@pytest.mark.parametrize(
+    ("inside", "by_hand"),
+    [
+        (lambda u: gb.grad(lambda v: squares(v) @ v)(u), lambda u: 3 * u**2),
+        (lambda u: gb.grad(lambda s: squares(s.u).sum())(State(u)).u, lambda u: 2 * u),
+        (lambda u: gb.grad(fills_its_argument)(u[2], u), lambda u: 2 * u[2] * u[1] ** 2),
+        (lambda u: gb.jacobian(squares)(u), lambda u: 2 * u),
+        (lambda u: gb.hessian(lambda v: squares(v) @ v)(u), lambda u: 6 * u),
+        (lambda u: gb.jvp(squares, (u,), (u,))[1], lambda u: 2 * u**2),
+        (lambda u: gb.vjp(squares, u)[1](u)[0], lambda u: 2 * u**2),
+        (lambda u: gb.checkpoint(squares)(u), lambda u: u**2),
+        (lambda u: gb.checkpoint(lambda s: squares(s["at"].u))({"at": State(u)}), lambda u: u**2),
+    ],
+)
+def test_a_buffer_is_passed_to_a_transform(inside, by_hand):
+    def loss(x, transform=by_hand):
+        result = transform(u := squares(x))
+        u[0] = x[1]  # which what the transform has kept must not see
+        return np.sum(np.sin(result)) * u.sum()
+
+    value, grad = gb.value_and_grad(gb.differentiable(loss))(X, inside)
+    assert_allclose(value, loss(X))
     assert_allclose(grad, central_differences(loss), rtol=1e-6)
 
 
@@ -200,6 +242,11 @@ def test_memory_that_compiled_code_holds_is_not_read_unnoticed():
 
     with pytest.raises(gb.BridgeError, match="cannot follow"):
         gb.grad(gb.differentiable(loss))(X)
+
+
+def test_nor_through_its_data():
+    with pytest.raises(gb.BridgeError, match="data has no derivative"):
+        gb.grad(gb.differentiable(lambda x: np.asarray(squares(x).data) @ x))(X)
 
 
 def test_nor_written():

@@ -1,8 +1,11 @@
 """Which code `gb.differentiable` follows, what it does with the rest, and the function it gives."""
 
+import array
+import collections
 import copy
 import importlib
 import inspect
+import json
 import linecache
 import logging
 import math
@@ -248,6 +251,63 @@ def test_a_table_that_has_a_tracked_key_by_value_is_refused():
     table = {0.7: 1.0}
     with pytest.raises(gb.BridgeError, match="Empty the dict"):
         gb.grad(gb.differentiable(lambda x: table[x[0]] if x[0] in table else x[0]))(X)
+
+
+def _counts(x):
+    counts = {}
+    for each in (x[0], x[0]):
+        counts[each] = counts.get(each, 0) + 1
+    return len(counts)
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        _counts,
+        lambda x: len({x[0], x[0]}),
+        lambda x: len({(each, 1): 0 for each in (x[0], x[0])}),
+        lambda x: len(collections.Counter([x[0], x[0]])),
+        lambda x: len(dict.fromkeys([x[0], 0.7])),
+        lambda x: {0.7: 1}.get(x[0], 2),
+        lambda x: 0.7 in {x[0]},
+    ],
+)
+def test_so_are_equal_keys(count):
+    with pytest.raises(gb.BridgeError, match=r"has an equal key, \(?(np.float64\()?0\.7"):
+        gb.grad(gb.differentiable(lambda x: count(x) * x.sum()))(X)
+
+
+class Quaternion(np.ndarray):
+    def __new__(cls, values):
+        return super().__new__(cls, values.shape, float, values)
+
+
+def _falls_back(x):
+    try:
+        return json.loads(json.dumps(float(x[0])))
+    except TypeError:
+        return x[1]
+
+
+@pytest.mark.parametrize(
+    ("fn", "words"),
+    [
+        (Quaternion, "Quaternion cannot hold tracked values"),
+        (lambda x: x.view(Quaternion), "Quaternion cannot hold tracked values"),
+        (np.matrix, "matrix cannot hold tracked values"),
+        (lambda x: np.ma.masked_less(x, 1), "masked_less cannot hold tracked values"),
+        (lambda x: np.ma.masked_less(X, 1) * x, "masked array"),
+        (lambda x: x[:2].view(complex), "float64 as complex128"),
+        (lambda x: np.frombuffer(x.tobytes()), "tobytes has no derivative"),
+        (lambda x: np.array([x[0], 1]).base, "base has no derivative"),
+        (lambda x: next(np.nditer(x)), "np.ndenumerate"),
+        (lambda x: array.array("d", x)[0], "under gb.differentiable already"),
+        (_falls_back, "dumps does not take a tracked value"),
+    ],
+)
+def test_what_cannot_hold_a_gradient_is_refused(fn, words):
+    with pytest.raises(gb.BridgeError, match=words):
+        gb.vjp(gb.differentiable(fn), X)
 
 
 def test_a_float_argument_is_a_float():

@@ -548,6 +548,57 @@ def text(x):
     return u.sum()
 
 
+def scalars_raise_what_a_handler_expects(x):
+    number, scalar, raised = float(x[0]), x[1] * 2, 0
+    with pytest.raises(TypeError, match="not subscriptable"):
+        number[()]
+    try:
+        scalar[scalar > 9] = 0
+    except TypeError:
+        raised += 1
+    return number * scalar * (raised + len(getattr(number, "shape", "ab")))
+
+
+def dicts_with_tracked_keys(x):
+    first, memo = x[0], {}
+    for each in (first, x[1], first):
+        if (each, 2) not in memo:
+            memo[each, 2] = each**2
+    return sum(memo.values()) * len({first, x[2]}) + {first: x[1]}.get(first)
+
+
+def masked_arrays_without_a_mask(x):
+    seen = np.ma.array(M, mask=False)
+    assert not np.ma.is_masked(x)
+    return np.dot(seen[0] - x, np.ma.getdata(x)) + np.dot(seen[1], np.ma.filled(x, 0))
+
+
+def methods_that_a_tensor_lacks(x):
+    u = (x * x).view(np.ndarray).astype(float, order="F", casting="safe")
+    np.array(u, copy=np._CopyMode.IF_NEEDED)[0] = x[1]  # as array-api-compat says it
+    u.setflags(write=False)
+    chosen = np.array([0, 1, 0]).choose([x, u])
+    return u.compress(x > 1).sum() + chosen[x.argpartition(1)[2]] + x[0].is_integer()
+
+
+def grids_and_enumerations(x):
+    rows, columns = np.mgrid[0 : x[0] : 3j, -1 : 2 : x[1]]
+    tall, wide = np.ogrid[x[2] : 4, 0 : x[0] : 2j]
+    table = rows * columns + np.mgrid[: x[1] : 3j]
+    return sum((i + 2 * j) * each for (i, j), each in np.ndenumerate(table)) + np.sum(tall * wide)
+
+
+def along_an_axis(x):
+    scaled = np.apply_along_axis(lambda row, by: [by * row[0], math.exp(by)], 0, M, by=x[0])
+    peaks = np.apply_along_axis(np.argmax, 1, M * x)
+    return np.sum(scaled[0] * np.apply_along_axis(np.sort, 0, M * x)[peaks]) + scaled[1, 2]
+
+
+def polynomial_objects(x):
+    slope = np.polyder(np.polymul(np.poly1d(x), [1, x[0]]))
+    return slope(0.5) + np.polydiv(x, [1, x[1]])[1][0]
+
+
 @pytest.mark.parametrize("program", functions_of(globals()))
 def test_gradient(program):
     assert_right(program)

@@ -8,21 +8,24 @@ from types import ModuleType
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _scipy
 from gradbridge.autodiff._numpy import index_tricks
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import reach
+from gradbridge.autodiff._transforms.differentiable import array_methods, keys, reach
 from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
 from gradbridge.autodiff._transforms.differentiable.builtin_calls import type_of
 from gradbridge.autodiff._transforms.differentiable.calls import callee
 from gradbridge.autodiff._transforms.differentiable.classes import special_method
-from gradbridge.autodiff._transforms.differentiable.operators import (
-    in_place,
-)
+from gradbridge.autodiff._transforms.differentiable.constructors import grid
+from gradbridge.autodiff._transforms.differentiable.operators import in_place
 from gradbridge.autodiff._transforms.differentiable.values import (
+    PYTHON_NUMBERS,
     destination,
     holds_tensor,
+    is_scalar,
     is_tracked,
+    over_numpy,
     plain,
     read_all,
     stacked,
@@ -30,6 +33,14 @@ from gradbridge.autodiff._transforms.differentiable.values import (
 )
 
 BUILT_IN = frozenset({list, tuple, dict, str, range})
+_ONLY_OF_ARRAYS = frozenset(dir(np.ndarray)) - {*dir(float), *dir(complex), "data"}
+_OF_TENSORS = frozenset(dir(Tensor))
+_INDEX_TRICKS: dict[int, Function] = {
+    id(np.r_): index_tricks.r_,
+    id(np.c_): index_tricks.c_,
+    id(np.mgrid): functools.partial(grid, sparse=False),
+    id(np.ogrid): functools.partial(grid, sparse=True),
+}
 _LAYOUT = frozenset({"shape", "ndim", "size", "dtype", "flags", "strides", "nbytes", "base"})
 
 
@@ -39,10 +50,16 @@ def attribute(owner: Value, name: str) -> Value:
         return getattr(owner, name)
     if kind is np.ndarray:
         bound_later = name in _LAYOUT or callable(getattr(kind, name, None))
-        return getattr(owner if bound_later else read(owner), name)
+        if bound_later or (tensor := read(owner)) is owner:
+            return getattr(owner, name)
+        return array_methods.missing(tensor, name) if name == "data" else attribute(tensor, name)
     if kind is Tensor:
+        if name in _ONLY_OF_ARRAYS and id(owner) in PYTHON_NUMBERS:
+            return getattr(plain(owner), name)  # raises
         if name in ("flags", "strides"):
             return getattr(owner._data, name)
+        if name not in _OF_TENSORS and over_numpy(owner):
+            return array_methods.missing(owner, name)
         return type_of(owner) if name == "__class__" else getattr(owner, name)
     found = special_method(owner, name)
     if special_method(owner, "__getattribute__") is object.__getattribute__:
@@ -87,9 +104,11 @@ def set_attribute(owner: Value, name: str, value: Value) -> None:
 
 
 def indexed(container: Value) -> Value:
-    """What to index in order to read."""
+    """What to index in order to read. A Python number raises, as in the plain call."""
     kind = type(container)
-    if kind is Tensor or kind in BUILT_IN:
+    if kind is Tensor:
+        return plain(container) if id(container) in PYTHON_NUMBERS else container
+    if kind in BUILT_IN:
         return container
     if kind is np.ndarray:
         return read(container)
@@ -103,14 +122,18 @@ def get_item(container: Value, key: Value) -> Value:
         return read(container)[key]
     if reach.is_users(method := special_method(container, "__getitem__")):
         return callee(method)(container, key)
-    if container is np.r_ or container is np.c_:
-        parts = key = read_all(key if type(key) is tuple else (key,))
+    if trick := _INDEX_TRICKS.get(id(container)):
+        parts = key if type(key := read_all(key)) is tuple else (key,)
         if holds_tensor([[x.start, x.stop, x.step] if type(x) is slice else x for x in parts]):
-            return (index_tricks.r_ if container is np.r_ else index_tricks.c_)(key)
+            return trick(key)
+    elif isinstance(container, dict):
+        keys.check_key(container, key)
     return container[key]
 
 
 def set_item(container: Value, key: Value, value: Value) -> None:
+    if is_scalar(container):
+        plain(container)[key] = value  # raises the plain call's error, which a handler may expect
     if type(value) in (Tensor, float) and type(target := read(container)) is Tensor:
         target[key] = value
         return
@@ -131,6 +154,8 @@ def set_item(container: Value, key: Value, value: Value) -> None:
     elif type(container) is not dict and _scipy.belongs(container):
         _scipy.replacement(operator.setitem)(container, key, read_all(value))
     else:
+        if isinstance(container, dict):
+            keys.check_key(container, key)
         container[key] = read(value) if type(key) is slice else value
 
 

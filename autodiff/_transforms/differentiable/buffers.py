@@ -112,6 +112,7 @@ class Session:
     arguments: set[int]  # the allocations of the plain arguments
     buffers: BufferTable
     caches: dict[Function, Function] = field(default_factory=dict)  # by `functools.cache`'s own
+    keys: dict[tuple[int, Value], Value] = field(default_factory=dict)  # by table and plain value
 
 
 SESSION: ContextVar[Session | None] = ContextVar("gradbridge differentiable", default=None)

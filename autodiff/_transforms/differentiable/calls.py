@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import operator
 import sys
 import warnings
 from collections import deque
@@ -11,6 +12,7 @@ from types import BuiltinMethodType, FunctionType, MethodType
 
 import numpy as np
 
+from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.portable import Portable
 from gradbridge.adapters._contract.types import Function
@@ -20,6 +22,7 @@ from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import (
     classes,
     closures,
+    keys,
     numpy_calls,
     reach,
     session,
@@ -38,7 +41,7 @@ from gradbridge.autodiff._transforms.differentiable.values import (
 )
 
 _FRAME_READERS = super, locals, globals, vars, dir, eval, exec, warnings.warn, sys._getframe
-_BLIND_TO_VALUES = id, range, dict, slice, next, functools.partial
+_BLIND_TO_VALUES = id, range, slice, next, functools.partial
 STAND_INS.update({each: each for each in (*_FRAME_READERS, *_BLIND_TO_VALUES, breakpoint)})
 
 _BY_IDENTITY = frozenset({BuiltinMethodType, type, FunctionType, numpy_calls.DISPATCHER})
@@ -46,6 +49,7 @@ _CACHED = type(functools.cache(id))
 _TRANSFORMS = {"grad", "value_and_grad", "vjp", "jvp", "jacobian", "hessian", "checkpoint"}
 _SHALLOW = {"_heapq", "_bisect", "itertools", "random"}  # they look into no item of an argument
 _COMPARING_METHODS = {"sort", "index", "remove", "count", "extend"}
+_KEYED_METHODS = {"add", "discard", "get", "pop", "remove", "setdefault"}
 _LOGGING_METHODS = {"debug", "info", "warning", "error", "critical", "log"}
 
 
@@ -76,6 +80,8 @@ def _for_method(method: Value) -> Function | None:
         return functools.partial(numpy_calls.method, method)
     if type(method) is MethodType and is_users_callable(method.__func__):
         return MethodType(callee(method.__func__), owner)
+    if isinstance(owner, dict | set) and name in _KEYED_METHODS:
+        return functools.partial(_by_key, method)
     if isinstance(owner, list | dict | set | deque) and name not in _COMPARING_METHODS:
         return method
     if isinstance(owner, np.ufunc | np.random.Generator | np.random.RandomState):
@@ -89,6 +95,12 @@ def _for_method(method: Value) -> Function | None:
     if isinstance(owner, ThreadPoolExecutor):
         return functools.partial(_with_callbacks, method)
     return None
+
+
+def _by_key(method: Value, /, *args: Value, **kwargs: Value) -> Value:
+    if args:
+        keys.check_key(method.__self__, args[0])
+    return method(*args, **kwargs)
 
 
 def _for_object(function: Value) -> Function:
@@ -109,10 +121,10 @@ def _for_object(function: Value) -> Function:
         return functools.partial(classes.construct, callee, function)
     if kind is FunctionType and is_users_callable(getattr(function, "__wrapped__", None)):
         return _for_wrapper(function)
-    if kind is np.ufunc or package == "numpy":
+    if kind is np.ufunc or package == "numpy" or function is np.ndarray.__new__:
         return functools.partial(numpy_calls.call, function)
     if package == "gradbridge" and getattr(function, "__name__", "") in _TRANSFORMS:
-        return functools.partial(_with_callbacks, function)
+        return functools.partial(_transformed, function)
     if package == "matplotlib":
         return functools.partial(_drawing, function)
     if package in _SHALLOW:
@@ -126,7 +138,7 @@ def _for_ours(function: Portable) -> Function:
     if make.__module__.startswith(__package__):
         return function
     if getattr(make, "__name__", "") in _TRANSFORMS:
-        return functools.partial(_with_callbacks, make(callback(fn), *args, **options))
+        return functools.partial(_transformed, make(callback(fn), *args, **options))
     return functools.partial(unfollowed, function)
 
 
@@ -159,10 +171,19 @@ def callback(function: Function) -> Function:
 
 def unfollowed(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     """Call code as it is. Wherever it could meet a buffer, it meets a Tensor."""
-    if not any_buffers():
-        return function(*args, **kwargs)
-    with reach.lent(function, given := list(args), kwargs):
-        return function(*given, **kwargs)
+    try:
+        if not any_buffers():
+            return function(*args, **kwargs)
+        with reach.lent(function, given := list(args), kwargs):
+            return function(*given, **kwargs)
+    except TypeError as error:  # as a refusal, it cannot send a handler down another path
+        if type(error) is not TypeError or "Tensor" not in str(error):
+            raise
+        name = getattr(function, "__name__", type(function).__name__)
+        raise BridgeTypeError(
+            f"{name} does not take a tracked value ({error}), and gb.differentiable cannot follow "
+            "it. Give it a derivative with rules=, or call detach() if no gradient is wanted."
+        ) from error
 
 
 def _unreadable(function: Function, /, *args: Value, **kwargs: Value) -> Value:
@@ -184,6 +205,19 @@ def _with_callbacks(function: Function, /, *args: Value, **kwargs: Value) -> Val
         return callback(value) if is_users_callable(value) else read_all(value)
 
     return function(*map(given, args), **{key: given(each) for key, each in kwargs.items()})
+
+
+def _transformed(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+    """Our transforms take any tree, so a buffer may lie in a dataclass."""
+
+    def opened(value: Value) -> Value:
+        leaves, structure = trees.flatten(value)
+        tensors = list(map(read, leaves))
+        return value if all(map(operator.is_, tensors, leaves)) else structure.unflatten(tensors)
+
+    if any_buffers():
+        args, kwargs = tuple(map(opened, args)), {key: opened(x) for key, x in kwargs.items()}
+    return _with_callbacks(function, *args, **kwargs)
 
 
 def _vectorized(settings: np.vectorize, /, *args: Value, **kwargs: Value) -> Value:

@@ -2,11 +2,12 @@
 
 import functools
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from gradbridge.adapters._contract.types import DTypeLike, Function, ShapeLike
+from gradbridge.adapters._contract.types import DTypeLike, Function, Shape, ShapeLike
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._tensor import Tensor
@@ -35,6 +36,7 @@ def _array(
     like: Value = None,
     device: str | None = None,
 ) -> Value:
+    copy = None if copy is None or copy is np._CopyMode.IF_NEEDED else bool(copy)
     if dtype is not None and np.dtype(dtype).kind not in "fc":
         return _without_gradient(object, np.dtype(dtype), copy, order, ndmin)
     result = stacked(object)
@@ -132,6 +134,29 @@ def _offsets(array: np.ndarray) -> np.ndarray:
     return np.tensordot(array.strides, np.indices(array.shape), 1)
 
 
+def _enumerated(arr: Value) -> Iterator[tuple[Shape, Value]]:
+    array = _asarray(arr)
+    return ((index, array[index]) for index in np.ndindex(array.shape))
+
+
+def _iterator(*args: Value, **kwargs: Value) -> np.nditer:
+    if is_tracked((args, kwargs)):
+        raise unsupported("np.nditer", "Loop over np.ndindex or np.ndenumerate")
+    return np.nditer(*values_of(args), **values_of(kwargs))
+
+
+def grid(key: Value, *, sparse: bool) -> Value:
+    """`np.mgrid[key]`, or `np.ogrid[key]` if it is sparse."""
+    if type(key) is slice:
+        start, step = 0 if key.start is None else key.start, 1 if key.step is None else key.step
+        if isinstance(step, complex):
+            return np.linspace(start, key.stop, int(abs(step)))
+        return _arange(start, key.stop, step)
+    axes = [_asarray(grid(each, sparse=sparse), float) for each in key]
+    grids = np.meshgrid(*axes, indexing="ij", sparse=sparse)
+    return grids if sparse else np.stack(grids)
+
+
 def cast(kind: type[np.generic], value: Value) -> Value:
     result = _array(value, kind)
     return result if result.ndim else result[()]
@@ -148,6 +173,8 @@ CONSTRUCTORS: dict[Function, Function] = {
     np.full: _full,
     np.full_like: _full_like,
     np.arange: _arange,
+    np.ndenumerate: _enumerated,
+    np.nditer: _iterator,
     as_strided: _as_strided,
 }
 

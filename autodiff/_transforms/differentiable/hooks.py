@@ -18,6 +18,7 @@ from gradbridge.autodiff._transforms.differentiable.buffers import Value, any_bu
 from gradbridge.autodiff._transforms.differentiable.builtin_calls import rows
 from gradbridge.autodiff._transforms.differentiable.calls import callee
 from gradbridge.autodiff._transforms.differentiable.classes import special_method
+from gradbridge.autodiff._transforms.differentiable.keys import distinct
 from gradbridge.autodiff._transforms.differentiable.operators import (
     binary,
     compare,
@@ -29,8 +30,9 @@ from gradbridge.autodiff._transforms.differentiable.reach import is_users
 from gradbridge.autodiff._transforms.differentiable.values import holds_tensor, values_of
 
 __all__ = [
-    "assigned", "attribute", "binary", "callee", "caught", "compare", "compared", "in_place",
-    "indexed", "iterated", "matched", "read", "unary", "unpacked", "updated", "values_of",
+    "assigned", "attribute", "binary", "callee", "caught", "compare", "compared", "distinct",
+    "in_place", "indexed", "iterated", "matched", "read", "unary", "unpacked", "updated",
+    "values_of",
 ]  # fmt: skip
 
 _KINDS_OF_VALUE = re.compile(r"\b(ndarray|generic|[Nn]umber|Real|inexact|(float|[Cc]omplex)\w*)\b")

@@ -8,7 +8,8 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._numpy import dispatch
 from gradbridge.autodiff._scipy import DenseMatrix
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import builtin_calls
+from gradbridge.autodiff._transforms.differentiable import subclasses
+from gradbridge.autodiff._transforms.differentiable.array_methods import METHODS
 from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
 from gradbridge.autodiff._transforms.differentiable.constructors import CONSTRUCTORS, cast
 from gradbridge.autodiff._transforms.differentiable.draws import draw
@@ -30,7 +31,7 @@ DISPATCHER = type(np.sum)  # a function that has the protocol
 _WRITERS = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis}
 _SETTLED = frozenset({Tensor, float, int, np.float64})  # none is, or holds, a plain array
 _LIKES = {np.zeros_like, np.ones_like, np.empty_like}
-_ABOUT_MEMORY = {np.shares_memory, np.may_share_memory, np.can_cast, np.min_scalar_type}
+_ABOUT_MEMORY = {np.shares_memory, np.may_share_memory, np.can_cast, np.min_scalar_type, np.finfo}
 
 
 def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
@@ -39,10 +40,14 @@ def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
         args = (list(args[0]), *args[1:])
     elif args and type(args[0]) is DenseMatrix and function in (np.asarray, np.array, np.ravel):
         args = (args[0].A, *args[1:])
+    elif function is np.convolve:  # as np.polymul calls it
+        args = tuple(each.coeffs if type(each) is np.poly1d else each for each in args)
     args, kwargs = read_all(args), kwargs and read_all(kwargs)
     if not holds_tensor(args) and not (kwargs and holds_tensor(kwargs)):
         return function(*args, **kwargs)
-    owner = getattr(function, "__self__", function)
+    if type(function) is not DISPATCHER and subclasses.makes_subclass(function):
+        return subclasses.call(function, args, kwargs)
+    args, owner = tuple(map(subclasses.unmasked, args)), getattr(function, "__self__", function)
     if isinstance(owner, np.ufunc):
         return _ufunc(function, owner, args, kwargs)
     if isinstance(owner, np.random.Generator | np.random.RandomState):
@@ -85,11 +90,11 @@ def method(bound: Value, /, *args: Value, **kwargs: Value) -> Value:
         kwargs["out"] = destination(kwargs["out"], (target, args))
         target, args = read_all((target, args))
     if type(target) is Tensor:
-        if name in ("item", "tolist"):
-            return getattr(builtin_calls, name)(target, *args)
+        if name in ("item", "tolist") or (name in METHODS and over_numpy(target)):
+            return settled(METHODS[name](target, *args, **kwargs), (target,))
         bound = bound if target is array else getattr(target, name)
         return settled(bound(*args, **kwargs), (target, *args))
-    if name in ("dot", "clip") and holds_tensor((args, kwargs)):
+    if name in ("choose", "clip", "dot") and holds_tensor((args, kwargs)):
         return call(getattr(np, name), target, *args, **kwargs)
     return bound(*(values_of(args) if name in ("fill", "put", "searchsorted") else args), **kwargs)
 

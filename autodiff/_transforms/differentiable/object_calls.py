@@ -1,5 +1,6 @@
 """What stands in for the functions that call back: a special method, an operator, an argument."""
 
+import collections
 import functools
 import itertools
 import operator
@@ -7,14 +8,29 @@ import operator
 import numpy as np
 
 from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff._numpy import dispatch
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import access, numpy_calls, operators, source
+from gradbridge.autodiff._transforms.differentiable import (
+    access,
+    keys,
+    numpy_calls,
+    operators,
+    source,
+)
 from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
 from gradbridge.autodiff._transforms.differentiable.builtin_calls import STAND_INS, rows
 from gradbridge.autodiff._transforms.differentiable.calls import callee, unfollowed
 from gradbridge.autodiff._transforms.differentiable.classes import special_method
 from gradbridge.autodiff._transforms.differentiable.reach import ATOMS, is_users
-from gradbridge.autodiff._transforms.differentiable.values import as_number, is_number
+from gradbridge.autodiff._transforms.differentiable.values import (
+    as_number,
+    holds_tensor,
+    is_number,
+    read_all,
+    stacked,
+    values_of,
+)
+from gradbridge.autodiff._writes.calls import as_value
 
 _ARRAY_LIKE = ATOMS | {list, tuple, np.ndarray, Tensor}
 
@@ -57,6 +73,29 @@ def _by_source(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     return (source.rewritten(python) or function)(*args, **kwargs)
 
 
+def _along_axis(func1d: Function, axis: int, arr: Value, *args: Value, **kwargs: Value) -> Value:
+    """The callback may give Tensors for a plain array, so its results are collected first."""
+    arr, followed, results = stacked(read_all(arr)), callee(func1d), []
+    lanes = np.moveaxis(arr, axis, -1)
+    for at in np.ndindex(lanes.shape[:-1]):
+        results.append(as_value(stacked(read_all(followed(lanes[at], *args, **kwargs)))))
+    next_result = iter(results).__next__
+    given = (lambda _: next_result(), axis, np.asarray(values_of(arr)))
+    if holds_tensor(results):
+        return dispatch.call(np.apply_along_axis, given, {})
+    return np.apply_along_axis(*given)
+
+
+def _on_polynomials(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+    """A `np.poly1d` may have tracked coefficients, which no protocol sees."""
+    way = _by_source if np.poly1d in map(type, args) or function is np.polydiv else numpy_calls.call
+    return way(function, *args, **kwargs)
+
+
+def _table(make: Function, /, *args: Value, **kwargs: Value) -> Value:
+    return keys.distinct(make(*map(rows, args), **kwargs))
+
+
 def _converted(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     """NumPy would refuse a Tensor from an object's `__array__`."""
     if args and type(args[0]) not in _ARRAY_LIKE:
@@ -76,6 +115,7 @@ STAND_INS.update(
         float: _by_special_method("__float__", STAND_INS[float]),
         complex: _by_special_method("__complex__", STAND_INS[complex]),
         functools.reduce: _reduce,
+        np.apply_along_axis: _along_axis,
         getattr: access.get_attribute,
         setattr: access.set_attribute,
         pow: _pow,
@@ -86,8 +126,12 @@ STAND_INS.update(
 _each: Function
 for _each in (map, filter, sorted, min, max, itertools.accumulate, itertools.starmap):
     STAND_INS[_each] = functools.partial(_higher_order, _each)
-for _each in (np.apply_along_axis, np.apply_over_axes, np.fromfunction, np.piecewise):
+for _each in (np.apply_over_axes, np.fromfunction, np.piecewise):
     STAND_INS[_each] = functools.partial(_by_source, _each)
+for _each in (np.polyadd, np.polysub, np.polymul, np.polydiv, np.polyder, np.polyint, np.polyval):
+    STAND_INS[_each] = functools.partial(_on_polynomials, _each)
+for _each in (dict, dict.fromkeys, collections.Counter, collections.OrderedDict):
+    STAND_INS[_each] = functools.partial(_table, _each)
 for _each in (np.array, np.asarray, np.asanyarray):
     STAND_INS[_each] = functools.partial(_converted, _each)
 for _node, _operator in operators.BINARY.items():

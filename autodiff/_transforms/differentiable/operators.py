@@ -5,23 +5,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _scipy
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import reach
+from gradbridge.autodiff._transforms.differentiable import keys, reach
 from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
 from gradbridge.autodiff._transforms.differentiable.calls import callee, unfollowed
 from gradbridge.autodiff._transforms.differentiable.classes import special_method
 from gradbridge.autodiff._transforms.differentiable.reach import ATOMS
+from gradbridge.autodiff._transforms.differentiable.subclasses import unmasked
 from gradbridge.autodiff._transforms.differentiable.values import (
     PYTHON_NUMBERS,
     as_number,
     destination,
     is_number,
     is_scalar,
-    is_tracked,
     over_numpy,
     plain,
     read_all,
@@ -100,14 +99,10 @@ def unary(node: str, value: Value) -> Value:
 
 def compare(node: str, left: Value, right: Value) -> Value:
     test = _COMPARISONS[node]
-    if type(left) in ATOMS and (type(right) in ATOMS or type(right) in (dict, set, list, tuple)):
+    if type(left) in ATOMS and (type(right) in ATOMS or type(right) in (list, tuple)):
         return test(left, right)
-    if type(right) is dict and is_scalar(left) and is_tracked(left) and plain(left) in right:
-        raise BridgeTypeError(
-            f"A tracked number was looked up in a dict that has its value, {plain(left)}, as a "
-            "key. What is stored there has no gradient. Empty the dict, if it is a cache."
-        )
-    if type(right) is dict and is_scalar(left) and left in right:
+    if node in ("In", "NotIn") and isinstance(right, dict | set | frozenset):
+        keys.check_key(right, left)
         return test(left, right)
     left, right = compared(left), compared(right)
     if type(left) in _ARRAYS and type(right) in _ARRAYS:
@@ -137,6 +132,8 @@ def _on_objects(op: _Operator, apply: Function, left: Value, right: Value) -> Va
     """Python's own search for a special method, so that the user's are followed."""
     if isinstance(left, str | bytes):
         return apply(left, values_of(right))
+    if Tensor in (type(left), type(right)) and np.ma.MaskedArray in (type(left), type(right)):
+        return op.apply(unmasked(left), unmasked(right))
     if isinstance(left, Tensor | np.ndarray | np.generic) and type(right) in (list, tuple):
         return apply(left, stacked(read_all(right)))
     if type(left) in (list, tuple) and isinstance(right, Tensor | np.ndarray):

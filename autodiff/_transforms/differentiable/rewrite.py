@@ -145,6 +145,11 @@ class Rewriter(ast.NodeTransformer):
 
     visit_Starred = visit_YieldFrom = _spread
 
+    def _keyed(self, node: ast.Dict | ast.DictComp | ast.Set | ast.SetComp) -> ast.AST:
+        return _hook("distinct", node, self.generic_visit(node))
+
+    visit_Dict = visit_DictComp = visit_Set = visit_SetComp = _keyed
+
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
         self.generic_visit(node)
         node.value = _hook("values_of", node.value, node.value)

@@ -8,7 +8,7 @@ from types import FunctionType
 
 import numpy as np
 
-from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._tensor import Tensor
@@ -65,6 +65,9 @@ def run(
                 _refuse_marked(result)
                 _hand_over(session, [_self_of(fn), *args, *kwargs.values()], scope is not None)
             return result[0]
+        except BridgeTypeError as error:
+            _note_if_decorated(error)
+            raise
         finally:
             SESSION.reset(token)
             for buffer in session.buffers.own():
@@ -75,6 +78,16 @@ def run(
     if outer is not None and outer.scope is scope:
         return call(replace(outer, rules=rules), *map(as_writable, tensors))
     return call_in_new_session(*map(as_writable, tensors))
+
+
+def _note_if_decorated(error: BridgeTypeError) -> None:
+    """The tape's usual remedy is the decorator, which is there already."""
+    note = (
+        "This code ran under gb.differentiable already, which does not follow that call. Give the "
+        "function that makes it a derivative with rules=."
+    )
+    if "with gb.differentiable" in str(error) and note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
 
 
 def _self_of(fn: Function) -> Value:
