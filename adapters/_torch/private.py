@@ -52,7 +52,6 @@ _FEATURES = {
         "pop_mode": "torch._C._pop_torch_dispatch_stack",
         "_count_modes": "torch._C._len_torch_dispatch_stack",
         "_mode_number": "torch._C._get_dispatch_stack_at",
-        "sequence_number": "torch._C._autograd._get_sequence_nr",  # of this thread's next node
         "_eval_frame": "torch._C._dynamo.eval_frame",
         "_Operator": "torch._ops.OpOverload",
         "_is_dispatched": "torch._C._dispatch_has_kernel",
@@ -192,6 +191,16 @@ def saver(frame: FrameType) -> tuple[str, type | None, Sequence[object]]:
             return "function", None, ()
         module = function.__module__
     return "checkpoint" if module == "torch.utils.checkpoint" else "operator", None, ()
+
+
+@NAMES.needed_by("gb.checkpointing")
+def backward_graph(function: Any) -> tuple[list[Any], list[Any]]:
+    """The FX nodes of a compiled function's backward, and those for its saved tensors, in order."""
+    if (info := function._lazy_backward_info) is None:
+        return [], []
+    module = info.bw_module_fn() if hasattr(info, "bw_module_fn") else info.bw_module  # if cached
+    inputs = module.graph.find_nodes(op="placeholder")
+    return list(module.graph.nodes), inputs[function.num_symints_saved_for_bw :]
 
 
 def reinterpret(tensor: torch.Tensor, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
