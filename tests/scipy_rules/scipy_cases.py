@@ -163,6 +163,8 @@ case("normal constant", lambda x: NORMAL(V, A).logpdf(x), M)
 case("normal diagonal", lambda x, c: (NORMAL.pdf(x, W, c), NORMAL(V, c[0]).logpdf(x)), M, POS)
 case("normal 1-D", lambda x, m: NORMAL.logpdf(x, m[0], 2.0), V, W)
 case("dirichlet", lambda x, a: stats.dirichlet.logpdf(x, a), unit(3, 2) / 3, POS)
+case("dirichlet constant", lambda x: stats.dirichlet(POS).logpdf(x), unit(3) / 3)
+case("dirichlet pdf", lambda a: stats.dirichlet.pdf([0.1, 0.2, 0.3, 0.4], a), POS)
 case("dirichlet frozen", lambda x, a: stats.dirichlet(a).pdf(x / x.sum()), unit(4), POS)
 
 # linalg
@@ -349,7 +351,8 @@ each(
     "sparse of dense",
     lambda a, kind: kind(a) @ V,
     np.triu(M),
-    kind=named(sparse, "csr_array lil_matrix dok_array dia_array bsr_array"),
+    kind=named(sparse, "csr_array lil_matrix dok_array dia_array bsr_array")
+    + named(sparse, "lil_array dok_matrix bsr_matrix"),
 )
 case("sparse compressed", lambda d: sparse.csc_array((d, [1, 0, 1, 1], [0, 2, 4])).toarray(), V)
 case(
@@ -465,6 +468,7 @@ case(
         x.toarray()
         for x in (
             sparse.block_array([[built(d), None], [S, built(d)]]),
+            sparse.bmat([[built(d), S]], format="csc"),
             sparse.hstack([S, built(d)], "csr"),
             sparse.vstack((built(d), S)),
             sparse.block_diag([built(d), S]),
@@ -531,6 +535,8 @@ def shared(d):
 
 def as_np_matrix(d):
     matrix = built(d, sparse.csr_matrix)
+    assert sparse.isspmatrix(matrix) and sparse.isspmatrix_csr(matrix)
+    assert not sparse.isspmatrix_csc(matrix) and not sparse.isspmatrix_coo(matrix)
     sums = np.asarray(matrix.sum(axis=1)).ravel(), matrix.mean(0).A1, np.sum(matrix)
     return *sums, np.array(M + matrix.todense().T), matrix.multiply(1 / matrix.sum(1)).toarray()
 
