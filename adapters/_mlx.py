@@ -159,19 +159,22 @@ def _is_refused(blank: mx.array) -> bool:
 @functools.cache
 def _blanks() -> tuple[mx.array, mx.array]:
     """Two arrays without values. The first is never a tracer; the second, in any transformation."""
-    kept, verdicts = [], []
-    mx.vmap(lambda blank: kept.extend([blank, mx.stop_gradient(blank)]) or blank)(mx.zeros(1))
+    kept: list[mx.array] = []
 
-    def tried(x: mx.array) -> mx.array:
-        verdicts.extend(map(_is_refused, [kept[1], mx.depends(kept[0], x)]))
-        return x
+    def keep(blank: mx.array) -> mx.array:
+        kept.extend([blank, mx.stop_gradient(blank)])
+        return blank
 
-    mx.vjp(tried, [one := mx.array(1.0)], [one])
-    if not all(verdicts):  # then gradients would be lost without a word
-        raise BridgeRuntimeError(
-            f"MLX {mx.__version__} does not show what it is differentiating in the way that "
-            "gradbridge needs. Install MLX 0.32, or upgrade gradbridge."
-        )
+    def check(tracer: mx.array) -> mx.array:
+        if not (_is_refused(kept[1]) and _is_refused(mx.depends(kept[0], tracer))):
+            raise BridgeRuntimeError(
+                f"MLX {mx.__version__} does not show gradbridge what it is differentiating, so "
+                "gradients could be lost. Install MLX 0.32, or upgrade gradbridge."
+            )
+        return tracer
+
+    mx.vmap(keep)(mx.zeros(1))
+    mx.vjp(check, [one := mx.array(1.0)], [one])
     return kept[0], kept[1]
 
 

@@ -31,6 +31,10 @@ _CARRIED = (  # by DLPack
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+_EAGER = tf.__internal__.EagerTensor
+_NOT_DENSE = tf.SparseTensor, tf.RaggedTensor
+# The last is what a Keras variable is, on this backend.
+_KINDS = tf.Tensor, tf.Variable, tf.IndexedSlices, *_NOT_DENSE, tf.__internal__.types.Tensor
 _RULE_LOST = (
     "The gradient of a function of gb.wrap was dropped, as tf.vectorized_map drops every custom "
     "gradient. Take the gradient inside the mapped function, use tf.map_fn, or pass "
@@ -45,9 +49,7 @@ class TensorFlowAdapter(HostAdapter):
     higher_order = True
 
     def owns(self, array: object) -> bool:
-        # The last is what a Keras variable is, on this backend.
-        kinds = tf.Tensor, tf.Variable, tf.IndexedSlices, tf.__internal__.types.Tensor
-        return isinstance(array, (*kinds, tf.SparseTensor, tf.RaggedTensor))
+        return isinstance(array, _KINDS)
 
     # Dtypes and devices
 
@@ -64,7 +66,8 @@ class TensorFlowAdapter(HostAdapter):
 
     def dtype_of(self, array: tf.Tensor) -> str:
         dtype = array.dtype  # a Keras variable's is a name
-        return dtype if type(dtype) is str and self.holds(dtype) else super().dtype_of(array)
+        name = dtype if type(dtype) is str else dtype.name
+        return name if name in self._dtypes else super().dtype_of(array)
 
     @functools.cached_property
     def _devices(self) -> tuple[str, ...]:
@@ -101,7 +104,7 @@ class TensorFlowAdapter(HostAdapter):
         return view
 
     def peek(self, array: tf.Tensor) -> np.ndarray | None:
-        plain = type(array) is tf.__internal__.EagerTensor and self.device_of(array) == "cpu"
+        plain = type(array) is _EAGER and self.device_of(array) == "cpu"
         return self.to_host(array) if plain else None
 
     def import_obstacle(self, host: np.ndarray) -> str | None:
@@ -115,6 +118,8 @@ class TensorFlowAdapter(HostAdapter):
 
     def from_host(self, host: np.ndarray, device: str) -> tf.Tensor:
         if host.dtype.isbuiltin == 1:
+            if device == "cpu" and host.flags.writeable:
+                return tf.experimental.dlpack.from_dlpack(host.__dlpack__())
             return super().from_host(host, device)
         with tf.init_scope(), tf.device(_placement(device)):  # now, even inside tf.function
             if host.dtype.name in _FLOAT8:
@@ -139,9 +144,9 @@ class TensorFlowAdapter(HostAdapter):
     # Differentiation
 
     def traced(self, array: tf.Tensor) -> str | None:
-        if not tf.executing_eagerly() and type(array) is not tf.__internal__.EagerTensor:
+        if type(array) is not _EAGER and self.staging():
             return "a symbolic tensor or a variable inside tf.function"
-        if isinstance(array, tf.SparseTensor | tf.RaggedTensor):
+        if isinstance(array, _NOT_DENSE):
             array = array.values
         tensor = self.snapshot(array)  # reading a variable is what has it watched
         watched = _private("ops.gradients_util.PossibleTapeGradientTypes")([tensor])
@@ -152,10 +157,12 @@ class TensorFlowAdapter(HostAdapter):
         return tf.stop_gradient(array) if self.traced(array) else array
 
     def snapshot(self, array: tf.Tensor) -> tf.Tensor:
+        if type(array) is _EAGER:
+            return array
         if isinstance(array, tf.Tensor):
             # A graph that differentiates this one reaches this one's tensors, and no others.
-            return tf.identity(array) if self.staging() and tf.is_symbolic_tensor(array) else array
-        if isinstance(array, tf.SparseTensor | tf.RaggedTensor):
+            return tf.identity(array) if self.staging() else array
+        if isinstance(array, _NOT_DENSE):
             raise BridgeTypeError(
                 f"A {type(array).__name__} has no dense values that another library could read. "
                 "Call tf.sparse.to_dense or to_tensor() on it first."

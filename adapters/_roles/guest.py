@@ -1,12 +1,14 @@
 """All of the guest's role, from an adapter's `vjp`."""
 
+import contextlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
-from gradbridge.adapters._contract.types import Array
+from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
 from gradbridge.adapters._roles.recorded import check_repeated, zeros_like
 from gradbridge.adapters._steps.calls import Call
 from gradbridge.adapters._steps.roles import NOTHING, Flat, Guest, Pullback, Spec, with_replaced
@@ -70,6 +72,16 @@ class VjpGuest(Guest):
 
     def shield(self, array: Array) -> Array:
         return self.adapter.snapshot(array)
+
+    def run(
+        self, fn: Function, leaves: Sequence[TreeLeaf], given: Sequence[TreeLeaf] | None = None
+    ) -> Tree:
+        if given is not None or not self.adapter.takes_recording_arrays:
+            return fn(*leaves)
+        with contextlib.ExitStack() as stack:
+            for autograd in registry.graphs():
+                stack.enter_context(autograd.refusing_exports())
+            return fn(*leaves)
 
     def precision(self, call: Call) -> AbstractContextManager[Any]:
         """Rather than compute in less precision unasked, refuse."""

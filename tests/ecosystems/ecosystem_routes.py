@@ -40,9 +40,9 @@ def cases(*rows):
     return [pytest.param(*row, marks=mark) for row, mark in zip(rows, marks, strict=True)]
 
 
-NEW = ["tensorflow", "mlx"]
-ALL = ["numpy", "torch", "jax", *NEW]
-each_new = pytest.mark.parametrize("new", cases(*NEW))
+ECOSYSTEMS = ["tensorflow", "mlx"]
+ALL = ["numpy", "torch", "jax", *ECOSYSTEMS]
+each_ecosystem = pytest.mark.parametrize("ecosystem", cases(*ECOSYSTEMS))
 
 
 def library(name):
@@ -50,7 +50,7 @@ def library(name):
 
 
 def make(name, values, dtype="float32"):
-    if library(name) not in NEW:
+    if library(name) not in ECOSYSTEMS:
         return libraries.make(library(name), values, dtype)
     host = libraries.make("numpy", values, dtype)
     if library(name) == "mlx":
@@ -69,7 +69,7 @@ def dtype_of(array):
 
 def read(array):
     array = libraries.raw(array)
-    if library_of(array) in NEW:
+    if library_of(array) in ECOSYSTEMS:
         plain = array.tolist() if library_of(array) == "mlx" else array.numpy()
         wide = "complex128" if "complex" in dtype_of(array) else "float64"
         return np.array(plain).astype(wide).reshape(array.shape)

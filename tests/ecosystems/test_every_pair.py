@@ -7,7 +7,7 @@ import pytest
 import torch
 from ecosystem_routes import (
     ALL,
-    NEW,
+    ECOSYSTEMS,
     cases,
     close,
     compiled,
@@ -24,11 +24,11 @@ from ecosystem_routes import (
 PAIRS = [
     *itertools.product(ALL, ALL),
     *(("tensorflow.function", guest) for guest in ALL),
-    *itertools.product(["jax.jit"], NEW),
+    *itertools.product(["jax.jit"], ECOSYSTEMS),
     ("torch", "tensorflow.function"),
 ]
-PAIRS_ON_ROLES = [pair for pair in PAIRS if set(map(library, pair)) & set(NEW)]
-each_foreign_pair = pytest.mark.parametrize(("host", "guest"), cases(*PAIRS_ON_ROLES))
+ECOSYSTEM_PAIRS = [pair for pair in PAIRS if set(map(library, pair)) & set(ECOSYSTEMS)]
+each_ecosystem_pair = pytest.mark.parametrize(("host", "guest"), cases(*ECOSYSTEM_PAIRS))
 VALUES = {
     "float32": ([0.5, -1.25], [2.0, 0.75]),
     "complex64": ([0.5 + 1j, -1.25 + 0.25j], [2.0 - 0.5j, 0.75 + 1.5j]),
@@ -76,13 +76,13 @@ def test_values_and_first_and_second_derivatives(host, guest, dtype):
         close(array, reference)
 
 
-@each_foreign_pair
+@each_ecosystem_pair
 def test_an_unused_output_sends_no_gradient(host, guest):
     both = wrapped(guest, lambda xp, x: (2 * x, xp.sqrt(x)))
     close(gradient(host, lambda x: both(x)[0], [0.0, 4.0]), [2, 2])
 
 
-@each_foreign_pair
+@each_ecosystem_pair
 def test_an_array_that_is_passed_twice_or_not_used(host, guest):
     fn = wrapped(guest, lambda xp, x, y, unused: x * y * y)
     close(gradient(host, lambda x: fn(x, x, x) + x, [1.0, 2.0]), [4, 13])

@@ -1,6 +1,7 @@
 """TensorFlow and MLX as hosts and guests, beyond what every pair does."""
 
 import concurrent.futures
+import functools
 import gc
 import re
 import runpy
@@ -16,11 +17,11 @@ import numpy as np
 import pytest
 import torch
 from ecosystem_routes import (
-    NEW,
+    ECOSYSTEMS,
     cases,
     close,
     compiled,
-    each_new,
+    each_ecosystem,
     gradient,
     gradients,
     keras,
@@ -34,16 +35,16 @@ from ecosystem_routes import (
 import gradbridge as gb
 
 tensorflow = pytest.mark.tensorflow
-each_host = pytest.mark.parametrize("host", cases(*NEW, "tensorflow.function"))
+each_host = pytest.mark.parametrize("host", cases(*ECOSYSTEMS, "tensorflow.function"))
 cube = gb.wrap(lambda x: x**3, "torch")
 
 
 # As guests
 
 
-@each_new
-def test_batches_and_forward_mode(new):
-    fn = wrapped(new, lambda xp, x: xp.sum(x * x * x))
+@each_ecosystem
+def test_batches_and_forward_mode(ecosystem):
+    fn = wrapped(ecosystem, lambda xp, x: xp.sum(x * x * x))
     rows = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
     close(torch.vmap(torch.func.grad(fn))(rows), 3 * rows**2)
     close(torch.func.hessian(fn)(rows[0]), [[6, 0], [0, 12]])
@@ -51,10 +52,10 @@ def test_batches_and_forward_mode(new):
     assert jax.vmap(fn)(jnp.zeros((0, 2))).shape == (0,)
 
 
-@each_new
-def test_its_own_autograd_decides(new):
-    stop = mx.stop_gradient if new == "mlx" else tf.stop_gradient
-    if new == "mlx":
+@each_ecosystem
+def test_its_own_autograd_decides(ecosystem):
+    stop = mx.stop_gradient if ecosystem == "mlx" else tf.stop_gradient
+    if ecosystem == "mlx":
         steep = mx.custom_function(lambda x: x * 1)
         steep.vjp(lambda x, cotangent, out: 7 * cotangent)
     else:
@@ -64,58 +65,98 @@ def test_its_own_autograd_decides(new):
         y = steep(x)
         return stop(x), y, y, x
 
-    fn = gb.wrap(outputs, new)
+    fn = gb.wrap(outputs, ecosystem)
     weighted = lambda x: sum(y * w for y, w in zip(fn(x), (1000, 1, 10, 100), strict=True))  # noqa: E731
     close(gradient("torch", weighted, [1.0]), [177])
 
 
-@each_new
-def test_backward_has_the_random_numbers_of_forward(new):
-    uniform = lambda: mx.random.uniform(shape=(8,)) if new == "mlx" else tf.random.uniform((8,))  # noqa: E731
-    noisy, x = gb.wrap(lambda x: x * uniform(), new), torch.ones(8, requires_grad=True)
+@each_ecosystem
+def test_backward_has_the_random_numbers_of_forward(ecosystem):
+    uniform = functools.partial((mx if ecosystem == "mlx" else tf).random.uniform, shape=(8,))
+    noisy, x = gb.wrap(lambda x: x * uniform(), ecosystem), torch.ones(8, requires_grad=True)
     first, second = noisy(x), noisy(x)
     close(torch.autograd.grad(first.sum(), x)[0], first)
     assert not torch.equal(first, second) and not torch.equal(second, noisy(x))
 
 
-@each_new
-def test_a_change_before_backward_is_right_or_refused(new):
+@each_ecosystem
+def test_a_change_before_backward_is_right_or_refused(ecosystem):
     factor, x = [2.0], torch.ones(2, requires_grad=True)
-    y = gb.wrap(lambda x: x * factor[0], new)(x)
+    y = gb.wrap(lambda x: x * factor[0], ecosystem)(x)
     factor[0] = 3.0
-    if new == "mlx":
+    if ecosystem == "mlx":
         with pytest.raises(gb.BridgeError, match="must be pure"):
             y.sum().backward()
     else:
         close(torch.autograd.grad(y.sum(), x)[0], [2, 2])
 
 
-@each_new
-def test_a_closure_that_its_library_records_is_refused(new):
+@each_ecosystem
+def test_a_closure_that_its_library_records_is_refused(ecosystem):
     def outer(w):
         with pytest.raises(gb.BridgeError, match="Pass such arrays in"):
-            gb.wrap(lambda x: x * w, new)(torch.ones(2, requires_grad=True))
-        return gb.wrap(lambda x: x * w, new)(w)  # with its own arrays, it gets its gradient
+            gb.wrap(lambda x: x * w, ecosystem)(torch.ones(2, requires_grad=True))
+        return gb.wrap(lambda x: x * w, ecosystem)(w)  # with its own arrays, it gets its gradient
 
-    close(gradient(new, outer, [1, 2]), [2, 4])
-
-
-@each_new
-def test_inside_itself_by_way_of_torch(new):
-    inner = wrapped(new, lambda xp, x: x * x)
-    close(gradient(new, gb.wrap(lambda x: inner(x) * x, "torch"), [1, 2]), [3, 12])
+    close(gradient(ecosystem, outer, [1, 2]), [2, 4])
 
 
-@each_new
-def test_from_several_threads(new):
-    fn = wrapped(new, lambda xp, x: x * x)
+@each_ecosystem
+def test_inside_itself_by_way_of_torch(ecosystem):
+    inner = wrapped(ecosystem, lambda xp, x: x * x)
+    close(gradient(ecosystem, gb.wrap(lambda x: inner(x) * x, "torch"), [1, 2]), [3, 12])
+
+
+@each_ecosystem
+def test_from_several_threads(ecosystem):
+    fn = wrapped(ecosystem, lambda xp, x: x * x)
 
     def both(x):
-        return gradient("torch", fn, [x]), read(gradient(new, cube, [x]))
+        return gradient("torch", fn, [x]), read(gradient(ecosystem, cube, [x]))
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         for x, (as_guest, as_host) in enumerate(pool.map(both, range(6))):
             close(as_guest, [2 * x]), close(as_host, [3 * x**2])
+
+
+@each_ecosystem
+def test_a_torch_parameter_that_a_guest_closes_over_is_refused(ecosystem):
+    weight = torch.full((2,), 3.0, requires_grad=True)
+    with pytest.raises(gb.BridgeError, match="closes over a torch"):
+        gradient("torch", gb.wrap(lambda x: x * weight, ecosystem), [1, 2])
+    close(gradient("torch", gb.wrap(lambda x: x * weight.detach(), ecosystem), [1, 2]), [3, 3])
+
+
+def test_a_torch_guest_whose_gradient_an_mlx_array_would_swallow_is_refused():
+    factor = mx.array([1.0, 2.0])
+    with pytest.raises(gb.BridgeError, match="returned an array of mlx"):
+        gradient("mlx", gb.wrap(lambda x: x * factor, "torch"), [1, 2])
+
+
+@each_ecosystem
+def test_writes_on_the_hosts_side_before_backward(ecosystem):
+    x = torch.tensor([1.0, 4.0], requires_grad=True)
+    hidden = x * 1
+    y = wrapped(ecosystem, lambda xp, x: xp.sqrt(x) + x * x)(hidden)
+    hidden.zero_()
+    y.mul_(2).sum().backward()
+    close(x.grad, [5, 16.5])
+
+
+def test_an_mlx_module_that_is_given_its_statistics_updates_them_once():
+    def apply(module, state, x):
+        module.update(state)
+        return module(x)[0] ** 3, module.running_mean
+
+    norm, batch = mlx.nn.BatchNorm(2), [[1.0, 2.0], [0.0, -1.0], [5.0, 2.0]]
+    state, x = gb.convert(norm.parameters(), "torch"), torch.tensor(batch, requires_grad=True)
+    state["weight"].requires_grad_()
+    out, mean = gb.wrap(functools.partial(apply, norm), "mlx")(state, x)
+    out.sum().backward()
+    reference = torch.nn.BatchNorm1d(2)
+    (reference(torch.tensor(batch))[0] ** 3).sum().backward()
+    close(state["weight"].grad, reference.weight.grad)
+    close(mean, reference.running_mean)
 
 
 def test_an_mlx_guest_may_write_to_its_argument():
@@ -295,6 +336,57 @@ def test_tapes_around_a_call(host):
 
 
 @tensorflow
+def test_forward_mode_inside_a_function():
+    @tf.function
+    def tangents(x):
+        with tf.autodiff.ForwardAccumulator(x, tf.ones(2)) as forward:
+            y = cube(x)
+            (slope,) = gradients("tensorflow", lambda x: tf.reduce_sum(cube(x)), [x])
+        return forward.jvp(y), forward.jvp(slope), tf.gradients(cube(x), x)[0]
+
+    first, second, by_graph = tangents(tf.constant([1.0, 2.0]))
+    close(first, [3, 12]), close(second, [6, 12]), close(by_graph, [3, 12])
+
+
+@tensorflow
+def test_keras_layers_train_as_native_ones_do():
+    class Gate(keras.layers.Layer):
+        def __init__(self, fn):
+            super().__init__()
+            self.fn, self.factor = fn, self.add_weight(shape=(2,), initializer="ones")
+
+        def call(self, x):
+            return self.fn(x, self.factor)
+
+    def trained(gate, last):
+        keras.utils.set_random_seed(0)
+        layers = keras.layers.Dense(2), Gate(gate), keras.layers.Lambda(last)
+        model = keras.Sequential([keras.Input((2,)), *layers])
+        model.compile("sgd", "mse", jit_compile=False)
+        data = np.random.default_rng(0).standard_normal((10, 2), "float32")
+        model.fit(data, data, batch_size=4, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    ours = trained(gb.wrap(lambda x, w: torch.tanh(x) * w, "torch"), cube)
+    for pair in zip(ours, trained(lambda x, w: tf.tanh(x) * w, lambda x: x**3), strict=True):
+        close(*pair)
+
+
+@tensorflow
+def test_autograph_leaves_gradbridge_alone(monkeypatch):
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")
+    apply, params, buffers = gb.wrap_module(torch.nn.Identity(), "tensorflow")
+    widen = gb.AutodiffBridge("tensorflow", gb.Backend("tensorflow", dtype="float64"))
+
+    @tf.function
+    def step(x):
+        y = apply(params, buffers, cube(x))[0] * gb.convert(np.float32(2), "tensorflow")
+        return widen.into_target(y)
+
+    close(step(tf.constant([1.0, 2.0])), [2, 16])
+
+
+@tensorflow
 def test_loops_branches_and_batches_in_a_function():
     def looped(x):
         step = lambda i, x: (i + 1, tf.cond(x[0] > 0, lambda: cube(x), lambda: x))  # noqa: E731
@@ -355,4 +447,4 @@ def test_the_manuals_tensorflow_snippets(tmp_path):
     page = (Path(__file__).parents[2] / "docs/tensorflow-and-mlx.md").read_text()
     blocks = re.findall(r"^```python tensorflow\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     (script := tmp_path / "snippets.py").write_text("\n".join(blocks))  # AutoGraph reads the source
-    assert blocks and "tape" in runpy.run_path(str(script))
+    assert blocks and "step" in runpy.run_path(str(script))

@@ -1,23 +1,25 @@
 """The public roles and their defaults, and what `check_adapter` makes of a faulty adapter."""
 
 import ast
+import re
 from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from ecosystem_routes import each_new
+from ecosystem_routes import each_ecosystem
 from libraries import run_python
 
 import gradbridge as gb
+from gradbridge.adapters import _mlx
 from gradbridge.adapters._mlx import MLXAdapter
 from gradbridge.testing import check_adapter
 
 ROOT = Path(__file__).parents[2]
 
 
-@each_new
-def test_conformance(new):
-    assert check_adapter(new) is None
+@each_ecosystem
+def test_conformance(ecosystem):
+    assert check_adapter(ecosystem) is None
 
 
 def conjugating(self, fn, primals, vjp=MLXAdapter.vjp):
@@ -36,6 +38,7 @@ def once_only(self, fn, primals, vjp=MLXAdapter.vjp):
         ("attach", lambda self, inputs, outputs, vjp, jvp: outputs, "own autograd must get"),
         ("needs_gradient", lambda self, array: False, "own autograd must get"),
         ("traced", lambda self, array: None, "convert lost the gradient"),
+        ("detach", lambda self, array: array, "past a detached array"),
         ("vjp", conjugating, "the gradient of z"),
         ("vjp", once_only, "derivative 2 of mlx"),
         ("stack", lambda self, arrays: mx.stop_gradient(mx.stack(arrays)), "gradient of a batch"),
@@ -45,6 +48,13 @@ def test_a_lost_gradient_fails_the_check(monkeypatch, method, broken, complaint)
     monkeypatch.setattr(MLXAdapter, method, broken)
     with pytest.raises(AssertionError, match=complaint):
         check_adapter("mlx")
+
+
+def test_an_mlx_that_hides_its_tracers_is_refused(monkeypatch):
+    _mlx._blanks.cache_clear()
+    monkeypatch.setattr(mx, "async_eval", lambda array: None)
+    with pytest.raises(gb.BridgeError, match="Install MLX"):
+        mx.grad(gb.wrap(lambda x: x * x, "numpy"))(mx.array(1.0))
 
 
 def test_higher_orders_are_refused_by_default(monkeypatch):
@@ -60,7 +70,7 @@ def test_higher_orders_are_refused_by_default(monkeypatch):
 def test_an_adapter_that_was_written_for_the_release_takes_the_place_of_ours(name):
     printed = run_python(f"""
         import sys
-        sys.modules.update(torch=None, jax=None, cupy=None)
+        sys.modules.update(torch=None, jax=None, cupy=None, tensorflow=None)
         import mlx.core as mx, numpy as np, gradbridge as gb
         from gradbridge.adapters import Adapter, register
         from gradbridge.testing import check_adapter
@@ -92,6 +102,12 @@ def test_ours_use_only_the_public_interface(library):
     assert {each for each in ours if not each.endswith((".errors", ".types"))} == {
         "gradbridge.adapters"
     }
+
+
+def test_only_their_adapters_and_the_registry_name_them():
+    sources = (x for top in ("adapters", "autodiff", "bridge") for x in (ROOT / top).rglob("*.py"))
+    naming = {x.name for x in sources if re.search("tensorflow|mlx", x.read_text(), re.IGNORECASE)}
+    assert naming == {"_tensorflow.py", "_mlx.py", "registry.py"}
 
 
 @pytest.mark.tensorflow
