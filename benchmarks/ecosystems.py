@@ -159,10 +159,10 @@ def main():
             for step in steps.values():
                 np.testing.assert_allclose(np.asarray(step()), expected, atol=1e-5)
             seconds = harness.interleaved(steps, rounds=15)
-            for name, at_most in (("sharing", target), ("copying", None)):
+            for name in ("sharing", "copying"):
                 note = f"{seconds['wrap'] * 1e6:,.0f} us against {seconds[name] * 1e6:,.0f} us"
                 ratio = seconds["wrap"] / seconds[name]
-                harness.report(f"{label}, {size}, {name} glue", ratio, at_most=at_most, note=note)
+                harness.report(f"{label}, {size}, {name} glue", ratio, at_most=target, note=note)
     harness.finish()
 
 
