@@ -86,10 +86,19 @@ def real_if_close(a: Operand, tol: float = 100) -> Operand:
 
 
 def _beyond_the_reals(function: Function, x: Operand) -> Operand:
-    """As in `np.emath`, where one negative number makes the whole result complex."""
-    if not is_complex(x := floating(x)) and xp.any(x < 0):
-        x = x + 0j
+    """As in `np.emath`, where one number outside the domain makes the whole result complex."""
+    if not is_complex(x := floating(x)):
+        outside = abs(x) > 1 if function in (xp.asin, xp.acos, xp.atanh) else x < 0
+        x = x + 0j if xp.any(outside) else x
     return function(x)
+
+
+def _logn(n: Operand, x: Operand) -> Operand:
+    return _beyond_the_reals(xp.log, x) / _beyond_the_reals(xp.log, n)
+
+
+def _power(x: Operand, p: Operand) -> Operand:
+    return _beyond_the_reals(lambda base: xp.pow(base, p), x)
 
 
 @numpy
@@ -155,7 +164,11 @@ def trim_zeros(filt: Operand, trim: str = "fb") -> Operand:
 
 
 FUNCTIONS.update(around=round, fix=xp.trunc)
+FUNCTIONS.update({"lib.scimath.logn": _logn, "lib.scimath.power": _power})
 FUNCTIONS.update(
-    (f"lib.scimath.{each.__name__}", functools.partial(_beyond_the_reals, each))  # type: ignore[attr-defined]
-    for each in (xp.sqrt, xp.log, xp.log2, xp.log10)
-)
+    (f"lib.scimath.{name}", functools.partial(_beyond_the_reals, function))
+    for name, function in {
+        "sqrt": xp.sqrt, "log": xp.log, "log2": xp.log2, "log10": xp.log10,
+        "arcsin": xp.asin, "arccos": xp.acos, "arctanh": xp.atanh,
+    }.items()
+)  # fmt: skip

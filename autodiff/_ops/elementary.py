@@ -45,19 +45,32 @@ def _by_exponent(x: Operand, out: Operand) -> Operand:
     return out, log(where((x == 0) & (abs(out) <= 1), 1, x))
 
 
+def _other_leg(x: Operand) -> Operand:
+    return sqrt((1 - x) * (1 + x))
+
+
 pow = elementwise("pow", x=_by_base, y=_by_exponent)
 
 sin = elementwise("sin", x=lambda x: cos(x))
 cos: Unary = elementwise("cos", x=lambda x: -sin(x))
 tan = elementwise("tan", x=lambda out: 1 + out * out)
-asin = elementwise("asin", x=lambda x: 1 / sqrt((1 - x) * (1 + x)))
-acos = elementwise("acos", x=lambda x: -1 / sqrt((1 - x) * (1 + x)))
+# On a branch cut, only the result shows which side was taken, and so a complex slope uses that.
+asin: Unary = elementwise(
+    "asin", x=lambda x: 1 / (cos(asin(x)) if is_complex(x) else _other_leg(x))
+)
+acos: Unary = elementwise(
+    "acos", x=lambda x: -1 / (sin(acos(x)) if is_complex(x) else _other_leg(x))
+)
 atan = elementwise("atan", x=lambda x: 1 / (1 + x * x))
 sinh = elementwise("sinh", x=lambda x: cosh(x))
 cosh: Unary = elementwise("cosh", x=lambda x: sinh(x))
 tanh = elementwise("tanh", x=_one_minus_square)
-asinh = elementwise("asinh", x=lambda x: 1 / (sqrt(1 + x * x) if is_complex(x) else hypot(x, 1.0)))
-acosh = elementwise("acosh", x=lambda x: 1 / (sqrt(x - 1) * sqrt(x + 1)))
+asinh: Unary = elementwise(
+    "asinh", x=lambda x: 1 / (cosh(asinh(x)) if is_complex(x) else hypot(x, 1.0))
+)
+acosh: Unary = elementwise(
+    "acosh", x=lambda x: 1 / (sinh(acosh(x)) if is_complex(x) else sqrt(x - 1) * sqrt(x + 1))
+)
 atanh = elementwise("atanh", x=lambda x: 1 / ((1 - x) * (1 + x)))
 
 hypot: Binary = elementwise(

@@ -168,6 +168,8 @@ _NUMERICS = """
     np.real_if_close(a + 1e-17j), np.real_if_close(a + 1j * b), np.real_if_close(a)
     [np.rollaxis(cube[..., :1], axis, start) for axis in (0, 1, -1) for start in (0, 2, 3, -1)]
     np.trim_zeros(np.pad(row, 2)), np.trim_zeros(np.pad(row, 2), "b"), np.trim_zeros(np.pad(a, 1))
+    np.lib.scimath.arcsin(9 * a), np.lib.scimath.arccos(9 * a), np.lib.scimath.arctanh(9 * a)
+    np.lib.scimath.arcsin(a / 9), np.lib.scimath.logn(pos + 1, a), np.lib.scimath.power(a, 1.5)
     np.lib.scimath.sqrt(a), np.lib.scimath.log(a), np.lib.scimath.log2(pos), np.lib.scimath.log10(a)
     np.piecewise(a, [a < 0, a > 1], [np.negative, np.sqrt, s]), np.piecewise(s, [s < 9], [np.sin])
     np.piecewise(row, row > 0, [np.power], 2), np.apply_over_axes(np.sum, cube, [0, -1])
