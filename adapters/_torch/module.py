@@ -43,9 +43,10 @@ class PureModule:
         _refuse_what_a_copy_would_lose(module)
         self.__name__ = type(module).__name__
         # A weight that a hook computes from the parameters, as weight_norm does, cannot be copied.
+        # Its stand-in needs a gradient, so that backward refuses one that is not computed anew.
         attributes = (each for part in module.modules() for each in vars(part).values())
-        computed = {id(x): x.detach() for x in attributes if torch.is_tensor(x) and not x.is_leaf}
-        self._module = copy.deepcopy(module, computed)
+        computed = [x for x in attributes if torch.is_tensor(x) and not x.is_leaf]
+        self._module = copy.deepcopy(module, {id(x): x.detach().requires_grad_() for x in computed})
         self._views = list(_views_of_parameters(module))
         self._parameters = dict(self._module.named_parameters())
         self.parameters = {name: each.detach() for name, each in self._parameters.items()}

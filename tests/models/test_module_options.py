@@ -92,6 +92,16 @@ def test_an_attribute_that_is_a_view_of_a_parameter_follows_it(frozen):
         close(each, expected, 1e-5)
 
 
+@pytest.mark.parametrize("host", ["jax", "numpy"])
+def test_an_attribute_that_was_computed_from_a_parameter_raises(host):
+    module = nn.Linear(3, 1)
+    module.shift = module.bias + 1
+    module.register_forward_hook(lambda own, args, out: out * own.shift)
+    apply, params, buffers = gb.wrap_module(module, host)
+    with pytest.raises(gb.BridgeError, match="closes over"):
+        (jax.grad if host == "jax" else gb.grad)(lambda p: apply(p, buffers, X)[0].sum())(params)
+
+
 def half_frozen():
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
