@@ -140,6 +140,7 @@ def _module_of(thing: object) -> str:
 
 @functools.cache
 def _load(module: str) -> None:
+    module = module.replace("scipy._lib._sparse", "scipy.sparse")  # where `issparse` is defined
     for part, ours in MODULES.items():
         if f"{module}.".startswith(f"scipy.{part}."):
             for each in ours:

@@ -188,3 +188,13 @@ def test_only_the_parts_of_scipy_in_use_are_loaded():
         print([part for part in ("stats", "signal", "optimize") if f"scipy.{part}" in sys.modules])
     """)
     assert printed == "False\n[]\n"
+
+
+def test_issparse_answers_before_any_other_sparse_call():
+    printed = run_python("""
+        import numpy as np, gradbridge as gb
+        from gradbridge.autodiff._scipy import replacement
+        from scipy.sparse import issparse
+        print(replacement(issparse)(gb.tensor(np.ones(2), requires_grad=True)))
+    """)
+    assert printed == "False\n"
