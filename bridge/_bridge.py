@@ -45,6 +45,7 @@ class AutodiffBridge:
                 )
             object.__setattr__(self, side, backend)
 
+    @registry.left_as_written
     def into_target(self, tree: Tree, *, device: DeviceLike = None) -> Tree:
         """Move the source library's arrays to the target. `device` overrides the target's."""
         if compiler.in_compiler():
@@ -58,6 +59,7 @@ class AutodiffBridge:
 
         return trees.map_leaves(move, tree)
 
+    @registry.left_as_written
     def from_target(self, tree: Tree, *, device: DeviceLike = None, like: Tree = None) -> Tree:
         """Move the target library's arrays to the source.
 

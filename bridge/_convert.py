@@ -13,6 +13,7 @@ from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import Tensor, refuse_recording
 
 
+@registry.left_as_written
 def convert(
     tree: Tree,
     backend: Backend | str,

@@ -57,7 +57,8 @@ class StochasticRounding:
     def can_trace(array: Array, device: str | None) -> bool:
         """Whether this is a stand-in of a compiler that can follow the rounding, as JAX's can."""
         owner = owner_of(array)
-        return device is None and owner.autograd is None and bool(owner.traced(array))
+        follows = owner.autograd is None and not owner.computes_in_numpy
+        return device is None and follows and bool(owner.traced(array))
 
     def traced(self, array: Array) -> Array:
         """Its slope is 1, as that of any cast is. Labels and masks keep their dtypes."""

@@ -18,7 +18,9 @@ def seed_of(key: int | Array, library: Adapter) -> Array:
         if owner.pytrees is not None and owner.pytrees.is_key(seed):
             seed = owner.pytrees.key_bits(seed)[0]
         if seed.ndim == 0 and "int" in owner.dtype_of(seed):  # the words of a Python integer
-            seed = owner.xp.astype(owner.xp.stack([seed >> 16 >> 16, seed]), owner.xp.uint32)
+            xp = owner.xp
+            high = xp.bitwise_right_shift(xp.bitwise_right_shift(seed, 16), 16)
+            seed = xp.astype(xp.stack([high, seed]), xp.uint32)
         if seed.ndim == 1 and owner.dtype_of(seed) == "uint32":
             return seed if owner is library else Move(seed, library, quiet=True).array
     raise BridgeTypeError(

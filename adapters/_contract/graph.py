@@ -28,6 +28,9 @@ class Autograd(Protocol):
     def enable(self) -> AbstractContextManager[Any]:
         """A block in which the library's grad mode is on."""
 
+    def refusing_exports(self) -> AbstractContextManager[Any]:
+        """A block that raises at its end if a recording array was asked for through DLPack."""
+
     def in_backward(self) -> bool:
         """Whether this thread is running one of the library's backward calls."""
 

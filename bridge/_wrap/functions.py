@@ -101,7 +101,7 @@ def wrap(
 
     # torch.compile limits the recompilations of each code object, so each function gets its own.
     own = types.FunctionType(wrapped.__code__.replace(), globals(), closure=wrapped.__closure__)
-    return portable(own, wrap, fn, backend, **options)
+    return portable(registry.left_as_written(own), wrap, fn, backend, **options)
 
 
 def placed(written_in: Backend | str, device: DeviceLike, dtype: DTypeLike) -> Backend:
