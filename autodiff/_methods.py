@@ -138,7 +138,7 @@ class ArrayMethods:
     squeeze, swapaxes, repeat = _numpy(np.squeeze), _numpy(np.swapaxes), _numpy(np.repeat)
     clip, round, searchsorted = _numpy(np.clip), _numpy(np.round), _numpy(np.searchsorted)
     ravel = _numpy(np.ravel)
-    conj, conjugate = _Late("xp.conj"), _Late("xp.conj")
+    conj, conjugate = _Late("_writes.functions.conjugate"), _Late("_writes.functions.conjugate")
 
     @property
     def shape(self) -> tuple[int, ...]:

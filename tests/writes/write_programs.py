@@ -12,7 +12,7 @@ VIEWS = """
     np.expand_dims({a}, -1); np.array_split({a}, 2)[0]; np.rot90({a}); {a}.diagonal(); {a}.imag * 1
     np.broadcast_to({a}, (2, *{a}.shape)); np.einsum("ij->ji", {a}); {a}.reshape(-1, order="F")
     np.lib.stride_tricks.sliding_window_view({a}, 2, axis=0); {a}.astype({a}.dtype, copy=False)
-    {a}.ravel("K"); {a}.ravel("A"); {a}.ravel("F")
+    {a}.ravel("K"); {a}.ravel("A"); {a}.ravel("F"); {a}.conj()
 """
 COPIES = """
     {a}.copy(); np.copy({a}); {a}.flatten(); np.conj({a}); +{a}; {a}.astype({a}.dtype); {a}.sum()
