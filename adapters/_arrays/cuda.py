@@ -17,7 +17,7 @@ from gradbridge.adapters._contract.types import Array, Shape
 from gradbridge.adapters._saving.link import Link
 
 LEGACY = 1  # the default stream, as DLPack spells it
-_PER_THREAD = 2
+_PER_THREAD, _NO_WAIT = 2, -1
 
 
 @functools.cache
@@ -69,6 +69,10 @@ class Streams(abc.ABC):
     def is_on(self, index: int, handle: int) -> bool:
         """Whether this thread's work is known to go to that stream, as things stand."""
         return self.current(index).handle == handle
+
+    def capsule(self, array: Array) -> object:
+        """An array on the current GPU as a DLPack capsule, for a consumer on the same stream."""
+        return array.__dlpack__(stream=_NO_WAIT)
 
     def link(self, index: int) -> Link | None:
         """How arrays are offloaded from a GPU, if they can be. It is the same object each time."""

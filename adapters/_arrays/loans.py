@@ -14,8 +14,6 @@ from gradbridge.adapters._arrays import cuda, handover
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.types import Array
 
-_NO_WAIT = -1  # as a stream, in DLPack
-
 
 class Views(NamedTuple):
     """The guest's views of some arrays, which are good while the host has those where it had."""
@@ -81,7 +79,7 @@ class Loan:
         if not guest.holds(dtype) or (plain := host.exportable(array, self._device)) is None:
             return None
         if guest.streams is not None:
-            view = guest.from_dlpack(plain.__dlpack__(stream=_NO_WAIT))
+            view = guest.from_dlpack(self._streams.capsule(plain))
         elif guest.imports_strides or host.compact(plain):
             view = guest.borrow(plain, self._device)
         else:
@@ -110,7 +108,7 @@ class Loan:
         if (plain := guest.exportable(array, self._device)) is None:
             return None
         if guest.streams is not None:
-            return host.from_dlpack(plain.__dlpack__(stream=_NO_WAIT))
+            return host.from_dlpack(guest.streams.capsule(plain))
         view = host.from_dlpack(plain.__dlpack__(stream=handle))
         handover.hold(plain, view, host, index, self._stream)
         return view

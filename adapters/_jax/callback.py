@@ -15,7 +15,7 @@ from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
-from gradbridge.adapters._contract.types import Array, Shape
+from gradbridge.adapters._contract.types import Array
 from gradbridge.adapters._jax import nesting, private
 from gradbridge.adapters._steps import purity, rehearsal, staged
 from gradbridge.adapters._steps.calls import Call
@@ -48,9 +48,7 @@ class _Callback:
         self, step: Step, inputs: Sequence[jax.Array], outputs: Sequence[Any], on_device: bool
     ) -> None:
         self._step, self._outputs = step, outputs
-        self._types = [(each.shape, each.dtype.name) for each in outputs]
         self._direction = step.direction
-        self._between = step.call.guest.adapter.name, step.call.host.name
         self._spare = nesting.spare_device()
         own = inputs[: step.derivatives[0].arity] if step.derivatives else inputs
         sizes = [each.size * each.dtype.itemsize for each in own]
@@ -101,27 +99,29 @@ class _Callback:
                     arrays[i] = arrays[i].copy()
                 results, key = staged.forward(step, arrays, addresses, device)
                 _write_key(view(outputs[-1]), key, holder, device)
-            for buffer, result, (shape, dtype) in zip(outputs, results, self._types, strict=False):
-                if result is None:
-                    view(buffer)[...] = 0
-                    continue
-                if result.shape != shape or owner_of(result).dtype_of(result) != dtype:
-                    _admit(call, result, shape, dtype)
-                move = Move(result, holder, device, dtype, lent=True, between=self._between)
-                view(buffer)[...] = move.array
+            quick = holder is NUMPY and not events.listeners
+            for buffer, result in zip(outputs, results, strict=False):
+                output = view(buffer)
+                values = owner_of(result).peek(result) if quick and result is not None else None
+                if values is None or (values.shape, values.dtype) != (output.shape, output.dtype):
+                    values = 0 if result is None else _fitted(call, result, output, holder, device)
+                output[...] = values
+
+
+def _fitted(call: Call, result: Array, output: Array, holder: Adapter, device: str) -> Array:
+    """The result as `holder`'s array, to be copied to `output`. A cast is all that it may need."""
+    dtype = holder.dtype_of(output)
+    found = rehearsal.check(call, result, output.shape, dtype)
+    if found != dtype and found not in dtypes.INEXACT:
+        with jax.enable_x64(False):
+            call.host.admit(found, result, asked=False)  # raises if an integer does not fit
+    between = call.guest.adapter.name, call.host.name
+    return Move(result, holder, device, dtype, lent=True, between=between).array
 
 
 def _joins_xlas_stream(guest: Adapter) -> bool:
     streams = guest.streams
     return streams is not None and streams.takes_capsules and "cuda:0" in guest.devices()
-
-
-def _admit(call: Call, result: Array, shape: Shape, dtype: str) -> None:
-    """Raise unless a cast is all that the result needs."""
-    found = rehearsal.check(call, result, shape, dtype)
-    if found != dtype and found not in dtypes.INEXACT:
-        with jax.enable_x64(False):
-            call.host.admit(found, result, asked=False)  # raises if an integer does not fit
 
 
 def _address(array: Array, holder: Adapter) -> int:

@@ -69,10 +69,10 @@ def launch(
 
 def _like(given: Sequence[Any], results: Sequence[Any]) -> list[Any]:
     """NumPy views of the results of a program that took NumPy views, which are quick to move."""
-    if type(given[-1]) is np.ndarray:
-        with contextlib.suppress(TypeError):  # a tracer or a random key
-            return list(map(np.asarray, results))
-    return list(results)
+    try:
+        return list(map(np.asarray, results) if type(given[-1]) is np.ndarray else results)
+    except TypeError:  # a tracer or a random key
+        return list(results)
 
 
 def _split(call: Call) -> tuple[Skeleton, dict[int, Any]]:

@@ -17,7 +17,7 @@ from gradbridge.adapters._contract.types import Array, Index, Tree
 from gradbridge.adapters._steps import closures
 from gradbridge.adapters._steps.bindings import Bindings
 from gradbridge.adapters._steps.placement import PART, Placement, held
-from gradbridge.adapters._steps.roles import NOTHING, Guest, TraceInfo, with_replaced
+from gradbridge.adapters._steps.roles import Guest, TraceInfo, with_replaced
 
 _REMEMBERED = 256
 _UNKNOWN = TraceInfo()
@@ -128,13 +128,17 @@ class Call(Placement):
                 guest.cast(array, self.arrives_as(dtype)) if KIND[dtype] == "real" else array
                 for array, dtype in zip(arrays, self.dtypes, strict=True)
             ]
-        with guest.seeded(inputs[-1]) if self.seeded else NOTHING:
+        if self.seeded:
+            with guest.seeded(inputs[-1]):
+                result = guest.run(self._invoke, arrays)
+        else:
             result = guest.run(self._invoke, arrays)
         skeleton, outputs = (LONE, [result]) if guest.owns(result) else self._flatten(result)
-        if self.result is not None and not same_skeleton(self.result, skeleton):
+        expected = self.result or skeleton
+        if expected is not skeleton and not same_skeleton(expected, skeleton):
             raise Changed(
                 f"{function.name} returned another tree, or other values besides arrays, than "
-                f"expected: {_describe(skeleton)}, after {_describe(self.result)}. Only arrays can "
+                f"expected: {_describe(skeleton)}, after {_describe(expected)}. Only arrays can "
                 "change from run to run here. Return such values as arrays."
             )
         self.result = skeleton

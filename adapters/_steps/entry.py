@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gradbridge.adapters._arrays.dtypes import NARROWER
 from gradbridge.adapters._arrays.loans import Loan
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.errors import BridgeTypeError
@@ -25,9 +26,11 @@ def enter(
     for position, array in enumerate(arrays):
         if array is not None:
             found = owner_of(array).dtype_of(array)
-            wanted = call.crosses_as(found) if position < arguments else held(found, guest)
-            dtype = wanted if wanted == found else asked(found, wanted)
-            if loan and dtype == found and (view := loan.to_guest(array, dtype)) is not None:
+            dtype: str | None = found
+            if call.casts or found in NARROWER:
+                wanted = call.crosses_as(found) if position < arguments else held(found, guest)
+                dtype = asked(found, wanted)
+            if loan and dtype == found and (view := loan.to_guest(array, found)) is not None:
                 array = _announced(array, view, between) if listeners else view
             elif borrower is not None and dtype is not None:
                 array = Move(array, borrower, call.device, dtype, lent=True, between=between).array
@@ -50,15 +53,17 @@ def leave(call: Call, array: Array, place: Place | None, loan: Loan | None = Non
             "Pass such arrays in as arguments, and call it with arrays of that library."
         )
     found = source.dtype_of(array)
-    device, dtype = place or (call.home, call.returns_as(found))
+    as_it_is = not call.casts and found not in NARROWER
+    device, dtype = place or (call.home, found if as_it_is else call.returns_as(found))
     between = call.guest.adapter.name, call.host.name
     in_place = loan and dtype == found and device == call.home and source is call.guest.adapter
     if loan and in_place and (view := loan.to_host(array, dtype)) is not None:
         return _announced(array, view, between) if listeners else view
+    wanted = dtype if dtype == found else asked(found, dtype)
     if call.function.compiled:  # nobody else has seen it
-        return Move(array, call.host, device, asked(found, dtype), lent=True, between=between).array
+        return Move(array, call.host, device, wanted, lent=True, between=between).array
     unshared = None if source.immutable else "a result that the function could still hold"
-    return Move(array, call.host, device, asked(found, dtype), unshared=unshared).array
+    return Move(array, call.host, device, wanted, unshared=unshared).array
 
 
 def _announced(array: Array, view: Array, between: tuple[str, str]) -> Array:

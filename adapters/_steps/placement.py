@@ -18,7 +18,7 @@ _WHOLE = {"float64": "complex128", "float128": "complex256"}
 class Placement:
     """`device` and `dtype` are what `wrap` was given. `dtypes` are those of the host's arrays."""
 
-    __slots__ = ("device", "dtype", "dtypes", "guest", "home", "host", "widens")
+    __slots__ = ("casts", "device", "dtype", "dtypes", "guest", "home", "host", "widens")
 
     def __init__(
         self,
@@ -32,6 +32,7 @@ class Placement:
         self.device, self.dtype = device, dtype
         self.home = "cpu"  # the host's device, where the outputs go
         self.widens = "int32" in dtypes and not host.holds("int64")
+        self.casts = dtype is not None or self.widens  # besides what a library has to narrow
 
     def settle(self, devices: Sequence[str]) -> None:
         """Choose `home` among the arguments' devices. Scalars are often left on the CPU."""
@@ -53,8 +54,6 @@ class Placement:
 
     def crosses_as(self, dtype: str) -> str:
         """`arrives_as` for a foreign step. A real array, like its gradient, crosses as real."""
-        if self.dtype is None and not self.widens:
-            return held(dtype, self.guest.adapter)
         arriving = self.arrives_as(dtype)
         return arriving if dtype in PART else PART.get(arriving, arriving)
 

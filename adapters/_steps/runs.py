@@ -25,8 +25,8 @@ def run(
     guest, host = call.guest, call.host
     devices = list(map(host.device_of, step.split(arrays)[0]))
     call.settle(devices)
-    loan = _loan(call)
-    with loan.block() if loan else on_hosts_stream(call):
+    loan, block = _pass(call)
+    with block:
         with guest.scope(call):
             if step.kept is None:
                 outputs, pullback = purity.launch(step, enter(call, arrays, None, loan), wrt)
@@ -57,25 +57,26 @@ def pull(
     places: Sequence[Place],
 ) -> list[Any]:
     """The host's gradients, each in its place. `read` has the inputs that the pullback reads."""
-    loan, views = _loan(call), pullback.views
-    with origin("backward", call.line), loan.block() if loan else on_hosts_stream(call):
+    (loan, block), views, count = _pass(call), pullback.views, len(read)
+    with origin("backward", call.line), block:
         with call.guest.scope(call):
             if loan and views and views.addresses == list(map(call.host.address, read)):
-                inputs = views.arrays
+                entered = [*views.arrays, *enter(call, cotangents, 0, loan)]
             else:
-                inputs = enter(call, read, len(read), loan) if read else []
-            saved = [*pullback.residuals, *inputs]
-            grads = pullback.function(saved, enter(call, cotangents, 0, loan), True)
+                entered = enter(call, [*read, *cotangents], count, loan)
+            saved = [*pullback.residuals, *entered[:count]]
+            grads = pullback.function(saved, entered[count:], True)
         return [leave(call, x, place, loan) for x, place in zip(grads, places, strict=True)]
 
 
-def _loan(call: Call) -> Loan | None:
-    """For a fixed program that runs on the GPU of its arguments."""
+def _pass(call: Call) -> tuple[Loan | None, AbstractContextManager[Any]]:
+    """A loan, for a fixed program on the GPU of its arguments, and the block in which to run."""
     home, guest = call.home, call.guest.adapter
-    if home == "cpu" or not call.function.compiled:
-        return None
-    moves = call.device is not None and guest.resolve(call.device) != home
-    return None if moves else loan_between(call.host, guest, home)
+    if home == "cpu" and call.device is None:
+        return None, NOTHING
+    stays = call.device is None or guest.resolve(call.device) == home
+    loan = loan_between(call.host, guest, home) if stays and call.function.compiled else None
+    return loan, loan.block() if loan else on_hosts_stream(call)
 
 
 def on_hosts_stream(call: Call) -> AbstractContextManager[Any]:

@@ -208,7 +208,7 @@ class TorchAdapter(Adapter):
         if watch.is_transient(array):
             return None
         try:
-            plain = array.detach() if torch.is_grad_enabled() else array
+            plain = array.detach() if array.requires_grad and torch.is_grad_enabled() else array
             view = plain.numpy()  # first, since it refuses a fake tensor without a warning
             return view if array.data_ptr() else None
         except (TypeError, RuntimeError):

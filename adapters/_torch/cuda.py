@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.utils.dlpack
 
 from gradbridge.adapters._arrays import cuda, pinned
 from gradbridge.adapters._contract.types import Shape
@@ -39,6 +40,7 @@ class TorchStreams(cuda.Streams):
     def drain(self, index: int, handle: int) -> None:
         _stream(index, handle).record_event(torch.cuda.Event(blocking=True)).synchronize()
 
+    capsule = staticmethod(torch.utils.dlpack.to_dlpack)
     link = staticmethod(functools.cache(TorchLink))
 
     def is_capturing(self) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -33,6 +34,7 @@ from gradbridge.adapters._torch.survey import differentiable, survey, tracked
 
 # Set while a step runs whose norms are written out: how many times its function is differentiated.
 _ORDER = ContextVar("gradbridge order", default=0)
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class TorchGuest(Guest):
@@ -41,27 +43,28 @@ class TorchGuest(Guest):
     def vjp(
         self, fn: Flat, inputs: Sequence[torch.Tensor], wrt: Sequence[int]
     ) -> tuple[list[Any], Pullback]:
-        nested = any(each.requires_grad for each in inputs)
+        nested = any(map(_requires_grad, inputs))
         chosen = [tracked(inputs[i]) for i in wrt]
         given = with_replaced(inputs, wrt, chosen)
         outputs = fn(*given)
         custom = _vetted(outputs, fn, given)
 
         def pull(_: object, cotangents: Sequence[torch.Tensor], keep: bool) -> Sequence[Any]:
-            pairs = [
-                (output, self.fit(each, output))
-                for output, each in zip(outputs, cotangents, strict=True)
-                if each is not None and output.requires_grad
-            ]
-            if not pairs:
+            roots, seeds = [], []
+            for output, each in zip(outputs, cotangents, strict=True):
+                if each is not None and output.requires_grad:
+                    roots.append(output)
+                    seeds.append(self.fit(each, output))
+            if not roots:
                 return [None] * len(chosen)
-            roots, seeds = zip(*pairs, strict=True)
-            recorded = nested or any(each.requires_grad for each in seeds)
+            recorded = nested or any(map(_requires_grad, seeds))
             if custom:  # their backward may write to its gradient, which may not be ours
-                seeds = tuple((tracked(each) if recorded else each).clone() for each in seeds)
+                seeds = [(tracked(each) if recorded else each).clone() for each in seeds]
+            run = private.gradients
+            if recorded and custom:
+                run = differentiable(custom)(run)
             try:
-                with differentiable(custom) if recorded and custom else NOTHING:
-                    grads = private.gradients(roots, seeds, chosen, keep or recorded, recorded)
+                grads = run(roots, seeds, chosen, keep or recorded, recorded)
             except RuntimeError as error:
                 if "modified by an inplace operation" not in str(error):
                     raise
@@ -105,14 +108,18 @@ class TorchGuest(Guest):
         return super().vmap(fn, inputs, batched)
 
     def fit(self, array: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-        return torch.zeros_like(like) if array is None else array.to(like.device, like.dtype)
+        if array is None:
+            return torch.zeros_like(like)
+        alike = array.dtype is like.dtype and array.is_cpu and like.is_cpu
+        return array if alike else array.to(like.device, like.dtype)
 
     def shield(self, array: torch.Tensor) -> torch.Tensor:
         return array.clone()
 
     def borrower(self, call: Call) -> Adapter | None:
         # `shield` gives the function copies, so memory that outlives the call unchanged is enough.
-        return self.adapter if call.host.immutable and not call.staged else super().borrower(call)
+        unchanged = call.host.immutable and not call.staged
+        return self.adapter if unchanged or call.trace_info.only_reads_inputs else None
 
     def scope(self, call: Call) -> AbstractContextManager[Any]:
         plain = torch.is_grad_enabled() and not private.any_autocast()

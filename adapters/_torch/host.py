@@ -4,8 +4,8 @@ Its backward, jvp and vmap apply it again, to a derived step. A plain first-orde
 guest's pullback directly instead.
 """
 
-import functools
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any
 
 import torch
@@ -101,7 +101,7 @@ class Foreign(torch.autograd.Function):
         wrt = [i - 1 for i, needed in enumerate(needs) if needed]
         pullback = job.pullback if wrt == job.wrt else None
         cotangents = [None if each is None else _plain(each, ctx.transformable) for each in grads]
-        if all(each is None for each in grads):
+        if set(map(type, grads)) == {NoneType}:
             found = [None] * len(wrt)
         elif pullback is None or torch.is_grad_enabled() or private.transforming():
             found = _apply_backward(ctx, job, pullback, wrt, cotangents)

@@ -302,7 +302,7 @@ def unwrap_if_dead(tensor: torch.Tensor) -> torch.Tensor:
 def gradients(roots: Any, seeds: Any, inputs: Any, retain: bool, create: bool) -> Any:
     """`torch.autograd.grad` with `allow_unused`, without its checks of the arguments in Python."""
     return _own._run_backward(
-        roots, seeds, retain, create, tuple(inputs), True, accumulate_grad=False
+        tuple(roots), tuple(seeds), retain, create, tuple(inputs), True, accumulate_grad=False
     )
 
 
