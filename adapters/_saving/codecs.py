@@ -27,17 +27,26 @@ class Codec(NamedTuple):
 def _quantize(adapter: Adapter, flat: Array) -> tuple[Array, Array]:
     xp, groups = adapter.xp, _in_rows(adapter, flat, -1, GROUP)
     largest, codes, scales = _largest(adapter.dtype_of(flat)), [], []
-    for rows in _chunks(adapter, groups):
-        values = xp.astype(groups[rows, :], _wide(adapter, flat.dtype))
+    on_host = _on_host(adapter, flat)
+    for rows in _chunks(groups, on_host):
+        values = xp.astype(groups[rows, :], _wide(adapter, flat.dtype), copy=False)
         size = xp.abs(values)
-        ordinary = size < largest
-        scale = xp.max(xp.where(ordinary, size, 0.0), axis=1, keepdims=True)
-        fraction = xp.where(ordinary, values, 0.0) / xp.where(scale > 0, scale, 1.0)
-        code = xp.where(ordinary, xp.round(fraction * LEVELS), xp.sign(values) * EXTREME)
-        code = xp.where(size > largest, xp.sign(values) * INFINITE, code)
-        codes.append(xp.astype(xp.where(xp.isnan(values), float(NAN), code), xp.int8))
+        if on_host and xp.all((scale := xp.max(size, axis=1, keepdims=True)) < largest):
+            code = _levels(adapter, values, scale)
+        else:
+            ordinary = size < largest
+            scale = xp.max(xp.where(ordinary, size, 0.0), axis=1, keepdims=True)
+            code = _levels(adapter, xp.where(ordinary, values, 0.0), scale)
+            code = xp.where(ordinary, code, xp.sign(values) * EXTREME)
+            code = xp.where(size > largest, xp.sign(values) * INFINITE, code)
+            code = xp.where(xp.isnan(values), float(NAN), code)
+        codes.append(xp.astype(code, xp.int8))
         scales.append(xp.astype(scale, flat.dtype))  # one of the values, so nothing is rounded
     return xp.reshape(xp.concat(codes), (-1,)), xp.reshape(xp.concat(scales), (-1,))
+
+
+def _levels(adapter: Adapter, values: Array, scale: Array) -> Array:
+    return adapter.xp.round(values / adapter.xp.where(scale > 0, scale, 1.0) * LEVELS)
 
 
 def _dequantize(
@@ -45,13 +54,17 @@ def _dequantize(
 ) -> Array:
     xp, largest, chunks = adapter.xp, _largest(adapter.dtype_of(scales)), []
     groups, wide = xp.reshape(codes, (-1, GROUP)), _wide(adapter, dtype)
-    for rows in _chunks(adapter, groups):
+    on_host = _on_host(adapter, codes)
+    ordinary = on_host and xp.min(codes) >= -LEVELS and xp.max(codes) <= LEVELS
+    for rows in _chunks(groups, on_host):
         code = xp.astype(groups[rows, :], wide)
         with np.errstate(all="ignore"):
             values = code / LEVELS * xp.astype(scales[rows, None], wide)
-            values = xp.where(xp.abs(code) == EXTREME, xp.sign(code) * largest, values)
-            values = xp.where(xp.abs(code) == INFINITE, code * math.inf, values)
-            chunks.append(xp.astype(xp.where(code == NAN, math.nan, values), dtype))
+            if not ordinary:
+                values = xp.where(xp.abs(code) == EXTREME, xp.sign(code) * largest, values)
+                values = xp.where(xp.abs(code) == INFINITE, code * math.inf, values)
+                values = xp.where(code == NAN, math.nan, values)
+            chunks.append(xp.astype(values, dtype, copy=False))
     return xp.reshape(xp.concat(chunks) if len(chunks) > 1 else chunks[0], (-1,))[:size]
 
 
@@ -83,10 +96,15 @@ def _in_rows(adapter: Adapter, flat: Array, rows: int, columns: int) -> Array:
     return adapter.xp.reshape(flat, (rows, columns))
 
 
-def _chunks(adapter: Adapter, groups: Array) -> list[slice]:
+def _on_host(adapter: Adapter, array: Array) -> bool:
+    """Whether we may look at values to skip the work for special ones. A GPU would make us wait."""
+    return host_memory.is_host(adapter.device_of(array))
+
+
+def _chunks(groups: Array, on_host: bool) -> list[slice]:
     """Ranges of rows whose temporaries fit a CPU's cache, or add little to a GPU's peak."""
     rows = groups.shape[0]
-    step = (1 << 15 if host_memory.is_host(adapter.device_of(groups)) else 1 << 22) // GROUP
+    step = (1 << 16 if on_host else 1 << 22) // GROUP
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
