@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from checkpointing.fused_checks import check_fused_codec
+from checkpointing.replay_checks import Block
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -135,6 +136,26 @@ def test_offloading_on_the_tape(library, compress):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_the_fused_codec(dtype):
     check_fused_codec("cuda", dtype)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")  # Inductor's
+@pytest.mark.parametrize("backend", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_int8_around_cudas_attention_kernels(backend, compiled):
+    def step(block):
+        with gb.trace() as report, block, torch.autocast("cuda", torch.bfloat16):
+            loss = forward(x).float().square().mean()
+        parts = torch.autograd.grad(loss, list(model.parameters()))
+        return torch.cat([each.flatten() for each in parts]), report
+
+    torch.manual_seed(0)
+    model, x = Block(128).cuda(), torch.randn(8, 256, 128, device="cuda")
+    forward = torch.compile(model) if compiled else model
+    with sdpa_kernel(backend):
+        expected, _ = step(contextlib.nullcontext())
+        found, report = step(gb.checkpointing("none", compress="int8"))
+    assert 0 < (found - expected).norm() < 0.05 * expected.norm()
+    assert report.bytes_compressed > report.bytes_stored
 
 
 def test_masks_are_kept_as_bits():
