@@ -1,5 +1,7 @@
 """A trial run of a torch function, which finds its output shapes and what else it does."""
 
+import logging
+import threading
 import weakref
 import zlib
 from collections.abc import Sequence
@@ -27,9 +29,22 @@ class Audit(Draws):
         self._inputs = weakref.WeakSet(each.untyped_storage() for each in inputs)
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._checksums: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._count = 0
+        self._count, self._thread = 0, threading.get_ident()
         for each in inputs:
             self._number(each)
+
+    def __enter__(self) -> "Audit":
+        private.FAKE_TENSOR_LOG.addFilter(self._is_another_threads)
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        private.FAKE_TENSOR_LOG.removeFilter(self._is_another_threads)
+        super().__exit__(*error)
+
+    def _is_another_threads(self, record: logging.LogRecord) -> bool:
+        """torch logs an op that fails without values as an error, but we then try it with some."""
+        return record.thread != self._thread
 
     def kept_inputs(self) -> bool:
         """Whether the memory of an input is still held by anyone."""

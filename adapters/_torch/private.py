@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -319,6 +320,9 @@ def same_but_for_generator(op: Operator, other: Operator) -> bool:
         for each in (op, other)
     )
     return first == second
+
+
+FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 
 def fake_tensors(specs: Sequence["Spec"], native_dtype: Callable[[str], Any]) -> list[torch.Tensor]:

@@ -25,8 +25,9 @@ from gradbridge._wrap import dispatch
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._steps import runs
 from gradbridge.adapters._steps.calls import LONE, Call, WrappedFunction
+from gradbridge.adapters._steps.roles import Spec
 from gradbridge.adapters._steps.steps import Step
-from gradbridge.adapters._torch import batching
+from gradbridge.adapters._torch import batching, private
 
 X = np.array([[0.3, -1.2, 0.8], [1.1, 0.4, -0.6]], "float32")
 INDICES = torch.tensor([[0, 0], [1, 1]])
@@ -107,6 +108,21 @@ def test_forward_mode_agrees_with_backward_where_torchs_own_does_not(fn):
     x = np.array([[2, 0.5], [0.5, 1]], "float32")
     expected = torch.autograd.functional.jacobian(fn, torch.tensor(x))
     close(jax.jacfwd(gb.wrap(fn, "torch"))(x), expected)
+
+
+def test_a_trial_without_values_fails_quietly(monkeypatch):
+    logged = []
+    monkeypatch.setattr(private.FAKE_TENSOR_LOG, "callHandlers", logged.append)
+
+    def fn(x):
+        return x @ x if type(x) is not torch.Tensor else x * x  # of the wrong shape for that
+
+    close(jax.jit(jax.grad(lambda x: gb.wrap(fn, "torch")(x).sum()))(X), 2 * X)
+    assert not logged and not private.FAKE_TENSOR_LOG.filters
+    (fake,) = private.fake_tensors([Spec(X.shape, "float32")], lambda _: torch.float32)
+    with pytest.raises(RuntimeError):
+        fn(fake)
+    assert logged
 
 
 def test_plain_functions_are_still_batched():
