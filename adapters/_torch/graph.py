@@ -9,6 +9,7 @@ import torch
 from gradbridge.adapters._contract.graph import Sweep
 from gradbridge.adapters._steps import closures
 from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.survey import survey
 from gradbridge.adapters._torch.types import Context
 
 _sweeps: weakref.WeakValueDictionary[int, Sweep] = weakref.WeakValueDictionary()
@@ -127,6 +128,7 @@ class TorchAutograd:
         if inputs is None:
             torch.autograd.backward(root, _token(), **modes)
         else:
+            survey([root], inputs).refuse_reentrant()
             torch.autograd.grad(root, inputs, _token(), allow_unused=True, **modes)
 
     def reaches_leaves(self, root: torch.Tensor, besides: Sequence[Any]) -> bool:

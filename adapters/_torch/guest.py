@@ -249,6 +249,7 @@ def _vetted(outputs: Sequence[torch.Tensor], fn: Flat, inputs: Sequence[torch.Te
     found = survey(outputs)
     if found.closes_over(fn, inputs):
         raise closures.error("a torch tensor")
+    found.refuse_reentrant()
     if order := _ORDER.get():
         norms.refuse_order(found.nodes, order)
     return found.custom

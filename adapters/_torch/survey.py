@@ -33,6 +33,14 @@ class Survey(NamedTuple):
         suspects = set(map(id, self.strays)) - set(map(id, inputs)) if self.strays else None
         return bool(suspects and suspects.intersection(map(id, survey(fn(*inputs)).strays)))
 
+    def refuse_reentrant(self) -> None:
+        """torch refuses such a node only if it lies on the way to an input."""
+        if any(node.name() == "CheckpointFunctionBackward" for node in self.custom):
+            raise BridgeRuntimeError(
+                "A reentrant torch.utils.checkpoint hides the tensors that it uses, so they would "
+                "get no gradient here. Pass use_reentrant=False."
+            )
+
 
 def survey(outputs: Sequence[torch.Tensor], inputs: Iterable[torch.Tensor] = ()) -> Survey:
     """The graph behind the outputs, back to these inputs or else to its leaves."""

@@ -141,3 +141,14 @@ def test_a_tracked_argument_that_is_not_the_hosts_raises():
     f = gb.wrap(torch.mul, "torch")
     with raises("cannot give it one"):
         f(array("jax", X), leaf("torch", X))
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("grad", [jax.grad, lambda f: jax.jit(jax.grad(f)), gb.grad])
+def test_a_reentrant_checkpoint_cannot_hide_an_argument(grad):
+    def frozen_then_adapted(w):  # as peft runs a LoRA, after enable_input_require_grads
+        embedded = torch.ones(2, requires_grad=True)
+        return torch.utils.checkpoint.checkpoint(lambda h: h @ w, embedded, use_reentrant=True)
+
+    with pytest.raises(Exception, match="use_reentrant=False"):
+        grad(gb.wrap(frozen_then_adapted, "torch"))(np.ones(2, "float32"))
