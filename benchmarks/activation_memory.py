@@ -1,8 +1,8 @@
 """Host time and peak memory of a torch training step under gb.checkpointing, and under its rivals.
 
-Everything is a ratio to plain torch under bf16 autocast, with random weights. Bytes come from torch's
-profiler, which hears every call of the CPU allocator. The host time and the peaks take about a
-minute. With --rivals it takes several more, and can redraw the chart in the docs:
+Everything is a ratio to plain torch under bf16 autocast, with random weights. Bytes come from
+torch's profiler, which hears every call of the CPU allocator. The host time and the peaks take
+about a minute. With --rivals it takes several more, and can redraw the chart in the docs:
 
     python benchmarks/activation_memory.py --rivals --chart docs/images/checkpointing.png
 """
