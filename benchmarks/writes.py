@@ -64,6 +64,22 @@ def beside_torch():
     harness.report(label, times["tape"] / times["torch"], at_most=0.7, note=note)
 
 
+def decorator():
+    """What the rewritten source adds to code that would run without it."""
+    short = functools.partial(element_writes, places=range(1, 500))
+    cases = {
+        "500 element writes": (short, 1.0, gb.tensor(np.ones(500))),
+        "128 x 128 diffusion": (diffusion, RNG.normal(size=(128, 128)), 100),
+    }
+    for label, (function, *args) in cases.items():
+        forms = {"without": function, "with": gb.differentiable(function)}
+        runs = {name: functools.partial(gb.grad(each), *args) for name, each in forms.items()}
+        times = harness.interleaved(runs, rounds=7)
+        harness.report(
+            f"{label}: with gb.differentiable / without", times["with"] / times["without"]
+        )
+
+
 def second_derivative_of_rows():
     first = gb.grad(lambda x: sum((row**2).sum() for row in x))
     second = gb.grad(lambda x: first(x).sum())
@@ -77,5 +93,6 @@ if __name__ == "__main__":
     own_size("2,000 element writes", element_writes)
     own_size("500 writes at an index array", scattered_writes)
     beside_torch()
+    decorator()
     second_derivative_of_rows()
     harness.finish()

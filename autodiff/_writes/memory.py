@@ -194,6 +194,8 @@ def written_view(data: Array, alias: Alias, scope: WriteScope | None) -> Tensor:
 
 def overlaps_itself(array: Array, adapter: Adapter) -> bool:
     """Whether two elements may share bytes, or lie a fraction of an element apart."""
+    if 0 in array.shape:
+        return False
     reach = array.itemsize
     for stride, length in sorted(zip(map(abs, adapter.strides(array)), array.shape, strict=True)):
         if length > 1 and (stride < reach or stride % array.itemsize):

@@ -70,7 +70,8 @@ def returning_new(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return independent(function(*args, **kwargs), args)
+        result = function(*args, **kwargs)
+        return independent(in_order_of(args[0], result) if len(args) == 1 else result, args)
 
     return call
 

@@ -35,8 +35,8 @@ _ARRAYS = """
 # The result is laid out as the first argument is, which decides whether a reshape of it is a view.
 _IN_ITS_ORDER = """
     copy delete empty_like fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.irfft
-    fft.irfft2 fft.irfftn full_like gradient insert ones_like pad partition piecewise sort unwrap
-    zeros_like
+    fft.irfft2 fft.irfftn full_like gradient insert ones_like pad partition piecewise sort tile
+    unwrap zeros_like
 """
 
 
@@ -51,7 +51,9 @@ def with_numpys_memory(target: Function, function: Function, path: str) -> Funct
         return independent(target(*args, **kwargs), given, scalar=scalar)
 
     def in_order(*args: Any, **kwargs: Any) -> Any:
-        result = in_order_of(args[0], target(*args, **kwargs))
+        result = target(*args, **kwargs)
+        if path != "tile" or np.size(result) == np.size(args[0]):
+            result = in_order_of(args[0], result)
         return independent(result, (*args, *kwargs.values()), scalar=scalar)
 
     if path in _IN_ITS_ORDER.split():

@@ -170,9 +170,10 @@ def test_source_that_has_changed_is_not_trusted_until_it_is_reloaded(module):
     assert_right(importlib.reload(other).f)
 
 
-def test_nor_is_a_changed_branch(module):
-    other = module("def f(x): return float(x[0] if x is     None else x[1])")
-    module("def f(x): return float(x[0] if x is not None else x[1]) ")
+@pytest.mark.parametrize("edit", [("is    ", "is not"), ("x[1]", "x[2]")])
+def test_nor_is_a_changed_branch_or_constant(module, edit):
+    other = module(text := "def f(x): return float(x[0] if x is     None else x[1])")
+    module(text.replace(*edit) + " ")
     with pytest.raises(gb.BridgeError, match="has changed"):
         gb.grad(gb.differentiable(other.f))(X)
 

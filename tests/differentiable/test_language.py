@@ -559,6 +559,14 @@ def scalars_raise_what_a_handler_expects(x):
     return number * scalar * (raised + len(getattr(number, "shape", "ab")))
 
 
+def out_by_position(x):
+    product, sums, nothing = np.empty(3), np.empty(3), M[:0, [1, 2]]
+    np.dot(M, x, product)
+    np.cumsum(product, 0, None, sums)
+    nothing += x[:2]
+    return sums @ x
+
+
 def dicts_with_tracked_keys(x):
     first, memo = x[0], {}
     for each in (first, x[1], first):

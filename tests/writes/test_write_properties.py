@@ -4,19 +4,21 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import given, note, settings
+from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
-from write_programs import programs, run
+from write_programs import as_function, programs, run
 
 import gradbridge as gb
 
 EXAMPLES = 2000 if os.environ.get("GRADBRIDGE_ALL_CASES") else 120
+# Shrinking takes minutes, and a program of twelve lines can be read as it is.
+RANDOM = settings(max_examples=EXAMPLES, phases=[Phase.generate])
 
 
-def loss_of(lines):
+def loss_of(program):
     def loss(x):
         total = 0.0
-        for index, each in enumerate(run(lines, x)):
+        for index, each in enumerate(program(x)):
             weights = np.cos(index + np.arange(each.size)).reshape(each.shape)
             total = total + (np.sin(each.real) * weights + each.imag * each.real).sum()
         return total
@@ -39,12 +41,12 @@ def slope(f, x, step=1e-6):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
-@settings(max_examples=EXAMPLES)
+@RANDOM
 @given(data=st.data(), strategy=st.sampled_from(["none", "balanced"]))
 def test_a_random_program(dtype, data, strategy):
     x, lines = data.draw(programs(dtype))
     note("\n".join(lines))
-    before, loss = np.copy(x), loss_of(lines)
+    before, loss = np.copy(x), loss_of(lambda x: run(lines, x))
 
     def along(x):
         return (np.conj(gb.grad(loss)(x)) * direction(before)).real.sum()
@@ -58,3 +60,16 @@ def test_a_random_program(dtype, data, strategy):
     second = (np.conj(second) * direction(x)).real.sum()
     np.testing.assert_allclose(second, slope(along, x), rtol=1e-5, atol=1e-5)
     np.testing.assert_array_equal(x, before)
+
+
+@RANDOM
+@given(st.sampled_from(["float64", "complex128"]).flatmap(programs))
+def test_a_random_program_with_a_plain_buffer(program):
+    """Under `gb.differentiable`, `ones_like` gives a plain array."""
+    x, lines = program
+    note("\n".join(lines))
+    loss = loss_of(as_function(lines))
+    value, grad = gb.value_and_grad(gb.differentiable(loss))(x)
+    np.testing.assert_allclose(value, loss(np.copy(x)), rtol=1e-11, atol=1e-11)
+    along = (np.conj(grad) * direction(x)).real.sum()
+    np.testing.assert_allclose(along, slope(loss, x), rtol=1e-5, atol=1e-6)

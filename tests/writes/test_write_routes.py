@@ -48,9 +48,11 @@ def test_a_write_never_reaches_jaxs_memory():
 @pytest.mark.parametrize(
     "copy",
     [
-        *(np.copy, np.zeros_like, np.sort, np.fft.fft2, np.unwrap, np.sin),
+        *(np.copy, np.zeros_like, np.sort, np.fft.fft2, np.conj, np.unwrap, np.sin),
         lambda x: np.full_like(x, x[0, 0]),
         lambda x: np.gradient(x)[1],
+        lambda x: np.tile(x, 1),
+        lambda x: np.tile(x, 2),
         lambda x: np.pad(x, 1),
     ],
 )

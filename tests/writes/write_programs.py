@@ -1,5 +1,6 @@
 """Random programs of views, writes and arithmetic, as lines that any array library can run."""
 
+import linecache
 import re
 
 import numpy as np
@@ -43,6 +44,10 @@ def fitting(values, target):
     return values.ravel()[np.arange(target.size).reshape(target.shape) % values.size]
 
 
+_GLOBALS = {"np": np, "array": np.array, "mask": mask, "fitting": fitting}
+_BINDS = re.compile(r"v\d+ = ")
+
+
 def split(templates):
     return [each.strip() for each in templates.replace("\n", ";").split(";") if each.strip()]
 
@@ -51,14 +56,24 @@ def run(lines, x):
     """The program's arrays at its end."""
     names = {"v0": x, "v1": np.cos(x), "v2": np.ones_like(x)}
     for line in lines:
-        exec(line, {"np": np, "array": np.array, "mask": mask, "fitting": fitting}, names)
+        exec(line, _GLOBALS, names)
     return list(names.values())
 
 
+def as_function(lines):
+    """`run`, as a function whose source can be read, as that of a notebook's cell can."""
+    names = ", ".join(f"v{n}" for n in range(3 + sum(map(bool, map(_BINDS.match, lines)))))
+    body = ["v0, v1, v2 = x, np.cos(x), np.ones_like(x)", *lines, f"return [{names}]"]
+    text, scope = "\n    ".join(["def run(x):", *body]) + "\n", dict(_GLOBALS)
+    linecache.cache["<program>"] = 0, None, text.splitlines(True), "<program>"
+    exec(compile(text, "<program>", "exec"), scope)
+    return scope["run"]
+
+
 @st.composite
-def keys(draw, shape):
+def keys(draw, shape, new_axes):
     if not shape or draw(st.booleans()):
-        return repr(draw(arrays.basic_indices(shape, allow_newaxis=True)))
+        return repr(draw(arrays.basic_indices(shape, allow_newaxis=new_axes)))
     items = []
     for size in shape[: draw(st.integers(1, len(shape)))]:
         several = st.lists(st.integers(-size, size - 1), min_size=3, max_size=3)
@@ -83,7 +98,8 @@ def programs(draw, dtype):
         if kind in (VIEWS, COPIES):
             line = "{new} = " + line
         elif kind is AT_A_KEY:
-            names["key"] = key = draw(keys(now[a].shape))
+            # NumPy's own ufunc.at can crash on a key with None.
+            names["key"] = key = draw(keys(now[a].shape, new_axes=".at(" not in line))
             values = ["0.5", f"v{b}.mean()", f"fitting(v{b}, v{a}[{key}])", f"v{b}[{key}]"]
             names["value"] = draw(st.sampled_from(values))
         elif now[a].shape != now[b].shape:

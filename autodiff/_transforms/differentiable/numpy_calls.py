@@ -1,5 +1,9 @@
 """The calls that NumPy's protocols never bring to a Tensor: writes to plain arrays, and lists."""
 
+import contextlib
+import functools
+import inspect
+import sys
 from collections import deque
 
 import numpy as np
@@ -63,6 +67,8 @@ def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     if kwargs.get("out") is not None:
         kwargs["out"] = destination(kwargs["out"], args)
         args = read_all(args)  # the output may be an input too
+    elif type(function) is DISPATCHER and (at := _place_of_out(function)) < len(args):
+        args = read_all((*args[:at], destination(args[at], args), *args[at + 1 :]))
     if function in CONSTRUCTORS:
         result = CONSTRUCTORS[function](*args, **kwargs)
     elif isinstance(function, type) and issubclass(function, np.number | np.bool_):
@@ -72,6 +78,15 @@ def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     else:
         result = function(*args, **kwargs)
     return settled(result, args)
+
+
+@functools.cache
+def _place_of_out(function: Function) -> int:
+    """Among the arguments that can be given by position."""
+    with contextlib.suppress(ValueError):  # it has no signature, or no `out`
+        parameters = inspect.signature(function).parameters.values()
+        return [each.name for each in parameters if each.kind < each.VAR_POSITIONAL].index("out")
+    return sys.maxsize
 
 
 def ufunc_call(ufunc: np.ufunc, /, *args: Value, **kwargs: Value) -> Value:

@@ -82,12 +82,11 @@ def run(
 
 def _note_if_decorated(error: BridgeTypeError) -> None:
     """The tape's usual remedy is the decorator, which is there already."""
-    note = (
-        "This code ran under gb.differentiable already, which does not follow that call. Give the "
-        "function that makes it a derivative with rules=."
-    )
-    if "with gb.differentiable" in str(error) and note not in getattr(error, "__notes__", ()):
-        error.add_note(note)
+    if "with gb.differentiable" in str(error) and not hasattr(error, "__notes__"):
+        error.add_note(
+            "This code ran under gb.differentiable already, which does not follow that call. Give "
+            "the function that makes it a derivative with rules=."
+        )
 
 
 def _self_of(fn: Function) -> Value:

@@ -22,7 +22,15 @@ _REWRITTEN: dict[int, CodeType | None] = {}
 _OURS: set[int] = set()
 
 _BY_OPERAND = frozenset(dis.hasconst + dis.hasname + dis.haslocal + dis.hasfree)
-_BY_OPERATOR = ("BINARY_", "COMPARE_OP", "CONTAINS_OP", "IS_OP", "UNARY_", "BUILD_")
+_BY_OPERATOR = (
+    "BINARY_",
+    "COMPARE_OP",
+    "CONTAINS_OP",
+    "IS_OP",
+    "UNARY_",
+    "BUILD_",
+    "LOAD_SMALL_INT",
+)
 
 _Name = tuple[str, int]  # a code object's qualified name and first line
 
