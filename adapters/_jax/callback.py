@@ -102,7 +102,9 @@ class _Callback:
             quick = holder is NUMPY and not events.listeners
             for buffer, result in zip(outputs, results, strict=False):
                 output = view(buffer)
-                values = owner_of(result).peek(result) if quick and result is not None else None
+                values: Array = None
+                if quick and result is not None:
+                    values = owner_of(result).peek(result)
                 if values is None or (values.shape, values.dtype) != (output.shape, output.dtype):
                     values = 0 if result is None else _fitted(call, result, output, holder, device)
                 output[...] = values

@@ -107,10 +107,10 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[jax.Array], *, step: Step) -
     return outputs[: len(types)], with_replaced(zeros, floating, found)
 
 
-def _transpose(cotangents: Sequence[jax.Array], *arrays: jax.Array, step: Step) -> list[Any]:
+def _transpose(cotangents: Sequence[jax.Array], *operands: jax.Array, step: Step) -> list[Any]:
     """A step that is linear in some inputs is transposed by its reverse derivative for them."""
-    absent = [None] * len(arrays)
-    arrays, witnesses = step.split(arrays)
+    absent = [None] * len(operands)
+    arrays, witnesses = step.split(operands)
     linear = [i for i, array in enumerate(arrays) if private.is_undefined(array)]
     used = [i for i, each in enumerate(cotangents) if type(each) is not private.Zero]
     if not used:

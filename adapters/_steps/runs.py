@@ -21,7 +21,8 @@ def run(
 
     The outputs of a keyed step end with its key, as a NumPy array.
     """
-    call, keys = step.call, []
+    call = step.call
+    keys: list[Array] = []
     guest, host = call.guest, call.host
     devices = list(map(host.device_of, step.split(arrays)[0]))
     call.settle(devices)

@@ -44,7 +44,8 @@ class Transcript:
 
 def _tried(call: Call, specs: Sequence[Spec]) -> list[object]:
     trial = call.trial()
-    trial.bindings, notes = call.bindings, []
+    trial.bindings = call.bindings
+    notes: list[object] = []
     with call.guest.scope(trial), np.errstate(all="ignore"):
         crossed = list(map(trial.crossed, specs))
         with contextlib.suppress(Exception):  # how far it gets is part of what it does

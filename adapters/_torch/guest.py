@@ -208,11 +208,10 @@ class TorchGuest(Guest):
     def transcribe(self, call: Call, specs: Sequence[Spec], notes: list[object]) -> bool:
         call.trace_info = TraceInfo(only_reads_inputs=True)
         fakes = functools.partial(private.fake_tensors, native_dtype=self.adapter.native_dtype)
-        for make, prepare in itertools.product(
-            [fakes, self.stand_ins], [_writable_and_tracked, list]
-        ):
+        for fake, track in itertools.product([True, False], repeat=2):
             notes.clear()
-            inputs = prepare(make(specs))
+            inputs = fakes(specs) if fake else self.stand_ins(specs)
+            inputs = _writable_and_tracked(inputs) if track else inputs
             with Audit(inputs, notes) as audit:
                 try:
                     outputs = call(*inputs)

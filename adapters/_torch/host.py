@@ -101,6 +101,7 @@ class Foreign(torch.autograd.Function):
         wrt = [i - 1 for i, needed in enumerate(needs) if needed]
         pullback = job.pullback if wrt == job.wrt else None
         cotangents = [None if each is None else _plain(each, ctx.transformable) for each in grads]
+        found: Sequence[torch.Tensor | None]
         if set(map(type, grads)) == {NoneType}:
             found = [None] * len(wrt)
         elif pullback is None or torch.is_grad_enabled() or private.transforming():

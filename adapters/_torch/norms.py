@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 
-Optional = torch.Tensor | None
 # The highest order at which backward through each kernel's node is right.
 _RIGHT_UP_TO = {
     "NativeLayerNormBackward0": 2,
@@ -30,7 +29,9 @@ def _standardized(x: torch.Tensor, axes: Sequence[int], eps: float) -> torch.Ten
     return centred * (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
 
 
-def _affine(y: torch.Tensor, weight: Optional, bias: Optional, trailing: int) -> torch.Tensor:
+def _affine(
+    y: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, trailing: int
+) -> torch.Tensor:
     axes = (..., *[None] * trailing)
     y = y if weight is None else y * weight[axes]
     return y if bias is None else y + bias[axes]
@@ -39,8 +40,8 @@ def _affine(y: torch.Tensor, weight: Optional, bias: Optional, trailing: int) ->
 def _layer_norm(
     input: torch.Tensor,
     normalized_shape: Sequence[int],
-    weight: Optional = None,
-    bias: Optional = None,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> torch.Tensor:
@@ -51,8 +52,8 @@ def _layer_norm(
 def _group_norm(
     input: torch.Tensor,
     num_groups: int,
-    weight: Optional = None,
-    bias: Optional = None,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> torch.Tensor:
@@ -65,8 +66,8 @@ def _by_channel(
     input: torch.Tensor,
     running_mean: Any = None,
     running_var: Any = None,
-    weight: Optional = None,
-    bias: Optional = None,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
@@ -125,7 +126,7 @@ def refuse_later(nodes: Iterable[Any]) -> None:
 
 
 def _allow(node: Any, orders: int, name: str) -> None:
-    def after(results: Sequence[Optional], _: object) -> None:
+    def after(results: Sequence[torch.Tensor | None], _: object) -> None:
         if torch.is_grad_enabled() and orders == 1:
             raise _refusal(name)
         for each in {x.grad_fn for x in results if x is not None} - {None}:

@@ -36,9 +36,7 @@ def as_kernel(function: WrappedFunction) -> WrappedFunction | None:
         parts, kernel = parts_of(function.fn), None
         if parts is not None and type(function.guest) is TapeGuest and function.dtype not in PART:
             guest = KernelGuest(function.guest.adapter, parts)
-            kernel = dataclasses.replace(
-                function, fn=guest.checked(function.fn.__wrapped__), guest=guest
-            )
+            kernel = dataclasses.replace(function, fn=guest.checked(parts.forward), guest=guest)
         function.memory[_KERNEL] = kernel
     kernel, modes = function.memory.get(_KERNEL), MODES.get()
     if kernel is None or kernel.guest.needs_tape or modes.balanced or not modes.grad:
@@ -51,7 +49,7 @@ class KernelGuest(TapeGuest):
 
     def __init__(self, adapter: Adapter, parts: Parts) -> None:
         super().__init__(adapter)
-        self._vjp, self._reads = parts
+        self._vjp, self._reads = parts.vjp, parts.reads
         self.needs_tape = False  # its vjp has given a gradient that the tape had to fit
 
     def checked(self, forward: Function) -> Function:

@@ -25,8 +25,9 @@ P = ParamSpec("P")
 
 
 class Parts(NamedTuple):
-    """What a primitive was made from, besides its forward."""
+    """What a primitive was made from."""
 
+    forward: Callable[..., Any]
     vjp: Callable[..., Any]
     reads: tuple[str, ...]
 
@@ -115,7 +116,7 @@ def primitive(
         unread = () if "inputs" in kept else tuple(Unread(each, "inputs") for each in arrays)
         return apply(op, arrays, {"others": others, "keywords": keywords, "unread": unread})
 
-    function.parts = Parts(vjp, tuple(kept))  # type: ignore[attr-defined]
+    function.parts = Parts(forward, vjp, tuple(kept))  # type: ignore[attr-defined]
     return portable(function, primitive, forward, vjp, reads=reads, memory_bound=memory_bound)
 
 

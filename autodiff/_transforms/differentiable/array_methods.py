@@ -15,7 +15,7 @@ from gradbridge.autodiff._transforms.differentiable.values import is_tracked, pl
 
 def view(x: Tensor, dtype: DTypeLike = None, type: Value = None) -> Tensor:
     for kind in (dtype, type):
-        if kind is not np.ndarray and subclasses.makes_subclass(kind):
+        if kind is not np.ndarray and callable(kind) and subclasses.makes_subclass(kind):
             raise subclasses.refusal(kind.__name__)
     if dtype is None or dtype is np.ndarray or np.dtype(dtype) == x.dtype:
         return x.view()
