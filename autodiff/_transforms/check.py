@@ -1,7 +1,7 @@
 """`check_grads`: derivatives against central differences."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,14 @@ from gradbridge.autodiff._transforms.numbers import on_host, placed_like, real_p
 from gradbridge.autodiff._transforms.run import is_floating
 
 _DIRECTIONS = 3
+
+
+class _Slopes(NamedTuple):
+    """One output's slope along a direction."""
+
+    claimed: float
+    measured: float
+    allowed: float  # between the two
 
 
 def check_grads(fn: Callable[..., Any], args: Sequence[Any], *, order: int = 1) -> None:
@@ -110,27 +118,34 @@ def _check_first_order(fn: Function, args: Any, rng: "np.random.Generator", leve
         outputs = trees.flatten(moved)[0]
         return [real_products(on_host(flat_weights[i]), on_host(outputs[i])) for i in used]
 
+    def slopes(index: int, step: np.ndarray) -> list[_Slopes]:
+        leaf, found = leaves[index], []
+        ahead, behind = (placed_like(leaf, on_host(leaf) + each) for each in (step, -step))
+        length = 2 * np.linalg.norm(step)
+        for grad, high, low in zip(grads, terms(index, ahead), terms(index, behind), strict=True):
+            claimed = real_products(on_host(grad[index]), on_host(ahead) - on_host(behind))
+            rounding = 4 * epsilon * (np.linalg.norm(high) + (level > 1))
+            allowed = tolerance * np.linalg.norm(claimed) + rounding
+            found.append(_Slopes(*np.array([claimed.sum(), (high - low).sum(), allowed]) / length))
+        return found
+
     for index, leaf in enumerate(leaves):
         if not is_floating(leaf) or not (x := on_host(leaf)).size:
             continue
         scale = np.abs(x) + (0.1 * np.abs(x).mean() or 1.0)
         for _ in range(_DIRECTIONS):
             step = epsilon ** (1 / 3) * scale * _noise(leaf, rng) / 4
-            ahead, behind = placed_like(leaf, x + step), placed_like(leaf, x - step)
-            for grad, high, low in zip(
-                grads, terms(index, ahead), terms(index, behind), strict=True
-            ):
-                claimed = real_products(on_host(grad[index]), on_host(ahead) - on_host(behind))
-                measured, size = (high - low).sum(), np.linalg.norm(claimed)
-                rounding = 4 * epsilon * (np.linalg.norm(high) + (level > 1))
-                if not abs(claimed.sum() - measured) <= tolerance * size + rounding:
-                    length = 2 * np.linalg.norm(step)
+            for output, (claimed, measured, allowed) in enumerate(slopes(index, step)):
+                if abs(claimed - measured) <= allowed:
+                    continue
+                # As for x**3 at 0, the error may be the difference's, and shrink with its step.
+                finer = slopes(index, step / 2)[output]
+                if not abs(finer.claimed - finer.measured) <= abs(claimed - measured) / 3:
                     where = trees.spelt(structure.paths()[index][level - 1 :])
                     raise AssertionError(
                         f"A derivative of order {level} is wrong: along a random direction in "
                         f"{'args' + where if level == 1 else 'the inputs'} it gives "
-                        f"{claimed.sum() / length:.6g}, but central differences give "
-                        f"{measured / length:.6g}."
+                        f"{claimed:.6g}, but central differences give {measured:.6g}."
                     )
     return weights
 

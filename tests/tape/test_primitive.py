@@ -136,6 +136,13 @@ def test_check_grads_finds_a_wrong_second_derivative_and_a_missing_conjugate():
         gb.check_grads(gb.primitive(np.sin, lambda grad, *_: grad * np.nan), (X,))
 
 
+def test_check_grads_at_a_flat_point_blames_its_differences_only_for_their_own_error():
+    gb.check_grads(lambda x: x**3, (np.zeros(2),))
+    wrong = gb.primitive(lambda x: x**3, lambda grad, out, x: grad * (3 * x**2 + 1e-9))
+    with pytest.raises(AssertionError, match="order 1"):
+        gb.check_grads(wrong, (np.zeros(2),))
+
+
 def test_check_grads_refuses_to_check_nothing():
     for args, options in (((X,), {"order": 0}), (X, {}), ((1,), {}), ((X.astype("f2"),), {})):
         with pytest.raises(gb.BridgeError):
