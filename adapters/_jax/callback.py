@@ -14,7 +14,7 @@ from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.registry import NUMPY, owner_of
+from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array
 from gradbridge.adapters._jax import nesting, private
 from gradbridge.adapters._steps import purity, rehearsal, staged
@@ -99,15 +99,9 @@ class _Callback:
                     arrays[i] = arrays[i].copy()
                 results, key = staged.forward(step, arrays, addresses, device)
                 _write_key(view(outputs[-1]), key, holder, device)
-            quick = holder is NUMPY and not events.listeners
             for buffer, result in zip(outputs, results, strict=False):
                 output = view(buffer)
-                values: Array = None
-                if quick and result is not None:
-                    values = owner_of(result).peek(result)
-                if values is None or (values.shape, values.dtype) != (output.shape, output.dtype):
-                    values = 0 if result is None else _fitted(call, result, output, holder, device)
-                output[...] = values
+                output[...] = 0 if result is None else _fitted(call, result, output, holder, device)
 
 
 def _fitted(call: Call, result: Array, output: Array, holder: Adapter, device: str) -> Array:
