@@ -29,7 +29,7 @@ _MADE_BY_NUMPY = {
 }
 # A result without axes is still an array, and no scalar.
 _ARRAYS = """
-    copy empty_like full_like linalg.tensordot ones_like piecewise resize select tensordot tile
+    copy empty_like full_like linalg.tensordot ones_like piecewise resize roll select tensordot tile
     where zeros_like
 """
 # The result is laid out as the first argument is, which decides whether a reshape of it is a view.
@@ -52,7 +52,7 @@ def with_numpys_memory(target: Function, function: Function, path: str) -> Funct
 
     def in_order(*args: Any, **kwargs: Any) -> Any:
         result = target(*args, **kwargs)
-        if path != "tile" or np.size(result) == np.size(args[0]):
+        if path != "tile" or result.size == getattr(args[0], "size", None):
             result = in_order_of(args[0], result)
         return independent(result, (*args, *kwargs.values()), scalar=scalar)
 
