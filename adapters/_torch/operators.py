@@ -84,7 +84,7 @@ def info_for(op: Operator) -> OperatorInfo | None:
         versions=built_in and bool(declared),
         autocast_as=_AUTOCAST_INSIDE.get(name) if built_in else op.name(),
     )
-    disturbed = bool(declared) or not (replayable or (built_in and name in _SELF_CONTAINED))
+    disturbed = bool(writes) or not (replayable or (built_in and name in _SELF_CONTAINED))
     takes_out = built_in and op.__name__ in _WITH_OUT
     call = getattr(torch, name) if takes_out else private.bare(op)
     return OperatorInfo(

@@ -185,6 +185,17 @@ def test_running_statistics_that_move_on_before_backward():
     assert_like_plain(run)
 
 
+@pytest.mark.parametrize("statistic", ["running_mean", "running_var"])
+def test_running_statistics_that_are_read_and_then_updated_in_the_block(statistic):
+    def run(strategy):
+        norm, w = nn.BatchNorm1d(8), leaf(16, 8)
+        with strategy():
+            loss = (w - getattr(norm, statistic)).sin().sum() + score(norm(3 * w + 5))
+        return grads(loss, [w])
+
+    assert_like_plain(run)
+
+
 class ThroughData(torch.optim.Optimizer):
     """The style of many third-party optimizers."""
 
