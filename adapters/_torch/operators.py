@@ -18,6 +18,9 @@ _NORMS = {"native_layer_norm", "native_group_norm", "_fused_rms_norm", "_softmax
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _MEMORY_BOUND = _COPIES | _ACTIVATIONS | _NORMS | _BATCH_NORMS
 
+# These leave every value alone, though `record_stream`'s schema declares a write.
+_INERT = {"_unsafe_view", "record_stream"}
+
 # torch's own kernels that leave autocast to the operators that they call, with their callers.
 _AUTOCAST_INSIDE = {"_trilinear": "aten::bilinear"}
 
@@ -57,13 +60,13 @@ class OperatorInfo:
 
 @functools.cache
 def info_for(op: Operator) -> OperatorInfo | None:
-    """None for a view, which computes nothing and writes nothing."""
+    """None for an operator that computes nothing and writes nothing, such as a view."""
     name = op.__name__.partition(".")[0]
     arguments = private.arguments(op)
     if arguments is None:  # a higher-order operator such as torch.cond, or a subclass's metadata
         return OperatorInfo(name, op)
     built_in = op.namespace == "aten"
-    if built_in and (op.is_view or name == "_unsafe_view"):
+    if built_in and (op.is_view or name in _INERT):
         return None
     declared = [position for position, _, written in arguments if written]
     # The schemas of collectives and of batch norms do not own up to their writes.

@@ -196,6 +196,18 @@ def test_running_statistics_that_are_read_and_then_updated_in_the_block(statisti
     assert_like_plain(run)
 
 
+def test_record_stream_is_no_write():
+    """On a GPU, a replay calls it on all that it reads, and backward may run in the block."""
+    w, library = leaf(8, 8), torch.library.Library("aten", "IMPL")
+    library.impl("record_stream", lambda tensor, stream: None, "CPU")
+    with gb.trace() as report, balanced():
+        loss = (w * 2).sin().sum()
+        w.record_stream(torch.Stream(device="cpu"))
+    del library
+    assert not report.bytes_replayed
+    assert_same_bits(grads(loss, [w])[0], 2 * (w * 2).cos())
+
+
 class ThroughData(torch.optim.Optimizer):
     """The style of many third-party optimizers."""
 
