@@ -357,3 +357,16 @@ class TestTorchCompile:
     @pytest.mark.filterwarnings("ignore:The .grad attribute:UserWarning")
     def test_a_higher_order_operator(self):
         check(lambda w: torch.cond(w.sum() > 0, torch.sin, torch.cos, (w + 1,)).exp())
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("shape", [(8, 8), ()], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_cpu_scalar_beside_a_tensor_on_another_device(device, shape, dtype):
+    def run(strategy):
+        w, scale = torch.randn(shape, device=device, requires_grad=True), leaf()
+        with strategy():
+            loss = (w * (scale + 1)).to(dtype).sin().sum()
+        return grads(loss, [w])
+
+    assert_like_plain(run)

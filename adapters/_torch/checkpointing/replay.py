@@ -74,7 +74,8 @@ class Replay:
                 settle(value, memory)
             if not stack:
                 return memory
-            if value.holds == 1 and recipe.operands:
+            # A scalar may be on the CPU, though its reader is on a GPU.
+            if value.holds == 1 and recipe.operands and result.ndim:
                 spare.add(value)
 
     def _count_read(self, value: Value) -> None:
@@ -101,7 +102,8 @@ class Replay:
             elif type(argument) is list:
                 args[position] = [self._read(x) if type(x) is Argument else x for x in argument]
         if cast is not None:
-            out = tensor.new_empty_strided(*cast.layout[:2], dtype=cast.layout[DTYPE])
+            like = next(each for each in args if isinstance(each, torch.Tensor) and each.ndim)
+            out = like.new_empty_strided(*cast.layout[:2], dtype=cast.layout[DTYPE])
             return info.call(*args, **recipe.kwargs, out=out)
         if info.takes_out and out is not None:
             return info.call(*args, **recipe.kwargs, out=out)
@@ -129,6 +131,7 @@ def _fused_cast(recipe: OperatorCall, reader: Value) -> OperatorCall | None:
         cast.info.name == "_to_copy"
         and recipe.info.takes_out
         and recipe.info.name in ("add", "mul")
+        and len(recipe.layout[0]) > 0  # so that an operand with axes shows the device
         and recipe.layout[DTYPE] is torch.float32
         and cast.layout[DTYPE] in _HALVES
         and cast.operands[0].where == recipe.layout
