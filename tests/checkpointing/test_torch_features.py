@@ -370,3 +370,14 @@ def test_a_cpu_scalar_beside_a_tensor_on_another_device(device, shape, dtype):
         return grads(loss, [w])
 
     assert_like_plain(run)
+
+
+def test_a_mask_that_shares_a_buffer_with_other_bytes():
+    def run(strategy):
+        w, packed = leaf(4096), torch.randint(2, (2, 4096), dtype=torch.uint8)
+        packed[1] += 7
+        with strategy():
+            loss = (w * packed[0].view(torch.bool) * packed[1]).sum()
+        return grads(loss, [w])
+
+    assert_like_plain(run)

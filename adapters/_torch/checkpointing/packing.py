@@ -84,7 +84,9 @@ def _pack(value: Value, memory: Memory, saved: Argument, policy: Policy, exact: 
         return
     codec = None
     if tensor.dtype is torch.bool:
-        codec = codecs.BITS if policy.balanced or policy.compress else None
+        # The rest of a larger storage may be of another dtype.
+        fills = tensor.nbytes >= value.nbytes
+        codec = codecs.BITS if fills and (policy.balanced or policy.compress) else None
     elif policy.compress and not exact and _can_be_grouped(tensor):
         codec = int8_codec(tensor)
     if codec is None and not (policy.offloader and host_pool(adapter, tensor)):
