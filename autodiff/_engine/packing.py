@@ -20,11 +20,14 @@ from gradbridge.autodiff._engine.replay import Recipe, Stored, announce_stored, 
 from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
 
 # The derivative of `max` compares its input with its result, that of `log` divides by its input,
-# and that of `sin` needs its phase. A small error ruins each. Only these ops get approximations.
-_SMOOTH = {"multiply", "square", "tanh", "sigmoid", "softplus", "gelu", "silu", "erf"}
-_TOLERANT = _SMOOTH | {"matmul", "einsum", "softmax"}
+# and that of `sin` needs its phase. A small error ruins each, as it does a small probability whose
+# logarithm is taken. Only these ops get approximations.
+_SMOOTH = {"multiply", "square", "tanh", "softplus", "gelu", "silu", "erf"}
+_TOLERANT = _SMOOTH | {"matmul", "einsum"}
 # Only these are replayed from approximations, whose error they do not magnify.
-_STEADY = _SMOOTH | {"add", "subtract", "negative", "relu", "transfer", "astype", "concat", "stack"}
+_STEADY = _SMOOTH | {
+    "add", "subtract", "negative", "relu", "sigmoid", "transfer", "astype", "concat", "stack",
+}  # fmt: skip
 
 _UNPACK = Op("unpack", lambda xp, x, /: x, {"x": 1}, memory_bound=True)
 

@@ -104,7 +104,8 @@ def test_models_hold_less_and_get_a_near_gradient(build, strategy, autocast):
     assert_same_bits(ours, loss)
     assert 0 < distance(found, expected) < 0.03
     exact = allocated(functools.partial(gb.checkpointing, strategy), forward)
-    assert allocated(int8(strategy), forward) < (0.85 if autocast else 0.5) * exact
+    share = 0.85 if autocast else 0.65 if build is images else 0.5  # Hardswish's input is exact
+    assert allocated(int8(strategy), forward) < share * exact
     assert report.bytes_compressed > report.bytes_stored / 2 and not report.bytes_offloaded
 
 
@@ -127,6 +128,14 @@ EXACT = {
     "binary cross entropy": lambda h: F.binary_cross_entropy(h.sigmoid(), torch.ones(N, N)),
     "a value that a tolerant op saved first": lambda h: F.silu(h) + h.log(),
     "a phase": lambda h: (100 * h).sin() + (100 * h).cos(),
+    "the log of a softmax": lambda h: (h.softmax(1) + 1e-9).log(),
+    "the log of a sigmoid": lambda h: (h.sigmoid() + 1e-9).log(),
+    "relu6": F.relu6,
+    "leaky relu": F.leaky_relu,
+    "selu": F.selu,
+    "hardsigmoid": F.hardsigmoid,
+    "a norm of each feature": lambda h: F.batch_norm(h, None, None, training=True).abs(),
+    "a norm of short rows": lambda h: F.layer_norm(h.view(-1, 4), (4,))[:, 0],
     "relu": torch.relu,
     "relu in place": lambda h: (h + 1).relu_(),
     "a mask": lambda h: h.masked_fill(h > 0.01, 0),
@@ -177,6 +186,18 @@ def test_attention_keeps_all_that_goes_into_its_exponential(strategy):
     _, found, report = step(int8(strategy), forward, [qkv])
     assert report.bytes_compressed == qkv.nbytes * 2 // 3  # the values and the result
     assert distance(found, step(plain, forward, [qkv])[1]) < 0.03
+
+
+@each_strategy
+def test_the_probabilities_of_written_out_attention_are_compressed(strategy):
+    scores, v = leaf(2, 2, N, N), leaf(N, 4)
+
+    def forward():
+        return (scores.flip(0).softmax(-1) @ v).square().sum()
+
+    _, found, report = step(int8(strategy), forward, [scores, v])
+    assert report.bytes_compressed == scores.nbytes
+    assert distance(found, step(plain, forward, [scores, v])[1]) < 0.03
 
 
 @each_strategy
@@ -346,6 +367,8 @@ class TestTheTape:
             lambda h, _: np.log(np.abs(h)),
             lambda h, _: gb.xp.silu(h) + 1 / h,
             lambda h, _: np.sin(100 * h) + np.cos(100 * h),
+            lambda h, _: np.log(gb.xp.softmax(h) + 1e-9),
+            lambda h, _: np.log(gb.xp.sigmoid(h) + 1e-9),
             lambda h, _: gb.xp.relu(h),
             lambda h, _: np.where(h > 0, h, 0),
             lambda h, w: h.sum() + np.ones((2, N), "f2") @ w.astype("f2").T.sum(0),

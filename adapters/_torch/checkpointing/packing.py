@@ -43,8 +43,8 @@ def exactness(value: Value, wanted: Precision) -> dict[Value, bool]:
         elif value not in found or exact > found[value]:
             found[value] = exact
             if (recipe := value.recipe) is not None and recipe.operands:
-                floats = recipe.layout[DTYPE] in _FLOATS
-                exact = exact or not (floats and precision.is_steady(recipe.info, recipe.args))
+                steady = precision.is_steady(recipe.info, recipe.args, recipe.layout[1])
+                exact = exact or not (steady and recipe.layout[DTYPE] in _FLOATS)
                 stack += [(x.value, exact or _dtype(x) not in _FLOATS) for x in recipe.operands]
     return found
 

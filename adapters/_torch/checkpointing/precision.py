@@ -6,6 +6,7 @@ operators that are listed here get approximations.
 """
 
 import enum
+import math
 import sys
 import weakref
 from collections.abc import Sequence
@@ -20,20 +21,20 @@ from gradbridge.adapters._torch.checkpointing.memory import plain_storage
 from gradbridge.adapters._torch.operators import OperatorInfo
 from gradbridge.adapters._torch.watch import is_weight, watching
 
-_SMOOTH = {
-    "mul", "addcmul", "tanh", "sigmoid", "softplus", "gelu", "silu", "mish", "glu",
-    "elu", "leaky_relu", "_prelu_kernel", "hardtanh", "hardsigmoid", "hardswish",
-    "native_layer_norm", "native_group_norm", "_fused_rms_norm", "native_batch_norm",
-    "cudnn_batch_norm", "miopen_batch_norm",
-}  # fmt: skip
+_SMOOTH = {"mul", "addcmul", "tanh", "softplus", "gelu", "silu", "mish", "glu"}
 _TOLERANT = _SMOOTH | {
-    "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm", "convolution", "_softmax",
-    "_safe_softmax", "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d",
+    "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm", "convolution", "_safe_softmax",
+    "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d",
 }  # fmt: skip
-_STEADY = _SMOOTH | {
-    "add", "sub", "rsub", "neg", "relu", "clone", "_to_copy", "cat", "stack", "constant_pad_nd",
+# Their slopes jump, and a rounding moves values across the kink.
+_KINKED = {"relu", "elu", "leaky_relu", "_prelu_kernel", "hardtanh", "hardsigmoid", "hardswish"}
+_STEADY = _SMOOTH | _KINKED | {
+    "add", "sub", "rsub", "neg", "sigmoid", "clone", "_to_copy", "cat", "stack", "constant_pad_nd",
     "masked_fill", "where",
 }  # fmt: skip
+_ROW_NORMS = {"native_layer_norm", "_fused_rms_norm"}
+_CHANNEL_NORMS = {"native_group_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_NORMS = _ROW_NORMS | _CHANNEL_NORMS
 
 _made_of_weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -49,10 +50,17 @@ class Keep(Protocol):
         """Hold a saved tensor, and give what autograd is to keep in its place."""
 
 
-def is_steady(info: OperatorInfo, args: Sequence[Any]) -> bool:
-    """Whether a small error in an operator's inputs stays small in its result."""
+def is_steady(info: OperatorInfo, args: Sequence[Any], strides: Sequence[int]) -> bool:
+    """Whether a small error in an operator's inputs stays small in its result, of these strides."""
     name = info.name.removesuffix("_")
+    if name in _NORMS:
+        return _scales_neighbours_alike(name, args, strides)
     return name in _STEADY or _is_power(name, args) or (name == "div" and _by_number(args[1:]))
+
+
+def _scales_neighbours_alike(norm: str, args: Sequence[Any], strides: Sequence[int]) -> bool:
+    """If not, the norm scales up a small feature, which has the rounding of a large neighbour."""
+    return (math.prod(args[1]) if norm in _ROW_NORMS else strides[1]) >= codecs.GROUP
 
 
 def _is_power(name: str, args: Sequence[Any]) -> bool:
@@ -68,7 +76,14 @@ def _tolerated(info: OperatorInfo, args: Sequence[Any]) -> Sequence[Any]:
     name = info.name.removesuffix("_")
     if name.startswith("_scaled_dot_product"):
         return args[2:3]  # the values. Queries, keys and the mask go into an exponential.
-    return args if name in _TOLERANT or _is_power(name, args) else ()
+    if name in _NORMS:
+        tolerant = _scales_neighbours_alike(name, args, args[0].stride())
+    elif name == "_softmax":
+        # Small probabilities round to zero. Attention can bear that, but a logarithm cannot.
+        tolerant = args[0].ndim >= 4 and args[1] in (-1, args[0].ndim - 1)
+    else:
+        tolerant = name in _TOLERANT or _is_power(name, args)
+    return args if tolerant else ()
 
 
 def _fused_projections(info: OperatorInfo, args: Sequence[Any]) -> Sequence[Any]:
