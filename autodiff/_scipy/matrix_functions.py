@@ -44,7 +44,16 @@ def _analytic(call: SciPyCall, A: Operand, /) -> Operand:
             raise singular(call.name)
         if call.function is linalg.sqrtm:
             return _sqrtm(a, value=np.reshape(value, a.shape))
+        if _on_the_cut(_spectrum(a)):
+            detail = "with an eigenvalue on the negative real axis, where it jumps,"
+            raise call.refusal(detail, "Take 2 * logm(sqrtm(A))")
     return _matrix_function(a, function=call.function, value=np.reshape(value, a.shape))
+
+
+def _on_the_cut(values: np.ndarray) -> bool:
+    """The block of `_through_function` has each twice, and rounding parts the two by about this."""
+    parting = np.sqrt(np.finfo(values.dtype).eps) * np.abs(values).max(-1, keepdims=True)
+    return bool(np.any((values.real < 0) & (np.abs(values.imag) <= 10 * parting)))
 
 
 @host_op(a=lambda grad, out: _sylvester(adjoint(out), adjoint(out), grad))

@@ -72,6 +72,7 @@ REFUSED = [
     (lambda x: linalg.eig(np.diag(x), left=True), "eig with left="),
     (lambda x: linalg.lu_solve(linalg.lu_factor(RANK_ONE * x), X), "lu_solve .* singular"),
     (lambda x: linalg.sqrtm(np.diag(x - 1)), "sqrtm .* singular"),
+    (lambda x: linalg.logm(np.diag(x - 1.5)), "logm with an eigenvalue on the negative"),
     (lambda x: linalg.solve_sylvester(np.diag(x), -np.diag(x), RANK_ONE), "singular"),
     (lambda x: linalg.solve_discrete_lyapunov(np.diag(x), RANK_ONE, "bilinear"), "singular"),
     (lambda x: sparse_linalg.spsolve(sparse.diags_array(x - 1).tocsr(), X), "spsolve .* singular"),
