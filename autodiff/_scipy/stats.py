@@ -102,7 +102,8 @@ def _slopes(
     grads = [to_point, *[None] * len(shapes)]
     if shapes and ghosts[-1] is not None:
         shapes = [xp.where(inside, each, 0.5) for each in shapes]
-        grads[-1] = (-grad if inverse else to_point) * _BY_SHAPE[dist.name](z, *shapes)
+        weight = xp.where(inside, -grad, 0.0) if inverse else to_point
+        grads[-1] = weight * _BY_SHAPE[dist.name](z, *shapes)
     return grads
 
 

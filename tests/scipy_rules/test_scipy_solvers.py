@@ -95,6 +95,11 @@ def test_a_callback_that_has_changed_is_refused(rates):
         grad(total, rates)
 
 
+@pytest.mark.parametrize("family", [stats.lognorm, stats.weibull_min])
+def test_the_edge_of_the_support_does_not_move_with_the_shape(family):
+    assert grad(lambda shape: family.ppf(0, shape), 1.5) == 0
+
+
 def test_one_array_may_serve_as_args():
     def last(k):
         return integrate.solve_ivp(lambda t, y, a, b, c: -a * b * y, (0, 1), [1], args=k).y[0, -1]
