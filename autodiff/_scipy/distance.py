@@ -4,7 +4,7 @@ import numpy as np
 from scipy.spatial import distance
 
 from gradbridge.autodiff import xp
-from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._ops.arrays import floating, is_complex
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged
 from gradbridge.autodiff._scipy.registry import SciPyCall
 from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
@@ -33,6 +33,8 @@ def _root(total: Operand, power: float) -> Operand:
 def _all_pairs(call: SciPyCall, x: Operand, y: Operand, metric: str, options: Argument) -> Operand:
     if metric not in _METRICS:
         raise call.refusal(f"with metric={metric!r}", f"Pass one of {', '.join(_METRICS)}")
+    if is_complex(x) or is_complex(y):
+        raise call.refusal("of complex numbers", "Use np.linalg.norm")
     power, w = options.get("p", _POWERS.get(metric, 2)), options.get("w")
     if is_tracked(power):
         raise call.refusal("with a tracked p", "Write out the sum of powers")

@@ -108,6 +108,7 @@ REFUSED = [
     (lambda x: interpolate.interp1d(X, x, "quadratic")(1.5), "kind=2"),
     (lambda x: interpolate.CubicSpline(X, x).roots(), "CubicSpline.roots"),
     (lambda x: interpolate.interpn([X], x, [1.5], "slinear"), "method='slinear'"),
+    (lambda x: distance.euclidean(x * 1j, X), "euclidean of complex"),
     (lambda x: distance.cdist(x[None], RANK_ONE, "canberra"), "metric='canberra'"),
     (lambda x: decay(x, events=lambda t, y: y[0] - 0.5), "solve_ivp with events="),
     (
