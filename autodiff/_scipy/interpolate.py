@@ -93,11 +93,11 @@ def _on_a_grid(
 def RegularGridInterpolator(
     call: SciPyCall, points: Argument, values: Operand, fill_value: Operand, /, **_: Argument
 ) -> TrackedObject:
-    points, values, fill_value = copied((points, values, fill_value))
-    original = call(points=points, values=values, fill_value=fill_value)
+    points, fill_value = copied((points, fill_value))
+    original = call(points=points, values=copied(values), fill_value=fill_value)
     grid, values = _ascending(points, values)
     tracked = {"grid": grid, "values": values, "fill_value": fill_value}
-    return TrackedObject(original, "method bounds_error", **tracked)
+    return TrackedObject(original, "method bounds_error", **tracked)._built_on(values)
 
 
 @formula("interpolate", "RegularGridInterpolator.__call__")

@@ -58,16 +58,16 @@ def _as_asked(call: SciPyCall, log_density: Operand) -> Operand:
 def _freeze_normal(
     call: SciPyCall, mean: Operand, cov: Argument, /, **_: Argument
 ) -> TrackedObject:
-    mean, cov = copied((mean, cov))
-    frozen = call(mean=mean, cov=cov)
+    cov = copied(cov)
+    frozen = call(mean=copied(mean) if is_tracked(mean) else mean, cov=cov)
     mean = xp.reshape(floating(mean), -1) if is_tracked(mean) else frozen.mean
     cov = _covariance(cov, frozen.dim) if is_tracked(cov) else frozen.cov
-    return TrackedObject(frozen, "dim allow_singular", mean=mean, cov=cov)
+    return TrackedObject(frozen, "dim allow_singular", mean=mean, cov=cov)._built_on(mean)
 
 
 def _freeze_dirichlet(call: SciPyCall, alpha: Operand, /, **_: Argument) -> TrackedObject:
-    alpha = copied(floating(alpha))
-    return TrackedObject(call(alpha=alpha), alpha=alpha)
+    alpha = floating(alpha)
+    return TrackedObject(call(alpha=copied(alpha)), alpha=alpha)._built_on(alpha)
 
 
 def _declare(

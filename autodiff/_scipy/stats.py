@@ -18,7 +18,7 @@ from gradbridge.autodiff._scipy.mechanisms import host_op, valued
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import PATHS, SciPyCall, register
 from gradbridge.autodiff._scipy.special import power_log, t_log_density
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, copied, is_tracked, plain
+from gradbridge.autodiff._scipy.values import Argument, SciPyObject, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
 _LOG_ROOT_2PI = math.log(2 * math.pi) / 2
@@ -179,8 +179,8 @@ def _unfrozen(
 
 
 def _freeze(call: SciPyCall, self: SciPyObject, args: Argument, kwds: Argument, /) -> TrackedObject:
-    args, kwds = copied((args, kwds))
-    return TrackedObject(call(args=args, kwds=kwds), "dist", args=args, kwds=kwds)
+    """As in SciPy, it sees later writes to its parameters."""
+    return TrackedObject(call(), "dist", args=args, kwds=kwds)
 
 
 def _frozen(call: SciPyCall, self: SciPyObject, x: Operand, k: Operand, q: Operand, /) -> Operand:

@@ -46,6 +46,13 @@ def into_transposed(x):
     return flipped.sum()
 
 
+def grid_after_a_write(x):
+    values = 2 * x
+    grid = interpolate.RegularGridInterpolator([X], values)
+    values[0] = 0
+    return grid([1.5])[0]
+
+
 def switched(rate):
     return integrate.solve_ivp(rate, (0, 2), [0.0]).y[0, -1]
 
@@ -105,6 +112,7 @@ REFUSED = [
     (lambda x: ndimage.gaussian_filter(x, 1.0, output=np.zeros(3)), "with output="),
     (lambda x: ndimage.gaussian_filter(X, x[0]), "with a tracked sigma"),
     (lambda x: ndimage.median_filter(x, 2), "scipy.ndimage.median_filter"),
+    (grid_after_a_write, "after a write"),
     (lambda x: interpolate.interp1d(X, x, "quadratic")(1.5), "kind=2"),
     (lambda x: interpolate.CubicSpline(X, x).roots(), "CubicSpline.roots"),
     (lambda x: interpolate.interpn([X], x, [1.5], "slinear"), "method='slinear'"),

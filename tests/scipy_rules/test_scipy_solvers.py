@@ -100,6 +100,16 @@ def test_the_edge_of_the_support_does_not_move_with_the_shape(family):
     assert grad(lambda shape: family.ppf(0, shape), 1.5) == 0
 
 
+def test_a_frozen_distribution_sees_a_write_to_its_parameter():
+    def log_density(x):
+        mean = 2 * x
+        frozen = stats.norm(mean)
+        mean[0] = x[1]
+        return frozen.logpdf(0)[0]
+
+    np.testing.assert_allclose(grad(log_density, X), [0, -2, 0])
+
+
 def test_one_array_may_serve_as_args():
     def last(k):
         return integrate.solve_ivp(lambda t, y, a, b, c: -a * b * y, (0, 1), [1], args=k).y[0, -1]
