@@ -46,6 +46,13 @@ def into_transposed(x):
     return flipped.sum()
 
 
+def into_plain_twin(x):
+    matrix = sparse.csr_array(RANK_ONE)
+    flipped = matrix.T
+    matrix *= x[0]
+    return flipped.sum()
+
+
 def grid_after_a_write(x):
     values = 2 * x
     grid = interpolate.RegularGridInterpolator([X], values)
@@ -93,6 +100,7 @@ REFUSED = [
     (lambda x: sparse.diags_array(x) + 1, "Adding a number"),
     (lambda x: sparse.diags_array(x) @ np.ones(4), "shapes that match"),
     (into_transposed, "shares its values"),
+    (into_plain_twin, "shares its values, with"),
     (lambda x: sparse.csr_matrix(np.diag(x)).todense() * X, "np.matrix"),
     (lambda x: sparse_linalg.spilu(sparse.diags_array(x).tocsc()).solve(X).sum(), "preconditioner"),
     (

@@ -110,6 +110,17 @@ def test_a_frozen_distribution_sees_a_write_to_its_parameter():
     np.testing.assert_allclose(grad(log_density, X), [0, -2, 0])
 
 
+@pytest.mark.parametrize("make", [sparse.csr_array, sparse.csc_array])
+def test_tocoo_shares_its_values_where_scipys_does(make):
+    def total(x):
+        matrix = make(np.outer(x, x))
+        twins = matrix.tocoo(), matrix.tocoo(copy=False), sparse.coo_array(matrix)
+        matrix.data *= x[0]
+        return sum(each.sum() for each in twins)
+
+    np.testing.assert_allclose(gb.vjp(gb.differentiable(total), X + 1)[0], total(X + 1))
+
+
 def test_one_array_may_serve_as_args():
     def last(k):
         return integrate.solve_ivp(lambda t, y, a, b, c: -a * b * y, (0, 1), [1], args=k).y[0, -1]

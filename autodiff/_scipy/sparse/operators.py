@@ -3,6 +3,7 @@
 import abc
 import functools
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,11 @@ def tracked_in_place(matrix: SciPyObject, data: Tensor | None = None) -> SciPyOb
             f"A tracked value was written into a {type(matrix).__name__} that cannot hold it: a "
             "dok matrix, or one that others may still use. Write to its copy(), or its tolil()."
         )
+    if data is None and matrix.format in SHARING and _shares_data(matrix):
+        raise unsupported(
+            "Writing to a sparse matrix that shares its values, with its transpose or an array,",
+            "Write to its copy()",
+        )
     if data is not None:
         if matrix.format not in SHARING:
             raise unsupported(f"Writing to the data of a {matrix.format} matrix", "Call tocsr()")
@@ -69,6 +75,13 @@ def tracked_in_place(matrix: SciPyObject, data: Tensor | None = None) -> SciPyOb
     kind: type = type(matrix)
     matrix.__class__, matrix.__dict__ = _with_layout_of(kind), state
     return matrix
+
+
+def _shares_data(matrix: SciPyObject) -> bool:
+    """Whether anything else holds its values, or a view of them, and would miss a tracked write."""
+    if sys.getrefcount(matrix.data) > 2:  # the attribute, and the argument
+        return True
+    return matrix.data.base is not None and sys.getrefcount(matrix.data.base) > 2
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The half of a tracked sparse matrix that stores entries: formats, indexing and assignment."""
 
+import inspect
 import weakref
 from collections.abc import Sequence
 from typing import NoReturn, Self, cast
@@ -162,10 +163,18 @@ class SparseStorage(StandIn):
             return self.copy() if copy else self
         if not hasattr(sparse, f"{format}_array"):
             raise BridgeValueError(f'There is no sparse format {format!r}. Pass one such as "csr".')
+        if format == "coo" and self.format in ORDERS and not copy:
+            return self.sharing(self.entries, format)
         entries = self.entries if format == "coo" else self.entries.summed(ORDERS.get(format, "C"))
         return self._like(entries, format).copy()
 
-    tocsr, tocsc, tocoo = _converter("csr"), _converter("csc"), _converter("coo")
+    def tocoo(self, copy: bool | None = None) -> Self:
+        if copy is None:  # the default goes by the format, and by SciPy's version
+            kind: SciPyObject = self.__class__
+            copy = inspect.signature(kind.tocoo).parameters["copy"].default
+        return self.asformat("coo", copy)
+
+    tocsr, tocsc = _converter("csr"), _converter("csc")
     tolil, todok, todia = _converter("lil"), _converter("dok"), _converter("dia")
 
     def sum_duplicates(self) -> None:
