@@ -45,7 +45,9 @@ MODULES = {
     "integrate": ["quadrature", "ode"],
     "optimize": ["roots"],
 }
-_CALLING_BACK = "scipy.optimize", "scipy.integrate", "scipy.spatial", "scipy.ndimage"
+_CALLING_BACK = tuple(
+    f"scipy.{part}" for part in ("optimize", "integrate", "spatial", "ndimage", "sparse.linalg")
+)
 _METHODS = types.MethodType, types.BuiltinMethodType
 
 
@@ -155,6 +157,8 @@ def functions_with_rules() -> list[tuple[str, str]]:
 
 
 def _name_of(callee: object) -> str:
+    if getattr(callee, "__name__", None) == "__new__":  # as a subclass of the user's calls it
+        return f"A subclass of {callee.__qualname__.split('.')[0]}"  # type: ignore[attr-defined]
     path = list(itertools.takewhile(lambda part: part[:1] != "_", _module_of(callee).split(".")))
     owner = getattr(callee, "__self__", None if hasattr(callee, "__name__") else callee)
     owner = getattr(owner, "dist", owner)  # a frozen distribution goes by its family's name
@@ -196,6 +200,11 @@ def _call_plain(
     return result
 
 
+def _own_array(leaf: Argument) -> Argument:
+    """SciPy may write to what a callback returns."""
+    return plain(leaf).copy() if type(leaf) is Tensor else leaf
+
+
 def _watched(callback: Function, callee: object) -> Function:
     """The callback of a solver that has no rule, which must not close over a tracked value."""
 
@@ -208,6 +217,6 @@ def _watched(callback: Function, callee: object) -> Function:
             raise
         if is_tracked(result):
             raise unsupported(_name_of(callee), "Detach what its callback closes over")
-        return plain(result)
+        return plain(each_leaf(_own_array, result))
 
     return watched

@@ -107,6 +107,7 @@ REFUSED = [
         lambda x: sparse_linalg.gmres(sparse_linalg.LinearOperator((3, 3), lambda v: 2.0 * v), x),
         "no rmatvec",
     ),
+    (lambda x: -sparse_linalg.LinearOperator((3, 3), lambda v: x * v), "Arithmetic with a"),
     (lambda x: linalg.solve_sylvester(TURN * x[0], TURN, TURN * 1j), "SciPy solves wrongly"),
     (lambda x: distance.pdist(np.eye(3), "minkowski", p=x[1]), "with a tracked p"),
     (lambda x: distance.pdist(RANK_ONE, lambda u, v: u @ x), "pdist has no derivative"),

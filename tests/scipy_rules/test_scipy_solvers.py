@@ -121,6 +121,15 @@ def test_tocoo_shares_its_values_where_scipys_does(make):
     np.testing.assert_allclose(gb.vjp(gb.differentiable(total), X + 1)[0], total(X + 1))
 
 
+@pytest.mark.parametrize("recording", [True, False])
+def test_a_matvec_may_use_tensors_that_are_not_tracked(recording):
+    @gb.differentiable
+    def solved(x):
+        return sparse_linalg.gmres(sparse_linalg.LinearOperator((3, 3), lambda v: x * v), X**2)[0]
+
+    np.testing.assert_allclose((solved if recording else gb.no_grad()(solved))(gb.tensor(X)), X)
+
+
 def test_one_array_may_serve_as_args():
     def last(k):
         return integrate.solve_ivp(lambda t, y, a, b, c: -a * b * y, (0, 1), [1], args=k).y[0, -1]

@@ -1,17 +1,20 @@
 """A `LinearOperator` whose `matvec` closes over tracked values, and the preconditioner `spilu`."""
 
+from typing import NoReturn
+
 import numpy as np
 from scipy.sparse import linalg
 
 from gradbridge.adapters._contract.types import Function, Shape
 from gradbridge.autodiff import _modes, xp
 from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.callbacks import Linearised, SolverCallback, without_derivative
 from gradbridge.autodiff._scipy.dispatch import replacement
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, is_tracked, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes.calls import run_inside
 
 
@@ -23,6 +26,10 @@ class MatrixFree(TrackedObject):
             return xp.stack([self.dot(column) for column in x.T], 1)
         return xp.reshape(array_of(self.function(x)), self.shape[:1])
 
+    def _combined(self, *other: Argument) -> NoReturn:
+        raise unsupported("Arithmetic with a tracked LinearOperator", "Do it inside one matvec")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __rmul__ = __truediv__ = __neg__ = _combined
     matvec = matmat = __matmul__ = __mul__ = __call__ = dot
 
 
@@ -41,10 +48,12 @@ def LinearOperator(call: SciPyCall, args: Argument, kwargs: Argument, /) -> SciP
     if not callable(function := given.get("matvec")) or len(given.get("shape", ())) != 2:
         return call()
     probe = function(np.zeros(given["shape"][1], given.get("dtype")))
-    if not is_tracked(probe):
+    if type(probe) is not Tensor and not is_tracked(probe):
         return call(args=(), kwargs=given)
     lowered = {key: _untracked(x) for key, x in given.items() if "mat" in key and callable(x)}
     original = linalg.LinearOperator(**given | lowered)
+    if not is_tracked(probe):
+        return original
     return MatrixFree(original, "shape dtype ndim", function=function, probe=probe)
 
 
