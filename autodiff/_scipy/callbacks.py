@@ -14,12 +14,14 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _modes, xp
 from gradbridge.autodiff._engine import backward
-from gradbridge.autodiff._engine.graph import Entry, Node, clock
+from gradbridge.autodiff._engine.graph import Entry, Node, Read, Write, clock
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._ops.arrays import unsupported
+from gradbridge.autodiff._scipy.mechanisms import linear
 from gradbridge.autodiff._scipy.values import Argument, StandIn, each_leaf, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._transforms.differentiable.buffers import read
 from gradbridge.autodiff._writes.calls import as_value
 
 
@@ -45,7 +47,7 @@ class SolverCallback:
         """A copy that later assignments do not reach: by backward, a loop has moved on."""
 
         def kept(value: Argument) -> Argument:
-            if type(value) is np.ndarray:
+            if type(value := read(value)) is np.ndarray:
                 return value.copy()
             if inspect.isfunction(value) and hasattr(value, "frozen"):  # from gb.differentiable
                 return value.frozen()
@@ -121,7 +123,9 @@ class InputWatch:
                     f"{self.name} with a callback that records in {node.adapter.name}",
                     "Move those values to NumPy before the solve",
                 )
-            if node.order < self._start:
+            if type(node) is Read and type(node.parents[0]) is Write:
+                stack += node.parents  # written memory is one input, by whichever view it is read
+            elif node.order < self._start:
                 inputs.append(node)
             elif node.order < since:
                 earlier.append(node)
@@ -144,14 +148,18 @@ def _at(node: Node) -> Tensor:
 
 
 class Linearised:
-    """A function at one point: its value, and products with its Jacobian and with the adjoint."""
+    """A function at one point: its value, and products with its Jacobian and with the adjoint.
 
-    def __init__(
-        self, function: Function, point: np.ndarray, watch: InputWatch | None = None
-    ) -> None:
+    If the function may store what it computes, give the point a past on the tape: a leaf of our own
+    would look like someone else's recording.
+    """
+
+    def __init__(self, function: Function, point: Operand, watch: InputWatch | None = None) -> None:
         since = clock()
         with _modes.changed(grad=True, balanced=False, autocast=None):
-            argument = backward.argument(Tensor(np.array(point), NUMPY))
+            argument = backward.argument(
+                point if type(point) is Tensor else Tensor(np.array(point), NUMPY)
+            )
             self._inputs = [_at(argument._node), *(watch.tensors() if watch else ())]  # type: ignore[arg-type]
             self._out = xp.reshape(array_of(function(argument)), -1)
             self._tracked = is_tracked(self._out)
@@ -206,7 +214,8 @@ def split(flat: Operand, like: Sequence[Operand]) -> list[Operand]:
 def changed(name: str) -> BridgeRuntimeError:
     return BridgeRuntimeError(
         f"The callback of {name} no longer gives what it gave during the solve, and backward has "
-        "to call it again. Pass what changes later through args=, and draw random numbers before."
+        "to call it again. Pass scratch arrays and what changes later through args=, and draw "
+        "random numbers before."
     )
 
 
@@ -217,6 +226,21 @@ def without_derivative(value: np.ndarray, inputs: Sequence[Tensor], message: str
         raise BridgeRuntimeError(message)
 
     return attach("no derivative", inputs, [np.asarray(value)], NUMPY, refuse)[0]
+
+
+def refused_if_used(value: np.ndarray, inputs: Sequence[Tensor], message: str) -> Tensor:
+    """As `without_derivative`, but zeros pass, such as those for a buffer that was filled again."""
+
+    def only_zeros(vector: np.ndarray) -> np.ndarray:
+        if np.any(vector):
+            raise BridgeRuntimeError(message)
+        return vector
+
+    def pull(grads: Argument, ghosts: Argument) -> list[Operand]:
+        zero = xp.sum(xp.real(linear(grads[0], forward=only_zeros, adjoint=only_zeros)))
+        return [xp.broadcast_to(zero, each.shape) for each in inputs]
+
+    return attach("no derivative", inputs, [value], NUMPY, pull)[0]
 
 
 def first_order(name: str, grad: Operand, inputs: Sequence[Tensor]) -> Operand:

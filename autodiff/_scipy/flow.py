@@ -25,6 +25,7 @@ from gradbridge.autodiff._scipy.callbacks import (
     SolverCallback,
     changed,
     first_order,
+    refused_if_used,
     split,
 )
 from gradbridge.autodiff._scipy.jumps import Rate, reaches_tracked, refuse_moving_jumps
@@ -82,11 +83,20 @@ class Flow:
     def __init__(self, problem: Problem, watch: InputWatch, probes: list[Probe]) -> None:
         self.span = float(plain(problem.span[0])), float(plain(problem.span[1]))
         self.y0, self.options = np.array(plain(problem.y0), probes[0].y.dtype), problem.options
-        frozen = problem.callback.frozen()
-        self.problem = problem._replace(callback=frozen, span=self.span, y0=self.y0)
         self.watch, self.probes = watch, probes
         self.inputs = [*map(_as_tensor, (problem.y0, problem.span[0])), *watch.tensors()]
+        # The last call is repeated, so that what the callback stores of the state refuses backward.
+        problem.arranged(problem.callback, probes[-1].t, self._guarded_state())
+        frozen = problem.callback.frozen()
+        self.problem = problem._replace(callback=frozen, span=self.span, y0=self.y0)
         self.fingerprint = run_inside(lambda: self.pulled(self.writable()), [])
+
+    def _guarded_state(self) -> Tensor:
+        message = (
+            f"A value that the callback of {self.watch.name} stored was used after the solve, and "
+            "has no derivative through the state. Compute it again from the solution."
+        )
+        return refused_if_used(self.probes[-1].y.copy(), self.inputs, message)
 
     def writable(self) -> Function:
         """The callback as a function of `(t, y)`, with buffers of its own to fill."""
@@ -96,7 +106,8 @@ class Flow:
         """One gradient of the callback. Two inputs with the same value differ in this."""
         t, y, _ = self.probes[-1]
         weights = np.linspace(1, 2, y.size)
-        return Linearised(functools.partial(function, t), y, self.watch).pull(weights)
+        near = Linearised(functools.partial(function, t), self._guarded_state(), self.watch)
+        return near.pull(weights)
 
     def at(self, times: Operand, states: np.ndarray) -> Tensor:
         """`states`, which has a column for each of the times, with its derivatives."""

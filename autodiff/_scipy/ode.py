@@ -22,16 +22,24 @@ _PROBED = 8  # one call in so many is kept, to be compared in backward
 
 
 def _probed(callback: Function, probes: list[Probe]) -> Function:
+    """The last of the probes is always the latest call."""
     calls = itertools.count()
 
     def probed(t: float, y: np.ndarray) -> Argument:
-        before = y.copy() if next(calls) % _PROBED == 0 and y.size == len(y) else None
-        rate = callback(t, y)
-        if before is not None:
-            probes.append(Probe(t, before.ravel(), np.array(rate).ravel()))
+        if y.size != len(y):  # several states at once
+            return callback(t, y)
+        before, rate = y.flatten(), callback(t, y)
+        if probes and next(calls) % _PROBED:
+            probes.pop()
+        probes.append(Probe(t, before, np.array(rate).ravel()))
         return rate
 
     return probed
+
+
+def _for_every_state(arranged: Function, callback: Function, t: float, y: Operand) -> Operand:
+    """SciPy broadcasts a single rate."""
+    return xp.reshape(floating(arranged(callback, t, y)), -1) + np.zeros(len(y))
 
 
 def _failed(call: SciPyCall, message: str) -> BridgeRuntimeError:
@@ -67,6 +75,8 @@ def solve_ivp(
     repeat = {"rtol": 1e-3, "atol": 1e-6, "max_step": np.inf, "method": method}
     repeat |= {key: plain(x) for key, x in options.items() if key != "jac"}  # which might change
     arranged = (lambda f, t, y: f(t, y[:, None])) if vectorized else operator.call
+    if probes[0].rate.size < probes[0].y.size:
+        arranged = functools.partial(_for_every_state, arranged)
     start, end = t_span
     problem = Problem(SolverCallback(fun, args), arranged, (start, end), floating(y0), repeat)
     if not watch.inputs and not is_tracked((t_span, y0, t_eval)):

@@ -1,5 +1,6 @@
 """What has no derivative is refused by name, and what needs none runs as SciPy's own."""
 
+import types
 import warnings
 
 import numpy as np
@@ -60,6 +61,16 @@ def grid_after_a_write(x):
     return grid([1.5])[0]
 
 
+def stored_by_a_rate(x):
+    tank = types.SimpleNamespace()
+
+    def rate(t, y):
+        tank.flux = x[0] - y
+        return tank.flux
+
+    return switched(rate) + tank.flux[0]
+
+
 def switched(rate):
     return integrate.solve_ivp(rate, (0, 2), [0.0]).y[0, -1]
 
@@ -115,6 +126,7 @@ REFUSED = [
     (lambda x: switched(lambda t, y: x[1] * (t < x[0]) - y), "jumps at t=1"),
     (lambda x: switched(lambda t, y: [float(t < x[0])]), "jumps at t=1,"),
     (lambda x: integrate.odeint(lambda y, t, x: 1.0 * (t < x[0]), 0, [0, 2], (x,)), "odeint jumps"),
+    (stored_by_a_rate, "solve_ivp stored"),
     (into_shared, "others may still use"),
     (lambda x: fft.dct(x + 1j, orthogonalize=True), "orthogonalize="),
     (lambda x: signal.filtfilt([1, 2], [1, 0.1], x, method="gust"), "filtfilt with method="),

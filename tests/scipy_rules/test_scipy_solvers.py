@@ -95,6 +95,22 @@ def test_a_callback_that_has_changed_is_refused(rates):
         grad(total, rates)
 
 
+@pytest.mark.parametrize("closed_over", [True, False])
+def test_parameters_in_a_buffer_that_a_loop_fills_again(closed_over):
+    def last(k):
+        p, y = np.zeros(2), [1.0]
+        rate, args = (lambda t, y, q=None: -(p if closed_over else q)[0] * y), (p,)
+        for p[0] in k[:2]:
+            y = integrate.solve_ivp(rate, (0, 1), y, args=args, rtol=1e-5).y[:, -1]
+        return y[0]
+
+    np.testing.assert_allclose(grad(last, X), np.exp(-3) * np.array([-1, -1, 0]), 1e-3)
+
+
+def test_one_rate_serves_every_state():
+    np.testing.assert_allclose(grad(lambda k: last_of(lambda t, y: k**2 * t, X), 3.0), 3)
+
+
 @pytest.mark.parametrize("family", [stats.lognorm, stats.weibull_min])
 def test_the_edge_of_the_support_does_not_move_with_the_shape(family):
     assert grad(lambda shape: family.ppf(0, shape), 1.5) == 0
