@@ -1,6 +1,7 @@
 """Refusing an ODE whose rate jumps at a time that depends on the state or on a parameter.
 
 The solution moves with such a jump, and the adjoint equation, which sees only slopes, misses that.
+So does the implicit function theorem, where a bracket closes on a jump in place of a root.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ Rate = Callable[[float, np.ndarray], np.ndarray]
 _SMALLEST = 1e-3  # a jump that counts, over the largest value of that component of the rate
 _NUDGE = 1e-5  # relative. It moves a jump further than the width that its search ends at.
 _HALVINGS = 40
+_ROUNDING = 1e-5  # over a function's range. A smaller step past zero may be float32's.
 _LOOKED_AT = 5000  # objects that the callback can reach
 
 
@@ -71,6 +73,20 @@ def _jumps(rate: Rate, result: SciPyObject) -> Iterator[tuple[Probe, np.ndarray]
         else:
             size = np.where(gaps(near, far) > gap / 2, np.abs(near.rate - far.rate), np.inf)
             yield from ((near, size), (far, size))
+
+
+def ends_at_jump(tried: dict[float, float]) -> bool:
+    """Whether these values of a function differ as much over its last bracket as far around it."""
+    points, values = np.array(sorted(tried.items()), float).reshape(-1, 2).T
+    crossings = np.flatnonzero(np.diff(values > 0))
+    if not crossings.size or not values.all():
+        return False
+    at = crossings[np.argmin(np.diff(points)[crossings])]
+    far = np.flatnonzero(np.abs(points - points[at]) > 100 * (points[at + 1] - points[at]))
+    before, after = values[far[far < at]][-1:], values[far[far > at]][:1]
+    around = np.ptp([*before, values[at], values[at + 1], *after])
+    gap = abs(values[at + 1] - values[at])
+    return bool(far.size and gap > max(around / 2, _ROUNDING * np.ptp(values[np.isfinite(values)])))
 
 
 def _nudged(x: Argument, by: float) -> Argument:

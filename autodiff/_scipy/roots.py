@@ -14,13 +14,16 @@ from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._scipy.callbacks import (
     InputWatch,
     Linearised,
+    SolverCallback,
     with_args,
     without_derivative,
 )
+from gradbridge.autodiff._scipy.jumps import ends_at_jump, reaches_tracked
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.systems import System, implicit, outer
 from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._writes.calls import as_value
 
 _CALLBACKS = ("f", "fun", "func", "jac", "fprime", "fprime2")
 _JACOBIANS = ("fjac", "r", "qtf", "jac", "cov_x")  # what a solver reports of its own estimates
@@ -28,11 +31,33 @@ _JACOBIANS = ("fjac", "r", "qtf", "jac", "cov_x")  # what a solver reports of it
 _SUCCEEDED, _STALLED = 1e-2, 1e-6
 
 
-def _solved(call: SciPyCall, args: Argument) -> tuple[Argument, bool]:
+def _solved(call: SciPyCall, args: Argument, *, bracketed: bool = False) -> tuple[Argument, bool]:
     """SciPy's result, and whether the callback used anything tracked."""
     watch, given = InputWatch(call.name), call.bound.arguments
     changes = {key: watch.plain(_bound(given[key], args)) for key in _CALLBACKS if key in given}
-    return call(**changes, args=()), bool(watch.inputs)
+    tried: dict[float, float] = {}
+    if bracketed:
+        changes["f"] = _noting(changes["f"], tried)
+    result = call(**changes, args=())
+    if ends_at_jump(tried) and (
+        watch.inputs or reaches_tracked(SolverCallback(given["f"], (args,)))
+    ):
+        raise BridgeRuntimeError(
+            f"{call.name} did not converge to a root, but to a point where its callback jumps past "
+            "zero, and the gradient would miss how that moves. Smooth the jump, as with tanh, or "
+            "call it under gb.no_grad() if no gradient is wanted."
+        )
+    return result, bool(watch.inputs)
+
+
+def _noting(callback: Function, tried: dict[float, float]) -> Function:
+    def noting(x: float) -> Argument:
+        result = callback(x)
+        if np.isrealobj(x) and not np.ndim(x):
+            tried[float(x)] = np.ravel(result[0] if type(result) is tuple else result)[0].real
+        return result
+
+    return noting
 
 
 def _bound(callback: Argument, args: Argument) -> Argument:
@@ -47,7 +72,9 @@ def _tracked_root(
     x = np.asarray(x)
     if not np.isfinite(x).all():
         raise _not_converged(call)
-    near = Linearised(function, x)
+    residual = as_value(xp.reshape(array_of(function(x.copy()[()])), -1))
+    point = x + xp.sum(residual[:0])
+    near = Linearised(function, point)
     if near.value.size != x.size:
         raise call.refusal("with more equations than unknowns", "Solve the normal equations")
     jacobian = np.array([near.pull(row) for row in np.eye(x.size)], float)
@@ -61,19 +88,24 @@ def _tracked_root(
             "derivative. Remove the equation that is redundant, or add the one that is missing."
         )
     factors = linalg.lu_factor(jacobian)
-    size = max(np.abs(x).max(), np.abs(plain(start)).max()) + 1e-6
-    if not np.abs(linalg.lu_solve(factors, near.value)).max() <= size * (
-        _SUCCEEDED if ok else _STALLED
-    ):
+    sizes = np.maximum(np.abs(x).ravel(), np.abs(plain(start)).ravel()) + 1e-6
+    step = linalg.lu_solve(factors, near.value)
+    if not np.abs(step).max() <= sizes.max() * (_SUCCEEDED if ok else _STALLED):
         raise _not_converged(call)
-    residual = xp.reshape(array_of(function(x.copy()[()])), -1)
+    if not ok and np.any(np.abs(step) > _STALLED * sizes):  # a small unknown beside a large one
+        after = Linearised(function, point - step.reshape(x.shape)).value
+        step = linalg.lu_solve(factors, after, check_finite=False)
+        if not np.all(np.abs(step) <= _STALLED * (sizes + 1e-4 * sizes.max())):
+            raise _not_converged(call)
     system = System(
         call.name,
         lambda _, b, flipped: linalg.lu_solve(factors, b, int(flipped), check_finite=False),
         outer,
     )
     root = implicit(system, residual, x)
-    return xp.reshape(root, x.shape) if x.ndim else root[0]
+    root = xp.reshape(root, x.shape) if x.ndim else root[0]
+    function(root.copy())  # what the callback stores for its caller now moves with the root
+    return root
 
 
 def _not_converged(call: SciPyCall) -> BridgeRuntimeError:
@@ -141,7 +173,7 @@ def _of_one_variable(
     disp: bool | None,
     **_: Argument,
 ) -> Argument:
-    result, tracked = _solved(call, args)
+    result, tracked = _solved(call, args, bracketed=a is not None or bracket is not None)
     if not tracked:
         return result
     all_of = _bound(f or func, args)

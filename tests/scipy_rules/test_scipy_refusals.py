@@ -148,11 +148,16 @@ REFUSED = [
     (lambda x: integrate.odeint(lambda y, t: -x * y, X, [0, 50], mxstep=3), "odeint failed"),
     (lambda x: optimize.root(lambda y: y * y + x, X).x, "root did not converge"),
     (lambda x: optimize.fsolve(lambda y: np.exp(y) + x, X), "fsolve did not converge"),
+    (
+        lambda x: optimize.fsolve(lambda y: [y[0] - 1e6, y[1] ** 2 + x[0] / 1e3], [1e6, 1]),
+        "not conv",
+    ),
     (lambda x: optimize.root(lambda y: RANK_ONE @ (y - x), X).x, "is singular"),
     (lambda x: optimize.root(lambda y: y - x, [0.0], method="lm").x, "more equations"),
     (lambda x: optimize.root(lambda y: x * y**3 - 1, X).fjac.sum(), "fjac"),
     (lambda x: optimize.brentq(lambda y: np.sign(y - x[0]) + y / 9, 0, 3), "did not converge"),
     (lambda x: optimize.brentq(lambda y: y**5 - x[1], 0, 9, maxiter=2, disp=False), "not converge"),
+    (lambda x: optimize.brentq(lambda y: np.mean(x < y) - 0.5, 0, 9), "jumps past zero"),
     (lambda x: optimize.minimize(lambda y: np.sum((y - x) ** 2), X).x, "scipy.optimize.minimize"),
 ]
 

@@ -111,6 +111,40 @@ def test_one_rate_serves_every_state():
     np.testing.assert_allclose(grad(lambda k: last_of(lambda t, y: k**2 * t, X), 3.0), 3)
 
 
+def test_what_a_residual_stores_moves_with_the_root():
+    def square(k):
+        stored = {}
+
+        def residual(u):
+            stored["square"] = u * u
+            return u**3 - k
+
+        optimize.brentq(residual, 0, 9)
+        return stored["square"]
+
+    np.testing.assert_allclose(grad(square, 8.0), 1 / 3)
+
+
+def test_a_residual_fills_a_buffer_that_it_closes_over():
+    def total(k):
+        out = np.zeros(2)
+
+        def residual(u):
+            out[0], out[1] = u[0] - k[0], u[1] ** 2 - k[1] ** 4
+            return out.copy()
+
+        return optimize.fsolve(residual, [2, 2]).sum()
+
+    found = grad(total, X)
+    assert type(found) is np.ndarray
+    np.testing.assert_allclose(found, [1, 4, 0])
+
+
+def test_a_steep_function_is_no_jump():
+    steep = lambda k: optimize.bisect(lambda u: np.tanh(50 * (u - k)), -1e6, 1e6)  # noqa: E731
+    np.testing.assert_allclose(grad(steep, 0.7), 1)
+
+
 @pytest.mark.parametrize("family", [stats.lognorm, stats.weibull_min])
 def test_the_edge_of_the_support_does_not_move_with_the_shape(family):
     assert grad(lambda shape: family.ppf(0, shape), 1.5) == 0
