@@ -46,6 +46,7 @@ def jvp(fn: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tupl
     given = _per_input(run, tangents)
     recorded = run.is_recorded(given)
     found = Pushforward(run)(given, recorded=recorded)
+    run.finish(given)
     return run.value(), run.structure.unflatten(
         run.handed_out(tangent, output, recorded) if is_floating(output) else None
         for tangent, output in zip(found, run.outputs, strict=True)

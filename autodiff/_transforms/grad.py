@@ -90,4 +90,6 @@ def _of_a_scalar(run: Run) -> tuple[Tree, ...]:
     remedy = "Return a real scalar, or use has_aux=True, gb.jacobian or gb.vjp."
     if not run.structure.is_leaf() or type(run.outputs[0]) is not Tensor:
         raise BridgeTypeError(f"The function returned no single array. {remedy}")
-    return run.gradients([unit_seed(run.outputs[0], remedy)], retain_graph=False)
+    gradients = run.gradients([unit_seed(run.outputs[0], remedy)], retain_graph=False)
+    run.finish()
+    return gradients

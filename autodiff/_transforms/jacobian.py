@@ -45,6 +45,7 @@ def jacobian(fn: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable
         run = Run(*chosen.split(fn, args, kwargs))
         recorded = run.is_recorded()
         blocks = _blocks(run, recorded)
+        run.finish()
 
         def row(o: int, output: Tensor) -> Tree:
             found = (blocks.get((o, i)) for i in range(len(run.inputs)))

@@ -15,6 +15,7 @@ from gradbridge.adapters._contract.types import Function, Tree, TreeLeaf
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine import backward, replay
 from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.graph import Entry, Node
 from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._tensor import (
     BORROWED,
@@ -24,7 +25,9 @@ from gradbridge.autodiff._tensor import (
     private_copy,
     refuse_recording,
 )
+from gradbridge.autodiff._transforms.differentiable import leftovers
 from gradbridge.autodiff._writes.calls import as_value, run_inside
+from gradbridge.autodiff._writes.scope import current_scope
 
 T = TypeVar("T")
 
@@ -85,7 +88,11 @@ class Run:
         self._nested = _reaches_others(route, roots, ends)
 
     def _call(self, fn: Function, given: list[TreeLeaf], has_aux: bool) -> None:
-        result = run_inside(lambda *x: fn(*self.arguments.unflatten(x)), self.leaves, given=given)
+        def call(*leaves: TreeLeaf) -> Tree:
+            self._scope = current_scope()
+            return fn(*self.arguments.unflatten(leaves))
+
+        result = run_inside(call, self.leaves, given=given)
         if has_aux:
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise BridgeTypeError(
@@ -107,12 +114,19 @@ class Run:
         return self.structure.unflatten([self._value(each, recorded) for each in self.outputs])
 
     def aux(self) -> Tree:
-        roots: list[Any] = [each._node for each in self._aux if is_tracked(each)]
-        ends: list[Any] = [each._node for each in self.inputs]
-        recorded = _modes.MODES.get().grad and _reaches_others(
-            backward.walk(roots, ends), roots, ends
-        )
+        recorded = _modes.MODES.get().grad and self._depend_on_others(self._aux)
         return self._aux_structure.unflatten([self._value(each, recorded) for each in self._aux])
+
+    def finish(self, seeds: Sequence[TreeLeaf] = ()) -> None:
+        """Say that the last derivative has been taken, with these seeds."""
+        scope = self._scope
+        if scope and scope.holders and scope.outer is None and not self.is_recorded(seeds):
+            leftovers.make_plain(scope, self._depend_on_others)
+
+    def _depend_on_others(self, leaves: Sequence[TreeLeaf]) -> bool:
+        roots: list[Any] = [each._node for each in leaves if is_tracked(each)]
+        ends: list[Any] = [each._node for each in self.inputs]
+        return _reaches_others(backward.walk(roots, ends), roots, ends)
 
     def _value(self, output: TreeLeaf, recorded: bool) -> TreeLeaf:
         if type(output) is not Tensor or recorded:
@@ -185,10 +199,18 @@ def is_floating(leaf: TreeLeaf) -> bool:
 
 def _reaches_others(route: backward.Walk, roots: list[Any], ends: list[Any]) -> bool:
     return (
-        route.reaches_others
+        (route.reaches_others and _has_other_source(route, roots, ends))
         or any(end.parents for end in ends)
         or (route.entry is not None and join.reaches_leaves(route.entry, roots, ends))
     )
+
+
+def _has_other_source(route: backward.Walk, roots: list[Any], ends: list[Any]) -> bool:
+    """The raw argument of an inner `grad`, which has returned, does not count as one."""
+    if any(not node.parents and type(node) not in (Node, Entry) for node in route.nodes):
+        return True
+    parents = (parent for node in route.nodes for parent in node.parents)
+    return not {None, *ends, *route.nodes}.issuperset([*roots, *parents])
 
 
 def _is_recording(leaf: TreeLeaf) -> bool:

@@ -12,7 +12,7 @@ R = TypeVar("R")
 class WriteScope:
     """One call of a user's function."""
 
-    __slots__ = ("adopted", "arguments", "numbers", "open", "outer", "reruns")
+    __slots__ = ("adopted", "arguments", "holders", "numbers", "open", "outer", "reruns")
 
     def __init__(self, outer: "WriteScope | None", *, reruns: bool) -> None:
         self.open, self.outer = True, outer
@@ -21,6 +21,8 @@ class WriteScope:
         self.arguments: dict[int, tuple[TreeLeaf, TreeLeaf]] = {}
         self.numbers: list[TreeLeaf] = []  # the Tensors for arguments that were Python's numbers
         self.adopted: dict[int, Any] = {} if outer is None else outer.adopted  # by allocation
+        # By id, the differentiable functions that have run and the objects that they were given.
+        self.holders: dict[int, object] = {} if outer is None or reruns else outer.holders
 
 
 # Where it is None, as in a thread that the function started, a result takes its operands' scope.

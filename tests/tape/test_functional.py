@@ -102,3 +102,13 @@ def test_the_gradient_is_the_callers_to_edit():
 def test_errors_name_the_remedy(attempt, message):
     with pytest.raises(gb.BridgeError, match=message):
         attempt()
+
+
+@pytest.mark.parametrize("inner", [gb.grad, gb.jacobian])
+def test_an_inner_derivative_at_a_raw_point_leaves_the_outer_one_raw(inner):
+    def force(k):
+        return inner(lambda q: k**2 * q**3)(2.0)
+
+    value, slope = gb.value_and_grad(force)(3.0)
+    assert not isinstance(value, gb.Tensor) and not isinstance(slope, gb.Tensor)
+    assert (value, slope) == (108, 72)

@@ -139,7 +139,7 @@ def test_they_nest_in_each_other():
             f = transform(f)
         assert not isinstance(f(0.3), gb.Tensor)
         close(f(0.3), -8 * np.cos(0.6), 1e-12)
-    close(gb.grad(lambda t: gb.jvp(np.sin, (0.3,), (t * t,))[1].sum())(2.0).data, 4 * np.cos(0.3))
+    close(gb.grad(lambda t: gb.jvp(np.sin, (0.3,), (t * t,))[1].sum())(2.0), 4 * np.cos(0.3))
     gb.check_grads(gb.jacobian(decay), (P,), order=2)
 
 

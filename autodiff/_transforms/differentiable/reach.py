@@ -22,7 +22,7 @@ ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None), range, np.
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 # Python code of NumPy's that starts with `np.array`, and so never meets a Tensor's protocols.
 _FOLLOWED = ("numpy.polynomial", "numpy.lib._polynomial_impl")
-_LOOKED_AT = 5000  # objects at most, for each call of code that is not followed
+LOOKED_AT = 5000  # objects at most, in a search that may stop short
 
 _Put = Callable[[Value], None]  # replaces one reference
 _Reference = tuple[Value, _Put | None]
@@ -80,9 +80,16 @@ def may_reach_tensor(*roots: Value) -> bool:
 
 def replace_buffers(found: Iterable[_Reference]) -> list[tuple[_Put, Value, Value]]:
     """Put each buffer's Tensor in the place of its plain aliases. Returns what was done."""
+    return replace(found, read)
+
+
+def replace(
+    found: Iterable[_Reference], function: Callable[[Value], Value]
+) -> list[tuple[_Put, Value, Value]]:
+    """Point each reference at the function's result, with its old and new value in the list."""
     done = []
     for value, put in found:
-        if put is not None and (new := _read_through_tuples(value)) is not value:
+        if put is not None and (new := _through_tuples(function, value)) is not value:
             put(new)
             done.append((put, value, new))
     return done
@@ -91,22 +98,22 @@ def replace_buffers(found: Iterable[_Reference]) -> list[tuple[_Put, Value, Valu
 @contextlib.contextmanager
 def lent(*roots: Value) -> Iterator[None]:
     """Code that is not followed finds Tensors, which defend themselves, in place of buffers."""
-    done = replace_buffers(itertools.islice(references(roots), _LOOKED_AT))
+    done = replace_buffers(itertools.islice(references(roots), LOOKED_AT))
     try:
         yield
     finally:
         # The code may have moved them, as a sort does.
         originals = {id(new): old for _, old, new in done}
         found = references(roots) if done else iter(())
-        for value, put in itertools.islice(found, 2 * _LOOKED_AT):
+        for value, put in itertools.islice(found, 2 * LOOKED_AT):
             if put is not None and id(value) in originals:
                 put(originals[id(value)])
 
 
-def _read_through_tuples(value: Value) -> Value:
+def _through_tuples(function: Callable[[Value], Value], value: Value) -> Value:
     if not isinstance(value, tuple):
-        return read(value)
-    items = list(map(_read_through_tuples, value))
+        return function(value)
+    items = [_through_tuples(function, each) for each in value]
     same = all(new is old for new, old in zip(items, value, strict=True))
     return value if same else tuple.__new__(type(value), items)
 

@@ -77,6 +77,9 @@ def run(
         return each_item(as_value, run_inside(call_in_new_session, tensors))
     if outer is not None and outer.scope is scope:
         return call(replace(outer, rules=rules), *map(as_writable, tensors))
+    if outer is None:
+        given = (fn, *args, *kwargs.values())
+        scope.holders.update({id(x): x for x in given if not isinstance(x, Tensor | np.ndarray)})
     return call_in_new_session(*map(as_writable, tensors))
 
 
