@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -350,3 +351,30 @@ def test_random_programs_over_plain_arrays_and_their_views(steps):
         return sum(np.sum(each * np.arange(9).reshape(3, 3)) for each in arrays)
 
     assert_right(program)
+
+
+def in_a_thread(task):
+    thread = threading.Thread(target=task)
+    thread.start()
+    thread.join()
+
+
+def in_a_pool(task):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(task)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("run", [in_a_thread, in_a_pool])
+def test_a_refusal_in_a_thread_is_not_lost(run):
+    def loss(x):
+        squares = np.zeros(3)
+
+        def fill():
+            squares[:] = x**2
+
+        run(fill)
+        return squares.sum() + x.sum()
+
+    with pytest.raises(gb.BridgeError, match="plain array"):
+        gb.grad(gb.differentiable(loss))(X)

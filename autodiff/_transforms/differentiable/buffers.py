@@ -113,6 +113,7 @@ class Session:
     buffers: BufferTable
     caches: dict[Function, Function] = field(default_factory=dict)  # by `functools.cache`'s own
     keys: dict[tuple[int, Value], Value] = field(default_factory=dict)  # by table and plain value
+    failures: list[Exception] = field(default_factory=list)  # our errors in its other threads
 
 
 SESSION: ContextVar[Session | None] = ContextVar("gradbridge differentiable", default=None)
@@ -137,8 +138,9 @@ def make_buffer(array: np.ndarray) -> Tensor:
     root, session = NUMPY.root(array), SESSION.get()
     if session is None or session.scope is None or not session.scope.open:
         raise BridgeTypeError(
-            "A tracked value was written to a plain array after the differentiable function that "
-            "made this code had returned. Call it through gb.differentiable."
+            "A tracked value was written to a plain array in another thread, or after the "
+            "differentiable function that made this code had returned. Let a thread return its "
+            "values, and call other code through gb.differentiable."
         )
     if not (array.flags.writeable and root.flags.writeable):
         raise ValueError("assignment destination is read-only")

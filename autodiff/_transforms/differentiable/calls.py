@@ -5,6 +5,7 @@ import functools
 import logging
 import operator
 import sys
+import threading
 import warnings
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from types import BuiltinMethodType, FunctionType, MethodType
 import numpy as np
 
 from gradbridge.adapters._arrays import trees
-from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
 from gradbridge.adapters._contract.portable import Portable
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _scipy
@@ -93,8 +94,28 @@ def _for_method(method: Value) -> Function | None:
             *values_of(args), stacklevel=stacklevel + 1, **kwargs
         )
     if isinstance(owner, ThreadPoolExecutor):
-        return functools.partial(_with_callbacks, method)
+        return functools.partial(_with_callbacks, functools.partial(_in_pool, method))
+    if isinstance(owner, threading.Thread) and name == "start":
+        owner.run = _reporting(owner.run)  # type: ignore[method-assign]
     return None
+
+
+def _in_pool(method: Function, /, *args: Value, **kwargs: Value) -> Value:
+    return method(*(_reporting(x) if callable(x) else x for x in args[:1]), *args[1:], **kwargs)
+
+
+def _reporting(task: Function) -> Function:
+    """A thread's error need reach nobody. The plain call has none of ours, so those must."""
+    failures = current.failures if (current := SESSION.get()) else []
+
+    def reporting(*args: Value, **kwargs: Value) -> Value:
+        try:
+            return task(*args, **kwargs)
+        except Exception as error:
+            failures.extend(x for x in (error, error.__cause__) if isinstance(x, BridgeError))
+            raise
+
+    return reporting
 
 
 def _by_key(method: Value, /, *args: Value, **kwargs: Value) -> Value:

@@ -58,6 +58,8 @@ def run(
         token = SESSION.set(session)
         try:
             result = [call(session, *writable)]
+            if session.failures:
+                raise session.failures[0]
             if session.buffers.was_used:
                 for buffer in session.buffers.own():
                     buffer.let_go()
