@@ -56,3 +56,17 @@ def test_backward_still_finds_the_tensors():
         return gb.checkpoint(lambda u: u * model.rate)(rate).sum()
 
     assert_allclose(gb.grad(gb.differentiable(loss))(X), 4 * X)
+
+
+def test_a_hit_in_a_cache_of_the_last_point_raises():
+    last = {}
+
+    def sines(x):
+        if not np.array_equal(x, last.get("x")):
+            last.update(x=x.copy(), value=np.sin(x).sum())
+        return last["value"]
+
+    slope = gb.grad(gb.differentiable(lambda x: sines(x) + sines(x)))
+    assert_allclose(slope(X), 2 * np.cos(X))
+    with pytest.raises(gb.BridgeError, match="If this is a cache"):
+        slope(X)

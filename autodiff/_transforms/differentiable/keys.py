@@ -7,9 +7,16 @@ them not to, so that each has its own gradient. Nothing shows which is meant, an
 from collections.abc import Collection
 
 from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable.buffers import SESSION, Value
-from gradbridge.autodiff._transforms.differentiable.values import holds, is_scalar, values_of
+from gradbridge.autodiff._transforms.differentiable.values import (
+    holds,
+    is_scalar,
+    is_tracked,
+    read_all,
+    values_of,
+)
 
 
 def check_key(table: Collection[Value], key: Value) -> None:
@@ -41,6 +48,18 @@ def distinct(table: Collection[Value]) -> Collection[Value]:
     return table
 
 
+def same_arrays(compare: Function, a1: Value, a2: Value, *args: Value, **kwargs: Value) -> bool:
+    """`np.array_equal`, by which a cache finds the result that it has kept for a plain array."""
+    same = compare(values_of(a1), values_of(a2), *args, **kwargs)
+    if same and is_tracked(read_all(a1)) != is_tracked(read_all(a2)):
+        raise BridgeTypeError(
+            f"np.{compare.__name__} finds a tracked array equal to a plain one, so the code may "
+            "take a result that it has kept, which has no gradient. If this is a cache, empty it "
+            "before each call. Otherwise compare with np.all(a == b)."
+        )
+    return same
+
+
 def _has_only_scalars(key: Value) -> bool:
     """The plain call could not have an array for a key, so such a Tensor is meant as itself."""
     return holds(is_scalar, key) and not holds(lambda each: not is_scalar(each), key)
@@ -49,6 +68,6 @@ def _has_only_scalars(key: Value) -> bool:
 def _equal_keys(value: Value) -> BridgeTypeError:
     return BridgeTypeError(
         f"A tracked number is a key of a dict or set that has an equal key, {value}, with another "
-        "gradient or none. Empty the dict, if it is a cache. If the keys need no gradient, round() "
-        "them."
+        "gradient or none. Empty the dict, if it is a cache. If it only counts or "
+        "groups, round() the keys."
     )

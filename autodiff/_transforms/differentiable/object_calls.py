@@ -132,6 +132,8 @@ for _each in (np.polyadd, np.polysub, np.polymul, np.polydiv, np.polyder, np.pol
     STAND_INS[_each] = functools.partial(_on_polynomials, _each)
 for _each in (dict, dict.fromkeys, collections.Counter, collections.OrderedDict):
     STAND_INS[_each] = functools.partial(_table, _each)
+for _each in (np.array_equal, np.array_equiv):
+    STAND_INS[_each] = functools.partial(keys.same_arrays, _each)
 for _each in (np.array, np.asarray, np.asanyarray):
     STAND_INS[_each] = functools.partial(_converted, _each)
 for _node, _operator in operators.BINARY.items():
