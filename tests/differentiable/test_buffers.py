@@ -378,3 +378,14 @@ def test_a_refusal_in_a_thread_is_not_lost(run):
 
     with pytest.raises(gb.BridgeError, match="plain array"):
         gb.grad(gb.differentiable(loss))(X)
+
+
+def test_a_write_through_nditer_raises():
+    def loss(x):
+        with np.nditer(np.ones(3), op_flags=["readwrite"]) as elements:
+            for each in elements:
+                each[...] = x[0]
+        return x.sum()
+
+    with pytest.raises(gb.BridgeError, match=r"np\.ndindex"):
+        gb.grad(gb.differentiable(loss))(X)

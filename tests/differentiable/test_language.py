@@ -7,6 +7,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import heapq
 import itertools
 import math
 import numbers
@@ -605,6 +606,53 @@ def along_an_axis(x):
 def polynomial_objects(x):
     slope = np.polyder(np.polymul(np.poly1d(x), [1, x[0]]))
     return slope(0.5) + np.polydiv(x, [1, x[1]])[1][0]
+
+
+def methods_of_a_buffer_as_keys(x):
+    u, order = _filled(x[::-1]), [0, 1, 2]
+    order.sort(key=u.item)
+    least = heapq.nsmallest(2, range(3), key=u.__getitem__)
+    return x[order[0]] ** 2 + x[min(range(3), key=u.__getitem__)] ** 3 + x[least[0]] ** 4
+
+
+def special_methods_of_a_plain_array(x):
+    u = np.zeros(3)
+    list(map(u.__setitem__, range(3), x * x))
+    return u.__iadd__(x).__rsub__(x).prod()
+
+
+def iterators_made_before_the_write(x):
+    u = np.zeros(3)
+    pairs, chained = itertools.pairwise(u), itertools.chain.from_iterable([u, u])
+    u += x
+    return x[0] * (sum(a < b for a, b in pairs) + sum(each > 1 for each in chained))
+
+
+def a_cache_that_is_cleared(x):
+    scale = [x[1]]
+    scaled = functools.cache(lambda t: t * scale[0])
+    before, scale[0] = scaled(t := x[0]), x[2]
+    scaled.cache_clear()
+    return before * scaled(t)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Decay:
+    rate: float
+    time: float = 1.0
+
+    def __post_init__(self):
+        object.__setattr__(self, "left", math.exp(-self.rate * self.time))
+
+
+def a_replaced_dataclass(x):
+    return dataclasses.replace(_Decay(x[0]), time=x[1]).left
+
+
+def objects_cast_to_floats(x):
+    table = np.empty(2, object)
+    table[0], table[1] = x[0] * x[1], 2.0
+    return np.sin(table.astype(float)).sum()
 
 
 @pytest.mark.parametrize("program", functions_of(globals()))

@@ -147,6 +147,8 @@ def make_buffer(array: np.ndarray) -> Tensor:
     if type(array) is not np.ndarray or type(root) is not np.ndarray:
         kind = type(root if type(array) is np.ndarray else array).__name__
         raise _refusal(f"A {kind}", "Write to an np.ndarray")
+    if type(root.base) is np.nditer:
+        raise _refusal("An element from np.nditer", "Loop over np.ndindex, and assign by index")
     dense = np.empty_like(root).strides
     steps = zip(root.shape, root.strides, dense, strict=True)
     typed = root.dtype.kind in "fc" or (root.dtype == np.uint8 and root.ndim == 1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import operator
 import sys
@@ -9,7 +10,7 @@ import threading
 import warnings
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from types import BuiltinMethodType, FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 
 import numpy as np
 
@@ -30,7 +31,7 @@ from gradbridge.autodiff._transforms.differentiable import (
     source,
 )
 from gradbridge.autodiff._transforms.differentiable.buffers import SESSION, Value, any_buffers, read
-from gradbridge.autodiff._transforms.differentiable.builtin_calls import STAND_INS, type_of
+from gradbridge.autodiff._transforms.differentiable.builtin_calls import STAND_INS, rows, type_of
 from gradbridge.autodiff._transforms.differentiable.classes import special_method
 from gradbridge.autodiff._transforms.differentiable.reach import is_users, is_users_callable
 from gradbridge.autodiff._transforms.differentiable.values import (
@@ -49,7 +50,7 @@ _BY_IDENTITY = frozenset({BuiltinMethodType, type, FunctionType, numpy_calls.DIS
 _CACHED = type(functools.cache(id))
 _TRANSFORMS = {"grad", "value_and_grad", "vjp", "jvp", "jacobian", "hessian", "checkpoint"}
 _SHALLOW = {"_heapq", "_bisect", "itertools", "random"}  # they look into no item of an argument
-_COMPARING_METHODS = {"sort", "index", "remove", "count", "extend"}
+_COMPARING_METHODS = {"index", "remove", "count", "extend"}
 _KEYED_METHODS = {"add", "discard", "get", "pop", "remove", "setdefault"}
 _LOGGING_METHODS = {"debug", "info", "warning", "error", "critical", "log"}
 
@@ -72,7 +73,17 @@ def callee(function: Function) -> Function:
         return functools.partial(numpy_calls.call, function)
     if (kind is MethodType or kind is BuiltinMethodType) and (found := _for_method(function)):
         return found
+    if type(function) is MethodWrapperType and type(function.__self__) is np.ndarray:
+        return _for_special_method(function)
     return _for_object(function)
+
+
+def _for_special_method(method: Value) -> Function:
+    """One of a plain array's, such as the `u.__getitem__` that serves as a sort's key."""
+    owner, name = method.__self__, method.__name__
+    if hasattr(operator, name) and (stand_in := STAND_INS.get(getattr(operator, name))):
+        return functools.partial(stand_in, owner)
+    return lambda *args: getattr(read(owner), name)(*read_all(args))
 
 
 def _for_method(method: Value) -> Function | None:
@@ -83,6 +94,10 @@ def _for_method(method: Value) -> Function | None:
         return MethodType(callee(method.__func__), owner)
     if isinstance(owner, dict | set) and name in _KEYED_METHODS:
         return functools.partial(_by_key, method)
+    if isinstance(owner, list) and name == "sort":
+        return functools.partial(_with_key, functools.partial(unfollowed, method))
+    if type(owner) is _CACHED and name == "cache_clear":
+        return functools.partial(_clear_cache, owner)
     if isinstance(owner, list | dict | set | deque) and name not in _COMPARING_METHODS:
         return method
     if isinstance(owner, np.ufunc | np.random.Generator | np.random.RandomState):
@@ -118,6 +133,12 @@ def _reporting(task: Function) -> Function:
     return reporting
 
 
+def _with_key(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+    if kwargs.get("key") is not None:
+        kwargs["key"] = callee(kwargs["key"])
+    return function(*args, **kwargs)
+
+
 def _by_key(method: Value, /, *args: Value, **kwargs: Value) -> Value:
     if args:
         keys.check_key(method.__self__, args[0])
@@ -149,7 +170,12 @@ def _for_object(function: Value) -> Function:
     if package == "matplotlib":
         return functools.partial(_drawing, function)
     if package in _SHALLOW:
-        return lambda *args, **kwargs: function(*map(read, args), **kwargs)
+        loops = package == "itertools" and function is not itertools.repeat
+        return lambda *args, **kwargs: _with_key(
+            function, *map(rows if loops else read, args), **kwargs
+        )
+    if package == "heapq":
+        return functools.partial(_with_key, functools.partial(unfollowed, function))
     return functools.partial(unfollowed, function) if callable(function) else function
 
 
@@ -260,6 +286,12 @@ def _cached(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     if function not in current.caches:
         current.caches[function] = functools.cache(callee(function.__wrapped__))
     return current.caches[function](*args, **kwargs)
+
+
+def _clear_cache(function: Value) -> None:
+    if (current := SESSION.get()) is not None:
+        current.caches.pop(function, None)
+    function.cache_clear()
 
 
 def _drawing(function: Function, /, *args: Value, **kwargs: Value) -> Value:

@@ -109,6 +109,8 @@ def method(bound: Value, /, *args: Value, **kwargs: Value) -> Value:
             return settled(METHODS[name](target, *args, **kwargs), (target,))
         bound = bound if target is array else getattr(target, name)
         return settled(bound(*args, **kwargs), (target, *args))
+    if name == "astype" and len(args) == 1 and holds_tensor(target):  # an array of objects
+        return call(np.array, target, *args)
     if name in ("choose", "clip", "dot") and holds_tensor((args, kwargs)):
         return call(getattr(np, name), target, *args, **kwargs)
     return bound(*(values_of(args) if name in ("fill", "put", "searchsorted") else args), **kwargs)

@@ -1,6 +1,7 @@
 """What stands in for the functions that call back: a special method, an operator, an argument."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import operator
@@ -67,6 +68,16 @@ def _reduce(function: Function, items: Value, /, *initial: Value) -> Value:
     return functools.reduce(callee(function), rows(items), *initial)
 
 
+def _chained(iterables: Value, /) -> Value:
+    return itertools.chain.from_iterable(map(rows, rows(iterables)))
+
+
+def _replaced(instance: Value, /, **changes: Value) -> Value:
+    """`dataclasses.replace`, with the class's own code followed."""
+    names = {each.name for each in dataclasses.fields(instance) if each.init} - changes.keys()
+    return callee(type(instance))(**{name: getattr(instance, name) for name in names}, **changes)
+
+
 def _by_source(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     """NumPy's own code fills a plain array with what a callback returns, which may be tracked."""
     python = getattr(function, "_implementation", function)
@@ -115,6 +126,8 @@ STAND_INS.update(
         float: _by_special_method("__float__", STAND_INS[float]),
         complex: _by_special_method("__complex__", STAND_INS[complex]),
         functools.reduce: _reduce,
+        itertools.chain.from_iterable: _chained,
+        dataclasses.replace: _replaced,
         np.apply_along_axis: _along_axis,
         getattr: access.get_attribute,
         setattr: access.set_attribute,

@@ -132,5 +132,5 @@ def _hand_over(session: Session, objects: list[Value], inside: bool) -> None:
             f"Tracked values were written to a plain array of shape {shapes[0]} that outlives this "
             "call of a differentiable function, so its caller could read them without their "
             "gradient. Put gb.differentiable on the function that gb.grad or gb.wrap calls, or "
-            "make the array inside and return it."
+            "make the array inside and return it. A function under gb.checkpoint must return it."
         )
