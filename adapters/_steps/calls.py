@@ -160,6 +160,18 @@ class Call(Placement):
         """Whether an object in the result is opened for this array's sake."""
         return self.guest.adapter is NUMPY or adapter_of(array) is not NUMPY
 
+    def _is_output(self, leaves: Sequence[Any], slot: int) -> bool:
+        """Whether this is a Python number that the host must get from each run, as an array.
+
+        What stays in the skeleton is the trial's. A real run checks it, but a host drops a call
+        that has no outputs.
+        """
+        if not isinstance(leaves[slot], int | float | complex):
+            return False
+        if self.result is not None:
+            return self.result.structure is None or slot in self.result.slots
+        return not isinstance(leaves[slot], int) or not any(map(self.guest.owns, leaves))
+
     def _flatten(self, result: Tree) -> tuple[Skeleton, list[Any]]:
         leaves, structure = keys.release(trees.flatten(result, self.comes_back, None))
         slots, outputs = [], []
@@ -167,8 +179,8 @@ class Call(Placement):
             if not self.guest.owns(leaf):
                 if what := closures.tracked(leaf):
                     raise closures.error(what)
-                if self.staged and self.result is not None and slot in self.result.slots:
-                    leaf = np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf
+                if self.staged and self._is_output(leaves, slot):
+                    leaf = np.asarray(leaf)
                 if (owner := adapter_of(leaf)) is None:
                     trees.refuse_hidden(leaf, self.guest.owns, structure, slot)
                     continue

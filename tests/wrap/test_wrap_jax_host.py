@@ -129,8 +129,8 @@ def test_a_function_that_refuses_stand_ins_takes_out_shapes():
     assert (out["at"], out["size"]) == (1, np.float32(1.2))
 
 
-def test_a_python_number_that_depends_on_values_raises():
-    f = gb.wrap(lambda x: (x * 2, x.sum().item()), "torch")
+def test_a_python_integer_that_depends_on_values_raises():
+    f = gb.wrap(lambda x: (x * 2, x.argmax().item()), "torch")
     with raises("Return such values as arrays"):
         jax.block_until_ready(jax.jit(f)(x32))
 
