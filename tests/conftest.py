@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -6,6 +7,7 @@ os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -25,3 +27,10 @@ def pytest_configure(config):
         os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
     if "not tensorflow" in config.option.markexpr:
         sys.modules["tensorflow"] = None  # as if it were not installed: it takes long to load
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """With every library loaded, a full collection takes a second. Let it skip what is old."""
+    gc.collect()
+    gc.freeze()
