@@ -100,6 +100,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[jax.Array], *, step: Step) -
     if not step.derivatives:
         step = step.keyed(wrt)
     outputs = foreign.bind(*primals, step=step)
+    if step.derivatives and (last := step.derivatives[-1]).forward and wrt[0] >= last.arity:
+        # It is linear in these, so its derivative is itself. JAX's solvers rely on seeing that.
+        linear = range(last.arity, len(inputs))
+        given = [tangents[i] if i in wrt else jnp.zeros_like(inputs[i]) for i in linear]
+        return outputs, foreign.bind(*inputs[: last.arity], *given, *witnesses, step=step)
     if step.is_keyed:
         witnesses = step.witnesses(outputs, floating)
     derived = step.derived(True, len(inputs), wrt, floating)

@@ -393,3 +393,17 @@ def test_wrapped_functions_nest():
     outer = gb.wrap(lambda x: back_in_jax(x) * x, "torch")
     close(jax.grad(lambda x: outer(x).sum())(x32), SLOPE)
     close(jax.jit(jax.grad(lambda x: outer(x).sum()))(x32), SLOPE)
+
+
+def test_custom_root_with_a_dense_tangent_solve():
+    square = gb.wrap(torch.square, "torch")
+
+    def root(a):
+        def tangent_solve(linear, y):
+            return y / jax.grad(linear)(y)
+
+        return jax.lax.custom_root(
+            lambda z: square(z) - a, 1.0, lambda *_: jnp.sqrt(a), tangent_solve
+        )
+
+    close(jax.grad(root)(4.0), 0.25)
