@@ -27,6 +27,7 @@ PLAIN = frozenset(
     zeros_like ones_like
     """.split()  # noqa: SIM905
 )
+HOOKING = frozenset({"register_hook", "grad_fn"})
 
 
 class NotPlain(Exception):
@@ -34,10 +35,14 @@ class NotPlain(Exception):
 
 
 class OnlyPlain(TorchFunctionMode):
-    """Stops a function at the first thing that it does with a batched tensor that is not plain."""
+    """Stops a function at the first thing that might go otherwise in a loop.
 
-    def __init__(self) -> None:
+    That is any op that fails, and for a gradient, a hook or a batched op that is not plain.
+    """
+
+    def __init__(self, for_gradient: bool) -> None:
         super().__init__()
+        self._for_gradient = for_gradient
         self._hooks, self._stopped = private.top_hooks(True), False
 
     def __exit__(self, *error: Any) -> None:
@@ -49,12 +54,21 @@ class OnlyPlain(TorchFunctionMode):
         self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        # Saved-tensor hooks, as in a checkpoint, would meet batched tensors after vmap has ended.
-        is_plain = name_of(function) in PLAIN and private.top_hooks(True) == self._hooks
-        if not is_plain and _has_batched([*args, *kwargs.values()]):
+        try:
+            if self._for_gradient and not self._is_plain(function, [*args, *kwargs.values()]):
+                raise NotPlain
+            return function(*args, **kwargs)
+        except Exception:
             self._stopped = True
-            raise NotPlain
-        return function(*args, **kwargs)
+            raise
+
+    def _is_plain(self, function: Callable[..., Any], arguments: Sequence[object]) -> bool:
+        name = name_of(function)
+        # Saved-tensor hooks, as in a checkpoint, would meet batched tensors after vmap has ended.
+        if name in PLAIN and private.top_hooks(True) == self._hooks:
+            return True
+        # A hook on a tensor that the examples share would get only the sum of their gradients.
+        return name not in HOOKING and not _has_batched(arguments)
 
 
 def name_of(function: Callable[..., Any]) -> str:

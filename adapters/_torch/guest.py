@@ -101,7 +101,7 @@ class TorchGuest(Guest):
         # Inside another batch, the outer one's mode still watches.
         wanted = any(not private.is_functorch_tensor(x) and x.requires_grad for x in inputs)
         try:
-            with batching.OnlyPlain() if wanted else NOTHING:
+            with batching.OnlyPlain(wanted):
                 return torch.vmap(fn, axes)(*inputs)
         except Exception:  # a branch, a draw or a custom Function; a real fault will recur
             pass

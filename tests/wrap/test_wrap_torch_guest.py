@@ -317,3 +317,24 @@ if os.environ.get("GRADBRIDGE_ALL_CASES"):
                 if 0 < sum(map(torch.numel, tensors)) <= 600:
                     wrong |= {(name, each) for each in disagreements(fn, tensors)}
         assert not wrong, "\n".join(map(str, sorted(wrong)))
+
+
+def test_a_fallback_is_taken_only_by_the_examples_that_fail():
+    def factor(x):
+        try:
+            return torch.linalg.cholesky(x)
+        except RuntimeError:
+            return torch.linalg.cholesky(x + 10)
+
+    batch = np.array([4, -1], "float32").reshape(2, 1, 1)
+    close(jax.vmap(gb.wrap(factor, "torch"))(batch).ravel(), [2, 3])
+
+
+def test_a_hook_on_what_the_examples_share_sees_each_of_them():
+    def clipped(w, x):
+        if (w := w * 1).requires_grad:
+            w.register_hook(lambda grad: grad.clamp(-0.5, 0.5))
+        return w @ x
+
+    f = jax.vmap(gb.wrap(clipped, "torch"), (None, 0))
+    close(jax.grad(lambda w: f(w, X).sum())(X[0]), X.clip(-0.5, 0.5).sum(0))
