@@ -10,11 +10,11 @@ from torch.overrides import TorchFunctionMode
 from gradbridge.adapters._contract.blocks import shared_lock
 from gradbridge.adapters._steps.roles import Flat, with_replaced
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.batching import name_of
+from gradbridge.adapters._torch.batching import HOOKING, name_of
 
 # What forward mode treats otherwise than backward does, as a sweep of torch's samples shows.
 _DIFFERENT = {
-    *("register_hook", "grad_fn"),
+    *HOOKING,
     "embedding",  # its padding row
     *("cholesky", "linalg_cholesky", "linalg_cholesky_ex", "linalg_eigh"),  # an asymmetric tangent
     *("max_unpool1d", "max_unpool2d", "max_unpool3d"),  # an index that is repeated
@@ -54,8 +54,14 @@ class _SameAsBackward(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = function(*args, **kwargs or {})
-        if name_of(function) in _DIFFERENT:
+        name, kwargs = name_of(function), kwargs or {}
+        try:
+            result = function(*args, **kwargs)
+        except Exception:  # the function may catch it, and go another way than without tangents
+            self.differs = True
+            raise
+        # Tangents also pass through an inner backward that is not recorded.
+        if name in _DIFFERENT or (name in ("grad", "backward") and not kwargs.get("create_graph")):
             self.differs = True
         elif not torch.is_grad_enabled():
             # An autograd.Function's forward has no tangents, and may have a jvp of its own.

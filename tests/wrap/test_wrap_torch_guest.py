@@ -64,6 +64,11 @@ def inner_gradient(x):
     return torch.autograd.grad((x**3).sum(), x, create_graph=True)[0]
 
 
+def constant_gradient(x):
+    z = torch.ones(3, requires_grad=True)
+    return x * torch.autograd.grad((x * z).sin().sum(), z)[0]
+
+
 def retaining(x):
     (y := x.cos()).retain_grad()
     return y
@@ -78,7 +83,7 @@ def checkpointed(x):
 
 
 FUNCTIONS = [fast_path, hooked, hooked_if_tracked, with_a_module_hook, with_a_constant]
-FUNCTIONS += [inner_gradient, retaining, padded, checkpointed, F.hardsigmoid]
+FUNCTIONS += [inner_gradient, constant_gradient, retaining, padded, checkpointed, F.hardsigmoid]
 
 
 @pytest.mark.parametrize("fn", FUNCTIONS)
