@@ -13,6 +13,7 @@ from gradbridge.adapters._arrays.dtypes import numpy_name
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._jax import compiled, private
+from gradbridge.adapters._steps import purity
 from gradbridge.adapters._steps.calls import Call
 from gradbridge.adapters._steps.roles import (
     NOTHING,
@@ -69,6 +70,12 @@ class JaxGuest(Guest):
             if not (staged and private.lacks_forward_mode(jax.make_jaxpr(native)())):
                 return native()
         return super().jvp(fn, inputs, wrt, tangents)
+
+    def check_linear(
+        self, pull: Flat, seeds: Sequence[jax.Array], grads: Sequence[jax.Array]
+    ) -> None:
+        if all(private.concrete_value(each) is not None for each in [*seeds, *grads]):
+            purity.require_linear(self, pull, seeds, grads)
 
     def vmap(self, fn: Flat, inputs: Sequence[jax.Array], batched: Sequence[bool]) -> list[Any]:
         try:

@@ -14,7 +14,7 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Array
 from gradbridge.adapters._steps.calls import Call
-from gradbridge.adapters._steps.roles import Pullback
+from gradbridge.adapters._steps.roles import Flat, Guest, Pullback
 from gradbridge.adapters._steps.steps import Step
 
 
@@ -67,6 +67,20 @@ def repeat(
         inputs = [x[0, ...] if flag else x for x, flag in zip(inputs, batches[-1], strict=True)]
         batches, expected, ran = batches[:-1], [each[0, ...] for each in expected], ran[0]
     return results
+
+
+def require_linear(
+    guest: Guest, pull: Flat, seeds: Sequence[Array], grads: Sequence[Array]
+) -> None:
+    """Forward mode is the transpose of backward, and only a linear backward has one."""
+    halves = pull(*(each * -0.5 for each in seeds))  # exact in every floating dtype
+    for whole, half in zip(grads, halves, strict=True):
+        if not agree(guest.values(whole * -0.5), guest.values(half), "float16"):
+            raise BridgeRuntimeError(
+                "The wrapped function has a hook or a custom backward that is not linear in its "
+                "gradient, as one that clips it is not, so it has no forward mode. Take this "
+                "derivative in reverse mode."
+            )
 
 
 def _impure(call: Call) -> BridgeRuntimeError:

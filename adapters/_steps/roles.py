@@ -104,8 +104,13 @@ class Guest(abc.ABC):
 
         ones = [self.fit(None, outputs[i]) + 1 for i in floating]
         # `inputs` go along to show whether an outer derivative is being taken.
-        found = self.vjp(pull, [*ones, *inputs], range(len(ones)))[1](tangents, True)
-        return with_replaced(absent, floating, list(map(self.fit, found, ones)))
+        grads, push = self.vjp(pull, [*ones, *inputs], range(len(ones)))
+        self.check_linear(pull, ones, grads)
+        return with_replaced(absent, floating, list(map(self.fit, push(tangents, True), ones)))
+
+    def check_linear(self, pull: Flat, seeds: Sequence[Array], grads: Sequence[Array]) -> None:
+        """Raise if the backward that gave `grads` is not linear, as one that clips is not."""
+        return
 
     def vmap(self, fn: Flat, inputs: Sequence[Array], batched: Sequence[bool]) -> list[Any]:
         """`fn` over the first axis of the batched inputs."""

@@ -15,7 +15,7 @@ import torch
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
-from gradbridge.adapters._steps import closures
+from gradbridge.adapters._steps import closures, purity
 from gradbridge.adapters._steps.calls import Call
 from gradbridge.adapters._steps.roles import (
     NOTHING,
@@ -95,6 +95,11 @@ class TorchGuest(Guest):
         _vetted(outputs, fn, given)
         pairs = zip(found, outputs, strict=True)
         return [self.fit(x, like) if self.dtype_of(like) in INEXACT else None for x, like in pairs]
+
+    def check_linear(
+        self, pull: Flat, seeds: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]
+    ) -> None:
+        purity.require_linear(self, pull, seeds, grads)
 
     def vmap(self, fn: Flat, inputs: Sequence[torch.Tensor], batched: Sequence[bool]) -> list[Any]:
         axes = tuple(0 if flag else None for flag in batched)

@@ -343,3 +343,14 @@ def test_a_hook_on_what_the_examples_share_sees_each_of_them():
 
     f = jax.vmap(gb.wrap(clipped, "torch"), (None, 0))
     close(jax.grad(lambda w: f(w, X).sum())(X[0]), X.clip(-0.5, 0.5).sum(0))
+
+
+def test_forward_mode_through_a_clipped_gradient_raises():
+    def clipped(x):
+        (y := x * 1).register_hook(lambda grad: grad.clamp(-2, 2))
+        return y * 3
+
+    f = gb.wrap(clipped, "torch")
+    close(jax.grad(f)(1.0), 2)
+    with pytest.raises(RuntimeError, match="not linear in its gradient"):
+        jax.jvp(f, (1.0,), (1.0,))

@@ -334,3 +334,12 @@ def test_the_parameters_of_a_jax_model_train_with_torch_optim():
         optimizer.step()
         native = jax.tree.map(lambda p, g: p - 0.05 * g, native, gradient(model, native, x))
     jax.tree.map(close, params, native)
+
+
+def test_forward_mode_through_a_jax_backward_that_clips_raises():
+    clipped = jax.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, grad: (grad.clip(-2, 2),))
+    x = torch.ones(3)
+    close(torch.func.jvp(gb.wrap(lambda x: clipped(x) * 1.5, "jax"), (x,), (x,))[1], x * 1.5)
+    with pytest.raises(RuntimeError, match="not linear in its gradient"):
+        torch.func.jvp(gb.wrap(lambda x: clipped(x) * 3, "jax"), (x,), (x,))
