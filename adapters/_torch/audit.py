@@ -103,7 +103,7 @@ class Audit(Draws):
             raise BridgeRuntimeError(
                 "The wrapped function writes to a tensor that it was not given, as BatchNorm does "
                 "to its statistics. Here it may run any number of times, so it must be pure. Use "
-                "gb.wrap_module, which returns a module's new buffers, or call eval() on it."
+                "gb.wrap_module with such state in buffers, which it returns, or call eval()."
             )
 
 

@@ -1,10 +1,11 @@
 """A torch module as a pure function of its parameters and buffers."""
 
+import collections
 import copy
 import functools
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,7 +20,16 @@ from gradbridge.adapters._contract.portable import Portable, stored
 from gradbridge.adapters._steps.bindings import variables
 from gradbridge.adapters._torch import private
 
-_HOOKS = [name for name in vars(torch.nn.Module()) if "hooks" in name and "ward_" in name]
+_TORCHS_OWN = frozenset(vars(torch.nn.Module()))
+_HOOKS = [name for name in _TORCHS_OWN if "hooks" in name and "ward_" in name]
+_CONTAINERS = {list, dict, set, collections.OrderedDict, collections.defaultdict, collections.deque}
+
+
+class Container(NamedTuple):
+    """A list, dict or the like among a module's attributes."""
+
+    value: Any
+    nested: list[Any]  # the keys at which it holds other containers
 
 
 @stored
@@ -29,6 +39,9 @@ class PureModule:
     Swapping the tensors into one module would need a lock, since XLA runs calls side by side, and
     a checkpointed layer would find the wrong ones there by the time of its backward.
     """
+
+    _containers: Sequence[Container] = ()  # each run fills its own copies of these
+    _shared: Sequence[object] = ()  # and all runs these, which a closure holds
 
     def __init__(self, module: torch.nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
@@ -44,9 +57,14 @@ class PureModule:
         self.__name__ = type(module).__name__
         # A weight that a hook computes from the parameters, as weight_norm does, cannot be copied.
         # Its stand-in needs a gradient, so that backward refuses one that is not computed anew.
-        attributes = (each for part in module.modules() for each in vars(part).values())
+        attributes = [each for part in module.modules() for each in vars(part).values()]
         computed = [x for x in attributes if torch.is_tensor(x) and not x.is_leaf]
-        self._module = copy.deepcopy(module, {id(x): x.detach().requires_grad_() for x in computed})
+        stand_ins = {id(x): x.detach().requires_grad_() for x in computed}
+        # A closure is never copied, so a hook that is one would go on filling the original.
+        captured = (each for value in attributes for each in _captured(value, False, set()))
+        shared = {id(x): x for x in captured if type(x) in _CONTAINERS}
+        self._module = copy.deepcopy(module, stand_ins | shared)
+        self._shared = list(shared.values())
         self._views = list(_views_of_parameters(module))
         self._parameters = dict(self._module.named_parameters())
         self.parameters = {name: each.detach() for name, each in self._parameters.items()}
@@ -54,6 +72,10 @@ class PureModule:
         self.buffers = dict(self._module.named_buffers())
         self._parts = list(self._module.modules())
         state = set(map(id, [*self._parts, *self._parameters.values(), *self.buffers.values()]))
+        own = [x for part in self._parts for k, x in vars(part).items() if k not in _TORCHS_OWN]
+        plain = (x for x in own if type(x) in _CONTAINERS and not _refers_to(x, state))
+        self._containers = list(_containers(plain, set(shared)))
+        state.update(id(each.value) for each in self._containers)
         self._entangled = [
             [name for name, value in _attributes(part) if _refers_to(value, state)]
             for part in self._parts
@@ -98,6 +120,12 @@ class PureModule:
     def _around(self, memo: dict[int, Any]) -> Any:
         for part in self._parts:
             memo[id(part)] = object.__new__(type(part))
+        memo.update((id(each), each) for each in self._shared)
+        for value, _ in self._containers:
+            memo[id(value)] = value.copy()
+        for value, nested in self._containers:
+            for key in nested:
+                memo[id(value)][key] = memo[id(value[key])]
         for part, entangled in zip(self._parts, self._entangled, strict=True):
             state = vars(memo[id(part)])
             state.update(vars(part))
@@ -133,6 +161,17 @@ def _refuse_what_a_copy_would_lose(module: torch.nn.Module) -> None:
                     "of it, so it would ignore the params and buffers that apply is given. Make it "
                     "a method, or bind what it needs with functools.partial."
                 )
+
+
+def _containers(values: Iterable[Any], seen: set[int]) -> Iterator[Container]:
+    """These containers and those inside them, each once."""
+    for value in values:
+        if id(value) not in seen:
+            seen.add(id(value))
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            nested = [key for key, each in items if type(each) in _CONTAINERS]
+            yield Container(value, nested)
+            yield from _containers([value[key] for key in nested], seen)
 
 
 def _views_of_parameters(module: torch.nn.Module) -> Iterator[tuple[int, str, str, int, bool]]:

@@ -1,6 +1,7 @@
 """`wrap_module`: a torch module as a pure function."""
 
 import copy
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -269,3 +270,35 @@ def test_misuse():
     }.items():
         with pytest.raises(gb.BridgeError, match=message):
             call()
+
+
+def note(notes, module, inputs, output):
+    notes["seen"].append(output)
+
+
+class Collecting(nn.Module):
+    """Adds what a hook has collected to its output."""
+
+    def __init__(self, hook):
+        super().__init__()
+        self.layer, self.notes = nn.Linear(4, 4), {"seen": []}
+        self.layer.register_forward_hook(hook(self.notes))
+
+    def forward(self, x):
+        return self.layer(x).sin() + sum(self.notes["seen"])
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        pytest.param(lambda notes: functools.partial(note, notes), id="partial"),
+        pytest.param(lambda notes: lambda *args: notes.update(seen=[args[2]]), id="closure"),
+    ],
+)
+def test_a_call_sees_what_its_own_hooks_have_collected(hook):
+    module = Collecting(hook)
+    apply, params, buffers = gb.wrap_module(module)
+    slopes = jax.jit(jax.grad(lambda p: apply(p, buffers, BATCH)[0].sum()))
+    found = np.stack([slopes(params)["layer.weight"] for _ in range(2)])
+    module(torch.tensor(BATCH)).sum().backward()
+    close(found, [module.layer.weight.grad.numpy()] * 2)
