@@ -292,6 +292,12 @@ def _without_dense_values(array: torch.Tensor) -> str | None:
     if array.is_quantized:
         return "A quantized tensor would lose its scale. Call dequantize() first."
     if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if isinstance(array, private.FakeTensor):
+            return (
+                "A FakeTensor has no values. A wrapped function that caches what it computes from "
+                "its arguments keeps one from the trial that finds its shapes. Clear that cache, "
+                "and then call the function once before it is traced, or pass out_shapes=."
+            )
         return (
             f"A {type(array).__name__} has no plain memory of its own. Pass the ordinary tensor "
             "behind it, such as full_tensor() or to_local() of a DTensor."

@@ -71,6 +71,7 @@ _FEATURES = {
         "_unwrap_if_dead": "torch._C._functorch.unwrap_if_dead",
         "forward_grad_enabled": "torch._C._is_fwd_grad_enabled",
         "_run_backward": "torch.autograd.graph._engine_run_backward",
+        "FakeTensor": "torch._subclasses.fake_tensor.FakeTensor",
         "_FakeTensorMode": "torch._subclasses.fake_tensor.FakeTensorMode",
         "_FAKE": "torch._C._TorchDispatchModeKey.FAKE",
     },

@@ -354,3 +354,13 @@ def test_forward_mode_through_a_clipped_gradient_raises():
     close(jax.grad(f)(1.0), 2)
     with pytest.raises(RuntimeError, match="not linear in its gradient"):
         jax.jvp(f, (1.0,), (1.0,))
+
+
+def test_a_cache_that_the_trial_has_filled_is_named():
+    cache = {}
+    f = gb.wrap(lambda x: x * cache.setdefault("twos", x.new_full(x.shape, 2)), "torch")
+    with pytest.raises(TypeError, match="Clear that cache"):
+        jax.grad(f)(1.0)
+    cache.clear()
+    f(jnp.ones(()))
+    close(jax.grad(f)(1.0), 2)
