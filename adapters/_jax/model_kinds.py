@@ -3,6 +3,8 @@
 import abc
 import collections
 import dataclasses
+import functools
+import gc
 import importlib
 import inspect
 from collections.abc import Iterable, Sequence
@@ -69,12 +71,27 @@ class Nnx(ModelKind):
     def open(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
         if variables is not None:
             raise BridgeTypeError("An NNX model holds its own variables. Pass the model alone.")
+        self._refuse_links(model)
         model = self.library.clone(model)
         parts = [x for _, x in self.library.iter_graph(model) if isinstance(x, self.library.Module)]
         off = [vars(part)[name] for part in parts for name in _LAYER_FLAGS if name in vars(part)]
         if all(off) or not any(off):  # else some layers are meant to stay as they are
             model.train()
         return self.library.split(model), not (off and all(off))
+
+    def _refuse_links(self, model: Any) -> None:
+        """A function is static, so one that holds a layer would go on reading the original's."""
+        nnx, found = self.library, list(self.library.iter_graph(model))
+        state = [path for path, x in found if isinstance(x, nnx.Variable)]
+        owners = {path[:size] for path in state for size in range(len(path) + 1)}
+        originals = {id(x) for path, x in found if path in owners}
+        for path, value in found:
+            if not originals.isdisjoint(map(id, _held_by(value))):
+                raise BridgeValueError(
+                    f"{'.'.join(map(str, path))} is a closure or a bound method that holds a part "
+                    "of the model, so it would ignore the module's parameters. Make it a method, "
+                    "or hold that layer itself."
+                )
 
     def slots(self, tree: Tree) -> list[Slot | None]:
         nnx, (graph, state) = self.library, tree
@@ -290,6 +307,15 @@ def _with_state(method: Function, args: Args, kwargs: Kwargs, state: Tree) -> tu
     names = list(inspect.signature(method).parameters)
     place = names.index("state") if "state" in names else len(args)
     return (*args[:place], state, *args[place:]), kwargs
+
+
+def _held_by(value: object) -> list[object]:
+    """What a function has captured, or is bound to."""
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values(), *_held_by(value.func)]
+    if inspect.isfunction(value):
+        return [*gc.get_referents(*value.__closure__ or ()), *(value.__defaults__ or ())]
+    return [value.__self__] if inspect.ismethod(value) else []
 
 
 def _mode(training: bool) -> dict[str, Any]:

@@ -279,3 +279,10 @@ def test_misuse():
     }.items():
         with pytest.raises(gb.BridgeError, match=message):
             call()
+
+
+@pytest.mark.parametrize("link", [lambda layer: layer.attend, lambda layer: lambda x: layer(x)])
+def test_an_nnx_function_that_holds_a_layer_raises(link):
+    layer = nnx.Embed(3, 3, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"layers\.1 is a closure or a bound method"):
+        gb.as_module(nnx.Sequential(layer, link(layer)))
