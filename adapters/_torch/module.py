@@ -159,7 +159,8 @@ def _refuse_what_a_copy_would_lose(module: torch.nn.Module) -> None:
                 raise BridgeValueError(
                     f"A function in {type(part).__name__}.{name} closes over the module or a part "
                     "of it, so it would ignore the params and buffers that apply is given. Make it "
-                    "a method, or bind what it needs with functools.partial."
+                    "a method, or bind what it needs with functools.partial. If torch.compile made "
+                    "it, use the module that was compiled."
                 )
 
 
