@@ -29,6 +29,7 @@ class Audit(Draws):
         self._inputs = weakref.WeakSet(each.untyped_storage() for each in inputs)
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._checksums: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._raw: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # given to `set_`
         self._count, self._thread = 0, threading.get_ident()
         for each in inputs:
             self._number(each)
@@ -60,6 +61,8 @@ class Audit(Draws):
         computes = info is not None or op is torch.ops.aten.lift_fresh.default
         if computes:
             self.note(op, [args, *kwargs.items()])
+        if self._raw and op is torch.ops.aten.copy_.default and self._is_raw(args[1]):
+            self.note("copied", [_checksum(args[1])])
         result = self.run(op, args, kwargs)
         if computes:
             for each in result if isinstance(result, tuple | list) else [result]:
@@ -71,6 +74,10 @@ class Audit(Draws):
         if self._notes is not None:
             self._notes.append((what, self._described(values)))
 
+    def _is_raw(self, value: object) -> bool:
+        has_storage = isinstance(value, torch.Tensor) and private.has_storage(value)
+        return has_storage and value.untyped_storage() in self._raw  # type: ignore[attr-defined]
+
     def _number(self, tensor: torch.Tensor) -> None:
         if (storage := tensor.untyped_storage()) not in self._numbers:
             self._numbers[storage] = self._count = self._count + 1
@@ -80,6 +87,9 @@ class Audit(Draws):
         """A tensor of the trial goes by its number, and one from outside by its values."""
         if isinstance(value, tuple | list):
             return list(map(self._described, value))
+        if isinstance(value, torch.UntypedStorage):  # as in a deep copy, it may not be filled yet
+            self._raw.add(value)
+            return value.nbytes()
         if not isinstance(value, torch.Tensor):
             return repr(value)
         if not private.has_storage(value) or value.is_nested:

@@ -1,6 +1,7 @@
 """State that changes between a call and its later runs gives the right result, or an error."""
 
 import collections
+import copy
 import functools
 import itertools
 import types
@@ -204,3 +205,11 @@ def test_examples_that_took_another_branch_are_not_checked(guest):
 def test_rounding_that_differs_in_a_recorded_run_is_no_impurity():
     f = gb.wrap(lambda x: (x - x.detach()).sum() + (1e-8 if x.requires_grad else -1e-8), "torch")
     close(jax.grad(jax.checkpoint(f))(J), [1, 1])
+
+
+def test_a_deep_copy_is_judged_by_what_it_copies():
+    weights = torch.tensor([3.0, 4.0])
+    f = gb.wrap(lambda x: x * copy.deepcopy(weights), "torch")
+    close(jax.jit(f)(J), [3, 8])
+    with pytest.raises(RuntimeError, match="has changed since"):
+        jax.jit(lambda x: (f(x), weights.add_(1))[0])(J)
