@@ -20,6 +20,7 @@ from gradbridge.autodiff._engine.graph import (
     Read,
     UnaryNode,
     Write,
+    clock,
 )
 from gradbridge.autodiff._engine.places import WHOLE, Place
 from gradbridge.autodiff._engine.replay import Replays
@@ -54,7 +55,10 @@ class Pass:
     written in place, and only those are handed out without a copy.
     """
 
+    latest = 0  # the clock when the last pass began
+
     def __init__(self, *, retain_graph: bool, create_graph: bool) -> None:
+        Pass.latest = clock()
         self.retain_graph, self.create_graph = retain_graph, create_graph
         self.wanted: set[Node] | None = None  # the only nodes that need gradients, if not all do
         self.lock = threading.RLock()  # for libraries that run backward on a thread per device

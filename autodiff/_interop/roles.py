@@ -88,7 +88,7 @@ class TapeGuest(Guest):
     def run(
         self, fn: Function, leaves: Sequence[TreeLeaf], given: Sequence[TreeLeaf] | None = None
     ) -> Tree:
-        return run_inside(fn, leaves, given=given, reruns=given is None)
+        return run_inside(fn, leaves, given=given, reruns=given is None, is_guest=True)
 
     def scope(self, call: Call) -> AbstractContextManager[Any]:
         return _modes.changed(**_DEFAULT_MODES)

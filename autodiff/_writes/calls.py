@@ -20,6 +20,7 @@ def run_inside(
     *,
     given: Sequence[TreeLeaf] | None = None,
     reruns: bool = False,
+    is_guest: bool = False,
 ) -> R:
     """`fn(*leaves)`, with a writable Tensor of its own in place of each Tensor.
 
@@ -30,8 +31,9 @@ def run_inside(
         given: What the user passed for each leaf, if that was something else. It shows which were
             scalars, and which overlap.
         reruns: `fn` may run again, so it must not write to the Tensors of an enclosing call.
+        is_guest: `fn` is the guest of a wrapped call.
     """
-    scope = WriteScope(current_scope(), reruns=reruns)
+    scope = WriteScope(current_scope(), reruns=reruns, is_guest=is_guest)
     originals = leaves if given is None else given
 
     def call() -> R:

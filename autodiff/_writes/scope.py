@@ -12,10 +12,20 @@ R = TypeVar("R")
 class WriteScope:
     """One call of a user's function."""
 
-    __slots__ = ("adopted", "arguments", "holders", "numbers", "open", "outer", "reruns")
+    __slots__ = (
+        "adopted",
+        "arguments",
+        "holders",
+        "is_guest",
+        "numbers",
+        "open",
+        "outer",
+        "reruns",
+    )
 
-    def __init__(self, outer: "WriteScope | None", *, reruns: bool) -> None:
+    def __init__(self, outer: "WriteScope | None", *, reruns: bool, is_guest: bool = False) -> None:
         self.open, self.outer = True, outer
+        self.is_guest = is_guest  # of `wrap`, so its graph goes on after it has returned
         self.reruns = reruns  # so its writes to what an outer call made would happen twice
         # The function's Tensor and the caller's array, by the former's id, until it is written.
         self.arguments: dict[int, tuple[TreeLeaf, TreeLeaf]] = {}

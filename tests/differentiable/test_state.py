@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from plain_call import X, central_differences
 
@@ -70,3 +71,51 @@ def test_a_hit_in_a_cache_of_the_last_point_raises():
     assert_allclose(slope(X), 2 * np.cos(X))
     with pytest.raises(gb.BridgeError, match="If this is a cache"):
         slope(X)
+
+
+class Tank:
+    def __init__(self):
+        self.level, self.matrix = np.ones(3), np.ones((3, 3))
+
+    def fill(self, inflow):
+        self.level += inflow
+        return (self.level**2).sum()
+
+    def mix(self, rates):
+        np.fill_diagonal(self.matrix, rates)
+        return (self.matrix @ self.matrix).sum()
+
+
+def leaf():
+    return torch.tensor(X, requires_grad=True)
+
+
+def test_state_that_one_wrapped_call_leaves_for_the_next_is_refused():
+    fill, inflow = gb.wrap(gb.differentiable(Tank().fill), "numpy"), leaf()
+    fill(inflow)
+    with pytest.raises(gb.BridgeError, match="an earlier call had left"):
+        fill(inflow).backward()
+
+
+@pytest.mark.parametrize("cut", ["backward", "copy", "reset"])
+def test_it_is_a_constant_once_the_two_are_cut_apart(cut):
+    tank, inflow = Tank(), leaf()
+    fill = gb.wrap(gb.differentiable(tank.fill), "numpy")
+    first = fill(inflow)
+    if cut == "backward":
+        first.backward()
+    elif cut == "copy":
+        tank.level = tank.level.copy()
+    else:
+        tank.level[:] = 7
+    before = tank.level.copy()
+    assert_allclose(torch.autograd.grad(fill(inflow), inflow)[0], 2 * (before + X))
+
+
+def test_scratch_memory_serves_any_number_of_wrapped_calls():
+    mix, rates = gb.wrap(gb.differentiable(Tank().mix), "numpy"), leaf()
+    losses = [mix(rates * n) for n in (1, 2, 3)]
+    for each in losses:
+        each.backward()
+    expected = central_differences(lambda x: sum(Tank().mix(x * n) for n in (1, 2, 3)), X)
+    assert_allclose(rates.grad, expected, rtol=1e-6)

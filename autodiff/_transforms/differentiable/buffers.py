@@ -38,7 +38,9 @@ class Buffer:
         self._start = (first.ctypes.data - root.ctypes.data) % first.itemsize
         elements = self._elements(root)
         self._memory = elements.flatten("K")
-        self._original = elements.copy() if key in session.arguments else None
+        self._is_argument = key in session.arguments
+        compared = session.scope is not None and session.scope.is_guest
+        self.initial: Value = elements.copy() if self._is_argument or compared else None
         self._whole = adopt(self._memory)
         self._layout = root.shape, root.strides
         self._tensor = adopt(_laid_out(self._memory, elements, elements))
@@ -83,7 +85,7 @@ class Buffer:
         if (root := self.root()) is not None:
             root.flags.writeable, self._held = True, None
             last = _laid_out(self._memory, elements := self._elements(root), elements)
-            elements[...] = last if self._original is None else self._original
+            elements[...] = self.initial if self._is_argument else last
 
 
 class BufferTable(dict[int, Buffer]):

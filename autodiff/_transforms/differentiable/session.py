@@ -12,7 +12,7 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeE
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import reach
+from gradbridge.autodiff._transforms.differentiable import carried, reach
 from gradbridge.autodiff._transforms.differentiable.arguments import arrays_in, call_with
 from gradbridge.autodiff._transforms.differentiable.buffers import (
     SESSION,
@@ -55,8 +55,10 @@ def run(
         session = Session(rules, current_scope(), raw, BufferTable(outer.buffers if outer else {}))
         for number in scope.numbers if scope else ():
             as_number(number)
-        token = SESSION.set(session)
+        token, is_guest = SESSION.set(session), scope is not None and scope.is_guest
         try:
+            if is_guest:
+                carried.guard((fn, args, kwargs), tensors)
             result = [call(session, *writable)]
             if session.failures:
                 raise session.failures[0]
@@ -74,6 +76,8 @@ def run(
             SESSION.reset(token)
             for buffer in session.buffers.own():
                 buffer.release()
+                if is_guest:
+                    carried.note(buffer)
 
     if scope is None:
         return each_item(as_value, run_inside(call_in_new_session, tensors))
