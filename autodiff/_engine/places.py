@@ -31,6 +31,18 @@ class Place(NamedTuple):
 WHOLE = Place(None, ...)
 
 
+class RecentPlaces(list[Place]):
+    """A time loop names a few places at every step. One object for each spares the collector."""
+
+    def of(self, window: Window | None, key: Index) -> Place:
+        """For a basic key of NumPy's."""
+        place = Place(window, key)
+        if place in self:
+            return self[self.index(place)]
+        self[:] = *self[-15:], place
+        return place
+
+
 def row_major(shape: Shape) -> tuple[int, ...]:
     """The strides, in elements, of a compact array whose last axis runs fastest."""
     strides, step = [], 1

@@ -93,7 +93,8 @@ def _read(x: Tensor, key: Index) -> Tensor:
         data, whole = x._data[key], alias.memory.node
         node = None
         if whole is not None and modes.grad and alias.tracks:
-            node = Read(data, whole, Place(alias.window_of(x), key))
+            place = Place if type(data) is not np.ndarray else alias.memory.places.of
+            node = Read(data, whole, place(alias.window_of(x), key))
         result = Tensor(data, NUMPY, node)
         if type(data) is not np.ndarray:
             return result

@@ -16,7 +16,7 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.graph import Ghost, Node, Read, Write, clock
-from gradbridge.autodiff._engine.places import Place, Window, is_row_major
+from gradbridge.autodiff._engine.places import Place, RecentPlaces, Window, is_row_major
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import BORROWED, Tensor
 from gradbridge.autodiff._writes.scope import WriteScope
@@ -29,7 +29,7 @@ class SharedMemory:
 
     __slots__ = (
         "_address", "_first", "_itemsize", "_limit", "_views", "adopted", "exports", "ghost",
-        "node", "origin", "scope", "since", "written",
+        "node", "origin", "places", "scope", "since", "written",
     )  # fmt: skip
 
     def __init__(self, data: Array, node: Node | None, scope: WriteScope | None) -> None:
@@ -68,6 +68,7 @@ class SharedMemory:
         """From now on, writes go to this row-major array."""
         self.ghost, self.written, self._first = ghost, True, None
         self._address, self._itemsize = ghost.adapter.address(whole), whole.itemsize
+        self.places = RecentPlaces()
 
     def move(self, writer: Tensor) -> None:
         """Prepare for the first write, in a copy where every view has the strides that it had."""
