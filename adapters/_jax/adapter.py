@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import make_single_device_sharding
 
 from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._arrays.pinned import charge, pays
@@ -146,7 +147,7 @@ class JaxAdapter(Adapter):
             )  # JAX keeps its own, and hands it out again
         # Its plain download, into fresh pageable memory, is twenty times slower.
         with jax.ensure_compile_time_eval():
-            place = jax.sharding.SingleDeviceSharding(array.device, memory_kind="pinned_host")
+            place = make_single_device_sharding(array.device, memory_kind="pinned_host")
             pinned = jax.device_put(array, place).block_until_ready()
         host = np.asarray(pinned)
         bits = host_memory.unlocked(
@@ -187,7 +188,7 @@ class JaxAdapter(Adapter):
 
     @functools.cached_property
     def _whole_on(self) -> dict[str, jax.sharding.Sharding]:
-        return {name: jax.sharding.SingleDeviceSharding(x) for name, x in self._devices.items()}
+        return {name: make_single_device_sharding(x) for name, x in self._devices.items()}
 
     def cast(self, array: jax.Array, dtype: str) -> jax.Array:
         with _at_once(array):

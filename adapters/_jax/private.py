@@ -32,7 +32,7 @@ _FEATURES = {
         "_custom_lin": "jax.extend.core.primitives.custom_lin_p",
     },
 }
-NAMES = PrivateNames(__name__, "jax", "0.10.2 to 0.12.1", _FEATURES)
+NAMES = PrivateNames(__name__, "jax", "0.10.2 to 0.12.2", _FEATURES)
 __getattr__ = NAMES.bind
 _own = sys.modules[__name__]  # a bare global would not be bound on demand
 
@@ -101,7 +101,8 @@ def define_rules(
         (interpreters.batching.primitive_batchers, batch),
         (interpreters.ad.primitive_jvps, jvp),
         (interpreters.ad.primitive_transposes, transpose),
-        (interpreters.partial_eval.dce_rules, prune),
+        # From 0.12.2, JAX says between these two arguments which of its references are alive.
+        (interpreters.partial_eval.dce_rules, prune and (lambda *args: prune(args[0], args[-1]))),
         (interpreters.partial_eval.partial_eval_jaxpr_custom_rules, checkpoint),
     ):
         if rule is not None:
