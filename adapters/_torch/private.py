@@ -180,19 +180,20 @@ def bare(op: Operator) -> Callable[..., Any]:
 
 
 def saver(frame: FrameType) -> tuple[str, type | None, Sequence[object]]:
-    """Who calls a pack hook from this frame: "operator", "function", "checkpoint" or "compiled".
+    """Who calls a pack hook from this frame: "checkpoint", "compiled" or "other".
 
-    The last comes with its `autograd.Function` and that function's inputs.
+    A compiled function comes with its `autograd.Function` and that function's inputs.
     """
-    module = frame.f_globals.get("__name__")
+    module, function = frame.f_globals.get("__name__"), None
     if module == "torch.autograd.function":
         function = frame.f_locals["cls"]
-        if function.__module__.startswith("torch._functorch._aot_autograd"):
-            return "compiled", function, frame.f_locals["args"]
-        if function.__module__ != "torch.utils.checkpoint":
-            return "function", None, ()
+    elif module == "torch._functorch._aot_autograd.utils":  # newer `apply`s have no frame
+        function = getattr(frame.f_locals.get("f"), "__self__", None)
+    if function is not None:
         module = function.__module__
-    return "checkpoint" if module == "torch.utils.checkpoint" else "operator", None, ()
+        if module.startswith("torch._functorch._aot_autograd"):
+            return "compiled", function, frame.f_locals["args"]
+    return "checkpoint" if module == "torch.utils.checkpoint" else "other", None, ()
 
 
 @NAMES.needed_by("gb.checkpointing")

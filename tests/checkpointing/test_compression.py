@@ -120,6 +120,25 @@ class Custom(torch.autograd.Function):
         return 2 * ctx.saved_tensors[0] * grad
 
 
+class SavesItsResult(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, graph):
+        with torch.set_grad_enabled(graph):
+            ctx.save_for_backward(y := x * 2)
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / ctx.saved_tensors[0], None
+
+
+def beside_a_tolerant_op(h):
+    out = Custom.apply(h)
+    with torch.no_grad():
+        F.silu(h)
+    return out
+
+
 EXACT = {
     "max": lambda h: h.amax(1),
     "log": lambda h: h.abs().log(),
@@ -143,6 +162,10 @@ EXACT = {
     "small": lambda h: F.silu(h[:8].clone()),
     "one statistic a row": lambda h: F.silu(h.reshape(-1, 1)),
     "a custom function": Custom.apply,
+    "a custom function that ends in a tolerant op": lambda h: SavesItsResult.apply(h, False),
+    "a custom function with a graph of its own": lambda h: SavesItsResult.apply(h, True),
+    "a custom function, then a tolerant op": lambda h: Custom.apply(h) + h * 2,
+    "a custom function, then a tolerant op without a graph": beside_a_tolerant_op,
     "a slice of a large tensor": lambda h: F.silu(h.repeat(16, 1)[:N]),
     "complex": lambda h: torch.complex(h, h).square().imag,
 }

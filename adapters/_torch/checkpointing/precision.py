@@ -26,6 +26,7 @@ _TOLERANT = _SMOOTH | {
     "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm", "convolution", "_safe_softmax",
     "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d",
 }  # fmt: skip
+_SAVE_THEIR_RESULT = "tanh", "_softmax", "_safe_softmax", "_scaled_dot_product"
 # Their slopes jump, and a rounding moves values across the kink.
 _KINKED = {"relu", "elu", "leaky_relu", "_prelu_kernel", "hardtanh", "hardsigmoid", "hardswish"}
 _STEADY = _SMOOTH | _KINKED | {
@@ -99,6 +100,11 @@ def _fused_projections(info: OperatorInfo, args: Sequence[Any]) -> Sequence[Any]
     return parts if fused else ()
 
 
+def _has_node(args: Sequence[Any]) -> bool:
+    """Whether the graph's newest node is that of the operator with these arguments."""
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
+
+
 def is_made_of_weights(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a weight, or was computed elementwise from weights alone."""
     return is_weight(tensor) or plain_storage(tensor) in _made_of_weights
@@ -129,22 +135,24 @@ class Savers:
         if saver == "checkpoint":  # the rest of its inputs are masks and tables
             approximate = tensor.requires_grad and not is_cast_weight(tensor)
             return [keep(Precision.APPROXIMATE if approximate else Precision.EXACT)]
-        if saver == "function":
-            return [keep(Precision.EXACT)]
-        if (
-            saver == "operator"
-            and self._last
-            and self._last[0] == node
-            and self._last[1]() is tensor
-        ):
-            return [keep(self._last[2])]
+        if self._last and self._last[0] == node and self._last[1]() is tensor:
+            precision, self._last = self._last[2], None  # a second saver is someone else
+            return [keep(precision)]
         self._node, self._inputs = node, inputs
         self._pending.append(_Save(tensor, keep, [watching(tensor)], function))
         return self._pending[-1].box
 
     def before(self, info: OperatorInfo, args: Sequence[Any]) -> None:
-        if self._pending and (info.name != "clone" or private.next_sequence_number() != self._node):
+        if not self._pending:
+            return
+        if private.next_sequence_number() != self._node:
+            self.flush()
+        elif info.name == "clone":  # with which an in-place op saves its input
+            return
+        elif _has_node(args):
             self.flush(_tolerated(info, args), info.in_place, _fused_projections(info, args))
+        else:  # a custom function saved them, and its derivative is unknown
+            self.flush()
 
     def after(self, info: OperatorInfo, args: Sequence[Any], result: object) -> None:
         self._last = None
@@ -156,8 +164,9 @@ class Savers:
                 _made_of_weights.add(storage)
             elif info.in_place:
                 _made_of_weights.discard(storage)
-        if info.name != "clone":  # with which an in-place op saves its input
-            precision = Precision.APPROXIMATE if _tolerated(info, args) else Precision.EXACT
+        if info.name != "clone" and _has_node(args):
+            approximate = info.name.startswith(_SAVE_THEIR_RESULT) and _tolerated(info, args)
+            precision = Precision.APPROXIMATE if approximate else Precision.EXACT
             precision = Precision.SIGN if info.name in ("relu", "relu_") else precision
             self._last = private.next_sequence_number(), weakref.ref(result), precision
 
