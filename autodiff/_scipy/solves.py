@@ -116,7 +116,14 @@ def cholesky(call: SciPyCall, a: Operand, /, lower: bool) -> Operand:
 @rule("linalg")
 def cho_factor(call: SciPyCall, a: Operand, /, lower: bool) -> tuple[Operand, Argument]:
     value, flag = call()
-    return _factor(_cholesky(floating(a), lower=lower, clean=False, value=value), bool(lower)), flag
+    factor = _cholesky(floating(a), lower=lower, clean=_cho_factor_cleans(), value=value)
+    return _factor(factor, bool(lower)), flag
+
+
+@functools.cache
+def _cho_factor_cleans() -> bool:
+    """SciPy promises nothing of the unused triangle: 1.17 leaves the input's, and 1.18 zeros."""
+    return not linalg.cho_factor(np.array([[2.0, 1.0], [1.0, 2.0]]))[0][1, 0]
 
 
 def _factor(factor: Tensor, how: Argument) -> Tensor:
