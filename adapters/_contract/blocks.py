@@ -11,9 +11,10 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 
 T = TypeVar("T")
+P = ParamSpec("P")
 Undo: TypeAlias = list[Callable[[], object]]
 # `get_ident`, in a form that torch.compile stops at without a warning.
 _thread = iter(threading.get_ident, None).__next__
@@ -107,3 +108,17 @@ def shared_lock() -> "threading.RLock":
     if os.name == "posix":
         os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
     return lock
+
+
+def holding(lock: "threading.RLock") -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """A decorator that runs a function under the lock."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def locked(*args: P.args, **kwargs: P.kwargs) -> T:
+            # On one line, or a debugger's interrupt could fall between the body and the release.
+            with lock: return function(*args, **kwargs)  # noqa: E701  # fmt: skip
+
+        return locked
+
+    return decorate

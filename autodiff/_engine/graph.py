@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.blocks import shared_lock
+from gradbridge.adapters._contract.blocks import holding, shared_lock
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.places import Place
@@ -58,10 +58,11 @@ class Leaf(Node):
         super().__init__(data, adapter)
         self.grad: Any = None
 
+    @holding(_accumulating)
     def accumulate(self, grad: Array) -> None:
-        with _accumulating:  # and not in place: the user may hold the earlier array
-            total = grad if self.grad is None else self.grad + grad
-            self.grad = self.adapter.values(total)
+        # Not in place: the user may hold the earlier array.
+        total = grad if self.grad is None else self.grad + grad
+        self.grad = self.adapter.values(total)
 
 
 class Entry(Node):

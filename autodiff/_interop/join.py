@@ -17,7 +17,7 @@ import numpy as np
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.blocks import shared_lock
+from gradbridge.adapters._contract.blocks import holding, shared_lock
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.graph import Autograd, Sweep
 from gradbridge.adapters._contract.registry import owner_of
@@ -114,29 +114,29 @@ class _Remake:
             return Move(value, *self._place, unshared=self._unshared).array
 
 
+@holding(_joining)
 def token_of(root: Node, autograd: Autograd) -> Array:
     """The node's token, made if need be together with those of its ancestors."""
-    with _joining:
-        tokens: dict[Node, Any] = {}
-        stack: list[Any] = [root]
-        while stack:
-            node = stack.pop()
-            if node is None or node in tokens:
-                continue
-            tokens[node] = node.token and node.token()
-            if tokens[node] is None:
-                stack += node.parents
-            elif type(node) is Entry and node.adapter.autograd is not autograd:
-                raise BridgeRuntimeError(
-                    f"This value depends on the graph of {node.adapter.name}, and cannot join a "
-                    "second library's. Call the second library's part through gb.wrap."
-                )
-        missing = [node for node, token in tokens.items() if token is None]
-        for node in sorted(missing, key=operator.attrgetter("order")):
-            parents = [tokens[parent] for parent in node.parents if parent is not None]
-            tokens[node] = autograd.step(parents, types.MethodType(_step, node))
-            node.token = weakref.ref(tokens[node])
-        return tokens[root]
+    tokens: dict[Node, Any] = {}
+    stack: list[Any] = [root]
+    while stack:
+        node = stack.pop()
+        if node is None or node in tokens:
+            continue
+        tokens[node] = node.token and node.token()
+        if tokens[node] is None:
+            stack += node.parents
+        elif type(node) is Entry and node.adapter.autograd is not autograd:
+            raise BridgeRuntimeError(
+                f"This value depends on the graph of {node.adapter.name}, and cannot join a "
+                "second library's. Call the second library's part through gb.wrap."
+            )
+    missing = [node for node, token in tokens.items() if token is None]
+    for node in sorted(missing, key=operator.attrgetter("order")):
+        parents = [tokens[parent] for parent in node.parents if parent is not None]
+        tokens[node] = autograd.step(parents, types.MethodType(_step, node))
+        node.token = weakref.ref(tokens[node])
+    return tokens[root]
 
 
 def run_in_library(
@@ -160,10 +160,10 @@ def reaches_leaves(entry: Entry, roots: Sequence[Node], besides: Sequence[Node])
     return any(autograd.reaches_leaves(token_of(node, autograd), ends) for node in roots)
 
 
+@holding(_joining)
 def _pass_of(state: Sweep) -> Pass:
-    with _joining:
-        if state.state is None:
-            state.state = Pass(retain_graph=state.retain_graph, create_graph=state.create_graph)
+    if state.state is None:
+        state.state = Pass(retain_graph=state.retain_graph, create_graph=state.create_graph)
     return state.state
 
 

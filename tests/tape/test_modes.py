@@ -93,6 +93,10 @@ def test_an_interrupt_at_any_line(program):
         assert_no_mode_is_on()
     assert len(kept) > 10
     assert not any(report.crossings for report in REPORTS)
+    other = threading.Thread(target=lambda: (across_a_bridge(), on_the_tape()), daemon=True)
+    other.start()
+    other.join(30)
+    assert not other.is_alive(), "this thread still holds a lock"
 
 
 def batches(mode):
