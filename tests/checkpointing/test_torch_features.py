@@ -306,6 +306,7 @@ class TestTorchFunc:
 class TestTorchCompile:
     @pytest.fixture(autouse=True)
     def fresh(self):
+        torch.compiler.reset()
         yield
         torch.compiler.reset()
 

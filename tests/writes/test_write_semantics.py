@@ -67,6 +67,7 @@ PROGRAMS = """
 """
 
 
+@pytest.mark.filterwarnings("ignore:Setting the shape on a NumPy array:DeprecationWarning")
 @pytest.mark.parametrize("program", inspect.cleandoc(PROGRAMS).splitlines())
 def test_a_write_does_what_it_does_in_numpy(program):
     def function(x):
