@@ -179,10 +179,10 @@ def bare(op: Operator) -> Callable[..., Any]:
     return op._op if type(op) is _own._Operator else op
 
 
-def saver(frame: FrameType) -> tuple[str, type | None, Sequence[object]]:
-    """Who calls a pack hook from this frame: "checkpoint", "compiled" or "other".
+def saver(frame: FrameType) -> tuple[bool, type | None, Sequence[object]]:
+    """Whether it is torch.utils.checkpoint that calls a pack hook from this frame.
 
-    A compiled function comes with its `autograd.Function` and that function's inputs.
+    If it is a compiled function, then also its `autograd.Function` and that function's inputs.
     """
     module, function = frame.f_globals.get("__name__"), None
     if module == "torch.autograd.function":
@@ -192,8 +192,8 @@ def saver(frame: FrameType) -> tuple[str, type | None, Sequence[object]]:
     if function is not None:
         module = function.__module__
         if module.startswith("torch._functorch._aot_autograd"):
-            return "compiled", function, frame.f_locals["args"]
-    return "checkpoint" if module == "torch.utils.checkpoint" else "other", None, ()
+            return False, function, frame.f_locals["args"]
+    return module == "torch.utils.checkpoint", None, ()
 
 
 @NAMES.needed_by("gb.checkpointing")

@@ -131,8 +131,8 @@ class Savers:
         node = private.next_sequence_number()
         if node != self._node:
             self.flush()
-        saver, function, inputs = private.saver(sys._getframe(2))
-        if saver == "checkpoint":  # the rest of its inputs are masks and tables
+        is_checkpoint, function, inputs = private.saver(sys._getframe(2))
+        if is_checkpoint:  # the rest of its inputs are masks and tables
             approximate = tensor.requires_grad and not is_cast_weight(tensor)
             return [keep(Precision.APPROXIMATE if approximate else Precision.EXACT)]
         if self._last and self._last[0] == node and self._last[1]() is tensor:
@@ -145,13 +145,12 @@ class Savers:
     def before(self, info: OperatorInfo, args: Sequence[Any]) -> None:
         if not self._pending:
             return
-        if private.next_sequence_number() != self._node:
-            self.flush()
-        elif info.name == "clone":  # with which an in-place op saves its input
+        same_node = private.next_sequence_number() == self._node
+        if same_node and info.name == "clone":  # with which an in-place op saves its input
             return
-        elif _has_node(args):
+        if same_node and _has_node(args):
             self.flush(_tolerated(info, args), info.in_place, _fused_projections(info, args))
-        else:  # a custom function saved them, and its derivative is unknown
+        else:  # they are not this operator's, but perhaps a custom function's
             self.flush()
 
     def after(self, info: OperatorInfo, args: Sequence[Any], result: object) -> None:
