@@ -110,7 +110,12 @@ class TorchGuest(Guest):
                 return torch.vmap(fn, axes)(*inputs)
         except Exception:  # a branch, a draw or a custom Function; a real fault will recur
             pass
-        return super().vmap(fn, inputs, batched)
+
+        def on_copies(*given: torch.Tensor) -> list[torch.Tensor]:
+            """A row lies at an offset in the batch's storage, which `as_strided` would see."""
+            return fn(*(x.clone() if row else x for x, row in zip(given, batched, strict=True)))
+
+        return super().vmap(on_copies, inputs, batched)
 
     def fit(self, array: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         if array is None:

@@ -49,7 +49,9 @@ def push(
 class _SameAsBackward(TorchFunctionMode):
     """Notices what forward mode would ignore, such as hooks and `no_grad` blocks."""
 
-    differs = False
+    def __init__(self) -> None:
+        super().__init__()
+        self._hooks, self.differs = private.top_hooks(True), False
 
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
@@ -60,6 +62,7 @@ class _SameAsBackward(TorchFunctionMode):
         except Exception:  # the function may catch it, and go another way than without tangents
             self.differs = True
             raise
+        self.differs |= private.top_hooks(True) != self._hooks  # they may change what is saved
         # Tangents also pass through an inner backward that is not recorded.
         if name in _DIFFERENT or (name in ("grad", "backward") and not kwargs.get("create_graph")):
             self.differs = True

@@ -82,8 +82,18 @@ def checkpointed(x):
     return checkpoint(torch.sin, x * 1, use_reentrant=False)
 
 
+def at_an_offset(x):
+    return x.as_strided((2,), (1,), 1) ** 2
+
+
+def saving_rounded(x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.round, lambda saved: saved):
+        return x * x
+
+
 FUNCTIONS = [fast_path, hooked, hooked_if_tracked, with_a_module_hook, with_a_constant]
 FUNCTIONS += [inner_gradient, constant_gradient, retaining, padded, checkpointed, F.hardsigmoid]
+FUNCTIONS += [at_an_offset, saving_rounded]
 
 
 @pytest.mark.parametrize("fn", FUNCTIONS)
