@@ -1,0 +1,31 @@
+"""The points at which a floating value decides something discrete: a truth, an index or a step.
+
+A derivative sees only slopes, so it misses how such a decision moves. That matters inside a
+solver's callback, where the solution moves with it. A solver's rule therefore sets an observer,
+and every way from a Tensor to a discrete result reports through `decided`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import TypeAlias, TypeVar, cast
+
+R = TypeVar("R")
+
+# Takes the arguments of `decided`, and returns the result that the caller is to go on with.
+Observer: TypeAlias = Callable[[str, Sequence[object], Mapping[str, object], object], object]
+
+OBSERVER: ContextVar[Observer | None] = ContextVar("gradbridge decisions", default=None)
+
+# The ops that have a derivative and yet jump. Every op without a derivative is a decision too.
+JUMPING_OPS = frozenset(
+    {"atan2", "ceil", "copysign", "floor", "floor_divide", "remainder", "round", "sign", "trunc"}
+)
+
+
+def decided(name: str, operands: Sequence[object], options: Mapping[str, object], result: R) -> R:
+    """Report the plain `result` of the op or function of this name. Returns the result to use.
+
+    That is `result` itself, unless the observer is trying out the other side of the decision.
+    """
+    observer = OBSERVER.get()
+    return result if observer is None else cast(R, observer(name, operands, options, result))
