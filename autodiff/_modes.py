@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar, cast
 
+from gradbridge.adapters._contract import autocast as setting
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import parse_dtype
 from gradbridge.adapters._contract.blocks import Block, Undo, enter
@@ -175,7 +176,14 @@ def autocast(dtype: DTypeLike = "float16") -> Mode:
 
 
 def _start_autocast(name: str | None, undo: Undo) -> None:
-    _change(undo, autocast=name, autocast_depth=rerun_depth() if name else None)
+    setting.start(cast(setting.Setting, name or setting.SUSPENDED), undo)
+
+
+def _follow_autocast(dtype: str | None, undo: Undo) -> None:
+    _change(undo, autocast=dtype, autocast_depth=rerun_depth() if dtype else None)
+
+
+setting.followers.append(_follow_autocast)
 
 
 def rerun_depth(*, opaque: bool = False) -> int:

@@ -15,6 +15,12 @@ Stage: TypeAlias = Callable[..., list[Array]]  # from a library's flat arrays to
 
 
 class PrecisionRole(ArrayRole):
+    def autocast(self, dtype: str | None, undo: Undo) -> None:
+        """Until `undo` is run, give the library's own products this half dtype, or none if None.
+
+        It applies to the calling thread. A library that has no such policy runs as it is.
+        """
+
     def scale_gradients(
         self, stage: Stage, arrays: Sequence[Array], *, native: bool
     ) -> list[Array]:

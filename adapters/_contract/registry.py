@@ -4,6 +4,7 @@ import functools
 import importlib
 import sys
 import threading
+from collections.abc import Callable
 from typing import TypeVar
 
 from gradbridge.adapters._contract.adapter import Adapter
@@ -36,6 +37,7 @@ NUMPY = NumPyAdapter()
 _adapters: dict[str, Adapter] = {"numpy": NUMPY}
 _by_type: dict[type, Adapter | None] = {}
 _lock = threading.RLock()
+on_load: list[Callable[[Adapter], None]] = []  # each is told of an adapter that has just loaded
 
 
 def register(adapter: Adapter) -> None:
@@ -85,6 +87,8 @@ def _load(name: str) -> Adapter:
     with _lock:
         if name not in _adapters:
             _adapters[name] = make()
+            for notify in on_load:
+                notify(_adapters[name])
     return _adapters[name]
 
 

@@ -12,7 +12,7 @@ import torch
 
 from gradbridge.adapters._arrays import dtypes, handover, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.blocks import Undo
+from gradbridge.adapters._contract.blocks import Undo, enter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.events import Listener
 from gradbridge.adapters._contract.kernels import Guard
@@ -242,6 +242,13 @@ class TorchAdapter(Adapter):
         from gradbridge.adapters._torch.scaling import scale_gradients
 
         return scale_gradients(stage, arrays)
+
+    def autocast(self, dtype: str | None, undo: Undo) -> None:
+        half = None if dtype is None else _DTYPES[dtype]
+        for kind in dict.fromkeys(device.partition(":")[0] for device in self._devices):
+            # torch's cache of cast weights would miss an optimizer's step inside the block, and
+            # would hand a cast that was made under no_grad to a call that needs its gradient.
+            enter(torch.autocast(kind, half, enabled=half is not None, cache_enabled=False), undo)
 
     def watch_layers(self, model: object, listener: Listener, undo: Undo) -> bool:
         from gradbridge.adapters._torch import layers
