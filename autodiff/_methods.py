@@ -1,18 +1,16 @@
 """The operators, attributes and methods that a Tensor has in common with an ndarray.
 
-Editors and type checkers read `_methods.pyi`, which a test holds to this.
+Each calls an op, which it finds through `late`. Editors and type checkers read `_methods.pyi`, and
+a test keeps the two files alike.
 """
 
-import functools
 import math
 import numbers
-import pkgutil
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from gradbridge import autodiff  # the one late lookup: all that these call is built on Tensor
 from gradbridge.adapters._arrays.dtypes import ITEMSIZE, KIND
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
@@ -27,14 +25,7 @@ from gradbridge.adapters._contract.types import (
     NativeDType,
     ShapeLike,
 )
-
-if TYPE_CHECKING:
-    from gradbridge.autodiff._tensor import Operand, Tensor
-
-
-@functools.cache
-def _find(path: str) -> Any:
-    return pkgutil.resolve_name(f"{autodiff.__name__}.{path}")
+from gradbridge.autodiff._late import late
 
 
 class _Late:
@@ -47,31 +38,31 @@ class _Late:
         self._name = name
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
-        function = self._adapt(_find(self._path))
+        function = self._adapt(late(self._path))
         setattr(ArrayMethods, self._name, function)
         return function.__get__(instance, owner)
 
 
 def _operator(function: Function) -> Function:
-    return _find("_writes.operators.forward")(function)
+    return late("_writes.operators.forward")(function)
 
 
 def _reflected(function: Function) -> Function:
-    return _find("_writes.operators.reflected")(function)
+    return late("_writes.operators.reflected")(function)
 
 
 def _binary(name: str, symbol: str) -> tuple[Any, Any, Any]:
     """An operator, its reflection, and its in-place form."""
 
     def in_place(function: Function) -> Function:
-        return _find("_writes.assign.augmented")(_operator(function), f"{symbol}=")
+        return late("_writes.assign.augmented")(_operator(function), f"{symbol}=")
 
     return tuple(_Late(f"xp.{name}", adapt) for adapt in (_operator, _reflected, in_place))
 
 
 def _equality(name: str) -> Any:
     def adapt(function: Any) -> Any:
-        def compare(self: Any, other: "Operand") -> Any:
+        def compare(self: Any, other: Array) -> Any:
             known = isinstance(other, ArrayMethods | numbers.Number | list | tuple)
             return function(self, other) if known or adapter_of(other) else NotImplemented
 
@@ -84,7 +75,7 @@ def _numpy(function: Any) -> Callable[..., Any]:
     """The method that takes the arguments of NumPy's function."""
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        return autodiff._numpy.dispatch.call(function, args, kwargs)
+        return late("_numpy.dispatch.call")(function, args, kwargs)
 
     method.__name__ = method.__qualname__ = function.__name__
     method.__doc__ = f"As `np.{function.__name__}` of this Tensor."
@@ -147,7 +138,7 @@ class ArrayMethods:
 
     @shape.setter
     def shape(self, shape: ShapeLike) -> None:
-        _find("_writes.assign.set_shape")(self, shape)
+        late("_writes.assign.set_shape")(self, shape)
 
     @property
     def ndim(self) -> int:
@@ -180,42 +171,42 @@ class ArrayMethods:
         return self._adapter.nbytes(self._data)
 
     @property
-    def T(self) -> "Tensor":
+    def T(self) -> Self:
         """The Tensor with its axes reversed."""
-        return autodiff.xp.permute_dims(self)
+        return late("xp.permute_dims")(self)
 
     @property
-    def mT(self) -> "Tensor":
+    def mT(self) -> Self:
         """The Tensor with its last two axes swapped."""
-        return autodiff.xp.matrix_transpose(self)
+        return late("xp.matrix_transpose")(self)
 
     @property
-    def real(self) -> "Tensor":
+    def real(self) -> Self:
         """The real part."""
-        return autodiff.xp.real(self)
+        return late("xp.real")(self)
 
     @real.setter
-    def real(self, values: "Operand") -> None:
+    def real(self, values: Array) -> None:
         self.real[...] = values
 
     @property
-    def imag(self) -> "Tensor":
+    def imag(self) -> Self:
         """The imaginary part."""
-        return autodiff.xp.imag(self)
+        return late("xp.imag")(self)
 
     @imag.setter
-    def imag(self, values: "Operand") -> None:
+    def imag(self, values: Array) -> None:
         if KIND[self._adapter.dtype_of(self._data)] != "complex":
             raise BridgeTypeError("A real Tensor has no imaginary part to set. Cast it first.")
         self.imag[...] = values
 
     @property
-    def flat(self) -> "Tensor":
+    def flat(self) -> Self:
         """The elements along one axis."""
-        return _find("_writes.flat.flat_of")(self)
+        return late("_writes.flat.flat_of")(self)
 
     @flat.setter
-    def flat(self, values: "Operand") -> None:
+    def flat(self, values: Array) -> None:
         self.flat[:] = values
 
     @property
@@ -227,46 +218,46 @@ class ArrayMethods:
     @property
     def at(self) -> Any:
         """`x.at[key].set(values)` and `x.at[key].add(values)` return an updated Tensor."""
-        return autodiff._ops.indexing.At(self)
+        return late("_ops.indexing.At")(self)
 
-    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> "Tensor":
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Self:
         """The same elements in another shape, given as a tuple or as several numbers."""
-        return autodiff._numpy.shapes.reshape(self, _packed(shape), order, copy)
+        return late("_numpy.shapes.reshape")(self, _packed(shape), order, copy)
 
-    def flatten(self, order: str = "C") -> "Tensor":
+    def flatten(self, order: str = "C") -> Self:
         """A copy with one axis."""
         return self.copy(order).ravel(order)
 
-    def copy(self, order: str = "C") -> "Tensor":
+    def copy(self, order: str = "C") -> Self:
         """A copy, which writes to this Tensor leave alone."""
-        return autodiff._numpy.shapes.copy(self, order)
+        return late("_numpy.shapes.copy")(self, order)
 
-    def view(self) -> "Tensor":
+    def view(self) -> Self:
         """Another Tensor over the same memory."""
         return self[...]
 
-    def transpose(self, *axes: Any) -> "Tensor":
+    def transpose(self, *axes: Any) -> Self:
         """The axes in the given order, or else reversed."""
-        return autodiff.xp.permute_dims(self, _packed(axes) if axes else None)
+        return late("xp.permute_dims")(self, _packed(axes) if axes else None)
 
-    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "Tensor":
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Self:
         """A differentiable cast. The dtype may be in any library's spelling."""
-        return autodiff._numpy.shapes.astype(self, dtype, copy=copy)
+        return late("_numpy.shapes.astype")(self, dtype, copy=copy)
 
-    def to_device(self, device: DeviceLike, /) -> "Tensor":
+    def to_device(self, device: DeviceLike, /) -> Self:
         """A differentiable move to another device of the same library."""
-        return autodiff.xp.astype(self, None, copy=False, device=device)
+        return late("xp.astype")(self, None, copy=False, device=device)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Namespace:
-        return autodiff.xp
+        return late("xp")
 
-    def __divmod__(self, other: "Operand") -> tuple[Any, Any]:
+    def __divmod__(self, other: Array) -> tuple[Any, Any]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: "Operand") -> tuple[Any, Any]:
+    def __rdivmod__(self, other: Array) -> tuple[Any, Any]:
         return other // self, other % self
 
-    def __round__(self, ndigits: int = 0) -> "Tensor":
+    def __round__(self, ndigits: int = 0) -> Self:
         return self.round(ndigits)
 
     def __len__(self) -> int:
@@ -277,10 +268,10 @@ class ArrayMethods:
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
-    def __contains__(self, value: "Operand") -> bool:
-        return bool(autodiff.xp.any(self == value))
+    def __contains__(self, value: Array) -> bool:
+        return bool(late("xp.any")(self == value))
 
-    # Writes. Outside the functions that gradbridge calls, each of them raises.
+    # Writes
 
     __setitem__ = _Late("_writes.assign.setitem")
     put = _numpy(np.put)

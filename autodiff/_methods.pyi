@@ -1,5 +1,5 @@
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NoReturn, SupportsIndex
+from typing import Any, Literal, NoReturn, Protocol, SupportsIndex
 
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.types import (
@@ -14,8 +14,12 @@ from gradbridge.adapters._contract.types import (
     Shape,
     ShapeLike,
 )
-from gradbridge.autodiff._ops.indexing import At
 from gradbridge.autodiff._tensor import Operand, Tensor
+
+class _Updates(Protocol):
+    def __getitem__(self, key: Index, /) -> _Updates: ...
+    def add(self, values: Operand) -> Tensor: ...
+    def set(self, values: Operand) -> Tensor: ...
 
 class ArrayMethods:
     _data: Array
@@ -53,7 +57,7 @@ class ArrayMethods:
     @flat.setter
     def flat(self, values: Operand) -> None: ...
     @property
-    def at(self) -> At: ...
+    def at(self) -> _Updates: ...
     def __add__(self, other: Operand, /) -> Tensor: ...
     def __sub__(self, other: Operand, /) -> Tensor: ...
     def __mul__(self, other: Operand, /) -> Tensor: ...

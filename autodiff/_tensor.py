@@ -1,6 +1,7 @@
 """`Tensor`: an array of any library, and the node that made it."""
 
 import copyreg
+import numbers
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -17,10 +18,9 @@ from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, DTypeLike
 from gradbridge.autodiff._call_site import called_by_user
-from gradbridge.autodiff._engine.graph import Leaf, Node
+from gradbridge.autodiff._engine.graph import Leaf, Node, clock
 from gradbridge.autodiff._methods import ArrayMethods
 from gradbridge.autodiff._modes import MODES
-from gradbridge.autodiff._writes.scope import CURRENT
 
 SCALARS = frozenset({bool, int, float, complex, type(None)})
 
@@ -29,8 +29,8 @@ class Tensor(ArrayMethods):
     """An array whose operations are recorded for backward. Make one with `gb.tensor`."""
 
     __slots__ = (
-        "__weakref__", "_adapter", "_alias", "_data", "_guards", "_known_node", "_scope",
-        "_source",
+        "__weakref__", "_adapter", "_alias", "_argument", "_born", "_data", "_guards", "_is_leaf",
+        "_known_node", "_source",
     )  # fmt: skip
 
     def __init__(
@@ -45,8 +45,17 @@ class Tensor(ArrayMethods):
         self._data, self._adapter, self._known_node = data, adapter, node
         self._guards = guards  # on memory that is shared with someone who could write to it
         self._source: Any = None  # how "balanced" would keep this value
-        self._scope = CURRENT.get()  # it can be written while that is open
         self._alias: Any = None  # its share in memory that has views, or has been written
+        self._born = clock()  # tells whether it is older than a call that may run again
+        self._is_leaf = False  # it owns a Leaf node, which its snapshots only refer to
+        self._argument: Any = None  # its `Siblings` and position, if it is one of several arguments
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` consults this, so a scalar is a number to `np.isscalar` and `numbers`."""
+        if type(data := self._data) is np.ndarray or not isinstance(data, np.generic):
+            return Tensor
+        return _SCALAR_CLASSES[dtypes.KIND[NUMPY.dtype_of(data)]]
 
     @property
     def _node(self) -> Node | None:
@@ -111,6 +120,7 @@ class Tensor(ArrayMethods):
         if self._alias is not None:
             self._data, self._guards, self._alias = self._stable(), self.detach()._guards, None
         self._node, self._source = Leaf(self._data, self._adapter) if wanted else None, None
+        self._is_leaf = bool(wanted)
 
     def backward(self, grad: Array = None, *, retain_graph: bool = False) -> None:
         """Add the gradient to `.grad` of every leaf that this depends on, torch's included.
@@ -146,8 +156,6 @@ class Tensor(ArrayMethods):
         alias = self._alias
         if alias is None:
             return private_copy(self._data, self._adapter)
-        if not alias.memory.scope.open and alias.memory.adopted is None:
-            return self._data
         if not alias.is_current:
             alias.node_of(self)
         if alias.kept is None:
@@ -196,7 +204,7 @@ class Tensor(ArrayMethods):
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
         host = Move(self._leaving("a plain array"), NUMPY, copy=None if copy else copy).array
         host = NUMPY.freeze(host)
-        if not copy and self._scope is not None and self._scope.open and MODES.get().grad:
+        if not copy and MODES.get().grad:
             host = self._exported(host)
         return np.asarray(host, dtype, copy=copy)
 
@@ -250,11 +258,15 @@ class Tensor(ArrayMethods):
 
     def __reduce__(self) -> tuple[Any, ...]:
         data = self._checked() if type(self._node) is Leaf else self._leaving("a pickle")
-        return copyreg.__newobj__, (Tensor,), (data, type(self._node) is Leaf, self.grad)  # type: ignore[attr-defined]
+        state = data, type(self._node) is Leaf, self.grad
+        if self.__class__ is not Tensor:  # pickle holds `__newobj__` to the object's `__class__`
+            return _restore, state
+        return copyreg.__newobj__, (Tensor,), state  # type: ignore[attr-defined]
 
     def __setstate__(self, state: tuple[Any, bool, Any]) -> None:
         restored = _restore(*state)
         Tensor.__init__(self, restored._data, restored._adapter, restored._node)
+        self._is_leaf = restored._is_leaf
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
@@ -263,6 +275,18 @@ class Tensor(ArrayMethods):
         tracked = ", requires_grad=True" if self.requires_grad else ""
         return f"Tensor({self._data!r}{tracked})".replace("\n", "\n" + " " * len("Tensor("))
 
+
+def _scalar_class(kind: Any) -> type:
+    return kind.register(type(f"{kind.__name__}Tensor", (Tensor,), {"__slots__": ()}))
+
+
+# By the kind of dtype. None has instances: each is only what a scalar Tensor claims to be.
+_SCALAR_CLASSES = {
+    "bool": _scalar_class(numbers.Number),
+    "integer": _scalar_class(numbers.Integral),
+    "real": _scalar_class(numbers.Real),
+    "complex": _scalar_class(numbers.Complex),
+}
 
 Operand: TypeAlias = Tensor | Array  # or a number: what an op takes, and gives back in kind
 

@@ -49,7 +49,7 @@ def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
     out = op.forwards[adapter](*values, **static)
     if op.view and adapter.has_views and adapter.lies_in(out, (x := args[0])._data):
         if is_written(x):
-            return written_view(out, x._alias, x._scope)
+            return written_view(out, x._alias)
         if x._guards is not BORROWED:
             return link(record(op, args, static, out, adapter, x._guards, modes), x)
     guards: tuple[Guard, ...] = ()

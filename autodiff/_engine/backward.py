@@ -18,7 +18,6 @@ from gradbridge.autodiff._engine.graph import Entry, Leaf, Node, UnaryNode
 from gradbridge.autodiff._engine.passes import Pass, within
 from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._tensor import Operand, Tensor, borrow
-from gradbridge.autodiff._writes.scope import outside
 
 
 class Walk(NamedTuple):
@@ -135,7 +134,7 @@ def _start(
 ) -> None:
     for node, grad in seeds:
         with within(node):
-            sweep.add(node, outside(_seed, grad, node, sweep.create_graph), False)
+            sweep.add(node, _seed(grad, node, sweep.create_graph), False)
     if route.entry is None:
         sweep.run(_schedule(sweep, route, ends))
 

@@ -12,7 +12,6 @@ from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.replay import announce_stored, is_free
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
-from gradbridge.autodiff._writes.scope import CURRENT
 
 _UNCHECKED = frozenset(BORROWED)
 _new: Any = object.__new__
@@ -56,7 +55,7 @@ def for_two_tensors(op: Op, general: Callable[..., Operand]) -> Callable[..., Op
         result = _new(Tensor)
         result._data, result._adapter, result._known_node = out, NUMPY, node
         result._guards, result._source, result._alias = (), None, None
-        result._scope = CURRENT.get() or (x if first else y)._scope
+        result._born, result._is_leaf, result._argument = node.order, False, None
         return result
 
     return function

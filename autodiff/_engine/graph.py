@@ -1,17 +1,16 @@
 """The graph. A result owns its node and a node its parents, so graphs die by reference count."""
 
 import itertools
+import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.blocks import holding, shared_lock
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.types import Array
+from gradbridge.autodiff._engine.op import Plan
 from gradbridge.autodiff._engine.places import Place
-
-if TYPE_CHECKING:
-    from gradbridge.autodiff._engine.op import Plan
 
 clock = itertools.count().__next__
 _accumulating = shared_lock()
@@ -57,6 +56,7 @@ class Leaf(Node):
     def __init__(self, data: Array, adapter: Adapter) -> None:
         super().__init__(data, adapter)
         self.grad: Any = None
+        _sources.add(self)
 
     @holding(_accumulating)
     def accumulate(self, grad: Array) -> None:
@@ -70,6 +70,18 @@ class Entry(Node):
 
     __slots__ = ()
 
+    def __init__(self, data: Array, adapter: Adapter) -> None:
+        super().__init__(data, adapter)
+        _sources.add(self)
+
+
+_sources: weakref.WeakSet[Leaf | Entry] = weakref.WeakSet()
+
+
+def any_leaves() -> bool:
+    """Whether a Leaf or an Entry is alive. If not, only a running transform tracks anything."""
+    return bool(_sources)
+
 
 class OpNode(Node):
     """One call of an op, with what its rules will read."""
@@ -79,7 +91,7 @@ class OpNode(Node):
     line: str | None  # the user's, on a transfer that was traced
 
     def __init__(
-        self, data: Array, adapter: Adapter, parents: Sequence[Node | None], plan: "Plan"
+        self, data: Array, adapter: Adapter, parents: Sequence[Node | None], plan: Plan
     ) -> None:
         Ghost.__init__(self, data, adapter)  # and what Node does, for one call less in every op
         self.parents, self.order, self.token, self.plan = parents, clock(), None, plan

@@ -10,7 +10,6 @@ from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Array, Index
-from gradbridge.autodiff._tensor import SCALARS, Operand
 
 OUT = -1  # the result's position after the operands
 
@@ -147,10 +146,10 @@ class _Cache(dict[Any, Any]):
 
 
 def _in_float32(
-    forward: Callable[..., Any], adapter: Adapter, *values: Operand, **static: Any
+    forward: Callable[..., Any], adapter: Adapter, *values: Array, **static: Any
 ) -> Any:
     """Run a forward on half-precision operands in float32, and round its result once."""
-    dtypes = [None if type(each) in SCALARS else adapter.dtype_of(each) for each in values]
+    dtypes = [adapter.dtype_of(each) if hasattr(each, "dtype") else None for each in values]
     if NARROW.isdisjoint(dtypes):
         return forward(*values, **static)
     widened = [
@@ -162,7 +161,7 @@ def _in_float32(
     if others or static.get("dtype") is not None:
         return out
 
-    def rounded(each: Operand) -> Array:
+    def rounded(each: Array) -> Array:
         return adapter.cast(each, narrow) if adapter.dtype_of(each) == "float32" else each
 
     return tuple(map(rounded, out)) if isinstance(out, tuple) else rounded(out)

@@ -1,6 +1,7 @@
 """One backward pass: running a node's rules, and fitting and summing the gradients."""
 
 import contextlib
+import contextvars
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ from gradbridge.autodiff._engine.replay import Replays
 from gradbridge.autodiff._engine.saved import read, widened
 from gradbridge.autodiff._engine.totals import Total
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
-from gradbridge.autodiff._writes.scope import outside
+from gradbridge.autodiff._writes.scope import CURRENT
 
 _COMPLEX = frozenset(name for name, kind in KIND.items() if kind == "complex")
 _ANYWHERE = contextlib.nullcontext()
@@ -73,7 +74,9 @@ class Pass:
             held.add_everywhere(WHOLE, grad)
             return
         if held is not None:
-            if target in self._owned:
+            if self.create_graph:  # a recorded sum would not reuse memory
+                grad, owned = held + grad, True
+            elif target in self._owned:
                 held += grad
                 grad = held
             elif owned:
@@ -118,9 +121,10 @@ class Pass:
 
     def run(self, nodes: Iterable[Node]) -> None:
         """Hand each node's gradient, which must be complete by its turn, on to its parents."""
-        outside(self._run, nodes)  # to rules, and to a user's vjp, Tensors are values
+        contextvars.copy_context().run(self._run, nodes)
 
     def _run(self, nodes: Iterable[Node]) -> None:
+        CURRENT.set(None)  # a rule is no part of the call in which backward happens to run
         quick = not self.create_graph and self.wanted is None
         upcoming = iter(nodes)
         node = next(upcoming, None)
@@ -317,7 +321,7 @@ def _times(grad: Operand, slope: Operand, node: OpNode, owned: bool) -> Operand:
             slope = slope.conjugate()
         elif dtype_of(slope) in _COMPLEX:
             slope = namespace_of(slope).conj(slope)
-    if not owned:
+    if not owned or type(grad) is Tensor:
         return grad * slope
     grad *= slope
     return grad

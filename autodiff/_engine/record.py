@@ -64,12 +64,10 @@ def record(
             result._source = replay.recipe_for(result, op, args, static, ())
         if modes.packing and modes.grad:
             packing.note(result, op, args, static, modes.packing)
-        return result if result._scope else inherit_scope(result, args)
+        return result
 
     if line:
         findings.LINES[node] = line
-    if type(result) is Tensor and result._scope is None:
-        inherit_scope(result, args)
     saved: Any = node.saved
     for name, index in plan.arrays:
         value = result if index == OUT else tuple(args) if op.variadic else args[index]
@@ -78,14 +76,6 @@ def record(
         value = static.get(name, op.defaults[name])
         saved[name] = snapshot(value)
         node.holds = node.holds or saved[name] is not value or callable(value)
-    return result
-
-
-def inherit_scope(result: Tensor, args: Sequence[Any]) -> Tensor:
-    """A thread that a function starts has no scope of its own, but its operands show the call."""
-    for arg in args:
-        if type(arg) is Tensor and (scope := arg._scope) is not None and scope.open:
-            result._scope = scope
     return result
 
 

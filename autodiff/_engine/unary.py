@@ -13,7 +13,6 @@ from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.replay import announce_stored, is_free
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import BORROWED, Tensor
-from gradbridge.autodiff._writes.scope import CURRENT
 
 _DTYPES = frozenset({"float32", "float64"})
 _NUMBERS = frozenset({float, int})
@@ -90,7 +89,7 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
         result = _new(Tensor)
         result._data, result._adapter, result._known_node = out, adapter, node
         result._guards, result._source, result._alias = (), None, None
-        result._scope = CURRENT.get() or x._scope
+        result._born, result._is_leaf, result._argument = node.order, False, None
         return result
 
     return function

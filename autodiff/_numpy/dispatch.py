@@ -195,7 +195,7 @@ def _on_values(
     if (loses and recording and MODES.get().grad) or holds_tensor(kwargs.get("out")):
         if kwargs.get("out") is not None:
             raise BridgeTypeError(
-                f"{what} would write into a plain array, or a Tensor that is a value, which cannot "
+                f"{what} would write into a plain array or an immutable Tensor, which cannot "
                 "carry the gradient. Decorate the function with gb.differentiable, write "
                 "`a = a + x` in place of `a += x` or out=, or give the code a derivative with "
                 "gb.primitive."

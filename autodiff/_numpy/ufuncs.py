@@ -1,8 +1,5 @@
 """NumPy's and scipy.special's ufuncs by name, and their methods. CuPy uses the same names."""
 
-# mypy: disable-error-code="has-type"
-# (mypy may reach this module before the ops, which are in one import cycle with Tensor.)
-
 import functools
 import math
 from typing import Any

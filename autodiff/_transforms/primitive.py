@@ -157,7 +157,10 @@ def _merged(arrays: Sequence[Array], others: dict[int, Any]) -> list[Any]:
 
 
 def _as_tensor(value: Operand) -> Operand:
-    return value if type(value) in (Tensor, Unread) else Tensor(value, owner_of(value))
+    """A Tensor of the vjp's own: its writes reach neither the pass nor what was saved."""
+    if type(value) is Tensor:
+        return value._snapshot()
+    return value if type(value) is Unread else Tensor(value, owner_of(value))
 
 
 def _with_zeros(grads: tuple[Any, ...], outputs: tuple[Ghost, ...]) -> tuple[Any, ...]:
@@ -197,7 +200,9 @@ def _gradient(grad: Operand, ghost: Ghost | None, node: OpNode) -> Tensor | None
             f"{tuple(ghost.shape)}. Return that shape or, for a broadcast input, the output's."
         )
     # A kernel may return the same buffer each time, and this gradient may wait for others.
-    return Tensor(node.adapter.clone(grad._data), node.adapter) if grad._guards else grad
+    if grad._guards:
+        return Tensor(node.adapter.clone(grad._checked()), node.adapter, grad._node)
+    return grad._snapshot()
 
 
 def _sealed(grad: Tensor | None, peeked: list[Tensor], name: str) -> Tensor | None:

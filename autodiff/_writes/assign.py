@@ -25,7 +25,6 @@ from gradbridge.autodiff._ops.shapes import broadcast_to, flip, moveaxis, reshap
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
 from gradbridge.autodiff._writes import rules
 from gradbridge.autodiff._writes.memory import alias_of, is_written, overlaps_itself
-from gradbridge.autodiff._writes.scope import CURRENT
 
 _ALL = slice(None)
 _ANYWHERE = nullcontext()
@@ -80,7 +79,7 @@ class Located(NamedTuple):
 
 def locate(x: Tensor, key: Index, values: Operand) -> Located:
     basic, flips, arrays, place = read_key(key, x)
-    _open(x)
+    open_for_writes(x)
     view = x if arrays and selects_all(basic, x.shape) else select(x, (*basic, ...))
     if not arrays:
         values = operand(values, x)
@@ -162,7 +161,7 @@ def write(
 ) -> None:
     """Put fitted values at a key of the library's own, or add them there."""
     if not is_written(x):
-        _open(x)
+        open_for_writes(x)
     alias, adapter = x._alias, x._adapter
     memory, source = alias.memory, None
     if type(values) is Tensor:
@@ -193,8 +192,8 @@ def _put(x: Tensor, key: Index, values: Array, gathers: bool, adds: bool) -> Non
         x._data += values
 
 
-def _open(x: Tensor) -> None:
-    """Move the Tensor's memory, if this is its first write."""
+def open_for_writes(x: Tensor) -> None:
+    """Move the Tensor's memory to where writes go, unless an earlier write has done so."""
     if is_written(x):
         return
     rules.refuse_overlapping_arguments(x)
@@ -229,9 +228,14 @@ def _takes_over(x: Tensor, values: Operand) -> bool:
             return False
     elif len({(adapter.strides(each), adapter.device_of(each)) for each in (old, new)}) > 1:
         return False
-    if x._scope.arguments:  # type: ignore[union-attr]
+    if x._argument is not None:
         rules.refuse_overlapping_arguments(x)
+    if x._is_leaf:
+        x._data, x._guards, x._source, x._alias = new, (), None, None
+        return True
     node = values._node if MODES.get().grad else None
+    if x._alias is not None:  # a view that has outlived its base
+        x._born = x._alias.memory.born
     x._data, x._known_node, x._guards, x._source, x._alias = new, node, (), values._source, None
     if values._source is not None and getattr(node, "result", None) is not None:
         node.result = weakref.ref(x)  # type: ignore[union-attr]
@@ -267,23 +271,29 @@ def check_cast(found: str, wanted: str, what: str) -> None:
 
 
 def augmented(binary: Callable[..., Tensor], symbol: str) -> Callable[[Tensor, Operand], Tensor]:
-    """The in-place form of a binary operator, such as "+=". On a value, it rebinds."""
+    """The in-place form of a binary operator, such as "+="."""
 
     def in_place(x: Tensor, y: Operand) -> Tensor:
-        if not rules.is_writable(x):
-            if x._alias is not None:
-                rules.warn_if_a_view(x, symbol)
-            return binary(x, y)
-        if x._alias is not None or x._scope is not CURRENT.get():
-            rules.check_writable(x, symbol)
-            if symbol in ("+=", "-=") and _adds_directly(x, y):
-                write(x, ..., y if symbol == "+=" else negative(y), adds=True)
-                return x
+        if not rules.is_writable(x):  # a scalar, or an array of JAX's kind, is rebound
+            return _update_leaf(x, binary, y, symbol) if x._is_leaf else binary(x, y)
+        rules.check_unprotected(x, symbol)
+        if x._alias is not None and symbol in ("+=", "-=") and _adds_directly(x, y):
+            write(x, ..., y if symbol == "+=" else negative(y), adds=True)
+            return x
         if (result := binary(x, y)) is NotImplemented:
             return result
         return x if _takes_over(x, result) else store(x, result, symbol)
 
     return in_place
+
+
+def _update_leaf(leaf: Tensor, binary: Callable[..., Tensor], y: Operand, symbol: str) -> Tensor:
+    """Give new data to a leaf over an immutable array. Rebinding would lose an optimizer's step."""
+    rules.check_unprotected(leaf, symbol)
+    result = binary(leaf, y)
+    check_cast(dtype_of(result), dtype_of(leaf), symbol)
+    leaf.data = result
+    return leaf
 
 
 def _adds_directly(x: Tensor, y: Operand) -> bool:
@@ -301,6 +311,8 @@ def _adds_directly(x: Tensor, y: Operand) -> bool:
 
 def set_shape(x: Tensor, shape: Shape) -> None:
     """`x.shape = shape`: `x` becomes its own view in that shape."""
+    if x._is_leaf:
+        raise BridgeValueError("A leaf keeps the shape of its gradient. Use its reshape().")
     if not rules.is_writable(x):  # a read-only view may still change its shape
         rules.check_writable(x, "assignment to shape")
     view = reshape(x, shape)

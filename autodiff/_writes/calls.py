@@ -1,4 +1,4 @@
-"""Calling a user's function so that it can write to its Tensors."""
+"""Calling a user's function on Tensors of its own, so that its writes leave the caller's alone."""
 
 import contextvars
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ import numpy as np
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import TreeLeaf
 from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._writes.overlap import Siblings
 from gradbridge.autodiff._writes.scope import CURRENT, WriteScope, current_scope
 
 R = TypeVar("R")
@@ -22,31 +23,32 @@ def run_inside(
     reruns: bool = False,
     is_guest: bool = False,
 ) -> R:
-    """`fn(*leaves)`, with a writable Tensor of its own in place of each Tensor.
+    """`fn(*leaves)`, with a snapshot in place of each Tensor, so that no write reaches `leaves`.
 
-    Nothing is copied before it is written, and no write reaches `leaves`. Once `fn` has returned,
-    all that it made is a value. Pass each of its results through `as_value`.
+    Nothing is copied before it is written. `fn` may keep a result and write to it later, so pass
+    each result through `as_value`.
 
     Args:
         given: What the user passed for each leaf, if that was something else. It shows which were
             scalars, and which overlap.
-        reruns: `fn` may run again, so it must not write to the Tensors of an enclosing call.
+        reruns: `fn` may run again, so it must not write to a Tensor that is older than this call.
         is_guest: `fn` is the guest of a wrapped call.
     """
     scope = WriteScope(current_scope(), reruns=reruns, is_guest=is_guest)
-    originals = leaves if given is None else given
+    siblings = Siblings(leaves if given is None else given)
 
     def call() -> R:
         CURRENT.set(scope)
-        arguments = [_argument(*each, scope) for each in zip(leaves, originals, strict=True)]
-        if len(arguments) > 1:
-            scope.arguments = {id(x[0]): x for x in zip(arguments, originals, strict=True)}
+        arguments = [_argument(*each, scope) for each in zip(leaves, siblings.given, strict=True)]
+        for position, argument in enumerate(arguments if len(arguments) > 1 else ()):
+            if type(argument) is Tensor:
+                argument._argument = siblings, position
         return fn(*arguments)
 
     try:
         return contextvars.copy_context().run(call)  # so no interrupt can leave the caller inside
     finally:
-        scope.open, scope.arguments, scope.numbers = False, {}, []
+        scope.open, scope.numbers, siblings.given = False, [], ()
         if scope.outer is None:
             scope.adopted.clear()
 
@@ -70,10 +72,3 @@ def as_value(leaf: TreeLeaf) -> TreeLeaf:
 def is_inside() -> bool:
     """Whether the calling code runs in a function that we called."""
     return current_scope() is not None
-
-
-def as_writable(leaf: TreeLeaf) -> TreeLeaf:
-    """Inside, a Tensor that can be written: this one, or a copy if it was made outside."""
-    if type(leaf) is not Tensor or (leaf._scope is not None and leaf._scope.open):
-        return leaf
-    return leaf._snapshot()

@@ -95,7 +95,7 @@ def fill(x: Tensor, value: Operand) -> None:
 
 
 def conjugate(x: Tensor) -> Tensor:
-    """The complex conjugate. A real array that can be written is its own, as in NumPy."""
+    """The complex conjugate. A real array of NumPy's is its own, as in NumPy."""
     is_own = type(x) is Tensor and x._adapter is NUMPY and is_writable(x) and not is_complex(x)
     return x if is_own else products.conjugate(x)
 

@@ -15,11 +15,10 @@ import numpy as np
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Array
-from gradbridge.autodiff._engine.graph import Ghost, Node, Read, Write, clock
+from gradbridge.autodiff._engine.graph import Ghost, Leaf, Node, Read, Write, clock
 from gradbridge.autodiff._engine.places import Place, RecentPlaces, Window, is_row_major
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import BORROWED, Tensor
-from gradbridge.autodiff._writes.scope import WriteScope
 
 _UNKNOWN: Any = object()
 
@@ -28,18 +27,16 @@ class SharedMemory:
     """One allocation, and the node of its present contents."""
 
     __slots__ = (
-        "_address", "_first", "_itemsize", "_limit", "_views", "adopted", "exports", "ghost",
-        "node", "origin", "places", "scope", "since", "written",
+        "_address", "_first", "_itemsize", "_limit", "_views", "adopted", "argument", "born",
+        "exports", "ghost", "node", "of_a_leaf", "places", "since", "written",
     )  # fmt: skip
 
-    def __init__(self, data: Array, node: Node | None, scope: WriteScope | None) -> None:
-        self._first, self.scope = data, scope
-        self.origin = 0  # the id of the Tensor that it began with
-        self.node = node if scope is not None and scope.open else None
+    def __init__(self, base: Tensor) -> None:
+        self._first, self.node = base._data, base._node
+        self.born, self.argument = base._born, base._argument
+        self.of_a_leaf = base._is_leaf  # then a write changes the values, and the node stays
         self.written, self.since = False, 0  # and the clock at the last write
-        self.adopted: object = (
-            None  # set if it is a plain array's, which a later call may write too
-        )
+        self.adopted: object = None  # a weak reference to the plain array that owns the memory
         self.exports: tuple[weakref.ref[Any], ...] = ()  # plain arrays that would miss a write
         self._views: list[weakref.ref[Tensor]] = []  # once written, only those that have a node
         self._limit = 16
@@ -105,7 +102,7 @@ class SharedMemory:
 
     def changed(self, node: Node | None) -> None:
         """Note a write. Each view gets its new node when it is next asked for one."""
-        self.node, self.since = node, clock()
+        self.node, self.since = self.node if self.of_a_leaf else node, clock()
         for each in self._views:
             view = each()
             if view is not None and (alias := view._alias) is not None and alias.is_current:
@@ -116,21 +113,13 @@ class SharedMemory:
 class Alias:
     """A Tensor's share in a SharedMemory."""
 
-    __slots__ = (
-        "is_current",
-        "is_view",
-        "kept",
-        "memory",
-        "read_only",
-        "since",
-        "tracks",
-        "window",
-    )
+    __slots__ = ("is_current", "kept", "leaf", "memory", "read_only", "since", "tracks", "window")
 
     def __init__(self, memory: SharedMemory, tracks: bool, read_only: bool) -> None:
         self.memory, self.read_only = memory, read_only
         self.tracks = tracks  # it was not made under no_grad
-        self.is_view, self.since = True, 0  # and the clock when it was made without a node
+        self.since = 0  # the clock when the Tensor was made, if it was made without a node
+        self.leaf: Leaf | None = None  # the Tensor's node for good, if it is a leaf
         self.window: Window | None = _UNKNOWN  # None for the whole
         self.is_current = True  # the Tensor has a node, or None, for the present contents
         self.kept: Array = None  # a copy of those, for all who keep them
@@ -143,7 +132,9 @@ class Alias:
     def node_of(self, view: Tensor) -> Node | None:
         """Give the Tensor its node for the present contents."""
         node = self.memory.node if self.tracks else None
-        if node is not None and (window := self.window_of(view)) is not None:
+        if self.leaf is not None:
+            node = self.leaf
+        elif node is not None and (window := self.window_of(view)) is not None:
             repeats = self.read_only and overlaps_itself(view._data, view._adapter)
             place = _one_by_one(window, node) if repeats else Place(window, ...)
             node = Read(view._data, node, place)
@@ -165,9 +156,9 @@ def _one_by_one(window: Window, whole: Ghost) -> Place:
 def alias_of(tensor: Tensor) -> Alias:
     """The Tensor's Alias. One that has no views yet is the whole of a new SharedMemory."""
     if tensor._alias is None:
-        memory = SharedMemory(tensor._data, tensor._node, tensor._scope)
-        tensor._alias, memory.origin = Alias(memory, True, False), id(tensor)
-        tensor._alias.is_view = False
+        memory = SharedMemory(tensor)
+        tensor._alias = Alias(memory, True, False)
+        tensor._alias.leaf = tensor._node if tensor._is_leaf else None
         memory.add_view(tensor)
     return tensor._alias
 
@@ -176,7 +167,6 @@ def link(view: Tensor, base: Tensor) -> Tensor:
     """Note that a new Tensor, which has its node, lies in another's memory."""
     of = base._alias or alias_of(base)
     view._alias = Alias(of.memory, of.tracks and MODES.get().grad, of.read_only)
-    view._scope = base._scope
     of.memory.add_view(view)
     return view
 
@@ -185,11 +175,11 @@ def is_written(tensor: Tensor) -> bool:
     return tensor._alias is not None and tensor._alias.memory.written
 
 
-def written_view(data: Array, alias: Alias, scope: WriteScope | None) -> Tensor:
+def written_view(data: Array, alias: Alias) -> Tensor:
     """A view of written memory. It reads that directly, however many views led to it."""
     view = Tensor(data, alias.memory.ghost.adapter, None, BORROWED)
     view._alias = Alias(alias.memory, alias.tracks and MODES.get().grad, alias.read_only)
-    view._scope, view._alias.is_current, view._alias.since = scope, False, clock()
+    view._alias.is_current, view._alias.since = False, view._born
     return view
 
 

@@ -1,4 +1,4 @@
-"""Plain NumPy arrays that share memory with a writable Tensor, and must not go stale."""
+"""Plain NumPy arrays that share memory with a Tensor, and must not go stale."""
 
 import weakref
 from typing import Any
@@ -30,7 +30,7 @@ def adopt(array: np.ndarray) -> Tensor:
         if not (root.flags.c_contiguous or root.flags.f_contiguous):
             raise _unfollowed("lies in memory with gaps that NumPy does not own")
         whole = root if root.flags.c_contiguous else root.T
-        memory, table, key = SharedMemory(None, None, scope), scope.adopted, id(root)
+        memory, table, key = SharedMemory(Tensor(None, NUMPY)), scope.adopted, id(root)
         memory.open_at(whole, Ghost(whole, NUMPY))
         memory.adopted = weakref.ref(root, lambda _: table.pop(key, None))
         table[key] = memory
@@ -38,7 +38,7 @@ def adopt(array: np.ndarray) -> Tensor:
     if array.dtype not in (root.dtype, root.real.dtype):
         raise _unfollowed(f"has dtype {array.dtype}, in memory of dtype {root.dtype}")
     alias = Alias(memory, True, not array.flags.writeable or overlaps_itself(array, NUMPY))
-    view = written_view(array, alias, memory.scope if memory.scope.open else scope)
+    view = written_view(array, alias)
     if array is root and root.flags.c_contiguous and root.shape == memory.ghost.shape:
         view._alias.window = None
     return view
@@ -59,7 +59,7 @@ class _PlainBase:
 
 
 def exported(tensor: Tensor, host: np.ndarray) -> np.ndarray:
-    """`np.asarray` of a writable Tensor. It would miss writes, so they raise while it lives."""
+    """`np.asarray` of a Tensor. The array would miss writes, so they raise while it lives."""
     if not tensor._adapter.has_views or isinstance(tensor._data, np.generic):
         return host
     export, memory = _PlainBase(host), alias_of(tensor).memory

@@ -12,7 +12,6 @@ import numpy as np
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine.declare import OP_OF
-from gradbridge.autodiff._engine.record import inherit_scope
 from gradbridge.autodiff._ops.shapes import clone, permute_dims
 from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
 from gradbridge.autodiff._writes.memory import is_written, link, written_view
@@ -31,7 +30,7 @@ def independent(result: Any, given: Sequence[Any], *, scalar: bool = True) -> An
         result = result._snapshot()
     if not (data := result._data).ndim and result._adapter is NUMPY:
         result._data = data[()] if scalar else np.asarray(data)
-    return result if result._scope else inherit_scope(result, given)
+    return result
 
 
 def _is_among(result: Tensor, given: Sequence[Any]) -> bool:
@@ -42,7 +41,7 @@ def _is_among(result: Tensor, given: Sequence[Any]) -> bool:
 
 
 def _unlinked(view: Tensor) -> Tensor:
-    if view._adapter is NUMPY and not view._data.flags.c_contiguous and view._scope is not None:
+    if view._adapter is NUMPY and not view._data.flags.c_contiguous:
         return clone(view)  # its layout decides whether a later reshape is a view
     return view._snapshot()
 
@@ -54,7 +53,7 @@ def in_order_of(like: Operand, result: Any) -> Any:
     model = like._data if type(like) is Tensor else like
     if type(model) is not np.ndarray or model.flags.c_contiguous or type(result) is not Tensor:
         return result
-    if result._adapter is not NUMPY or result.ndim != model.ndim or result._scope is None:
+    if result._adapter is not NUMPY or result.ndim != model.ndim:
         return result
     axes = np.argsort([-abs(stride) for stride in model.strides], stable=True)
     rows = permute_dims(result, axes.tolist())
@@ -79,7 +78,7 @@ def returning_new(function: Function) -> Function:
 def as_view(x: Tensor, data: np.ndarray, compute: Callable[[], Operand], read_only: bool) -> Tensor:
     """The Tensor for a view that NumPy has made of `x`'s data, where our ops `compute` a copy."""
     if is_written(x):
-        view = written_view(data, x._alias, x._scope)
+        view = written_view(data, x._alias)
     elif x._guards is BORROWED:
         return compute()
     else:

@@ -160,7 +160,7 @@ def test_no_tracked_write_reaches_a_raw_argument():
     assert u.tolist() == [1, 1, 1] and u.flags.writeable
 
 
-def test_writes_to_a_tensor_are_passed_on_only_inside():
+def test_writes_to_a_tensor_are_passed_on():
     def loss(x):
         u = x * 0
         gb.differentiable(fill)(u, x)
@@ -169,7 +169,7 @@ def test_writes_to_a_tensor_are_passed_on_only_inside():
     assert_allclose(gb.grad(loss)(X), 2 * X)
     u = gb.tensor(np.ones(3))
     gb.differentiable(fill)(u, gb.tensor(X, requires_grad=True))
-    assert u.tolist() == [1, 1, 1]
+    assert_allclose(u.tolist(), X * X)
 
 
 def test_edits_to_a_list_or_dict_argument_reach_the_caller():

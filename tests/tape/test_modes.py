@@ -13,6 +13,7 @@ import torch
 from libraries import run_python
 
 import gradbridge as gb
+from gradbridge.autodiff._writes.scope import current_scope
 
 BRIDGE = gb.AutodiffBridge("torch", "numpy")
 OURS = os.path.dirname(gb.__file__)
@@ -30,8 +31,7 @@ def assert_no_mode_is_on():
     (BRIDGE.from_target(product) + x).sum().backward()
     assert x.grad.item() == 3
     assert np.geterr()["divide"] == "warn"
-    with pytest.raises(gb.BridgeError, match="Tensor is a value"):
-        product[0] = 1
+    assert current_scope() is None
 
 
 def across_a_bridge():

@@ -1,4 +1,4 @@
-"""Writes inside a function that gradbridge calls, and Tensors that stay values outside."""
+"""Writes and views inside a function that gradbridge calls."""
 
 import concurrent.futures
 import copy
@@ -206,33 +206,30 @@ def test_a_write_to_overlapping_arguments_is_refused():
     close(gb.grad(function, (0, 1))(x[::2], x[1::2])[0], [1, 3])
 
 
-def test_a_tensor_from_outside_stays_a_value():
-    weight, escaped = gb.tensor([1.0, 2.0]), []
+def test_a_write_reaches_a_tensor_that_the_function_closes_over():
+    calls, escaped = gb.tensor([0.0]), []
 
     def function(x):
-        w = weight
-        w += x
-        with pytest.raises(gb.BridgeError, match=r"gb\.differentiable"):
-            weight[1:][0] = 1
-        w[0] = 0  # made here
-        escaped.append(w)
-        return w.sum()
+        count = calls
+        count += 1
+        escaped.append(x * calls)
+        return escaped[0].sum()
 
-    close(gb.grad(function)(np.ones(2)), [0, 1])
-    with pytest.raises(gb.BridgeError, match="is a value"):
-        escaped[0][0] = 1
-    assert (weight.tolist(), escaped[0].tolist()) == ([1, 2], [0, 3])
+    close(gb.grad(function)(np.ones(2)), [1, 1])
+    escaped[0][0] = 5
+    assert (calls.tolist(), escaped[0].tolist()) == ([1], [5, 1])
 
 
-def test_rebinding_a_view_warns_only_if_numpy_would_differ():
-    matrix = gb.tensor(np.ones((2, 2)), requires_grad=True)
-    with pytest.warns(UserWarning, match=r"`/=`.*gb\.differentiable") as caught:
-        for row in matrix:
-            row /= 2
-    assert caught[0].filename == __file__
-    assert (matrix.tolist(), row.tolist()) == ([[1, 1], [1, 1]], [0.5, 0.5])
-    for quiet in ((matrix * 2).T, matrix[0, 0], matrix[[0]], matrix.flatten(), matrix):
-        quiet += 1
+def test_the_first_writes_to_many_arguments_compare_only_neighbours(monkeypatch):
+    def function(rows):
+        for row in rows:
+            row[0] = 0
+        return sum(row.sum() for row in rows)
+
+    compared, shares_memory = [], np.shares_memory
+    monkeypatch.setattr(np, "shares_memory", lambda *x: compared.append(x) or shares_memory(*x))
+    close(np.array(gb.grad(function)(list(np.ones((50, 2))))), [[0, 1]] * 50)
+    assert compared == []
 
 
 def test_an_inner_call_gets_copies_and_gives_writable_results():
@@ -271,11 +268,13 @@ def test_a_function_that_runs_again_cannot_write_to_what_it_closes_over():
         gb.grad(function)(np.ones(2), True)
 
 
-def test_a_vjp_gets_values():
+def test_a_vjp_may_write_to_what_it_is_given():
     def vjp(grad, out, x, y):
-        doubled = grad
-        doubled *= 2
-        return doubled, grad
+        once = grad.copy()
+        grad *= 2
+        grad[0] = grad[0] + x[0] - y[0]
+        x[...], out[...] = 0, 0
+        return grad, once
 
     op = gb.primitive(lambda x, y: 2 * x + y, vjp)
     close(gb.grad(lambda x: gb.grad(lambda y: (op(y, y) ** 2).sum())(x).sum())(np.ones(1)), [18])

@@ -17,7 +17,6 @@ from gradbridge.autodiff._scipy.sparse.entries import Entries
 from gradbridge.autodiff._scipy.sparse.storage import ORDERS, SparseStorage
 from gradbridge.autodiff._scipy.values import Argument, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
-from gradbridge.autodiff._writes.calls import as_writable
 
 
 def _comparison(name: str) -> Function:
@@ -116,7 +115,7 @@ class SparseTensor(SparseStorage):
     def _scaled_in_place(self, result: "SparseTensor", other: Operand) -> "SparseTensor":
         if not _is_scalar(other):
             return result
-        if type(values := self.entries.values) is Tensor and as_writable(values) is values:
+        if type(values := self.entries.values) is Tensor:
             values[...] = result.entries.values  # for whatever shares them
         else:
             self._state = result.entries

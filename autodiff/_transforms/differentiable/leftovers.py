@@ -19,7 +19,7 @@ def make_plain(scope: WriteScope, still_needed: Callable[[Sequence[Tensor]], boo
     """Replace the Tensors of a finished call, unless someone else needs their gradient."""
     found = list(itertools.islice(reach.references(scope.holders.values()), reach.LOOKED_AT))
     scope.holders.clear()
-    tensors = {id(x): x for x, _ in found if over_numpy(x) and _was_made_in(scope, x)}
+    tensors = {id(x): x for x, _ in found if over_numpy(x) and x._born > scope.start}
     if not tensors or still_needed(list(tensors.values())):
         return
     sharers = collections.Counter(id(x._alias.memory) for x in tensors.values() if x._alias)
@@ -34,10 +34,3 @@ def make_plain(scope: WriteScope, still_needed: Callable[[Sequence[Tensor]], boo
         return values.get(id(each), each)
 
     reach.replace(found, value_of)
-
-
-def _was_made_in(scope: WriteScope, tensor: Tensor) -> bool:
-    own = tensor._scope
-    while own is not None and own is not scope:
-        own = own.outer
-    return own is scope

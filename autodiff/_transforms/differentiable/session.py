@@ -24,7 +24,7 @@ from gradbridge.autodiff._transforms.differentiable.buffers import (
 )
 from gradbridge.autodiff._transforms.differentiable.callers import used_later
 from gradbridge.autodiff._transforms.differentiable.values import as_number, each_item, read_all
-from gradbridge.autodiff._writes.calls import as_value, as_writable, run_inside
+from gradbridge.autodiff._writes.calls import run_inside
 from gradbridge.autodiff._writes.scope import current_scope
 
 
@@ -80,13 +80,13 @@ def run(
                     carried.note(buffer)
 
     if scope is None:
-        return each_item(as_value, run_inside(call_in_new_session, tensors))
+        return run_inside(lambda: call_in_new_session(*tensors), [])
     if outer is not None and outer.scope is scope:
-        return call(replace(outer, rules=rules), *map(as_writable, tensors))
+        return call(replace(outer, rules=rules), *tensors)
     if outer is None:
         given = (fn, *args, *kwargs.values())
         scope.holders.update({id(x): x for x in given if not isinstance(x, Tensor | np.ndarray)})
-    return call_in_new_session(*map(as_writable, tensors))
+    return call_in_new_session(*tensors)
 
 
 def _note_if_decorated(error: BridgeTypeError) -> None:
