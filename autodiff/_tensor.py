@@ -18,6 +18,7 @@ from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, DTypeLike
 from gradbridge.autodiff._call_site import called_by_user
+from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.graph import Leaf, Node, clock
 from gradbridge.autodiff._methods import ArrayMethods
 from gradbridge.autodiff._modes import MODES
@@ -239,13 +240,13 @@ class Tensor(ArrayMethods):
         return complex(self.item())
 
     def __int__(self) -> int:
-        return int(self.item())
+        return decided("int", (self,), {}, int(self.item()))
 
     def __index__(self) -> int:
         return self._on_host().__index__()
 
     def __bool__(self) -> bool:
-        return bool(self._on_host())
+        return decided("bool", (self,), {}, bool(self._on_host()))
 
     def __copy__(self) -> "Tensor":
         return self._snapshot()

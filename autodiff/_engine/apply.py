@@ -8,6 +8,7 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.autodiff._engine import operands
+from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.transfer import transfer
@@ -47,6 +48,8 @@ def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
     if static:
         static = operands.unwrap(static, op.name)
     out = op.forwards[adapter](*values, **static)
+    if op.decides:
+        out = decided(op.name, args, static, out)
     if op.view and adapter.has_views and adapter.lies_in(out, (x := args[0])._data):
         if is_written(x):
             return written_view(out, x._alias)

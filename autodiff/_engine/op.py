@@ -10,6 +10,7 @@ from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Array, Index
+from gradbridge.autodiff._engine.decisions import JUMPING_OPS
 
 OUT = -1  # the result's position after the operands
 
@@ -79,6 +80,7 @@ class Op:
             self._read_signature(forward)
         # A bit for each operand that can get a gradient; -1 has them all.
         self.differentiable = -1 if joint else sum(1 << self.operands.index(x) for x in self._rules)
+        self.decides = name in JUMPING_OPS or not self.differentiable
         self.forwards: dict[Adapter, Callable[..., Any]] = _Cache(self._forward_for)
         self.plans: dict[int, Plan] = _Cache(self._plan_for)  # by a bit per tracked operand
 

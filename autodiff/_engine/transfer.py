@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.types import Array, Namespace
+from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.graph import OpNode
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.record import record
@@ -31,6 +33,8 @@ def transfer(x: Tensor, target: Adapter, device: str | None, dtype: str | None) 
     move = Move(x._checked(), target, device, dtype, constant=constant, unshared=unshared)
     out = move.array
     place = target, target.device_of(out), target.dtype_of(out)
+    if place[2] not in INEXACT:
+        out = decided("bool" if place[2] == "bool" else "int", (x,), {}, out)
     line = events.users_line() if events.listeners else None
     static = {"place": place, "constant": constant, "line": line}
     guards = () if move.copied else x._guards

@@ -23,7 +23,7 @@ _new: Any = object.__new__  # an __init__ is a call, and calls are what this mod
 def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
     """The op's function: it records a UnaryNode where it can, and leaves all else to `general`."""
     count = len(op.operands)
-    if op.variadic or op.defaults or count not in (1, 2) or not op.plans[1].rules:
+    if op.variadic or op.defaults or op.decides or count not in (1, 2) or not op.plans[1].rules:
         return general
     first, second, forwards = op.plans[1], op.plans[2], op.forwards
     if first.slope is None and not (count == 2 and op.is_elementwise):

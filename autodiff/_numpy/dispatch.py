@@ -15,6 +15,7 @@ from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function, TreeLeaf
+from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.operands import holds_tensor
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._numpy import ufuncs
@@ -209,5 +210,6 @@ def _on_values(
             return leaf
         return NUMPY.freeze(leaf.detach()._on_host()) if host else leaf.data
 
-    args, kwargs = structure.unflatten(map(plain, leaves))
-    return function(*args, **kwargs)
+    plain_args, kwargs = structure.unflatten(map(plain, leaves))
+    result = function(*plain_args, **kwargs)
+    return result if loses else decided(what, args, kwargs, result)

@@ -8,10 +8,11 @@ from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Axes
 from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.decisions import OBSERVER
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
-from gradbridge.autodiff._ops.arrays import axes_of, floating, to_dtype
+from gradbridge.autodiff._ops.arrays import axes_of, floating, raw, to_dtype
 from gradbridge.autodiff._ops.indexing import index_axis
 from gradbridge.autodiff._ops.logic import nonzero_or_one
 from gradbridge.autodiff._ops.products import convolve_valid
@@ -138,7 +139,10 @@ def _interp(
         x, knots, values = x % period, xp.take(knots, order), xp.take(values, order)
         knots = xp.concat([knots[-1:] - period, knots, knots[:1] + period])
         values = xp.pad(values, 1, "wrap")
-    above = xp.clip(xp.searchsorted(knots, x, "right"), 1, len(knots) - 1)
+    # Between distinct knots the line is continuous, so a solver need not see its piece chosen.
+    hidden = OBSERVER.get() is not None and xp.all(xp.diff(raw(knots)) != 0)
+    above = xp.searchsorted(*(raw(each) if hidden else each for each in (knots, x)), "right")
+    above = xp.clip(above, 1, len(knots) - 1)
     start, end, low, high = (xp.take(y, at) for y in (knots, values) for at in (above - 1, above))
     start = xp.where(start == -xp.inf, end, start)  # an endless first piece is flat, as in NumPy
     share = (xp.clip(x, start, end) - start) / nonzero_or_one(end - start)

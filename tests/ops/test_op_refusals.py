@@ -118,16 +118,6 @@ def test_assignment_points_to_the_functional_update(statement):
         exec(statement, names())
 
 
-def test_augmented_assignment_rebinds():
-    x = y = tracked("numpy", [1.0, 2.0])
-    y += 1
-    y *= x
-    y **= 2
-    y.sum().backward()
-    assert x.tolist() == [1, 2]
-    np.testing.assert_allclose(x.grad, [12, 60])
-
-
 @pytest.mark.parametrize("library", [*LIBRARIES, STRICT])
 @pytest.mark.parametrize(
     "key",

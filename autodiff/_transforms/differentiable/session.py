@@ -23,7 +23,7 @@ from gradbridge.autodiff._transforms.differentiable.buffers import (
     unfollowed_use,
 )
 from gradbridge.autodiff._transforms.differentiable.callers import used_later
-from gradbridge.autodiff._transforms.differentiable.values import as_number, each_item, read_all
+from gradbridge.autodiff._transforms.differentiable.values import as_number, read_all
 from gradbridge.autodiff._writes.calls import run_inside
 from gradbridge.autodiff._writes.scope import current_scope
 
