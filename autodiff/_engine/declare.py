@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import (
     Any,
     Concatenate,
-    Literal,
     ParamSpec,
     Protocol,
     TypedDict,
@@ -15,6 +14,7 @@ from typing import (
     overload,
 )
 
+from gradbridge.adapters._contract.autocast_policy import POLICY
 from gradbridge.adapters._contract.types import Function, Namespace
 from gradbridge.autodiff._engine.apply import apply
 from gradbridge.autodiff._engine.op import Op
@@ -33,7 +33,6 @@ class _Flags(TypedDict, total=False):
     wide: bool
     fresh: bool
     view: bool
-    autocast: Literal["full"] | None
 
 
 class Unary(Protocol):
@@ -51,7 +50,6 @@ def op(
     wide: bool = False,
     fresh: bool = False,
     view: bool = False,
-    autocast: Literal["low", "full"] | None = None,
     **rules: Slope,
 ) -> Callable[[Callable[Concatenate[Namespace, P], R]], Callable[P, R]]:
     """Declare an op from `forward(xp, operand, ..., /, static, ...)`, which gets raw arrays.
@@ -71,7 +69,6 @@ def op(
         wide: The forward and the rules compute half precision in float32.
         fresh: The rules return newly allocated arrays, which backward may then write into.
         view: A result that lies in the first operand's memory is a view: it shares its writes.
-        autocast: Whether `amp.autocast` gives the op half precision ("low") or float32 ("full").
 
     A forward that returns a tuple has several outputs. `grad` and `out` are then tuples too, and
     the gradient of an unused output is None.
@@ -80,7 +77,7 @@ def op(
     def declare(forward: Function) -> Function:
         name = forward.__name__.lstrip("_")
         flags: dict[str, Any] = {"memory_bound": memory_bound, "wide": wide, "fresh": fresh}
-        declared = Op(name, forward, rules, joint=joint, view=view, autocast=autocast, **flags)
+        declared = Op(name, forward, rules, joint=joint, view=view, **flags)
         assigned = ("__module__", "__name__", "__qualname__", "__doc__")
         function = functools.update_wrapper(_register(declared), forward, assigned)
         del function.__wrapped__  # whose signature starts with `xp`
@@ -100,12 +97,11 @@ def elementwise(
     wide: bool = True,
     fresh: bool = False,
     view: bool = False,
-    autocast: Literal["full"] | None = None,
     **rules: Any,
 ) -> Function:
     """Declare the library's own function `name`, with a rule or None for each operand in turn."""
     flags: dict[str, Any] = {"wide": wide, "fresh": fresh, "view": view}
-    declared = Op(name, None, rules, memory_bound=True, autocast=autocast, **flags)
+    declared = Op(name, None, rules, memory_bound=True, **flags)
     function: Any = _register(declared)
     operands = [inspect.Parameter(each, inspect.Parameter.POSITIONAL_ONLY) for each in rules]
     function.__signature__ = inspect.Signature(operands)
@@ -118,6 +114,7 @@ def _register(declared: Op) -> Function:
     if OPS.setdefault(declared.name, declared) is not declared:
         raise ValueError(f"An op named {declared.name} is declared already.")
     count, declared.is_built_in = len(declared.operands), True
+    declared.autocast = POLICY.get(declared.name)
 
     def function(*args: Any, **static: Any) -> Any:
         if static or len(args) != count:

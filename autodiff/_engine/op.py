@@ -64,12 +64,12 @@ class Op:
         wide: bool = False,
         fresh: bool = False,
         view: bool = False,
-        autocast: Literal["low", "full"] | None = None,
     ) -> None:
         self.name, self._forward = name, forward
         self.memory_bound, self.wide, self.fresh = memory_bound, wide, fresh
         self.is_elementwise = forward is None  # the library's own function
-        self.view, self.autocast = view, autocast
+        self.view = view
+        self.autocast: Literal["low", "full"] | None = None  # only a built-in op has a policy
         self.is_built_in = False  # its forward is pure, and its rules are linear in the gradient
         self._rules = {key: Rule.of(rule) for key, rule in rules.items() if rule is not None}
         self.joint = None if joint is None else Rule.of(joint)

@@ -103,7 +103,7 @@ def _through_softmax(grad: Operand, out: Operand, axis: Axes) -> Operand:
     return out * (grad - sum(grad * out, axis, keepdims=True))
 
 
-@op(x=_through_softmax, memory_bound=True, wide=True, fresh=True, autocast="full")
+@op(x=_through_softmax, memory_bound=True, wide=True, fresh=True)
 def softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     """`exp(x)`, scaled to sum to 1 over `axis`."""
     x = floating(x)
@@ -117,7 +117,6 @@ def softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     memory_bound=True,
     wide=True,
     fresh=True,
-    autocast="full",
 )
 def log_softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     """`log(softmax(x, axis))`, without underflow."""
@@ -143,7 +142,6 @@ def shares(xp: Namespace, x: Array, /, axis: Axes) -> Operand:
     x=lambda grad, x, axis: kept(grad, x.shape, axis) * conj(shares(x, axis)),
     wide=True,
     fresh=True,
-    autocast="full",
 )
 def logsumexp(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
     """`log(sum(exp(x), axis))`, without overflow."""

@@ -21,12 +21,12 @@ def _one_minus_square(out: Operand) -> Operand:
     return np.subtract(1, square, square) if type(square) is np.ndarray else 1 - square
 
 
-exp = elementwise("exp", x=lambda out: out, autocast="full")
-expm1 = elementwise("expm1", x=lambda x: exp(x), autocast="full")  # out + 1 would cancel
-log = elementwise("log", x=lambda x: 1 / x, autocast="full")
-log1p = elementwise("log1p", x=lambda x: 1 / (1 + x), autocast="full")
-log2 = elementwise("log2", x=lambda x: (1 / math.log(2)) / x, autocast="full")
-log10 = elementwise("log10", x=lambda x: (1 / math.log(10)) / x, autocast="full")
+exp = elementwise("exp", x=lambda out: out)
+expm1 = elementwise("expm1", x=lambda x: exp(x))  # out + 1 would cancel
+log = elementwise("log", x=lambda x: 1 / x)
+log1p = elementwise("log1p", x=lambda x: 1 / (1 + x))
+log2 = elementwise("log2", x=lambda x: (1 / math.log(2)) / x)
+log10 = elementwise("log10", x=lambda x: (1 / math.log(10)) / x)
 sqrt = elementwise("sqrt", x=lambda out: 0.5 / out)
 
 
@@ -97,9 +97,7 @@ def _share(x: Operand, y: Operand) -> Operand:
         return exp(-logaddexp(where(same, 0, y - x), 0.0))
 
 
-logaddexp = elementwise(
-    "logaddexp", x=lambda x, y: _share(x, y), y=lambda x, y: _share(y, x), autocast="full"
-)
+logaddexp = elementwise("logaddexp", x=lambda x, y: _share(x, y), y=lambda x, y: _share(y, x))
 
 
 def angle(z: Operand, /) -> Operand:

@@ -73,7 +73,7 @@ def rel_entr(xp: Namespace, x: Array, y: Array, /) -> Operand:
     return where(((x > 0) & (y > 0)) | isnan(x) | isnan(y), x * _log_ratio(x, y), outside)
 
 
-@op(x=lambda x: 1 / (x * (1 - x)), memory_bound=True, wide=True, autocast="full")
+@op(x=lambda x: 1 / (x * (1 - x)), memory_bound=True, wide=True)
 @_quiet
 def logit(xp: Namespace, x: Array, /) -> Operand:
     """`log(x / (1 - x))`, the inverse of `sigmoid`."""

@@ -40,7 +40,7 @@ def _complex(x: Operand) -> Operand:
 
 
 def _transform(rule: Function) -> Callable[[Function], Function]:
-    return op(x=rule, wide=True, autocast="full")
+    return op(x=rule, wide=True)
 
 
 @_transform(

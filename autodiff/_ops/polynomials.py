@@ -38,7 +38,7 @@ def _through_roots(grad: Operand, p: Operand, out: Operand) -> Operand:
     return -sum(conj(powers / slopes) * grad, -1)
 
 
-@op(p=_through_roots, wide=True, fresh=True, autocast="full")
+@op(p=_through_roots, wide=True, fresh=True)
 def roots(xp: Namespace, p: Array, /) -> Operand:
     """NumPy's own, found on the host. They are real if all of them can be."""
     return constant(np.roots(on_host(p)), p)

@@ -51,7 +51,7 @@ def _in_dtype(function: Function, x: Operand, dtype: DTypeLike, *args: Any) -> O
     return to_dtype(function(to_dtype(array_of(x), dtype), *args), dtype)
 
 
-@op(x=_spread, wide=True, autocast="full")
+@op(x=_spread, wide=True)
 def _sum(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Operand:
     return xp.sum(x, axis=axis, keepdims=keepdims)
 
@@ -67,7 +67,7 @@ def _share(grad: Operand, ghost: Ghost, axis: Axes) -> Operand:
     return _spread(grad / (count_of(ghost.shape, axis) or 1), ghost, axis)
 
 
-@op(x=_share, wide=True, autocast="full")
+@op(x=_share, wide=True)
 def _mean(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Operand:
     return xp.mean(x, axis=axis, keepdims=keepdims)
 
@@ -114,7 +114,7 @@ def _variance(x: Operand, axis: Axes, correction: float, keepdims: bool) -> Oper
     return _sum(squares, axis, keepdims) * _freedom(x, axis, correction)
 
 
-@op(x=_to_deviations, wide=True, fresh=True, autocast="full")
+@op(x=_to_deviations, wide=True, fresh=True)
 def _var(xp: Namespace, x: Array, /, axis: Axes, correction: float, keepdims: bool) -> Operand:
     return _variance(x, axis, correction, keepdims)
 
@@ -132,7 +132,6 @@ def var(
     ),
     wide=True,
     fresh=True,
-    autocast="full",
 )
 def _std(xp: Namespace, x: Array, /, axis: Axes, correction: float, keepdims: bool) -> Operand:
     return xp.sqrt(_variance(x, axis, correction, keepdims))
@@ -178,7 +177,7 @@ def _to_factors(grad: Operand, x: Operand, axis: Axes) -> Operand:
     return kept(grad, x.shape, axis) * conj(moveaxis(others, last, axes))
 
 
-@op(x=_to_factors, wide=True, fresh=True, autocast="full")
+@op(x=_to_factors, wide=True, fresh=True)
 def _prod(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Operand:
     return xp.prod(x, axis=axis, keepdims=keepdims)
 
@@ -197,7 +196,7 @@ def _sums_from_end(grad: Operand, axis: int) -> Operand:
     return flip(_cumulative_sum(flip(grad, axis), axis), axis)
 
 
-@op(x=_sums_from_end, wide=True, autocast="full")
+@op(x=_sums_from_end, wide=True)
 def _cumulative_sum(xp: Namespace, x: Array, /, axis: int) -> Operand:
     return xp.cumulative_sum(x, axis=axis)
 
@@ -218,7 +217,7 @@ def _to_running_factors(grad: Operand, x: Operand, out: Operand, axis: int) -> O
     return later * _with_initial(index_axis(out, _HEAD, axis), axis, 1)
 
 
-@op(x=_to_running_factors, wide=True, autocast="full")
+@op(x=_to_running_factors, wide=True)
 def _cumulative_prod(xp: Namespace, x: Array, /, axis: int) -> Operand:
     return xp.cumulative_prod(x, axis=axis)
 

@@ -14,7 +14,7 @@ from gradbridge.autodiff._ops.products import adjoint, matmul
 from gradbridge.autodiff._tensor import Operand
 
 # LAPACK has no half precision, so every op of linear algebra computes in at least float32.
-linalg_op = functools.partial(op, wide=True, autocast="full")
+linalg_op = functools.partial(op, wide=True)
 
 
 def _through_solve(grad: Operand, ghosts: Any, a: Operand, out: Operand) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._contract import autocast
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.registry import NUMPY
@@ -57,7 +58,7 @@ class _Segment:
         leaves, self._arguments = trees.flatten(arguments)
         self._fn, self._leaves = fn, list(map(_kept, leaves))
         self._name = getattr(fn, "__name__", type(fn).__name__)
-        self._modes = _modes.present()
+        self._modes, self._autocast = _modes.present(), autocast.current()
 
     def forward(self) -> Tree:
         outputs, structure, self._made, self._sources = self._run()
@@ -117,7 +118,7 @@ class _Segment:
     def _backward_of(self, group: list[int]) -> Function:
         def pull(grads: Sequence[Operand], ghosts: Sequence[Ghost | None]) -> list[Operand]:
             recorded = _modes.MODES.get().grad
-            with _modes.changed(**self._modes):
+            with autocast.entered(self._autocast), _modes.changed(**self._modes):
                 outputs, _, made, sources = recording(self._run)
             if (made, sources) != (self._made, self._sources) or self._digests != [
                 _digest(outputs[i]) for i in made
