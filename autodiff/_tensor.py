@@ -81,7 +81,7 @@ class Tensor(ArrayMethods):
 
     @data.setter
     def data(self, array: Array) -> None:
-        if self._node is not None and type(self._node) is not Leaf:
+        if self._node is not None and not self._is_leaf:
             raise BridgeRuntimeError(
                 "This Tensor is the result of recorded ops, so new data would not match its "
                 "gradient. Assign to a leaf made by gb.tensor, or make a new Tensor."
@@ -112,7 +112,7 @@ class Tensor(ArrayMethods):
     def requires_grad(self, wanted: bool) -> None:
         if bool(wanted) == self.requires_grad:
             return
-        if self._node is not None and type(self._node) is not Leaf:
+        if self._node is not None and not self._is_leaf:
             raise BridgeRuntimeError("Only a leaf can be frozen. Use the Tensor's detach().")
         if (dtype := self._adapter.dtype_of(self._data)) not in dtypes.INEXACT:
             raise BridgeTypeError(
@@ -253,13 +253,13 @@ class Tensor(ArrayMethods):
 
     def __deepcopy__(self, memo: object) -> "Tensor":
         """A leaf's copy is a new leaf, as in torch. Any other copy passes its gradient on."""
-        if type(self._node) is not Leaf:
+        if not self._is_leaf:
             return self.__copy__()
         return _restore(self._checked(), True, self.grad)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        data = self._checked() if type(self._node) is Leaf else self._leaving("a pickle")
-        state = data, type(self._node) is Leaf, self.grad
+        data = self._checked() if self._is_leaf else self._leaving("a pickle")
+        state = data, self._is_leaf, self.grad if self._is_leaf else None
         if self.__class__ is not Tensor:  # pickle holds `__newobj__` to the object's `__class__`
             return _restore, state
         return copyreg.__newobj__, (Tensor,), state  # type: ignore[attr-defined]

@@ -1,1 +1,1 @@
-"""Writes and views with the semantics of the library's arrays, inside functions that we call."""
+"""Writes and views with the semantics of the library's arrays."""

@@ -171,3 +171,13 @@ def test_a_scalar_is_still_a_tensor():
     assert isinstance(scalar, gb.Tensor)
     assert pickle.loads(pickle.dumps(scalar)).item() == copy.deepcopy(scalar).item() == 2
     assert gb.grad(lambda x: x * x if np.isscalar(x) else x)(3.0) == 6
+
+
+def test_a_copy_of_a_leaf_is_no_leaf():
+    p = gb.tensor(X, requires_grad=True)
+    assigned = gb.xp.zeros(X.shape)
+    assigned[...] = p
+    with pytest.raises(gb.BridgeError, match="result of recorded ops"):
+        assigned.data = 2 * X
+    copy.deepcopy(assigned).sum().backward()
+    close(p.grad, np.ones_like(X))
