@@ -141,8 +141,8 @@ def _interp(
         values = xp.pad(values, 1, "wrap")
     # Between distinct knots the line is continuous, so a solver need not see its piece chosen.
     hidden = OBSERVER.get() is not None and xp.all(xp.diff(raw(knots)) != 0)
-    above = xp.searchsorted(*(raw(each) if hidden else each for each in (knots, x)), "right")
-    above = xp.clip(above, 1, len(knots) - 1)
+    ordered, sought = (raw(knots), raw(x)) if hidden else (knots, x)
+    above = xp.clip(xp.searchsorted(ordered, sought, "right"), 1, len(knots) - 1)
     start, end, low, high = (xp.take(y, at) for y in (knots, values) for at in (above - 1, above))
     start = xp.where(start == -xp.inf, end, start)  # an endless first piece is flat, as in NumPy
     share = (xp.clip(x, start, end) - start) / nonzero_or_one(end - start)

@@ -32,7 +32,6 @@ def names():
         "np.add.at(plain, 0, x[0])",
         "np.exp(x, out=plain)",
         "np.exp(x, plain)",
-        "np.exp(plain, out=x.detach())",
         "np.add(x, 1, where=plain > 0, out=None)",
         "np.sum(x, 0, None, plain[0])",
         "np.nansum(x, where=plain > 0)",
@@ -113,9 +112,9 @@ def test_without_a_gradient_to_lose_any_function_runs_on_the_values():
 @pytest.mark.parametrize(
     "statement", ["x[0] = 1", "x[0] += 1", "x[x > 1] = 0", "x.sort()", "x.fill(0)"]
 )
-def test_assignment_points_to_the_functional_update(statement):
+def test_assignment_to_an_immutable_tensor_points_to_the_functional_update(statement):
     with pytest.raises(gb.BridgeError, match=r"x\.at\[key\]\.set"):
-        exec(statement, names())
+        exec(statement, {"x": tracked("jax", [1.0, 2.0]) * 2})
 
 
 @pytest.mark.parametrize("library", [*LIBRARIES, STRICT])

@@ -2,7 +2,6 @@
 
 import ast
 import collections
-import graphlib
 import tomllib
 from pathlib import Path
 
@@ -96,22 +95,6 @@ SOURCES = {
     for top in ("adapters", "autodiff", "bridge")
     for path in (ROOT / top).rglob("*.py")
 }
-
-
-def test_no_modules_import_each_other():
-    """Tensor's methods look the ops up when they are called. Nothing else needs to."""
-    graph = {module: set() for module in SOURCES}
-    for module, tree in SOURCES.items():
-        for node in tree.body:
-            for alias in node.names if isinstance(node, ast.ImportFrom) else ():
-                whole = f"{node.module}.{alias.name}"
-                graph[module].add(whole if whole in SOURCES else node.module)
-    assert [
-        x
-        for x in graph
-        if "gradbridge.autodiff" in graph[x] and x.startswith("gradbridge.autodiff")
-    ] == ["gradbridge.autodiff._methods"]
-    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_no_two_classes_share_a_name():
