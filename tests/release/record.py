@@ -10,14 +10,17 @@ import pickle
 import sys
 from pathlib import Path
 
+import equinox as eqx
+import jax
 import numpy as np
+import released_code
 import torch
 
 import gradbridge as gb
 
 STORED = Path(__file__).parent / "stored"
 MODULES = ["", ".amp", ".adapters", ".testing", ".autodiff.xp", ".autodiff.xp.fft"]
-MODULES += [".autodiff.xp.linalg"]
+MODULES += [".autodiff.xp.linalg", ".autodiff.xp.special"]
 # The members that docs/adding-an-adapter.md gives to authors.
 ADAPTER = """
     xp owns require native_dtype dtype_name devices device_name to_device default_device values
@@ -80,9 +83,64 @@ def objects():
     }
 
 
+def functions():
+    """Each kind of function that gradbridge returns, around a sum of squares."""
+    energy = released_code.energy
+    return {
+        "wrap": gb.wrap(energy, "torch"),
+        "wrap with options": gb.wrap(
+            energy, "jax", device="cpu", dtype="float16", out_shapes=(), scale_gradients=True
+        ),
+        "primitive": gb.primitive(energy, released_code.energy_vjp),
+        "checkpoint": gb.checkpoint(energy),
+        "differentiable": gb.differentiable(energy),
+        "autocast": gb.amp.autocast("bfloat16")(energy),
+        "checkpointing": gb.checkpointing("balanced")(energy),
+        "no_grad": gb.no_grad()(energy),
+        "grad": gb.grad(gb.wrap(energy, "jax")),
+        "value_and_grad": gb.value_and_grad(energy),
+        "jacobian": gb.jacobian(energy),
+        "hessian": gb.hessian(energy),
+    }
+
+
+def batch():
+    return np.sin(np.arange(18, dtype="float32")).reshape(6, 3)
+
+
+def modules():
+    """A module from `as_module` for each kind of model."""
+    linen = released_code.LinenNet()
+    return {
+        "nnx": gb.as_module(released_code.NnxNet()),
+        "linen": gb.as_module(linen, linen.init(jax.random.key(0), batch(), train=False)),
+        "equinox": gb.as_module(*eqx.nn.make_with_state(released_code.EquinoxNet)()),
+    }
+
+
+def trained(module):
+    """The module's `state_dict` after two steps of SGD."""
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        (module(torch.tensor(batch())) - 1).square().mean().backward()
+        optimizer.step()
+    return module.state_dict()
+
+
+def applied():
+    """`wrap_module`'s results, with and without its options."""
+    torch.manual_seed(0)
+    module = released_code.TorchNet()
+    with_options = gb.wrap_module(module, "numpy", dtype="float64", trainable_only=True)
+    return [gb.wrap_module(module), with_options]
+
+
 def main(commit):
     folder = STORED / commit
     folder.mkdir()
+    # A report holds the file and line of each call, which must not show where this ran.
+    objects.__code__ = objects.__code__.replace(co_filename="record.py")
     lines = (f"{json.dumps(key)}: {json.dumps(x)}" for key, x in public_names().items())
     (folder / "names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     (folder / "scaler.json").write_text(json.dumps(scaler().state_dict()) + "\n")
@@ -91,6 +149,12 @@ def main(commit):
     model.load_state_dict({"weight": torch.tensor([[3.0, 5.0]]), "bias": torch.zeros(1)})
     model.bridge = objects()["bridge"]
     torch.save(model, folder / "model.pt")
+    (folder / "scaler_state.pickle").write_bytes(pickle.dumps(scaler().state()))
+    (folder / "functions.pickle").write_bytes(pickle.dumps(functions()))
+    (folder / "apply.pickle").write_bytes(pickle.dumps(applied()))
+    for kind, module in modules().items():
+        torch.save(module, folder / f"{kind}.pt")
+        torch.save(trained(module), folder / f"{kind}_trained.pt")
 
 
 if __name__ == "__main__":

@@ -6,17 +6,28 @@ import pickle
 import pickletools
 import pkgutil
 
+import jax
 import numpy as np
 import pytest
 import record
+import released_code
 import torch
-from libraries import run_python
+from libraries import close, run_python
 
 import gradbridge as gb
 
 each_release = pytest.mark.parametrize(
     "folder", sorted(record.STORED.iterdir()), ids=lambda folder: folder.name
 )
+
+
+def each_stored(pattern):
+    """The files of every release that could store such a thing."""
+    paths = sorted(record.STORED.glob(f"*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda x: f"{x.parent.name}/{x.name}")
+
+
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -50,8 +61,8 @@ def test_its_pickles_open(folder):
     check_objects(pickle.loads((folder / "objects.pickle").read_bytes()))
 
 
-@each_release
-def test_its_pickles_open_before_gradbridge_is_imported(folder):
+def test_a_pickle_that_names_private_modules_opens_before_gradbridge_is_imported():
+    folder = record.STORED / "9f27a4d"
     printed = run_python(f"""
         import pickle
         print(pickle.load(open({str(folder / "objects.pickle")!r}, "rb"))["scaler"].value)
@@ -73,6 +84,55 @@ def test_its_scaler_state_loads(folder):
     scaler = gb.amp.LossScaler()
     scaler.load_state_dict(json.loads((folder / "scaler.json").read_text()))
     check_scaler(scaler)
+
+
+@each_stored("scaler_state.pickle")
+def test_its_scaler_state_goes_on(path):
+    state = pickle.loads(path.read_bytes())
+    assert (state.value, state.update(True).value, state.update(False).value) == (16, 64, 4)
+
+
+@each_stored("functions.pickle")
+def test_its_functions_differentiate(path):
+    found, x = pickle.loads(path.read_bytes()), np.array([1.0, 2.0], "float32")
+    assert not found.pop("no_grad")(gb.tensor(x, requires_grad=True)).requires_grad
+    close(found.pop("grad")(x), 2 * x), close(found.pop("jacobian")(x), 2 * x)
+    close(found.pop("hessian")(x), 2 * np.eye(2))
+    for function in [found.pop("value_and_grad"), *map(gb.value_and_grad, found.values())]:
+        value, slopes = function(x)
+        assert value == 5 and slopes.tolist() == [2, 4]
+
+
+@each_stored("apply.pickle")
+def test_its_wrapped_modules_give_torchs_gradients_and_statistics(path):
+    torch.manual_seed(0)
+    module, x = released_code.TorchNet(), record.batch()
+    module(torch.tensor(x)).square().sum().backward()
+    for apply, params, buffers in pickle.loads(path.read_bytes()):
+
+        def loss(params, apply=apply, buffers=buffers):
+            out, updated = apply(params, buffers, x)
+            return (out**2).sum(), updated
+
+        on_jax = isinstance(params["first.weight"], jax.Array)
+        grads, updated = (jax.grad if on_jax else gb.grad)(loss, has_aux=True)(params)
+        assert updated.keys() == buffers.keys()
+        close(grads["first.weight"], module.first.weight.grad, 1e-4)
+        close(updated["norm.running_var"], module.norm.running_var)
+
+
+@each_stored("*_trained.pt")
+def test_its_modules_train_as_they_did_and_their_state_dicts_load(path):
+    kind, expected = path.stem.removesuffix("_trained"), torch.load(path)
+    module = torch.load(path.with_stem(kind), weights_only=False)
+    torch.testing.assert_close(record.trained(module), expected)
+    assert copy.deepcopy(module).unwrap() is not None
+    record.modules()[kind].load_state_dict(expected)
+
+
+@each_release
+def test_it_stored_no_bytecode_and_so_no_file_names(folder):
+    assert [x.name for x in folder.iterdir() if b"_make_function" in x.read_bytes()] == []
 
 
 def breaks(old, new):
