@@ -1,9 +1,11 @@
 """A solver's callback: plain values for SciPy, and derivatives for whatever it closes over."""
 
 import functools
+import gc
 import inspect
+import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
@@ -14,10 +16,12 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _modes, xp
 from gradbridge.autodiff._engine import backward
+from gradbridge.autodiff._engine.decisions import OBSERVER
 from gradbridge.autodiff._engine.graph import Entry, Node, Read, Write, clock
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._ops.arrays import unsupported
+from gradbridge.autodiff._scipy.branches import observing
 from gradbridge.autodiff._scipy.mechanisms import linear
 from gradbridge.autodiff._scipy.values import Argument, StandIn, each_leaf, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
@@ -53,10 +57,26 @@ class SolverCallback:
                 return value.frozen()
             return as_value(value)
 
-        return self.mapped(kept)
+        return SolverCallback(*each_leaf(kept, (self.function, self.args)))
 
-    def mapped(self, change: Function) -> "SolverCallback":
-        return SolverCallback(*each_leaf(change, (self.function, self.args)))
+    def holds_tracked(self) -> bool:
+        """Whether a tracked value is in its arguments, its closure or its attributes."""
+        pending, seen = [self.function, self.args], {}
+        while pending:
+            value = pending.pop()
+            if id(value) in seen or isinstance(value, type | types.ModuleType | types.FrameType):
+                continue
+            seen[id(value)] = value
+            if type(tensor := read(value)) is Tensor:
+                if is_tracked(tensor):
+                    return True
+            elif type(value) is types.FunctionType and hasattr(value, "frozen"):
+                pending.append(value.__wrapped__)  # type: ignore[attr-defined]
+            elif type(value) is types.FunctionType:
+                pending += value.__closure__, value.__defaults__, value.__kwdefaults__
+            else:
+                pending += gc.get_referents(value)
+        return False
 
 
 def _like(callback: Function) -> Function:
@@ -75,7 +95,7 @@ class InputWatch:
     """Finds the tracked values that some callbacks use, in the graphs of their results.
 
     Whatever was recorded before this was made is an input, however the callback got at it: as an
-    argument, a closed-over variable, a global or an attribute.
+    argument, a closed-over variable, a global or an attribute. So is what only decides a branch.
     """
 
     def __init__(self, name: str) -> None:
@@ -83,37 +103,49 @@ class InputWatch:
         self.inputs: dict[Node, None] = {}  # in the order of their first use
         self._followed = weakref.WeakSet[Node]()
 
-    def plain(self, callback: Argument) -> Argument:
-        """The callback for SciPy to call, with Tensors taken out of its results."""
+    def plain(self, callback: Argument, *, seen_outside: bool = False) -> Argument:
+        """The callback for SciPy to call, with Tensors taken out of its results.
+
+        Unless they are `seen_outside`, its decisions are hidden from a solver around this one.
+        """
         if not callable(callback):
             return plain(callback)
 
         @_like(callback)
         def watched(*args: Argument) -> Argument:
-            since, result = clock(), callback(*args)
-            return each_leaf(lambda leaf: self._lowered(leaf, since), result)
+            since, used = clock(), list[Node | None]()
+
+            def note(leaf: Argument) -> Argument:
+                if type(leaf) is Tensor and is_tracked(leaf):
+                    used.append(leaf._node)
+                return leaf
+
+            def observer(
+                name: str, operands: Sequence[object], options: Mapping[str, object], result: object
+            ) -> object:
+                each_leaf(note, (operands, options))
+                return outer(name, operands, options, result) if outer else result
+
+            outer = OBSERVER.get() if seen_outside else None
+            with observing(observer):
+                result = each_leaf(note, callback(*args))
+            self._follow(used, since)
+            return each_leaf(lambda x: plain(x).copy() if type(x) is Tensor else plain(x), result)
 
         return watched
 
-    def _lowered(self, leaf: Argument, since: int) -> Argument:
-        if type(leaf) is not Tensor:
-            return plain(leaf)
-        if is_tracked(leaf):
-            self._follow(leaf._node, since)
-        return plain(leaf).copy()
-
-    def _follow(self, result: Node | None, since: int) -> None:
+    def _follow(self, results: list[Node | None], since: int) -> None:
         """What an earlier call left, as in a cache, may lead to inputs that it did not use."""
-        ends = [(result, since)]
+        ends = [(results, since)]
         while ends:
             inputs, earlier = self.reached(*ends.pop())
             self.inputs.update(dict.fromkeys(inputs))
-            ends += [(node, node.order) for node in earlier if node not in self._followed]
+            ends += [([node], node.order) for node in earlier if node not in self._followed]
             self._followed.update(earlier)
 
-    def reached(self, result: Node | None, since: int) -> tuple[list[Node], list[Node]]:
+    def reached(self, results: Sequence[Node | None], since: int) -> tuple[list[Node], list[Node]]:
         """The inputs of one call, and what it used of earlier calls, such as a buffer."""
-        inputs, earlier, seen, stack = [], [], set(), [result]
+        inputs, earlier, seen, stack = [], [], set(), list(results)
         while stack:
             if (node := stack.pop()) in seen or node is None:
                 continue
@@ -165,7 +197,7 @@ class Linearised:
             self._tracked = is_tracked(self._out)
         self.value, self._earlier = np.array(plain(self._out)), []
         if watch and self._tracked:
-            inputs, earlier = watch.reached(self._out._node, since)
+            inputs, earlier = watch.reached([self._out._node], since)
             if any(node not in watch.inputs for node in inputs):
                 raise changed(watch.name)
             self._earlier = list(map(_at, earlier))

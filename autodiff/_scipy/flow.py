@@ -2,11 +2,12 @@
 
 For `y' = f(t, y, p)`, the state's gradient g follows `g' = -g df/dy`, and jumps at each output.
 That of p gathers `g df/dp` on the way. One backward pass of f gives both, for any number of p.
+Where f itself jumps, both get the term of `switches.py`.
 """
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._engine.record import attach
+from gradbridge.autodiff._scipy.branches import observing
 from gradbridge.autodiff._scipy.callbacks import (
     InputWatch,
     Linearised,
@@ -28,8 +30,9 @@ from gradbridge.autodiff._scipy.callbacks import (
     refused_if_used,
     split,
 )
-from gradbridge.autodiff._scipy.jumps import Rate, reaches_tracked, refuse_moving_jumps
 from gradbridge.autodiff._scipy.mechanisms import linear
+from gradbridge.autodiff._scipy.path import Border, Path, Rate, unreliable
+from gradbridge.autodiff._scipy.search import Sample, Search
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes.calls import as_value, run_inside
@@ -59,19 +62,29 @@ class Problem(NamedTuple):
 
         return rate
 
-    def solved_again(self, name: str, *, tracked_state: bool = True) -> SciPyObject:
-        """SciPy's result, with its interpolant."""
-        callback, (span, y0) = self.callback.frozen(), plain((self.span, self.y0))
-        rate = self.rate_of(callback)
-        again = integrate.solve_ivp(rate, span, y0, dense_output=True, **self.options)
-        if again.success:
-            refuse_moving_jumps(name, callback, self.rate_of, again, tracked_state)
-        return again
+    def visit_branches(self, watch: InputWatch, probes: list[Probe]) -> None:
+        """Show the watch the branches that the solver stepped over, such as a dose that is 0."""
+        if not watch.inputs and not self.callback.holds_tracked():
+            return  # a solve of constants gets no call beyond SciPy's own
+        function = functools.partial(self.arranged, self.callback.frozen())
+        points = sorted({each.t: each.y for each in probes}.items())
+        low, high = sorted(map(float, plain(self.span)))
+        points = [(t, y) for t, y in points if low <= t <= high]  # LSODA steps past the end
+        if not points:
+            return
+        points = [(low, points[0][1]), *points, (high, points[-1][1])]
+        watched = watch.plain(function, seen_outside=True)
+        search = Search(watch.name, watched, high - low, tracked_state=False)
+        samples = (search.sample(t, y) for t, y in points)
+        for start, end in itertools.pairwise(samples):
+            if not start.branches:  # then the callback has no branch to step over
+                return
+            for _ in search.changes(start, end, functools.partial(_interpolated, start, end)):
+                pass
 
-    def check_constant(self, name: str) -> None:
-        """No tracked value is in any rate. One may still decide when the rate jumps."""
-        if reaches_tracked(self.callback):
-            self.solved_again(name, tracked_state=False)
+
+def _interpolated(start: Sample, end: Sample, t: float) -> np.ndarray:
+    return start.y + (end.y - start.y) * float((t - start.t) / (end.t - start.t))
 
 
 class Flow:
@@ -101,6 +114,12 @@ class Flow:
     def writable(self) -> Function:
         """The callback as a function of `(t, y)`, with buffers of its own to fill."""
         return functools.partial(self.problem.arranged, self.problem.callback.frozen())
+
+    def path(self) -> Path:
+        name, rate = self.watch.name, self.problem.rate_of(self.problem.callback.frozen())
+        search = Search(name, self.writable(), self.span[1] - self.span[0])
+        with observing(None):
+            return Path(rate, search, self.watch, self.span, self.y0, self.options)
 
     def pulled(self, function: Function) -> np.ndarray:
         """One gradient of the callback. Two inputs with the same value differ in this."""
@@ -148,18 +167,15 @@ class _Trajectory:
         same = all(_same(rate(t, y.copy()), was) for t, y, was in flow.probes)
         if not same or not _same(flow.pulled(function), flow.fingerprint):
             raise changed(name)
-        again = flow.problem.solved_again(name)
-        slack = 1e-2 * np.abs(states).max(initial=0) + 100 * np.max(options["atol"])
-        if not again.success or not np.allclose(again.sol(times), states, 0, slack):
-            raise BridgeRuntimeError(
-                f"The solution from {name} depends on its steps, so it has no reliable derivative. "
-                "Tighten the tolerances, or limit the step."
-            )
-        self._rate, self._solution, self._mesh = rate, again.sol, np.sort(again.t)
-        self._forwards = 1 if flow.span[1] >= flow.span[0] else -1
+        self._path = path = flow.path()
+        share = 0.1 if path.borders else 0.01  # SciPy's own steps across a jump are that inexact
+        slack = share * np.abs(states).max(initial=0) + 100 * np.max(options["atol"])
+        if not np.allclose(path.solution(times), states, 0, slack):
+            raise unreliable(name)
+        self._slope, self._mesh, self._forwards = path.slope, path.mesh, path.direction
         self._dtype = np.result_type(flow.y0, float, *(each.dtype for each in inputs))
         self._near = functools.lru_cache(4)(
-            lambda t: Linearised(functools.partial(function, t), again.sol(t), flow.watch)
+            lambda t: Linearised(functools.partial(function, t), path.solution(t), flow.watch)
         )
 
         rounding = max(np.finfo(x).eps for x in (flow.y0.dtype, *(x.dtype for x in inputs[3:])))
@@ -170,7 +186,7 @@ class _Trajectory:
             "rtol": rtol,
             "atol": max(min(np.min(options["atol"]), rtol / 1e3), 1e-16),
         }
-        if again.njev or again.nlu:  # it is stiff. Radau alone starts again at its full order.
+        if path.is_stiff:  # Radau alone starts again at its full order.
             self._method = integrate.BDF if self._dtype.kind == "c" else integrate.Radau
         else:
             self._method = integrate.RK45 if rtol > 1e-8 else integrate.DOP853
@@ -184,8 +200,13 @@ class _Trajectory:
             return np.full(len(to_times) + 1 + len(state), scale and np.nan, self._dtype)
         used = np.flatnonzero(np.any(grad, 0))
         used = used[np.argsort(-self._forwards * self._times[used])]
+
+        def cross(border: Border) -> None:
+            for drop, delay in reversed(border.jumps):
+                state[:] += delay * np.vdot(drop, state[:size]).real
+
         stops = self._march(
-            lambda t, x: -self._near(t).pull(x[:size]), state, [*self._times[used], start]
+            lambda t, x: -self._near(t).pull(x[:size]), cross, state, [*self._times[used], start]
         )
         for index, _ in zip(used, stops, strict=False):
             state[:size] += grad[:, index] / scale
@@ -208,8 +229,14 @@ class _Trajectory:
         rest, start = flat[shifts.size + first.size + 1 :] / scale, self._flow.span[0]
         state = np.array(first.ravel() - delay.real * self._slope(start), self._dtype)
         order = np.argsort(self._forwards * self._times)
+
+        def cross(border: Border) -> None:
+            for drop, delay in border.jumps:
+                state[:] += drop * np.vdot(delay, np.concatenate([state, rest])).real
+
         stops = self._march(
             lambda t, x: self._near(t).push(np.concatenate([x, rest])),
+            cross,
             state,
             [start, *self._times[order]],
         )
@@ -219,41 +246,60 @@ class _Trajectory:
             out[:, index] = total if np.iscomplexobj(out) else total.real
         return out * scale
 
-    def _slope(self, t: float) -> np.ndarray:
-        return self._rate(t, self._solution(t))
-
-    def _march(self, rate: Rate, state: np.ndarray, stops: Sequence[float]) -> Iterator[None]:
+    def _march(
+        self, rate: Rate, cross: Callable[[Border], None], state: np.ndarray, stops: Sequence[float]
+    ) -> Iterator[None]:
         """Integrate `state` in place, and pause at each of the times, the first included."""
+        path, step = self._path, 0.0
+        yield
+        for start, stop in itertools.pairwise(stops):
+            piece, last = path.piece_at(start), path.piece_at(stop)
+            while piece != last:
+                onwards = piece < last
+                border = path.borders[piece if onwards else piece - 1]
+                edge, beyond = border[:2] if onwards else border[1::-1]
+                step = self._integrate(rate, state, piece, (start, edge), step)
+                cross(border)
+                start, piece = beyond, piece + (1 if onwards else -1)
+            step = self._integrate(rate, state, piece, (start, stop), step)
+            yield
+
+    def _integrate(
+        self, rate: Rate, state: np.ndarray, piece: int, span: tuple[float, float], step: float
+    ) -> float:
+        """Integrate within one piece, from a first step or 0. Returns the step to go on with."""
+
+        def inside(t: float, x: np.ndarray) -> np.ndarray:
+            return rate(self._path.within(piece, t), x)
 
         def jacobian(t: float, _: np.ndarray) -> SciPyObject:
-            columns = np.array([rate(t, unit) for unit in np.eye(self._size)])
+            columns = np.array([inside(t, unit) for unit in np.eye(self._size)])
             matrix = sparse.csc_array(
-                (columns - rate(t, np.zeros(self._size))).T, dtype=state.dtype
+                (columns - inside(t, np.zeros(self._size))).T, dtype=state.dtype
             )
             matrix.resize(len(state), len(state))  # the rest of the state only gathers
             return matrix
 
-        options = dict(self._tolerances)
+        (start, stop), options = span, dict(self._tolerances)
+        length = abs(stop - start)
+        if length <= 16 * np.spacing(abs(start)):
+            return step
         if self._method in (integrate.Radau, integrate.BDF):
             options["jac"] = jacobian
-        yield
-        step = None
-        for start, stop in itertools.pairwise(stops):
-            if start != stop:
-                first = step and min(step, abs(stop - start))
-                solver = self._method(rate, start, state.copy(), stop, first_step=first, **options)
-                step = 0
-                while solver.status == "running":
-                    solver.max_step = self._longest_step(solver.t, solver.direction)
-                    message = solver.step()
-                    step = max(step, 2 * (solver.step_size or 0))
-                if solver.status == "failed":
-                    raise BridgeRuntimeError(
-                        f"The adjoint of {self._flow.watch.name} could not be integrated: "
-                        f"{message} Look for a point where the callback has no finite derivative."
-                    )
-                state[:] = solver.y
-            yield
+        first = min(step, length) or None
+        solver = self._method(inside, start, state.copy(), stop, first_step=first, **options)
+        step = step if step > length else 0.0
+        while solver.status == "running":
+            solver.max_step = self._longest_step(solver.t, solver.direction)
+            message = solver.step()
+            step = max(step, 2 * (solver.step_size or 0))
+        if solver.status == "failed":
+            raise BridgeRuntimeError(
+                f"The adjoint of {self._flow.watch.name} could not be integrated: "
+                f"{message} Look for a point where the callback has no finite derivative."
+            )
+        state[:] = solver.y
+        return step
 
     def _longest_step(self, t: float, direction: float) -> float:
         ahead = np.searchsorted(self._mesh, t) + int(direction) * (_STRIDE + 1)

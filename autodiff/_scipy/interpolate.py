@@ -19,10 +19,19 @@ from gradbridge.autodiff._tensor import Operand
 
 @rule("interpolate")
 def interp1d(
-    call: SciPyCall, x: Operand, y: Operand, fill_value: Argument, /, axis: int, **_: Argument
+    call: SciPyCall,
+    x: Operand,
+    y: Operand,
+    fill_value: Argument,
+    /,
+    axis: int,
+    assume_sorted: bool,
+    **_: Argument,
 ) -> TrackedObject:
     x, y, fill_value = floating(x), floating(y), copied(fill_value)
     original, order = call(copy=True, fill_value=fill_value), np.argsort(plain(x), kind="stable")
+    if assume_sorted and np.any(np.diff(plain(x)) < 0):
+        raise call.refusal("with assume_sorted=True and knots that are not sorted", "Leave it out")
     x, y = xp.take(x, order), xp.take(y, order, axis)
     return TrackedObject(original, "axis bounds_error", x=x, y=y, fill_value=fill_value)
 
@@ -39,12 +48,12 @@ def _along_a_line(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Operand:
     if kind in ("linear", 1):
         steps = xp.diff(knots)  # a knot may repeat, and no point falls between the two
         slopes = xp.diff(y, axis=0) / along(xp.where(steps == 0, 1.0, steps), 0, y.ndim)
-        out = evaluated(xp.stack([slopes, y[:-1]]), knots, points)
+        distinct = bool(plain(steps).all())
+        out = evaluated(xp.stack([slopes, y[:-1]]), knots, points, continuous=distinct)
     elif kind == 3:
         out = evaluated(cubic_pieces(knots, y, "not-a-knot"), knots, points)
     elif isinstance(kind, str) or kind == 0:  # each point takes the value at one knot
-        picks = interpolate.interp1d(plain(knots), np.arange(len(knots)), kind)
-        out = xp.take(y, picks(np.clip(plain(points), *plain(knots)[[0, -1]])).astype(int), 0)
+        out = xp.take(y, _nearest_knot(knots, points, kind), 0)
     else:
         raise call.refusal(f"with kind={kind}", 'Pass "linear" or "cubic"')
     if not isinstance(fill := self.fill_value, str):
@@ -52,6 +61,16 @@ def _along_a_line(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Operand:
         out = xp.where(along(points < knots[0], 0, y.ndim), floating(below), out)
         out = xp.where(along(points > knots[-1], 0, y.ndim), floating(above), out)
     return placed(out, x.shape, self.axis)
+
+
+def _nearest_knot(knots: Operand, points: Operand, kind: str | int) -> Operand:
+    """Chosen on the tape, so that an ODE's solver sees where a schedule steps."""
+    if kind == "next":
+        return xp.searchsorted(knots[:-1], points, "left")
+    if kind in ("previous", 0):
+        return xp.searchsorted(knots[1:], points, "right")
+    middles = knots[:-1] / 2 + knots[1:] / 2
+    return xp.searchsorted(middles, points, "left" if kind == "nearest" else "right")
 
 
 def _ascending(points: Argument, values: Operand) -> tuple[tuple[Operand, ...], Operand]:
@@ -68,23 +87,25 @@ def _on_a_grid(
         raise call.refusal(f"with method={method!r}", 'Pass "linear" or "nearest"')
     if isinstance(xi, tuple):
         xi = xp.stack(xp.broadcast_arrays(*map(floating, xi)), -1) if len(xi) > 1 else xi[0]
-    points, corners = xp.reshape(floating(xi), (-1, len(grid))), []
+    points = xp.reshape(floating(xi), (-1, len(grid)))
+    corners: list[list[tuple[Operand, Operand]]] = []
     outside = np.zeros(len(points), bool)
     for axis, knots in enumerate(grid):
         at, edges = points[:, axis], plain(knots)
-        outside |= (plain(at) < edges[0]) | (plain(at) > edges[-1])
+        if fill_value is not None:  # on the tape, as the value may jump here
+            outside |= plain((at < knots[0]) | (at > knots[-1]))
         low = np.searchsorted(edges[1:-1], plain(at), "right")
         share = (at - knots[low]) / (knots[low + 1] - knots[low]) if len(edges) > 1 else 0 * at
         if method == "linear" and len(edges) > 1:
             corners.append([(low, 1 - share), (low + 1, share)])
         else:
-            corners.append([(low + (plain(share) > 0.5), 1 + 0 * share)])
+            corners.append([(_nearest_knot(knots, at, "nearest"), 1 + 0 * share)])
     trailing = values.ndim - len(grid)
     out: Operand = 0
     for corner in itertools.product(*corners):
         places, shares = zip(*corner, strict=True)
         out = out + values[places] * along(math.prod(shares), 0, 1 + trailing)
-    if fill_value is None or not outside.any():
+    if not outside.any():
         return out
     return xp.where(along(outside, 0, 1 + trailing), fill_value, out)
 

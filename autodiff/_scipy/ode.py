@@ -11,6 +11,7 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.callbacks import InputWatch, Probe, SolverCallback, with_args
+from gradbridge.autodiff._scipy.events import track_events
 from gradbridge.autodiff._scipy.flow import Flow, Problem
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
@@ -78,27 +79,46 @@ def solve_ivp(
     if probes[0].rate.size < probes[0].y.size:
         arranged = functools.partial(_for_every_state, arranged)
     start, end = t_span
+    events = [with_args(x, args) for x in ([events] if callable(events) else events or ())]
+    stopper = None
+    if result.status == 1:
+        stopper = _terminal(events, result.t_events, plain(start))
+        end = result.t_events[stopper][-1]
     problem = Problem(SolverCallback(fun, args), arranged, (start, end), floating(y0), repeat)
+    if result.success:
+        problem.visit_branches(watch, probes)
     if not watch.inputs and not is_tracked((t_span, y0, t_eval)):
-        if result.status == 0:
-            problem.check_constant(call.name)
         return result
-    if events is not None and (callable(events) or len(events)):
-        raise call.refusal("with events=", "Find the time with brentq, on its dense output")
     if not result.success:
         raise _failed(call, result.message)
 
     flow = Flow(problem, watch, probes)
     if t_eval is not None:
-        result.t = floating(t_eval).copy()
+        result.t = floating(t_eval)[: len(result.t)].copy()
     elif is_tracked((start, end)):  # the steps between count as fixed times
         result.t = xp.concat([floating([start]), result.t[1:-1], floating([end])])
     if len(result.t):
         result.y = flow.at(result.t, result.y)
+    if events:
+        track_events(flow, events, result)
+    if stopper is not None and t_eval is None:
+        result.t = xp.concat([result.t[:-1], result.t_events[stopper][-1:]])
+        result.y = xp.concat([result.y[:, :-1], result.y_events[stopper][-1:].T], 1)
     if dense_output:
-        known = "n_segments" if is_tracked((start, end)) else "n_segments ts t_min t_max"
+        moves = stopper is not None or is_tracked((start, end))
+        known = "n_segments" if moves else "n_segments ts t_min t_max"
         result.sol = TrackedObject(result.sol, known, flow=flow, inputs=flow.inputs)
     return result
+
+
+def _terminal(events: list[Function], times: list[np.ndarray], start: float) -> int:
+    """Which of the events ended the solve."""
+    ended = [
+        index
+        for index, event in enumerate(events)
+        if len(times[index]) == (getattr(event, "terminal", None) or -1)
+    ]
+    return max(ended, key=lambda index: abs(times[index][-1] - start))
 
 
 @rule("integrate", "OdeSolution.__call__")
@@ -143,7 +163,6 @@ def odeint(
         args=(),
         full_output=True,
     )
-    tracked = watch.inputs or is_tracked((y0, t))
     y0, t = xp.reshape(floating(y0), -1), xp.reshape(floating(t), -1)
     repeat: dict[str, Argument] = {"method": "LSODA", "max_step": hmax or np.inf}
     repeat |= {"rtol": _ODEINT_TOLERANCE, "atol": _ODEINT_TOLERANCE}
@@ -155,10 +174,9 @@ def odeint(
         states = xp.astype(xp.tile(y0, (len(t), 1)), float)
     elif report["message"] == "Integration successful.":
         problem = Problem(SolverCallback(func, args), arranged, (t[0], t[-1]), y0, repeat)
-        if tracked:
+        problem.visit_branches(watch, probes)
+        if watch.inputs or is_tracked((y0, t)):
             states = Flow(problem, watch, probes).at(t, states.T).T
-        else:
-            problem.check_constant(call.name)
-    elif tracked:
+    elif watch.inputs or is_tracked((y0, t)):
         raise _failed(call, report["message"])
     return (states, report) if full_output else states

@@ -11,15 +11,15 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValue
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._scipy.branches import Branches, traced
 from gradbridge.autodiff._scipy.callbacks import (
     InputWatch,
     Linearised,
-    SolverCallback,
     with_args,
     without_derivative,
 )
-from gradbridge.autodiff._scipy.jumps import ends_at_jump, reaches_tracked
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
+from gradbridge.autodiff._scipy.search import variable
 from gradbridge.autodiff._scipy.systems import System, implicit, outer
 from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
@@ -39,9 +39,7 @@ def _solved(call: SciPyCall, args: Argument, *, bracketed: bool = False) -> tupl
     if bracketed:
         changes["f"] = _noting(changes["f"], tried)
     result = call(**changes, args=())
-    if ends_at_jump(tried) and (
-        watch.inputs or reaches_tracked(SolverCallback(given["f"], (args,)))
-    ):
+    if watch.inputs and tried and _ends_at_jump(_bound(given["f"], args), tried):
         raise BridgeRuntimeError(
             f"{call.name} did not converge to a root, but to a point where its callback jumps past "
             "zero, and the gradient would miss how that moves. Smooth the jump, as with tanh, or "
@@ -54,10 +52,40 @@ def _noting(callback: Function, tried: dict[float, float]) -> Function:
     def noting(x: float) -> Argument:
         result = callback(x)
         if np.isrealobj(x) and not np.ndim(x):
-            tried[float(x)] = np.ravel(result[0] if type(result) is tuple else result)[0].real
+            tried[float(x)] = _number(result)
         return result
 
     return noting
+
+
+def _number(result: Argument) -> float:
+    """A callback's value, without the derivatives that it may return beside that."""
+    return np.ravel(plain(result[0] if type(result) is tuple else result))[0].real
+
+
+def _ends_at_jump(function: Function, tried: dict[float, float]) -> bool:
+    """Whether the function passes zero by a jump, in the last bracket among these of its values."""
+
+    def sample(x: float) -> tuple[float, Branches]:
+        result, branches = traced(lambda: function(variable(np.float64(x))))
+        return _number(result), branches
+
+    points, values = np.array(sorted(tried.items())).T
+    crossings = np.flatnonzero(np.diff(values > 0))
+    if not crossings.size or not values.all():
+        return False
+    at = crossings[np.argmin(np.diff(points)[crossings])]
+    low, high = points[at : at + 2]
+    if sample(low)[1].agrees_with(sample(high)[1]):
+        return False
+    # A branch changes in the bracket. At a kink the gap closes with the bracket, at a jump not.
+    width = 1e-13 * max(abs(low), abs(high), high - low)
+    while high - low > width:
+        middle = (low + high) / 2
+        low, high = (middle, high) if (sample(middle)[0] > 0) == (values[at] > 0) else (low, middle)
+    around = np.clip([low, high, low - 1e3 * width, high + 1e3 * width], points[0], points[-1])
+    (first, branches), (second, others), (before, _), (after, _) = map(sample, around)
+    return not branches.agrees_with(others) and abs(second - first) > abs(after - before) / 2
 
 
 def _bound(callback: Argument, args: Argument) -> Argument:

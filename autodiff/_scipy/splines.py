@@ -109,10 +109,14 @@ def _horner(c: Operand, offsets: Operand) -> Operand:
     return total
 
 
-def evaluated(c: Operand, knots: Operand, x: Operand) -> Operand:
+def evaluated(c: Operand, knots: Operand, x: Operand, *, continuous: bool = True) -> Operand:
     """The polynomials at a vector of points. The pieces at the ends reach on for ever."""
-    sign = np.sign(plain(knots)[-1] - plain(knots)[0])
-    pieces = np.searchsorted(sign * plain(knots)[1:-1], sign * plain(x), "right")
+    edges, points = knots[1:-1], x
+    if continuous:  # then an ODE's solver need not see which piece is chosen
+        edges, points = plain((edges, points))
+    if plain(knots)[-1] < plain(knots)[0]:
+        edges, points = -edges, -points
+    pieces = xp.searchsorted(edges, points, "right")
     return _horner(xp.take(c, pieces, 1), along(x - xp.take(knots, pieces), 0, c.ndim - 1))
 
 
@@ -130,7 +134,9 @@ def _at(
     points = xp.reshape(x, -1)
     if (self.extrapolate if extrapolate is None else extrapolate) == "periodic":
         points = knots[0] + (points - knots[0]) % (knots[-1] - knots[0])
-    return placed(evaluated(_derived(self.c, nu), knots, points), x.shape, self.axis)
+    continuous = nu == 0 and isinstance(self, interpolate.CubicHermiteSpline) and len(self.c) > 3
+    values = evaluated(_derived(self.c, nu), knots, points, continuous=continuous)
+    return placed(values, x.shape, self.axis)
 
 
 @rule("interpolate", "PPoly.derivative PPoly.antiderivative")

@@ -75,8 +75,8 @@ def switched(rate):
     return integrate.solve_ivp(rate, (0, 2), [0.0]).y[0, -1]
 
 
-def decay(x, **options):
-    return integrate.solve_ivp(lambda t, y: -x * y, (0, 1), np.ones(3), **options).y
+def decay(x):
+    return integrate.solve_ivp(lambda t, y: -x * y, (0, 1), np.ones(3)).y
 
 
 REFUSED = [
@@ -122,10 +122,6 @@ REFUSED = [
     (lambda x: linalg.solve_sylvester(TURN * x[0], TURN, TURN * 1j), "SciPy solves wrongly"),
     (lambda x: distance.pdist(np.eye(3), "minkowski", p=x[1]), "with a tracked p"),
     (lambda x: distance.pdist(RANK_ONE, lambda u, v: u @ x), "pdist has no derivative"),
-    (lambda x: switched(lambda t, y: [x[0] if y[0] < 0.5 else 3.0]), "solve_ivp jumps"),
-    (lambda x: switched(lambda t, y: x[1] * (t < x[0]) - y), "jumps at t=1"),
-    (lambda x: switched(lambda t, y: [float(t < x[0])]), "jumps at t=1,"),
-    (lambda x: integrate.odeint(lambda y, t, x: 1.0 * (t < x[0]), 0, [0, 2], (x,)), "odeint jumps"),
     (stored_by_a_rate, "solve_ivp stored"),
     (into_shared, "others may still use"),
     (lambda x: fft.dct(x + 1j, orthogonalize=True), "orthogonalize="),
@@ -135,15 +131,11 @@ REFUSED = [
     (lambda x: ndimage.median_filter(x, 2), "scipy.ndimage.median_filter"),
     (grid_after_a_write, "after a write"),
     (lambda x: interpolate.interp1d(X, x, "quadratic")(1.5), "kind=2"),
+    (lambda x: interpolate.interp1d(X[::-1], x, assume_sorted=True), "not sorted"),
     (lambda x: interpolate.CubicSpline(X, x).roots(), "CubicSpline.roots"),
     (lambda x: interpolate.interpn([X], x, [1.5], "slinear"), "method='slinear'"),
     (lambda x: distance.euclidean(x * 1j, X), "euclidean of complex"),
     (lambda x: distance.cdist(x[None], RANK_ONE, "canberra"), "metric='canberra'"),
-    (lambda x: decay(x, events=lambda t, y: y[0] - 0.5), "solve_ivp with events="),
-    (
-        lambda x: integrate.solve_ivp(lambda t, y: y, (0, 1), X, events=lambda t, y: t - x[0] / 2),
-        "events=",
-    ),
     (lambda x: integrate.solve_ivp(lambda t, y: y * y, (0, 2), x), "solve_ivp failed"),
     (lambda x: integrate.odeint(lambda y, t: -x * y, X, [0, 50], mxstep=3), "odeint failed"),
     (lambda x: optimize.root(lambda y: y * y + x, X).x, "root did not converge"),

@@ -12,6 +12,7 @@ import numpy as np
 
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
@@ -113,7 +114,7 @@ _MATH: dict[str, Function] = (
         "lgamma": xp.gammaln,
         "gamma": _gamma,
         "hypot": lambda *sides: functools.reduce(np.hypot, sides, 0.0),
-        "remainder": lambda x, y: x - y * round(plain(x) / plain(y)),
+        "remainder": lambda x, y: x - y * np.rint(x / y),
         "fma": lambda x, y, z: x * y + z,
     }
 )
@@ -158,7 +159,8 @@ def _stands_in_for(*originals: Function) -> Callable[[Function], Function]:
 @_stands_in_for(math.modf)
 def _modf(original: Function, x: Value) -> Value:
     parts = original(plain(x))
-    return (number(read(x) - parts[1], float), parts[1]) if is_tracked(read(x)) else parts
+    whole = decided("trunc", (read(x),), {}, parts[1])
+    return (number(read(x) - whole, float), whole) if is_tracked(read(x)) else parts
 
 
 @_stands_in_for(math.frexp)
@@ -186,16 +188,24 @@ def _polar(original: Function, z: Value) -> Value:
 @_stands_in_for(
     *(math.floor, math.ceil, math.trunc, math.isnan, math.isinf, math.isfinite, math.isclose),
     *(cmath.isnan, cmath.isinf, cmath.isfinite, cmath.isclose, int, bool, hex, bin, chr),
+)
+def _decision(original: Function, *args: Value, **kwargs: Value) -> Value:
+    """The result is an integer or a truth, which has no gradient."""
+    result = _on_values(original, *args, **kwargs)
+    return decided(original.__name__, read_all(args), kwargs, result)
+
+
+@_stands_in_for(
     *(print, str, repr, ascii, format, np.array_str, np.array_repr, np.format_float_positional),
 )
 def _on_values(original: Function, *args: Value, **kwargs: Value) -> Value:
-    """The result is an integer, a truth or a text, which has no gradient."""
+    """The result is a text, which has no gradient."""
     return original(*values_of(args), **values_of(kwargs))
 
 
 @_stands_in_for(round)
 def _round(original: Function, number: Value, ndigits: int | None = None) -> Value:
-    return original(plain(number), ndigits)
+    return decided("round", (read(number),), {}, original(plain(number), ndigits))
 
 
 @_stands_in_for(len, hasattr, np.isscalar, np.iterable)

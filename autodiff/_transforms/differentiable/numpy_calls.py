@@ -111,9 +111,9 @@ def method(bound: Value, /, *args: Value, **kwargs: Value) -> Value:
         return settled(bound(*args, **kwargs), (target, *args))
     if name == "astype" and len(args) == 1 and holds_tensor(target):  # an array of objects
         return call(np.array, target, *args)
-    if name in ("choose", "clip", "dot") and holds_tensor((args, kwargs)):
+    if name in ("choose", "clip", "dot", "searchsorted") and holds_tensor((args, kwargs)):
         return call(getattr(np, name), target, *args, **kwargs)
-    return bound(*(values_of(args) if name in ("fill", "put", "searchsorted") else args), **kwargs)
+    return bound(*(values_of(args) if name in ("fill", "put") else args), **kwargs)
 
 
 def _ufunc(function: Function, ufunc: np.ufunc, args: Value, kwargs: dict[str, Value]) -> Value:

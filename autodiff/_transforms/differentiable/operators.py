@@ -7,6 +7,7 @@ import numpy as np
 
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _scipy
+from gradbridge.autodiff._engine.decisions import OBSERVER, decided
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import keys, reach
@@ -49,6 +50,10 @@ _COMPARISONS: dict[str, Function] = {
     "Eq": operator.eq, "NotEq": operator.ne, "Lt": operator.lt, "LtE": operator.le,
     "Gt": operator.gt, "GtE": operator.ge,
     "In": lambda x, items: x in items, "NotIn": lambda x, items: x not in items,
+}  # fmt: skip
+_ORDERINGS = {
+    "Eq": "equal", "NotEq": "not_equal", "Lt": "less", "LtE": "less_equal", "Gt": "greater",
+    "GtE": "greater_equal",
 }  # fmt: skip
 _ARRAYS = ATOMS - {str, bytes} | {Tensor, np.ndarray}
 _NARROW = {"float16": "float16", "float32": "float32", "complex64": "float32"}
@@ -104,15 +109,38 @@ def compare(node: str, left: Value, right: Value) -> Value:
     if node in ("In", "NotIn") and isinstance(right, dict | set | frozenset):
         keys.check_key(right, left)
         return test(left, right)
-    left, right = compared(left), compared(right)
+    operands = read(left), read(right)
+    left, right = (plain(each) if over_numpy(each) else each for each in operands)
     if type(left) in _ARRAYS and type(right) in _ARRAYS:
-        return test(left, right)
-    return unfollowed(test, left, right)
+        result = test(left, right)
+    else:
+        result = unfollowed(test, left, right)
+    if left is operands[0] and right is operands[1]:
+        return result
+    return decided(_ORDERINGS.get(node, "in"), operands, {}, result)
 
 
 def compared(value: Value) -> Value:
-    """A comparison has no gradient, so NumPy makes it, and gives a plain mask."""
+    """An operand in a chain of comparisons. Those have no gradient, so NumPy makes them."""
+    if OBSERVER.get() is not None:
+        return _InChain(value)
     return plain(value) if over_numpy(value := read(value)) else value
+
+
+class _InChain:
+    """Sends each link of a chain such as `start < t < end` to `compare`, for a solver to see."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+    @staticmethod
+    def _link(node: str) -> Function:
+        return lambda self, other: compare(node, self.value, other.value)
+
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_link, _ORDERINGS)
+
+    def __contains__(self, other: "_InChain") -> bool:
+        return compare("In", other.value, self.value)
 
 
 def _weak(value: Value, other: Value) -> Value:
