@@ -8,7 +8,6 @@ The host never waits. A stream that outruns the link is held up, which bounds th
 import collections
 import functools
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -16,20 +15,28 @@ from collections.abc import Sequence
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.types import Array
+from gradbridge.adapters._saving.host_limits import host_limits
 from gradbridge.adapters._saving.link import Event, Link, Pinned
 
 PAGE = 8 << 20  # bytes. With one size, any page serves any array.
 WINDOW = 4  # how many of the newest arrays stay on the GPU, and how many are reloaded ahead
+_RESERVE = 1 / 8  # of the machine's memory, and of a container's, that pinning leaves available
 
 
 class HostPool:
-    """The pinned pages of one link. They are reused, and never outgrow a budget."""
+    """The pinned pages of one link. They are reused, and never outgrow a budget.
+
+    Pinned memory cannot be swapped out, so the pool also stops growing while the host is short.
+    """
 
     def __init__(self, link: Link, budget: int) -> None:
         self.link, self._unmade = link, budget // PAGE
         self._free: collections.deque[Pinned] = collections.deque()
 
     def take(self, nbytes: int) -> list[Pinned] | None:
+        missing = -(-nbytes // PAGE) - len(self._free)
+        if missing > 0 and (missing > self._unmade or not _host_can_spare(missing * PAGE)):
+            return None
         pages: list[Pinned] = []
         while len(pages) * PAGE < nbytes:
             if (page := self._page()) is None:
@@ -50,13 +57,14 @@ class HostPool:
         self._free.extend(pages)
 
 
+def _host_can_spare(nbytes: int) -> bool:
+    return all(each.available - nbytes >= _RESERVE * each.total for each in host_limits())
+
+
 @functools.cache
 def pool_of(link: Link, gpus: int) -> HostPool:
-    """The machine's GPUs share half of its memory, whether one process drives them or one each."""
-    memory = 32 << 30
-    if hasattr(os, "sysconf"):  # Windows has none
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return HostPool(link, memory // 2 // gpus)
+    """The GPUs share half of the host's memory, whether one process drives them or one each."""
+    return HostPool(link, min(each.total for each in host_limits()) // 2 // gpus)
 
 
 class Offloader:

@@ -137,7 +137,7 @@ def test_what_exceeds_the_budget_stays_on_the_gpu(cuda, monkeypatch):
     with gb.trace() as report:
         found = tape_gradient(offloading())
     np.testing.assert_array_equal(found, tape_gradient(plain()))
-    assert (report.bytes_offloaded, count(cuda, "pin")) == (2 * ONE, 7)
+    assert (report.bytes_offloaded, count(cuda, "pin")) == (2 * ONE, 6)
     assert report.bytes_stored == (2 * LAYERS - 1) * ONE
 
 
