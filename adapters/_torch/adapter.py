@@ -101,6 +101,7 @@ class TorchAdapter(Adapter):
         return plain if type(plain) is torch.Tensor else plain.as_subclass(torch.Tensor)
 
     def export_obstacle(self, array: torch.Tensor) -> str | None:
+        watch.note_export(array)
         if array.is_conj() or array.is_neg():
             return "a pending conjugation or negation"
         return "memory that FSDP is about to free" if watch.is_transient(array) else None

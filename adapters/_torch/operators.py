@@ -22,7 +22,10 @@ _MEMORY_BOUND = _COPIES | _ACTIVATIONS | _NORMS | _BATCH_NORMS
 _INERT = {"_unsafe_view", "record_stream"}
 
 # torch's own kernels that leave autocast to the operators that they call, with their callers.
-_AUTOCAST_INSIDE = {"_trilinear": "aten::bilinear"}
+_AUTOCAST_INSIDE = {
+    "_trilinear": "aten::bilinear",
+    "affine_grid_generator": "aten::affine_grid_generator",
+}
 
 # Common operators whose kernels need nothing that a dispatch mode switches off.
 _SELF_CONTAINED = {"mm", "addmm", "bmm", "mean", "sum"}

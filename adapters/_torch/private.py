@@ -1,15 +1,21 @@
-"""Every private or experimental name of torch that we use, each bound at its first use."""
+"""Every private or experimental name of torch that we use, each bound at its first use.
 
-import contextlib
+Each context manager here is a `Block` or one of torch's C++ guards, which no Ctrl-C can leave half
+entered. A generator would not do: an interrupt can leave it suspended, and when it is collected
+later, it restores the thread's state of that earlier moment.
+"""
+
 import functools
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
+from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.private import PrivateNames
 from gradbridge.adapters._torch.types import Operator
 
@@ -59,6 +65,9 @@ _FEATURES = {
         "_has_kernel": "torch._C._dispatch_has_kernel_for_dispatch_key",
         "_included_keys": "torch._C._dispatch_tls_local_include_set",
         "_excluded_keys": "torch._C._dispatch_tls_local_exclude_set",
+        "_exclude_keys": "torch._C._ExcludeDispatchKeyGuard",
+        "_lazy_clone": "torch._lazy_clone",
+        "is_copy_on_write": "torch._C._is_cow_tensor",
         "_force_keys": "torch._C._ForceDispatchKeyGuard",
         "_keys_of_caller": "torch._C._RestorePythonTLSSnapshot",
         "_Key": "torch._C.DispatchKey",
@@ -81,7 +90,9 @@ _FEATURES = {
     },
     "running under torch.compile": {
         "pytree": "torch.utils._pytree",
-        "no_tracing": "torch.utils._python_dispatch._disable_current_modes",
+        "_export_modes": "torch._ops.mode_stack_state_for_pre_dispatch",
+        "_pop_export_mode": "torch._ops._pop_mode_from_pre_dispatch",
+        "_push_any_mode": "torch.utils._python_dispatch._push_mode",
         "nonstrict_trace": "torch._dynamo.nonstrict_trace",  # puts a function in the graph unread
         "graph_break": "torch._dynamo.graph_break",
         "hide_from_dynamo": "torch._dynamo.trace_rules.add",  # a module, or a whole package
@@ -135,22 +146,60 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.detach()
 
 
-def alias_in_mode(tensor: torch.Tensor) -> torch.Tensor:
-    """`alias`, for a mode that torch has taken off its stack while it handles an op."""
-    with _own._exclude_key(_own._VERSIONING, False):
-        return tensor.detach()
+def lazy_clone(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that shares the tensor's memory until either is written."""
+    with unobserved():
+        return _own._lazy_clone(tensor)
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
+def unobserved() -> AbstractContextManager[None]:
     """A block whose ops no mode, autocast or graph takes part in."""
-    with _own._no_modes(), _own.no_autocast(), torch.no_grad():
-        yield
+    return _own._exclude_keys(_observers())
+
+
+@functools.cache
+def _observers() -> Any:
+    autograd = "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"
+    return _key_set(("Python", "PythonTLSSnapshot", *autograd, *_AUTOCASTS))
+
+
+def _key_set(names: Iterable[str]) -> Any:
+    keys = (getattr(_own._Key, name) for name in names)
+    return functools.reduce(_own._KeySet.add, keys, _own._KeySet(_own._Key.Undefined))
 
 
 def modes() -> list[object]:
     """This thread's dispatch modes, from the outermost."""
     return [_own._mode_number(index) for index in range(_own._count_modes())]
+
+
+def set_modes(wanted: Sequence[object]) -> None:
+    """Replace this thread's dispatch modes."""
+    for _ in range(_own._count_modes()):
+        _own.pop_mode(None)
+    for mode in wanted:
+        _own.push_mode(mode)
+
+
+def no_tracing() -> Block[None]:
+    """A block without the dispatch modes by which torch.compile and torch.export trace."""
+    return Block(_suspend_modes)
+
+
+@NAMES.needed_by("running under torch.compile")
+def _suspend_modes(undo: Undo) -> None:
+    stack = _own._export_modes()  # torch.export keeps its modes on a stack of its own
+    exporting = [x for x in (stack.get(0), stack.get(1), stack._schema_check_mode) if x is not None]
+    undo += functools.partial(_set_export_modes, exporting), functools.partial(set_modes, modes())
+    _set_export_modes([])
+    set_modes([])
+
+
+def _set_export_modes(wanted: Sequence[object]) -> None:
+    for _ in range(_own._export_modes().count()):
+        _own._pop_export_mode()
+    for mode in wanted:
+        _own._push_any_mode(mode)
 
 
 def light_dispatch_mode() -> type:
@@ -263,16 +312,13 @@ def kernel_features(op: Operator, *, versions: bool, autocast_as: str | None) ->
     Kernels call other operators, and count on lazy conjugation being honoured there. Some count
     on those to bump versions, or to autocast, unless the operator `autocast_as` has done so.
     """
-
-    def key_set(keys: Sequence[Any]) -> Any:
-        return functools.reduce(_own._KeySet.add, keys, _own._KeySet(_own._Key.Undefined))
-
-    lazy, autocast = ([getattr(_own._Key, x) for x in names] for names in (_LAZY_VIEWS, _AUTOCASTS))
     versions = versions and not _own._has_kernel(op.name(), _own._VERSIONING)
-    always = key_set(lazy + [_own._VERSIONING] * versions)
+    always = _key_set([*_LAZY_VIEWS, *["ADInplaceOrView"] * versions])
     if autocast_as is None:
         return lambda: _own._force_keys(_own._included_keys(), _own._excluded_keys() - always)
-    autocasts = key_set([key for key in autocast if not _own._has_kernel(autocast_as, key)])
+    autocasts = _key_set(
+        name for name in _AUTOCASTS if not _own._has_kernel(autocast_as, getattr(_own._Key, name))
+    )
 
     def with_autocast() -> Any:
         with _own._keys_of_caller():
@@ -328,9 +374,12 @@ FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 
 def fake_tensors(specs: Sequence["Spec"], native_dtype: Callable[[str], Any]) -> list[torch.Tensor]:
-    """Tensors without values. Their mode is left, so that what a function caches stays real."""
-    with _own._FakeTensorMode(allow_non_fake_inputs=True):
-        return [torch.empty(x.shape, dtype=native_dtype(x.dtype), device=x.device) for x in specs]
+    """Tensors without values. Their mode is not entered, so what a function caches stays real."""
+    mode = _own._FakeTensorMode(allow_non_fake_inputs=True)
+    with unobserved():
+        metas = [torch.empty(x.shape, dtype=native_dtype(x.dtype), device="meta") for x in specs]
+    places = (torch.device(spec.device) for spec in specs)
+    return list(map(functools.partial(_own.FakeTensor, mode), metas, places))
 
 
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")

@@ -100,6 +100,19 @@ def watching(tensor: torch.Tensor) -> Watch:
     return Watch(private.alias(tensor), storage)
 
 
+_exported: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+is_exported = _exported.__contains__
+
+
+def note_export(tensor: torch.Tensor) -> None:
+    """Remember that another library may view this GPU memory, so that it must keep its address.
+
+    Host memory needs no note: it leaves as a NumPy view, which makes its storage unresizable.
+    """
+    if not tensor.is_cpu:
+        _exported.add(tensor.untyped_storage())
+
+
 def is_weight(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a parameter or another trained leaf, or a view of one."""
     owner = private.base(tensor)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import weakref
+from unittest import mock
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import gradbridge as gb
+from gradbridge.adapters._torch import private
 
 plain = contextlib.nullcontext
 
@@ -30,6 +32,22 @@ class Spy(TorchDispatchMode):
         self.calls = collections.Counter()
         self.peak = 0
         self._made = weakref.WeakSet()
+        self._cloning = mock.patch.object(private, "lazy_clone", self._lazy_clone)
+
+    def __enter__(self):
+        self._cloning.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._cloning.stop()
+        super().__exit__(*error)
+
+    def _lazy_clone(self, tensor, clone=private.lazy_clone):
+        """A snapshot is made unseen by modes, and can outlive the storage that it copies."""
+        copy = clone(tensor)
+        if tensor.untyped_storage() in self._made:
+            self._made.add(copy.untyped_storage())
+        return copy
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.calls[op.__name__.partition(".")[0]] += 1
@@ -39,7 +57,9 @@ class Spy(TorchDispatchMode):
         return result
 
     def alive(self):
-        return sum(storage.nbytes() for storage in self._made)
+        with private.unobserved():  # a snapshot and its original have one address
+            views = [torch.empty(0, dtype=torch.uint8).set_(each) for each in self._made]
+        return sum({torch._C._data_address(each): len(each) for each in views}.values())
 
 
 def _storages(tree):

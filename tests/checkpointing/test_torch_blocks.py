@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import sys
@@ -14,6 +15,7 @@ from libraries import run_python
 from replay_checks import Spy, assert_same_bits, balanced, grads, leaf
 
 import gradbridge as gb
+from gradbridge.adapters._torch import private
 
 OURS = os.path.dirname(gb.__file__)
 BLOCKS = {
@@ -129,6 +131,54 @@ def test_an_interrupt_at_any_line():
         assert torch.is_grad_enabled()
     assert len(kept) > 100
     assert_same_bits(program(), expected)
+
+
+def interrupts(program):
+    """Run the program again and again, with a Ctrl-C at each call and each return from C."""
+
+    def profile(frame, event, arg):
+        if event in ("call", "c_return") and next(events) == point:
+            raise KeyboardInterrupt
+
+    program()
+    for point in itertools.count():
+        events = itertools.count()
+        try:
+            sys.setprofile(profile)
+            program()
+        except BaseException:  # torch may have wrapped it
+            pass
+        finally:
+            sys.setprofile(None)
+        if next(events) <= point:
+            return
+        gc.collect(0)  # which closes any generator that the interrupt left suspended
+        yield
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_at_any_call_leaves_autograd_on():
+    x = leaf(64, 64)
+
+    def program():
+        with balanced():
+            torch.nn.functional.dropout(x, 0.1)  # its mask is packed, by ops that are not recorded
+
+    recorded = [(x * 2).requires_grad for _ in interrupts(program)]
+    assert len(recorded) > 100
+    assert all(recorded)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_at_any_call_gives_a_tracer_its_modes_back():
+    def program():
+        with private.no_tracing():
+            assert private.modes() == []
+
+    with Spy() as outer, Spy() as inner:
+        found = [private.modes() for _ in interrupts(program)]
+    assert len(found) > 10
+    assert all(modes == [outer, inner] for modes in found)
 
 
 def test_a_fork_during_another_threads_replay():

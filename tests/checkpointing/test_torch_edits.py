@@ -1,5 +1,6 @@
-"""Edits between forward and backward give the gradient at the original values, or an error."""
+"""Edits between forward and backward give what plain torch gives: the gradient, or an error."""
 
+import ctypes
 import functools
 
 import numpy as np
@@ -58,15 +59,63 @@ def test_an_ancestor_edited_in_the_block_is_rescued(edit, strategy):
     assert_same_bits(grads(loss, [w]), expected)
 
 
-@each_edit
-def test_an_ancestor_edited_after_the_block_raises(edit):
+def by_a_kernel(t):
+    """A write that no version counter, mode or hook of torch's can see."""
+    ctypes.memset(t.data_ptr(), 0, t.nbytes)
+
+
+UNSEEN_EDITS = {
+    "data": lambda t: t.data.mul_(2),
+    "numpy": lambda t: t.detach().numpy().fill(5),
+    "dlpack": lambda t: np.from_dlpack(t.detach()).fill(5),
+    "kernel": by_a_kernel,
+}
+
+
+@pytest.mark.parametrize("edit", (EDITS | UNSEEN_EDITS).values(), ids=EDITS | UNSEEN_EDITS)
+def test_an_ancestor_edited_after_the_block_is_replayed_at_its_original_values(edit):
     w = leaf(4, 4)
+    before, expected = w.detach().clone(), unedited(shifted, w)
+    with gb.trace() as report:
+        with balanced():
+            loss = shifted(w).sum()
+        with torch.no_grad():
+            edit(w)
+        assert_same_bits(grads(loss, [w]), expected)
+    assert report.bytes_replayed
+    assert not torch.equal(w, before)
+
+
+@pytest.mark.parametrize("size", [4, 256], ids=["copied", "stored"])
+def test_a_weight_that_numpy_views_keeps_its_memory(size):
+    w = leaf(size, size)
+    view, expected = w.detach().numpy(), unedited(shifted, w)
     with balanced():
         loss = shifted(w).sum()
-    with torch.no_grad():
-        edit(w)
-    with raises_changed():
-        loss.backward()
+    view[:] = 3
+    w.data.add_(1)
+    assert (view == 4).all()
+    assert_same_bits(grads(loss, [w]), expected)
+
+
+def test_a_weight_in_shared_memory():
+    w = leaf(256, 256).share_memory_()
+    expected = unedited(shifted, w)
+    with balanced():
+        loss = shifted(w).sum()
+    w.data.zero_()
+    assert_same_bits(grads(loss, [w]), expected)
+
+
+def test_a_step_without_edits_copies_nothing_and_leaves_ordinary_storages():
+    w = leaf(4, 4)
+    address = w.data_ptr()
+    with balanced():
+        result = w * 2
+        loss = shifted(w).sum()
+    loss.backward()
+    assert not any(map(torch._C._is_cow_tensor, (w, result)))
+    assert w.data_ptr() == address
 
 
 @each_edit
@@ -93,18 +142,14 @@ def test_an_edited_result_is_replayed_at_its_original_values(edit):
     assert_same_bits(grads(loss, [w]), unedited(torch.exp, w))
 
 
-def through_numpy(t):
-    t.detach().numpy()[0] = 5
-
-
 def with_own_alias(t):
     t.add_(1).add_(t.data)
 
 
 @pytest.mark.parametrize(
     "edit",
-    [*EDITS.values(), lambda t: t.data.round_(), through_numpy, with_own_alias],
-    ids=[*EDITS, "data", "numpy", "own alias"],
+    [*EDITS.values(), *UNSEEN_EDITS.values(), with_own_alias],
+    ids=[*EDITS, *UNSEEN_EDITS, "own alias"],
 )
 def test_an_edit_before_a_save_is_part_of_what_is_saved(edit):
     def run(strategy):
@@ -151,13 +196,13 @@ def test_new_data_for_a_weight_leaves_the_graph_alone():
     assert_same_bits(grads(loss, [w]), expected)
 
 
-def test_memory_that_was_freed_raises():
+def test_a_weight_whose_memory_was_freed():
     w = leaf(4, 4)
+    expected = unedited(shifted, w)
     with balanced():
         loss = shifted(w).sum()
     w.untyped_storage().resize_(0)
-    with raises_changed():
-        loss.backward()
+    assert_same_bits(grads(loss, [w]), expected)
 
 
 def test_another_default_dtype_raises():
@@ -269,10 +314,9 @@ def ready_to_step(make):
 
 
 @each_optimizer
-@pytest.mark.parametrize("autocast", [False, True])
-def test_a_step_after_the_block_raises(make, autocast):
+def test_a_step_of_stored_weights_raises(make):
     layer, x, optimizer = ready_to_step(make)
-    with balanced(), bf16(autocast):
+    with balanced():
         loss = score(layer(x))
     optimizer.step()
     with raises_changed():
@@ -280,12 +324,16 @@ def test_a_step_after_the_block_raises(make, autocast):
 
 
 @each_optimizer
-def test_a_step_in_the_block_keeps_the_casts_of_the_old_weights(make):
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_step_before_backward_keeps_the_casts_of_the_old_weights(make, inside):
     def run(strategy):
         layer, x, optimizer = ready_to_step(make)
         with strategy():
             with bf16():
                 loss = score(layer(x))
+            if inside:
+                optimizer.step()
+        if not inside:
             optimizer.step()
         return grads(loss, [x, layer.weight])
 

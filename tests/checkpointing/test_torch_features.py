@@ -144,6 +144,9 @@ OTHERS = {
     "custom function": lambda w: Cube.apply((w + 1).sin()).cos(),
     "custom op under autocast": bf16()(lambda w: w * gram(w.detach()).sin()),
     "bilinear under autocast": bf16()(lambda w: nn.functional.bilinear(w, w, w[None])),
+    "a grid under autocast": bf16()(
+        lambda w: nn.functional.affine_grid(w.flatten()[:6].view(1, 2, 3), (1, 1, 4, 4), False)
+    ),
     "random activation": lambda w: nn.functional.rrelu(w + 1, training=True).sin(),
     "renormalised embedding": lambda w: (
         (w + 1).sin()[:2] * nn.functional.embedding(torch.tensor([1, 4]), w, max_norm=0.5)

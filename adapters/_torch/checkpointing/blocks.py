@@ -77,12 +77,7 @@ def _arrange(recorder: Recorder) -> None:
             private.push_hooks(*hooks)
     if not any(map(_needs_hooks, recorder.policies)):
         recorder.close()
-        modes = private.modes()
-        above = modes[modes.index(recorder) + 1 :]
-        for _ in range(len(above) + 1):
-            private.pop_mode(None)
-        for mode in above:
-            private.push_mode(mode)
+        private.set_modes([mode for mode in private.modes() if mode is not recorder])
 
 
 def offer(tensor: torch.Tensor, remake: Callable[[], torch.Tensor], nbytes: int) -> None:

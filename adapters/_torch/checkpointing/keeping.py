@@ -66,7 +66,7 @@ def keep(tensor: torch.Tensor, value: Value, policy: Policy, wanted: Precision |
             stored, exact = [value], {value: wanted is not Precision.APPROXIMATE}
             if is_weight(tensor):
                 value.price = 0
-        value.pinned, value.lossy = True, False
+        value.lossy = False
         value.holds += 1
     value.saves += 1
     saved = Saved(value, where)

@@ -63,6 +63,14 @@ def layout_of(tensor: torch.Tensor) -> Layout:
     )  # fmt: skip
 
 
+def stamp_of(tensor: torch.Tensor) -> tuple[int, bool]:
+    """What shows a write to a storage that cannot be marked as copy-on-write.
+
+    A storage stops being resizable when NumPy gets a view of it.
+    """
+    return private.version(tensor), tensor.untyped_storage().resizable()
+
+
 def viewed(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     """This view of the tensor's storage."""
     own = layout_of(tensor)

@@ -18,6 +18,7 @@ from gradbridge.adapters._torch.checkpointing.memory import (
     Memory,
     layout_of,
     plain_storage,
+    stamp_of,
     whole,
 )
 from gradbridge.adapters._torch.checkpointing.precision import Precision
@@ -80,7 +81,7 @@ def store(
 
 def _pack(value: Value, memory: Memory, saved: Argument, policy: Policy, exact: bool) -> None:
     tensor, adapter = memory.tensor, registry.owner_of(memory.tensor)
-    if not _can_leave(tensor) or value.stale:
+    if not _can_leave(tensor):
         return
     codec = None
     if tensor.dtype is torch.bool:
@@ -94,9 +95,10 @@ def _pack(value: Value, memory: Memory, saved: Argument, policy: Policy, exact: 
     recipe = _packed(tensor, codec, policy, memory)
     if recipe.packed is None or not recipe.packed.independent:
         return
-    value.recipe, value.memory, value.pinned = recipe, None, False
+    value.recipe, value.memory = recipe, None
     value.lossy = codec not in (None, codecs.BITS)
-    value.stamp = private.version(tensor), True
+    if not value.marked:
+        value.stamp = stamp_of(tensor)
     readers: list[Any] = [each.recipe for each in value.readers or ()]
     for argument in (saved, *(operand for each in readers for operand in each.operands)):
         if argument.value is value and isinstance(argument.where, Memory):

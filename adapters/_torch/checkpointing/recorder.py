@@ -15,17 +15,18 @@ import torch
 
 from gradbridge.adapters._saving.policy import Policy, current_policy
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.checkpointing import packing, values
+from gradbridge.adapters._torch.checkpointing import packing, snapshots, values
 from gradbridge.adapters._torch.checkpointing.keeping import Saved, keep, keep_or_copy
 from gradbridge.adapters._torch.checkpointing.memory import (
     PLAIN_TYPES,
     Memory,
     layout_of,
     plain_storage,
+    stamp_of,
     viewed,
 )
 from gradbridge.adapters._torch.checkpointing.precision import Precision, Savers, is_cast_weight
-from gradbridge.adapters._torch.checkpointing.replay import current_replay, store_dependents
+from gradbridge.adapters._torch.checkpointing.replay import current_replay
 from gradbridge.adapters._torch.checkpointing.values import Argument, OperatorCall, Value
 from gradbridge.adapters._torch.operators import OperatorInfo, info_for
 from gradbridge.adapters._torch.types import Operator
@@ -52,6 +53,8 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
         self._replaying = threading.RLock()  # one backward runs on a thread per device
 
     def close(self) -> None:
+        for key in tuple(self._values):
+            snapshots.unmark_unless_shared(key)
         self._values.clear()
 
     def in_charge(self) -> bool:
@@ -105,12 +108,10 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
         except NotImplementedError:  # it is sparse, or opaque
             return None
         if (value := self._values.get(weakref.ref(storage))) is not None:
-            # A recipe is void after a write that the mode did not see, or could not: a storage
-            # stops being resizable when NumPy gets a view of it.
-            if value.stamp is None or value.stamp == (private.version(tensor), storage.resizable()):
-                return value
-            if value.pinned:
-                value.stale = True
+            if value.marked:
+                if private.is_copy_on_write(tensor):
+                    return value
+            elif value.stamp is None or value.stamp == stamp_of(tensor):
                 return value
         elif plain_storage(tensor) is None:
             return None
@@ -123,7 +124,7 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
         noted = self._note(info.isolated(args) if info.has_statistics else args, operands)
         if noted is None or not operands:
             return None
-        if info.in_place and not _survives_its_write(operands, args[0]):
+        if info.in_place and not _survives_its_write(operands):
             return None
         if "device" in kwargs:
             if kwargs["device"] != args[0].device and operands[0].value.price:
@@ -143,11 +144,27 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
                     return None
                 if value.recipe is not None and (value.holds or not each.is_leaf):
                     each = Argument(value, layout_of(each))
-                elif (each := _operand(each, value)) is None:
+                elif (each := self._operand(each, value)) is None:
                     return None
                 operands.append(each)
             noted.append(each)
         return noted
+
+    def _operand(self, tensor: torch.Tensor, value: Value) -> Argument | None:
+        """A tensor that may be a weight, or has no recipe, as an operand."""
+        weight, storage = is_weight(tensor), tensor.untyped_storage()
+        if value.recipe is not None and not weight:
+            return Argument(value, layout_of(tensor))
+        if is_transient(tensor):
+            return None
+        memory: Memory | None
+        if (copy := snapshots.mark(tensor, storage)) is not None:
+            memory, value.marked = snapshots.Snapshot(copy, storage, self._values), True
+        elif (memory := snapshots.copy_if_small(tensor, storage)) is None:
+            return None
+        if weight:
+            value.recipe, value.price = None, 0
+        return Argument(value, memory)
 
     def _remember(self, result: torch.Tensor, recipe: OperatorCall) -> None:
         """Keep the recipe that made `result`, if it could pay."""
@@ -162,15 +179,17 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
             if source.recipe is not None:
                 depth = max(depth, source.depth + (source.saves > 0))
                 if source.readers and (twin := _same_cast(recipe, source.readers)):
-                    self._values[key] = twin
+                    if snapshots.mark(result, storage) is not None:
+                        self._values[key] = twin
                     return
         value = Value(storage.nbytes())
         value.recipe, value.depth = recipe, depth
         value.price = price if price <= value.nbytes else values.cost(value)
         # A tie is kept for now: an input may yet be saved, which would make it free.
         if value.price <= value.nbytes:
-            # torch bumps the version of an op's target after we return.
-            value.stamp = private.version(result) + recipe.info.in_place, storage.resizable()
+            value.marked = snapshots.mark(result, storage) is not None
+            if not value.marked:
+                value.stamp = stamp_of(result)
             self._values[key] = value
             self._recent.append(weakref.ref(value))
             if len(self._recent) > _PATIENCE and (oldest := self._recent.popleft()()):
@@ -184,14 +203,13 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
     def _before_write(self, tensor: torch.Tensor) -> None:
         if not private.has_storage(tensor) or private.is_functorch_tensor(tensor):
             return
-        if (value := self._values.pop(weakref.ref(tensor.untyped_storage()), None)) is None:
+        storage = tensor.untyped_storage()
+        if (value := self._values.pop(weakref.ref(storage), None)) is None:
             return
+        if value.marked:
+            snapshots.unmark(storage)  # the write may be a resize
         if value.recipe is not None and value.recipe.packed:
             value.recipe.packed.before_write()
-        elif value.pinned:
-            value.stale = True
-            with self._replaying:
-                store_dependents(value)
 
     @private.never_compiled
     def pack(self, tensor: torch.Tensor) -> Saved | Watch | list[Any]:
@@ -220,20 +238,6 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
         return viewed(memory.read(), where)
 
 
-def _operand(tensor: torch.Tensor, value: Value) -> Argument | None:
-    """A tensor that may be a weight, or has no recipe, as an operand."""
-    weight, storage = is_weight(tensor), tensor.untyped_storage()
-    if value.recipe is not None and not weight:
-        return Argument(value, layout_of(tensor))
-    # Another library's memory can change unseen. We rely on it only where torch does too.
-    if not (weight or value.saves or storage.resizable()) or is_transient(tensor):
-        return None
-    if weight:
-        value.recipe, value.price = None, 0
-    value.pinned = True
-    return Argument(value, Memory(private.alias_in_mode(tensor), storage))
-
-
 def _same_cast(recipe: OperatorCall, readers: set[Value]) -> Value | None:
     """The held result of an identical cast. Autocast makes one for each reader of a value."""
     if recipe.info.name == "_to_copy":
@@ -249,12 +253,7 @@ def _same_cast(recipe: OperatorCall, readers: set[Value]) -> Value | None:
     return None
 
 
-def _survives_its_write(operands: list[Argument], target: torch.Tensor) -> bool:
+def _survives_its_write(operands: list[Argument]) -> bool:
     """Whether an in-place op's target can be made again, and no other operand overlaps it."""
     first, *others = operands
-    storage = target.untyped_storage()
-    return not isinstance(first.where, Memory) and not any(
-        other.value is first.value
-        or (isinstance(other.where, Memory) and other.where.storage is storage)
-        for other in others
-    )
+    return not isinstance(first.where, Memory) and all(x.value is not first.value for x in others)

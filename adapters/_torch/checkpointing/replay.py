@@ -1,7 +1,5 @@
-"""Making held values again, in backward or before a write to what they were made from."""
+"""Making held values again from their recipes, when backward reads them."""
 
-import contextlib
-import operator
 import weakref
 from typing import Any
 
@@ -156,19 +154,3 @@ def current_replay() -> Replay:
         # The callback is its only owner, so it goes with the backward, even a failed one.
         private.queue_callback(running.clear)
     return running
-
-
-def store_dependents(overwritten: Value) -> None:
-    """Before a write to this value's memory, store the saved tensors that would replay from it."""
-    saved: list[Value] = []
-    seen, stack = set(), [overwritten]
-    while stack:
-        for reader in tuple(stack.pop().readers or ()):
-            if reader not in seen:
-                seen.add(reader)
-                (saved if reader.saves else stack).append(reader)
-    replay = Replay(keeps_graph=True)
-    for value in sorted(saved, key=operator.attrgetter("serial")):
-        # One that an earlier write has spoilt stays as it is. Backward says so if it gets there.
-        with contextlib.suppress(BridgeRuntimeError):
-            settle(value, replay.fetch(value))

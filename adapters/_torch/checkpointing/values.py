@@ -24,8 +24,7 @@ class Argument:
 
     def __init__(self, value: "Value", where: Memory | Layout) -> None:
         self.value = value
-        # Memory that was pinned for this reader, or how it lies in a value that will be replayed.
-        # Aliases can have version counters of their own, so the value's memory would not do.
+        # The memory itself (for a recipe, a snapshot), or its layout in a value that is replayed.
         self.where = where
 
 
@@ -50,8 +49,8 @@ class OperatorCall:
 
 class Value:
     __slots__ = (
-        "__weakref__", "depth", "holds", "lossy", "memory", "nbytes", "pinned", "price", "readers",
-        "recipe", "saves", "serial", "stale", "stamp",
+        "__weakref__", "depth", "holds", "lossy", "marked", "memory", "nbytes", "price", "readers",
+        "recipe", "saves", "serial", "stamp",
     )  # fmt: skip
 
     def __init__(self, nbytes: int) -> None:
@@ -59,9 +58,9 @@ class Value:
         self.price: float = nbytes  # no less than `cost` was when the value was made
         self.recipe: OperatorCall | None = None
         self.memory: Memory | None = None
-        self.stamp: tuple[int, bool] | None = None  # the storage's state when it got a recipe
-        self.pinned = False  # someone reads its storage itself
-        self.stale = False  # its storage may have been written since
+        # How a write to the storage shows: its copy-on-write mark goes, or else its stamp changes.
+        self.marked = False
+        self.stamp: tuple[int, bool] | None = None
         self.lossy = False  # backward will get an approximation
         self.holds = 0  # by saved tensors and by the operands of held recipes
         self.saves = 0  # by saved tensors alone
@@ -88,7 +87,7 @@ def cost(value: Value) -> float:
         total += recipe.pinned
         for operand in recipe.operands:
             source = operand.value
-            if not (source.holds or source.recipe or type(operand.where) is Memory):
+            if not (source.holds or source.recipe or isinstance(operand.where, Memory)):
                 return math.inf
             if source not in seen:
                 seen.add(source)
@@ -99,7 +98,7 @@ def cost(value: Value) -> float:
 def hold(value: Value, stored: list[Value]) -> bool:
     """Hold a value by its recipe, and add the values that this pins to `stored`.
 
-    False if a source has been lost or overwritten. The hold must then be released.
+    False if a source has been lost. The hold must then be released.
     """
     value.holds += 1
     whole, stack = True, [value] if value.holds == 1 else []
@@ -117,13 +116,9 @@ def hold(value: Value, stored: list[Value]) -> bool:
                 source.readers = {reader}
             else:
                 source.readers.add(reader)
-            if source.stale:
-                whole = False
             if not isinstance(where, Memory):
                 if source.holds == 1:
                     stack.append(source)
-            elif not where.intact():
-                whole = False
             elif source.holds == 1:
                 source.memory, source.recipe = where, None
                 stored.append(source)

@@ -1,0 +1,82 @@
+"""Copy-on-write snapshots of the memory that a replay reads, which no later write can reach.
+
+torch lets two storages share memory until someone asks either for a writable pointer. Every write
+needs such a pointer, also one through `.data`, a fused optimizer or a custom kernel. So a snapshot
+costs no memory unless its original is written, and a storage that is still marked as copy-on-write
+has not been written since it was marked.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Container
+
+import torch
+
+from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.checkpointing.memory import Memory, layout_of, viewed
+from gradbridge.adapters._torch.watch import is_exported
+
+SMALL = 64 << 10  # bytes that are copied at once where they cannot be shared, as a norm's weight is
+
+StorageKey = weakref.ref[torch.UntypedStorage]
+_snapshots_of: dict[StorageKey, set[int]] = {}  # the ids of each storage's live snapshots
+
+
+def mark(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor | None:
+    """Make the storage copy-on-write, and return the tensor's lazy copy. None if it cannot be.
+
+    A write moves a shared storage to a new address. That rules out memory which another library
+    views, and torch itself refuses memory that is mapped, pinned or shared between processes.
+    """
+    if not storage.resizable() or is_exported(storage):
+        return None
+    try:
+        return private.lazy_clone(tensor)
+    except RuntimeError:
+        return None
+
+
+def unmark(storage: torch.UntypedStorage) -> None:
+    """Make the storage an ordinary one again. torch cannot resize one that is copy-on-write."""
+    with contextlib.suppress(RuntimeError):  # its owner has resized it meanwhile
+        storage.data_ptr()
+
+
+def unmark_unless_shared(key: StorageKey) -> None:
+    if not _snapshots_of.get(key) and (storage := key()) is not None:
+        unmark(storage)
+
+
+class Snapshot(Memory):
+    """A lazy copy. The last one of a storage unmarks it, unless it is still among the `watched`."""
+
+    __slots__ = ("_original", "_watched")
+
+    def __init__(
+        self, copy: torch.Tensor, original: torch.UntypedStorage, watched: Container[StorageKey]
+    ) -> None:
+        self._original, self._watched = weakref.ref(original), watched
+        Memory.__init__(self, copy, None)
+        _snapshots_of.setdefault(self._original, set()).add(id(self))
+
+    def __del__(self, snapshots_of: dict[StorageKey, set[int]] = _snapshots_of) -> None:
+        try:
+            key = self._original
+            others = snapshots_of[key]
+        except (AttributeError, KeyError, TypeError):
+            return  # __init__ was interrupted, or Python is exiting
+        self.tensor = None  # first, or unmarking would copy the memory
+        others.discard(id(self))
+        if not others:
+            snapshots_of.pop(key, None)
+            if key not in self._watched and (original := key()) is not None:
+                unmark(original)
+
+
+def copy_if_small(tensor: torch.Tensor, storage: torch.UntypedStorage) -> Memory | None:
+    """An eager copy, with the same layout, of a tensor whose storage cannot be marked."""
+    if storage.nbytes() > SMALL:
+        return None
+    with private.unobserved():
+        copy = tensor.new_empty(0, dtype=torch.uint8).set_(storage).clone()
+    return Memory(viewed(copy, layout_of(tensor)), None)
