@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
@@ -217,6 +217,13 @@ class CuPyAdapter(Adapter):
     def cast(self, array: Array, dtype: str) -> Array:
         with array.device:
             return array.astype(self.native_dtype(dtype))
+
+    def edit_mark(self, array: Array, *, thorough: bool) -> Hashable:
+        """A sum of running sums, which depends on the order of the bytes too."""
+        with array.device:
+            bits = cupy.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            words = bits if bits.size % 4 else bits.view(np.uint32)
+            return int(words.cumsum(dtype=np.uint32).sum())
 
     def clone(self, array: Array) -> Array:
         with array.device:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -78,6 +78,13 @@ class MLXAdapter(HostAdapter):
 
     def finish(self, array: mx.array) -> None:
         _evaluate(array)
+
+    def edit_mark(self, array: mx.array, *, thorough: bool) -> Hashable:
+        """While a backup holds the old memory, an assignment has to use new memory."""
+        return None if _is_tracer(array) else self.to_host(array).ctypes.data
+
+    def backup(self, array: mx.array, *, thorough: bool) -> mx.array:
+        return array.__copy__()
 
     # Differentiation
 

@@ -2,13 +2,14 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
 from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.edits import SMALL, checksum
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Array, DTypeLike, Namespace, NativeDType, Shape
 
@@ -108,6 +109,15 @@ class NumPyAdapter(Adapter):
         view = np.asarray(array).view()
         view.flags.writeable = False
         return view
+
+    def edit_mark(self, array: Array, *, thorough: bool) -> Hashable:
+        if self.constant(array) or (self.read_only(array) and self.read_only(self.root(array))):
+            return None
+        is_masked = isinstance(array, np.ma.MaskedArray)
+        return checksum(np.asarray(array)), is_masked and checksum(np.ma.getmaskarray(array))
+
+    def backup(self, array: Array, *, thorough: bool) -> Array:
+        return array.copy("K") if thorough or array.nbytes <= SMALL else None
 
     def constant(self, array: Array) -> bool:
         """A read-only flag shows nothing: an earlier view, or whoever set it, can still write."""

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -47,6 +48,7 @@ class TensorFlowAdapter(HostAdapter):
     immutable = True  # a variable is read into a tensor, and copies its memory before it writes
     honours_read_only = True
     higher_order = True
+    opaque_objects = True
 
     def owns(self, array: object) -> bool:
         return isinstance(array, _KINDS)
@@ -140,6 +142,22 @@ class TensorFlowAdapter(HostAdapter):
     def to_device(self, array: tf.Tensor, device: str) -> tf.Tensor:
         with tf.init_scope(), tf.device(_placement(device)):
             return tf.raw_ops.DeepCopy(x=array)
+
+    def edit_mark(self, array: tf.Tensor, *, thorough: bool) -> Hashable:
+        """Only a variable can be edited. A dense one moves if a backup holds its old memory."""
+        if not hasattr(array, "assign"):
+            return None
+        host = self.to_host(self.backup(array, thorough=thorough))
+        shared = self.device_of(array) == "cpu" and host.ndim and not thorough
+        return host.ctypes.data if shared else zlib.crc32(host.tobytes())
+
+    def backup(self, array: tf.Tensor, *, thorough: bool) -> tf.Tensor:
+        with tf.init_scope(), _private("eager.record.stop_recording")():
+            return tf.convert_to_tensor(array)
+
+    def overwrite(self, array: tf.Variable, backup: tf.Tensor) -> None:
+        with tf.init_scope():
+            array.assign(backup)
 
     # Differentiation
 

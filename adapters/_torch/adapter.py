@@ -3,7 +3,7 @@
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -18,7 +18,7 @@ from gradbridge.adapters._contract.events import Listener
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.precision import Stage
 from gradbridge.adapters._contract.types import Namespace, NativeDType, Shape
-from gradbridge.adapters._torch import cuda, private, watch
+from gradbridge.adapters._torch import cuda, edits, private, watch
 from gradbridge.adapters._torch.graph import TorchAutograd
 from gradbridge.adapters._torch.pytrees import TorchPytrees
 from gradbridge.adapters._torch.types import Context
@@ -184,6 +184,15 @@ class TorchAdapter(Adapter):
 
     def guard(self, array: torch.Tensor) -> Guard | None:
         return None if array.is_inference() or watch.is_transient(array) else watch.watching(array)
+
+    def edit_mark(self, array: torch.Tensor, *, thorough: bool) -> Hashable:
+        return edits.mark(array, thorough)
+
+    def backup(self, array: torch.Tensor, *, thorough: bool) -> torch.Tensor | None:
+        return edits.backup(array)
+
+    def overwrite(self, array: torch.Tensor, backup: torch.Tensor) -> None:
+        array.data.copy_(backup)
 
     def held_anyway(self, array: torch.Tensor) -> bool:
         return watch.held_anyway(array)

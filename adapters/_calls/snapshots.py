@@ -1,0 +1,245 @@
+"""Everything that a function can reach, as it is at one moment.
+
+This is the one way in which `wrap` notices that a function's state has changed. A snapshot can undo
+the changes, which is how a run on stand-in values leaves no trace. It can also give the function as
+it was, which is how a later run sees the state that the call saw.
+"""
+
+import copy
+import gc
+import itertools
+import operator
+import types
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
+
+from gradbridge.adapters._arrays import objects
+from gradbridge.adapters._arrays.objects import ABSENT, Contents, Reach
+from gradbridge.adapters._calls import saved_values
+from gradbridge.adapters._calls.replicas import CannotReplicate, Replica
+from gradbridge.adapters._calls.saved_values import SavedValue
+from gradbridge.adapters._contract.errors import BridgeError, BridgeRuntimeError
+from gradbridge.adapters._contract.registry import adapter_of
+
+T = TypeVar("T")
+
+_serials = itertools.count(1)
+BY_SERIAL: "weakref.WeakValueDictionary[int, Snapshot]" = weakref.WeakValueDictionary()
+
+
+class Pins(NamedTuple):
+    """Old values that stand in for the present ones, by the `id` of what has changed."""
+
+    contents: Mapping[int, Contents] = types.MappingProxyType({})
+    values: Mapping[int, SavedValue] = types.MappingProxyType({})
+
+
+class Changes(NamedTuple):
+    """What differs from a snapshot, by `id`."""
+
+    holders: dict[int, Contents]  # with what each holds now
+    values: list[int]  # arrays and random generators
+
+
+class Snapshot:
+    """What some roots lead to. The first is a function, and the others are its arguments."""
+
+    def __init__(self, roots: Sequence[object], pins: Pins = Pins()) -> None:  # noqa: B008
+        self.roots, self.reach, self._pins = roots, Reach(roots, pins.contents), pins
+        self._saved = self._save(thorough=False)
+        self._contents = _ContentsCheck(self.reach)
+        self._differs = bool(pins.contents or pins.values) and any(self.changes())
+        self.cycle: Snapshot | None = None  # see `SnapshotCache`
+        self.serial = next(_serials) % 2**31
+        BY_SERIAL[self.serial] = self
+
+    def thorough(self) -> Self:
+        """The same snapshot, which also sees the writes that a library does not count.
+
+        It reads every array, and keeps a copy of each of NumPy's.
+        """
+        detailed = copy.copy(self)
+        detailed.cycle, detailed._saved = None, self._save(thorough=True)
+        return detailed
+
+    def _save(self, *, thorough: bool) -> dict[int, SavedValue]:
+        leaves = self.reach.leaves.items()
+        pinned = self._pins.values
+        found = ((k, pinned.get(k) or saved_values.save(x, thorough=thorough)) for k, x in leaves)
+        return {key: each for key, each in found if each is not None}
+
+    def is_current(self) -> bool:
+        """Whether a new snapshot would be the same. This costs far less than taking one."""
+        if not self._contents.is_unchanged():
+            return False
+        pinned = self._pins.values
+        return not self._saved or all(k in pinned or x.is_current() for k, x in self._saved.items())
+
+    def changes(self) -> Changes:
+        holders = {}
+        if self._pins.contents or not self._contents.is_unchanged():
+            for key, (holder, before) in self.reach.holders.items():
+                now = self.reach.contents(holder)
+                if isinstance(holder, types.ModuleType) and now is not None:
+                    now = {name: now[name] for name in before if name in now}  # not new imports
+                if now is not None and not _is_same(before, now):
+                    holders[key] = now
+        return Changes(holders, [key for key, x in self._saved.items() if not x.is_current()])
+
+    def roll_back(self, name: str) -> Changes:
+        """Undo every change since the snapshot, and say what was undone."""
+        changes = self.changes()
+        for key, now in changes.holders.items():
+            holder, before = self.reach.holders[key]
+            objects.write(holder, now, before)
+        for saved in (self._saved[key] for key in changes.values):
+            if saved.backup is None:
+                raise BridgeRuntimeError(
+                    f"{name} wrote to an array that it was not given. It was running on stand-in "
+                    "values, so that array is now wrong. Pass it in, and return the new one."
+                )
+            saved.roll_back()
+        return changes
+
+    def pins(self, changes: Changes) -> Pins:
+        """The values that these changes have replaced."""
+        contents = {}
+        for key, now in changes.holders.items():
+            before = self.reach.holders[key].contents
+            contents[key] = {k: before.get(k, ABSENT) for k in objects.differences(before, now)}
+        return Pins(contents, {key: self._saved[key] for key in changes.values})
+
+    def run(self, action: Callable[[Sequence[Any]], T], name: str) -> T:
+        """`action(roots)` with the pinned values in place. What it changes is changed for good."""
+        if not self._differs:
+            return action(self.roots)
+        replica, roots = self._replica(self.changes(), name)
+        result = action(roots)
+        for original, (twin, before) in replica.filled:
+            after = self.reach.contents(twin) or {}
+            if written := objects.differences(before, after):
+                self._pass_on(original, {key: after.get(key, ABSENT) for key in written}, name)
+        return result
+
+    def replay(
+        self,
+        action: Callable[[Sequence[Any]], T],
+        name: str,
+        substitutes: Mapping[int, object] | None = None,
+    ) -> T:
+        """`action(roots)` on the state as it was, for a function that has already run on it.
+
+        Whatever that run changed is copied, so this one changes only the copies. `substitutes`
+        has, by `id`, leaves to be replaced by others.
+        """
+        changes = self.changes()
+        if not (any(changes) or substitutes):
+            return action(self.roots)
+        return action(self._replica(changes, name, substitutes)[1])
+
+    def _replica(
+        self, changes: Changes, name: str, substitutes: Mapping[int, object] | None = None
+    ) -> tuple[Replica, list[Any]]:
+        changed = [*changes.holders, *changes.values]
+        replica = Replica(self.reach, self._saved, changed, substitutes or {})
+        try:
+            return replica, list(map(replica.of, self.roots))
+        except CannotReplicate as error:
+            raise BridgeRuntimeError(
+                f"{name} has to run later than its call, but {error} that it can reach has changed "
+                "since, and has no copy. Pass what changes in as an argument, or keep it out of "
+                "the function's reach."
+            ) from error.__cause__
+
+    def _pass_on(self, original: object, written: Contents, name: str) -> None:
+        """Make the writes that the function has made to the copy of a holder."""
+        pinned = self._pins.contents.get(id(original), {})
+        if not pinned.keys().isdisjoint(written):
+            raise BridgeRuntimeError(
+                f"{name} changes a {type(original).__name__} that its caller also changed after "
+                "the call was traced, so the order of those changes is lost. Pass that state in as "
+                "an argument, and return the new one."
+            )
+        now = self.reach.contents(original) or {}
+        objects.write(original, now, {k: x for k, x in (now | written).items() if x is not ABSENT})
+
+    def weight_beyond(self, later: "Snapshot") -> int:
+        """About how many bytes this snapshot keeps alive, which a later one does not."""
+        leaves = (x for key, x in self.reach.leaves.items() if key not in later.reach.leaves)
+        backups = (x.backup for key, x in self._saved.items() if later._saved.get(key) is not x)
+        return self._contents.nbytes + sum(map(_nbytes, (*leaves, *backups)))
+
+
+class SnapshotCache:
+    """A function's latest snapshot, which serves until something changes."""
+
+    def __init__(self) -> None:
+        self._latest: Callable[[], Snapshot | None] = lambda: None
+
+    def current(self, roots: Sequence[object]) -> Snapshot:
+        latest = self._latest()
+        if latest is not None:
+            same = len(roots) == len(latest.roots) and all(map(operator.is_, roots, latest.roots))
+            if same and latest.is_current():
+                return latest
+            latest.cycle = None
+        snapshot = Snapshot(roots)
+        if len(roots) == 1:
+            self._latest = lambda: snapshot
+        else:
+            # The function must not keep its arguments alive, as a method would its object. So such
+            # a snapshot is garbage, which serves until the collector comes for it.
+            snapshot.cycle, self._latest = snapshot, weakref.ref(snapshot)
+        return snapshot
+
+
+class _ContentsCheck:
+    """Tells whether any holder has changed, by a few loops that all run in C."""
+
+    def __init__(self, reach: Reach) -> None:
+        self._plain: list[Any] = []  # the garbage collector can list what these hold
+        self._getters: list[Callable[[str], object]] = []
+        self._names: list[Hashable] = []  # one for each getter
+        for holder, contents in reach.holders.values():
+            if objects.is_namespace(holder):
+                self._watch(vars(holder), list(contents))
+                continue
+            if type(holder) is types.FunctionType:
+                self._watch(holder.__globals__, list(reach.globals_of(holder)))
+            elif issubclass(type(holder), types.SimpleNamespace):
+                self._plain.append(vars(holder))
+            self._plain.append(holder)
+        self._dicts = [each for each in self._plain if issubclass(type(each), dict)]
+        self._sized = [each for each in self._plain if type(each) in objects.SEQUENCES]
+        self._references, self._sizes = self._read()
+        self.nbytes = 64 * len(self._references) + 256 * len(reach.holders)
+
+    def _watch(self, scope: Mapping[str, object], names: list[Hashable]) -> None:
+        self._getters += [scope.get] * len(names)
+        self._names += names
+
+    def _read(self) -> tuple[list[object], list[int]]:
+        references = gc.get_referents(*self._plain)
+        references += map(operator.call, self._getters, self._names)  # type: ignore[arg-type]
+        references += itertools.chain.from_iterable(map(dict.keys, self._dicts))
+        return references, [len(references), *map(len, self._sized)]
+
+    def is_unchanged(self) -> bool:
+        references, sizes = self._read()
+        return sizes == self._sizes and all(map(operator.is_, references, self._references))
+
+
+def _nbytes(leaf: object) -> int:
+    owner = adapter_of(leaf)
+    try:
+        return 0 if owner is None else owner.nbytes(leaf)
+    except BridgeError:  # it holds no numbers
+        return 0
+
+
+def _is_same(before: Contents, now: Contents) -> bool:
+    same_values = all(map(operator.is_, before.values(), now.values()))
+    if len(before) == len(now) and same_values and list(before) == list(now):
+        return True
+    return not objects.differences(before, now)

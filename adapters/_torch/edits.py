@@ -1,0 +1,51 @@
+"""Telling that a tensor was edited in place, whether or not its version counter saw that."""
+
+import ctypes
+import zlib
+from collections.abc import Hashable
+
+import torch
+
+from gradbridge.adapters._contract.edits import SMALL
+from gradbridge.adapters._torch import private
+
+_PART = 2**24  # words
+
+
+def mark(tensor: torch.Tensor, thorough: bool) -> Hashable:
+    """A write through `.data` or NumPy is not counted, so only the contents can show it."""
+    version = 0 if tensor.is_inference() else private.version(tensor)
+    if not _is_plain(tensor):
+        return version
+    is_cheap = tensor.is_cpu and tensor.nbytes <= SMALL
+    return version, tensor.data_ptr(), _checksum(tensor) if thorough or is_cheap else None
+
+
+def backup(tensor: torch.Tensor) -> torch.Tensor | None:
+    if not _is_plain(tensor) or tensor.nbytes > SMALL:
+        return None
+    with private.unobserved():
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is a dense tensor with memory of its own."""
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    if not plain or tensor.is_nested or tensor.is_quantized or not private.has_storage(tensor):
+        return False
+    return not private.is_functorch_tensor(tensor) and tensor.data_ptr() != 0
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    """Of the memory from the tensor's first element to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    length = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    if tensor.is_cpu:  # read in place, since `numpy()` would forbid resizing its storage for good
+        memory = ctypes.c_char * (length * tensor.itemsize)
+        return zlib.crc32(memory.from_address(tensor.data_ptr()))
+    with private.unobserved():
+        start, count = tensor.storage_offset() * tensor.itemsize, length * tensor.itemsize
+        bits = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), start, [count])
+        words = bits if (start | count) % 4 else bits.view(torch.int32)
+        # A sum of running sums depends on the order of the words too. Each part has a temporary.
+        return sum(int(x.cumsum(0, dtype=torch.int32).sum()) for x in words.split(_PART))
