@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.kernels import Guard
@@ -15,6 +17,8 @@ from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import BORROWED, SCALARS, Operand, Tensor, borrow, refuse_recording
 from gradbridge.autodiff._writes.memory import is_written, link, written_view
+
+_PLAIN = SCALARS | {np.ndarray, np.float32, np.float64}
 
 
 def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
@@ -66,11 +70,12 @@ def _apply_to_others(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Ope
     lead = None
     adapter: Adapter = NUMPY
     for arg in args:
+        if type(arg) in _PLAIN:  # as nearly all are in a rule of a first derivative
+            continue
         if type(arg) is Tensor:
             lead = lead if lead is not None else arg
         elif (owner := adapter_of(arg)) is None:
-            if type(arg) not in SCALARS:
-                return _apply_to_others(op, operands.as_arrays(args, op.name), static)
+            return _apply_to_others(op, operands.as_arrays(args, op.name), static)
         elif owner is not NUMPY:
             adapter = owner
             refuse_recording(arg, owner)

@@ -1,23 +1,29 @@
 """Backward from some outputs: which nodes run, in what order, and who runs them."""
 
+import functools
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import KIND
+from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.errors import (
     BridgeRuntimeError,
     BridgeTypeError,
     BridgeValueError,
 )
-from gradbridge.adapters._contract.registry import adapter_of, owner_of
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.fit import carry, dtype_of
 from gradbridge.autodiff._engine.graph import Entry, Leaf, Node, UnaryNode
 from gradbridge.autodiff._engine.passes import Pass, within
+from gradbridge.autodiff._engine.usage import Partly
 from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._tensor import Operand, Tensor, borrow
+
+_Seed: TypeAlias = tuple[Node, Operand, Callable[[], Array] | None]  # as `Pass.add` takes them
 
 
 class Walk(NamedTuple):
@@ -67,7 +73,7 @@ def backward(root: Tensor, grad: Operand, *, retain_graph: bool) -> None:
     if grad is None:
         grad = unit_seed(root, "Pass backward the gradient of this Tensor, or reduce it first.")
     sweep = Pass(retain_graph=retain_graph, create_graph=False)
-    _run(sweep, walk([root._node]), [(root._node, grad)], None)
+    _run(sweep, walk([root._node]), [(root._node, grad, None)], None)
 
 
 def gradients(
@@ -78,27 +84,41 @@ def gradients(
     retain_graph: bool,
     create_graph: bool,
     route: Walk | None = None,
+    one_hot: bool = False,
+    used: Sequence[Array] | None = None,
 ) -> list[Any]:
     """The gradient of each tracked input, or None if it has none. No `.grad` is written.
 
     `grads` has an array, a Tensor or None per output. The results are independent raw arrays or,
     with `create_graph`, Tensors. No input may be computed from another: `argument` sees to that.
+
+    Args:
+        one_hot: A zero in `grads`, which are raw, means that the element is not used.
+        used: The mask of each output's used elements. Each gradient is then a `Partly`.
     """
-    seeds = [
-        (output._node, grad)
-        for output, grad in zip(outputs, grads, strict=True)
-        if output._node is not None and grad is not None
-    ]
+    seeds: list[_Seed] = []
+    for index, (output, grad) in enumerate(zip(outputs, grads, strict=True)):
+        if output._node is not None and grad is not None:
+            mask: Any = used and functools.partial(used.__getitem__, index)
+            seeds.append(
+                (output._node, grad, functools.partial(_nonzero, grad) if one_hot else mask)
+            )
     ends: list[Any] = [each._node for each in inputs]
     sweep = Pass(retain_graph=retain_graph or create_graph, create_graph=create_graph)
+    marks = sweep.use_masks() if used else None
     if seeds and ends:
-        _run(sweep, route or walk([node for node, _ in seeds], ends), seeds, ends)
+        _run(sweep, route or walk([seed[0] for seed in seeds], ends), seeds, ends)
     found = []
     for end in ends:
         with sweep.handing_out(end):
             grad = sweep.take(end)[0] if create_graph else sweep.take_owned(end)
-            found.append(grad._snapshot() if type(grad) is Tensor else grad)
+            grad = grad._snapshot() if type(grad) is Tensor else grad
+            found.append(grad if marks is None or grad is None else Partly(grad, marks.used(end)))
     return found
+
+
+def _nonzero(seed: Array) -> Array:
+    return Move(seed, NUMPY, quiet=True).array != 0
 
 
 def standing_for(node: Node) -> Tensor:
@@ -120,21 +140,22 @@ def unit_seed(output: Tensor, remedy: str) -> Any:
             "Only a real scalar has a gradient of its own, but this has shape "
             f"{output.shape} and dtype {dtype_of(output)}. {remedy}"
         )
-    return Tensor(output._adapter.xp.ones_like(output._data), output._adapter)
+    data, adapter = output._data, output._adapter
+    if adapter is NUMPY:  # several times as quick as ones_like
+        return Tensor(np.array(1, data.dtype).reshape(data.shape), NUMPY)
+    return Tensor(adapter.xp.ones_like(data), adapter)
 
 
-def _run(sweep: Pass, route: Walk, seeds: list[tuple[Node, Any]], ends: list[Node] | None) -> None:
+def _run(sweep: Pass, route: Walk, seeds: list[_Seed], ends: list[Node] | None) -> None:
     join.running(sweep, _start, sweep, route, seeds, ends)
     if route.entry is not None:
-        join.run_in_library(route.entry, sweep, [node for node, _ in seeds], ends)
+        join.run_in_library(route.entry, sweep, [seed[0] for seed in seeds], ends)
 
 
-def _start(
-    sweep: Pass, route: Walk, seeds: list[tuple[Node, Any]], ends: list[Node] | None
-) -> None:
-    for node, grad in seeds:
+def _start(sweep: Pass, route: Walk, seeds: list[_Seed], ends: list[Node] | None) -> None:
+    for node, grad, used in seeds:
         with within(node):
-            sweep.add(node, _seed(grad, node, sweep.create_graph), False)
+            sweep.add(node, _seed(grad, node, sweep.create_graph), False, used)
     if route.entry is None:
         sweep.run(_schedule(sweep, route, ends))
 
@@ -152,6 +173,10 @@ def _schedule(sweep: Pass, route: Walk, ends: list[Node] | None) -> list[Node]:
 
 
 def _seed(grad: Operand, node: Node, create_graph: bool) -> Operand:
+    data = grad._data if type(grad) is Tensor and not grad._guards else grad
+    in_numpy = type(data) is np.ndarray and node.adapter is NUMPY and not create_graph
+    if in_numpy and data.dtype is node.dtype and data.shape == node.shape:  # the usual case
+        return data
     if type(grad) is not Tensor:
         if adapter_of(grad) is None:
             grad = np.asarray(grad)

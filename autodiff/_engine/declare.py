@@ -17,7 +17,7 @@ from typing import (
 from gradbridge.adapters._contract.autocast_policy import POLICY
 from gradbridge.adapters._contract.types import Function, Namespace
 from gradbridge.autodiff._engine.apply import apply
-from gradbridge.autodiff._engine.op import Op
+from gradbridge.autodiff._engine.op import Op, Sparsity
 from gradbridge.autodiff._engine.unary import with_short_path
 from gradbridge.autodiff._tensor import Operand
 
@@ -33,6 +33,7 @@ class _Flags(TypedDict, total=False):
     wide: bool
     fresh: bool
     view: bool
+    sparsity: Sparsity
 
 
 class Unary(Protocol):
@@ -50,6 +51,7 @@ def op(
     wide: bool = False,
     fresh: bool = False,
     view: bool = False,
+    sparsity: Sparsity | None = None,
     **rules: Slope,
 ) -> Callable[[Callable[Concatenate[Namespace, P], R]], Callable[P, R]]:
     """Declare an op from `forward(xp, operand, ..., /, static, ...)`, which gets raw arrays.
@@ -69,6 +71,12 @@ def op(
         wide: The forward and the rules compute half precision in float32.
         fresh: The rules return newly allocated arrays, which backward may then write into.
         view: A result that lies in the first operand's memory is a view: it shares its writes.
+        sparsity: Which elements of the operands go into an element of the result, so that one which
+            is not used sends no gradient. "selection": the rules only pick among the gradient's
+            elements, and some operand's may get none. "bilinear": sums of products of two operands.
+            "lanes": those along `axis`. "matrices": those of the same matrix in a stack. Slopes are
+            found to be "elementwise", and rules that read no array "linear". A rule that reads
+            `used`, the result's mask or None, returns a `Partly` for a mask. All else is "dense".
 
     A forward that returns a tuple has several outputs. `grad` and `out` are then tuples too, and
     the gradient of an unused output is None.
@@ -77,7 +85,7 @@ def op(
     def declare(forward: Function) -> Function:
         name = forward.__name__.lstrip("_")
         flags: dict[str, Any] = {"memory_bound": memory_bound, "wide": wide, "fresh": fresh}
-        declared = Op(name, forward, rules, joint=joint, view=view, **flags)
+        declared = Op(name, forward, rules, joint=joint, view=view, sparsity=sparsity, **flags)
         assigned = ("__module__", "__name__", "__qualname__", "__doc__")
         function = functools.update_wrapper(_register(declared), forward, assigned)
         del function.__wrapped__  # whose signature starts with `xp`
@@ -97,11 +105,12 @@ def elementwise(
     wide: bool = True,
     fresh: bool = False,
     view: bool = False,
+    sparsity: Sparsity | None = None,
     **rules: Any,
 ) -> Function:
     """Declare the library's own function `name`, with a rule or None for each operand in turn."""
     flags: dict[str, Any] = {"wide": wide, "fresh": fresh, "view": view}
-    declared = Op(name, None, rules, memory_bound=True, **flags)
+    declared = Op(name, None, rules, memory_bound=True, sparsity=sparsity, **flags)
     function: Any = _register(declared)
     operands = [inspect.Parameter(each, inspect.Parameter.POSITIONAL_ONLY) for each in rules]
     function.__signature__ = inspect.Signature(operands)

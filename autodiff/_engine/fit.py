@@ -18,7 +18,7 @@ from gradbridge.autodiff._tensor import Operand, Tensor
 def fit(grad: Operand, owned: bool, node: OpNode, parent: Ghost) -> tuple[Any, bool]:
     """What `node`'s rule gave, as a gradient for `parent`, and whether the pass owns that."""
     if grad.shape != parent.shape:
-        grad, owned = _unbroadcast(grad, parent.shape, node.plan.op.name), True
+        grad, owned = unbroadcast(grad, parent.shape, node.plan.op.name), True
     if node.plan.op is TRANSFER:
         with events.origin("backward", node.line):
             return carry(grad, owned, parent)
@@ -76,7 +76,7 @@ def _real_part(grad: Operand, owned: bool, of: Ghost) -> tuple[Any, bool]:
     return grad, owned
 
 
-def _unbroadcast(grad: Operand, shape: tuple[int, ...], op: str) -> Operand:
+def unbroadcast(grad: Operand, shape: tuple[int, ...], op: str) -> Operand:
     extra = len(grad.shape) - len(shape)
     if extra < 0 or any(n not in (1, m) for n, m in zip(shape, grad.shape[extra:], strict=True)):
         raise BridgeValueError(

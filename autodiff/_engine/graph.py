@@ -39,6 +39,9 @@ class Node(Ghost):
 
     __slots__ = ("__weakref__", "order", "parents", "token")
 
+    holds = False  # it has saved values that are worth freeing
+    leaves_out = False  # it may use only some elements of a parent; a call's op says this instead
+
     def __init__(
         self, data: Array, adapter: Adapter, parents: Sequence["Node | None"] = ()
     ) -> None:
@@ -96,7 +99,7 @@ class OpNode(Node):
         Ghost.__init__(self, data, adapter)  # and what Node does, for one call less in every op
         self.parents, self.order, self.token, self.plan = parents, clock(), None, plan
         self.saved: dict[str, Any] | None = {}  # by the rules' names; None once backward freed it
-        self.holds = False  # whether `saved` has anything worth freeing
+        self.holds = False
         self.guards: tuple[Guard, ...] = ()
         self.replays: tuple[Any, ...] = ()  # the recipes among the saved values
         self.outputs: tuple[Ghost, ...] | None = None  # if there are several, each has a Pick
@@ -136,6 +139,8 @@ class Read(Node):
 
     __slots__ = ("place",)
 
+    leaves_out = True
+
     def __init__(self, data: Array, whole: Node, place: Place) -> None:
         if data.dtype is whole.dtype and whole.scope is None:  # the short way, as for a UnaryNode
             self.adapter, self.device, self.scope = whole.adapter, whole.device, None
@@ -152,6 +157,8 @@ class Write(Node):
     """
 
     __slots__ = ("adds", "place")
+
+    leaves_out = True
 
     def __init__(
         self, whole: Ghost, before: Node | None, values: Node | None, place: Place, *, adds: bool

@@ -14,6 +14,11 @@ from gradbridge.autodiff._engine.decisions import JUMPING_OPS
 
 OUT = -1  # the result's position after the operands
 
+# Which elements of the operands go into an element of the result. `declare.op` has the meanings.
+Sparsity = Literal[
+    "elementwise", "linear", "selection", "bilinear", "lanes", "matrices", "reported", "dense"
+]
+
 
 @dataclass(frozen=True, slots=True)
 class Rule:
@@ -48,6 +53,8 @@ class Plan:
     arrays: tuple[tuple[str, int], ...]  # the names and positions of operands and result to keep
     static: tuple[str, ...]
     slope: Rule | None  # the only rule, if it is a slope: such a call can be a UnaryNode
+    sparsity: Sparsity
+    is_masked: bool  # its rules read values, and what they give is masked where it is not used
 
 
 class Op:
@@ -64,11 +71,14 @@ class Op:
         wide: bool = False,
         fresh: bool = False,
         view: bool = False,
+        sparsity: Sparsity | None = None,
     ) -> None:
         self.name, self._forward = name, forward
         self.memory_bound, self.wide, self.fresh = memory_bound, wide, fresh
         self.is_elementwise = forward is None  # the library's own function
-        self.view = view
+        self.view, self._sparsity = view, sparsity
+        self.leaves_out = sparsity == "selection"  # it may use only some elements of an operand
+        self.runs_once = False  # its rule may have effects, so one pass must not repeat it
         self.autocast: Literal["low", "full"] | None = None  # only a built-in op has a policy
         self.is_built_in = False  # its forward is pure, and its rules are linear in the gradient
         self._rules = {key: Rule.of(rule) for key, rule in rules.items() if rule is not None}
@@ -136,7 +146,21 @@ class Op:
         slope = rules[0][1] if len(rules) == 1 and rules[0][1].is_slope else None
         if slope is not None:  # a UnaryNode's values are passed by position
             arrays = tuple((name, positions[name]) for name in slope.reads if name in positions)
-        return Plan(self, rules, arrays, tuple(reads & self.defaults.keys()), slope)
+        static = tuple(reads & self.defaults.keys())
+        sparsity = self._sparsity_of(running, bool(arrays))
+        is_masked = bool(arrays) and sparsity in ("elementwise", "lanes", "matrices")
+        return Plan(self, rules, arrays, static, slope, sparsity, is_masked)
+
+    def _sparsity_of(self, rules: list[Rule], reads_values: bool) -> Sparsity:
+        if self._sparsity is not None:
+            return self._sparsity
+        if any("used" in rule.reads for rule in rules):
+            return "reported"
+        if all(rule.call is None for rule in rules):  # slopes of 1
+            return "linear"
+        if self.is_elementwise or all(rule.is_slope for rule in rules):
+            return "elementwise"
+        return "linear" if self.is_built_in and not reads_values else "dense"
 
 
 class _Cache(dict[Any, Any]):

@@ -1,111 +1,85 @@
-"""One backward pass: running a node's rules, and fitting and summing the gradients."""
+"""One backward pass: running each node's rules, and keeping NaN out of what the result leaves out.
+
+Masks that follow the unused elements would double the cost of a pass, and only matter where a slope
+is not finite. So a pass runs without them, and keeps a `Journal` from the first node that leaves an
+element out. If a gradient has a NaN when it is about to leave the pass, the journal's nodes run
+again with the masks of `usage.py`.
+"""
 
 import contextlib
 import contextvars
+import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from gradbridge.adapters._arrays.dtypes import KIND, NARROW
+import numpy as np
+
+from gradbridge.adapters._arrays.dtypes import NARROW
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.events import listeners
-from gradbridge.adapters._contract.types import Array
+from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine import findings
-from gradbridge.autodiff._engine.fit import cast, dtype_of, fit, namespace_of
-from gradbridge.autodiff._engine.graph import (
-    Ghost,
-    Leaf,
-    Node,
-    OpNode,
-    Pick,
-    Read,
-    UnaryNode,
-    Write,
-    clock,
-)
-from gradbridge.autodiff._engine.places import WHOLE, Place
+from gradbridge.autodiff._engine.fit import cast, fit
+from gradbridge.autodiff._engine.graph import Ghost, Leaf, Node, OpNode, UnaryNode, clock
+from gradbridge.autodiff._engine.journal import Journal, Seed
+from gradbridge.autodiff._engine.op import Op
+from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.replay import Replays
-from gradbridge.autodiff._engine.saved import read, widened
+from gradbridge.autodiff._engine.rules import run_rules, times
+from gradbridge.autodiff._engine.saved import Saved, read, widened
+from gradbridge.autodiff._engine.sums import ANYWHERE, ROUTES, Patch, Sums
+from gradbridge.autodiff._engine.sums import within as within
 from gradbridge.autodiff._engine.totals import Total
-from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
+from gradbridge.autodiff._engine.usage import Marks, has_nan, is_captured, only
+from gradbridge.autodiff._modes import MODES, Modes
+from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes.scope import CURRENT
 
-_COMPLEX = frozenset(name for name, kind in KIND.items() if kind == "complex")
-_ANYWHERE = contextlib.nullcontext()
+RULE_MODES = Modes(grad=False), Modes(grad=True)  # by whether the pass is itself recorded
 
 
-def within(node: Any) -> Any:
-    """A block that runs on the device and stream of a node or a recipe."""
-    return _ANYWHERE if node.scope is None else node.scope()
-
-
-class Patch(NamedTuple):
-    """A gradient that is zero except at one place.
-
-    A rule may return one, so that a loop over an array's rows does not fill a whole array per row.
-    """
-
-    place: Place
-    values: Operand
-
-
-class Pass:
-    """Gradients on their way. They are raw arrays or, if the pass is itself recorded, Tensors.
-
-    A gradient is *owned* if this pass allocated it and nobody else has seen it. Only those are
-    written in place, and only those are handed out without a copy.
-    """
+class Pass(Sums):
+    """Gradients on their way. Seed it with `add`, `run` it, and `take` inside `handing_out`."""
 
     latest = 0  # the clock when the last pass began
 
     def __init__(self, *, retain_graph: bool, create_graph: bool) -> None:
+        Sums.__init__(self, create_graph=create_graph)
         Pass.latest = clock()
-        self.retain_graph, self.create_graph = retain_graph, create_graph
-        self.wanted: set[Node] | None = None  # the only nodes that need gradients, if not all do
+        self.retain_graph = retain_graph
         self.lock = threading.RLock()  # for libraries that run backward on a thread per device
-        self._grads: dict[Ghost, Any] = {}
-        self._owned: set[Ghost] = set()
         self._replays = Replays()
+        self._journal: Journal | None = None  # until there are marks
+        self._marks: Marks | None = None
+        self._results: dict[Node, list[Operand]] = {}  # from the journal, while it runs again
+        self._masks: dict[tuple[Node, int], Array] | None = None  # by call and operand, if noted
+        self._unused: dict[Node, Array] = {}  # the masks that an earlier, recorded pass left out
 
-    def add(self, target: Ghost, grad: Operand, owned: bool) -> None:
-        """Add a gradient that fits its target."""
-        held = self._grads.get(target)
-        if type(held) is Total:
-            held.add_everywhere(WHOLE, grad)
-            return
-        if held is not None:
-            if self.create_graph:  # a recorded sum would not reuse memory
-                grad, owned = held + grad, True
-            elif target in self._owned:
-                held += grad
-                grad = held
-            elif owned:
-                grad += held
-            else:
-                grad, owned = held + grad, True
-        self._grads[target] = grad
-        if owned:
-            self._owned.add(target)
-
-    def take(self, target: Ghost) -> tuple[Any, bool]:
-        """The summed gradient, or None, and whether it is owned."""
-        grad = self._grads.pop(target, None)
-        return (grad.value(), True) if type(grad) is Total else (grad, target in self._owned)
-
-    def take_owned(self, target: Ghost) -> Array:
-        """The summed gradient as a raw array that shares memory with nothing, or None."""
-        grad, owned = self.take(target)
-        if type(grad) is Tensor:
-            grad, owned = grad._checked(), False
-        if grad is None or owned or target.adapter.immutable:
-            return grad
-        return target.adapter.clone(grad)
+    def add(
+        self, target: Ghost, grad: Operand, owned: bool, used: Callable[[], Array] | None = None
+    ) -> None:
+        """Add a gradient that fits its target. `used` gives a mask, if only some elements count."""
+        if used is not None and self._journal is self._marks is None:
+            self._begin_journal(target, ())
+        if self._marks is not None:
+            self._marks.start(target, grad, used and used())
+        elif self._journal is not None:
+            self._journal.seeds.append(Seed(target, grad, used))
+            owned = False
+        self._add(target, grad, owned)
 
     def handing_out(self, target: Ghost) -> Any:
         """The block in which to take a gradient for a caller, who may be on another stream."""
-        return (
-            _ANYWHERE if target.scope is None or target not in self._grads else self._here(target)
-        )
+        if target not in self._grads:
+            return ANYWHERE
+        if self._journal is not None:
+            self._settle(target, None)
+            if self._journal is not None and self._journal.products:
+                with within(target):
+                    self._grads[target] = self._with_masks(self.take(target)[0], self._journal)
+        return ANYWHERE if target.scope is None else self._here(target)
 
     @contextlib.contextmanager
     def _here(self, target: Ghost) -> Iterator[None]:
@@ -119,30 +93,44 @@ class Pass:
         with scope():
             yield
 
-    def run(self, nodes: Iterable[Node]) -> None:
+    def run(self, nodes: Sequence[Node]) -> None:
         """Hand each node's gradient, which must be complete by its turn, on to its parents."""
         contextvars.copy_context().run(self._run, nodes)
 
-    def _run(self, nodes: Iterable[Node]) -> None:
+    def _run(self, nodes: Sequence[Node]) -> None:
         CURRENT.set(None)  # a rule is no part of the call in which backward happens to run
-        quick = not self.create_graph and self.wanted is None
+        if self._journal is not None:
+            self._journal.nodes += nodes
+        may_chain = not self.create_graph and self.wanted is None
         upcoming = iter(nodes)
-        node = next(upcoming, None)
+        node: Any = next(upcoming, None)
         while node is not None:
-            if quick and type(node) is UnaryNode and node.saved is not None and node in self._grads:
-                node = self._run_chain(node, upcoming)
-                continue
-            run = _RUNS.get(type(node), Pass._hand_on)
+            kind = type(node)
+            if kind is UnaryNode:
+                if may_chain and node.saved is not None and node in self._grads and not self._marks:
+                    node = self._run_chain(node, upcoming)
+                    continue
+            elif self._journal is not None:
+                if kind is Leaf or (kind is OpNode and node.plan.op.runs_once):
+                    for target in (kind is OpNode and node.outputs) or [node]:
+                        self._settle(target, node)
+            elif (node.plan.op if kind is OpNode else kind).leaves_out and not self._marks:
+                for parent in node.parents:
+                    if parent is not None and parent.parents:  # or no slope is still to come
+                        self._begin_journal(node, nodes)
+                        break
+            step = _STEPS.get(kind, Pass._hand_on) if self._marks is None else Pass._step_with_marks
             if node.scope is None:
-                run(self, node)
+                step(self, node)
             else:
                 with node.scope():
-                    run(self, node)
+                    step(self, node)
             node = next(upcoming, None)
 
     def _run_chain(self, link: Any, upcoming: Iterator[Node]) -> Node | None:
         """Carry a gradient down consecutive UnaryNodes, and return the node that is next."""
         (grad, owned), pending, frees = self.take(link), self._grads, not self.retain_graph
+        journal = self._journal
         for node in upcoming:
             if listeners:
                 findings.received(grad)
@@ -151,10 +139,12 @@ class Pass:
                 if owned and slope is not None and type(slope) is not tuple:
                     grad *= slope
                 else:
-                    grad, owned = _times(grad, slope, link, owned), True
+                    grad, owned = times(grad, slope, link, owned), True
                 if listeners:
                     findings.sent(link, grad)
                 if frees and link.holds:
+                    if journal is not None:
+                        journal.saved[link] = link.saved
                     link.saved = None
             follows = node is link.operand and type(node) is UnaryNode and node.saved is not None
             if not follows or node in pending or grad.dtype is not node.dtype:
@@ -166,15 +156,12 @@ class Pass:
         self._differentiate(link)
         return None
 
-    def _hand_on(self, node: Any) -> None:
-        if type(node) is Leaf:
-            if (grad := self.take_owned(node)) is not None:
-                node.accumulate(grad)
-        elif node.parents and node in self._grads:
-            self.add(node.output if type(node) is Pick else node.parents[0], *self.take(node))
+    def _accumulate(self, leaf: Leaf) -> None:
+        if (grad := self.take_owned(leaf)) is not None:
+            leaf.accumulate(grad)
 
     def _differentiate(self, node: Any) -> None:
-        plan, saved, parents = node.plan, node.saved, node.parents
+        plan, saved, parents, journal = node.plan, node.saved, node.parents, self._journal
         grad, owned = self.take(node) if node.outputs is None else (self._take_all(node), False)
         if grad is not None and saved is None:
             raise BridgeRuntimeError(
@@ -193,23 +180,32 @@ class Pass:
                     _announce_half(node, saved, grad)
             if self.wanted is not None:
                 parents = [parent if parent in self.wanted else None for parent in parents]
-            if op.joint is not None:
-                given = {**saved, "grad": grad, "ghosts": tuple(parents), "node": node}
-                grads = node.adapter.placed(op.joint.call)(given)
+            if self._marks is not None:
+                self._send_used(node, saved, grad, parents)
+            elif op.joint is not None:
+                grads = run_rules(node, saved, grad, parents)
+                if journal is not None and op.runs_once:
+                    journal.results[node] = grads
                 for parent, each in zip(parents, grads, strict=True):
-                    if parent is not None and each is not None:
+                    if each is not None:
                         self._send(node, parent, each, op.fresh)
-            for index, rule in plan.rules:
-                if (parent := parents[index]) is None:
-                    continue
-                if not rule.is_slope:
-                    each = node.adapter.placed(rule.call)({**saved, "grad": grad, "ghost": parent})
-                    self._send(node, parent, each, op.fresh)
-                elif rule.call is None:
-                    self._send(node, parent, grad, owned)
-                else:
-                    self._send(node, parent, _times(grad, rule.call(saved), node, owned), True)
+            else:
+                for index, rule in plan.rules:
+                    if (parent := parents[index]) is None:
+                        continue
+                    if not rule.is_slope:
+                        given = {**saved, "grad": grad, "ghost": parent, "used": None}
+                        each, fresh = node.adapter.placed(rule.call)(given), op.fresh
+                    elif rule.call is None:
+                        each, fresh = grad, owned
+                    else:
+                        each, fresh = times(grad, rule.call(saved), node, owned), True
+                    if journal and type(each) is Tensor and plan.is_masked and each is not grad:
+                        journal.products[each._known_node] = node, index
+                    self._send(node, parent, each, fresh)
         if (node.holds or node.result) and not self.retain_graph:
+            if journal is not None:
+                journal.keep(node)
             node.release()
 
     def _take_all(self, node: Any) -> tuple[Any, ...] | None:
@@ -234,7 +230,7 @@ class Pass:
             or parent.dtype is not grad.dtype
         ):
             grad, owned = fit(grad, owned, node, parent)
-        self.add(parent, grad, owned)
+        self._add(parent, grad, owned)
 
     def _send_across(self, node: OpNode, parent: Any, grad: Operand, owned: bool) -> None:
         """A gradient is summed on its own node's device and stream, in memory of that stream."""
@@ -242,98 +238,130 @@ class Pass:
             fitted, owned = fit(grad, owned, node, parent)
             if fitted is grad and type(grad) is not Tensor:
                 fitted, owned = parent.adapter.clone(grad), True
-            self.add(parent, fitted, owned)
+            self._add(parent, fitted, owned)
 
-    def _wants(self, node: Node | None) -> bool:
-        return node is not None and (self.wanted is None or node in self.wanted)
+    # Running again, with masks
 
-    def _total(self, target: Node, like: Operand) -> Total:
-        """The target's gradient so far, in a form that can be changed in place."""
-        held = self._grads.get(target)
-        if type(held) is Total:
-            return held
-        if held is None:
-            total = Total.empty(target, like, recorded=self.create_graph)
+    def use_masks(self, upto: Node | None = None) -> Marks:
+        """Go on with marks, after running again the journal's nodes that come before `upto`."""
+        if self._marks is not None:
+            return self._marks
+        journal = self._journal or self._new_journal()
+        self._journal, self._marks = None, Marks(self.wanted)
+        self._grads.clear()
+        self._owned.clear()
+        self._replays, self._results = Replays(), journal.results
+        waiting = (Seed(target, grad, None) for target, grad in journal.waiting.items())
+        done = itertools.takewhile(lambda node: node is not upto, journal.nodes)
+
+        def again() -> None:
+            MODES.set(RULE_MODES[self.create_graph])
+            for target, grad, used in (*waiting, *journal.seeds):
+                with within(target):
+                    self.add(target, self._in_kind(grad), False, used)
+            self._run([node for node in done if type(node) is not Leaf])
+
+        with journal.unfreed(), np.errstate(all="ignore"):
+            contextvars.copy_context().run(again)
+        return self._marks
+
+    def _new_journal(self) -> Journal:
+        for target, grad in self._grads.items():
+            if type(grad) is Total:
+                self._grads[target] = grad.value()
+                self._owned.add(target)
+        journal = Journal(self._grads.copy(), self._owned)
+        self._owned = set()
+        return journal
+
+    def _begin_journal(self, at: Ghost, nodes: Sequence[Node]) -> None:
+        if listeners or is_captured(at):  # a trace would report the first run's NaNs
+            self.use_masks()
         else:
-            node = held._node if type(held) is Tensor else None
-            array = target.adapter.values(self.take_owned(target))  # a scalar becomes an array
-            total = Total(target, array, node, recorded=self.create_graph)
-        self._grads[target] = total
-        return total
+            self._journal = self._new_journal()
+            self._journal.nodes += nodes
 
-    def _add_at(self, node: Node, parent: Node, place: Place, grad: Operand) -> None:
-        if parent.scope is None or parent.scope is node.scope:
-            self._total(parent, grad).add(place, grad)
-        else:
-            with parent.scope():
-                self._total(parent, grad).add(place, grad)
-
-    def _undo_read(self, node: Any) -> None:
-        grad, parent = self.take(node)[0], node.parents[0]
-        if grad is not None and (self.wanted is None or parent in self.wanted):
-            self._add_at(node, parent, node.place, grad)
-
-    def _undo_write(self, node: Any) -> None:
-        """The place's gradient goes to the values, and the rest, uncopied, to what was there."""
-        if node not in self._grads:
+    def _settle(self, target: Ghost, upto: Node | None) -> None:
+        """Make sure that a gradient which is about to leave has no NaN from an unused element."""
+        if (journal := self._journal) is None or (grad := self._grads.get(target)) is None:
             return
-        total, (before, values) = self._total(node, None), node.parents
-        del self._grads[node]
-        if self._wants(values) and (grad := total.extract(node.place)) is not None:
-            self._send_unchanged(node, values, grad)
-        if not self._wants(before):
+        if grad is journal.waiting.get(target):  # nothing was added since the journal began
+            if target in journal.owned:
+                self._owned.add(target)
             return
-        if not node.adds:
-            total.clear(node.place)
-        if type(before) is Write and before not in self._grads and before.scope is node.scope:
-            self._grads[before] = total
-        elif total.is_reached():
-            self._send_unchanged(node, before, total.value())
+        with within(target):
+            suspect = has_nan(grad.array if type(grad) is Total else grad)
+        if suspect:
+            self.use_masks(upto)
 
-    def _send_unchanged(self, node: Any, parent: Node, grad: Operand) -> None:
-        """Send an owned gradient that fits."""
-        if parent.scope is None or parent.scope is node.scope:
-            self.add(parent, grad, True)
-        else:
-            with parent.scope():
-                raw = type(grad) is not Tensor
-                self.add(parent, parent.adapter.clone(grad) if raw else grad, True)
+    def _in_kind(self, grad: Operand) -> Operand:
+        """A gradient from the journal, which may be that of a recorded pass."""
+        return grad._checked() if type(grad) is Tensor and not self.create_graph else grad
+
+    def _step_with_marks(self, node: Any) -> None:
+        marks = self.use_masks()
+        if node in self._unused and node in self._grads:
+            used = self._unused.pop(node)
+            grad = self._grads[node] = only(self.take(node)[0], used)
+            marks.start(node, grad, marks.used(node) & used)
+        if not isinstance(node, OpNode):
+            marks.route(node)
+        elif node.plan.op is _GRADIENT and node.saved:
+            self._unused |= node.saved["masks"]()
+        _STEPS.get(type(node), Pass._hand_on)(self, node)
+
+    def _send_used(
+        self, node: OpNode, saved: Saved, grad: Operand, parents: Sequence[Node | None]
+    ) -> None:
+        found = self.use_masks().through_rules(node, saved, grad, parents, self._rules_or_results)
+        for index, (parent, each) in enumerate(zip(parents, found, strict=True)):
+            if parent is not None and each is not None:
+                self._send(node, parent, each.grad, False)
+                if self._masks is not None:
+                    self._masks[node, index] = each.used
+
+    def _rules_or_results(self, node: OpNode, *args: Any) -> list[Operand]:
+        if node in self._results:
+            return list(map(self._in_kind, self._results[node]))
+        return run_rules(node, *args)
+
+    def _with_masks(self, grad: Tensor, journal: Journal) -> Tensor:
+        """A recorded gradient that can tell a later pass which elements this one left out.
+
+        A slope may be finite where its own derivative is not, as that of `x ** 1.5` is at 0.
+        """
+        static = {"masks": functools.partial(_masks_of_products, journal, self.wanted)}
+        data, adapter = grad._data, grad._adapter
+        return record(_GRADIENT, (grad,), static, data, adapter, grad._guards, RULE_MODES[True])
 
 
-_RUNS: dict[type, Callable[[Pass, Any], None]] = {
+_STEPS: dict[type, Callable[[Pass, Any], None]] = ROUTES | {
     OpNode: Pass._differentiate,
     UnaryNode: Pass._differentiate,
-    Read: Pass._undo_read,
-    Write: Pass._undo_write,
+    Leaf: Pass._accumulate,
 }
 
 
-def _times(grad: Operand, slope: Operand, node: OpNode, owned: bool) -> Operand:
-    """The gradient times a slope, in a buffer that the pass owns: its own, if it may."""
-    if slope is None:  # zero, even where the gradient is not finite
-        return namespace_of(grad).zeros_like(grad)
-    if type(slope) is tuple:
-        for factor in slope:
-            grad, owned = _times(grad, factor, node, owned), True
-        return grad
-    if node.dtype_name in _COMPLEX:
-        if type(slope) in SCALARS:
-            slope = slope.conjugate()
-        elif dtype_of(slope) in _COMPLEX:
-            slope = namespace_of(slope).conj(slope)
-    if not owned or type(grad) is Tensor:
-        return grad * slope
-    grad *= slope
-    return grad
+def _unchanged(xp: Namespace, x: Array, /, masks: object) -> Array:
+    return x
 
 
-def _announce_half(node: OpNode, saved: dict[str, Any], grad: Operand) -> None:
+_GRADIENT = Op("gradient", _unchanged, {"x": lambda grad, masks: grad}, sparsity="selection")
+_GRADIENT.is_built_in = True
+
+
+def _masks_of_products(journal: Journal, wanted: set[Node] | None) -> dict[Node, Array]:
+    """Run a recorded pass's journal again, for the mask that each of its products would have."""
+    again = Pass(retain_graph=True, create_graph=False)
+    masks: dict[tuple[Node, int], Array] = {}
+    again.wanted, again._journal, again._masks = wanted, journal, masks
+    again.use_masks()
+    return {node: masks[key] for node, key in journal.products.items() if node and key in masks}
+
+
+def _announce_half(node: OpNode, saved: Saved, grad: Operand) -> None:
     """Redo half-precision rules in float32, only so that a trace can tell what they lose."""
-    wide, grad = widened(node, saved, grad)
-    for index, rule in node.plan.rules if node.plan.arrays else ():
-        if rule.is_slope:
-            exact = _times(grad, rule.call(wide) if rule.call else 1, node, False)
-        else:
-            exact = rule.call({**wide, "grad": grad, "ghost": node.parents[index]})
-        if exact is not None and type(exact) is not Patch:
-            findings.rounded(node, exact, cast(exact, "float16"))
+    if node.plan.arrays and node.plan.rules:
+        for exact in run_rules(node, *widened(node, saved, grad), node.parents):
+            if exact is not None and type(exact) is not Patch:
+                findings.rounded(node, exact, cast(exact, "float16"))

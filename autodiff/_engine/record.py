@@ -104,11 +104,19 @@ def _keep(node: OpNode, tensor: Any, modes: Modes) -> Any:
 
 
 @functools.lru_cache(256)
-def _attached(name: str) -> Op:
+def _attached(name: str, nested: bool) -> Op:
     def given(xp: Namespace, *inputs: Array, backward: Any) -> None:
         """Only a signature: the outputs are computed elsewhere."""
 
-    return Op(name, given, {}, joint=lambda grad, ghosts, backward: backward(grad, ghosts))
+    def opaque(grad: Any, ghosts: Any, backward: Any) -> Sequence[Any]:
+        return backward(grad, ghosts)
+
+    def with_masks(grad: Any, ghosts: Any, used: Any, backward: Any) -> Sequence[Any]:
+        return backward(grad, ghosts, used)
+
+    op = Op(name, given, {}, joint=with_masks if nested else opaque)
+    op.leaves_out, op.runs_once = nested, not nested
+    return op
 
 
 def attach(
@@ -116,13 +124,18 @@ def attach(
     inputs: Sequence[Tensor],
     outputs: Sequence[Array],
     adapter: Adapter,
-    backward: Callable[[tuple[Any, ...], tuple[Ghost | None, ...]], Sequence[Any]],
+    backward: Callable[..., Sequence[Any]],
+    *,
+    nested: bool = False,
 ) -> tuple[Tensor, ...]:
     """Record raw `outputs`, which were computed elsewhere and will never change, as one call.
 
     `backward(grads, ghosts)` returns a gradient or None per input. `grads` has None for each unused
     output, and holds Tensors if backward is itself being recorded, or else raw arrays. `ghosts` has
     None for each input that needs no gradient. `backward` is dropped when the graph is freed.
+
+    A pass calls it once. But a `nested` one is itself a pass of the tape, and may be repeated. It
+    also gets the outputs' masks or None, and for masks returns a `Partly` per input.
     """
     static = {"backward": backward}
-    return record(_attached(name), inputs, static, tuple(outputs), adapter, (), MODES.get())
+    return record(_attached(name, nested), inputs, static, tuple(outputs), adapter, (), MODES.get())

@@ -18,7 +18,12 @@ from gradbridge.autodiff._tensor import Operand
 
 
 # A NaN passes its gradient on, as in torch, so that it is not hidden.
-@op(x=lambda grad, out: masked(grad, ~(out <= 0)), memory_bound=True, fresh=True)
+@op(
+    x=lambda grad, out: masked(grad, ~(out <= 0)),
+    memory_bound=True,
+    fresh=True,
+    sparsity="selection",
+)
 def relu(xp: Namespace, x: Array, /) -> Operand:
     """`max(x, 0)`. Its slope at 0 is 0."""
     return xp.maximum(x, 0)
@@ -103,7 +108,7 @@ def _through_softmax(grad: Operand, out: Operand, axis: Axes) -> Operand:
     return out * (grad - sum(grad * out, axis, keepdims=True))
 
 
-@op(x=_through_softmax, memory_bound=True, wide=True, fresh=True)
+@op(x=_through_softmax, memory_bound=True, wide=True, fresh=True, sparsity="lanes")
 def softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     """`exp(x)`, scaled to sum to 1 over `axis`."""
     x = floating(x)
@@ -117,6 +122,7 @@ def softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     memory_bound=True,
     wide=True,
     fresh=True,
+    sparsity="lanes",
 )
 def log_softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     """`log(softmax(x, axis))`, without underflow."""
@@ -127,7 +133,7 @@ def log_softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     return shifted
 
 
-@op(x=_through_softmax, wide=True, fresh=True)
+@op(x=_through_softmax, wide=True, fresh=True, sparsity="lanes")
 def shares(xp: Namespace, x: Array, /, axis: Axes) -> Operand:
     """`softmax`, but the largest elements share alike also if they are infinite."""
     if not count_of(x.shape, axis):
@@ -142,6 +148,7 @@ def shares(xp: Namespace, x: Array, /, axis: Axes) -> Operand:
     x=lambda grad, x, axis: kept(grad, x.shape, axis) * conj(shares(x, axis)),
     wide=True,
     fresh=True,
+    sparsity="lanes",
 )
 def logsumexp(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
     """`log(sum(exp(x), axis))`, without overflow."""

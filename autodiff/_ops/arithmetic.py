@@ -93,6 +93,7 @@ maximum = elementwise(
     y=lambda grad, x, y: _unless_beaten(grad, y < x, x == y),
     wide=False,
     fresh=True,
+    sparsity="selection",
 )
 minimum = elementwise(
     "minimum",
@@ -100,6 +101,7 @@ minimum = elementwise(
     y=lambda grad, x, y: _unless_beaten(grad, y > x, x == y),
     wide=False,
     fresh=True,
+    sparsity="selection",
 )
 
 
@@ -111,20 +113,29 @@ def fmin(x: Operand, y: Operand, /) -> Operand:
     return where(isnan(array_of(y)), x, where(x <= y, x, y))
 
 
+# A NaN is the result wherever it stands, so it gets the gradient: no comparison with it holds.
+
+
 def _to_unclipped(grad: Operand, x: Operand, low: Operand, high: Operand) -> Operand:
-    grad = grad if low is None else masked(grad, x >= low)
-    return grad if high is None else masked(grad, x <= high)
+    grad = grad if low is None else masked(grad, ~(x < low))
+    return grad if high is None else masked(grad, ~(x > high))
 
 
 def _to_lower_bound(grad: Operand, x: Operand, low: Operand, high: Operand) -> Operand:
-    return where(x < low if high is None else (x < low) & (low <= high), grad, 0)
+    return where((x < low if high is None else (x < low) & (low <= high)) | isnan(low), grad, 0)
 
 
 def _to_upper_bound(grad: Operand, x: Operand, low: Operand, high: Operand) -> Operand:
-    return where(x > high if low is None else (x > high) | (low > high), grad, 0)
+    return where((x > high if low is None else (x > high) | (low > high)) | isnan(high), grad, 0)
 
 
-@op(x=_to_unclipped, low=_to_lower_bound, high=_to_upper_bound, memory_bound=True)
+@op(
+    x=_to_unclipped,
+    low=_to_lower_bound,
+    high=_to_upper_bound,
+    memory_bound=True,
+    sparsity="selection",
+)
 def _clip(xp: Namespace, x: Array, low: Array, high: Array, /) -> Operand:
     if low is None and high is None:
         return library(x).clone(x)

@@ -13,7 +13,7 @@ from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import conj, real
 from gradbridge.autodiff._ops.arrays import axes_of, constant, floating, is_complex
-from gradbridge.autodiff._ops.indexing import embed, getitem
+from gradbridge.autodiff._ops.indexing import embed, getitem, index_axis
 from gradbridge.autodiff._ops.joining import roll
 from gradbridge.autodiff._ops.shapes import along
 from gradbridge.autodiff._tensor import Operand
@@ -93,6 +93,10 @@ def _run(transform: Any, x: Operand, s: Any, axes: Sizes, norm: str | None) -> O
         sizes[-1] = 2 * (sizes[-1] - 1)
     if s is not None:
         sizes = [size if n in (None, -1) else int(n) for n, size in zip(s, sizes, strict=True)]
+    for axis, size in zip(axes, sizes, strict=True):
+        size = size // 2 + 1 if transform is _irfftn and axis == axes[-1] else size
+        if 0 < size < x.shape[axis]:  # as an index, so that the pass knows what is left out
+            x = index_axis(x, slice(size), axis)
     return transform(x, tuple(sizes), axes, _norm(norm))
 
 

@@ -13,8 +13,8 @@ from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Ghost, Read
 from gradbridge.autodiff._engine.operands import array_of, join, snapshot
-from gradbridge.autodiff._engine.passes import Patch
 from gradbridge.autodiff._engine.places import Place
+from gradbridge.autodiff._engine.sums import Patch
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._ops.arrays import axes_of, constant, library, positions
 from gradbridge.autodiff._ops.keys import is_basic, leading_indices, read_key
@@ -38,7 +38,7 @@ def _to_gathered(grad: Operand, ghost: Ghost, indices: tuple[Array, ...]) -> Ope
     return scatter_add(grad, indices, tuple(ghost.shape))
 
 
-@op(x=_to_selected, memory_bound=True, view=True)
+@op(x=_to_selected, memory_bound=True, view=True, sparsity="selection")
 def select(xp: Namespace, x: Array, /, key: Index) -> Operand:
     """`x[key]`, for a basic key that the library takes as it is."""
     return x[key]
@@ -51,7 +51,7 @@ def embed(xp: Namespace, x: Array, /, key: Index, shape: tuple[int, ...]) -> Ope
     return owner_of(x).set_at(owner_of(x).zeros(shape, x), key, x)
 
 
-@op(x=_to_gathered, fresh=True)
+@op(x=_to_gathered, fresh=True, sparsity="selection")
 def gather(xp: Namespace, x: Array, /, indices: tuple[Array, ...]) -> Operand:
     """`x[indices]`, for integer arrays that index the leading axes."""
     return owner_of(x).get_at(x, indices)

@@ -36,6 +36,7 @@ bitwise_right_shift = elementwise("bitwise_right_shift", x=None, y=None)
     y=lambda grad, condition: where(condition, 0, grad),
     memory_bound=True,
     fresh=True,
+    sparsity="selection",
 )
 def where(xp: Namespace, condition: Array, x: Array, y: Array, /) -> Operand:
     """`x` where the condition holds, and `y` elsewhere. The other gets a gradient of exactly 0."""
@@ -51,7 +52,7 @@ def where(xp: Namespace, condition: Array, x: Array, y: Array, /) -> Operand:
     return xp.where(condition, x, y)
 
 
-@op(x=lambda grad, keep: masked(grad, keep), memory_bound=True, fresh=True)
+@op(x=lambda grad, keep: masked(grad, keep), memory_bound=True, fresh=True, sparsity="selection")
 def masked(xp: Namespace, x: Array, keep: Array, /) -> Operand:
     """`where(keep, x, 0)`, which some libraries can do faster."""
     return owner_of(x).masked(x, keep)

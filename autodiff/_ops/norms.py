@@ -21,7 +21,7 @@ def _through_norm(grad: Operand, x: Operand, out: Operand, axis: Axes, ord: floa
     return grad * sign(x) * (nonzero_or_one(abs(x)) / nonzero_or_one(out)) ** (ord - 1)
 
 
-@op(x=_through_norm, wide=True, fresh=True)
+@op(x=_through_norm, wide=True, fresh=True, sparsity="lanes")
 def _p_norm(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool, ord: float) -> Operand:
     if ord == 2:
         return xp.sqrt(xp.sum(squared_magnitude(x), axis=axis, keepdims=keepdims))

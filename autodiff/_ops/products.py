@@ -62,7 +62,7 @@ def _to_right(grad: Operand, x: Operand, ghost: Ghost) -> Operand:
     return _product(adjoint(x), grad)
 
 
-@op(x=_to_left, y=_to_right, fresh=True)
+@op(x=_to_left, y=_to_right, fresh=True, sparsity="bilinear")
 def matmul(xp: Namespace, x: Array, y: Array, /) -> Operand:
     """The matrix product `x @ y`, broadcast over the leading axes."""
     return xp.matmul(x, y)
@@ -106,6 +106,7 @@ def outer(a: Operand, b: Operand) -> Operand:
 @op(
     x=lambda grad, y: convolve_valid(pad(grad, y.shape[0] - 1), flip(conj(y))),
     y=lambda grad, x: flip(convolve_valid(conj(x), flip(grad))),
+    sparsity="bilinear",
 )
 def convolve_valid(xp: Namespace, x: Array, y: Array, /) -> Operand:
     """`np.convolve(x, y, "valid")`, where `x` is the longer."""

@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Array, Axes, DTypeLike, Function, Namespace
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._engine.usage import Partly
 from gradbridge.autodiff._ops.arithmetic import conj, squared_magnitude
 from gradbridge.autodiff._ops.arrays import axes_of, floating, to_dtype
 from gradbridge.autodiff._ops.indexing import index_axis
@@ -41,6 +44,9 @@ def count_of(shape: tuple[int, ...], axis: Axes) -> int:
 
 
 def _spread(grad: Operand, ghost: Ghost, axis: Axes) -> Operand:
+    if axis is None and isinstance(grad, np.ndarray | np.generic) and grad.dtype is ghost.dtype:
+        # Nearly every backward starts here, and np.broadcast_to takes ten times as long.
+        return np.ndarray(ghost.shape, grad.dtype, grad.tobytes(), 0, (0,) * ghost.ndim)
     grad = cast(grad, ghost.dtype_name)  # while it is still small
     return broadcast_to(grad if axis is None else kept(grad, ghost.shape, axis), ghost.shape)
 
@@ -86,13 +92,13 @@ def _to_extremes(grad: Operand, x: Operand, out: Operand, axis: Axes) -> Operand
     return where(winners, kept(grad, x.shape, axis) / cast(count, dtype_of(grad)), 0)
 
 
-@op(x=_to_extremes, wide=True, fresh=True)
+@op(x=_to_extremes, wide=True, fresh=True, sparsity="selection")
 def max(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
     """The largest element over `axis`, or of all. Elements that tie share the gradient."""
     return xp.max(x, axis=axis, keepdims=keepdims)
 
 
-@op(x=_to_extremes, wide=True, fresh=True)
+@op(x=_to_extremes, wide=True, fresh=True, sparsity="selection")
 def min(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
     """The smallest element over `axis`, or of all. Elements that tie share the gradient."""
     return xp.min(x, axis=axis, keepdims=keepdims)
@@ -114,7 +120,7 @@ def _variance(x: Operand, axis: Axes, correction: float, keepdims: bool) -> Oper
     return _sum(squares, axis, keepdims) * _freedom(x, axis, correction)
 
 
-@op(x=_to_deviations, wide=True, fresh=True)
+@op(x=_to_deviations, wide=True, fresh=True, sparsity="lanes")
 def _var(xp: Namespace, x: Array, /, axis: Axes, correction: float, keepdims: bool) -> Operand:
     return _variance(x, axis, correction, keepdims)
 
@@ -132,6 +138,7 @@ def var(
     ),
     wide=True,
     fresh=True,
+    sparsity="lanes",
 )
 def _std(xp: Namespace, x: Array, /, axis: Axes, correction: float, keepdims: bool) -> Operand:
     return xp.sqrt(_variance(x, axis, correction, keepdims))
@@ -177,7 +184,7 @@ def _to_factors(grad: Operand, x: Operand, axis: Axes) -> Operand:
     return kept(grad, x.shape, axis) * conj(moveaxis(others, last, axes))
 
 
-@op(x=_to_factors, wide=True, fresh=True)
+@op(x=_to_factors, wide=True, fresh=True, sparsity="lanes")
 def _prod(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Operand:
     return xp.prod(x, axis=axis, keepdims=keepdims)
 
@@ -201,6 +208,13 @@ def _cumulative_sum(xp: Namespace, x: Array, /, axis: int) -> Operand:
     return xp.cumulative_sum(x, axis=axis)
 
 
+def _to_used_factors(grad: Operand, x: Operand, out: Operand, axis: int, used: Array) -> Operand:
+    if used is None:
+        return _to_running_factors(grad, x, out, axis)
+    used = _sums_from_end(cast(used, "int32"), axis) > 0  # a factor goes into every later product
+    return Partly(_to_running_factors(grad, where(used, x, 1), where(used, out, 1), axis), used)
+
+
 def _to_running_factors(grad: Operand, x: Operand, out: Operand, axis: int) -> Operand:
     x, out = conj(x), conj(out)
     if not any(out == 0):
@@ -217,7 +231,7 @@ def _to_running_factors(grad: Operand, x: Operand, out: Operand, axis: int) -> O
     return later * _with_initial(index_axis(out, _HEAD, axis), axis, 1)
 
 
-@op(x=_to_running_factors, wide=True)
+@op(x=_to_used_factors, wide=True)
 def _cumulative_prod(xp: Namespace, x: Array, /, axis: int) -> Operand:
     return xp.cumulative_prod(x, axis=axis)
 

@@ -14,7 +14,7 @@ from gradbridge.adapters._contract import autocast
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.adapters._contract.types import Function, Tree, TreeLeaf
+from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine import backward
 from gradbridge.autodiff._engine.graph import Entry, Ghost, Leaf, Node, clock
@@ -75,7 +75,8 @@ class _Segment:
             groups.setdefault((outputs[i]._adapter, outputs[i]._node.device), []).append(i)
         for group in groups.values():
             arrays, adapter = [outputs[i]._checked() for i in group], outputs[group[0]]._adapter
-            attached = attach(self._name, sources, arrays, adapter, self._backward_of(group))
+            pull = self._backward_of(group)
+            attached = attach(self._name, sources, arrays, adapter, pull, nested=True)
             for i, tensor in zip(group, attached, strict=True):
                 tensor._guards, outputs[i] = outputs[i]._guards, tensor
         return structure.unflatten(outputs)
@@ -116,7 +117,9 @@ class _Segment:
         return sorted(sources, key=lambda node: node.order)
 
     def _backward_of(self, group: list[int]) -> Function:
-        def pull(grads: Sequence[Operand], ghosts: Sequence[Ghost | None]) -> list[Operand]:
+        def pull(
+            grads: Sequence[Operand], ghosts: Sequence[Ghost | None], used: Sequence[Array] | None
+        ) -> list[Operand]:
             recorded = _modes.MODES.get().grad
             with autocast.entered(self._autocast), _modes.changed(**self._modes):
                 outputs, _, made, sources = recording(self._run)
@@ -130,7 +133,9 @@ class _Segment:
                 )
             ends = list(map(backward.standing_for, sources))
             roots = [outputs[i] for i in group]
-            return backward.gradients(roots, grads, ends, retain_graph=False, create_graph=recorded)
+            return backward.gradients(
+                roots, grads, ends, retain_graph=False, create_graph=recorded, used=used
+            )
 
         return pull
 

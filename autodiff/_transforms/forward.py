@@ -102,7 +102,9 @@ class Pushforward:
         with _modes.changed(grad=True):
             return attach("jvp", [output], [data], output._adapter, lambda *_: [None])[0]
 
-    def __call__(self, tangents: Sequence[Operand], *, recorded: bool) -> list[Operand]:
+    def __call__(
+        self, tangents: Sequence[Operand], *, recorded: bool, one_hot: bool = False
+    ) -> list[Operand]:
         """Raw arrays or, if `recorded`, Tensors. None stands for zeros, on both sides."""
         pairs = [(g, t) for g, t in zip(self._grads, tangents, strict=True) if g is not None]
         found = backward.gradients(
@@ -112,6 +114,7 @@ class Pushforward:
             retain_graph=True,
             create_graph=recorded,
             route=self._route,
+            one_hot=one_hot,
         )
         if self._checked:
             _check_adjoint(pairs, list(zip(self._ends, found, strict=True)))

@@ -1,7 +1,8 @@
 """`jacobian` and `hessian`: one run of the function, and then a pass per column or per row."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeAlias
 
 import numpy as np
@@ -9,9 +10,11 @@ import numpy as np
 from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
 from gradbridge.adapters._contract.portable import portable
+from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array, Tree
 from gradbridge.autodiff._engine.fit import carry, dtype_of, namespace_of
 from gradbridge.autodiff._engine.graph import Ghost
+from gradbridge.autodiff._engine.usage import has_nan
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._transforms import diagonal
 from gradbridge.autodiff._transforms.forward import Pushforward
@@ -89,16 +92,23 @@ def _blocks(run: Run, recorded: bool) -> Blocks:
 
 
 def _by_columns(run: Run, recorded: bool) -> Blocks:
-    direct = not recorded and diagonal.is_diagonal(run)
-    push, blocks = None if direct else Pushforward(run), {}
-    for i, x in enumerate(run.inputs):
-        seeds = _one_hot(run.inputs, i)
-        columns = (
-            [push(x, recorded=recorded) for x in seeds] if push else diagonal.push(run, list(seeds))
-        )
-        for o, parts in enumerate(zip(*columns, strict=True)):
-            blocks[o, i] = _joined(parts, -1, run.outputs[o], x)
-    return blocks
+    if not recorded and diagonal.is_diagonal(run):
+        blocks = _from_columns(run, lambda seeds: diagonal.push(run, list(seeds)))
+        # Only a pass can tell whether a NaN comes from an element that the column leaves out.
+        if not any(block is not None and has_nan(block) for block in blocks.values()):
+            return blocks
+    push = functools.partial(Pushforward(run), recorded=recorded, one_hot=True)
+    return _from_columns(run, lambda seeds: map(push, seeds))
+
+
+def _from_columns(
+    run: Run, push: Callable[[Iterator[list[Array]]], Iterable[list[Operand]]]
+) -> Blocks:
+    return {
+        (o, i): _joined(parts, -1, run.outputs[o], x)
+        for i, x in enumerate(run.inputs)
+        for o, parts in enumerate(zip(*push(_one_hot(run.inputs, i)), strict=True))
+    }
 
 
 def _by_rows(run: Run, recorded: bool) -> Blocks:
@@ -106,7 +116,8 @@ def _by_rows(run: Run, recorded: bool) -> Blocks:
     for o, y in enumerate(run.outputs):
         # The gradient for a seed of 1j is that of the imaginary part.
         for unit in (1, 1j)[: 1 + _is_complex(y)] if is_tracked(y) else ():
-            rows = [run.pull(seeds, recorded=recorded) for seeds in _one_hot(run.outputs, o, unit)]
+            pull = functools.partial(run.pull, recorded=recorded, one_hot=y.size > 1)
+            rows = map(pull, _one_hot(run.outputs, o, unit))
             for i, parts in enumerate(zip(*rows, strict=True)):
                 if (block := _joined(parts, 0, y, run.inputs[i])) is not None:
                     block = carry(block, False, Ghost(y._data, y._adapter))[0]
@@ -117,10 +128,13 @@ def _by_rows(run: Run, recorded: bool) -> Blocks:
 def _one_hot(tensors: Sequence[Tensor], index: int, unit: complex = 1) -> Iterator[list[Array]]:
     """For each element of one of the Tensors, seeds for them all that are zero but for it."""
     tensor = tensors[index]
+    in_numpy = tensor._adapter is NUMPY
     for position in range(tensor.size):
-        seed = np.zeros(tensor.shape, type(unit + 0.0))
+        seed = np.zeros(tensor.shape, tensor.dtype if in_numpy else type(unit + 0.0))
         seed.flat[position] = unit
-        yield [placed_like(tensor._data, seed) if i == index else None for i in range(len(tensors))]
+        seeds: list[Array] = [None] * len(tensors)
+        seeds[index] = seed if in_numpy else placed_like(tensor._data, seed)
+        yield seeds
 
 
 def _joined(parts: Sequence[Operand], axis: int, output: Tensor, x: Tensor) -> Operand:

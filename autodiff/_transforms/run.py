@@ -139,7 +139,12 @@ class Run:
         return data if output._adapter.immutable else output._adapter.clone(data)
 
     def pull(
-        self, seeds: Sequence[Operand], *, recorded: bool, retain_graph: bool = True
+        self,
+        seeds: Sequence[Operand],
+        *,
+        recorded: bool,
+        retain_graph: bool = True,
+        one_hot: bool = False,
     ) -> list[Operand]:
         """The gradient of each of `inputs`, or None, given one or None for each of `outputs`."""
         pairs = [pair for pair in zip(self.outputs, seeds, strict=True) if is_tracked(pair[0])]
@@ -150,6 +155,7 @@ class Run:
             retain_graph=retain_graph,
             create_graph=recorded,
             route=self.route,
+            one_hot=one_hot,
         )
 
     def handed_out(self, derivative: Operand, like: Tensor, recorded: bool) -> Operand:
