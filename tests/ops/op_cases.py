@@ -116,7 +116,7 @@ cases(
     xp.maximum(ties, 0), xp.minimum(1, ties)
     xp.maximum(gaps, other), xp.relu(gaps)
     xp.clip(ties, 0, 1) => torch.where((ties >= 0) & (ties <= 1), ties, ties.detach().clamp(0, 1))
-    xp.clip(gaps, 0, 1) => torch.where((gaps >= 0) & (gaps <= 1), gaps, gaps.detach().clamp(0, 1))
+    xp.clip(gaps, 0, 1) => torch.where(~((gaps < 0) | (gaps > 1)), gaps, gaps.detach().clamp(0, 1))
     xp.sqrt(xp.relu(ties))
     xp.sqrt(holes), xp.log(holes)
     holes**2, holes**1, holes**0, holes**0.5
