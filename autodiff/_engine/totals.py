@@ -27,7 +27,7 @@ class Total:
         """No gradient yet. `like` is on the right device."""
         adapter = ghost.adapter
         if adapter is NUMPY:
-            zeros = np.zeros(ghost.shape, ghost.dtype)
+            zeros = np.zeros(ghost.shape, dtype=ghost.dtype)
         else:
             device = adapter.native_device(like._data if type(like) is Tensor else like)
             zeros = adapter.xp.zeros(ghost.shape, dtype=ghost.dtype, device=device)

@@ -358,9 +358,8 @@ def test_a_loop_over_rows_keeps_rows_and_leaves_no_cycle(order):
 
 
 def test_second_derivatives_of_a_row_loop_make_no_array_for_each_row(monkeypatch):
-    made, xp = [], gb.tensor(0.0)._adapter.xp
-    zeros = xp.zeros
-    monkeypatch.setattr(xp, "zeros", lambda shape, **kw: made.append(shape) or zeros(shape, **kw))
+    made, zeros = [], np.zeros
+    monkeypatch.setattr(np, "zeros", lambda shape, **kw: made.append(shape) or zeros(shape, **kw))
     first = gb.grad(lambda x: sum((row**3).sum() for row in x))
     x = np.ones((50, 4))
     close(gb.grad(lambda x: first(x).sum())(x), 6 * x)
