@@ -1,13 +1,16 @@
 """`AutodiffBridge`: values and their gradients, between two backends."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from gradbridge.adapters._arrays import dtypes, nodes, trees
+from gradbridge.adapters._arrays.move import may_stay_tied
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.backend import Backend, as_backend, parse_device
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
+from gradbridge.adapters._contract.models import NodeParts
 from gradbridge.adapters._contract.registry import compiler
 from gradbridge.adapters._contract.types import DeviceLike, Tree, TreeLeaf
 from gradbridge.autodiff._interop.crossing import cross
@@ -57,7 +60,7 @@ class AutodiffBridge:
                 return leaf
             return cross(leaf, target, on or self.target.device, _applied(self.target.dtype, found))
 
-        return trees.map_leaves(move, tree)
+        return _crossed(move, tree, target)
 
     @registry.left_as_written
     def from_target(self, tree: Tree, *, device: DeviceLike = None, like: Tree = None) -> Tree:
@@ -69,7 +72,7 @@ class AutodiffBridge:
         if compiler.in_compiler():
             return compiler.eagerly(self.from_target, tree, device=device, like=like)
         source, on = registry.named(self.source.library), parse_device(device)
-        models = iter(_models(tree, like))
+        models = iter(per_leaf := _models(tree, like))
 
         def move(leaf: TreeLeaf) -> TreeLeaf:
             model = next(models, like)
@@ -85,7 +88,44 @@ class AutodiffBridge:
                 )
             return cross(leaf, source, on or place, _applied(dtype, found))
 
-        return trees.map_leaves(move, tree)
+        return _crossed(move, tree, source, is_uniform=not per_leaf)
+
+
+def _crossed(
+    move: Callable[[TreeLeaf], TreeLeaf], tree: Tree, target: Adapter, *, is_uniform: bool = True
+) -> Tree:
+    """The tree over `move`'s results. If that treats all leaves alike, a tied one crosses once."""
+    opened: list[tuple[Tree, NodeParts]] = []
+    leaves, structure = trees.flatten(tree, opened=opened)
+    if not opened:
+        return move(tree)
+    moved: dict[int, TreeLeaf] = {}
+
+    def once(leaf: TreeLeaf) -> TreeLeaf:
+        if id(leaf) not in moved or not may_stay_tied(_unpack(leaf)[1], target):
+            moved[id(leaf)] = move(leaf)
+        return moved[id(leaf)]
+
+    originals = (node for node, _ in opened)
+    libraries = [adapter.pytrees for adapter in registry.in_use() if adapter.pytrees is not None]
+
+    def build(part: trees.Structure, children: list[Tree]) -> Tree:
+        node, original = part.rebuilt(children), next(originals)
+        for pytrees in libraries:
+            if pytrees.is_state(original):
+                return pytrees.bridged(original, node, stays=_places(node) == _places(original))
+        return node
+
+    return structure.unflatten(trees.mapped(once if is_uniform else move, leaves, structure), build)
+
+
+def _places(tree: Tree) -> list[tuple[bool, str, str] | None]:
+    """Of each array, whether it is a Tensor, its library and its device."""
+    leaves = trees.flatten(tree, refused=None)[0]
+    return [
+        None if adapter is None else (data is not leaf, adapter.name, adapter.device_of(data))
+        for leaf, (data, adapter) in zip(leaves, map(_unpack, leaves), strict=True)
+    ]
 
 
 def _applied(dtype: str | None, found: str) -> str | None:

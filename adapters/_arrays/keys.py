@@ -7,9 +7,11 @@ from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._arrays.trees import Flattened
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.models import Rebuilder
+from gradbridge.adapters._contract.models import Attribute, NodeParts, Rebuilder
 from gradbridge.adapters._contract.registry import owner_of
-from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
+from gradbridge.adapters._contract.types import Array, TreeLeaf
+
+_BITS = (Attribute("bits"),)
 
 
 class HeldKey:
@@ -30,7 +32,7 @@ class _Origin(NamedTuple):
         return self.rebuilder.unflatten([bits])
 
 
-class _Holder(NamedTuple):
+class _HeldKeyType(NamedTuple):
     origin: _Origin
 
     def unflatten(self, children: Sequence[Array]) -> HeldKey:
@@ -40,11 +42,11 @@ class _Holder(NamedTuple):
 def hold(flat: Flattened, guest: Adapter) -> Flattened:
     """Arguments with the bits of each key that would not last until the guest's function runs."""
 
-    def opened(leaf: TreeLeaf) -> Tree:
+    def opened(leaf: TreeLeaf) -> NodeParts | None:
         if not trees.is_key(leaf) or guest.owns(leaf) or not trees.is_tracked(leaf):
-            return leaf
+            return None
         key = _held(leaf)
-        return trees.packed([key.bits], _Holder(key.origin))
+        return NodeParts([key.bits], _BITS, _HeldKeyType(key.origin))
 
     return _replaced(flat, opened)
 
@@ -52,9 +54,9 @@ def hold(flat: Flattened, guest: Adapter) -> Flattened:
 def release(flat: Flattened) -> Flattened:
     """Results with the bits of each key, which unflatten to keys from any library."""
 
-    def opened(leaf: TreeLeaf) -> Tree:
+    def opened(leaf: TreeLeaf) -> NodeParts | None:
         key = _held(leaf) if trees.is_key(leaf) else leaf
-        return trees.packed([key.bits], key.origin) if type(key) is HeldKey else leaf
+        return NodeParts([key.bits], _BITS, key.origin) if type(key) is HeldKey else None
 
     return _replaced(flat, opened)
 
@@ -66,10 +68,8 @@ def _held(key: Array) -> HeldKey:
     return HeldKey(bits, _Origin(library, rebuilder))
 
 
-def _replaced(flat: Flattened, opened: Callable[[TreeLeaf], Tree]) -> Flattened:
+def _replaced(flat: Flattened, opened: Callable[[TreeLeaf], NodeParts | None]) -> Flattened:
     if trees.KEYLESS.issuperset(map(type, flat[0])) and HeldKey not in map(type, flat[0]):
         return flat
-    parts = list(map(opened, flat[0]))
-    if all(new is old for new, old in zip(parts, flat[0], strict=True)):
-        return flat
-    return trees.grafted(flat[1], [trees.flatten(each, None, None) for each in parts])
+    found = {index: parts for index, leaf in enumerate(flat[0]) if (parts := opened(leaf))}
+    return trees.with_nodes(flat, found) if found else flat

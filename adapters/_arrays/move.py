@@ -41,6 +41,15 @@ def destination(
     return there, target.admit(dtype or found, array, asked=dtype is not None)
 
 
+def may_stay_tied(source: Adapter | None, target: Adapter) -> bool:
+    """Whether an array that occurs twice in a tree may arrive as one array.
+
+    A program can use one immutable array for two things, such as zeros for both of Adam's moments.
+    In a library that writes in place, each of them needs memory of its own.
+    """
+    return source is None or not source.immutable or target.immutable
+
+
 class Move:
     """One array on its way. `array` is the result, and `copied` says why it is a copy, if it is.
 

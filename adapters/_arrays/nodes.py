@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import functools
-import gc
 import types
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from gradbridge.adapters._arrays import objects
+from gradbridge.adapters._arrays.objects import SCALARS
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.classes import is_builtin, is_lasting
 from gradbridge.adapters._contract.errors import BridgeTypeError
@@ -16,12 +17,9 @@ from gradbridge.adapters._contract.models import Attribute, NodeParts, Pytrees
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 
 CONTAINERS = (dict, list, tuple)
-_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_DEEP = 8  # layers of objects in which a model may return arrays
-_REACH = 4  # references between an attribute and its owner, as in a dict of closures
-_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+CODE = (type, types.ModuleType, types.FunctionType, *objects.PARTS)
 
-ATOMS: set[type] = set(_SCALARS)  # classes that hold nothing, to which those of arrays are added
+ATOMS: set[type] = set(SCALARS)  # classes that hold nothing, to which those of arrays are added
 # Classes that `adopt` has met, with the attributes that held arrays.
 ADOPTED: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 
@@ -30,31 +28,31 @@ def is_array(leaf: TreeLeaf) -> bool:
     """Whether this is a Tensor, or an array of any library, with an adapter or without."""
     cls = type(leaf)
     if cls in ATOMS:
-        return cls not in _SCALARS
+        return cls not in SCALARS
     found = hasattr(cls, "__dlpack__") or registry.adapter_of(leaf) is not None
     if found and is_lasting(cls):
         ATOMS.add(cls)
     return found
 
 
-def find(root: object, wanted: Callable[[Array], bool], depth: int = 0) -> Array:
-    """A wanted array in a tree, or None. It also looks through `depth` layers of other objects."""
-    pending: list[tuple[Collection[Any], int]] = [([root], depth)]
-    seen = {}
+def find(root: object, wanted: Callable[[Array], bool], *, in_objects: bool = False) -> Array:
+    """A wanted array in a tree, or None. With `in_objects`, it looks into the tree's leaves too."""
+    pending: list[Collection[Any]] = [[root]]
+    seen: dict[int, object] = {}
     while pending:
-        values, depth = pending.pop()
-        if _SCALARS.issuperset(map(type, values)):
+        values = pending.pop()
+        if SCALARS.issuperset(map(type, values)):
             continue
         for each in values:
             if is_array(each):
                 if wanted(each):
                     return each
-            elif type(each) not in _SCALARS and id(each) not in seen:
+            elif type(each) not in SCALARS and id(each) not in seen:
                 seen[id(each)] = each
                 if (held := _contents(each)) is not None:
-                    pending.append((held, depth))
-                elif depth:
-                    pending.append((_visible(each).values(), depth - 1))
+                    pending.append(held)
+                elif in_objects:
+                    pending.append(_visible(each))
     return None
 
 
@@ -63,25 +61,37 @@ def is_node(value: object) -> bool:
     return _contents(value) is not None
 
 
-def _visible(value: object) -> dict[str, Any]:
-    """The attributes that are an object's data. A callable's private ones are its own business."""
-    if isinstance(value, _CODE):
-        return {}
-    state = _attributes(value)
-    return {k: x for k, x in state.items() if k[:1] != "_"} if callable(value) else state
+def is_namedtuple(value: object) -> bool:
+    return issubclass(type(value), tuple) and hasattr(type(value), "_fields")
+
+
+def _visible(value: object) -> Collection[object]:
+    """What an object holds as data. A callable's private attributes are its own business."""
+    if isinstance(value, CODE) or (stored := objects.Reach(()).contents(value)) is None:
+        return ()
+    if isinstance(value, set):
+        return stored.values()
+    state = attributes(value)
+    return [each for name, each in state.items() if name[:1] != "_" or not callable(value)]
 
 
 def take_apart(node: Any) -> NodeParts:
     """The parts of a node."""
+    if (cls := type(node)) is dict:
+        return _by_keys(node)
+    if cls is list or cls is tuple:
+        return NodeParts(node, range(len(node)), TUPLE if cls is tuple else _LIST)
+    if cls is collections.deque:
+        return NodeParts(node, range(len(node)), _Deque(node.maxlen))
     registered, fields = _registered(node), _fields(node)
     if isinstance(node, CONTAINERS) and (registered is None or fields):
         return _by_attributes(node)
     if registered is None:
-        if isinstance(node, Mapping) and not _attributes(node):
+        if isinstance(node, Mapping) and not attributes(node):
             return NodeParts(list(node.values()), list(node), _FromItems(type(node), tuple(node)))
         return _by_attributes(node, fields)
     # A library would rebuild a dataclass through `__init__`, so it only says which fields are data.
-    data = _names_of(registered, _attributes(node)) if _is_record(node) else None
+    data = _names_of(registered, attributes(node)) if _is_record(node) else None
     return registered if data is None else _by_attributes(node, data, set(fields) - set(data))
 
 
@@ -89,26 +99,22 @@ def link_back(node: object, parts: NodeParts) -> str | None:
     """An attribute that would still lead to this node in a rebuilt one, as a bound method does."""
     if type(parts.rebuilder) is not _Blank:
         return None
-    for name, value in _attributes(node).items():
-        if type(value) in ATOMS or find(value, is_array) is not None:
-            continue
-        reached = [value]
-        for _ in range(_REACH):
-            reached = _referents(reached)
-            if any(each is node for each in reached):
-                return name
+    for name, value in attributes(node).items():
+        if type(value) not in ATOMS and find(value, is_array) is None and _leads_to(value, node):
+            return name
     return None
 
 
-def _referents(values: Sequence[object]) -> list[object]:
-    """What the objects hold, other than through a class, a module or a function's globals."""
-    held: list[object] = []
-    for each in values:
-        if type(each) is types.FunctionType:
-            held += [*(each.__closure__ or ()), *(each.__defaults__ or ())]
-        elif not isinstance(each, type | types.ModuleType):
-            held += gc.get_referents(each)
-    return list({id(each): each for each in held if type(each) not in ATOMS}.values())
+def _leads_to(start: object, node: object) -> bool:
+    roots, known = [start], 0
+    while len(roots) > known:
+        known, reach = len(roots), objects.Reach(roots)
+        if id(node) in reach.holders or id(node) in reach.leaves:
+            return True
+        # A compiled function is a leaf to that walk, but reads what its source function reads.
+        compiled = (each for each in reach.leaves.values() if callable(each))
+        roots = [start, *filter(None, (getattr(each, "__wrapped__", None) for each in compiled))]
+    return False
 
 
 def adopt(tree: Tree, host: Pytrees | None) -> None:
@@ -116,17 +122,17 @@ def adopt(tree: Tree, host: Pytrees | None) -> None:
     pending, seen = [tree], {}
     while pending:
         value = pending.pop()
-        if is_array(value) or id(value) in seen or find(value, is_array, _DEEP) is None:
+        if is_array(value) or id(value) in seen or find(value, is_array, in_objects=True) is None:
             continue
         seen[id(value)] = value
         if (held := _contents(value)) is None and callable(value):
             continue
-        state, cls = _attributes(value), type(value)
+        state, cls = attributes(value), type(value)
         pending += state.values() if held is None else held
         if is_builtin(cls) or hasattr(cls, "_fields") or (host and _is_known(value, host)):
             continue
         if held is None or host is not None:
-            data = {name for name, each in state.items() if find(each, is_array, _DEEP) is not None}
+            data = {k for k, x in state.items() if find(x, is_array, in_objects=True) is not None}
             ADOPTED.setdefault(cls, set()).update(data)
         if host is not None:
             host.register(cls, lambda node: _by_attributes(node, ADOPTED[type(node)]))
@@ -141,7 +147,7 @@ def _by_attributes(
 ) -> NodeParts:
     """The children are the object's items, its `data`, and any other attribute that has arrays."""
     items, is_own_dict = _items(node), getattr(node, "__dict__", None) is node
-    state = {} if is_own_dict else _attributes(node)
+    state = {} if is_own_dict else attributes(node)
     names, mirrors, kept = [], [], {}
     for name, value in state.items():
         if name in items and items[name] is value:
@@ -150,9 +156,44 @@ def _by_attributes(
             names.append(name)
         else:
             kept[name] = value
-    blank = _Blank(type(node), tuple(items), tuple(names), tuple(mirrors), kept, is_own_dict)
+    rebuilder = _Blank(type(node), tuple(items), tuple(names), tuple(mirrors), kept, is_own_dict)
     children = [*items.values(), *(state[name] for name in names)]
-    return NodeParts(children, [*items, *map(Attribute, names)], blank)
+    steps = [*items, *map(Attribute, names)]
+    return NodeParts(children, steps, rebuilder, [*items, *kept.values()])
+
+
+def _by_keys(node: dict[Hashable, Tree]) -> NodeParts:
+    """A dict's items in the order of their keys, so that equal dicts have their leaves alike."""
+    order = tuple(node)
+    try:
+        keys = tuple(sorted(order))  # type: ignore[type-var]
+    except TypeError:
+        keys = order
+    return NodeParts(list(map(node.__getitem__, keys)), keys, _Dict(keys, order), keys)
+
+
+class _Dict(NamedTuple):
+    keys: tuple[Hashable, ...]
+    order: tuple[Hashable, ...]  # in which they were inserted
+
+    def unflatten(self, children: Sequence[Tree]) -> Tree:
+        node = dict.fromkeys(self.order)
+        node.update(zip(self.keys, children, strict=True))
+        return node
+
+
+class _Sequence(NamedTuple):
+    unflatten: Callable[[Sequence[Tree]], Tree]
+
+
+class _Deque(NamedTuple):
+    maxlen: int | None
+
+    def unflatten(self, children: Sequence[Tree]) -> Tree:
+        return collections.deque(children, self.maxlen)
+
+
+TUPLE, _LIST = _Sequence(tuple), _Sequence(list)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -171,17 +212,13 @@ class _Blank:
         node = self._holding(items)
         state = self.kept | dict(zip(self.names, children[len(items) :], strict=True))
         for name, value in (state | {name: items[name] for name in self.mirrors}).items():
-            slot = getattr(self.cls, name, None)
-            if type(slot) is types.MemberDescriptorType:
-                slot.__set__(node, value)
-            else:
-                vars(node)[name] = value
+            set_attribute(node, name, value)
         if self.is_own_dict:
             object.__setattr__(node, "__dict__", node)
         return node
 
     def _holding(self, items: dict[Hashable, Tree]) -> Any:
-        base: Any = next(filter(is_builtin, self.cls.__mro__))
+        base: Any = objects.builtin_base(self.cls)
         try:
             if issubclass(base, tuple):
                 return base.__new__(self.cls, items.values())
@@ -241,11 +278,11 @@ def _contents(value: Any) -> Collection[Any] | None:
     if type(value) is dict:
         return value.values()
     if isinstance(value, CONTAINERS) or _is_record(value) or type(value) in ADOPTED:
-        return [*_items(value).values(), *_attributes(value).values()]
+        return [*_items(value).values(), *attributes(value).values()]
     if (registered := _registered(value)) is not None:
         return registered.children
     if isinstance(value, Mapping):  # its attributes, since its items may be read from a disk
-        return list((_attributes(value) or value).values())
+        return list((attributes(value) or value).values())
     return None
 
 
@@ -270,11 +307,11 @@ def _items(value: Any) -> dict[Hashable, Tree]:
     """What a built-in container stores, whichever methods its subclass overrides."""
     if not isinstance(value, CONTAINERS):
         return {}
-    base: Any = next(filter(is_builtin, type(value).__mro__))
+    base: Any = objects.builtin_base(type(value))
     return dict(base.items(value) if isinstance(value, dict) else enumerate(base.__iter__(value)))
 
 
-def _attributes(value: object) -> dict[str, Any]:
+def attributes(value: object) -> dict[str, Any]:
     """The object's `__dict__` and slots. What it has cached would go stale, and is left out."""
     state: Any = object.__getstate__(value)
     own, slots = state if type(state) is tuple else (state, {})
@@ -283,9 +320,22 @@ def _attributes(value: object) -> dict[str, Any]:
     return slots | {
         name: each
         for name, each in dict.items(own or {})
-        if type(name) is str
-        and not isinstance(getattr(type(value), name, None), functools.cached_property)
+        if type(name) is str and not is_cached(value, name)
     }
+
+
+def is_cached(value: object, name: Hashable) -> bool:
+    """Whether the object's attribute of this name is a `functools.cached_property`."""
+    return isinstance(getattr(type(value), str(name), None), functools.cached_property)
+
+
+def set_attribute(node: object, name: str, value: object) -> None:
+    """Store an attribute, even in a frozen object. None of the object's methods runs."""
+    slot = getattr(type(node), name, None)
+    if type(slot) is types.MemberDescriptorType:
+        slot.__set__(node, value)
+    else:
+        vars(node)[name] = value
 
 
 def _names_of(registered: NodeParts, state: dict[str, Any]) -> list[str] | None:

@@ -1,51 +1,29 @@
 """Trees: an array, or any nesting of containers, dataclasses and registered pytrees.
 
-optree opens Python's plain containers. Any other node is opened only if it holds an array, and
-stands in the structure as an `_Opened`, which unflattens to an object of the node's own class.
+Python's own containers are always opened. Any other node is opened only if it holds an array.
 """
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
-
-import optree
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from gradbridge.adapters._arrays import nodes
 from gradbridge.adapters._arrays.nodes import ATOMS, is_array
+from gradbridge.adapters._arrays.structures import LEAF, Tie, joined
+from gradbridge.adapters._arrays.structures import Structure as Structure
 from gradbridge.adapters._contract.classes import is_lasting
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.models import Attribute, NodeParts, Rebuilder
 from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 
-Structure = Any  # optree.PyTreeSpec, whose generic trees no annotation of ours could satisfy
 Flattened = tuple[list[TreeLeaf], Structure]
 ArrayTest = Callable[[Array], bool]
+LeafTest = Callable[[object], bool]
 
 KEYLESS: set[type] = set()  # classes of which `is_key` has found that none is a key
-_NAMESPACE = "gradbridge"
-_VISIBLE_DEPTH = 2  # layers of objects that are searched for an array that would be left behind
-
-
-class _Opened:
-    def __init__(self, parts: NodeParts) -> None:
-        self.parts = parts
-
-    def tree_flatten(self) -> tuple[Sequence[Tree], Rebuilder, tuple[Hashable, ...]]:
-        return self.parts.children, self.parts.rebuilder, tuple(self.parts.steps)
-
-    @staticmethod
-    def tree_unflatten(rebuilder: Any, children: Iterable[Tree]) -> Tree:
-        return rebuilder.unflatten(children)
-
-
-optree.register_pytree_node(
-    _Opened,  # type: ignore[arg-type]
-    _Opened.tree_flatten,  # type: ignore[arg-type]
-    _Opened.tree_unflatten,
-    namespace=_NAMESPACE,
-)
-_LEAF = optree.treespec_leaf(none_is_leaf=True)
+_ALWAYS_OPENED = (collections.OrderedDict, collections.defaultdict, collections.deque)
 
 
 def is_tracked(array: Array) -> bool:
@@ -68,7 +46,13 @@ def is_key(leaf: TreeLeaf) -> bool:
 
 
 def flatten(
-    tree: Tree, wanted: ArrayTest | None = is_array, refused: ArrayTest | None = is_tracked
+    tree: Tree,
+    wanted: ArrayTest | None = is_array,
+    refused: ArrayTest | None = is_tracked,
+    *,
+    is_leaf: LeafTest | None = None,
+    ties: bool = True,
+    opened: list[tuple[Tree, NodeParts]] | None = None,
 ) -> Flattened:
     """The leaves, None among them, and the structure whose `unflatten` puts leaves back.
 
@@ -76,37 +60,49 @@ def flatten(
         tree: Any object.
         wanted: An object other than a dict, list or tuple is a leaf unless it holds such an array.
         refused: A leaf that visibly holds such an array raises.
+        is_leaf: A node for which this is true stays unopened.
+        ties: If false, a node that occurs twice is opened twice, and is rebuilt as two.
+        opened: A list that gets each node and its parts, in the order in which they are rebuilt.
     """
     if type(tree) in ATOMS:
-        return [tree], _LEAF
+        return [tree], LEAF
+    walk = _Flattening(wanted, is_leaf, ties, opened)
     try:
-        leaves, structure = optree.tree_flatten(
-            tree, _is_not_plain, none_is_leaf=True, namespace=_NAMESPACE
-        )
-        if ATOMS.issuperset(map(type, leaves)):
-            return leaves, structure
-        leaves, structure = _with_nodes_opened(leaves, structure, wanted)
+        structure = walk.visit(tree)
     except RecursionError:
         raise BridgeValueError(
-            f"The tree contains itself, or is nested over {optree.MAX_RECURSION_DEPTH} levels "
-            "deep (fewer, for objects). Pass its arrays in a flatter list or dict."
+            f"The tree contains itself, or is nested over {sys.getrecursionlimit() // 2} levels "
+            "deep. Pass its arrays in a flatter list or dict."
         ) from None
     if refused is not None:
-        for index, leaf in enumerate(leaves):
-            refuse_hidden(leaf, refused, structure, index)
-    return leaves, structure
+        for index in walk.unopened:
+            refuse_hidden(walk.leaves[index], refused, structure, index)
+    return walk.leaves, structure
+
+
+def flatten_each(trees: Sequence[Tree]) -> Flattened:
+    """A tuple of trees, with ties within each of them and none between them."""
+    try:
+        parts = [flatten(each) for each in trees]
+    except BridgeError:
+        flatten(tuple(trees))  # which raises with the whole path
+        raise
+    structure = joined(nodes.TUPLE, range(len(parts)), [each for _, each in parts])
+    return [leaf for leaves, _ in parts for leaf in leaves], structure
 
 
 def map_leaves(
     function: Callable[[TreeLeaf], TreeLeaf],
     tree: Tree,
-    wanted: ArrayTest = is_array,
+    wanted: ArrayTest | None = is_array,
     refused: ArrayTest | None = is_tracked,
+    *,
+    is_leaf: LeafTest | None = None,
 ) -> Tree:
     """The same tree over `function`'s results. An error says which leaf it is about."""
-    if type(tree) in ATOMS:
+    leaves, structure = flatten(tree, wanted, refused, is_leaf=is_leaf)
+    if structure is LEAF:
         return function(tree)
-    leaves, structure = flatten(tree, wanted, refused)
     return structure.unflatten(mapped(function, leaves, structure))
 
 
@@ -124,17 +120,26 @@ def mapped(
     return results
 
 
-def flatten_up_to(structure: Structure, tree: Tree) -> list[Tree]:
-    """What `tree` has in the place of each leaf of the structure. A mismatch is a ValueError."""
-    if structure.is_leaf():
-        return [tree]
-    steps, is_plain = structure.entries(), structure.type is not _Opened
-    if is_plain and not _is_not_plain(tree):
-        children = structure.one_level().flatten_up_to(tree)
-    else:
-        children = _children_at(steps, tree)
-    pairs = zip(structure.children(), children, strict=True)
-    return [leaf for part, child in pairs for leaf in flatten_up_to(part, child)]
+def flatten_up_to(
+    structure: Structure, tree: Tree, merge: Callable[[Tree, Tree], Tree] | None = None
+) -> list[Tree]:
+    """What `tree` has in the place of each leaf of the structure. A mismatch is a ValueError.
+
+    A tied leaf has several places. `merge` combines what they hold; without it, the first counts.
+    """
+    found: dict[int, Tree] = {}
+    pending = [(structure.numbered(), tree)]
+    while pending:
+        node, value = pending.pop()
+        if isinstance(node, int):
+            if node not in found:
+                found[node] = value
+            elif merge is not None:
+                found[node] = merge(found[node], value)
+        else:
+            pairs = zip(node.values(), _children_at(list(node), value), strict=True)
+            pending += reversed(list(pairs))
+    return list(found.values())
 
 
 def spelt(path: Iterable[Hashable]) -> str:
@@ -142,21 +147,20 @@ def spelt(path: Iterable[Hashable]) -> str:
     return "".join(f".{step.name}" if type(step) is Attribute else f"[{step!r}]" for step in path)
 
 
-def packed(leaves: Sequence[TreeLeaf], structure: Structure) -> Tree:
-    """A node with just these leaves. Flattened and put back, it is the tree that they came from."""
-    return _Opened(NodeParts(leaves, range(len(leaves)), structure))
-
-
-def grafted(structure: Structure, parts: Sequence[Flattened]) -> Flattened:
-    """The tree that has each of these in the place of a leaf."""
-    rest = (each for _, each in parts)
-    leaves = [leaf for leaves, _ in parts for leaf in leaves]
-    return leaves, structure.transform(None, lambda _: next(rest))
+def with_nodes(flat: Flattened, opened: Mapping[int, NodeParts]) -> Flattened:
+    """The tree in which the leaves at these indices are nodes, whose children are all leaves."""
+    leaves: list[TreeLeaf] = []
+    parts = []
+    for index, leaf in enumerate(flat[0]):
+        node = opened.get(index)
+        leaves += [leaf] if node is None else node.children
+        parts.append(node and joined(node.rebuilder, node.steps, [LEAF] * len(node.children)))
+    return leaves, flat[1].grafted(each or LEAF for each in parts)
 
 
 def refuse_hidden(leaf: TreeLeaf, refused: ArrayTest, structure: Structure, index: int) -> None:
     """Raise if the leaf at this index visibly holds a refused array."""
-    if type(leaf) in ATOMS or is_array(leaf) or nodes.find(leaf, refused, _VISIBLE_DEPTH) is None:
+    if is_array(leaf) or nodes.find(leaf, refused, in_objects=True) is None:
         return
     raise BridgeTypeError(
         f"{_at(structure, index)}A {type(leaf).__name__} has arrays inside, in an object that "
@@ -165,20 +169,63 @@ def refuse_hidden(leaf: TreeLeaf, refused: ArrayTest, structure: Structure, inde
     )
 
 
-def _with_nodes_opened(
-    leaves: list[TreeLeaf], structure: Structure, wanted: ArrayTest | None
-) -> Flattened:
-    parts = [
-        flatten(_opened(x), wanted, None) if _opens(x, wanted) else ([x], _LEAF) for x in leaves
-    ]
-    return grafted(structure, parts)
+class _Flattening:
+    """One walk over a tree. The arguments are those of `flatten`."""
 
+    def __init__(
+        self,
+        wanted: ArrayTest | None,
+        is_leaf: LeafTest | None,
+        ties: bool,
+        opened: list[tuple[Tree, NodeParts]] | None,
+    ) -> None:
+        self._wanted, self._is_leaf, self._ties, self._opened = wanted, is_leaf, ties, opened
+        self.leaves: list[TreeLeaf] = []
+        self.unopened: list[int] = []  # the leaves that are objects, and could hide an array
+        # By id, each node that can be tied with its number in the order of finishing. The node is
+        # kept because a registered class may make its children anew, and a freed id is reused.
+        self._finished: dict[int, tuple[int, object]] = {}
 
-def _opened(node: Tree) -> _Opened:
-    parts = nodes.take_apart(node)
-    if (name := nodes.link_back(node, parts)) is not None:
-        parts = parts._replace(rebuilder=_Linked(parts.rebuilder, f"{type(node).__name__}.{name}"))
-    return _Opened(parts)
+    def visit(self, node: Tree) -> Structure:
+        leaves, finished = self.leaves, self._finished
+        if id(node) in finished:
+            return Structure(Tie(len(finished) - finished[id(node)][0]))
+        if (parts := self._parts(node)) is None:
+            self.unopened.append(len(leaves))
+            leaves.append(node)
+            return LEAF
+        start, children = len(leaves), []
+        for child in parts.children:
+            if type(child) in ATOMS:
+                leaves.append(child)
+                children.append(LEAF)
+            else:
+                children.append(self.visit(child))
+        if can_be_tied := self._ties and not issubclass(type(node), tuple):
+            finished[id(node)] = len(finished), node
+        if self._opened is not None:
+            self._opened.append((node, parts))
+        count = len(leaves) - start
+        return Structure(parts.rebuilder, parts.steps, tuple(children), count, can_be_tied)
+
+    def _parts(self, node: Tree) -> NodeParts | None:
+        """The node's parts, or None if it is a leaf."""
+        if self._is_leaf is not None and self._is_leaf(node):
+            return None
+        if (cls := type(node)) in nodes.CONTAINERS:
+            return nodes.take_apart(node)
+        if is_array(node):
+            return None
+        if cls not in _ALWAYS_OPENED and not nodes.is_namedtuple(node):
+            is_container = issubclass(cls, nodes.CONTAINERS) or cls in nodes.ADOPTED
+            wanted = is_array if is_container else self._wanted
+            if wanted is None or nodes.find(node, wanted) is None:
+                return None
+        parts = nodes.take_apart(node)
+        rebuilder = parts.rebuilder
+        if (name := nodes.link_back(node, parts)) is not None:
+            rebuilder = _Linked(rebuilder, f"{cls.__name__}.{name}")
+        return NodeParts(parts.children, tuple(parts.steps), rebuilder, parts.static)
 
 
 class _Linked(NamedTuple):
@@ -197,37 +244,18 @@ class _Linked(NamedTuple):
         return self.rebuilder.unflatten(children)
 
 
-def _is_not_plain(value: object) -> bool:
-    """Whether optree must stop here: at a leaf, or where it would drop attributes in rebuilding."""
-    cls = type(value)
-    if cls in ATOMS or cls is tuple or cls is dict:
-        return cls in ATOMS
-    return cls.__base__ is not tuple if isinstance(value, tuple) else cls is collections.OrderedDict
-
-
-def _opens(value: TreeLeaf, wanted: ArrayTest | None) -> bool:
-    if type(value) in ATOMS or is_array(value):
-        return False
-    if type(value) is collections.OrderedDict or optree.is_namedtuple(value):
-        return True
-    if isinstance(value, nodes.CONTAINERS) or type(value) in nodes.ADOPTED:
-        wanted = is_array
-    return wanted is not None and nodes.find(value, wanted) is not None
-
-
 def _children_at(steps: Sequence[Hashable], tree: Tree) -> list[Tree]:
     """The children that these steps lead to, even if they hold no arrays."""
-    found: dict[Hashable, Tree] = {}
+    found: dict[Hashable, Tree] | None = None
     if not is_array(tree) and nodes.is_node(tree):
         parts = nodes.take_apart(tree)
         found = dict(zip(parts.steps, parts.children, strict=True))
         for step in steps:
             if type(step) is Attribute and step not in found and hasattr(tree, step.name):
                 found[step] = getattr(tree, step.name)
-    if found.keys() != set(steps):
-        raise ValueError(
-            f"expected {', '.join(spelt([step]) for step in steps)} in a {type(tree).__name__}"
-        )
+    if found is None or found.keys() != set(steps):
+        expected = ", ".join(spelt([step]) for step in steps) or "no items"
+        raise ValueError(f"expected {expected} in a {type(tree).__name__}")
     return [found[step] for step in steps]
 
 

@@ -63,7 +63,7 @@ IN_BACKWARD = ContextVar("gradbridge in backward", default=False)
 # Set while this thread reverses or replays a crossing: which of the two, and that crossing's line.
 ORIGIN: ContextVar[tuple[str, str] | None] = ContextVar("gradbridge origin", default=None)
 
-_NOT_THE_USERS = {"gradbridge", "numpy", *BUILT_IN, "optree", "contextlib", "threading"}
+_NOT_THE_USERS = {"gradbridge", "numpy", *BUILT_IN, "contextlib", "threading"}
 
 
 def users_line() -> str:

@@ -5,7 +5,7 @@ those, and neither knows of the other.
 """
 
 import abc
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gradbridge.adapters._contract.arrays import ArrayRole
@@ -30,6 +30,7 @@ class NodeParts(NamedTuple):
     children: Sequence[Tree]
     steps: Sequence[Hashable]  # the way to each child
     rebuilder: Rebuilder
+    static: Collection[object] = ()  # what the rebuilder keeps, and gives to each object it builds
 
 
 class Pytrees(abc.ABC):
@@ -41,6 +42,21 @@ class Pytrees(abc.ABC):
 
     def register(self, cls: type, take_apart: Callable[[Any], NodeParts]) -> None:  # noqa: B027
         """Add a class, if the library's transformations take and return no others."""
+
+    def is_state(self, node: object) -> bool:
+        """Whether this is a part of a model that the model updates as it runs."""
+        return False
+
+    def bridged(self, state: object, moved: object, *, stays: bool) -> object:
+        """What a bridge's copy of a model has for this state, so that no update is lost in silence.
+
+        `moved` is the state's own copy, with its arrays across the bridge. `stays` says that they
+        are in the same library and on the same device as before.
+        """
+        return moved
+
+    def check_writable(self, node: object) -> None:  # noqa: B027
+        """Raise the library's own error if the object may not be changed at this point."""
 
     def may_be_key(self, array: Array) -> bool:
         """Whether any array of this one's class is a typed random key."""

@@ -81,7 +81,7 @@ def _split(call: Call) -> tuple[Skeleton, dict[int, Any]]:
     positions, names = private.static_arguments(call.function.fn) or ((), ())
     fixed = set()
     if positions or names:
-        count = structure.child(0).num_children
+        count = len(structure.children[0].children)
         paths = {*((0, i % count) for i in positions if count), *((1, name) for name in names)}
         fixed = {i for i, path in enumerate(structure.paths()) if path[:2] in paths}
     others = {i: leaf for i, leaf in enumerate(leaves) if leaf is not None and i not in fixed}

@@ -1,12 +1,14 @@
 """JAX's registry of pytrees, and its typed random keys."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 from jax import tree_util
 
+from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.models import Attribute, NodeParts, Pytrees, Rebuilder
 
 
@@ -16,15 +18,39 @@ class JaxPytrees(Pytrees):
         if not tree_util.is_tree_node(type(node)) or _is_builtin_container(node):
             return None
         pairs, treedef = tree_util.tree_flatten_with_path(node, lambda each: each is not node)
-        return NodeParts([x for _, x in pairs], [step_of(path[0]) for path, _ in pairs], treedef)
+        steps = [step_of(path[0]) for path, _ in pairs]
+        _, static = treedef.node_data() or (None, None)
+        return NodeParts([x for _, x in pairs], steps, treedef, [static])
 
     def register(self, cls: type, take_apart: Callable[[Any], NodeParts]) -> None:
         def flatten(node: object) -> tuple[list[Any], Rebuilder]:
-            children, steps, rebuilder = take_apart(node)
+            children, steps, rebuilder, _ = take_apart(node)
             return list(zip(map(_key_of, steps), children, strict=True)), rebuilder
 
         with contextlib.suppress(ValueError):  # it is registered already
             tree_util.register_pytree_with_keys(cls, flatten, lambda x, rest: x.unflatten(rest))
+
+    def is_state(self, node: object) -> bool:
+        nnx = _nnx()
+        return (
+            nnx is not None and isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)
+        )
+
+    def bridged(self, state: Any, moved: Any, *, stays: bool) -> object:
+        pairs = zip(tree_util.tree_leaves(state), tree_util.tree_leaves(moved), strict=True)
+        is_uncast = stays and all(a is b or a.dtype == b.dtype for a, b in pairs)
+        # Running statistics are never cast, since their small steps would round to 0 in half.
+        if is_uncast or (stays and isinstance(state, _nnx().BatchStat)):
+            return state
+        if not moved.has_metadata("on_set_value"):
+            moved.set_metadata("on_set_value", _refuse_update)
+        elif _refuse_update not in (hooks := _as_tuple(moved.get_metadata("on_set_value"))):
+            moved.set_metadata("on_set_value", (_refuse_update, *hooks))
+        return moved
+
+    def check_writable(self, node: object) -> None:
+        if (nnx := _nnx()) is not None and isinstance(node, nnx.Variable):
+            node.set_raw_value(node.get_raw_value())  # which fails at another level of tracing
 
     def may_be_key(self, array: jax.Array) -> bool:
         return isinstance(array, jax.core.Tracer) or self.is_key(array)
@@ -41,6 +67,22 @@ class _KeyType(NamedTuple):
 
     def unflatten(self, children: Sequence[jax.Array]) -> jax.Array:
         return jax.random.wrap_key_data(children[0], impl=self.implementation)
+
+
+def _nnx() -> Any:
+    return sys.modules.get("flax.nnx")
+
+
+def _as_tuple(hooks: object) -> tuple[object, ...]:
+    return hooks if isinstance(hooks, tuple) else (hooks,)
+
+
+def _refuse_update(variable: object, value: object) -> NoReturn:
+    raise BridgeTypeError(
+        f"The model updates a {type(variable).__name__} in a bridge's copy of it, so the original "
+        "would never see that. Pass the model itself to a function from gb.wrap, which takes "
+        "dtype= and device=, and brings its updates back."
+    )
 
 
 def step_of(key: Any) -> Hashable:

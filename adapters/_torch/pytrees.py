@@ -17,7 +17,7 @@ class TorchPytrees(Pytrees):
         steps: Sequence[Hashable] = range(len(children))
         if functions.flatten_with_keys_fn is not None:
             steps = [_step_of(key) for key, _ in functions.flatten_with_keys_fn(node)[0]]
-        return NodeParts(children, steps, _Registered(functions.unflatten_fn, context))
+        return NodeParts(children, steps, _Registered(functions.unflatten_fn, context), [context])
 
 
 class _Registered(NamedTuple):
@@ -26,6 +26,9 @@ class _Registered(NamedTuple):
 
     def unflatten(self, children: Sequence[Tree]) -> Tree:
         return self.build(list(children), self.context)
+
+    def __hash__(self) -> int:  # a context may be a list
+        return hash(self.build)
 
 
 def _step_of(key: Any) -> Hashable:

@@ -13,6 +13,7 @@ from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._modes import no_grad
 from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._transforms import derived
 from gradbridge.autodiff._transforms.grad import vjp
 from gradbridge.autodiff._transforms.numbers import on_host, placed_like, real_products
 from gradbridge.autodiff._transforms.run import is_floating
@@ -43,9 +44,11 @@ def check_grads(fn: Callable[..., Any], args: Sequence[Any], *, order: int = 1) 
     if order < 1:
         raise BridgeValueError(f"order={order} would check nothing. Pass 1 or more.")
     rng = np.random.default_rng(0)
-    args = trees.map_leaves(_raw, tuple(args))
+    leaves, structure = trees.flatten_each(args)
+    args = structure.unflatten(map(_raw, leaves))
     with no_grad():
         _check_value(fn, args)
+    fn = _of_fields(fn)
     for level in range(1, order + 1):
         with no_grad():
             weights = _check_first_order(fn, args, rng, level)
@@ -91,6 +94,11 @@ def _writable(leaf: TreeLeaf) -> TreeLeaf:
     return leaf if owner is None or owner.immutable or np.isscalar(leaf) else owner.clone(leaf)
 
 
+def _of_fields(fn: Function) -> Function:
+    """A step in a dataclass's field must also move what `__post_init__` derived from that field."""
+    return lambda *args: fn(*derived.refreshed(args))
+
+
 def _pullback_of(fn: Callable[..., Any]) -> Callable[..., Any]:
     return lambda args, weights: vjp(fn, *args)[1](weights)
 
@@ -98,16 +106,13 @@ def _pullback_of(fn: Callable[..., Any]) -> Callable[..., Any]:
 def _check_first_order(fn: Function, args: Any, rng: "np.random.Generator", level: int) -> Any:
     """Compare the slopes of a randomly weighted sum of each output, and return those weights."""
     out, pullback = vjp(fn, *args)
-    weights = trees.map_leaves(
-        lambda y: placed_like(y, _noise(y, rng)) if is_floating(y) else None, out
-    )
-    results = trees.flatten(out)[1]
-    flat_weights = trees.flatten_up_to(results, weights)
-    leaves, structure = trees.flatten(args)
+    values, results = trees.flatten(out, ties=False)  # as the pullback counts each place
+    flat_weights = [placed_like(y, _noise(y, rng)) if is_floating(y) else None for y in values]
+    leaves, structure = trees.flatten_each(args)
     used = [i for i, weight in enumerate(flat_weights) if weight is not None]
     alone = ([w if i == j else None for j, w in enumerate(flat_weights)] for i in used)
     grads = [trees.flatten_up_to(structure, pullback(results.unflatten(x))) for x in alone]
-    dtypes = {dtype_of(x) for x in [*leaves, *trees.flatten(out)[0]] if is_floating(x)}
+    dtypes = {dtype_of(x) for x in [*leaves, *values] if is_floating(x)}
     if dtypes & NARROW:
         raise BridgeTypeError("Half precision is too coarse for differences. Check in float64.")
     epsilon = max(float(np.finfo(dtype).eps) for dtype in dtypes)
@@ -115,7 +120,7 @@ def _check_first_order(fn: Function, args: Any, rng: "np.random.Generator", leve
 
     def terms(index: int, leaf: TreeLeaf) -> list[np.ndarray]:
         moved = vjp(fn, *structure.unflatten([*leaves[:index], leaf, *leaves[index + 1 :]]))[0]
-        outputs = trees.flatten(moved)[0]
+        outputs = trees.flatten(moved, ties=False)[0]
         return [real_products(on_host(flat_weights[i]), on_host(outputs[i])) for i in used]
 
     def slopes(index: int, step: np.ndarray) -> list[_Slopes]:
@@ -147,7 +152,7 @@ def _check_first_order(fn: Function, args: Any, rng: "np.random.Generator", leve
                         f"{'args' + where if level == 1 else 'the inputs'} it gives "
                         f"{claimed:.6g}, but central differences give {measured:.6g}."
                     )
-    return weights
+    return results.unflatten(flat_weights)
 
 
 def _raw(leaf: TreeLeaf) -> Array:

@@ -55,7 +55,7 @@ def jvp(fn: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tupl
 
 def _per_input(run: Run, tangents: Sequence[Tree]) -> list[Operand]:
     try:
-        given = trees.flatten_up_to(run.arguments, tuple(tangents))
+        given = trees.flatten_up_to(run.arguments, tuple(tangents), _same)
     except ValueError as error:
         raise BridgeValueError(
             f"The tangents are not the same trees as the primals ({error}). Pass an array, or "
@@ -76,6 +76,13 @@ def _per_input(run: Run, tangents: Sequence[Tree]) -> list[Operand]:
                 )
         found.append(tangent)
     return found
+
+
+def _same(first: Operand, second: Operand) -> Operand:
+    """The tangent of a leaf that has two places in the primals."""
+    if first is not second:
+        raise ValueError("an object that occurs twice in the primals has two different tangents")
+    return first
 
 
 class Pushforward:

@@ -28,7 +28,7 @@ def vjp(fn: Function, *args: Tree) -> tuple[Tree, Callable[[Tree], tuple[Tree, .
 
     def pullback(grad: Tree) -> tuple[Tree, ...]:
         try:
-            grads = trees.flatten_up_to(run.structure, grad)
+            grads = trees.flatten_up_to(run.structure, grad, _total)
         except ValueError as error:
             raise BridgeValueError(
                 f"The gradient is not the same tree as the function's result ({error}). "
@@ -37,6 +37,11 @@ def vjp(fn: Function, *args: Tree) -> tuple[Tree, Callable[[Tree], tuple[Tree, .
         return run.gradients(grads, retain_graph=True)
 
     return run.value(), pullback
+
+
+def _total(first: Operand, second: Operand) -> Operand:
+    """The gradient of a leaf that has two places in the result."""
+    return second if first is None else first if second is None else first + second
 
 
 def value_and_grad(

@@ -25,6 +25,7 @@ from gradbridge.autodiff._tensor import (
     private_copy,
     refuse_recording,
 )
+from gradbridge.autodiff._transforms import derived
 from gradbridge.autodiff._transforms.differentiable import leftovers
 from gradbridge.autodiff._writes.calls import as_value, run_inside
 from gradbridge.autodiff._writes.scope import current_scope
@@ -70,7 +71,7 @@ class Run:
     """
 
     def __init__(self, fn: Function, args: Sequence[Tree], *, has_aux: bool = False) -> None:
-        given, self.arguments = trees.flatten(tuple(args))
+        given, self.arguments = trees.flatten_each(args)
         self._given_tensors = Tensor in map(type, given)
         self.leaves = trees.mapped(_track, given, self.arguments)
         self.inputs: list[Tensor] = list(filter(is_tracked, self.leaves))
@@ -90,7 +91,7 @@ class Run:
     def _call(self, fn: Function, given: list[TreeLeaf], has_aux: bool) -> None:
         def call(*leaves: TreeLeaf) -> Tree:
             self._scope = current_scope()
-            return fn(*self.arguments.unflatten(leaves))
+            return fn(*derived.followed(self.arguments, leaves, given))
 
         result = run_inside(call, self.leaves, given=given)
         if has_aux:

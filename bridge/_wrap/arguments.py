@@ -1,28 +1,29 @@
-"""Which objects among a wrapped function's arguments are opened.
+"""A wrapped function's arguments as a flat list."""
 
-One that holds something that must cross is. One that holds only constants arrives as it is.
-"""
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from collections.abc import Sequence
-from typing import Any
-
-from gradbridge.adapters._arrays import keys, nodes, trees
-from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.registry import NUMPY, adapter_of
-from gradbridge.adapters._contract.types import Array, TreeLeaf
+from gradbridge.adapters._arrays import keys, nodes, structures, trees
+from gradbridge.adapters._arrays.objects import SCALARS
+from gradbridge.adapters._contract.models import Attribute, NodeParts
+from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 from gradbridge.adapters._steps.calls import WrappedFunction
-from gradbridge.autodiff._tensor import Tensor
+
+_STATIC = Attribute("static")
 
 
 def flatten(
     function: WrappedFunction, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> trees.Flattened:
-    """The leaves and the structure of `(args, kwargs)`."""
+    """The leaves and the structure of `(args, kwargs)`.
+
+    A rebuilt copy shares some objects with the original, such as an attribute that holds no array.
+    Each of those is among the leaves, after the real ones, where it can be watched for changes.
+    """
     guest = function.guest
-    leaves, structure = trees.flatten((args, kwargs), None, None)
+    opened: list[tuple[Tree, NodeParts]] = []
+    leaves, structure = trees.flatten((args, kwargs), refused=None, opened=opened)
     if not nodes.ATOMS.issuperset(map(type, leaves)):
-        crosses = _must_cross(leaves, guest.adapter)
-        leaves, structure = trees.flatten((args, kwargs), crosses, None)
 
         def is_lost(array: Array) -> bool:  # the guest's own are as good as closed over
             return trees.is_tracked(array) and not guest.owns(array)
@@ -30,32 +31,34 @@ def flatten(
         for index, leaf in enumerate(leaves):
             if index or not _is_self(leaf, function):
                 trees.refuse_hidden(leaf, is_lost, structure, index)
+    shared = {id(each): each for _, parts in opened for each in _changeable(parts.static)}
+    if shared and not function.compiled:  # which has its own rules for what is static
+        # An array that the structure keeps must not cross, so it is put out of sight in a tuple.
+        leaves += [(each,) if nodes.is_array(each) else each for each in shared.values()]
+        steps = (*structure.steps, *[_STATIC] * len(shared))
+        children = [*structure.children, *[structures.LEAF] * len(shared)]
+        structure = structures.joined(_ARGUMENTS, steps, children)
     return keys.hold((leaves, structure), guest.adapter)
 
 
-def _must_cross(leaves: Sequence[TreeLeaf], guest: Adapter) -> trees.ArrayTest:
-    """Arrays that stand in plain containers choose the host. Those in objects choose it last."""
-    plain = {_library(leaf) for leaf in leaves} - {None}
+class _Arguments(NamedTuple):
+    """Rebuilds `(args, kwargs)`, which holds the shared objects already."""
 
-    def is_foreign(array: Array) -> bool:
-        return type(array) is Tensor or _library(array) not in (None, NUMPY, guest)
-
-    def crosses(array: Array) -> bool:
-        if type(array) is Tensor or (library := adapter_of(array)) is None:
-            return type(array) is Tensor
-        if library is guest:
-            return guest is not NUMPY and (guest_hosts or guest.traced(array) is not None)
-        return library in hosts or trees.is_tracked(array) or (not hosts and is_foreign(array))
-
-    hosts = plain - {NUMPY, guest}
-    guest_hosts = plain != {NUMPY} and nodes.find(list(leaves), is_foreign) is None
-    return crosses
+    def unflatten(self, children: Sequence[Tree]) -> Tree:
+        return children[0], children[1]
 
 
-def _library(leaf: TreeLeaf) -> Adapter | None:
-    if type(leaf) is Tensor:
-        return leaf._adapter
-    return None if trees.is_key(leaf) else adapter_of(leaf)
+_ARGUMENTS = _Arguments()
+
+
+def _changeable(values: Iterable[object]) -> Iterator[object]:
+    """The values, and those in tuples among them, other than numbers and strings."""
+    if not SCALARS.issuperset(map(type, values)):
+        for each in values:
+            if type(each) is tuple:
+                yield from _changeable(each)
+            elif type(each) not in SCALARS:
+                yield each
 
 
 def _is_self(leaf: TreeLeaf, function: WrappedFunction) -> bool:

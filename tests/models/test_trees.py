@@ -225,19 +225,20 @@ def test_an_object_without_arrays_is_itself():
 
 @pytest.mark.parametrize(
     ("guest", "x", "constants"),
-    [
-        ("jax", tracked(), V),
-        ("jax", tracked(), jnp.asarray(V)),
-        ("jax", V, jnp.asarray(V)),
-        ("numpy", tracked(), jnp.asarray(V)),
-        ("torch", jnp.asarray(V), torch.tensor(V)),
-        ("torch", V, V),
-    ],
+    [("jax", tracked(), V), ("jax", tracked(), jnp.asarray(V)), ("torch", jnp.asarray(V), V)],
 )
-def test_wrap_leaves_an_object_of_constants_as_it_is(guest, x, constants):
-    box, seen = Box(constants), []
-    out = gb.wrap(lambda x, box: seen.append(box) or x * 2, guest)(x, box)
-    assert seen[0] is box and type(out) is type(x)
+def test_wrap_treats_an_object_of_constants_as_it_does_a_dict(guest, x, constants):
+    seen = []
+    f = gb.wrap(lambda x, node: seen.append(type(inside(node))) or x * inside(node), guest)
+    assert type(f(x, Box(constants))) is type(f(x, {"a": constants})) is type(x)
+    assert seen[0] is seen[1] is not np.ndarray
+
+
+def test_the_containers_of_the_standard_library():
+    tree = {2: collections.deque([V], 3), "b": collections.defaultdict(list, z=V, a=V), 1: (V,)}
+    moved = gb.convert(tree, "torch")
+    assert list(moved) == [2, "b", 1] and list(moved["b"]) == ["z", "a"]
+    assert moved[2].maxlen == 3 and torch.is_tensor(moved[2][0]) and moved["b"]["new"] == []
 
 
 def test_a_precision_bridge_casts_a_whole_model():
@@ -287,7 +288,7 @@ def test_errors_name_the_leafs_path():
     [
         lambda: gb.convert([Opaque(tracked())], "numpy"),
         lambda: gb.AutodiffBridge("torch", "jax").into_target([Box(Opaque({"w": [tracked()]}))]),
-        lambda: gb.vjp(lambda x: [Opaque(Opaque(x * 2)), x], V),
+        lambda: gb.vjp(lambda x: [Opaque(Opaque(Opaque(Opaque(x * 2)))), x], V),
         lambda: gb.wrap(lambda held: held.a, "jax")(Opaque(tracked())),
         lambda: gb.wrap(lambda x: [Opaque(x)], "jax")(tracked()),
         lambda: gb.wrap(lambda x: [Opaque(x)], "numpy")(tracked()),
@@ -334,6 +335,7 @@ LINKS = {
     "jitted": lambda own: jax.jit(own.energy),
     "table": lambda own: {"energy": lambda: own.energy()},
     "helper": lambda own: types.SimpleNamespace(owner=own),
+    "far": lambda own: functools.reduce(lambda inner, _: Opaque(inner), range(9), own),
 }
 
 
