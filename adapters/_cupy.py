@@ -140,6 +140,7 @@ class CuPyAdapter(Adapter):
     fast_casts = True
     writes_in_place = True
     has_views = True
+    packs_transfers = True
     indexes_leading_axes = True
     streams = CuPyStreams()
 
@@ -196,20 +197,29 @@ class CuPyAdapter(Adapter):
         return sys.getrefcount(array.data) == sys.getrefcount(array.data.mem) == 2
 
     def to_host(self, array: Array) -> np.ndarray:
-        out = None
-        with array.device:
-            if pinned.pays(array.nbytes):
-                with contextlib.suppress(RuntimeError, MemoryError):  # the system will pin no more
-                    out = cupyx.empty_pinned(array.shape, array.dtype)
-                    pinned.charge(out, out.nbytes)
+        return self.to_host_all([array])[0]
+
+    def to_host_all(self, arrays: Sequence[Array]) -> list[np.ndarray]:
+        with arrays[0].device:
             # Made contiguous here, because get() would forget a stream that was chosen by use().
-            return (array if array.flags.c_contiguous else array.copy()).get(out=out)
+            flat = [each if each.flags.c_contiguous else each.copy() for each in arrays]
+            hosts = [each.get(out=_pinned_like(each), blocking=False) for each in flat]
+            cupy.cuda.get_current_stream().synchronize()
+        return hosts
 
     def from_host(self, host: np.ndarray, device: str) -> Array:
-        with _device(device):
+        return self.from_host_all([host], device)[0]
+
+    def from_host_all(self, hosts: Sequence[np.ndarray], device: str) -> list[Array]:
+        def start(host: np.ndarray) -> Array:
             if host.nbytes < 4 * _CHUNK or not host.flags.c_contiguous or _is_pinned(host):
-                return cupy.asarray(host, blocking=True)
+                return cupy.asarray(host, blocking=False)
             return _staged_upload(host)
+
+        with _device(device):
+            arrays = list(map(start, hosts))
+            cupy.cuda.get_current_stream().synchronize()  # before the host's memory can change
+        return arrays
 
     def from_dlpack(self, array: Array) -> Array:
         return cupy.from_dlpack(array)
@@ -316,6 +326,15 @@ def _placed(function: Callable[..., Any]) -> Callable[..., Any]:
 def _is_pinned(host: np.ndarray) -> bool:
     found = cupy.cuda.runtime.pointerGetAttributes(host_memory.address(host))
     return found.type == cupy.cuda.runtime.memoryTypeHost
+
+
+def _pinned_like(array: Array) -> np.ndarray | None:
+    """Pinned memory for the array to land in, if that pays."""
+    if pinned.pays(array.nbytes):
+        with contextlib.suppress(RuntimeError, MemoryError):  # the system will pin no more
+            pinned.charge(out := cupyx.empty_pinned(array.shape, array.dtype), array.nbytes)
+            return out
+    return None
 
 
 def _staged_upload(host: np.ndarray) -> Array:

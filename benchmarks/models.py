@@ -63,10 +63,28 @@ class Body:
     spin: np.ndarray
 
 
+def small_tensors():
+    tensors = {f"layer{i}": torch.randn(8, 8) for i in range(300)}
+    arrays = gb.convert(tensors, "jax")
+    for tree, library, take, target in (
+        (tensors, "jax", jax.dlpack.from_dlpack, 0.8),
+        (arrays, "torch", torch.from_dlpack, 1.2),
+    ):
+        times = harness.interleaved(
+            {
+                "convert": lambda tree=tree, library=library: gb.convert(tree, library),
+                "by hand": lambda tree=tree, take=take: {k: take(x) for k, x in tree.items()},
+            }
+        )
+        label = f"convert of 300 small arrays into {library}, over from_dlpack on each"
+        note = f"{times['convert'] / 300 * 1e6:.1f} us a leaf"
+        harness.report(label, times["convert"] / times["by hand"], at_most=target, note=note)
+
+
 def trees():
-    array, sizes = np.ones(2), (10_000, 100_000)
-    for name, four in {"lists": [array] * 4, "dataclasses": Body(*[array] * 4)}.items():
-        runs = {n: lambda tree=[four] * (n // 4): gb.convert(tree, "numpy") for n in sizes}
+    for name, make in {"lists": lambda *four: list(four), "dataclasses": Body}.items():
+        forest = {n: [make(*np.ones((4, 2))) for _ in range(n // 4)] for n in (10_000, 100_000)}
+        runs = {n: lambda tree=tree: gb.convert(tree, "numpy") for n, tree in forest.items()}
         few, many = (time / n for n, time in harness.interleaved(runs, rounds=3).items())
         label = f"convert, time per leaf of 100,000 over 10,000, in {name}"
         harness.report(label, many / few, at_most=1.5, note=f"{many * 1e6:.1f} us a leaf")
@@ -74,5 +92,6 @@ def trees():
 
 if __name__ == "__main__":
     training_step()
+    small_tensors()
     trees()
     harness.finish()

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from gradbridge.adapters._arrays import dtypes, trees
+from gradbridge.adapters._arrays.batches import Batch
 from gradbridge.adapters._arrays.move import Move, adopt
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import Backend, as_backend, parse_device, parse_dtype
@@ -60,30 +61,37 @@ def convert(
 
         stochastic = StochasticRounding(rounding, key, to)
 
+    leaves, structure = trees.flatten(tree)
+    batch = None if structure.is_leaf() else Batch(target, on, copy)
+
     def convert_leaf(leaf: TreeLeaf) -> TreeLeaf:
-        array, frozen = leaf, type(leaf) is Tensor
-        if frozen:
+        array, source = leaf, registry.adapter_of(leaf)
+        if source is not None:
+            if batch and trees.is_key(leaf):
+                return leaf
+            if stochastic and source is target and stochastic.can_trace(leaf, on):
+                return stochastic.traced(leaf)
+            refuse_recording(leaf, source)
+        elif type(leaf) is Tensor:
             if leaf.requires_grad and MODES.get().grad:
                 raise BridgeTypeError(
                     "This Tensor is recording gradients, which convert would drop. Move it with "
                     "gb.AutodiffBridge to keep them, or call detach() to let them go."
                 )
             array = leaf.data
-        elif (source := registry.adapter_of(leaf)) is not None:
-            if leaf is not tree and trees.is_key(leaf):
-                return leaf
-            if stochastic and source is target and stochastic.can_trace(leaf, on):
-                return stochastic.traced(leaf)
-            refuse_recording(leaf, source)
         elif hasattr(type(leaf), "__dlpack__"):
             array = adopt(leaf, target, copy)
         else:
             return leaf
         wanted = to
-        if to is not None and (leaf is not tree or dtype is None):
+        if to is not None and (batch or dtype is None):
             wanted = to if dtypes.applies(to, registry.owner_of(array).dtype_of(array)) else None
         if stochastic and wanted:
             return stochastic.moved(array, target, on, copy)
-        return Move(array, target, on, wanted, copy=copy, frozen=frozen).array
+        if batch and source is not None:
+            return batch.add(array, source, wanted)
+        return Move(array, target, on, wanted, copy=copy, frozen=type(leaf) is Tensor).array
 
-    return trees.map_leaves(convert_leaf, tree)
+    if batch is None:
+        return convert_leaf(tree)
+    return structure.unflatten(batch.finished(trees.mapped(convert_leaf, leaves, structure)))

@@ -9,7 +9,7 @@ from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Array
 
-_SMALL = 2**14  # bytes
+SMALL = 2**14  # bytes
 
 
 def device_in(here: str, source: Adapter, target: Adapter, device: str | None) -> str:
@@ -116,7 +116,7 @@ class Move:
             return False
         if target is NUMPY:
             self.array = view
-        elif view.nbytes <= _SMALL and not (target.honours_read_only or view.flags.writeable):
+        elif view.nbytes <= SMALL and not (target.honours_read_only or view.flags.writeable):
             self.copied = "read-only memory"  # for less than it costs to take the flag off
             self.array = target.from_host(view.copy(), "cpu")
         elif not target.imports_by_copy and target.import_obstacle(view) is None:
@@ -150,7 +150,7 @@ class Move:
         if cuda.CAPTURERS:
             handover.refuse_under_capture(source, target, here, there, waits=bool(self._copy))
 
-        cast_after = wanted != found and _casts_after(source, target, here, there, found, wanted)
+        cast_after = wanted != found and casts_after(source, target, here, there, found, wanted)
         if wanted != found:
             self._allow(f"a cast from {found} to {wanted}")
             if not cast_after:
@@ -260,7 +260,7 @@ def _has_cpu(adapter: Adapter) -> bool:
     return "cpu" in adapter.devices()
 
 
-def _casts_after(
+def casts_after(
     source: Adapter, target: Adapter, here: str, there: str, found: str, wanted: str
 ) -> bool:
     """Whether to cast on arrival: to keep a transfer small, or else to use the faster library."""

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from gradbridge.adapters._contract.types import (
     Namespace,
     NativeDevice,
     NativeDType,
+    Shape,
 )
 
 
@@ -28,6 +30,9 @@ class ArrayRole(abc.ABC):
     honours_read_only = False  # it never writes to memory that arrived read-only
     imports_by_copy = False  # `from_host` never shares memory
     fast_casts = False  # worth handing a cast to
+    packs_transfers = (
+        False  # joining and splitting small arrays on a GPU costs less than moving each
+    )
 
     @property
     @abc.abstractmethod
@@ -136,6 +141,10 @@ class ArrayRole(abc.ABC):
             array = self.to_device(array, "cpu")
         return np.from_dlpack(array)
 
+    def to_host_all(self, arrays: Sequence[Array]) -> list[np.ndarray]:
+        """`to_host` of several arrays on one GPU. Override it to wait only once."""
+        return list(map(self.to_host, arrays))
+
     def peek(self, array: Array) -> np.ndarray | None:
         """A shortcut: `to_host` of an ordinary array on "cpu", or None if anything is unusual."""
         return None
@@ -150,6 +159,16 @@ class ArrayRole(abc.ABC):
         """An array that shares `host` if `device` is host memory, or else a finished upload."""
         array = self.xp.from_dlpack(host_memory.unlocked(host))
         return array if self.device_of(array) == device else self.to_device(array, device)
+
+    def from_host_all(self, hosts: Sequence[np.ndarray], device: str) -> list[Array]:
+        """`from_host` of several arrays. Override it to wait only once."""
+        return [self.from_host(each, device) for each in hosts]
+
+    def unpacked(self, flat: Array, shapes: Sequence[Shape]) -> list[Array]:
+        """The arrays of these shapes that lie end to end in `flat`, each in memory of its own."""
+        starts = [0, *itertools.accumulate(map(math.prod, shapes))]
+        parts = zip(starts, starts[1:], shapes, strict=False)
+        return [self.clone(flat[start:end].reshape(shape)) for start, end, shape in parts]
 
     def from_dlpack(self, array: Array) -> Array:
         """An array that shares the accelerator memory of another library's array."""

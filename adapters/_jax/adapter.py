@@ -141,20 +141,15 @@ class JaxAdapter(Adapter):
     def to_host(self, array: jax.Array) -> np.ndarray:
         if not self._accelerated or array.device.platform == "cpu":
             return np.asarray(array)
-        if array.device.platform != "gpu" or not pays(array.nbytes):
-            return host_memory.aligned_copy(
-                np.asarray(array)
-            )  # JAX keeps its own, and hands it out again
-        # Its plain download, into fresh pageable memory, is twenty times slower.
-        with jax.ensure_compile_time_eval():
-            place = make_single_device_sharding(array.device, memory_kind="pinned_host")
-            pinned = jax.device_put(array, place).block_until_ready()
-        host = np.asarray(pinned)
-        bits = host_memory.unlocked(
-            host.view(f"V{host.itemsize}")
-        )  # nobody else has seen this memory
-        charge(bits, host.nbytes)
-        return bits.view(host.dtype)
+        return self.to_host_all([array])[0]
+
+    def to_host_all(self, arrays: Sequence[jax.Array]) -> list[np.ndarray]:
+        started = list(map(_start_download, arrays))
+        # JAX keeps a plain download for itself, and would hand that memory out again.
+        return [
+            host_memory.aligned_copy(np.asarray(array)) if pinned is None else pinned()
+            for array, pinned in zip(arrays, started, strict=True)
+        ]
 
     def import_obstacle(self, host: np.ndarray) -> str | None:
         if not host.flags.c_contiguous:
@@ -165,6 +160,12 @@ class JaxAdapter(Adapter):
         return "a dtype that JAX packs into less than a byte" if packed else None
 
     def from_host(self, host: np.ndarray, device: str) -> jax.Array:
+        return self._put(host, device)
+
+    def from_host_all(self, hosts: Sequence[np.ndarray], device: str) -> list[jax.Array]:
+        return self._put(list(hosts), device)
+
+    def _put(self, host: np.ndarray | list[np.ndarray], device: str) -> Any:
         place = self._device(device)
         # Under a mesh, an array that is committed to one device could enter no computation.
         floats = _under_mesh() and place is (
@@ -172,7 +173,7 @@ class JaxAdapter(Adapter):
         )
         with jax.ensure_compile_time_eval():  # a real array, even while a function is being traced
             array = jax.device_put(host, None if floats else place, may_alias=True)
-        return array if host_memory.is_host(device) else array.block_until_ready()
+        return array if host_memory.is_host(device) else jax.block_until_ready(array)
 
     def from_dlpack(self, array: jax.Array) -> jax.Array:
         if nesting.current() is not None:
@@ -272,6 +273,26 @@ class JaxAdapter(Adapter):
         if device != self.device_of(array):
             array = jax.device_put(array, self._device(device))
         return array
+
+
+def _start_download(array: jax.Array) -> Callable[[], np.ndarray] | None:
+    """Queue the copy to the host. If it lands in pinned memory, return what waits for that."""
+    if array.device.platform != "gpu" or not pays(array.nbytes):
+        array.copy_to_host_async()
+        return None
+    # Its plain download, into fresh pageable memory, is twenty times slower.
+    with jax.ensure_compile_time_eval():
+        place = make_single_device_sharding(array.device, memory_kind="pinned_host")
+        pinned = jax.device_put(array, place)
+
+    def finish() -> np.ndarray:
+        host = np.asarray(pinned.block_until_ready())
+        bits = host_memory.unlocked(host.view(f"V{host.itemsize}"))  # nobody else has seen it
+        charge(bits, host.nbytes)
+        return bits.view(host.dtype)
+
+    charge(finish, array.nbytes)  # until then, so that a whole tree keeps to the budget
+    return finish
 
 
 def _under_mesh() -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -37,6 +38,7 @@ _E4M3FN_OVERFLOW = 464  # the last value that rounds down to the largest, 448
 class TorchAdapter(Adapter):
     name = "torch"
     fast_casts = True
+    packs_transfers = True
     writes_in_place = True
     has_views = True
     indexes_leading_axes = True
@@ -114,6 +116,9 @@ class TorchAdapter(Adapter):
         bits = array.view(_DTYPES[_INTEGER_OF_WIDTH[array.itemsize]])
         return bits.numpy().view(dtypes.numpy_dtype(name))
 
+    def to_host_all(self, arrays: Sequence[torch.Tensor]) -> list[np.ndarray]:
+        return list(map(self.to_host, cuda.download_all(arrays)))
+
     def from_host(self, host: np.ndarray, device: str) -> torch.Tensor:
         if host.dtype.isbuiltin == 1:
             array = torch.from_numpy(host_memory.unlocked(host))
@@ -121,6 +126,15 @@ class TorchAdapter(Adapter):
             bits = host_memory.unlocked(host.view(_INTEGER_OF_WIDTH.get(host.itemsize, "int64")))
             array = torch.from_numpy(bits).view(_DTYPES[host.dtype.name])
         return array if device == "cpu" else cuda.upload(array, device)
+
+    def from_host_all(self, hosts: Sequence[np.ndarray], device: str) -> list[torch.Tensor]:
+        tensors = [self.from_host(each, "cpu") for each in hosts]
+        return tensors if device == "cpu" else cuda.upload_all(tensors, device)
+
+    def unpacked(self, flat: torch.Tensor, shapes: Sequence[Shape]) -> list[torch.Tensor]:
+        parts = torch.split_with_sizes_copy(flat, list(map(math.prod, shapes)))  # in one kernel
+        # Resized, since autograd restricts the writes to a view.
+        return [part.resize_(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def compact(self, array: torch.Tensor) -> bool:
         return host_memory.is_compact(array.shape, array.stride(), 1, array.data_ptr())

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -64,29 +66,61 @@ def _stream(index: int, handle: int) -> Any:
 
 def upload(tensor: torch.Tensor, device: str) -> torch.Tensor:
     """A finished copy of a CPU tensor on another device."""
-    large = tensor.nbytes >= 2 * _CHUNK and cuda.index_of(device) is not None
-    if not large or not _is_flat(tensor) or tensor.is_pinned():
-        return tensor.to(device)
-    # torch's threads fill each pinned chunk while the GPU reads the one before it.
-    result = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-    stream, count = torch.cuda.current_stream(result.device), _CHUNK // tensor.itemsize
-    stream.synchronize()  # or chunks would pile up behind the work that is queued already
-    for into, chunk in zip(result.view(-1).split(count), tensor.view(-1).split(count), strict=True):
-        into.copy_(chunk.pin_memory(), non_blocking=True)
+    is_staged = cuda.index_of(device) is not None and _needs_staging(tensor, 2 * _CHUNK)
+    return upload_all([tensor], device)[0] if is_staged else tensor.to(device)
+
+
+def upload_all(tensors: Sequence[torch.Tensor], device: str) -> list[torch.Tensor]:
+    """Finished copies of CPU tensors on a GPU."""
+    stream, results = torch.cuda.current_stream(device), []
+    staged = [_needs_staging(each, pinned.SMALLEST) for each in tensors]
+    if sum(x.nbytes for x in itertools.compress(tensors, staged)) >= 2 * _CHUNK:
+        stream.synchronize()  # or chunks would pile up behind the work that is queued already
+    for tensor, is_staged in zip(tensors, staged, strict=True):
+        if not is_staged:
+            results.append(tensor.to(device, non_blocking=True))
+            continue
+        # torch's threads fill each pinned chunk while the GPU reads the one before it.
+        results.append(result := torch.empty(tensor.shape, dtype=tensor.dtype, device=device))
+        count = _CHUNK // tensor.itemsize
+        targets, chunks = result.view(-1).split(count), tensor.view(-1).split(count)
+        for into, chunk in zip(targets, chunks, strict=True):
+            into.copy_(chunk.pin_memory(), non_blocking=True)
     stream.synchronize()
-    return result
+    return results
 
 
 def download(tensor: torch.Tensor) -> torch.Tensor:
     """A finished copy of a device's tensor on the CPU."""
-    if not (tensor.is_cuda and _is_flat(tensor) and pinned.pays(tensor.nbytes)):
-        return tensor.cpu()
+    result = _pinned_like(tensor) if tensor.is_cuda else None
+    return tensor.cpu() if result is None else result.copy_(tensor)
+
+
+def download_all(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Finished copies on the CPU of tensors that are on one GPU."""
+    results = []
+    for tensor in tensors:
+        if (result := _pinned_like(tensor)) is None:
+            result = torch.empty_like(tensor, device="cpu")
+        results.append(result.copy_(tensor, non_blocking=True))
+    torch.cuda.current_stream(tensors[0].device).synchronize()
+    return results
+
+
+def _pinned_like(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Pinned memory for the tensor to land in, if that pays."""
+    if not (_is_flat(tensor) and pinned.pays(tensor.nbytes)):
+        return None
     try:
         result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     except RuntimeError:  # the system will pin no more
-        return tensor.cpu()
+        return None
     pinned.charge(result.untyped_storage(), result.nbytes)
-    return result.copy_(tensor)
+    return result
+
+
+def _needs_staging(tensor: torch.Tensor, smallest: int) -> bool:
+    return tensor.nbytes >= smallest and _is_flat(tensor) and not tensor.is_pinned()
 
 
 def _is_flat(tensor: torch.Tensor) -> bool:

@@ -252,10 +252,11 @@ def stand_in(name, machine, hidden):
         def copy(self):
             return launch(np.copy, self, peer=True)
 
-        def get(self, out=None):
+        def get(self, out=None, blocking=True):
             machine.log("download", self.nbytes)
             machine.launch(cuda.get_current_stream().key, [self.block])
-            cuda.get_current_stream().synchronize()
+            if blocking:
+                cuda.get_current_stream().synchronize()
             out = np.empty(self.shape, self.dtype) if out is None else out
             out[...] = self.values
             return out
@@ -296,9 +297,9 @@ def stand_in(name, machine, hidden):
 
     def asarray(host, blocking=False):
         machine.log("upload", host.nbytes)
-        assert blocking, "the host's memory could change under the copy"
         array = launch(np.array, host)
-        cuda.get_current_stream().synchronize()
+        if blocking:
+            cuda.get_current_stream().synchronize()
         return array
 
     def from_dlpack(producer):
@@ -348,6 +349,7 @@ def adapter(name, machine, *, like_jax=False):
     if like_jax:
         made.streams, made.immutable, made.honours_read_only = None, True, True
         made.imports_strides = made.writes_in_place = made.has_views = False
+        made.packs_transfers = False
     return made
 
 

@@ -194,6 +194,19 @@ def test_the_narrower_dtype_travels(cuda, found, wanted):
     assert events(cuda, "upload", "download") == [("upload", 12), ("download", 12)]
 
 
+def test_a_tree_moves_in_few_transfers_with_one_wait(cuda):
+    tree = [VALUES + i for i in range(40)] + [np.arange(3), np.int64(4), VALUES.T, np.ones(2**18)]
+    there = gb.convert(tree, "one", device="cuda:1")
+    assert len(events(cuda, "upload")) == 4 and len(events(cuda, "host waits")) == 1
+    assert events(cuda, "upload", "host waits")[-1] == ("host waits",)  # the host may write again
+    assert len({id(each.block) for each in there}) == len(tree)
+    cuda.log.clear()
+    back = gb.convert(there, "torch")
+    assert len(events(cuda, "download")) <= 4 and len(events(cuda, "host waits")) == 1
+    assert events(cuda, "download", "host waits")[-1] == ("host waits",)
+    assert all(np.array_equal(x.numpy(), y) for x, y in zip(back, tree, strict=True))
+
+
 def test_large_downloads_are_pinned_within_a_budget(cuda, monkeypatch):
     monkeypatch.setattr(pinned, "_BUDGET", 2 * pinned.SMALLEST)
     large = gb.convert(np.ones(pinned.SMALLEST, np.uint8), "one")

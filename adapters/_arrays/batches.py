@@ -1,0 +1,192 @@
+"""Moving all the arrays of a tree together, with the results that a `Move` of each would give.
+
+The route is chosen once for all arrays of one library, device and dtype. Memory that occurs twice
+crosses once. Between the host and a GPU, small arrays travel packed into larger ones, and all
+transfers of one direction are queued before the one wait for them.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gradbridge.adapters._arrays import cuda, dtypes, host_memory, pinned
+from gradbridge.adapters._arrays.move import SMALL, Move, casts_after, destination, may_stay_tied
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.events import listeners
+from gradbridge.adapters._contract.types import Array, TreeLeaf
+
+_PACK = 16 << 20  # bytes, which bounds the extra memory of a pack, and what one result keeps alive
+
+
+class _Route(NamedTuple):
+    here: str
+    there: str
+    dtype: np.dtype  # in which the values travel
+    cast_before: str | None
+    cast_after: str | None
+    must_copy: bool  # the result may not share the source's memory
+    needs_writable: bool  # it may share only memory that is not read-only
+
+
+class _Pending:
+    """An array that has not arrived. `array` is the source's, then NumPy's, then the target's."""
+
+    __slots__ = ("array", "route")
+
+    def __init__(self, array: Array, route: _Route) -> None:
+        self.array, self.route = array, route
+
+
+class Batch:
+    """Arrays on their way to one library. `add` takes each, and `finished` gives the results."""
+
+    def __init__(self, target: Adapter, device: str | None, copy: bool | None) -> None:
+        self._target, self._device, self._copy = target, device, copy
+        # `Move` has the errors for memory that cannot be shared, and tells `gb.trace` its reasons.
+        self._one_by_one = copy is False or bool(listeners) or cuda.capturer() is not None
+        self._routes: dict[Hashable, _Route | None] = {}
+        self._seen: dict[Hashable, tuple[Array, Array]] = {}  # the source, kept alive, and result
+        self._downloads: dict[tuple[Adapter, str], list[_Pending]] = {}
+        self._arrivals: dict[str, list[_Pending]] = {}
+
+    def add(self, array: Array, source: Adapter, dtype: str | None) -> TreeLeaf:
+        """The array in the target, or a placeholder that `finished` replaces."""
+        plain = source.values(array)
+        if self._copy or not may_stay_tied(source, self._target):
+            return self._start(array, plain, source, dtype)
+        key = _memory_of(plain, source) or id(array)
+        if key not in self._seen:
+            self._seen[key] = (array, plain), self._start(array, plain, source, dtype)
+        return self._seen[key][1]
+
+    def finished(self, leaves: Sequence[TreeLeaf]) -> list[TreeLeaf]:
+        """The leaves, with the moved array in the place of each placeholder."""
+        target = self._target
+        for (source, _), waiting in self._downloads.items():
+            hosts = _download(source, [each.array for each in waiting])
+            for each, host in zip(waiting, hosts, strict=True):
+                each.array = self._importable(host)
+        for there, waiting in self._arrivals.items():
+            arrived = _upload(target, [each.array for each in waiting], there)
+            for each, array in zip(waiting, arrived, strict=True):
+                cast = each.route.cast_after
+                each.array = array if cast is None else target.cast(array, cast)
+            for each in waiting if self._copy else ():
+                if each.route.cast_after or host_memory.is_host(there):
+                    target.finish(each.array)
+        return [each.array if type(each) is _Pending else each for each in leaves]
+
+    def _start(self, array: Array, plain: Array, source: Adapter, dtype: str | None) -> TreeLeaf:
+        target, route = self._target, None
+        peeks = dtype is None and source is not target and not self._one_by_one
+        view = source.peek(plain) if peeks else None
+        if view is not None or not (self._one_by_one or source.export_obstacle(plain)):
+            key = source, plain.dtype, source.device_of(plain) if view is None else "cpu", dtype
+            if key not in self._routes:
+                self._routes[key] = self._route_of(plain, source, dtype)
+            route = self._routes[key]
+        if route is None or (view is not None and view.dtype is not route.dtype):
+            return Move(array, target, self._device, dtype, copy=self._copy).array
+        pending = _Pending(
+            source.cast(plain, route.cast_before) if route.cast_before else plain, route
+        )
+        self._arrivals.setdefault(route.there, []).append(pending)
+        if route.here != "cpu":
+            self._downloads.setdefault((source, route.here), []).append(pending)
+            return pending
+        view = dtypes.in_usual_dtype(source.to_host(pending.array)) if view is None else view
+        if route.must_copy or (route.needs_writable and source.read_only(plain)):
+            # Aligning a small copy costs more than the copy, and few libraries insist on it.
+            is_quick = view.nbytes <= SMALL and not target.immutable
+            view = view.copy() if is_quick else host_memory.aligned_copy(view)
+        pending.array = self._importable(view)
+        return pending
+
+    def _route_of(self, array: Array, source: Adapter, dtype: str | None) -> _Route | None:
+        """The way through host memory for all arrays like this one. None leaves each to `Move`."""
+        target, here, found = self._target, source.device_of(array), source.dtype_of(array)
+        if not target.holds(dtype or found):  # integers that are narrowed are checked one by one
+            return None
+        there, wanted = destination(array, source, target, self._device, dtype)
+        on_cpu = here == there == "cpu"
+        is_transfer = "cpu" in (here, there) and (here + there).count("cuda:") == 1
+        if not (is_transfer or (on_cpu and source is not target)) or "+" in here:
+            return None
+        after = wanted != found and casts_after(source, target, here, there, found, wanted)
+        # A download is new memory. A cast is too, but an immutable library's is read-only.
+        is_new = not on_cpu or after or target.imports_by_copy
+        is_private = is_new or (wanted != found and not source.immutable)
+        could_change = target.immutable and not source.immutable
+        return _Route(
+            here,
+            there,
+            dtypes.numpy_dtype(found if after else wanted),
+            cast_before=wanted if wanted != found and not after else None,
+            cast_after=wanted if after else None,
+            must_copy=not is_private and bool(self._copy or could_change),
+            needs_writable=not is_private and not target.honours_read_only,
+        )
+
+    def _importable(self, host: np.ndarray) -> np.ndarray:
+        return host_memory.aligned_copy(host) if self._target.import_obstacle(host) else host
+
+
+def _memory_of(array: Array, source: Adapter) -> Hashable:
+    """What two arrays have in common if they are the same view of the same memory, or None."""
+    if not source.has_views or source.export_obstacle(array) or not (at := source.address(array)):
+        return None
+    layout = array.shape, source.strides(array), array.dtype
+    return source, source.device_of(array), at, layout, source.read_only(array)
+
+
+def _download(source: Adapter, arrays: Sequence[Array]) -> list[np.ndarray]:
+    xp, packable = source.xp, [source.packs_transfers and source.compact(x) for x in arrays]
+    packs = list(_packs(arrays, packable))
+    concat = source.placed(xp.concat)
+    hosts = source.to_host_all(
+        [
+            concat([arrays[i].reshape(-1) for i in pack]) if pack[1:] else arrays[pack[0]]
+            for pack in packs
+        ]
+    )
+    found: dict[int, np.ndarray] = {}
+    for pack, host in zip(packs, map(dtypes.in_usual_dtype, hosts), strict=True):
+        shapes = [tuple(arrays[i].shape) for i in pack]
+        ends = list(itertools.accumulate(map(math.prod, shapes)))
+        parts = map(np.reshape, np.split(host, ends[:-1]), shapes) if pack[1:] else [host]
+        found.update(zip(pack, parts, strict=True))
+    return [found[i] for i in range(len(arrays))]
+
+
+def _upload(target: Adapter, hosts: Sequence[np.ndarray], device: str) -> Sequence[Array]:
+    if host_memory.is_host(device) or not target.packs_transfers:
+        return target.from_host_all(hosts, device)
+    packs = list(_packs(hosts, [each.flags.c_contiguous for each in hosts]))
+    arrays = target.from_host_all(
+        [np.concatenate([hosts[i] for i in x], None) if x[1:] else hosts[x[0]] for x in packs],
+        device,
+    )
+    found: dict[int, Array] = {}
+    for pack, array in zip(packs, arrays, strict=True):
+        parts = target.unpacked(array, [hosts[i].shape for i in pack]) if pack[1:] else [array]
+        found.update(zip(pack, parts, strict=True))
+    return [found[i] for i in range(len(hosts))]
+
+
+def _packs(arrays: Sequence[Array], packable: Sequence[bool]) -> Iterator[list[int]]:
+    """The indices of the arrays, grouped by transfer. Small ones of one dtype share a transfer."""
+    filling: dict[Hashable, tuple[list[int], int]] = {}
+    for index, array in enumerate(arrays):
+        if not packable[index] or array.nbytes >= pinned.SMALLEST:
+            yield [index]
+            continue
+        pack, size = filling.pop(array.dtype, ([], 0))
+        pack.append(index)
+        if size + array.nbytes < _PACK:
+            filling[array.dtype] = pack, size + array.nbytes
+        else:
+            yield pack
+    yield from (pack for pack, _ in filling.values())
