@@ -18,10 +18,11 @@ from gradbridge.autodiff._tensor import Tensor
 _STORED = {
     "_wrap.models": ["_CrossingModel"],
     "_wrap.modules": ["_Apply"],
+    "adapters._contract.models": ["Number"],
     "adapters._contract.portable": ["_behind"],
     "adapters._jax.model_kinds": ["Equinox", "Linen", "Nnx", "Slot", "_Opaque"],
     "adapters._jax.models": ["JaxModel"],
-    "adapters._torch.models": ["ForeignModule"],
+    "adapters._torch.foreign_module": ["ForeignModule", "_blank"],
     "adapters._torch.module": ["PureModule"],
     "autodiff._modes": ["Mode", "_start_autocast", "_start_checkpointing", "_start_no_grad"],
 }

@@ -15,7 +15,7 @@ import socket
 import sys
 import threading
 import types
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from gradbridge.adapters._contract import registry
@@ -71,12 +71,17 @@ class Reach:
             if it is installed.
         overrides: By a holder's `id`, contents that stand in for what it has under those keys.
             `ABSENT` stands for no entry.
+        is_leaf: The walk does not enter an object for which this is true.
     """
 
     def __init__(
-        self, roots: Iterable[object], overrides: Mapping[int, Contents] | None = None
+        self,
+        roots: Iterable[object],
+        overrides: Mapping[int, Contents] | None = None,
+        *,
+        is_leaf: Callable[[object], bool] | None = None,
     ) -> None:
-        pending = list(roots)
+        pending, self._is_leaf = list(roots), is_leaf
         self.holders: dict[int, Holder] = {}
         self.leaves: dict[int, object] = {}
         self._own_package = _package_of(pending[0]) if pending else ""
@@ -99,7 +104,8 @@ class Reach:
             value = pending.pop()
             if type(value) in SCALARS or id(value) in holders or id(value) in leaves:
                 continue
-            if (contents := self.contents(value)) is None:
+            stops = self._is_leaf is not None and self._is_leaf(value)
+            if stops or (contents := self.contents(value)) is None:
                 leaves[id(value)] = value
                 continue
             contents = _overridden(contents, overrides.get(id(value)))
@@ -205,6 +211,11 @@ ABSENT = object()
 def is_namespace(value: object) -> bool:
     """Whether this is a module or a class."""
     return issubclass(type(value), type | types.ModuleType)
+
+
+def is_code(value: object) -> bool:
+    """Whether this is a module, a class or a plain function, none of which a copy ever copies."""
+    return is_namespace(value) or type(value) is types.FunctionType
 
 
 def builtin_base(cls: type) -> type:

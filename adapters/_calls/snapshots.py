@@ -45,8 +45,15 @@ class Changes(NamedTuple):
 class Snapshot:
     """What some roots lead to. The first is a function, and the others are its arguments."""
 
-    def __init__(self, roots: Sequence[object], pins: Pins = Pins()) -> None:  # noqa: B008
-        self.roots, self.reach, self._pins = roots, Reach(roots, pins.contents), pins
+    def __init__(
+        self,
+        roots: Sequence[object],
+        pins: Pins = Pins(),  # noqa: B008
+        *,
+        is_leaf: Callable[[object], bool] | None = None,
+    ) -> None:
+        self.roots, self._pins = roots, pins
+        self.reach = Reach(roots, pins.contents, is_leaf=is_leaf)
         self._saved = self._save(thorough=False)
         self._contents = _ContentsCheck(self.reach)
         self._differs = bool(pins.contents or pins.values) and any(self.changes())

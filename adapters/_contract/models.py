@@ -5,10 +5,13 @@ those, and neither knows of the other.
 """
 
 import abc
+import inspect
+import struct
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gradbridge.adapters._contract.arrays import ArrayRole
+from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Array, Function, Tree
 
 
@@ -71,7 +74,27 @@ class Pytrees(abc.ABC):
         raise NotImplementedError("only a library that has typed keys is asked")
 
 
-State: TypeAlias = dict[str, Array]  # a model's arrays, by their dotted paths
+State: TypeAlias = dict[str, Tree]  # a model's arrays, or trees of them, by their dotted paths
+
+
+@stored
+class Number(NamedTuple):
+    """A Python number among a module's state, as an array that no host can round.
+
+    A float is its 64 bits as two int32. `item()` gives the number.
+    """
+
+    array: Array
+
+    @staticmethod
+    def encoded(value: float) -> float | tuple[int, int]:
+        """What the array of this number holds."""
+        return struct.unpack("<2i", struct.pack("<d", value)) if type(value) is float else value
+
+    def item(self) -> float:
+        if not self.array.shape:
+            return self.array.item()
+        return struct.unpack("<d", struct.pack("<2i", *(each.item() for each in self.array)))[0]
 
 
 class StatelessModule(Protocol):
@@ -81,9 +104,14 @@ class StatelessModule(Protocol):
     parameters: State
     buffers: State
     frozen: frozenset[str]  # the parameters that its owner does not train
+    statistics: frozenset[str]  # the buffers for which its library has no gradient
 
     def __call__(self, params: State, buffers: State, /, *args: Any, **kwargs: Any) -> Any:
-        """The module's output, and its new buffers."""
+        """The module's output, and its new state.
+
+        The state has the buffers, and whatever else a call has changed. A parameter that is given
+        among the buffers may be written, and is then returned too.
+        """
 
 
 class StaticArgument(NamedTuple):
@@ -99,11 +127,15 @@ class PureModel(Protocol):
 
     name: str
 
+    def signature(self) -> inspect.Signature:
+        """The parameters of the model's call."""
+
     def compile(self) -> Function:
-        """`(training, constants, seed, params, buffers, args, kwargs) -> (output, new buffers)`.
+        """`(training, constants, seed, params, buffers, args, kwargs) -> (output, *new buffers)`.
 
         It takes each `StaticArgument` as a plain tuple, with None in its place among the arguments.
-        The seed is two int32. Only the buffers that the model has assigned to are returned.
+        The seed is two int32. Only the buffers that the model has assigned to are returned, in two
+        dicts: the statistics, which have no gradient, and the others.
         """
 
     def restore(self, params: State, buffers: State, training: bool) -> Any:
@@ -115,6 +147,7 @@ class SplitModel(NamedTuple):
     params: State
     buffers: State
     training: bool
+    optional: frozenset[str]  # the arrays that were numbers or keys, which a file may lack
 
 
 class Models(abc.ABC):

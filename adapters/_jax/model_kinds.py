@@ -3,37 +3,48 @@
 import abc
 import collections
 import dataclasses
-import functools
-import gc
 import importlib
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
+from gradbridge.adapters._arrays.objects import Reach, is_code
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.models import Attribute
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Function, Tree
+from gradbridge.adapters._jax.model_calls import (
+    Args,
+    Kwargs,
+    chosen_method,
+    for_a_batch,
+    is_numeric,
+    missing,
+    signature_of,
+    unchanged,
+    with_state,
+)
 from gradbridge.adapters._jax.pytrees import step_of
-
-Args = Sequence[Tree]
-Kwargs = dict[str, Tree]
 
 # The flags that models use for their mode, with the value of each in training.
 _FLAGS = dict.fromkeys(("train", "training", "is_training"), True)
 _FLAGS |= dict.fromkeys(("deterministic", "use_running_average", "inference"), False)
 _LAYER_FLAGS = ("deterministic", "use_running_average")  # those of Flax's own layers
-_ODD_SIZE = 1009  # a batch size that no layer's shape matches by chance
 
 
 @stored
 @dataclasses.dataclass(frozen=True)
 class Slot:
+    """The place of an array in a model."""
+
     name: str
     is_param: bool
+    is_statistic: bool = False  # its library declares that no gradient flows through its updates
+    is_sown: bool = False  # it is an extra output, and no state
+    key_impl: str | None = None  # set if the array is the bits of a typed random key
 
 
 class ModelKind(abc.ABC):
@@ -51,7 +62,11 @@ class ModelKind(abc.ABC):
 
     @abc.abstractmethod
     def slots(self, tree: Tree) -> list[Slot | None]:
-        """For each leaf, what it is called if it is an array, or None if it is no state."""
+        """For each leaf, what it is called if it holds numbers, or None if it is no state."""
+
+    @abc.abstractmethod
+    def signature(self, tree: Tree) -> inspect.Signature:
+        """The parameters that a caller of the model may pass."""
 
     @abc.abstractmethod
     def call(
@@ -85,8 +100,14 @@ class Nnx(ModelKind):
         state = [path for path, x in found if isinstance(x, nnx.Variable)]
         owners = {path[:size] for path in state for size in range(len(path) + 1)}
         originals = {id(x) for path, x in found if path in owners}
+        nodes = {id(x) for _, x in found if isinstance(x, nnx.Pytree | nnx.Variable)}
+
+        def is_leaf(value: object) -> bool:
+            return id(value) in nodes or (is_code(value) and not inspect.isfunction(value))
+
         for path, value in found:
-            if not originals.isdisjoint(map(id, _held_by(value))):
+            is_function = callable(value) and not is_leaf(value)
+            if is_function and not originals.isdisjoint(Reach([[value]], is_leaf=is_leaf).leaves):
                 raise BridgeValueError(
                     f"{'.'.join(map(str, path))} is a closure or a bound method that holds a part "
                     "of the model, so it would ignore the module's parameters. Make it a method, "
@@ -98,9 +119,20 @@ class Nnx(ModelKind):
         slots: list[Slot | None] = [None] * len(jax.tree.leaves(graph))
         for path, held in jax.tree.leaves_with_path(state, lambda x: isinstance(x, nnx.Variable)):
             for inner, _ in jax.tree.leaves_with_path(held):
-                slot = Slot(_dotted([*path, *inner[1:]]), isinstance(held, nnx.Param))
+                roles = (isinstance(held, x) for x in (nnx.Param, nnx.BatchStat, nnx.Intermediate))
+                slot = Slot(_dotted([*path, *inner[1:]]), *roles)  # type: ignore[arg-type]
                 slots.append(None if isinstance(held, nnx.RngState) else slot)
         return slots
+
+    def signature(self, tree: Tree) -> inspect.Signature:
+        return signature_of(self.close(tree, True), [*_FLAGS, "rngs"])
+
+    def _attributes(self, model: Any) -> dict[str, object]:
+        """The leaves of the model that are neither variables nor arrays."""
+        nnx = self.library
+        kinds = nnx.Pytree, nnx.Variable, jax.Array, np.ndarray, list, tuple, dict
+        found = ((".".join(map(str, path)), x) for path, x in nnx.iter_graph(model))
+        return {k: x for k, x in found if not isinstance(x, kinds) and "_pytree__" not in k}
 
     def call(
         self, tree: Tree, training: bool, key: jax.Array, args: Args, kwargs: Kwargs
@@ -111,7 +143,9 @@ class Nnx(ModelKind):
         for stream, fresh in zip(streams, keys, strict=True):
             stream.set_value(jax.random.split(fresh, stream.get_value().shape))
         offered = _mode(training) | {"rngs": nnx.Rngs(key)}
-        out = model(*args, **kwargs, **_missing(model.__call__, args, kwargs, offered))
+        method, kwargs = chosen_method(model, kwargs)
+        with unchanged(model, self._attributes):
+            out = method(*args, **kwargs, **missing(method, args, kwargs, offered))
         return out, nnx.split(model)
 
     def close(self, tree: Tree, training: bool) -> Any:
@@ -141,17 +175,24 @@ class Linen(ModelKind):
         uses = collections.Counter(_dotted(path[1:]) for path in paths)
         # The collection is part of a name only where it must be.
         names = [_dotted(path[1:] if uses[_dotted(path[1:])] == 1 else path) for path in paths]
-        return [None, *map(Slot, names, (step_of(path[0]) == "params" for path in paths))]
+        slots: list[Slot | None] = [None]
+        for name, (collection, *_, last) in zip(names, paths, strict=True):
+            kind = step_of(collection)
+            is_sown = kind == "intermediates" or type(last) is jax.tree_util.SequenceKey
+            slots.append(Slot(name, kind == "params", kind == "batch_stats", is_sown))
+        return slots
+
+    def signature(self, tree: Tree) -> inspect.Signature:
+        return signature_of(tree[0].value, _FLAGS)
 
     def call(
         self, tree: Tree, training: bool, key: jax.Array, args: Args, kwargs: Kwargs
     ) -> tuple[Tree, Tree]:
         model, variables = self.close(tree, training)
-        method = kwargs.get("method") or "__call__"
-        method = getattr(model, method) if isinstance(method, str) else method.__get__(model)
+        method = chosen_method(model, kwargs)[0]  # `apply` takes the keyword itself
         offered = {name: x for name, x in _mode(training).items() if name not in _set_flags(model)}
-        flags = _missing(method, args, kwargs, offered)
-        is_told = len(flags) < len(_missing(method, (), {}, offered))  # by the caller
+        flags = missing(method, args, kwargs, offered)
+        is_told = len(flags) < len(missing(method, (), {}, offered))  # by the caller
         mutable = set(variables) - (
             {"params"} if training or is_told else {"params", "batch_stats"}
         )
@@ -201,37 +242,45 @@ class Equinox(ModelKind):
 
     def slots(self, tree: Tree) -> list[Slot | None]:
         model, state = tree
-        slots = [Slot(_dotted(path), True) for path, _ in jax.tree.leaves_with_path(model)]
+        fields = jax.tree.leaves_with_path(model)
+        slots = [Slot(_dotted(path), True) if is_numeric(x) else None for path, x in fields]
+        norms = _parts(model, (self.library.nn.BatchNorm, self.library.nn.SpectralNorm))
+        of_norms = {tuple(path) for path, _ in norms}
         leaves, treedef = jax.tree.flatten(state)
         numbered, names = treedef.unflatten(range(len(leaves))), {}
         for path, index in self._indices(model):
             for inner, number in jax.tree.leaves_with_path(numbered.get(index)):
-                names[number] = Slot(_dotted([*path, *inner]), False)
+                names[number] = Slot(_dotted([*path, *inner]), False, path[:-1] in of_norms)
         return [*slots, *map(names.get, range(len(leaves)))]
+
+    def signature(self, tree: Tree) -> inspect.Signature:
+        return signature_of(tree[0], [*_FLAGS, "key"], () if tree[1] is None else ["state"])
 
     def call(
         self, tree: Tree, training: bool, key: jax.Array, args: Args, kwargs: Kwargs
     ) -> tuple[Tree, Tree]:
         model, state = self._in_mode(tree[0], training), tree[1]
+        method, kwargs = chosen_method(model, kwargs)
         arrays, rest = self.library.partition((args, kwargs), lambda x: np.ndim(x) > 0)
         offered = _mode(training)
-        if "inference" in inspect.signature(model.__call__).parameters:
+        if "inference" in inspect.signature(method).parameters:
             del offered["deterministic"]  # its deprecated name
 
         def as_written(arrays: Tree, key: jax.Array) -> tuple[Tree, Tree]:
             args, kwargs = self.library.combine(arrays, rest)
             if state is not None:
                 fresh = jax.tree.map(lambda x: x, state)  # a State serves only once
-                args, kwargs = _with_state(model.__call__, args, kwargs, fresh)
-            flags = _missing(model.__call__, args, kwargs, offered | {"key": key})
-            return self._without_state(model(*args, **kwargs, **flags))
+                args, kwargs = with_state(method, args, kwargs, fresh)
+            flags = missing(method, args, kwargs, offered | {"key": key})
+            return self._without_state(method(*args, **kwargs, **flags))
 
         def mapped(arrays: Tree, key: jax.Array) -> tuple[Tree, Tree]:
             keys = jax.random.split(key, len(jax.tree.leaves(arrays)[0]))
             axis = self._axis_name(model)
             return jax.vmap(as_written, out_axes=(0, None), axis_name=axis)(arrays, keys)
 
-        out, updated = _for_a_batch(as_written, mapped, arrays, key)
+        with unchanged(model, lambda x: {_dotted(k): v for k, v in jax.tree.leaves_with_path(x)}):
+            out, updated = for_a_batch(as_written, mapped, arrays, key)
         return out, (tree[0], state if updated is None else updated)
 
     def close(self, tree: Tree, training: bool) -> Any:
@@ -270,54 +319,6 @@ class _Opaque:
         self.value = value
 
 
-def _for_a_batch(as_written: Function, mapped: Function, arrays: Tree, key: jax.Array) -> Any:
-    """A model that takes no batch of just any size is mapped over this one, if it can be."""
-    odd = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_ODD_SIZE, *x.shape[1:]), x.dtype), arrays)
-    if _takes(as_written, odd, key):
-        return as_written(arrays, key)
-    try:
-        result = mapped(arrays, key)
-    except Exception:  # it was given a single example, or else both failures are shown
-        return as_written(arrays, key)
-    if _takes(as_written, arrays, key):
-        # A square layer takes a square batch by chance, but then each example fits it exactly.
-        shapes = [x.shape for x in jax.tree.leaves(arrays)]
-        with jax.numpy_rank_promotion("raise"):
-            if min(map(len, shapes)) < 2 or not _takes(mapped, arrays, key):
-                raise BridgeValueError(
-                    f"The model takes arguments of the shapes {shapes} both as they are and as a "
-                    "batch of examples, with different results. Give each a leading axis of size "
-                    "1 to pass them as they are, or call jax.vmap in the model to map it."
-                )
-    return result
-
-
-def _takes(function: Function, arrays: Tree, key: jax.Array) -> bool:
-    try:
-        jax.eval_shape(function, arrays, key)
-    except Exception:  # a real fault will recur
-        return False
-    return True
-
-
-def _with_state(method: Function, args: Args, kwargs: Kwargs, state: Tree) -> tuple[Args, Kwargs]:
-    """The arguments, with the state as the parameter of that name, or else after the others."""
-    if named := _missing(method, args, kwargs, {"state": state}):
-        return args, kwargs | named
-    names = list(inspect.signature(method).parameters)
-    place = names.index("state") if "state" in names else len(args)
-    return (*args[:place], state, *args[place:]), kwargs
-
-
-def _held_by(value: object) -> list[object]:
-    """What a function has captured, or is bound to."""
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values(), *_held_by(value.func)]
-    if inspect.isfunction(value):
-        return [*gc.get_referents(*value.__closure__ or ()), *(value.__defaults__ or ())]
-    return [value.__self__] if inspect.ismethod(value) else []
-
-
 def _mode(training: bool) -> dict[str, Any]:
     return {name: value == training for name, value in _FLAGS.items()}
 
@@ -326,21 +327,13 @@ def _set_flags(model: Any) -> dict[str, bool]:
     return {name: x for name, x in vars(model).items() if name in _FLAGS and type(x) is bool}
 
 
-def _missing(method: Function, args: Args, kwargs: Kwargs, offered: Kwargs) -> Kwargs:
-    """Those of the offered arguments that the method takes, and the caller has not passed."""
-    parameters = inspect.signature(method).parameters.values()
-    by_position = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
-    given = {*by_position[: len(args)], *kwargs}
-    return {x.name: offered[x.name] for x in parameters if x.name in offered.keys() - given}
-
-
 def _has_no_collection(item: tuple[str, Tree]) -> bool:
     """Whether this is a layer's name with its arrays, as `variables["params"]` has them."""
     name, collection = item
     return not hasattr(collection, "keys") or (name != "params" and "kernel" in collection)
 
 
-def _parts(model: Any, cls: type) -> list[tuple[Any, Any]]:
+def _parts(model: Any, cls: type | tuple[type, ...]) -> list[tuple[Any, Any]]:
     found = jax.tree.leaves_with_path(model, lambda each: isinstance(each, cls))
     return [(path, each) for path, each in found if isinstance(each, cls)]
 

@@ -1,5 +1,7 @@
 """A Flax or Equinox model as its arrays, by name, and a jitted pure function of them."""
 
+import dataclasses
+import inspect
 import pickle
 import sys
 from collections.abc import Iterator
@@ -9,10 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
+from gradbridge.adapters._arrays.objects import is_code
+from gradbridge.adapters._calls.snapshots import Snapshot
+from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.models import Models, SplitModel, State, StaticArgument
 from gradbridge.adapters._contract.portable import stored
-from gradbridge.adapters._contract.types import Function, Tree
+from gradbridge.adapters._contract.types import Function, Tree, TreeLeaf
+from gradbridge.adapters._jax.model_calls import is_key, is_numeric, lost_state
 from gradbridge.adapters._jax.model_kinds import KINDS, ModelKind, Slot
 
 
@@ -26,14 +31,19 @@ class JaxModels(Models):
         tree, training = kind.open(model, variables)
         params: State = {}
         buffers: State = {}
-        for name, is_param, array in _named(kind, tree):
-            if name in params or name in buffers:
+        optional = set()
+        for slot, leaf in _named(kind, tree):
+            if slot.name in params or slot.name in buffers:
                 raise BridgeValueError(
-                    f"Two arrays of the model would both be named {name!r}. Rename one of them."
+                    f"Two arrays of the model would both be named {slot.name!r}. Rename one."
                 )
-            is_param = is_param and jnp.issubdtype(array.dtype, jnp.inexact)
-            (params if is_param else buffers)[name] = jnp.asarray(array)
-        return SplitModel(JaxModel(type(model).__name__, kind, tree), params, buffers, training)
+            array = _as_array(leaf)
+            is_param = slot.is_param and jnp.issubdtype(array.dtype, jnp.inexact)
+            (params if is_param else buffers)[slot.name] = array
+            if not is_numeric(leaf):
+                optional.add(slot.name)
+        pure = JaxModel(type(model).__name__, kind, tree)
+        return SplitModel(pure, params, buffers, training, frozenset(optional))
 
 
 @stored
@@ -44,7 +54,11 @@ class JaxModel:
         self.name, self._kind = name, kind
         leaves, treedef = jax.tree.flatten(tree)
         pairs = zip(kind.slots(tree), leaves, strict=True)
-        self._tree = treedef.unflatten(slot if slot and _is_numeric(x) else x for slot, x in pairs)
+        self._tree = treedef.unflatten(_emptied(slot, leaf) for slot, leaf in pairs)
+
+    def signature(self) -> inspect.Signature:
+        blank = jax.tree.map(lambda x: np.zeros(()) if type(x) is Slot else x, self._tree)
+        return self._kind.signature(blank)
 
     def compile(self) -> Function:
         def forward(
@@ -55,13 +69,22 @@ class JaxModel:
             buffers: State,
             args: tuple[Tree, ...],
             kwargs: dict[str, Tree],
-        ) -> tuple[Tree, State]:
+        ) -> tuple[Tree, State, State]:
             fixed = {place: value for place, _, value in constants}
             args = tuple(fixed.get(i, each) for i, each in enumerate(args))
             kwargs = {name: fixed.get(name, each) for name, each in kwargs.items()}
             key = jax.random.wrap_key_data(seed.astype(jnp.uint32), impl="threefry2x32")
-            out, tree = self._kind.call(self._fill(params | buffers), training, key, args, kwargs)
-            return out, jax.lax.stop_gradient(self._updates(tree, params, buffers))
+            tree = self._fill(params | buffers)
+            before = {slot.name: leaf for slot, leaf in _named(self._kind, tree)}
+            # Every rebuilt model shares the objects that are no pytrees, also with the user's.
+            shared = Snapshot([[self._tree]], is_leaf=is_code).thorough()
+            try:
+                out, tree = self._kind.call(tree, training, key, args, kwargs)
+            finally:
+                undone = shared.roll_back(self.name)
+            if any(undone):
+                raise lost_state(self.name, "changed a static object that it holds")
+            return out, *self._updates(before, tree, buffers)
 
         forward.__name__ = self.name
         return jax.jit(forward, static_argnums=(0, 1))
@@ -70,25 +93,34 @@ class JaxModel:
         return self._kind.close(self._fill(params | buffers), training)
 
     def _fill(self, arrays: State) -> Tree:
-        return jax.tree.map(lambda x: arrays[x.name] if type(x) is Slot else x, self._tree)
+        def filled(leaf: TreeLeaf) -> TreeLeaf:
+            if type(leaf) is not Slot:
+                return leaf
+            if leaf.key_impl is None:
+                return arrays[leaf.name]
+            bits = jax.lax.bitcast_convert_type(arrays[leaf.name], jnp.uint32)
+            return jax.random.wrap_key_data(bits, impl=leaf.key_impl)
 
-    def _updates(self, tree: Tree, params: State, buffers: State) -> State:
-        """The buffers that a call has assigned to. What it has added, as `sow` does, is dropped."""
-        updates = {}
-        for name, _, array in _named(self._kind, tree):
-            if params.get(name, array) is not array:
-                raise BridgeRuntimeError(
-                    f"{self.name} assigned to its parameter {name} in its forward, which the next "
-                    "call would not see. Keep such state in a variable that is no parameter."
-                )
-            if (old := buffers.get(name, array)) is not array:
-                if old.shape != array.shape:
-                    raise BridgeRuntimeError(
-                        f"{self.name} changed the shape of {name} from {old.shape} to "
-                        f"{array.shape}, but a buffer is updated in place. Give it its final shape."
-                    )
-                updates[name] = array
-        return updates
+        return jax.tree.map(filled, self._tree)
+
+    def _updates(self, before: State, tree: Tree, buffers: State) -> tuple[State, State]:
+        """The buffers that a call has assigned to: the statistics, and those with a gradient."""
+        statistics, state, missing = {}, {}, set(before)
+        for slot, leaf in _named(self._kind, tree):
+            missing.discard(name := slot.name)
+            if before.get(name) is leaf or (slot.is_sown and name not in before):
+                continue
+            if name not in before:
+                raise lost_state(self.name, f"made the new variable {name}")
+            if name not in buffers:
+                raise lost_state(self.name, f"assigned to its parameter {name}")
+            if slot.is_statistic:
+                statistics[name] = jax.lax.stop_gradient(_as_array(leaf))
+            else:
+                state[name] = _as_array(leaf)
+        if missing:
+            raise lost_state(self.name, f"removed its variable {min(missing)}")
+        return statistics, state
 
     def __getstate__(self) -> bytes:
         import cloudpickle  # even the libraries' own layers hold lambdas and closures
@@ -104,12 +136,25 @@ def _kind_of(model: object) -> ModelKind | None:
     return next((kind for kind in imported if isinstance(model, kind.library.Module)), None)
 
 
-def _named(kind: ModelKind, tree: Tree) -> Iterator[tuple[str, bool, jax.Array]]:
+def _named(kind: ModelKind, tree: Tree) -> Iterator[tuple[Slot, TreeLeaf]]:
     for slot, leaf in zip(kind.slots(tree), jax.tree.leaves(tree), strict=True):
-        if slot is not None and _is_numeric(leaf):
-            yield slot.name, slot.is_param, leaf
+        if slot is not None and _has_numbers(leaf):
+            yield slot, leaf
 
 
-def _is_numeric(leaf: object) -> bool:
-    is_array = isinstance(leaf, jax.Array | np.ndarray)
-    return is_array and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)  # type: ignore[attr-defined]
+def _emptied(slot: Slot | None, leaf: TreeLeaf) -> TreeLeaf:
+    if slot is None or not _has_numbers(leaf):
+        return leaf
+    impl = str(jax.random.key_impl(leaf)) if is_key(leaf) else None
+    return dataclasses.replace(slot, key_impl=impl)
+
+
+def _has_numbers(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | int | float | complex)
+
+
+def _as_array(leaf: TreeLeaf) -> jax.Array:
+    """A key becomes its bits, as signed integers, for which every library has all of its ops."""
+    if is_key(leaf):
+        return jax.lax.bitcast_convert_type(jax.random.key_data(leaf), jnp.int32)
+    return jnp.asarray(leaf)

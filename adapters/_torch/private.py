@@ -8,6 +8,7 @@ later, it restores the thread's state of that earlier moment.
 import functools
 import logging
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
@@ -83,6 +84,15 @@ _FEATURES = {
         "FakeTensor": "torch._subclasses.fake_tensor.FakeTensor",
         "_FakeTensorMode": "torch._subclasses.fake_tensor.FakeTensorMode",
         "_FAKE": "torch._C._TorchDispatchModeKey.FAKE",
+    },
+    "gb.wrap_module and gb.as_module": {
+        "no_torch_function": "torch._C._disabled_torch_function_impl",
+        "_Norm": "torch.nn.modules.batchnorm._NormBase",
+        "_Loss": "torch.nn.modules.loss._Loss",
+        "_Pruning": "torch.nn.utils.prune.BasePruningMethod",
+        "_WeightNorm": "torch.nn.utils.weight_norm:WeightNorm",
+        "_SpectralNorm": "torch.nn.utils.spectral_norm:SpectralNorm",
+        "_Reentrant": "torch.utils.checkpoint.CheckpointFunction",
     },
     "gb.trace of a module": {
         "running_node": "torch._C._current_autograd_node",
@@ -385,9 +395,48 @@ def fake_tensors(specs: Sequence["Spec"], native_dtype: Callable[[str], Any]) ->
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 
 
-def buffer_names(module: torch.nn.Module) -> set[str]:
-    """The module's own buffers that have a value, for far less than `named_buffers` costs."""
-    return {name for name, each in vars(module)["_buffers"].items() if each is not None}
+def buffers_without_gradient(module: torch.nn.Module) -> tuple[str, ...]:
+    """The buffers that the module hands to an op which refuses to be differentiated for them."""
+    if isinstance(module, _own._Norm):
+        return "running_mean", "running_var"
+    return ("weight", "pos_weight") if type(module).__module__ == _own._Loss.__module__ else ()
+
+
+def submodule(module: torch.nn.Module, name: str) -> torch.nn.Module:
+    """What `getattr` gives, for a tenth of the time that `Module.__getattr__` takes."""
+    return module._modules[name]
+
+
+def tensor_of(module: torch.nn.Module, name: str) -> torch.Tensor:
+    """The same for a tensor, which pruning or a parametrization may have made an attribute."""
+    found = module._parameters.get(name)
+    return getattr(module, name) if found is None else found
+
+
+def count_hooks(module: torch.nn.Module) -> int:
+    """How many hooks a call of the module runs. A `forward` that was put on it counts as one."""
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    backward = len(module._backward_pre_hooks) + len(module._backward_hooks)
+    return forward + backward + ("forward" in module.__dict__)
+
+
+def recomputing_hooks(module: torch.nn.Module) -> dict[str, Callable[..., None]]:
+    """torch's own hooks that compute a weight anew before each forward, by that weight's name."""
+    found = {}
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, _own._Pruning):
+            found[hook._tensor_name] = hook
+        elif isinstance(hook, _own._WeightNorm | _own._SpectralNorm):
+            found[hook.name] = hook
+    return found
+
+
+def in_reentrant_checkpoint() -> bool:
+    """Whether the forward of a reentrant checkpoint is running, recorded or not."""
+    if _own.forward_grad_enabled():  # which the forward of a custom Function switches off
+        return False
+    code = _own._Reentrant.forward.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
 @NAMES.needed_by("gb.wrap_module")

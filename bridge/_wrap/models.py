@@ -1,5 +1,6 @@
 """`as_module`: a Flax or Equinox model, as a module of torch."""
 
+import inspect
 from typing import Any, Self
 
 from gradbridge._convert import convert
@@ -18,7 +19,8 @@ def as_module(model: Any, variables: Tree = None) -> Any:
     """A Flax NNX, Flax linen or Equinox model as an ordinary `torch.nn.Module`.
 
     The module owns copies of the model's arrays, as parameters and buffers that are named by their
-    paths. Its random numbers follow torch's seed, and both of its passes are jitted. Its `unwrap()`
+    paths. Its random numbers follow torch's seed, and both of its passes are jitted. Its `forward`
+    has the model's signature, and `method=` to call another of the model's methods. Its `unwrap()`
     gives back what was passed here, with the trained weights.
 
     Args:
@@ -58,6 +60,9 @@ class _CrossingModel:
 
     def __call__(self, *args: Any) -> Any:
         return self._wrapped(*args)
+
+    def signature(self) -> inspect.Signature:
+        return self._pure.signature()
 
     def compile(self) -> Function:
         return self

@@ -1,6 +1,6 @@
 """`wrap_module`: a torch module, as a pure function of any other library."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Set
 from typing import Any, Self
 
 from gradbridge._convert import convert
@@ -14,7 +14,9 @@ from gradbridge.adapters._contract.models import Models, State, StatelessModule
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Array, DTypeLike, Function, Tree
 from gradbridge.adapters._steps.calls import WrappedFunction
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._engine.fit import dtype_of, namespace_of
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.run import is_floating
 
 
 def wrap_module(
@@ -28,6 +30,7 @@ def wrap_module(
 
     Returns `apply, params, buffers`; the last two are dicts keyed by torch's names.
     `apply(params, buffers, *args, key=None, **kwargs)` returns the module's output and its new
+    buffers, with their gradients. Any other tensor or number that the forward changes joins the
     buffers. It works on a private copy of the module, in the train or eval mode that it has now,
     and draws any random numbers from `key`: a JAX key, or an integer.
 
@@ -76,11 +79,12 @@ class _Apply:
         self._params, self._buffers = pure.parameters.keys() - held, pure.buffers.keys() | held
         # A wholly frozen module was frozen for torch's sake, and is differentiated all the same.
         self._frozen = pure.frozen if pure.parameters.keys() - pure.frozen else held
+        self._constant = pure.statistics | held
         pytrees = registry.named(host).pytrees
 
         def forward(*args: Any, **kwargs: Any) -> Tree:
             out, buffers = pure(*args, **kwargs)
-            nodes.adopt(out, pytrees)
+            nodes.adopt((out, buffers), pytrees)
             return out, buffers
 
         self.__name__ = forward.__name__ = pure.__name__
@@ -90,17 +94,20 @@ class _Apply:
     def __call__(
         self, params: State, buffers: State, /, *args: Any, key: Array = None, **kwargs: Any
     ) -> tuple[Tree, State]:
-        _check_names("params", params, self._params)
-        _check_names("buffers", buffers, self._buffers)
-        held = {name: buffers[name] for name in self._pure.parameters if name in self._held}
-        weights = {**params, **held}
-        weights |= {x: dispatch.detached(weights[x]) for x in self._frozen}
-        state = {name: buffers[name] for name in self._pure.buffers}
+        _check_names("params", params, self._params, exactly=True)
+        _check_names("buffers", buffers, self._buffers, exactly=False)
+        held = {name: buffers[name] for name in self._held}
+        weights, state = dict(params), dict(buffers)
+        for name in self._frozen:
+            given = state if name in held else weights
+            given[name] = dispatch.detached(given[name])
         out, updated = dispatch.call(self._function, (weights, state, *args), kwargs, key)
-        updated = {name: dispatch.detached(each) for name, each in updated.items()}
         if (dtype := self._guest.dtype) is not None:
-            updated = {name: _unrounded(updated[name], state[name], dtype) for name in state}
-        return out, updated | held
+            updated = {name: _unrounded(x, state.get(name), dtype) for name, x in updated.items()}
+        # A host that traces would take these for differentiable, and ask the next call for more.
+        for name in self._constant.intersection(updated):
+            updated[name] = dispatch.detached(updated[name])
+        return out, held | updated
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -109,26 +116,35 @@ class _Apply:
         return type(self), (self._pure, self._guest, self._host, self._held)
 
 
-def _check_names(what: str, given: State, names: Collection[str]) -> None:
+def _check_names(what: str, given: State, names: Set[str], *, exactly: bool) -> None:
     if not isinstance(given, Mapping):
         raise BridgeTypeError(
             f"apply takes the dict of {what} from wrap_module, but was given a "
             f"{type(given).__name__}. Call it as apply(params, buffers, *args)."
         )
-    if given.keys() != names:
+    if not (given.keys() == names if exactly else given.keys() >= names):
         raise BridgeValueError(
-            f"The {what} lack {sorted(set(names) - given.keys())} and have the unknown names "
+            f"The {what} lack {sorted(names - given.keys())} and have the unknown names "
             f"{sorted(given.keys() - names)}. Pass all the names that wrap_module returned."
         )
 
 
-def _unrounded(new: Operand, old: Operand, dtype: str) -> Operand:
+def _unrounded(new: Tree, old: Tree, dtype: str) -> Tree:
     """A new buffer in the old one's dtype, and with its digits wherever the module left it."""
-    found, before = (each.detach().data if type(each) is Tensor else each for each in (new, old))
-    host = registry.owner_of(found)
-    if not dtypes.applies(dtype, host.dtype_of(found)) or found.shape != before.shape:
+    if not (is_floating(new) and is_floating(old)) or new.shape != old.shape:
         return new
-    xp, before = host.xp, host.xp.asarray(dispatch.detached(before))
-    rounded = xp.astype(xp.astype(before, host.native_dtype(dtype)), found.dtype)
-    merged = xp.where(found == rounded, before, xp.astype(found, before.dtype))
-    return Tensor(merged, host) if type(new) is Tensor else merged
+    if not dtypes.applies(dtype, dtype_of(new)):
+        return new
+    found, before = (dispatch.detached(each) for each in (new, old))
+    found, before = (each.data if type(each) is Tensor else each for each in (found, before))
+    host = registry.owner_of(found)
+    xp, before = host.xp, host.xp.asarray(before)
+    # A dtype of 64 bits rounds nothing, and JAX may have none.
+    rounded = before if dtype in dtypes.NARROWER else xp.astype(before, host.native_dtype(dtype))
+    rounded = xp.astype(rounded, before.dtype)
+    is_kept, is_finite = found == xp.astype(rounded, found.dtype), xp.isfinite(rounded)
+    zeros = xp.zeros_like(before)
+    digits = xp.where(is_kept & is_finite, before - xp.where(is_finite, rounded, zeros), zeros)
+    # Adding the lost digits keeps the gradient of `new`, also where it is equal by chance.
+    tracked = namespace_of(new)
+    return tracked.where(is_kept & ~is_finite, before, tracked.astype(new, before.dtype) + digits)

@@ -199,32 +199,6 @@ def test_a_parameter_hook_raises_until_it_is_removed():
     assert list(gb.wrap_module(module)[1]) == ["weight", "bias"]
 
 
-class Counting(nn.Module):
-    calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        return x * self.calls
-
-
-class LateBuffer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("total", None)
-
-    def forward(self, x):
-        self.total = x.sum() if self.total is None else self.total + x.sum()
-        return x
-
-
-@pytest.mark.parametrize("host", ["jax", "jax.jit"])
-@pytest.mark.parametrize(("kind", "name"), [(Counting, "'calls'"), (LateBuffer, "'total'")])
-def test_state_that_the_next_call_would_not_see_raises(host, kind, name):
-    apply, params, buffers = gb.wrap_module(nn.Sequential(kind()))
-    with raises(name):
-        evaluate(host, apply, params, buffers, jnp.asarray(BATCH))
-
-
 @pytest.mark.parametrize("host", ["jax.jit", "numpy", "torch"])
 @pytest.mark.parametrize("key", [7, -7])
 def test_an_integer_array_is_the_same_key_as_the_integer(host, key):

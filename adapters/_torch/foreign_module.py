@@ -1,0 +1,223 @@
+"""Another library's model as a torch module, which is what `gb.as_module` returns."""
+
+import enum
+import functools
+import inspect
+import types
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
+from gradbridge.adapters._contract.models import PureModel, SplitModel, State
+from gradbridge.adapters._contract.portable import stored
+from gradbridge.adapters._torch import private
+
+Path = tuple[str, ...]
+_CONSTANTS = bool, int, float, complex, str, enum.Enum, types.FunctionType
+_DERIVED = ("_call", "_layout")  # attributes that a copy or a pickle leaves out
+
+
+class _Layout(NamedTuple):
+    """Where the arrays are. A part goes by its number, and the whole module is number 0."""
+
+    parts: list[tuple[int, str]]  # for each other part, its parent and its name there
+    parameters: dict[str, tuple[int, str]]  # the part and the attribute that hold each
+    buffers: dict[str, tuple[int, str]]
+
+
+@stored
+class ForeignModule(torch.nn.Module):
+    """It owns the model's arrays, and gives them to a pure function each call.
+
+    Its submodules only hold arrays. Each model gets a subclass with its own name and signature,
+    since trainers read those from the class.
+    """
+
+    _optional: frozenset[str] = frozenset()  # keys that the state_dict of an early release lacks
+
+    def __init__(self, model: SplitModel) -> None:
+        super().__init__()
+        self._pure = model.pure
+        self._parameter_paths: dict[str, Path] = {}
+        self._buffer_paths: dict[str, Path] = {}
+        # Cloned into memory that torch owns, and so can resize and share between processes.
+        for name, array in model.params.items():
+            part, path = self._place_for(name)
+            part.register_parameter(path[-1], torch.nn.Parameter(array.clone()))
+            self._parameter_paths[name] = path
+        for name, array in model.buffers.items():
+            part, path = self._place_for(name)
+            part.register_buffer(path[-1], array.clone())
+            self._buffer_paths[name] = path
+        self._optional = frozenset(".".join(_attributes(name)) for name in model.optional)
+        self.train(model.training)
+        self._derive()
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        parts = self._ready_parts()
+        params, buffers = _read(parts, self._layout.parameters), _read(parts, self._layout.buffers)
+        if "method" in kwargs:  # a bound one would run on the original model
+            kwargs["method"] = getattr(kwargs["method"], "__func__", kwargs["method"])
+        places = [*enumerate(args), *kwargs.items()]
+        constants = tuple((k, type(x).__name__, x) for k, x in places if _is_constant(x))
+        args = tuple(None if _is_constant(x) else x for x in args)
+        kwargs = {name: None if _is_constant(x) else x for name, x in kwargs.items()}
+        tensors = [*params.values(), *buffers.values(), *args, *kwargs.values()]
+        device = next((x.device for x in tensors if isinstance(x, torch.Tensor)), None)
+        seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device)
+        # Backward may read the buffers as they were before this call updated them.
+        before = {name: each.clone() for name, each in buffers.items()}
+        given = self.training, constants, seed, params, before, args, kwargs
+        out, statistics, state = self._call(*given)
+        for name, new in [*((k, x.detach()) for k, x in statistics.items()), *state.items()]:
+            number, attribute = self._layout.buffers[name]
+            _update(parts[number], attribute, buffers[name], new)
+        return out
+
+    def unwrap(self) -> Any:
+        """What `gb.as_module` was given, with copies of the present weights, in this mode."""
+        parts = self._parts()
+        for part in parts:
+            _recompute_weights(part)
+        found = (_read(parts, each) for each in (self._layout.parameters, self._layout.buffers))
+        params, buffers = ({name: x.detach() for name, x in each.items()} for each in found)
+        return self._pure.restore(params, buffers, self.training)
+
+    def _parts(self) -> list[torch.nn.Module]:
+        parts: list[torch.nn.Module] = [self]
+        for parent, name in self._layout.parts:
+            parts.append(private.submodule(parts[parent], name))
+        return parts
+
+    def _ready_parts(self) -> list[torch.nn.Module]:
+        """The parts, once all that would happen on calling each has happened, or been refused."""
+        parts = self._parts()
+        for part in parts[1:]:
+            if part.training != self.training:
+                raise BridgeRuntimeError(
+                    f"{self._name_of(part)} is not in the mode of the whole {self._pure.name}, "
+                    "which has only one. Call train() or eval() on the whole module. To keep one "
+                    "layer as it is in eval mode, set its own flag before gb.as_module."
+                )
+            if (hooks := private.count_hooks(part)) and hooks > _recompute_weights(part):
+                raise BridgeRuntimeError(
+                    f"{self._name_of(part)} has a hook, which would never run, since "
+                    f"{self._pure.name} runs as one compiled program. Hook the whole module or a "
+                    "parameter, or have the model return what you want to see."
+                )
+        return parts
+
+    def _name_of(self, part: torch.nn.Module) -> str:
+        return next(name for name, each in self.named_modules() if each is part)
+
+    def _place_for(self, name: str) -> tuple[torch.nn.Module, Path]:
+        """The submodule that is to hold an array, and the attributes that lead to the array."""
+        part, path = self, tuple(_attributes(name))
+        for step in path[:-1]:
+            if not hasattr(part, step):
+                part.add_module(step, torch.nn.Module())
+            part = getattr(part, step)
+        if hasattr(part, path[-1]) or not isinstance(part, torch.nn.Module):
+            raise BridgeValueError(
+                f"Two parts of the model would both be named {name!r}, since torch separates "
+                "names by dots. Rename one of them."
+            )
+        return part, path
+
+    def _derive(self) -> None:
+        """Work out all that follows from the model and the paths of its arrays."""
+        numbers: dict[Path, int] = {(): 0}
+        for path in (*self._parameter_paths.values(), *self._buffer_paths.values()):
+            for size in range(len(path)):
+                numbers.setdefault(path[:size], len(numbers))
+
+        def placed(paths: Mapping[str, Path]) -> dict[str, tuple[int, str]]:
+            return {name: (numbers[path[:-1]], path[-1]) for name, path in paths.items()}
+
+        parts = [(numbers[path[:-1]], path[-1]) for path in numbers if path]
+        self._layout = _Layout(parts, placed(self._parameter_paths), placed(self._buffer_paths))
+        self._call = self._pure.compile()
+        self.__class__ = _class_for(self._pure)
+
+    def _load_from_state_dict(self, state: State, prefix: str, *args: Any, **kwargs: Any) -> None:
+        if self._optional:
+            own = self.state_dict()
+            state.update({prefix + k: own[k] for k in self._optional & own.keys()} | state)
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        state: Any = self.__getstate__()
+        return _blank, (), {name: x for name, x in state.items() if name not in _DERIVED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._derive()
+
+
+@stored
+def _blank() -> ForeignModule:
+    return object.__new__(ForeignModule)
+
+
+_TAKEN = frozenset([*dir(torch.nn.Module()), *dir(ForeignModule), *_DERIVED, "_pure", ""])
+_classes: weakref.WeakKeyDictionary[PureModel, type[ForeignModule]] = weakref.WeakKeyDictionary()
+
+
+def _class_for(pure: PureModel) -> type[ForeignModule]:
+    if pure not in _classes:
+
+        def forward(self: ForeignModule, /, *args: Any, **kwargs: Any) -> Any:
+            return ForeignModule.forward(self, *args, **kwargs)
+
+        own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        signature = inspect.Signature([own, *pure.signature().parameters.values()])
+        vars(forward)["__signature__"] = signature
+        _classes[pure] = type(pure.name, (ForeignModule,), {"forward": forward})
+    return _classes[pure]
+
+
+def _read(parts: list[torch.nn.Module], places: Mapping[str, tuple[int, str]]) -> State:
+    return {name: private.tensor_of(parts[i], attribute) for name, (i, attribute) in places.items()}
+
+
+def _recompute_weights(part: torch.nn.Module) -> int:
+    """Run the hooks of torch's pruning, weight_norm and spectral_norm, and count them."""
+    hooks = private.recomputing_hooks(part)
+    for hook in hooks.values():
+        hook(part, ())
+    return len(hooks)
+
+
+def _update(part: torch.nn.Module, name: str, old: torch.Tensor, new: torch.Tensor) -> None:
+    """Give a buffer its new value: in place, unless that has a graph or does not fit."""
+    fits = new.shape == old.shape and torch.can_cast(new.dtype, old.dtype)
+    if fits and not (new.requires_grad or old.requires_grad):
+        old.copy_(new)
+        return
+    setattr(part, name, kept := new.to(old.dtype if fits else new.dtype, copy=True))
+    if not torch.compiler.is_compiling() and new.grad_fn is not None:
+        end = functools.partial(_end_graph, weakref.ref(part), name, weakref.ref(kept))
+        new.grad_fn.register_prehook(end)
+
+
+def _end_graph(
+    part: "weakref.ref[torch.nn.Module]", name: str, kept: "weakref.ref[torch.Tensor]", _: object
+) -> None:
+    """A backward that frees a call ends a step, and the next starts from a constant, as in JAX."""
+    holder, tensor = part(), kept()
+    is_current = getattr(holder, name, None) is tensor
+    if tensor is not None and is_current and not private.graph_task_keeps_graph():
+        setattr(holder, name, tensor.detach())
+
+
+def _attributes(name: str) -> Iterator[str]:
+    return (step + "_" if step in _TAKEN else step for step in name.split("."))
+
+
+def _is_constant(value: object) -> bool:
+    if type(value) is tuple:
+        return all(_is_constant(each) for each in value)
+    return value is None or isinstance(value, _CONSTANTS)

@@ -1,0 +1,238 @@
+"""The light copy of a module that each run of `apply` gets, built around that run's tensors.
+
+Swapping the tensors into one module would need a lock, since XLA runs calls side by side, and a
+checkpointed layer would find the wrong ones there by the time of its backward.
+"""
+
+import collections
+import copy
+import itertools
+import operator
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from gradbridge.adapters._arrays.objects import CLASS, DICT, PARTS, Contents, Reach, is_code
+from gradbridge.adapters._calls import saved_values
+from gradbridge.adapters._calls.replicas import Replica
+from gradbridge.adapters._contract.models import Attribute
+from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.parameters import ParameterTable
+
+TORCHS_OWN = frozenset(vars(torch.nn.Module()))
+HOOKS = sorted(name for name in TORCHS_OWN if "hooks" in name and "ward_" in name)
+
+
+class View(NamedTuple):
+    """An attribute in the memory of a parameter or buffer, as a decoder's `encoder.weight.T` is."""
+
+    tensor: torch.Tensor
+    base: str  # the name of that parameter or buffer
+    offset: int
+    is_tracked: bool  # whether a gradient flows to the base
+
+
+class Template:
+    """A module that never runs, and all that has to be known to copy it quickly.
+
+    Args:
+        module: The module.
+        shared: Objects among its attributes that every copy shares.
+        views: The attributes that are made anew from each copy's tensors.
+    """
+
+    def __init__(
+        self, module: torch.nn.Module, shared: Sequence[object], views: Sequence[View]
+    ) -> None:
+        self.module, self.shared, self.views = module, shared, views
+        self.parts = dict(module.named_modules())
+        self.parameters = dict(module.named_parameters())
+        self.buffers = dict(module.named_buffers())
+        members = [*self.parts.values(), *self.parameters.values(), *self.buffers.values()]
+        attributes = {path: attributes_of(part) for path, part in self.parts.items()}
+        values = [each for found in attributes.values() for each in found.values()]
+        self.reach = _copyable(values, members, shared)
+        fixed = set(map(id, [*members, *shared, *(each.tensor for each in views)]))
+        # The tensors that are neither parameters nor buffers, of which each copy has clones.
+        self.constants: list[torch.Tensor] = [
+            x
+            for key, x in self.reach.leaves.items()
+            if type(x) is torch.Tensor and key not in fixed
+        ]
+        # NumPy's arrays and random generators, which every copy shares and none may change.
+        others = (x for x in self.reach.leaves.values() if not isinstance(x, torch.Tensor))
+        self.saved = list(filter(None, (saved_values.save(x, thorough=True) for x in others)))
+        self.mutable = [
+            key
+            for key, (holder, _) in self.reach.holders.items()
+            if type(holder) not in PARTS and not isinstance(holder, tuple)
+        ]
+        self.paths = self._name_objects(attributes)
+        copied = {*self.reach.holders, *fixed, *map(id, self.constants)}
+        self.entangled = [
+            [name for name, value in vars(part).items() if id(value) in copied]
+            for part in self.parts.values()
+        ]
+        slots = (x for part in self.parts.values() for x in vars(part)["_buffers"].values())
+        uses = collections.Counter(map(id, slots))
+        viewed = {each.base for each in views}
+        # The buffers whose tensor can also be reached by another way than its name.
+        self.aliased = {
+            name
+            for name, x in self.buffers.items()
+            if uses[id(x)] > 1 or id(x) in self.reach.leaves or name in viewed
+        }
+
+    def _name_objects(self, attributes: Mapping[str, Mapping[str, object]]) -> dict[int, str]:
+        """By `id`, a unique dotted path for each holder and constant, such as `cell.counts`."""
+        wanted = {*self.reach.holders, *map(id, self.constants)}
+        pending = collections.deque(
+            (dotted(path, name), each)
+            for path, found in attributes.items()
+            for name, each in found.items()
+        )
+        paths: dict[int, str] = {}
+        taken = {*self.parts, *self.buffers}
+        while pending:
+            path, value = pending.popleft()
+            if id(value) not in wanted or id(value) in paths:
+                continue
+            holder = self.reach.holders.get(id(value))
+            contents = {} if holder is None else holder.contents
+            if DICT in contents and id(contents[DICT]) not in paths:
+                # An object's attributes are in its dict, which therefore gets the plain path.
+                pending.extendleft([(path, value), (path, contents[DICT])])
+                if id(contents[DICT]) in wanted and contents[DICT] is not value:
+                    continue
+            pending += ((dotted(path, key), x) for key, x in contents.items() if key != CLASS)
+            while path in taken:
+                path += "'"
+            paths[id(value)] = path
+            taken.add(path)
+        return paths
+
+
+class Table(NamedTuple):
+    """A holder in a copy, with what it held when the copy was made."""
+
+    path: str
+    kind: str  # the name of one of torch's dicts, "__dict__" for a module's own, or ""
+    holder: Any
+    before: Contents
+
+
+class ModuleCopy:
+    """A module that shares nothing mutable with its template.
+
+    Args:
+        template: What it copies.
+        tensors: By `id`, what takes the place of each parameter, buffer and constant.
+    """
+
+    def __init__(self, template: Template, tensors: Mapping[int, torch.Tensor]) -> None:
+        self.template = template
+        self.parts = {path: object.__new__(type(x)) for path, x in template.parts.items()}
+        swaps: dict[int, Any] = dict(tensors)
+        swaps.update(zip(map(id, template.parts.values()), self.parts.values(), strict=True))
+        for like, name, offset, is_tracked in template.views:
+            base = swaps[id(template.parameters.get(name, template.buffers.get(name)))]
+            view = base.contiguous().view(-1)[offset:].as_strided(like.shape, like.stride())
+            swaps[id(like)] = view if is_tracked else view.detach()
+        replica = Replica(template.reach, {}, template.mutable, swaps)
+        self._dicts: list[dict[Any, Any]] = []  # those of `_KINDS`, for each part in turn
+        for part, entangled in zip(template.parts.values(), template.entangled, strict=True):
+            self._fill(swaps[id(part)], vars(part), entangled, replica)
+        self._before = list(map(dict.copy, self._dicts))
+        self.module = self.parts[""]
+        self.holders = {
+            path: Table(path, "", *holder)
+            for original, holder in replica.filled
+            if not isinstance(original, tuple) and (path := template.paths[id(original)])
+        }
+
+    def _fill(
+        self, twin: torch.nn.Module, source: dict[str, Any], entangled: list[str], replica: Replica
+    ) -> None:
+        own = vars(twin)
+        own.update(source)
+        for name in entangled:
+            own[name] = replica.of(own[name])
+        self._dicts.append(own)
+        for name, cls in _TABLES:
+            table = own[name] = cls()
+            self._dicts.append(table)
+            if source[name]:
+                table.update(zip(source[name], map(replica.of, source[name].values()), strict=True))
+
+    def changed_tables(self) -> Iterator[Table]:
+        """Each holder that may have other contents than the template gave it."""
+        yield from self.holders.values()
+        if not _hold_the_same(self._dicts, self._before):
+            places = itertools.product(self.parts, _KINDS)
+            for (path, kind), now, before in zip(places, self._dicts, self._before, strict=True):
+                if (now or before) and not _hold_the_same([now], [before]):
+                    yield Table(path, kind, now, before)
+
+    def contents(self, table: Table) -> Contents:
+        return (
+            dict(table.holder) if table.kind else self.template.reach.contents(table.holder) or {}
+        )
+
+
+_TABLES: list[tuple[str, type[dict[Any, Any]]]] = [
+    *((name, ParameterTable if name == "_parameters" else dict) for name in private.MODULE_MEMBERS),
+    *((name, collections.OrderedDict) for name in HOOKS),
+]
+_KINDS = ["__dict__", *(name for name, _ in _TABLES)]
+
+
+def attributes_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own attributes and its hooks, but not its members."""
+    own = vars(module)
+    hooks = {f"{name}.{i}": x for name in HOOKS for i, x in enumerate(own[name].values())}
+    return {name: x for name, x in own.items() if name not in TORCHS_OWN} | hooks
+
+
+def dotted(path: str, step: Hashable) -> str:
+    name = step.name if type(step) is Attribute else str(step)
+    return f"{path}.{name}" if path else name
+
+
+def _copyable(values: list[object], members: Iterable[object], shared: Iterable[object]) -> Reach:
+    """What the values lead to, as far as `copy.deepcopy` would copy it.
+
+    So it ends at functions, classes, enums and whatever else is its own copy.
+    """
+    kept = set(map(id, shared))
+    stops = {*kept, *map(id, members)}
+    whole = Reach([values], is_leaf=lambda x: id(x) in stops or is_code(x))
+    memo = {key: x if key in kept else _twin(x) for key, x in whole.leaves.items()}
+    copy.deepcopy(values, memo)
+
+    def is_leaf(value: object) -> bool:
+        is_copied = type(value) in (dict, tuple) or memo.get(id(value), value) is not value
+        return id(value) in stops or not is_copied or hasattr(value, "__del__")
+
+    found = Reach([values], is_leaf=lambda x: x is not values and is_leaf(x))
+    found.holders.pop(id(values), None)
+    return found
+
+
+def _twin(leaf: Any) -> object:
+    """Another object for a tensor or a module, at no cost. Whatever holds one is then copied."""
+    if isinstance(leaf, torch.nn.Module):
+        vars(twin := object.__new__(type(leaf))).update(vars(leaf))
+        return twin
+    return leaf.detach() if isinstance(leaf, torch.Tensor) else leaf
+
+
+def _hold_the_same(first: Sequence[dict[Any, Any]], second: Sequence[dict[Any, Any]]) -> bool:
+    """Whether the dicts have the very same keys and values, by loops that all run in C."""
+
+    def flat(dicts: Iterable[dict[Any, Any]]) -> Iterator[object]:
+        filled = list(filter(None, dicts))
+        return itertools.chain(*filled, *map(dict.values, filled))
+
+    same_sizes = list(map(len, first)) == list(map(len, second))
+    return same_sizes and all(map(operator.is_, flat(first), flat(second)))

@@ -1,0 +1,75 @@
+"""What a forward can do to parameters that no gradient shows: write to them, or hide their use."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._torch import private
+
+_ALIASES = "_gradbridge_aliases"
+_data: Any = torch.Tensor.data
+
+
+class ParameterTable(dict[str, torch.Tensor]):
+    """A module's parameters, which refuse to be read inside a reentrant checkpoint.
+
+    If none of its arguments needs a gradient, such a checkpoint leaves no node in the graph, and
+    the parameters that it uses would silently get zeros.
+    """
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        found = dict.__getitem__(self, name)
+        is_hidden = not torch.is_grad_enabled() and found is not None and found.requires_grad
+        if is_hidden and private.in_reentrant_checkpoint():
+            raise BridgeRuntimeError(
+                f"A reentrant torch.utils.checkpoint hides that it uses the parameter {name!r}, "
+                "which would get no gradient here. Pass use_reentrant=False."
+            )
+        return found
+
+
+@contextlib.contextmanager
+def noting_writes(tensors: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
+    """Yields a list, which after the block has the names of the tensors that were written.
+
+    `tensor.data` has a version counter of its own. So during the block each tensor has a subclass
+    that keeps those aliases, which costs far less than comparing values, and never waits for a GPU.
+    """
+    written: list[str] = []
+    classes: list[tuple[torch.Tensor, type]] = [(x, type(x)) for x in tensors.values()]
+    before = list(map(version, tensors.values()))
+    try:
+        for tensor, cls in classes:
+            tensor.__class__ = _keeping_aliases(cls)
+        yield written
+    finally:
+        for tensor, cls in classes:
+            tensor.__class__ = cls
+    for (name, tensor), old in zip(tensors.items(), before, strict=True):
+        aliases = vars(tensor).pop(_ALIASES, ())
+        if version(tensor) != old or (aliases and any(x is None or version(x) for x in aliases)):
+            written.append(name)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often the tensor was written in place. Under `vmap`, only the whole batch counts that."""
+    is_batched = private.is_functorch_tensor(tensor)
+    return private.version(torch.func.debug_unwrap(tensor) if is_batched else tensor)
+
+
+@functools.cache
+def _keeping_aliases(cls: type) -> type:
+    def get(tensor: torch.Tensor) -> torch.Tensor:
+        vars(tensor).setdefault(_ALIASES, []).append(alias := _data.__get__(tensor))
+        return alias
+
+    def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
+        vars(tensor).setdefault(_ALIASES, []).append(None)
+        _data.__set__(tensor, value)
+
+    members = {"data": property(get, assign), "__torch_function__": private.no_torch_function}
+    return type(cls.__name__, (cls,), members)

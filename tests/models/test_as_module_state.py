@@ -1,0 +1,161 @@
+"""`as_module` carries a model's state from call to call with its gradient, or raises."""
+
+import copy
+import types
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import jax_models
+import pytest
+import torch
+from flax import nnx
+from libraries import close
+
+import gradbridge as gb
+
+ONE = torch.ones(1)
+
+
+class NnxCell(nnx.Module):
+    def __init__(self, rule=None):
+        self.weight, self.hidden = nnx.Param(jnp.full(1, 2.0)), nnx.Variable(jnp.ones(1))
+        self.rule, self.calls, self.notes = rule, 0, types.SimpleNamespace(calls=0)
+
+    def __call__(self, x):
+        self.hidden.set_value(self.hidden[...] * self.weight[...] * x)
+        return self.hidden[...] if self.rule is None else self.rule(self, x)
+
+
+class LinenCell(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        hidden = self.variable("memory", "hidden", jnp.ones, 1)
+        weight = self.param("weight", lambda _: jnp.full(1, 2.0))
+        if not self.is_initializing():
+            hidden.value *= weight * x
+        return hidden.value
+
+
+class EquinoxCell(eqx.Module):
+    weight: jax.Array
+    hidden: eqx.nn.StateIndex
+
+    def __init__(self):
+        self.weight, self.hidden = jnp.full(1, 2.0), eqx.nn.StateIndex(jnp.ones(1))
+
+    def __call__(self, x, state):
+        new = state.get(self.hidden) * self.weight * x.mean()
+        return new, state.set(self.hidden, new)
+
+
+CELLS = {
+    "nnx": lambda: gb.as_module(NnxCell()),
+    "linen": lambda: gb.as_module(LinenCell(), LinenCell().init(jax.random.key(0), jnp.ones(1))),
+    "equinox": lambda: gb.as_module(EquinoxCell()),
+}
+
+
+@pytest.mark.parametrize("kind", CELLS)
+def test_a_gradient_flows_through_state_until_a_backward_ends_the_step(kind):
+    module = CELLS[kind]()
+    for start in 1, 8:
+        module.zero_grad()
+        module(ONE), module(ONE)
+        module(ONE).sum().backward()  # start * weight ** 3
+        assert module.weight.grad == start * 12 and module.hidden == start * 8
+    assert copy.deepcopy(module).hidden == 64
+
+
+def test_a_retained_graph_goes_on_and_the_first_state_has_a_gradient():
+    module = CELLS["nnx"]()
+    module.hidden = first = torch.ones(1, requires_grad=True)
+    module(ONE).sum().backward(retain_graph=True)
+    module(ONE).sum().backward()
+    assert module.weight.grad == 1 + 4 and first.grad == 2 + 4
+
+
+@pytest.mark.parametrize("kind", ["nnx", "linen", "equinox"])
+def test_statistics_have_no_graph_and_stay_in_place(kind):
+    module = gb.as_module(*jax_models.build(kind))
+    before = list(module.buffers())
+    module(torch.tensor(jax_models.X))
+    assert all(
+        x is y and not x.requires_grad for x, y in zip(module.buffers(), before, strict=True)
+    )
+
+
+def test_numbers_keys_and_growing_arrays_in_variables_are_carried():
+    class Sampler(nnx.Module):
+        def __init__(self):
+            self.calls, self.key = nnx.Variable(0), nnx.Variable(jax.random.key(3))
+            self.seen = nnx.Cache(jnp.zeros(0))
+
+        def __call__(self, x):
+            self.calls.set_value(self.calls.get_value() + 0.5)
+            self.key.set_value(jax.random.split(self.key.get_value())[0])
+            self.seen.set_value(jnp.append(self.seen[...], x))
+            self.features = nnx.Intermediate(x)
+            return jax.random.normal(self.key.get_value()) + self.calls[...] * self.seen[...].sum()
+
+    model = Sampler()
+    module = gb.as_module(model)
+    module.load_state_dict({"seen": torch.zeros(0)})  # as the first releases wrote it
+    for _ in range(2):
+        close(module(ONE), model(jnp.ones(1)))
+    assert module.unwrap().key.get_value() == model.key.get_value()
+
+
+def counts(self, x):
+    self.calls += 1
+    return x
+
+
+def counts_in_an_object(self, x):
+    self.notes.calls += 1
+    return x
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (counts, "changed its attribute calls"),
+        (counts_in_an_object, "changed a static object"),
+        (lambda self, x: setattr(self, "late", nnx.Variable(x)), "made the new variable late"),
+        (lambda self, x: delattr(self, "hidden"), "removed its variable hidden"),
+    ],
+)
+def test_state_that_cannot_be_carried_raises(rule, message):
+    model = NnxCell(rule)
+    with pytest.raises(gb.BridgeError, match=message):
+        gb.as_module(model)(ONE)
+    assert model.calls == model.notes.calls == 0
+
+
+def test_an_equinox_model_that_changes_its_own_dict_raises():
+    class Counting(eqx.Module):
+        counts: dict
+
+        def __call__(self, x):
+            self.counts["calls"] += 1
+            return x
+
+    with pytest.raises(gb.BridgeError, match=r"changed its attribute counts\.calls"):
+        gb.as_module(Counting({"calls": 0}))(ONE)
+
+
+def test_layers_under_nnxs_own_transformations_are_no_change():
+    class Stack(nnx.Module):
+        def __init__(self):
+            self.layers = nnx.vmap(lambda key: nnx.Linear(1, 1, rngs=nnx.Rngs(key)))(
+                jax.random.split(jax.random.key(0))
+            )
+            self.norm, self.sizes = nnx.BatchNorm(1, rngs=nnx.Rngs(0)), [1, (2, 3)]
+
+        def __call__(self, x):
+            x = nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)(x, self.layers)
+            return nnx.remat(lambda self, x: self.norm(x))(self, x)
+
+    x = torch.tensor([[1.0], [3.0]])
+    close(gb.as_module(Stack())(x), Stack()(jnp.asarray(x)), 1e-4)

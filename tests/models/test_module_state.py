@@ -1,0 +1,302 @@
+"""`wrap_module` carries a module's state from call to call with its gradient, or raises."""
+
+import collections
+import dataclasses
+import enum
+import pickle
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from libraries import close
+from torch import nn
+from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
+
+import gradbridge as gb
+
+STEPS = np.array([[1.0, -2.0], [0.5, 3.0], [2.0, 1.0]], "float32")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    total: object
+
+
+class Stateful(nn.Module):
+    """Adds up what its rules return. Each has some state of its own."""
+
+    ticks = 0
+
+    def __init__(self, *rules):
+        super().__init__()
+        self.rules, self.weight = rules, nn.Parameter(torch.tensor([0.5, -1.5]))
+        for name in ("assigned", "written", "replaced"):
+            self.register_buffer(name, torch.ones(2))
+        self.register_buffer("late", None)
+        self.register_buffer("twin", self.replaced)
+        self.head, self.original = self.written[:1], self.replaced
+        self.hidden, self.mean, self.total = torch.zeros(2), torch.zeros(2), torch.zeros(2)
+        self.pair, self.heat, self.started = None, 0.1, False
+        self.counts, self.history = {"calls": 0, "name": "kept"}, []
+        self.window = collections.deque([torch.ones(2)], maxlen=2)
+        self.memory, self.by_size = types.SimpleNamespace(last=torch.ones(2)), {}
+        self.slotted, self.totals = Slotted(torch.ones(2)), (self.total,)
+
+    def forward(self, x):
+        return sum(rule(self, self.weight * x) for rule in self.rules)
+
+
+def assigns_a_buffer(self, x):
+    self.assigned = self.assigned.tanh() + x
+    return self.assigned
+
+
+def writes_a_buffer_that_has_a_view(self, x):
+    self.written += x
+    return self.written * 2 + self.head
+
+
+def replaces_a_buffer_that_has_other_names(self, x):
+    self.replaced = self.replaced * x
+    return self.replaced + self.twin + self.original
+
+
+def fills_a_buffer(self, x):
+    self.late = x if self.late is None else self.late * x
+    return self.late
+
+
+def assigns_a_tensor(self, x):
+    self.hidden = (self.hidden + x).tanh()
+    return self.hidden
+
+
+def writes_a_tensor_that_is_also_in_a_tuple(self, x):
+    self.total += x
+    return self.totals[0] * 2
+
+
+def writes_through_data(self, x):
+    self.mean.data.add_(1).mul_(0.5)
+    return x - self.mean
+
+
+def keeps_a_tuple(self, x):
+    first, second = self.pair or (x, x)
+    self.pair = second * x, first + x
+    return self.pair[0]
+
+
+def counts(self, x):
+    self.counts["calls"] += 1
+    self.ticks += 2
+    assert type(self.ticks) is int
+    return x * self.counts["calls"] * self.ticks
+
+
+def warms_up(self, x):
+    self.heat += 1e-9  # which float32 would not notice
+    return x * ((self.heat - 0.1) * 1e9 if self.heat else 1)
+
+
+def starts_from_its_first_input(self, x):
+    if not self.started:
+        self.started, self.first = True, x
+    return x * getattr(self, "first", x)
+
+
+def appends(self, x):
+    self.history.append(x)
+    self.window.append(x * x)
+    return sum(self.history) * sum(self.window)
+
+
+def fills_objects(self, x):
+    self.memory.last, self.slotted.total = self.memory.last * x, self.slotted.total + x
+    self.by_size[2] = self.by_size.get(2, 1) * x
+    return self.memory.last + self.slotted.total + self.by_size[2]
+
+
+def keeps_a_distribution(self, x):
+    before = self.normal.loc if hasattr(self, "normal") else 1
+    self.normal = torch.distributions.Normal(x * before, x.exp(), validate_args=False)
+    return self.normal.loc
+
+
+RULES = [
+    *(assigns_a_buffer, writes_a_buffer_that_has_a_view, replaces_a_buffer_that_has_other_names),
+    *(fills_a_buffer, assigns_a_tensor, writes_a_tensor_that_is_also_in_a_tuple, keeps_a_tuple),
+    *(writes_through_data, counts, warms_up, starts_from_its_first_input, appends, fills_objects),
+    keeps_a_distribution,
+]
+
+
+def check_against_torch(module, host, **options):
+    """Three calls in one loss have the value and the gradient that the module itself gives."""
+    library = host.partition(".")[0]
+    apply, params, buffers = gb.wrap_module(module, library, **options)
+
+    def loss(params):
+        state, total = buffers, 0
+        for x in STEPS:
+            out, state = apply(params, state, gb.convert(x, library))
+            total = total + out.sum()
+        return total
+
+    if library == "torch":
+        value = loss({name: each.requires_grad_() for name, each in params.items()})
+        slope = torch.autograd.grad(value, params["weight"])[0]
+    else:
+        run = (jax if library == "jax" else gb).value_and_grad(loss)
+        value, slopes = (jax.jit(run) if host == "jax.jit" else run)(params)
+        slope = slopes["weight"]
+    expected = sum(module(torch.tensor(x)).sum() for x in STEPS)
+    assert value.item() == pytest.approx(expected.item(), 1e-4)
+    close(slope, torch.autograd.grad(expected, module.weight)[0], 1e-4)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_each_kind_of_state_is_carried_with_its_gradient(rule):
+    check_against_torch(Stateful(rule), "jax.jit")
+
+
+@settings(max_examples=8)
+@given(
+    st.lists(st.sampled_from(RULES), min_size=2, max_size=5), st.sampled_from(["torch", "numpy"])
+)
+def test_any_mixture_of_state(rules, host):
+    check_against_torch(Stateful(*rules), host)
+
+
+@pytest.mark.parametrize("host", ["jax", "numpy", "torch"])
+def test_state_keeps_its_gradient_in_another_dtype(host):
+    check_against_torch(Stateful(assigns_a_buffer, warms_up), host, dtype="float64")
+
+
+def test_the_state_is_all_in_the_buffers_under_plain_names():
+    apply, params, start = gb.wrap_module(Stateful(assigns_a_tensor, counts, appends, warms_up))
+    first, buffers = apply(params, start, STEPS[0])
+    names = {"hidden", "counts.calls", "ticks", "heat", "history[:]", "window[:]"}
+    assert buffers.keys() - start.keys() == names
+    assert (buffers["ticks"].item(), buffers["heat"].item()) == (2, 0.1 + 1e-9)
+    second = apply(params, buffers, STEPS[0])[0]
+    close(apply(params, start, STEPS[0])[0], first, 0)
+    apply, buffers = pickle.loads(pickle.dumps([apply, buffers]))
+    close(apply(params, buffers, STEPS[0])[0], second, 0)
+    with pytest.raises(gb.BridgeError, match=r"unknown name 'nowhere\.hidden'"):
+        apply(params, buffers | {"nowhere.hidden": jnp.ones(2)}, STEPS[0])
+
+
+def test_a_scan_differentiates_through_state_and_past_statistics():
+    frozen = nn.BatchNorm1d(2).eval()
+    module = nn.Sequential(Stateful(assigns_a_tensor), nn.BatchNorm1d(2), frozen)
+    apply, params, buffers = gb.wrap_module(module)
+    batches = np.stack([STEPS, STEPS[::-1] * 2])
+
+    def loss(params, hidden):
+        def step(buffers, x):
+            out, buffers = apply(params, buffers, x)
+            return buffers, (out**3).sum()
+
+        return jax.lax.scan(step, buffers | {"0.hidden": hidden}, batches)[1].sum()
+
+    slopes, for_hidden = jax.grad(loss, (0, 1))(params, jnp.zeros((3, 2)))
+    module[0].hidden = hidden = torch.zeros(3, 2, requires_grad=True)
+    sum((module(torch.tensor(x)) ** 3).sum() for x in batches).backward()
+    close(slopes["0.weight"], module[0].weight.grad, 1e-3), close(for_hidden, hidden.grad, 1e-3)
+
+
+def test_a_buffer_has_a_gradient_of_its_own_also_under_vmap():
+    apply, params, buffers = gb.wrap_module(Stateful(writes_a_buffer_that_has_a_view))
+    slopes = jax.vmap(jax.grad(lambda b, x: apply(params, b, x)[0].sum()), (None, 0))(
+        buffers, STEPS
+    )
+    close(slopes["written"], [[4, 2]] * 3)
+
+
+def test_a_weight_that_torchs_hooks_compute_is_no_state():
+    layer = prune.l1_unstructured(nn.Linear(2, 2), "weight", 0.5)
+    apply, params, buffers = gb.wrap_module(layer)
+    assert apply(params, buffers, STEPS)[1].keys() == {"weight_mask"}
+
+
+def clamps_its_weight(self, x):
+    self.weight.data.clamp_(-1, 1)
+    return x
+
+
+def halves_its_weight(self, x):
+    self.weight.data = self.weight.data / 2
+    return x
+
+
+def draws_from_its_own_generator(self, x):
+    return x * self.generator.random()
+
+
+UNCARRIED = {
+    "put a str in mode": lambda self, x: setattr(self, "mode", "warm") or x,
+    "put a str in counts": lambda self, x: self.counts.update({1: 2}) or x,
+    "deleted heat": lambda self, x: delattr(self, "heat") or x,
+    "added the buffer new": lambda self, x: self.register_buffer("new", x) or x,
+    "submodule extra": lambda self, x: self.add_module("extra", nn.Tanh()) or x,
+    "changed the hooks": lambda self, x: self.register_forward_hook(lambda *_: None) and x,
+    "another part of itself": lambda self, x: setattr(self, "pair", self.history) or x,
+    "a view of one in pair": lambda self, x: setattr(self, "pair", self.weight[:1]) or x,
+    "changed a ndarray": lambda self, x: self.table.fill(1) or x,
+    "changed a Generator": draws_from_its_own_generator,
+    "wrote to its parameter weight": clamps_its_weight,
+    "parameter weight": halves_its_weight,
+}
+
+
+@pytest.mark.parametrize("message", UNCARRIED)
+def test_state_that_cannot_be_carried_raises(message):
+    module = Stateful(UNCARRIED[message])
+    module.table, module.generator = np.zeros(2), np.random.default_rng(0)
+    apply, params, buffers = gb.wrap_module(module)
+    for run in apply, jax.jit(apply):
+        with pytest.raises(Exception, match=f"{message}.* in its forward"):
+            jax.block_until_ready(run(params, buffers, STEPS[0]))
+    close(params["weight"], [0.5, -1.5], 0)
+
+
+@pytest.mark.parametrize("rule", [clamps_its_weight, halves_its_weight])
+def test_a_frozen_parameter_among_the_buffers_may_be_written(rule):
+    module = Stateful(rule).requires_grad_(False)
+    apply, params, buffers = gb.wrap_module(module, trainable_only=True)
+    module(torch.ones(2))
+    for run in apply, jax.jit(apply):
+        close(run(params, buffers, STEPS[0])[1]["weight"], module.weight)
+
+
+def test_a_wrapped_layer_and_an_enum_are_what_they_were():
+    mode = enum.Enum("Mode", "ON").ON
+    module = Stateful(lambda self, x: self.run(x) * (self.mode is mode))
+    module.layer, module.mode = Stateful(assigns_a_tensor), mode
+    module.run = gb.wrap(module.layer, "torch")
+    check_against_torch(module, "torch")
+
+
+def test_a_view_of_a_parameter_inside_a_list_follows_it():
+    module = Stateful(lambda self, x: x * self.views[0])
+    module.views = [module.weight.detach()[1:]]
+    apply, _, buffers = gb.wrap_module(module)
+    close(apply({"weight": jnp.array([1.0, 3.0])}, buffers, jnp.ones(2))[0], [3, 9])
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_a_reentrant_checkpoint_raises_though_no_argument_needs_a_gradient():
+    class Adapted(nn.Linear):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=True)
+
+    apply, params, buffers = gb.wrap_module(Adapted(2, 1))
+    with pytest.raises(gb.BridgeError, match="use_reentrant=False"):
+        jax.grad(lambda params: apply(params, buffers, STEPS)[0].sum())(params)
