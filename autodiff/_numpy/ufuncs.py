@@ -86,8 +86,8 @@ UFUNCS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME.sp
     **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
     # scipy.special
-    "expit": xp.sigmoid,
-    "log_expit": xp.log_sigmoid,
+    "expit": entropy.expit,
+    "log_expit": entropy.log_expit,
     "logit": entropy.logit,
     "xlogy": entropy.xlogy,
     "xlog1py": entropy.xlog1py,

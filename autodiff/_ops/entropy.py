@@ -6,6 +6,7 @@ import numpy as np
 
 from gradbridge.adapters._contract.types import Array, Function, Namespace
 from gradbridge.autodiff._engine.declare import op
+from gradbridge.autodiff._ops.activations import log_sigmoid, sigmoid
 from gradbridge.autodiff._ops.arrays import floating, is_array, paired
 from gradbridge.autodiff._ops.dtypes import finfo
 from gradbridge.autodiff._ops.elementary import log, log1p
@@ -80,3 +81,14 @@ def logit(xp: Namespace, x: Array, /) -> Operand:
     x = floating(x)
     middle = 2 * xp.atanh(2 * x - 1)
     return where((x > 0.25) & (x < 0.75), middle, xp.log(x) - xp.log1p(-x))
+
+
+@op(x=lambda x, out: (out, expit(-x)), memory_bound=True, wide=True)
+def expit(xp: Namespace, x: Array, /) -> Operand:
+    """`sigmoid`, with a slope that stays accurate where the result has rounded to 1."""
+    return sigmoid(x)
+
+
+@op(x=lambda x: expit(-x), memory_bound=True, wide=True)
+def log_expit(xp: Namespace, x: Array, /) -> Operand:
+    return log_sigmoid(x)

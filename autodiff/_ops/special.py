@@ -9,13 +9,14 @@ from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Array, Function, Namespace
 from gradbridge.autodiff._engine.declare import Unary, op
 from gradbridge.autodiff._engine.fit import cast, dtype_of
-from gradbridge.autodiff._ops.arithmetic import clip
+from gradbridge.autodiff._ops.arithmetic import clip, real
 from gradbridge.autodiff._ops.arrays import constant, floating, is_complex, on_host, unsupported
 from gradbridge.autodiff._ops.elementary import exp
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._tensor import Operand
 
 _ROOT_2, _ROOT_PI = math.sqrt(2), math.sqrt(math.pi)
+FAR = 12.0
 
 
 def _lgamma(x: float) -> float:
@@ -61,16 +62,21 @@ def bell(x: Operand) -> Operand:
     return exp(-(x * x))
 
 
+def bell_tail(step: Operand) -> Operand:
+    """The asymptotic series of `2 x dawsn(x) - 1`, in `step = 1 / x ** 2`. It is exact from FAR on.
+
+    The slopes of `erfcx`, `dawsn` and `wofz` are each such a difference, whose terms cancel.
+    """
+    series: Operand = 1.0
+    for k in range(9, 0, -1):
+        series = 1 + (k + 0.5) * step * series
+    return step * series / 2
+
+
 def _erfcx_slope(x: Operand, out: Operand) -> Operand:
-    direct = 2 * x * out - 2 / _ROOT_PI
-    if is_complex(x):
-        return direct
-    # Its two terms cancel as x grows, so from 12 on the asymptotic series takes over.
-    series: Operand
-    step, series = (1 / clip(x, 12.0, None)) ** 2, 1.0
-    for k in range(8, 0, -1):
-        series = 1 - (k + 0.5) * step * series
-    return where(x < 12, direct, step * series * (-1 / _ROOT_PI))
+    far = (abs(x) > FAR) & (real(x) >= 0)
+    series = bell_tail(-((1 / where(far, x, FAR)) ** 2)) * (2 / _ROOT_PI)
+    return where(far, series, 2 * where(far, 0, x) * out - 2 / _ROOT_PI)
 
 
 def _log_ndtr_slope(x: Operand, out: Operand) -> Operand:

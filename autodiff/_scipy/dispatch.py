@@ -31,7 +31,7 @@ from gradbridge.autodiff._transforms.differentiable.buffers import read
 
 # Which of our modules have the rules for each part of SciPy. They load at its first call.
 MODULES = {
-    "special": ["special"],
+    "special": ["special", "bessel"],
     "stats": ["stats", "multivariate"],
     "linalg": ["solves", "matrix_functions", "decompositions"],
     "sparse": ["sparse.construction", "sparse.operators"],

@@ -5,6 +5,7 @@ from scipy.spatial import distance
 
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating, is_complex
+from gradbridge.autodiff._ops.indexing import scatter_add
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged
 from gradbridge.autodiff._scipy.registry import SciPyCall
 from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
@@ -14,13 +15,26 @@ _POWERS = {"euclidean": 2, "seuclidean": 2, "mahalanobis": 2, "cityblock": 1, "c
 _METRICS = (*_POWERS, "sqeuclidean", "minkowski", "cosine", "correlation")
 
 
-def _to_points(weights: Operand, x: Operand, y: Operand) -> Operand:
-    """The sums of `2 * weights[i, j] * (x[i] - y[j])`, without an array of all the differences."""
-    centre = plain(y).mean(0) if len(y) else 0  # or far from the origin, the terms would cancel
-    return 2 * (xp.sum(weights, 1, keepdims=True) * (x - centre) - weights @ (y - centre))
+def _to_points(weights: Operand, x: Operand, y: Operand, squares: Operand) -> Operand:
+    """The sums of `2 * weights[i, j] * (x[i] - y[j])`, without an array of all the differences.
+
+    That way cancels for a pair that is close, beside its distance from the centre. So those few
+    differences are taken one by one.
+    """
+    centre = plain(y).mean(0, float) if len(y) else 0
+    radii = np.sum(np.square(plain(x) - centre), 1, keepdims=True)
+    close = plain(squares) < 1e-8 * radii
+    rows, columns = np.nonzero(close)
+    pulls = weights[rows, columns][:, None] * (x[rows] - y[columns])
+    weights = xp.where(close, 0.0, weights) if len(rows) else weights
+    far = xp.sum(weights, 1, keepdims=True) * (x - centre) - weights @ (y - centre)
+    return 2 * (far + scatter_add(pulls, (rows,), x.shape))
 
 
-@host_op(x=lambda grad, x, y: _to_points(grad, x, y), y=lambda grad, x, y: _to_points(grad.T, y, x))
+@host_op(
+    x=lambda grad, x, y, out: _to_points(grad, x, y, out),
+    y=lambda grad, x, y, out: _to_points(grad.T, y, x, out.T),
+)
 def _squares(x: np.ndarray, y: np.ndarray, /) -> np.ndarray:
     return distance.cdist(x, y, "sqeuclidean")
 

@@ -63,6 +63,13 @@ def valued(call: SciPyCall, value: Argument, expression: Argument) -> Argument:
     return _scipy_value(expression, value=value)
 
 
+def with_value(value: Argument, expression: Operand) -> Argument:
+    """As `valued`, without the comparison, for an expression that is harmless where it is flat."""
+    if type(expression) is not Tensor:
+        return value
+    return _scipy_value(xp.broadcast_to(expression, np.shape(value)), value=value)
+
+
 def _agree(value: np.ndarray, ours: np.ndarray) -> bool:
     """Loosely: this is to catch an option that changes the function, and not rounding."""
     finite = np.isfinite(value)

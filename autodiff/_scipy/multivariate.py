@@ -9,10 +9,10 @@ from scipy import stats
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._scipy.densities import Density, Power
 from gradbridge.autodiff._scipy.mechanisms import valued
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import PATHS, SciPyCall, register
-from gradbridge.autodiff._scipy.special import power_log
 from gradbridge.autodiff._scipy.systems import hermitian
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, copied, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
@@ -48,7 +48,11 @@ def _dirichlet(call: SciPyCall, x: Operand, alpha: Operand, /, **_: Argument) ->
     if len(x) < len(alpha):  # the last share is left out
         x = xp.concat([x, 1 - xp.sum(x, 0, keepdims=True)])
     normaliser = xp.gammaln(xp.sum(alpha)) - xp.sum(xp.gammaln(alpha))
-    return _as_asked(call, normaliser + xp.sum(power_log(alpha - 1, x.T).T, 0))
+    power = Power(x.T, alpha - 1)
+    if call.function.__name__ == "pdf" and not plain(x).all():  # a share of 0 has no logarithm
+        factors = Density(xp.zeros_like(x.T), (power,)).value()
+        return xp.exp(normaliser) * xp.prod(factors, -1)
+    return _as_asked(call, normaliser + xp.sum(power.log(), -1))
 
 
 def _as_asked(call: SciPyCall, log_density: Operand) -> Operand:

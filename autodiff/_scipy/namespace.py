@@ -37,7 +37,9 @@ _ON_ANY_DEVICE: dict[str, Function] = {
 def special_function(name: str) -> Function:
     def on_the_host(*operands: Operand) -> Operand:
         try:
-            function = importlib.import_module(f"{__package__}.special").ELEMENTWISE[name]
+            for family in "special", "bessel":
+                importlib.import_module(f"{__package__}.{family}")
+            function = importlib.import_module(f"{__package__}.elementwise").ELEMENTWISE[name]
         except ModuleNotFoundError as error:
             raise BridgeImportError(
                 f"gb.xp.special.{name} is computed by SciPy, which cannot be imported. Install "

@@ -16,6 +16,7 @@ from gradbridge.autodiff._scipy.values import Argument, SciPyObject
 Rate = Callable[[float, np.ndarray], np.ndarray]
 
 _RETAKES = 4  # of the step that crosses one jump. Each locates the jump better.
+_LOOSEST = 1e-5  # the relative tolerance from the first jump on, where the path leaves SciPy's own
 _EARLY = 1e-3  # a jump within this share of its step leaves the interpolant no time to go wrong
 
 
@@ -68,6 +69,7 @@ class Path:
             reached, jump = self._solve(reached, end, may_drop=retakes < _RETAKES)
             if jump is not None:
                 end, retakes = jump, retakes + 1
+                self._options["rtol"] = np.minimum(self._options["rtol"], _LOOSEST)
             else:
                 end, retakes = self._end, retakes if reached.t == end else 0
         self.solution = integrate.OdeSolution(self._times, self._interpolants)

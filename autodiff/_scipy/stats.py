@@ -1,122 +1,122 @@
-"""The distributions of one variable in `scipy.stats`, frozen or not.
+"""The methods of the distributions of one variable in `scipy.stats`, frozen or not.
 
-Each is given once, in its standard form. Location, scale, support and inverses follow from that.
+`families.py` gives each in its standard form. Location, scale, support and inverses follow here.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 from scipy import stats
 
-from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._ops.arrays import floating, unsupported
-from gradbridge.autodiff._ops.gamma import betaln
 from gradbridge.autodiff._scipy.dispatch import replacement
-from gradbridge.autodiff._scipy.mechanisms import host_op, valued
+from gradbridge.autodiff._scipy.families import FAMILIES
+from gradbridge.autodiff._scipy.mechanisms import host_op, with_value
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import PATHS, SciPyCall, register
-from gradbridge.autodiff._scipy.special import power_log, t_log_density
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
-_LOG_ROOT_2PI = math.log(2 * math.pi) / 2
-
-
-def _normal(z: Operand) -> Operand:
-    return -z * z / 2 - _LOG_ROOT_2PI
-
-
-def _gamma(z: Operand, a: Operand) -> Operand:
-    return power_log(a - 1, z) - z - xp.gammaln(a)
-
-
-def _binomial(k: Operand, n: Operand, p: Operand) -> Operand:
-    ways = -xp.log(n + 1) - betaln(n - k + 1, k + 1)
-    return ways + power_log(k, p) + power_log(n - k, 1 - p)
-
-
-# The logarithm of the density, at a point of the support and with the shape parameters.
-DENSITIES: dict[str, Function] = {
-    "norm": _normal,
-    "t": t_log_density,
-    "gamma": _gamma,
-    "beta": lambda z, a, b: power_log(a - 1, z) + power_log(b - 1, 1 - z) - betaln(a, b),
-    "chi2": lambda z, df: _gamma(z / 2, df / 2) - math.log(2),
-    "expon": lambda z: -z,
-    "lognorm": lambda z, s: _normal(xp.log(z) / s) - xp.log(s * z),
-    "uniform": lambda z: 0 * z,
-    "laplace": lambda z: -abs(z) - math.log(2),
-    "logistic": lambda z: xp.log_sigmoid(z) + xp.log_sigmoid(-z),
-    "cauchy": lambda z: -xp.log1p(z * z) - math.log(math.pi),
-    "halfnorm": lambda z: _normal(z) + math.log(2),
-    "invgamma": lambda z, a: _gamma(1 / z, a) - 2 * xp.log(z),
-    "weibull_min": lambda z, c: xp.log(c) + power_log(c - 1, z) - z**c,
-    "poisson": lambda k, mu: power_log(k, mu) - mu - xp.gammaln(k + 1),
-    "binom": _binomial,
-    "bernoulli": lambda k, p: power_log(k, p) + power_log(1 - k, 1 - p),
-    "nbinom": lambda k, n, p: (
-        -xp.log(n + k) - betaln(n, k + 1) + power_log(n, p) + power_log(k, 1 - p)
-    ),
-}
-
-# The slope of the distribution function in the last shape parameter, over the density.
-_BY_SHAPE: dict[str, Function] = {
-    "lognorm": lambda z, s: -z * xp.log(z) / s,
-    "weibull_min": lambda z, c: z * xp.log(z) / c,
-    "poisson": lambda k, mu: -1.0,
-    "binom": lambda k, n, p: (k - n) / xp.where(k == n, 1.0, 1 - p),
-    "bernoulli": lambda k, p: (k - 1) / xp.where(k == 1, 1.0, 1 - p),
-    "nbinom": lambda k, n, p: (n + k) / p,
-}
-
 _DENSITY, _TAILS = ("pdf", "logpdf", "pmf", "logpmf"), ("cdf", "logcdf", "sf", "logsf")
-_METHODS = (*_DENSITY, *_TAILS, "ppf", "isf")
+_QUANTILES = "ppf", "isf"
+_METHODS = (*_DENSITY, *_TAILS, *_QUANTILES)
 
 
-def _inside(dist: SciPyObject, z: Operand, shapes: Sequence[Operand]) -> tuple[Operand, Operand]:
-    """Where the log density is finite, and `z` with a harmless point in place of the others."""
-    inside = np.isfinite(_log_density(dist)(plain(z), *plain(shapes)))
-    return inside, xp.where(inside, z, 0.0 if isinstance(dist, stats.rv_discrete) else 0.5)
+def _only(chosen: np.ndarray, *operands: Operand) -> list[Operand]:
+    """With a harmless number in place of the other elements, which then get no gradient."""
+    return [each if chosen.all() else xp.where(chosen, each, 0.5) for each in operands]
 
 
-def _log_density(dist: SciPyObject) -> Function:
-    return dist.logpmf if isinstance(dist, stats.rv_discrete) else dist.logpdf
-
-
-def _slopes(
+def _tail_slopes(
     grad: Operand, ghosts: Argument, operands: Argument, out: Operand, dist: SciPyObject, kind: str
 ) -> list[Operand]:
-    """Every distribution function and quantile function has its slopes from the density."""
-    at, *shapes = operands
-    inverse, upper = kind in ("ppf", "isf"), "sf" in kind
+    """The slope of a distribution function in the point is the density."""
+    family, (z, *shapes) = FAMILIES[dist.name], operands
+    grad = -grad if "sf" in kind else grad
     with np.errstate(all="ignore"):
-        inside, z = _inside(dist, out if inverse else at, shapes)
-        log_density = DENSITIES[dist.name](z, *shapes)
-        if kind.startswith("log"):  # a ratio, which stays finite far into a tail
-            inside = inside & np.isfinite(plain(out))
-            log_density = log_density - xp.where(inside, out, 0.0)
-    slope = xp.exp(xp.where(inside, -log_density if inverse else log_density, -np.inf))
-    to_point = (-grad if upper else grad) * slope
-    grads = [to_point, *[None] * len(shapes)]
-    if shapes and ghosts[-1] is not None:
-        shapes = [xp.where(inside, each, 0.5) for each in shapes]
-        weight = xp.where(inside, -grad, 0.0) if inverse else to_point
-        grads[-1] = weight * _BY_SHAPE[dist.name](z, *shapes)
+        density = family.cdf_density or family.density
+        if not kind.startswith("log"):
+            slope = density(*operands).value()
+        else:  # over the probability, in logarithms where both may underflow
+            small = np.asarray(plain(out) < -1)
+            (*far, far_out), (*near, near_out) = (_only(x, *operands, out) for x in (small, ~small))
+            ratio = xp.exp(density(*far).log() - far_out)
+            slope = xp.where(small, ratio, density(*near).value() / xp.exp(near_out))
+        grads = [grad * slope if ghosts[0] is not None else None, *[None] * len(shapes)]
+        if family.by_shape and ghosts[-1] is not None:
+            grads[-1] = grad * (slope * family.by_shape(z, *shapes))
     return grads
 
 
-@host_op(joint=_slopes)
-def _distribution_function(*operands: np.ndarray, dist: SciPyObject, kind: str) -> np.ndarray:
+@host_op(joint=_tail_slopes)
+def _tail(*operands: np.ndarray, dist: SciPyObject, kind: str) -> np.ndarray:
     return getattr(dist, kind)(*operands)
+
+
+def _quantile_slopes(
+    grad: Operand, ghosts: Argument, operands: Argument, out: Operand, dist: SciPyObject, kind: str
+) -> list[Operand]:
+    """The slope of a quantile function is the reciprocal of the density."""
+    family, (_, *shapes) = FAMILIES[dist.name], operands
+    grads: list[Operand] = [None] * len(operands)
+    with np.errstate(all="ignore"):
+        if ghosts[0] is not None:
+            finite = np.isfinite(plain(out))
+            density = xp.where(finite, family.density(*_only(finite, out, *shapes)).value(), 0.0)
+            grads[0] = (grad if kind == "ppf" else -grad) / density
+        if family.by_shape and ghosts[-1] is not None:  # the support's edges stay where they are
+            moves = (plain(out) > dist.a) & (plain(out) < dist.b)
+            grads[-1] = -grad * xp.where(moves, family.by_shape(*_only(moves, out, *shapes)), 0.0)
+    return grads
+
+
+@host_op(joint=_quantile_slopes)
+def _quantile(*operands: np.ndarray, dist: SciPyObject, kind: str) -> np.ndarray:
+    return getattr(dist, kind)(*operands)
+
+
+def _of_standard_point(
+    dist: SciPyObject,
+    kind: str,
+    z: Operand,
+    shapes: Sequence[Operand],
+    value: np.ndarray,
+    finite: np.ndarray,
+) -> tuple[np.ndarray, Operand]:
+    """Where a density or a distribution function is not flat, and its expression there."""
+    family, discrete = FAMILIES[dist.name], isinstance(dist, stats.rv_discrete)
+    if discrete:
+        (low, high), z, exact = dist.support(*plain(shapes)), plain(xp.floor(z)), plain(z)
+        last = (z <= high) & (z == exact) if kind in _DENSITY else z < high
+        inside = (z >= low) & last
+    elif np.isfinite(dist.a):  # on the tape, so that an ODE's solver sees a density jump here
+        inside = plain((z >= dist.a) & (z <= dist.b))
+    else:
+        inside = True
+    inside = inside & finite & np.isfinite(plain(z))
+    if kind.startswith("log"):  # it is flat at -inf, except at the end of a parameter's range
+        inside = inside & ((value > -np.inf) | (discrete and kind in _DENSITY))
+    if kind in _TAILS and not discrete and np.any(edge := np.isin(plain(z), (dist.a, dist.b))):
+        inside = inside & ~(edge & np.isinf(dist.pdf(*plain((z, *shapes)))))  # take the flat side
+    if discrete:
+        z, shapes = np.where(inside, z, 0), _only(inside, *shapes)
+    else:
+        z, *shapes = _only(inside, z, *shapes)
+    if kind in _DENSITY:
+        density = family.density(z, *shapes)
+        return inside, density.log() if kind.startswith("log") else density.value()
+    if closed_form := family.closed_forms.get(kind):
+        return inside, closed_form(z, *shapes)
+    return inside, _tail(z, *shapes, dist=dist, kind=kind)
 
 
 def _parameters(
     call: SciPyCall, dist: SciPyObject, args: Argument, kwds: Argument
 ) -> dict[str, Operand]:
     """The shape parameters, the location and the scale, by name."""
-    if dist.name not in DENSITIES or type(dist) is not type(getattr(stats, dist.name)):
+    if dist.name not in FAMILIES or type(dist) is not type(getattr(stats, dist.name)):
         raise unsupported(call.name, "Write out its density")
     names = [*(dist.shapes or "").replace(",", " ").split(), "loc", "scale"]
     given = {"loc": 0.0, "scale": 1.0} | dict(zip(names, args, strict=False)) | kwds
@@ -126,41 +126,42 @@ def _parameters(
 def _evaluate(
     call: SciPyCall, dist: SciPyObject, x: Operand, args: Argument, kwds: Argument
 ) -> Operand:
-    value, kind = call(), call.function.__name__
+    value, kind = np.asarray(call()), call.function.__name__
     call.name = f"scipy.stats.{dist.name}.{kind}"
     parameters = _parameters(call, dist, args, kwds)
-    *shapes, loc, scale = parameters.values()
-    discrete, x = isinstance(dist, stats.rv_discrete), floating(x)
-
-    refused = list(parameters)[: len(shapes) - (dist.name in _BY_SHAPE)] * (kind not in _DENSITY)
+    family, discrete = FAMILIES[dist.name], isinstance(dist, stats.rv_discrete)
+    refused = list(parameters)[: -2 - bool(family.by_shape)] * (kind not in _DENSITY)
     if discrete:
-        refused += ["loc", *(parameters if kind in ("ppf", "isf") else ())]
-        x, shift = plain((x, loc))  # it is flat between its steps
-        x = x if kind in _DENSITY else np.floor(x - shift) + shift
+        refused += ["loc", *(parameters if kind in _QUANTILES else ())]
     for name in refused:
         if is_tracked(parameters[name]):
             raise call.refusal(f"with a tracked {name}", "Detach it")
+    if discrete and kind in _QUANTILES:  # it is flat between its steps
+        return decided(call.name, (x,), {}, value[()])
 
+    given = [floating(x), *parameters.values()]
+    defined = ~np.isnan(value)
     with np.errstate(all="ignore"):
-        if kind in ("ppf", "isf"):
-            z = _distribution_function(x, *shapes, dist=dist, kind=kind)
-            out = loc + scale * xp.where(np.isfinite(plain(z)), z, 0.0)
-        elif kind in _TAILS:
-            out = _distribution_function(_standard(x, loc, scale), *shapes, dist=dist, kind=kind)
+        if kind in _QUANTILES:
+            q, *shapes, loc, scale = _only(defined, *given)
+            closed_form = family.closed_forms.get(kind)
+            z = (
+                closed_form(q, *shapes)
+                if closed_form
+                else _quantile(q, *shapes, dist=dist, kind=kind)
+            )
+            out = loc + scale * z
         else:
-            inside, z = _inside(dist, _standard(x, loc, scale), shapes)
-            shapes = [xp.where(inside, each, 0.5) for each in shapes]
-            out = xp.where(inside, DENSITIES[dist.name](z, *shapes) - xp.log(scale), -np.inf)
-            out = out if kind.startswith("log") else xp.exp(out)
-        return valued(call, value, out)
-
-
-def _standard(x: Operand, loc: Operand, scale: Operand) -> Operand:
-    """A missing point, or the edge of an open bin, sends no gradient to the scale."""
-    endless = ~np.isfinite(plain(x))
-    if not endless.any():
-        return (x - loc) / scale
-    return xp.where(endless, plain(x), (xp.where(endless, 0.0, x) - loc) / scale)
+            x, *shapes, loc, scale = given
+            finite = defined & np.isfinite(plain(x) - plain(loc))  # not the edge of an open bin
+            x, loc, scale = _only(finite, x, loc, scale)
+            inside, out = _of_standard_point(dist, kind, (x - loc) / scale, shapes, value, finite)
+            if kind in _DENSITY:
+                out = out - xp.log(scale) if kind.startswith("log") else out / scale
+            (out,) = _only(inside, out)
+        if not defined.all():  # a NaN has a NaN gradient, for every argument
+            out = out + sum(_only(~defined, *given)) * np.where(defined, 0, np.nan)
+        return with_value(value[()], out)
 
 
 def _unfrozen(
@@ -195,4 +196,4 @@ for _family, _example in (stats.rv_continuous, stats.norm()), (stats.rv_discrete
         if hasattr(_family, _name):
             register(f"scipy.stats's {_name}", getattr(_family, _name), _unfrozen)
             register(f"scipy.stats's {_name}", getattr(type(_example), _name), _frozen)
-PATHS.extend(("stats", name) for name in DENSITIES)
+PATHS.extend(("stats", name) for name in FAMILIES)

@@ -7,7 +7,7 @@ from libraries import run_python
 from scipy import special
 
 import gradbridge as gb
-from gradbridge.autodiff._scipy.special import ELEMENTWISE
+from gradbridge.autodiff._scipy.elementwise import ELEMENTWISE
 
 X = np.array([0.2, 0.7])
 
@@ -26,6 +26,7 @@ def test_it_has_scipys_values_and_their_slopes(name):
 
 
 def test_every_elementwise_rule_is_there():
+    gb.xp.special.j0(X)  # which loads them
     assert set(ELEMENTWISE) <= set(gb.xp.special.__all__)
 
 

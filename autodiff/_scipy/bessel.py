@@ -1,0 +1,111 @@
+"""The Bessel functions of `scipy.special`. Their slopes follow from the neighbouring orders."""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._ops.arrays import floating, raw
+from gradbridge.autodiff._scipy.elementwise import ELEMENTWISE, elementwise
+from gradbridge.autodiff._scipy.mechanisms import formula, host_op
+from gradbridge.autodiff._scipy.registry import SciPyCall
+from gradbridge.autodiff._scipy.values import Argument
+from gradbridge.autodiff._tensor import Operand
+
+_FAR = 40  # from here on, and from the square of the order, 14 asymptotic terms are exact
+
+
+def _of_order(function: Function, v: Operand, x: Operand, sign: int) -> Operand:
+    """The recurrence that gives the slope of every Bessel function."""
+    return (function(v - 1.0, x) + sign * function(v + 1.0, x)) * 0.5
+
+
+def _scaled_slope(v: Operand, x: Operand, out: Operand, sign: int, near_slope: Function) -> Operand:
+    """The slope of `ive`, for a `sign` of -1, or of `kve`, for +1.
+
+    For a large x the recurrence cancels. There the function is a series in 1 / x, over `sqrt(x)`.
+    """
+    if not np.any(far := abs(raw(x)) > np.maximum(_FAR, np.square(raw(v), dtype=float))):
+        return near_slope(x)
+    near, x, v = xp.where(far, 1.0, x), xp.where(far, x, _FAR), np.where(far, raw(v), 0.0)
+    step = 1 / x if sign > 0 else -1 / abs(x)
+    term: Operand = 1.0
+    total, weighted = term, term / 2
+    for k in range(1, 15):
+        term = term * step * ((4 * v * v - (2 * k - 1) ** 2) / (8 * k))
+        total, weighted = total + term, weighted + (k + 0.5) * term
+    return xp.where(far, -out * (weighted / total / x), near_slope(near))
+
+
+def _ive_slope(v: Operand, x: Operand, out: Operand) -> Operand:
+    return _scaled_slope(v, x, out, -1, lambda x: _of_order(ive, v, x, 1) - xp.sign(x) * out)
+
+
+def _kve_slope(v: Operand, x: Operand, out: Operand) -> Operand:
+    return _scaled_slope(v, x, out, 1, lambda x: out - _of_order(kve, v, x, 1))
+
+
+def _i0e_slope(x: Operand, out: Operand) -> Operand:
+    return _scaled_slope(0, x, out, -1, lambda x: i1e(x) - xp.sign(x) * out)
+
+
+def _k0e_slope(x: Operand, out: Operand) -> Operand:
+    return _scaled_slope(0, x, out, 1, lambda x: out - k1e(x))
+
+
+jv: Function = elementwise("jv", v=None, x=lambda v, x: _of_order(jv, v, x, -1))
+yv: Function = elementwise("yv", v=None, x=lambda v, x: _of_order(yv, v, x, -1))
+iv: Function = elementwise("iv", v=None, x=lambda v, x: _of_order(iv, v, x, 1))
+kv: Function = elementwise("kv", v=None, x=lambda v, x: -_of_order(kv, v, x, 1))
+kve: Function = elementwise("kve", v=None, x=_kve_slope)
+ive: Function = elementwise("ive", holomorphic=False, v=None, x=_ive_slope)
+hankel1: Function = elementwise("hankel1", v=None, x=lambda v, x: _of_order(hankel1, v, x, -1))
+hankel2: Function = elementwise("hankel2", v=None, x=lambda v, x: _of_order(hankel2, v, x, -1))
+elementwise("yn", n=None, x=lambda n, x: _of_order(yv, xp.trunc(n * 1.0), x, -1))
+elementwise("kn", n=None, x=lambda n, x: -_of_order(kv, xp.trunc(n * 1.0), x, 1))
+j0: Function = elementwise("j0", x=lambda x: -j1(x))
+y0: Function = elementwise("y0", x=lambda x: -y1(x))
+i0: Function = elementwise("i0", x=lambda x: i1(x))
+k0: Function = elementwise("k0", x=lambda x: -k1(x))
+j1 = elementwise("j1", x=lambda x: _of_order(jv, 1, x, -1))
+y1 = elementwise("y1", x=lambda x: _of_order(yv, 1, x, -1))
+i1 = elementwise("i1", x=lambda x: _of_order(iv, 1, x, 1))
+k1 = elementwise("k1", x=lambda x: -_of_order(kv, 1, x, 1))
+i0e: Function = elementwise("i0e", x=_i0e_slope)
+k0e: Function = elementwise("k0e", x=_k0e_slope)
+i1e = elementwise("i1e", x=lambda x, out: _ive_slope(1, x, out))
+k1e = elementwise("k1e", x=lambda x, out: _kve_slope(1, x, out))
+
+
+# The signs in the slope of f(n), which is (n * f(n - 1) + (n + 1) * f(n + 1)) / (2 n + 1).
+_SPHERICAL = {"jn": (1, -1), "yn": (1, -1), "in": (1, 1), "kn": (-1, -1)}
+
+
+def _spherical_slope(n: Operand, z: Operand, kind: str) -> Operand:
+    below, above = (_spherical(order, z, kind=kind) for order in (abs(n - 1), n + 1))
+    signs = _SPHERICAL[kind]
+    return (signs[0] * n * below + signs[1] * (n + 1) * above) / (2 * n + 1)
+
+
+@host_op(n=None, z=_spherical_slope)
+def _spherical(n: np.ndarray, z: np.ndarray, /, kind: str) -> np.ndarray:
+    return getattr(special, f"spherical_{kind}")(n, z)
+
+
+@formula("special", "spherical_jn spherical_yn spherical_in spherical_kn")
+def _spherical_bessel(call: SciPyCall, z: Operand, /, n: Argument, derivative: bool) -> Operand:
+    function = _spherical_slope if derivative else _spherical
+    return function(np.asarray(n, int), floating(z), kind=call.function.__name__[-2:])
+
+
+@formula("special", "jvp yvp ivp kvp")
+def _bessel_derivative(call: SciPyCall, z: Operand, /, v: Argument, n: int) -> Operand:
+    kind = call.function.__name__[:2]
+    overall, sign = {"jv": (1, -1), "yv": (1, -1), "iv": (1, 1), "kv": (-1, 1)}[kind]
+    terms = (
+        math.comb(n, k) * sign**k * ELEMENTWISE[kind](np.add(v, 2.0 * k - n), floating(z))
+        for k in range(n + 1)
+    )
+    return sum(terms) * (overall / 2) ** n
