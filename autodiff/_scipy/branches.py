@@ -5,6 +5,7 @@ expression, so a callback can jump only where an outcome changes.
 """
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -58,10 +59,14 @@ _OUTCOMES: dict[str, Function] = {
 
 
 def _outcome(name: str, operands: Sequence[Argument], result: Argument) -> np.ndarray:
-    if name not in _OUTCOMES:
-        return np.array(result)
-    with np.errstate(all="ignore"):
-        return np.asarray(_OUTCOMES[name](*plain(operands)))
+    if name in _OUTCOMES:
+        with np.errstate(all="ignore"):
+            return np.asarray(_OUTCOMES[name](*plain(operands)))
+    with contextlib.suppress(ValueError):  # it is ragged, as lists of neighbours are
+        if (outcome := np.array(result)).dtype.kind in "biufc":
+            return outcome
+    with np.printoptions(threshold=sys.maxsize):
+        return np.array(hash(repr(result)))
 
 
 def _from_integer(x: Operand, old: np.ndarray, new: np.ndarray, below: Argument) -> Operand:

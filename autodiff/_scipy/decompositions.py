@@ -91,6 +91,8 @@ def qr(call: SciPyCall, a: Operand, /, mode: str, pivoting: bool, lwork: int | N
     if pivoting:
         a = xp.take_along_axis(a, value[-1][..., None, :])
     q, r = xp.linalg.qr(a, "reduced" if mode == "economic" else "complete")
+    if isinstance(value, np.ndarray):  # as SciPy gives r alone for a stack
+        return valued(call, value, r)
     return valued(call, value, (*([] if mode == "r" else [q]), r, *[None] * bool(pivoting)))
 
 
@@ -124,11 +126,26 @@ def _eigh(
     return (values, vectors * _phases(vectors, value[1])) if isinstance(value, tuple) else values
 
 
+def _with_infinite_values(call: SciPyCall, value: np.ndarray, a: Operand, b: Operand) -> Operand:
+    """For a singular `b`, from the eigenvalues `1 / (value - shift)` of a standard problem."""
+    finite, scale = np.isfinite(value), np.abs(plain(a)).max() / (np.abs(plain(b)).max() or 1)
+    shift = min(
+        (scale or 1) * np.array([0, 0.7, -1.1, 1.9]),
+        key=lambda each: np.linalg.cond(plain(a) - each * plain(b)).max(),
+    )
+    inverses = xp.linalg.eig(xp.linalg.solve(a - shift * b, b))[0]
+    wanted = 1 / (np.where(finite, value, shift + 1) - shift)
+    order = np.abs(wanted[..., None] - plain(inverses)[..., None, :]).argmin(-1)
+    return valued(call, value, shift + 1 / xp.where(finite, xp.take_along_axis(inverses, order), 1))
+
+
 @rule("linalg", "eig eigvals")
 def _eig(call: SciPyCall, a: Operand, b: Operand, /, right: bool | None) -> Argument:
     value, a = call(), floating(a)
     if b is not None and right:
         raise call.refusal("for the vectors of a generalised problem", "Pass solve(b, a) alone")
+    if b is not None and np.any(np.linalg.cond(plain(floating(b))) > 1e8):
+        return _with_infinite_values(call, value, a, floating(b))
     values, vectors = xp.linalg.eig(a if b is None else xp.linalg.solve(floating(b), a))
     found = value[0] if right else value
     distances = np.abs(found[..., None] - plain(values)[..., None, :])

@@ -33,15 +33,17 @@ from gradbridge.autodiff._transforms.differentiable.buffers import read
 MODULES = {
     "special": ["special", "bessel"],
     "stats": ["stats", "multivariate"],
-    "linalg": ["solves", "matrix_functions", "decompositions"],
+    "linalg": ["solves", "matrix_functions", "matrix_equations", "decompositions"],
     "sparse": ["sparse.construction", "sparse.operators"],
     "sparse.linalg": ["sparse.solves", "sparse.matrix_free"],
     "fft": ["fft"],
     "fftpack": ["fftpack"],
-    "signal": ["convolution", "filters"],
-    "ndimage": ["ndimage"],
+    "signal": ["convolution", "filters", "transfer_functions"],
+    "ndimage": ["ndimage", "resampling"],
     "interpolate": ["splines", "interpolate"],
+    "spatial": ["kdtree"],
     "spatial.distance": ["distance"],
+    "spatial.transform": ["rotation"],
     "integrate": ["quadrature", "ode"],
     "optimize": ["roots"],
 }
@@ -101,6 +103,11 @@ def call_rule(
 def _operate(operator: Function, *operands: Argument) -> Argument:
     sparse = sys.modules.get("scipy.sparse")
     if sparse is None or not any(map(sparse.issparse, operands)):
+        # SciPy's own method, as of a Rotation, would take a stand-in for one of its objects.
+        name = f"__{operator.__name__.removeprefix('i')}__"
+        _load(_module_of(operands[0]))
+        if (method := getattr(type(operands[0]), name, None)) in RULES:
+            return call_rule(method, operands, {}, method)
         return operator(*operands)
     _adopt_written(operands)
     if not is_tracked(operands):

@@ -64,7 +64,8 @@ def _all_pairs(call: SciPyCall, x: Operand, y: Operand, metric: str, options: Ar
             x, y = (each - (each @ w / xp.sum(w))[:, None] for each in (x, y))
         x, y = (each / xp.sqrt(each**2 @ w)[:, None] for each in (x, y))
         return 1 - (x * w) @ y.T
-    if power == 2 and w is None and metric != "mahalanobis":
+    complete = np.isfinite(plain(x)).all() and np.isfinite(plain(y)).all()  # no point is missing
+    if power == 2 and w is None and metric != "mahalanobis" and complete:
         total = _squares(x, y)
     else:
         gaps = x[:, None] - y
@@ -95,7 +96,8 @@ def pdist(call: SciPyCall, X: Operand, kwargs: Argument, /, metric: str) -> Oper
 )
 def _one_pair(call: SciPyCall, u: Operand, v: Operand, w: Operand, /, p: float | None) -> Operand:
     options = {"w": w} if p is None else {"w": w, "p": p}
-    return _all_pairs(call, floating(u)[None], floating(v)[None], call.function.__name__, options)
+    u, v = xp.broadcast_arrays(floating(u), floating(v))
+    return _all_pairs(call, u[None], v[None], call.function.__name__, options)
 
 
 @formula("spatial.distance")

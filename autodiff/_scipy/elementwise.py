@@ -38,7 +38,7 @@ def elementwise(name: str, *, holomorphic: bool = True, **slopes: Slope) -> Func
         return run(*operands)
 
     forward.__name__ = name
-    declared = host_op(joint=None, **slopes)(_taking(slopes, forward))
+    declared = host_op(joint=None, sparsity=None, **slopes)(_taking(slopes, forward))
     names: Iterable[str] = slopes
     with contextlib.suppress(ValueError):  # before NumPy 2.4, a ufunc has no signature
         names = list(inspect.signature(function).parameters)[: len(slopes)]

@@ -1,13 +1,14 @@
-"""Functions of matrices, matrix equations and special matrices in `scipy.linalg`."""
+"""Functions of matrices, and special matrices in `scipy.linalg`."""
 
 import numpy as np
 from scipy import linalg
 
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
-from gradbridge.autodiff._ops.arrays import floating, is_complex
+from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.products import adjoint
-from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged
+from gradbridge.autodiff._scipy.matrix_equations import matrices, spectrum, sylvester
+from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged, valued
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.systems import singular
 from gradbridge.autodiff._scipy.values import plain
@@ -26,25 +27,22 @@ def _through_function(grad: Operand, a: Operand, function: Function) -> Operand:
     return adjoint(_matrix_function(block, function=function)[..., :size, size:]) * scale
 
 
-@host_op(a=_through_function)
+@host_op(a=_through_function, sparsity="matrices")
 def _matrix_function(a: np.ndarray, /, function: Function) -> np.ndarray:
     return function(a)
 
 
-def _matrices(x: Operand) -> Operand:
-    x = floating(x)
-    return x if x.ndim > 1 else xp.reshape(x, (1, 1))
-
-
 @rule("linalg", "expm logm sqrtm sinm cosm sinhm coshm")
 def _analytic(call: SciPyCall, A: Operand, /) -> Operand:
-    value, a = call(), _matrices(A)
+    value, a = call(), matrices(A)
     if call.function in (linalg.logm, linalg.sqrtm):
         if np.any(np.linalg.matrix_rank(plain(a)) < a.shape[-1]):
             raise singular(call.name)
+        if call.function is linalg.sqrtm and floating(A).ndim < 2:  # some versions return exp(A)
+            return valued(call, value, xp.sqrt(a))
         if call.function is linalg.sqrtm:
             return _sqrtm(a, value=np.reshape(value, a.shape))
-        if _on_the_cut(_spectrum(a)):
+        if _on_the_cut(spectrum(a)):
             detail = "with an eigenvalue on the negative real axis, where it jumps,"
             raise call.refusal(detail, "Take 2 * logm(sqrtm(A))")
     return _matrix_function(a, function=call.function, value=np.reshape(value, a.shape))
@@ -56,77 +54,9 @@ def _on_the_cut(values: np.ndarray) -> bool:
     return bool(np.any((values.real < 0) & (np.abs(values.imag) <= 10 * parting)))
 
 
-@host_op(a=lambda grad, out: _sylvester(adjoint(out), adjoint(out), grad))
+@host_op(a=lambda grad, out: sylvester(adjoint(out), adjoint(out), grad), sparsity="matrices")
 def _sqrtm(a: np.ndarray, /) -> np.ndarray:
     return linalg.sqrtm(a)
-
-
-def _refuse_singular(name: str, pairs: np.ndarray, scale: float) -> None:
-    """`pairs` has the eigenvalues of the equation. SciPy perturbs those that are zero."""
-    if np.abs(pairs).min(initial=np.inf) <= 100 * np.finfo(pairs.dtype).eps * scale:
-        raise singular(name)
-
-
-def _spectrum(a: Operand) -> np.ndarray:
-    return np.linalg.eigvals(plain(a))
-
-
-def _through_sylvester(grad: Operand, a: Operand, b: Operand, out: Operand) -> tuple[Operand, ...]:
-    to_q = _sylvester(adjoint(a), adjoint(b), grad)
-    return -to_q @ adjoint(out), -adjoint(out) @ to_q, to_q
-
-
-@host_op(joint=_through_sylvester)
-def _sylvester(a: np.ndarray, b: np.ndarray, q: np.ndarray, /) -> np.ndarray:
-    dtype = np.result_type(a, b, q)
-    return linalg.solve_sylvester(a.astype(dtype), b.astype(dtype), q.astype(dtype))
-
-
-def _checked_sylvester(
-    call: SciPyCall, a: Operand, b: Operand, q: Operand, value: np.ndarray
-) -> Operand:
-    if np.iscomplexobj(value) and not (is_complex(a) and is_complex(b)):
-        ours = _sylvester(*plain((a, b, q)))
-        if not np.allclose(value, ours, 0, 1e-3 * np.abs(ours).max(initial=0)):
-            detail = "of real and complex matrices, which SciPy solves wrongly,"
-            raise call.refusal(detail, "Cast them all to complex")
-    return _sylvester(a, b, q, value=value)
-
-
-@rule("linalg")
-def solve_sylvester(call: SciPyCall, a: Operand, b: Operand, q: Operand, /) -> Operand:
-    value, a, b = call(), floating(a), floating(b)
-    left, right = _spectrum(a)[..., None], _spectrum(b)[..., None, :]
-    _refuse_singular(call.name, left + right, np.abs(left).max(initial=0))
-    return _checked_sylvester(call, a, b, floating(q), value)
-
-
-@rule("linalg", "solve_continuous_lyapunov solve_lyapunov")
-def _lyapunov(call: SciPyCall, a: Operand, q: Operand, /) -> Operand:
-    value, a = call(), _matrices(a)
-    values = _spectrum(a)[..., None]
-    _refuse_singular(call.name, values + adjoint(values), np.abs(values).max(initial=0))
-    return _checked_sylvester(call, a, adjoint(a), _matrices(q), value)
-
-
-def _through_stein(grad: Operand, a: Operand, out: Operand) -> tuple[Operand, ...]:
-    to_q = _stein(adjoint(a), grad)
-    return to_q @ a @ adjoint(out) + adjoint(to_q) @ a @ out, to_q
-
-
-@host_op(joint=_through_stein)
-def _stein(a: np.ndarray, q: np.ndarray, /) -> np.ndarray:
-    return linalg.solve_discrete_lyapunov(a.astype(np.result_type(a, q)), q)
-
-
-@rule("linalg")
-def solve_discrete_lyapunov(
-    call: SciPyCall, a: Operand, q: Operand, /, method: str | None
-) -> Operand:
-    value, a = call(), floating(a)
-    values = _spectrum(a)[..., None]
-    _refuse_singular(call.name, 1 - values * adjoint(values), 1.0)
-    return _stein(a, floating(q), value=value)
 
 
 @formula("linalg")

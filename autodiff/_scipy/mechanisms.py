@@ -11,7 +11,7 @@ from gradbridge.adapters._contract.types import Function, Namespace
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.apply import apply
 from gradbridge.autodiff._engine.declare import Slope
-from gradbridge.autodiff._engine.op import Op
+from gradbridge.autodiff._engine.op import Op, Sparsity
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._scipy.registry import F, SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Argument, plain
@@ -20,7 +20,9 @@ from gradbridge.autodiff._tensor import Operand, Tensor
 Map = Callable[[np.ndarray], np.ndarray]
 
 
-def host_op(*, joint: Function | None = None, **rules: Slope) -> Callable[[Function], Function]:
+def host_op(
+    *, joint: Function | None = None, sparsity: Sparsity | None = None, **rules: Slope
+) -> Callable[[Function], Function]:
     """As `op`, for `forward(operand, ..., /, static, ...)` over NumPy. It is not registered.
 
     Statics are passed by keyword. So may `value=` be, if SciPy has computed the result already.
@@ -37,7 +39,7 @@ def host_op(*, joint: Function | None = None, **rules: Slope) -> Callable[[Funct
         signature = inspect.signature(forward)
         first = inspect.Parameter("xp", inspect.Parameter.POSITIONAL_ONLY)
         run.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
-        declared = Op(forward.__name__.lstrip("_"), run, rules, joint=joint)
+        declared = Op(forward.__name__.lstrip("_"), run, rules, joint=joint, sparsity=sparsity)
         return functools.wraps(forward)(lambda *args, **static: apply(declared, args, static))
 
     return declare
@@ -95,7 +97,10 @@ def formula(module: str, names: str = "") -> Callable[[F], F]:
     return declare
 
 
-@host_op(x=lambda grad, forward, adjoint: linear(grad, forward=adjoint, adjoint=forward))
+@host_op(
+    x=lambda grad, forward, adjoint: linear(grad, forward=adjoint, adjoint=forward),
+    sparsity="linear",
+)
 def linear(x: np.ndarray, /, forward: Map, adjoint: Map) -> np.ndarray:
     """A linear map and its adjoint, which is its derivative to every order."""
     return forward(x)

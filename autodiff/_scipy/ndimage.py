@@ -40,7 +40,7 @@ def _filtered(call: SciPyCall, x: Operand, axes: Axes, reach: Argument, mode: Mo
         for axis, width, each in zip(
             chosen, np.broadcast_to(reach, len(chosen)), modes, strict=True
         )
-        if width >= 1 and sources(1, 0, each) is not None
+        if x.size and width >= 1 and sources(1, 0, each) is not None
     ]
 
     def adjoint(grad: np.ndarray) -> np.ndarray:
@@ -96,7 +96,8 @@ def gaussian_laplace(
 ) -> Operand:
     if not isinstance(mode, str):
         raise call.refusal("with a mode for each axis", "Pass one")
-    return _filtered(call, input, axes, 4 * np.asarray(sigma) + 0.5, mode)
+    # SciPy pairs the sigmas with `axes` only if that leaves some out. The widest reach serves all.
+    return _filtered(call, input, axes, 4 * np.max(sigma, initial=0) + 0.5, mode)
 
 
 @rule("ndimage", "laplace sobel prewitt")

@@ -2,12 +2,10 @@
 
 from typing import Self
 
-import numpy as np
-
-from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
+from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.dispatch import call_rule
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, StandIn, plain
+from gradbridge.autodiff._scipy.values import Argument, SciPyObject, StandIn, Watched
 from gradbridge.autodiff._tensor import Operand
 
 
@@ -19,23 +17,20 @@ class TrackedObject(StandIn):
 
     def __init__(self, original: SciPyObject, constants: str = "", **tracked: Argument) -> None:
         """`constants` names the attributes that do not depend on any tracked value."""
-        vars(self).update(tracked, _original=original, _tracked=tracked, _shared=())
+        vars(self).update(tracked, _original=original, _tracked=tracked, _shared=None)
         vars(self).update({name: getattr(original, name) for name in constants.split()})
 
     def _tensors(self) -> Argument:
         return self._tracked
 
     def _plain(self) -> SciPyObject:
-        if self._shared and not np.array_equal(plain(self._shared[0]), self._shared[1], True):
-            raise BridgeRuntimeError(
-                f"A {self.__class__.__name__} made of tracked values was used after a write to "
-                "the array that it was built on. Build it again after the write."
-            )
+        if self._shared is not None:
+            self._shared.refuse_if_written(self.__class__)
         return self._original
 
     def _built_on(self, array: Operand) -> Self:
         """SciPy's object would see later writes to this argument, which the one here has copied."""
-        vars(self)["_shared"] = array, np.array(plain(array))
+        vars(self)["_shared"] = Watched(array)
         return self
 
     @property  # type: ignore[misc]

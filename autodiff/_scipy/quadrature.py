@@ -11,7 +11,9 @@ def _samples(y: Operand, x: Operand, dx: Operand, axis: int) -> tuple[Operand, O
     """The samples and the steps between them, along the last axis."""
     y = xp.moveaxis(floating(y), axis, -1)
     if x is None:
-        return y, xp.broadcast_to(floating(dx), (max(y.shape[-1] - 1, 0),))
+        shape = [*y.shape[:-1]]  # an array of steps is laid out as the samples were
+        shape.insert(axis % y.ndim, max(y.shape[-1] - 1, 0))
+        return y, xp.moveaxis(xp.broadcast_to(floating(dx), tuple(shape)), axis, -1)
     x = floating(x)
     return y, xp.diff(x if x.ndim == 1 else xp.moveaxis(x, axis, -1))
 

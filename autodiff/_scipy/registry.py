@@ -9,11 +9,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
 from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.operands import snapshot
 from gradbridge.autodiff._ops.arrays import unsupported
-from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
+from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain, tensors_in
 
 F = TypeVar("F", bound=Function)
 
@@ -43,6 +44,11 @@ class SciPyCall:
         bound = inspect.BoundArguments(self.bound.signature, snapshot(plain(kept)))
         return SciPyCall(self.name, self.function, bound)
 
+    def decision(self, result: Argument = None) -> Argument:
+        """A discrete result of this call, by default all of it, reported for an ODE's solver."""
+        operands = tensors_in(self.bound.arguments)
+        return decided(self.name, operands, {}, self() if result is None else result)
+
     def refusal(self, detail: str, instead: str = "Leave that out") -> BridgeTypeError:
         return unsupported(f"{self.name} {detail}", instead)
 
@@ -56,7 +62,9 @@ class SciPyRule:
         self._operands = [each.name for each in own if each.kind is each.POSITIONAL_ONLY]
         self._options = [each for each in own if each.kind is each.POSITIONAL_OR_KEYWORD]
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in own)
-        self._fallback = inspect.Signature([x for x in own if x.kind is not x.VAR_KEYWORD])
+        self._fallback = inspect.Signature(
+            [x.replace(kind=x.POSITIONAL_OR_KEYWORD) for x in own if x.kind is not x.VAR_KEYWORD]
+        )
 
     @functools.cached_property
     def _signature(self) -> inspect.Signature:
@@ -98,7 +106,14 @@ class SciPyRule:
 
         chosen = {key: argument(key) for key in options}
         chosen = {key: x if self._is_callback(x) else plain(x) for key, x in chosen.items()}
-        return self.body(call, *map(argument, self._operands), **chosen)
+        try:
+            return self.body(call, *map(argument, self._operands), **chosen)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            if self.calls_back or isinstance(error, BridgeError):
+                raise
+            failure = error
+        call()  # If the arguments are bad, SciPy says so. Otherwise the rule falls short of them.
+        raise call.refusal("with these arguments", "Try its default options") from failure
 
 
 RULES: dict[Function, SciPyRule] = {}  # by SciPy's function; a method's takes `self` first

@@ -49,6 +49,8 @@ def solve(
     call: SciPyCall, a: Operand, b: Operand, /, lower: bool, assume_a: str | None, transposed: bool
 ) -> Operand:
     value, a, b = call(), structured(call, a, assume_a, lower), floating(b)
+    if a.shape == (1, 1):  # SciPy divides by it, whatever the shape of b
+        return valued(call, value, b / a[0, 0])
     if not b.ndim or value.shape[-b.ndim :] != b.shape[-b.ndim :] or a.ndim > 2:
         return valued(
             call, value, xp.linalg.solve(a.mT if transposed else a, b if b.ndim else b[None])
@@ -102,7 +104,7 @@ def _through_cholesky(grad: Operand, out: Operand, lower: bool, clean: bool) -> 
     return total if clean else total + triangle(grad, lower=not lower, strict=True)
 
 
-@host_op(a=_through_cholesky)
+@host_op(a=_through_cholesky, sparsity="matrices")
 def _cholesky(a: np.ndarray, /, lower: bool, clean: bool) -> np.ndarray:
     """Unless it is `clean`, the other triangle is that of `a`."""
     return linalg.cholesky(a, lower) if clean else linalg.cho_factor(a, lower)[0]

@@ -9,7 +9,6 @@ import numpy as np
 from scipy import stats
 
 from gradbridge.autodiff import xp
-from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._ops.arrays import floating, unsupported
 from gradbridge.autodiff._scipy.dispatch import replacement
 from gradbridge.autodiff._scipy.families import FAMILIES
@@ -50,7 +49,7 @@ def _tail_slopes(
     return grads
 
 
-@host_op(joint=_tail_slopes)
+@host_op(joint=_tail_slopes, sparsity="elementwise")
 def _tail(*operands: np.ndarray, dist: SciPyObject, kind: str) -> np.ndarray:
     return getattr(dist, kind)(*operands)
 
@@ -72,7 +71,7 @@ def _quantile_slopes(
     return grads
 
 
-@host_op(joint=_quantile_slopes)
+@host_op(joint=_quantile_slopes, sparsity="elementwise")
 def _quantile(*operands: np.ndarray, dist: SciPyObject, kind: str) -> np.ndarray:
     return getattr(dist, kind)(*operands)
 
@@ -137,7 +136,7 @@ def _evaluate(
         if is_tracked(parameters[name]):
             raise call.refusal(f"with a tracked {name}", "Detach it")
     if discrete and kind in _QUANTILES:  # it is flat between its steps
-        return decided(call.name, (x,), {}, value[()])
+        return call.decision(value[()])
 
     given = [floating(x), *parameters.values()]
     defined = ~np.isnan(value)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._modes import MODES
@@ -40,6 +40,20 @@ class StandIn(abc.ABC):
         )
 
 
+class Watched:
+    """An array that SciPy's object would share, and that its stand-in has copied."""
+
+    def __init__(self, array: Tensor | np.ndarray) -> None:
+        self._array, self._values = array, np.array(plain(array))
+
+    def refuse_if_written(self, kind: type) -> None:
+        if not np.array_equal(plain(self._array), self._values, equal_nan=True):
+            raise BridgeRuntimeError(
+                f"A {kind.__name__} made of tracked values was used after a write to the array "
+                "that it was built on. Build it again after the write."
+            )
+
+
 def is_tracked(value: Argument) -> bool:
     """Whether a gradient is being recorded for anything in the value."""
     if type(value) is Tensor:
@@ -49,6 +63,21 @@ def is_tracked(value: Argument) -> bool:
     if type(value) is dict:
         return any(map(is_tracked, value.values()))
     return isinstance(value, StandIn) and is_tracked(value._tensors())
+
+
+def tensors_in(value: Argument) -> list[Tensor]:
+    """The Tensors in the value, and those that its stand-ins were made of."""
+    found: list[Tensor] = []
+
+    def note(leaf: Argument) -> Argument:
+        if isinstance(leaf, StandIn):
+            found.extend(tensors_in(leaf._tensors()))
+        elif type(leaf) is Tensor:
+            found.append(leaf)
+        return leaf
+
+    each_leaf(note, value)
+    return found
 
 
 def each_leaf(function: Callable[[Argument], Argument], value: Argument) -> Argument:

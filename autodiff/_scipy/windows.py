@@ -46,6 +46,7 @@ def _to_factor(grad: Operand, ghost: Ghost, other: Operand, window: Window) -> O
 @host_op(
     x=lambda grad, ghost, y, window: _to_factor(grad, ghost, y, window),
     y=lambda grad, ghost, x, window: _to_factor(grad, ghost, x, window),
+    sparsity="bilinear",
 )
 def convolved(x: Operand, y: Operand, /, window: Window) -> np.ndarray:
     """A window of the full convolution. The gradient of each factor is another such window."""

@@ -82,6 +82,8 @@ cases(
     ops.shares(a, 1) => torch.softmax(a, 1)
     ops.cbrt(a) => a.sign() * a.abs() ** (1 / 3)
     ops.logit(unit / 2 + 0.5) => torch.logit(unit / 2 + 0.5)
+    ops.expit(a) => torch.sigmoid(a)
+    ops.log_expit(a) => F.logsigmoid(a)
     ops.xlogy(a, pos), ops.xlog1py(a, pos) => torch.xlogy(a, pos), a * torch.log1p(pos)
     ops.entr(pos), ops.rel_entr(pos, abs(a)) => -pos * pos.log(), pos * (pos / a.abs()).log()
     ops.gamma(pos) => pos.lgamma().exp()

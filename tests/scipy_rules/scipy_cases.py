@@ -15,11 +15,13 @@ from scipy import (
     optimize,
     signal,
     sparse,
+    spatial,
     special,
     stats,
 )
 from scipy.sparse import linalg as sparse_linalg
 from scipy.spatial import distance
+from scipy.spatial.transform import Rotation
 
 
 class Case(NamedTuple):
@@ -1072,3 +1074,136 @@ case(
     RATES,
     order=1,
 )
+
+# Riccati equations, transfer functions and resampling
+
+RICCATI = named(linalg, "solve_continuous_are solve_discrete_are")
+
+
+def weight(root):
+    return root @ root.conj().mT + np.eye(root.shape[-1])
+
+
+def riccati(a, b, q, r, e=None, s=None, *, f):
+    return f(a / 3, b, weight(q), weight(r), e, None if s is None else s / 9)
+
+
+each("riccati", riccati, M, B, M.T, real(2, 2), f=RICCATI)
+each(
+    "riccati general",
+    riccati,
+    C - 7 * np.eye(4),
+    CB,
+    C / 9,
+    cplx(2, 2),
+    C.T / 7,
+    cplx(4, 2),
+    f=RICCATI,
+)
+each("riccati of numbers", lambda x, f: f(x[0], x[1], x[2], x[3]), POS, f=RICCATI)
+case("tf2ss", lambda num, den: signal.tf2ss(num, den), V[:2], POS)
+case("tf2ss several", lambda x: signal.tf2ss([x[:2], x[2:]], [0, 2, x[0], 1]), POS)
+case("tf2ss of a gain", lambda x: signal.tf2ss(x[0], x[1]), POS)
+case("normalize", lambda b, a: signal.normalize(b, a), B.T, POS)
+EDGES = ["constant", "nearest", "mirror", "reflect", "wrap", "grid-constant", "grid-wrap"]
+each(
+    "zoom",
+    lambda x, mode, degree: ndimage.zoom(x, (1.7, 0.7), None, degree, mode, 2),
+    RECT,
+    mode=EDGES,
+    degree=[3, 2, 1, 0, 5, 4],
+)
+each(
+    "zoom of a long signal",
+    lambda x, mode, degree: ndimage.zoom(x, 0.8, None, degree, mode, grid_mode=True),
+    real(290),
+    mode=["grid-wrap", "grid-constant", "reflect"],
+    degree=[3, 1, 5],
+)
+each("shift", lambda x, mode: ndimage.shift(x, (1.3, -80.6), mode=mode), cplx(3, 150), mode=EDGES)
+
+# rotations and trees
+
+TURNS, FIXED = real(4, 3), Rotation.from_rotvec(real(4, 3))
+
+
+def views(r):
+    shapes = r.as_quat(), r.as_quat(True, scalar_first=True), r.as_matrix(), r.as_mrp()
+    return *shapes, r.as_rotvec(degrees=True), r.apply(RECT[:4]), r.inv().apply(V[:3], inverse=True)
+
+
+case("Rotation of vectors", lambda v: views(Rotation.from_rotvec(v * 2)), TURNS)
+case("Rotation of zero", lambda v: views(Rotation.from_rotvec(v, degrees=True)), np.zeros(3))
+case("Rotation of a small angle", lambda v: views(Rotation.from_rotvec(v)), TURNS / 200)
+case("Rotation of quaternions", lambda q: views(Rotation.from_quat(q, scalar_first=True)), M)
+case("Rotation itself", lambda q: (Rotation(q).magnitude(), Rotation(q).single * q), V)
+case("Rotation of mrp", lambda v: views(Rotation.from_mrp(v)), TURNS)
+each(
+    "Rotation of matrices",
+    lambda m, noise: Rotation.from_matrix(m + noise * A[:3, :3]).as_quat(),
+    FIXED.as_matrix(),
+    noise=[0, 0.3],
+)
+each(
+    "Rotation in Euler angles",
+    lambda x, seq: Rotation.from_euler(seq[:2], x[:, :2] * 50, True).as_euler(seq, True),
+    TURNS,
+    seq=["xyz", "ZYX", "yxz", "XZY"],
+)
+each(
+    "Rotation in proper Euler angles",
+    lambda x, seq: Rotation.from_euler("xyz", x).as_euler(seq),
+    TURNS,
+    seq=["zxz", "ZYZ", "xzx"],
+)
+
+
+def composed(v, n):
+    r = Rotation.from_rotvec(v)
+    first, *_ = r
+    joined = Rotation.concatenate([FIXED * r, r[1:] * first, r**n, FIXED[0] ** n, r**-1])
+    return joined.as_quat() * len(r) * r.approx_equal(r).all(), r.mean(abs(v[:, 0])).as_matrix()
+
+
+def aligned(a, b, weights):
+    rotation, miss = Rotation.align_vectors(a, b, weights)
+    return rotation.as_rotvec(), miss
+
+
+case("Rotation composed", composed, TURNS, np.array(0.7))
+case("Rotation applied", lambda v: FIXED.apply(v), TURNS)
+case("Rotation aligned", aligned, TURNS, real(4, 3), POS)
+
+
+def neighbours(points, kind):
+    tree, other = kind(points, boxsize=1), kind(data=points[:2] / 2, boxsize=1)
+    pairs = tree.query_pairs(0.5, output_type="ndarray")
+    near = tree.query_ball_point(points[0], 0.5) + other.query_ball_tree(tree, 0.6)[0]
+    count = tree.count_neighbors(other, 0.5) + tree.n
+    return points[pairs] * count, tree.data[near], tree.query(other.data, 3, p=3)[0]
+
+
+def nearest(x, points, k):
+    distances, indices = spatial.KDTree(points).query(x, k, distance_upper_bound=0.4)
+    return np.where(indices < len(points), distances, 0)
+
+
+each("tree", neighbours, unit(6, 2), kind=[spatial.KDTree, spatial.cKDTree])
+each("tree query", nearest, unit(2), unit(6, 2), k=[1, 6, [2]])
+case("tree of constants", lambda x: spatial.cKDTree(RECT).query(x)[0], TURNS)
+
+# unusual options
+
+
+def finite(values):
+    return values[np.isfinite(values)]
+
+
+case(
+    "gaussian_laplace axes",
+    lambda x: ndimage.gaussian_laplace(x, (0.3, 2), mode="nearest", axes=(1, 0)),
+    RECT,
+)
+case("trapezoid dx", lambda y, dx: integrate.trapezoid(y, dx=dx, axis=0), RECT, unit(1, 3))
+case("solve 1 by 1", lambda x: linalg.solve(x[:1, None], x), POS)
+case("eigvals singular b", lambda a: finite(linalg.eigvals(a, np.diag([1.0, 2, 0, 1]))), M)

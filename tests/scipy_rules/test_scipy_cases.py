@@ -15,6 +15,7 @@ SECOND_ORDER = {
     *("bessel[f=jv]", "stats shapes", "solve_banded", "lu_factor", "cho_solve of cholesky"),
     *("cho_factor[lower=True]", "expm stack", "sylvester complex", "factorized", "sparse legacy"),
     *("lfilter complex", "gaussian_filter1d", "fftconvolve axes[mode=same]", "cdist options"),
+    *("Rotation of zero", "Rotation of matrices[noise=0]", "riccati[f=solve_discrete_are]"),
 }
 
 

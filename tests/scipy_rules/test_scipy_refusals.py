@@ -21,6 +21,7 @@ from scipy import (
 )
 from scipy.sparse import linalg as sparse_linalg
 from scipy.spatial import distance
+from scipy.spatial.transform import Rotation
 
 import gradbridge as gb
 
@@ -59,6 +60,13 @@ def grid_after_a_write(x):
     grid = interpolate.RegularGridInterpolator([X], values)
     values[0] = 0
     return grid([1.5])[0]
+
+
+def bands_after_a_write(x):
+    bands = x[None] * 2
+    matrix = sparse.dia_array((bands, [0]), shape=(3, 3))
+    bands[0] *= x
+    return matrix @ X
 
 
 def stored_by_a_rate(x):
@@ -130,6 +138,11 @@ REFUSED = [
     (lambda x: ndimage.gaussian_filter(X, x[0]), "with a tracked sigma"),
     (lambda x: ndimage.median_filter(x, 2), "scipy.ndimage.median_filter"),
     (grid_after_a_write, "after a write"),
+    (bands_after_a_write, "dia_array made of tracked values was used after a write"),
+    (lambda x: Rotation.from_euler("z", x[0]).as_euler("zxz"), "gimbal lock"),
+    (lambda x: Rotation.from_rotvec(x).reduce(), "reduce has no derivative"),
+    (lambda x: ndimage.zoom(X, x[1]), "with a tracked zoom"),
+    (lambda x: linalg.solve_continuous_are(0 * x[0], 1, 0, 1), "singular"),
     (lambda x: interpolate.interp1d(X, x, "quadratic")(1.5), "kind=2"),
     (lambda x: interpolate.interp1d(X[::-1], x, assume_sorted=True), "not sorted"),
     (lambda x: interpolate.CubicSpline(X, x).roots(), "CubicSpline.roots"),

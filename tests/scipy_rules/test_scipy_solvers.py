@@ -8,8 +8,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import integrate, linalg, ndimage, optimize, signal, sparse, stats
+from scipy import integrate, linalg, ndimage, optimize, signal, sparse, special, stats
 from scipy.sparse import linalg as sparse_linalg
+from scipy.spatial import distance
 
 import gradbridge as gb
 
@@ -385,3 +386,20 @@ def test_a_filters_adjoint_is_its_transpose(size, taps, mode, data):
 
     found = gb.jacobian(gb.differentiable(filtered))(np.ones(size))
     np.testing.assert_allclose(found, filtered(np.eye(size)), atol=1e-12)
+
+
+GAPS = np.array([1.0, np.nan, 2, 3, 4])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ndimage.correlate1d(x * GAPS, [1, 2]),
+        lambda x: signal.convolve(GAPS, x[:2], method="direct"),
+        lambda x: sparse.diags_array(x) @ GAPS,
+        lambda x: distance.cdist(x[:, None] / 9, GAPS[:, None]),
+        lambda x: stats.t.logcdf(GAPS, 3, x[0]) + special.i0e(x * GAPS),
+    ],
+)
+def test_a_missing_value_that_is_left_out_sends_no_gradient(function):
+    gb.check_grads(gb.differentiable(lambda x: np.nansum(function(x))), (np.arange(1.0, 6),))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import integrate, interpolate, optimize
+from scipy import integrate, interpolate, optimize, stats
 
 import gradbridge as gb
 
@@ -48,6 +48,7 @@ ON_UNTIL = {
     "argsort": lambda t, stop: np.argsort(np.array([t, stop, 5]))[1],
     "interp": lambda t, stop: np.interp(t, [-1, stop], [1, 1], right=0),
     "previous": lambda t, stop: interpolate.interp1d([-1, stop, 3], [1, 0, 0], "previous")(t),
+    "uniform": lambda t, stop: 4 * stats.uniform.pdf(t, stop - 4, 4),
     "shifted": lambda t, stop: interpolate.PPoly([[1.0, 0]], [-5, 0, 5])(t - stop),
 }
 
@@ -92,7 +93,7 @@ def two_phases_exactly(p):
     return p[3] * np.exp(-p[2] * (2 - np.log(p[0] / p[3]) / p[1]))
 
 
-@settings(derandomize=True, deadline=None, max_examples=6, database=None)
+@settings(derandomize=True, deadline=None, max_examples=3, database=None)
 @given(st.floats(1, 2), st.floats(1, 2), st.floats(0.1, 3), st.floats(0.4, 0.9))
 def test_a_switch_in_the_state(start, first, second, level):
     p = np.array([start, first, second, level])

@@ -52,6 +52,8 @@ def _construct(
         ):
             matrix.data = arg1[0]  # as in SciPy, the matrix sees later writes to it
     matrix = matrix.asformat(format)
+    if format == "dia" and not copy and isinstance(arg1, tuple):
+        matrix.built_on(arg1[0])
     matrix._legacy = kind == "matrix"
     return _typed(matrix, dtype)
 
@@ -69,7 +71,8 @@ def _diags(
 @rule("sparse")
 def spdiags(call: SciPyCall, data: Operand, /, **_: Argument) -> SparseTensor:
     (labels,), elements = labels_for([data])
-    return SparseTensor.from_labels(call(data=labels), elements, pruned=True)
+    matrix = SparseTensor.from_labels(call(data=labels), elements, pruned=True)
+    return matrix.built_on(data) if matrix.format == "dia" else matrix
 
 
 @rule("sparse", "tril triu")

@@ -135,6 +135,10 @@ def _to_dense(grad: Operand, values: Operand, pattern: Pattern) -> Operand:
     return _product(xp.conj(values), grad, pattern=pattern.T)
 
 
-@host_op(values=lambda grad, dense, pattern: pattern.sampled(grad, dense), dense=_to_dense)
+@host_op(
+    values=lambda grad, dense, pattern: pattern.sampled(grad, dense),
+    dense=_to_dense,
+    sparsity="bilinear",
+)
 def _product(values: np.ndarray, dense: np.ndarray, /, pattern: Pattern) -> np.ndarray:
     return sparse.coo_array((values, pattern.coords), shape=pattern.shape) @ dense

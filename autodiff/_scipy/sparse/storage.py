@@ -17,8 +17,8 @@ from gradbridge.autodiff._scipy.dense_matrix import DenseMatrix, as_array
 from gradbridge.autodiff._scipy.mechanisms import picked
 from gradbridge.autodiff._scipy.sparse.edits import Draft
 from gradbridge.autodiff._scipy.sparse.entries import Entries, Pattern
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, StandIn, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Argument, SciPyObject, StandIn, Watched, plain
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 ORDERS = {"csr": "C", "csc": "F"}
 SHARING = "csr", "csc", "coo"  # these have `data`, and a transpose shares it
@@ -47,6 +47,7 @@ class SparseStorage(StandIn):
         self.format, self.shape, self._legacy = format, entries.pattern.shape, legacy
         self.ndim, self._pruned = len(self.shape), pruned
         self._twins: list[weakref.ref[SparseStorage]] = []  # they share the values
+        self._bands: Watched | None = None
 
     @classmethod
     def of(cls, matrix: Argument) -> Self:
@@ -88,8 +89,16 @@ class SparseStorage(StandIn):
         entries, legacy = Entries.from_labels(labels, elements), isinstance(labels, sparse.spmatrix)
         return cls(entries, labels.format, legacy=legacy, pruned=pruned)
 
+    def built_on(self, bands: Argument) -> Self:
+        """SciPy's `dia` would see later writes to this array, which the one here has copied."""
+        if isinstance(bands, Tensor | np.ndarray):
+            self._bands = Watched(bands)
+        return self
+
     @property
     def entries(self) -> Entries:
+        if self._bands is not None:
+            self._bands.refuse_if_written(self.__class__)
         if isinstance(self._state, Draft):
             self._state = self._state.finished().summed(ORDERS.get(self.format, "C"))
         return self._state

@@ -1,0 +1,40 @@
+"""`normalize` and `tf2ss` of `scipy.signal`."""
+
+import numpy as np
+
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._scipy.mechanisms import formula, resized, valued
+from gradbridge.autodiff._scipy.registry import SciPyCall, rule
+from gradbridge.autodiff._scipy.values import plain
+from gradbridge.autodiff._tensor import Operand
+
+
+def _last(rows: Operand, count: int) -> Operand:
+    """The lowest powers' coefficients, with zeros in front if there are too few."""
+    return resized(rows, [0, rows.shape[1] - count], [len(rows), count])
+
+
+def _monic(num: Operand, den: Operand) -> tuple[Operand, Operand]:
+    """A row for each numerator, and the denominator, over its first coefficient that is not 0."""
+    den = xp.reshape(floating(den), -1)
+    den = den[np.flatnonzero(plain(den))[0] :]
+    return np.atleast_2d(floating(num)) / den[0], den / den[0]
+
+
+@rule("signal")
+def normalize(call: SciPyCall, b: Operand, a: Operand, /) -> tuple[Operand, Operand]:
+    value, (rows, den) = call(), _monic(b, a)
+    return valued(call, value, (_last(rows, value[0].shape[-1]), den))
+
+
+@formula("signal")
+def tf2ss(call: SciPyCall, num: Operand, den: Operand, /) -> tuple[Operand, ...]:
+    """The controller canonical form. A leading coefficient that is 0 keeps its gradient."""
+    rows, den = _monic(num, den)
+    num = _last(rows, len(den))
+    direct, states = num[:, :1], len(den) - 1
+    if not states:
+        return None, None, None, direct
+    dynamics = xp.concat([-den[None, 1:], np.eye(states - 1, states)])
+    return dynamics, None, num[:, 1:] - direct * den[1:], direct
