@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 # A cycle is tolerated for now if it passes through one of these.
-NOT_YET_CLEAN = ("gradbridge.adapters.", "gradbridge.autodiff._scipy")
+NOT_YET_CLEAN = ("gradbridge.adapters.",)
 
 
 def module_of(path):
