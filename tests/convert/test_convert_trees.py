@@ -85,7 +85,12 @@ def test_copies_that_were_independent_stay_so(zeros, copy):
 def test_torch_packs_and_unpacks_small_tensors(monkeypatch):
     """The transfer itself needs a GPU, so here the packs stay on the CPU."""
     adapter, transfers = registry.named("torch"), []
-    tensors = [torch.arange(6.0).reshape(2, 3), torch.tensor(7), torch.tensor(8.0), torch.ones(0, 2)]
+    tensors = [
+        torch.arange(6.0).reshape(2, 3),
+        torch.tensor(7),
+        torch.tensor(8.0),
+        torch.ones(0, 2),
+    ]
     tensors += [torch.arange(2), torch.ones(2).bfloat16(), torch.zeros(1).bfloat16(), tensors[0].T]
 
     def moving(move):
