@@ -19,7 +19,7 @@ from gradbridge.adapters._contract.errors import (
 )
 from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.types import DTypeLike
-from gradbridge.adapters._saving.policy import Policy
+from gradbridge.adapters._saving.policy import Policy, check_storage
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -147,9 +147,7 @@ def checkpointing(
         raise BridgeValueError(
             f'There is no checkpointing strategy {strategy!r}. Pass "balanced" or "none".'
         )
-    for option, given, choice in ("compress", compress, "int8"), ("offload", offload, "cpu"):
-        if given is not None and not (isinstance(given, str) and given == choice):
-            raise BridgeValueError(f'There is no {option}={given!r}. Pass "{choice}" or None.')
+    check_storage(compress, offload)
     return Mode(functools.partial(_start_checkpointing, strategy, bool(compress), bool(offload)))
 
 

@@ -2,18 +2,13 @@
 
 Everything is a ratio to plain torch under bf16 autocast, with random weights. Bytes come from
 torch's profiler, which hears every call of the CPU allocator. The host time and the peaks take
-about a minute. With --rivals it takes several more, and can redraw the chart in the docs:
-
-    python benchmarks/activation_memory.py --rivals --chart docs/images/checkpointing.png
+about a minute. With --rivals it takes several more.
 """
 
 import argparse
 import functools
-import itertools
 import os
 import statistics
-import time
-from pathlib import Path
 
 import harness
 
@@ -23,7 +18,19 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each
 
 import torch
 import training
-from training import BALANCED, COMPILED, INT8, PER_BLOCK, PLAIN, RIVALS, Way, Workload
+from training import (
+    BALANCED,
+    COMPILED,
+    INT8,
+    PER_BLOCK,
+    PLAIN,
+    RIVALS,
+    Way,
+    Workload,
+    peak_of,
+    seconds_of,
+    step,
+)
 
 DEEP = 24, 64, 4, (16, 128)  # layers, width, heads, batch
 NARROW = 6, 8, 2, (1, 4)  # so that kernels are free
@@ -35,30 +42,11 @@ MODELS = {
 }
 
 
-def step(workload: Workload, way: Way) -> None:
-    # Gradients stay allocated, as under accumulation, so that the peak is what comes on top.
-    workload.model.zero_grad(set_to_none=False)
-    training.forward(workload, way).backward()
-
-
-def peak_of(workload: Workload, way: Way) -> int:
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step(workload, way)
-    events = (each for each in profile.kineto_results.events() if each.name() == "[memory]")
-    changes = sorted((each.start_ns(), each.nbytes()) for each in events)
-    return max(itertools.accumulate(nbytes for _, nbytes in changes))
-
-
 def slowdowns(workload: Workload, ways: list[Way], rounds: int) -> dict[Way, float]:
     """CPU time over that of the same round's plain step."""
-
-    def seconds(way: Way) -> float:
-        start = time.process_time()
-        step(workload, way)
-        return time.process_time() - start
-
     times = [
-        {way: seconds(way) for way in {PLAIN: 0, **dict.fromkeys(ways)}} for _ in range(rounds)
+        {way: seconds_of(workload, way) for way in dict.fromkeys([PLAIN, *ways])}
+        for _ in range(rounds)
     ]
     return {way: statistics.median(each[way] / each[PLAIN] for each in times) for way in ways}
 
@@ -72,7 +60,7 @@ def host_time() -> None:
         harness.report(f"narrow {name}, a checkpoint per block: host time", found[PER_BLOCK])
 
 
-def memory(name: str, rivals: bool, rounds: int) -> training.Points:
+def memory(name: str, rivals: bool, rounds: int) -> None:
     build, *targets = MODELS[name]
     torch.manual_seed(0)
     workload = build(*DEEP)
@@ -97,7 +85,6 @@ def memory(name: str, rivals: bool, rounds: int) -> training.Points:
     if rivals:
         label = f'{name}, "balanced": time over the fair rival\'s'
         harness.report(label, times[BALANCED] / times[fair], at_most=1)
-    return {way: (peak(way) / peak(PLAIN), slowdown) for way, slowdown in times.items()}
 
 
 def main() -> None:
@@ -105,12 +92,10 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rivals", action="store_true", help="also time each way, and the rivals")
     parser.add_argument("--rounds", type=int, default=3, help="timed steps for each way")
-    parser.add_argument("--chart", type=Path, help="where to save the chart, with --rivals")
     options = parser.parse_args()
     host_time()
-    points = {name: memory(name, options.rivals, options.rounds) for name in options.models}
-    if options.chart:
-        training.draw(points, "24 layers of width 64, on one CPU core", options.chart)
+    for name in options.models:
+        memory(name, options.rivals, options.rounds)
     harness.finish()
 
 

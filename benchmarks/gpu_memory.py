@@ -1,15 +1,12 @@
 """On a GPU: the peak and the time of a training step under gb.checkpointing, and under its rivals.
 
 Everything is a ratio to plain torch under bf16 autocast, with random weights. It needs 40 GiB.
-To draw the chart from these figures, pass --chart docs/images/checkpointing.png.
 """
 
 import argparse
 import functools
 import statistics
 import sys
-import time
-from pathlib import Path
 
 import harness
 import torch
@@ -27,16 +24,10 @@ OFFLOADED = [Way("balanced", offload="cpu"), Way("none", offload="cpu", checkpoi
 
 def step(workload: Workload, way: Way) -> tuple[int, float]:
     """The step's peak, on top of the weights and their gradients, and its seconds."""
-    workload.model.zero_grad(set_to_none=False)
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    before, start = torch.cuda.memory_allocated(), time.perf_counter()
-    training.forward(workload, way).backward()
-    torch.cuda.synchronize()
-    return torch.cuda.max_memory_allocated() - before, time.perf_counter() - start
+    return training.peak_of(workload, way), training.seconds_of(workload, way)
 
 
-def measure(name: str, rounds: int) -> training.Points:
+def measure(name: str, rounds: int) -> None:
     build, time_target, peak_target = MODELS[name]
     with torch.device("cuda"):
         workload = build()
@@ -62,21 +53,18 @@ def measure(name: str, rounds: int) -> training.Points:
     for (way, base), goals in (others | targets).items():
         for what, figure, goal in zip(("peak", "time"), ratios(way, base), goals, strict=True):
             harness.report(f"{name}, {way}: {what}", figure, at_most=goal, note=f"against {base}")
-    return {way: ratios(way, PLAIN) for way in [*ways[1:], fair]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=5, help="timed steps for each way")
-    parser.add_argument("--chart", type=Path, help="where to save the chart")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA GPU, and torch finds none.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    points = {name: measure(name, options.rounds) for name in options.models}
-    if options.chart:
-        training.draw(points, torch.cuda.get_device_name(), options.chart)
+    for name in options.models:
+        measure(name, options.rounds)
     harness.finish()
 
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
+import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -19,33 +20,42 @@ class Workload(NamedTuple):
     model: torch.nn.Module
     blocks: list[torch.nn.Module]
     inputs: torch.Tensor
+    labels: torch.Tensor | None = None  # if the model has a head, and computes its own loss
 
     def loss(self) -> torch.Tensor:
         options = {} if self.inputs.is_floating_point() else {"use_cache": False}
+        if self.labels is not None:
+            return self.model(self.inputs, labels=self.labels, **options).loss
         return self.model(self.inputs, **options).last_hidden_state.float().square().mean()
 
 
-def gpt2(layers: int, width: int, heads: int, batch: tuple[int, int]) -> Workload:
+def gpt2(layers: int, width: int, heads: int, batch: tuple[int, int], words: int = 0) -> Workload:
+    """With `words`, the model has a head for a vocabulary of that size."""
     rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     sizes = {"n_layer": layers, "n_embd": width, "n_head": heads, "n_positions": batch[1]}
-    model = transformers.GPT2Model(transformers.GPT2Config(vocab_size=1000, **sizes, **rates))
-    return Workload(model.train(), list(model.h), torch.randint(1000, batch))
+    config = transformers.GPT2Config(vocab_size=words or 1000, **sizes, **rates)
+    model = (transformers.GPT2LMHeadModel if words else transformers.GPT2Model)(config)
+    tokens = torch.randint(config.vocab_size, batch)
+    return Workload(model.train(), list(model.base_model.h), tokens, tokens if words else None)
 
 
-def llama(layers: int, width: int, heads: int, batch: tuple[int, int]) -> Workload:
+def llama(layers: int, width: int, heads: int, batch: tuple[int, int], words: int = 0) -> Workload:
     config = transformers.LlamaConfig(
-        vocab_size=1000,
+        vocab_size=words or 1000,
         num_hidden_layers=layers,
         hidden_size=width,
         intermediate_size=4 * width,
         num_attention_heads=heads,
         num_key_value_heads=max(1, heads // 4),
     )
-    model = transformers.LlamaModel(config)
-    return Workload(model.train(), list(model.layers), torch.randint(1000, batch))
+    model = (transformers.LlamaForCausalLM if words else transformers.LlamaModel)(config)
+    tokens = torch.randint(config.vocab_size, batch)
+    return Workload(model.train(), list(model.base_model.layers), tokens, tokens if words else None)
 
 
-def vit(layers: int, width: int, heads: int, batch: tuple[int, int], patch: int = 16) -> Workload:
+def vit(
+    layers: int, width: int, heads: int, batch: tuple[int, int], patch: int = 16, classes: int = 0
+) -> Workload:
     side = patch * int(batch[1] ** 0.5)
     config = transformers.ViTConfig(
         num_hidden_layers=layers,
@@ -54,10 +64,24 @@ def vit(layers: int, width: int, heads: int, batch: tuple[int, int], patch: int 
         num_attention_heads=heads,
         image_size=side,
         patch_size=patch,
+        num_labels=classes or 2,
     )
-    model = transformers.ViTModel(config, add_pooling_layer=False)
+    if classes:
+        model = transformers.ViTForImageClassification(config)
+    else:
+        model = transformers.ViTModel(config, add_pooling_layer=False)
     blocks = [each for each in model.modules() if type(each).__name__ == "ViTLayer"]
-    return Workload(model.train(), blocks, torch.randn(batch[0], 3, side, side))
+    labels = torch.randint(classes, batch[:1]) if classes else None
+    return Workload(model.train(), blocks, torch.randn(batch[0], 3, side, side), labels)
+
+
+def resnet(width: int, images: int, side: int) -> Workload:
+    """ResNet-50, whose first stage has a `width` of 256."""
+    sizes = {"embedding_size": width // 4, "hidden_sizes": [width << stage for stage in range(4)]}
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes))
+    blocks = [each for stage in model.resnet.encoder.stages for each in stage.layers]
+    pixels, labels = torch.randn(images, 3, side, side), torch.randint(2, (images,))
+    return Workload(model.train(), blocks, pixels, labels)
 
 
 class Way(NamedTuple):
@@ -79,9 +103,6 @@ class Way(NamedTuple):
             "offloaded": self.offload,
         }
         return " + ".join(part for part, used in parts.items() if used) or "plain torch"
-
-
-Points = dict[Way, tuple[float, float]]  # peak and time, over plain torch's
 
 
 PLAIN, BALANCED, INT8 = Way(), Way("balanced"), Way("balanced", "int8")
@@ -121,22 +142,35 @@ def fair_rival(workload: Workload, peak_of: Callable[[Way], int], peak: int) -> 
     return Way(checkpointed=next(enough, blocks))
 
 
-def draw(models: dict[str, Points], title: str, path: Path) -> None:
-    import matplotlib.pyplot as plt
+def step(workload: Workload, way: Way = PLAIN) -> None:
+    # Gradients stay allocated, as under accumulation, so that the peak is what comes on top.
+    workload.model.zero_grad(set_to_none=False)
+    forward(workload, way).backward()
 
-    grid: dict[str, Any] = {"sharey": True, "squeeze": False, "layout": "constrained"}
-    figure, (panels,) = plt.subplots(1, len(models), figsize=(3.4 * len(models), 4.2), **grid)
-    for panel, (name, points) in zip(panels, models.items(), strict=True):
-        for (way, point), marker in zip(
-            ({PLAIN: (1, 1)} | points).items(), "soPD^vX*<>", strict=False
-        ):
-            label = "a checkpoint on just enough blocks" if way.checkpointed else str(way)
-            panel.plot(*point, marker, markersize=8, label=label)
-        panel.set(title=name, xlabel="peak memory / plain torch", xlim=(0, 1.05))
-        panel.grid(alpha=0.25)
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("step time / plain torch")
-    handles = panels[0].get_legend_handles_labels()
-    figure.legend(*handles, loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(title)
-    figure.savefig(path, dpi=130)
+
+def peak_of(workload: Workload, way: Way = PLAIN) -> int:
+    """By the allocator's own account. torch's profiler hears every call of the CPU's."""
+    if workload.inputs.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step(workload, way)
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step(workload, way)
+    events = (each for each in profile.kineto_results.events() if each.name() == "[memory]")
+    changes = sorted((each.start_ns(), each.nbytes()) for each in events)
+    return max(itertools.accumulate(nbytes for _, nbytes in changes))
+
+
+def seconds_of(workload: Workload, way: Way = PLAIN) -> float:
+    """CPU time, or on a GPU the time until it is idle."""
+
+    def now() -> float:
+        if not workload.inputs.is_cuda:
+            return time.process_time()
+        torch.cuda.synchronize()
+        return time.perf_counter()
+
+    start = now()
+    step(workload, way)
+    return now() - start

@@ -21,6 +21,7 @@ from gradbridge.autodiff._transforms.jacobian import hessian, jacobian
 from gradbridge.autodiff._transforms.primitive import primitive
 
 if _typing.TYPE_CHECKING:
+    from gradbridge._budget import memory_budget
     from gradbridge._wrap.functions import wrap
     from gradbridge._wrap.models import as_module
     from gradbridge._wrap.modules import wrap_module
@@ -31,6 +32,7 @@ else:
     _LATER = {
         "as_module": "._wrap.models",
         "differentiable": ".autodiff._transforms.differentiable.transform",
+        "memory_budget": "._budget",
         "wrap": "._wrap.functions",
         "wrap_module": "._wrap.modules",
         "xp": ".autodiff",
@@ -65,6 +67,7 @@ __all__ = [
     "hessian",
     "jacobian",
     "jvp",
+    "memory_budget",
     "no_grad",
     "primitive",
     "tensor",

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from gradbridge.adapters._contract.arrays import ArrayRole
 from gradbridge.adapters._contract.graph import Autograd
@@ -12,6 +12,13 @@ from gradbridge.adapters._contract.types import Array
 
 if TYPE_CHECKING:
     from gradbridge.adapters._steps.roles import Guest, Host
+
+
+class BudgetPlan(Protocol):
+    """What `gb.memory_budget` returns. It prints as a description of the latest step's plan."""
+
+    def remove(self) -> None:
+        """Take the budget off the model."""
 
 
 class AutogradRole(ArrayRole):
@@ -37,6 +44,12 @@ class AutogradRole(ArrayRole):
     def checkpointing(self, strategy: str) -> AbstractContextManager[Any]:
         """Apply a checkpointing strategy to the library's own autograd."""
         return contextlib.nullcontext()
+
+    def memory_budget(
+        self, model: object, nbytes: int | None, compress: bool, offload: bool
+    ) -> BudgetPlan | None:
+        """If this is a model of the library, keep its steps within so many bytes from now on."""
+        return None
 
     def offer(self, array: Array, remake: Callable[[], Any], nbytes: int) -> None:
         """Let the library's autograd keep `remake`, which pins `nbytes`, in place of `array`."""

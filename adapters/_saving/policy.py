@@ -3,6 +3,7 @@
 from contextvars import ContextVar
 
 from gradbridge.adapters._contract.blocks import Undo
+from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._saving.offload import Offloader
 
 
@@ -34,3 +35,10 @@ def current_policy() -> Policy | None:
     while policy is not None and policy.ended:
         policy = policy.outer
     return policy
+
+
+def check_storage(compress: object, offload: object) -> None:
+    """Raise unless these are valid values of the options of those names."""
+    for option, given, choice in ("compress", compress, "int8"), ("offload", offload, "cpu"):
+        if given is not None and not (isinstance(given, str) and given == choice):
+            raise BridgeValueError(f'There is no {option}={given!r}. Pass "{choice}" or None.')

@@ -13,6 +13,7 @@ import torch
 
 from gradbridge.adapters._arrays import dtypes, handover, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.autograd import BudgetPlan
 from gradbridge.adapters._contract.blocks import Undo, enter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.events import Listener
@@ -219,6 +220,15 @@ class TorchAdapter(Adapter):
         from gradbridge.adapters._torch.checkpointing import blocks
 
         return blocks.block()
+
+    def memory_budget(
+        self, model: object, nbytes: int | None, compress: bool, offload: bool
+    ) -> BudgetPlan | None:
+        if not isinstance(model, torch.nn.Module):
+            return None
+        from gradbridge.adapters._torch.budget import plan, ways
+
+        return plan.MemoryPlan(model, nbytes, ways.Storage(compress, offload))
 
     def offer(self, array: torch.Tensor, remake: Callable[[], Any], nbytes: int) -> None:
         from gradbridge.adapters._torch.checkpointing import blocks

@@ -74,6 +74,9 @@ _FEATURES = {
         "_Key": "torch._C.DispatchKey",
         "_KeySet": "torch._C.DispatchKeySet",
     },
+    "gb.memory_budget": {
+        "address": "torch._C._data_address",  # unlike `data_ptr`, it copies no shared memory
+    },
     "gb.wrap": {
         "AccumulateGrad": "torch._C._functions.AccumulateGrad",
         "CustomNode": "torch.autograd.function.BackwardCFunction",
@@ -309,6 +312,21 @@ def gathered_by_fsdp() -> Iterator[torch.Tensor]:
 def flattened_by_fsdp(tensor: torch.Tensor) -> bool:
     """Whether the tensor is part of a flat parameter of the older FullyShardedDataParallel."""
     return getattr(base(tensor), "_fsdp_flattened", False)
+
+
+@NAMES.needed_by("gb.memory_budget")
+def entry_point(module: torch.nn.Module) -> str:
+    """The attribute through which a module's calls pass before they reach any compiled code."""
+    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether torch.compile or TorchScript runs the module, with all of its submodules."""
+    forward = getattr(module, entry_point(module), None)
+    by_dynamo = hasattr(forward, "_torchdynamo_orig_callable")
+    return isinstance(module, torch.jit.ScriptModule) or (
+        by_dynamo and not getattr(forward, "_torchdynamo_disable", False)
+    )
 
 
 _LAZY_VIEWS = ("Conjugate", "Negative", "ZeroTensor")

@@ -80,6 +80,7 @@ def test_the_public_names():
         *("check_grads", "checkpointing", "convert", "grad", "no_grad", "primitive", "tensor"),
         *("trace", "value_and_grad", "vjp", "wrap", "wrap_module", "xp"),
         *("as_module", "checkpoint", "differentiable", "hessian", "jacobian", "jvp"),
+        "memory_budget",
     }
     manual = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in gb.__all__ if f"gb.{name}" not in manual] == []

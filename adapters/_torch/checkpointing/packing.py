@@ -147,6 +147,16 @@ def _packed(
     return recipe
 
 
+def packed_input(memory: Memory, policy: Policy) -> Packed | None:
+    """The whole storage of a checkpointed call's input, packed if the policy has a use for that."""
+    tensor = memory.tensor
+    if not _can_leave(tensor):
+        return None
+    codec = int8_codec(tensor) if policy.compress and _can_be_grouped(tensor) else None
+    packed = _packed(tensor, codec, policy, memory).packed
+    return packed if packed is not None and packed.independent else None
+
+
 def signs(tensor: torch.Tensor, policy: Policy) -> Value | None:
     """A value that has ones where a ReLU's result is not zero, which is all its derivative asks."""
     if not _can_leave(tensor):

@@ -157,11 +157,9 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
             return Argument(value, layout_of(tensor))
         if is_transient(tensor):
             return None
-        memory: Memory | None
-        if (copy := snapshots.mark(tensor, storage)) is not None:
-            memory, value.marked = snapshots.Snapshot(copy, storage, self._values), True
-        elif (memory := snapshots.copy_if_small(tensor, storage)) is None:
+        if (memory := snapshots.take(tensor, storage, self._values)) is None:
             return None
+        value.marked |= type(memory) is snapshots.Snapshot
         if weight:
             value.recipe, value.price = None, 0
         return Argument(value, memory)

@@ -59,6 +59,17 @@ class Snapshot(Memory):
         Memory.__init__(self, copy, None)
         _snapshots_of.setdefault(self._original, set()).add(id(self))
 
+    def read_original(self) -> torch.Tensor:
+        """`read`, but on the original storage if that still has these values.
+
+        Once the snapshot is gone, that storage can be written without being copied.
+        """
+        copy, original = self.read(), self._original()
+        if original is None or original.nbytes() != copy.untyped_storage().nbytes():
+            return copy
+        tensor = viewed(_bytes_of(copy, original), layout_of(copy))
+        return tensor if private.address(tensor) == private.address(copy) else copy
+
     def __del__(self, snapshots_of: dict[StorageKey, set[int]] = _snapshots_of) -> None:
         try:
             key = self._original
@@ -73,10 +84,24 @@ class Snapshot(Memory):
                 unmark(original)
 
 
+def take(
+    tensor: torch.Tensor, storage: torch.UntypedStorage, watched: Container[StorageKey]
+) -> Memory | None:
+    """A snapshot, or else a copy. None if the tensor can be neither shared nor cheaply copied."""
+    copy = mark(tensor, storage)
+    return copy_if_small(tensor, storage) if copy is None else Snapshot(copy, storage, watched)
+
+
 def copy_if_small(tensor: torch.Tensor, storage: torch.UntypedStorage) -> Memory | None:
     """An eager copy, with the same layout, of a tensor whose storage cannot be marked."""
     if storage.nbytes() > SMALL:
         return None
     with private.unobserved():
-        copy = tensor.new_empty(0, dtype=torch.uint8).set_(storage).clone()
+        if tensor.nbytes == storage.nbytes() and tensor.is_contiguous():
+            return Memory(tensor.clone(), None)
+        copy = _bytes_of(tensor, storage).clone()
     return Memory(viewed(copy, layout_of(tensor)), None)
+
+
+def _bytes_of(like: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    return like.new_empty(0, dtype=torch.uint8).set_(storage)

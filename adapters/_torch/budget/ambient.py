@@ -1,0 +1,88 @@
+"""The state outside a module that its forward depends on: random generators, and autocast."""
+
+import functools
+import operator
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gradbridge.adapters._contract import autocast
+from gradbridge.adapters._contract.blocks import Undo
+from gradbridge.adapters._torch import private
+
+
+class _Accessor(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    same: Callable[[Any, Any], bool] = operator.eq
+
+
+class Ambient:
+    """The generators' states and torch's settings at the start of a call."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._autocast = autocast.current()
+        self._settings = [(each, each.get()) for each in _settings(device.type)]
+        self._generators = [(each, each.get()) for each in _generators(device)]
+
+    def forget_unused_generators(self) -> None:
+        """At the end of the call. Rewinding a generator would disturb other threads' draws."""
+        self._generators = [(x, was) for x, was in self._generators if not x.same(was, x.get())]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(was.nbytes for _, was in self._generators if isinstance(was, torch.Tensor))
+
+    def restore(self, undo: Undo) -> None:
+        """Go back to the start of the call, until `undo` is run."""
+        if not private.any_autocast():
+            undo.append(torch.clear_autocast_cache)  # as the end of the outermost block does
+        autocast.start(self._autocast, undo)
+        changed = [(each, was) for each, was in self._settings if each.get() != was]
+        for variable, was in changed + self._generators:
+            undo.append(functools.partial(variable.set, variable.get()))
+            variable.set(was)
+
+
+@functools.cache
+def _settings(device_type: str) -> list[_Accessor]:
+    cuda = torch.backends.cuda
+    found = [
+        _Accessor(torch.is_grad_enabled, torch.set_grad_enabled),
+        _Accessor(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+        # `sdpa_kernel` sets these, also for the CPU. Each kernel saves other tensors.
+        _Accessor(cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
+        _Accessor(cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+        _Accessor(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+        _Accessor(cuda.math_sdp_enabled, cuda.enable_math_sdp),
+    ]
+    for kind in filter(torch.amp.is_autocast_available, {"cpu", device_type}):
+        for accessors in (
+            (torch.is_autocast_enabled, torch.set_autocast_enabled),
+            (torch.get_autocast_dtype, torch.set_autocast_dtype),
+        ):
+            get, put = (functools.partial(each, kind) for each in accessors)
+            found.append(_Accessor(get, put))
+    return found
+
+
+@functools.cache
+def _generators(device: torch.device) -> list[_Accessor]:
+    found = [
+        _Accessor(torch.get_rng_state, torch.set_rng_state, torch.equal),
+        _Accessor(random.getstate, random.setstate),
+        _Accessor(np.random.get_state, np.random.set_state, _same_numpy_state),
+    ]
+    if device.type not in ("cpu", "meta"):
+        module = torch.get_device_module(device)
+        get = functools.partial(module.get_rng_state, device)
+        put = functools.partial(module.set_rng_state, device=device)
+        found.append(_Accessor(get, put, torch.equal))
+    return found
+
+
+def _same_numpy_state(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+    return first[2:] == second[2:] and first[1].tobytes() == second[1].tobytes()

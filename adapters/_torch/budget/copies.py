@@ -1,0 +1,99 @@
+"""Copies of the containers and plain objects that a module is given, or keeps in its attributes.
+
+`copy.deepcopy` would not do: it copies submodules and fails on locks, where those must be shared.
+"""
+
+import collections
+import copy
+import functools
+import random
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+ARGUMENT_DEPTH = 4  # of objects within objects, as in a batch's cache's layer
+ATTRIBUTE_DEPTH = 2  # less, since a module may refer to something as large as its trainer
+
+_STATEFUL = np.ndarray, np.random.Generator, np.random.RandomState, random.Random, torch.Generator
+_SHARED_PACKAGES = {"torch", "gradbridge", "logging", "threading", "queue"}
+
+
+class Copier:
+    """Copies structures with `replace` applied to each `leaf` in them. Ties stay tied."""
+
+    def __init__(self, leaf: type, replace: Callable[[Any], Any]) -> None:
+        self._leaf, self._replace = leaf, replace
+        self._copies: dict[int, Any] = {}  # by the id of the original, which the caller keeps alive
+
+    def copy(self, value: Any, depth: int) -> Any:
+        """`depth` counts the levels of objects to open. Containers are opened at any depth."""
+        kind: Any = type(value)
+        if kind in ATOMS:
+            return value
+        if (known := self._copies.get(id(value))) is not None:
+            return known
+        if isinstance(value, self._leaf):
+            result = self._replace(value)
+        elif isinstance(value, tuple):
+            items = [self.copy(each, depth) for each in value]
+            changed = any(new is not old for new, old in zip(items, value, strict=True))
+            result = getattr(kind, "_make", kind)(items) if changed else value
+        elif isinstance(value, dict | list | set | collections.deque):
+            return self._container(value, depth)
+        elif isinstance(value, _STATEFUL):
+            result = copy.deepcopy(value)
+        elif depth and _is_plain_class(kind):
+            return self._object(value, depth - 1)
+        else:
+            return value
+        self._copies[id(value)] = result
+        return result
+
+    def _container(self, value: Any, depth: int) -> Any:
+        result = self._copies[id(value)] = copy.copy(value)
+        if not isinstance(value, set):
+            for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+                if (new := self.copy(each, depth)) is not each:
+                    result[key] = new
+        return result
+
+    def _object(self, value: object, depth: int) -> object:
+        state: Any = object.__getstate__(value)
+        if state is None:  # a sentinel, which has nothing but its identity
+            return value
+        fields, slots = state if type(state) is tuple else (state, {})
+        result = self._copies[id(value)] = type(value).__new__(type(value))
+        if fields:
+            vars(result).update(
+                {k: x if type(x) in ATOMS else self.copy(x, depth) for k, x in fields.items()}
+            )
+        for name, each in slots.items():
+            object.__setattr__(result, name, self.copy(each, depth))
+        return result
+
+
+@functools.cache
+def _is_plain_class(kind: type) -> bool:
+    """Whether an instance is no more than its attributes, so that a copy can stand in for it."""
+    return kind is types.SimpleNamespace or (
+        kind.__new__ is object.__new__
+        and kind.__module__ != "builtins"
+        and not hasattr(kind, "__del__")
+        and not any(x.__module__.partition(".")[0] in _SHARED_PACKAGES for x in kind.__mro__)
+    )
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """The distinct tensors in a call's arguments or result."""
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    Copier(torch.Tensor, note).copy(value, ARGUMENT_DEPTH)
+    return found
