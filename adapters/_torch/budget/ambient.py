@@ -32,10 +32,6 @@ class Ambient:
         """At the end of the call. Rewinding a generator would disturb other threads' draws."""
         self._generators = [(x, was) for x, was in self._generators if not x.same(was, x.get())]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(was.nbytes for _, was in self._generators if isinstance(was, torch.Tensor))
-
     def restore(self, undo: Undo) -> None:
         """Go back to the start of the call, until `undo` is run."""
         if not private.any_autocast():
@@ -72,7 +68,7 @@ def _settings(device_type: str) -> list[_Accessor]:
 @functools.cache
 def _generators(device: torch.device) -> list[_Accessor]:
     found = [
-        _Accessor(torch.get_rng_state, torch.set_rng_state, torch.equal),
+        _as_bytes(torch.get_rng_state, torch.set_rng_state),
         _Accessor(random.getstate, random.setstate),
         _Accessor(np.random.get_state, np.random.set_state, _same_numpy_state),
     ]
@@ -80,8 +76,16 @@ def _generators(device: torch.device) -> list[_Accessor]:
         module = torch.get_device_module(device)
         get = functools.partial(module.get_rng_state, device)
         put = functools.partial(module.set_rng_state, device=device)
-        found.append(_Accessor(get, put, torch.equal))
+        found.append(_as_bytes(get, put))
     return found
+
+
+def _as_bytes(get: Callable[[], torch.Tensor], put: Callable[[torch.Tensor], object]) -> _Accessor:
+    """A generator's state as bytes, which are quicker to compare, and no part of torch's memory."""
+    return _Accessor(
+        lambda: get().numpy().tobytes(),
+        lambda state: put(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+    )
 
 
 def _same_numpy_state(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:

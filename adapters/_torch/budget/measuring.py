@@ -154,7 +154,7 @@ class MeasuredForward:
         call.end, call.saves = ledger.advance(), range(call.saves.start, len(self._slots))
         if rerun is None or not call.saves or not rerun.seal():
             return
-        call.held = rerun.ambient.nbytes + rerun.state.nbytes
+        call.held = rerun.state.nbytes
         record.calls.append(call)
         record.pinned |= call.inputs
         saves = record.saves[call.saves.start :]

@@ -1,5 +1,6 @@
 """What differs between devices: how time is taken, and what is known of their allocators."""
 
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,9 @@ import torch
 from gradbridge.adapters._torch.operators import OperatorInfo
 
 _SPARE, _SPARE_BYTES = 0.08, 256 << 20  # of free memory, for fragmentation and others' workspaces
+
+# A thread's own time leaves out other processes, but Windows counts it in steps of 16 ms.
+host_time = time.perf_counter_ns if sys.platform == "win32" else time.thread_time_ns
 
 
 class Meter:
@@ -20,7 +24,7 @@ class Meter:
         self.device = device
 
     def now(self) -> Any:
-        return time.perf_counter_ns()
+        return host_time()
 
     def nanoseconds(self, start: Any, end: Any) -> int:
         return end - start

@@ -15,7 +15,7 @@ from gradbridge.adapters._torch.budget.sites import CallSite
 _PER_OP, _PER_SAVE, _PER_MODULE, _PER_CALL = 4_000, 4_000, 15_000, 100_000
 _PER_REPLAYED_OP = 20_000
 _BYTES_PER_NANOSECOND = 20  # between a GPU and pinned memory
-_SMALL_CHANGE = 32 << 10  # bytes, for scalars and the states of generators
+_SMALL_CHANGE = 6 << 10  # bytes, for scalars and for reading the generator's state
 
 GRADIENTS = "the parameters' gradients"  # what such allocations are called
 

@@ -29,7 +29,7 @@ class CallRecord:
         self.inputs: set[Lifetime] = set()  # all that a second run needs to be kept
         self.given: dict[int | str, Lifetime] = {}  # the arguments that are tensors themselves
         self.writable: set[Lifetime] = set()  # the buffers, of which a second run gets copies
-        self.held = 0  # the bytes of those copies, and of the generators' states
+        self.held = 0  # the bytes of those copies
         self.packing: InputPacking | None = None
 
 

@@ -65,14 +65,14 @@ class FrozenTensor:
     def differs_from(self, original: torch.Tensor) -> bool:
         """Whether the original may have been written. Raises if its earlier values are lost."""
         kept = self._memory.read()
-        if not isinstance(self._memory, snapshots.Snapshot):
+        if not isinstance(self._memory, snapshots.StorageSnapshot):
             return self._memory.storage is None and plain_storage(kept) is not None
         return private.address(kept) != private.address(original)
 
     def thaw(self) -> torch.Tensor:
         if self._packed is not None:
             tensor = viewed(self._packed.read(), self._layout)
-        elif isinstance(self._memory, snapshots.Snapshot):
+        elif isinstance(self._memory, snapshots.StorageSnapshot):
             tensor = self._memory.read_original()
         else:
             tensor = self._memory.read()

@@ -159,7 +159,7 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
             return None
         if (memory := snapshots.take(tensor, storage, self._values)) is None:
             return None
-        value.marked |= type(memory) is snapshots.Snapshot
+        value.marked |= type(memory) is snapshots.StorageSnapshot
         if weight:
             value.recipe, value.price = None, 0
         return Argument(value, memory)

@@ -47,7 +47,7 @@ def unmark_unless_shared(key: StorageKey) -> None:
         unmark(storage)
 
 
-class Snapshot(Memory):
+class StorageSnapshot(Memory):
     """A lazy copy. The last one of a storage unmarks it, unless it is still among the `watched`."""
 
     __slots__ = ("_original", "_watched")
@@ -89,7 +89,9 @@ def take(
 ) -> Memory | None:
     """A snapshot, or else a copy. None if the tensor can be neither shared nor cheaply copied."""
     copy = mark(tensor, storage)
-    return copy_if_small(tensor, storage) if copy is None else Snapshot(copy, storage, watched)
+    return (
+        copy_if_small(tensor, storage) if copy is None else StorageSnapshot(copy, storage, watched)
+    )
 
 
 def copy_if_small(tensor: torch.Tensor, storage: torch.UntypedStorage) -> Memory | None:
