@@ -4,12 +4,11 @@ The first run is recorded too, and its graph then dropped. That shows which trac
 function used, whether it was given them or closes over them.
 """
 
-import zlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from gradbridge.adapters._arrays import trees
-from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import autocast
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.portable import portable
@@ -17,10 +16,12 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine import backward
-from gradbridge.autodiff._engine.graph import Entry, Ghost, Leaf, Node, clock
+from gradbridge.autodiff._engine.graph import Entry, Ghost, Leaf, Node, OpNode, clock
 from gradbridge.autodiff._engine.operands import snapshot
 from gradbridge.autodiff._engine.record import attach
+from gradbridge.autodiff._engine.transfer import TRANSFER
 from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._transforms import fingerprint
 from gradbridge.autodiff._transforms.run import is_tracked, recording
 from gradbridge.autodiff._writes.calls import as_value, run_inside
 
@@ -34,6 +35,9 @@ def checkpoint(fn: Callable[P, R]) -> Callable[P, R]:
     Around each run of k steps of a loop of n, it holds n / k states and the graph of k steps. It
     nests, and what `fn` closes over gets its gradient. If `fn` gives other values the second time,
     backward raises. It works on copies of its arguments, so it must return what it changes.
+
+    A GPU's kernel, another library's or a primitive may add in no fixed order. With one of those,
+    the two runs need to agree only in the first half of their digits.
 
     Example:
         >>> @gb.checkpoint
@@ -59,6 +63,7 @@ class _Segment:
         self._fn, self._leaves = fn, list(map(_kept, leaves))
         self._name = getattr(fn, "__name__", type(fn).__name__)
         self._modes, self._autocast = _modes.present(), autocast.current()
+        self._repeats_exactly = True  # until a run shows a node that need not
 
     def forward(self) -> Tree:
         outputs, structure, self._made, self._sources = self._run()
@@ -67,7 +72,8 @@ class _Segment:
                 f"{self._name} returned None, and its writes to its arguments do not leave a "
                 "checkpoint. Return the new state, and assign it in the caller."
             )
-        self._digests = [_digest(outputs[i]) for i in self._made]
+        self._fingerprint = fingerprint.exact if self._repeats_exactly else fingerprint.approximate
+        self._first = [self._fingerprint(outputs[i]) for i in self._made]
         sources = list(map(backward.standing_for, self._sources))
         # A node has one library and one device, and so each that occurs gets its own.
         groups: dict[object, list[int]] = {}
@@ -75,7 +81,7 @@ class _Segment:
             groups.setdefault((outputs[i]._adapter, outputs[i]._node.device), []).append(i)
         for group in groups.values():
             arrays, adapter = [outputs[i]._checked() for i in group], outputs[group[0]]._adapter
-            pull = self._backward_of(group)
+            pull = functools.partial(self._pull, group)
             attached = attach(self._name, sources, arrays, adapter, pull, nested=True)
             for i, tensor in zip(group, attached, strict=True):
                 tensor._guards, outputs[i] = outputs[i]._guards, tensor
@@ -114,36 +120,45 @@ class _Segment:
                 )
             else:
                 stack += node.parents
+                self._repeats_exactly = self._repeats_exactly and _adds_in_order(node)
         return sorted(sources, key=lambda node: node.order)
 
-    def _backward_of(self, group: list[int]) -> Function:
-        def pull(
-            grads: Sequence[Operand], ghosts: Sequence[Ghost | None], used: Sequence[Array] | None
-        ) -> list[Operand]:
-            recorded = _modes.MODES.get().grad
-            with autocast.entered(self._autocast), _modes.changed(**self._modes):
-                outputs, _, made, sources = recording(self._run)
-            if (made, sources) != (self._made, self._sources) or self._digests != [
-                _digest(outputs[i]) for i in made
-            ]:
-                raise BridgeRuntimeError(
-                    f"{self._name} runs again for its gradient, and gave other values or used "
-                    "other Tensors than the first time. Pass in as arguments its random numbers, "
-                    "and whatever else changes between its forward and its backward."
-                )
-            ends = list(map(backward.standing_for, sources))
-            roots = [outputs[i] for i in group]
-            return backward.gradients(
-                roots, grads, ends, retain_graph=False, create_graph=recorded, used=used
+    def _pull(
+        self,
+        group: list[int],
+        grads: Sequence[Operand],
+        ghosts: Sequence[Ghost | None],
+        used: Sequence[Array] | None,
+    ) -> list[Operand]:
+        recorded = _modes.MODES.get().grad
+        with autocast.entered(self._autocast), _modes.changed(**self._modes):
+            outputs, _, made, sources = recording(self._run)
+        again = (self._fingerprint(outputs[i]) for i in made)
+        if (made, sources) != (self._made, self._sources) or not all(
+            map(fingerprint.Fingerprint.matches, self._first, again)
+        ):
+            raise BridgeRuntimeError(
+                f"{self._name} runs again for its gradient, and gave other values or used "
+                "other Tensors than the first time. Pass in as arguments its random numbers, "
+                "and whatever else changes between its forward and its backward."
             )
+        ends = list(map(backward.standing_for, sources))
+        roots = [outputs[i] for i in group]
+        return backward.gradients(
+            roots, grads, ends, retain_graph=False, create_graph=recorded, used=used
+        )
 
-        return pull
+
+def _adds_in_order(node: Node) -> bool:
+    """NumPy's kernels do. Those of a GPU, of a library with threads or of a user may not."""
+    if node.adapter is not NUMPY or not isinstance(node, OpNode):
+        return node.adapter is NUMPY
+    pull = (node.saved or {}).get("backward")
+    if isinstance(inner := getattr(getattr(pull, "func", None), "__self__", None), _Segment):
+        return inner._repeats_exactly
+    return node.plan.op.is_built_in or node.plan.op is TRANSFER
 
 
 def _kept(leaf: TreeLeaf) -> TreeLeaf:
     """An argument as it is now, which neither the caller's writes nor the function's can reach."""
     return as_value(leaf) if type(leaf) is Tensor or trees.is_key(leaf) else snapshot(leaf)
-
-
-def _digest(tensor: Tensor) -> tuple[tuple[int, ...], int]:
-    return tensor.shape, zlib.crc32(Move(tensor._checked(), NUMPY, quiet=True).array.tobytes())

@@ -140,3 +140,26 @@ def test_a_function_that_only_writes_its_argument_is_refused():
 
     with pytest.raises(gb.BridgeError, match="Return the new state"):
         gb.grad(lambda u: square(u) or u.sum())(np.ones(2))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("cells", [7, 1000])
+def test_a_kernel_may_add_in_no_fixed_order(cells, nested):
+    rng = np.random.default_rng(0)
+    places, x = np.arange(50_000) % cells, rng.random(50_000, "float32")
+    results, scale = [], np.ones(1, "float32")
+
+    def deposit(values):
+        order, total = rng.permutation(len(values)), np.zeros(cells, "float32")
+        np.add.at(total, places[order], values[order])
+        results.append(total)
+        return total
+
+    scatter = gb.primitive(deposit, lambda grad, out, values: grad[places])
+    step = gb.checkpoint(lambda x: scatter(x * x) * scale)
+    _, pull = gb.vjp(gb.checkpoint(step) if nested else step, x)
+    np.testing.assert_array_equal(pull(np.ones(cells, "float32"))[0], 2 * x)
+    assert (results[0] != results[1]).any()
+    scale *= 1.01
+    with pytest.raises(gb.BridgeError, match="gave other values"):
+        pull(np.ones(cells, "float32"))
