@@ -32,6 +32,10 @@ from gradbridge.adapters._saving.link import Event, Link, NativeStream
 _LACKS = {*dtypes.EXTENDED, "float128", "complex256"} - {"bfloat16"}
 _CHUNK, _STAGING = 4 << 20, 64 << 20  # bytes
 _MANAGED = 13  # kDLCUDAManaged
+# The dtypes that `cupy.add.at` lacks in some release, and one that gives the same sums.
+_ADDED_AS = {"bfloat16": "float32", "int64": "uint64"} | dict.fromkeys(
+    ("bool", "int8", "int16", "uint8", "uint16"), "int32"
+)
 
 
 class _Borrowed(cupy.cuda.UnownedMemory):
@@ -269,6 +273,10 @@ class CuPyAdapter(Adapter):
         if array.dtype.kind == "c":  # CUDA adds atomically only to real numbers
             cupy.add.at(array.real, indices, values.real)
             cupy.add.at(array.imag, indices, values.imag)
+        elif wider := _ADDED_AS.get(array.dtype.name):
+            total = array.astype(wider)
+            cupy.add.at(total, indices, values.astype(wider))
+            array[...] = total.astype(array.dtype)
         else:
             cupy.add.at(array, indices, values)
         return array

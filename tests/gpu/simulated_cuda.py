@@ -320,7 +320,13 @@ def stand_in(name, machine, hidden):
 
     module = types.SimpleNamespace(cuda=cuda, ndarray=ndarray, asarray=asarray)
     module.from_dlpack = from_dlpack
-    module.add = types.SimpleNamespace(at=lambda *args: launch(np.add.at, *args, written=args[0]))
+
+    def add_at(array, *args):
+        if array.dtype.char not in "iILefd":
+            raise TypeError(f"cupy.add.at does not support {array.dtype}")
+        launch(np.add.at, array, *args, written=array)
+
+    module.add = types.SimpleNamespace(at=add_at)
     tricks = types.SimpleNamespace(
         as_strided=functools.partial(launch, np.lib.stride_tricks.as_strided)
     )

@@ -1,5 +1,6 @@
 """Writes through the CuPy adapter, over a model of CuPy that fails on a race. No GPU runs this."""
 
+import numpy as np
 import pytest
 from libraries import close
 from simulated_cuda import on_side_stream
@@ -7,6 +8,7 @@ from stirring import X, by_tape, by_torch
 from test_simulated_streams import simulation
 
 import gradbridge as gb
+from gradbridge.adapters._arrays.dtypes import numpy_dtype
 
 
 @pytest.mark.parametrize("order", [1, 2])
@@ -16,3 +18,14 @@ def test_the_cupy_adapter_writes_on_the_arrays_gpu_and_stream(device, order):
         x = gb.convert(X, "one", device=device)
         found = gb.convert(by_tape(order)(x), "numpy")
     close(found, by_torch(order), 1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "bool", "int8", "uint16", "int64"])
+def test_add_at_takes_the_dtypes_that_cupys_own_lacks(dtype):
+    places, values = np.array([0, 1, 0, 0]), np.array([100, -3, 100, 1]).astype(numpy_dtype(dtype))
+    expected = np.ones(3, values.dtype)
+    np.add.at(expected, places, values)
+    with simulation():
+        total, given = (gb.tensor(gb.convert(x, "one")) for x in (np.ones_like(expected), values))
+        np.add.at(total, places, given)
+        assert gb.convert(total.data, "numpy").tolist() == expected.tolist()
