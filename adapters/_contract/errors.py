@@ -27,3 +27,7 @@ class BridgeImportError(BridgeError, ImportError):
 
 class BridgeRuntimeError(BridgeError, RuntimeError):
     """The state of a graph, an array or the machine rules the call out."""
+
+
+class BridgeMemoryError(BridgeError, MemoryError):
+    """A result cannot fit in memory."""

@@ -8,10 +8,13 @@ from typing import Any, ParamSpec, TypeAlias
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import KIND
-from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
+from gradbridge.adapters._arrays.host_memory import is_host
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.errors import BridgeError, BridgeMemoryError, BridgeTypeError
 from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array, Tree
+from gradbridge.adapters._saving.host_limits import host_limits
 from gradbridge.autodiff._engine.fit import carry, dtype_of, namespace_of
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.usage import has_nan
@@ -25,13 +28,15 @@ P = ParamSpec("P")
 Blocks: TypeAlias = dict[tuple[int, int], Operand]  # by output and input; a missing one is zero
 
 _RECORDING = 3  # what forward mode's recorded pass costs, in plain passes
+_SURELY_FITS = 64 << 20  # bytes
 
 
 def jacobian(fn: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[P, Tree]:
     """A function that returns every derivative of `fn(...)`, by whichever mode needs fewer passes.
 
     For arrays, the result has the output's axes and then the argument's. For trees, it is the
-    output's tree, with the argument's tree in place of each leaf.
+    output's tree, with the argument's tree in place of each leaf. A result that cannot fit in
+    memory raises `MemoryError` before the first pass.
 
     Args:
         fn: A function of real arrays. Its outputs may be complex.
@@ -46,6 +51,7 @@ def jacobian(fn: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable
 
     def differentiated(*args: Any, **kwargs: Any) -> Tree:
         run = Run(*chosen.split(fn, args, kwargs))
+        _refuse_if_too_large(run)
         recorded = run.is_recorded()
         blocks = _blocks(run, recorded)
         run.finish()
@@ -75,6 +81,33 @@ def hessian(fn: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[
                [4., 0.]])
     """
     return portable(jacobian(jacobian(fn, argnums), argnums), hessian, fn, argnums)
+
+
+def _refuse_if_too_large(run: Run) -> None:
+    """Raise now, and not after hours of passes, if a device cannot hold its blocks."""
+    columns = sum(each.size for each in run.inputs)
+    rows: dict[tuple[Adapter, str], list[Tensor]] = {}
+    for y in filter(is_floating, run.outputs):
+        rows.setdefault((y._adapter, y._adapter.device_of(y._data)), []).append(y)
+    for (adapter, device), outputs in rows.items():
+        nbytes = columns * sum(y.nbytes for y in outputs)
+        if nbytes > _SURELY_FITS and not _fits(2 * nbytes, adapter, outputs[0]._data):
+            raise BridgeMemoryError(
+                f"The Jacobian has {sum(y.size for y in outputs):,} x {columns:,} elements, or "
+                f"{nbytes / 2**30:,.1f} GiB. Joining its parts takes twice that, which {device} "
+                "cannot hold. Take products with it by gb.vjp or gb.jvp, use gb.grad of a sum for "
+                "an elementwise function, or differentiate fewer elements at a time."
+            )
+
+
+def _fits(nbytes: int, adapter: Adapter, like: Array) -> bool:
+    if is_host(adapter.device_of(like)):  # where an allocation succeeds until it is written
+        return all(nbytes <= limit.total for limit in host_limits())
+    try:
+        adapter.finish(adapter.zeros((nbytes // like.dtype.itemsize,), like))
+    except (MemoryError, RuntimeError):
+        return False
+    return True
 
 
 def _blocks(run: Run, recorded: bool) -> Blocks:

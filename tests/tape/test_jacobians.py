@@ -262,3 +262,11 @@ def test_a_curve_has_the_jacobian_that_torch_finds(program):
     t = T + 0.013
     expected = torch.func.jacrev(lambda p: curve(torch, torch.tensor(t), p))(torch.tensor(P))
     close(gb.jacobian(lambda p: curve(np, t, p))(P), expected, 1e-9)
+
+
+@pytest.mark.parametrize("transform", [gb.jacobian, gb.hessian])
+def test_a_result_that_cannot_fit_is_refused_at_once(transform):
+    function = np.sin if transform is gb.jacobian else lambda x: np.sum(x**3)
+    with pytest.raises(MemoryError, match=r"2,000,000 x 2,000,000 .*gb\.vjp") as caught:
+        transform(function)(np.ones(2_000_000))
+    assert isinstance(caught.value, gb.BridgeError)
