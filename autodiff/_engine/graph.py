@@ -121,7 +121,7 @@ class UnaryNode(OpNode):
 
     __slots__ = ("operand",)
 
-    guards, replays, outputs, result, scope = (), (), None, None, None
+    guards, replays, outputs, result = (), (), None, None
 
     operand: Node
 

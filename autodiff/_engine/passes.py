@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import functools
 import itertools
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -38,6 +39,7 @@ from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes.scope import CURRENT
 
 RULE_MODES = Modes(grad=False), Modes(grad=True)  # by whether the pass is itself recorded
+_SCOPE = operator.attrgetter("scope")
 
 
 class Pass(Sums):
@@ -101,8 +103,13 @@ class Pass(Sums):
         CURRENT.set(None)  # a rule is no part of the call in which backward happens to run
         if self._journal is not None:
             self._journal.nodes += nodes
+        # Entering a GPU's scope costs more than a kernel's launch, so neighbours share one.
+        for scope, group in itertools.groupby(nodes, _SCOPE):
+            with ANYWHERE if scope is None else scope():
+                self._run_group(group, nodes)
+
+    def _run_group(self, upcoming: Iterator[Node], nodes: Sequence[Node]) -> None:
         may_chain = not self.create_graph and self.wanted is None
-        upcoming = iter(nodes)
         node: Any = next(upcoming, None)
         while node is not None:
             kind = type(node)
@@ -120,11 +127,7 @@ class Pass(Sums):
                         self._begin_journal(node, nodes)
                         break
             step = _STEPS.get(kind, Pass._hand_on) if self._marks is None else Pass._step_with_marks
-            if node.scope is None:
-                step(self, node)
-            else:
-                with node.scope():
-                    step(self, node)
+            step(self, node)
             node = next(upcoming, None)
 
     def _run_chain(self, link: Any, upcoming: Iterator[Node]) -> Node | None:

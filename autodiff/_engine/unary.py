@@ -72,7 +72,7 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
         node = _new(UnaryNode)
         node.adapter, node.device, node.shape = adapter, operand.device, operand.shape
         node.dtype, node.dtype_name = dtype, operand.dtype_name
-        node.order, node.token = clock(), None
+        node.order, node.token, node.scope = clock(), None, operand.scope and adapter.scope(out)
         node.operand, node.plan, node.holds = operand, plan, False
         if listeners:
             findings.LINES[node] = findings.computed(op, (a, b)[:count], {}, out, adapter)
@@ -96,7 +96,7 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_plain(node: Node) -> bool:
-    return not node.scope and node.dtype_name in _DTYPES and not node.adapter.computes_in_numpy
+    return node.dtype_name in _DTYPES and not node.adapter.computes_in_numpy
 
 
 def _allocates(op: Op, node: Node) -> bool:
