@@ -1,5 +1,6 @@
 """`check_grads`: derivatives against central differences."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._arrays.dtypes import KIND, NARROW
+from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
-from gradbridge.adapters._contract.registry import adapter_of
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._modes import no_grad
@@ -57,13 +59,24 @@ def check_grads(fn: Callable[..., Any], args: Sequence[Any], *, order: int = 1) 
 
 def _check_value(fn: Function, args: tuple[Tree, ...]) -> None:
     """Differences of the recorded function cannot show that it is another one than the plain."""
-    recorded, structure = trees.flatten(vjp(fn, *args)[0])
+    recorded = vjp(fn, *args)[0]
     try:
-        plain, plain_structure = trees.flatten(fn(*trees.map_leaves(_writable, args)))
+        plain = fn(*trees.map_leaves(_writable, args))
     except Exception:  # it takes only Tensors
         return
-    if plain_structure != structure:  # it returns only the Tensors among its results, say
+    if (complaint := _difference(recorded, plain)) is None:
         return
+    # A Tensor always reads an index as NumPy does, and torch reads x[0, :, [1]] otherwise.
+    with contextlib.suppress(Exception):
+        if _difference(recorded, fn(*trees.map_leaves(_in_numpy, args))) is None:
+            return
+    raise AssertionError(complaint)
+
+
+def _difference(for_tensors: Tree, for_arrays: Tree) -> str | None:
+    (recorded, structure), (plain, plain_structure) = map(trees.flatten, (for_tensors, for_arrays))
+    if plain_structure != structure:  # it returns only the Tensors among its results, say
+        return None
     for path, found, expected in zip(structure.paths(), recorded, map(_raw, plain), strict=True):
         if not is_floating(found):
             continue
@@ -81,11 +94,16 @@ def _check_value(fn: Function, args: tuple[Tree, ...]) -> None:
             ours, theirs, rtol=0, atol=tolerance * (size + 1e-3), equal_nan=True
         )
         if not close:
-            raise AssertionError(
+            return (
                 f"The value is wrong: result{trees.spelt(path)} is {ours} for Tensors, but "
                 f"{theirs} for plain arrays. Look for a branch on the type, and try "
                 "gb.differentiable."
             )
+    return None
+
+
+def _in_numpy(leaf: TreeLeaf) -> TreeLeaf:
+    return leaf if adapter_of(leaf) is None else _writable(Move(leaf, NUMPY, quiet=True).array)
 
 
 def _writable(leaf: TreeLeaf) -> TreeLeaf:

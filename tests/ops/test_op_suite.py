@@ -149,3 +149,9 @@ DOUBLE = dict.fromkeys(("numpy", "cupy", "torch-cuda"), ("float64", "complex128"
 @pytest.mark.parametrize(("case", "library", "dtype"), matrix(DOUBLE, SMOOTH))
 def test_derivatives_match_differences_to_second_order(case, library, dtype):
     gb.check_grads(function_of(case, library), [inputs(case.expression, library, dtype)], order=2)
+
+
+def test_an_index_that_torch_reads_otherwise_passes_the_check_on_torch():
+    cube = inputs("cube", "torch", "float64")["cube"]
+    assert cube[0, :, [1, 1]].shape != gb.tensor(cube)[0, :, [1, 1]].shape
+    gb.check_grads(lambda cube: cube[0, :, [1, 1]], [cube])
