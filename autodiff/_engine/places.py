@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.types import Array, Index, Shape
 
@@ -13,11 +15,18 @@ class Window(NamedTuple):
     shape: Shape
     strides: tuple[int, ...]
     part: str | None  # "real" or "imag", for a real view of complex elements
+    repeats: bool = False  # it may show an element several times, as a broadcast does
 
     def of(self, whole: Array, adapter: Adapter) -> Array:
         """The same view of any row-major array of that size."""
         view = adapter.strided(whole, self.offset, self.shape, self.strides)
         return view if self.part is None else getattr(view, self.part)
+
+    def positions(self, key: Index) -> np.ndarray:
+        """Where the elements at one of NumPy's keys lie in the flattened array."""
+        axes = zip(self.shape, self.strides, strict=True)
+        steps = [np.array(self.offset), *np.ix_(*(np.arange(n) * stride for n, stride in axes))]
+        return np.asarray(sum(np.broadcast_to(each, self.shape)[key] for each in steps))
 
 
 class Place(NamedTuple):

@@ -1,11 +1,13 @@
 """A gradient that is summed in place, so that each read or write of a part costs that part."""
 
+import math
+
 import numpy as np
 
 from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.adapters._contract.types import Array
+from gradbridge.adapters._contract.types import Array, Index
 from gradbridge.autodiff._engine.graph import Ghost, Node, Read, Write
-from gradbridge.autodiff._engine.places import Place, is_row_major
+from gradbridge.autodiff._engine.places import Place, Window, is_row_major
 from gradbridge.autodiff._tensor import Operand, Tensor
 
 
@@ -42,7 +44,9 @@ class Total:
                 self._node = Write(self._ghost, self._node, grad._node, place, adds=True)
             grad = grad._checked()
         view = self.array if window is None else self._view(place)
-        if gathers:
+        if window is not None and window.repeats:
+            self._add_one_by_one(window, key, grad)
+        elif gathers:
             self._ghost.adapter.add_at(view, key, grad)
         else:
             view = view[key]
@@ -50,6 +54,15 @@ class Total:
                 view += grad
             else:
                 self._view(place)[key] = view + grad
+
+    def _add_one_by_one(self, window: Window, key: Index, grad: Array) -> None:
+        """`+=` on a view whose elements overlap would count only one of them."""
+        ghost, adapter = self._ghost, self._ghost.adapter
+        flat = Window(0, (math.prod(ghost.shape),), (1,), window.part).of(self.array, adapter)
+        if adapter is NUMPY:  # for which one axis is several times as quick
+            np.add.at(flat, window.positions(key).ravel(), grad.ravel())
+        else:
+            adapter.add_at(flat, (adapter.from_host(window.positions(key), ghost.device),), grad)
 
     def extract(self, place: Place) -> Operand:
         """A copy of the gradient at a place."""

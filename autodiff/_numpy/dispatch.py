@@ -26,7 +26,7 @@ from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._writes import functions as writes
 from gradbridge.autodiff._writes.results import independent, returning_new
 from gradbridge.autodiff._writes.rules import check_writable, is_writable
-from gradbridge.autodiff._writes.views import with_numpys_memory
+from gradbridge.autodiff._writes.views import with_numpys_layout, with_numpys_memory
 
 _UFUNC_MODULES = ("numpy", "scipy.special", "cupy", "cupyx.scipy.special")
 _NO_EFFECT: dict[str, Any] = {"where": True, "casting": "same_kind", "order": "K", "subok": True}
@@ -47,6 +47,8 @@ def _name_of(ufunc: Any) -> str | None:
 def array_ufunc(self: Tensor, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     if not kwargs and method == "__call__" and (function := _by_ufunc.get(ufunc)):
         return function(*args)
+    if not kwargs and method == "__call__" and _name_of(ufunc):  # at the ufunc's first call
+        return _by_ufunc[ufunc](*args)
     what = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
     if method == "at" and type(args[0]) is Tensor:
         return writes.ufunc_at(ufunc, ufunc.__name__, *args)
@@ -60,6 +62,8 @@ def array_ufunc(self: Tensor, ufunc: Any, method: str, *args: Any, **kwargs: Any
         if "axis" in kwargs:  # None is not the default here
             given["axis"] = kwargs["axis"]
         if not (unknown := given.keys() - _keywords(function)):
+            if method in ("accumulate", "reduceat") and isinstance(ufunc, np.ufunc):
+                function = with_numpys_layout(function, getattr(ufunc, method))
             return independent(function(*args, **given), args)
         what = f"{what} with {min(unknown)}="
     return _on_values(getattr(ufunc, method), args, kwargs, what)
@@ -92,7 +96,7 @@ def array_function(self: Tensor, function: Any, types: Any, args: Any, kwargs: A
     return call(function, args, kwargs)
 
 
-class _Route(NamedTuple):
+class _Signature(NamedTuple):
     """How the arguments of one of NumPy's functions reach ours."""
 
     target: Function
@@ -107,7 +111,7 @@ def path_of(function: Any) -> str:
 
 
 @functools.cache
-def _route(function: Any) -> _Route | None:
+def _route(function: Any) -> _Signature | None:
     target = FUNCTIONS.get(path_of(function)) if function.__module__.startswith("numpy") else None
     if target is None:
         return None
@@ -118,7 +122,7 @@ def _route(function: Any) -> _Route | None:
     placed = [each for each in parameters if each.kind < each.KEYWORD_ONLY]
     leading = [x for x in placed if x.default is x.empty or x.kind is x.POSITIONAL_ONLY]
     variadic = any(each.kind is each.VAR_POSITIONAL for each in placed)
-    return _Route(
+    return _Signature(
         with_numpys_memory(target, function, path_of(function)),
         tuple(each.name for each in placed),
         sys.maxsize if variadic else len(leading),

@@ -12,6 +12,7 @@ import numpy as np
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract.types import Tree
 from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy.table import numpy
 from gradbridge.autodiff._ops.arrays import constant, floating, is_array, on_host
@@ -56,7 +57,7 @@ def _totals(
     density: bool | None,
 ) -> Operand:
     """NumPy's `counts`, with the gradient of the weights, and as a density if that is wanted."""
-    totals: Operand = counts
+    totals: Operand = decided("np.histogram", (*columns, *edges), {}, counts)
     if _is_tracked(weights):
         cells = np.zeros(1, int)
         for column, ends in zip(map(on_host, columns), map(on_host, edges), strict=True):

@@ -177,7 +177,8 @@ def apply_along_axis(func1d: Function, axis: int, arr: Operand, *args: Any) -> O
     results = xp.stack([func1d(lanes[at], *args) for at in np.ndindex(batch)])
     results = xp.reshape(results, batch + results.shape[1:])
     count = results.ndim - len(batch)
-    return xp.moveaxis(results, range(len(batch), results.ndim), range(axis, axis + count))
+    moved = xp.moveaxis(results, range(len(batch), results.ndim), range(axis, axis + count))
+    return moved._snapshot() if type(moved) is Tensor else moved  # in this layout, as NumPy's is
 
 
 @numpy

@@ -12,7 +12,15 @@ from gradbridge.autodiff._engine.decisions import OBSERVER
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
-from gradbridge.autodiff._ops.arrays import axes_of, floating, raw, to_dtype
+from gradbridge.autodiff._ops.arrays import (
+    axes_of,
+    constant,
+    floating,
+    library,
+    on_host,
+    raw,
+    to_dtype,
+)
 from gradbridge.autodiff._ops.indexing import index_axis
 from gradbridge.autodiff._ops.logic import nonzero_or_one
 from gradbridge.autodiff._ops.products import convolve_valid
@@ -30,7 +38,18 @@ def _convolved(long: Operand, short: Operand, mode: str) -> Operand:
             f"Cannot convolve shapes {long.shape} and {short.shape} in mode {mode!r}. Pass two "
             'vectors that are not empty, and "full", "same" or "valid".'
         )
-    return convolve_valid(long if mode == "valid" else xp.pad(long, widths[mode]), short)
+    if mode == "valid":
+        return convolve_valid(long, short)
+    padded, values = xp.pad(long, widths[mode]), raw(short)
+    on_cpu = library(values).device_of(values) == "cpu"  # where a look at the values is free
+    if not on_cpu or (finite := np.isfinite(on_host(values))).all():
+        return convolve_valid(padded, short)
+    # The padding times an infinity would be NaN, so each such term is padded after its product.
+    total = convolve_valid(padded, xp.where(constant(finite, short), short, 0))
+    for index in np.flatnonzero(~finite).tolist():
+        term = xp.pad(long * short[index], widths[mode])
+        total = total + term[count - 1 - index : len(term) - index]
+    return total
 
 
 @numpy

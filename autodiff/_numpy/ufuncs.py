@@ -8,6 +8,7 @@ import numpy as np
 
 from gradbridge.adapters._contract.types import Axes, DTypeLike, Function
 from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy import reductions
@@ -49,6 +50,11 @@ def _ldexp(x: Operand, n: Operand) -> Operand:
     return x
 
 
+def _frexp(x: Operand) -> tuple[Operand, np.ndarray]:
+    powers = decided("np.frexp", (x,), {}, np.frexp(on_host(x))[1])
+    return _ldexp(x, -powers), powers
+
+
 def _double(x: Operand) -> Operand:
     return to_dtype(x, "complex128" if is_complex(x) else default_float(x))
 
@@ -74,7 +80,7 @@ UFUNCS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME.sp
     "cbrt": elementary.cbrt,
     "float_power": lambda x, y: xp.pow(*(_double(z) if is_array(z) else z for z in (x, y))),
     "ldexp": _ldexp,
-    "frexp": lambda x: (_ldexp(x, -(powers := np.frexp(on_host(x))[1])), powers),
+    "frexp": _frexp,
     "modf": lambda x: (xp.where(xp.isinf(x), 0, x - xp.trunc(x)), xp.trunc(x)),
     "fmod": _fmod,
     "heaviside": lambda x, middle: xp.where(x == 0, middle, (xp.sign(x) + 1) / 2),

@@ -89,7 +89,7 @@ def getitem(x: Operand, key: Index) -> Operand:
 def _read(x: Tensor, key: Index) -> Tensor:
     """`select` the short way, for NumPy. From written memory, it costs only what it reads."""
     modes, alias = MODES.get(), x._alias
-    if alias is not None and alias.memory.written and not alias.read_only:
+    if alias is not None and alias.memory.written:
         data, whole = x._data[key], alias.memory.node
         node = None
         if whole is not None and modes.grad and alias.tracks:
@@ -109,7 +109,9 @@ def _read(x: Tensor, key: Index) -> Tensor:
 
 def _gathered(x: Operand, indices: tuple[Array, ...]) -> Operand:
     """`gather`. From a view of written memory, it costs only what it reads."""
-    if type(x) is not Tensor or not is_written(x) or x._alias.read_only or dtype_of(x) in NARROW:
+    if type(x) is not Tensor or not is_written(x) or dtype_of(x) in NARROW:
+        return gather(x, indices)
+    if x._alias.read_only and x._adapter is not NUMPY:  # its elements may repeat
         return gather(x, indices)
     alias, data = x._alias, x._adapter.get_at(x._data, indices)
     if alias.memory.node is None or not (MODES.get().grad and alias.tracks):

@@ -5,15 +5,13 @@ hold it. So the first write moves it, with its views, to a copy. From then on it
 whoever keeps a part of it copies that part.
 """
 
-import math
 import operator
 import weakref
 from typing import Any
 
-import numpy as np
-
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.graph import Ghost, Leaf, Node, Read, Write, clock
 from gradbridge.autodiff._engine.places import Place, RecentPlaces, Window, is_row_major
@@ -27,7 +25,7 @@ class SharedMemory:
     """One allocation, and the node of its present contents."""
 
     __slots__ = (
-        "_address", "_first", "_itemsize", "_limit", "_views", "adopted", "argument", "born",
+        "_first", "_itemsize", "_limit", "_start", "_views", "adopted", "argument", "born",
         "exports", "ghost", "node", "of_a_leaf", "places", "since", "written",
     )  # fmt: skip
 
@@ -63,22 +61,20 @@ class SharedMemory:
 
     def open_at(self, whole: Array, ghost: Ghost) -> None:
         """From now on, writes go to this row-major array."""
-        self.ghost, self.written, self._first = ghost, True, None
-        self._address, self._itemsize = ghost.adapter.address(whole), whole.itemsize
+        self.ghost, self.written = ghost, True
+        self._count_from(whole, 0)
         self.places = RecentPlaces()
 
     def move(self, writer: Tensor) -> None:
         """Prepare for the first write, in a copy where every view has the strides that it had."""
         adapter, first = writer._adapter, self._first
         writer._checked()
-        self._address, self._itemsize = adapter.address(first), first.itemsize
         self.ghost = Ghost(first, adapter)
-        if compact := is_row_major(first, adapter):
-            whole = adapter.copy_in_order(first)
-        else:
-            before, size = _span(first, adapter)
-            self._address -= before * self._itemsize
-            whole = adapter.zeros((size,), first)
+        compact = is_row_major(first, adapter)
+        before, size = (0, 0) if compact else _span(first, adapter)
+        whole = adapter.copy_in_order(first) if compact else adapter.zeros((size,), first)
+        self._count_from(first, before)
+        if not compact:
             place = Place(self.window_of(first), ...)
             place.window.of(whole, adapter)[...] = first  # type: ignore[union-attr]
             if self.node is not None:
@@ -93,9 +89,16 @@ class SharedMemory:
             view._guards, view._source = BORROWED, None
         self.open_at(whole, Ghost(whole, adapter))
 
+    def _count_from(self, array: Array, before: int) -> None:
+        """Let the offsets of windows start so many elements before the array's first."""
+        self._first, self._start, self._itemsize = array, -before * array.itemsize, array.itemsize
+        if self.ghost.adapter is NUMPY:  # whose memory never moves, as a lazy clone of torch's does
+            self._first, self._start = None, self._start + NUMPY.address(array)
+
     def window_of(self, view: Array) -> Window:
         adapter, size = self.ghost.adapter, self._itemsize
-        offset, inside = divmod(adapter.address(view) - self._address, size)
+        start = self._start if self._first is None else self._start + adapter.address(self._first)
+        offset, inside = divmod(adapter.address(view) - start, size)
         part = None if view.itemsize == size else "imag" if inside else "real"
         strides = tuple([stride // size for stride in adapter.strides(view)])
         return Window(offset, tuple(view.shape), strides, part)
@@ -127,6 +130,8 @@ class Alias:
     def window_of(self, view: Tensor) -> Window | None:
         if self.window is _UNKNOWN:
             self.window = self.memory.window_of(view._data)
+        if self.read_only and self.window and overlaps_itself(view._data, view._adapter):
+            return self.window._replace(repeats=True)
         return self.window
 
     def node_of(self, view: Tensor) -> Node | None:
@@ -135,22 +140,11 @@ class Alias:
         if self.leaf is not None:
             node = self.leaf
         elif node is not None and (window := self.window_of(view)) is not None:
-            repeats = self.read_only and overlaps_itself(view._data, view._adapter)
-            place = _one_by_one(window, node) if repeats else Place(window, ...)
-            node = Read(view._data, node, place)
+            node = Read(view._data, node, Place(window, ...))
             node.order = max(self.since, self.memory.since)  # as if it had been made at once
         view._known_node, self.is_current = node, True
         self.memory.add_view(view)
         return node
-
-
-def _one_by_one(window: Window, whole: Ghost) -> Place:
-    """A window that shows an element several times, such as a broadcast, as their positions."""
-    steps = (np.arange(n) * stride for n, stride in zip(window.shape, window.strides, strict=True))
-    positions = whole.adapter.from_host(sum(np.ix_(*steps), np.array(window.offset)), whole.device)
-    return Place(
-        Window(0, (math.prod(whole.shape),), (1,), window.part), (positions,), gathers=True
-    )
 
 
 def alias_of(tensor: Tensor) -> Alias:

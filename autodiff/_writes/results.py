@@ -3,18 +3,21 @@
 A function that is made of several ops may well end on a view, or return its operand untouched.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.adapters._contract.types import Function
+from gradbridge.adapters._contract.types import Array, Function
 from gradbridge.autodiff._engine.declare import OP_OF
 from gradbridge.autodiff._ops.shapes import clone, permute_dims
 from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
-from gradbridge.autodiff._writes.memory import is_written, link, written_view
+from gradbridge.autodiff._writes.memory import alias_of, is_written, link, written_view
+from gradbridge.autodiff._writes.rules import refuse_overlapping_arguments
 
 
 def independent(result: Any, given: Sequence[Any], *, scalar: bool = True) -> Any:
@@ -53,6 +56,11 @@ def in_order_of(like: Operand, result: Any) -> Any:
     model = like._data if type(like) is Tensor else like
     if type(model) is not np.ndarray or model.flags.c_contiguous or type(result) is not Tensor:
         return result
+    return laid_out_as(model, result)
+
+
+def laid_out_as(model: np.ndarray, result: Tensor) -> Tensor:
+    """The result, with its axes in the order that those of the model have in memory."""
     if result._adapter is not NUMPY or result.ndim != model.ndim:
         return result
     axes = np.argsort([-abs(stride) for stride in model.strides], stable=True)
@@ -75,8 +83,17 @@ def returning_new(function: Function) -> Function:
     return call
 
 
-def as_view(x: Tensor, data: np.ndarray, compute: Callable[[], Operand], read_only: bool) -> Tensor:
-    """The Tensor for a view that NumPy has made of `x`'s data, where our ops `compute` a copy."""
+def as_view(
+    x: Tensor, view_of: Callable[[Array], Array], compute: Callable[[], Operand], read_only: bool
+) -> Tensor:
+    """The Tensor for a view that NumPy makes of `x`'s data, where our ops `compute` a copy."""
+    data = view_of(x._checked())
+    if x._adapter is NUMPY and x._guards is not BORROWED and data.size > x.size:
+        # The copy would have every window. A view of written memory costs only what is read.
+        with contextlib.suppress(BridgeValueError):  # memory that cannot be written
+            refuse_overlapping_arguments(x)
+            alias_of(x).memory.move(x)
+            data = view_of(x._data)
     if is_written(x):
         view = written_view(data, x._alias)
     elif x._guards is BORROWED:

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._writes.results import as_view, in_order_of, independent
+from gradbridge.autodiff._writes.results import as_view, in_order_of, independent, laid_out_as
 
 # Our ops give a view, or the array itself, just where NumPy does.
 _VIEWS = """
@@ -38,6 +39,54 @@ _IN_ITS_ORDER = """
     fft.irfft2 fft.irfftn full_like gradient insert ones_like pad partition piecewise sort tile
     unwrap zeros_like
 """
+_ASKED = "block cross histogram2d histogramdd linspace nanpercentile nanquantile select"
+
+
+def _on_values(function: Function, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _on_corners(einsum: Function, *args: Any, **kwargs: Any) -> Any:
+    """Two elements along each axis have the strides of all, and cost nothing to multiply."""
+    if kwargs.get("optimize"):  # the order of the products depends on the true sizes
+        kwargs["optimize"] = np.einsum_path(*args, optimize=kwargs["optimize"])[0]
+    corners = (x[(slice(2),) * x.ndim] if isinstance(x, np.ndarray) else x for x in args)
+    return einsum(*corners, **kwargs)
+
+
+def _if_scaling(product: Function, a: Any, b: Any) -> Any:
+    return None if np.ndim(a) and np.ndim(b) else product(a, b)
+
+
+# The layout depends on those of the arguments in NumPy's own way. Each gives an array that has it.
+_LAID_OUT_BY_NUMPY: dict[str, Function] = {
+    **dict.fromkeys(_ASKED.split(), _on_values),
+    "dot": _if_scaling,
+    "inner": _if_scaling,
+    "einsum": _on_corners,
+}
+
+
+def with_numpys_layout(target: Function, model: Function) -> Function:
+    """The target, with each result laid out as the `model`'s is for the plain values."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        results = target(*args, **kwargs)
+        first = results[0] if type(results) is tuple else results
+        if type(first) is not Tensor or first._adapter is not NUMPY or first.ndim < 2:
+            return results
+        args, kwargs = trees.map_leaves(
+            lambda x: x._data if type(x) is Tensor else x, (args, kwargs)
+        )
+        with np.errstate(all="ignore"):
+            found = model(*args, **kwargs)
+        if found is None:
+            return results
+        if type(results) is tuple:
+            return laid_out_as(found[0], first), *results[1:]
+        return laid_out_as(found, first)
+
+    return call
 
 
 def with_numpys_memory(target: Function, function: Function, path: str) -> Function:
@@ -45,6 +94,8 @@ def with_numpys_memory(target: Function, function: Function, path: str) -> Funct
     if path in _VIEWS.split():
         return target
     scalar = path not in _ARRAYS.split()
+    if path in _LAID_OUT_BY_NUMPY:
+        target = with_numpys_layout(target, functools.partial(_LAID_OUT_BY_NUMPY[path], function))
 
     def copying(*args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values()) if kwargs else args
@@ -60,6 +111,8 @@ def with_numpys_memory(target: Function, function: Function, path: str) -> Funct
         return in_order
     if path not in _MADE_BY_NUMPY:
         return copying
+    if path == "linalg.diagonal":  # which CuPy lacks
+        function = lambda x, /, *, offset=0: x.diagonal(offset, -2, -1)  # noqa: E731
 
     def viewing(*args: Any, **kwargs: Any) -> Any:
         compute = functools.partial(copying, *args, **kwargs)
@@ -74,7 +127,7 @@ def with_numpys_memory(target: Function, function: Function, path: str) -> Funct
         if not _gives_a_view(on, x, path):
             return compute()
         read_only = _MADE_BY_NUMPY[path] and x._adapter is NUMPY
-        return as_view(x, on(x._checked()), compute, read_only)
+        return as_view(x, on, compute, read_only)
 
     return viewing
 

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from gradbridge.adapters._contract.types import DTypeLike, Function, Shape, ShapeLike
 from gradbridge.autodiff import xp
+from gradbridge.autodiff._numpy import strides
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import builtin_calls
@@ -22,7 +23,6 @@ from gradbridge.autodiff._transforms.differentiable.values import (
     stacked,
     values_of,
 )
-from gradbridge.autodiff._writes.results import as_view
 
 
 def _array(
@@ -111,29 +111,6 @@ def _arange(*args: Value, dtype: DTypeLike = None, **named: Value) -> Value:
     return xp.astype(start + step * np.arange(len(values)), values.dtype)
 
 
-def _as_strided(
-    x: Value,
-    shape: Value = None,
-    strides: Value = None,
-    subok: bool = False,
-    writeable: bool = True,
-) -> Value:
-    x = _asarray(x)
-    view = as_strided(data := x._checked(), shape, strides)
-    own, wanted = _offsets(data).ravel(), _offsets(view)
-    order = np.argsort(own)
-    places = order[np.searchsorted(own, wanted, sorter=order).clip(max=len(own) - 1)]
-    if not np.array_equal(own[places], wanted):
-        raise unsupported("as_strided outside its array's elements", "Pass the whole array")
-    read_only = not writeable or len(np.unique(places)) < places.size
-    return as_view(x, view, lambda: xp.reshape(x, -1)[places], read_only)
-
-
-def _offsets(array: np.ndarray) -> np.ndarray:
-    """Each element's distance from the first, in bytes."""
-    return np.tensordot(array.strides, np.indices(array.shape), 1)
-
-
 def _enumerated(arr: Value) -> Iterator[tuple[Shape, Value]]:
     array = _asarray(arr)
     return ((index, array[index]) for index in np.ndindex(array.shape))
@@ -175,7 +152,7 @@ CONSTRUCTORS: dict[Function, Function] = {
     np.arange: _arange,
     np.ndenumerate: _enumerated,
     np.nditer: _iterator,
-    as_strided: _as_strided,
+    as_strided: lambda x, *args, **kwargs: strides.as_strided(_asarray(x), *args, **kwargs),
 }
 
 
