@@ -131,7 +131,7 @@ def checkpointing(
     Args:
         strategy: "none" stores every value that backward reads. "balanced" keeps the recipe of a
             value that is cheap to redo, wherever that holds fewer bytes. The gradients have the
-            same bits.
+            same bits, though in JAX they may differ by rounding.
         compress: "int8" stores activations in 8 bits. The forward pass is unchanged, but the
             gradients are then approximate.
         offload: "cpu" stores a GPU's activations in pinned host memory, with the same bits.
@@ -160,10 +160,20 @@ def _start_checkpointing(strategy: str, compress: bool, offload: bool, undo: Und
 
 
 def autocast(dtype: DTypeLike = "float16") -> Mode:
-    """Run the tape's matmul-like ops in half precision, and its reductions in float32.
+    """Run products in half precision, and sums, norms and exponentials in float32.
 
-    `dtype` is "float16" or "bfloat16", or None to suspend an enclosing block. Leaves and their
-    gradients keep their dtypes, and float64 is never touched. torch has an autocast of its own.
+    The block, or decorator, applies to the tape, to torch, to native JAX, and to the wrapped
+    functions that are called in it. Parameters and their gradients keep their dtypes, and float64
+    is never touched.
+
+    Args:
+        dtype: "float16" or "bfloat16", or None to suspend an enclosing block and `torch.autocast`.
+
+    >>> import numpy as np, gradbridge as gb
+    >>> w = gb.tensor(np.ones((2, 2), "float32"), requires_grad=True)
+    >>> with gb.amp.autocast("float16"):
+    ...     print((w @ w).dtype, (w @ w).sum().dtype)
+    float16 float32
     """
     name = parse_dtype(dtype)
     if name not in ("float16", "bfloat16", None):

@@ -1,4 +1,4 @@
-"""Mixed precision: autocast for the tape, and one loss scaler for every kind of leaf."""
+"""Mixed precision: one autocast for every library, and one loss scaler for every kind of leaf."""
 
 from gradbridge._training.scaler import LossScaler
 from gradbridge._training.scaler_state import ScalerState

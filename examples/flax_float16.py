@@ -14,7 +14,7 @@ class Classifier(nn.Module):
     @nn.compact
     def __call__(self, x):
         for width in (128, 64):
-            x = nn.relu(nn.Dense(width)(x))
+            x = nn.relu(nn.LayerNorm()(nn.Dense(width)(x)))
         return nn.Dense(10)(x)
 
 
@@ -25,11 +25,8 @@ def train(dtype, steps=600):
     x, test_x, y, test_y = train_test_split(images, labels, test_size=0.3, random_state=0)
 
     model, optimizer = Classifier(), optax.adam(3e-3)
-    half = gb.AutodiffBridge(gb.Backend("jax", dtype="float32"), gb.Backend("jax", dtype=dtype))
     scaler = gb.amp.LossScaler(growth_interval=50, enabled=dtype == "float16")
-
-    def logits(params, x):
-        return half.from_target(model.apply(*half.into_target((params, x))))
+    logits = gb.amp.autocast(None if dtype == "float32" else dtype)(model.apply)
 
     @jax.jit
     def step(params, moments, scale, x, y):
@@ -47,7 +44,7 @@ def train(dtype, steps=600):
     for batch in np.random.default_rng(0).integers(len(x), size=(steps, 64)):
         params, moments, scale = step(params, moments, scale, x[batch], y[batch])
     scaler.load_state_dict(scale.state_dict())
-    return float((logits(params, jax.numpy.asarray(test_x)).argmax(-1) == test_y).mean()), scaler
+    return float((logits(params, test_x).argmax(-1) == test_y).mean()), scaler
 
 
 if __name__ == "__main__":

@@ -33,6 +33,9 @@ class PrecisionRole(ArrayRole):
             "scale the loss."
         )
 
+    def watch(self, undo: Undo) -> None:
+        """Until `undo` is run, report what the library's ops lose under `gb.amp.autocast`."""
+
     def watch_layers(self, model: object, listener: "Listener", undo: Undo) -> bool:
         """If this is a model of the library, report what its ops round away until `undo` is run."""
         return False

@@ -14,7 +14,9 @@ from jax.sharding import make_single_device_sharding
 
 from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._arrays.pinned import charge, pays
+from gradbridge.adapters._contract import autocast
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.precision import Stage
 from gradbridge.adapters._contract.registry import owner_of
@@ -231,9 +233,24 @@ class JaxAdapter(Adapter):
         return array.at[indices].add(values, mode="clip")  # as a read out of bounds does
 
     def checkpointing(self, strategy: str) -> AbstractContextManager[Any]:
-        from gradbridge.adapters._jax import replay
+        return Block(functools.partial(_start_block, balanced=strategy == "balanced"))
 
-        return replay.balanced() if strategy == "balanced" else replay.none()
+    def autocast(self, dtype: str | None, undo: Undo) -> None:
+        _start_block(undo, autocast=dtype or "suspended")
+
+    def watch(self, undo: Undo) -> None:
+        _start_block(undo, watched=True)
+        undo.append(jax.effects_barrier)  # programs that are still running have yet to report
+
+    def placed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def outside_autocast(*args: Any, **kwargs: Any) -> Any:
+            if autocast.current() is None:
+                return forward(*args, **kwargs)
+            # The tape has its own, which its rules know about.
+            with Block(functools.partial(self.autocast, None)):
+                return forward(*args, **kwargs)
+
+        return outside_autocast
 
     def detach(self, array: jax.Array) -> jax.Array:
         return jax.lax.stop_gradient(array)
@@ -293,6 +310,12 @@ def _start_download(array: jax.Array) -> Callable[[], np.ndarray] | None:
 
     charge(finish, array.nbytes)  # until then, so that a whole tree keeps to the budget
     return finish
+
+
+def _start_block(undo: Undo, **changes: object) -> None:
+    from gradbridge.adapters._jax import blocks
+
+    blocks.start(undo, **changes)
 
 
 def _under_mesh() -> bool:

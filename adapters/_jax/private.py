@@ -1,18 +1,20 @@
 """Every private or experimental name of JAX that we use, each bound at its first use."""
 
+import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+from jax.extend import linear_util
 from jax.extend.core import Primitive
 
 from gradbridge.adapters._contract.private import PrivateNames
 from gradbridge.adapters._contract.types import Array, Function, NativeDevice, NativeDType, Shape
 
-_REPLAYS = 'a cast under gb.checkpointing("balanced")'
+_BLOCKS = "gb.amp.autocast, gb.checkpointing and gb.trace"
 _FEATURES = {
-    _REPLAYS: {
+    _BLOCKS: {
         "Trace": "jax.core.Trace",
         "_eval_trace": "jax._src.core.eval_trace",
         "_Staged": "jax._src.interpreters.partial_eval.DynamicJaxprTracer",
@@ -38,27 +40,39 @@ _own = sys.modules[__name__]  # a bare global would not be bound on demand
 
 
 class Forwarding:
-    """For a `Trace` with no tracers, which leaves everything to the one that it stands for."""
+    """For a `Trace` with no tracers, which leaves to the trace below what it does not define."""
 
-    @NAMES.needed_by(_REPLAYS)
+    @NAMES.needed_by(_BLOCKS)
     def __init__(self, parent_trace: Any) -> None:
         super().__init__()
         self.parent_trace, self.requires_low = parent_trace, parent_trace.requires_low
-        for name in vars(_own.Trace):  # its stubs would hide these from __getattr__
-            if name.startswith(("process_", "stage_")) and name != "process_primitive":
-                setattr(self, name, getattr(parent_trace, name))
+        self.stage_value = parent_trace.stage_value  # the base's stub would hide it
+        # Flax compares this between a variable's creation and its update, and refuses a change.
+        self._weakref = parent_trace._weakref
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.parent_trace, name)
 
-    def process_primitive(self, primitive: Primitive, args: Any, params: dict[str, Any], /) -> Any:
-        return self.parent_trace.process_primitive(primitive, args, params)
+
+def wrapped(function: Any, wrapper: Function, setting: Hashable) -> Any:
+    """A function that JAX gave a trace, turned into `wrapper(function, setting, *args)`."""
+    if isinstance(function, linear_util.WrappedFun):
+        return linear_util.transformation2(wrapper)(function, setting)
+    return functools.partial(wrapper, function, setting)
 
 
-@NAMES.needed_by(_REPLAYS)
-def called_name(params: dict[str, Any]) -> str:
-    """The name of the function that a `custom_jvp_call` with these parameters calls."""
-    return params["call_jaxpr"].jaxpr.debug_info.func_name
+@NAMES.needed_by(_BLOCKS)
+def forget_run(rule: Any) -> None:
+    """`custom_jvp` expects either its function or its rule to have run, but not both."""
+    for store in filter(lambda each: each is not None, rule.stores):
+        store.reset()
+
+
+@NAMES.needed_by(_BLOCKS)
+def lines_of(source: Any) -> list[str]:
+    """The stack that made an op, innermost first, each frame as "file:number"."""
+    frames = source.traceback.frames if source.traceback else []
+    return [f"{frame.file_name}:{frame.line_num}" for frame in frames]
 
 
 def is_transforming(trace: Any) -> bool:
@@ -66,7 +80,6 @@ def is_transforming(trace: Any) -> bool:
     return trace is not _own._eval_trace
 
 
-@NAMES.needed_by(_REPLAYS)
 def is_computed(array: jax.Array) -> bool:
     """Whether the function being transformed computed the array, rather than being given it."""
     while isinstance(array, jax.core.Tracer):

@@ -49,6 +49,8 @@ def _listen(modules: Sequence[object], undo: Undo) -> Report:
 
     undo.append(stop)
     events.listeners.append(listener)
+    for adapter in registry.in_use():
+        adapter.watch(undo)
     for module in modules:
         if not any(adapter.watch_layers(module, listener, undo) for adapter in registry.in_use()):
             raise BridgeTypeError(

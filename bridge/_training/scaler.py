@@ -11,7 +11,7 @@ from gradbridge._training import averaging
 from gradbridge._training.leaves import trained
 from gradbridge._training.scaler_state import LARGEST, SMALLEST, VERSION, ScalerState, widened_loss
 from gradbridge.adapters._arrays import trees
-from gradbridge.adapters._arrays.dtypes import NARROW
+from gradbridge.adapters._arrays.dtypes import KIND, NARROW
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.errors import (
     BridgeRuntimeError,
@@ -21,7 +21,7 @@ from gradbridge.adapters._contract.errors import (
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Leaf
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 _RULES = {
     "scale": ("a number from 2**-14 to 2**64", lambda x: SMALLEST <= x <= LARGEST),
@@ -42,7 +42,8 @@ class LossScaler:
         scaler.update(finite)
 
     Args:
-        scale: The first scale. The default is the largest power of two that float16 holds.
+        scale: The first scale, as a number or a 0-d array of any library and real dtype. The
+            default is the largest power of two that float16 holds.
         growth_factor: Multiplies the scale after `growth_interval` finite steps in a row.
         backoff_factor: Multiplies the scale after an overflow.
         group: The ranks of torch.distributed that skip a step together. By default that is all of
@@ -56,7 +57,7 @@ class LossScaler:
     def __init__(
         self,
         *,
-        scale: float = 2.0**15,
+        scale: float | Array = 2.0**15,
         growth_factor: float = 2.0,
         backoff_factor: float = 0.5,
         growth_interval: int = 2000,
@@ -206,11 +207,26 @@ class LossScaler:
 
 
 def _checked(state: Mapping[str, Any]) -> dict[str, Any]:
+    checked = {}
     for name, (wanted, holds) in _RULES.items():
-        value = state.get(name)
-        if not isinstance(value, numbers.Real) or not holds(value):
-            raise BridgeValueError(f"A LossScaler's {name} cannot be {value!r}. Give {wanted}.")
-    return {name: (int if name in _COUNTS else float)(state[name]) for name in _RULES}
+        if (value := _as_number(state.get(name))) is None or not holds(value):
+            raise BridgeValueError(
+                f"A LossScaler's {name} cannot be {state.get(name)!r}. Give {wanted}."
+            )
+        checked[name] = int(value) if name in _COUNTS else value
+    return checked
+
+
+def _as_number(value: Operand) -> float | None:
+    """A real number, or a 0-d array of one. In half precision, even the checks would overflow."""
+    if type(value) is Tensor:
+        value = value.data
+    if isinstance(value, numbers.Real):
+        return float(value)
+    adapter = registry.adapter_of(value)
+    if adapter is None or value.shape != () or adapter.traced(value):
+        return None
+    return None if KIND[adapter.dtype_of(value)] == "complex" else float(adapter.detach(value))
 
 
 def _on_device_of(array: Operand) -> Any:

@@ -49,12 +49,8 @@ class ScalerState(NamedTuple):
             if not is_floating(grad):
                 return grad
             xp, dtype = namespace_of(grad), dtype_of(grad)
-            grad = _in_dtype(
-                _in_dtype(grad, "float32" if dtype in NARROW else dtype) / factor, dtype
-            )
-            finite.append(
-                xp.all(xp.isfinite(_in_dtype(grad, "float32") if dtype in NARROW else grad))
-            )
+            grad = _in_dtype(_widened(grad) / factor, dtype)
+            finite.append(xp.all(xp.isfinite(_widened(grad))))
             return grad
 
         with np.errstate(all="ignore"):
@@ -87,6 +83,7 @@ class ScalerState(NamedTuple):
         """The next state: the scale shrinks after an overflow, and grows after a run of none."""
         xp = _namespace(finite := _array(finite), *self)
         value, count, growth, backoff, interval, enabled = map(xp.asarray, self)
+        value = _widened(value)
         grows = finite & (count + 1 >= interval)
         adapted = xp.where(grows, value * growth, xp.where(finite, value, value * backoff))
         return self._replace(
@@ -108,7 +105,7 @@ class ScalerState(NamedTuple):
 
     def _factor(self) -> Array:
         xp = namespace_of(self.value)
-        return xp.where(self.enabled, self.value, xp.ones_like(self.value))[()]
+        return _widened(xp.where(self.enabled, self.value, xp.ones_like(self.value)))[()]
 
 
 def widened_loss(loss: Operand) -> Operand:
@@ -117,7 +114,11 @@ def widened_loss(loss: Operand) -> Operand:
             f"scale was given a {type(loss).__name__} that can carry no gradient. "
             "Pass the loss itself, as a floating array."
         )
-    return _in_dtype(loss, "float32") if dtype_of(loss) in NARROW else loss
+    return _widened(loss)
+
+
+def _widened(array: Operand) -> Operand:
+    return _in_dtype(array, "float32") if dtype_of(array) in NARROW else array
 
 
 def _in_dtype(array: Operand, dtype: str) -> Operand:

@@ -115,3 +115,20 @@ def test_python_numbers_beside_arrays():
     assert not state.unscale({"a": jnp.array([8.0]), "b": float("inf")})[1]
     chosen, after = jax.jit(lambda s, w: (s.select(False, 2 * w, w), s.update(False)))(state, 3.0)
     assert (chosen, after.value) == (3, 4)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_the_scale_may_be_an_array_of_any_precision(dtype):
+    array = jnp.asarray(2**15, dtype)
+    host = np.asarray(array)
+    for scale in (array, host, host[()], gb.convert(array, "torch"), gb.tensor(host)):
+        scaler = gb.amp.LossScaler(scale=scale, growth_interval=1)
+        scaler.load_state_dict(scaler.state_dict() | {"scale": scale})
+        scaler.update(True)
+        assert scaler.value == 2**16
+    state = scaler.state()._replace(value=array)
+    assert state.update(True).value == 2**16
+    assert state.unscale(state.scale(jnp.float16(4)))[0] == 4
+    for wrong in (array[None], array * 1j, array * np.inf):
+        with pytest.raises(gb.BridgeError, match="scale cannot be"):
+            gb.amp.LossScaler(scale=wrong)

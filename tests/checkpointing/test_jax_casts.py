@@ -38,6 +38,13 @@ def assert_same_bits(ours, theirs):
         np.testing.assert_array_equal(a.astype(jnp.float32), b.astype(jnp.float32))
 
 
+def assert_same_but_for_rounding(ours, theirs):
+    """XLA skips roundings where it fuses ops, and a sum of gradients may take another order."""
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        assert a.dtype == b.dtype
+        np.testing.assert_allclose(a.astype(jnp.float32), b.astype(jnp.float32), 0.02, 0.02)
+
+
 def matmul(w, x):
     return total(x @ down(w))
 
@@ -68,7 +75,7 @@ def test_the_weight_is_kept_in_place_of_its_cast(fn):
     expected = jax.grad(fn, (0, 1))(W, X)
     with gb.checkpointing("balanced"):  # the same jitted function, so its cache must miss
         assert kept(fn, W, X) == ["float32"]
-        assert_same_bits(jax.grad(fn, (0, 1))(W, X), expected)
+        assert_same_but_for_rounding(jax.grad(fn, (0, 1))(W, X), expected)
 
 
 @pytest.mark.parametrize("model", [three_readers, rearranged])
@@ -120,7 +127,7 @@ def test_a_frozen_weight(transform):
     expected = jax.grad(loss)(X)
     with gb.checkpointing("balanced"):
         assert kept(loss, X) == ["float32"]
-        assert_same_bits(jax.grad(loss)(X), expected)
+        assert_same_but_for_rounding(jax.grad(loss)(X), expected)
 
 
 @pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
@@ -203,7 +210,7 @@ def test_other_readers_are_left_to_jax():
 
     expected = jax.grad(loss)(W)
     with gb.checkpointing("balanced"):
-        assert_same_bits(jax.grad(loss)(W), expected)
+        assert_same_but_for_rounding(jax.grad(loss)(W), expected)
     jax.effects_barrier()
     assert seen == [W.shape] * 2
 
