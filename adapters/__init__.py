@@ -3,8 +3,9 @@
 For a library with an autograd of its own, subclass `GuestAdapter` or `HostAdapter`.
 """
 
+from gradbridge.adapters._calls.guest_adapter import GuestAdapter
+from gradbridge.adapters._calls.host_adapter import HostAdapter
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.registry import register
-from gradbridge.adapters._roles.public import GuestAdapter, HostAdapter
 
 __all__ = ["Adapter", "GuestAdapter", "HostAdapter", "register"]

@@ -15,9 +15,9 @@ import mlx.core as mx
 import numpy as np
 
 from gradbridge.adapters import HostAdapter
+from gradbridge.adapters._calls.types import LinearMap
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.types import NativeDevice, NativeDType
-from gradbridge.adapters._roles.types import LinearMap
 
 
 class MLXAdapter(HostAdapter):
@@ -108,11 +108,22 @@ class MLXAdapter(HostAdapter):
     def vjp(
         self, fn: Callable[..., list[mx.array]], primals: Sequence[mx.array]
     ) -> tuple[Sequence[mx.array], LinearMap]:
-        """`mx.vjp` wants the cotangents first, so the pullback runs `fn` again, with its draws."""
-        key = _random_key()
-        outputs = list(map(self.snapshot, fn(*primals)))
+        """`mx.vjp` wants the cotangents first, so it is given some that are filled in later.
+
+        That serves one plain backward. Any other runs `fn` again, with the same random numbers.
+        """
+        key, outputs = _random_key(), list[mx.array]()
+        if _in_transformation():
+            deferred = []
+            outputs += map(self.snapshot, fn(*primals))
+        else:
+            deferred = _deferred_gradient(fn, primals, outputs)
 
         def pullback(cotangents: Sequence[mx.array]) -> Sequence[mx.array]:
+            if deferred and not _in_transformation():
+                values = [None if each is None else self.to_host(each) for each in cotangents]
+                if (grads := deferred.pop()(values)) is not None:
+                    return grads
             used = [i for i, each in enumerate(cotangents) if each is not None]
 
             def used_outputs(*arrays: mx.array) -> list[mx.array]:
@@ -143,6 +154,51 @@ class MLXAdapter(HostAdapter):
         op.vjp(backward)
         op.jvp(lambda _, tangents: jvp(tangents))
         return op(inputs)
+
+
+def _deferred_gradient(
+    fn: Callable[..., list[mx.array]], primals: Sequence[mx.array], outputs: list[mx.array]
+) -> list[Callable[[Sequence[np.ndarray | None]], list[mx.array] | None]]:
+    """Run `fn`, add its results to `outputs`, and build its gradient without computing that.
+
+    MLX is lazy, so the cotangents can be memory that is written afterwards. Returns a list with the
+    function that writes them, which gives the gradients, or None if they are not to be trusted. The
+    list is empty if MLX cannot build the gradient of every output.
+    """
+    memory: list[mx.array] = []
+    is_written = mx.array([0])
+    # A custom backward in Python may compute with its cotangent at once. That evaluates this too.
+    was_written = is_written + 0
+
+    def cotangent(output: mx.array) -> mx.array:
+        memory.append(mx.array(np.zeros(output.nbytes, np.uint8)))
+        return mx.depends(memory[-1].view(output.dtype).reshape(1, *output.shape), was_written)
+
+    def tapped(*arrays: mx.array) -> mx.array:
+        outputs.extend(each.__copy__() for each in fn(*arrays))
+        ran.append(True)
+        tap = mx.custom_function(lambda _: mx.array(0.0))
+        tap.vjp(lambda *_: list(map(cotangent, outputs)))
+        return tap([mx.expand_dims(each, 0) for each in outputs])
+
+    def finish(cotangents: Sequence[np.ndarray | None]) -> list[mx.array] | None:
+        for buffer, values in zip(memory, cotangents, strict=False):
+            if values is not None:
+                np.asarray(buffer)[:] = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        np.asarray(is_written)[0] = 1
+        mx.eval(grads, was_written)
+        # The zeros of an unused output turn an infinite slope into NaN.
+        unsure = any(each is None for each in cotangents) and any(mx.isnan(x).any() for x in grads)
+        return grads if was_written.item() and not unsure else None
+
+    ran: list[bool] = []
+    try:
+        grads = mx.vjp(tapped, list(primals), [mx.array(1.0)])[1]
+    except Exception:
+        if not ran:
+            raise
+        return []
+    return [finish]
 
 
 def _is_tracer(array: mx.array) -> bool:

@@ -18,13 +18,13 @@ import numpy as np
 import tensorflow as tf
 
 from gradbridge.adapters import HostAdapter
+from gradbridge.adapters._calls.types import LinearMap, PartialShape
 from gradbridge.adapters._contract.errors import (
     BridgeRuntimeError,
     BridgeTypeError,
     BridgeValueError,
 )
 from gradbridge.adapters._contract.types import NativeDevice, NativeDType
-from gradbridge.adapters._roles.types import LinearMap, PartialShape
 
 _ALIGNMENT = 64  # its kernels abort the process on memory that is aligned to less
 _CARRIED = (  # by DLPack

@@ -11,9 +11,10 @@ import numpy as np
 import gradbridge as gb
 from gradbridge._wrap.dispatch import guest_of
 from gradbridge.adapters import GuestAdapter
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.hosts import AutogradAdapter
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.types import Array
-from gradbridge.adapters._steps.roles import Guest
 from gradbridge.autodiff._tensor import Operand
 
 X = np.array([1.0, 2.0], "float32")
@@ -23,10 +24,9 @@ WEIGHTS = np.array([3.0, -0.5], "float32")
 def own_autograd(backend: gb.Backend) -> Guest | None:
     """How the library differentiates itself, even if its adapter does not know that it can."""
     adapter = registry.named(backend.library)
-    if (guest := adapter.guest()) is not None:
-        return guest
-    replaced = registry.replaced(gb.convert(X, backend))
-    return None if replaced is None else replaced.guest()
+    if not isinstance(adapter, AutogradAdapter):
+        adapter = registry.replaced(gb.convert(X, backend)) or adapter
+    return adapter.guest() if isinstance(adapter, AutogradAdapter) else None
 
 
 def gradient(host: gb.Backend, fn: Callable[[Operand], Operand], order: int = 1) -> np.ndarray:
@@ -60,7 +60,9 @@ def wrapped_call(host: gb.Backend, guest: gb.Backend, order: int = 1) -> None:
 
 def can_host(backend: gb.Backend) -> bool:
     """Whether a wrapped call joins whichever autograd `gradient` uses for the library."""
-    return registry.named(backend.library).host() is not None or own_autograd(backend) is None
+    adapter = registry.named(backend.library)
+    hosts = isinstance(adapter, AutogradAdapter) and adapter.host() is not None
+    return hosts or own_autograd(backend) is None
 
 
 def nests(backend: gb.Backend) -> bool:

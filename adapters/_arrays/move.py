@@ -2,6 +2,8 @@
 
 import functools
 
+import numpy as np
+
 from gradbridge.adapters._arrays import cuda, dlpack, dtypes, handover, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeBufferError, BridgeTypeError
@@ -253,6 +255,13 @@ class Move:
         self.array, self._holder = self._holder.to_host(self.array), NUMPY
         self._clone(target.import_obstacle(self.array) or promise)
         self.array = target.from_host(dtypes.in_usual_dtype(self.array), there)
+
+
+def on_host(array: Array) -> np.ndarray:
+    """The values of any library's array, to be read at once. `gb.trace` does not hear of this."""
+    if type(array) is np.ndarray:
+        return array
+    return Move(array, NUMPY, "cpu", owner_of(array).dtype_of(array), lent=True, quiet=True).array
 
 
 @functools.cache

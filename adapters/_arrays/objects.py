@@ -220,7 +220,10 @@ def is_code(value: object) -> bool:
 
 def builtin_base(cls: type) -> type:
     """The nearest class that is written in C, which decides how an instance is stored."""
-    return next(filter(is_builtin, cls.__mro__))
+    for base in cls.__mro__:  # an extension's class may be mutable, but has its own constructor
+        if is_builtin(base) or type(vars(base).get("__new__")) is types.BuiltinFunctionType:
+            break
+    return base
 
 
 def write(holder: Any, old: Contents, new: Contents) -> None:

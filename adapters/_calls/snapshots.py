@@ -24,6 +24,7 @@ from gradbridge.adapters._contract.registry import adapter_of
 
 T = TypeVar("T")
 
+_UNCHANGING = (tuple, types.CellType, *objects.PARTS)  # but for a cell that a function assigns to
 _serials = itertools.count(1)
 BY_SERIAL: "weakref.WeakValueDictionary[int, Snapshot]" = weakref.WeakValueDictionary()
 
@@ -56,7 +57,9 @@ class Snapshot:
         self.reach = Reach(roots, pins.contents, is_leaf=is_leaf)
         self._saved = self._save(thorough=False)
         self._contents = _ContentsCheck(self.reach)
-        self._differs = bool(pins.contents or pins.values) and any(self.changes())
+        # Whether a pinned value is not the present one, so the function must `run` on a copy.
+        self.differs = bool(pins.contents)
+        self.differs = bool(pins.values) or (self.differs and any(self.changes()))
         self.cycle: Snapshot | None = None  # see `SnapshotCache`
         self.serial = next(_serials) % 2**31
         BY_SERIAL[self.serial] = self
@@ -76,6 +79,10 @@ class Snapshot:
         found = ((k, pinned.get(k) or saved_values.save(x, thorough=thorough)) for k, x in leaves)
         return {key: each for key, each in found if each is not None}
 
+    def holds_the_same_objects(self) -> bool:
+        """Whether every holder has its old contents, though an array may have been edited."""
+        return self._contents.is_unchanged()
+
     def is_current(self) -> bool:
         """Whether a new snapshot would be the same. This costs far less than taking one."""
         if not self._contents.is_unchanged():
@@ -85,7 +92,7 @@ class Snapshot:
 
     def changes(self) -> Changes:
         holders = {}
-        if self._pins.contents or not self._contents.is_unchanged():
+        if self.differs or not self._contents.is_unchanged():
             for key, (holder, before) in self.reach.holders.items():
                 now = self.reach.contents(holder)
                 if isinstance(holder, types.ModuleType) and now is not None:
@@ -109,6 +116,29 @@ class Snapshot:
             saved.roll_back()
         return changes
 
+    def only_appends(self, changes: Changes) -> bool:
+        """Whether all that has happened is that lists have grown."""
+        for key, now in changes.holders.items():
+            holder, before = self.reach.holders[key]
+            if type(holder) is not list or before.keys() & objects.differences(before, now):
+                return False
+        return not changes.values
+
+    def could_change(self) -> bool:
+        """Whether the function can reach anything that it could change."""
+        for holder, contents in self.reach.holders.values():
+            if type(holder) is types.FunctionType:
+                if objects.names_in(holder.__code__).assigned & {
+                    *contents,
+                    *holder.__code__.co_freevars,
+                }:
+                    return True
+            elif (
+                contents and not (type(holder) in _UNCHANGING or objects.is_namespace(holder))
+            ) or type(holder) in (list, set):
+                return True
+        return bool(self._saved)
+
     def pins(self, changes: Changes) -> Pins:
         """The values that these changes have replaced."""
         contents = {}
@@ -119,8 +149,6 @@ class Snapshot:
 
     def run(self, action: Callable[[Sequence[Any]], T], name: str) -> T:
         """`action(roots)` with the pinned values in place. What it changes is changed for good."""
-        if not self._differs:
-            return action(self.roots)
         replica, roots = self._replica(self.changes(), name)
         result = action(roots)
         for original, (twin, before) in replica.filled:

@@ -3,15 +3,12 @@
 import contextlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from gradbridge.adapters._contract.arrays import ArrayRole
 from gradbridge.adapters._contract.graph import Autograd
 from gradbridge.adapters._contract.ranks import Ranks
 from gradbridge.adapters._contract.types import Array
-
-if TYPE_CHECKING:
-    from gradbridge.adapters._steps.roles import Guest, Host
 
 
 class BudgetPlan(Protocol):
@@ -23,6 +20,7 @@ class BudgetPlan(Protocol):
 
 class AutogradRole(ArrayRole):
     autograd: Autograd | None = None  # set if its arrays carry a graph of their own
+    index_dtype = "int32"  # what it makes of int32 from a host of `wrap` that has no wider integers
     takes_recording_arrays = False  # its ops read another library's, and drop their gradient
 
     def recording(self, array: Array) -> bool:
@@ -56,12 +54,4 @@ class AutogradRole(ArrayRole):
 
     def ranks(self, group: Any) -> "Ranks | None":
         """The processes of a group, or of the default one, if the library has connected any."""
-        return None
-
-    def guest(self) -> "Guest | None":
-        """How a function of the library is differentiated, or None if the tape does that."""
-        return None
-
-    def host(self) -> "Host | None":
-        """How a foreign step joins the library's autograd, or None if it joins the tape."""
         return None

@@ -102,6 +102,16 @@ def enter(block: AbstractContextManager[Any], undo: Undo) -> None:
         stack.enter_context(block)
 
 
+def together(*parts: AbstractContextManager[Any]) -> Block[None]:
+    """One block that enters these context managers in order."""
+
+    def start(undo: Undo) -> None:
+        for part in parts:
+            enter(part, undo)
+
+    return Block(start)
+
+
 def shared_lock() -> "threading.RLock":
     """A lock for a module's state. A forked child finds it free, whichever thread held it."""
     lock = threading.RLock()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from gradbridge.adapters._arrays.dtypes import NARROW
 from gradbridge.adapters._contract.blocks import Block, Undo
-from gradbridge.adapters._contract.registry import BUILT_IN
+from gradbridge.adapters._contract.built_in import BUILT_IN
 from gradbridge.adapters._contract.types import Array
 
 # The dtypes that overflow, or flush to zero, where float32 does not. Their losses are reported.

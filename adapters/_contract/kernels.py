@@ -31,6 +31,9 @@ class KernelRole(ArrayRole):
         """Zeros in the dtype and on the device of an array."""
         return self.xp.zeros(shape, dtype=like.dtype, device=self.native_device(like))
 
+    def zeros_like(self, array: Array) -> Array:
+        return self.xp.zeros_like(array)
+
     def masked(self, array: Array, keep: Array) -> Array:
         """A new array with exact zeros outside a boolean mask, even in place of NaN."""
         return self.xp.where(keep, array, 0)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.built_in import BUILT_IN
 from gradbridge.adapters._contract.classes import is_lasting
 from gradbridge.adapters._contract.errors import (
     BridgeImportError,
@@ -22,13 +23,6 @@ from gradbridge.adapters._torch import compiler as compiler  # this module loads
 ENTRY_POINTS = "gradbridge.adapters"
 F = TypeVar("F", bound=Function)
 
-BUILT_IN = {
-    "torch": ("gradbridge.adapters._torch.adapter", "TorchAdapter"),
-    "jax": ("gradbridge.adapters._jax.adapter", "JaxAdapter"),
-    "cupy": ("gradbridge.adapters._cupy", "CuPyAdapter"),
-    "tensorflow": ("gradbridge.adapters._tensorflow", "TensorFlowAdapter"),
-    "mlx": ("gradbridge.adapters._mlx", "MLXAdapter"),
-}
 # A program may have an adapter of its own for these, under any name, and ours then gives way.
 REPLACEABLE = ("tensorflow", "mlx")
 _MODULES = {"mlx": "mlx.core"}  # where importing the package does not yet load the library

@@ -14,11 +14,11 @@ from jax.sharding import make_single_device_sharding
 
 from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._arrays.pinned import charge, pays
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.hosts import AutogradAdapter, Host
 from gradbridge.adapters._contract import autocast
-from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
-from gradbridge.adapters._contract.precision import Stage
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Array, Namespace, NativeDevice, NativeDType
 from gradbridge.adapters._jax import nesting, private
@@ -29,7 +29,7 @@ _HELD = {name for name in dtypes.KIND if hasattr(jnp, name)} - {"complex32"}
 _SUB_BYTE = ("int2", "int4", "uint2", "uint4", "float4_e2m1fn")
 
 
-class JaxAdapter(Adapter):
+class JaxAdapter(AutogradAdapter):
     name = "jax"
     immutable = True
     honours_read_only = True
@@ -260,12 +260,12 @@ class JaxAdapter(Adapter):
             return None
         return np.asarray(array) if array.device is self._devices.get("cpu") else None
 
-    def guest(self) -> Any:
+    def guest(self) -> Guest:
         from gradbridge.adapters._jax.guest import JaxGuest
 
         return JaxGuest(self)
 
-    def host(self) -> Any:
+    def host(self) -> Host:
         from gradbridge.adapters._jax.host import JaxHost
 
         return JaxHost(self)
@@ -274,13 +274,6 @@ class JaxAdapter(Adapter):
         from gradbridge.adapters._jax.models import JaxModels
 
         return JaxModels()
-
-    def scale_gradients(
-        self, stage: Stage, arrays: Sequence[jax.Array], *, native: bool
-    ) -> list[jax.Array]:
-        from gradbridge.adapters._jax.scaling import scale_gradients
-
-        return scale_gradients(stage, arrays, native=native)
 
     def move_natively(self, array: jax.Array, device: str, dtype: str) -> jax.Array:
         from gradbridge.adapters._jax import replay

@@ -12,15 +12,16 @@ import numpy as np
 
 from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._calls import shape_inference
+from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.crossing import Crossing
+from gradbridge.adapters._calls.staged import StagedCall
+from gradbridge.adapters._calls.steps import Step
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array
 from gradbridge.adapters._jax import nesting, private
-from gradbridge.adapters._steps import purity, rehearsal, staged
-from gradbridge.adapters._steps.calls import Call
-from gradbridge.adapters._steps.entry import enter
-from gradbridge.adapters._steps.steps import Step
 
 Buffer: TypeAlias = Any  # XLA's memory, until the callback returns
 
@@ -28,13 +29,13 @@ _SMALL = 2**14  # bytes of host memory that are quicker to copy than to keep tra
 
 
 def call(
-    step: Step, arrays: Sequence[jax.Array], types: Sequence[Any], platform: str
+    staged: StagedCall, step: Step, arrays: Sequence[jax.Array], types: Sequence[Any], platform: str
 ) -> Sequence[jax.Array]:
     """Stage the step. Device memory is copied to the host only for a guest that cannot reach it."""
-    _finish_at_exit(step.call.host)
+    _finish_at_exit(staged.call.host)
     outputs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types]
-    on_device = platform == "cuda" and _joins_xlas_stream(step.call.guest.adapter)
-    callback = _Callback(step, arrays, outputs, on_device)
+    on_device = platform == "cuda" and _joins_xlas_stream(staged.guest.adapter)
+    callback = _Callback(staged, step, arrays, outputs, on_device)
     if platform != "cpu" and not on_device:
         return jax.pure_callback(callback.through_host, outputs, *arrays)
     run = callback.on_device if on_device else callback.on_host
@@ -45,14 +46,19 @@ class _Callback:
     """One step of one program. The arrays that it is given end with each run."""
 
     def __init__(
-        self, step: Step, inputs: Sequence[jax.Array], outputs: Sequence[Any], on_device: bool
+        self,
+        staged: StagedCall,
+        step: Step,
+        inputs: Sequence[jax.Array],
+        outputs: Sequence[Any],
+        on_device: bool,
     ) -> None:
-        self._step, self._outputs = step, outputs
+        self._staged, self._step, self._outputs = staged, step, outputs
         self._direction = step.direction
         self._spare = nesting.spare_device()
         own = inputs[: step.derivatives[0].arity] if step.derivatives else inputs
         sizes = [each.size * each.dtype.itemsize for each in own]
-        sizes = sizes if step.kept else []
+        sizes = sizes if step.graphs else []
         self._large = [i for i, size in enumerate(sizes) if on_device or size > _SMALL]
         self._small = [i for i in range(len(own)) if i not in self._large and step.stores]
 
@@ -61,7 +67,7 @@ class _Callback:
 
     def on_device(self, context: Any, outputs: Sequence[Buffer], *inputs: Buffer) -> None:
         """The guest works on XLA's stream, which orders every read, write and reuse of a buffer."""
-        adapter = self._step.call.guest.adapter
+        adapter = self._staged.guest.adapter
         device = f"cuda:{inputs[0].__dlpack_device__()[1]}"
 
         def view(buffer: Buffer) -> Array:
@@ -84,21 +90,20 @@ class _Callback:
         view: Callable[[Buffer], Array],
     ) -> None:
         """Write the step's results into `outputs`. `view` gives a buffer as `holder`'s array."""
-        step, call = self._step, self._step.call
-        with events.origin(self._direction, call.line), call.guest.scope(call):
-            addresses = {}
+        staged, step, call = self._staged, self._step, self._staged.call
+        with events.origin(self._direction, call.line), staged.guest.scope(call):
+            crossing, addresses = Crossing(staged.guest, call, device, on_stream=True), {}
             for i in self._large:
                 addresses[i] = _address(view(inputs[i]), holder)
-            if step.kept is None:
-                results, _ = purity.launch(step, enter(call, list(map(view, inputs))))
-            elif step.derivatives:
-                results = staged.derivative(step, inputs, view, addresses, device)
+            if step.derivatives:
+                results = staged.derivative(step, inputs, view, crossing, addresses)
             else:
                 arrays = list(map(view, inputs))
                 for i in self._small:
                     arrays[i] = arrays[i].copy()
-                results, key = staged.forward(step, arrays, addresses, device)
-                _write_key(view(outputs[-1]), key, holder, device)
+                results, _, key = staged.forward(step, arrays, crossing, addresses)
+                if key is not None:
+                    _write_key(view(outputs[-1]), key, holder, device)
             for buffer, result in zip(outputs, results, strict=False):
                 output = view(buffer)
                 output[...] = 0 if result is None else _fitted(call, result, output, holder, device)
@@ -107,11 +112,11 @@ class _Callback:
 def _fitted(call: Call, result: Array, output: Array, holder: Adapter, device: str) -> Array:
     """The result as `holder`'s array, to be copied to `output`. A cast is all that it may need."""
     dtype = holder.dtype_of(output)
-    found = rehearsal.check(call, result, output.shape, dtype)
+    found = shape_inference.check(call, result, output.shape, dtype)
     if found != dtype and found not in dtypes.INEXACT:
         with jax.enable_x64(False):
             call.host.admit(found, result, asked=False)  # raises if an integer does not fit
-    between = call.guest.adapter.name, call.host.name
+    between = call.function.guest.name, call.host.name
     return Move(result, holder, device, dtype, lent=True, between=between).array
 
 
@@ -128,7 +133,7 @@ def _write_key(output: Array, key: np.ndarray, holder: Adapter, device: str) -> 
     if holder is NUMPY:
         output[...] = key
     elif key.ndim == 1:  # as kernels' arguments, where an upload would wait for the stream
-        output[:1], output[1:] = key.tolist()
+        output[:1], output[1:2], output[2:] = key.tolist()
     else:
         output[...] = Move(key, holder, device, quiet=True).array
 

@@ -9,10 +9,13 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
+from gradbridge.adapters._calls.calls import Call, WrappedFunction
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.invocations import Invocation
+from gradbridge.adapters._calls.skeletons import Skeleton
+from gradbridge.adapters._calls.steps import Step
+from gradbridge.adapters._calls.types import Flat, Pullback, with_replaced
 from gradbridge.adapters._jax import private
-from gradbridge.adapters._steps.calls import Call, Skeleton, WrappedFunction
-from gradbridge.adapters._steps.roles import Flat, Guest, Pullback, with_replaced
-from gradbridge.adapters._steps.steps import Step
 
 # XLA fuses these into the backward program for less than it costs to write and read their results.
 _MEMORY_BOUND = {
@@ -32,16 +35,17 @@ class _Traced:
     """What tracing the forward program learnt. It comes out of every run, beside the arrays."""
 
     def __init__(self, result: Skeleton | None) -> None:
+        assert result is not None
         self.result = result
+        self.constants: Sequence[int] = ()  # the outputs that have no derivative
         self.reads: list[int] = []  # the inputs that are residuals
         self.rereads: list[int] = []  # the same, among the other arguments
         self.backward: Any = None
 
 
 def launch(
-    step: Step, inputs: Sequence[jax.Array], wrt: Sequence[int]
-) -> tuple[list[Any], Pullback | None]:
-    call = step.call
+    guest: Guest, call: Call, step: Step, inputs: Sequence[jax.Array], wrt: Sequence[int]
+) -> tuple[list[Any], Pullback | None, Skeleton]:
     static = call.arguments
     others: Any = ()
     types: Any = ()
@@ -49,22 +53,22 @@ def launch(
         static, others = _split(call)
         types = tuple(map(type, static.leaves))  # 1, 1.0 and True are equal, but trace differently
     # With a dtype=, what the program casts depends on the arguments' own dtypes.
-    casts = call.dtype and (call.dtype, tuple(call.dtypes))
+    casts = call.autocast, (dtype := call.function.dtype) and (dtype, tuple(call.dtypes))
     key = static, types, call.host, len(call.dtypes), casts, step.batches, step.derivatives, *wrt
     programs = _programs.get(call.function.fn) or _programs.setdefault(call.function.fn, {})
     if (forward := programs.get(key)) is None:
         if len(programs) >= _REMEMBERED:
             programs.clear()
-        forward = programs[key] = _compile(step, static, tuple(wrt))
+        forward = programs[key] = _compile(guest, call, step, static, tuple(wrt))
     outputs, residuals, traced = forward(others, *inputs)
-    call.result = traced.result
     outputs = _like(inputs, outputs)
     if not wrt:
-        return outputs, None
+        return outputs, None, traced.result
     if traced.rereads:
         leaves = jax.tree.leaves(others)
         residuals += [leaves[i] for i in traced.rereads]
-    return outputs, Pullback(traced.backward, residuals, traced.reads)
+    pullback = Pullback(traced.backward, residuals, traced.reads, None, traced.constants)
+    return outputs, pullback, traced.result
 
 
 def _like(given: Sequence[Any], results: Sequence[Any]) -> list[Any]:
@@ -80,7 +84,7 @@ def _split(call: Call) -> tuple[Skeleton, dict[int, Any]]:
     structure, leaves, slots = call.arguments
     positions, names = private.static_arguments(call.function.fn) or ((), ())
     fixed = set()
-    if positions or names:
+    if structure is not None and (positions or names):
         count = len(structure.children[0].children)
         paths = {*((0, i % count) for i in positions if count), *((1, name) for name in names)}
         fixed = {i for i, path in enumerate(structure.paths()) if path[:2] in paths}
@@ -89,23 +93,24 @@ def _split(call: Call) -> tuple[Skeleton, dict[int, Any]]:
     return Skeleton(structure, tuple(blanked), slots), others
 
 
-def _compile(step: Step, static: Skeleton, wrt: tuple[int, ...]) -> Any:
-    jitted, guest, host = weakref.ref(step.call.function.fn), step.call.guest, step.call.host
-    dtype, dtypes = step.call.dtype, step.call.dtypes
-    batches, derivatives = step.batches, step.derivatives
+def _compile(guest: Guest, call: Call, step: Step, static: Skeleton, wrt: tuple[int, ...]) -> Any:
+    jitted, dtype = weakref.ref(call.function.fn), call.function.dtype
+    host, dtypes, autocast = call.host, call.dtypes, call.autocast
+    step = Step(step.batches, step.derivatives)
 
     def forward(others: Any, *inputs: jax.Array) -> tuple[list[Any], list[Any], _Traced]:
         leaves = with_replaced(static.leaves, list(others), list(dict(others).values()))
-        function = WrappedFunction(jitted(), guest, dtype=dtype)  # type: ignore[arg-type]
-        call = Call(function, host, static._replace(leaves=tuple(leaves)), dtypes)
-        fn = Step(call, batches, derivatives).function()
+        function = WrappedFunction(jitted(), guest.adapter, dtype=dtype, compiled=True)  # type: ignore[arg-type]
+        arguments = static._replace(leaves=tuple(leaves))
+        invocation = Invocation(guest, Call(function, host, arguments, dtypes, autocast))
         if not wrt:
-            return fn(*inputs), [], _Traced(call.result)
-        outputs, pullback = _thrifty_vjp(guest, fn, inputs, wrt)
-        traced = _Traced(call.result)
+            return invocation.of(step)(*inputs), [], _Traced(invocation.result)
+        outputs, pullback = _thrifty_vjp(guest, invocation.of(step), inputs, wrt)
+        traced = _Traced(invocation.result)
+        traced.constants = pullback.constants
         return outputs, _plan_backward(traced, pullback, jax.tree.leaves(others), inputs), traced
 
-    forward.__name__ = step.call.function.name
+    forward.__name__ = call.function.name
     return jax.jit(forward)
 
 

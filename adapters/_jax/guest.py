@@ -8,23 +8,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import numpy_name
+from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.skeletons import BARE, Skeleton
+from gradbridge.adapters._calls.steps import Step
+from gradbridge.adapters._calls.types import NOTHING, Flat, Pullback, Spec, Traits, with_replaced
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._jax import compiled, private
-from gradbridge.adapters._steps import purity
-from gradbridge.adapters._steps.calls import Call
-from gradbridge.adapters._steps.roles import (
-    NOTHING,
-    Flat,
-    Guest,
-    Pullback,
-    Spec,
-    TraceInfo,
-    with_replaced,
-)
-from gradbridge.adapters._steps.steps import Step
 
 _WIDE = frozenset({"float64", "complex128"})
 
@@ -37,14 +31,21 @@ def conjugated(array: jax.Array) -> jax.Array:
 class JaxGuest(Guest):
     def vjp(
         self, fn: Flat, inputs: Sequence[jax.Array], wrt: Sequence[int]
-    ) -> tuple[list[Any], Pullback]:
-        outputs, pullback = jax.vjp(_partial(fn, inputs, wrt), *(inputs[i] for i in wrt))
+    ) -> tuple[list[jax.Array], Pullback]:
+        constants: list[int] = []
+
+        def of_chosen(*chosen: jax.Array) -> list[jax.Array]:
+            outputs = fn(*with_replaced(inputs, wrt, chosen))
+            constants.extend(i for i, x in enumerate(outputs) if private.is_constant(x, chosen[0]))
+            return outputs
+
+        outputs, pullback = jax.vjp(of_chosen, *(inputs[i] for i in wrt))
         residuals, structure = jax.tree.flatten(pullback)
         types = [jax.typeof(output).to_tangent_aval() for output in outputs]
 
         def pull(
             residuals: Sequence[Any], cotangents: Sequence[jax.Array], keep: bool
-        ) -> list[Any]:
+        ) -> list[jax.Array]:
             # A symbolic zero, since real ones would turn an unused infinite slope into NaN.
             given = [
                 private.Zero(like) if each is None else conjugated(self.fit(each, like))
@@ -52,7 +53,7 @@ class JaxGuest(Guest):
             ]
             return list(map(conjugated, structure.unflatten(residuals)(given)))
 
-        return outputs, Pullback(pull, residuals)
+        return outputs, Pullback(pull, residuals, constants=constants)
 
     def jvp(
         self,
@@ -60,8 +61,8 @@ class JaxGuest(Guest):
         inputs: Sequence[jax.Array],
         wrt: Sequence[int],
         tangents: Sequence[jax.Array],
-    ) -> list[Any]:
-        def native() -> list[Any]:
+    ) -> list[jax.Array]:
+        def native() -> list[jax.Array]:
             return jax.jvp(_partial(fn, inputs, wrt), [inputs[i] for i in wrt], list(tangents))[1]
 
         # A custom_vjp has no forward mode. JAX says so only when it comes to compile or run that.
@@ -71,13 +72,30 @@ class JaxGuest(Guest):
                 return native()
         return super().jvp(fn, inputs, wrt, tangents)
 
-    def check_linear(
-        self, pull: Flat, seeds: Sequence[jax.Array], grads: Sequence[jax.Array]
-    ) -> None:
-        if all(private.concrete_value(each) is not None for each in [*seeds, *grads]):
-            purity.require_linear(self, pull, seeds, grads)
+    def checked(
+        self, results: list[jax.Array], check: Callable[..., None], groups: list[list[jax.Array]]
+    ) -> list[jax.Array]:
+        if all(private.concrete_value(x) is not None for group in groups for x in group):
+            return super().checked(results, check, groups)
 
-    def vmap(self, fn: Flat, inputs: Sequence[jax.Array], batched: Sequence[bool]) -> list[Any]:
+        def zero(groups: list[list[jax.Array]]) -> np.ndarray:
+            check(*jax.tree.map(np.asarray, groups))
+            return np.zeros((), np.float32)
+
+        # The results wait for the check, so that its error reaches whoever reads them.
+        blank, given = jax.ShapeDtypeStruct((), np.float32), jax.lax.stop_gradient(groups)
+        passed = jax.pure_callback(zero, blank, given, vmap_method="sequential")
+        return [each + passed.astype(each.dtype) for each in results]
+
+    def spec_of(self, array: jax.Array) -> Spec:
+        return Spec(array.shape, self.dtype_of(array))
+
+    def constant(self, values: np.ndarray, like: jax.Array) -> jax.Array:
+        return jnp.asarray(values, like.dtype)
+
+    def vmap(
+        self, fn: Flat, inputs: Sequence[jax.Array], batched: Sequence[bool]
+    ) -> list[jax.Array]:
         try:
             return jax.vmap(fn, [0 if flag else None for flag in batched])(*inputs)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it looks at the values
@@ -88,7 +106,7 @@ class JaxGuest(Guest):
         return private.concrete_value(array)
 
     def precision(self, call: Call) -> AbstractContextManager[Any]:
-        if call.function.dtype is None and call.arguments.structure is None:
+        if call.function.dtype is None and call.arguments is BARE:
             wide = not _WIDE.isdisjoint(call.dtypes)
         else:
             others = [numpy_name(x.dtype) for x in call.arguments.leaves if self.owns(x)]
@@ -96,7 +114,7 @@ class JaxGuest(Guest):
             wide = not _WIDE.isdisjoint([call.function.dtype, *dtypes, *others])
         return jax.enable_x64(True) if wide else NOTHING
 
-    scope = precision
+    settings = precision
 
     def is_compiled(self, fn: Callable[..., Any]) -> bool:
         return private.static_arguments(fn) is not None
@@ -112,21 +130,20 @@ class JaxGuest(Guest):
     def _only_on_host(self) -> bool:
         return self.adapter.default_device() == "cpu"
 
-    def launch(
-        self, step: Step, inputs: Sequence[jax.Array], wrt: Sequence[int]
-    ) -> tuple[list[Any], Pullback | None]:
-        launch = compiled.launch if step.call.function.compiled else super().launch
-        return launch(step, inputs, wrt)
+    def launch_compiled(
+        self, call: Call, step: Step, inputs: Sequence[jax.Array], wrt: Sequence[int]
+    ) -> tuple[list[jax.Array], Pullback | None, Skeleton]:
+        return compiled.launch(self, call, step, inputs, wrt)
 
-    def rehearse(
-        self, call: Call, specs: Sequence[Spec], inputs: Sequence[jax.Array] | None
-    ) -> tuple[list[Any], TraceInfo]:
+    def try_out(
+        self, trial: Flat, specs: Sequence[Spec], inputs: Sequence[jax.Array] | None
+    ) -> tuple[list[jax.Array], Traits]:
         blanks = [jax.ShapeDtypeStruct(x.shape, self.adapter.native_dtype(x.dtype)) for x in specs]
         try:
-            return jax.eval_shape(lambda *arrays: call(*arrays), *blanks), TraceInfo(abstract=True)
+            return jax.eval_shape(lambda *arrays: trial(*arrays), *blanks), Traits(abstract=True)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it looks at the values
             pass
-        return super().rehearse(call, specs, inputs)
+        return super().try_out(trial, specs, inputs)
 
 
 def _partial(fn: Flat, inputs: Sequence[jax.Array], wrt: Sequence[int]) -> Flat:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import traceback
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -25,8 +26,15 @@ _FEATURES = {
         "Zero": "jax.interpreters.ad.Zero",
         "is_undefined": "jax.interpreters.ad.is_undefined_primal",
         "buffer_callback": "jax.experimental.buffer_callback.buffer_callback",
-        "io_callback": "jax.experimental.io_callback",
         "mild_effect": "jax._src.debugging.debug_effect",  # every transformation allows it
+        "_OrderedEffect": "jax._src.debugging.OrderedDebugEffect",  # and this too
+        "_shardable_effects": "jax._src.effects.shardable_ordered_effects",
+        "_emit_callback": "jax.interpreters.mlir.emit_python_callback",
+        "_callback_sharding": "jax._src.callback._callback_op_sharding",
+        "_needs_devices": "jax._src.dispatch.prim_requires_devices_during_lowering",
+        "_hoisting": "jax._src.lax.control_flow.loops._scan_known_hoisting",
+        "_is_outside_traces": "jax._src.core.trace_state_clean",
+        "_LinearizeTracer": "jax._src.interpreters.ad.LinearizeTracer",
         "default_device": "jax._src.config.default_device",  # its setter checks nothing
         "untraced": "jax.core.eval_context",
         "_make_cpu_client": "jaxlib.xla_client.make_cpu_client",
@@ -101,8 +109,8 @@ def is_computed(array: jax.Array) -> bool:
 def define_rules(
     primitive: Primitive,
     *,
-    batch: Function,
     lower: dict[str | None, Function],
+    batch: Function | None = None,
     jvp: Function | None = None,
     transpose: Function | None = None,
     prune: Function | None = None,
@@ -145,6 +153,66 @@ def varying_alike(arrays: Sequence[jax.Array]) -> list[Any]:
         each if own == every else jax.lax.pcast(each, tuple(every - own), to="varying")
         for each, own in zip(arrays, axes, strict=True)
     ]
+
+
+def is_staging() -> bool:
+    """Whether ops are being put into a program, to be run later."""
+    return not _own._is_outside_traces() and concrete_value(jax.lax.iota("int32", 1)) is None
+
+
+@NAMES.needed_by("gb.wrap")
+def is_constant(output: jax.Array, differentiated: jax.Array) -> bool:
+    """Whether `jax.vjp` has found an output independent of its inputs, such as this one."""
+    if not isinstance(differentiated, _own._LinearizeTracer):
+        return False
+    if not isinstance(output, jax.core.Tracer):
+        return True
+    same_level = output._trace is differentiated._trace
+    return not same_level or type(output.tangent) is _own.Zero
+
+
+@functools.cache
+def ordered_effect() -> object:
+    """An effect that keeps its place among its kind, under every transformation and sharding."""
+    effect = type("InOrder", (_own._OrderedEffect,), {"__str__": lambda _: "gradbridge"})
+    _own._shardable_effects.add_type(effect)
+    return effect()
+
+
+@NAMES.needed_by("gb.wrap")
+def define_callback(primitive: Primitive, callback: Function) -> None:
+    """Lower a primitive with an effect to `callback(shape, **params)`, which is never hoisted.
+
+    The gradient of a `scan` computes once, outside the loop, whatever depends on no step. It does
+    so even for an op with an effect, unless that claims there to have an unknown input.
+    """
+    interpreters = jax.interpreters
+
+    def lower(context: Any, cue: Any, **params: Any) -> Any:
+        effect, types = ordered_effect(), (context.avals_in, context.avals_out)
+        token = context.tokens_in.get(effect) if (in_order := params["in_order"]) else None
+
+        def run(cue: Array) -> tuple[Array]:
+            return (callback(cue.shape, **params),)
+
+        results, token, _ = _own._emit_callback(
+            context, run, token, [cue], *types, has_side_effect=True, returns_token=in_order,
+            sharding=_own._callback_sharding(context.module_context.axis_context, None, types[1]),
+        )  # fmt: skip
+        if in_order:
+            tokens = interpreters.mlir.TokenSet({effect: token})
+            context.set_tokens_out(context.tokens_in.update_tokens(tokens))
+        return results
+
+    def partial_eval(trace: Any, cue: Any, **params: Any) -> Any:
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        if any(frame.f_code is _own._hoisting.__code__ for frame in frames):
+            cue = trace.instantiate_const(cue)
+        return trace.default_process_primitive(primitive, [cue], params)
+
+    interpreters.mlir.register_lowering(primitive, lower, cacheable=False)
+    interpreters.partial_eval.custom_partial_eval_rules[primitive] = partial_eval
+    _own._needs_devices.add(primitive)
 
 
 def new_cpu_device() -> NativeDevice:

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from gradbridge.adapters._arrays.scaling import factor_for, first_order_only
-from gradbridge.adapters._contract.precision import Stage
+from gradbridge.adapters._calls.scaling import first_order_only, rescaled
+from gradbridge.adapters._calls.types import Flat, with_replaced
+from gradbridge.adapters._contract.registry import named
 from gradbridge.adapters._contract.types import Function
 from gradbridge.adapters._jax import private
-from gradbridge.adapters._steps.roles import with_replaced
 
 
-def scale_gradients(stage: Stage, arrays: Sequence[jax.Array], *, native: bool) -> list[jax.Array]:
+def scale_stage(stage: Flat, arrays: Sequence[jax.Array], *, native: bool) -> list[jax.Array]:
     if native:  # what it closes over becomes an argument, and is unscaled like the others
         stage, closed_over = jax.closure_convert(stage, *arrays)
         arrays = [*arrays, *closed_over]
@@ -38,16 +37,11 @@ def _pull(
     used = [i for i, x in enumerate(grads) if type(x) is not SymbolicZero and x.dtype != jax.float0]
     if not used:
         return (None,) * arity
-    factor = factor_for([jax.lax.stop_gradient(grads[i]) for i in used], jnp)
     # Symbolic zeros, since real ones would turn an unused infinite slope into NaN.
     zeros = [private.Zero(x.aval if type(x) is SymbolicZero else jax.typeof(x)) for x in grads]
-    found = pullback(with_replaced(zeros, used, [_times(grads[i], factor) for i in used]))
-    unscaled = [_sealed(_times(each, 1 / factor)) for each in found]
-    return tuple(with_replaced([None] * arity, wrt, unscaled))
-
-
-def _times(grad: jax.Array, factor: jax.Array) -> jax.Array:
-    return (grad * factor).astype(grad.dtype)
+    given = [grads[i] for i in used]
+    found = rescaled(named("jax"), lambda x: pullback(with_replaced(zeros, used, x)), given)
+    return tuple(with_replaced([None] * arity, wrt, list(map(_sealed, found))))
 
 
 @jax.custom_jvp

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from gradbridge.adapters._arrays import dtypes, handover, host_memory
-from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.hosts import AutogradAdapter, Host
 from gradbridge.adapters._contract.autograd import BudgetPlan
 from gradbridge.adapters._contract.blocks import Undo, enter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.events import Listener
 from gradbridge.adapters._contract.kernels import Guard
-from gradbridge.adapters._contract.precision import Stage
 from gradbridge.adapters._contract.types import Namespace, NativeDType, Shape
 from gradbridge.adapters._torch import cuda, edits, private, watch
 from gradbridge.adapters._torch.graph import TorchAutograd
@@ -36,13 +36,14 @@ _INTEGER_OF_WIDTH = {1: "uint8", 2: "int16", 4: "int32"}
 _E4M3FN_OVERFLOW = 464  # the last value that rounds down to the largest, 448
 
 
-class TorchAdapter(Adapter):
+class TorchAdapter(AutogradAdapter):
     name = "torch"
     fast_casts = True
     packs_transfers = True
     writes_in_place = True
     has_views = True
     indexes_leading_axes = True
+    index_dtype = "int64"  # losses and gathers take no other
     autograd = TorchAutograd()
     pytrees = TorchPytrees()
     streams = cuda.TorchStreams()
@@ -255,12 +256,12 @@ class TorchAdapter(Adapter):
 
         return TorchRanks(group)
 
-    def guest(self) -> Any:
+    def guest(self) -> Guest:
         from gradbridge.adapters._torch.guest import TorchGuest
 
         return TorchGuest(self)
 
-    def host(self) -> Any:
+    def host(self) -> Host:
         from gradbridge.adapters._torch.host import TorchHost
 
         return TorchHost(self)
@@ -269,13 +270,6 @@ class TorchAdapter(Adapter):
         from gradbridge.adapters._torch.models import TorchModels
 
         return TorchModels()
-
-    def scale_gradients(
-        self, stage: Stage, arrays: Sequence[torch.Tensor], *, native: bool
-    ) -> list[torch.Tensor]:
-        from gradbridge.adapters._torch.scaling import scale_gradients
-
-        return scale_gradients(stage, arrays)
 
     def autocast(self, dtype: str | None, undo: Undo) -> None:
         half = None if dtype is None else _DTYPES[dtype]
@@ -335,9 +329,9 @@ def _without_dense_values(array: torch.Tensor) -> str | None:
     if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         if isinstance(array, private.FakeTensor):
             return (
-                "A FakeTensor has no values. A wrapped function that caches what it computes from "
-                "its arguments keeps one from the trial that finds its shapes. Clear that cache, "
-                "and then call the function once before it is traced, or pass out_shapes=."
+                "A FakeTensor has no values. A wrapped function that fills a library's cache from "
+                "its arguments leaves one there in the trial that finds its shapes. Clear that "
+                "cache, and call the function once before it is traced, or pass out_shapes=."
             )
         return (
             f"A {type(array).__name__} has no plain memory of its own. Pass the ordinary tensor "

@@ -43,12 +43,7 @@ class OnlyPlain(TorchFunctionMode):
     def __init__(self, for_gradient: bool) -> None:
         super().__init__()
         self._for_gradient = for_gradient
-        self._hooks, self._stopped = private.top_hooks(True), False
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        if self._stopped:  # even if the function has caught it
-            raise NotPlain
+        self._hooks, self.stopped = private.top_hooks(True), False
 
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
@@ -59,7 +54,7 @@ class OnlyPlain(TorchFunctionMode):
                 raise NotPlain
             return function(*args, **kwargs)
         except Exception:
-            self._stopped = True
+            self.stopped = True
             raise
 
     def _is_plain(self, function: Callable[..., Any], arguments: Sequence[object]) -> bool:

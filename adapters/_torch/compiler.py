@@ -3,23 +3,13 @@
 The compiler reads these functions too, so they do nothing that it cannot follow.
 """
 
-import os
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-# A graph can hold a string, but no other Python object.
-calls: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-
-
-def register(call: Callable[..., Any]) -> str:
-    """A name for `call(args, kwargs)` that no graph in a compiler's disk cache can have used."""
-    key = os.urandom(12).hex()
-    calls[key] = call
-    return key
+from gradbridge.adapters._torch.compilable import Compilable
 
 
 def in_compiler(_array: object = np.empty(0)) -> bool:
@@ -31,7 +21,7 @@ def in_compiler(_array: object = np.empty(0)) -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
-def trace(call: Callable[..., Any], key: str, args: Any, kwargs: Any) -> Any:
+def trace(call: Compilable, key: str, args: Any, kwargs: Any) -> Any:
     from gradbridge.adapters._torch import dynamo
 
     return dynamo.trace(call, key, args, kwargs)

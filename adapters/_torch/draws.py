@@ -7,43 +7,42 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterator
-from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from gradbridge.adapters._steps.calls import Changed
+from gradbridge.adapters._calls.calls import Changed
+from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.operators import info_for
 from gradbridge.adapters._torch.types import Operator
 
 aten = torch.ops.aten
-_current: ContextVar["Draws | None"] = ContextVar("gradbridge draws", default=None)
 _swapping = threading.Lock()
 
 # Operators that are tagged as random, but draw only if one of these arguments is set.
 _SWITCHES = ("dropout_p", "dropout", "train", "training")
 
 
+class Generators(NamedTuple):
+    """The state of torch's global generators."""
+
+    cpu: bytes
+    cuda: tuple[tuple[int, int], ...]  # each device's seed and offset
+
+
 class Draws(private.TorchDispatchMode):
-    """Serves random operators inside `seeded`, and refuses them outside it."""
+    """Serves random operators inside `drawing_from`, and refuses them outside it."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.seed: int | None = None
         self.drew = False
+        self._source: int | Generators | None = None
         self._generators: dict[torch.device, torch.Generator] = {}
 
-    def __enter__(self) -> "Draws":
-        self._token = _current.set(self)
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        _current.reset(self._token)
-        super().__exit__(*error)
-
-    def restart(self, seed: int | None) -> None:
-        self.seed, self._generators = seed, {}
+    def draw_from(self, source: int | Generators | None) -> None:
+        """Start again from a seed, or from a state that the global generators had."""
+        self._source, self._generators = source, {}
 
     def __torch_dispatch__(
         self, op: Operator, types: object, args: Any = (), kwargs: Any = None
@@ -56,20 +55,23 @@ class Draws(private.TorchDispatchMode):
             return self._draw(op, args, kwargs) if _draws(op, args, kwargs) else op(*args, **kwargs)
 
     def _draw(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.seed is None:
+        if self._source is None:
             raise Changed(
                 f"The wrapped torch code drew random numbers ({op}) that backward could not draw "
                 "again. For a module, pass key= to the function from gb.wrap_module. Under "
                 "jax.jit, draw before any branch on the values, since the trial run that finds "
-                "draws takes only one branch. Do not combine randomness with out_shapes= or with "
-                "torch.utils.checkpoint."
+                "draws takes only one branch. Do not combine randomness with "
+                "torch.utils.checkpoint, or under jax.jit with out_shapes=."
             )
         self.drew = True
         first = next((each for each in args if isinstance(each, torch.Tensor)), None)
         device = torch.device(kwargs.get("device") or ("cpu" if first is None else first.device))
         if device not in self._generators:
-            self._generators[device] = torch.Generator(device).manual_seed(self.seed)
+            self._generators[device] = _generator(device, self._source)
         generator = self._generators[device]
+        if type(self._source) is Generators and device.type != "cpu":  # just as it first drew
+            with _as_default(generator):
+                return op(*args, **kwargs)
         if op is aten.native_dropout.default:  # CUDA's fused kernel takes no generator
             x, p = args[:2]
             mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p, generator=generator)
@@ -80,23 +82,34 @@ class Draws(private.TorchDispatchMode):
             return op(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    draws = _current.get()
-    assert draws is not None, "the guest runs every seeded call under Draws"
-    draws.restart(seed)
-    try:
-        yield
-    finally:
-        draws.restart(None)
+def drawing_from(source: int | Generators) -> Block[None]:
+    """A block in which the innermost `Draws` serves random operators from this source."""
+
+    def start(undo: Undo) -> None:
+        draws = next(x for x in reversed(private.modes()) if isinstance(x, Draws))
+        undo.append(functools.partial(draws.draw_from, None))
+        draws.draw_from(source)
+
+    return Block(start)
 
 
-def fingerprint() -> Any:
-    """Changes when anyone draws from a global generator. It costs far less than a mode."""
-    states = [torch.default_generator.get_state().numpy().tobytes()]
-    if torch.cuda.is_initialized():
-        states += [each.get_offset() for each in torch.cuda.default_generators]
-    return states
+def generators() -> Generators:
+    """It changes when anyone draws from a global generator, and costs far less than a mode."""
+    cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    with private.unobserved():
+        state = torch.default_generator.get_state().numpy().tobytes()
+    return Generators(state, tuple((each.initial_seed(), each.get_offset()) for each in cuda))
+
+
+def _generator(device: torch.device, source: int | Generators) -> torch.Generator:
+    generator = torch.Generator(device)
+    if isinstance(source, int):
+        return generator.manual_seed(source)
+    if device.type == "cpu":
+        return generator.set_state(torch.frombuffer(bytearray(source.cpu), dtype=torch.uint8))
+    index = torch.cuda.current_device() if device.index is None else device.index
+    seed, offset = source.cuda[index] if index < len(source.cuda) else (0, 0)
+    return generator.manual_seed(seed).set_offset(offset)
 
 
 @functools.cache

@@ -2,15 +2,14 @@
 
 import functools
 import pkgutil
+import sys
 from typing import Any
 
 import torch
 
-from gradbridge import adapters
-from gradbridge.adapters._arrays import nodes
 from gradbridge.adapters._contract.types import Tree
-from gradbridge.adapters._steps.placement import Placement
-from gradbridge.adapters._torch import compiler, partials, private
+from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.compilable import Compilable, calls
 
 _trees, _graph_break = private.pytree, private.graph_break
 _CARRIED = (torch.Tensor, int, float, complex, str, torch.dtype, torch.device)
@@ -27,18 +26,18 @@ class _Constant:
 _trees.register_pytree_node(_Constant, lambda each: ([], each.value), lambda _, value: value)
 
 
-def trace(call: Any, key: str, args: Any, kwargs: Any) -> Any:
+def trace(call: Compilable, key: str, args: Any, kwargs: Any) -> Any:
     """The call in the graph if it can be. Otherwise the graph breaks, and it is made eagerly."""
     leaves = _trees.tree_leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if not tensors or not torch.compiler.is_dynamo_compiling():
         return _outside(call, args, kwargs)
-    function = call.args[0]
+    function = call.function
     carried = [leaf is None or isinstance(leaf, _CARRIED) for leaf in leaves]
     # Any other object may hold tensors that have to be cast or moved.
     in_sight = all(plain or callable(leaf) for plain, leaf in zip(carried, leaves, strict=True))
     placed = in_sight or (function.dtype is None and function.device is None)
-    if function.guest.adapter.name == "torch" and placed and not function.scaled:
+    if function.guest.name == "torch" and placed and not function.scaled:
         return _natively(function, key, tensors, args, kwargs)
     failure = "A wrapped function is compiled only with tensors, numbers, strings and None."
     if all(carried):
@@ -64,8 +63,9 @@ def eagerly(function: Any, args: Any, kwargs: Any) -> Any:
 @functools.cache
 def _hide_the_tape() -> None:
     """Or ops on a Tensor that has crossed would have their NumPy calls rewritten in torch."""
-    shown = compiler.__name__, __name__, partials.__name__, private.__name__
-    for module in pkgutil.walk_packages(adapters.__path__, "gradbridge.adapters."):
+    shown = {f"{__package__}.{name}" for name in ("compiler", "dynamo", "partials", "private")}
+    adapters = "gradbridge.adapters"
+    for module in pkgutil.walk_packages(sys.modules[adapters].__path__, f"{adapters}."):
         if not module.ispkg and module.name not in shown:
             private.hide_from_dynamo(module.name)
     private.hide_from_dynamo("gradbridge.autodiff")
@@ -78,13 +78,13 @@ def _as_one_node(key: str, arguments: Any) -> Any:
     # Numbers are static, so a symbolic one is fixed to its value.
     arguments = _trees.tree_map_only(tuple(_NUMBERS), lambda x: _NUMBERS[type(x)](x), arguments)
     try:
-        outcome: Any = compiler.calls[key](*arguments), None
+        outcome: Any = calls[key](*arguments), None
     except Exception as error:
         if not private.faking():
             raise
         outcome = None, " ".join([repr(error), *getattr(error, "__notes__", ())])
     objects = [x for x in _trees.tree_leaves(outcome) if not isinstance(x, torch.Tensor)]
-    if nodes.find(objects, nodes.is_array) is not None:
+    if calls[key].holds_arrays(objects):
         outcome = None, "A wrapped function is compiled only if torch can open its result."
     return _trees.tree_map(lambda x: x if isinstance(x, torch.Tensor) else _Constant(x), outcome)
 
@@ -102,12 +102,4 @@ def _natively(function: Any, key: str, given: list[torch.Tensor], args: Any, kwa
 @private.nonstrict_trace
 def _move(key: str, given: list[torch.Tensor], tensor: torch.Tensor, leaving: bool) -> torch.Tensor:
     """An argument or a result of a torch function that is called with the tensors `given`."""
-    function = compiler.calls[key].args[0]
-    guest, adapter = function.guest, function.guest.adapter
-    dtypes, found = list(map(adapter.dtype_of, given)), adapter.dtype_of(tensor)
-    placement = Placement(guest, adapter, function.device, function.dtype, dtypes)
-    if leaving:
-        placement.settle(list(map(adapter.device_of, given)))
-        return adapter.move_natively(tensor, placement.home, placement.returns_as(found))
-    device = placement.device_for(adapter.device_of(tensor))
-    return guest.shield(adapter.move_natively(tensor, device, placement.arrives_as(found)))
+    return calls[key].placed(given, tensor, leaving)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from gradbridge.adapters._calls import closures
 from gradbridge.adapters._contract.graph import Sweep
-from gradbridge.adapters._steps import closures
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.survey import survey
 from gradbridge.adapters._torch.types import Context

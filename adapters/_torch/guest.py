@@ -1,10 +1,9 @@
 """torch as the guest of `wrap`: how a torch function is differentiated."""
 
 import contextlib
-import functools
-import itertools
+import contextvars
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
@@ -13,20 +12,13 @@ import numpy as np
 import torch
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._calls import closures
+from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.steps import Step
+from gradbridge.adapters._calls.types import NOTHING, Flat, Pullback, Spec, Traits, with_replaced
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
-from gradbridge.adapters._steps import closures, purity
-from gradbridge.adapters._steps.calls import Call
-from gradbridge.adapters._steps.roles import (
-    NOTHING,
-    Flat,
-    Guest,
-    Pullback,
-    Spec,
-    TraceInfo,
-    with_replaced,
-)
-from gradbridge.adapters._steps.steps import Step
 from gradbridge.adapters._torch import batching, draws, norms, private
 from gradbridge.adapters._torch import tangents as forward_mode
 from gradbridge.adapters._torch.audit import Audit
@@ -38,11 +30,9 @@ _requires_grad = operator.attrgetter("requires_grad")
 
 
 class TorchGuest(Guest):
-    index_dtype = "int64"  # losses and gathers take no other
-
     def vjp(
         self, fn: Flat, inputs: Sequence[torch.Tensor], wrt: Sequence[int]
-    ) -> tuple[list[Any], Pullback]:
+    ) -> tuple[list[torch.Tensor], Pullback]:
         nested = any(map(_requires_grad, inputs))
         chosen = [tracked(inputs[i]) for i in wrt]
         given = with_replaced(inputs, wrt, chosen)
@@ -74,7 +64,8 @@ class TorchGuest(Guest):
                 ) from error
             return [x if x is None or x.layout is torch.strided else x.to_dense() for x in grads]
 
-        return outputs, Pullback(pull)
+        constants = [i for i, each in enumerate(outputs) if not each.requires_grad]
+        return outputs, Pullback(pull, constants=constants)
 
     def jvp(
         self,
@@ -82,7 +73,7 @@ class TorchGuest(Guest):
         inputs: Sequence[torch.Tensor],
         wrt: Sequence[int],
         tangents: Sequence[torch.Tensor],
-    ) -> list[Any]:
+    ) -> list[torch.Tensor]:
         given, outputs = with_replaced(inputs, wrt, [tracked(inputs[i]) for i in wrt]), []
 
         def noted(*duals: torch.Tensor) -> list[torch.Tensor]:
@@ -96,18 +87,17 @@ class TorchGuest(Guest):
         pairs = zip(found, outputs, strict=True)
         return [self.fit(x, like) if self.dtype_of(like) in INEXACT else None for x, like in pairs]
 
-    def check_linear(
-        self, pull: Flat, seeds: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]
-    ) -> None:
-        purity.require_linear(self, pull, seeds, grads)
-
-    def vmap(self, fn: Flat, inputs: Sequence[torch.Tensor], batched: Sequence[bool]) -> list[Any]:
+    def vmap(
+        self, fn: Flat, inputs: Sequence[torch.Tensor], batched: Sequence[bool]
+    ) -> list[torch.Tensor]:
         axes = tuple(0 if flag else None for flag in batched)
         # Inside another batch, the outer one's mode still watches.
         wanted = any(not private.is_functorch_tensor(x) and x.requires_grad for x in inputs)
         try:
-            with batching.OnlyPlain(wanted):
-                return torch.vmap(fn, axes)(*inputs)
+            with private.contained(mode := batching.OnlyPlain(wanted)):
+                outputs = torch.vmap(fn, axes)(*inputs)
+            if not mode.stopped:  # even if the function has caught that
+                return outputs
         except Exception:  # a branch, a draw or a custom Function; a real fault will recur
             pass
 
@@ -128,132 +118,116 @@ class TorchGuest(Guest):
 
     def borrower(self, call: Call) -> Adapter | None:
         # `shield` gives the function copies, so memory that outlives the call unchanged is enough.
-        unchanged = call.host.immutable and not call.staged
-        return self.adapter if unchanged or call.trace_info.only_reads_inputs else None
+        unchanged = call.host.immutable and call.outline is None
+        return self.adapter if unchanged or call.traits.only_reads_inputs else None
 
-    def scope(self, call: Call) -> AbstractContextManager[Any]:
+    def settings(self, call: Call) -> AbstractContextManager[Any]:
+        """XLA calls back on the caller's thread or on its own, and no result may show which."""
         plain = torch.is_grad_enabled() and not private.any_autocast()
-        return NOTHING if plain and not torch.is_inference_mode_enabled() else _plain_thread()
+        if plain and not torch.is_inference_mode_enabled():
+            return NOTHING
+        return private.plain_thread()
 
     def precision(self, call: Call) -> AbstractContextManager[Any]:
         return NOTHING if call.host is self.adapter else private.no_autocast()
 
-    def seeded(self, seed: torch.Tensor) -> AbstractContextManager[Any]:
-        # torch's CPU generator reads only 32 bits, so every word must reach those.
-        (mixed,) = np.random.SeedSequence(seed.tolist()).generate_state(1, np.uint64)
-        return draws.seeded(int(mixed))
-
-    def modules(self, value: Any) -> Iterable[Any]:
-        return value.modules() if isinstance(value, torch.nn.Module) else ()
+    def generators(self) -> object:
+        return draws.generators()
 
     def new_seed(self) -> np.ndarray:
         return torch.randint(2**32, (2,), device="cpu").numpy().astype(np.uint32)
 
+    def drawing_from(self, seed: torch.Tensor, generators: Any) -> AbstractContextManager[Any]:
+        if seed is None:
+            return draws.drawing_from(generators)
+        # torch's CPU generator reads only 32 bits, so every word must reach those.
+        (mixed,) = np.random.SeedSequence(seed.tolist()).generate_state(1, np.uint64)
+        return draws.drawing_from(int(mixed))
+
     def launch(
-        self, step: Step, inputs: Sequence[torch.Tensor], wrt: Sequence[int]
-    ) -> tuple[list[Any], Pullback | None]:
+        self, call: Call, step: Step, fn: Flat, inputs: Sequence[torch.Tensor], wrt: Sequence[int]
+    ) -> tuple[list[torch.Tensor], Pullback | None]:
         order = len(step.derivatives) + bool(wrt)
         if order < 2:
-            return self._launch(step, inputs, wrt)
-        token = _ORDER.set(order + any(each.forward for each in step.derivatives))
-        try:
-            with norms.WrittenOut():
-                return self._launch(step, inputs, wrt)
-        finally:
-            _ORDER.reset(token)
+            return self._launch(call, step, fn, inputs, wrt)
+
+        def written_out() -> tuple[list[torch.Tensor], Pullback | None]:
+            _ORDER.set(order + any(each.forward for each in step.derivatives))
+            with private.contained(norms.WrittenOut()):
+                return self._launch(call, step, fn, inputs, wrt)
+
+        return contextvars.copy_context().run(written_out)
 
     def _launch(
-        self, step: Step, inputs: Sequence[torch.Tensor], wrt: Sequence[int]
-    ) -> tuple[list[Any], Pullback | None]:
-        call = step.call
-        if not call.seeded:
-            # A trial without values has seen every draw, and a derivative is held against forward.
-            unsure = not (call.trace_info.abstract or (step.derivatives and step.kept))
-            watched = unsure and (call.staged or call.function.keyed)
-            before = draws.fingerprint() if watched else None
-            launched = super().launch(step, inputs, wrt)
+        self, call: Call, step: Step, fn: Flat, inputs: Sequence[torch.Tensor], wrt: Sequence[int]
+    ) -> tuple[list[torch.Tensor], Pullback | None]:
+        """Random numbers come from the call's seed, or else must be safe to draw without one."""
+        if not call.seeded and call.generators is None:
+            # A trial without values has seen every draw, and a rerun's outputs are compared.
+            unseen = not (call.traits.abstract or step.derivatives)
+            watched = unseen and (call.function.takes_key or not call.runs_once)
+            before = draws.generators() if watched else None
+            launched = super().launch(call, step, fn, inputs, wrt)
             _check_lent(call, inputs)
-            if not watched or draws.fingerprint() == before:
+            if not watched or draws.generators() == before:
                 return launched
             # Either another thread drew or the function did, which the mode will refuse.
-        with draws.Draws():
-            outputs, pullback = super().launch(step, inputs, wrt)
+        with private.contained(draws.Draws()):
+            outputs, pullback = super().launch(call, step, fn, inputs, wrt)
         _check_lent(call, inputs)
 
-        def pull(*arguments: Any) -> Sequence[Any]:
+        def pull(*arguments: Any) -> Sequence[torch.Tensor]:
             assert pullback is not None
-            with draws.Draws():
+            with private.contained(draws.Draws()):
                 return pullback.function(*arguments)
 
-        return outputs, pullback and Pullback(pull)
+        return outputs, pullback and pullback._replace(function=pull)
 
     def joined(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         norms.refuse_later(survey(outputs, inputs).nodes)
 
-    def rehearse(
-        self, call: Call, specs: Sequence[Spec], inputs: Sequence[torch.Tensor] | None
-    ) -> tuple[list[Any], TraceInfo]:
-        # Unshielded, to see what it does to its arguments.
-        call.trace_info = TraceInfo(only_reads_inputs=True)
+    def try_out(
+        self, trial: Flat, specs: Sequence[Spec], inputs: Sequence[torch.Tensor] | None
+    ) -> tuple[list[torch.Tensor], Traits]:
         try:
-            return self._audit(call, lambda: private.fake_tensors(specs, self.adapter.native_dtype))
+            return _audited(trial, lambda: private.fake_tensors(specs, self.adapter.native_dtype))
         except Exception:  # it looks at the values; a real fault will recur
             pass
         given = inputs or self.stand_ins(specs)
-        outputs, found = self._audit(call, lambda: [each.clone() for each in given])
+        outputs, found = _audited(trial, lambda: [each.clone() for each in given])
         # Other values may take another branch.
         return outputs, found._replace(only_reads_inputs=False, abstract=False)
 
-    def _audit(
-        self, call: Call, make: Callable[[], list[torch.Tensor]]
-    ) -> tuple[list[Any], TraceInfo]:
-        """A trial on plain inputs or, for a function that needs those, on tracked ones."""
-        try:
-            return _audited(call, make())
-        except RuntimeError:
-            with contextlib.suppress(Exception):
-                return _audited(call, _writable_and_tracked(make()))
-            raise
 
-    def transcribe(self, call: Call, specs: Sequence[Spec], notes: list[object]) -> bool:
-        call.trace_info = TraceInfo(only_reads_inputs=True)
-        fakes = functools.partial(private.fake_tensors, native_dtype=self.adapter.native_dtype)
-        for fake, track in itertools.product([True, False], repeat=2):
-            notes.clear()
-            inputs = fakes(specs) if fake else self.stand_ins(specs)
-            inputs = _writable_and_tracked(inputs) if track else inputs
-            with Audit(inputs, notes) as audit:
-                try:
-                    outputs = call(*inputs)
-                except Exception:  # it looks at the values, or takes no tracked ones
-                    continue
-                audit.note("outputs", outputs)
-                roots = [x for x in outputs if x.requires_grad]
-                if roots and (wrt := [x for x in inputs if x.requires_grad]):
-                    seeds = list(map(torch.ones_like, roots))
-                    audit.note(
-                        "gradients", torch.autograd.grad(roots, wrt, seeds, allow_unused=True)
-                    )
-            break
-        return True
+def _audited(
+    trial: Flat, make: Callable[[], list[torch.Tensor]]
+) -> tuple[list[torch.Tensor], Traits]:
+    """A trial on plain inputs or, for a function that needs those, on tracked ones."""
+    try:
+        return _audit(trial, make())
+    except RuntimeError:
+        with contextlib.suppress(Exception):
+            return _audit(trial, _writable_and_tracked(make()))
+        raise
 
 
-def _audited(call: Call, inputs: list[torch.Tensor]) -> tuple[list[Any], TraceInfo]:
-    call.result = None
-    with Audit(inputs) as audit:
-        outputs = call(*inputs)
-        closes_over = "a torch tensor" if survey(outputs).closes_over(call, inputs) else None
+def _audit(trial: Flat, inputs: list[torch.Tensor]) -> tuple[list[torch.Tensor], Traits]:
+    with private.contained(audit := Audit(inputs)):
+        outputs = trial(*inputs)
+        closes_over = "a torch tensor" if survey(outputs).closes_over(trial, inputs) else None
     outputs = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in outputs]
     del inputs[:]
     only_reads_inputs = not (audit.wrote or audit.kept_inputs())
-    return outputs, TraceInfo(audit.drew, only_reads_inputs, True, closes_over, audit.nbytes)
+    return outputs, Traits(audit.drew, only_reads_inputs, True, closes_over, audit.nbytes)
 
 
 def _writable_and_tracked(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [tracked(x).clone() if x.is_floating_point() or x.is_complex() else x for x in inputs]
 
 
-def _vetted(outputs: Sequence[torch.Tensor], fn: Flat, inputs: Sequence[torch.Tensor]) -> list[Any]:
+def _vetted(
+    outputs: Sequence[torch.Tensor], fn: Flat, inputs: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
     """Refuse a graph whose derivative would be wrong, and return its custom Functions."""
     found = survey(outputs)
     if found.closes_over(fn, inputs):
@@ -264,16 +238,9 @@ def _vetted(outputs: Sequence[torch.Tensor], fn: Flat, inputs: Sequence[torch.Te
     return found.custom
 
 
-@contextlib.contextmanager
-def _plain_thread() -> Iterator[None]:
-    """XLA calls back on the caller's thread or on its own, and the result must not show which."""
-    with torch.inference_mode(False), torch.enable_grad(), private.no_autocast():
-        yield
-
-
 def _check_lent(call: Call, inputs: Sequence[torch.Tensor]) -> None:
-    if call.trace_info.only_reads_inputs and any(map(private.version, inputs)):
-        call.function.memory.clear()
+    if call.traits.only_reads_inputs and any(map(private.version, inputs)):
+        call.function.cache.clear()
         raise BridgeRuntimeError(
             f"{call.function.name} wrote to an argument, which it did not do when {call.host.name} "
             "traced it, and so has changed the caller's array. Keep the function as it was when "

@@ -11,17 +11,16 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import FrameType, ModuleType
+from typing import Any, TypeVar
 
 import torch
 
-from gradbridge.adapters._contract.blocks import Block, Undo
+from gradbridge.adapters._calls.types import Spec
+from gradbridge.adapters._contract.blocks import Block, Undo, enter
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.private import PrivateNames
 from gradbridge.adapters._torch.types import Operator
-
-if TYPE_CHECKING:
-    from gradbridge.adapters._steps.roles import Spec
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -86,6 +85,13 @@ _FEATURES = {
         "_run_backward": "torch.autograd.graph._engine_run_backward",
         "FakeTensor": "torch._subclasses.fake_tensor.FakeTensor",
         "_FakeTensorMode": "torch._subclasses.fake_tensor.FakeTensorMode",
+        "_count_function_modes": "torch._C._len_torch_function_stack",
+        "_pop_function_mode": "torch._C._pop_torch_function_stack",
+        "_transform_depth": "torch._C._functorch.get_dynamic_layer_stack_depth",
+        "_end_transforms": "torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth",
+        "_inference_mode": "torch._C._InferenceMode",
+        "_transform_stack": "torch._C._functorch.get_interpreter_stack",
+        "_FUNCTIONALIZE": "torch._C._functorch.TransformType.Functionalize",
         "_FAKE": "torch._C._TorchDispatchModeKey.FAKE",
     },
     "gb.wrap_module and gb.as_module": {
@@ -107,6 +113,8 @@ _FEATURES = {
         "_pop_export_mode": "torch._ops._pop_mode_from_pre_dispatch",
         "_push_any_mode": "torch.utils._python_dispatch._push_mode",
         "nonstrict_trace": "torch._dynamo.nonstrict_trace",  # puts a function in the graph unread
+        "_translator": "torch._dynamo.symbolic_convert.tls",
+        "current_compile": "torch._guards.CompileContext.try_get",
         "graph_break": "torch._dynamo.graph_break",
         "hide_from_dynamo": "torch._dynamo.trace_rules.add",  # a module, or a whole package
     },
@@ -364,6 +372,75 @@ def transforming() -> bool:
     return _own._transforms_active() or _in_forward_mode()
 
 
+def contained(block: AbstractContextManager[object]) -> Block[None]:
+    """One of torch's context managers, which then no Ctrl-C can leave half entered or half left."""
+
+    def start(undo: Undo) -> None:
+        state = modes(), _own._count_function_modes(), _own._transform_depth(), _in_forward_mode()
+        undo.append(functools.partial(_restore_thread, *state, torch.is_grad_enabled()))
+        enter(block, undo)
+
+    return Block(start)
+
+
+def plain_thread() -> Block[None]:
+    """A block with grad mode on, and without inference mode or autocast."""
+
+    def start(undo: Undo) -> None:
+        enter(_own._inference_mode(False), undo)  # which also turns grad mode on
+        enter(_own.no_autocast(), undo)
+
+    return Block(start)
+
+
+def _restore_thread(
+    dispatch_modes: list[object], function_modes: int, depth: int, was_dual: bool, grad: bool
+) -> None:
+    if modes() != dispatch_modes:
+        set_modes(dispatch_modes)
+    while _own._count_function_modes() > function_modes:
+        _own._pop_function_mode()
+    _own._end_transforms(depth)
+    if _in_forward_mode() and not was_dual:
+        torch.autograd.forward_ad.exit_dual_level()
+    torch.set_grad_enabled(grad)
+
+
+@NAMES.needed_by("running under torch.compile")
+def pending_writes() -> tuple[set[int], set[str], list[torch.Tensor]]:
+    """What the code that dynamo is reading has changed so far. It will do so only after its graph.
+
+    Returns the ids of objects, the names of globals, and the tensors that were written in place.
+    """
+    translator = getattr(_own._translator, "current_tx", None)
+    if translator is None or translator.output.should_exit:  # its backend is tracing the graph
+        return set(), set(), []
+    effects, names = translator.output.side_effects, set(translator.symbolic_globals)
+    changed = {key for key, each in effects.id_to_variable.items() if effects.is_modified(each)}
+    for each in effects.keepalive:
+        if id(each) in changed and isinstance(each, ModuleType):
+            names.update(effects.store_attr_mutations.get(effects.id_to_variable[id(each)], ()))
+    arguments = (x for x in translator.output.graphargs if x.fake_tensor is not None)
+    written = [
+        x.example for x in arguments if _own.version(x.fake_tensor) != _version_of(x.example)
+    ]
+    return changed, names, written
+
+
+def _version_of(example: object) -> int:
+    return _own.version(example) if isinstance(example, torch.Tensor) else 0
+
+
+@NAMES.needed_by("gb.wrap")
+def refuse_functionalize(name: str) -> None:
+    """torch has no rule for an `autograd.Function` there, and would only say "NYI"."""
+    if any(each.key() == _own._FUNCTIONALIZE for each in _own._transform_stack() or ()):
+        raise BridgeRuntimeError(
+            f"torch.func.functionalize cannot take {name}, which has a custom gradient. Call it "
+            "outside the functionalized part, or use torch.compile or torch.export."
+        )
+
+
 def plain_apply(function: Any) -> Any:
     """`apply` of an `autograd.Function`, without its provisions for `torch.func`."""
     return super(torch.autograd.Function, function).apply
@@ -401,7 +478,7 @@ def same_but_for_generator(op: Operator, other: Operator) -> bool:
 FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 
-def fake_tensors(specs: Sequence["Spec"], native_dtype: Callable[[str], Any]) -> list[torch.Tensor]:
+def fake_tensors(specs: Sequence[Spec], native_dtype: Callable[[str], Any]) -> list[torch.Tensor]:
     """Tensors without values. Their mode is not entered, so what a function caches stays real."""
     mode = _own._FakeTensorMode(allow_non_fake_inputs=True)
     with unobserved():

@@ -8,29 +8,35 @@ the factor. Nothing is kept between backward calls, and nothing waits for the GP
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import array_api_compat.torch as xp
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from gradbridge.adapters._arrays.scaling import factor_for, first_order_only, left_by_the_side
-from gradbridge.adapters._contract.precision import Stage
-from gradbridge.adapters._contract.registry import owner_of
-from gradbridge.adapters._steps import closures
-from gradbridge.adapters._steps.roles import with_replaced
+from gradbridge.adapters._calls import closures, escapes
+from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.scaling import factor_for, first_order_only, rescaled, times
+from gradbridge.adapters._calls.types import Flat, with_replaced
+from gradbridge.adapters._contract.registry import named
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.graph import TorchAutograd
-from gradbridge.adapters._torch.host import TorchHost
 from gradbridge.adapters._torch.types import Context
 
 
-def scale_gradients(stage: Stage, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def scale_stage(
+    call: Call, stage: Flat, tensors: Sequence[torch.Tensor], *, eager: bool
+) -> list[torch.Tensor]:
     if not torch.is_grad_enabled() and not private.transforming():
         return stage(*tensors)
-    wrt, eager = _differentiated(tensors), TorchHost(owner_of(tensors[0])).is_eager(tensors)
+    if not eager:
+        private.refuse_functionalize(call.function.name)
+    wrt = _differentiated(tensors)
     given = [tensors[i] for i in wrt]
     token = torch.zeros((), dtype=torch.float32, device=max(tensors, key=torch.numel).device)
     token, *entered = (_Gate if eager else _Unscale).apply(token, *given)
+    # Between two nodes, nothing could tell a gradient that has come round the second.
+    before = call.snapshot() if not eager and call.function.guest is call.host else None
     outputs = stage(*with_replaced(tensors, wrt, entered))
+    if before is not None and escapes.since(call, before):
+        raise escapes.left_by_the_side()
     if not (of := _differentiated(outputs)):
         return outputs
     results = [outputs[i] for i in of]
@@ -45,12 +51,8 @@ def _refuse_closures(results: Sequence[torch.Tensor], token: torch.Tensor) -> No
             raise closures.error("an array")
 
 
-def _scaled(grads: Sequence[torch.Tensor]) -> tuple[torch.Tensor | None, list[torch.Tensor]]:
-    """The factor, if there is any gradient, and each gradient times it."""
-    dense = [x if x is None or x.layout is torch.strided else x.to_dense() for x in grads]
-    given = [each.detach() for each in dense if each is not None]
-    factor = factor_for(given, xp) if given else None
-    return factor, [None if each is None else _times(each, factor) for each in dense]
+def _dense(grads: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [x if x is None or x.layout is torch.strided else x.to_dense() for x in grads]
 
 
 def _differentiated(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -62,11 +64,6 @@ def _differentiated(tensors: Sequence[torch.Tensor]) -> list[int]:
         for i, (x, can) in enumerate(zip(tensors, floating, strict=True))
         if can and (hidden or x.requires_grad)
     ]
-
-
-def _times(grad: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
-    wide = grad.float() if grad.itemsize < 4 else grad  # or the factor would be rounded first
-    return (wide * factor.to(grad.device)).to(grad.dtype)
 
 
 class _Identity(torch.autograd.Function):
@@ -100,8 +97,10 @@ class _Scale(_Identity):
 
     @staticmethod
     def backward(ctx: Context, _: None, *grads: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        factor, scaled = _scaled(grads)
-        return None if factor is None else factor.to(ctx.device), *scaled
+        if all(each is None for each in grads):
+            return None, *grads
+        factor = factor_for(named("torch"), dense := _dense(grads))
+        return factor.to(ctx.device), *times(named("torch"), dense, factor)
 
 
 class _Unscale(_Identity):
@@ -109,11 +108,10 @@ class _Unscale(_Identity):
     def backward(
         ctx: Context, factor: torch.Tensor, *grads: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        def unscaled(grad: torch.Tensor) -> torch.Tensor:
-            grad = grad if factor is None else _times(grad, 1 / factor)
-            return _Identity.apply(grad)[0] if torch.is_grad_enabled() else grad
-
-        return None, *(None if each is None else unscaled(each) for each in grads)
+        found = list(grads) if factor is None else times(named("torch"), grads, 1 / factor)
+        if torch.is_grad_enabled():
+            found = [None if each is None else _Identity.apply(each)[0] for each in found]
+        return None, *found
 
 
 class _Gate(_Identity):
@@ -121,7 +119,7 @@ class _Gate(_Identity):
 
     @staticmethod
     def backward(ctx: Context, *grads: torch.Tensor) -> NoReturn:
-        raise left_by_the_side()
+        raise escapes.left_by_the_side()
 
 
 class _Whole(torch.autograd.Function):
@@ -136,15 +134,15 @@ class _Whole(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, *grads: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with torch.no_grad():
-            factor, scaled = _scaled(grads)
-            if factor is None:
-                return (None,) * (1 + len(ctx.ends))
+        def pull(scaled: Sequence[torch.Tensor]) -> Sequence[torch.Tensor | None]:
             pairs = [pair for pair in zip(ctx.roots, scaled, strict=True) if pair[1] is not None]
-            roots, seeds = zip(*pairs, strict=True)
-            keep = private.graph_task_keeps_graph()
-            found = torch.autograd.grad(roots, ctx.ends, seeds, keep, allow_unused=True)
-            found = [None if each is None else _times(each, 1 / factor) for each in found]
+            if not pairs:
+                return [None] * len(ctx.ends)
+            (roots, seeds), keep = zip(*pairs, strict=True), private.graph_task_keeps_graph()
+            return torch.autograd.grad(roots, ctx.ends, seeds, keep, allow_unused=True)
+
+        with torch.no_grad():
+            found = rescaled(named("torch"), pull, _dense(grads))
         if torch.is_grad_enabled():
             sources = ctx.token, *(each for each in grads if each is not None)
             found = [None if x is None else _Identity.apply(x, *sources)[0] for x in found]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradbridge.adapters._calls.types import Flat
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
-from gradbridge.adapters._steps.roles import Flat
 from gradbridge.adapters._torch import private
 
 _OURS = "_gradbridge_leaf"  # set on the leaves that we differentiate for

@@ -7,8 +7,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
+from gradbridge.adapters._calls.types import Flat, with_replaced
 from gradbridge.adapters._contract.blocks import shared_lock
-from gradbridge.adapters._steps.roles import Flat, with_replaced
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.batching import HOOKING, name_of
 
@@ -33,11 +33,11 @@ def push(
     try:
         if private.transforming():
             return None
-        with forward_ad.dual_level():
+        with private.contained(forward_ad.dual_level()):
             # Copies, which own their tangents even if the function writes to them.
             pairs = zip(wrt, tangents, strict=True)
             duals = [forward_ad.make_dual(inputs[i].clone(), x.clone()) for i, x in pairs]
-            with _SameAsBackward() as mode:
+            with private.contained(mode := _SameAsBackward()):
                 outputs = fn(*with_replaced(inputs, wrt, duals))
             return None if mode.differs else [forward_ad.unpack_dual(x).tangent for x in outputs]
     except Exception:  # an op has no forward mode; a real fault will recur

@@ -7,68 +7,72 @@ no copies: the host's memory is lent to its `forward` and its `vjp`, and theirs 
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import KIND
+from gradbridge.adapters._calls.calls import Call, WrappedFunction
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.invocations import Invocation
+from gradbridge.adapters._calls.placement import REAL_PART
+from gradbridge.adapters._calls.skeletons import BARE, Skeleton
+from gradbridge.adapters._calls.steps import VALUE, Step
+from gradbridge.adapters._calls.types import NOTHING, Pullback
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
-from gradbridge.adapters._steps.calls import LONE, Call, WrappedFunction
-from gradbridge.adapters._steps.placement import PART
-from gradbridge.adapters._steps.roles import NOTHING, Pullback
-from gradbridge.adapters._steps.steps import Step
 from gradbridge.autodiff._interop.roles import TapeGuest
 from gradbridge.autodiff._modes import MODES, Modes
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._transforms.primitive import Parts, Unread, parts_of, primitive
 
-_KERNEL = "as a kernel"  # in a function's memory
+_KERNEL = "as a kernel"  # its key in a function's cache
 _IN_A_RULE = Modes(grad=False)
 
 
-def as_kernel(function: WrappedFunction) -> WrappedFunction | None:
-    """The function as a `KernelGuest`'s, if it can be one now."""
-    if _KERNEL not in function.memory:
-        parts, kernel = parts_of(function.fn), None
-        if parts is not None and type(function.guest) is TapeGuest and function.dtype not in PART:
-            guest = KernelGuest(function.guest.adapter, parts)
-            kernel = dataclasses.replace(function, fn=guest.checked(parts.forward), guest=guest)
-        function.memory[_KERNEL] = kernel
-    kernel, modes = function.memory.get(_KERNEL), MODES.get()
-    if kernel is None or kernel.guest.needs_tape or modes.balanced or not modes.grad:
+def as_kernel(guest: Guest, function: WrappedFunction) -> "KernelGuest | None":
+    """A guest for one call, which runs this function as a single op, if that can be done now."""
+    if _KERNEL not in function.cache:
+        parts = parts_of(function.fn)
+        able = type(guest) is TapeGuest and function.dtype not in REAL_PART
+        function.cache[_KERNEL] = _Kernel(function, parts) if parts is not None and able else None
+    kernel, modes = function.cache.get(_KERNEL), MODES.get()
+    if kernel is None or kernel.needs_tape or modes.balanced or not modes.grad:
         return None
-    return kernel
+    return KernelGuest(kernel)
 
 
-class KernelGuest(TapeGuest):
-    """The call's arrays are all positional arguments, and all the host's."""
+class _Kernel:
+    """A primitive, with its own forward as the wrapped function. That costs far less to call."""
 
-    def __init__(self, adapter: Adapter, parts: Parts) -> None:
-        super().__init__(adapter)
-        self._vjp, self._reads = parts.vjp, parts.reads
+    def __init__(self, function: WrappedFunction, parts: Parts) -> None:
+        adapter, self.vjp, self.reads = function.guest, parts.vjp, parts.reads
         self.needs_tape = False  # its vjp has given a gradient that the tape had to fit
 
-    def checked(self, forward: Function) -> Function:
-        """A primitive's own forward, for a fraction of what it costs to call the primitive."""
-
-        @functools.wraps(forward, assigned=("__name__",), updated=())
+        @functools.wraps(parts.forward, assigned=("__name__",), updated=())
         def run(*args: Any, **keywords: Any) -> Array | tuple[Array, ...]:
-            result = forward(*args, **keywords)
+            result = parts.forward(*args, **keywords)
             arrays = result if type(result) is tuple else (result,)
-            if all(adapter_of(x) is self.adapter and x.ndim for x in arrays):
+            if all(adapter_of(x) is adapter and x.ndim for x in arrays):
                 return result
             # The primitive knows what to make of a number, and what to say to anything else.
             given = functools.wraps(run, assigned=("__name__",), updated=())(lambda _: result)
-            return primitive(given, self._vjp)(next(filter(self.adapter.owns, args)))
+            return primitive(given, parts.vjp)(next(filter(adapter.owns, args)))
 
-        return run
+        self.function = dataclasses.replace(function, fn=run, compiled=True)
 
-    def is_compiled(self, fn: Callable[..., Any]) -> bool:
-        return True
+
+class KernelGuest(TapeGuest):
+    """The guest of one call, whose arrays are all positional arguments, and all the host's."""
+
+    _outputs: list[Any]  # of the first run, so that no derivative needs a second
+    _is_lone: bool  # the result was one array, and no tuple
+
+    def __init__(self, kernel: _Kernel) -> None:
+        self.adapter, self.function, self._kernel = kernel.function.guest, kernel.function, kernel
 
     def borrower(self, call: Call) -> Adapter:
         return self.adapter
@@ -81,23 +85,29 @@ class KernelGuest(TapeGuest):
     ) -> Tree:
         return fn(*leaves)
 
-    def scope(self, call: Call) -> AbstractContextManager[Any]:
+    def settings(self, call: Call) -> AbstractContextManager[Any]:
         return NOTHING
 
-    def launch(
-        self, step: Step, inputs: Sequence[Array], wrt: Sequence[int]
-    ) -> tuple[list[Any], Pullback | None]:
-        call = step.call
+    def launch_compiled(
+        self, call: Call, step: Step, inputs: Sequence[Array], wrt: Sequence[int]
+    ) -> tuple[list[Array], Pullback | None, Skeleton]:
         if step.derivatives:
-            return self._on_the_tape(step, inputs, wrt)
-        outputs = call(*inputs)
+            return *self._on_the_tape(call, step, inputs, wrt), BARE
+        outputs = (invocation := Invocation(self, call))(*inputs)
+        result, reads = invocation.result or BARE, self._kernel.reads
         if not wrt:
-            return self._unshared(outputs), None
-        held = outputs.copy() if "output" in self._reads else []
-        call.witness = held or [Unread(each, "output") for each in outputs]
-        unread = [] if "inputs" in self._reads else [Unread(each, "inputs") for each in inputs]
+            return self._unshared(outputs), None, result
+        self._is_lone = result is BARE
+        self._outputs = (
+            outputs.copy() if "output" in reads else [Unread(x, "output") for x in outputs]
+        )
+        unread = [] if "inputs" in reads else [Unread(each, "inputs") for each in inputs]
         pull = functools.partial(self._pull, call, wrt, unread)
-        return self._unshared(outputs), Pullback(pull, (), () if unread else range(len(inputs)))
+        return (
+            self._unshared(outputs),
+            Pullback(pull, (), () if unread else range(len(inputs))),
+            result,
+        )
 
     def _pull(
         self,
@@ -111,8 +121,8 @@ class KernelGuest(TapeGuest):
         found = self._by_vjp(call, unread or saved, cotangents, wrt)
         if found is not None:
             return self._unshared(found)
-        self.needs_tape = True  # which knows how to fit these, or what to say
-        _, pullback = self._on_the_tape(Step(call), saved or list(map(self._zeros, unread)), wrt)
+        self._kernel.needs_tape = True  # which knows how to fit these, or what to say
+        _, pullback = self._on_the_tape(call, VALUE, saved or list(map(self._zeros, unread)), wrt)
         assert pullback is not None
         return pullback(cotangents)
 
@@ -120,19 +130,19 @@ class KernelGuest(TapeGuest):
         self, call: Call, inputs: Sequence[Any], cotangents: Sequence[Array], wrt: Sequence[int]
     ) -> list[Array] | None:
         """The gradients, or None unless each is absent or has just its input's shape and kind."""
-        adapter, outputs = self.adapter, call.witness
+        adapter, outputs = self.adapter, self._outputs
         pairs = zip(cotangents, outputs, strict=True)
         grads = [self._operand(self._zeros(like) if x is None else x) for x, like in pairs]
         for i, like in enumerate(outputs):
             if grads[i].dtype != like.dtype:
                 grads[i] = self.cast(grads[i], adapter.dtype_of(like))
         outputs, given = list(map(self._operand, outputs)), list(map(self._operand, inputs))
-        first = (grads[0], outputs[0]) if call.result is LONE else (tuple(grads), tuple(outputs))
-        args, kwargs = call.unflatten(given)
+        first = (grads[0], outputs[0]) if self._is_lone else (tuple(grads), tuple(outputs))
+        args, kwargs = (given, {}) if call.arguments is BARE else call.arguments.fill(given)
         token = MODES.set(_IN_A_RULE)
         try:
             with np.errstate(all="ignore"):
-                results = self._vjp(*first, *args, **kwargs)
+                results = self._kernel.vjp(*first, *args, **kwargs)
         finally:
             MODES.reset(token)
         if results is None:
@@ -153,24 +163,24 @@ class KernelGuest(TapeGuest):
         return found
 
     def _on_the_tape(
-        self, step: Step, inputs: Sequence[Array], wrt: Sequence[int]
+        self, call: Call, step: Step, inputs: Sequence[Array], wrt: Sequence[int]
     ) -> tuple[list[Any], Pullback | None]:
         """Any other derivative, with the forward's results in place of a second run."""
-        call, tape, clone = step.call, TapeGuest(self.adapter), self.adapter.clone
+        tape, clone = TapeGuest(self.adapter), self.adapter.clone
 
         @functools.wraps(call.function.fn, assigned=("__name__",), updated=())
         def remembered(*_: object, **__: object) -> Array | tuple[Array, ...]:
-            outputs = [self._zeros(x) if type(x) is Unread else clone(x) for x in call.witness]
-            return outputs[0] if call.result is LONE else tuple(outputs)
+            outputs = [self._zeros(x) if type(x) is Unread else clone(x) for x in self._outputs]
+            return outputs[0] if self._is_lone else tuple(outputs)
 
-        fn = primitive(remembered, self._vjp, reads=self._reads)
-        function = dataclasses.replace(call.function, fn=fn, guest=tape)
-        step = step._replace(call=Call(function, call.host, call.arguments, call.dtypes))
-        with tape.scope(step.call):
-            outputs, pullback = tape.launch(step, list(map(clone, inputs)), wrt)
+        fn = primitive(remembered, self._kernel.vjp, reads=self._kernel.reads)
+        call = call._replace(function=dataclasses.replace(call.function, fn=fn))
+        with tape.scope(call):
+            flat = Invocation(tape, call).of(step)
+            outputs, pullback = tape.launch(call, step, flat, list(map(clone, inputs)), wrt)
 
         def pull(_: object, cotangents: Sequence[Array], keep: bool) -> Sequence[Array]:
-            with tape.scope(step.call):
+            with tape.scope(call):
                 return pullback(cotangents, keep) if pullback else ()
 
         return list(map(clone, outputs)), pullback and Pullback(pull)

@@ -2,27 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._calls import closures, guests, saved_values
+from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.eager import EagerCall
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.hosts import Host
+from gradbridge.adapters._calls.skeletons import Skeleton
+from gradbridge.adapters._calls.steps import VALUE, Step
+from gradbridge.adapters._calls.types import NOTHING, Flat, Pullback, Spec, Traits, with_replaced
 from gradbridge.adapters._contract.types import Array, Function, Namespace, Tree, TreeLeaf
-from gradbridge.adapters._steps import closures, runs
-from gradbridge.adapters._steps.calls import Call
-from gradbridge.adapters._steps.roles import (
-    NOTHING,
-    Flat,
-    Guest,
-    Host,
-    Pullback,
-    Spec,
-    TraceInfo,
-    with_replaced,
-)
-from gradbridge.adapters._steps.steps import Step
 from gradbridge.autodiff import _modes, xp
 from gradbridge.autodiff._engine import fit
 from gradbridge.autodiff._engine.backward import gradients, walk
@@ -59,7 +54,9 @@ class TapeGuest(Guest):
             grads = gradients(outputs, cotangents, chosen, retain_graph=keep, create_graph=recorded)
             return [None if each is None else self._tensor(each) for each in grads]
 
-        return outputs, Pullback(pull, weigh=functools.partial(_saved_bytes, outputs))
+        weigh = functools.partial(_saved_bytes, outputs)
+        constants = [i for i, each in enumerate(outputs) if each._node is None]
+        return outputs, Pullback(pull, weigh=weigh, constants=constants)
 
     @property
     def xp(self) -> Namespace:
@@ -82,6 +79,9 @@ class TapeGuest(Guest):
             return self._tensor(self.adapter.xp.zeros_like(_raw(like)))
         return super().fit(array, like)
 
+    def constant(self, values: np.ndarray, like: Operand) -> Operand:
+        return self._tensor(super().constant(values, like))
+
     def shield(self, array: Operand) -> Operand:
         return array if type(array) is Tensor else self.adapter.clone(array)
 
@@ -90,7 +90,7 @@ class TapeGuest(Guest):
     ) -> Tree:
         return run_inside(fn, leaves, given=given, reruns=given is None, is_guest=True)
 
-    def scope(self, call: Call) -> AbstractContextManager[Any]:
+    def settings(self, call: Call) -> AbstractContextManager[Any]:
         return _modes.changed(**_DEFAULT_MODES)
 
     def precision(self, call: Call) -> AbstractContextManager[Any]:
@@ -99,12 +99,12 @@ class TapeGuest(Guest):
         return _modes.changed(autocast=None, autocast_depth=None)
 
     def launch(
-        self, step: Step, inputs: Sequence[Array], wrt: Sequence[int]
+        self, call: Call, step: Step, fn: Flat, inputs: Sequence[Array], wrt: Sequence[int]
     ) -> tuple[list[Any], Pullback | None]:
         start = Node(inputs[0], self.adapter)
-        outputs, pullback = super().launch(step, self._arguments(inputs), wrt)
+        outputs, pullback = super().launch(call, step, fn, self._arguments(inputs), wrt)
         # Even with nothing to differentiate here, such a host's backward is expected to reach it.
-        joinable = step.call.host.autograd is not None
+        joinable = call.host.autograd is not None
         if joinable and not wrt and _closes_over(list(map(self._tensor, outputs)), start):
             raise closures.error("a gb.Tensor")
 
@@ -114,16 +114,14 @@ class TapeGuest(Guest):
 
         return list(map(_raw, outputs)), pullback and pullback._replace(function=pull)
 
-    def rehearse(
-        self, call: Call, specs: Sequence[Spec], inputs: Sequence[Array] | None
-    ) -> tuple[list[Any], TraceInfo]:
+    def try_out(
+        self, trial: Flat, specs: Sequence[Spec], inputs: Sequence[Array] | None
+    ) -> tuple[list[Any], Traits]:
         arguments = self._arguments(inputs or self.stand_ins(specs))
         start = Node(_raw(arguments[0]), self.adapter)
         with np.errstate(all="ignore"):  # stand-ins may be outside the function's domain
-            outputs = [self._tensor(each) for each in call(*arguments)]
-        return outputs, TraceInfo(
-            closes_over="a gb.Tensor" if _closes_over(outputs, start) else None
-        )
+            outputs = [self._tensor(each) for each in trial(*arguments)]
+        return outputs, Traits(closes_over="a gb.Tensor" if _closes_over(outputs, start) else None)
 
     def _arguments(self, arrays: Sequence[Array]) -> list[Any]:
         return [self._tensor(each) if self.dtype_of(each) in INEXACT else each for each in arrays]
@@ -135,44 +133,70 @@ class TapeGuest(Guest):
 class TapeHost(Host):
     """A foreign step is one node. A recorded backward applies the derived step as another."""
 
-    def apply(self, call: Call, arrays: Sequence[Array]) -> Sequence[Any]:
-        return self._apply(Step(call), arrays)
+    def apply(
+        self, guest: Guest, call: Call, arrays: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], Skeleton]:
+        eager = EagerCall(guest, call)
+        return self._apply(eager, VALUE, arrays), eager.result
 
-    def _apply(
-        self, step: Step, tensors: Sequence[Tensor], shortcut: Callable[..., Any] | None = None
-    ) -> Sequence[Tensor]:
-        adapter = self.adapter
-        recording = _modes.MODES.get().grad
+    def _apply(self, eager: EagerCall, step: Step, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        adapter, recording = self.adapter, _modes.MODES.get().grad
         wrt = [i for i, each in enumerate(tensors) if each.requires_grad] if recording else []
         if wrt:
             tensors = [_kept(each) for each in tensors]
         arrays = [each._checked() for each in tensors]
-        outputs, pullback = (shortcut(arrays), None) if shortcut else runs.run(step, arrays, wrt)
+        outputs = [
+            adapter.zeros_like(arrays[step.origin(i)[1]]) if each is None else each
+            for i, each in enumerate(eager.run(step, arrays, wrt))
+        ]
+        results = [Tensor(each, adapter) for each in outputs]
         if not wrt or not outputs:
-            return [Tensor(each, adapter) for each in outputs]
-        places = [(adapter.device_of(arrays[i]), adapter.dtype_of(arrays[i])) for i in wrt]
-        count = len(outputs)
+            return results
+        constants = set(eager.constants(step))
+        moving = [i for i in range(len(outputs)) if i not in constants]
 
         def backward(grads: Sequence[Any], ghosts: Sequence[Any]) -> list[Any]:
-            used = [i for i, grad in enumerate(grads) if grad is not None]
-            given = [grads[i] for i in used]
-
-            def pull(arrays: Sequence[Array]) -> list[Any]:
-                assert pullback is not None
-                cotangents = with_replaced([None] * count, used, arrays[-len(used) :])
-                read = [tensors[i]._checked() for i in pullback.reads]
-                return runs.pull(step.call, pullback, read, cotangents, places)
-
+            used = [i for i, grad in zip(moving, grads, strict=True) if grad is not None]
+            given = [grad for grad in grads if grad is not None]
             derived = step.derived(False, len(tensors), wrt, used)
             if type(given[0]) is Tensor:
-                found = self._apply(derived, [*tensors, *given], pullback and pull)
-            elif pullback is not None:
-                found = pull(given)
+                found = self._apply(eager, derived, [*tensors, *given])
             else:
-                found = runs.run(derived, [*(each._checked() for each in tensors), *given])[0]
+                read = (
+                    [x._checked() for x in tensors]
+                    if eager.reads(derived)
+                    else [None] * len(tensors)
+                )
+                found = eager.run(derived, [*read, *given])
             return with_replaced([None] * len(tensors), wrt, found)
 
-        return attach(step.call.function.name, tensors, outputs, adapter, backward)
+        attached = attach(
+            eager.call.function.name, tensors, [outputs[i] for i in moving], adapter, backward
+        )
+        return with_replaced(results, moving, attached)
+
+
+class _TensorEdits:
+    """A write gives a Tensor new memory, and a copy of the Tensor keeps the old."""
+
+    def edit_mark(self, tensor: Tensor, *, thorough: bool) -> Hashable:
+        return id(tensor._stable() if tensor._alias else tensor._data)
+
+    def backup(self, tensor: Tensor, *, thorough: bool) -> Tensor:
+        return tensor._snapshot()
+
+    def overwrite(self, tensor: Tensor, backup: Tensor) -> None:
+        with _modes.changed(grad=False):
+            tensor[...] = backup
+
+
+def _with_grad_mode() -> AbstractContextManager[Any]:
+    """A guest may call a wrapped function or a bridge, which `gb.no_grad` would cut off."""
+    return NOTHING if _modes.MODES.get().grad else _modes.changed(grad=True, no_grad_depth=None)
+
+
+saved_values.EDITABLE[Tensor] = _TensorEdits()
+guests.RESETS.append(_with_grad_mode)
 
 
 def _raw(array: Operand) -> Array:

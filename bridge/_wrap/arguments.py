@@ -5,22 +5,22 @@ from typing import Any, NamedTuple
 
 from gradbridge.adapters._arrays import keys, nodes, structures, trees
 from gradbridge.adapters._arrays.objects import SCALARS
+from gradbridge.adapters._calls.calls import WrappedFunction
+from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._contract.models import Attribute, NodeParts
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
-from gradbridge.adapters._steps.calls import WrappedFunction
 
 _STATIC = Attribute("static")
 
 
 def flatten(
-    function: WrappedFunction, args: Sequence[Any], kwargs: dict[str, Any]
+    function: WrappedFunction, guest: Guest, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> trees.Flattened:
     """The leaves and the structure of `(args, kwargs)`.
 
     A rebuilt copy shares some objects with the original, such as an attribute that holds no array.
     Each of those is among the leaves, after the real ones, where it can be watched for changes.
     """
-    guest = function.guest
     opened: list[tuple[Tree, NodeParts]] = []
     leaves, structure = trees.flatten((args, kwargs), refused=None, opened=opened)
     if not nodes.ATOMS.issuperset(map(type, leaves)):

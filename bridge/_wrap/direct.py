@@ -4,19 +4,23 @@ The function then runs exactly once, whatever is differentiated later, and a tra
 closes over is part of that graph too.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from gradbridge.adapters._arrays import dtypes, trees
+from gradbridge.adapters._calls import closures, invocations
+from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.crossing import on_hosts_stream
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.hosts import Host
+from gradbridge.adapters._calls.placement import asked, home_of
+from gradbridge.adapters._calls.types import with_replaced
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
-from gradbridge.adapters._steps import closures, runs
-from gradbridge.adapters._steps.calls import Call
-from gradbridge.adapters._steps.placement import asked
-from gradbridge.adapters._steps.roles import Guest, Host, with_replaced
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._interop import join
@@ -34,16 +38,16 @@ def is_possible(host: Host, guest: Guest, arrays: Sequence[Array]) -> bool:
     return on_tape or (host.adapter.autograd is not None and host.is_eager(arrays))
 
 
-def run(call: Call, host: Host, arrays: Sequence[Array], given_tensors: bool) -> Tree:
-    function, guest = call.function, call.guest
-    call.settle([call.host.device_of(_data(each)) for each in arrays])
+def run(call: Call, host: Host, guest: Guest, arrays: Sequence[Array], given_tensors: bool) -> Tree:
+    function = call.function
+    home = home_of([call.host.device_of(_data(each)) for each in arrays])
 
     def enter(leaf: TreeLeaf) -> TreeLeaf:
         owner = library_of(leaf)
         if owner is None or (isinstance(leaf, np.generic) and call.host is not NUMPY):
             return leaf
         found = dtype_of(leaf)
-        moved = cross(leaf, guest.adapter, call.device, asked(found, call.arrives_as(found)))
+        moved = cross(leaf, guest.adapter, function.device, asked(found, call.arrives_as(found)))
         if type(moved) is Tensor and not (type(guest) is TapeGuest and found in dtypes.INEXACT):
             return handed_out(moved, False)
         return guest.shield(moved) if owner is guest.adapter else moved
@@ -53,7 +57,7 @@ def run(call: Call, host: Host, arrays: Sequence[Array], given_tensors: bool) ->
             return leaf
         if owner is not call.host and owner.traced(_data(leaf)):
             raise closures.error(f"a {owner.name} array")
-        device = None if call.home == "traced" else call.home
+        device = None if home == "traced" else home
         found = dtype_of(leaf)
         place = call.host, device, asked(found, call.returns_as(found))
         on_tape = type(host) is TapeHost
@@ -63,7 +67,7 @@ def run(call: Call, host: Host, arrays: Sequence[Array], given_tensors: bool) ->
     def refused(array: Array) -> bool:  # the host's own are where they belong
         return guest.owns(array) and not call.host.owns(array)
 
-    with runs.on_hosts_stream(call), guest.precision(call):
+    with on_hosts_stream(call, home), guest.precision(call):
         structure, leaves, slots = call.arguments
         given = arrays if structure is None else with_replaced(leaves, slots, arrays)
         entered = (
@@ -72,13 +76,15 @@ def run(call: Call, host: Host, arrays: Sequence[Array], given_tensors: bool) ->
 
         def invoke(*leaves: TreeLeaf) -> Tree:
             args, kwargs = (leaves, {}) if structure is None else structure.unflatten(leaves)
-            return function.invoke(args, kwargs)
+            return invocations.invoke(guest, call, function.fn, args, kwargs)
 
         result = guest.run(invoke, entered, given if call.host is guest.adapter else None)
         if guest.adapter.autograd is not None and guest.adapter is not call.host:
             outputs = trees.flatten(result)[0]
             guest.joined(*(list(filter(guest.owns, each)) for each in (entered, outputs)))
-        return trees.map_leaves(leave, result, call.comes_back, refused)
+        return trees.map_leaves(
+            leave, result, functools.partial(invocations.must_come_back, call), refused
+        )
 
 
 def library_of(leaf: TreeLeaf) -> Adapter | None:

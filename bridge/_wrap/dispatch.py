@@ -15,72 +15,74 @@ from gradbridge._wrap import arguments, direct
 from gradbridge._wrap.direct import library_of
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._calls import closures
+from gradbridge.adapters._calls.calls import Call, WrappedFunction, new_call
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.hosts import AutogradAdapter, Host
+from gradbridge.adapters._calls.placement import asked
+from gradbridge.adapters._calls.skeletons import BARE, Skeleton
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, left_as_written, owner_of
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
-from gradbridge.adapters._steps import closures
-from gradbridge.adapters._steps.calls import Call, Skeleton, WrappedFunction
-from gradbridge.adapters._steps.placement import asked
-from gradbridge.adapters._steps.roles import Guest, Host
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._interop import kernels
 from gradbridge.autodiff._interop.roles import TapeGuest, TapeHost
 from gradbridge.autodiff._tensor import Operand, Tensor
 
-_POSITIONAL = Skeleton(None, (), ())
-
 
 @functools.cache
 def guest_of(adapter: Adapter) -> Guest:
-    return adapter.guest() or TapeGuest(adapter)
+    return adapter.guest() if isinstance(adapter, AutogradAdapter) else TapeGuest(adapter)
 
 
 @functools.cache
-def _host_of(adapter: Adapter, on_tape: bool) -> Host:
-    return (None if on_tape else adapter.host()) or TapeHost(adapter)
+def host_of(adapter: Adapter, on_tape: bool) -> Host:
+    own = adapter.host() if isinstance(adapter, AutogradAdapter) and not on_tape else None
+    return own or TapeHost(adapter)
 
 
 @left_as_written
 def call(
     function: WrappedFunction, args: Sequence[Any], kwargs: dict[str, Any], key: Array = None
 ) -> Tree:
+    guest = guest_of(function.guest)
     adapter = adapter_of(args[0]) if args and not kwargs else None
     if adapter is not None and (dtypes := _dtypes_if_all_arrays(args, adapter)):
-        skeleton, arrays, on_tape = _POSITIONAL, args, False
+        skeleton, arrays, on_tape = BARE, args, False
     else:
-        leaves, structure = arguments.flatten(function, args, kwargs)
-        adapter, slots = choose_host(leaves, function.guest.adapter)
+        leaves, structure = arguments.flatten(function, guest, args, kwargs)
+        adapter, slots = choose_host(leaves, function.guest)
         if adapter is None:
             return function.fn(*args, **kwargs)
         skeleton, arrays = Skeleton.of(structure, leaves, slots), [leaves[i] for i in slots]
         dtypes, on_tape = list(map(dtype_of, arrays)), Tensor in map(type, arrays)
-    host = _host_of(adapter, on_tape)
-    kernel = None if on_tape or adapter.autograd is None else kernels.as_kernel(function)
+    host = host_of(adapter, on_tape)
+    is_foreign = function.takes_key or (function.scaled and not host.scales_stages)
+    kernel = None if on_tape or adapter.autograd is None else kernels.as_kernel(guest, function)
     if kernel and _are_operands(args, arrays, skeleton) and host.is_eager(arrays):
-        function = kernel
-    this = Call(function, adapter, skeleton, dtypes)
-    foreign = function.keyed or function is kernel or (function.scaled and host.scales_steps)
-    if not foreign and direct.is_possible(host, function.guest, arrays):
-        return direct.run(this, host, arrays, on_tape)
+        guest, function, is_foreign = kernel, kernel.function, True
+    this = new_call(function, adapter, skeleton, dtypes)
+    if not is_foreign and direct.is_possible(host, guest, arrays):
+        return direct.run(this, host, guest, arrays, on_tape)
 
-    if skeleton is not _POSITIONAL:
-        constants = trees.mapped(functools.partial(_constant, this), skeleton.leaves, structure)
-        this.arguments = skeleton._replace(leaves=tuple(constants))
+    if skeleton is not BARE:
+        constants = trees.mapped(
+            functools.partial(_constant, guest, this), skeleton.leaves, structure
+        )
+        this = this._replace(arguments=skeleton._replace(leaves=tuple(constants)))
     if key is not None:
-        arrays, this.seeded = [*arrays, seed_of(key, adapter)], True
-    if type(host) is TapeHost:
-        tensors = host.apply(this, list(map(direct.as_tensor, arrays)))
-        outputs: Sequence[Any] = [direct.handed_out(each, on_tape) for each in tensors]
-    else:
-        outputs = host.apply(this, arrays)
-    assert this.result is not None
-    return this.result.fill(outputs)
+        arrays, this = [*arrays, seed_of(key, adapter)], this._replace(seeded=True)
+    if type(host) is not TapeHost:
+        outputs, result = host.apply(guest, this, arrays)
+        return result.fill(outputs)
+    tensors, result = host.apply(guest, this, list(map(direct.as_tensor, arrays)))
+    return result.fill([direct.handed_out(each, on_tape) for each in tensors])
 
 
 def _are_operands(args: Sequence[Any], arrays: Sequence[Array], skeleton: Skeleton) -> bool:
     """Whether the host's arrays are all positional arguments themselves, and the only arrays."""
-    if skeleton is _POSITIONAL:
+    if skeleton is BARE:
         return True
     positional = sum(adapter_of(each) is not None for each in args)
     return positional == len(arrays) and not any(map(library_of, skeleton.leaves))
@@ -114,7 +116,7 @@ def choose_host(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None, 
     return host, [i for i, library in found.items() if library is host]
 
 
-def _constant(call: Call, leaf: TreeLeaf) -> TreeLeaf:
+def _constant(role: Guest, call: Call, leaf: TreeLeaf) -> TreeLeaf:
     """An argument that is not the host's, as the guest gets it."""
     owner = library_of(leaf)
     if owner is None or isinstance(leaf, np.generic):
@@ -126,11 +128,11 @@ def _constant(call: Call, leaf: TreeLeaf) -> TreeLeaf:
             "or detach it."
         )
     array = leaf.data if type(leaf) is Tensor else leaf
-    guest, function = call.guest.adapter, call.function
+    guest, function = role.adapter, call.function
     found = owner.dtype_of(array)
     if owner is guest and guest.immutable and (function.device, function.dtype) == (None, None):
         return guest.values(array)
-    with call.guest.precision(call):
+    with role.precision(call):
         dtype = asked(found, call.arrives_as(found))
         unshared = "an argument that could change before backward"
         return Move(array, guest, function.device, dtype, unshared=unshared).array

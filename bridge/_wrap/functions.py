@@ -5,15 +5,17 @@ import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypedDict, Unpack, overload
 
-from gradbridge._wrap import dispatch, scaling
+from gradbridge._wrap import dispatch
+from gradbridge._wrap.entry import EntryPoint
 from gradbridge.adapters._arrays import dtypes
+from gradbridge.adapters._calls.calls import WrappedFunction
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import Backend, as_backend
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.registry import compiler
 from gradbridge.adapters._contract.types import DeviceLike, DTypeLike, Tree
-from gradbridge.adapters._steps.calls import WrappedFunction
+from gradbridge.adapters._torch import compilable
 
 P = ParamSpec("P")
 
@@ -87,12 +89,11 @@ def wrap(
             f"wrap takes a function, but was given a {type(fn).__name__}. To move arrays, use "
             "gb.AutodiffBridge or gb.convert."
         )
-    guest = dispatch.guest_of(registry.named(backend.library))
-    function = WrappedFunction(
-        fn, guest, backend.device, backend.dtype, out_shapes, scaled=scale_gradients
-    )
-    call = functools.partial(scaling.call if scale_gradients else dispatch.call, function)
-    key = compiler.register(call)
+    guest = registry.named(backend.library)
+    compiled = dispatch.guest_of(guest).is_compiled(fn)
+    place = backend.device, backend.dtype
+    call = EntryPoint(WrappedFunction(fn, guest, *place, out_shapes, scale_gradients, compiled))
+    key = compilable.register(call)
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         if compiler.in_compiler():

@@ -7,13 +7,13 @@ from gradbridge._convert import convert
 from gradbridge._wrap import dispatch
 from gradbridge._wrap.functions import placed
 from gradbridge.adapters._arrays import dtypes, nodes
+from gradbridge.adapters._calls.calls import WrappedFunction
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import Backend, as_backend
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.models import Models, State, StatelessModule
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Array, DTypeLike, Function, Tree
-from gradbridge.adapters._steps.calls import WrappedFunction
 from gradbridge.autodiff._engine.fit import dtype_of, namespace_of
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.run import is_floating
@@ -88,8 +88,8 @@ class _Apply:
             return out, buffers
 
         self.__name__ = forward.__name__ = pure.__name__
-        role = dispatch.guest_of(registry.named(guest.library))
-        self._function = WrappedFunction(forward, role, dtype=guest.dtype, keyed=True)
+        library = registry.named(guest.library)
+        self._function = WrappedFunction(forward, library, dtype=guest.dtype, takes_key=True)
 
     def __call__(
         self, params: State, buffers: State, /, *args: Any, key: Array = None, **kwargs: Any

@@ -6,29 +6,27 @@ from typing import Any
 from gradbridge._wrap import arguments, dispatch
 from gradbridge._wrap.direct import library_of
 from gradbridge.adapters._arrays import trees
-from gradbridge.adapters._contract.types import Tree
-from gradbridge.adapters._steps.calls import LONE, Skeleton, WrappedFunction
-from gradbridge.autodiff._interop import scaling
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.adapters._calls.calls import Call, WrappedFunction
+from gradbridge.adapters._calls.skeletons import BARE, Skeleton
+from gradbridge.adapters._contract.types import Array, Tree
+from gradbridge.autodiff._tensor import Tensor
 
 
 def call(function: WrappedFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
-    leaves, structure = arguments.flatten(function, args, kwargs)
-    host, slots = dispatch.choose_host(leaves, function.guest.adapter)
-    if host is None:
-        return function.fn(*args, **kwargs)
-    given, result = Skeleton.of(structure, leaves, slots), LONE
+    leaves, structure = arguments.flatten(function, dispatch.guest_of(function.guest), args, kwargs)
+    library, slots = dispatch.choose_host(leaves, function.guest)
+    arrays = [leaves[i] for i in slots]
+    host = None if library is None else dispatch.host_of(library, Tensor in map(type, arrays))
+    if host is None or not host.scales_stages:  # the foreign step then does the scaling
+        return dispatch.call(function, args, kwargs)
+    given, result = Skeleton.of(structure, leaves, slots), BARE
 
-    def stage(*arrays: Operand) -> list[Operand]:
+    def stage(*arrays: Array) -> list[Array]:
         nonlocal result
         leaves, structure = trees.flatten(dispatch.call(function, *given.fill(arrays)))
-        slots = [i for i, leaf in enumerate(leaves) if library_of(leaf) is host]
+        slots = [i for i, leaf in enumerate(leaves) if library_of(leaf) is library]
         result = Skeleton.of(structure, leaves, slots)
         return [leaves[i] for i in slots]
 
-    arrays = [leaves[i] for i in slots]
-    if Tensor in map(type, arrays) or host.host() is None:
-        outputs = scaling.scale_gradients(stage, arrays)
-    else:
-        outputs = host.scale_gradients(stage, arrays, native=function.guest.adapter is host)
+    outputs = host.scale_stage(Call(function, host.adapter, given, ()), stage, arrays)
     return result.fill(outputs)

@@ -80,15 +80,12 @@ def test_backward_has_the_random_numbers_of_forward(ecosystem):
 
 
 @each_ecosystem
-def test_a_change_before_backward_is_right_or_refused(ecosystem):
+def test_a_change_before_backward(ecosystem):
     factor, x = [2.0], torch.ones(2, requires_grad=True)
     y = gb.wrap(lambda x: x * factor[0], ecosystem)(x)
     factor[0] = 3.0
-    if ecosystem == "mlx":
-        with pytest.raises(gb.BridgeError, match="must be pure"):
-            y.sum().backward()
-    else:
-        close(torch.autograd.grad(y.sum(), x)[0], [2, 2])
+    for _ in range(2):  # MLX runs the function again for the second
+        close(torch.autograd.grad(y.sum(), x, retain_graph=True)[0], [2, 2])
 
 
 @each_ecosystem

@@ -107,7 +107,7 @@ def test_ours_use_only_the_public_interface(library):
 def test_only_their_adapters_and_the_registry_name_them():
     sources = (x for top in ("adapters", "autodiff", "bridge") for x in (ROOT / top).rglob("*.py"))
     naming = {x.name for x in sources if re.search("tensorflow|mlx", x.read_text(), re.IGNORECASE)}
-    assert naming == {"_tensorflow.py", "_mlx.py", "registry.py"}
+    assert naming == {"_tensorflow.py", "_mlx.py", "built_in.py", "registry.py"}
 
 
 @pytest.mark.tensorflow

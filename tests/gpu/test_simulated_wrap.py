@@ -14,10 +14,11 @@ import gradbridge as gb
 from gradbridge._wrap import dispatch
 from gradbridge.adapters._arrays import cuda as streams
 from gradbridge.adapters._arrays import handover
+from gradbridge.adapters._calls.calls import Call, WrappedFunction
+from gradbridge.adapters._calls.eager import EagerCall
+from gradbridge.adapters._calls.skeletons import BARE
+from gradbridge.adapters._calls.steps import VALUE
 from gradbridge.adapters._contract import registry
-from gradbridge.adapters._steps import runs
-from gradbridge.adapters._steps.calls import LONE, Call, WrappedFunction
-from gradbridge.adapters._steps.steps import Step
 from gradbridge.adapters._torch.cuda import TorchStreams
 from gradbridge.autodiff._interop import kernels
 
@@ -45,11 +46,11 @@ def capture(cuda):
 
 def kernel_step(cuda, fn, x, guest="two"):
     """The calls that torch's host makes for a primitive: its result, and its pullback."""
-    function = kernels.as_kernel(WrappedFunction(fn, dispatch.guest_of(cuda.named[guest])))
-    call = Call(function, cuda.one, LONE, ["float32"])
-    (y,), pullback = runs.run(Step(call), [x], [0])
-    place = cuda.one.device_of(x), "float32"
-    return y, lambda grad, x=x: runs.pull(call, pullback, [x], [grad], [place])[0]
+    library = cuda.named[guest]
+    kernel = kernels.as_kernel(dispatch.guest_of(library), WrappedFunction(fn, library))
+    eager = EagerCall(kernel, Call(kernel.function, cuda.one, BARE, ["float32"]))
+    (y,) = eager.run(VALUE, [x], [0])
+    return y, lambda grad, x=x: eager.run(VALUE.derived(False, 1, [0], [0]), [x, grad])[0]
 
 
 @pytest.mark.parametrize("index", [0, 1])

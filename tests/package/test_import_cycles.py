@@ -4,8 +4,6 @@ import ast
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-# A cycle is tolerated for now if it passes through one of these.
-NOT_YET_CLEAN = ("gradbridge.adapters.",)
 
 
 def module_of(path):
@@ -46,11 +44,7 @@ def cycles(graph):
 
 
 def test_no_files_import_each_other():
-    graph = {
-        module: set(imported_by(tree))
-        for module, tree in SOURCES.items()
-        if not module.startswith(NOT_YET_CLEAN)
-    }
+    graph = {module: set(imported_by(tree)) for module, tree in SOURCES.items()}
     assert cycles(graph) == []
 
 

@@ -104,12 +104,12 @@ def test_a_complex_dtype(host, guest):
 
 @pytest.mark.parametrize("host", ["torch", "torch.func", "jax", "numpy"])
 @pytest.mark.parametrize("guest", ["torch", "numpy"])
-def test_an_outer_autocast_reaches_only_a_guest_of_the_hosts_library(host, guest):
+def test_a_librarys_own_autocast_reaches_only_a_guest_of_the_hosts_library(host, guest):
     seen = set()
     f = wrapped(guest, lambda xp, x: seen.add(dtype_of(x @ x)) or x)
-    with torch.autocast("cpu", torch.bfloat16), gb.amp.autocast("bfloat16"):
+    with torch.autocast("cpu", torch.bfloat16):
         grad(host, lambda x: f(x).sum())(array(host, np.eye(2)))
-    assert seen == {"bfloat16" if library(host) == guest else "float32"}
+    assert seen == {"bfloat16" if library(host) == guest == "torch" else "float32"}
 
 
 def test_float64_for_jax_under_jax_with_x64_off():

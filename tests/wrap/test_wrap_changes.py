@@ -1,4 +1,4 @@
-"""State that changes between a call and its later runs gives the right result, or an error."""
+"""State that changes between a call and its later runs is seen as the call saw it."""
 
 import collections
 import copy
@@ -105,11 +105,11 @@ WAYS = ["attribute", "class", "item", "array", "unnamed", "branch"]
     [
         *itertools.product(["torch", "numpy"], WAYS, [{}]),
         ("torch", "backward only", {}),
-        *itertools.product(["numpy"], WAYS[:3], [{"out_shapes": (2,)}]),
+        *itertools.product(["numpy"], WAYS, [{"out_shapes": (2,)}]),
     ],
     ids=str,
 )
-def test_a_change_between_two_calls_is_right_eagerly_and_raises_under_jit(guest, way, options):
+def test_each_of_two_calls_sees_the_state_at_its_own_place(guest, way, options):
     change, fn = changing(way, guest)
 
     def loss(x):
@@ -119,11 +119,10 @@ def test_a_change_between_two_calls_is_right_eagerly_and_raises_under_jit(guest,
         return x.sum()
 
     assert jax.grad(loss)(jnp.asarray(J)).tolist() == [6, 6]
-    with raises("runs only later"):
-        jax.jit(jax.grad(loss))(jnp.asarray(J))
+    assert jax.jit(jax.grad(loss))(jnp.asarray(J)).tolist() == [6, 6]
 
 
-def test_a_mode_or_an_argument_that_changes_later_in_the_trace_raises():
+def test_a_mode_or_an_argument_that_changes_later_in_the_trace():
     config, dropout = types.SimpleNamespace(), torch.nn.Dropout()
 
     def loss(fn, x):
@@ -132,9 +131,9 @@ def test_a_mode_or_an_argument_that_changes_later_in_the_trace_raises():
         config.k, _ = 3.0, dropout.eval()
         return y.sum()
 
-    for fn in (lambda x, given: x * given.k), (lambda x, _: dropout(x)):
-        with raises("runs only later"):
-            jax.jit(functools.partial(loss, fn))(J)
+    assert jax.jit(functools.partial(loss, lambda x, given: x * given.k))(J) == 6
+    dropped = jax.jit(jax.grad(functools.partial(loss, lambda x, _: dropout(x))))(np.ones(64, "f"))
+    assert set(dropped.tolist()) == {0, 2}
 
 
 @each_guest
@@ -160,14 +159,17 @@ def test_a_weight_that_is_edited_before_the_pullback_is_right_or_raises(start):
 
 
 @each_guest
-def test_a_second_run_is_held_against_every_element(guest):
-    weight = gb.convert(np.ones(100_000, "float32"), guest)
-    x = jnp.ones(100_000)
-    _, pullback = jax.vjp(jax.checkpoint(gb.wrap(lambda x: x * weight, guest)), x)
-    close(pullback(x)[0], x)
-    weight[5000] = 5
-    with raises("other values"):
-        pullback(x)
+def test_an_edit_before_a_second_run_is_undone_for_a_small_array_and_else_raises(guest):
+    """At zero, the outputs could not show it."""
+    small, large = (gb.convert(np.ones(size, "float32"), guest) for size in (100, 100_000))
+    pullbacks = [
+        jax.vjp(jax.checkpoint(gb.wrap(lambda x, w=w: x * w, guest)), jnp.zeros(len(w)))[1]
+        for w in (small, large)
+    ]
+    small[50] = large[5000] = 5
+    assert (pullbacks[0](jnp.ones(100))[0] == 1).all() and small[50] == 5
+    with raises(r"array of shape \(100000,\) that it can reach has changed"):
+        pullbacks[1](jnp.ones(100_000))
 
 
 @pytest.mark.parametrize("guest", ["jax", "numpy"])
@@ -185,9 +187,19 @@ def test_a_compiled_backward_has_the_values_of_its_forward(guest, dynamic):
 
 
 @pytest.mark.parametrize("transform", [jax.jacrev, jax.jacfwd, jax.hessian])
-def test_every_derivative_that_runs_again_is_checked(transform):
-    rng = np.random.default_rng(0)
+def test_a_second_run_draws_what_the_first_drew(transform):
+    rng, twin = np.random.default_rng(0), np.random.default_rng(0)
     f = gb.wrap(lambda x: (x * x * rng.normal(size=2).astype("float32")).sum(), "numpy")
+    derivative = jax.jit(transform(f))
+    for _ in range(2):
+        slopes = 2 * twin.normal(size=2)
+        close(derivative(J), np.diag(slopes) if transform is jax.hessian else slopes * J)
+
+
+@pytest.mark.parametrize("transform", [jax.jacrev, jax.jacfwd, jax.hessian])
+def test_state_that_no_snapshot_holds_is_caught_by_the_outputs(transform):
+    count = itertools.count(1)
+    f = gb.wrap(lambda x: (x * x * next(count)).sum(), "numpy")
     derivative = jax.jit(transform(f))
     derivative(J * 0).block_until_ready()
     # JAX passes on an error in a program that has run before as a ValueError.
@@ -207,9 +219,8 @@ def test_rounding_that_differs_in_a_recorded_run_is_no_impurity():
     close(jax.grad(jax.checkpoint(f))(J), [1, 1])
 
 
-def test_a_deep_copy_is_judged_by_what_it_copies():
+def test_a_function_that_makes_a_deep_copy():
     weights = torch.tensor([3.0, 4.0])
     f = gb.wrap(lambda x: x * copy.deepcopy(weights), "torch")
     close(jax.jit(f)(J), [3, 8])
-    with pytest.raises(RuntimeError, match="has changed since"):
-        jax.jit(lambda x: (f(x), weights.add_(1))[0])(J)
+    close(jax.jit(lambda x: (f(x), weights.add_(1))[0])(J), [3, 8])

@@ -1,6 +1,7 @@
 """A wrapped function among JAX's own transformations."""
 
 import functools
+import itertools
 import threading
 
 import jax
@@ -11,7 +12,7 @@ import pytest
 import torch
 from libraries import close
 from torch.utils.checkpoint import checkpoint
-from wrap_routes import SLOPE, X, evaluate, grad, raises, smooth, wrapped
+from wrap_routes import SLOPE, Tally, X, evaluate, grad, raises, smooth, wrapped
 
 import gradbridge as gb
 
@@ -90,16 +91,12 @@ def test_a_program_has_no_trip_through_pure_callback():
 
 
 @each_guest
-def test_eager_calls_rehearse_once_and_compile_nothing(guest):
-    runs = []
-    f = wrapped(guest, lambda xp, x: runs.append(1) or smooth(xp, x))
+def test_an_eager_call_runs_once_even_under_a_derivative(guest):
+    runs = Tally()
+    f = wrapped(guest, lambda xp, x: runs.add() or smooth(xp, x))
     f(jnp.asarray(x32))
-    assert len(runs) == 1
-    gradient = jax.grad(lambda x: f(x).sum())
-    gradient(x32)
-    runs.clear()
-    close(gradient(x32), SLOPE)
-    assert len(runs) == 1
+    close(jax.grad(lambda x: f(x).sum())(x32), SLOPE)
+    assert len(runs) == 2
 
 
 @each_guest
@@ -187,7 +184,7 @@ def test_the_callers_modes_do_not_reach_the_guest(host):
     g = gb.wrap(lambda x: x @ x, "numpy")
     with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
         close(grad(host, f)(jnp.asarray(x32)), 2 * X, 1e-6)
-    with gb.no_grad(), gb.amp.autocast("float16"):
+    with gb.no_grad():
         close(grad(host, g)(jnp.asarray(x32)), 2 * X, 1e-6)
 
 
@@ -318,7 +315,6 @@ def test_a_draw_on_a_branch_that_the_trial_missed_says_so():
         jax.jit(f)(jnp.full(3, 10.0)).block_until_ready()
 
 
-@each_host
 @pytest.mark.parametrize(
     "f",
     [
@@ -326,18 +322,26 @@ def test_a_draw_on_a_branch_that_the_trial_missed_says_so():
         gb.wrap(lambda x: checkpoint(dropout, x, use_reentrant=False), "torch"),
     ],
 )
-def test_randomness_that_cannot_be_repeated_raises(host, f):
+def test_randomness_without_a_seed_is_right_eagerly_and_raises_under_jit(f):
+    close(*output_and_gradient(f)(jnp.ones(3)))
     with raises("could not draw again"):
-        grad(host, lambda x: f(x).sum())(jnp.asarray(x32))
+        grad("jax.jit", lambda x: f(x).sum())(jnp.asarray(x32))
+
+
+def test_a_second_run_has_the_mask_of_an_eager_first_one():
+    f, x = gb.wrap(lambda x: torch.dropout(x * x, 0.5, True), "torch"), jnp.ones(32)
+    (y, slope), (_, curvature) = jax.jvp(output_and_gradient(f), (x,), (x,))
+    assert set(y.tolist()) == {0, 2}
+    close(slope, 2 * y), close(curvature, 2 * y)
 
 
 @each_host
 def test_an_impure_function_raises_where_it_runs_again(host):
-    rng, generator = np.random.default_rng(0), torch.Generator()
+    count, generator = itertools.count(2), torch.Generator()
     for f in (
         gb.wrap(lambda x: x * torch.rand(1, generator=generator), "torch"),
-        gb.wrap(lambda x: x * rng.random(), "torch", out_shapes=(3,)),
-        gb.wrap(lambda x: x * rng.random(), "numpy"),
+        gb.wrap(lambda x: x * next(count), "torch", out_shapes=(3,)),
+        gb.wrap(lambda x: x * next(count), "numpy"),
     ):
         y, gradient = evaluate(host, output_and_gradient(f), jnp.asarray(x32))
         close(gradient, y / X)
@@ -345,13 +349,16 @@ def test_an_impure_function_raises_where_it_runs_again(host):
             grad(host, lambda x, f=f: jax.checkpoint(f)(x).sum())(jnp.asarray(x32))
 
 
-@each_host
-def test_a_function_that_writes_to_its_own_state_raises(host):
-    norm = torch.nn.BatchNorm1d(1, affine=False)
+def test_a_function_that_writes_to_its_own_tensors_does_so_once_eagerly_and_raises_under_jit():
+    norm, x = torch.nn.BatchNorm1d(1, affine=False, momentum=1), jnp.asarray(x32)[:, None]
+    slope = jax.grad(lambda x: (gb.wrap(norm, "torch")(x) ** 3).sum())
     with raises("must be pure"):
-        grad(host, lambda x: gb.wrap(norm, "torch")(x).sum())(jnp.asarray(x32)[:, None])
+        jax.jit(slope)(x)
     assert norm.num_batches_tracked == 0 and norm.running_mean == 0
-    close(evaluate(host, gb.wrap(norm.eval(), "torch"), jnp.asarray(x32)[:, None]), X[:, None])
+    norm.momentum = 0.5
+    jax.grad(lambda x: slope(x)[0, 0])(x)  # which runs it again
+    assert norm.num_batches_tracked == 1
+    close(norm.running_mean, [X.mean() / 2])
 
 
 @each_guest

@@ -13,10 +13,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from wrap_routes import SLOPE, X, smooth, wrapped
+from wrap_routes import SLOPE, Tally, X, smooth, wrapped
 
 import gradbridge as gb
-from gradbridge.adapters._steps import kept
+from gradbridge.adapters._calls import saved_graphs
 
 close = functools.partial(libraries.close, tolerance=1e-3)  # products of matrices, in float32
 each_guest = pytest.mark.parametrize("guest", ["torch", "numpy"])
@@ -24,8 +24,8 @@ x32 = X.astype("float32")
 
 
 def counted(guest, fn):
-    runs = []
-    return wrapped(guest, lambda *args: runs.append(1) or fn(*args)), runs
+    runs = Tally()
+    return wrapped(guest, lambda *args: runs.add() or fn(*args)), runs
 
 
 def cell(xp, w, h):
@@ -171,7 +171,7 @@ def skipping(f):
     ],
 )
 def test_graphs_do_not_pile_up(graphs, program, left, monkeypatch):
-    monkeypatch.setattr(kept, "_TRUSTED_BYTES", 0)  # as for a large model
+    monkeypatch.setattr(saved_graphs, "_FIRST_BYTES", 0)  # as for a large model
     (f, alive), x = graphs, jnp.asarray(x32)
     run = program(f)
     for _ in range(6):
@@ -180,7 +180,7 @@ def test_graphs_do_not_pile_up(graphs, program, left, monkeypatch):
 
 
 def test_the_room_counts_the_constants_that_the_tape_has_copied(monkeypatch):
-    monkeypatch.setattr(kept, "_TRUSTED_BYTES", 2**20)
+    monkeypatch.setattr(saved_graphs, "_FIRST_BYTES", 2**20)
     weight = np.ones((3, 100_000), "float32")
     run = skipping(gb.wrap(lambda x: np.sum(x @ weight) ** 2, "numpy"))
     run(x32).block_until_ready()
@@ -202,7 +202,7 @@ def test_graphs_end_with_their_program(graphs):
 
 
 def test_a_long_loop_gets_the_room_that_its_backward_asks_for(monkeypatch):
-    monkeypatch.setattr(kept, "_TRUSTED_COUNT", 2)
+    monkeypatch.setattr(saved_graphs, "_FIRST_COUNT", 2)
     (f, runs), (w, h) = counted("torch", cell), weights(3)
     program = jax.jit(jax.grad(functools.partial(scanned, f))).lower(w, h).compile()
     expected = jax.grad(functools.partial(scanned, functools.partial(cell, jnp)))(w, h)
@@ -214,15 +214,15 @@ def test_a_long_loop_gets_the_room_that_its_backward_asks_for(monkeypatch):
 
 @given(st.lists(st.integers(-1, 30), max_size=60))
 def test_a_key_finds_its_own_record_or_none(events):
-    store, keys, found = kept.Kept(), [], set()
+    store, keys, found = saved_graphs.SavedGraphs(needs_outputs=True), [], set()
     store.size(2**24)
     for event in events:
         if event < 0 or not keys:
             store.make_room(0)
-            keys.append(store.new_key(()))
-            store.add(keys[-1], kept.Record(len(keys) - 1, (), (), 0, {}, (), "cpu"))
+            keys.append(store.new_key((), 0))
+            store.add(keys[-1], saved_graphs.SavedGraph(len(keys) - 1, "cpu", {}, ()))
         elif (record := store.take(keys[index := event % len(keys)], {})[0]) is not None:
-            assert record.pullback == index and index not in found
+            assert record.forward == index and index not in found
             found.add(index)
 
 

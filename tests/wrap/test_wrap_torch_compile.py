@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from wrap_routes import SLOPE, TORCH_XP, X, check_gradient, smooth, wrapped
 
 import gradbridge as gb
-from gradbridge.adapters._steps import sizes as _sizes
+from gradbridge.adapters._calls import sizes as _sizes
 
 
 @pytest.fixture(autouse=True)

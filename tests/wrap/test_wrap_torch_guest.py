@@ -22,11 +22,12 @@ from wrap_routes import raises
 
 import gradbridge as gb
 from gradbridge._wrap import dispatch
+from gradbridge.adapters._calls.calls import Call, WrappedFunction
+from gradbridge.adapters._calls.skeletons import BARE
+from gradbridge.adapters._calls.staged import StagedCall
+from gradbridge.adapters._calls.steps import VALUE
+from gradbridge.adapters._calls.types import Spec
 from gradbridge.adapters._contract import registry
-from gradbridge.adapters._steps import runs
-from gradbridge.adapters._steps.calls import LONE, Call, WrappedFunction
-from gradbridge.adapters._steps.roles import Spec
-from gradbridge.adapters._steps.steps import Step
 from gradbridge.adapters._torch import batching, private
 
 X = np.array([[0.3, -1.2, 0.8], [1.1, 0.4, -0.6]], "float32")
@@ -259,10 +260,10 @@ def disagreements(fn, tensors):
     sums = [np.stack([each.sum(tuple(range(y.ndim)))] * 2) for each in jacobians]
 
     # The steps that JAX would apply, without the time that it takes to compile for each shape.
-    function = WrappedFunction(first, dispatch.guest_of(registry.named("torch")))
-    call, count = Call(function, registry.NUMPY, LONE, [x.dtype.name for x in arrays]), len(arrays)
-    call.staged = True
-    pull, push = (Step(call).derived(x, count, range(count), [0]) for x in (False, True))
+    guest, count = dispatch.guest_of(registry.named("torch")), len(arrays)
+    dtypes = [x.dtype.name for x in arrays]
+    call = Call(WrappedFunction(first, guest.adapter), registry.NUMPY, BARE, dtypes)
+    pull, push = (VALUE.derived(x, count, range(count), [0]) for x in (False, True))
     basis, twice = np.eye(y.numel()).reshape(-1, *y.shape), [np.stack([x, x]) for x in arrays]
     rows = [each.reshape(y.numel(), *x.shape) for each, x in zip(jacobians, arrays, strict=True)]
     wrong = []
@@ -272,7 +273,7 @@ def disagreements(fn, tensors):
         ("vmap", pull.batched([*twice, np.ones(y.shape)], [True] * count + [False], np), sums),
     ):
         try:
-            pairs = zip(runs.run(*job)[0], expected, strict=True)
+            pairs = zip(StagedCall(guest, call, None).run(*job), expected, strict=True)
             if not all(np.allclose(a, b, 1e-6, 1e-6) for a, b in pairs):
                 wrong.append(name)
         except Exception as error:
@@ -366,11 +367,8 @@ def test_forward_mode_through_a_clipped_gradient_raises():
         jax.jvp(f, (1.0,), (1.0,))
 
 
-def test_a_cache_that_the_trial_has_filled_is_named():
+def test_a_cache_keeps_nothing_of_the_trial():
     cache = {}
-    f = gb.wrap(lambda x: x * cache.setdefault("twos", x.new_full(x.shape, 2)), "torch")
-    with pytest.raises(TypeError, match="Clear that cache"):
-        jax.grad(f)(1.0)
-    cache.clear()
-    f(jnp.ones(()))
-    close(jax.grad(f)(1.0), 2)
+    f = gb.wrap(lambda x: x * cache.setdefault("first", x.detach() * 1), "torch")
+    slope = jax.jit(jax.grad(f))
+    assert [slope(x) for x in (8.0, 3.0)] == [8, 8] and cache["first"] == 8

@@ -168,24 +168,26 @@ def test_a_jitted_function_is_traced_once_and_a_plain_one_never():
     assert seen == [True, False, False, False]
 
 
-def test_an_impure_jax_function_has_first_derivatives_and_refuses_second_ones():
+@pytest.mark.parametrize("guest", ["jax", "numpy"])
+def test_a_function_with_noise_has_second_derivatives(guest):
     rng = np.random.default_rng(0)
-    f, x = gb.wrap(lambda x: x * x * rng.uniform(1, 2), "jax"), leaf()
-    y = f(x)
-    (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
-    close(first, 2 * y / x)
-    with raises("other values"):
-        first.sum().backward()
-
-
-def test_an_impure_numpy_function_has_second_derivatives_in_eager_torch_only():
-    rng = np.random.default_rng(0)
-    f, x = gb.wrap(lambda x: x * x * rng.uniform(1, 2), "numpy"), leaf()
+    f, x = gb.wrap(lambda x: x * x * rng.uniform(1, 2), guest), leaf()
     y = f(x)
     torch.autograd.grad(y.sum(), x, create_graph=True)[0].sum().backward()
     close(x.grad, 2 * y / x**2)
+    curvature, y = func.jacfwd(
+        func.grad(lambda x: ((y := f(x)).sum(), y), has_aux=True), has_aux=True
+    )(x)
+    close(curvature.diagonal(), 2 * y / x**2)
+
+
+def test_an_impure_jax_function_has_first_derivatives_and_refuses_second_ones():
+    count = itertools.count(2)
+    f, x = gb.wrap(lambda x: x * x * next(count), "jax"), leaf()
+    (first,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
+    close(first, 4 * X)
     with raises("other values"):
-        func.hessian(lambda x: f(x).sum())(x)
+        first.sum().backward()
 
 
 def jax_bytes():

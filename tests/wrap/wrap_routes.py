@@ -128,6 +128,22 @@ def raises(match):
     return pytest.raises((gb.BridgeError, jax.errors.JaxRuntimeError), match=match)
 
 
+class Tally:
+    """Counts even the runs whose effects `wrap` undoes, since no snapshot looks into a buffer."""
+
+    def __init__(self):
+        self.marks = bytearray()
+
+    def add(self):
+        self.marks.append(1)
+
+    def clear(self):
+        self.marks.clear()
+
+    def __len__(self):
+        return len(self.marks)
+
+
 def smooth(xp, x):
     return xp.tanh(x) * x
 

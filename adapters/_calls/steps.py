@@ -1,21 +1,21 @@
-"""A call with transformations applied to it. Each derivative or batch of a step is a step again.
+"""What a host asks of a wrapped function: its value, or a derivative or a batch of that.
 
-That is all a host needs for higher orders, forward mode and vmap: its rule for each of them applies
-another step. Every step takes the call's own inputs first, and then the cotangents or tangents.
+Each derivative or batch of a step is a step again. That is all a host needs for higher orders,
+forward mode and vmap: its rule for each of them applies another step. Every step takes the call's
+own inputs first, and then the cotangents or tangents.
 
-A staged call that is differentiated is *keyed*: its outputs end with a key to what it has kept. Its
-derivatives are *checked*: their inputs end with its witnesses, which are the differentiated outputs
-and that key.
+In a staged program only arrays pass from forward to backward. So there a step that is
+differentiated is *keyed*: its outputs end with a key to its saved graph. The inputs of its
+derivatives end with its *evidence*, which is the differentiated outputs and that key. A derivative
+that has to run the function again compares the new outputs with the evidence.
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from gradbridge.adapters._calls.saved_graphs import KEY_DTYPE, KEY_SIZE, SavedGraphs
+from gradbridge.adapters._calls.types import Spec
 from gradbridge.adapters._contract.types import Array, Namespace, Shape
-from gradbridge.adapters._steps.calls import Call
-from gradbridge.adapters._steps.kept import KEY_DTYPE, KEY_SIZE, Kept
-from gradbridge.adapters._steps.roles import Flat, Guest, Spec, with_replaced
 
 
 class Derivative(NamedTuple):
@@ -30,66 +30,62 @@ class Derivative(NamedTuple):
     wrt: tuple[int, ...]
     outputs: tuple[int, ...]
 
-    def evaluate(self, guest: Guest, fn: Flat, *arrays: Array) -> list[Any]:
-        inputs, given = arrays[: self.arity], arrays[self.arity :]
-        chosen = [inputs[i] for i in self.wrt]
-        if self.forward:
-            tangents = guest.jvp(fn, inputs, self.wrt, list(map(guest.fit, given, chosen)))
-            return [tangents[i] for i in self.outputs]
-        outputs, pullback = guest.vjp(fn, inputs, self.wrt)
-        grads = pullback(with_replaced([None] * len(outputs), self.outputs, given))
-        return list(map(guest.fit, grads, chosen))
-
 
 class Step(NamedTuple):
-    """A call, then mapped over leading axes, and then differentiated."""
+    """The call, then mapped over leading axes, and then differentiated."""
 
-    call: Call
     batches: tuple[tuple[bool, ...], ...] = ()  # innermost first: which inputs have the axis
     derivatives: tuple[Derivative, ...] = ()
-    kept: Kept | None = None  # set for a keyed step and its derivatives
+    graphs: SavedGraphs | None = None  # set for a keyed step and its derivatives
     tracked: tuple[int, ...] = ()  # the inputs that a keyed step's function sees as tracked
-    stores: bool = False  # a backward may come for its record
-    seen: list[Any] | None = None  # collects the values of the outputs that are differentiated
-
-    def function(self) -> Flat:
-        guest = self.call.guest
-        fn: Flat = self.call
-        for batched in self.batches:
-            fn = functools.partial(_mapped, guest, fn, batched)
-        if self.seen is not None:
-            fn = functools.partial(_observed, guest, fn, self.seen)
-        for derivative in self.derivatives:
-            fn = functools.partial(derivative.evaluate, guest, fn)
-        return fn
+    stores: bool = False  # a backward may come for its graph
 
     def derived(self, forward: bool, arity: int, wrt: Sequence[int], of: Sequence[int]) -> "Step":
         derivative = Derivative(forward, arity, tuple(wrt), tuple(of))
-        return self._replace(derivatives=(*self.derivatives, derivative), stores=False)
+        return Step(self.batches, (*self.derivatives, derivative), self.graphs, self.tracked)
 
-    def keyed(self, wrt: Sequence[int]) -> "Step":
-        """This forward step, keeping what a backward to the inputs `wrt` needs."""
+    def differentiated(
+        self,
+        forward: bool,
+        wrt: Sequence[int],
+        of: Sequence[int],
+        arrays: Sequence[Array],
+        outputs: Sequence[Array],
+        given: Sequence[Array],
+    ) -> tuple["Step", list[Array]]:
+        """A derivative of this step, which made `outputs` of `arrays`, and the inputs of that.
+
+        `given` has the tangents of the inputs `wrt`, or the cotangents of the outputs `of`.
+        """
+        inputs, evidence = self.split(arrays)
+        if self.is_keyed:
+            evidence = self.evidence(outputs, of)
+        return self.derived(forward, len(inputs), wrt, of), [*inputs, *given, *evidence]
+
+    def keyed(self, wrt: Sequence[int], graphs: SavedGraphs) -> "Step":
+        """This forward step, saving what a backward to the inputs `wrt` needs."""
         tracked = tuple(sorted({*self.tracked, *wrt}))
-        return self._replace(kept=self.kept or Kept(), tracked=tracked, stores=bool(tracked))
+        return Step(self.batches, (), self.graphs or graphs, tracked, bool(tracked))
 
     @property
     def is_keyed(self) -> bool:
-        return self.kept is not None and not self.derivatives
+        return self.graphs is not None and not self.derivatives
 
     @property
     def direction(self) -> str:
         """What `gb.trace` is told, by a host that has no backward pass to be in."""
         return "forward" if all(each.forward for each in self.derivatives) else "backward"
 
-    def witnesses(self, outputs: Sequence[Array], of: Sequence[int]) -> list[Array]:
+    def evidence(self, outputs: Sequence[Array], of: Sequence[int]) -> list[Array]:
         """What a derivative of the outputs `of` this keyed step takes last."""
-        return [*([] if self.call.function.compiled else (outputs[i] for i in of)), outputs[-1]]
+        assert self.graphs is not None
+        return [*(outputs[i] for i in of if self.graphs.needs_outputs), outputs[-1]]
 
     def split(self, arrays: Sequence[Array]) -> tuple[Sequence[Array], Sequence[Array]]:
-        """The inputs proper, and the witnesses."""
-        if self.kept is None or not self.derivatives:
+        """The inputs proper, and the evidence."""
+        if self.graphs is None or not self.derivatives:
             return arrays, ()
-        count = 1 if self.call.function.compiled else 1 + len(self.derivatives[0].outputs)
+        count = 1 + self.graphs.needs_outputs * len(self.derivatives[0].outputs)
         return arrays[:-count], arrays[-count:]
 
     def leading(self, shapes: Sequence[Shape]) -> Shape:
@@ -103,7 +99,7 @@ class Step(NamedTuple):
 
     def batched(
         self, arrays: Sequence[Array], flags: Sequence[bool], xp: Namespace
-    ) -> tuple["Step", list[Any]]:
+    ) -> tuple["Step", list[Array]]:
         """This step over the first axis of the flagged arrays, and the arrays to give that.
 
         A batch of derivatives is the derivative of a batch, once each example has its own copy of
@@ -127,7 +123,9 @@ class Step(NamedTuple):
             output = derivative.outputs[output]
         return False, output
 
-    def shapes(self, inputs: Sequence[Spec], of_call: Callable[[list[Spec]], Any]) -> list[Spec]:
+    def shapes(
+        self, inputs: Sequence[Spec], of_call: Callable[[list[Spec]], Sequence[Spec]]
+    ) -> list[Spec]:
         """The outputs for these inputs, given the outputs of the plain call for any inputs."""
         specs = list(inputs[: self.derivatives[0].arity] if self.derivatives else inputs)
         leading = self.leading([spec.shape for spec in specs])
@@ -142,11 +140,4 @@ class Step(NamedTuple):
         return [*outputs, Spec((*leading, KEY_SIZE), KEY_DTYPE)] if self.is_keyed else outputs
 
 
-def _observed(guest: Guest, fn: Flat, seen: list[Any], *arrays: Array) -> list[Any]:
-    outputs = fn(*arrays)
-    seen.append(list(map(guest.values, outputs)))
-    return outputs
-
-
-def _mapped(guest: Guest, fn: Flat, batched: tuple[bool, ...], *arrays: Array) -> list[Any]:
-    return guest.vmap(fn, arrays, batched)
+VALUE = Step()  # the call itself

@@ -1,25 +1,102 @@
-"""All of the guest's role, from an adapter's `vjp`."""
+"""`GuestAdapter`: all of the guest's role, from a library's `vjp`.
 
+Complex gradients follow torch's convention: that of `abs(z)**2` at `1+2j` is `2+4j`.
+"""
+
+import abc
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._arrays.namespace import NumPyNamespace
+from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.comparison import agree, not_repeated
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.hosts import AutogradAdapter
+from gradbridge.adapters._calls.steps import Step
+from gradbridge.adapters._calls.types import NOTHING, Flat, LinearMap, Pullback, Spec, with_replaced
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
-from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
-from gradbridge.adapters._roles.recorded import check_repeated, zeros_like
-from gradbridge.adapters._steps.calls import Call
-from gradbridge.adapters._steps.roles import NOTHING, Flat, Guest, Pullback, Spec, with_replaced
-from gradbridge.adapters._steps.steps import Step
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.adapters._contract.types import Array, Function, Namespace, Tree, TreeLeaf
 
-if TYPE_CHECKING:
-    from gradbridge.adapters._roles.public import GuestAdapter
+
+class GuestAdapter(AutogradAdapter):
+    """The adapter of a library that differentiates its own functions. Supply three methods.
+
+    Every host can then call a function of the library. A batch is a loop over its examples.
+    Higher orders and forward mode are refused, unless `higher_order` is set.
+    """
+
+    higher_order = False  # `vjp` differentiates a function that calls `vjp` and its pullback
+
+    @functools.cached_property
+    def xp(self) -> Namespace:
+        """The library's array API namespace. Without one, NumPy computes the tape's ops."""
+        return NumPyNamespace(self)
+
+    @functools.cached_property
+    def computes_in_numpy(self) -> bool:  # type: ignore[override]
+        return isinstance(self.xp, NumPyNamespace)
+
+    @abc.abstractmethod
+    def vjp(
+        self, fn: Callable[..., list[Array]], primals: Sequence[Array]
+    ) -> tuple[Sequence[Array], LinearMap]:
+        """`fn(*primals)`, and its pullback.
+
+        Args:
+            fn: It returns a list of floating arrays, which may be empty.
+            primals: The floating arrays to differentiate for. No two are the same object, and `fn`
+                closes over none of them.
+
+        Returns:
+            The outputs, and a function from a cotangent for each output to a gradient for each
+            primal. An unused output's cotangent is None, and a gradient may be None for zero. The
+            pullback may be called many times. If it calls `fn` again, that sees the state of its
+            first run, and the outputs are compared.
+        """
+
+    @abc.abstractmethod
+    def traced(self, array: Array) -> str | None:
+        """What to call the array if the library is differentiating or tracing it, else None."""
+
+    @abc.abstractmethod
+    def detach(self, array: Array) -> Array:
+        """The same values, cut off from the library's differentiation."""
+
+    def zeros_like(self, array: Array) -> Array:
+        zeros = np.zeros(tuple(array.shape), NUMPY.native_dtype(self.dtype_of(array)))
+        return Move(zeros, self, self.device_of(array), constant=True, quiet=True).array
+
+    # The library must differentiate the next three.
+
+    def snapshot(self, array: Array) -> Array:
+        """The array as it is now, such that a write to either one leaves the other alone."""
+        return array if self.immutable else self.clone(array)
+
+    def stack(self, arrays: Sequence[Array]) -> Array:
+        """The arrays along a new first axis."""
+        return self.xp.stack(arrays)
+
+    def move_natively(self, array: Array, device: str, dtype: str) -> Array:
+        """The array on a device and in a dtype, either of which it may have already."""
+        if dtype != self.dtype_of(array):
+            array = self.xp.astype(array, self.native_dtype(dtype))
+        return array if device == self.device_of(array) else self.to_device(array, device)
+
+    def guest(self) -> Guest:
+        return VjpGuest(self)
 
 
 class VjpGuest(Guest):
-    adapter: "GuestAdapter"
+    adapter: GuestAdapter
 
     def vjp(
         self, fn: Flat, inputs: Sequence[Array], wrt: Sequence[int]
@@ -44,7 +121,8 @@ class VjpGuest(Guest):
             pairs = ((cotangents[i], outputs[i]) for i in floating)
             grads = pullback([None if x is None else self.fit(x, like) for x, like in pairs])
             while results:
-                check_repeated(adapter, outputs, results.pop(), f"A function of {adapter.name}")
+                if not all(map(agree, outputs, results.pop())):
+                    raise not_repeated(f"A function of {adapter.name}")
             return grads
 
         return outputs, Pullback(pull)
@@ -68,7 +146,7 @@ class VjpGuest(Guest):
         return self.adapter.move_natively(array, self.adapter.device_of(array), dtype)
 
     def fit(self, array: Array, like: Array) -> Array:
-        return zeros_like(self.adapter, like) if array is None else super().fit(array, like)
+        return self.adapter.zeros_like(like) if array is None else super().fit(array, like)
 
     def shield(self, array: Array) -> Array:
         return self.adapter.snapshot(array)
@@ -91,10 +169,10 @@ class VjpGuest(Guest):
         return NOTHING
 
     def launch(
-        self, step: Step, inputs: Sequence[Array], wrt: Sequence[int]
+        self, call: Call, step: Step, fn: Flat, inputs: Sequence[Array], wrt: Sequence[int]
     ) -> tuple[list[Array], Pullback | None]:
         """Derivatives leave detached. The call's own outputs do not, so that a closure shows."""
-        outputs, pullback = super().launch(step, inputs, wrt)
+        outputs, pullback = super().launch(call, step, fn, inputs, wrt)
 
         def detached(arrays: Sequence[Array]) -> list[Array]:
             return [None if each is None else self.adapter.detach(each) for each in arrays]

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from gradbridge.adapters._arrays.objects import Reach
 from gradbridge.adapters._contract.errors import BridgeError, BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Function, TreeLeaf
-from gradbridge.adapters._steps.bindings import variables
 
 
 def error(what: str) -> BridgeTypeError:
@@ -26,23 +26,17 @@ def tracked(leaf: TreeLeaf) -> str | None:
     return "a gb.Tensor" if on_tape else None
 
 
-def blame(failure: Exception, fn: Callable[..., Any], is_own: Callable[[Any], bool]) -> None:
+def blame(failure: Exception, fn: Function, is_own: Callable[[TreeLeaf], bool]) -> None:
     """Raise a clearer error, if this one may have come of another library's tracked array.
 
     Every library refuses to read such an array, but its advice is to detach it.
     """
     if isinstance(failure, BridgeError):
         return
-    for found in (*_closed_over(fn), *_looked_at(failure)):
-        for leaf in found.values() if isinstance(found, dict) else [found]:
-            if not is_own(leaf) and (what := tracked(leaf)):
-                kind = BridgeTypeError if isinstance(failure, TypeError) else BridgeRuntimeError
-                raise kind(f"{failure}\nThe likely cause: {error(what)}") from failure
-
-
-def _closed_over(fn: Function) -> list[Any]:
-    fn = inspect.unwrap(fn)
-    return [each.value for each in variables(fn)] if inspect.isfunction(fn) else []
+    for leaf in (*Reach([inspect.unwrap(fn)]).leaves.values(), *_looked_at(failure)):
+        if not is_own(leaf) and (what := tracked(leaf)):
+            kind = BridgeTypeError if isinstance(failure, TypeError) else BridgeRuntimeError
+            raise kind(f"{failure}\nThe likely cause: {error(what)}") from failure
 
 
 def _looked_at(failure: Exception) -> list[Any]:

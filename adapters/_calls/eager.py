@@ -1,0 +1,139 @@
+"""A call that runs when it is made, and the derivatives that its host asks for later."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+from gradbridge.adapters._arrays.loans import Views
+from gradbridge.adapters._calls import runs, scaling
+from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.crossing import Crossing
+from gradbridge.adapters._calls.forwards import Forward
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.placement import home_of
+from gradbridge.adapters._calls.skeletons import Skeleton
+from gradbridge.adapters._calls.steps import Step
+from gradbridge.adapters._calls.types import Place, Pullback
+from gradbridge.adapters._contract.events import origin
+from gradbridge.adapters._contract.types import Array
+
+
+class EagerCall:
+    """Runs the steps of one call on the host's arrays. The host's graph keeps it alive.
+
+    Args:
+        may_rerun: A derivative may come even if no input of the first run needs a gradient.
+        scales: It scales the gradient of a scaled stage itself, since its host does not.
+    """
+
+    __slots__ = (
+        "_may_rerun", "_original", "_scales", "_views", "call", "forward", "guest", "home",
+        "places", "result",
+    )  # fmt: skip
+    forward: Forward
+    home: str
+    places: list[Place]  # of the first run's inputs
+    result: Skeleton
+
+    def __init__(
+        self, guest: Guest, call: Call, *, may_rerun: bool = False, scales: bool = True
+    ) -> None:
+        self.guest, self.call, self._may_rerun = guest, call, may_rerun
+        self._scales = scales and call.function.scaled
+        self._views: Views | None = None  # of the inputs that the pullback reads, on a GPU
+
+    def run(self, step: Step, arrays: Sequence[Array], wrt: Sequence[int] = ()) -> list[Array]:
+        """The outputs of a step, in the host. A derivative gives None for zeros.
+
+        Args:
+            step: First the call itself, or a batch of it, and then any of its derivatives.
+            arrays: An input that `reads` does not list may be None.
+            wrt: For the first run, the inputs that a backward may come for.
+        """
+        if not step.derivatives:
+            return self._first_run(step, arrays, wrt)
+        if self._scales:
+            return scaling.derivative(self.call.host, step, arrays, self._derivative)
+        return self._derivative(step, arrays)
+
+    def reads(self, step: Step) -> bool:
+        """Whether a derivative reads any input of the first run."""
+        pullback = self.forward.pullback
+        return (
+            pullback is None
+            or bool(pullback.reads)
+            or not runs.has_pullback_for(self.forward, step)
+        )
+
+    def constants(self, step: Step) -> Sequence[int]:
+        """The outputs that the host need not track, since no differentiated input reaches them.
+
+        State such as BatchNorm's statistics then does not chain one step's graph to the next. If
+        all outputs are constants, none is named, and a backward from them gives zeros.
+        """
+        if step.derivatives or (pullback := self.forward.pullback) is None:
+            return ()
+        return pullback.constants if len(pullback.constants) < self.forward.outputs else ()
+
+    def with_pullback(self, pullback: Pullback) -> Self:
+        """The same call, for a host that takes over the pullback's residuals or gives them back."""
+        twin = copy.copy(self)
+        twin.forward, twin._views = self.forward._replace(pullback=pullback), None
+        return twin
+
+    def _first_run(self, step: Step, arrays: Sequence[Array], wrt: Sequence[int]) -> list[Array]:
+        guest, call = self.guest, self.call
+        devices = list(map(call.host.device_of, arrays))
+        self.home, self.places = home_of(devices), list(zip(devices, call.dtypes, strict=False))
+        snapshot = call.snapshot() if wrt or self._may_rerun else None
+        crossing = Crossing(guest, call, self.home)
+        with crossing.block:
+            with guest.scope(call):
+                inputs = crossing.enter_all(arrays)
+                outputs, self.result, self.forward = runs.first_run(
+                    guest, call, step, inputs, tuple(wrt), snapshot
+                )
+            results = list(map(crossing.leave, outputs))
+        self._original = ((), ()) if call.function.compiled else (inputs, outputs)
+        if crossing.loan and (pullback := self.forward.pullback) and pullback.reads:
+            self._views = crossing.loan.views([arrays[i] for i in pullback.reads])
+        return results
+
+    def _derivative(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
+        guest, call, host = self.guest, self.call, self.call.host
+        crossing = Crossing(guest, call, self.home)
+
+        def inputs(positions: Sequence[int]) -> list[Array]:
+            lent = self._still_lent(positions, arrays) if self._views and crossing.loan else []
+            rest = positions[len(lent) :]
+            return lent + crossing.enter([arrays[i] for i in rest], rest)
+
+        with origin(step.direction, call.line), crossing.block:
+            with guest.scope(call):
+                results = runs.derivative(guest, call, step, inputs, self.forward, self._first)
+            found = []
+            for index, result in enumerate(results):
+                like_input, i = step.origin(index)
+                if not like_input:
+                    found.append(crossing.leave(result))
+                elif i < len(self.places):
+                    found.append(crossing.leave(result, self.places[i]))
+                else:
+                    place = host.device_of(arrays[i]), host.dtype_of(arrays[i])
+                    found.append(crossing.leave(result, place))
+        return found
+
+    def _still_lent(self, positions: Sequence[int], arrays: Sequence[Array]) -> list[Array]:
+        """The guest's views of the inputs that come first, if the host has not moved those."""
+        assert self._views is not None and self.forward.pullback is not None
+        reads = list(self.forward.pullback.reads)
+        if list(positions[: len(reads)]) != reads:
+            return []
+        addresses = [self.call.host.address(arrays[i]) for i in reads]
+        return self._views.arrays if addresses == self._views.addresses else []
+
+    def _first(self) -> runs.Original:
+        batches, wrt, _, _, snapshot, generators = self.forward
+        inputs, outputs = self._original
+        step = Step(batches, tracked=tuple(wrt))
+        return runs.Original(step, inputs, dict(enumerate(outputs)), snapshot, generators)

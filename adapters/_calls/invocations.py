@@ -1,0 +1,180 @@
+"""A call as a function of the guest's flat arrays, which is what a guest differentiates."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._arrays import keys, trees
+from gradbridge.adapters._arrays.dtypes import KIND
+from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._calls import closures
+from gradbridge.adapters._calls.calls import Call, Changed
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.placement import REAL_PART, held
+from gradbridge.adapters._calls.skeletons import BARE, Skeleton
+from gradbridge.adapters._calls.snapshots import Snapshot
+from gradbridge.adapters._calls.steps import Derivative, Step
+from gradbridge.adapters._calls.types import Flat, with_replaced
+from gradbridge.adapters._contract import autocast
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of
+from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
+
+
+class Invocation:
+    """Puts the arrays into the arguments, calls the function, and takes its result apart.
+
+    Args:
+        snapshot: The function's state as the call saw it, if that has to be kept.
+        replays: The function has already run on that state, so it must not change it again.
+    """
+
+    __slots__ = ("call", "guest", "outputs", "replays", "result", "snapshot", "substitutes")
+    is_trial = False
+
+    def __init__(
+        self, guest: Guest, call: Call, snapshot: Snapshot | None = None, *, replays: bool = False
+    ) -> None:
+        self.guest, self.call, self.snapshot, self.replays = guest, call, snapshot, replays
+        self.result = None if call.outline is None else call.outline.result  # without its arrays
+        self.outputs: list[Array] | None = None  # of the latest replay, before any derivative
+        self.substitutes: Mapping[int, object] | None = None  # see `Snapshot.replay`
+
+    def of(self, step: Step) -> Flat:
+        """The step as a function. Only its first run can change the function's state."""
+        fn: Flat = self
+        for batched in step.batches:
+            fn = functools.partial(_mapped, self.guest, fn, batched)
+        if self.call.function.has_state or self.replays:
+            fn = functools.partial(self._run_once, fn)
+        for derivative in step.derivatives:
+            fn = functools.partial(_differentiated, self.guest, fn, derivative)
+        return fn
+
+    def _run_once(self, fn: Flat, *arrays: Array) -> list[Array]:
+        outputs = fn(*arrays)
+        if self.replays and self.outputs is None:
+            self.outputs = list(map(self.guest.values, outputs))
+        self.replays = True
+        return outputs
+
+    def __call__(self, *inputs: Array) -> list[Array]:
+        guest, call = self.guest, self.call
+        arrays = list(inputs[: len(call.dtypes)])
+        if not (self.is_trial or call.traits.only_reads_inputs):
+            arrays = list(map(guest.shield, arrays))
+        if call.function.dtype in REAL_PART:  # here, so that the cast is differentiated
+            arrays = [
+                guest.cast(array, call.arrives_as(dtype)) if KIND[dtype] == "real" else array
+                for array, dtype in zip(arrays, call.dtypes, strict=True)
+            ]
+        if call.seeded or call.generators is not None:
+            with guest.drawing_from(inputs[-1] if call.seeded else None, call.generators):
+                result = guest.run(self._on_its_state, arrays)
+        else:
+            result = guest.run(self._on_its_state, arrays)
+        skeleton, outputs = (BARE, [result]) if guest.owns(result) else self._flatten(result)
+        expected = self.result or skeleton
+        if expected is not skeleton and not expected.matches(skeleton):
+            raise Changed(
+                f"{call.function.name} returned another tree, or other values besides arrays, than "
+                f"expected: {skeleton.describe()}, after {expected.describe()}. Only arrays can "
+                "change from run to run here. Return such values as arrays."
+            )
+        self.result = skeleton
+        return outputs
+
+    def _on_its_state(self, *arrays: Array) -> Tree:
+        call, snapshot = self.call, self.snapshot
+        if snapshot is None or not (self.replays or snapshot.differs):
+            return self._invoke(call.function.fn, call.arguments, arrays)
+
+        def invoke(roots: Sequence[Any]) -> Tree:
+            leaves = with_replaced(call.arguments.leaves, call.object_slots(), roots[1:])
+            return self._invoke(roots[0], call.arguments._replace(leaves=tuple(leaves)), arrays)
+
+        if self.replays:
+            return snapshot.replay(invoke, call.function.name, self.substitutes)
+        return snapshot.run(invoke, call.function.name)
+
+    def _invoke(self, fn: Function, arguments: Skeleton, arrays: Sequence[Array]) -> Tree:
+        args, kwargs = (arrays, {}) if arguments.structure is None else arguments.fill(arrays)
+        return invoke(self.guest, self.call, fn, args, kwargs)
+
+    def _flatten(self, result: Tree) -> tuple[Skeleton, list[Array]]:
+        guest, name = self.guest, self.call.function.name
+        wanted = functools.partial(must_come_back, self.call)
+        leaves, structure = keys.release(trees.flatten(result, wanted, None))
+        slots, outputs = [], []
+        for slot, leaf in enumerate(leaves):
+            if not guest.owns(leaf):
+                if what := closures.tracked(leaf):
+                    raise closures.error(what)
+                if self._is_varying_number(leaves, slot):
+                    leaf = np.asarray(leaf)
+                if (owner := adapter_of(leaf)) is None:
+                    trees.refuse_hidden(leaf, guest.owns, structure, slot)
+                    continue
+                if owner.takes_recording_arrays and guest.adapter.autograd is not None:
+                    raise BridgeTypeError(
+                        f"{name} returned an array of {owner.name}, whose ops drop the gradients "
+                        f"of {guest.adapter.name}. Pass in as arguments the arrays of {owner.name} "
+                        "that it uses."
+                    )
+                dtype = held(owner.dtype_of(leaf), guest.adapter)
+                leaf = Move(leaf, guest.adapter, None, dtype, copy=True).array
+            slots.append(slot)
+            outputs.append(leaf)
+        if structure.is_leaf() and slots:
+            return BARE, outputs
+        return Skeleton.of(structure, leaves, slots), outputs
+
+    def _is_varying_number(self, leaves: Sequence[TreeLeaf], slot: int) -> bool:
+        """Whether this is a Python number that a staged program must get from each run.
+
+        What stays in the skeleton is the trial's. A real run checks that, but a host drops a call
+        that has no outputs. So an integer stays only if an array stands beside it.
+        """
+        if not isinstance(leaves[slot], int | float | complex):
+            return False
+        if self.result is not None:
+            return self.result.structure is None or slot in self.result.slots
+        stays = isinstance(leaves[slot], int) and any(map(self.guest.owns, leaves))
+        return self.is_trial and not stays
+
+
+def invoke(
+    guest: Guest, call: Call, fn: Function, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Tree:
+    """`fn(*args, **kwargs)`, under the autocast setting that the call was made in."""
+    try:
+        if call.autocast is None and autocast.current() is None:
+            return fn(*args, **kwargs)
+        with autocast.entered(call.autocast):
+            return fn(*args, **kwargs)
+    except (TypeError, RuntimeError) as error:
+        closures.blame(error, fn, guest.owns)
+        raise
+
+
+def must_come_back(call: Call, array: Array) -> bool:
+    """Whether an object of the result that holds this array is opened, so that it can cross."""
+    return call.function.guest is NUMPY or adapter_of(array) is not NUMPY
+
+
+def _mapped(guest: Guest, fn: Flat, batched: tuple[bool, ...], *arrays: Array) -> list[Array]:
+    return guest.vmap(fn, arrays, batched)
+
+
+def _differentiated(guest: Guest, fn: Flat, derivative: Derivative, *arrays: Array) -> list[Array]:
+    forward, arity, wrt, of = derivative
+    inputs, given = arrays[:arity], arrays[arity:]
+    chosen = [inputs[i] for i in wrt]
+    if forward:
+        tangents = guest.jvp(fn, inputs, wrt, list(map(guest.fit, given, chosen)))
+        return [tangents[i] for i in of]
+    outputs, pullback = guest.vjp(fn, inputs, wrt)
+    grads = pullback(with_replaced([None] * len(outputs), of, given))
+    return list(map(guest.fit, grads, chosen))

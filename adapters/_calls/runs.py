@@ -1,0 +1,158 @@
+"""Running a step in the guest: the first run of a call, and then each of its derivatives."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from gradbridge.adapters._arrays.move import on_host
+from gradbridge.adapters._calls import escapes
+from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.comparison import agree, not_repeated
+from gradbridge.adapters._calls.forwards import Forward
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.invocations import Invocation
+from gradbridge.adapters._calls.skeletons import Skeleton
+from gradbridge.adapters._calls.snapshots import Snapshot
+from gradbridge.adapters._calls.steps import Step
+from gradbridge.adapters._calls.types import with_replaced
+from gradbridge.adapters._contract.types import Array
+
+
+class Original(NamedTuple):
+    """A first run, as far as a second one needs it. Its arrays are the guest's."""
+
+    step: Step  # its batches, and the inputs that it tracked
+    inputs: Sequence[Array]
+    outputs: dict[int, Array]  # those that are known, by position
+    snapshot: Snapshot | None
+    generators: object = None
+    ran: np.ndarray | None = None  # for a batch: the examples that have had a first run at all
+
+
+class Inputs(Protocol):
+    """The inputs of a derivative. Each crosses into the guest only if it is asked for."""
+
+    def __call__(self, positions: Sequence[int], /) -> list[Array]: ...
+
+
+def first_run(
+    guest: Guest,
+    call: Call,
+    step: Step,
+    inputs: Sequence[Array],
+    wrt: Sequence[int],
+    snapshot: Snapshot | None,
+) -> tuple[list[Array], Skeleton, Forward]:
+    """The outputs of a step that is no derivative, the rest of its result, and what it leaves."""
+    if call.function.compiled:
+        outputs, pullback, result = guest.launch_compiled(call, step, inputs, wrt)
+        return outputs, result, Forward(step.batches, wrt, pullback, len(outputs), None, None)
+    if wrt and call.function.escaped:
+        escapes.refuse_use(guest, call, step, inputs, snapshot)
+    may_draw = snapshot is not None and call.runs_once and not (call.seeded or step.batches)
+    generators = guest.generators() if may_draw else None
+    invocation = Invocation(guest, call, snapshot)
+    fn = invocation.of(step)
+    if wrt and snapshot is not None:
+        fn = escapes.noting(call, snapshot, fn)
+    outputs, pullback = guest.launch(call, step, fn, inputs, wrt)
+    if generators is not None and generators == guest.generators():
+        generators = None
+    assert invocation.result is not None
+    forward = Forward(step.batches, wrt, pullback, len(outputs), snapshot, generators)
+    return outputs, invocation.result, forward
+
+
+def has_pullback_for(forward: Forward | None, step: Step) -> bool:
+    """Whether the step is a first derivative in reverse mode, of just that run."""
+    if forward is None or forward.pullback is None or len(step.derivatives) > 1:
+        return False
+    is_forward_mode, _, wrt, _ = step.derivatives[0]
+    covered = wrt == forward.wrt or set(wrt).issubset(forward.wrt)
+    return covered and not is_forward_mode and step.batches == forward.batches
+
+
+def derivative(
+    guest: Guest,
+    call: Call,
+    step: Step,
+    inputs: Inputs,
+    forward: Forward | None,
+    original: Callable[[], Original],
+    *,
+    keep: bool = True,
+) -> Sequence[Array]:
+    """The outputs of a derived step, with None for zeros.
+
+    It uses the saved pullback where that serves, and else runs the function again.
+
+    Args:
+        forward: What the first run left, if it is still there.
+        original: Gives the first run, for a second one to repeat.
+        keep: The pullback may be asked for again.
+    """
+    if call.function.escaped:
+        call.function.escaped.clear()
+    if not has_pullback_for(forward, step):
+        del forward  # before its graph is built again
+        last = step.derivatives[-1]
+        count = last.arity + len(last.wrt if last.forward else last.outputs)
+        return _run_again(guest, call, step, inputs(range(count)), original())
+    assert forward is not None and forward.pullback is not None
+    pullback, (_, arity, wrt, of) = forward.pullback, step.derivatives[0]
+    entered = inputs([*pullback.reads, *range(arity, arity + len(of))])
+    read, given = entered[: len(pullback.reads)], entered[len(pullback.reads) :]
+    cotangents = with_replaced([None] * forward.outputs, of, given)
+    grads = pullback.function([*pullback.residuals, *read], cotangents, keep)
+    return grads if wrt == forward.wrt else [grads[forward.wrt.index(i)] for i in wrt]
+
+
+def _run_again(
+    guest: Guest, call: Call, step: Step, inputs: Sequence[Array], original: Original
+) -> list[Array]:
+    """A derivative from a second run, which sees the state and the random numbers of the first.
+
+    What no snapshot holds, such as a file or the inside of a compiled object, may have changed all
+    the same. So the outputs of the second run are compared with those of the first.
+    """
+    if call.function.compiled:
+        return guest.launch_compiled(call, step, inputs, ())[0]
+    call = call._replace(generators=original.generators)
+
+    def replay(step: Step, inputs: Sequence[Array], wrt: Sequence[int]) -> tuple[list[Array], bool]:
+        invocation = Invocation(guest, call, original.snapshot, replays=True)
+        results, _ = guest.launch(call, step, invocation.of(step), inputs, wrt)
+        return results, _repeats(call, original, invocation.outputs or [])
+
+    results, repeated = replay(step, inputs, ())
+    # The derivative may have more batch axes than the first run had. Forward mode and batching may
+    # also pick kernels that round otherwise, which is all there is to an output that cancels to
+    # zero. So the function gets a second chance, in the very way that it first ran.
+    while not repeated and not replay(original.step, original.inputs, original.step.tracked)[1]:
+        if (example := _only_example(original)) is None:
+            raise not_repeated(call.function.name)
+        original = example
+    return results
+
+
+def _repeats(call: Call, original: Original, outputs: Sequence[Array]) -> bool:
+    pairs = [(first, outputs[i]) for i, first in original.outputs.items()]
+    if (ran := original.ran) is not None and not ran.all():
+        pairs = [(on_host(first)[ran], on_host(second)[ran]) for first, second in pairs]
+    return all(agree(first, second, call.function.dtype) for first, second in pairs)
+
+
+def _only_example(original: Original) -> Original | None:
+    """The run without its outermost batch axis, if all the outputs along that are copies of one."""
+    batches, ran = original.step.batches, original.ran
+    outputs = {i: on_host(each) for i, each in original.outputs.items()}
+    if ran is None or not batches or not all((x == x[:1]).all() for x in outputs.values()):
+        return None
+    flags = zip(original.inputs, batches[-1], strict=True)
+    return original._replace(
+        step=original.step._replace(batches=batches[:-1]),
+        inputs=[x[0, ...] if flag else x for x, flag in flags],
+        outputs={i: each[0, ...] for i, each in outputs.items()},
+        ran=ran[0],
+    )

@@ -1,0 +1,170 @@
+"""Learning what a call will return before it runs, for hosts that trace a program first.
+
+The function has a *trial*: a run on arrays without values, or else on stand-ins. Whatever the trial
+changes in the function's state is undone.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from gradbridge.adapters._arrays import dtypes, objects, trees
+from gradbridge.adapters._calls.calls import Call, Changed, Outline
+from gradbridge.adapters._calls.crossing import Crossing
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.invocations import Invocation
+from gradbridge.adapters._calls.placement import home_of, promoted
+from gradbridge.adapters._calls.skeletons import BARE, Skeleton
+from gradbridge.adapters._calls.snapshots import Snapshot
+from gradbridge.adapters._calls.types import PartialShape, Spec, Traits
+from gradbridge.adapters._contract.backend import parse_dtype
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import adapter_of, owner_of
+from gradbridge.adapters._contract.types import Array, Tree
+
+
+def outline_of(
+    guest: Guest, call: Call, specs: Sequence[Spec], arrays: Sequence[Array] | None = None
+) -> Outline:
+    """What the call will return and do. `arrays` are its inputs, if they have values already."""
+    function, snapshot = call.function, call.snapshot()
+    key = None if arrays or function.out_shapes is not None else _cache_key(call, specs)
+    state, cached = function.cache.get(key, (None, None))
+    if cached is not None and state == (snapshot and snapshot.serial):
+        return cached
+    home = home_of([spec.device for spec in specs])
+    if function.out_shapes is None:
+        result, outputs, traits = _tried_out(guest, call, specs, arrays, snapshot)
+    else:
+        result, outputs = declared(call, specs)
+        traits = Traits(has_effects=snapshot is not None and snapshot.could_change())
+    returned = tuple(Spec(spec.shape, call.returns_as(spec.dtype), home) for spec in outputs)
+    outline = Outline(result, returned, traits)
+    if key is not None and not traits.closes_over:
+        function.remember(key, ((snapshot := call.snapshot()) and snapshot.serial, outline))
+    return outline
+
+
+def _tried_out(
+    guest: Guest,
+    call: Call,
+    specs: Sequence[Spec],
+    arrays: Sequence[Array] | None,
+    snapshot: Snapshot | None,
+) -> tuple[Skeleton, list[Spec], Traits]:
+    call = call._replace(outline=None, seeded=False)
+    trial = _Trial(guest, call, snapshot and snapshot.thorough())
+    with guest.scope(call):
+        inputs = arrays and Crossing(guest, call, "cpu", on_stream=True).enter_all(arrays)
+        try:
+            found, traits = guest.try_out(trial, list(map(call.crossed, specs)), inputs)
+        except Exception as error:
+            if inputs is None:
+                error.add_note(
+                    f"gradbridge ran {call.function.name} on stand-in values, to learn the shapes "
+                    "of its outputs. If it needs real ones, pass out_shapes= to gb.wrap."
+                )
+            raise
+    if trial.has_effects:  # it may have kept its inputs, which undoing that has hidden
+        traits = traits._replace(
+            has_effects=True, only_appends=trial.only_appends, only_reads_inputs=False
+        )
+    outputs = [Spec(tuple(each.shape), guest.dtype_of(each)) for each in found]
+    return trial.result or BARE, outputs, traits
+
+
+class _Trial(Invocation):
+    """An invocation whose changes to the function's state are undone after each run."""
+
+    __slots__ = ("has_effects", "only_appends")
+    is_trial = True
+
+    def __init__(self, guest: Guest, call: Call, snapshot: Snapshot | None) -> None:
+        super().__init__(guest, call, snapshot)
+        self.has_effects, self.only_appends = False, True
+
+    def __call__(self, *inputs: Array) -> list[Array]:
+        self.result = None
+        try:
+            return super().__call__(*inputs)
+        finally:
+            if (snapshot := self.snapshot) is not None:
+                changes = snapshot.roll_back(self.call.function.name)
+                self.has_effects |= any(changes)
+                self.only_appends &= snapshot.only_appends(changes)
+
+
+def declared(call: Call, specs: Sequence[Spec]) -> tuple[Skeleton, list[Spec]]:
+    """What `out_shapes` says: a tree of shapes or of things with a shape and a dtype."""
+    shapes = call.function.out_shapes
+    if callable(shapes) and not hasattr(shapes, "shape"):
+        given = [_Placeholder(spec.shape, spec.dtype) for spec in specs]
+        args, kwargs = (given, {}) if call.arguments is BARE else call.arguments.fill(given)
+        shapes = shapes(*args, **kwargs)
+    floating = promoted("float32", call.dtypes)
+
+    def opened(tree: Tree) -> Tree:
+        if hasattr(tree, "shape") and hasattr(tree, "dtype"):
+            return _Placeholder(tuple(tree.shape), str(parse_dtype(tree.dtype)))
+        if isinstance(tree, tuple) and all(
+            hasattr(type(n), "__index__") and _is_size(n) for n in tree
+        ):
+            return _Placeholder(tuple(tree), floating)
+        if isinstance(tree, dict):
+            return type(tree)({key: opened(each) for key, each in tree.items()})
+        if isinstance(tree, tuple | list):
+            return getattr(tree, "_make", type(tree))(map(opened, tree))
+        if tree is not None:
+            raise BridgeTypeError(
+                f"out_shapes holds {tree!r}, which describes no array. For each output give a "
+                "tuple of sizes, or an object with a shape and a dtype."
+            )
+        return None
+
+    leaves, structure = trees.flatten(opened(shapes))
+    slots = [i for i, leaf in enumerate(leaves) if leaf is not None]
+    skeleton = BARE if structure.is_leaf() and slots else Skeleton.of(structure, leaves, slots)
+    return skeleton, [Spec(leaves[i].shape, leaves[i].dtype) for i in slots]
+
+
+def check(call: Call, output: Array, shape: PartialShape, dtype: str) -> str:
+    """The output's dtype, if it can fill the place that the host has made for it."""
+    found = tuple(output.shape), owner_of(output).dtype_of(output)
+    fits = found[0] == tuple(shape) or (
+        len(found[0]) == len(shape)
+        and all(n in (m, None) for m, n in zip(found[0], shape, strict=True))
+    )
+    if not fits or dtypes.KIND[found[1]] != dtypes.KIND[dtype]:
+        call.function.cache.clear()
+        raise Changed(
+            f"{call.function.name} returned an array of shape {found[0]} and dtype {found[1]}, "
+            f"but {call.host.name} was told to expect {tuple(shape)} and {dtype}. Pass gb.wrap the "
+            "right out_shapes=, and pad an output whose shape depends on the values."
+        )
+    return found[1]
+
+
+class _Placeholder:
+    """An array as `out_shapes` sees it."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: str) -> None:
+        self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
+
+
+def _is_size(item: Any) -> bool:
+    return not hasattr(item, "shape") or (item.shape == () and adapter_of(item) is not None)
+
+
+def _cache_key(call: Call, specs: Sequence[Spec]) -> Hashable:
+    """All that the outline depends on but the function's state, or None if that has no key."""
+    structure, leaves, slots = call.arguments
+    others = []
+    for leaf in leaves:
+        if type(leaf) in objects.SCALARS:
+            others.append((type(leaf), leaf))
+        elif adapter_of(leaf) is not None:
+            others.append((type(leaf), (tuple(leaf.shape), leaf.dtype)))
+        else:
+            return None
+    settings = call.host, call.host.holds("float64"), call.autocast
+    key: Any = settings, structure, slots, tuple(others), tuple(specs)
+    return key

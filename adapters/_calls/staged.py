@@ -1,0 +1,173 @@
+"""A call that its host has put into a program, which runs it later and as often as it likes."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradbridge.adapters._arrays.move import on_host
+from gradbridge.adapters._calls import runs, scaling, snapshots
+from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.crossing import Crossing
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.placement import home_of
+from gradbridge.adapters._calls.saved_graphs import SNAPSHOT, TAG, SavedGraph, SavedGraphs
+from gradbridge.adapters._calls.skeletons import Skeleton
+from gradbridge.adapters._calls.steps import Step
+from gradbridge.adapters._calls.traced_state import TracedState
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.types import Array
+
+_UNSEEN = 8 << 20  # bytes that a graph is taken to hold if nothing has measured it
+
+
+class StagedCall:
+    """Runs the steps of one call for a program. It is immutable, and holds nothing of the program.
+
+    Args:
+        state: What the function's runs see. Without it, they see the function as it is.
+        scales: It scales the gradient of a scaled stage itself, since its host does not.
+    """
+
+    __slots__ = ("_scales", "call", "guest", "state")
+
+    def __init__(
+        self, guest: Guest, call: Call, state: TracedState | None, *, scales: bool = False
+    ) -> None:
+        self.guest, self.call, self.state = guest, call, state
+        self._scales = scales and call.function.scaled
+
+    def __repr__(self) -> str:
+        return repr(self.call)
+
+    def keyed(self, step: Step, wrt: Sequence[int]) -> Step:
+        """A forward step, saving what a backward to the inputs `wrt` needs."""
+        return step.keyed(wrt, SavedGraphs(needs_outputs=not self.call.function.compiled))
+
+    # On the host's own arrays
+
+    def run(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
+        """A step's outputs in the host. A keyed step's end with its key, as a NumPy array."""
+        if not step.derivatives:
+            return self.first_run(step, arrays)[0]
+        if self._scales:
+            return scaling.derivative(self.call.host, step, arrays, self._run_derivative)
+        return self._run_derivative(step, arrays)
+
+    def first_run(self, step: Step, arrays: Sequence[Array]) -> tuple[list[Array], Skeleton]:
+        """`run` for a step that is no derivative, which also gives the rest of the result."""
+        crossing = self._crossing(arrays)
+        with crossing.block:
+            with self.guest.scope(self.call):
+                outputs, result, key = self.forward(step, arrays, crossing, {})
+            return [*map(crossing.leave, outputs), *([] if key is None else [key])], result
+
+    def _run_derivative(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
+        host, crossing, found = self.call.host, self._crossing(arrays), []
+        with crossing.block:
+            with self.guest.scope(self.call):
+                results = self.derivative(step, arrays, lambda array: array, crossing, {})
+            for index, result in enumerate(results):
+                like_input, i = step.origin(index)
+                place = (
+                    (host.device_of(arrays[i]), host.dtype_of(arrays[i])) if like_input else None
+                )
+                is_zero = result is None
+                found.append(
+                    host.zeros_like(arrays[i]) if is_zero else crossing.leave(result, place)
+                )
+        return found
+
+    def _crossing(self, arrays: Sequence[Array]) -> Crossing:
+        devices = list(map(self.call.host.device_of, arrays[: len(self.call.dtypes)]))
+        return Crossing(self.guest, self.call, home_of(devices))
+
+    # On any arrays, within the guest's scope. The results are the guest's.
+
+    def forward(
+        self, step: Step, arrays: Sequence[Array], crossing: Crossing, addresses: Mapping[int, int]
+    ) -> tuple[list[Array], Skeleton, np.ndarray | None]:
+        """The outputs of a step that is no derivative, the rest of its result, and its key.
+
+        `addresses` has the inputs that the host may overwrite once this returns. They are copied,
+        until a backward has shown that the host leaves them in place.
+        """
+        guest, call, graphs = self.guest, self.call, step.graphs
+        snapshot = call.snapshot() if self.state is None else self.state.snapshot()
+        if graphs is None:
+            inputs = crossing.enter_all(arrays)
+            return *runs.first_run(guest, call, step, inputs, (), snapshot)[:2], None
+        leading = step.leading([each.shape for each in arrays]) if step.batches else ()
+        key = graphs.new_key(leading, 0 if snapshot is None else snapshot.serial)
+        stores, borrowed, copied = step.stores and key.size, [], 0
+        if stores:
+            arrays, lends = list(arrays), guest.borrower(call) is not None
+            for i in addresses:
+                if lends and graphs.is_steady(i):
+                    borrowed.append(i)
+                    continue
+                copied += arrays[i].nbytes
+                if lends:
+                    arrays[i] = owner_of(arrays[i]).clone(arrays[i])
+            graphs.make_room(copied)
+        inputs = crossing.enter_all(arrays)
+        outputs, result, forward = runs.first_run(guest, call, step, inputs, step.tracked, snapshot)
+        if stores and (pullback := forward.pullback) is not None:
+            if not graphs.is_sized:
+                seen = call.traits.nbytes * math.prod(leading)
+                graphs.size(copied + (pullback.weigh() if pullback.weigh else seen or _UNSEEN))
+            graphs.add(key, SavedGraph(forward, crossing.home, addresses, borrowed))
+        return outputs, result, key
+
+    def derivative(
+        self,
+        step: Step,
+        given: Sequence[Any],
+        view: Callable[[Any], Array],
+        crossing: Crossing,
+        addresses: Mapping[int, int],
+    ) -> Sequence[Array]:
+        """The outputs of a derived step, with None for zeros.
+
+        `view` makes an array of any of the inputs `given`, most of which a pullback never reads.
+        """
+        graph, keep, key = None, False, None
+        if step.graphs is not None:
+            key = on_host(view(given[-1]))
+            graph, keep = step.graphs.take(key, addresses)
+        forward = None if graph is None or graph.device != crossing.home else graph.forward
+        held = (None, None) if graph is None else (graph.forward.snapshot, graph.forward.generators)
+        if not runs.has_pullback_for(forward, step):
+            graph = forward = None  # before it is built again
+        entered: list[Array] = []
+
+        def inputs(positions: Sequence[int]) -> list[Array]:
+            entered[:] = crossing.enter([view(given[i]) for i in positions], positions)
+            return entered
+
+        def original() -> runs.Original:
+            first, plain = step.derivatives[0], Step(step.batches, tracked=step.tracked)
+            outputs = dict(zip(first.outputs, map(view, step.split(given)[1][:-1]), strict=False))
+            if key is None or step.graphs is None:  # the host transposes a function that is linear
+                return runs.Original(plain, entered[: first.arity], outputs, self.call.snapshot())
+            # A batched branch also runs its backward for the examples that took the other one.
+            ran = np.asarray(key[..., TAG] == step.graphs.tag)
+            snapshot = held[0] or self._snapshot_of(key[..., SNAPSHOT][ran])
+            return runs.Original(plain, entered[: first.arity], outputs, snapshot, held[1], ran)
+
+        return runs.derivative(self.guest, self.call, step, inputs, forward, original, keep=keep)
+
+    def _snapshot_of(self, serials: np.ndarray) -> snapshots.Snapshot | None:
+        """The state on which the examples with these keys first ran."""
+        if not (self.call.function.has_state and serials.size):
+            return self.call.snapshot()
+        snapshot = snapshots.BY_SERIAL.get(int(serials[0]))
+        if snapshot is None or (serials != serials[0]).any():
+            raise BridgeRuntimeError(
+                f"{self.call.function.name} runs again for this derivative, but something that it "
+                "can reach changes from run to run, and the state of its first run is gone. Pass "
+                "what changes in as an argument, or keep it out of the function's reach."
+            )
+        return snapshot

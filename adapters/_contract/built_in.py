@@ -1,0 +1,9 @@
+"""The libraries, besides NumPy, whose adapters come with gradbridge: where each class is."""
+
+BUILT_IN = {
+    "torch": ("gradbridge.adapters._torch.adapter", "TorchAdapter"),
+    "jax": ("gradbridge.adapters._jax.adapter", "JaxAdapter"),
+    "cupy": ("gradbridge.adapters._cupy", "CuPyAdapter"),
+    "tensorflow": ("gradbridge.adapters._tensorflow", "TensorFlowAdapter"),
+    "mlx": ("gradbridge.adapters._mlx", "MLXAdapter"),
+}

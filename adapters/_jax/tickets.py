@@ -1,0 +1,58 @@
+"""An input that a program must fetch anew each time that it reaches a call.
+
+JAX takes a foreign step for pure, so it may merge two runs, move one out of a loop, or reorder
+them. A function that draws random numbers or changes its state is therefore given a *ticket*: two
+integers from a callback with an effect. For random numbers, the ticket is their seed.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._contract.types import Shape
+from gradbridge.adapters._jax import private
+
+# Not `io_callback` itself, which `jax.checkpoint` and a batched `cond` refuse. A draw too many does
+# no harm, and `checkpoint` keeps the result of whatever has an effect.
+_ticket = Primitive("gradbridge_ticket")
+
+
+def draw(arrays: Sequence[jax.Array], seeds: Guest | None, in_order: bool) -> jax.Array:
+    """A ticket that waits for the arrays, so that each step and each example gets its own.
+
+    Args:
+        seeds: The guest whose global generator it comes from, if it is to be a seed.
+        in_order: It also waits for the tickets in order that stand before it in the program.
+    """
+    firsts = (jnp.ravel(jax.lax.stop_gradient(x))[:1].real.astype("float32") for x in arrays)
+    return _ticket.bind(sum(each.sum() for each in firsts), seeds=seeds, in_order=in_order)
+
+
+def _values(shape: Shape, *, seeds: Guest | None, in_order: bool) -> np.ndarray:
+    if seeds is None:
+        return np.zeros((*shape, 2), np.uint32)
+    return np.array([seeds.new_seed() for _ in np.ndindex(shape)], np.uint32).reshape(*shape, 2)
+
+
+@_ticket.def_impl
+def _now(cue: jax.Array, **params: Any) -> jax.Array:
+    return jnp.asarray(_values(cue.shape, **params))
+
+
+@_ticket.def_effectful_abstract_eval
+def _type(cue: Any, *, seeds: Guest | None, in_order: bool) -> tuple[Any, set[object]]:
+    effect = private.ordered_effect() if in_order else private.mild_effect
+    return private.array_type((*cue.shape, 2), np.dtype(np.uint32), [cue]), {effect}
+
+
+def _batch(cues: Sequence[jax.Array], axes: Sequence[int], **params: Any) -> tuple[jax.Array, int]:
+    return _ticket.bind(cues[0], **params), axes[0]
+
+
+private.define_rules(_ticket, batch=_batch, lower={})
+private.define_callback(_ticket, _values)

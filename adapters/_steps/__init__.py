@@ -1,1 +1,0 @@
-"""The part of `wrap` that every host and guest share. It knows no library."""
