@@ -27,6 +27,12 @@ ADAPTER = """
     to_host from_host from_dlpack export_obstacle import_obstacle cast clone finish kernel set_at
     add_at indexes_leading_axes buffer immutable honours_read_only fast_casts writes_in_place
 """.split()  # noqa: SIM905
+GUEST = "vjp traced detach snapshot stack move_natively higher_order takes_recording_arrays"
+ROLES = {
+    "Adapter": "",
+    "GuestAdapter": GUEST,
+    "HostAdapter": f"{GUEST} attach needs_gradient staging callback",
+}
 
 
 def parameters(function):
@@ -38,8 +44,8 @@ def parameters(function):
 
 
 def members(cls):
-    if cls.__name__ == "Adapter":
-        return ADAPTER
+    if cls.__name__ in ROLES:
+        return [*ADAPTER, *ROLES[cls.__name__].split()]
     inherited = dir(Exception if issubclass(cls, Exception) else object)
     special = [x for x in dir(cls) if x.startswith("__") and callable(getattr(cls, x))]
     return [x for x in dir(cls) if x not in inherited and (x[0] != "_" or x in special)]
