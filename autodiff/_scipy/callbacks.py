@@ -25,7 +25,7 @@ from gradbridge.autodiff._scipy.branches import observing
 from gradbridge.autodiff._scipy.mechanisms import linear
 from gradbridge.autodiff._scipy.values import Argument, StandIn, each_leaf, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
-from gradbridge.autodiff._transforms.differentiable.buffers import read
+from gradbridge.autodiff._writes.buffers import read
 from gradbridge.autodiff._writes.calls import as_value
 
 

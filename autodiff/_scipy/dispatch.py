@@ -27,7 +27,7 @@ from gradbridge.autodiff._scipy.values import (
     plain,
 )
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable.buffers import read
+from gradbridge.autodiff._writes.buffers import read
 
 # Which of our modules have the rules for each part of SciPy. They load at its first call.
 MODULES = {

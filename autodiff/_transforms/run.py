@@ -26,7 +26,7 @@ from gradbridge.autodiff._tensor import (
     refuse_recording,
 )
 from gradbridge.autodiff._transforms import derived
-from gradbridge.autodiff._transforms.differentiable import leftovers
+from gradbridge.autodiff._transforms.differentiable import stores
 from gradbridge.autodiff._writes.calls import as_value, run_inside
 from gradbridge.autodiff._writes.scope import current_scope
 
@@ -121,8 +121,8 @@ class Run:
     def finish(self, seeds: Sequence[TreeLeaf] = ()) -> None:
         """Say that the last derivative has been taken, with these seeds."""
         scope = self._scope
-        if scope and scope.holders and scope.outer is None and not self.is_recorded(seeds):
-            leftovers.make_plain(scope, self._depend_on_others)
+        if scope and scope.stores and scope.outer is None and not self.is_recorded(seeds):
+            stores.make_plain(scope, self._depend_on_others)
 
     def _depend_on_others(self, leaves: Sequence[TreeLeaf]) -> bool:
         roots: list[Any] = [each._node for each in leaves if is_tracked(each)]

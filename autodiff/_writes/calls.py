@@ -49,8 +49,6 @@ def run_inside(
         return contextvars.copy_context().run(call)  # so no interrupt can leave the caller inside
     finally:
         scope.open, scope.numbers, siblings.given = False, [], ()
-        if scope.outer is None:
-            scope.adopted.clear()
 
 
 def _argument(leaf: TreeLeaf, original: TreeLeaf, scope: WriteScope) -> TreeLeaf:

@@ -25,7 +25,7 @@ class SharedMemory:
     """One allocation, and the node of its present contents."""
 
     __slots__ = (
-        "_first", "_itemsize", "_limit", "_start", "_views", "adopted", "argument", "born",
+        "_first", "_itemsize", "_limit", "_start", "_views", "argument", "born",
         "exports", "ghost", "node", "of_a_leaf", "places", "since", "written",
     )  # fmt: skip
 
@@ -34,7 +34,6 @@ class SharedMemory:
         self.born, self.argument = base._born, base._argument
         self.of_a_leaf = base._is_leaf  # then a write changes the values, and the node stays
         self.written, self.since = False, 0  # and the clock at the last write
-        self.adopted: object = None  # a weak reference to the plain array that owns the memory
         self.exports: tuple[weakref.ref[Any], ...] = ()  # plain arrays that would miss a write
         self._views: list[weakref.ref[Tensor]] = []  # once written, only those that have a node
         self._limit = 16

@@ -18,9 +18,8 @@ class WriteScope:
         # time, the start of the innermost such call, cannot be written.
         self.protects: int = self.start if reruns else outer.protects if outer else -1
         self.numbers: list[TreeLeaf] = []  # the Tensors for arguments that were Python's numbers
-        self.adopted: dict[int, Any] = {} if outer is None else outer.adopted  # by allocation
-        # By id, the differentiable functions that have run and the objects that they were given.
-        self.holders: dict[int, object] = {} if outer is None or reruns else outer.holders
+        # The places in which differentiable functions have stored arrays.
+        self.stores: dict[Any, Any] = {} if outer is None or reruns else outer.stores
 
 
 CURRENT: ContextVar[WriteScope | None] = ContextVar("gradbridge write scope", default=None)

@@ -1,9 +1,16 @@
 """A plain array that is filled with tracked values: who else can see it, and what they find."""
 
+import _thread
+import contextlib
 import dataclasses
 import functools
+import itertools
+import operator
+import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from plain_call import X, assert_right, central_differences
+from scipy import interpolate
 
 import gradbridge as gb
 
@@ -75,8 +83,14 @@ def diffuse(u, k):
     return u
 
 
-@pytest.mark.parametrize("outermost", [lambda fn: fn, gb.differentiable])
-@pytest.mark.parametrize("each_step", [lambda fn: fn, gb.checkpoint])
+@pytest.mark.parametrize(
+    ("each_step", "outermost"),
+    [
+        (lambda fn: fn, gb.differentiable),
+        (gb.checkpoint, gb.differentiable),
+        (gb.checkpoint, lambda fn: fn),
+    ],
+)
 def test_time_steps_from_a_plain_start(each_step, outermost):
     def loss(x, step=diffuse):
         start = np.arange(5.0) ** 2
@@ -154,7 +168,6 @@ def fill(u, x):
 def test_no_tracked_write_reaches_a_raw_argument():
     u = np.ones(3)
     assert_allclose(gb.grad(gb.differentiable(fill), 1)(u, X), 2 * X)
-    assert_allclose(gb.grad(lambda x: gb.differentiable(fill)(u, x))(X), 2 * X)
     gb.differentiable(fill)(u, leaf := gb.tensor(X, requires_grad=True)).backward()
     assert_allclose(leaf.grad, 2 * X)
     assert u.tolist() == [1, 1, 1] and u.flags.writeable
@@ -200,6 +213,10 @@ def reads_it_in_the_same_expression(x):
     return np.sum(u * gb.differentiable(fill)(u, x))
 
 
+def passes_a_plain_array(x):
+    return gb.differentiable(fill)(np.zeros(3), x)
+
+
 def checkpoints_a_write(x):
     u = np.zeros(3)
     gb.checkpoint(gb.differentiable(lambda y: fill(u, y)))(x)
@@ -208,7 +225,13 @@ def checkpoints_a_write(x):
 
 @pytest.mark.parametrize(
     "caller",
-    [reads_its_own_array, reads_a_global, reads_it_in_the_same_expression, checkpoints_a_write],
+    [
+        reads_its_own_array,
+        reads_a_global,
+        reads_it_in_the_same_expression,
+        passes_a_plain_array,
+        checkpoints_a_write,
+    ],
 )
 def test_a_caller_that_would_read_a_plain_alias_is_refused(caller):
     with pytest.raises(gb.BridgeError, match=r"outlives.*Put gb\.differentiable on"):
@@ -234,15 +257,76 @@ def test_a_result_holds_tensors_wherever_it_holds_buffers():
     assert leaf.grad.tolist() == [6, 3, 3]
 
 
-def test_memory_that_compiled_code_holds_is_not_read_unnoticed():
-    def loss(x):
-        u = np.zeros(3)
-        window = memoryview(u)
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda u: functools.partial(operator.getitem, memoryview(u), 0),
+        lambda u: functools.partial(interpolate.interp1d(X, u, copy=False, assume_sorted=True), 1),
+        lambda u: functools.partial(eval("lambda state: state.u.sum()"), State(u)),
+        lambda u: functools.partial(pickle.dumps, State(u)),
+        lambda u: np.broadcast(u).__next__,
+        lambda u: eval("lambda u: (each for each in u)")(u).__next__,
+    ],
+)
+def test_code_that_is_not_followed_cannot_read_a_buffer(use):
+    def loss(x, later):
         u[:] = x
-        return window[0] * x.sum()
+        return later() * x.sum()
 
-    with pytest.raises(gb.BridgeError, match="cannot follow"):
+    with pytest.raises(gb.BridgeError, match=r"cannot follow.*rules=\{"):
+        gb.grad(gb.differentiable(loss))(X, use(u := np.zeros(3)))
+
+
+def test_nor_one_that_its_own_callee_fills():
+    scope = {"np": np, "fill": fill}
+    exec("def loss(x):\n    u = np.zeros(3)\n    fill(u, x)\n    return u.sum() + x[0]", scope)
+    with pytest.raises(gb.BridgeError, match="cannot follow loss"):
+        gb.grad(gb.differentiable(scope["loss"]))(X)
+
+
+def test_nor_a_global_one_by_a_method():
+    class Reader:
+        def total(self):
+            return WORKSPACE.sum()
+
+    def loss(x, total=eval("lambda reader: reader.total()")):  # noqa: B008
+        return uses_the_workspace(x) + total(Reader())
+
+    with pytest.raises(gb.BridgeError, match="known to other code"):
         gb.grad(gb.differentiable(loss))(X)
+
+
+def test_a_thread_that_is_not_given_the_call_still_sees_the_gradient():
+    def loss(x):
+        u, found, done = squares(x), [], threading.Event()
+        _thread.start_new_thread(lambda: (found.append(u.sum()), done.set()), ())
+        assert done.wait(30)
+        return found[0]
+
+    assert_right(loss)
+
+
+def test_an_interrupt_at_any_point_leaves_the_array_as_a_plain_call_might():
+    slope = gb.grad(gb.differentiable(uses_the_workspace))
+    slope(X)
+    for point in itertools.count():
+        events = itertools.count()
+
+        def interrupt(frame, event, arg, events=events, point=point):
+            if event in ("call", "c_return") and next(events) == point:
+                raise KeyboardInterrupt
+
+        with mock.patch("sys.unraisablehook"), contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            try:
+                slope(X)
+            finally:
+                sys.setprofile(None)
+        assert WORKSPACE.flags.writeable and np.array_equal(WORKSPACE, X * X)
+        if point % 10 == 0:
+            assert_allclose(gb.grad(gb.differentiable(lambda x: x @ WORKSPACE))(X), X * X)
+        if next(events) <= point:
+            break
 
 
 def test_nor_through_its_data():
@@ -276,7 +360,7 @@ def test_an_error_leaves_plain_arrays_usable():
     ("array", "error", "words"),
     [
         (np.broadcast_to(0.0, 3), ValueError, "read-only"),
-        (np.ma.zeros(3), gb.BridgeError, "MaskedArray cannot hold"),
+        (np.frombuffer(bytearray(24)), gb.BridgeError, "memory of a memoryview"),
         (np.zeros(3, "f8,f8"), gb.BridgeError, "structured"),
         (np.zeros(3, "f8,f8")["f0"], gb.BridgeError, "cannot hold"),
     ],
@@ -380,12 +464,11 @@ def test_a_refusal_in_a_thread_is_not_lost(run):
         gb.grad(gb.differentiable(loss))(X)
 
 
-def test_a_write_through_nditer_raises():
+def test_a_write_through_nditer():
     def loss(x):
-        with np.nditer(np.ones(3), op_flags=["readwrite"]) as elements:
-            for each in elements:
-                each[...] = x[0]
-        return x.sum()
+        with np.nditer(u := np.ones(3), op_flags=["readwrite"]) as elements:
+            for index, each in enumerate(elements):
+                each[...] = x[index] * x[0]
+        return u.sum()
 
-    with pytest.raises(gb.BridgeError, match=r"np\.ndindex"):
-        gb.grad(gb.differentiable(loss))(X)
+    assert_right(loss)

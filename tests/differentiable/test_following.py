@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextlib
 import copy
 import importlib
 import inspect
@@ -86,12 +87,8 @@ def test_a_deep_copy_has_its_own_object():
 
 
 def test_with_nothing_tracked_it_is_the_function():
-    def fill(u):
-        u[0] = 1
-        return sys._getframe().f_code
-
-    assert gb.differentiable(fill)(u := np.zeros(2)) is fill.__code__
-    assert u.tolist() == [1, 0]
+    code = "import sys, gradbridge as gb\nf = lambda: sys._getframe().f_code\n"
+    assert run_python(code + "print(gb.differentiable(f)() is f.__code__)") == "True\n"
 
 
 def test_a_leaf_that_is_closed_over_is_found():
@@ -160,28 +157,31 @@ def test_another_module_with_local_imports(module):
     assert_right(lambda x: other.f(x) * x[1])
 
 
-def test_source_that_has_changed_is_not_trusted_until_it_is_reloaded(module):
-    other = module("def f(x): return math.exp(x[0]) - x[1]")
-    module("def f(x): return math.exp(x[0]) + x[1] ")
-    with pytest.raises(gb.BridgeError, match="source is missing or has changed"):
-        gb.grad(gb.differentiable(other.f))(X)
-    assert_right(importlib.reload(other).f)
-    module("def f(x): return math.exp(x[0]) * x[1]  ")
-    assert_right(importlib.reload(other).f)
-
-
-@pytest.mark.parametrize("edit", [("is    ", "is not"), ("x[1]", "x[2]")])
-def test_nor_is_a_changed_branch_or_constant(module, edit):
-    other = module(text := "def f(x): return float(x[0] if x is     None else x[1])")
+@pytest.mark.parametrize(
+    "edit", [("is    ", "is not"), ("x[1]", "x[2]"), ("min=", "max="), (" - ", " + ")]
+)
+def test_source_that_has_changed_is_not_trusted_until_it_is_reloaded(module, edit):
+    text = "def f(x): return math.exp(x[0] if x is     None else x[1]) - x.clip(min=1).sum()"
+    other = module(text)
     module(text.replace(*edit) + " ")
-    with pytest.raises(gb.BridgeError, match="has changed"):
-        gb.grad(gb.differentiable(other.f))(X)
+    assert_right(other.f)
+    assert_right(importlib.reload(other).f)
 
 
-def test_code_without_source_runs_as_it_is():
-    assert_right(eval("lambda x: (x**2).sum()"))
-    with pytest.raises(gb.BridgeError, match=r"(?s)math\.exp.*ran <lambda> as it is.*rules="):
-        gb.grad(gb.differentiable(eval("lambda x: math.exp(x[0])")))(X)
+def test_a_long_generated_expression(module):
+    assert_right(module("def f(x): return " + " + ".join(["math.sin(x[0])"] * 1200)).f)
+
+
+@pytest.mark.parametrize(
+    "text", ["(x**2).sum()", "wavy(x)", "math.exp(x[0]) + float(np.array([x[1], 1]).sum())"]
+)
+def test_code_without_source_has_its_callees_followed(text):
+    assert_right(eval(f"lambda x: {text}"))
+
+
+def test_but_not_its_own_writes():
+    with pytest.raises(gb.BridgeError, match=r"<lambda>, whose source is missing.*rules=\{"):
+        gb.grad(gb.differentiable(eval("lambda x: X.copy().__setitem__(0, x[0])")))(X)
 
 
 def test_a_notebook_cell(monkeypatch):
@@ -278,9 +278,14 @@ def test_so_are_equal_keys(count):
         gb.grad(gb.differentiable(lambda x: count(x) * x.sum()))(X)
 
 
-class Quaternion(np.ndarray):
-    def __new__(cls, values):
-        return super().__new__(cls, values.shape, float, values)
+def _swallows(x):
+    with contextlib.suppress(TypeError):
+        json.dumps(float(x[0]))
+    return x[1]
+
+
+def _in_a_package(x):
+    return np.random.default_rng(0).beta(x[0], 1)
 
 
 def _falls_back(x):
@@ -293,22 +298,26 @@ def _falls_back(x):
 @pytest.mark.parametrize(
     ("fn", "words"),
     [
-        (Quaternion, "Quaternion cannot hold tracked values"),
-        (lambda x: x.view(Quaternion), "Quaternion cannot hold tracked values"),
-        (np.matrix, "matrix cannot hold tracked values"),
-        (lambda x: np.ma.masked_less(x, 1), "masked_less cannot hold tracked values"),
-        (lambda x: np.ma.masked_less(X, 1) * x, "masked array"),
+        (lambda x: np.ma.masked_less(x, 1), "Outside the differentiable function, a MaskedArray"),
         (lambda x: x[:2].view(complex), "float64 as complex128"),
         (lambda x: np.frombuffer(x.tobytes()), "tobytes has no derivative"),
-        (lambda x: np.array([x[0], 1]).base, "base has no derivative"),
-        (lambda x: next(np.nditer(x)), "np.ndenumerate"),
-        (lambda x: array.array("d", x)[0], "under gb.differentiable already"),
-        (_falls_back, "dumps does not take a tracked value"),
+        (lambda x: np.asarray(x.data), "data has no derivative"),
+        (lambda x: array.array("d", x)[0], r"rules=\{array.array: gb.primitive\(array.array, vjp"),
+        (_falls_back, "cannot follow json.dumps"),
+        (_swallows, "cannot follow json.dumps"),
+        (_in_a_package, r"This was in test_following._in_a_package.*rules=\{"),
     ],
 )
 def test_what_cannot_hold_a_gradient_is_refused(fn, words):
-    with pytest.raises(gb.BridgeError, match=words):
+    with pytest.raises(gb.BridgeError, match=words) as raised:
         gb.vjp(gb.differentiable(fn), X)
+    assert "ecorate" not in str(raised.value)
+
+
+def test_an_argument_that_leads_back_to_itself():
+    root = {"scale": 2.0}
+    root["child"] = {"parent": root}
+    assert gb.grad(gb.differentiable(lambda x, settings: x * settings["scale"]))(1.0, root) == 2
 
 
 def test_a_float_argument_is_a_float():

@@ -467,10 +467,10 @@ def classes(x):
     return _Shape.root(abs(large)) + float(small) + settings.table.prod()
 
 
-def unreadable_code_meets_tensors(x):
+def texts_are_source(x):
     shape, scope = _Shape(*x), {"u": _filled(x)}
     exec("def read(shape, pair): return shape._sides.max() * pair[0][1] + (u > 1) @ u", scope)
-    return scope["read"](shape, [_filled(2 * x)])
+    return scope["read"](shape, [_filled(2 * x)]) + eval("u.sum()", scope)
 
 
 def transforms_inside(x):

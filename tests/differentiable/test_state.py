@@ -1,10 +1,14 @@
 """What one call leaves in the user's objects, and what the next call makes of it."""
 
+import math
+from collections import deque
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from plain_call import X, central_differences
+from plain_call import X, assert_right, central_differences
 
 import gradbridge as gb
 
@@ -59,18 +63,96 @@ def test_backward_still_finds_the_tensors():
     assert_allclose(gb.grad(gb.differentiable(loss))(X), 4 * X)
 
 
-def test_a_hit_in_a_cache_of_the_last_point_raises():
+def test_views_stay_views_and_no_graph_is_kept():
+    class Solver:
+        state = np.zeros(3)
+
+        def loss(self, x):
+            self.state = 0.5 * self.state + np.sin(x)
+            self.inner = self.state[1:]
+            return self.inner.sum()
+
+    gb.grad(gb.differentiable((solver := Solver()).loss))(X)
+    assert type(solver.inner) is np.ndarray and np.shares_memory(solver.inner, solver.state)
+
+
+def test_every_kind_of_place_is_left_plain():
+    places = {
+        "rows": [[0.0] for _ in range(6000)],
+        "queue": deque(),
+        "objects": np.empty(1, object),
+    }
+    last = None
+
+    def loss(x):
+        nonlocal last
+        last = places["objects"][0] = places["rows"][5999][0] = 2 * x
+        places["queue"].appendleft({"x": (x + 1,)})
+        places.update(updated=x * 3, settings=SimpleNamespace(x=x * 4))
+        return x.sum()
+
+    gb.grad(gb.differentiable(loss))(X)
+    left = [last, places["objects"][0], places["rows"][5999][0], places["queue"][0]["x"][0]]
+    assert {type(x) for x in (*left, places["updated"], places["settings"].x)} == {np.ndarray}
+
+
+SAME = {
+    "array_equal": np.array_equal,
+    "allclose": lambda a, b: np.allclose(a, b, rtol=0, atol=1e-15),
+    "isclose": lambda a, b: np.isclose(a, b).all(),
+    "==": lambda a, b: (a == b).all(),
+    "!=": lambda a, b: not np.any(a != b),
+    "lists": lambda a, b: a.tolist() == b.tolist(),
+    "in": lambda a, b: tuple(a) in [tuple(b)],
+    "each": lambda a, b: all(math.isclose(p, q) for p, q in zip(a, b, strict=True)),
+    "max": lambda a, b: abs(a - b).max() < 1e-12,
+    "norm": lambda a, b: np.linalg.norm(b - a) == 0,
+    "any": lambda a, b: not (a - b).any(),
+    "text": lambda a, b: str(a) in {str(b): 1},
+    "rounded": lambda a, b: round(a[0], 8) in {round(b[0], 8): 1},
+}
+
+
+def cached_sines(same):
     last = {}
 
     def sines(x):
-        if not np.array_equal(x, last.get("x")):
+        if not last or not same(x, last["x"]):
             last.update(x=x.copy(), value=np.sin(x).sum())
         return last["value"]
 
-    slope = gb.grad(gb.differentiable(lambda x: sines(x) + sines(x)))
-    assert_allclose(slope(X), 2 * np.cos(X))
-    with pytest.raises(gb.BridgeError, match="If this is a cache"):
-        slope(X)
+    return sines
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_a_hit_in_a_cache_of_the_last_point_raises(name):
+    sines = cached_sines(SAME[name])
+    sines(X + 1)
+    assert_allclose(gb.grad(gb.differentiable(sines))(X), np.cos(X))
+    with pytest.raises(gb.BridgeError, match="a cache"):
+        gb.grad(gb.differentiable(sines))(X)
+
+
+@pytest.mark.parametrize("name", ["array_equal", "allclose", "==", "lists"])
+def test_a_hit_within_one_call_is_right_or_raises(name):
+    sines = cached_sines(SAME[name])
+    slope = gb.grad(gb.differentiable(lambda x, y: sines(x) + sines(y * 1)), (0, 1))
+    assert_allclose(gb.grad(gb.differentiable(lambda x: sines(x) + sines(x * 1)))(X), 2 * np.cos(X))
+    with pytest.raises(gb.BridgeError, match="a cache"):
+        slope(X + 1, X + 1)
+
+
+def test_equal_values_are_no_hit_if_they_are_constants_or_share_their_gradient():
+    start, bound = X.copy(), float(X[1])
+
+    def loss(x):
+        assert np.allclose((x / x.sum()).sum(), 1) and abs(x[0] - 0.7) < 1e-3
+        assert np.allclose(np.outer(x, x), np.outer(x, x).T) and np.linalg.norm(x - start) < 5
+        with gb.no_grad():
+            assert np.allclose(x, start, atol=1e-3)
+        return np.sum(x**2) * (min(x[2], bound) == bound) + (x[0] == 0.7) * 0
+
+    assert_right(loss)
 
 
 class Tank:
@@ -95,6 +177,15 @@ def test_state_that_one_wrapped_call_leaves_for_the_next_is_refused():
     fill(inflow)
     with pytest.raises(gb.BridgeError, match="an earlier call had left"):
         fill(inflow).backward()
+
+
+@pytest.mark.parametrize("later", [leaf, lambda: torch.tensor(X)])
+def test_also_after_another_backward_or_with_a_constant(later):
+    fill = gb.wrap(gb.differentiable(Tank().fill), "numpy")
+    first = fill(leaf())
+    gb.grad(np.sin)(0.0)
+    with pytest.raises(gb.BridgeError, match="an earlier call had left"):
+        (first + fill(later())).backward()
 
 
 @pytest.mark.parametrize("cut", ["backward", "copy", "reset"])

@@ -1,261 +1,425 @@
-"""What stands in for the functions of `builtins`, `math` and `cmath`, which no Tensor can hook."""
+"""Python's builtins and containers: what they would call, or iterate over, from compiled code."""
 
-import builtins
-import cmath
+import collections
 import functools
+import itertools
 import math
 import operator
-import statistics
-from collections.abc import Callable, Iterable, Iterator
+import sys
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator
+from types import (
+    CellType,
+    CoroutineType,
+    FunctionType,
+    GeneratorType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    SimpleNamespace,
+)
 
 import numpy as np
 
 from gradbridge.adapters._contract.types import Function
-from gradbridge.autodiff import xp
-from gradbridge.autodiff._engine.decisions import decided
-from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
+from gradbridge.autodiff._transforms.differentiable import boundary, caches, items, source, stores
+from gradbridge.autodiff._transforms.differentiable.attributes import attribute
+from gradbridge.autodiff._transforms.differentiable.calls import (
+    BY_OWNER,
+    BY_TYPE,
+    STAND_INS,
+    callee,
+    stands_in_for,
+)
+from gradbridge.autodiff._transforms.differentiable.classes import (
+    MISSING,
+    followed,
+    invoke,
+    is_followed,
+    is_safe,
+    iterated,
+    lookup,
+    target_of,
+)
+from gradbridge.autodiff._transforms.differentiable.operators import BINARY, Compared, compare
+from gradbridge.autodiff._transforms.differentiable.rewrite import Pattern
+from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
-    as_number,
-    is_scalar,
-    is_tracked,
+    ATOMS,
     plain,
-    read_all,
+    type_of,
     values_of,
 )
-from gradbridge.autodiff._writes.calls import as_value
 
-STAND_INS: dict[Function, Function] = {}
-
-
-def rows(value: Value) -> Value:
-    """An iterable for `value`. A plain array may become a buffer while its loop is running."""
-    if type(value) is Tensor and not value.ndim:
-        iter(plain(value))  # raises Python's own error
-    if type(value) is np.ndarray and value.ndim and value.dtype.kind in "fc":
-        return (read(value)[index] for index in range(len(value)))
-    return value
-
-
-def scalar(value: Value, dtype: str) -> Tensor:
-    """The one element of a Tensor, which `+=` rebinds."""
-    if is_scalar(value) and value._data.dtype == dtype:
-        return as_value(value)
-    if dtype.startswith("float"):
-        value = xp.real(value)
-    return xp.astype(value, dtype).reshape(())[()]
-
-
-def number(value: Value, kind: type) -> Value:
-    """A Tensor that stands for a Python float or complex."""
-    wide = "complex128" if kind is complex else "float64"
-    return as_number(scalar(value, wide if value._adapter.holds(wide) else dtype_of(value)))
-
-
-def item(tensor: Tensor, *index: Value) -> Value:
-    value = plain(tensor).item(*index)
-    if not is_tracked(tensor):
-        return value
-    index = index[0] if len(index) == 1 and type(index[0]) is tuple else index
-    return number(tensor.ravel()[index] if len(index) == 1 else tensor[index], type(value))
-
-
-def tolist(tensor: Tensor) -> Value:
-    if not is_tracked(tensor):
-        return tensor.tolist()
-    return list(map(tolist, tensor)) if tensor.ndim else item(tensor)
-
-
-def _numeric(original: Function, on_tensors: Function) -> Function:
-    """Python's function checks the arguments and the domain. Ours then gives the Tensor."""
-
-    def stand_in(*args: Value, **kwargs: Value) -> Value:
-        args = read_all(args)
-        value = original(*values_of(args), **kwargs)
-        if type(value) not in (float, complex) or not is_tracked(args):
-            return value
-        kind = complex if original.__module__ == "cmath" or original is complex else float
-        wide = [_widened(each, kind) for each in args]
-        return number(on_tensors(*wide, **kwargs), type(value))
-
-    return stand_in
-
-
-def _widened(value: Value, kind: type) -> Value:
-    if type(value) is Tensor and value.size == 1:
-        return number(value, complex if np.iscomplexobj(value) else kind)
-    return value
-
-
-def _of_iterables(function: Function) -> Function:
-    return lambda *args, **kwargs: function(*(list(rows(each)) for each in args), **kwargs)
-
-
-def _total(items: list[Value]) -> Value:
-    return functools.reduce(operator.add, items)
-
-
-def _gamma(x: Tensor) -> Value:
-    return math.copysign(1, math.gamma(x.item())) * xp.exp(xp.gammaln(x))
-
-
-_SAME_IN_NUMPY = "exp log10 sqrt sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"
-_ONLY_REAL = "expm1 exp2 log1p log2 cbrt fabs pow atan2 copysign fmod ldexp degrees radians"
-_BOTH: dict[str, Function] = {name: getattr(np, name) for name in _SAME_IN_NUMPY.split()} | {
-    "log": lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base)
-}
-_MATH: dict[str, Function] = (
-    _BOTH
-    | {name: getattr(np, name) for name in _ONLY_REAL.split()}
-    | {
-        "erf": xp.erf,
-        "erfc": xp.erfc,
-        "lgamma": xp.gammaln,
-        "gamma": _gamma,
-        "hypot": lambda *sides: functools.reduce(np.hypot, sides, 0.0),
-        "remainder": lambda x, y: x - y * np.rint(x / y),
-        "fma": lambda x, y, z: x * y + z,
-    }
+# These read their caller's frame, or never look at the values that they are given.
+STAND_INS.update(
+    (each, each)
+    for each in (
+        *(super, locals, globals, vars, dir, warnings.warn, sys._getframe, breakpoint),
+        *(id, slice, issubclass, property, classmethod, staticmethod, object, object.__new__),
+        *(functools.partial, MethodType, FunctionType, MappingProxyType, itertools.repeat),
+        *(operator.is_, operator.is_not, operator.attrgetter, operator.itemgetter, type.__new__),
+        *(operator.methodcaller, list.__new__, dict.__new__, set.__new__, deque.__new__),
+        *(BaseException.__new__, Exception.__new__, functools.partial.__new__),
+    )
 )
-_MATH_OF_ITERABLES: dict[str, Function] = {
-    "fsum": _total,
-    "dist": lambda p, q: _MATH["hypot"](*map(operator.sub, p, q)),
-    "sumprod": lambda p, q: _total(list(map(operator.mul, p, q))),
-}
-_STATISTICS: dict[Function, Function] = {
-    statistics.mean: np.mean,
-    statistics.fmean: np.mean,
-    statistics.pvariance: np.var,
-    statistics.pstdev: np.std,
-    statistics.variance: functools.partial(np.var, ddof=1),
-    statistics.stdev: functools.partial(np.std, ddof=1),
-}
-_CMATH: dict[str, Function] = _BOTH | {
-    "phase": np.angle,
-    "rect": lambda r, phi: r * np.exp(1j * phi),
-}
-
-for _module, _table in ((math, _MATH | _MATH_OF_ITERABLES), (cmath, _CMATH)):
-    for _name, _function in _table.items():
-        if _original := getattr(_module, _name, None):  # some are newer than Python 3.11
-            _stand_in = _numeric(_original, _function)
-            STAND_INS[_original] = (
-                _of_iterables(_stand_in) if _name in _MATH_OF_ITERABLES else _stand_in
-            )
-
-STAND_INS[float] = _numeric(float, lambda x: x)
-STAND_INS[complex] = _numeric(complex, lambda real, imag=0: real + 1j * imag)
 
 
-def _stands_in_for(*originals: Function) -> Callable[[Function], Function]:
-    def declare(function: Function) -> Function:
-        STAND_INS.update({each: functools.partial(function, each) for each in originals})
-        return function
+def _evaluating(original: Function) -> Function:
+    """`eval` or `exec`. A text is source, and so it is rewritten."""
 
-    return declare
+    def evaluate(code: Value, /, *namespaces: Value, **named: Value) -> Value:
+        frame = sys._getframe(1)
+        given = dict(zip(("globals", "locals"), namespaces, strict=False)) | named
+        if (outer := given.get("globals")) is None:
+            outer, inner = frame.f_globals, frame.f_locals
+        else:
+            inner = outer
+        inner = inner if given.get("locals") is None else given["locals"]
+        if isinstance(code, str | bytes):
+            return original(source.of_text(code, original.__name__), outer, inner)
+        known, names = collections.ChainMap(inner, outer), getattr(code, "co_names", ())
+        boundary.check(original, [known[name] for name in names if name in known])
+        return original(code, outer, inner)
 
-
-@_stands_in_for(math.modf)
-def _modf(original: Function, x: Value) -> Value:
-    parts = original(plain(x))
-    whole = decided("trunc", (read(x),), {}, parts[1])
-    return (number(read(x) - whole, float), whole) if is_tracked(read(x)) else parts
-
-
-@_stands_in_for(math.frexp)
-def _frexp(original: Function, x: Value) -> Value:
-    mantissa, exponent = original(plain(x))
-    return STAND_INS[math.ldexp](x, -exponent) if is_tracked(read(x)) else mantissa, exponent
-
-
-@_stands_in_for(*_STATISTICS)
-def _statistic(original: Function, data: Iterable[Value], /, *args: Value, **more: Value) -> Value:
-    items = read_all(list(rows(data)))
-    if args or more or not is_tracked(items):
-        return original(items, *args, **more)
-    original(values_of(items))  # for its errors
-    return number(_STATISTICS[original](np.stack(items)), float)
+    return evaluate
 
 
-@_stands_in_for(cmath.polar)
-def _polar(original: Function, z: Value) -> Value:
-    if not is_tracked(z := read(z)):
-        return original(z)
-    return number(abs(z), float), STAND_INS[cmath.phase](z)
+STAND_INS.update({eval: _evaluating(eval), exec: _evaluating(exec)})
 
 
-@_stands_in_for(
-    *(math.floor, math.ceil, math.trunc, math.isnan, math.isinf, math.isfinite, math.isclose),
-    *(cmath.isnan, cmath.isinf, cmath.isfinite, cmath.isclose, int, bool, hex, bin, chr),
-)
-def _decision(original: Function, *args: Value, **kwargs: Value) -> Value:
-    """The result is an integer or a truth, which has no gradient."""
-    result = _on_values(original, *args, **kwargs)
-    return decided(original.__name__, read_all(args), kwargs, result)
+# What a value is
 
 
-@_stands_in_for(
-    *(print, str, repr, ascii, format, np.array_str, np.array_repr, np.format_float_positional),
-)
-def _on_values(original: Function, *args: Value, **kwargs: Value) -> Value:
-    """The result is a text, which has no gradient."""
-    return original(*values_of(args), **values_of(kwargs))
-
-
-@_stands_in_for(round)
-def _round(original: Function, number: Value, ndigits: int | None = None) -> Value:
-    return decided("round", (read(number),), {}, original(plain(number), ndigits))
-
-
-@_stands_in_for(len, hasattr, np.isscalar, np.iterable)
-def _asked(original: Function, *args: Value, **kwargs: Value) -> Value:
-    """A question about the kind of an object."""
-    if args and type(args[0]) is Tensor:
-        args = (plain(args[0]), *args[1:])
-    return original(*args, **kwargs)
-
-
-@_stands_in_for(isinstance)
+@stands_in_for(isinstance)
 def _isinstance(original: Function, value: Value, kinds: Value) -> bool:
     if type(value) is not Tensor:
         return original(value, kinds)
-    asks_for_tensor = Tensor in (
-        kinds if type(kinds) is tuple else getattr(kinds, "__args__", [kinds])
-    )
-    return asks_for_tensor or original(plain(value), kinds)
+    asked = kinds if type(kinds) is tuple else getattr(kinds, "__args__", [kinds])
+    return Tensor in asked or original(plain(value), kinds)
 
 
-@_stands_in_for(type)
-def _type(original: Function, *args: Value, **kwargs: Value) -> type:
+@stands_in_for(type)
+def _type(original: Function, /, *args: Value, **kwargs: Value) -> type:
     return type_of(*args) if len(args) == 1 else original(*args, **kwargs)
 
 
-def type_of(value: Value) -> type:
-    return type(plain(value) if type(value) is Tensor else value)
+@stands_in_for(callable)
+def _callable(original: Function, value: Value) -> bool:
+    return original(value)
 
 
-@_stands_in_for(sum, math.prod)
-def _fold(original: Function, items: Iterable[Value], /, *args: Value, **kwargs: Value) -> Value:
-    return original(map(read, rows(items)), *read_all(args), **read_all(kwargs))
+@stands_in_for(len, next, aiter, anext, operator.length_hint)
+def _by_protocol(original: Function, value: Value, /, *args: Value) -> Value:
+    return original(plain(value) if type(value) is Tensor else followed(value), *args)
 
 
-@_stands_in_for(enumerate, zip, list, tuple, iter, any, all)
-def _over_rows(original: Function, *args: Value, **kwargs: Value) -> Value:
-    return original(*map(rows, args), **kwargs)
+@stands_in_for(hash)
+def _hash(original: Function, value: Value) -> int:
+    return caches.digest(value, original(followed(values_of(value))))
 
 
-@_stands_in_for(reversed)
+# Text
+
+
+def shown(value: Value) -> Value:
+    """What to turn into text in the place of `value`."""
+    if type(value) in ATOMS:
+        return value
+    if (values := values_of(value)) is not value:
+        return _Shown(value, values)
+    return value if type(value) is np.ndarray else followed(value)
+
+
+class _Shown:
+    """Tracked values as text, which may become the key of a cache."""
+
+    def __init__(self, source: Value, values: Value) -> None:
+        self._source, self._values = source, values
+
+    def __format__(self, spec: str) -> str:
+        return caches.digest(self._source, format(self._values, spec))
+
+    def __str__(self) -> str:
+        return caches.digest(self._source, str(self._values))
+
+    def __repr__(self) -> str:
+        return caches.digest(self._source, repr(self._values))
+
+
+@stands_in_for(print, str, repr, ascii, format)
+def _as_text(original: Function, /, *args: Value, **kwargs: Value) -> Value:
+    return original(*map(shown, args), **kwargs)
+
+
+def _for_text_method(method: Value) -> Function:
+    if method.__name__ == "join":
+        return lambda parts: method(iterated(parts))
+    return lambda *args, **kwargs: method(*values_of(args), **values_of(kwargs))
+
+
+# Iteration
+
+
+def unpacked(value: Value, pattern: Pattern) -> Value:
+    """What to assign to a target such as `a, (b, c)` in the place of `value`."""
+    if type(pattern) is not tuple:
+        return value
+    if tuple not in map(type, pattern):
+        return iterated(value)
+    limit = None if "*" in pattern else len(pattern) + 1  # one more shows that there are too many
+    parts = list(itertools.islice(iterated(value), limit))
+    star = pattern.index("*") if "*" in pattern else len(pattern)
+    for index, inner in enumerate(pattern if len(parts) >= len(pattern) - (not limit) else ()):
+        if type(inner) is tuple:
+            at = index if index < star else index - len(pattern)
+            parts[at] = unpacked(parts[at], inner)
+    return parts
+
+
+def looped(iterable: Value, pattern: Pattern) -> Value:
+    """What a `for` loop with this target iterates over."""
+    if pattern is None:
+        return iterated(iterable)
+    return map(unpacked, iterated(iterable), itertools.repeat(pattern))
+
+
+def spread(mapping: Value) -> Value:
+    """What `**mapping` unpacks."""
+    if type(mapping) is dict or not hasattr(type(mapping), "keys"):
+        return mapping
+    return {key: items.get_item(mapping, key) for key in iterated(invoke(mapping, "keys"))}
+
+
+@stands_in_for(
+    *(enumerate, zip, list, tuple, deque, itertools.chain, itertools.islice, itertools.product),
+    *(itertools.pairwise, itertools.zip_longest, itertools.cycle, itertools.tee),
+    *(itertools.combinations, itertools.combinations_with_replacement, itertools.permutations),
+    *(itertools.compress, getattr(itertools, "batched", zip)),
+)
+def _over_items(original: Function, /, *args: Value, **kwargs: Value) -> Value:
+    return original(*map(iterated, args), **kwargs)
+
+
+@stands_in_for(tuple.__new__, frozenset.__new__)
+def _new_from_items(original: Function, kind: type, /, *args: Value) -> Value:
+    return original(kind, *map(iterated, args))
+
+
+@stands_in_for(iter)
+def _iter(original: Function, value: Value, /, *sentinel: Value) -> Value:
+    return original(callee(value), *sentinel) if sentinel else target_of(original(iterated(value)))
+
+
+@stands_in_for(reversed)
 def _reversed(original: Function, sequence: Value) -> Iterator[Value]:
     if type(sequence) is np.ndarray and sequence.ndim:
-        return iter(rows(sequence[::-1]))
-    return original(sequence)
+        return iter(iterated(sequence[::-1]))
+    return target_of(original(followed(sequence)))
 
 
-@_stands_in_for(builtins.set, frozenset)
-def _set(original: Function, items: Iterable[Value] = (), /) -> Value:
+@stands_in_for(any, all)
+def _of_truths(original: Function, values: Iterable[Value]) -> bool:
+    return original(map(followed, iterated(values)))
+
+
+@stands_in_for(map, itertools.accumulate, functools.reduce, itertools.starmap)
+def _applying(original: Function, /, *args: Value, **kwargs: Value) -> Value:
+    if original is itertools.accumulate:
+        function = kwargs.pop("func", None) or (args[1:] or [None])[0] or operator.add
+        return original(iterated(args[0]), callee(function), **kwargs)
+    if original is functools.reduce:
+        return original(callee(args[0]), iterated(args[1]), *args[2:], **kwargs)
+    if original is itertools.starmap:
+        return original(callee(args[0]), map(iterated, iterated(args[1])))
+    return original(callee(args[0]), *map(iterated, args[1:]), **kwargs)
+
+
+@stands_in_for(filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
+def _selecting(original: Function, test: Value, values: Iterable[Value]) -> Value:
+    ask = callee(test or bool)
+    return original(lambda each: followed(ask(each)), iterated(values))
+
+
+@stands_in_for(itertools.groupby)
+def _groupby(original: Function, iterable: Value, key: Value = None) -> Value:
+    return original(iterated(iterable), key and callee(key))
+
+
+@stands_in_for(sum, math.prod)
+def _fold(original: Function, values: Iterable[Value], /, start: Value = MISSING) -> Value:
+    values, start = (
+        list(iter(iterated(values))),
+        int(original is math.prod) if start is MISSING else start,
+    )
+    if type(start) in ATOMS and ATOMS.issuperset(map(type, values)):
+        return original(values, start=start)
+    return functools.reduce(BINARY["Add" if original is sum else "Mult"], values, start)
+
+
+def _sort_key(key: Value) -> Function:
+    return Compared if key is None else lambda each: Compared(callee(key)(each))
+
+
+@stands_in_for(min, max, sorted)
+def _ordering(original: Function, /, *args: Value, key: Value = None, **kwargs: Value) -> Value:
+    values = iterated(args[0]) if len(args) == 1 else args
+    values = list(values if original is sorted else iter(values))  # only that asks for a length
+    if key is None and ATOMS.issuperset(map(type, values)):
+        return original(values, **kwargs)
+    return original(values, key=_sort_key(key), **kwargs)
+
+
+def _chained(iterables: Value, /) -> Value:
+    return itertools.chain.from_iterable(map(iterated, iterated(iterables)))
+
+
+STAND_INS[itertools.chain.from_iterable] = _chained
+
+
+# Containers
+
+
+@stands_in_for(set, frozenset)
+def _set(original: Function, values: Iterable[Value] = (), /) -> Value:
     """Tensors hash by identity, so equal ones would all be kept."""
     distinct: dict[Value, Value] = {}
-    for each in rows(items):
+    for each in iterated(values):
         distinct.setdefault(plain(each), each)
     return original(distinct.values())
+
+
+def _pairs(given: Value) -> Value:
+    """A dict's argument: a mapping, or pairs."""
+    return spread(given) if hasattr(type(given), "keys") else map(iterated, iterated(given))
+
+
+@stands_in_for(dict, collections.OrderedDict, collections.defaultdict, SimpleNamespace)
+def _table(original: Function, /, *args: Value, **kwargs: Value) -> Value:
+    skipped = original is collections.defaultdict
+    table = original(*args[:skipped], *map(_pairs, args[skipped:]), **kwargs)
+    if original is SimpleNamespace:
+        stores.note_attributes(table)
+        return table
+    return caches.distinct(table)
+
+
+STAND_INS[dict.fromkeys] = lambda keys, *value: caches.distinct(
+    dict.fromkeys(iterated(keys), *value)
+)
+STAND_INS[collections.Counter] = lambda *args, **kwargs: caches.distinct(
+    collections.Counter(*(x if isinstance(x, dict) else iterated(x) for x in args), **kwargs)
+)
+
+
+def _for_sequence_method(method: Value) -> Function | None:
+    """For lists, tuples and deques."""
+    owner, name = method.__self__, method.__name__
+    if name in _ATTRIBUTE_METHODS:
+        return None
+
+    def call(*args: Value, **kwargs: Value) -> Value:
+        if name in ("extend", "extendleft", "__iadd__", "__init__"):
+            args = tuple(map(iterated, args))
+        elif name == "sort":
+            kwargs["key"] = _sort_key(kwargs.get("key"))
+        elif name == "__setitem__":
+            return items.store(method, owner, *args)
+        elif name == "__contains__":
+            return compare("In", args[0], list(lookup(type(owner), "__iter__")(owner)))
+        if name in ("append", "extend", "__iadd__") and isinstance(owner, list):
+            if name != "append" or stores.may_hold_arrays(args[0]):
+                stores.note_growth(owner)
+        elif name in ("append", "appendleft", "extend", "extendleft", "insert", "__init__"):
+            stores.note_attributes(owner)
+        elif name in ("pop", "remove", "sort", "reverse", "clear", "__delitem__"):
+            stores.note_shift(owner)
+        return method(*args, **kwargs)
+
+    return call
+
+
+def _for_table_method(method: Value) -> Function | None:
+    """For dicts and sets."""
+    owner, name = method.__self__, method.__name__
+    if name in _ATTRIBUTE_METHODS:
+        return None
+    if name == "__setitem__":
+        return functools.partial(items.store, method, owner)
+
+    def call(*args: Value, **kwargs: Value) -> Value:
+        if name in _KEYED_METHODS and args:
+            caches.check_key(owner, args[0])
+        if name == "__getitem__" and not dict.__contains__(owner, args[0]):
+            if is_followed(lookup(type(owner), "__missing__")):
+                return invoke(owner, "__missing__", *args)
+            if getattr(owner, "default_factory", None) is not None:
+                items.set_item(owner, args[0], callee(owner.default_factory)())
+        elif name == "setdefault":
+            stores.note_item(owner, args[0])
+        elif name in ("update", "__init__", "__ior__") and isinstance(owner, dict):
+            skipped = name == "__init__" and isinstance(owner, collections.defaultdict)
+            given = dict(*map(_pairs, args[skipped:]), **kwargs)
+            for key in filter(lambda key: stores.may_hold_arrays(given[key]), given):
+                stores.note_item(owner, key)
+            args, kwargs = (*args[:skipped], given), {}
+        elif name in ("update", "union", "__init__"):
+            args = tuple(map(iterated, args))
+        return method(*args, **kwargs)
+
+    return call
+
+
+_ATTRIBUTE_METHODS = {"__getattribute__", "__setattr__", "__delattr__"}
+_KEYED_METHODS = {
+    "add",
+    "discard",
+    "get",
+    "pop",
+    "remove",
+    "setdefault",
+    "__getitem__",
+    "__contains__",
+}
+
+
+def _for_blind_method(method: Value) -> Function | None:
+    return None if method.__name__ in (*_ATTRIBUTE_METHODS, "__call__") else method
+
+
+def _for_generator_method(method: Value) -> Function | None:
+    return method if is_safe(method.__self__) else None
+
+
+def _for_getter(getter: Value) -> Function:
+    """`operator.itemgetter` and its kin, which say what they do when they are pickled."""
+    make, arguments = getter.__reduce__()
+
+    def get(value: Value) -> Value:
+        if type(getter) is operator.methodcaller:
+            name, *rest = itertools.chain(getattr(make, "args", ()), arguments)
+            return callee(attribute(value, name))(*rest, **getattr(make, "keywords", {}))
+        if type(getter) is operator.itemgetter:
+            parts = [items.get_item(value, key) for key in arguments]
+        else:
+            parts = [functools.reduce(attribute, path.split("."), value) for path in arguments]
+        return parts[0] if len(parts) == 1 else tuple(parts)
+
+    return get
+
+
+BY_TYPE.update(
+    dict.fromkeys((operator.itemgetter, operator.attrgetter, operator.methodcaller), _for_getter)
+)
+_BLIND = (
+    *(int, float, complex, range, slice, BaseException, CellType, CoroutineType, MappingProxyType),
+    *(FunctionType, MemberDescriptorType, classmethod, staticmethod, zip, map, enumerate),
+    *map(type, (iter([]), iter(()), {}.keys(), {}.values(), {}.items())),
+)
+BY_OWNER.update(dict.fromkeys((list, tuple, deque), _for_sequence_method))
+BY_OWNER.update(dict.fromkeys((dict, set, frozenset), _for_table_method))
+BY_OWNER.update(dict.fromkeys((str, bytes), _for_text_method))
+BY_OWNER.update(dict.fromkeys(_BLIND, _for_blind_method))
+BY_OWNER[GeneratorType] = _for_generator_method

@@ -1,78 +1,116 @@
 """Tracked values that a buffer carries from one wrapped call to the next, as plain numbers.
 
-Until a backward has run, both calls may lie in one graph, from which that path would be missing.
-Scratch memory is harmless, and only a gradient tells the two apart. So backward is what refuses.
+Until the first call has had its backward, both calls may lie in one graph, from which that path
+would be missing. Scratch memory is harmless, and only a gradient tells the two apart. So a later
+call that meets such an array gives its contents a node, and ends by asking whether they count.
 """
 
-import itertools
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.autodiff._engine.graph import clock
-from gradbridge.autodiff._engine.passes import Pass
+from gradbridge.autodiff._engine import backward
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._tensor import Operand, Tensor
-from gradbridge.autodiff._transforms.differentiable import reach
-from gradbridge.autodiff._transforms.differentiable.buffers import Buffer, Value, make_buffer
+from gradbridge.autodiff._transforms.differentiable.session import SESSION, Session, Value
+from gradbridge.autodiff._transforms.differentiable.values import is_tracked
+from gradbridge.autodiff._writes.buffers import CLAIMS, Buffer, new_buffer
 
 
-class _Carried(NamedTuple):
-    root: weakref.ref[np.ndarray]
-    values: np.ndarray  # as the call left them, and NaN where it changed nothing
-    since: int
+class _Carried:
+    """The claim on an array between two calls."""
+
+    def __init__(self, root: np.ndarray, changed: np.ndarray) -> None:
+        key = self._key = id(root)
+        self._root = weakref.ref(root, lambda _: CLAIMS.pop(key, None))
+        self._values = np.where(changed, root, np.nan).ravel()
 
     def still_in(self, root: np.ndarray) -> np.ndarray:
-        return root == np.resize(self.values, root.shape)  # its shape can be assigned
+        """The elements that nobody has overwritten."""
+        return root == self._values.reshape(root.shape)
+
+    def buffer(self) -> Buffer | None:
+        session, root = SESSION.get(), self._root()
+        if session is None or not session.scope.is_guest or root is None:
+            return None
+        if not (carried := self.still_in(root)).any() or not root.flags.writeable:
+            self.end()
+            return None
+        source = backward.argument(Tensor(root.copy(), NUMPY))
+        session.carried[self._key] = self, source, carried
+        session.before[self._key] = source._data
+        buffer = new_buffer(root, session.buffers)
+        buffer.tensor(root)[...] = source
+        return buffer
+
+    def end(self) -> None:
+        if CLAIMS.get(self._key) is self:
+            del CLAIMS[self._key]
 
 
-_carried: dict[int, _Carried] = {}  # by the id of the root
-
-
-def note(buffer: Buffer) -> None:
-    """Remember what a wrapped call has left in a buffer that it has just released."""
-    if (root := buffer.root()) is None or root.dtype != buffer.initial.dtype:
+def check(session: Session, result: Value) -> None:
+    """Raise if the result depends on what an earlier call has left."""
+    outputs = list(filter(is_tracked, trees.flatten(result)[0])) if session.carried else []
+    if not outputs:
         return
-    key, changed = id(root), root != buffer.initial.reshape(root.shape)
-    if earlier := _pending(key):
-        changed |= earlier.still_in(root)
-    alive = weakref.ref(root, lambda _: _carried.pop(key, None))
-    _carried[key] = _Carried(alive, np.where(changed, root, np.nan), clock())
-
-
-def guard(reachable: Value, arguments: Sequence[Tensor]) -> None:
-    """Have backward raise if a gradient reaches what an earlier call left within reach."""
-    tracked = [each for each in arguments if each.requires_grad]
-    if not tracked or not any(map(_pending, list(_carried))):
-        return
-    found = itertools.islice(reach.references([reachable]), reach.LOOKED_AT)
-    roots = (NUMPY.root(each) for each, _ in found if type(each) is np.ndarray)
-    for key, root in {id(each): each for each in roots}.items():
-        if (earlier := _pending(key)) and root.flags.writeable:
-            _guard(root, earlier.still_in(root), tracked)
-
-
-def _pending(key: int) -> _Carried | None:
-    carried = _carried.get(key)
-    return carried if carried is not None and carried.since > Pass.latest else None
-
-
-def _guard(root: np.ndarray, carried: np.ndarray, tracked: Sequence[Tensor]) -> None:
-    def refuse(grads: Sequence[Operand], ghosts: Sequence[object]) -> list[None]:
-        grad = grads[0]._checked() if type(grads[0]) is Tensor else grads[0]
-        if (abs(grad[carried]) > 0).any():
+    random = np.random.default_rng(0)
+    seeds = [random.uniform(1, 2, each.shape) + 0 * each.detach() for each in outputs]
+    _, sources, masks = zip(*session.carried.values(), strict=True)
+    slopes = backward.gradients(outputs, seeds, sources, retain_graph=True, create_graph=False)
+    for slope, carried in zip(slopes, masks, strict=True):
+        if slope is not None and (abs(slope[carried]) > 0).any():
             raise BridgeRuntimeError(
                 "A wrapped function read tracked values that an earlier call had left in a plain "
                 f"array of shape {carried.shape}, and no gradient can pass that way. Pass the "
                 "state in and return it, or put the loop inside the function. If it is meant as a "
                 "constant, replace the array by its copy() between the calls."
             )
-        return [None] * len(ghosts)
 
-    if carried.any():
-        (values,) = attach("carried", tracked, [root.copy()], NUMPY, refuse)
-        make_buffer(root)[...] = values
+
+def leave(session: Session, result: Value) -> Value:
+    """Claim the buffers that outlive a wrapped call. A backward of the result ends the claims."""
+    claims = []
+    for key, buffer in list(session.buffers.items()):
+        root, before = buffer.root(), session.before.get(key)
+        if (
+            root is None
+            or before is None
+            or key in session.arguments
+            or root.dtype.kind not in "fc"
+        ):
+            continue
+        changed = root != before.reshape(root.shape)
+        if key in session.carried:
+            earlier = session.carried[key][0]
+            if not _has_other_source(buffer, session):
+                CLAIMS[key] = earlier
+                continue
+            changed |= earlier.still_in(root)
+        CLAIMS[key] = claim = _Carried(root, changed)
+        claims.append(claim)
+    if not claims:
+        return result
+
+    def pull(grads: Sequence[Operand], ghosts: Sequence[object]) -> Sequence[Operand]:
+        for each in claims:
+            each.end()
+        return grads
+
+    def watched(leaf: Value) -> Value:
+        if type(leaf) is not Tensor or not is_tracked(leaf):
+            return leaf
+        return attach("carried", [leaf], [leaf._stable()], leaf._adapter, pull)[0]
+
+    leaves, structure = trees.flatten(result)
+    return structure.unflatten(map(watched, leaves))
+
+
+def _has_other_source(buffer: Buffer, session: Session) -> bool:
+    """Whether this call has written tracked values of its own to the buffer."""
+    sources = [source._node for _, source, _ in session.carried.values()]
+    node = buffer.memory.node
+    return node is not None and backward.walk([node], sources).reaches_others

@@ -1,57 +1,190 @@
-"""The calls that Python itself makes of a class's methods, done by hand so as to follow them."""
+"""The calls that Python itself makes of a class's methods, made here so that they are followed."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections import deque
+from collections.abc import Iterator
+from types import FunctionType, GeneratorType, SimpleNamespace
+
+import numpy as np
 
 from gradbridge.adapters._contract.types import Function
-from gradbridge.autodiff._transforms.differentiable import source
-from gradbridge.autodiff._transforms.differentiable.buffers import Value
-from gradbridge.autodiff._transforms.differentiable.reach import is_users, is_users_callable
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.differentiable import caches, refusals, source
+from gradbridge.autodiff._transforms.differentiable.calls import callee
+from gradbridge.autodiff._transforms.differentiable.packages import Treatment, treatment
+from gradbridge.autodiff._transforms.differentiable.session import Value
+from gradbridge.autodiff._transforms.differentiable.values import ATOMS, plain
+from gradbridge.autodiff._writes.buffers import read
 
-Follow = Callable[[Function], Function]
+MISSING: Value = object()
+BUILT_IN = ATOMS | {list, tuple, dict, set, frozenset, deque, slice}
 
-
-def special_method(instance: Value, name: str) -> Value:
-    """What the instance's class has under this name, or None. No descriptor is run."""
-    for kind in type(instance).__mro__:
-        if name in kind.__dict__:
-            return kind.__dict__[name]
-    return None
-
-
-def has_users_code(kind: Value) -> bool:
-    """Whether making an instance runs any."""
-    usual = special_method(kind, "__call__") is type.__call__
-    return usual and (is_users_callable(kind.__init__) or is_users(kind.__new__))
+# The special methods that take no operand, or only the arguments of a statement or a builtin.
+_PROTOCOLS = """
+    abs aenter aexit aiter anext await bool bytes ceil complex contains enter exit float floor
+    format getitem hash index int iter len next repr reversed round str trunc
+"""
+_GIVE_ITERATORS = {"__iter__", "__reversed__", "__aiter__", "__await__", "__anext__"}
 
 
-def construct(follow: Follow, kind: Value, /, *args: Value, **kwargs: Value) -> Value:
-    """`kind(*args, **kwargs)`, with `__new__`, `__init__` and `__post_init__` followed."""
+def lookup(kind: type, name: str, default: Value = None) -> Value:
+    """What a class or its bases have under this name. No descriptor is run."""
+    for each in kind.__mro__:
+        if name in each.__dict__:
+            return each.__dict__[name]
+    return default
+
+
+def bind(found: Value, instance: Value, kind: type) -> Value:
+    """What a class's attribute gives for an instance, or for the class if `instance` is None."""
+    if (getter := lookup(sort := type(found), "__get__")) is None:
+        return found
+    if sort is property and instance is not None and found.fget is not None:
+        return callee(found.fget)(instance)
+    if sort is not FunctionType and is_followed(getter):
+        return callee(getter)(found, instance, kind)
+    if isinstance(found, property) and instance is not None and found.fget is not None:
+        return callee(found.fget)(instance)
+    if sort.__name__ == "CachedProperty" and instance is not None:  # pandas', which is compiled
+        getter = functools.wraps(found.fget)(lambda self: callee(found.fget)(self))
+        return sort(getter).__get__(instance, kind)
+    return getter(found, instance, kind)
+
+
+def is_followed(method: Value) -> bool:
+    """Whether this is a Python function that would run rewritten."""
+    if type(method) is not FunctionType:
+        return False
+    return treatment(method.__globals__.get("__name__")) is Treatment.FOLLOWED
+
+
+def invoke(instance: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
+    """Call a special method, which Python looks up on the class."""
+    method = lookup(kind := type(instance), name)
+    if is_followed(method):
+        return callee(method)(instance, *args, **kwargs)
+    return callee(bind(method, instance, kind))(*args, **kwargs)
+
+
+class Proxy:
+    """Stands for an object where Python calls its special methods, and follows those.
+
+    Each class gets a subclass with just the methods that it has. So Python itself still chooses
+    between them, as it does between `__bool__` and `__len__`, and raises its own errors.
+    """
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: Value) -> None:
+        self.target = target
+
+
+def followed(value: Value) -> Value:
+    """What to hand to a statement or a builtin in the place of `value`."""
+    kind = type(value)
+    if kind in BUILT_IN:
+        return value
+    if kind is GeneratorType and is_safe(value):
+        return value
+    if kind is Tensor:
+        caches.check_zero(value)
+        return value
+    proxy = _proxy_class(kind)  # type: ignore[arg-type]
+    return value if proxy is None else proxy(value)
+
+
+def is_safe(generator: Value) -> bool:
+    """Whether a generator's code is rewritten, or is ours, or has ended."""
+    if source.is_rewritten(generator.gi_code) or generator.gi_frame is None:
+        return True
+    return treatment(generator.gi_frame.f_globals.get("__name__")) is Treatment.OURS
+
+
+def target_of(value: Value) -> Value:
+    return value.target if issubclass(type(value), Proxy) else value
+
+
+@functools.lru_cache(maxsize=1024)
+def _proxy_class(kind: type) -> type | None:
+    """None for a class of Python's own, whose methods only hand out what its instances hold."""
+    if kind.__module__ in ("builtins", "itertools") and kind not in (memoryview, GeneratorType):
+        return None
+    methods: dict[str, Value] = {"__slots__": ()}
+    for name in map("__{}__".format, _PROTOCOLS.split()):
+        if (method := lookup(kind, name, MISSING)) is not MISSING:
+            methods[name] = None if method is None else _forwarding(name)
+    if kind is GeneratorType:  # for `yield from`
+        methods |= {name: _forwarding(name) for name in ("send", "throw", "close")}
+    return type(kind.__name__, (Proxy,), methods)
+
+
+def _forwarding(name: str) -> Function:
+    def method(self: Proxy, *args: Value) -> Value:
+        result = invoke(self.target, name, *args)
+        if name == "__exit__" and refusals.refusal_in(args[1]):
+            return False  # as for an `except` clause
+        if name in _GIVE_ITERATORS:
+            return self if result is self.target else followed(result)
+        return plain(result) if name in ("__bool__", "__index__", "__int__") else result
+
+    return method
+
+
+def iterated(value: Value) -> Value:
+    """What to iterate over in the place of `value`."""
+    if (kind := type(value)) is Tensor:
+        if not value.ndim:
+            iter(plain(value))  # raises Python's own error
+        return value
+    if kind is np.ndarray:
+        return _rows(value) if value.ndim and value.dtype.kind in "fc" else value
+    return followed(value)
+
+
+def _rows(array: np.ndarray) -> Iterator[Value]:
+    """A plain array may become a buffer while its loop is running."""
+    return (read(array)[index] for index in range(len(array)))
+
+
+def construct(kind: Value, /, *args: Value, **kwargs: Value) -> Value:
+    """`type.__call__(kind, ...)`, with `__new__` and `__init__` followed."""
     if kind.__new__ is object.__new__:
+        if kind.__init__ is object.__init__:
+            return type.__call__(kind, *args, **kwargs)  # which takes no arguments
         instance = object.__new__(kind)
     else:
-        instance = follow(kind.__new__)(kind, *args, **kwargs)
+        instance = callee(kind.__new__)(kind, *args, **kwargs)
     if kind not in type(instance).__mro__:
         return instance
-    initialize = type(instance).__init__
-    generated = is_users(initialize) and source.rewritten(initialize) is None
-    if generated and "__post_init__" in initialize.__code__.co_names:
-        initialize(_Fields(instance, follow), *args, **kwargs)
-    elif initialize is not object.__init__:
-        follow(initialize)(instance, *args, **kwargs)
+    initialize = lookup(type(instance), "__init__")
+    if initialize is not object.__init__:
+        invoke(instance, "__init__", *args, **kwargs)
     return instance
 
 
-class _Fields:
-    """The `self` for a dataclass's `__init__`, which has no source, but calls a method that has."""
+def recorded_fields(
+    initialize: Value, args: Value, kwargs: Value
+) -> tuple[dict[str, Value], Value]:
+    """What a dataclass's `__init__` would assign, and its arguments for `__post_init__` or None.
 
-    __slots__ = ("__dict__", "__follow", "__instance")
+    That method is generated without source. It only assigns, so it can run on a blank object.
+    """
+    later: list[Value] = []
+    blank = SimpleNamespace(__post_init__=lambda *given: later.append(given))
+    initialize(blank, *args, **kwargs)
+    del blank.__post_init__
+    return vars(blank), later[0] if later else None
 
-    def __init__(self, instance: Value, follow: Follow) -> None:
-        self.__instance, self.__follow = instance, follow
 
-    def __post_init__(self, *args: Value) -> None:
-        instance = self.__instance
-        assign = object.__setattr__ if instance.__dataclass_params__.frozen else setattr
-        for name, value in vars(self).items():
-            assign(instance, name, value)
-        self.__follow(instance.__post_init__)(*args)
+def is_generated_init(function: Value) -> bool:
+    code = function.__code__
+    return code.co_filename == "<string>" and code.co_qualname == _DATACLASS_INIT
+
+
+@dataclasses.dataclass
+class _EmptyDataclass:
+    pass
+
+
+_DATACLASS_INIT = _EmptyDataclass.__init__.__code__.co_qualname

@@ -2,40 +2,29 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from types import CellType, FunctionType
 
-from gradbridge.adapters._contract.types import Function
-from gradbridge.autodiff._transforms.differentiable import reach, source
-from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
+from gradbridge.autodiff._transforms.differentiable import packages, source
+from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import each_item
+from gradbridge.autodiff._writes.buffers import read
 from gradbridge.autodiff._writes.calls import as_value
 
 
 def frozen(value: Value, copies: dict[int, Value]) -> Value:
     """A function whose closure keeps what it holds now, though the variables change later."""
-    if not reach.is_users(value):
+    if type(value) is not FunctionType or not packages.is_users(value.__globals__.get("__name__")):
         return each_item(lambda each: as_value(read(each)), value)
     if id(value) not in copies:
-        old = value.__closure__ or ()
-        new = tuple(CellType() for _ in old)
-        copies[id(value)] = _over(value, new)
-        for cell, original in zip(new, old, strict=True):
-            with contextlib.suppress(ValueError):  # it is empty
-                cell.cell_contents = frozen(original.cell_contents, copies)
+        cells = tuple(CellType() for _ in value.__closure__ or ())
+        copy = source.copy_of(value, value.__code__, cells)
+        copies[id(value)] = functools.update_wrapper(copy, value)
+        fill(cells, value, lambda each: frozen(each, copies))
     return copies[id(value)]
 
 
-def around(wrapper: FunctionType, inner: Function) -> Function:
-    """A decorator's wrapper, around another function than the one that it was made for."""
-
-    def replaced(cell: CellType) -> CellType:
+def fill(cells: tuple[CellType, ...], like: Value, change: Callable[[Value], Value]) -> None:
+    for cell, original in zip(cells, like.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # it is empty
-            if cell.cell_contents is wrapper.__wrapped__:  # type: ignore[attr-defined]
-                return CellType(inner)
-        return cell
-
-    return _over(wrapper, tuple(map(replaced, wrapper.__closure__ or ())))
-
-
-def _over(function: FunctionType, cells: tuple[CellType, ...]) -> Function:
-    return functools.update_wrapper(source.copy_of(function, function.__code__, cells), function)
+            cell.cell_contents = change(original.cell_contents)

@@ -12,17 +12,23 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._numpy import strides
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import builtin_calls
-from gradbridge.autodiff._transforms.differentiable.buffers import Value
+from gradbridge.autodiff._transforms.differentiable import numbers
+from gradbridge.autodiff._transforms.differentiable.calls import STAND_INS
+from gradbridge.autodiff._transforms.differentiable.classes import iterated
+from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
     destination,
     each_item,
+    holds_tensor,
     is_tracked,
     over_numpy,
     read_all,
+    rounded,
+    running_session,
     stacked,
     values_of,
 )
+from gradbridge.autodiff._writes.buffers import plain_view
 
 
 def _array(
@@ -59,7 +65,7 @@ def _without_gradient(
     source: Value, dtype: np.dtype, copy: bool | None, order: Value, ndmin: int
 ) -> Value:
     if dtype.kind == "O":  # whose elements stay Tensors
-        elements = each_item(lambda x: builtin_calls.tolist(x) if type(x) is Tensor else x, source)
+        elements = each_item(lambda x: numbers.tolist(x) if type(x) is Tensor else x, source)
         shape = np.array(values_of(elements), dtype, ndmin=ndmin).shape
         result, elements = np.empty(shape, dtype), elements
         for index in np.ndindex(shape):
@@ -69,7 +75,7 @@ def _without_gradient(
         raise unsupported("A structured array", "Keep an array for each field")
     if type(source) is Tensor and source.dtype == dtype and not copy:
         return source
-    return np.array(values_of(source), dtype, order=order, ndmin=ndmin)
+    return rounded(source, np.array(values_of(source), dtype, order=order, ndmin=ndmin))
 
 
 def _asarray(a: Value, dtype: DTypeLike = None, order: str | None = None, **more: Value) -> Value:
@@ -116,10 +122,20 @@ def _enumerated(arr: Value) -> Iterator[tuple[Shape, Value]]:
     return ((index, array[index]) for index in np.ndindex(array.shape))
 
 
-def _iterator(*args: Value, **kwargs: Value) -> np.nditer:
-    if is_tracked((args, kwargs)):
-        raise unsupported("np.nditer", "Loop over np.ndindex or np.ndenumerate")
-    return np.nditer(*values_of(args), **values_of(kwargs))
+def _iterator(op: Value, *args: Value, **kwargs: Value) -> np.nditer:
+    """It gives views of its operands' memory, and so it is given buffers."""
+
+    def operand(x: Value) -> Value:
+        return plain_view(_asarray(x)[...], running_session().buffers) if type(x) is Tensor else x
+
+    return np.nditer(each_item(operand, op), *args, **kwargs)
+
+
+def _broadcast(*args: Value) -> np.broadcast:
+    buffers = running_session().buffers
+    return np.broadcast(
+        *(plain_view(_asarray(x)[...], buffers) if holds_tensor(x) else x for x in args)
+    )
 
 
 def grid(key: Value, *, sparse: bool) -> Value:
@@ -152,14 +168,15 @@ CONSTRUCTORS: dict[Function, Function] = {
     np.arange: _arange,
     np.ndenumerate: _enumerated,
     np.nditer: _iterator,
+    np.broadcast: _broadcast,
     as_strided: lambda x, *args, **kwargs: strides.as_strided(_asarray(x), *args, **kwargs),
 }
 
 
 def _fromiter(iter: Value, dtype: DTypeLike, count: int = -1) -> Value:
-    items = list(itertools.islice(builtin_calls.rows(iter), count if count >= 0 else None))
+    items = list(itertools.islice(iterated(iter), count if count >= 0 else None))
     values = np.fromiter(values_of(items), dtype, count)
     return _array(read_all(items), dtype) if is_tracked(read_all(items)) else values
 
 
-builtin_calls.STAND_INS[np.fromiter] = _fromiter
+STAND_INS[np.fromiter] = _fromiter

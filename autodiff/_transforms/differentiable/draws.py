@@ -7,7 +7,7 @@ import numpy as np
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable.buffers import Value
+from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import is_tracked, stacked, values_of
 
 _Family: TypeAlias = tuple[dict[str, float], Function]

@@ -1,69 +1,149 @@
-"""The calls that NumPy's protocols never bring to a Tensor: writes to plain arrays, and lists."""
+"""NumPy's functions on plain arrays, Tensors and lists of them.
+
+NumPy's own protocols bring a call to a Tensor only if that is a direct argument. The rest is done
+here: writes to plain arrays, Tensors in lists, and the functions that have no protocol.
+"""
 
 import contextlib
 import functools
 import inspect
 import sys
-from collections import deque
+from types import FunctionType
 
 import numpy as np
 
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._numpy import dispatch
-from gradbridge.autodiff._scipy import DenseMatrix
+from gradbridge.autodiff._numpy.table import FUNCTIONS, WITHOUT_GRADIENT
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import subclasses
-from gradbridge.autodiff._transforms.differentiable.array_methods import METHODS
-from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
+from gradbridge.autodiff._transforms.differentiable import boundary, caches
+from gradbridge.autodiff._transforms.differentiable.calls import DISPATCHER, rewritten
 from gradbridge.autodiff._transforms.differentiable.constructors import CONSTRUCTORS, cast
 from gradbridge.autodiff._transforms.differentiable.draws import draw
+from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
+    NUMBERS,
     destination,
     each_item,
     holds_tensor,
     is_discrete,
     is_tracked,
+    made,
     over_numpy,
     plain,
     read_all,
+    rounded,
     settled,
     stacked,
     values_of,
 )
+from gradbridge.autodiff._writes.buffers import CLAIMS
 
-DISPATCHER = type(np.sum)  # a function that has the protocol
-_WRITERS = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis}
-_SETTLED = frozenset({Tensor, float, int, np.float64})  # none is, or holds, a plain array
-_LIKES = {np.zeros_like, np.ones_like, np.empty_like}
-_ABOUT_MEMORY = {np.shares_memory, np.may_share_memory, np.can_cast, np.min_scalar_type, np.finfo}
+_WRITERS: set[Function] = {
+    np.copyto,
+    np.put,
+    np.place,
+    np.putmask,
+    np.fill_diagonal,
+    np.put_along_axis,
+}
+_OPERANDS = NUMBERS | {Tensor}
+_LIKES: set[Function] = {np.zeros_like, np.ones_like, np.empty_like}
+_COMPARISONS: set[Function] = {
+    np.equal,
+    np.not_equal,
+    np.isclose,
+    np.allclose,
+    np.array_equal,
+    np.array_equiv,
+}
+_ON_VALUES = {
+    *(np.shares_memory, np.may_share_memory, np.can_cast, np.min_scalar_type, np.finfo, np.dtype),
+    *(np.result_type, np.isscalar, np.iterable, np.array_str, np.array_repr, np.issubdtype),
+    *(np.format_float_positional, np.format_float_scientific, np.ndindex, np.broadcast_shapes),
+}
 
 
-def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def has_stand_in(function: Value) -> bool:
+    """Whether `call` does this function's work itself, though it is written in Python."""
+    return function in CONSTRUCTORS or _takes_values(function)
+
+
+def _takes_values(function: Value) -> bool:
+    return function in _ON_VALUES or str(getattr(function, "__module__", "")).startswith(
+        "numpy.testing"
+    )
+
+
+def with_short_path(ufunc: np.ufunc, general: Function) -> Function:
+    """A ufunc's stand-in, which leaves all but Tensors and numbers to `general`."""
+
+    def call(*args: Value, **kwargs: Value) -> Value:
+        if kwargs or len(args) != ufunc.nin or not _OPERANDS.issuperset(map(type, args)):
+            return general(*args, **kwargs)
+        return settled(ufunc(*args), args)
+
+    return general if ufunc in _COMPARISONS else call
+
+
+def call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """A function, ufunc or class of NumPy's, or a method of a ufunc or of a random generator."""
-    if args and type(args[0]) is deque and function.__name__ != "shuffle":
-        args = (list(args[0]), *args[1:])
-    elif args and type(args[0]) is DenseMatrix and function in (np.asarray, np.array, np.ravel):
-        args = (args[0].A, *args[1:])
-    elif function is np.convolve:  # as np.polymul calls it
-        args = tuple(each.coeffs if type(each) is np.poly1d else each for each in args)
+    first = args[0] if args else None
     args, kwargs = read_all(args), kwargs and read_all(kwargs)
-    if not holds_tensor(args) and not (kwargs and holds_tensor(kwargs)):
-        return function(*args, **kwargs)
-    if type(function) is not DISPATCHER and subclasses.makes_subclass(function):
-        return subclasses.call(function, args, kwargs)
-    args, owner = tuple(map(subclasses.unmasked, args)), getattr(function, "__self__", function)
+    given = (*args, *kwargs.values()) if kwargs else args
+    if not holds_tensor(given) or _only_moves_objects(function, args, kwargs):
+        return _without_tensors(function, args, kwargs)
+    if _takes_values(function):
+        return function(*values_of(args), **values_of(kwargs))
+    result = _with_tensors(function, args, kwargs)
+    if function in _COMPARISONS and len(args) > 1:
+        caches.check_match(args[0], args[1], result, is_inverted=function is np.not_equal)
+    elif function in (np.any, np.count_nonzero):
+        caches.check_zero(args[0])
+    return first if args and result is args[0] else result
+
+
+def _without_tensors(function: Function, args: Value, kwargs: dict[str, Value]) -> Value:
+    if CLAIMS and isinstance(getattr(function, "__self__", function), np.ufunc):
+        boundary.check(function, [x for x in args if _has_objects(x)])  # it runs their operators
+    result = boundary.pure(function, *args, **kwargs)
+    is_new = type(result) is np.ndarray and not any(result is each for each in args)
+    return made(result) if is_new and "out" not in kwargs else result
+
+
+def _has_objects(value: Value) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind == "O"
+
+
+def _only_moves_objects(function: Value, args: Value, kwargs: dict[str, Value]) -> bool:
+    """Whether all the Tensors are elements of arrays of objects, which NumPy can handle itself."""
+    if not any(map(_has_objects, args)):
+        return False
+    if function in CONSTRUCTORS or isinstance(function, type):
+        dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
+        wants_numbers = (
+            function is not np.nditer and dtype is not None and np.dtype(dtype) != object
+        )
+        if wants_numbers or (isinstance(function, type) and issubclass(function, np.generic)):
+            return False
+    elif isinstance(getattr(function, "__self__", function), np.ufunc):
+        return False
+    return not holds_tensor([x for x in (*args, *kwargs.values()) if not _has_objects(x)])
+
+
+def _with_tensors(function: Value, args: Value, kwargs: dict[str, Value]) -> Value:
+    owner = getattr(function, "__self__", function)
     if isinstance(owner, np.ufunc):
         return _ufunc(function, owner, args, kwargs)
     if isinstance(owner, np.random.Generator | np.random.RandomState):
         return draw(function, args, kwargs)
+    kwargs.pop("overwrite_input", None)  # a permission, which need not be used
     if function in _LIKES and args and over_numpy(args[0]):
-        return function(plain(args[0]), *args[1:], **kwargs)
-    if function in _ABOUT_MEMORY or function.__module__.startswith("numpy.testing"):
-        return function(*values_of(args), **values_of(kwargs))
+        return made(function(plain(args[0]), *args[1:], **kwargs))
     if function in _WRITERS and args:
         args = (destination(args[0], (args, kwargs)), *read_all(args[1:]))
         if is_discrete(args[0]):
-            return function(*values_of(args), **values_of(kwargs))
+            return function(*rounded(args, values_of(args)), **values_of(kwargs))
     if kwargs.get("out") is not None:
         kwargs["out"] = destination(kwargs["out"], args)
         args = read_all(args)  # the output may be an input too
@@ -73,11 +153,21 @@ def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
         result = CONSTRUCTORS[function](*args, **kwargs)
     elif isinstance(function, type) and issubclass(function, np.number | np.bool_):
         result = cast(function, *args, **kwargs)
-    elif type(function) is DISPATCHER:
-        result = dispatch.array_function(None, function, (), args, kwargs)  # type: ignore[arg-type]
+    elif type(function) is not DISPATCHER:
+        result = boundary.unfollowed(function, *args, **kwargs)
+    elif _lacks_a_rule(function):
+        result = rewritten(inspect.unwrap(function))(*args, **kwargs)
     else:
-        result = function(*args, **kwargs)
+        result = dispatch.call(function, args, kwargs)
     return settled(result, args)
+
+
+@functools.cache
+def _lacks_a_rule(function: Value) -> bool:
+    """Whether the tape does not know the function, and NumPy's own Python has to serve."""
+    path = dispatch.path_of(function)
+    known = path in FUNCTIONS or path in WITHOUT_GRADIENT or function in _WRITERS
+    return not known and type(function._implementation) is FunctionType and "save" not in path
 
 
 @functools.cache
@@ -89,33 +179,6 @@ def _place_of_out(function: Function) -> int:
     return sys.maxsize
 
 
-def ufunc_call(ufunc: np.ufunc, /, *args: Value, **kwargs: Value) -> Value:
-    """`call`, with a short way for the usual arguments."""
-    if kwargs or len(args) != ufunc.nin or not _SETTLED.issuperset(map(type, args)):
-        return call(ufunc, *args, **kwargs)
-    return settled(ufunc(*args), args)
-
-
-def method(bound: Value, /, *args: Value, **kwargs: Value) -> Value:
-    """A method of a Tensor, of a plain array, or of one of NumPy's scalars."""
-    array, name = bound.__self__, bound.__name__
-    args, kwargs = args and read_all(args), kwargs and read_all(kwargs)
-    target = destination(array, args) if name in ("fill", "put") else read(array)
-    if kwargs.get("out") is not None:
-        kwargs["out"] = destination(kwargs["out"], (target, args))
-        target, args = read_all((target, args))
-    if type(target) is Tensor:
-        if name in ("item", "tolist") or (name in METHODS and over_numpy(target)):
-            return settled(METHODS[name](target, *args, **kwargs), (target,))
-        bound = bound if target is array else getattr(target, name)
-        return settled(bound(*args, **kwargs), (target, *args))
-    if name == "astype" and len(args) == 1 and holds_tensor(target):  # an array of objects
-        return call(np.array, target, *args)
-    if name in ("choose", "clip", "dot", "searchsorted") and holds_tensor((args, kwargs)):
-        return call(getattr(np, name), target, *args, **kwargs)
-    return bound(*(values_of(args) if name in ("fill", "put") else args), **kwargs)
-
-
 def _ufunc(function: Function, ufunc: np.ufunc, args: Value, kwargs: dict[str, Value]) -> Value:
     if function is ufunc and len(args) > ufunc.nin:
         args, kwargs["out"] = args[: ufunc.nin], args[ufunc.nin :]
@@ -123,9 +186,12 @@ def _ufunc(function: Function, ufunc: np.ufunc, args: Value, kwargs: dict[str, V
         args = (destination(args[0], args[2:]), values_of(args[1]), *map(stacked, args[2:]))
         return function(*(args if type(args[0]) is Tensor else values_of(args)))
     args = tuple(map(stacked, args))
-    if kwargs.get("out") is not None:
-        if is_discrete(kwargs["out"]) or not (is_tracked(args) or holds_tensor(kwargs["out"])):
-            return function(*values_of(args), **values_of(kwargs))
-        kwargs["out"] = each_item(lambda each: destination(each, args), kwargs["out"])
+    kwargs.pop("subok", None)
+    outs = kwargs.pop("out", None)
+    outs = outs if type(outs) is tuple else (outs,)
+    if any(each is not None for each in outs):
+        if all(map(is_discrete, outs)) or not (is_tracked(args) or holds_tensor(outs)):
+            return function(*values_of(args), out=outs, **values_of(kwargs))
+        kwargs["out"] = each_item(lambda each: destination(each, args), outs)
         args = read_all(args)
     return settled(function(*args, **kwargs), args)

@@ -1,207 +1,390 @@
-"""Python's operators, on buffers, on Tensors, on SciPy's objects and on the user's own."""
+"""Python's operators, on buffers, on Tensors, on SciPy's objects and on objects of any class."""
 
+import functools
 import operator
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _scipy
-from gradbridge.autodiff._engine.decisions import OBSERVER, decided
+from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import keys, reach
-from gradbridge.autodiff._transforms.differentiable.buffers import Value, read
-from gradbridge.autodiff._transforms.differentiable.calls import callee, unfollowed
-from gradbridge.autodiff._transforms.differentiable.classes import special_method
-from gradbridge.autodiff._transforms.differentiable.reach import ATOMS
-from gradbridge.autodiff._transforms.differentiable.subclasses import unmasked
+from gradbridge.autodiff._transforms.differentiable import (
+    boundary,
+    caches,
+    numpy_calls,
+    overrides,
+    stores,
+    subclasses,
+)
+from gradbridge.autodiff._transforms.differentiable.calls import STAND_INS
+from gradbridge.autodiff._transforms.differentiable.classes import (
+    BUILT_IN,
+    MISSING,
+    followed,
+    invoke,
+    iterated,
+    lookup,
+)
+from gradbridge.autodiff._transforms.differentiable.session import Value
+from gradbridge.autodiff._transforms.differentiable.subclasses import as_array
 from gradbridge.autodiff._transforms.differentiable.values import (
+    ATOMS,
+    NUMBERS,
     PYTHON_NUMBERS,
     as_number,
     destination,
+    each_item,
+    holds_tensor,
+    is_array,
     is_number,
     is_scalar,
+    made,
     over_numpy,
     plain,
     read_all,
     stacked,
+    type_of,
     values_of,
 )
+from gradbridge.autodiff._writes.buffers import CLAIMS, read
 
 
 class _Operator(NamedTuple):
     name: str  # as in its special methods
+    ufunc: np.ufunc
+    reflected: str  # the special method of the right operand
     apply: Function
-    update: Function
 
 
-_NAMES = {
-    "Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv",
-    "Mod": "mod", "Pow": "pow", "MatMult": "matmul", "LShift": "lshift", "RShift": "rshift",
-    "BitAnd": "and", "BitOr": "or", "BitXor": "xor",
-}  # fmt: skip
-BINARY = {
-    node: _Operator(name, getattr(operator, f"__{name}__"), getattr(operator, f"__i{name}__"))
-    for node, name in _NAMES.items()
+def _operator(name: str, ufunc: np.ufunc, reflected: str = "") -> _Operator:
+    apply = getattr(operator, f"__{name}__", divmod)
+    return _Operator(name, ufunc, f"__{reflected or 'r' + name}__", apply)
+
+
+# By the names of their nodes in a syntax tree.
+_ARITHMETIC = {
+    "Add": _operator("add", np.add),
+    "Sub": _operator("sub", np.subtract),
+    "Mult": _operator("mul", np.multiply),
+    "Div": _operator("truediv", np.divide),
+    "FloorDiv": _operator("floordiv", np.floor_divide),
+    "Mod": _operator("mod", np.remainder),
+    "Pow": _operator("pow", np.power),
+    "MatMult": _operator("matmul", np.matmul),
+    "LShift": _operator("lshift", np.left_shift),
+    "RShift": _operator("rshift", np.right_shift),
+    "BitAnd": _operator("and", np.bitwise_and),
+    "BitOr": _operator("or", np.bitwise_or),
+    "BitXor": _operator("xor", np.bitwise_xor),
+    "DivMod": _operator("divmod", np.divmod),
 }
-_UNARY = {"USub": "__neg__", "UAdd": "__pos__", "Invert": "__invert__"}
-_COMPARISONS: dict[str, Function] = {
-    "Eq": operator.eq, "NotEq": operator.ne, "Lt": operator.lt, "LtE": operator.le,
-    "Gt": operator.gt, "GtE": operator.ge,
-    "In": lambda x, items: x in items, "NotIn": lambda x, items: x not in items,
-}  # fmt: skip
-_ORDERINGS = {
-    "Eq": "equal", "NotEq": "not_equal", "Lt": "less", "LtE": "less_equal", "Gt": "greater",
-    "GtE": "greater_equal",
-}  # fmt: skip
-_ARRAYS = ATOMS - {str, bytes} | {Tensor, np.ndarray}
+_COMPARISONS = {
+    "Eq": _operator("eq", np.equal, "eq"),
+    "NotEq": _operator("ne", np.not_equal, "ne"),
+    "Lt": _operator("lt", np.less, "gt"),
+    "LtE": _operator("le", np.less_equal, "ge"),
+    "Gt": _operator("gt", np.greater, "lt"),
+    "GtE": _operator("ge", np.greater_equal, "le"),
+}
+_UNARY = {"USub": "__neg__", "UAdd": "__pos__", "Invert": "__invert__", "Abs": "__abs__"}
+# An operator's node, and whether the method is its "" plain, "r" reflected or "i" in-place form.
+SPECIAL_METHODS = {
+    **{f"__{x}{op.name}__": (node, x) for node, op in _ARITHMETIC.items() for x in ("", "r", "i")},
+    **{f"__{op.name}__": (node, "") for node, op in _COMPARISONS.items()},
+}
+BY_UFUNC = {op.ufunc: op for op in (*_ARITHMETIC.values(), *_COMPARISONS.values())}
+_OPERANDS = NUMBERS | {Tensor, np.ndarray}
 _NARROW = {"float16": "float16", "float32": "float32", "complex64": "float32"}
 
 
-def binary(node: str, left: Value, right: Value) -> Value:
-    """`left + right`, or the operator whose node in the syntax tree has this name."""
-    op = BINARY[node]
-    if type(left) in ATOMS and type(right) in ATOMS:
-        return op.apply(left, right)
-    if type(left) is not Tensor or type(right) is not Tensor:
-        left, right = read(left), read(right)
-        if type(left) not in _ARRAYS or type(right) not in _ARRAYS:
-            return _on_objects(op, op.apply, left, right)
-    if id(left) not in PYTHON_NUMBERS and id(right) not in PYTHON_NUMBERS:
-        return op.apply(left, right)
-    if is_number(left) and is_number(right):
-        if type(op.apply(plain(left), plain(right))) is complex:  # or Python's error is raised
-            left = left + 0j
-        return as_number(op.apply(left, right))
-    return op.apply(_weak(left, right), _weak(right, left))
+def _binary(node: str) -> Function:
+    op = _ARITHMETIC[node]
+    apply, reflected, subtracts = op.apply, op.reflected, node == "Sub"
 
-
-def in_place(node: str, target: Value, value: Value) -> Value:
-    """What `target += value` assigns."""
-    op = BINARY[node]
-    if type(target) in ATOMS or isinstance(target, np.generic) or is_scalar(target):
-        return binary(node, target, value)
-    if not isinstance(target, Tensor | np.ndarray):
-        return _on_objects(op, op.update, target, read(value))
-    value = stacked(read_all(value))
-    if type(value) not in _ARRAYS and _scipy.belongs(value):
-        return _scipy.replacement(op.update)(read(target), value)
-    written = destination(target, value)
-    if type(written) is not Tensor:
-        return op.update(target, value if written.dtype.kind == "O" else plain(value))
-    result = op.update(written, value)
-    return target if result is written else result
-
-
-def unary(node: str, value: Value) -> Value:
-    value, name = read(value), _UNARY[node]
-    if type(value) not in _ARRAYS and reach.is_users(method := special_method(value, name)):
-        return callee(method)(value)
-    result = getattr(operator, name)(value)
-    return as_number(result) if type(value) is Tensor and is_number(value) else result
-
-
-def compare(node: str, left: Value, right: Value) -> Value:
-    test = _COMPARISONS[node]
-    if type(left) in ATOMS and (type(right) in ATOMS or type(right) in (list, tuple)):
-        return test(left, right)
-    if node in ("In", "NotIn") and isinstance(right, dict | set | frozenset):
-        keys.check_key(right, left)
-        return test(left, right)
-    operands = read(left), read(right)
-    left, right = (plain(each) if over_numpy(each) else each for each in operands)
-    if type(left) in _ARRAYS and type(right) in _ARRAYS:
-        result = test(left, right)
-    else:
-        result = unfollowed(test, left, right)
-    if left is operands[0] and right is operands[1]:
+    def binary(left: Value, right: Value) -> Value:
+        first, second = type(left), type(right)
+        if first in ATOMS and second in ATOMS:
+            return apply(left, right)
+        if first not in _OPERANDS or second not in _OPERANDS:
+            return _on_objects(node, op, left, right)
+        if first is np.ndarray or second is np.ndarray:
+            if _has_objects(left) or _has_objects(right):
+                return _elementwise(node, left, right)
+            if CLAIMS:
+                left, right = read(left), read(right)
+                first, second = type(left), type(right)
+            if first is not Tensor and second is not Tensor:
+                return made(apply(left, right))
+        if PYTHON_NUMBERS and (id(left) in PYTHON_NUMBERS or id(right) in PYTHON_NUMBERS):
+            result = _with_number(apply, left, right)
+        elif first is Tensor:
+            result = apply(left, right)
+        else:  # which spares NumPy's search for an override
+            result = getattr(right, reflected)(left)
+        if subtracts:
+            caches.note_difference(left, right, result)
         return result
-    return decided(_ORDERINGS.get(node, "in"), operands, {}, result)
+
+    return binary
 
 
-def compared(value: Value) -> Value:
-    """An operand in a chain of comparisons. Those have no gradient, so NumPy makes them."""
-    if OBSERVER.get() is not None:
-        return _InChain(value)
-    return plain(value) if over_numpy(value := read(value)) else value
+BINARY = {node: _binary(node) for node in _ARITHMETIC}
 
 
-class _InChain:
-    """Sends each link of a chain such as `start < t < end` to `compare`, for a solver to see."""
+def _has_objects(value: Value) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind == "O"
 
-    def __init__(self, value: Value) -> None:
-        self.value = value
 
-    @staticmethod
-    def _link(node: str) -> Function:
-        return lambda self, other: compare(node, self.value, other.value)
-
-    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_link, _ORDERINGS)
-
-    def __contains__(self, other: "_InChain") -> bool:
-        return compare("In", other.value, self.value)
+def _with_number(apply: Function, left: Value, right: Value) -> Value:
+    """One operand is a Tensor that stands for a Python number."""
+    if not (is_number(left) and is_number(right)):
+        return apply(_weak(left, right), _weak(right, left))
+    if type(apply(plain(left), plain(right))) is complex:  # or Python's error is raised
+        left = left + 0j
+    return each_item(as_number, apply(left, right))
 
 
 def _weak(value: Value, other: Value) -> Value:
     """A Python number takes the precision of the array that it meets."""
-    if (
-        type(value) is Tensor
-        and is_number(value)
-        and isinstance(other, Tensor | np.ndarray | np.generic)
-    ):
-        real = _NARROW.get(dtype_of(other))
-        if real is not None:
-            return value.astype("complex64" if np.iscomplexobj(value) else real)
+    if id(value) in PYTHON_NUMBERS and (real := _NARROW.get(dtype_of(other))) is not None:
+        return value.astype("complex64" if np.iscomplexobj(value) else real)
     return value
 
 
-def _on_objects(op: _Operator, apply: Function, left: Value, right: Value) -> Value:
-    """Python's own search for a special method, so that the user's are followed."""
-    if isinstance(left, str | bytes):
-        return apply(left, values_of(right))
-    if Tensor in (type(left), type(right)) and np.ma.MaskedArray in (type(left), type(right)):
-        return op.apply(unmasked(left), unmasked(right))
-    if isinstance(left, Tensor | np.ndarray | np.generic) and type(right) in (list, tuple):
-        return apply(left, stacked(read_all(right)))
-    if type(left) in (list, tuple) and isinstance(right, Tensor | np.ndarray):
-        return op.apply(stacked(read_all(left)), right)
-    if type(left) in (list, tuple, set, dict) and type(right) in (type(left), int):
-        return apply(left, right)
+def _elementwise(node: str, left: Value, right: Value) -> Value:
+    """NumPy's loop over an array of objects, with the operator of each element followed."""
+    arrays = [numpy_calls.call(np.asarray, x, object) for x in (left, right)]
+    if node == "MatMult":
+        if CLAIMS:
+            boundary.check(np.matmul, arrays)
+        return arrays[0] @ arrays[1]
+    return np.frompyfunc(BINARY[node], 2, 1)(*arrays)
 
+
+def _on_objects(node: str, op: _Operator, left: Value, right: Value) -> Value:
+    """Python's own search for a special method."""
+    first, second = type_of(left), type_of(right)
+    if first in (str, bytes) and node == "Mod":
+        return left % values_of(right)
+    if first in BUILT_IN and second in BUILT_IN:
+        return op.apply(plain(left), plain(right))  # it joins or repeats sequences, or raises
+    objects = [x for x in (left, right) if type(x) not in _OPERANDS and type(x) not in BUILT_IN]
+    if objects and all(map(_scipy.belongs, objects)):
+        return _scipy.replacement(op.apply)(*read_all((left, right)))
     tries = [(left, f"__{op.name}__", right)]
-    if type(right) is not type(left):
-        reflected = (right, f"__r{op.name}__", left)
-        overrides = special_method(right, reflected[1]) is not special_method(left, reflected[1])
-        tries.insert(0 if isinstance(right, type(left)) and overrides else 1, reflected)
-    if apply is op.update:
-        tries.insert(0, (left, f"__i{op.name}__", right))
-    methods = [(special_method(owner, name), owner, other) for owner, name, other in tries]
-    if not any(reach.is_users(method) for method, _, _ in methods):
-        if _scipy.belongs(left) or _scipy.belongs(right):
-            return _scipy.replacement(apply)(left, right)
-        return unfollowed(apply, left, right)
-    for method, owner, other in methods:
-        if method is None or (type(owner) is Tensor and _defers(owner, other)):
-            continue
-        if _is_sequences(method) and methods[-1][0] is not method:
-            methods.append((method, owner, other))  # a sequence is asked last
-            continue
-        result = callee(method)(owner, other) if reach.is_users(method) else method(owner, other)
-        if result is not NotImplemented:
+    if second is not first or node in _COMPARISONS:
+        is_special = node in _COMPARISONS or lookup(second, op.reflected) is not lookup(
+            first, op.reflected
+        )
+        goes_first = second is not first and issubclass(second, first) and is_special
+        tries.insert(0 if goes_first else 1, (right, op.reflected, left))
+    # Joining and repeating come after every arithmetic method.
+    tries.sort(key=lambda each: _is_sequences(lookup(type_of(each[0]), each[1])))
+    for owner, name, other in tries:
+        if (result := _try(owner, name, other)) is not NotImplemented:
             return result
+    if node in ("Eq", "NotEq"):
+        return (left is right) == (node == "Eq")
     raise TypeError(
-        f"unsupported operand type(s) for {op.name}: "
-        f"{type(left).__name__!r} and {type(right).__name__!r}"
+        f"unsupported operand type(s) for {op.name}: {first.__name__!r} and {second.__name__!r}"
     )
 
 
-def _is_sequences(method: Function) -> bool:
-    return getattr(method, "__objclass__", None) in (list, tuple)
+def _is_sequences(method: Value) -> bool:
+    is_compiled = getattr(method, "__objclass__", None) in (list, tuple, str, bytes, deque)
+    return is_compiled and method.__name__ in ("__add__", "__mul__", "__rmul__", "__iadd__")
 
 
-def _defers(tensor: Tensor, other: Value) -> bool:
-    """Whether what the Tensor stands for would leave an operator to this object."""
-    opted_out = getattr(other, "__array_ufunc__", False) is None
-    alone = is_number(tensor) or (is_scalar(tensor) and not hasattr(other, "__len__"))
-    return alone or opted_out or getattr(other, "__array_priority__", 0) > 0
+def _try(owner: Value, name: str, other: Value) -> Value:
+    if owner is None or (method := lookup(type_of(owner), name)) is None:
+        return NotImplemented
+    if type(owner) is Tensor:
+        if not is_number(owner):
+            return of_array(name, owner, other)
+        if not isinstance(other, int | float | complex):
+            return NotImplemented
+        return of_array(name, owner, other + 0)  # an enum, or another subclass of a number
+    if method is object.__ne__:  # the opposite of `__eq__`, which it would call unfollowed
+        equal = _try(owner, "__eq__", other)
+        return equal if equal is NotImplemented else not followed(equal)
+    if type(other) is Tensor and getattr(method, "__objclass__", None) in (int, float, complex):
+        return NotImplemented
+    return invoke(owner, name, other)
+
+
+def of_array(name: str, array: Value, other: Value, *modulus: None) -> Value:
+    """What the special method of this name does in `np.ndarray`, and in NumPy's scalars."""
+    node, form = SPECIAL_METHODS[name]
+    op = _COMPARISONS.get(node) or _ARITHMETIC[node]
+    if form != "r" and _takes_over(other, array, in_place=form == "i"):
+        return NotImplemented
+    operands = (other, array) if form == "r" else (array, other)
+    if (
+        subclasses.is_subclass(array)
+        or subclasses.is_subclass(other)
+        or overrides.is_overridden([other])
+    ):
+        is_numeric = node not in ("Eq", "NotEq") or type(other) not in (type(None), str)
+        if is_numeric:
+            return overrides.ufunc_call(op.ufunc, "__call__", *operands, *[array] * (form == "i"))
+        return op.apply(plain(subclasses.base_view(array)), other)
+    converted = stacked(read_all(as_array(other)))
+    if type(converted) not in _OPERANDS:
+        if type(converted) not in (list, tuple, range) and not is_array(array) and not array.ndim:
+            return (
+                NotImplemented
+                if node not in _COMPARISONS or type(other) not in ATOMS
+                else op.apply(plain(array), other)
+            )
+        converted = np.asarray(converted)
+    if form == "i":
+        return in_place(node, array, converted)
+    operands = (converted, array) if form == "r" else (array, converted)
+    result = compare(node, *operands) if node in _COMPARISONS else BINARY[node](*operands)
+    return overrides.wrapped(result, [other], None)
+
+
+def _takes_over(other: Value, array: Value, *, in_place: bool) -> bool:
+    """Whether NumPy leaves an operator to the right operand's reflected method."""
+    if type(other) in _OPERANDS or type(other) is type(array):
+        return False
+    if (method := lookup(type(other), "__array_ufunc__", MISSING)) is not MISSING:
+        return method is None and not in_place
+    return subclasses.priority(other) > subclasses.priority(array)
+
+
+def in_place(node: str, target: Value, value: Value) -> Value:
+    """What `target += value` assigns."""
+    op, kind = _ARITHMETIC[node], type(target)
+    if kind in ATOMS or is_scalar(target):
+        return BINARY[node](target, value)
+    update = getattr(operator, f"__i{op.name}__")
+    if kind in _OPERANDS and type(value) in _OPERANDS:
+        if _has_objects(target):
+            target[...] = _elementwise(node, target, value)
+            return target
+        value = stacked(read(value))
+        if type(written := destination(target, value)) is not Tensor:
+            return update(target, plain(value))
+        result = update(written, read(value))
+        return target if result is written else result
+    if _scipy.belongs(target) or (kind in _OPERANDS and _scipy.belongs(value)):
+        return _scipy.replacement(update)(read(target), read(value))
+    if kind is list and node == "Add":
+        stores.note_growth(target)
+        return update(target, iterated(value))
+    result = _try(target, f"__i{op.name}__", value)
+    return BINARY[node](target, value) if result is NotImplemented else result
+
+
+def unary(node: str, value: Value) -> Value:
+    name = _UNARY[node]
+    if type(value) not in _OPERANDS and lookup(type(value), name) is not None:
+        return invoke(value, name)
+    if _has_objects(value):
+        return np.frompyfunc(functools.partial(unary, node), 1, 1)(value)
+    result = getattr(operator, name)(read(value))
+    return as_number(result) if id(value) in PYTHON_NUMBERS else made(result)
+
+
+def compare(node: str, left: Value, right: Value, is_final: bool = True) -> Value:
+    """A comparison has no gradient. So NumPy makes it, and gives a plain mask."""
+    if (op := _COMPARISONS.get(node)) is None:
+        if node in ("Is", "IsNot"):
+            return (left is right) == (node == "Is")
+        return _contains(right, left) == (node == "In")
+    first, second = type(left), type(right)
+    if first in ATOMS and second in ATOMS:
+        return op.apply(left, right)
+    if first in _OPERANDS and second in _OPERANDS:
+        operands = read(left), read(right)
+        if Tensor not in map(type, operands):
+            return op.apply(left, right)
+        result = op.apply(*(plain(x) if over_numpy(x) else x for x in operands))
+        if is_final and node in ("Eq", "NotEq"):
+            caches.check_match(*operands, result, is_inverted=node == "NotEq")
+        caches.check_small(*operands)
+        return decided(op.ufunc.__name__, operands, {}, result)
+    if first is second and first in (list, tuple):
+        return _in_sequence(node, left, right)
+    if first in BUILT_IN and second in BUILT_IN:
+        return op.apply(left, right)
+    return _on_objects(node, op, left, right)
+
+
+def _is_same(one: Value, other: Value, *, is_final: bool = True) -> bool:
+    return one is other or bool(followed(compare("Eq", one, other, is_final)))
+
+
+def _in_sequence(node: str, left: Value, right: Value) -> Value:
+    """Lists and tuples are compared by their first pair of items that differ."""
+    apply = _COMPARISONS[node].apply
+    if ATOMS.issuperset(map(type, left)) and ATOMS.issuperset(map(type, right)):
+        return apply(left, right)
+    pairs = zip(left, right, strict=False)
+    if node in ("Eq", "NotEq") and len(left) != len(right):
+        return node == "NotEq"
+    # A tie that later items break is no hit in a cache.
+    if (pair := next((x for x in pairs if not _is_same(*x, is_final=False)), None)) is not None:
+        return node == "NotEq" if node in ("Eq", "NotEq") else compare(node, *pair)
+    if node in ("Eq", "NotEq"):
+        caches.check_sequences(left, right)
+    return apply(len(left), len(right))
+
+
+def _contains(container: Value, value: Value) -> bool:
+    kind = type(container)
+    if kind in (dict, set, frozenset):
+        caches.check_key(container, value)
+    elif kind in (list, tuple, deque):
+        if type(value) in ATOMS and ATOMS.issuperset(map(type, container)):
+            return value in container
+        return any(_is_same(each, value) for each in container)
+    elif kind is Tensor or kind is np.ndarray:
+        operands = read(value), read(container)
+        found = plain(value) in plain(container)
+        return decided("in", operands, {}, found) if holds_tensor(operands) else found
+    elif kind not in BUILT_IN and lookup(kind, "__contains__") is None:
+        return any(_is_same(each, value) for each in iterated(container))
+    return (plain(value) if kind is range else value) in followed(container)
+
+
+class Compared:
+    """An operand that Python compares itself: in a chain such as `a < b <= c`, or in a sort.
+
+    A chain is rewritten to use `==` only, and each operand names the link that leads to it.
+    """
+
+    __slots__ = ("link", "value")
+
+    def __init__(self, value: Value, link: str | None = None) -> None:
+        self.value, self.link = value, link
+
+    def __eq__(self, other: Value) -> Value:
+        return compare(other.link, self.value, other.value)
+
+    def __lt__(self, other: "Compared") -> Value:
+        return followed(compare("Lt", self.value, other.value))
+
+    def __gt__(self, other: "Compared") -> Value:
+        return followed(compare("Gt", self.value, other.value))
+
+
+def _pow(base: Value, exp: Value, mod: Value = None) -> Value:
+    return BINARY["Pow"](base, exp) if mod is None else pow(base, exp, mod)
+
+
+STAND_INS.update({pow: _pow, abs: functools.partial(unary, "Abs")})
+STAND_INS[operator.contains] = _contains
+for _node, _op in _ARITHMETIC.items():
+    STAND_INS[_op.apply] = BINARY[_node]
+    if _node != "DivMod":
+        STAND_INS[getattr(operator, f"__i{_op.name}__")] = functools.partial(in_place, _node)
+for _node, _op in _COMPARISONS.items():
+    STAND_INS[_op.apply] = functools.partial(compare, _node)
+for _node, _name in _UNARY.items():
+    STAND_INS[getattr(operator, _name)] = functools.partial(unary, _node)

@@ -1,58 +1,59 @@
-"""A function's rewritten code, from source that is shown to be the source of what runs."""
+"""A function's rewritten code, from source that compiles to exactly the code that runs."""
 
 import __future__
 
 import ast
+import contextlib
 import copy
-import dis
 import functools
 import importlib
 import linecache
 import sys
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 
+from gradbridge.adapters._contract.blocks import holding, shared_lock
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._transforms.differentiable.rewrite import HOOKS, Rewriter
 
-# By id, because equal code objects may come from different files. None: it cannot be read.
+# By id, because equal code objects may come from different files. None: it has no source.
 _REWRITTEN: dict[int, CodeType | None] = {}
 _OURS: set[int] = set()
+LITERALS: dict[int, float | complex] = {}  # by id, the numbers that are written in rewritten code
 
-_BY_OPERAND = frozenset(dis.hasconst + dis.hasname + dis.haslocal + dis.hasfree)
-_BY_OPERATOR = (
-    "BINARY_",
-    "COMPARE_OP",
-    "CONTAINS_OP",
-    "IS_OP",
-    "UNARY_",
-    "BUILD_",
-    "LOAD_SMALL_INT",
-)
-
-_Name = tuple[str, int]  # a code object's qualified name and first line
+_DEEPEST_TREE = 20_000  # stack frames for the longest expression that Python itself compiles
+_compiling = shared_lock()
 
 
 def rewritten(function: Function) -> Function | None:
-    """The function with hooks, over the same globals and closure. None if it cannot be read."""
-    code = function.__code__
-    if id(code) in _OURS:
+    """The function with hooks, over the same globals and closure. None if it has no source."""
+    if (key := id(code := function.__code__)) in _OURS:
         return function
-    if id(code) not in _REWRITTEN:
-        _REWRITTEN[id(code)] = _rewrite(code, function.__globals__)
-        weakref.finalize(code, _REWRITTEN.pop, id(code), None)
-    new = _REWRITTEN[id(code)]
+    if key not in _REWRITTEN:
+        _REWRITTEN[key] = _rewrite(code, function.__globals__)
+        weakref.finalize(code, _REWRITTEN.pop, key, None)
+    new = _REWRITTEN[key]
     return new and copy_of(function, new, function.__closure__)
 
 
 def copy_of(
-    function: Function, code: CodeType, closure: tuple[CellType, ...] | None
+    function: Function,
+    code: CodeType,
+    closure: tuple[CellType, ...] | None,
+    namespace: dict[str, object] | None = None,
 ) -> FunctionType:
-    result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    namespace = function.__globals__ if namespace is None else namespace
+    result = FunctionType(code, namespace, None, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
     return result
+
+
+def of_text(text: str | bytes, mode: str) -> CodeType:
+    """The rewritten code for what `eval` or `exec` is given."""
+    tree = ast.parse(text.lstrip() if mode == "eval" else text, "<string>", mode)
+    tree = ast.fix_missing_locations(Rewriter().visit(tree))
+    return _linked(compile(tree, "<string>", mode, dont_inherit=True))
 
 
 def is_rewritten(code: CodeType) -> bool:
@@ -67,9 +68,19 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
+@holding(_compiling)
 def _rewrite(code: CodeType, namespace: dict[str, object]) -> CodeType | None:
-    found = (_from_text(code, *each) for each in _texts(code.co_filename, namespace))
-    return next(filter(None, found), None)
+    limit = sys.getrecursionlimit()
+    try:
+        sys.setrecursionlimit(limit + _DEEPEST_TREE)
+        for text, filename in _texts(code.co_filename, namespace):
+            with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+                for module in _candidates(code, text):
+                    if new := _counterpart(code, module, filename):
+                        return new
+    finally:
+        sys.setrecursionlimit(limit)
+    return None
 
 
 def _texts(filename: str, namespace: dict[str, object]) -> Iterator[tuple[str, str]]:
@@ -81,102 +92,84 @@ def _texts(filename: str, namespace: dict[str, object]) -> Iterator[tuple[str, s
         yield from ((argument, filename) for argument in sys.orig_argv)
 
 
-def _from_text(code: CodeType, text: str, filename: str) -> CodeType | None:
-    flags = code.co_flags & __future__.annotations.compiler_flag
-    for statement in _statements(text, filename):
-        first = min(each.lineno for each in [statement, *getattr(statement, "decorator_list", ())])
-        if not first <= code.co_firstlineno <= (statement.end_lineno or first):
+def _candidates(code: CodeType, text: str) -> Iterator[ast.Module]:
+    """Small modules that may compile to the code, with nothing else of its file.
+
+    A method call compiles differently on a name that the module imports, so the imports come along.
+    A notebook compiles each statement without them.
+    """
+    statements, imports = _parsed(text, any("@pytest_ar" in x.co_names for x in nested(code)))
+    for statement in _around(statements, code.co_firstlineno):
+        yield ast.Module([*imports, statement], [])
+        yield ast.Module([statement], [])
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(text: str, by_pytest: bool) -> tuple[list[ast.stmt], list[ast.stmt]]:
+    """A file's statements, and one import of all the names that it imports."""
+    module = ast.parse(text)
+    if by_pytest:  # which compiles its own version of each assert
+        sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(module, text.encode())
+    names = [ast.alias("_", x.asname or x.name.partition(".")[0]) for x in _imported(module.body)]
+    return module.body, [ast.fix_missing_locations(ast.Import(names))] if names else []
+
+
+def _imported(statements: list[ast.stmt]) -> Iterator[ast.alias]:
+    for each in statements:
+        if isinstance(each, ast.Import | ast.ImportFrom):
+            yield from each.names
+        elif not isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield from _imported(_blocks(each))
+
+
+def _blocks(node: ast.AST) -> list[ast.stmt]:
+    """The statements in all the clauses of a compound statement."""
+    clauses = [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]
+    fields = "body", "orelse", "finalbody"
+    return [x for clause in clauses for name in fields for x in getattr(clause, name, ())]
+
+
+def _around(statements: list[ast.stmt], line: int) -> Iterator[ast.stmt]:
+    """The outermost function or simple statement at a line, in classes that hold nothing else."""
+    for each in statements:
+        first = min(x.lineno for x in [each, *getattr(each, "decorator_list", ())])
+        if not first <= line <= (each.end_lineno or first):
             continue
-        # pytest compiles its own version of each assert.
-        skipped = _asserts(statement) if _has_pytest_asserts(code) else set()
-        wanted = _fingerprint(code, skipped)
-        for old, new in _compiled(statement, filename, flags).get(_name(code), ()):
-            if old.co_freevars == code.co_freevars and _fingerprint(old, skipped) == wanted:
-                return new
-    return None
+        if not isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef):
+            for inner in _around(_blocks(each), line):
+                if isinstance(each, ast.ClassDef):
+                    shell = copy.copy(each)
+                    shell.body, inner = [inner], shell
+                yield inner
+        yield each
 
 
-@functools.lru_cache(maxsize=32)
-def _statements(text: str, filename: str) -> list[ast.stmt]:
-    try:
-        return ast.parse(text, filename).body
-    except (SyntaxError, ValueError):
-        return []
+def _counterpart(code: CodeType, module: ast.Module, filename: str) -> CodeType | None:
+    """The rewritten form of `code`, if the module compiles to it. Nothing is run."""
+    flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
+    def namesakes(module: ast.Module) -> list[CodeType]:
+        found = nested(compile(module, filename, "exec", flags, dont_inherit=True))
+        name = code.co_qualname, code.co_firstlineno
+        return [each for each in found if (each.co_qualname, each.co_firstlineno) == name]
 
-@functools.lru_cache(maxsize=256)
-def _compiled(
-    statement: ast.stmt, filename: str, flags: int
-) -> dict[_Name, list[tuple[CodeType, CodeType]]]:
-    """Each code object in a top-level statement, as written and as rewritten. Nothing is run."""
-
-    def by_name(statement: ast.stmt) -> dict[_Name, list[CodeType]]:
-        module = ast.fix_missing_locations(ast.Module([statement], []))
-        code = compile(module, filename, "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
-        found = defaultdict(list)
-        for each in nested(code):
-            found[_name(each)].append(each)
-        return found
-
-    try:
-        old, new = by_name(statement), by_name(Rewriter().visit(copy.deepcopy(statement)))
-    except (SyntaxError, RecursionError):
-        return {}
-    return {
-        name: list(zip(codes, map(_linked, new[name]), strict=True))
-        for name, codes in old.items()
-        if len(codes) == len(new[name])
-    }
+    if code not in (old := namesakes(module)):
+        return None
+    new = namesakes(ast.fix_missing_locations(Rewriter().visit(module)))
+    return _linked(new[old.index(code)]) if len(new) == len(old) else None
 
 
 def _linked(code: CodeType) -> CodeType:
     """The code with the hooks among its constants. They rewrite in turn, so are found by name."""
-    hooks = importlib.import_module(f"{__package__}.hooks")
-    constants = (
-        _linked(each)
-        if type(each) is CodeType
-        else hooks
-        if type(each) is str and each == HOOKS
-        else each
-        for each in code.co_consts
-    )
-    code = code.replace(co_consts=tuple(constants))
+
+    def linked(constant: object) -> object:
+        if isinstance(constant, float | complex):
+            LITERALS[id(constant)] = constant
+        if type(constant) is str and constant == HOOKS:
+            return importlib.import_module(f"{__package__}.hooks")
+        return _linked(constant) if type(constant) is CodeType else constant
+
+    code = code.replace(co_consts=tuple(map(linked, code.co_consts)))
     _OURS.add(id(code))
     weakref.finalize(code, _OURS.discard, id(code))
     return code
-
-
-def _name(code: CodeType) -> _Name:
-    return code.co_qualname, code.co_firstlineno
-
-
-def _has_pytest_asserts(code: CodeType) -> bool:
-    return any("@pytest_ar" in each.co_names for each in nested(code))
-
-
-def _asserts(statement: ast.stmt) -> set[int]:
-    asserts = (each for each in ast.walk(statement) if isinstance(each, ast.Assert))
-    return {line for each in asserts for line in range(each.lineno, (each.end_lineno or 0) + 1)}
-
-
-def _fingerprint(code: CodeType, skipped: set[int]) -> set[object]:
-    """Every name, constant and operator with its place in the source, but for the skipped lines.
-
-    The bytecode itself differs with what else was compiled in the same go, as in a notebook.
-    """
-    count = code.co_argcount + code.co_kwonlyargcount
-    found: set[object] = {code.co_varnames[:count]}
-    for each in dis.get_instructions(code):
-        place = each.positions
-        if place is None or place.lineno is None or place.lineno in skipped:
-            continue
-        if isinstance(each.argval, CodeType):
-            found.add(frozenset(_fingerprint(each.argval, skipped)))
-        elif each.opcode in _BY_OPERAND and each.argval is not None:
-            operand = each.argval if isinstance(each.argval, frozenset) else repr(each.argval)
-            found.add((place.lineno, place.col_offset, operand))
-        elif each.opname.startswith(_BY_OPERATOR):
-            found.add((place.lineno, place.col_offset, each.opname, each.arg))
-        elif "JUMP" in each.opname and not skipped:  # other asserts would move the jumps
-            found.add((place, each.opname))
-    return found

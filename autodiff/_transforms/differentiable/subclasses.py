@@ -1,43 +1,139 @@
-"""NumPy's other kinds of array. A Tensor stands for an `np.ndarray`, and for no subclass of it."""
+"""Subclasses of `np.ndarray` that hold tracked values, and other objects that act as arrays.
+
+A Tensor stands for an `np.ndarray` only. An instance of a subclass stays itself, over the memory of
+a buffer. Its own Python is followed, and NumPy's methods work on the Tensor for its memory.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FunctionType, MethodType
 
 import numpy as np
 
-from gradbridge.adapters._contract.errors import BridgeTypeError
-from gradbridge.adapters._contract.types import Function
-from gradbridge.autodiff._transforms.differentiable.buffers import Value
-from gradbridge.autodiff._transforms.differentiable.values import is_tracked, stacked, values_of
+from gradbridge.adapters._contract import registry
+from gradbridge.autodiff._methods import ArrayMethods
+from gradbridge.autodiff._scipy import DenseMatrix
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.differentiable.calls import callee
+from gradbridge.autodiff._transforms.differentiable.classes import (
+    invoke,
+    is_followed,
+    iterated,
+    lookup,
+)
+from gradbridge.autodiff._transforms.differentiable.session import Value
+from gradbridge.autodiff._transforms.differentiable.values import (
+    ATOMS,
+    each_item,
+    is_array,
+    is_scalar,
+    over_numpy,
+    plain,
+    running_session,
+)
+from gradbridge.autodiff._writes.buffers import cannot_hold, plain_view, read
 
-_MAKERS = np.ndarray.__new__, np.asmatrix, np.bmat
-_ASKING = {np.ma.getmask, np.ma.getmaskarray, np.ma.is_masked, np.ma.isMaskedArray, np.ma.count}
+# What NumPy takes as it is, without calling any method of it.
+DATA = ATOMS | {np.ndarray, Tensor, slice, type, type(...), type(np._NoValue), np._CopyMode}
+_FUNCTIONS = FunctionType, BuiltinFunctionType, MethodType, np.ufunc
 
 
-def unmasked(value: Value) -> Value:
-    """Beside a Tensor, a masked array in which nothing is masked counts as its data."""
-    if type(value) is not np.ma.MaskedArray or np.ma.is_masked(value):
+class Unfinalized(np.ndarray):
+    """An instance is made in this class and then given its own, so that no code runs unfollowed."""
+
+
+def objects_in(values: Value) -> Iterator[Value]:
+    """The objects in nested lists and tuples that NumPy would ask how they become arrays."""
+    for each in () if DATA.issuperset(map(type, values)) else values:
+        if (kind := type(each)) is list or kind is tuple:
+            yield from objects_in(each)
+        elif kind in DATA or issubclass(kind, (np.dtype, type, dict, *_FUNCTIONS)):
+            continue
+        elif issubclass(kind, np.ndarray) or registry.adapter_of(each) is None:
+            yield each
+
+
+def is_subclass(value: Value) -> bool:
+    return type(value) is not np.ndarray and is_array(value)
+
+
+def base_view(value: Value) -> Value:
+    """An instance of a subclass as an `np.ndarray`. Any other value is returned itself."""
+    return np.ndarray.view(value, np.ndarray) if is_subclass(value) else value
+
+
+def as_array(value: Value) -> Value:
+    """Plain arrays, Tensors and lists for whatever NumPy can convert, with that code followed."""
+    kind = type(value)
+    if kind in DATA:
         return value
-    return value.data
+    if kind is list or kind is tuple:
+        return value if DATA.issuperset(map(type, value)) else kind(map(as_array, value))
+    if issubclass(kind, np.ndarray):
+        return base_view(value)
+    if kind is DenseMatrix:
+        return value.A
+    if issubclass(kind, ArrayMethods):  # the `flat` of a Tensor
+        return value.flatten()
+    if kind is np.flatiter:
+        return read(base_view(value.base)).flatten()
+    if is_followed(lookup(kind, "__array__")):
+        return base_view(invoke(value, "__array__"))
+    if issubclass(kind, list | tuple | deque) or _is_sequence(kind):
+        return list(map(as_array, iterated(value)))
+    return value
 
 
-def makes_subclass(function: Function) -> bool:
-    if isinstance(function, type):
-        return issubclass(function, np.ndarray)
-    return f"{getattr(function, '__module__', '')}.".startswith("numpy.ma.") or function in _MAKERS
+def as_tensors(value: Value) -> Value:
+    """Tensors for the buffers in lists, tuples and dicts, whichever class they have."""
+
+    def tensor(each: Value) -> Value:
+        base = base_view(each)
+        return each if (found := read(base)) is base else found
+
+    return each_item(tensor, value)
 
 
-def call(function: Function, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
-    """A function that `makes_subclass`, or one of `np.ma`, with Tensors among its arguments."""
-    if function in _ASKING or not is_tracked((args, kwargs)):
-        return function(*values_of(args), **values_of(kwargs))
-    if function in (np.ma.getdata, np.ma.filled) and args and is_tracked(args[0]):
-        return stacked(args[0])
-    if function is np.ndarray.__new__:
-        raise refusal(args[0].__name__)
-    raise refusal(f"The result of {getattr(function, '__name__', 'np.ma')}")
+def _is_sequence(kind: type) -> bool:
+    has_methods = all(is_followed(lookup(kind, name)) for name in ("__len__", "__getitem__"))
+    return has_methods and not issubclass(kind, dict) and not hasattr(kind, "__array_interface__")
 
 
-def refusal(what: str) -> BridgeTypeError:
-    return BridgeTypeError(
-        f"{what} cannot hold tracked values, as no subclass of np.ndarray can. Use a plain array, "
-        "with np.where for a mask and @ for np.matrix's product, or give the code that uses it a "
-        "derivative with rules=."
-    )
+def instance_of(kind: Value, value: Value, parent: Value = None) -> Value:
+    """`value.view(kind)`, for a Tensor or a plain array. `__array_finalize__` is given `parent`."""
+    if kind is np.ndarray:
+        return value
+    if type(value) is Tensor:
+        if not over_numpy(value):
+            raise cannot_hold(f"A {kind.__name__}, in {value._adapter.name},", "Use a plain array")
+        if value.dtype.kind not in "fc":
+            value = np.array(plain(value))
+        else:
+            value = plain_view(value[...] if is_scalar(value) else value, running_session().buffers)
+    if not is_followed(lookup(kind, "__array_finalize__")):
+        return np.asarray(value).view(kind)
+    instance = np.asarray(value).view(Unfinalized)
+    try:
+        instance.__class__ = kind
+    except TypeError:  # it has slots
+        return np.asarray(value).view(kind)
+    callee(lookup(kind, "__array_finalize__"))(instance, parent)
+    return instance
+
+
+def like(parent: Value, result: Value) -> Value:
+    """A method's result in the class of the array that it was called on, or a scalar."""
+    if type(result) is tuple:
+        return tuple(like(parent, each) for each in result)
+    if is_array(result) or (type(result) is Tensor and not is_scalar(result)):
+        return instance_of(type(parent), base_view(result), parent)
+    return result
+
+
+def priority(value: Value) -> float:
+    """NumPy's `__array_priority__`, which decides whose class a result takes."""
+    if type(value) in ATOMS or is_scalar(value):
+        return -1e6
+    if type(value) in (np.ndarray, Tensor):
+        return 0.0
+    return float(callee(getattr)(value, "__array_priority__", 0.0 if is_array(value) else -1e6))

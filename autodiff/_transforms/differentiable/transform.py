@@ -6,8 +6,11 @@ from typing import ParamSpec, TypeVar
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.types import Function
-from gradbridge.autodiff._transforms.differentiable import hooks, reach, session
-from gradbridge.autodiff._transforms.differentiable.buffers import SESSION, Value
+from gradbridge.autodiff._engine.graph import any_leaves
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.differentiable import hooks as hooks
+from gradbridge.autodiff._transforms.differentiable import running
+from gradbridge.autodiff._transforms.differentiable.session import SESSION, Value
 from gradbridge.autodiff._writes.calls import is_inside
 
 P = ParamSpec("P")
@@ -51,8 +54,8 @@ def differentiable(
 
     def call(*args: Value, **kwargs: Value) -> Value:
         outer = SESSION.get()
-        if not (outer or is_inside() or reach.may_reach_tensor(*args, *kwargs.values(), fn)):
+        if not (outer or is_inside() or any_leaves() or Tensor in map(type, args)):
             return fn(*args, **kwargs)
-        return session.run(hooks.callee, fn, args, kwargs, rules, outer)
+        return running.run(fn, args, kwargs, rules, outer)
 
     return portable(call, differentiable, fn, rules=rules)

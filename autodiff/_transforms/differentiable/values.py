@@ -1,18 +1,23 @@
 """What a Tensor stands for: the array, NumPy scalar or Python number of the plain call."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable.buffers import Value, make_buffer, read
+from gradbridge.autodiff._transforms.differentiable.session import SESSION, Session, Value
+from gradbridge.autodiff._writes.buffers import CLAIMS, buffer_of, new_buffer, read
 
-PYTHON_NUMBERS: dict[
-    int, weakref.ref[Tensor]
-] = {}  # by id, the Tensors that stand for Python's numbers
+NUMBERS = frozenset({bool, int, float, complex, *np.sctypeDict.values()}) - {np.void, np.object_}
+ATOMS = NUMBERS | {str, bytes, type(None), range}  # none has a part, or code of its own
+
+# By id, the Tensors that stand for Python's numbers.
+PYTHON_NUMBERS: dict[int, weakref.ref[Tensor]] = {}
 _HOLDERS = frozenset({Tensor, np.ndarray, list, tuple, dict})
 
 
@@ -35,35 +40,58 @@ def over_numpy(value: Value) -> bool:
     return type(value) is Tensor and value._adapter is NUMPY
 
 
+def is_array(value: Value) -> bool:
+    """Whether it is a plain array, of any subclass. Unlike `isinstance`, it runs no user code."""
+    return issubclass(type(value), np.ndarray)
+
+
+def type_of(value: Value) -> type:
+    """The class that the plain call has here."""
+    if type(value) is not Tensor:
+        return type(value)
+    return type(value._data.item() if id(value) in PYTHON_NUMBERS else value._data)
+
+
 def each_item(function: Callable[[Value], Value], value: Value) -> Value:
     """Map over the arrays in lists, tuples and dicts. Where none changes, nothing is rebuilt."""
     kind = type(value)
     if kind is dict:
         items = each_item(function, old := list(value.values()))
         return value if items is old else dict(zip(value, items, strict=True))
-    if not (kind is list or kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make"))):
+    if not (kind is list or kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make"))):
         return function(value)
-    if _HOLDERS.isdisjoint(map(type, value)):
+    if ATOMS.issuperset(map(type, value)):
         return value
     items = [each_item(function, each) for each in value]
     if all(new is old for new, old in zip(items, value, strict=True)):
         return value
-    return getattr(kind, "_make", kind)(items)
+    return items if kind is list else tuple.__new__(kind, items)
+
+
+def leaves_of(value: Value, seen: set[int] | None = None) -> Iterator[Value]:
+    """What nested lists, tuples and dicts hold, though they may lead back to themselves."""
+    seen = set() if seen is None else seen
+    if type(value) not in (list, tuple, dict):
+        yield value
+    elif id(value) not in seen:
+        seen.add(id(value))
+        for each in value.values() if type(value) is dict else value:
+            yield from leaves_of(each, seen)
 
 
 def read_all(value: Value) -> Value:
-    return each_item(read, value)
+    return each_item(read, value) if CLAIMS else value
 
 
 def holds(test: Callable[[Tensor], bool], value: Value) -> bool:
     """Whether a Tensor in lists, tuples, dicts and arrays of objects passes the test."""
-    if type(value) is Tensor:
+    if (kind := type(value)) is Tensor:
         return test(value)
-    if type(value) is dict:
-        value = list(value.values())
-    elif type(value) is np.ndarray and value.dtype.kind == "O":
+    if kind is dict:
+        value = value.values()
+    elif kind is np.ndarray and value.dtype.kind == "O":
         value = value.ravel().tolist()
-    elif not isinstance(value, list | tuple):
+    elif not issubclass(kind, list | tuple):
         return False
     return not _HOLDERS.isdisjoint(map(type, value)) and any(holds(test, each) for each in value)
 
@@ -90,17 +118,54 @@ def values_of(value: Value) -> Value:
     return each_item(plain, value)
 
 
+def rounded(source: Value, result: Value) -> Value:
+    """The plain integers that Tensors were cast to. A solver has to know of such a step."""
+    return decided("int", (source,), {}, result) if holds_tensor(source) else result
+
+
+def made(result: Value) -> Value:
+    """Note a result that has just been allocated, so that no compiled code can have kept it."""
+    if type(result) is np.ndarray and (session := SESSION.get()) is not None:
+        session.private.add(id(result))
+    return result
+
+
+def running_session() -> Session:
+    """The call that a new buffer belongs to."""
+    if (session := SESSION.get()) is None or not session.buffers.is_open:
+        raise BridgeTypeError(
+            "A tracked value was written to a plain array in another thread, or after the "
+            "differentiable function that made this code had returned. Let a thread return its "
+            "values, and call other code through gb.differentiable."
+        )
+    return session
+
+
 def destination(target: Value, source: Value) -> Value:
-    """What to write `source` to: a Tensor, unless `target` is an array that needs no gradient."""
-    target = read(target)
-    if isinstance(target, np.ndarray) and target.dtype.kind in "fc" and is_tracked(source):
-        return make_buffer(target)
-    return target
+    """What to write `source` to: a Tensor, unless `target` is an array that needs no gradient.
+
+    A new buffer lives in the library, and on the device, of the first Tensor that it is given.
+    """
+    if type(target) is not np.ndarray or target.dtype.kind not in "fc":
+        return target
+    if (buffer := buffer_of(target)) is None:
+        foreign = [x for x in leaves_of(source) if type(x) is Tensor and x._adapter is not NUMPY]
+        if not foreign and not is_tracked(source):
+            return target
+        session, root = running_session(), NUMPY.root(target)
+        if id(root) in session.arguments:
+            session.arguments[id(root)] = root.copy()
+        if session.scope.is_guest:
+            session.before[id(root)] = root.copy()
+        buffer = new_buffer(target, session.buffers)
+        if foreign:
+            buffer.move_to(adapter := foreign[0]._adapter, adapter.device_of(foreign[0]._data))
+    return buffer.tensor(target)
 
 
 def is_discrete(array: Value) -> bool:
     """Whether this is a plain array of integers or booleans, which rounds what it is given."""
-    return isinstance(array, np.ndarray) and array.dtype.kind in "biu"
+    return is_array(array) and array.dtype.kind in "biu"
 
 
 def settled(result: Value, given: tuple[Value, ...]) -> Value:
@@ -108,23 +173,21 @@ def settled(result: Value, given: tuple[Value, ...]) -> Value:
 
     Not if one of the arguments is such a Tensor, since the result may be a view of it.
     """
-
-    def discrete(value: Value) -> bool:
-        return over_numpy(value) and value._data.dtype.kind in "biu"
-
-    if type(result) is Tensor and not discrete(result):
-        return result
     if type(result) is tuple:
         return tuple(settled(each, given) for each in result)
-    if discrete(result) and not holds(discrete, given):
+    if _is_discrete_tensor(result) and not holds(_is_discrete_tensor, given):
         return result._checked().copy("K")
     return result
+
+
+def _is_discrete_tensor(value: Value) -> bool:
+    return type(value) is Tensor and value._adapter is NUMPY and value._data.dtype.kind in "biu"
 
 
 def stacked(value: Value) -> Value:
     """A Tensor in place of a list, or an array of objects, that holds any."""
     if type(value) is Tensor or not holds_tensor(value):
         return value
-    if isinstance(value, np.ndarray):
+    if is_array(value):
         return stacked(value.tolist())
     return np.stack([x if type(x) is Tensor else stacked(x) for x in value])

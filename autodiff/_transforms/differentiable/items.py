@@ -1,0 +1,135 @@
+"""Reading, assigning and deleting items."""
+
+import functools
+import operator
+from collections import deque
+
+import numpy as np
+
+from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff import _scipy
+from gradbridge.autodiff._numpy import index_tricks
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.differentiable import caches, stores, subclasses
+from gradbridge.autodiff._transforms.differentiable.calls import STAND_INS
+from gradbridge.autodiff._transforms.differentiable.classes import invoke, iterated, lookup
+from gradbridge.autodiff._transforms.differentiable.constructors import grid
+from gradbridge.autodiff._transforms.differentiable.session import Value
+from gradbridge.autodiff._transforms.differentiable.values import (
+    destination,
+    holds_tensor,
+    is_scalar,
+    is_tracked,
+    plain,
+    read_all,
+    rounded,
+    stacked,
+    values_of,
+)
+from gradbridge.autodiff._writes.buffers import read
+
+SEQUENCES = frozenset({list, tuple, str, range, deque})
+_INDEX_TRICKS: dict[int, Function] = {
+    id(np.r_): index_tricks.r_,
+    id(np.c_): index_tricks.c_,
+    id(np.mgrid): functools.partial(grid, sparse=False),
+    id(np.ogrid): functools.partial(grid, sparse=True),
+}
+
+
+def get_item(container: Value, key: Value) -> Value:
+    """`container[key]`."""
+    kind = type(container)
+    if kind is dict:
+        caches.check_key(container, key)
+    if kind is dict or kind in SEQUENCES:
+        return container[key]
+    if kind is Tensor or kind is np.ndarray:
+        return read(container)[key]
+    if kind is np.flatiter:
+        return read(subclasses.base_view(container.base)).flat[key]
+    if trick := _INDEX_TRICKS.get(id(container)):
+        key = read_all(subclasses.as_array(key))
+        parts = key if type(key) is tuple else (key,)
+        bounds = [[x.start, x.stop, x.step] if type(x) is slice else x for x in parts]
+        return trick(key) if holds_tensor(bounds) else container[key]
+    if lookup(kind, "__getitem__") is None:
+        return container[key]  # a generic class, or else an error
+    if _scipy.belongs(container):
+        return _scipy.replacement(operator.getitem)(container, key)
+    return invoke(container, "__getitem__", key)
+
+
+def set_item(container: Value, key: Value, value: Value) -> None:
+    """`container[key] = value`."""
+    kind = type(container)
+    if kind is Tensor or kind is np.ndarray or kind is np.flatiter:
+        set_elements(container, key, value)
+    elif kind is list or kind is dict:
+        store(container.__setitem__, container, key, value)
+    elif lookup(kind, "__setitem__") is None:
+        container[key] = value  # raises
+    elif _scipy.belongs(container):
+        _scipy.replacement(operator.setitem)(container, key, read_all(value))
+    else:
+        invoke(container, "__setitem__", key, value)
+
+
+def store(assign: Function, container: Value, key: Value, value: Value) -> None:
+    """`assign(key, value)`, which is the `__setitem__` of a dict, a list or a deque."""
+    if isinstance(container, dict):
+        caches.check_key(container, key, storing=True)
+    elif type(key) is slice:
+        value = list(iterated(value))
+    assign(key, value)
+    if stores.may_hold_arrays(value):
+        stores.note_item(container, key)
+
+
+def set_elements(array: Value, key: Value, value: Value) -> None:
+    """For a Tensor, a plain array, or the `flat` of one."""
+    if is_scalar(array):
+        plain(array)[key] = value  # raises the plain call's error, which a handler may expect
+    if type(value) in (Tensor, float) and type(target := read(array)) is Tensor:
+        target[key] = value
+        return
+    flat = type(array) is np.flatiter
+    target = subclasses.base_view(array.base) if flat else array
+    if type(target) is not Tensor and target.dtype.kind == "O":
+        array[key] = _as_objects(target, key, value) if not flat else value
+        stores.note_attributes(target)
+        return
+    value = stacked(read_all(subclasses.as_array(value)))
+    if type(target := destination(target, value)) is not Tensor:
+        if target.dtype.kind == "V" and is_tracked(value):
+            raise BridgeTypeError(
+                "A structured array cannot hold tracked values. Keep an array for each field."
+            )
+        key, value = values_of(key), rounded(value, plain(value))
+    (target.flat if flat else target)[key] = value
+
+
+def _as_objects(target: np.ndarray, key: Value, value: Value) -> Value:
+    """One element takes any object. Several take the elements of an array."""
+    indices = key if type(key) is tuple else (key,)
+    is_one = len(indices) == target.ndim and all(isinstance(x, int | np.integer) for x in indices)
+    if is_one or type(tensor := read(value)) is not Tensor:
+        return value
+    elements = np.empty(tensor.shape, object)
+    for index in np.ndindex(tensor.shape):
+        elements[index] = tensor[index]
+    return elements
+
+
+def delete_item(container: Value, key: Value) -> None:
+    """`del container[key]`."""
+    if type(container) is Tensor or lookup(type(container), "__delitem__") is None:
+        del container[key]
+    else:
+        invoke(container, "__delitem__", key)
+
+
+STAND_INS.update(
+    {operator.getitem: get_item, operator.setitem: set_item, operator.delitem: delete_item}
+)

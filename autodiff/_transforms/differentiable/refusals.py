@@ -1,0 +1,67 @@
+"""What `gb.differentiable` says when it cannot go on: the blocker, and the way past it."""
+
+import re
+import sys
+import traceback
+
+from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
+from gradbridge.autodiff._transforms.differentiable import packages, source
+from gradbridge.autodiff._transforms.differentiable.session import Value
+
+# The tape's own errors recommend the decorator, which is in use already.
+_DECORATOR_ADVICE = re.compile(
+    r"Decorate the function with gb\.differentiable(, which covers .*?\. |, (?:or )?)"
+)
+
+
+def name_of(function: Value) -> str:
+    """The dotted path by which a program can name a function."""
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
+    module = getattr(getattr(function, "__objclass__", function), "__module__", None)
+    return _path(module, name if isinstance(name, str) else type(function).__qualname__)
+
+
+def _path(module: object, name: str) -> str:
+    name = name.rpartition("<locals>.")[2]
+    return name if module in ("builtins", "__main__", None) else f"{module}.{name}"
+
+
+def rules_line(name: str) -> str:
+    return f"rules={{{name}: gb.primitive({name}, vjp)}}"
+
+
+def cannot_follow(function: Value, why: str, remedy: str = "") -> BridgeTypeError:
+    name = name_of(function)
+    return BridgeTypeError(
+        f"gb.differentiable cannot follow {name}, {why}. {remedy}Give it a derivative with "
+        f"{rules_line(name)}, or call it under gb.no_grad() if no gradient is wanted."
+    )
+
+
+def refusal_in(error: BaseException | None) -> BridgeTypeError | None:
+    """The refusal that an error is, or that NumPy has wrapped in it."""
+    for each in (error, error and error.__cause__):
+        if isinstance(each, BridgeTypeError):
+            return each
+    return None
+
+
+def caught() -> None:
+    """The plain call raises none of our refusals, so no handler may take another path for one."""
+    if refusal := refusal_in(sys.exception()):
+        raise refusal
+
+
+def explain(error: BridgeError) -> None:
+    """Add to a refusal the followed function that met it, and the rule that would replace that."""
+    if not error.args or "rules={" in (message := str(error.args[0])):
+        return
+    message = _DECORATOR_ADVICE.sub("", message)
+    message = re.sub(r"(?<=\. )(?:write|give)\b", lambda word: word[0].title(), message)
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        code, module = frame.f_code, frame.f_globals.get("__name__")
+        if source.is_rewritten(code) and packages.is_users(module) and code.co_name[0] != "<":
+            name = _path(module, code.co_qualname)
+            message += f" This was in {name}. To replace that, pass {rules_line(name)}."
+            break
+    error.args = (message, *error.args[1:])

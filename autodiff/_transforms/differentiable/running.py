@@ -1,0 +1,132 @@
+"""One call of a differentiable function, or of a callback that it has given to a library."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextvars import copy_context
+from dataclasses import replace
+from types import FunctionType
+
+from gradbridge.adapters._contract.errors import BridgeError
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff._transforms.differentiable import (
+    carried,
+    closures,
+    refusals,
+    subclasses,
+)
+from gradbridge.autodiff._transforms.differentiable.calls import callee
+from gradbridge.autodiff._transforms.differentiable.handover import hand_over
+from gradbridge.autodiff._transforms.differentiable.session import SESSION, Session, Value
+from gradbridge.autodiff._transforms.differentiable.values import as_number, is_array
+from gradbridge.autodiff._writes.buffers import CLAIMS
+from gradbridge.autodiff._writes.calls import run_inside
+from gradbridge.autodiff._writes.scope import current_scope
+
+
+def run(
+    fn: Function,
+    args: tuple[Value, ...],
+    kwargs: dict[str, Value],
+    rules: Mapping[Function, Function],
+    outer: Session | None,
+) -> Value:
+    """`fn(*args, **kwargs)`, followed, with the rules and the buffers of `outer` too."""
+    if outer is not None:
+        rules = {**outer.rules, **rules} if rules else outer.rules
+    if (scope := current_scope()) is None:
+        return run_inside(lambda: _in_new_session(fn, args, kwargs, rules, outer, False), [])
+    if outer is None or outer.scope is not scope or not outer.buffers.is_open:
+        return copy_context().run(_in_new_session, fn, args, kwargs, rules, outer, True)
+    token = SESSION.set(outer if rules is outer.rules else replace(outer, rules=rules))
+    try:
+        return callee(fn)(*args, **kwargs)
+    finally:
+        SESSION.reset(token)
+
+
+def callback(function: Function) -> Function:
+    """The function, to be followed whenever and wherever a library calls it: in backward too."""
+
+    def bound(function: Function) -> Function:
+        @functools.wraps(function)
+        def followed(*args: Value, **kwargs: Value) -> Value:
+            return _without_buffers(run(function, args, kwargs, {}, outer))
+
+        followed.frozen = lambda: bound(closures.frozen(function, {}))  # type: ignore[attr-defined]
+        return followed
+
+    outer = SESSION.get()
+    return bound(function)
+
+
+def _without_buffers(result: Value) -> Value:
+    return subclasses.as_tensors(result) if CLAIMS else result
+
+
+def _in_new_session(
+    fn: Function,
+    args: tuple[Value, ...],
+    kwargs: dict[str, Value],
+    rules: Mapping[Function, Function],
+    outer: Session | None,
+    has_transform: bool,
+) -> Value:
+    """This runs in a context of its own, so no interrupt can leave the session set."""
+    scope: Value = current_scope()
+    session, given = Session(rules, scope, outer), [*args, *kwargs.values()]
+    session.arguments.update((id(NUMPY.root(x)), None) for x in given if is_array(x))
+    for number in scope.numbers:
+        as_number(number)
+    ended = [each for each in _sessions(outer) if not each.buffers.is_open]
+    SESSION.set(session)
+    try:
+        for each in ended:  # this is a solver's callback, and backward is calling it again
+            each.buffers.reopen()
+        result = [callee(fn)(*args, **kwargs)]
+        if session.failures:
+            raise session.failures[0]
+        if session.buffers:
+            hand_over(session, result, [_self_of(fn), *given], has_transform)
+        elif CLAIMS:
+            result[0] = _without_buffers(result[0])
+        carried.check(session, result)
+    except Exception as error:
+        if isinstance(refusal := refusals.refusal_in(error) or error, BridgeError):
+            refusals.explain(refusal)
+            if refusal is not error:
+                raise refusal from None
+        raise
+    finally:
+        session.buffers.is_open = False
+        for each in ended:
+            each.buffers.is_open = False
+        for each in (session, *ended):
+            each.buffers.withdraw()
+        _restore(session)
+        scope.stores.update(session.stores)
+        session.stores.clear()
+    return carried.leave(session, result[0]) if scope.is_guest else result[0]
+
+
+def _sessions(session: Session | None) -> Iterator[Session]:
+    while session is not None:
+        yield session
+        session = session.outer
+
+
+def _restore(session: Session) -> None:
+    """Give each plain array the values that the plain call leaves, and an argument its own."""
+    for key, buffer in list(session.buffers.items()):
+        if (initial := session.arguments.get(key)) is None:
+            buffer.refresh()
+        elif (root := buffer.root()) is not None:
+            if buffer.storage is None:
+                buffer.move_to(NUMPY)
+            root[...] = initial
+
+
+def _self_of(fn: Function) -> Value:
+    if isinstance(fn, functools.partial):
+        return _self_of(fn.func)
+    return None if type(fn) is FunctionType else getattr(fn, "__self__", fn)
