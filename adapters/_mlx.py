@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import io
+import re
 from collections.abc import Callable, Hashable, Sequence
 
 import mlx.core as mx
@@ -92,9 +93,12 @@ class MLXAdapter(HostAdapter):
         return _in_transformation()  # an inner mx.grad unmarks the outer one's tracers
 
     def traced(self, array: mx.array) -> str | None:
-        if _is_tracer(array) and not _is_stopped(array):
-            return "an array inside mx.grad or another transformation"
-        return None
+        if not _in_transformation():
+            return None
+        # An inner mx.grad unmarks the outer one's tracers. Each is still a copy of its primal.
+        ops = _ops_behind(array)
+        is_traced = ("Copy" in ops or _is_tracer(array)) and ops[-1:] != ["StopGradient"]
+        return "an array inside mx.grad or another transformation" if is_traced else None
 
     def detach(self, array: mx.array) -> mx.array:
         return mx.stop_gradient(array) if _in_transformation() else array.__copy__()
@@ -241,10 +245,10 @@ def _blanks() -> tuple[mx.array, mx.array]:
     return kept[0], kept[1]
 
 
-def _is_stopped(array: mx.array) -> bool:
-    """Whether it is the result of `mx.stop_gradient`. MLX shows its graph only as a drawing."""
+def _ops_behind(array: mx.array) -> list[str]:
+    """The ops of the array's graph, its own last. MLX shows that graph only as a drawing."""
     mx.export_to_dot(drawing := io.StringIO(), array)
-    return drawing.getvalue().rpartition("[label")[2].startswith(' ="StopGradient"')
+    return re.findall(r'\[label ="(\w+)"', drawing.getvalue())
 
 
 def _evaluate(*arrays: mx.array | list[mx.array]) -> None:

@@ -164,6 +164,8 @@ class TensorFlowAdapter(HostAdapter):
     def traced(self, array: tf.Tensor) -> str | None:
         if type(array) is not _EAGER and self.staging():
             return "a symbolic tensor or a variable inside tf.function"
+        if self.staging() and (array.dtype.is_floating or array.dtype.is_complex):
+            return "captured inside tf.function, where a tape may watch it at any later call"
         if isinstance(array, _NOT_DENSE):
             array = array.values
         tensor = self.snapshot(array)  # reading a variable is what has it watched

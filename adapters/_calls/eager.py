@@ -102,6 +102,7 @@ class EagerCall:
     def _derivative(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
         guest, call, host = self.guest, self.call, self.call.host
         crossing = Crossing(guest, call, self.home)
+        call.function.escaped.clear()  # to the next step, they are constants
 
         def inputs(positions: Sequence[int]) -> list[Array]:
             lent = self._still_lent(positions, arrays) if self._views and crossing.loan else []

@@ -31,7 +31,7 @@ def since(call: Call, before: Snapshot) -> list[Array]:
 
 
 def noting(call: Call, before: Snapshot, fn: Flat) -> Flat:
-    """`fn`, whose first run notes the arrays that it leaves behind, until a backward comes."""
+    """`fn`, whose first run notes the arrays that it leaves behind."""
     runs = [before]
 
     def noted(*arrays: Array) -> list[Array]:

@@ -63,7 +63,8 @@ class Guest(abc.ABC):
         grads, push = self.vjp(pull, [*probes, *inputs], range(len(probes)))
         pushed = list(map(self.fit, push(tangents, True), probes))
         scaled = [pull(*(self.times(x, factor) for x in probes)) for factor in linearity.FACTORS]
-        groups = [probes, pushed, list(tangents), grads, *scaled]
+        primal = [inputs[i] for i in wrt], [outputs[i] for i in floating]
+        groups = [*primal, list(tangents), pushed, probes, grads, *scaled]
         return with_replaced(absent, floating, self.checked(pushed, linearity.check, groups))
 
     def checked(

@@ -6,8 +6,10 @@ that detaches or computes in NumPy. Either fault would give a wrong tangent with
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.linalg import norm
 
 from gradbridge.adapters._arrays.dtypes import KIND, NARROW
 from gradbridge.adapters._calls.types import Spec
@@ -26,17 +28,26 @@ def probe(output: Spec) -> np.ndarray:
     return np.asarray(real + 1j * imaginary if KIND[output.dtype] == "complex" else real)
 
 
-def check(
-    probes: Group, pushed: Group, tangents: Group, grads: Group, exact: Group, rounded: Group
-) -> None:
-    """Raise unless `pushed` is the transposed backward pass, applied to `tangents`.
+class Trick(NamedTuple):
+    """The arrays of one use of the trick. Each field is a list."""
 
-    That pass made `grads` of `probes`, and `exact` and `rounded` of their multiples by `FACTORS`.
-    """
-    tolerance = max(map(_tolerance, (*probes, *grads)), default=0.0)
-    probe, push, tangent, grad, half, other = map(
-        _joined, (probes, pushed, tangents, grads, exact, rounded)
-    )
+    inputs: Group  # those that are differentiated
+    outputs: Group  # the floating ones
+    tangents: Group  # of the inputs
+    pushed: Group  # what the trick made of those
+    probes: Group  # cotangents of the outputs
+    grads: Group  # what the backward pass made of those
+    exact: Group  # and of their multiples by `FACTORS`
+    rounded: Group
+
+
+def check(*groups: Group) -> None:
+    """Raise unless the tangents are those of the transposed backward pass. Takes a `Trick`."""
+    found = Trick(*groups)
+    dtypes = {NUMPY.dtype_of(each) for each in (*found.probes, *found.grads)}
+    eps = max((float(np.finfo("f" if x in NARROW else x).eps) for x in dtypes), default=0.0)
+    tolerance = eps**0.5 if dtypes.isdisjoint(NARROW) else 0.05
+    x, y, tangent, push, probe, grad, half, other = map(_joined, found)
     with np.errstate(all="ignore"):  # a comparison with NaN is false, and such a result shows
         if (abs(half - EXACT * grad) > 0.02 * abs(grad[np.isfinite(grad)]).max(initial=0)).any():
             raise BridgeRuntimeError(
@@ -47,19 +58,18 @@ def check(
         # A map and its transpose give the same inner product.
         ahead, back = (probe.conj() * push).real, (grad.conj() * tangent).real
         finite = np.isfinite(ahead).all() and np.isfinite(back).all()
-        noise = np.linalg.norm((other / ROUNDED - grad) * tangent)
-        allowed = tolerance * (np.linalg.norm(ahead) + np.linalg.norm(back)) + 100 * noise
+        # A derivative that cancels is nothing but rounding. Here are two estimates of its size.
+        unresolved = eps * norm(y) * abs(tangent).max(initial=0) / abs(x).max(initial=1)
+        noise = 100 * norm((other / ROUNDED - grad) * tangent) + 8 * np.nan_to_num(
+            unresolved, posinf=0
+        )
+        allowed = tolerance * (norm(ahead) + norm(back)) + noise
         if finite and abs(ahead.sum() - back.sum()) > allowed:
             raise BridgeRuntimeError(
                 "The wrapped function has a custom backward that cannot itself be differentiated, "
                 "as one that detaches its gradient or computes in NumPy cannot, so it has no "
                 "forward mode. Write that backward in its library's ops, or use reverse mode."
             )
-
-
-def _tolerance(array: np.ndarray) -> float:
-    dtype = NUMPY.dtype_of(array)
-    return 0.05 if dtype in NARROW else float(np.finfo(dtype).eps) ** 0.5
 
 
 def _joined(arrays: Group) -> np.ndarray:

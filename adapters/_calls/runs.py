@@ -92,8 +92,6 @@ def derivative(
         original: Gives the first run, for a second one to repeat.
         keep: The pullback may be asked for again.
     """
-    if call.function.escaped:
-        call.function.escaped.clear()
     if not has_pullback_for(forward, step):
         del forward  # before its graph is built again
         last = step.derivatives[-1]

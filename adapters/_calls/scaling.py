@@ -47,12 +47,14 @@ def times(adapter: Adapter, arrays: Sequence[Array], factor: Array) -> list[Arra
         dtype = adapter.dtype_of(array)
         if adapter.computes_in_numpy or adapter is NUMPY:
             with np.errstate(all="ignore"):
-                wide = np.asarray(on_host(array) * factor)  # in float32 at least
+                wide = np.asarray(on_host(array) * factor[0])  # in float32 at least
                 place = adapter.device_of(array), dtype
                 return Move(wide, adapter, *place, lent=True, quiet=True).array
         xp = adapter.xp
         wide = xp.astype(array, xp.float32) if ITEMSIZE[dtype] < 4 else array  # or it rounds first
-        return xp.astype(wide * _beside(adapter, factor, array), array.dtype, copy=False)
+        factors = xp.reshape(_beside(adapter, factor, array), (1,) * max(array.ndim, 1))
+        scaled = wide * factors if array.ndim else (wide[None] * factors)[0]
+        return xp.astype(scaled, array.dtype, copy=False)
 
     return [None if each is None else product(each) for each in arrays]
 
@@ -66,7 +68,10 @@ def _beside(adapter: Adapter, factor: Array, array: Array) -> Array:
 
 @np.errstate(all="ignore")
 def factor_for(adapter: Adapter, cotangents: Sequence[Array]) -> Array:
-    """A power of two, as an array on the gradients' device. It is 1 if one is not finite."""
+    """A power of two on the gradients' device, which is 1 if one of them is not finite.
+
+    It has the shape (1,), since torch cannot compute with an empty batch of scalars.
+    """
     grads, xp = [adapter.detach(each) for each in cotangents if each is not None], adapter.xp
     if adapter.computes_in_numpy:
         grads, xp = list(map(on_host, grads)), NUMPY.xp
@@ -74,8 +79,8 @@ def factor_for(adapter: Adapter, cotangents: Sequence[Array]) -> Array:
     for grad in grads:
         sizes = xp.abs(grad)
         sizes = sizes if sizes.dtype in (xp.float32, xp.float64) else xp.astype(sizes, xp.float32)
-        own = xp.sum(sizes)
-        peak = own if 0 in sizes.shape else xp.max(sizes)
+        own = xp.sum(sizes)[None]
+        peak = own if 0 in sizes.shape else xp.max(sizes)[None]
         largest, total = (peak, own) if total is None else (xp.maximum(largest, peak), total + own)
     size = xp.maximum(largest / _LARGEST, total / _TOTAL)  # type: ignore[operator]
     size = xp.where(xp.isfinite(size) & (size > 0), size, xp.ones_like(size))

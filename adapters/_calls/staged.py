@@ -133,6 +133,8 @@ class StagedCall:
 
         `view` makes an array of any of the inputs `given`, most of which a pullback never reads.
         """
+        if self.state is None:  # in a program, one call's backward may come before another call
+            self.call.function.escaped.clear()
         graph, keep, key = None, False, None
         if step.graphs is not None:
             key = on_host(view(given[-1]))

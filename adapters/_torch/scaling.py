@@ -30,7 +30,7 @@ def scale_stage(
         private.refuse_functionalize(call.function.name)
     wrt = _differentiated(tensors)
     given = [tensors[i] for i in wrt]
-    token = torch.zeros((), dtype=torch.float32, device=max(tensors, key=torch.numel).device)
+    token = torch.zeros(1, dtype=torch.float32, device=max(tensors, key=torch.numel).device)
     token, *entered = (_Gate if eager else _Unscale).apply(token, *given)
     # Between two nodes, nothing could tell a gradient that has come round the second.
     before = call.snapshot() if not eager and call.function.guest is call.host else None

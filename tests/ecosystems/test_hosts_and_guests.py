@@ -285,6 +285,20 @@ def test_a_call_on_an_inner_gradient_of_mlx_keeps_the_outer_graph():
     close(found, native)
 
 
+def test_an_inner_gradient_of_mlx_does_not_let_the_outer_ones_array_out():
+    data = mx.ones(1) * 2
+
+    def loss(x, leaving):
+        inner = mx.grad(lambda y: (y * x).sum())(mx.ones(1))
+        return (inner * mx.array(gb.convert(leaving(x), "numpy"))).sum()
+
+    for leaving in (lambda x: x), (lambda x: x * data):
+        with pytest.raises(gb.BridgeError, match=r"gb\.wrap"):
+            mx.grad(functools.partial(loss, leaving=leaving))(mx.ones(1))
+    close(mx.grad(lambda x: loss(x, lambda _: data))(mx.ones(1)), [2])
+    close(mx.grad(lambda x: loss(x, mx.stop_gradient))(mx.full(1, 3.0)), [3])
+
+
 def test_an_mlx_array_that_is_assigned_to_after_the_call():
     def loss(x):
         x = x * 1
@@ -428,6 +442,9 @@ def test_what_a_function_cannot_do_is_refused():
         tf.function(lambda x: cube(x), jit_compile=True)(tf.ones(2))
     with pytest.raises(Exception, match=r"inside tf\.function.*gb\.wrap"):
         tf.function(lambda x: gb.convert(x, "torch"))(tf.ones(2))
+    captured = tf.ones(2)
+    with pytest.raises(Exception, match="a tape may watch it at any later call"):
+        tf.function(lambda: gb.convert(captured, "numpy"))()
 
 
 @tensorflow

@@ -117,6 +117,17 @@ def test_each_example_of_a_batch_has_its_own_factor(guest):
     np.testing.assert_allclose(by_torch(array("torch", X), torch.tensor(sizes)), expected, HALF)
 
 
+def test_an_empty_batch():
+    slopes = torch.vmap(torch.func.grad(lambda x: stage("numpy")(x).sum()))
+    assert slopes(torch.ones(0, 2)).shape == (0, 2)
+
+
+def test_functionalize_raises():
+    for f in stage("torch"), wrapped("numpy", smooth):
+        with raises("functionalize cannot take"):
+            torch.func.functionalize(f)(torch.ones(1))
+
+
 @pytest.mark.parametrize("host", ["torch", "numpy"])
 @pytest.mark.parametrize("guest", ["torch", "numpy"])
 def test_an_eager_parameter_that_is_closed_over_is_refused(host, guest):
