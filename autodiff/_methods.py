@@ -13,7 +13,7 @@ import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import ITEMSIZE, KIND
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
 from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import (
     Array,
@@ -26,6 +26,10 @@ from gradbridge.adapters._contract.types import (
     ShapeLike,
 )
 from gradbridge.autodiff._late import late
+
+
+class _NoRawMemory(BridgeError, AttributeError):
+    """To `hasattr`, the attribute is missing."""
 
 
 class _Late:
@@ -214,6 +218,15 @@ class ArrayMethods:
         """np.ma takes any object's `_data` for its values, but always asks for this too."""
         self._leaving("a masked array")  # type: ignore[attr-defined]
         return np.False_
+
+    @property
+    def flags(self) -> NoReturn:
+        """Refused: code that asks for them, as most of CuPy's does, goes on to the raw memory."""
+        raise _NoRawMemory(
+            "A Tensor has no flags, since code that reads its memory would drop the gradient. If "
+            "this is in a function of CuPy's, decorate your function with gb.differentiable, or "
+            "call NumPy's function of the same name, which stays on the GPU."
+        )
 
     @property
     def at(self) -> Any:

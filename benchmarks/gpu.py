@@ -161,6 +161,26 @@ def torch_in_jax():
     compare(label, lambda: jax.block_until_ready(step(params, x)), alone, 1.15)
 
 
+def tape():
+    """The gradient of an elementwise chain on CuPy, against eager torch."""
+
+    def chain(xp, x):
+        for _ in range(20):
+            x = xp.tanh(x * 1.01 + x * x * 0.1)
+        return xp.sum(x)
+
+    gradient = gb.grad(functools.partial(chain, cupy))
+    for size, target in (1 << 10, None), (1 << 24, 1.2):
+        leaf = torch.full((size,), 1 / 3, device=DEVICE, requires_grad=True)
+        ours = functools.partial(gradient, gb.convert(leaf.detach(), "cupy"))
+
+        def eager(leaf=leaf):
+            return torch.autograd.grad(chain(torch, leaf), leaf)[0]
+
+        torch.testing.assert_close(gb.convert(ours(), "torch"), eager(), rtol=1e-3, atol=1e-9)
+        compare(f"the tape on CuPy, a chain on {size} floats", ours, eager, target)
+
+
 def checkpointing():
     """distilgpt2's body with random weights, under bf16 autocast, against plain torch."""
     config = transformers.GPT2Config(n_layer=6, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
@@ -194,6 +214,7 @@ def main():
     kernel()
     jax_in_torch()
     torch_in_jax()
+    tape()
     checkpointing()
     harness.finish()
 

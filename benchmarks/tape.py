@@ -70,6 +70,32 @@ def compare(label, function, *args, at_most=None, memory=False):
         tracemalloc.stop()
 
 
+def with_a_missing_value():
+    """A NaN makes backward run again with masks. Without one, it is only looked for."""
+    features, weights = floats(1024, 256), floats(256, 256) / 16
+    targets = {"whole": floats(1024, 256), "missing": floats(1024, 256)}
+    targets["missing"][0, 0] = np.nan
+    gradient = gb.grad(lambda w, y: np.nanmean((np.tanh(features @ w) - y) ** 2))
+    assert np.isfinite(gradient(weights, targets["missing"])).all()
+    times = harness.interleaved(
+        {name: functools.partial(gradient, weights, y) for name, y in targets.items()}
+    )
+    harness.report("a fit with a missing value / without", times["missing"] / times["whole"])
+
+
+def frames():
+    """Every window of 2,048 samples and then each 512th, as audio libraries cut a signal."""
+    signal = RNG.normal(size=22050)
+
+    def energy(x):
+        windows = np.lib.stride_tricks.as_strided(x, (len(x) - 2047, 2048), x.strides * 2)
+        return np.sum(windows[::512] ** 2)
+
+    gradient = gb.grad(gb.differentiable(energy))
+    times = harness.interleaved({"ours": lambda: gradient(signal), "plain": lambda: energy(signal)})
+    harness.report("frames by as_strided: gradient / plain call", times["ours"] / times["plain"])
+
+
 def half_matmul():
     single = gb.tensor(RNG.normal(size=(1024, 1024)).astype("float32"), requires_grad=True)
     runs = {}
@@ -94,5 +120,7 @@ if __name__ == "__main__":
     compare("Gaussian process, 400 points", gaussian_process, np.zeros(5), *data, memory=True)
     weights = [floats(256, 256) / 16 for _ in range(4)]
     compare("MLP, 4 x 256 wide, batch 1024", mlp, weights, floats(1024, 256), memory=True)
+    with_a_missing_value()
+    frames()
     half_matmul()
     harness.finish()

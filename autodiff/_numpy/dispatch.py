@@ -6,7 +6,7 @@ A call without a derivative here runs on the plain values if that loses no gradi
 import functools
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +44,7 @@ def _name_of(ufunc: Any) -> str | None:
     return None
 
 
-def array_ufunc(self: Tensor, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+def array_ufunc(self: Tensor | None, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     if not kwargs and method == "__call__" and (function := _by_ufunc.get(ufunc)):
         return function(*args)
     if not kwargs and method == "__call__" and _name_of(ufunc):  # at the ufunc's first call
@@ -84,6 +84,14 @@ def cupy_elementwise(self: Tensor, kernel: Any, *args: Any, **kwargs: Any) -> An
         return _by_ufunc[kernel](*args)
     if not kwargs and kernel.name == "cupy_where":  # the one kernel here without a public name
         return where(*args)
+    outs = [*args[kernel.nin :], kwargs.get("out")]
+    if any(x is not None for x in outs) and _is_recording(args):  # assignment comes here too
+        raise BridgeTypeError(
+            "A tracked value would be written into a plain CuPy array, which cannot carry its "
+            "gradient. Decorate the function with gb.differentiable, and make the array inside it "
+            "with cupy.zeros, one of its kin, or copy(). Or write `a = a + x` for `a += x`, "
+            "or give the code a derivative with gb.primitive."
+        )
     what = f"CuPy's {kernel.name}" + (f" with {min(kwargs)}=" if kwargs else "")
     return _on_values(kernel, args, kwargs, what, host=False)
 
@@ -191,13 +199,16 @@ def _writes_to_first(function: Any) -> bool:
     return function in writes.WRITERS or getattr(function, "__name__", None) == "at"
 
 
+def _is_recording(leaves: Iterable[TreeLeaf]) -> bool:
+    return MODES.get().grad and any(type(x) is Tensor and x._node is not None for x in leaves)
+
+
 def _on_values(
     function: Any, args: Any, kwargs: Any, what: str, *, loses: bool = True, host: bool = True
 ) -> Any:
     """Run the library's function on plain arrays, unless that `loses` a gradient."""
     leaves, structure = trees.flatten((tuple(args), kwargs))
-    recording = any(type(each) is Tensor and each._node is not None for each in leaves)
-    if (loses and recording and MODES.get().grad) or holds_tensor(kwargs.get("out")):
+    if (loses and _is_recording(leaves)) or holds_tensor(kwargs.get("out")):
         if kwargs.get("out") is not None:
             raise BridgeTypeError(
                 f"{what} would write into a plain array or an immutable Tensor, which cannot "

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.adapters._contract.types import Function, Namespace
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.apply import apply
@@ -32,7 +33,7 @@ def host_op(
         def run(xp: Namespace, *args: Operand, value: Any = None, **static: Any) -> np.ndarray:
             out = forward(*args, **static) if value is None else value
             if not isinstance(out, np.ndarray):
-                return np.asarray(out)[()]
+                return np.asarray(out)[()] if adapter_of(out) in (None, NUMPY) else out  # cupyx's
             return out if out.flags.writeable else out.copy()  # SciPy handed an argument back
 
         # Op reads the names of the operands from the signature, after the namespace.

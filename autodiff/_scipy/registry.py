@@ -32,17 +32,18 @@ class SciPyCall:
     name: str
     function: Function
     bound: inspect.BoundArguments  # only what the caller gave
+    lower: Function = plain  # from arguments with Tensors to those that the function takes
 
     def __call__(self, **changes: Argument) -> Argument:
-        arguments = plain(self.bound.arguments | changes)
+        arguments = self.lower(self.bound.arguments | changes)
         bound = inspect.BoundArguments(self.bound.signature, arguments)
         return self.function(*bound.args, **bound.kwargs)
 
     def for_later(self, *without: str) -> "SciPyCall":
         """This call for backward to repeat: some arguments dropped, and the others copied."""
         kept = {key: x for key, x in self.bound.arguments.items() if key not in without}
-        bound = inspect.BoundArguments(self.bound.signature, snapshot(plain(kept)))
-        return SciPyCall(self.name, self.function, bound)
+        bound = inspect.BoundArguments(self.bound.signature, snapshot(self.lower(kept)))
+        return SciPyCall(self.name, self.function, bound, self.lower)
 
     def decision(self, result: Argument = None) -> Argument:
         """A discrete result of this call, by default all of it, reported for an ODE's solver."""
@@ -56,8 +57,16 @@ class SciPyCall:
 class SciPyRule:
     """See `rule`."""
 
-    def __init__(self, name: str, function: Function, body: Function, calls_back: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        function: Function,
+        body: Function,
+        calls_back: bool,
+        lower: Function = plain,
+    ) -> None:
         self.name, self.function, self.body, self.calls_back = name, function, body, calls_back
+        self.lower = lower
         own = list(inspect.signature(body).parameters.values())[1:]
         self._operands = [each.name for each in own if each.kind is each.POSITIONAL_ONLY]
         self._options = [each for each in own if each.kind is each.POSITIONAL_OR_KEYWORD]
@@ -82,7 +91,7 @@ class SciPyRule:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise BridgeTypeError(f"{self.name}: {error}. Check the call.") from None
-        call, given = SciPyCall(self.name, self.function, bound), bound.arguments
+        call, given = SciPyCall(self.name, self.function, bound, self.lower), bound.arguments
         parameters, options = self._signature.parameters, [each.name for each in self._options]
         for key, value in list(given.items()):
             if key.startswith("overwrite"):  # a permission, and backward may need the array

@@ -7,6 +7,7 @@ from types import FunctionType, GetSetDescriptorType, MethodType, ModuleType
 import numpy as np
 
 from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff import _cupy
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import (
     array_methods,
@@ -51,7 +52,9 @@ _WITHOUT_NUMBERS = {
 }
 _HEAP_TYPE = 1 << 9  # among a class's flags: it was made at run time
 _RAW_MEMORY = frozenset({"data", "ctypes", "__array_interface__", "__array_struct__"})
-_AS_IN_NUMPY = frozenset(x for x in dir(Tensor) if x[0] != "_" and x not in ("data", "flat"))
+_AS_IN_NUMPY = frozenset(
+    x for x in dir(Tensor) if x[0] != "_" and x not in ("data", "flags", "flat")
+)
 _ONLY_OF_ARRAYS = frozenset(dir(np.ndarray)) - {*dir(float), *dir(complex)}
 
 
@@ -82,6 +85,8 @@ def _raw_memory(array: np.ndarray, name: str) -> Value:
 def _of_tensor(tensor: Tensor, name: str) -> Value:
     if id(tensor) in PYTHON_NUMBERS and name in _ONLY_OF_ARRAYS:
         return getattr(plain(tensor), name)  # raises
+    if name in _cupy.ATTRIBUTES and _cupy.belongs(tensor._data):
+        return _cupy.ATTRIBUTES[name](tensor)
     if name in _AS_IN_NUMPY or not over_numpy(tensor):
         return getattr(tensor, name)
     return type_of(tensor) if name == "__class__" else array_methods.missing(tensor, name)

@@ -14,7 +14,7 @@ from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract.errors import BridgeError
 from gradbridge.adapters._contract.portable import Portable
 from gradbridge.adapters._contract.types import Function
-from gradbridge.autodiff import _modes, _scipy
+from gradbridge.autodiff import _cupy, _modes, _scipy
 from gradbridge.autodiff._numpy import dispatch
 from gradbridge.autodiff._numpy.pointwise import vectorized
 from gradbridge.autodiff._tensor import Tensor
@@ -104,6 +104,15 @@ def _as_operand(value: Value) -> Value:
     if type(value) in subclasses.DATA or callable(value) or _scipy.belongs(value):
         return value
     return tracked if holds_tensor(tracked := read_all(as_array(value))) else value
+
+
+# CuPy
+
+
+def _cupy_call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+    args, kwargs = read_all((args, kwargs))
+    boundary.check(function, [args, kwargs], trusted=True)
+    return _with_callbacks(_cupy.replacement(function), *args, **kwargs)
 
 
 # gradbridge itself
@@ -302,6 +311,7 @@ BY_OWNER.update(
 BY_TREATMENT.update(
     {
         Treatment.SCIPY: _calling(_scipy_call),
+        Treatment.CUPY: _calling(_cupy_call),
         Treatment.OURS: _for_ours,
         Treatment.SCHEDULES: _calling(_scheduling),
         Treatment.PLOTS: _calling(_drawing),

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.adapters._contract.types import Function
-from gradbridge.autodiff import _scipy
+from gradbridge.autodiff import _cupy, _scipy
 from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._tensor import Tensor
@@ -175,6 +176,8 @@ def _on_objects(node: str, op: _Operator, left: Value, right: Value) -> Value:
     objects = [x for x in (left, right) if type(x) not in _OPERANDS and type(x) not in BUILT_IN]
     if objects and all(map(_scipy.belongs, objects)):
         return _scipy.replacement(op.apply)(*read_all((left, right)))
+    if Tensor in (type(left), type(right)) and any(map(_cupy.is_sparse, objects)):
+        return _cupy.operate(op.apply, left, right)
     tries = [(left, f"__{op.name}__", right)]
     if second is not first or node in _COMPARISONS:
         is_special = node in _COMPARISONS or lookup(second, op.reflected) is not lookup(
@@ -220,6 +223,8 @@ def of_array(name: str, array: Value, other: Value, *modulus: None) -> Value:
     """What the special method of this name does in `np.ndarray`, and in NumPy's scalars."""
     node, form = SPECIAL_METHODS[name]
     op = _COMPARISONS.get(node) or _ARITHMETIC[node]
+    if type(array) is Tensor and adapter_of(other) not in (None, NUMPY):  # it may be on a GPU
+        return getattr(array, name)(other)
     if form != "r" and _takes_over(other, array, in_place=form == "i"):
         return NotImplemented
     operands = (other, array) if form == "r" else (array, other)

@@ -13,6 +13,7 @@ class Treatment(enum.Enum):
     FOLLOWED = enum.auto()  # its Python runs rewritten, and its compiled code is `OPAQUE`
     NUMPY = enum.auto()
     SCIPY = enum.auto()
+    CUPY = enum.auto()
     NUMBA = enum.auto()
     PANDAS = enum.auto()  # its compiled part
     OURS = enum.auto()
@@ -40,7 +41,8 @@ _MODULES = {
         textwrap time traceback typing warnings weakref
     """,
     Treatment.SCHEDULES: "asyncio concurrent.futures._base concurrent.futures.thread threading",
-    Treatment.OPAQUE: " ".join(registry.BUILT_IN),
+    Treatment.OPAQUE: " ".join(registry.BUILT_IN.keys() - {"cupy"}),
+    Treatment.CUPY: "cupy cupyx",
 }
 _BY_MODULE = {name: each for each, names in _MODULES.items() for name in names.split()}
 
