@@ -18,7 +18,8 @@ from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.fit import carry, dtype_of
 from gradbridge.autodiff._engine.graph import Entry, Leaf, Node, UnaryNode
-from gradbridge.autodiff._engine.passes import Pass, within
+from gradbridge.autodiff._engine.passes import Pass
+from gradbridge.autodiff._engine.sums import within
 from gradbridge.autodiff._engine.usage import Partly
 from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._tensor import Operand, Tensor, borrow

@@ -55,6 +55,7 @@ class Plan:
     slope: Rule | None  # the only rule, if it is a slope: such a call can be a UnaryNode
     sparsity: Sparsity
     is_masked: bool  # its rules read values, and what they give is masked where it is not used
+    is_foreign: bool  # its rules hand the gradient to a user's code, or to another library's
 
 
 class Op:
@@ -149,7 +150,8 @@ class Op:
         static = tuple(reads & self.defaults.keys())
         sparsity = self._sparsity_of(running, bool(arrays))
         is_masked = bool(arrays) and sparsity in ("elementwise", "lanes", "matrices")
-        return Plan(self, rules, arrays, static, slope, sparsity, is_masked)
+        is_foreign = not self.is_built_in and not all(rule.is_slope for rule in running)
+        return Plan(self, rules, arrays, static, slope, sparsity, is_masked, is_foreign)
 
     def _sparsity_of(self, rules: list[Rule], reads_values: bool) -> Sparsity:
         if self._sparsity is not None:

@@ -30,8 +30,7 @@ from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.replay import Replays
 from gradbridge.autodiff._engine.rules import run_rules, times
 from gradbridge.autodiff._engine.saved import Saved, read, widened
-from gradbridge.autodiff._engine.sums import ANYWHERE, ROUTES, Patch, Sums
-from gradbridge.autodiff._engine.sums import within as within
+from gradbridge.autodiff._engine.sums import ANYWHERE, ROUTES, Patch, Sums, within
 from gradbridge.autodiff._engine.totals import Total
 from gradbridge.autodiff._engine.usage import Marks, has_nan, is_captured, only
 from gradbridge.autodiff._modes import MODES, Modes
@@ -118,7 +117,7 @@ class Pass(Sums):
                     node = self._run_chain(node, upcoming)
                     continue
             elif self._journal is not None:
-                if kind is Leaf or (kind is OpNode and node.plan.op.runs_once):
+                if kind is Leaf or (kind is OpNode and node.plan.is_foreign and _checks(node)):
                     for target in (kind is OpNode and node.outputs) or [node]:
                         self._settle(target, node)
             elif (node.plan.op if kind is OpNode else kind).leaves_out and not self._marks:
@@ -343,6 +342,11 @@ _STEPS: dict[type, Callable[[Pass, Any], None]] = ROUTES | {
     UnaryNode: Pass._differentiate,
     Leaf: Pass._accumulate,
 }
+
+
+def _checks(node: OpNode) -> bool:
+    """Whether to keep NaN from a foreign rule, which may raise at one. A GPU would have to wait."""
+    return node.scope is None or node.plan.op.runs_once
 
 
 def _unchanged(xp: Namespace, x: Array, /, masks: object) -> Array:

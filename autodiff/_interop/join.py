@@ -25,14 +25,14 @@ from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine import replay
 from gradbridge.autodiff._engine.fit import carry
 from gradbridge.autodiff._engine.graph import Entry, Node
-from gradbridge.autodiff._engine.passes import Pass, within
-from gradbridge.autodiff._modes import MODES, Modes, changed
+from gradbridge.autodiff._engine.passes import RULE_MODES, Pass
+from gradbridge.autodiff._engine.sums import within
+from gradbridge.autodiff._modes import MODES, changed
 from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor, borrow, refuse_traced
 
 T = TypeVar("T")
 
 _joining = shared_lock()
-_RULE_MODES = Modes(grad=False), Modes(grad=True)  # by whether the pass is itself recorded
 
 
 def running(sweep: Pass, work: Callable[..., T], *args: object) -> T:
@@ -41,7 +41,7 @@ def running(sweep: Pass, work: Callable[..., T], *args: object) -> T:
 
 
 def _as_a_rule(sweep: Pass, work: Callable[..., T], args: tuple[object, ...]) -> T:
-    MODES.set(_RULE_MODES[sweep.create_graph])
+    MODES.set(RULE_MODES[sweep.create_graph])
     events.IN_BACKWARD.set(True)
     with sweep.lock, np.errstate(all="ignore"):  # inf and NaN are results here, as in torch
         return work(*args)

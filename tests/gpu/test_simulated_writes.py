@@ -29,3 +29,15 @@ def test_add_at_takes_the_dtypes_that_cupys_own_lacks(dtype):
         total, given = (gb.tensor(gb.convert(x, "one")) for x in (np.ones_like(expected), values))
         np.add.at(total, places, given)
         assert gb.convert(total.data, "numpy").tolist() == expected.tolist()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_pass_that_runs_again_with_masks_keeps_to_its_streams():
+    def loss(x):
+        roots = np.sqrt(x).to_device("cuda:0")
+        return np.where(roots > 0, roots * 2, 0)[1:].sum()
+
+    with simulation() as cuda, on_side_stream(cuda.one, 1), on_side_stream(cuda.one, 0):
+        x = gb.convert(np.array([1.0, 0.0, 4.0]), "one", device="cuda:1")
+        found = gb.convert(gb.grad(loss)(x), "numpy")
+    close(found, [0, 0, 0.5])

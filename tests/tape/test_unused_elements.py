@@ -275,3 +275,40 @@ def test_a_trace_reports_no_nan_from_an_unused_element():
     with gb.trace() as report:
         close(gb.grad(LEAVING_OUT_THE_FIRST["where"])(np.array(X)), ROOTS)
     assert not report.faults
+
+
+def test_a_foreign_rule_gets_no_nan_from_a_missing_value():
+    def vjp(grad, out, x):
+        return 2 * np.asarray_chkfinite(grad.data)
+
+    double = gb.primitive(lambda x: 2 * x, vjp)
+    found = gb.grad(lambda x: np.nansum((double(x) - [NAN, 0, 0]) ** 2))(np.array(X))
+    close(found, [0, 32, 72])
+
+
+@pytest.mark.parametrize("solver", ["solve", "filter", "sparse", "ode", "logpdf"])
+def test_a_fit_through_scipy_with_a_missing_value(solver):
+    from scipy import integrate, linalg, ndimage, sparse, stats
+
+    models = {
+        "solve": lambda p: linalg.solve(np.eye(3) * p[0] + p[1], np.arange(3.0)),
+        "filter": lambda p: ndimage.gaussian_filter1d(np.arange(3.0) * p[0] + p[1], 1.0),
+        "sparse": lambda p: sparse.eye_array(3).tocsr() @ np.sqrt(np.array([0, 1, 2]) * p[0]),
+        "ode": lambda p: integrate.odeint(lambda y, t: -p[0] * y, [p[1]], [0, 1, 2])[:, 0],
+        "logpdf": lambda p: stats.norm.logpdf([NAN, 1, 2], p[0], p[1]),
+    }
+
+    @gb.differentiable
+    def loss(p):
+        return np.nanmean((models[solver](p) - np.array([NAN, 1, 2])) ** 2)
+
+    point, steps = np.array([1.5, 0.5]), 1e-4 * np.eye(2)
+    expected = [(loss(point + step) - loss(point - step)) / 2e-4 for step in steps]
+    np.testing.assert_allclose(gb.grad(loss)(point), expected, 1e-3, 1e-6)
+
+
+def test_across_a_library_whose_ops_run_in_numpy():
+    pytest.importorskip("mlx.core")
+    bridge = gb.AutodiffBridge("numpy", gb.Backend("mlx", dtype="float32"))
+    found = gb.grad(lambda u: bridge.into_target(np.sqrt(u))[1:].sum())(np.array(X))
+    np.testing.assert_allclose(found, ROOTS, rtol=1e-6)
