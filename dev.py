@@ -3,6 +3,9 @@
 python3 dev.py example [NAME [ARG...]]   examples/NAME.py; digits by default
 python3 dev.py test [PYTEST-ARG...]      the tests
 python3 dev.py test-tensorflow [ARG...]  those that need TensorFlow, which takes 1.3 GB
+python3 dev.py test-oldest [ARG...]      the tests, on the oldest supported versions
+python3 dev.py test-newest [ARG...]      and on the newest; each takes about 8 GB
+python3 dev.py docs                      the manual, as a site in build/docs
 python3 dev.py lint                      ruff and mypy
 python3 dev.py benchmark NAME [ARG...]   benchmarks/NAME.py
 """
@@ -16,11 +19,20 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
-PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+OLDEST_PYTHON, NEWEST_PYTHON = "3.11", "3.13"
+PYTEST = "-m", "pytest", "-q"
+IN_PARALLEL = "-n", "auto", "--maxprocesses", 4
 
 
-def python(*args: object) -> None:
-    if code := subprocess.call([PYTHON, *map(str, args)], cwd=ROOT):
+def interpreter(environment: Path) -> Path:
+    return environment / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+PYTHON = interpreter(VENV)
+
+
+def python(*args: object, executable: Path = PYTHON) -> None:
+    if code := subprocess.call([executable, *map(str, args)], cwd=ROOT):
         sys.exit(code)
 
 
@@ -41,6 +53,25 @@ def install(extra: str) -> None:
         "-m", "pip", "install", "-q", "-e", f".[{extra}]", "--config-settings=editable_mode=strict"
     )
     stamp.write_text(digest)
+
+
+def other_versions(which: str) -> Path:
+    """The interpreter of an environment with the "oldest" or the "newest" of every library."""
+    import tomllib  # an older Python gets as far as the message in `main`
+
+    install("dev")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    optional = project["optional-dependencies"]
+    floors = [*project["dependencies"], *optional["torch"], *optional["jax"]]
+    if which == "oldest":
+        floors = [floor.replace(">=", "==") + ".*" for floor in floors]
+    environment, overrides = ROOT / "build" / which, ROOT / "build" / f"{which}.txt"
+    overrides.write_text("\n".join(floors))  # they also lift the pin of torch for development
+    version = OLDEST_PYTHON if which == "oldest" else NEWEST_PYTHON
+    python("-m", "uv", "venv", "-q", "--allow-existing", "--python", version, environment)
+    options = "--upgrade", "--reinstall-package", "gradbridge", "--overrides", overrides
+    python("-m", "uv", "pip", "install", "-q", "--python", environment, *options, ".[dev]")
+    return interpreter(environment)
 
 
 def extras(path: Path, usual: str) -> str:
@@ -66,10 +97,17 @@ def main() -> None:
         python(path, *args[1:])
     elif command == "test":
         install("dev")
-        python("-m", "pytest", "-q", "-n", "auto", "--maxprocesses", 4, *args)
+        python(*PYTEST, *IN_PARALLEL, *args)
+    elif command in ("test-oldest", "test-newest"):
+        other = other_versions(command.removeprefix("test-"))
+        python(*PYTEST, *IN_PARALLEL, *args, executable=other)
+    elif command == "docs":
+        install("dev,docs")
+        python("-m", "sphinx", "-q", "--fail-on-warning", "--fresh-env", "docs", "build/docs")
+        print(f"The manual is at {ROOT / 'build/docs/index.html'}.")
     elif command == "test-tensorflow":
         install("dev,tensorflow-cpu")
-        python("-m", "pytest", "-q", "-m", "tensorflow", *args)
+        python(*PYTEST, "-m", "tensorflow", *args)
     elif command == "lint":
         install("dev")
         python("-m", "ruff", "check")

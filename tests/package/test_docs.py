@@ -33,4 +33,5 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES["README.md"].read_text()
-    assert [page for page in PAGES if page != "README.md" and f"docs/{page}" not in readme] == []
+    pages = PAGES.keys() - {"README.md", "index.md"}  # the site's first page, which is the README
+    assert [page for page in pages if f"docs/{page}" not in readme] == []
