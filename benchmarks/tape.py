@@ -36,6 +36,14 @@ def mlp(xp, weights, x):
     return xp.mean(x * x)
 
 
+def rectified(xp, weights, x):
+    """`maximum` leaves elements out, so backward holds what was saved until its end."""
+    for weight in weights:
+        h = x @ weight
+        x = xp.maximum(h, xp.zeros_like(h[0]))
+    return xp.mean(x * x)
+
+
 def torch_gradient(function, wrt, *constants):
     leaves = [each.detach().requires_grad_() for each in (wrt if isinstance(wrt, list) else [wrt])]
     loss = function(torch, leaves if isinstance(wrt, list) else leaves[0], *constants)
@@ -120,6 +128,7 @@ if __name__ == "__main__":
     compare("Gaussian process, 400 points", gaussian_process, np.zeros(5), *data, memory=True)
     weights = [floats(256, 256) / 16 for _ in range(4)]
     compare("MLP, 4 x 256 wide, batch 1024", mlp, weights, floats(1024, 256), memory=True)
+    compare("the same with ReLU", rectified, weights, floats(1024, 256), memory=True)
     with_a_missing_value()
     frames()
     half_matmul()

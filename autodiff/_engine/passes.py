@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import functools
 import itertools
+import math
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +24,7 @@ from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine import findings
 from gradbridge.autodiff._engine.fit import cast, fit
-from gradbridge.autodiff._engine.graph import Ghost, Leaf, Node, OpNode, UnaryNode, clock
+from gradbridge.autodiff._engine.graph import Ghost, Leaf, Node, OpNode, Read, UnaryNode, clock
 from gradbridge.autodiff._engine.journal import Journal, Seed
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.record import record
@@ -95,17 +96,20 @@ class Pass(Sums):
             yield
 
     def run(self, nodes: Sequence[Node]) -> None:
-        """Hand each node's gradient, which must be complete by its turn, on to its parents."""
-        contextvars.copy_context().run(self._run, nodes)
+        """Hand each node's gradient, which must be complete by its turn, on to its parents.
 
-    def _run(self, nodes: Sequence[Node]) -> None:
+        Call it in a context of its own, as `join.running` does.
+        """
         CURRENT.set(None)  # a rule is no part of the call in which backward happens to run
         if self._journal is not None:
             self._journal.nodes += nodes
         # Entering a GPU's scope costs more than a kernel's launch, so neighbours share one.
         for scope, group in itertools.groupby(nodes, _SCOPE):
-            with ANYWHERE if scope is None else scope():
+            if scope is None:
                 self._run_group(group, nodes)
+            else:
+                with scope():
+                    self._run_group(group, nodes)
 
     def _run_group(self, upcoming: Iterator[Node], nodes: Sequence[Node]) -> None:
         may_chain = not self.create_graph and self.wanted is None
@@ -120,11 +124,12 @@ class Pass(Sums):
                 if kind is Leaf or (kind is OpNode and node.plan.is_foreign and _checks(node)):
                     for target in (kind is OpNode and node.outputs) or [node]:
                         self._settle(target, node)
-            elif (node.plan.op if kind is OpNode else kind).leaves_out and not self._marks:
-                for parent in node.parents:
-                    if parent is not None and parent.parents:  # or no slope is still to come
-                        self._begin_journal(node, nodes)
-                        break
+            elif (
+                (node.plan.op if kind is OpNode else kind).leaves_out
+                and self._marks is None
+                and _may_hide_a_slope(node)
+            ):
+                self._begin_journal(node, nodes)
             step = _STEPS.get(kind, Pass._hand_on) if self._marks is None else Pass._step_with_marks
             step(self, node)
             node = next(upcoming, None)
@@ -261,7 +266,7 @@ class Pass(Sums):
             for target, grad, used in (*waiting, *journal.seeds):
                 with within(target):
                     self.add(target, self._in_kind(grad), False, used)
-            self._run([node for node in done if type(node) is not Leaf])
+            self.run([node for node in done if type(node) is not Leaf])
 
         with journal.unfreed(), np.errstate(all="ignore"):
             contextvars.copy_context().run(again)
@@ -291,8 +296,12 @@ class Pass(Sums):
             if target in journal.owned:
                 self._owned.add(target)
             return
-        with within(target):
-            suspect = has_nan(grad.array if type(grad) is Total else grad)
+        array = grad.array if type(grad) is Total else grad
+        if target.scope is None:
+            suspect = has_nan(array)
+        else:
+            with target.scope():
+                suspect = has_nan(array)
         if suspect:
             self.use_masks(upto)
 
@@ -342,6 +351,20 @@ _STEPS: dict[type, Callable[[Pass, Any], None]] = ROUTES | {
     UnaryNode: Pass._differentiate,
     Leaf: Pass._accumulate,
 }
+
+
+def _may_hide_a_slope(node: Any) -> bool:
+    """For a kind of node that can leave elements out: whether it does, of a computed value."""
+    for parent in node.parents:
+        if parent is not None and parent.parents:
+            break
+    else:
+        return False
+    if type(node) is Read:
+        is_view = not node.place.gathers and node.place.window is None
+    else:
+        is_view = type(node) is OpNode and node.plan.op.view
+    return not is_view or math.prod(node.shape) < math.prod(parent.shape)  # unlike x[:, None]
 
 
 def _checks(node: OpNode) -> bool:

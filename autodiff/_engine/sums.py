@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.graph import Ghost, Node, Pick, Read, Write
 from gradbridge.autodiff._engine.places import WHOLE, Place
@@ -91,7 +93,11 @@ class Sums:
             total = Total.empty(target, like, recorded=self.create_graph)
         else:
             node = held._node if type(held) is Tensor else None
-            array = target.adapter.values(self.take_owned(target))  # a scalar becomes an array
+            # NumPy's own copy is quicker than the adapter's, which aligns the memory.
+            borrowed = type(held) is np.ndarray and target not in self._owned and target.parents
+            array = held.copy() if borrowed else self.take_owned(target)
+            if type(array) is not np.ndarray:
+                array = target.adapter.values(array)  # a scalar becomes an array
             total = Total(target, array, node, recorded=self.create_graph)
         self._grads[target] = total
         return total

@@ -63,7 +63,8 @@ class _Segment:
         self._fn, self._leaves = fn, list(map(_kept, leaves))
         self._name = getattr(fn, "__name__", type(fn).__name__)
         self._modes, self._autocast = _modes.present(), autocast.current()
-        self._repeats_exactly = True  # until a run shows a node that need not
+        self._repeats_exactly = True  # until the first run shows a node that need not
+        self._first: list[fingerprint.Fingerprint] = []
 
     def forward(self) -> Tree:
         outputs, structure, self._made, self._sources = self._run()
@@ -120,7 +121,8 @@ class _Segment:
                 )
             else:
                 stack += node.parents
-                self._repeats_exactly = self._repeats_exactly and _adds_in_order(node)
+                if self._repeats_exactly and not self._first and not _adds_in_order(node):
+                    self._repeats_exactly = False
         return sorted(sources, key=lambda node: node.order)
 
     def _pull(
@@ -153,10 +155,11 @@ def _adds_in_order(node: Node) -> bool:
     """NumPy's kernels do. Those of a GPU, of a library with threads or of a user may not."""
     if node.adapter is not NUMPY or not isinstance(node, OpNode):
         return node.adapter is NUMPY
-    pull = (node.saved or {}).get("backward")
-    if isinstance(inner := getattr(getattr(pull, "func", None), "__self__", None), _Segment):
-        return inner._repeats_exactly
-    return node.plan.op.is_built_in or node.plan.op is TRANSFER
+    if node.plan.op.is_built_in or node.plan.op is TRANSFER:
+        return True
+    pull = (node.saved or {}).get("backward")  # a checkpoint inside this one knows for itself
+    inner = getattr(getattr(pull, "func", None), "__self__", None)
+    return isinstance(inner, _Segment) and inner._repeats_exactly
 
 
 def _kept(leaf: TreeLeaf) -> TreeLeaf:

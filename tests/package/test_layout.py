@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from libraries import run_python
+from test_import_cycles import SOURCES
 
 import gradbridge as gb
 
@@ -84,18 +85,6 @@ def test_the_public_names():
     }
     manual = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in gb.__all__ if f"gb.{name}" not in manual] == []
-
-
-def module_of(path):
-    parts = path.relative_to(ROOT).with_suffix("").parts
-    return ".".join(["gradbridge", *parts[parts[0] == "bridge" :]]).removesuffix(".__init__")
-
-
-SOURCES = {
-    module_of(path): ast.parse(path.read_text())
-    for top in ("adapters", "autodiff", "bridge")
-    for path in (ROOT / top).rglob("*.py")
-}
 
 
 def test_no_two_classes_share_a_name():
