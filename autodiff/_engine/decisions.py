@@ -16,10 +16,11 @@ Observer: TypeAlias = Callable[[str, Sequence[object], Mapping[str, object], obj
 
 OBSERVER: ContextVar[Observer | None] = ContextVar("gradbridge decisions", default=None)
 
-# The ops that have a derivative and yet jump. Every op without a derivative is a decision too.
+# The ops that have a derivative and yet jump, and `abs`, since `x / abs(x)` does. Every op without
+# a derivative is a decision too.
 JUMPING_OPS = frozenset(
     {"atan2", "ceil", "copysign", "floor", "floor_divide", "remainder", "round", "sign", "trunc"}
-)
+) | {"abs"}
 
 
 def decided(name: str, operands: Sequence[object], options: Mapping[str, object], result: R) -> R:

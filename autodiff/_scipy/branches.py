@@ -1,7 +1,7 @@
 """The branches that one call of a solver's callback takes: its comparisons, signs and roundings.
 
 The tape reports each such decision. Two calls with the same outcomes evaluate the same continuous
-expression, so a callback can jump only where an outcome changes.
+expression. So a callback jumps only where an outcome changes, or at a singularity such as 0 / 0.
 """
 
 import contextlib
@@ -52,6 +52,7 @@ class Decision:
 
 # The outcome of each op whose result is continuous between its jumps.
 _OUTCOMES: dict[str, Function] = {
+    "abs": lambda x: np.signbit(np.real(x)) & np.isrealobj(x),
     "remainder": np.floor_divide,
     "copysign": lambda x, y: np.signbit(y) | np.zeros(np.shape(x), bool),
     "atan2": lambda y, x: np.signbit(y) | np.zeros(np.shape(x), bool),
@@ -97,7 +98,7 @@ _GAPS: dict[str, Function] = {
     **dict.fromkeys(
         (*_COMPARISONS, "equal", "not_equal"), lambda old, new, x, y: np.subtract(x, y)
     ),
-    **_each("sign signbit bool", lambda old, new, x: x),
+    **_each("abs sign signbit bool", lambda old, new, x: x),
     "atan2": lambda old, new, y, x: y,
     "copysign": lambda old, new, x, y: y,
     "floor": lambda old, new, x: _from_integer(x, old, new, 0),

@@ -9,7 +9,7 @@ from gradbridge.autodiff._ops.indexing import scatter_add
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged
 from gradbridge.autodiff._scipy.registry import SciPyCall
 from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 _POWERS = {"euclidean": 2, "seuclidean": 2, "mahalanobis": 2, "cityblock": 1, "chebyshev": np.inf}
 _METRICS = (*_POWERS, "sqeuclidean", "minkowski", "cosine", "correlation")
@@ -23,8 +23,11 @@ def _to_points(weights: Operand, x: Operand, y: Operand, squares: Operand) -> Op
     """
     centre = plain(y).mean(0, float) if len(y) else 0
     radii = np.sum(np.square(plain(x) - centre), 1, keepdims=True)
-    close = plain(squares) < 1e-8 * radii
-    rows, columns = np.nonzero(close)
+    close = np.ascontiguousarray(plain(squares) < 1e-8 * radii)
+    rows, columns = np.unravel_index(np.flatnonzero(close), close.shape)
+    if type(weights) is not Tensor:  # as for the diagonal of pdist, there is often nothing to do
+        felt = weights[rows, columns] != 0
+        rows, columns = rows[felt], columns[felt]
     pulls = weights[rows, columns][:, None] * (x[rows] - y[columns])
     weights = xp.where(close, 0.0, weights) if len(rows) else weights
     far = xp.sum(weights, 1, keepdims=True) * (x - centre) - weights @ (y - centre)

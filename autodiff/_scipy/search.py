@@ -47,7 +47,7 @@ class Search:
     def __init__(
         self, name: str, function: Function, span: float, *, tracked_state: bool = True
     ) -> None:
-        self.name, self.function, self._span = name, function, abs(span) or 1.0
+        self.name, self.function, self.span = name, function, abs(span) or 1.0
         self._tracked_state, self._time_as_tensor, self._noisy = tracked_state, True, False
         self._largest_rate: np.ndarray | float = 0.0  # of each component, at the ends of the step
 
@@ -77,7 +77,7 @@ class Search:
     def have_one_rate(self, first: Sample, second: Sample) -> bool:
         """Whether two samples' rates differ by no more than rounding, or than a kink explains."""
         rounding = max(1e-9, 100 * np.finfo(np.result_type(first.rate, first.y, 1.0)).eps)
-        size = np.maximum(self._largest_rate, np.abs(first.rate)) + np.abs(first.y) / self._span
+        size = np.maximum(self._largest_rate, np.abs(first.rate)) + np.abs(first.y) / self.span
         return bool(np.all(np.abs(first.rate - second.rate) <= rounding * size))
 
     def changes(

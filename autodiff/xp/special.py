@@ -10,10 +10,10 @@ __all__ = [
     "beta", "betainc", "betaincc", "betainccinv", "betaincinv", "betaln", "cbrt", "dawsn",
     "digamma", "entr", "erf", "erfc", "erfcinv", "erfcx", "erfi", "erfinv", "exp1", "exp2", "expi",
     "expit", "expm1", "gamma", "gammainc", "gammaincc", "gammainccinv", "gammaincinv", "gammaln",
-    "gammasgn", "hankel1", "hankel2", "i0", "i0e", "i1", "i1e", "iv", "ive", "j0", "j1", "jv", "k0",
-    "k0e", "k1", "k1e", "kn", "kv", "kve", "log1p", "log_expit", "log_ndtr", "log_softmax",
-    "loggamma", "logit", "logsumexp", "ndtr", "ndtri", "polygamma", "psi", "rel_entr", "rgamma",
-    "softmax", "stdtr", "wofz", "xlog1py", "xlogy", "y0", "y1", "yn", "yv",
+    "gammasgn", "hankel1", "hankel2", "hyp1f1", "hyp2f1", "i0", "i0e", "i1", "i1e", "iv", "ive",
+    "j0", "j1", "jv", "k0", "k0e", "k1", "k1e", "kn", "kv", "kve", "log1p", "log_expit", "log_ndtr",
+    "log_softmax", "loggamma", "logit", "logsumexp", "ndtr", "ndtri", "polygamma", "psi",
+    "rel_entr", "rgamma", "softmax", "stdtr", "wofz", "xlog1py", "xlogy", "y0", "y1", "yn", "yv",
 ]  # fmt: skip
 
 

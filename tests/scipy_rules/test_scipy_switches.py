@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import integrate, interpolate, optimize, stats
+from scipy import integrate, interpolate, optimize, signal, stats
 
 import gradbridge as gb
 
@@ -31,6 +31,7 @@ ON_UNTIL = {
     "chain": lambda t, stop: float(-1 < t <= stop),
     "where": lambda t, stop: np.where(np.array([t, 9]) < stop, 1, 0).sum(),
     "sign": lambda t, stop: (1 - np.sign(t - stop)) / 2,
+    "abs": lambda t, stop: (1 + (stop - t) / abs(stop - t)) / 2,
     "heaviside": lambda t, stop: np.heaviside(stop - t, 0.5),
     "copysign": lambda t, stop: (1 + math.copysign(1, stop - t)) / 2,
     "math.floor": lambda t, stop: 1 - math.floor(t / stop),
@@ -40,7 +41,7 @@ ON_UNTIL = {
     "astype": lambda t, stop: 1 - np.asarray(t / stop).astype(int),
     "floor_divide": lambda t, stop: 1 - t // stop,
     "remainder": lambda t, stop: 1 - (t - t % stop) / stop,
-    "arctan2": lambda t, stop: np.round(np.arctan2(1e-9 * (stop - t), -1) / 2 / np.pi + 0.5),
+    "arctan2": lambda t, stop: np.arctan2(1e-9 * (stop - t), -1) / 2 / np.pi + 0.5,
     "searchsorted": lambda t, stop: 2 - np.searchsorted(np.array([-1, stop, 3]), t),
     "digitize": lambda t, stop: 2 - np.digitize(t, np.array([-1, stop, 3])),
     "bisect": lambda t, stop: 2 - bisect.bisect([-1, stop, 3], t),
@@ -195,6 +196,20 @@ def test_a_callback_that_needs_a_float_for_the_time():
     np.testing.assert_allclose(grad(level, 1.3), 2)
 
 
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        interpolate.interp1d([0, 0.7, 3], [1, -1, 0], "previous"),
+        lambda t: signal.square(t, 0.35 / np.pi),
+    ],
+    ids=["with a rule", "without"],
+)
+def test_a_schedule_of_constants_needs_no_term(schedule):
+    np.testing.assert_allclose(
+        grad(lambda k: last_of(lambda t, y: [k * schedule(t)]), 2.0), -0.6, 1e-4
+    )
+
+
 def test_a_solve_of_constants_makes_only_scipys_calls():
     def calls(x):
         times = []
@@ -289,6 +304,7 @@ def test_a_root_at_a_kink_is_no_jump():
     [
         (lambda k: last_of(lambda t, y: [-k * np.sign(y[0])], rtol=1e-2, atol=1e-2), "chatters"),
         (lambda k: last_of(lambda t, y: [1.0 * np.isclose(t, k, atol=0.5)]), "np.isclose changes"),
+        (lambda k: last_of(lambda t, y: [(t - k) / np.sqrt((t - k) ** 2)]), "no comparison"),
         (lambda k: optimize.brentq(lambda x: x - 1 + 1e-7 * np.sign(x - k), 0, 3), "jumps past"),
     ],
 )

@@ -196,6 +196,15 @@ def test_functions_of_two_arguments(name, other):
     assert not faults(lambda y: function(other, y), lambda y: reference(other, y), points)
 
 
+HYPERGEOMETRIC = {"hyp1f1": (0.7, 2.5), "hyp2f1": (1 / 3, 0.5, 4 / 3)}
+
+
+@pytest.mark.parametrize(("name", "fixed"), HYPERGEOMETRIC.items(), ids=str)
+def test_hypergeometric_functions(name, fixed):
+    function, points = getattr(special, name), [-1e8, -600.0, -2.2, -1e-20, 0.3, 0.999]
+    assert not faults(lambda x: function(*fixed, x), lambda x: getattr(mp, name)(*fixed, x), points)
+
+
 def gamma_log_density(x, a):
     return (a - 1) * mp.log(x) - x - mp.loggamma(a)
 
@@ -278,6 +287,7 @@ INCOMPLETE = {
 
 def test_the_sweep_is_complete():
     swept = {*OF_ONE, *OF_ORDER, *OF_INTEGER, *UP_TO_A_CONSTANT, *OF_TWO, *INCOMPLETE}
+    swept |= set(HYPERGEOMETRIC)
     others = {"psi", "gammasgn", "logsumexp", "softmax", "log_softmax"}  # an alias, a step, sums
     assert set(gb.xp.special.__all__) - swept == others
     assert set(FAMILIES) == {*DISTRIBUTIONS, *DISCRETE}
