@@ -98,11 +98,14 @@ class Flow:
         self.y0, self.options = np.array(plain(problem.y0), probes[0].y.dtype), problem.options
         self.watch, self.probes = watch, probes
         self.inputs = [*map(_as_tensor, (problem.y0, problem.span[0])), *watch.tensors()]
-        # The last call is repeated, so that what the callback stores of the state refuses backward.
-        problem.arranged(problem.callback, probes[-1].t, self._guarded_state())
+        self.guard_stored(problem)
         frozen = problem.callback.frozen()
         self.problem = problem._replace(callback=frozen, span=self.span, y0=self.y0)
         self.fingerprint = run_inside(lambda: self.pulled(self.writable()), [])
+
+    def guard_stored(self, problem: Problem) -> None:
+        """Repeat the last call, so that what the callback stores of the state refuses backward."""
+        problem.arranged(problem.callback, self.probes[-1].t, self._guarded_state())
 
     def _guarded_state(self) -> Tensor:
         message = (

@@ -101,6 +101,7 @@ def solve_ivp(
         result.y = flow.at(result.t, result.y)
     if events:
         track_events(flow, events, result)
+        flow.guard_stored(problem)
     if stopper is not None and t_eval is None:
         result.t = xp.concat([result.t[:-1], result.t_events[stopper][-1:]])
         result.y = xp.concat([result.y[:, :-1], result.y_events[stopper][-1:].T], 1)

@@ -120,7 +120,11 @@ hyp1f1: Function = elementwise(
     "hyp1f1", a=None, b=None, x=lambda a, b, x: (hyp1f1(a + 1, b + 1, x), a / b)
 )
 hyp2f1: Function = elementwise(
-    "hyp2f1", a=None, b=None, c=None, z=lambda a, b, c, z: (hyp2f1(a + 1, b + 1, c + 1, z), a * b / c)
+    "hyp2f1",
+    a=None,
+    b=None,
+    c=None,
+    z=lambda a, b, c, z: (hyp2f1(a + 1, b + 1, c + 1, z), a * b / c),
 )
 polygamma: Function = elementwise("polygamma", n=None, x=lambda n, x: polygamma(n + 1, x))
 

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import math
+import types
 
 import numpy as np
 import pytest
@@ -290,6 +291,21 @@ def test_an_event_without_a_derivative_matters_only_if_it_is_used():
     np.testing.assert_allclose(grad(lambda k: solve(k).y[0, -1], 2.0), 0.5)
     with pytest.raises(gb.BridgeError, match="touches zero"):
         grad(lambda k: solve(k).t_events[0][0], 2.0)
+
+
+def test_what_a_callback_stores_is_refused_after_an_event_too():
+    def flux(k):
+        tank = types.SimpleNamespace()
+
+        def rate(t, y):
+            tank.flux = k - y
+            return tank.flux
+
+        integrate.solve_ivp(rate, (0, 1), [0.0], events=lambda t, y: y[0] - 0.5)
+        return tank.flux[0]
+
+    with pytest.raises(gb.BridgeError, match="stored"):
+        grad(flux, 2.0)
 
 
 def test_a_root_at_a_kink_is_no_jump():
