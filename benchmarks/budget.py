@@ -34,10 +34,10 @@ from gradbridge.adapters._saving.sizes import parse_size
 
 SHARES = 0.9, 0.7, 0.5, 0.3
 ON_A_CPU = {
-    "Llama": functools.partial(training.llama, 16, 128, 4, (4, 128), words=512),
-    "GPT-2": functools.partial(training.gpt2, 12, 128, 4, (4, 128), words=512),
-    "ViT": functools.partial(training.vit, 12, 128, 4, (8, 64), patch=4, classes=10),
-    "ResNet": functools.partial(training.resnet, 64, 16, 64),
+    "Llama": functools.partial(training.llama, 8, 256, 4, (4, 128), words=512),
+    "GPT-2": functools.partial(training.gpt2, 8, 128, 4, (4, 128), words=512),
+    "ViT": functools.partial(training.vit, 8, 128, 4, (8, 64), patch=4, classes=10),
+    "ResNet": functools.partial(training.resnet, 64, 8, 64),
     # So narrow that kernels are free, and all time is the host's.
     "narrow Llama": functools.partial(training.llama, 12, 8, 2, (2, 32), words=16),
     "narrow GPT-2": functools.partial(training.gpt2, 12, 8, 2, (2, 32), words=16),
@@ -105,6 +105,7 @@ def measure(name: str, theirs: Workload, rounds: int) -> list[Point]:
             harness.report(f"{label}: flops redone / rival's", ratio, at_most=0.9)
             if ours.inputs.is_cuda:
                 harness.report(f"{label}: time / plain", time, at_most=1.12)
+        if share == 0.5:
             print(plan)
         points.append(Point(later / plain, time, rival_peak(rival) / plain, rival_time))
     return points

@@ -66,7 +66,7 @@ _FEATURES = {
         "_included_keys": "torch._C._dispatch_tls_local_include_set",
         "_excluded_keys": "torch._C._dispatch_tls_local_exclude_set",
         "_exclude_keys": "torch._C._ExcludeDispatchKeyGuard",
-        "_lazy_clone": "torch._lazy_clone",
+        "bare_lazy_clone": "torch._lazy_clone",
         "is_copy_on_write": "torch._C._is_cow_tensor",
         "_force_keys": "torch._C._ForceDispatchKeyGuard",
         "_keys_of_caller": "torch._C._RestorePythonTLSSnapshot",
@@ -170,7 +170,7 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
 def lazy_clone(tensor: torch.Tensor) -> torch.Tensor:
     """A copy that shares the tensor's memory until either is written."""
     with unobserved():
-        return _own._lazy_clone(tensor)
+        return _own.bare_lazy_clone(tensor)
 
 
 def unobserved() -> AbstractContextManager[None]:

@@ -92,7 +92,7 @@ def test_a_step_leaves_what_plain_torch_leaves(extra):
 
 
 def test_draws_of_python_and_numpy_are_repeated():
-    model = Stack(lambda: Apply(lambda _, x: (x * (random.random() + np.random.rand())).cos()))
+    model = Stack(lambda: Apply(lambda _, x: (x * (random.random() + np.random.randn())).cos()))
     plan, found = gb.memory_budget(model, least_of(model, on_x)), []
     for _ in range(2):
         random.seed(0), np.random.seed(0)

@@ -1,5 +1,6 @@
 """The state outside a module that its forward depends on: random generators, and autocast."""
 
+import ctypes
 import functools
 import operator
 import random
@@ -70,7 +71,7 @@ def _generators(device: torch.device) -> list[_Accessor]:
     found = [
         _as_bytes(torch.get_rng_state, torch.set_rng_state),
         _Accessor(random.getstate, random.setstate),
-        _Accessor(np.random.get_state, np.random.set_state, _same_numpy_state),
+        _Accessor(_NumPyState().get, np.random.set_state, operator.is_),
     ]
     if device.type not in ("cpu", "meta"):
         module = torch.get_device_module(device)
@@ -88,5 +89,20 @@ def _as_bytes(get: Callable[[], torch.Tensor], put: Callable[[torch.Tensor], obj
     )
 
 
-def _same_numpy_state(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
-    return first[2:] == second[2:] and first[1].tobytes() == second[1].tobytes()
+class _NumPyState:
+    """Gives one object until NumPy's global generator draws. `get_state` takes as long as 5 ops."""
+
+    _SIZE = 625 * 4  # of the Mersenne Twister's words, and its position among them
+
+    def __init__(self) -> None:
+        self._known: tuple[bytes | None, Any] = None, None
+
+    def get(self) -> dict[str, Any]:
+        source = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        (known, state), words = self._known, None
+        if type(source) is np.random.MT19937:
+            words = ctypes.string_at(source.ctypes.state_address, self._SIZE)
+        # Normal draws come in pairs, and using the second does not change the words.
+        if words is None or words != known or state["has_gauss"]:
+            self._known = words, (state := np.random.get_state(legacy=False))
+        return state

@@ -18,6 +18,7 @@ ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.
 ARGUMENT_DEPTH = 4  # of objects within objects, as in a batch's cache's layer
 ATTRIBUTE_DEPTH = 2  # less, since a module may refer to something as large as its trainer
 
+_CONTAINERS = dict, list, set, collections.deque
 _STATEFUL = np.ndarray, np.random.Generator, np.random.RandomState, random.Random, torch.Generator
 _SHARED_PACKAGES = {"torch", "gradbridge", "logging", "threading", "queue"}
 
@@ -28,6 +29,13 @@ class Copier:
     def __init__(self, leaf: type, replace: Callable[[Any], Any]) -> None:
         self._leaf, self._replace = leaf, replace
         self._copies: dict[int, Any] = {}  # by the id of the original, which the caller keeps alive
+        self.met = 0  # counts the leaves, and the uses of copies from before `end_part`
+        self._earlier: frozenset[int] = frozenset()
+
+    def end_part(self) -> int:
+        """The count of `met` so far, to tell whether what is copied next is tied to this part."""
+        self._earlier = frozenset(self._copies)
+        return self.met
 
     def copy(self, value: Any, depth: int) -> Any:
         """`depth` counts the levels of objects to open. Containers are opened at any depth."""
@@ -35,16 +43,19 @@ class Copier:
         if kind in ATOMS:
             return value
         if (known := self._copies.get(id(value))) is not None:
+            self.met += id(value) in self._earlier
             return known
-        if isinstance(value, self._leaf):
-            result = self._replace(value)
+        if issubclass(kind, self._leaf):  # `isinstance` is slow for a tensor's class
+            result, self.met = self._replace(value), self.met + 1
         elif isinstance(value, tuple):
+            if ATOMS.issuperset(map(type, value)):
+                return value
             items = [self.copy(each, depth) for each in value]
             changed = any(new is not old for new, old in zip(items, value, strict=True))
             result = getattr(kind, "_make", kind)(items) if changed else value
-        elif isinstance(value, dict | list | set | collections.deque):
+        elif isinstance(value, _CONTAINERS):
             return self._container(value, depth)
-        elif isinstance(value, _STATEFUL):
+        elif issubclass(kind, _STATEFUL):
             result = copy.deepcopy(value)
         elif depth and _is_plain_class(kind):
             return self._object(value, depth - 1)
@@ -54,10 +65,10 @@ class Copier:
         return result
 
     def _container(self, value: Any, depth: int) -> Any:
-        result = self._copies[id(value)] = copy.copy(value)
+        result = self._copies[id(value)] = value.copy() if type(value) is dict else copy.copy(value)
         if not isinstance(value, set):
             for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-                if (new := self.copy(each, depth)) is not each:
+                if type(each) not in ATOMS and (new := self.copy(each, depth)) is not each:
                     result[key] = new
         return result
 

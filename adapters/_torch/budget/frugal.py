@@ -38,4 +38,6 @@ def reruns_whole(call: CallRecord, saved: set[Lifetime], held: set[Lifetime], ot
         return False
     if max(collections.Counter(x.site.kind for x in reruns).values(), default=0) > 1:
         return rise < freed * others / 2  # a stack of blocks, such as a ResNet's stage
-    return rise <= max(freed * others, 0.75 * max(part.nbytes for part in call.parts))
+    # A block also costs less host time as one call than as several, which is worth a small rise.
+    largest = max(part.nbytes for part in call.parts)
+    return rise <= max(freed * others, largest * (1.5 if others else 0.75))

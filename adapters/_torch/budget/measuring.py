@@ -17,7 +17,7 @@ from gradbridge.adapters._torch.budget import frugal, ways
 from gradbridge.adapters._torch.budget.backward import MeasuredBackward
 from gradbridge.adapters._torch.budget.copies import tensors_in
 from gradbridge.adapters._torch.budget.ledger import Ledger, Lifetime, Timing, total_bytes
-from gradbridge.adapters._torch.budget.meters import Meter
+from gradbridge.adapters._torch.budget.meters import Meter, host_time
 from gradbridge.adapters._torch.budget.profiles import Measurement
 from gradbridge.adapters._torch.budget.records import CallPart, CallRecord, SaveRecord, StepRecord
 from gradbridge.adapters._torch.budget.rerun import Forward, Rerun, SavedSlot, start_hooks
@@ -116,7 +116,9 @@ class MeasuredForward:
         site = call.site
         if not site.repeatable:
             return None
+        began = host_time()
         rerun = Rerun(site.path, forward, site.members, (args, kwargs), self._ledger.meter.device)
+        call.overhead, call.held = host_time() - began, sum(x.nbytes for x in rerun.state.copied())
         given = {at: x for at, x in by_place(args, kwargs).items() if torch.is_tensor(x)}
         call.inputs = set(map(self._lifetime, rerun.state.shared()))
         call.writable = set(map(self._lifetime, rerun.state.copied()))
@@ -152,9 +154,10 @@ class MeasuredForward:
         ledger, record = self._ledger, self._record
         outputs = set(map(self._lifetime, results))
         call.end, call.saves = ledger.advance(), range(call.saves.start, len(self._slots))
+        began = host_time()
         if rerun is None or not call.saves or not rerun.seal():
             return
-        call.held = rerun.state.nbytes
+        call.overhead += host_time() - began
         record.calls.append(call)
         record.pinned |= call.inputs
         saves = record.saves[call.saves.start :]

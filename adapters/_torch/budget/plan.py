@@ -144,7 +144,7 @@ class MemoryPlan:
         measurement: Measurement,
     ) -> None:
         """At the end of a measured step's backward."""
-        if self._removed:
+        if self._removed or sites[0].lazy:  # the next step has weights to begin with
             return
         plain_peak = measurement.planner.peak([])
         for earlier in list(self._schedules):

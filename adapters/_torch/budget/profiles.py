@@ -12,8 +12,7 @@ from gradbridge.adapters._torch.budget.records import CallRecord, StepRecord
 from gradbridge.adapters._torch.budget.sites import CallSite
 
 # The host's nanoseconds around the kernels, which the measured step's own overhead would hide.
-_PER_OP, _PER_SAVE, _PER_MODULE, _PER_CALL = 4_000, 4_000, 15_000, 100_000
-_PER_REPLAYED_OP = 20_000
+_PER_OP, _PER_SAVE, _PER_REPLAYED_OP, _PER_CALL = 10_000, 15_000, 30_000, 100_000
 _BYTES_PER_NANOSECOND = 20  # between a GPU and pinned memory
 _SMALL_CHANGE = 6 << 10  # bytes, for scalars and for reading the generator's state
 
@@ -71,19 +70,20 @@ class _Clock:
         ledger = record.ledger
         fastest: dict[Hashable, int] = {}
         for each in ledger.timings:
-            taken = ledger.meter.nanoseconds(each.start, each.end)
-            fastest[each.kind] = min(taken, fastest.get(each.kind, taken))
+            _lower(fastest, each.kind, ledger.meter.nanoseconds(each.start, each.end))
         every, replayable = np.zeros((2, ledger.tick + 2), np.int64)
         for each in ledger.timings:
             every[each.tick + 1] = fastest[each.kind] + _PER_OP
             replayable[each.tick + 1] = each.replayable * (fastest[each.kind] + _PER_REPLAYED_OP)
         self._every, self._replayable = every.cumsum(), replayable.cumsum()
         self._packing: dict[Hashable, int] = {}
+        self._overhead: dict[Hashable, int] = {}
         for call in record.calls:
+            _lower(self._overhead, call.alike, call.overhead)
             if packing := call.packing:
                 taken = ledger.meter.nanoseconds(packing.start, packing.end)
                 taken += sum(packing.offloaded) // _BYTES_PER_NANOSECOND
-                self._packing[call.alike] = min(taken, self._packing.get(call.alike, taken))
+                _lower(self._packing, call.alike, taken)
 
     def between(self, first: int, last: int) -> int:
         return int(self._every[last + 1] - self._every[first])
@@ -94,10 +94,17 @@ class _Clock:
     def packing(self, call: CallRecord) -> int:
         return 2 * self._packing[call.alike]  # there and back
 
+    def overhead(self, call: CallRecord) -> int:
+        return 2 * self._overhead[call.alike]  # noting the call's state, and restoring it
+
+
+def _lower(fastest: dict[Hashable, int], kind: Hashable, taken: int) -> None:
+    fastest[kind] = min(taken, fastest.get(kind, taken))
+
 
 def _options(at: int, call: CallRecord, record: StepRecord, clock: _Clock) -> Iterator[Option]:
     cost = clock.between(call.start, record.saves[call.saves[-1]].made) + _PER_CALL
-    cost += _PER_SAVE * len(call.saves) + _PER_MODULE * len(call.site.members)
+    cost += _PER_SAVE * len(call.saves) + clock.overhead(call)
     inputs = tuple(sorted(each.number for each in call.inputs if each.nbytes))
     rerun = Option(at, ways.RERUN, call.start, call.end, call.saves, cost, inputs, call.held)
     yield rerun

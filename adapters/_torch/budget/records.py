@@ -30,6 +30,7 @@ class CallRecord:
         self.given: dict[int | str, Lifetime] = {}  # the arguments that are tensors themselves
         self.writable: set[Lifetime] = set()  # the buffers, of which a second run gets copies
         self.held = 0  # the bytes of those copies
+        self.overhead = 0  # the host's nanoseconds for noting what a second run needs
         self.packing: InputPacking | None = None
 
 

@@ -100,13 +100,16 @@ class Rerun:
             if (slot := reference()) is not None:
                 slot.tensor, slot.rerun = None, self
 
-    def restored(self) -> Block[Arguments]:
+    def restored(self, *, last: bool = False) -> Block[Arguments]:
         """A block in which everything is as it was when the call began. It gives the arguments."""
-        return Block(self._restore)
+        return Block(functools.partial(self._restore, last))
 
-    def _restore(self, undo: Undo) -> Arguments:
+    def _restore(self, last: bool, undo: Undo) -> Arguments:
         self.ambient.restore(undo)
-        return self.state.restore(undo)
+        arguments = self.state.restore(undo, last=last)
+        if last:
+            del self.state  # now, so that no kernel has to copy what the snapshots share
+        return arguments
 
     def refill(self) -> None:
         slots = iter(self._slots)
@@ -125,9 +128,7 @@ class Rerun:
             return alias
 
         hooks = Block(functools.partial(start_hooks, pack, _as_it_is))
-        with _swapping, self.restored() as (args, kwargs), hooks:
-            if not _graph_is_kept():
-                del self.state  # now, so that no kernel has to copy what the snapshots share
+        with _swapping, self.restored(last=not _graph_is_kept()) as (args, kwargs), hooks:
             try:
                 self.forward(*args, **kwargs)
             except Exception:

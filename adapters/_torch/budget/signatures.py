@@ -1,6 +1,8 @@
 """What tells one kind of step from another, and when one step's measurements serve another."""
 
+import itertools
 import math
+import operator
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -31,15 +33,14 @@ class StepSignature(NamedTuple):
 
 
 def signature_of(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepSignature:
-    """This runs at every step, so it reads the modules' dicts directly."""
-    tensors, modules, weights = tensors_in((args, kwargs)), [model], []
-    for module in modules:
-        attributes = module.__dict__
-        if children := attributes[_MODULES]:
-            modules += [each for each in children.values() if each is not None]
-        if own := attributes[_PARAMETERS]:
-            weights += [each for each in own.values() if each is not None]
-    trained = [each for each in weights if each.requires_grad]
+    """This runs at every step, so the loops over modules and weights are left to `map`."""
+    tensors, modules, level = tensors_in((args, kwargs)), [], [model]
+    while level:
+        modules += level
+        level = _members(level, _MODULES)
+    weights = _members(modules, _PARAMETERS)
+    training = tuple(map(operator.attrgetter("requires_grad"), weights))
+    trained = list(itertools.compress(weights, training))
     given = by_place(args, kwargs).items()
     device = None
     if trained or any(each.requires_grad for each in tensors):
@@ -47,11 +48,11 @@ def signature_of(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
         device = next((each for each in places if each.type != "cpu"), places[0])
     kind = (
         tuple(modules),
-        tuple(map(type, modules)),
-        tuple([each.training for each in modules]),
-        tuple(map(id, trained)) if len(trained) < len(weights) else (),
+        tuple(map(operator.attrgetter("training"), modules)),
+        training,
+        weights[0].dtype if weights else None,
         # A gradient that is there already is no part of the step's peak.
-        tuple([each.is_leaf and each.grad is None and each.dtype for each in trained]),
+        tuple([each.is_leaf and each.grad is None for each in trained]),
         tuple([(each.dtype, each.ndim, each.requires_grad) for each in tensors]),
         tuple([(place, _kind_of(each)) for place, each in given]),
         device,
@@ -60,6 +61,12 @@ def signature_of(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     shapes = (torch.Size([x.numel()] * x.ndim) if x.is_nested else x.shape for x in tensors)
     counts = tuple([each for _, each in given if type(each) is int])
     return StepSignature(kind, tuple(shapes), counts, device)
+
+
+def _members(modules: list[nn.Module], name: str) -> list[Any]:
+    """The children or the parameters of all these modules."""
+    tables = filter(None, map(operator.itemgetter(name), map(vars, modules)))
+    return [each for table in tables for each in table.values() if each is not None]
 
 
 def _kind_of(argument: object) -> bool | type:

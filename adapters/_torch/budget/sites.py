@@ -28,11 +28,10 @@ class CallSite:
         # Modules of one kind have the same class, and children of the same classes.
         self.kind: Hashable = type(module), *map(type, module.children())
         self.segments: list[nn.Sequential] = []
-        # FSDP's hooks on a submodule would gather and free its weights out of turn. A lazy module
-        # creates its weights in its first call.
-        self.repeatable = not any(map(_is_sharded, self.members[1:])) and not any(
-            map(nn.parameter.is_lazy, itertools.chain(module.parameters(), module.buffers()))
-        )
+        # A lazy module creates its weights in its first call.
+        self.lazy = any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+        # FSDP's hooks on a submodule would gather and free its weights out of turn.
+        self.repeatable = not (self.lazy or any(map(_is_sharded, self.members[1:])))
 
     def run_segments(self, input: object) -> object:  # `nn.Sequential`'s name for the argument
         for segment in self.segments:

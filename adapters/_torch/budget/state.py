@@ -5,6 +5,7 @@ updates is thrown away, be it BatchNorm's statistics or a cache of keys and valu
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,9 +23,9 @@ from gradbridge.adapters._torch.watch import is_transient, watching
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-# What every module has, and no forward changes: its dicts of hooks.
-_MACHINERY = frozenset(vars(nn.Module())) - set(private.MODULE_MEMBERS) | {"forward"}
-_PARAMETERS, _BUFFERS, _MODULES = private.MODULE_MEMBERS
+# What every module has, most of it dicts of hooks, which no forward changes.
+_MACHINERY = frozenset(vars(nn.Module())) | {"forward"}
+_PARAMETERS, _BUFFERS, _ = private.MODULE_MEMBERS
 
 
 class FrozenTensor:
@@ -62,13 +63,6 @@ class FrozenTensor:
             del self._memory
         return self._packed
 
-    def differs_from(self, original: torch.Tensor) -> bool:
-        """Whether the original may have been written. Raises if its earlier values are lost."""
-        kept = self._memory.read()
-        if not isinstance(self._memory, snapshots.StorageSnapshot):
-            return self._memory.storage is None and plain_storage(kept) is not None
-        return private.address(kept) != private.address(original)
-
     def thaw(self) -> torch.Tensor:
         if self._packed is not None:
             tensor = viewed(self._packed.read(), self._layout)
@@ -86,19 +80,25 @@ class CallState:
     def __init__(self, modules: Sequence[nn.Module], args: Any, kwargs: dict[str, Any]) -> None:
         self._modules = modules
         self._frozen: list[tuple[torch.Tensor, FrozenTensor]] = []  # until the call has ended
-        self._weights: list[tuple[dict[str, Any], str, FrozenTensor]] = []
         self._in_attributes = False
         copier = Copier(torch.Tensor, self._freeze)
         self._arguments: Arguments = (
             tuple([copier.copy(each, ARGUMENT_DEPTH) for each in args]),
             {name: copier.copy(each, ARGUMENT_DEPTH) for name, each in kwargs.items()},
         )
-        self._in_attributes = True
+        self._in_attributes, met = True, copier.end_part()
         self._attributes = [_copy_attributes(vars(each), copier) for each in modules]
-        self._unwritten = [
-            (tensor, private.version(tensor)) for tensor in (*self.shared(), *self._parameters())
+        # If the attributes hold no tensor, nor anything of the arguments', nothing in them thaws.
+        self._attributes_are_plain = copier.met == met
+        self._weights = [
+            (owner, name, weight)
+            for each in self._attributes
+            if (owner := each[_PARAMETERS])
+            for name, weight in owner.items()
+            if weight is not None and not is_transient(weight)
         ]
-        self.nbytes = sum(tensor.nbytes for tensor, frozen in self._frozen if frozen.copied)
+        self._unwritten = self.shared() + [weight for _, _, weight in self._weights]
+        self._versions = list(map(private.version, self._unwritten))
 
     def _freeze(self, tensor: torch.Tensor) -> FrozenTensor | torch.Tensor:
         # FSDP frees a gathered weight and gathers it again in place. An inference tensor is fixed.
@@ -106,9 +106,6 @@ class CallState:
             return tensor
         self._frozen.append((tensor, FrozenTensor(tensor, may_be_written=self._in_attributes)))
         return self._frozen[-1][1]
-
-    def _parameters(self) -> list[torch.Tensor]:
-        return [x for each in self._attributes for x in each[_PARAMETERS].values() if x is not None]
 
     def shared(self) -> list[torch.Tensor]:
         """The tensors whose memory this keeps alive. The call must not write to them."""
@@ -120,16 +117,14 @@ class CallState:
 
     def seal(self) -> bool:
         """False if the call has written to an argument or a weight, and so cannot be repeated."""
-        intact = all(private.version(tensor) == was for tensor, was in self._unwritten)
+        intact = list(map(private.version, self._unwritten)) == self._versions
         for tensor, frozen in self._frozen:
             frozen.seal(tensor)
         self._frozen, self._unwritten = [], []
-        self._weights = [
-            (each[_PARAMETERS], name, FrozenTensor(weight).seal(weight))
-            for each in self._attributes
-            for name, weight in each[_PARAMETERS].items()
-            if weight is not None and not is_transient(weight)
-        ]
+        weights = [weight for _, _, weight in self._weights]
+        self._snapshots = snapshots.WeightSnapshots(weights)
+        pairs = zip(weights, self._snapshots.copies, strict=True)
+        self._watches = [watching(weight) for weight, copy in pairs if copy is None]
         return intact
 
     def pack(self, policy: Policy) -> dict[int | str, Packed]:
@@ -137,16 +132,19 @@ class CallState:
         given = {x: at for at, x in by_place(*self._arguments).items() if type(x) is FrozenTensor}
         return {place: packed for x, place in given.items() if (packed := x.pack(policy))}
 
-    def restore(self, undo: Undo) -> Arguments:
+    def restore(self, undo: Undo, *, last: bool) -> Arguments:
         """Give the modules copies of their earlier attributes, until `undo` is run."""
-        for parameters, name, frozen in self._weights:
-            if frozen.differs_from(parameters[name]):
-                parameters[name] = frozen.thaw()
+        for watch in self._watches:
+            watch.check()
+        for (owner, name, weight), copy in zip(self._weights, self._snapshots.copies, strict=True):
+            if copy is not None and private.address(copy) != private.address(weight):  # written
+                owner[name] = copy.detach().requires_grad_(weight.requires_grad)
         copier = Copier(FrozenTensor, FrozenTensor.thaw)
-        arguments = copier.copy(self._arguments, ARGUMENT_DEPTH)
-        for module, attributes in zip(self._modules, self._attributes, strict=True):
-            undo.append(functools.partial(object.__setattr__, module, "__dict__", vars(module)))
-            object.__setattr__(module, "__dict__", _copy_attributes(attributes, copier))
+        arguments, earlier = copier.copy(self._arguments, ARGUMENT_DEPTH), self._attributes
+        if not (last and self._attributes_are_plain):
+            earlier = [_copy_attributes(each, copier) for each in earlier]
+        undo.append(functools.partial(_give, self._modules, list(map(vars, self._modules))))
+        _give(self._modules, earlier)
         return arguments
 
 
@@ -155,10 +153,18 @@ def by_place(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any
     return dict([*enumerate(args), *kwargs.items()])
 
 
+def _give(modules: Sequence[nn.Module], attributes: Sequence[dict[str, Any]]) -> None:
+    for module, own in zip(modules, attributes, strict=True):
+        object.__setattr__(module, "__dict__", own)
+
+
 def _copy_attributes(attributes: dict[str, Any], copier: Copier) -> dict[str, Any]:
     result = attributes.copy()
-    for name in attributes.keys() - _MACHINERY:
+    for name in private.MODULE_MEMBERS:
+        result[name] = attributes[name].copy()
+    if attributes[_BUFFERS]:
+        result[_BUFFERS] = copier.copy(attributes[_BUFFERS], 0)
+    for name in itertools.filterfalse(_MACHINERY.__contains__, attributes):
         if type(value := attributes[name]) not in ATOMS:
-            is_shallow = name in (_PARAMETERS, _MODULES) or (name == _BUFFERS and not value)
-            result[name] = value.copy() if is_shallow else copier.copy(value, ATTRIBUTE_DEPTH)
+            result[name] = copier.copy(value, ATTRIBUTE_DEPTH)
     return result

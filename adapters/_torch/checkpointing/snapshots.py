@@ -6,14 +6,13 @@ costs no memory unless its original is written, and a storage that is still mark
 has not been written since it was marked.
 """
 
-import contextlib
 import weakref
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterable
 
 import torch
 
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.checkpointing.memory import Memory, layout_of, viewed
+from gradbridge.adapters._torch.checkpointing.memory import PLAIN_TYPES, Memory, layout_of, viewed
 from gradbridge.adapters._torch.watch import is_exported
 
 SMALL = 64 << 10  # bytes that are copied at once where they cannot be shared, as a norm's weight is
@@ -28,23 +27,42 @@ def mark(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor | 
     A write moves a shared storage to a new address. That rules out memory which another library
     views, and torch itself refuses memory that is mapped, pinned or shared between processes.
     """
+    return _lazy_copy(tensor, storage, private.lazy_clone)
+
+
+def _lazy_copy(
+    tensor: torch.Tensor,
+    storage: torch.UntypedStorage,
+    clone: Callable[[torch.Tensor], torch.Tensor],
+) -> torch.Tensor | None:
     if not storage.resizable() or is_exported(storage):
         return None
     try:
-        return private.lazy_clone(tensor)
+        return clone(tensor)
     except RuntimeError:
         return None
 
 
 def unmark(storage: torch.UntypedStorage) -> None:
     """Make the storage an ordinary one again. torch cannot resize one that is copy-on-write."""
-    with contextlib.suppress(RuntimeError):  # its owner has resized it meanwhile
+    try:  # noqa: SIM105 (`suppress` would take longer than the call)
         storage.data_ptr()
+    except RuntimeError:  # its owner has resized it meanwhile
+        pass
 
 
 def unmark_unless_shared(key: StorageKey) -> None:
     if not _snapshots_of.get(key) and (storage := key()) is not None:
         unmark(storage)
+
+
+def _release(key: StorageKey, snapshot: int, watched: bool) -> None:
+    if _snapshots_of and (others := _snapshots_of.get(key)):  # the table is None when Python exits
+        others.discard(snapshot)
+        if not others:
+            _snapshots_of.pop(key, None)
+            if not watched and (original := key()) is not None:
+                unmark(original)
 
 
 class StorageSnapshot(Memory):
@@ -70,18 +88,36 @@ class StorageSnapshot(Memory):
         tensor = viewed(_bytes_of(copy, original), layout_of(copy))
         return tensor if private.address(tensor) == private.address(copy) else copy
 
-    def __del__(self, snapshots_of: dict[StorageKey, set[int]] = _snapshots_of) -> None:
-        try:
-            key = self._original
-            others = snapshots_of[key]
-        except (AttributeError, KeyError, TypeError):
-            return  # __init__ was interrupted, or Python is exiting
-        self.tensor = None  # first, or unmarking would copy the memory
-        others.discard(id(self))
-        if not others:
-            snapshots_of.pop(key, None)
-            if key not in self._watched and (original := key()) is not None:
-                unmark(original)
+    def __del__(self, release: Callable[..., None] = _release) -> None:
+        if (key := getattr(self, "_original", None)) is not None:  # unless __init__ was interrupted
+            self.tensor = None  # first, or unmarking would copy the memory
+            release(key, id(self), key in self._watched)
+
+
+class WeightSnapshots:
+    """Lazy copies of many weights, for less than a `StorageSnapshot` of each would cost.
+
+    Make it under `private.unobserved`. `copies` has None for a weight that cannot be shared.
+    """
+
+    __slots__ = ("_keys", "copies")
+
+    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+        self._keys: list[StorageKey] = []
+        self.copies: list[torch.Tensor | None] = []
+        for weight in weights:
+            copy = None
+            if type(weight) in PLAIN_TYPES and private.has_storage(weight):
+                storage = weight.untyped_storage()
+                if (copy := _lazy_copy(weight, storage, private.bare_lazy_clone)) is not None:
+                    self._keys.append(key := weakref.ref(storage))
+                    _snapshots_of.setdefault(key, set()).add(id(self))
+            self.copies.append(copy)
+
+    def __del__(self, release: Callable[..., None] = _release) -> None:
+        self.copies = []
+        for key in getattr(self, "_keys", ()):
+            release(key, id(self), False)
 
 
 def take(
