@@ -10,6 +10,7 @@ the models are full-sized, and need 40 GiB. To redraw the chart in the docs:
 import argparse
 import copy
 import functools
+import gc
 import os
 import re
 import statistics
@@ -82,6 +83,7 @@ def measure(name: str, theirs: Workload, rounds: int) -> list[Point]:
     step(ours)
     rival_peak = functools.cache(functools.partial(peak_of, theirs))
     plain, least, points = rival_peak(PLAIN), least_budget(ours), []
+    gc.collect()  # or a measured step may be credited with freeing the last model
     for share in [*(each for each in SHARES if each * plain > least), None]:
         budget = least if share is None else int(share * plain)
         label = f"{name} at {share or f'its least, {least / plain:.2f}'}"

@@ -102,6 +102,18 @@ def test_a_budget_that_cannot_be_met_names_what_takes_it():
     model(X[:8]).sum().backward()
 
 
+def test_running_out_of_memory_in_the_first_step_says_what_takes_it():
+    @torch.library.custom_op("gradbridge_tests::too_large", mutates_args=())
+    def too_large(x: torch.Tensor) -> torch.Tensor:
+        raise torch.OutOfMemoryError("out of memory")
+
+    model = nn.Sequential(nn.Linear(16, 2000), nn.Identity())
+    model[1].forward = too_large
+    gb.memory_budget(model, "1GB")
+    with pytest.raises(torch.OutOfMemoryError, match=r"3.91 MiB for float32\[512, 2000\] from 0"):
+        model(X)
+
+
 @pytest.fixture
 def measured(monkeypatch):
     """A list that grows by one with each measured step."""

@@ -72,6 +72,9 @@ EXTRAS = {
     "its own generator": lambda: Apply(
         lambda self, x: x * torch.rand(64, generator=self.source), source=torch.Generator()
     ),
+    "a recurrent layer": lambda: Apply(
+        lambda self, x: x * self.rnn(x[:4])[0][3], rnn=nn.GRU(64, 64)
+    ),
     "custom function": lambda: Apply(lambda _, x: Doubled.apply(x)),
     "a product": lambda: Apply(lambda _, x: x * (1 + x / 9).prod(1, keepdim=True)),
     "an unused branch": lambda: Apply(lambda _, x: (x.exp(), x.cos())[1]),

@@ -8,6 +8,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from budget_checks import Stack, least_of, on_x, train
 from gpu import simulated_cuda
 from replay_checks import (
     Block,
@@ -207,6 +208,15 @@ def test_torch_gets_the_same_bits(link, strategy, compress, checkpointed):
     found, report = run(offload="cpu")
     assert_same_bits(found, run()[0])
     assert report.bytes_offloaded > 0.9 * report.bytes_stored and link.uploads
+
+
+def test_a_budget_offloads_the_inputs_of_what_it_runs_again(link):
+    model = Stack(depth=16)
+    expected, least = train(model, on_x), least_of(model, on_x, offload="cpu")
+    assert least < 0.85 * least_of(model, on_x)
+    plan = gb.memory_budget(model, least, offload="cpu")
+    assert_same_bits(train(model, on_x), expected)
+    assert "packed inputs" in str(plan) and link.uploads
 
 
 def chain(w, inputs):

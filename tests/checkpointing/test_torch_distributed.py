@@ -49,3 +49,10 @@ def test_less_is_held_and_no_gathered_weight_is_pinned(ranks, case):
     assert ours["held"] < 0.9 * theirs["held"]
     freed = case.startswith("fsdp") and case != "fsdp never resharded"
     assert (ours["whole weights"] == 0) == freed
+
+
+@pytest.mark.parametrize("case", two_ranks.BUDGETED)
+def test_a_memory_budget_holds_on_each_rank(ranks, case):
+    for result in (rank["budget"][case] for rank in ranks):
+        assert_same_bits(result["found"], result["expected"])
+        assert result["overshoot"] <= 1

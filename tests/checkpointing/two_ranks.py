@@ -7,11 +7,14 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from budget_checks import peak_of
 from replay_checks import Block, Spy, balanced, bf16, plain, score, transformer
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
+
+import gradbridge as gb
 
 
 def sharded(model, **options):
@@ -78,6 +81,34 @@ def train(wrap, autocast, strategy):
     return {"gradients": gradients, "held": held, "whole weights": weights}
 
 
+def train_within(wrap, autocast, share):
+    """The gradients with and without a budget, which is a share of the plain peak."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(Block(dropout=0.1) for _ in range(4)))
+    wrapped, rows = wrap(model), torch.randn(2, 16, 32, 32)[dist.get_rank()]
+
+    def step():
+        model.zero_grad()
+        with bf16(autocast):
+            loss = score(wrapped(rows))
+        loss.backward()
+
+    def steps():
+        torch.manual_seed(0)
+        peaks = [peak_of(step) for _ in range(2)]
+        whole = (each.grad for each in model.parameters() if each.requires_grad)
+        return peaks, [getattr(each, "full_tensor", each.clone)() for each in whole]
+
+    step()
+    (_, peak), expected = steps()
+    gb.memory_budget(model, budget := share * peak)
+    peaks, found = steps()
+    return {"expected": expected, "found": found, "overshoot": max(peaks) / budget}
+
+
+BUDGETED = "ddp", "fsdp", "fsdp norms apart"
+
+
 def reduce_in_place(strategy):
     """A collective writes to a tensor without saying so in its schema."""
     w = torch.full((4,), dist.get_rank() + 1.0, requires_grad=True)
@@ -97,9 +128,10 @@ def main(folder, rank):
     )
     runs = {name: functools.partial(train, *case) for name, case in CASES.items()}
     runs["collective"] = reduce_in_place
-    torch.save(
-        {name: (run(plain), run(balanced)) for name, run in runs.items()}, folder / f"{rank}"
-    )
+    results = {name: (run(plain), run(balanced)) for name, run in runs.items()}
+    # The ranks have different budgets, and so different plans.
+    results["budget"] = {name: train_within(*CASES[name], 0.8 + rank / 10) for name in BUDGETED}
+    torch.save(results, folder / f"{rank}")
     dist.destroy_process_group()
 
 

@@ -18,7 +18,6 @@ Gradients = Sequence[torch.Tensor | None]
 # So they run unobserved, and are assumed to make a few tensors of their gradient's size.
 _UNOBSERVED = "Prod", "Cumprod", "MaskedFillBackward1", "IndexFillBackward1", "Linalg"
 _TEMPORARIES = 3
-_ROOM_FOR_A_TRIAL = 3  # times what the call saves
 
 
 class MeasuredBackward:
@@ -110,8 +109,10 @@ class MeasuredBackward:
         if call.alike in record.trials or call.site.compiled or private.top_hooks(True):
             return
         waiting = {each for x in record.frugal if x.start <= call.start for each in x.inputs}
-        needed = ledger.live + total_bytes(waiting) + _ROOM_FOR_A_TRIAL * call.parts[0].nbytes
-        if needed < self._budget:
+        # At worst, the recorder holds all that the call allocates, and copies of its inputs.
+        made = (each for each in ledger.lifetimes if call.start <= each.born <= call.end)
+        needed = total_bytes([*waiting, *made, *call.inputs, *call.inputs]) + call.parts[0].nbytes
+        if ledger.live + needed + max(ledger.scratch[call.start : call.end]) < self._budget:
             record.trials[call.alike] = ways.trials(rerun, self._storage, ledger.meter)
 
     def _end(self) -> None:

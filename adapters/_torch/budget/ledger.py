@@ -6,6 +6,7 @@ this mode's sight. So the planner can tell the memory of any other choice of wha
 """
 
 import functools
+import heapq
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradbridge.adapters._contract.blocks import Block, Undo
+from gradbridge.adapters._saving.sizes import spell
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.budget.meters import Meter, estimate_scratch
 from gradbridge.adapters._torch.operators import OperatorInfo, info_for
@@ -53,9 +55,10 @@ class Ledger(private.light_dispatch_mode()):  # type: ignore[misc]
         self.lifetimes: list[Lifetime] = []
         self.scratch = [0]  # by tick
         self.timings: list[Timing] = []
-        self.where = ""  # the module or node that is running
+        self.where = "the model's own forward"  # the module or node that is running
         self.timing = True
         self.live = 0  # the bytes of the storages that have not been freed
+        self.set_aside = 0  # the bytes of the buffers' copies for the calls that are running
         # By the allocator's own count, where it has one: the step's start, and its peak above that.
         self.baseline, self.highest = (meter.usage() or (0, 0))[0], 0
         self._gathered, self._gathered_at_start = 0, _gathered_bytes()
@@ -69,7 +72,7 @@ class Ledger(private.light_dispatch_mode()):  # type: ignore[misc]
         return len(self.scratch) - 1
 
     def advance(self) -> int:
-        self.scratch.append(self._gathered)
+        self.scratch.append(self._gathered + self.set_aside)
         return self.tick
 
     def count_gathered_weights(self) -> None:
@@ -100,8 +103,20 @@ class Ledger(private.light_dispatch_mode()):  # type: ignore[misc]
                 is_new = op is torch.ops.aten.lift_fresh.default  # the result of `torch.tensor`
                 self._follow(tensor, self.add(tensor) if is_new else self.find(tensor))
             return result
-        with info.undisturbed():
-            return self._run(op, info, args, kwargs)
+        try:
+            with info.undisturbed():
+                return self._run(op, info, args, kwargs)
+        except torch.OutOfMemoryError as error:
+            error.add_note(self._explain_shortage())
+            raise
+
+    def _explain_shortage(self) -> str:
+        largest = heapq.nlargest(3, self._by_storage.values(), key=lambda each: each.nbytes)
+        listed = "; ".join(f"{spell(x.nbytes)} for {x.what} from {x.where}" for x in largest)
+        return (
+            f"gb.memory_budget was already holding as little as it can, in {self.where}. "
+            f"The step's largest tensors are: {listed}. Use a smaller batch."
+        )
 
     def _run(self, op: Operator, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         tick, written = self.advance(), list(info.written(args, kwargs))

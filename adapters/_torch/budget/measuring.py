@@ -99,6 +99,7 @@ class MeasuredForward:
         self._running.append((call, self._prepare(call, forward, args, kwargs)))
         outer, timing, start = ledger.where, ledger.timing, ledger.meter.now()
         ledger.where, ledger.timing = site.path, timing and not site.compiled
+        ledger.set_aside += call.held
         try:
             result = forward(*args, **kwargs)
             if site.compiled:  # no mode sees its kernels
@@ -106,6 +107,7 @@ class MeasuredForward:
             self._finish(*self._running[-1], tensors_in(result))
         finally:
             ledger.where, ledger.timing = outer, timing
+            ledger.set_aside -= call.held
             self._running.pop()
             self._running[-1][0].parts += call.parts
         return result

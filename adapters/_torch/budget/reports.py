@@ -50,7 +50,7 @@ def refusal(measurement: Measurement, budget: int, remedies: Sequence[str]) -> s
     ]
     for key, nbytes in largest:
         group = groups[key]
-        places = (_INDEX.sub(_wildcard, x.where) or "the model's own forward" for x in group)
+        places = (_INDEX.sub(_wildcard, x.where) for x in group)
         origins = ", ".join(list(dict.fromkeys(places))[:3])
         detail = f"{len(group)} x {group[0].what}, made in {origins}" if key else GRADIENTS
         lines.append(f"  {spell(nbytes)}: {detail}")

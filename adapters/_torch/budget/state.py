@@ -104,7 +104,8 @@ class CallState:
         # FSDP frees a gathered weight and gathers it again in place. An inference tensor is fixed.
         if is_transient(tensor) or tensor.is_inference():
             return tensor
-        self._frozen.append((tensor, FrozenTensor(tensor, may_be_written=self._in_attributes)))
+        is_buffer = self._in_attributes and not isinstance(tensor, nn.Parameter)
+        self._frozen.append((tensor, FrozenTensor(tensor, may_be_written=is_buffer)))
         return self._frozen[-1][1]
 
     def shared(self) -> list[torch.Tensor]:
