@@ -3,11 +3,13 @@
 from collections.abc import Container
 from typing import Any
 
+import numpy as np
+
 from gradbridge.adapters._arrays.dtypes import KIND, NARROW
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Namespace, NativeDevice
 from gradbridge.autodiff._engine import findings
 from gradbridge.autodiff._engine.graph import Ghost, OpNode
@@ -47,7 +49,7 @@ def carry(grad: Operand, owned: bool, to: Ghost, unshared: str | None = None) ->
 
 def dtype_of(array: Operand) -> str:
     data = array._data if type(array) is Tensor else array
-    return owner_of(data).dtype_of(data)
+    return (NUMPY if type(data) is np.ndarray else owner_of(data)).dtype_of(data)
 
 
 def native_device(array: Operand) -> NativeDevice:

@@ -43,10 +43,11 @@ class Total:
             if grad._node is not None:
                 self._node = Write(self._ghost, self._node, grad._node, place, adds=True)
             grad = grad._checked()
-        view = self.array if window is None else self._view(place)
         if window is not None and window.repeats:
             self._add_one_by_one(window, key, grad)
-        elif gathers:
+            return
+        view = self.array if window is None else self._view(place)
+        if gathers:
             self._ghost.adapter.add_at(view, key, grad)
         else:
             view = view[key]
@@ -58,7 +59,7 @@ class Total:
     def _add_one_by_one(self, window: Window, key: Index, grad: Array) -> None:
         """`+=` on a view whose elements overlap would count only one of them."""
         ghost, adapter = self._ghost, self._ghost.adapter
-        flat = Window(0, (math.prod(ghost.shape),), (1,), window.part).of(self.array, adapter)
+        flat = self._view(Place(Window(0, (math.prod(ghost.shape),), (1,), window.part), ...))
         if adapter is NUMPY:  # for which one axis is several times as quick
             np.add.at(flat, window.positions(key).ravel(), grad.ravel())
         else:

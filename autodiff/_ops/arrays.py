@@ -29,7 +29,7 @@ def raw(x: Operand) -> Array:
 
 
 def library(x: Operand) -> Adapter:
-    return x._adapter if type(x) is Tensor else owner_of(x)
+    return x._adapter if type(x) is Tensor else NUMPY if type(x) is np.ndarray else owner_of(x)
 
 
 def is_array(x: Operand) -> bool:

@@ -30,7 +30,8 @@ class Fingerprint(NamedTuple):
 
 def exact(tensor: Tensor) -> Fingerprint:
     """It matches only the same bits."""
-    checksum = zlib.crc32(Move(tensor._checked(), NUMPY, quiet=True).array.tobytes())
+    values = Move(tensor._checked(), NUMPY, quiet=True).array
+    checksum = zlib.crc32(values.ravel().view(np.uint8).data)
     return Fingerprint(tensor.shape, np.array([checksum]), 0)
 
 
