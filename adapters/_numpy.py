@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,9 @@ class NumPyAdapter(Adapter):
 
     def peek(self, array: Array) -> np.ndarray | None:
         return array if type(array) is np.ndarray else None
+
+    def peek_all(self, arrays: Sequence[Array]) -> list[np.ndarray | None]:
+        return [each if type(each) is np.ndarray else None for each in arrays]
 
     def kernel(self, name: str) -> Callable[..., Any] | None:
         return getattr(np, name, None) or _special(name)

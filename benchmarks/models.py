@@ -1,4 +1,4 @@
-"""`gb.as_module` against a jitted JAX step, and trees against their size, on one core."""
+"""Whole models and trees against native code: large and small ones, on one core."""
 
 import harness
 
@@ -6,6 +6,9 @@ harness.one_core()
 harness.keep_freed_memory()
 
 import dataclasses
+import itertools
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -55,6 +58,66 @@ def training_step():
     harness.report("as_module's SGD step, over jitted JAX's", ratio, at_most=1.15, note=note)
 
 
+def many_parameters(layers=50, width=8):
+    """A step is the loss and its gradients, for the same weights in each of the three."""
+    rngs = nnx.Rngs(0)
+    pairs = ((nnx.Linear(width, width, rngs=rngs), jax.nn.tanh) for _ in range(layers))
+    module = gb.as_module(nnx.Sequential(*itertools.chain(*pairs)))
+    pairs = ((torch.nn.Linear(width, width), torch.nn.Tanh()) for _ in range(layers))
+    native = torch.nn.Sequential(*itertools.chain(*pairs))
+    x = torch.randn(width, width)
+
+    def step_of(module):
+        def step():
+            module.zero_grad()
+            module(x).square().mean().backward()
+
+        return step
+
+    apply, params, buffers = gb.wrap_module(native)
+    slopes = jax.jit(jax.grad(lambda params, x: (apply(params, buffers, x)[0] ** 2).mean()))
+    in_jax = gb.convert(x, "jax")
+    runs = {"torch": step_of(native), "as_module": step_of(module)}
+    runs["wrap_module"] = lambda: jax.block_until_ready(slopes(params, in_jax))
+    times = harness.interleaved(runs)
+    for name, target in ("as_module", 1.5), ("wrap_module", 1.8):
+        label = f"{name}'s step with {2 * layers} small tensors, over torch alone"
+        note = f"{times['torch'] * 1e3:.1f} ms in torch"
+        harness.report(label, times[name] / times["torch"], at_most=target, note=note)
+
+
+def simulator():
+    """A step of the example's arm, forward and backward, with all of its state or three arrays."""
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    from mjx_policy import mjx, model
+
+    blank = mjx.make_data(model)
+    whole = jax.jit(lambda data: mjx.step(model, data))
+
+    @jax.jit
+    def three(qpos, qvel, ctrl):
+        data = mjx.step(model, blank.replace(qpos=qpos, qvel=qvel, ctrl=ctrl))
+        return data.qpos, data.qvel
+
+    ctrl = torch.ones(model.nu, requires_grad=True)
+    data = gb.convert(blank, "torch").replace(ctrl=ctrl)
+    pass_all, pass_three = gb.wrap(whole, "jax"), gb.wrap(three, "jax")
+    given = blank.qpos, blank.qvel, blank.ctrl
+    times = harness.interleaved(
+        {
+            "all": lambda: pass_all(data).qvel.sum().backward(),
+            "three": lambda: pass_three(data.qpos, data.qvel, ctrl)[1].sum().backward(),
+            "all in JAX": lambda: jax.block_until_ready(whole(blank)),
+            "three in JAX": lambda: jax.block_until_ready(three(*given)),
+        }
+    )
+    label = f"an MJX step with all {len(jax.tree.leaves(blank))} leaves, over three arrays"
+    note = f"{times['three'] * 1e6:.0f} us with three"
+    harness.report(label, times["all"] / times["three"], at_most=2.5, note=note)
+    own = (times["all in JAX"] - times["three in JAX"]) / times["three"]
+    harness.report("  of which JAX's own forward on the further leaves", own)
+
+
 @dataclasses.dataclass
 class Body:
     position: np.ndarray
@@ -92,6 +155,8 @@ def trees():
 
 if __name__ == "__main__":
     training_step()
+    many_parameters()
+    simulator()
     small_tensors()
     trees()
     harness.finish()

@@ -144,7 +144,7 @@ def _memory_of(array: Array, source: Adapter) -> Hashable:
 
 def _download(source: Adapter, arrays: Sequence[Array]) -> list[np.ndarray]:
     xp, packable = source.xp, [source.packs_transfers and source.compact(x) for x in arrays]
-    packs = list(_packs(arrays, packable))
+    packs = list(grouped(arrays, packable))
     concat = source.placed(xp.concat)
     hosts = source.to_host_all(
         [
@@ -164,7 +164,7 @@ def _download(source: Adapter, arrays: Sequence[Array]) -> list[np.ndarray]:
 def _upload(target: Adapter, hosts: Sequence[np.ndarray], device: str) -> Sequence[Array]:
     if host_memory.is_host(device) or not target.packs_transfers:
         return target.from_host_all(hosts, device)
-    packs = list(_packs(hosts, [each.flags.c_contiguous for each in hosts]))
+    packs = list(grouped(hosts, [each.flags.c_contiguous for each in hosts]))
     arrays = target.from_host_all(
         [np.concatenate([hosts[i] for i in x], None) if x[1:] else hosts[x[0]] for x in packs],
         device,
@@ -176,7 +176,7 @@ def _upload(target: Adapter, hosts: Sequence[np.ndarray], device: str) -> Sequen
     return [found[i] for i in range(len(hosts))]
 
 
-def _packs(arrays: Sequence[Array], packable: Sequence[bool]) -> Iterator[list[int]]:
+def grouped(arrays: Sequence[Array], packable: Sequence[bool]) -> Iterator[list[int]]:
     """The indices of the arrays, grouped by transfer. Small ones of one dtype share a transfer."""
     filling: dict[Hashable, tuple[list[int], int]] = {}
     for index, array in enumerate(arrays):

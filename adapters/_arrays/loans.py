@@ -6,13 +6,15 @@ for its results, and so for every read that they came from.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from gradbridge.adapters._arrays import cuda, handover
+from gradbridge.adapters._arrays import batches, cuda, handover
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.types import Array
+
+_MANY = 8  # arrays, from which on joining and splitting them costs less than it saves
 
 
 class Views(NamedTuple):
@@ -45,6 +47,7 @@ class Loan:
         "_host",
         "_index",
         "_lent",
+        "_packs",
         "_stream",
         "_streams",
     )
@@ -62,6 +65,7 @@ class Loan:
         self._host, self._streams, self._guest, self._device = host, streams, guest, device
         self._index, self._stream, self._captured = index, stream, captured
         self._lent: dict[int, Array] = {}  # the guest's views, by the ids of the host's arrays
+        self._packs: list[Array] = []  # kept, so that the pass reuses neither their ids nor memory
 
     def block(self) -> AbstractContextManager[Any]:
         """The block in which the whole pass must run."""
@@ -86,6 +90,43 @@ class Loan:
             return None
         self._lent[id(array)] = view
         return view
+
+    def small_to_guest(self, arrays: Sequence[Array], stays: Callable[[str], bool]) -> list[Array]:
+        """The guest's copies of those small arrays whose dtype `stays`, and None for the others."""
+        found = self._in_packs(arrays, self._host, self._guest, self.to_guest, stays)
+        pairs = zip(arrays, found, strict=True)
+        self._lent.update((id(array), copy) for array, copy in pairs if copy is not None)
+        return found
+
+    def small_to_host(self, arrays: Sequence[Array], stays: Callable[[str], bool]) -> list[Array]:
+        """The same for results."""
+        return self._in_packs(arrays, self._guest, self._host, self.to_host, stays)
+
+    def _in_packs(
+        self,
+        arrays: Sequence[Array],
+        source: Adapter,
+        target: Adapter,
+        hand_over: Callable[[Array, str], Array],
+        stays: Callable[[str], bool],
+    ) -> list[Array]:
+        """Each hand-over to or from a guest without `streams` waits, so small arrays share one."""
+        found: list[Array] = [None] * len(arrays)
+        if self._guest.streams is not None or len(arrays) < _MANY:
+            return found
+        own = [i for i, x in enumerate(arrays) if source.owns(x) and not source.traced(x)]
+        plain = {i: source.exportable(arrays[i], self._device) for i in own}
+        own = [i for i in own if plain[i] is not None and plain[i].nbytes]
+        for group in batches.grouped([plain[i] for i in own], [True] * len(own)):
+            members = [plain[own[k]] for k in group]
+            if len(members) < 2 or not stays(dtype := source.dtype_of(members[0])):
+                continue
+            self._packs.append(pack := source.packed(members))
+            if (arrived := hand_over(pack, dtype)) is not None:
+                parts = target.unpacked(arrived, [tuple(each.shape) for each in members])
+                for k, part in zip(group, parts, strict=True):
+                    found[own[k]] = part
+        return found
 
     def views(self, arrays: Sequence[Array]) -> Views | None:
         """What `to_guest` made of these arrays, if it took them all."""

@@ -1,6 +1,7 @@
 """Moving one array's values to another library, device or dtype."""
 
 import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,10 +9,11 @@ from gradbridge.adapters._arrays import cuda, dlpack, dtypes, handover, host_mem
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeBufferError, BridgeTypeError
 from gradbridge.adapters._contract.events import listeners
-from gradbridge.adapters._contract.registry import NUMPY, owner_of
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array
 
 SMALL = 2**14  # bytes
+_MANY = 4  # arrays, from which on it pays to choose one route for all
 
 
 def device_in(here: str, source: Adapter, target: Adapter, device: str | None) -> str:
@@ -116,16 +118,10 @@ class Move:
         view = source.peek(array) if to_cpu else None
         if view is None or view.dtype is not dtypes.numpy_dtype(dtype):
             return False
-        if target is NUMPY:
-            self.array = view
-        elif view.nbytes <= SMALL and not (target.honours_read_only or view.flags.writeable):
-            self.copied = "read-only memory"  # for less than it costs to take the flag off
-            self.array = target.from_host(view.copy(), "cpu")
-        elif not target.imports_by_copy and target.import_obstacle(view) is None:
-            self.array = target.from_host(view, "cpu")
-        else:
-            return False
-        return True
+        self.array = lent_view(view, target)
+        if self.array is not None and _is_copied(view, target):
+            self.copied = "read-only memory"
+        return self.array is not None
 
     def _copy_of(
         self, array: Array, target: Adapter, device: str | None, dtype: str, unshared: str | None
@@ -262,6 +258,38 @@ def on_host(array: Array) -> np.ndarray:
     if type(array) is np.ndarray:
         return array
     return Move(array, NUMPY, "cpu", owner_of(array).dtype_of(array), lent=True, quiet=True).array
+
+
+def lent_view(view: np.ndarray, target: Adapter) -> Array:
+    """The target's array for host memory that is safe to share, or None if it cannot take that."""
+    if target is NUMPY:
+        return view
+    if _is_copied(view, target):
+        return target.from_host(view.copy(), "cpu")
+    if target.imports_by_copy or target.import_obstacle(view) is not None:
+        return None
+    return target.from_host(view, "cpu")
+
+
+def _is_copied(view: np.ndarray, target: Adapter) -> bool:
+    """Copying a small read-only array costs less than taking the flag off."""
+    return not (target.honours_read_only or view.flags.writeable) and view.nbytes <= SMALL
+
+
+def lent_all(arrays: Sequence[Array], target: Adapter, stays: Callable[[str], bool]) -> list[Array]:
+    """A lent `Move` of each array that is ordinary, on "cpu", and of a dtype that `stays`.
+
+    It gives None for any other. The route is chosen once, for the last array's library.
+    """
+    source = adapter_of(arrays[-1]) if len(arrays) >= _MANY and not listeners else None
+    if source is None or not _has_cpu(target):
+        return [None] * len(arrays)
+    views = source.peek_all(arrays)
+    names = {each: dtypes.numpy_name(each) for each in {x.dtype for x in views if x is not None}}
+    usual = {
+        x for x, name in names.items() if name and x is dtypes.numpy_dtype(name) and stays(name)
+    }
+    return [None if x is None or x.dtype not in usual else lent_view(x, target) for x in views]
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import types
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -148,7 +149,7 @@ def _by_attributes(
     """The children are the object's items, its `data`, and any other attribute that has arrays."""
     items, is_own_dict = _items(node), getattr(node, "__dict__", None) is node
     state = {} if is_own_dict else attributes(node)
-    names, mirrors, kept = [], [], {}
+    names, mirrors, kept, data = [], [], {}, set(data)
     for name, value in state.items():
         if name in items and items[name] is value:
             mirrors.append(name)
@@ -211,8 +212,12 @@ class _Blank:
         items = dict(zip(self.keys, children, strict=False))
         node = self._holding(items)
         state = self.kept | dict(zip(self.names, children[len(items) :], strict=True))
-        for name, value in (state | {name: items[name] for name in self.mirrors}).items():
-            set_attribute(node, name, value)
+        state |= {name: items[name] for name in self.mirrors}
+        if state and not _has_member(self.cls, types.MemberDescriptorType):
+            vars(node).update(state)
+        else:
+            for name, value in state.items():
+                set_attribute(node, name, value)
         if self.is_own_dict:
             object.__setattr__(node, "__dict__", node)
         return node
@@ -317,11 +322,17 @@ def attributes(value: object) -> dict[str, Any]:
     own, slots = state if type(state) is tuple else (state, {})
     if isinstance(value, collections.defaultdict):
         slots = slots | {"default_factory": value.default_factory}
-    return slots | {
-        name: each
-        for name, each in dict.items(own or {})
-        if type(name) is str and not is_cached(value, name)
-    }
+    found = dict(dict.items(own or {}))
+    may_cache = _has_member(type(value), functools.cached_property)
+    if may_cache or not {str}.issuperset(map(type, found)):
+        found = {k: x for k, x in found.items() if type(k) is str and not is_cached(value, k)}
+    return slots | found
+
+
+def _has_member(cls: type, kind: type) -> bool:
+    """Whether the class has a descriptor of this kind. Most have none, which saves many lookups."""
+    members = itertools.chain.from_iterable(vars(base).values() for base in cls.__mro__[:-1])
+    return any(issubclass(each, kind) for each in set(map(type, members)))
 
 
 def is_cached(value: object, name: Hashable) -> bool:
@@ -340,12 +351,13 @@ def set_attribute(node: object, name: str, value: object) -> None:
 
 def _names_of(registered: NodeParts, state: dict[str, Any]) -> list[str] | None:
     """The attribute that each child is, or None if one of them is none."""
-    names: list[str] = []
+    names, unused = [], dict(state)
     for step, child in zip(registered.steps, registered.children, strict=True):
-        candidates = [step.name] if type(step) is Attribute else state
-        unused = (name for name in candidates if name in state and name not in names)
-        name = next((each for each in unused if state[each] is child), None)
-        if name is None:
+        if type(step) is Attribute:
+            name = step.name
+        else:
+            name = next((key for key, each in unused.items() if each is child), "")
+        if unused.pop(name, objects.ABSENT) is not child:
             return None
         names.append(name)
     return names

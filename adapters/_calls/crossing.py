@@ -1,16 +1,18 @@
 """The arrays of one run of a foreign step, on their way into the guest and back out."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from gradbridge.adapters._arrays.dtypes import NARROWER
 from gradbridge.adapters._arrays.loans import Loan, loan_between
-from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._arrays.move import Move, lent_all
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.placement import asked, held
 from gradbridge.adapters._calls.types import NOTHING, Place
+from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import owner_of
@@ -39,13 +41,16 @@ class Crossing:
                 self.loan = loan_between(call.host, function.guest, home)
             self.block = self.loan.block() if self.loan else on_hosts_stream(call, home)
 
-    def enter(self, arrays: Iterable[Array], positions: Iterable[int]) -> list[Array]:
+    def enter(self, arrays: Sequence[Array], positions: Iterable[int]) -> list[Array]:
         """In the guest, the arrays that stand at these positions among a step's inputs."""
         call, loan, entered = self._call, self.loan, []
         guest, device, arguments = call.function.guest, call.function.device, len(call.dtypes)
         borrower, between = self._guest.borrower(call), (call.host.name, guest.name)
-        for position, array in zip(positions, arrays, strict=True):
-            if array is not None:
+        lent = self._together(arrays, borrower, lambda x: call.crosses_as(x) == x == held(x, guest))
+        for position, array, ready in zip(positions, arrays, lent, strict=False):
+            if ready is not None:
+                array = ready
+            elif array is not None:
                 found = owner_of(array).dtype_of(array)
                 dtype: str | None = found
                 if self._changes_dtypes or found in NARROWER:
@@ -63,6 +68,37 @@ class Crossing:
 
     def enter_all(self, arrays: Sequence[Array]) -> list[Array]:
         return self.enter(arrays, range(len(arrays)))
+
+    def leave_all(self, arrays: Sequence[Array], places: Sequence[Place | None]) -> list[Array]:
+        """`leave` of each. A place, if given, is where that result belongs."""
+        call = self._call
+        target = call.host if call.function.compiled else None
+        lent = self._together(arrays, target, lambda dtype: call.returns_as(dtype) == dtype)
+        return [
+            self.leave(array, place)
+            if ready is None
+            or (place is not None and place != (self.home, call.host.dtype_of(ready)))
+            else ready
+            for array, place, ready in zip(arrays, places, lent, strict=False)
+        ]
+
+    def _together(
+        self, arrays: Sequence[Array], target: Adapter | None, stays: Callable[[str], bool]
+    ) -> Iterable[Array]:
+        """Those of many arrays that can all be lent by one route, and None for each of the others.
+
+        `stays` tells the dtypes that cross as they are.
+        """
+        if target is None or listeners:
+            return itertools.repeat(None)
+        if self.loan is not None:
+            is_leaving = target is self._call.host
+            return (self.loan.small_to_host if is_leaving else self.loan.small_to_guest)(
+                arrays, stays
+            )
+        if self.home != "cpu" or self._call.function.device is not None:
+            return itertools.repeat(None)
+        return lent_all(arrays, target, stays)
 
     def leave(self, array: Array, place: Place | None = None) -> Array:
         """A guest's result in the host: in the given place, or else where an output belongs."""

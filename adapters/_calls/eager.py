@@ -93,14 +93,14 @@ class EagerCall:
                 outputs, self.result, self.forward = runs.first_run(
                     guest, call, step, inputs, tuple(wrt), snapshot
                 )
-            results = list(map(crossing.leave, outputs))
+            results = crossing.leave_all(outputs, [None] * len(outputs))
         self._original = ((), ()) if call.function.compiled else (inputs, outputs)
         if crossing.loan and (pullback := self.forward.pullback) and pullback.reads:
             self._views = crossing.loan.views([arrays[i] for i in pullback.reads])
         return results
 
     def _derivative(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
-        guest, call, host = self.guest, self.call, self.call.host
+        guest, call = self.guest, self.call
         crossing = Crossing(guest, call, self.home)
         call.function.escaped.clear()  # to the next step, they are constants
 
@@ -112,17 +112,16 @@ class EagerCall:
         with origin(step.direction, call.line), crossing.block:
             with guest.scope(call):
                 results = runs.derivative(guest, call, step, inputs, self.forward, self._first)
-            found = []
-            for index, result in enumerate(results):
-                like_input, i = step.origin(index)
-                if not like_input:
-                    found.append(crossing.leave(result))
-                elif i < len(self.places):
-                    found.append(crossing.leave(result, self.places[i]))
-                else:
-                    place = host.device_of(arrays[i]), host.dtype_of(arrays[i])
-                    found.append(crossing.leave(result, place))
-        return found
+            places = [self._place(*step.origin(i), arrays) for i in range(len(results))]
+            return crossing.leave_all(results, places)
+
+    def _place(self, like_input: bool, i: int, arrays: Sequence[Array]) -> Place | None:
+        """Where the result of a derivative belongs, if that is where one of its inputs is."""
+        if not like_input:
+            return None
+        if i < len(self.places):
+            return self.places[i]
+        return self.call.host.device_of(arrays[i]), self.call.host.dtype_of(arrays[i])
 
     def _still_lent(self, positions: Sequence[int], arrays: Sequence[Array]) -> list[Array]:
         """The guest's views of the inputs that come first, if the host has not moved those."""

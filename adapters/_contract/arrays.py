@@ -149,6 +149,10 @@ class ArrayRole(abc.ABC):
         """A shortcut: `to_host` of an ordinary array on "cpu", or None if anything is unusual."""
         return None
 
+    def peek_all(self, arrays: Sequence[Array]) -> list[np.ndarray | None]:
+        """`peek` of each, or a copy. Anything that is no array of this library gives None."""
+        return [self.peek(each) if self.owns(each) else None for each in arrays]
+
     # Arriving
 
     def import_obstacle(self, host: np.ndarray) -> str | None:
@@ -163,6 +167,10 @@ class ArrayRole(abc.ABC):
     def from_host_all(self, hosts: Sequence[np.ndarray], device: str) -> list[Array]:
         """`from_host` of several arrays. Override it to wait only once."""
         return [self.from_host(each, device) for each in hosts]
+
+    def packed(self, arrays: Sequence[Array]) -> Array:
+        """A new flat array in which these, of one dtype and device, lie end to end."""
+        return self.xp.concat([each.reshape(-1) for each in arrays])
 
     def unpacked(self, flat: Array, shapes: Sequence[Shape]) -> list[Array]:
         """The arrays of these shapes that lie end to end in `flat`, each in memory of its own."""

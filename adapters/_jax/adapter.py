@@ -20,8 +20,8 @@ from gradbridge.adapters._contract import autocast
 from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
-from gradbridge.adapters._contract.types import Array, Namespace, NativeDevice, NativeDType
-from gradbridge.adapters._jax import nesting, private
+from gradbridge.adapters._contract.types import Array, Namespace, NativeDevice, NativeDType, Shape
+from gradbridge.adapters._jax import nesting, packs, private
 from gradbridge.adapters._jax.pytrees import JaxPytrees
 
 # JAX 0.12 names complex32, but cannot make an array of it.
@@ -176,6 +176,12 @@ class JaxAdapter(AutogradAdapter):
         with jax.ensure_compile_time_eval():  # a real array, even while a function is being traced
             array = jax.device_put(host, None if floats else place, may_alias=True)
         return array if host_memory.is_host(device) else jax.block_until_ready(array)
+
+    def packed(self, arrays: Sequence[jax.Array]) -> jax.Array:
+        return packs.joined(arrays)
+
+    def unpacked(self, flat: jax.Array, shapes: Sequence[Shape]) -> list[jax.Array]:
+        return packs.split(flat, tuple(shapes))
 
     def from_dlpack(self, array: jax.Array) -> jax.Array:
         if nesting.current() is not None:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from gradbridge.adapters._arrays import dtypes, host_memory
-from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._arrays.move import Move, lent_all
 from gradbridge.adapters._calls import shape_inference
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.crossing import Crossing
@@ -93,20 +94,22 @@ class _Callback:
         staged, step, call = self._staged, self._step, self._staged.call
         with events.origin(self._direction, call.line), staged.guest.scope(call):
             crossing, addresses = Crossing(staged.guest, call, device, on_stream=True), {}
+            arrays = [] if step.derivatives else list(map(view, inputs))
             for i in self._large:
-                addresses[i] = _address(view(inputs[i]), holder)
+                addresses[i] = _address(arrays[i] if arrays else view(inputs[i]), holder)
             if step.derivatives:
                 results = staged.derivative(step, inputs, view, crossing, addresses)
             else:
-                arrays = list(map(view, inputs))
                 for i in self._small:
                     arrays[i] = arrays[i].copy()
                 results, _, key = staged.forward(step, arrays, crossing, addresses)
                 if key is not None:
                     _write_key(view(outputs[-1]), key, holder, device)
-            for buffer, result in zip(outputs, results, strict=False):
-                output = view(buffer)
-                output[...] = 0 if result is None else _fitted(call, result, output, holder, device)
+            lent = lent_all(results, NUMPY, bool) if holder is NUMPY else itertools.repeat(None)
+            for output, result, ready in zip(map(view, outputs), results, lent, strict=False):
+                if ready is None or ready.shape != output.shape or ready.dtype != output.dtype:
+                    ready = 0 if result is None else _fitted(call, result, output, holder, device)
+                output[...] = ready
 
 
 def _fitted(call: Call, result: Array, output: Array, holder: Adapter, device: str) -> Array:

@@ -1,21 +1,23 @@
 """Both passes of a jitted function, each as one compiled program."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive
 
+from gradbridge.adapters._arrays.trees import Structure
 from gradbridge.adapters._calls.calls import Call, WrappedFunction
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.invocations import Invocation
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.steps import Step
 from gradbridge.adapters._calls.types import Flat, Pullback, with_replaced
-from gradbridge.adapters._jax import private
+from gradbridge.adapters._jax import packs, private
 
 # XLA fuses these into the backward program for less than it costs to write and read their results.
 _MEMORY_BOUND = {
@@ -28,6 +30,8 @@ _MEMORY_BOUND = {
 # For each jitted function, however often it is wrapped. A program must not keep its function alive.
 _programs: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 _REMEMBERED = 256
+
+_Results: TypeAlias = tuple[Sequence[jax.Array], packs.Packing | None]
 
 
 @jax.tree_util.register_static
@@ -54,14 +58,25 @@ def launch(
         types = tuple(map(type, static.leaves))  # 1, 1.0 and True are equal, but trace differently
     # With a dtype=, what the program casts depends on the arguments' own dtypes.
     casts = call.autocast, (dtype := call.function.dtype) and (dtype, tuple(call.dtypes))
-    key = static, types, call.host, len(call.dtypes), casts, step.batches, step.derivatives, *wrt
+    on_host = type(inputs[-1]) is np.ndarray
+    key = (
+        static,
+        types,
+        call.host,
+        on_host,
+        len(call.dtypes),
+        casts,
+        step.batches,
+        step.derivatives,
+        *wrt,
+    )
     programs = _programs.get(call.function.fn) or _programs.setdefault(call.function.fn, {})
     if (forward := programs.get(key)) is None:
         if len(programs) >= _REMEMBERED:
             programs.clear()
-        forward = programs[key] = _compile(guest, call, step, static, tuple(wrt))
+        forward = programs[key] = _compile(guest, call, step, static, tuple(wrt), on_host)
     outputs, residuals, traced = forward(others, *inputs)
-    outputs = _like(inputs, outputs)
+    outputs = _received(outputs)
     if not wrt:
         return outputs, None, traced.result
     if traced.rereads:
@@ -71,44 +86,62 @@ def launch(
     return outputs, pullback, traced.result
 
 
-def _like(given: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-    """NumPy views of the results of a program that took NumPy views, which are quick to move."""
-    try:
-        return list(map(np.asarray, results) if type(given[-1]) is np.ndarray else results)
-    except TypeError:  # a tracer or a random key
-        return list(results)
+def _sent(results: Sequence[jax.Array], on_host: bool) -> _Results:
+    """A program that takes NumPy views gives NumPy views, which are quick to move."""
+    return packs.packed(results) if on_host else (results, None)
+
+
+def _received(results: _Results) -> list[Any]:
+    arrays, packing = results
+    return list(arrays) if packing is None else packing.unpacked(arrays)
 
 
 def _split(call: Call) -> tuple[Skeleton, dict[int, Any]]:
     """The arguments that the function's own jit holds static, and by position those it traces."""
     structure, leaves, slots = call.arguments
     positions, names = private.static_arguments(call.function.fn) or ((), ())
-    fixed = set()
+    fixed = set[int]()
     if structure is not None and (positions or names):
-        count = len(structure.children[0].children)
-        paths = {*((0, i % count) for i in positions if count), *((1, name) for name in names)}
-        fixed = {i for i, path in enumerate(structure.paths()) if path[:2] in paths}
+        fixed = _static_leaves(structure, positions, names)
     others = {i: leaf for i, leaf in enumerate(leaves) if leaf is not None and i not in fixed}
     blanked = with_replaced(leaves, list(others), [None] * len(others))
     return Skeleton(structure, tuple(blanked), slots), others
 
 
-def _compile(guest: Guest, call: Call, step: Step, static: Skeleton, wrt: tuple[int, ...]) -> Any:
+def _static_leaves(
+    arguments: Structure, positions: Sequence[int], names: Sequence[str]
+) -> set[int]:
+    """The indices of the leaves of these positional and keyword arguments."""
+    args, kwargs = arguments.children
+    steps = [{i % len(args.steps) for i in positions} if args.steps else (), names]
+    found, start = set[int](), 0
+    for group, static in zip((args, kwargs), steps, strict=True):
+        for step, child in zip(group.steps, group.children, strict=True):
+            if step in static:
+                found.update(range(start, start + child.num_leaves))
+            start += child.num_leaves
+    return found
+
+
+def _compile(
+    guest: Guest, call: Call, step: Step, static: Skeleton, wrt: tuple[int, ...], on_host: bool
+) -> Any:
     jitted, dtype = weakref.ref(call.function.fn), call.function.dtype
     host, dtypes, autocast = call.host, call.dtypes, call.autocast
     step = Step(step.batches, step.derivatives)
 
-    def forward(others: Any, *inputs: jax.Array) -> tuple[list[Any], list[Any], _Traced]:
+    def forward(others: Any, *inputs: jax.Array) -> tuple[_Results, list[Any], _Traced]:
         leaves = with_replaced(static.leaves, list(others), list(dict(others).values()))
         function = WrappedFunction(jitted(), guest.adapter, dtype=dtype, compiled=True)  # type: ignore[arg-type]
         arguments = static._replace(leaves=tuple(leaves))
         invocation = Invocation(guest, Call(function, host, arguments, dtypes, autocast))
         if not wrt:
-            return invocation.of(step)(*inputs), [], _Traced(invocation.result)
+            return _sent(invocation.of(step)(*inputs), on_host), [], _Traced(invocation.result)
         outputs, pullback = _thrifty_vjp(guest, invocation.of(step), inputs, wrt)
         traced = _Traced(invocation.result)
         traced.constants = pullback.constants
-        return outputs, _plan_backward(traced, pullback, jax.tree.leaves(others), inputs), traced
+        residuals = _plan_backward(traced, pullback, jax.tree.leaves(others), inputs)
+        return _sent(outputs, on_host), residuals, traced
 
     forward.__name__ = call.function.name
     return jax.jit(forward)
@@ -145,13 +178,13 @@ def _plan_backward(
     constants = [None if id(each) in order else each for each in pullback.residuals]
     pull = pullback.function
 
-    @jax.jit
-    def backward(saved: Sequence[Any], cotangents: Sequence[jax.Array]) -> Sequence[Any]:
+    @functools.partial(jax.jit, static_argnums=2)
+    def backward(saved: Sequence[Any], cotangents: Sequence[jax.Array], on_host: bool) -> _Results:
         residuals = [x if i is None else saved[i] for i, x in zip(sources, constants, strict=True)]
-        return pull(residuals, cotangents, False)
+        return _sent(pull(residuals, cotangents, False), on_host)
 
     def run(saved: Sequence[Any], cotangents: Sequence[jax.Array], keep: bool) -> list[Any]:
-        return _like(cotangents, backward(saved, cotangents))
+        return _received(backward(saved, cotangents, np.ndarray in map(type, cotangents)))
 
     traced.backward = run
     return fresh

@@ -109,8 +109,9 @@ class JaxGuest(Guest):
         if call.function.dtype is None and call.arguments is BARE:
             wide = not _WIDE.isdisjoint(call.dtypes)
         else:
-            others = [numpy_name(x.dtype) for x in call.arguments.leaves if self.owns(x)]
-            dtypes = map(call.wanted, call.dtypes)
+            leaves = (x for x in call.arguments.leaves if x is not None)
+            others = [numpy_name(x.dtype) for x in leaves if self.owns(x)]
+            dtypes = map(call.wanted, set(call.dtypes))
             wide = not _WIDE.isdisjoint([call.function.dtype, *dtypes, *others])
         return jax.enable_x64(True) if wide else NOTHING
 

@@ -245,9 +245,21 @@ class TorchAdapter(AutogradAdapter):
         try:
             plain = array.detach() if array.requires_grad and torch.is_grad_enabled() else array
             view = plain.numpy()  # first, since it refuses a fake tensor without a warning
-            return view if array.data_ptr() else None
+            return view if array.data_ptr() or not view.size else None
         except (TypeError, RuntimeError):
             return None
+
+    def peek_all(self, arrays: Sequence[torch.Tensor]) -> list[np.ndarray | None]:
+        try:
+            if not watch.any_is_transient() and all(x.is_cpu for x in arrays):
+                views = [each.numpy(force=True) for each in arrays]
+                pointers = map(torch.Tensor.data_ptr, arrays)
+                return [
+                    x if at or not x.size else None for x, at in zip(views, pointers, strict=True)
+                ]
+        except (AttributeError, TypeError, RuntimeError):  # one of them is unusual
+            pass
+        return super().peek_all(arrays)
 
     def ranks(self, group: Any) -> Any:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):

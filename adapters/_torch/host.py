@@ -19,7 +19,7 @@ from gradbridge.adapters._calls.staged import StagedCall
 from gradbridge.adapters._calls.steps import VALUE, Step
 from gradbridge.adapters._calls.types import Flat, with_replaced
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
-from gradbridge.adapters._torch import private, residuals, scaling
+from gradbridge.adapters._torch import private, residuals, scaling, watch
 from gradbridge.adapters._torch.types import Context
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
@@ -118,8 +118,8 @@ class Foreign(torch.autograd.Function):
         runner, arity = job.runner, len(needs) - 1
         wrt = [i - 1 for i, needed in enumerate(needs) if needed]
         given = [_plain(grads[i], ctx.transformable) for i in used]
-        for guard in ctx.guards:
-            guard.check()
+        if ctx.weights is not None:
+            ctx.weights.check()
         if ctx.transformable or torch.is_grad_enabled() or private.transforming():
             saved = _saved(ctx)
             runner = residuals.taken_back(runner, ctx.handed_over, saved)
@@ -203,16 +203,14 @@ def _compiled() -> ModuleType:
 
 def _save(ctx: Context, job: Job, tensors: Tensors, transformable: bool) -> None:
     ctx.set_materialize_grads(False)
-    ctx.job, ctx.transformable, ctx.handed_over, ctx.guards = job, transformable, (), ()
+    ctx.job, ctx.transformable, ctx.handed_over, ctx.weights = job, transformable, (), None
     runner, handed = job.runner, list[torch.Tensor]()
     if isinstance(runner, EagerCall) and not job.step.derivatives and runner.forward.pullback:
         if not transformable and private.top_hooks(True) is not None:
             job.runner, ctx.handed_over, handed = residuals.handed_over(runner)
         # torch's version check misses the step of a fused optimizer.
-        for i in runner.forward.pullback.reads:
-            is_parameter = type(tensors[i]) is torch.nn.Parameter
-            if is_parameter and (guard := runner.call.host.guard(tensors[i])):
-                ctx.guards += (guard,)
+        if reads := runner.forward.pullback.reads:
+            ctx.weights = watch.Weights(map(tensors.__getitem__, reads))
     ctx.save_for_backward(*tensors, *handed)
 
 

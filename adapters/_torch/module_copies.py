@@ -6,14 +6,23 @@ checkpointed layer would find the wrong ones there by the time of its backward.
 
 import collections
 import copy
+import gc
 import itertools
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 
-from gradbridge.adapters._arrays.objects import CLASS, DICT, PARTS, Contents, Reach, is_code
+from gradbridge.adapters._arrays.objects import (
+    CLASS,
+    DICT,
+    PARTS,
+    Contents,
+    Reach,
+    differences,
+    is_code,
+)
 from gradbridge.adapters._calls import saved_values
 from gradbridge.adapters._calls.replicas import Replica
 from gradbridge.adapters._contract.models import Attribute
@@ -22,6 +31,29 @@ from gradbridge.adapters._torch.parameters import ParameterTable
 
 TORCHS_OWN = frozenset(vars(torch.nn.Module()))
 HOOKS = sorted(name for name in TORCHS_OWN if "hooks" in name and "ward_" in name)
+_OPTIONS = [name for name in HOOKS if not name.endswith("hooks")]
+# torch's dicts, of which each copy has its own, with the class of each.
+_TABLES: dict[str, Callable[..., dict[Any, Any]]] = {
+    **dict(zip(private.MODULE_MEMBERS, (ParameterTable, dict, dict), strict=True)),
+    **dict.fromkeys(HOOKS, collections.OrderedDict),
+}
+
+
+class Plan(NamedTuple):
+    """How one submodule is copied."""
+
+    source: dict[str, Any]  # its `__dict__`
+    entangled: list[str]  # the attributes that differ in each copy
+    filled: list[str]  # those of `_TABLES` that have entries
+    empty: list[str]  # the others, but for the `_OPTIONS`
+    classes: list[Callable[[], dict[Any, Any]]]  # of the empty ones
+
+    @classmethod
+    def of(cls, source: dict[str, Any], copied: Container[int]) -> Self:
+        entangled = [name for name, each in source.items() if id(each) in copied]
+        empty = [name for name in _TABLES if not source[name] and name not in _OPTIONS]
+        filled = [name for name in _TABLES if source[name]]
+        return cls(source, entangled, filled, empty, [_TABLES[name] for name in empty])
 
 
 class View(NamedTuple):
@@ -70,10 +102,7 @@ class Template:
         ]
         self.paths = self._name_objects(attributes)
         copied = {*self.reach.holders, *fixed, *map(id, self.constants)}
-        self.entangled = [
-            [name for name, value in vars(part).items() if id(value) in copied]
-            for part in self.parts.values()
-        ]
+        self.plans = [Plan.of(vars(part), copied) for part in self.parts.values()]
         slots = (x for part in self.parts.values() for x in vars(part)["_buffers"].values())
         uses = collections.Counter(map(id, slots))
         viewed = {each.base for each in views}
@@ -139,11 +168,25 @@ class ModuleCopy:
             base = swaps[id(template.parameters.get(name, template.buffers.get(name)))]
             view = base.contiguous().view(-1)[offset:].as_strided(like.shape, like.stride())
             swaps[id(like)] = view if is_tracked else view.detach()
-        replica = Replica(template.reach, {}, template.mutable, swaps)
-        self._dicts: list[dict[Any, Any]] = []  # those of `_KINDS`, for each part in turn
-        for part, entangled in zip(template.parts.values(), template.entangled, strict=True):
-            self._fill(swaps[id(part)], vars(part), entangled, replica)
-        self._before = list(map(dict.copy, self._dicts))
+        self._replica = replica = Replica(template.reach, {}, template.mutable, swaps)
+        # These note options of hooks by their ids, which are unique, so all parts can share them.
+        options: dict[str, Any] = {name: collections.OrderedDict[int, bool]() for name in _OPTIONS}
+        self._filled: list[dict[str, Any]] = []  # each part's attributes, and its tables' entries
+        self._empty: list[dict[str, Any]] = []
+        for twin, (source, entangled, filled, empty, classes) in zip(
+            self.parts.values(), template.plans, strict=True
+        ):
+            self._filled.append(own := source | options)
+            object.__setattr__(twin, "__dict__", own)
+            for name in entangled:
+                own[name] = replica.of(own[name])
+            for name in filled:
+                own[name] = self._table(name, source)
+                self._filled.append(own[name])
+            self._empty += (tables := list(map(operator.call, classes)))
+            own.update(zip(empty, tables, strict=False))
+        self._held = gc.get_referents(*self._filled)
+        self._keys = list(itertools.chain.from_iterable(self._filled))
         self.module = self.parts[""]
         self.holders = {
             path: Table(path, "", *holder)
@@ -151,40 +194,34 @@ class ModuleCopy:
             if not isinstance(original, tuple) and (path := template.paths[id(original)])
         }
 
-    def _fill(
-        self, twin: torch.nn.Module, source: dict[str, Any], entangled: list[str], replica: Replica
-    ) -> None:
-        own = vars(twin)
-        own.update(source)
-        for name in entangled:
-            own[name] = replica.of(own[name])
-        self._dicts.append(own)
-        for name, cls in _TABLES:
-            table = own[name] = cls()
-            self._dicts.append(table)
-            if source[name]:
-                table.update(zip(source[name], map(replica.of, source[name].values()), strict=True))
+    def _table(self, name: str, source: Mapping[str, Any]) -> dict[Any, Any]:
+        """One of a part's tables, as a new copy has it."""
+        entries = source[name]
+        return _TABLES[name](zip(entries, map(self._replica.of, entries.values()), strict=False))
 
     def changed_tables(self) -> Iterator[Table]:
         """Each holder that may have other contents than the template gave it."""
         yield from self.holders.values()
-        if not _hold_the_same(self._dicts, self._before):
-            places = itertools.product(self.parts, _KINDS)
-            for (path, kind), now, before in zip(places, self._dicts, self._before, strict=True):
-                if (now or before) and not _hold_the_same([now], [before]):
-                    yield Table(path, kind, now, before)
+        # The usual answer, by a few loops that all run in C.
+        same_keys = list(itertools.chain.from_iterable(self._filled)) == self._keys
+        is_same = same_keys and all(map(operator.is_, gc.get_referents(*self._filled), self._held))
+        if is_same and not any(self._empty):
+            return
+        for (path, twin), plan in zip(self.parts.items(), self.template.plans, strict=True):
+            own: dict[Any, Any] = vars(twin)
+            before: Contents = {name: self._replica.of(each) for name, each in plan.source.items()}
+            before |= {name: own[name] for name in _TABLES}
+            if differences(before, own):
+                yield Table(path, "__dict__", own, before)
+            for name in (name for name in _TABLES if own[name] or name in plan.filled):
+                before = dict(self._table(name, plan.source))
+                if differences(before, dict(own[name])):
+                    yield Table(path, name, own[name], before)
 
     def contents(self, table: Table) -> Contents:
         return (
             dict(table.holder) if table.kind else self.template.reach.contents(table.holder) or {}
         )
-
-
-_TABLES: list[tuple[str, type[dict[Any, Any]]]] = [
-    *((name, ParameterTable if name == "_parameters" else dict) for name in private.MODULE_MEMBERS),
-    *((name, collections.OrderedDict) for name in HOOKS),
-]
-_KINDS = ["__dict__", *(name for name, _ in _TABLES)]
 
 
 def attributes_of(module: torch.nn.Module) -> dict[str, Any]:
@@ -225,14 +262,3 @@ def _twin(leaf: Any) -> object:
         vars(twin := object.__new__(type(leaf))).update(vars(leaf))
         return twin
     return leaf.detach() if isinstance(leaf, torch.Tensor) else leaf
-
-
-def _hold_the_same(first: Sequence[dict[Any, Any]], second: Sequence[dict[Any, Any]]) -> bool:
-    """Whether the dicts have the very same keys and values, by loops that all run in C."""
-
-    def flat(dicts: Iterable[dict[Any, Any]]) -> Iterator[object]:
-        filled = list(filter(None, dicts))
-        return itertools.chain(*filled, *map(dict.values, filled))
-
-    same_sizes = list(map(len, first)) == list(map(len, second))
-    return same_sizes and all(map(operator.is_, flat(first), flat(second)))

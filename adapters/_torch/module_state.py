@@ -24,7 +24,7 @@ from gradbridge.adapters._torch.module_copies import (
     Template,
     dotted,
 )
-from gradbridge.adapters._torch.parameters import version
+from gradbridge.adapters._torch.parameters import versions
 
 IN_PLACE = "[:]"
 _KEEP = "Keep state in tensors and numbers, and draw from torch's default generator."
@@ -90,7 +90,7 @@ class StatefulCopy(ModuleCopy):
                 if name in self.template.aliased:
                     found[name + IN_PLACE] = original
         for name, (own, clone) in self._constants.items():
-            if name in self._given or version(clone) or not _is_equal(own, clone):
+            if name in self._given or any(versions([clone])) or not _is_equal(own, clone):
                 self._refuse_shared_memory(name, own)
                 found[name] = clone
         tables = list(self.changed_tables())

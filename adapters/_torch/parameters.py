@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ def noting_writes(tensors: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
     """
     written: list[str] = []
     classes: list[tuple[torch.Tensor, type]] = [(x, type(x)) for x in tensors.values()]
-    before = list(map(version, tensors.values()))
+    before = versions(tensors.values())
     try:
         for tensor, cls in classes:
             tensor.__class__ = _keeping_aliases(cls)
@@ -49,16 +49,18 @@ def noting_writes(tensors: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
     finally:
         for tensor, cls in classes:
             tensor.__class__ = cls
-    for (name, tensor), old in zip(tensors.items(), before, strict=True):
+    for (name, tensor), old, new in zip(
+        tensors.items(), before, versions(tensors.values()), strict=True
+    ):
         aliases = vars(tensor).pop(_ALIASES, ())
-        if version(tensor) != old or (aliases and any(x is None or version(x) for x in aliases)):
+        if new != old or (aliases and any(x is None or any(versions([x])) for x in aliases)):
             written.append(name)
 
 
-def version(tensor: torch.Tensor) -> int:
-    """How often the tensor was written in place. Under `vmap`, only the whole batch counts that."""
-    is_batched = private.is_functorch_tensor(tensor)
-    return private.version(torch.func.debug_unwrap(tensor) if is_batched else tensor)
+def versions(tensors: Collection[torch.Tensor]) -> list[int]:
+    """How often each was written in place. Under `vmap`, only the whole batch counts that."""
+    plain = map(torch.func.debug_unwrap, tensors) if private.transforming() else tensors
+    return list(map(private.version, plain))
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import functools
 import sys
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -86,12 +87,35 @@ class Watch:
 
     def check(self) -> None:
         if not self.intact():
-            shape = "" if self.tensor.is_nested else f" of shape {tuple(self.tensor.shape)}"
-            raise BridgeRuntimeError(
-                f"A torch tensor{shape} was changed in place while gradbridge still needed its "
-                "earlier values. Make the change (or the optimizer step) after backward, or pass "
-                "in a clone()."
-            )
+            raise _changed(self.tensor)
+
+
+class Weights:
+    """Notices a write to any of many parameters, for far less than a `Watch` on each costs."""
+
+    __slots__ = ("_step", "_tensors", "_versions")
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        found = [x for x in tensors if type(x) is torch.nn.Parameter and not x.is_inference()]
+        self._tensors = [x for x in found if not is_transient(x)] if any_is_transient() else found
+        self._versions, self._step = list(map(private.version, self._tensors)), _steps().count
+
+    def check(self) -> None:
+        steps, versions = _steps(), list(map(private.version, self._tensors))
+        if versions == self._versions and steps.count == self._step:
+            return
+        for tensor, before, now in zip(self._tensors, self._versions, versions, strict=True):
+            last = steps.last.get(tensor.untyped_storage(), 0) if private.has_storage(tensor) else 0
+            if before != now or last > self._step:
+                raise _changed(tensor)
+
+
+def _changed(tensor: torch.Tensor) -> BridgeRuntimeError:
+    shape = "" if tensor.is_nested else f" of shape {tuple(tensor.shape)}"
+    return BridgeRuntimeError(
+        f"A torch tensor{shape} was changed in place while gradbridge still needed its earlier "
+        "values. Make the change (or the optimizer step) after backward, or pass in a clone()."
+    )
 
 
 def watching(tensor: torch.Tensor) -> Watch:
@@ -124,12 +148,17 @@ def held_anyway(tensor: torch.Tensor) -> bool:
     return is_weight(tensor) and not is_transient(tensor)
 
 
+def any_is_transient() -> bool:
+    """Whether `is_transient` can be true of any tensor."""
+    return FSDP in sys.modules and torch.distributed.is_initialized()
+
+
 def is_transient(tensor: torch.Tensor) -> bool:
     """Whether the owner frees the memory under a live tensor, so that it must not be shared.
 
     FSDP does so to the parameters that it gathers for one module's forward or backward.
     """
-    if FSDP not in sys.modules or not torch.distributed.is_initialized():
+    if not any_is_transient():
         return False
     if private.flattened_by_fsdp(tensor):
         return True

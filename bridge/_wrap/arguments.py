@@ -31,8 +31,8 @@ def flatten(
         for index, leaf in enumerate(leaves):
             if index or not _is_self(leaf, function):
                 trees.refuse_hidden(leaf, is_lost, structure, index)
-    shared = {id(each): each for _, parts in opened for each in _changeable(parts.static)}
-    if shared and not function.compiled:  # which has its own rules for what is static
+    watched = () if function.compiled else opened  # which has its own rules for what is static
+    if shared := {id(each): each for _, parts in watched for each in _changeable(parts.static)}:
         # An array that the structure keeps must not cross, so it is put out of sight in a tuple.
         leaves += [(each,) if nodes.is_array(each) else each for each in shared.values()]
         steps = (*structure.steps, *[_STATIC] * len(shared))

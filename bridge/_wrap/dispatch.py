@@ -4,6 +4,7 @@ Where host and guest can share one graph, it goes directly. Everywhere else the 
 it as a single foreign step.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from gradbridge._wrap import arguments, direct
 from gradbridge._wrap.direct import library_of
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._arrays.objects import SCALARS
 from gradbridge.adapters._calls import closures
 from gradbridge.adapters._calls.calls import Call, WrappedFunction, new_call
 from gradbridge.adapters._calls.guests import Guest
@@ -52,11 +54,11 @@ def call(
         skeleton, arrays, on_tape = BARE, args, False
     else:
         leaves, structure = arguments.flatten(function, guest, args, kwargs)
-        adapter, slots = choose_host(leaves, function.guest)
+        adapter, slots, dtypes = _hosted(leaves, function.guest)
         if adapter is None:
             return function.fn(*args, **kwargs)
         skeleton, arrays = Skeleton.of(structure, leaves, slots), [leaves[i] for i in slots]
-        dtypes, on_tape = list(map(dtype_of, arrays)), Tensor in map(type, arrays)
+        on_tape = Tensor in map(type, arrays)
     host = host_of(adapter, on_tape)
     is_foreign = function.takes_key or (function.scaled and not host.scales_stages)
     kernel = None if on_tape or adapter.autograd is None else kernels.as_kernel(guest, function)
@@ -66,7 +68,7 @@ def call(
     if not is_foreign and direct.is_possible(host, guest, arrays):
         return direct.run(this, host, guest, arrays, on_tape)
 
-    if skeleton is not BARE:
+    if not SCALARS.issuperset(map(type, skeleton.leaves)):
         constants = trees.mapped(
             functools.partial(_constant, guest, this), skeleton.leaves, structure
         )
@@ -96,6 +98,21 @@ def _dtypes_if_all_arrays(args: Sequence[Any], adapter: Adapter) -> list[str] | 
         return list(map(adapter.dtype_of, args))
     except BridgeTypeError:
         return None
+
+
+def _hosted(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None, list[int], list[str]]:
+    """`choose_host`, and the arrays' dtypes. In most trees, all arrays are of one library."""
+    examples = dict(zip(map(type, leaves), leaves, strict=True))
+    owners = {cls: adapter_of(leaf) for cls, leaf in examples.items() if cls not in SCALARS}
+    if len(libraries := set(owners.values())) == 1 and (host := libraries.pop()) not in (
+        None,
+        NUMPY,
+    ):
+        slots = [i for i, cls in enumerate(map(type, leaves)) if cls in owners]
+        with contextlib.suppress(BridgeTypeError):  # at a random key
+            return host, slots, [host.dtype_of(leaves[i]) for i in slots]
+    host, slots = choose_host(leaves, guest)
+    return host, slots, [dtype_of(leaves[i]) for i in slots]
 
 
 def choose_host(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None, list[int]]:

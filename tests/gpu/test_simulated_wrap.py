@@ -14,6 +14,7 @@ import gradbridge as gb
 from gradbridge._wrap import dispatch
 from gradbridge.adapters._arrays import cuda as streams
 from gradbridge.adapters._arrays import handover
+from gradbridge.adapters._arrays.loans import loan_between
 from gradbridge.adapters._calls.calls import Call, WrappedFunction
 from gradbridge.adapters._calls.eager import EagerCall
 from gradbridge.adapters._calls.skeletons import BARE
@@ -216,3 +217,24 @@ def test_cupys_real_arrays_show_whether_their_memory_is_shared():
         assert not adapter.owns_memory(array) and adapter.streams.block_of(other, lender) is None
         del other
     assert adapter.owns_memory(array)
+
+
+@pytest.mark.parametrize("leaving", [False, True])
+def test_many_small_arrays_share_one_hand_over_with_a_guest_on_its_own_stream(cuda, leaving):
+    with on_side_stream(cuda.one):
+        loan = loan_between(cuda.one, cuda.hidden, "cuda:0")
+        arrays = [pending(cuda.hidden if leaving else cuda.one) * i for i in range(10)]
+        cuda.log.clear()
+        with loan.block():
+            moved = (loan.small_to_host if leaving else loan.small_to_guest)([*arrays, None], bool)
+        assert len(set(events(cuda, "export"))) == 1 and moved.pop() is None
+        for i, each in enumerate(moved):
+            assert (cuda.one if leaving else cuda.hidden).owns(each)
+            assert_close(each, VALUES * i)
+        assert leaving or loan.views(arrays).arrays[3] is moved[3]
+
+
+def test_jax_packs_and_unpacks():
+    adapter, arrays = registry.named("jax"), [jax.numpy.ones(()), jax.numpy.asarray(VALUES)]
+    parts = adapter.unpacked(adapter.packed(arrays), [(), VALUES.shape])
+    assert [each.tolist() for each in parts] == [1, VALUES.tolist()]

@@ -1,0 +1,76 @@
+"""A program's many small results as a few large ones, since XLA spends microseconds on each.
+
+The arguments are not packed. Slicing them apart in the program would make each layer's kernel
+another one to compile, and would save far less.
+"""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradbridge.adapters._arrays.move import SMALL
+from gradbridge.adapters._contract.types import Shape
+
+_FEW = 8  # results, which are not worth a pack
+
+
+class _Part(NamedTuple):
+    pack: int
+    items: slice
+    shape: Shape
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(eq=False)
+class Packing:
+    """Where each result is among the arrays that a program returns."""
+
+    parts: list[_Part | int]  # a number, for a result that is one of those arrays itself
+
+    def unpacked(self, arrays: Sequence[Any]) -> list[Any]:
+        """The results, as NumPy views of those arrays."""
+        if not any(isinstance(each, jax.core.Tracer) for each in arrays):
+            arrays = list(map(np.asarray, arrays))
+        return [
+            arrays[x] if isinstance(x, int) else arrays[x.pack][x.items].reshape(x.shape)
+            for x in self.parts
+        ]
+
+
+def packed(results: Sequence[jax.Array]) -> tuple[list[jax.Array], Packing]:
+    """The results of a function that is being traced, with the small ones of each dtype joined."""
+    small = [i for i, x in enumerate(results) if x.size * x.dtype.itemsize <= SMALL]
+    groups = collections.defaultdict(list)
+    for i in small if len(small) > _FEW else ():
+        groups[results[i].dtype].append(i)
+    arrays, parts = list[jax.Array](), dict[int, _Part | int]()
+    for group in groups.values():
+        start = 0
+        for i in group:
+            end = start + results[i].size
+            parts[i], start = _Part(len(arrays), slice(start, end), results[i].shape), end
+        # Without the barrier, XLA fuses whatever computes them into one huge kernel.
+        members = jax.lax.optimization_barrier([results[i] for i in group])
+        arrays.append(joined(members))
+    for i, result in enumerate(results):
+        if parts.setdefault(i, len(arrays)) == len(arrays):
+            arrays.append(result)
+    return arrays, Packing([parts[i] for i in range(len(results))])
+
+
+@jax.jit
+def joined(arrays: Sequence[jax.Array]) -> jax.Array:
+    return jnp.concatenate([each.reshape(-1) for each in arrays])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def split(flat: jax.Array, shapes: tuple[Shape, ...]) -> list[jax.Array]:
+    parts = jax.lax.split(flat, list(map(math.prod, shapes)))
+    return list(map(jnp.reshape, parts, shapes))

@@ -1,0 +1,65 @@
+"""Many arrays cross by one route, with the results and the guarantees of one by one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from libraries import close
+
+import gradbridge as gb
+
+MANY = 12
+double = gb.wrap(jax.jit(lambda tree: [2 * each for each in tree]), "jax")
+
+
+def test_unusual_arrays_among_ordinary_ones():
+    z = torch.tensor([1 + 2j, 3j])
+    odd = [
+        *(z.conj(), z.conj().imag, torch.ones(0, 2), torch.tensor(3.0), torch.ones(8192)),
+        *(torch.arange(6.0).view(2, 3).T, torch.ones(1).expand(3), torch.arange(3).int()),
+    ]
+    for extra in [], [torch.ones(2).bfloat16(), torch.tensor([1e300], dtype=torch.float64)]:
+        given = [torch.full((2,), float(i)) for i in range(MANY)] + odd + extra
+        given = [x if x.dtype == torch.int32 else x.detach().requires_grad_() for x in given]
+        results = double(given)
+        torch.testing.assert_close(results, [2 * each for each in given])
+        sum(each.real.sum() for each in results).backward()
+        for each in (x for x in given if x.requires_grad):
+            torch.testing.assert_close(each.grad, torch.full_like(each, 2))
+
+
+def test_each_result_and_each_gradient_has_memory_of_its_own():
+    given = [torch.ones(2, requires_grad=True) for _ in range(MANY)]
+    results = gb.wrap(jax.jit(lambda tree: [*tree, *tree]), "jax")(given)
+    sum(results).sum().backward()
+    tensors = [*given, *results, *(each.grad for each in given)]
+    assert len({each.untyped_storage().data_ptr() for each in tensors}) == len(tensors)
+    assert {each.untyped_storage().nbytes() for each in tensors} == {8}
+
+
+def test_an_unused_result_with_an_infinite_slope_sends_nothing():
+    x = torch.zeros(1, requires_grad=True)
+    results = gb.wrap(jax.jit(lambda x: [jnp.sqrt(x), *(i * x for i in range(MANY))]), "jax")(x)
+    results[3].sum().backward()
+    assert x.grad == 2
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_on_one_of_many_parameters_before_backward_raises(fused):
+    weights = [torch.nn.Parameter(torch.ones(2)) for _ in range(MANY)]
+    loss = gb.wrap(jax.jit(lambda tree: sum(x @ x for x in tree)), "jax")(weights)
+    weights[5].grad = torch.ones(2)
+    torch.optim.SGD(weights, 0.1, fused=fused).step()
+    with pytest.raises(gb.BridgeError, match="changed in place"):
+        loss.backward()
+
+
+def test_many_results_of_a_torch_guest_under_jit_are_fitted_to_their_buffers():
+    def results(x):
+        return [x.T * i for i in range(MANY)] + [x.argmax(), x.double().sum(), x > 1]
+
+    x = np.arange(6, dtype="float32").reshape(2, 3)
+    found = jax.jit(gb.wrap(results, "torch"))(x)
+    for each, expected in zip(found, results(torch.tensor(x)), strict=True):
+        close(each, expected)
