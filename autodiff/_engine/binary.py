@@ -1,13 +1,17 @@
-"""The short way to record an elementwise op on two of NumPy's Tensors, as `unary` does for one."""
+"""The short way to record an elementwise op or `matmul` on two NumPy arrays."""
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._engine import findings
 from gradbridge.autodiff._engine.graph import OpNode, clock
 from gradbridge.autodiff._engine.op import OUT, Op
+from gradbridge.autodiff._engine.operands import join
 from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.replay import announce_stored, is_free
 from gradbridge.autodiff._modes import MODES
@@ -17,24 +21,43 @@ _UNCHECKED = frozenset(BORROWED)
 _new: Any = object.__new__
 
 
-def for_two_tensors(op: Op, general: Callable[..., Operand]) -> Callable[..., Operand]:
-    """The op's function of two Tensors, which leaves all that is unusual to `general`."""
+def for_two_arrays(op: Op, general: Callable[..., Operand]) -> Callable[..., Operand]:
+    """The op's function of two Tensors, or of a Tensor and an `np.ndarray`.
+
+    It leaves all that is unusual to `general`.
+    """
     if op.differentiable != 0b11:
         return general
-    plans, forwards = op.plans, op.forwards
+    plans, forwards = op.plans, op.forwards if op.is_elementwise else {NUMPY: np.matmul}
+    dtypes = INEXACT if op.is_elementwise else INEXACT - NARROW
 
-    def function(x: Tensor, y: Tensor) -> Operand:
-        first, second = x._known_node or x._node, y._known_node or y._node
+    def function(x: Operand, y: Operand) -> Operand:
+        if type(x) is Tensor:
+            first, left, guarded = x._known_node or x._node, x._data, x._guards
+        else:
+            first, left, guarded = None, x, BORROWED
+        if type(y) is Tensor:
+            second, right, guarded = y._known_node or y._node, y._data, guarded + y._guards
+        else:
+            second, right, guarded = None, y, guarded + BORROWED
         like, modes = first or second, MODES.get()
         if like is None or not modes.grad or modes.balanced or modes.autocast or modes.packing:
             return general(x, y)
-        if like.adapter is not NUMPY or (y if first else x)._adapter is not NUMPY:
+        if like.adapter is not NUMPY or like.dtype_name not in dtypes:
             return general(x, y)
-        if (guarded := x._guards + y._guards) and not _UNCHECKED.issuperset(guarded):
+        if type(other := y if first else x) is not Tensor:
+            if other.dtype is not like.dtype or listeners:
+                return general(x, y)
+        elif other._adapter is not NUMPY or (
+            left.dtype is not right.dtype and not op.is_elementwise
+        ):
             return general(x, y)
-        out = forwards[NUMPY](x._data, y._data)
+        if guarded and not _UNCHECKED.issuperset(guarded):
+            return general(x, y)
+        out = forwards[NUMPY](left, right)
         if out.dtype is not like.dtype:
-            return record(op, (x, y), {}, out, NUMPY, (), modes)
+            operands = [join(each, x if first else y, op.name) for each in (x, y)]
+            return record(op, operands, {}, out, NUMPY, (), modes)
 
         node = _new(OpNode)
         node.adapter, node.device, node.scope, node.shape = NUMPY, like.device, None, out.shape
@@ -47,7 +70,12 @@ def for_two_tensors(op: Op, general: Callable[..., Operand]) -> Callable[..., Op
         saved = node.saved = {}
         for name, index in plan.arrays:
             kept = y if index == 1 else x
-            saved[name] = out if index == OUT else kept._stable() if guarded else kept._data
+            if index == OUT:
+                saved[name] = out
+            elif type(kept) is Tensor:
+                saved[name] = kept._stable() if guarded else kept._data
+            else:
+                saved[name] = kept.copy("K")  # its owner may write to it
             if listeners and (index == OUT or not is_free(kept)):
                 announce_stored(op.name, NUMPY, saved[name])
         node.holds = bool(saved)

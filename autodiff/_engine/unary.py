@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._engine import findings
-from gradbridge.autodiff._engine.binary import for_two_tensors
+from gradbridge.autodiff._engine.binary import for_two_arrays
 from gradbridge.autodiff._engine.graph import Node, UnaryNode, clock
 from gradbridge.autodiff._engine.op import OUT, Op
 from gradbridge.autodiff._engine.record import record
@@ -16,6 +18,7 @@ from gradbridge.autodiff._tensor import BORROWED, Tensor
 
 _DTYPES = frozenset({"float32", "float64"})
 _NUMBERS = frozenset({float, int})
+_ARRAYS = frozenset({Tensor, np.ndarray})
 _ABSENT = object()
 _new: Any = object.__new__  # an __init__ is a call, and calls are what this module saves
 
@@ -26,9 +29,10 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
     if op.variadic or op.defaults or op.decides or count not in (1, 2) or not op.plans[1].rules:
         return general
     first, second, forwards = op.plans[1], op.plans[2], op.forwards
-    if first.slope is None and not (count == 2 and op.is_elementwise):
+    has_pair_path = count == 2 and (op.is_elementwise or op.name == "matmul")
+    if first.slope is None and not has_pair_path:
         return general
-    for_two = for_two_tensors(op, general) if op.is_elementwise else general
+    for_two = for_two_arrays(op, general) if has_pair_path else general
     numbers_after = _NUMBERS if count == 2 and first.slope is not None else ()
     numbers_before = _NUMBERS if second.slope is not None else ()
 
@@ -39,7 +43,7 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
             plan, x = first, a
         elif type(a) in numbers_before:
             plan, x, number = second, b, a
-        elif kind is Tensor and type(a) is Tensor and not (more or static):
+        elif kind in _ARRAYS and type(a) in _ARRAYS and not (more or static):
             return for_two(a, b)
         else:
             x = None

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from gradbridge.adapters._arrays.dtypes import NARROW
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
@@ -31,8 +33,12 @@ def conjugate(x: Operand, /) -> Operand:
     return clone(x) if is_array(x) and not is_complex(x) else conj(x)
 
 
+def _conj(x: Operand) -> Operand:
+    return conj(x) if is_complex(x) else x
+
+
 def adjoint(x: Operand) -> Operand:
-    return (conj(x) if is_complex(x) else x).mT
+    return _conj(x).mT
 
 
 def _product(x: Operand, y: Operand) -> Operand:
@@ -44,19 +50,32 @@ def _rows(x: Operand) -> Operand:
     return x if x.ndim == 2 else reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
+def _are_plain_matrices(grad: Operand, other: Operand, ghost: Ghost) -> bool:
+    """Whether all are real NumPy arrays of one dtype, without a batch. Small ones are common."""
+    if type(grad) is not np.ndarray or type(other) is not np.ndarray or other.ndim != 2:
+        return False
+    return grad.dtype is other.dtype and grad.dtype.char in "fd" and len(ghost.shape) <= 2
+
+
 def _to_left(grad: Operand, y: Operand, ghost: Ghost) -> Operand:
+    if _are_plain_matrices(grad, y, ghost):
+        return grad @ y.T
     if y.ndim == 1:
-        return grad[..., None] * conj(y)
+        return grad[..., None] * _conj(y)
     if ghost.ndim == 1:
         return _product(conj(y), grad[..., None])[..., 0]
     return _product(grad, adjoint(y))
 
 
 def _to_right(grad: Operand, x: Operand, ghost: Ghost) -> Operand:
+    if _are_plain_matrices(grad, x, ghost):
+        return x.T @ grad
+    if ghost.ndim == x.ndim == 1:
+        return grad * _conj(x)
     if ghost.ndim == 1:
         return _product(ravel(grad), conj(_rows(x)))
     if x.ndim == 1:
-        return conj(x)[:, None] * grad[..., None, :]
+        return _conj(x)[:, None] * grad[..., None, :]
     if ghost.ndim == 2:  # one product over the whole batch, not one for each and then a sum
         return _product(adjoint(_rows(x)), _rows(grad))
     return _product(adjoint(x), grad)

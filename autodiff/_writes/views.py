@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._tensor import Tensor
@@ -67,6 +66,12 @@ _LAID_OUT_BY_NUMPY: dict[str, Function] = {
 }
 
 
+def _raw(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_raw, value))
+    return value._data if type(value) is Tensor else value
+
+
 def with_numpys_layout(target: Function, model: Function) -> Function:
     """The target, with each result laid out as the `model`'s is for the plain values."""
 
@@ -75,9 +80,7 @@ def with_numpys_layout(target: Function, model: Function) -> Function:
         first = results[0] if type(results) is tuple else results
         if type(first) is not Tensor or first._adapter is not NUMPY or first.ndim < 2:
             return results
-        args, kwargs = trees.map_leaves(
-            lambda x: x._data if type(x) is Tensor else x, (args, kwargs)
-        )
+        args, kwargs = _raw(args), {name: _raw(each) for name, each in kwargs.items()}
         with np.errstate(all="ignore"):
             found = model(*args, **kwargs)
         if found is None:

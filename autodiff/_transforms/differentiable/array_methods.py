@@ -194,6 +194,8 @@ def _call(array: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
         return _OF_ALL[name](array, *args, **kwargs)
     if subclasses.is_subclass(array):
         return _of_subclass(array, name, args, kwargs)
+    if name == "dot" and not kwargs and subclasses.DATA.issuperset(map(type, args)):
+        return numpy_calls.call(np.dot, array, *args)
     if args or kwargs:
         if name in _AS_FUNCTIONS and any(True for _ in subclasses.objects_in(args)):
             return overrides.implementation(getattr(np, name), (array, *args), kwargs)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from types import FunctionType, GetSetDescriptorType, MethodType, ModuleType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 
 import numpy as np
 
@@ -51,6 +51,8 @@ _WITHOUT_NUMBERS = {
     for x in ("repr", "str", "format", "hash", "len", "bool", "eq", "ne", "init_subclass")
 }
 _HEAP_TYPE = 1 << 9  # among a class's flags: it was made at run time
+# Class attributes of these kinds run no code of the user's when they are read.
+_INERT = BUILT_IN | {FunctionType, MemberDescriptorType, np.ndarray, staticmethod, type}
 _RAW_MEMORY = frozenset({"data", "ctypes", "__array_interface__", "__array_struct__"})
 _AS_IN_NUMPY = frozenset(
     x for x in dir(Tensor) if x[0] != "_" and x not in ("data", "flags", "flat")
@@ -61,14 +63,17 @@ _ONLY_OF_ARRAYS = frozenset(dir(np.ndarray)) - {*dir(float), *dir(complex)}
 def attribute(owner: Value, name: str) -> Value:
     """`owner.name`."""
     kind = type(owner)
+    if kind is np.ndarray:  # its views are found by their memory, and its methods when called
+        return getattr(owner, name) if name not in _RAW_MEMORY else _raw_memory(owner, name)
     if kind in _WITHOUT_CODE:
         return getattr(owner, name)
     if kind is Tensor:
         return _of_tensor(owner, name)
-    if kind is np.ndarray:  # its views are found by their memory, and its methods when called
-        return getattr(owner, name) if name not in _RAW_MEMORY else _raw_memory(owner, name)
     try:
-        if type(getter := kind.__getattribute__) is FunctionType:
+        getter = kind.__getattribute__
+        if getter is object.__getattribute__ and type(lookup(kind, name)) in _INERT:
+            return getter(owner, name)
+        if type(getter) is FunctionType:
             return callee(getter)(owner, name)
         return _default_get(owner, name)
     except AttributeError:

@@ -319,6 +319,8 @@ def _for_sequence_method(method: Value) -> Function | None:
     owner, name = method.__self__, method.__name__
     if name in _ATTRIBUTE_METHODS:
         return None
+    if name == "append" and isinstance(owner, list):
+        return functools.partial(_append, owner)
 
     def call(*args: Value, **kwargs: Value) -> Value:
         if name in ("extend", "extendleft", "__iadd__", "__init__"):
@@ -329,9 +331,8 @@ def _for_sequence_method(method: Value) -> Function | None:
             return items.store(method, owner, *args)
         elif name == "__contains__":
             return compare("In", args[0], list(lookup(type(owner), "__iter__")(owner)))
-        if name in ("append", "extend", "__iadd__") and isinstance(owner, list):
-            if name != "append" or stores.may_hold_arrays(args[0]):
-                stores.note_growth(owner)
+        if name in ("extend", "__iadd__") and isinstance(owner, list):
+            stores.note_growth(owner)
         elif name in ("append", "appendleft", "extend", "extendleft", "insert", "__init__"):
             stores.note_attributes(owner)
         elif name in ("pop", "remove", "sort", "reverse", "clear", "__delitem__"):
@@ -339,6 +340,12 @@ def _for_sequence_method(method: Value) -> Function | None:
         return method(*args, **kwargs)
 
     return call
+
+
+def _append(values: list[Value], value: Value, /) -> None:
+    if stores.may_hold_arrays(value):
+        stores.note_growth(values)
+    list.append(values, value)
 
 
 def _for_table_method(method: Value) -> Function | None:

@@ -143,13 +143,13 @@ def _by_rule(function: Function, /, *args: Value, **kwargs: Value) -> Value:
 def _for_bound(method: Value) -> Function | None:
     """A method that is written in Python, or in Cython."""
     function = method.__func__
-    is_python = type(function) is FunctionType
-    is_cython = hasattr(type(function), "__globals__") and not is_python
-    is_rewritten = is_python and treatment(module_of(function)) in _WITH_PYTHON_FOLLOWED
-    if is_rewritten or not (is_python or is_cython) or _has_rule(function):
+    how = treatment(module_of(function))
+    is_rewritten = type(function) is FunctionType and how in _WITH_PYTHON_FOLLOWED
+    if is_rewritten or not hasattr(type(function), "__globals__") or _has_rule(function):
         return MethodType(callee(function), method.__self__)
-    how = Treatment.SCIPY if _scipy.belongs(method) else treatment(module_of(function))
-    return _for_compiled(method) or _treated(method, how)
+    return _for_compiled(method) or _treated(
+        method, Treatment.SCIPY if _scipy.belongs(method) else how
+    )
 
 
 def _for_compiled(method: Value) -> Function | None:

@@ -69,9 +69,14 @@ def tolist(tensor: Tensor) -> Value:
 def _numeric(original: Function, on_tensors: Function) -> Function:
     """Python's function checks the arguments and the domain. Ours then gives the Tensor."""
 
+    is_real = original is float or original.__module__ == "math"
+
     def stand_in(*args: Value, **kwargs: Value) -> Value:
         if NUMBERS.issuperset(map(type, args)):
             return original(*args, **kwargs)
+        if is_real and len(args) == 1 and _is_tracked_double(x := args[0]) and not kwargs:
+            original(x._data)  # for its errors
+            return as_number(on_tensors(x) if original is not float else as_value(x))
         args = tuple(_as_number(each, original) for each in read_all(args))
         value = original(*values_of(args), **kwargs)
         if type(value) not in (float, complex) or not is_tracked(args):
@@ -81,6 +86,10 @@ def _numeric(original: Function, on_tensors: Function) -> Function:
         return number(on_tensors(*wide, **kwargs), type(value))
 
     return stand_in
+
+
+def _is_tracked_double(value: Value) -> bool:
+    return type(value) is Tensor and type(value._data) is np.float64 and is_tracked(value)
 
 
 def _as_number(value: Value, function: Function) -> Value:

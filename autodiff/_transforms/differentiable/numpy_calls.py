@@ -89,7 +89,12 @@ def with_short_path(ufunc: np.ufunc, general: Function) -> Function:
 def call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """A function, ufunc or class of NumPy's, or a method of a ufunc or of a random generator."""
     first = args[0] if args else None
-    args, kwargs = read_all(args), kwargs and read_all(kwargs)
+    if CLAIMS:
+        args, kwargs = read_all((args, kwargs))
+    is_usual = not kwargs and type(function) is DISPATCHER and _are_operands(args)
+    if is_usual and _goes_straight(function, len(args)):
+        result = settled(dispatch.call(function, args, {}), args)
+        return first if result is args[0] else result
     given = (*args, *kwargs.values()) if kwargs else args
     if not holds_tensor(given) or _only_moves_objects(function, args, kwargs):
         return _without_tensors(function, args, kwargs)
@@ -101,6 +106,26 @@ def call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     elif function in (np.any, np.count_nonzero):
         caches.check_zero(args[0])
     return first if args and result is args[0] else result
+
+
+def _are_operands(args: Value) -> bool:
+    """Whether they are Tensors, numbers and plain arrays of numbers, with at least one Tensor."""
+    has_tensor = False
+    for each in args:
+        if (kind := type(each)) is Tensor:
+            has_tensor = True
+        elif kind not in NUMBERS and (kind is not np.ndarray or each.dtype.hasobject):
+            return False
+    return has_tensor
+
+
+@functools.lru_cache(maxsize=1024)
+def _goes_straight(function: Value, count: int) -> bool:
+    """Whether the tape needs no help with a call of so many operands."""
+    if count > _place_of_out(function):
+        return False
+    special = {*CONSTRUCTORS, *_WRITERS, *_LIKES, *_COMPARISONS, np.any, np.count_nonzero}
+    return not (function in special or _takes_values(function) or _lacks_a_rule(function))
 
 
 def _without_tensors(function: Function, args: Value, kwargs: dict[str, Value]) -> Value:

@@ -104,7 +104,7 @@ _NARROW = {"float16": "float16", "float32": "float32", "complex64": "float32"}
 
 def _binary(node: str) -> Function:
     op = _ARITHMETIC[node]
-    apply, reflected, subtracts = op.apply, op.reflected, node == "Sub"
+    apply, subtracts = op.apply, node == "Sub"
 
     def binary(left: Value, right: Value) -> Value:
         first, second = type(left), type(right)
@@ -113,7 +113,9 @@ def _binary(node: str) -> Function:
         if first not in _OPERANDS or second not in _OPERANDS:
             return _on_objects(node, op, left, right)
         if first is np.ndarray or second is np.ndarray:
-            if _has_objects(left) or _has_objects(right):
+            if (first is np.ndarray and left.dtype.hasobject) or (
+                second is np.ndarray and right.dtype.hasobject
+            ):
                 return _elementwise(node, left, right)
             if CLAIMS:
                 left, right = read(left), read(right)
@@ -125,7 +127,7 @@ def _binary(node: str) -> Function:
         elif first is Tensor:
             result = apply(left, right)
         else:  # which spares NumPy's search for an override
-            result = getattr(right, reflected)(left)
+            result = getattr(right, op.reflected)(left)
         if subtracts:
             caches.note_difference(left, right, result)
         return result

@@ -36,10 +36,12 @@ from gradbridge.autodiff._transforms.differentiable.subclasses import (
     objects_in,
 )
 from gradbridge.autodiff._transforms.differentiable.values import (
+    ATOMS,
     each_item,
     holds_tensor,
     is_array,
     is_scalar,
+    made,
     plain,
     read_all,
     type_of,
@@ -146,6 +148,8 @@ def wrapped(result: Value, inputs: Iterable[Value], context: Value) -> Value:
 
 def function_call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """One of NumPy's functions that other classes can override."""
+    if not kwargs and subclasses.DATA.issuperset(map(type, args)):
+        return numpy_calls.call(function, *args)
     if not (objects := list(objects_in((*args, *kwargs.values())))):
         return numpy_calls.call(function, *args, **kwargs)
     overriding = _overriding(objects, "__array_function__")
@@ -194,6 +198,8 @@ def _converting(function: Function, args: Value, kwargs: dict[str, Value]) -> Va
 def _other_call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """A function or a class of NumPy's that has no protocol."""
     given = (*args, *kwargs.values())
+    if ATOMS.issuperset(map(type, given)) and not getattr(function, "__closure__", None):
+        return made(function(*args, **kwargs))
     objects = list(objects_in(given))
     if _is_python(function) and not numpy_calls.has_stand_in(function):
         follows = objects or any(map(callable, given)) or getattr(function, "__closure__", None)
@@ -243,6 +249,7 @@ def _is_unchanged(array: np.ndarray, result: Value) -> bool:
     return data.shape == array.shape and np.may_share_memory(data, base_view(array))
 
 
+@functools.lru_cache(maxsize=256)
 def _for_ufunc(ufunc: np.ufunc) -> Function | None:
     if getattr(np, ufunc.__name__, None) is ufunc:
         return numpy_calls.with_short_path(ufunc, functools.partial(ufunc_call, ufunc, "__call__"))

@@ -101,7 +101,11 @@ def holds_tensor(value: Value) -> bool:
 
 
 def is_tracked(value: Value) -> bool:
-    return holds(lambda each: each._node is not None, value) and MODES.get().grad
+    return holds(_has_node, value) and MODES.get().grad
+
+
+def _has_node(tensor: Tensor) -> bool:
+    return tensor._node is not None
 
 
 def plain(value: Value) -> Value:
@@ -173,6 +177,8 @@ def settled(result: Value, given: tuple[Value, ...]) -> Value:
 
     Not if one of the arguments is such a Tensor, since the result may be a view of it.
     """
+    if type(result) is Tensor and result._known_node is not None:
+        return result
     if type(result) is tuple:
         return tuple(settled(each, given) for each in result)
     if _is_discrete_tensor(result) and not holds(_is_discrete_tensor, given):
