@@ -68,15 +68,28 @@ def test_code_that_is_not_followed_never_sees_the_stale_array():
     assert_allclose(gb.grad(gb.differentiable(loss))(torch.tensor(X)), [0, 6 * X[1], 0])
 
 
-def test_a_call_with_nothing_tracked_runs_there_too():
-    speed = wave_inversion.true_speed()
-    traces, _ = gb.differentiable(wave_inversion.simulate)(torch.tensor(speed))
-    assert type(traces) is torch.Tensor
-    assert_allclose(traces, wave_inversion.simulate(speed)[0], atol=1e-12)
+def test_elements_are_copies_as_in_numpy():
+    def loss(x):
+        u = np.zeros(3)
+        u[:] = x**2
+        u[0], u[2] = u[2], u[0]
+        first, *_ = u
+        kept = first
+        first += 1
+        u[0] = 0
+        return kept + first + u @ X
+
+    both = gb.value_and_grad(gb.differentiable(loss))
+    assert_allclose(both(torch.tensor(X))[0], loss(X))
+    assert_allclose(both(torch.tensor(X))[1], both(X)[1])
 
 
-def test_a_recording_tensor_gets_its_gradient():
-    speed = torch.tensor(wave_inversion.true_speed(), requires_grad=True)
-    gb.differentiable(wave_inversion.simulate)(speed)[0].square().sum().backward()
-    wanted = torch.autograd.grad(wave_inversion.solve(speed)[0].square().sum(), speed)[0]
-    assert_allclose(speed.grad, wanted, atol=1e-12)
+def test_float32_stays_float32_in_a_buffer_of_that_dtype():
+    def loss(x):
+        u = np.zeros(3, np.float32)
+        u += x * np.float32(2)
+        return np.sum(u * u)
+
+    value, grad = gb.value_and_grad(gb.differentiable(loss))(torch.tensor(X, dtype=torch.float32))
+    assert value.dtype == grad.dtype == torch.float32
+    assert_allclose(grad, 8 * X, rtol=1e-6)

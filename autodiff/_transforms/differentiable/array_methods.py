@@ -168,8 +168,8 @@ _AS_FUNCTIONS = {"choose", "clip", "dot", "searchsorted"}
 def missing(x: Tensor, name: str) -> Value:
     """An attribute of `np.ndarray` that a Tensor over NumPy lacks, or has with another meaning."""
     found = getattr(x._data if name in ("flags", "strides") else plain(x), name)  # or its error
-    if name == "flat":
-        return x.flat
+    if name == "flat" or (name == "data" and not is_tracked(x)):
+        return getattr(x, name)
     if name in _OF_TENSORS or name in _OF_ALL or (callable(found) and hasattr(Tensor, name)):
         return MethodType(_Method(name), x)
     if name in ("flags", "strides", "__array_priority__", "__doc__"):

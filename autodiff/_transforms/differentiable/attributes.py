@@ -57,6 +57,7 @@ _RAW_MEMORY = frozenset({"data", "ctypes", "__array_interface__", "__array_struc
 _AS_IN_NUMPY = frozenset(
     x for x in dir(Tensor) if x[0] != "_" and x not in ("data", "flags", "flat")
 )
+_OF_BUFFERS = _RAW_MEMORY | (_AS_IN_NUMPY - {*dir(np.ndarray)})  # such as `detach`
 _ONLY_OF_ARRAYS = frozenset(dir(np.ndarray)) - {*dir(float), *dir(complex)}
 
 
@@ -64,13 +65,13 @@ def attribute(owner: Value, name: str) -> Value:
     """`owner.name`."""
     kind = type(owner)
     if kind is np.ndarray:  # its views are found by their memory, and its methods when called
-        return getattr(owner, name) if name not in _RAW_MEMORY else _raw_memory(owner, name)
+        return getattr(owner, name) if name not in _OF_BUFFERS else _of_buffer(owner, name)
     if kind in _WITHOUT_CODE:
         return getattr(owner, name)
     if kind is Tensor:
         return _of_tensor(owner, name)
     try:
-        getter = kind.__getattribute__
+        getter: Function = kind.__getattribute__
         if getter is object.__getattribute__ and type(lookup(kind, name)) in _INERT:
             return getter(owner, name)
         if type(getter) is FunctionType:
@@ -82,9 +83,9 @@ def attribute(owner: Value, name: str) -> Value:
     return invoke(owner, "__getattr__", name)
 
 
-def _raw_memory(array: np.ndarray, name: str) -> Value:
+def _of_buffer(array: np.ndarray, name: str) -> Value:
     tensor = read(array)
-    return getattr(array, name) if tensor is array else array_methods.missing(tensor, name)
+    return getattr(array, name) if tensor is array else _of_tensor(tensor, name)
 
 
 def _of_tensor(tensor: Tensor, name: str) -> Value:
@@ -113,7 +114,7 @@ def _default_get(owner: Value, name: str) -> Value:
     if found is MISSING or type(found) is GetSetDescriptorType:
         if CLAIMS and found is not MISSING:
             if found.__objclass__ is np.ndarray and name in _RAW_MEMORY:
-                return _raw_memory(subclasses.base_view(owner), name)
+                return _of_buffer(subclasses.base_view(owner), name)
             if kind is np.nditer or packages.is_users(found.__objclass__.__module__):
                 return _compiled_property(found, owner)
         compiled = next(x for x in kind.__mro__ if not is_followed(x.__getattribute__))

@@ -49,6 +49,7 @@ from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
     ATOMS,
     plain,
+    synchronized,
     type_of,
     values_of,
 )
@@ -287,7 +288,7 @@ def _set(original: Function, values: Iterable[Value] = (), /) -> Value:
     """Tensors hash by identity, so equal ones would all be kept."""
     distinct: dict[Value, Value] = {}
     for each in iterated(values):
-        distinct.setdefault(plain(each), each)
+        distinct.setdefault(plain(synchronized(each)), each)
     return original(distinct.values())
 
 
@@ -337,7 +338,7 @@ def _for_sequence_method(method: Value) -> Function | None:
             stores.note_attributes(owner)
         elif name in ("pop", "remove", "sort", "reverse", "clear", "__delitem__"):
             stores.note_shift(owner)
-        return method(*args, **kwargs)
+        return method(*synchronized(args), **kwargs)
 
     return call
 
@@ -358,7 +359,7 @@ def _for_table_method(method: Value) -> Function | None:
 
     def call(*args: Value, **kwargs: Value) -> Value:
         if name in _KEYED_METHODS and args:
-            caches.check_key(owner, args[0])
+            caches.check_key(owner, synchronized(args[0]))
         if name == "__getitem__" and not dict.__contains__(owner, args[0]):
             if is_followed(lookup(type(owner), "__missing__")):
                 return invoke(owner, "__missing__", *args)
@@ -374,7 +375,7 @@ def _for_table_method(method: Value) -> Function | None:
             args, kwargs = (*args[:skipped], given), {}
         elif name in ("update", "union", "__init__"):
             args = tuple(map(iterated, args))
-        return method(*args, **kwargs)
+        return method(*synchronized(args), **kwargs)
 
     return call
 

@@ -31,7 +31,7 @@ from gradbridge.autodiff._transforms.differentiable.packages import (
     treatment,
 )
 from gradbridge.autodiff._transforms.differentiable.session import SESSION, Value
-from gradbridge.autodiff._transforms.differentiable.values import read_all
+from gradbridge.autodiff._transforms.differentiable.values import ELSEWHERE, read_all, synchronized
 
 Resolver = Callable[[Value], Function | None]  # from a callee to what is called, if it knows
 
@@ -39,7 +39,7 @@ STAND_INS: dict[Function, Function] = {}  # by the function or class that each r
 BY_TYPE: dict[type, Resolver] = {}  # by the callee's class, or a base of that
 BY_OWNER: dict[type, Resolver] = {}  # for compiled methods, by a class of their `self`
 GENERATED: list[Resolver] = []  # for functions without source whose meaning is known
-BY_TREATMENT: dict[Treatment, Resolver] = {Treatment.BLIND: lambda function: function}
+BY_TREATMENT: dict[Treatment, Resolver] = {}
 
 DISPATCHER = type(np.sum)  # a function of NumPy's that has the `__array_function__` protocol
 _WITH_PYTHON_FOLLOWED = Treatment.FOLLOWED, Treatment.NUMPY
@@ -95,6 +95,13 @@ def by_module(function: Value) -> Function:
 def _treated(function: Value, how: Treatment) -> Function:
     resolve = BY_TREATMENT.get(how)
     return (resolve and resolve(function)) or functools.partial(_opaque, function)
+
+
+def _for_blind(function: Function) -> Function:
+    """It is called from the user's own frame, where it may look, unless a buffer needs copying."""
+    if not ELSEWHERE:
+        return function
+    return lambda *args, **kwargs: function(*synchronized(args), **kwargs)
 
 
 def _opaque(function: Function, /, *args: Value, **kwargs: Value) -> Value:
@@ -178,6 +185,7 @@ def _for_partial(function: Value) -> Function | None:
     return functools.partial(callee(function.func), *function.args, **function.keywords)
 
 
+BY_TREATMENT[Treatment.BLIND] = _for_blind
 BY_TYPE.update(
     {
         MethodType: _for_bound,

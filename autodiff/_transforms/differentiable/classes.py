@@ -14,7 +14,7 @@ from gradbridge.autodiff._transforms.differentiable import caches, refusals, sou
 from gradbridge.autodiff._transforms.differentiable.calls import callee
 from gradbridge.autodiff._transforms.differentiable.packages import Treatment, treatment
 from gradbridge.autodiff._transforms.differentiable.session import Value
-from gradbridge.autodiff._transforms.differentiable.values import ATOMS, plain
+from gradbridge.autodiff._transforms.differentiable.values import ATOMS, element, over_numpy, plain
 from gradbridge.autodiff._writes.buffers import read
 
 MISSING: Value = object()
@@ -136,15 +136,16 @@ def iterated(value: Value) -> Value:
     if (kind := type(value)) is Tensor:
         if not value.ndim:
             iter(plain(value))  # raises Python's own error
-        return value
+        return value if over_numpy(value) else _rows(value)
     if kind is np.ndarray:
         return _rows(value) if value.ndim and value.dtype.kind in "fc" else value
     return followed(value)
 
 
-def _rows(array: np.ndarray) -> Iterator[Value]:
+def _rows(array: Value) -> Iterator[Value]:
     """A plain array may become a buffer while its loop is running."""
-    return (read(array)[index] for index in range(len(array)))
+    for index in range(len(array)):
+        yield element(now, index) if type(now := read(array)) is Tensor else array[index]
 
 
 def construct(kind: Value, /, *args: Value, **kwargs: Value) -> Value:

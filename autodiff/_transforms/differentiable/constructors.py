@@ -54,6 +54,8 @@ def _array(
             if copy is False:
                 raise ValueError("Unable to avoid copy while creating an array as requested.")
             result = result.copy(order or "K") if result.ndim else result.copy()[...]
+    elif result is object and copy:
+        result = result.copy()
     elif order == "F":
         result = result.copy("F")
     if dtype is not None:

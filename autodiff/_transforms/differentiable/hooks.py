@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import attributes, boundary, items
 from gradbridge.autodiff._transforms.differentiable import library_calls as library_calls
@@ -35,16 +36,18 @@ from gradbridge.autodiff._transforms.differentiable.refusals import caught
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.stores import note_variables
 from gradbridge.autodiff._transforms.differentiable.values import (
+    ELSEWHERE,
     PYTHON_NUMBERS,
     holds_tensor,
     plain,
+    synchronized,
 )
 from gradbridge.autodiff._writes.buffers import CLAIMS, read
 
 __all__ = [
     "Compared", "assigned", "attribute", "callee", "caught", "compare", "distinct", "followed",
     "in_place", "indexed", "iterated", "looped", "matched", "note_variables", "shown", "spread",
-    "target_of", "unary", "unpacked",
+    "synchronized", "target_of", "unary", "unpacked",
 ]  # fmt: skip
 
 globals().update(BINARY)  # `Add`, `Sub` and the other operators
@@ -55,8 +58,10 @@ _KINDS_OF_VALUE = re.compile(r"\b(ndarray|generic|[Nn]umber|Real|inexact|(float|
 def indexed(container: Value, by_name: bool = False) -> Value:
     """What to index in order to read. A Python number raises, as in the plain call."""
     kind = type(container)
-    if kind is Tensor:
+    if kind is Tensor and container._adapter is NUMPY:
         return plain(container) if id(container) in PYTHON_NUMBERS else container
+    if ELSEWHERE:
+        return assigned(container)
     if kind is np.ndarray:
         return read(container)
     return (

@@ -18,6 +18,7 @@ from gradbridge.autodiff._transforms.differentiable.constructors import grid
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
     destination,
+    element,
     holds_tensor,
     is_scalar,
     is_tracked,
@@ -25,6 +26,7 @@ from gradbridge.autodiff._transforms.differentiable.values import (
     read_all,
     rounded,
     stacked,
+    synchronized,
     values_of,
 )
 from gradbridge.autodiff._writes.buffers import read
@@ -40,13 +42,13 @@ _INDEX_TRICKS: dict[int, Function] = {
 
 def get_item(container: Value, key: Value) -> Value:
     """`container[key]`."""
-    kind = type(container)
+    kind, key = type(container), synchronized(key)
     if kind is dict:
         caches.check_key(container, key)
     if kind is dict or kind in SEQUENCES:
         return container[key]
     if kind is Tensor or kind is np.ndarray:
-        return read(container)[key]
+        return element(now, key) if type(now := read(container)) is Tensor else container[key]
     if kind is np.flatiter:
         return read(subclasses.base_view(container.base)).flat[key]
     if trick := _INDEX_TRICKS.get(id(container)):
@@ -63,7 +65,7 @@ def get_item(container: Value, key: Value) -> Value:
 
 def set_item(container: Value, key: Value, value: Value) -> None:
     """`container[key] = value`."""
-    kind = type(container)
+    kind, key = type(container), synchronized(key)
     if kind is Tensor or kind is np.ndarray or kind is np.flatiter:
         set_elements(container, key, value)
     elif kind is list or kind is dict:

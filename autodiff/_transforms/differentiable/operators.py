@@ -42,15 +42,17 @@ from gradbridge.autodiff._transforms.differentiable.values import (
     holds_tensor,
     is_array,
     is_number,
-    is_scalar,
     made,
     over_numpy,
     plain,
     read_all,
+    rebinds,
     stacked,
+    synchronized,
     type_of,
     values_of,
 )
+from gradbridge.autodiff._writes.assign import open_for_writes
 from gradbridge.autodiff._writes.buffers import CLAIMS, read
 
 
@@ -267,7 +269,7 @@ def _takes_over(other: Value, array: Value, *, in_place: bool) -> bool:
 def in_place(node: str, target: Value, value: Value) -> Value:
     """What `target += value` assigns."""
     op, kind = _ARITHMETIC[node], type(target)
-    if kind in ATOMS or is_scalar(target):
+    if kind in ATOMS or rebinds(target):
         return BINARY[node](target, value)
     update = getattr(operator, f"__i{op.name}__")
     if kind in _OPERANDS and type(value) in _OPERANDS:
@@ -277,6 +279,8 @@ def in_place(node: str, target: Value, value: Value) -> Value:
         value = stacked(read(value))
         if type(written := destination(target, value)) is not Tensor:
             return update(target, plain(value))
+        if not written.ndim and not over_numpy(written):
+            open_for_writes(written)  # so it stays an array, and the next `+=` writes too
         result = update(written, read(value))
         return target if result is written else result
     if _scipy.belongs(target) or (kind in _OPERANDS and _scipy.belongs(value)):
@@ -346,7 +350,7 @@ def _in_sequence(node: str, left: Value, right: Value) -> Value:
 def _contains(container: Value, value: Value) -> bool:
     kind = type(container)
     if kind in (dict, set, frozenset):
-        caches.check_key(container, value)
+        caches.check_key(container, synchronized(value))
     elif kind in (list, tuple, deque):
         if type(value) in ATOMS and ATOMS.issuperset(map(type, container)):
             return value in container

@@ -231,6 +231,15 @@ class Rewriter(ast.NodeVisitor):
             node.values = [_hook("spread", x, x) if key is None else x for key, x in pairs]
             if all(isinstance(each, ast.Constant | None) for each in node.keys):
                 return node
+            node.keys = [key and _hook("synchronized", key, key) for key in node.keys]
+        elif isinstance(node, ast.Set):
+            node.elts = [
+                x if type(x) is ast.Starred else _hook("synchronized", x, x) for x in node.elts
+            ]
+        elif isinstance(node, ast.DictComp):
+            node.key = _hook("synchronized", node.key, node.key)
+        else:
+            node.elt = _hook("synchronized", node.elt, node.elt)
         return _hook("distinct", node, node)
 
     visit_Dict = visit_DictComp = visit_Set = visit_SetComp = _keyed

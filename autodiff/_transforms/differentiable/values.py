@@ -6,18 +6,22 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeTypeError
-from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.differentiable.packages import is_users
 from gradbridge.autodiff._transforms.differentiable.session import SESSION, Session, Value
-from gradbridge.autodiff._writes.buffers import CLAIMS, buffer_of, new_buffer, read
+from gradbridge.autodiff._writes.buffers import CLAIMS, Buffer, buffer_of, new_buffer, read
+from gradbridge.autodiff._writes.calls import as_value
+from gradbridge.autodiff._writes.memory import is_written
 
 NUMBERS = frozenset({bool, int, float, complex, *np.sctypeDict.values()}) - {np.void, np.object_}
 ATOMS = NUMBERS | {str, bytes, type(None), range}  # none has a part, or code of its own
 
 # By id, the Tensors that stand for Python's numbers.
 PYTHON_NUMBERS: dict[int, weakref.ref[Tensor]] = {}
+ELSEWHERE: weakref.WeakSet[Buffer] = weakref.WeakSet()  # the buffers that live in another library
 _HOLDERS = frozenset({Tensor, np.ndarray, list, tuple, dict})
 
 
@@ -43,6 +47,23 @@ def over_numpy(value: Value) -> bool:
 def is_array(value: Value) -> bool:
     """Whether it is a plain array, of any subclass. Unlike `isinstance`, it runs no user code."""
     return issubclass(type(value), np.ndarray)
+
+
+def element(tensor: Tensor, key: Value) -> Tensor:
+    """`tensor[key]`. One element is a copy, as in NumPy, though other libraries give a view."""
+    result = tensor[key]
+    is_view = tensor._adapter is not NUMPY and not result.ndim
+    return as_value(result) if is_view and all(x is not ... for x in leaves_of(key)) else result
+
+
+def rebinds(value: Value) -> bool:
+    """Whether `+=` leaves a Tensor alone, as it does a scalar of NumPy's.
+
+    Other libraries have no scalars. There, a tracked result without axes stands for one.
+    """
+    if type(value) is not Tensor or value._adapter is NUMPY:
+        return is_scalar(value)
+    return not value.ndim and value._node is not None and not is_written(value)
 
 
 def type_of(value: Value) -> type:
@@ -153,7 +174,7 @@ def destination(target: Value, source: Value) -> Value:
     if type(target) is not np.ndarray or target.dtype.kind not in "fc":
         return target
     if (buffer := buffer_of(target)) is None:
-        foreign = [x for x in leaves_of(source) if type(x) is Tensor and x._adapter is not NUMPY]
+        foreign = list(filter(_is_elsewhere, leaves_of(source)))
         if not foreign and not is_tracked(source):
             return target
         session, root = running_session(), NUMPY.root(target)
@@ -163,8 +184,31 @@ def destination(target: Value, source: Value) -> Value:
             session.before[id(root)] = root.copy()
         buffer = new_buffer(target, session.buffers)
         if foreign:
-            buffer.move_to(adapter := foreign[0]._adapter, adapter.device_of(foreign[0]._data))
+            data = foreign[0]._data if type(foreign[0]) is Tensor else foreign[0]
+            buffer.move_to(adapter := owner_of(data), adapter.device_of(data))
+            ELSEWHERE.add(buffer)
     return buffer.tensor(target)
+
+
+def _is_elsewhere(value: Value) -> bool:
+    """Whether it is a Tensor of another library that has writes, or any array on a GPU."""
+    if type(value) is Tensor:
+        return value._adapter is not NUMPY and value._adapter.has_views
+    if type(value) in ATOMS or (adapter := adapter_of(value)) is None:
+        return False
+    return adapter.has_views and adapter.device_of(value) != "cpu"
+
+
+def synchronized(value: Value) -> Value:
+    """`value`, for a container that calls its `__hash__`, `__eq__` or `__index__` unfollowed.
+
+    Those may read plain arrays, so the buffers that live in another library are copied back first.
+    """
+    if ELSEWHERE and any(is_users(type(each).__module__) for each in leaves_of(value)):
+        for buffer in list(ELSEWHERE):
+            if buffer.call.is_open:
+                buffer.refresh()
+    return value
 
 
 def is_discrete(array: Value) -> bool:
