@@ -5,6 +5,11 @@ that the caller has not loaded.
 """
 
 from gradbridge.autodiff._scipy.dense_matrix import DenseMatrix
-from gradbridge.autodiff._scipy.dispatch import belongs, functions_with_rules, replacement
+from gradbridge.autodiff._scipy.dispatch import (
+    belongs,
+    functions_with_rules,
+    lacks_rule,
+    replacement,
+)
 
-__all__ = ["DenseMatrix", "belongs", "functions_with_rules", "replacement"]
+__all__ = ["DenseMatrix", "belongs", "functions_with_rules", "lacks_rule", "replacement"]

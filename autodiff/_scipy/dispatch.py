@@ -67,6 +67,20 @@ def replacement(callee: Function) -> Function:
         return callee
     if getattr(callee, "__module__", None) == "_operator":
         return functools.partial(_operate, callee)
+    function, receiver = _unbound(callee)
+    return lambda *args, **kwargs: call_rule(function, (*receiver, *args), kwargs, callee)
+
+
+def lacks_rule(callee: Function) -> bool:
+    """Whether `replacement` would refuse a callee of SciPy's that is given tracked values."""
+    function = _unbound(callee)[0]
+    return (
+        not isinstance(callee, StandIn) and function not in RULES and not _is_on_the_tape(function)
+    )
+
+
+def _unbound(callee: Function) -> tuple[Function, tuple[object, ...]]:
+    """The function that a rule would be declared for, and the `self` that it would be given."""
     _load(_module_of(callee))
     function: Any = callee
     receiver: tuple[object, ...] = ()
@@ -76,7 +90,7 @@ def replacement(callee: Function) -> Function:
             function, receiver = getattr(callee, "__func__", unbound), (callee.__self__,)
     elif inspect.isfunction(type(callee).__call__) and not isinstance(callee, type):
         function, receiver = type(callee).__call__, (callee,)
-    return lambda *args, **kwargs: call_rule(function, (*receiver, *args), kwargs, callee)
+    return function, receiver
 
 
 def call_rule(

@@ -109,6 +109,12 @@ def control_dc_gain(p):
     return control.ss([[-p[0], 1], [0, -p[1]]], [[0], [p[2]]], [[1, 0]], 0).dcgain()
 
 
+def control_poles(p):
+    import control
+
+    return control.poles(control.tf([1], [1, p[0], p[1]])).real.sum()
+
+
 def control_lyapunov(p):
     import control
 
@@ -257,6 +263,13 @@ def pandas_shifts(p):
 
     series = pd.Series(p[0] + np.sin(p[1] * T))
     return (series.shift(1).fillna(0) * series).sum() + series.clip(upper=1.5).sum()
+
+
+def pandas_alignment(p):
+    import pandas as pd
+
+    total = pd.Series(p**2, index=[0, 1, 2]) + pd.Series(T[:3], index=[1, 2, 3])
+    return total.sum() + sum(row.a for row in pd.DataFrame({"a": p}).itertuples())
 
 
 def pandas_rolling(p):

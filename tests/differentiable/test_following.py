@@ -22,6 +22,7 @@ import pytest
 from libraries import run_python
 from numpy.testing import assert_allclose
 from plain_call import X, assert_right
+from scipy import stats
 
 import gradbridge as gb
 
@@ -303,6 +304,8 @@ def _falls_back(x):
         (lambda x: np.frombuffer(x.tobytes()), "tobytes has no derivative"),
         (lambda x: np.asarray(x.data), "data has no derivative"),
         (lambda x: array.array("d", x)[0], r"rules=\{array.array: gb.primitive\(array.array, vjp"),
+        (lambda x: float(str(x[0])), "into the text '0.7' and back"),
+        (lambda x: stats.linregress(X, x**2).slope, "follow scipy.stats.linregress, where"),
         (_falls_back, "cannot follow json.dumps"),
         (_swallows, "cannot follow json.dumps"),
         (_in_a_package, r"This was in test_following._in_a_package.*rules=\{"),

@@ -14,12 +14,14 @@ import numbers
 import operator
 import statistics
 import warnings
+import weakref
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from plain_call import X, assert_right, functions_of
+from scipy import constants, signal, stats
 
 import gradbridge as gb
 
@@ -647,6 +649,21 @@ class _Decay:
 
 def a_replaced_dataclass(x):
     return dataclasses.replace(_Decay(x[0]), time=x[1]).left
+
+
+def roundabout_ways_to_a_buffer(x):
+    u = _filled(x)
+    total = (weakref.proxy(u) * 2).sum() + u[1:].base.sum() + (x * 2)[1:].base.sum()
+    total += np.array([u, None], dtype=object)[0].sum() + np.ones(3).max(initial=u[2])
+    total += np.frompyfunc(lambda a: a * u.sum(), 1, 1)(X).sum() + (2.0).__mul__(u[0])
+    return total + sum(u.flat) + operator.methodcaller("sum")(u) + sum(collections.deque(u))
+
+
+def scipys_own_python(x):
+    poles = signal.tf2zpk([1.0], [1, 3 * x[1], x[0]])[1]
+    return (
+        stats.gmean(x) + stats.skew(x) + constants.convert_temperature(x[0], "C", "F") + max(poles)
+    )
 
 
 def objects_cast_to_floats(x):

@@ -63,7 +63,7 @@ def test_code_that_is_not_followed_never_sees_the_stale_array():
     def loss(x):
         level = Level()
         level.u[0] = x[0]
-        return [x[0], x[1] ** 2][level] * {0: 1.0, 1: 3.0}[level]
+        return [x[0], x[1] ** 2][level] * (4 - len({level, 1}))
 
     assert_allclose(gb.grad(gb.differentiable(loss))(torch.tensor(X)), [0, 6 * X[1], 0])
 

@@ -1,5 +1,6 @@
 """What one call leaves in the user's objects, and what the next call makes of it."""
 
+import functools
 import math
 from collections import deque
 from types import SimpleNamespace
@@ -76,6 +77,13 @@ def test_views_stay_views_and_no_graph_is_kept():
     assert type(solver.inner) is np.ndarray and np.shares_memory(solver.inner, solver.state)
 
 
+def test_so_is_what_several_calls_have_appended():
+    history = []
+    step = gb.differentiable(lambda x: history.append(2 * x) or x.sum())
+    gb.grad(lambda x: step(x) + step(x))(X)
+    assert [type(each) for each in history] == [np.ndarray] * 2
+
+
 def test_every_kind_of_place_is_left_plain():
     places = {
         "rows": [[0.0] for _ in range(6000)],
@@ -140,6 +148,25 @@ def test_a_hit_within_one_call_is_right_or_raises(name):
     assert_allclose(gb.grad(gb.differentiable(lambda x: sines(x) + sines(x * 1)))(X), 2 * np.cos(X))
     with pytest.raises(gb.BridgeError, match="a cache"):
         slope(X + 1, X + 1)
+
+
+def test_a_key_that_hashes_by_the_values_of_a_buffer():
+    class Point:
+        def __init__(self, x):
+            self.u = np.zeros(3)
+            self.u[:] = x
+
+        def __hash__(self):
+            return hash(self.u.tobytes())
+
+        def __eq__(self, other):
+            return np.array_equal(self.u, other.u)
+
+    sines, table = functools.cache(lambda point: np.sin(point.u).sum()), {Point(X): 1.0}
+    sines(Point(X))
+    assert_right(lambda x: sines(Point(x)))
+    with pytest.raises(gb.BridgeError, match="a cache"):
+        gb.grad(gb.differentiable(lambda x: table.get(Point(x), x[0])))(X)
 
 
 def test_equal_values_are_no_hit_if_they_are_constants_or_share_their_gradient():

@@ -95,7 +95,6 @@ REFUSED = [
     (lambda x: special.ive(0, x * 1j), "ive of a complex number"),
     (lambda x: stats.gamma.cdf(1.0, x), "gamma.cdf with a tracked a"),
     (lambda x: stats.rice.pdf(x, 1.0), "scipy.stats.rice.pdf"),
-    (lambda x: stats.norm.rvs(x), "scipy.stats.norm.rvs"),
     (lambda x: stats.norm(x).var(), "var has no derivative"),
     (lambda x: stats.poisson.ppf(0.5, x), "ppf with a tracked mu"),
     (lambda x: stats.multivariate_normal.pdf(X, x, RANK_ONE, True), "singular covariance"),

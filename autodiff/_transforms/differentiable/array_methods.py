@@ -31,15 +31,17 @@ from gradbridge.autodiff._transforms.differentiable.subclasses import as_array, 
 from gradbridge.autodiff._transforms.differentiable.values import (
     destination,
     holds_tensor,
+    is_scalar,
     is_tracked,
     made,
     over_numpy,
     plain,
     read_all,
+    running_session,
     settled,
     values_of,
 )
-from gradbridge.autodiff._writes.buffers import CLAIMS, read
+from gradbridge.autodiff._writes.buffers import CLAIMS, plain_view, read
 
 
 def _is_class(kind: Value) -> bool:
@@ -133,7 +135,6 @@ _OF_TENSORS: dict[str, Function] = {
     "__array__": _to_array,
     "__array_namespace__": lambda x, api_version=None: np,
     "__copy__": lambda x: x.copy("K"),
-    "__deepcopy__": lambda x, memo: x.copy("K"),
     "setflags": lambda x, write=None: None,  # code that runs on plain arrays respects its own locks
 }
 # What is the same for every kind of array.
@@ -175,7 +176,8 @@ def missing(x: Tensor, name: str) -> Value:
     if name in ("flags", "strides", "__array_priority__", "__doc__"):
         return found
     if name == "base":
-        return None if x._alias is None else x[...]  # enough to tell whether it is a view
+        is_view = x._alias is not None and x._data.base is not None and not is_scalar(x)
+        return NUMPY.root(plain_view(x, running_session().buffers)) if is_view else None
     if is_tracked(x):
         raise unsupported(f"An array's {name}", "Call detach() first if no gradient is wanted")
     return found
@@ -192,14 +194,16 @@ class _Method:
 def _call(array: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
     if name in _OF_ALL:
         return _OF_ALL[name](array, *args, **kwargs)
+    if name == "__deepcopy__" and array.dtype.kind != "O":
+        name, args = "copy", ("K",)
     if subclasses.is_subclass(array):
         return _of_subclass(array, name, args, kwargs)
     if name == "dot" and not kwargs and subclasses.DATA.issuperset(map(type, args)):
         return numpy_calls.call(np.dot, array, *args)
-    if args or kwargs:
+    if (args or kwargs) and name != "__deepcopy__":
         if name in _AS_FUNCTIONS and any(True for _ in subclasses.objects_in(args)):
             return overrides.implementation(getattr(np, name), (array, *args), kwargs)
-        args, kwargs = read_all(as_array(args)), kwargs and read_all(kwargs)
+        args, kwargs = read_all(as_array(args)), kwargs and subclasses.as_tensors(kwargs)
     target = destination(array, args) if name in ("fill", "put") else read(array)
     if kwargs.get("out") is not None:
         kwargs["out"] = destination(base_view(kwargs["out"]), (target, args))
@@ -223,10 +227,15 @@ def _of_plain(array: Value, name: str, args: Value, kwargs: dict[str, Value]) ->
     if array.dtype.kind == "O":
         if name == "astype" and holds_tensor(array):
             return numpy_calls.call(np.array, array, args[0] if args else kwargs["dtype"])
-        if CLAIMS and (name in _OF_SUBCLASSES or name in ("astype", "dot", "trace")):
+        if CLAIMS and (
+            name in _OF_SUBCLASSES or name in ("astype", "dot", "trace", "__deepcopy__")
+        ):
             boundary.check(getattr(array, name), [array])  # it runs the operators of the elements
     elif (args or kwargs) and holds_tensor((args, kwargs)):
-        if name in _AS_FUNCTIONS:
+        is_write = name in ("fill", "put")
+        if name in _AS_FUNCTIONS or (is_tracked((args, kwargs)) and not is_write):
+            if not hasattr(np, name):
+                raise unsupported(f"An array's {name} of tracked values", "Call detach() on them")
             return numpy_calls.call(getattr(np, name), array, *args, **kwargs)
         args, kwargs = values_of((args, kwargs))  # indices, or values for an array of integers
     result = getattr(array, name)(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 
 import numpy as np
@@ -40,6 +41,7 @@ from gradbridge.autodiff._transforms.differentiable.values import (
     over_numpy,
     plain,
     read_all,
+    referent,
     stacked,
     type_of,
 )
@@ -103,6 +105,8 @@ def _default_get(owner: Value, name: str) -> Value:
     kind = type(owner)
     if kind is super:
         return _inherited(owner, name)
+    if kind in weakref.ProxyTypes:
+        return attribute(referent(owner), name)
     found = lookup(kind, name, MISSING)
     if issubclass(kind, type):
         own = lookup(owner, name, MISSING)

@@ -6,6 +6,7 @@ and is refused if it could get at one in any other way.
 """
 
 import gc
+import weakref
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 
@@ -26,6 +27,7 @@ from gradbridge.autodiff._transforms.differentiable.values import (
     is_tracked,
     leaves_of,
     read_all,
+    referent,
     values_of,
 )
 from gradbridge.autodiff._writes.buffers import CLAIMS, buffer_of
@@ -132,6 +134,8 @@ def _parts(given: Iterable[Value]) -> Iterator[Value]:
             pending += np.ndarray.view(value, np.ndarray).ravel().tolist()
         elif kind in _ARRAYS_OF:
             pending.append(getattr(value, _ARRAYS_OF[kind], None))
+        elif kind in weakref.ProxyTypes or kind is weakref.ref:
+            pending.append(value() if kind is weakref.ref else referent(value))
         elif kind is Portable:
             pending.append(value._recipe)
         elif not issubclass(kind, _WITHOUT_PARTS) and not _is_closed(value):

@@ -43,7 +43,12 @@ from gradbridge.autodiff._transforms.differentiable.classes import (
     lookup,
     target_of,
 )
-from gradbridge.autodiff._transforms.differentiable.operators import BINARY, Compared, compare
+from gradbridge.autodiff._transforms.differentiable.operators import (
+    BINARY,
+    SPECIAL_METHODS,
+    Compared,
+    compare,
+)
 from gradbridge.autodiff._transforms.differentiable.rewrite import Pattern
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
@@ -397,6 +402,22 @@ def _for_blind_method(method: Value) -> Function | None:
     return None if method.__name__ in (*_ATTRIBUTE_METHODS, "__call__") else method
 
 
+def _for_number_method(method: Value) -> Function | None:
+    """`float.__add__` and its kin take a Tensor where they would take the number in its place."""
+    if method.__name__ not in SPECIAL_METHODS:
+        return _for_blind_method(method)
+
+    def call(other: Value, /, *rest: Value) -> Value:
+        if (result := method(plain(other), *rest)) is NotImplemented or type(other) is not Tensor:
+            return result
+        node, form = SPECIAL_METHODS[method.__name__]
+        number = method.__objclass__.__pos__(method.__self__)
+        operands = (other, number) if form == "r" else (number, other)
+        return BINARY[node](*operands) if node in BINARY else compare(node, *operands)
+
+    return call
+
+
 def _for_generator_method(method: Value) -> Function | None:
     return method if is_safe(method.__self__) else None
 
@@ -422,7 +443,7 @@ BY_TYPE.update(
     dict.fromkeys((operator.itemgetter, operator.attrgetter, operator.methodcaller), _for_getter)
 )
 _BLIND = (
-    *(int, float, complex, range, slice, BaseException, CellType, CoroutineType, MappingProxyType),
+    *(int, range, slice, BaseException, CellType, CoroutineType, MappingProxyType),
     *(FunctionType, MemberDescriptorType, classmethod, staticmethod, zip, map, enumerate),
     *map(type, (iter([]), iter(()), {}.keys(), {}.values(), {}.items())),
 )
@@ -430,4 +451,5 @@ BY_OWNER.update(dict.fromkeys((list, tuple, deque), _for_sequence_method))
 BY_OWNER.update(dict.fromkeys((dict, set, frozenset), _for_table_method))
 BY_OWNER.update(dict.fromkeys((str, bytes), _for_text_method))
 BY_OWNER.update(dict.fromkeys(_BLIND, _for_blind_method))
+BY_OWNER.update(dict.fromkeys((float, complex), _for_number_method))
 BY_OWNER[GeneratorType] = _for_generator_method

@@ -9,8 +9,10 @@ need not be the function's.
 Equality with a constant, such as the literal in `x == 0`, is left alone.
 """
 
+import contextlib
 import heapq
 from collections.abc import Collection
+from types import FunctionType
 
 import numpy as np
 
@@ -24,13 +26,17 @@ from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable.session import SESSION, Value
 from gradbridge.autodiff._transforms.differentiable.source import LITERALS
 from gradbridge.autodiff._transforms.differentiable.values import (
+    ATOMS,
     holds,
+    is_array,
     is_scalar,
     is_tracked,
+    leaves_of,
     read_all,
     stacked,
     values_of,
 )
+from gradbridge.autodiff._writes.buffers import CLAIMS, buffer_of
 
 _TOLERANCE = 1e-4  # a distance that is compared with no more than this is a test of equality
 _FLAT = 1e-7  # a relative slope below this is rounding, or what is left of an iteration
@@ -172,7 +178,7 @@ def check_key(table: Collection[Value], key: Value, *, storing: bool = False) ->
     session = SESSION.get()
     if session is None:
         return
-    if session.digests:
+    if session.digests or is_keyed_by_buffer(key):
         _check_digest(table, key, storing)
     tracked = type(key) in (Tensor, tuple) and _has_only_scalars(key)
     if not (tracked or session.keys):
@@ -188,21 +194,45 @@ def check_key(table: Collection[Value], key: Value, *, storing: bool = False) ->
         session.keys[id(table), value] = key
 
 
+def is_keyed_by_buffer(key: Value) -> bool:
+    """Whether the key has an object that may hash by the values of a buffer, as a quantity does."""
+    if not CLAIMS or type(key) in ATOMS:
+        return False
+    objects = [x for x in leaves_of(key) if type(type(x).__hash__) is FunctionType]
+    parts = [x for each in objects for x in (each, *getattr(each, "__dict__", {}).values())]
+    return any(is_array(x) and buffer_of(x) is not None for x in parts)
+
+
 def digest(source: Value, result: Value) -> Value:
     """Note a text or a finely rounded number that stands for tracked values, as a key may."""
     if (session := SESSION.get()) is not None and is_tracked(read_all(source)):
-        session.digests.add(result)
+        session.digests[result] = values_of(source) if is_scalar(source) else None
     return result
+
+
+def check_parsed(text: str) -> None:
+    """Raise if a tracked number comes back from a text that has all its digits."""
+    if (session := SESSION.get()) is not None and text in session.digests:
+        value = session.digests[text]
+        with contextlib.suppress(ValueError):  # which the caller's own conversion will raise
+            if value is not None and float(text) == value:
+                raise BridgeTypeError(
+                    f"A tracked number was turned into the text {text!r} and back, which would "
+                    "drop its gradient. Use the number itself, or call detach() first."
+                )
 
 
 def _check_digest(table: Collection[Value], key: Value, storing: bool) -> None:
     session: Value = SESSION.get()
     parts = key if type(key) is tuple else (key,)
-    if any(isinstance(x, str | float | int) and x in session.digests for x in parts):
+    is_digest = any(isinstance(x, str | float | int) and x in session.digests for x in parts)
+    if is_digest or is_keyed_by_buffer(key):
+        if not storing and (id(table), key) not in session.keys and key in table:
+            if is_digest or not any(each is key for each in table):
+                raise _equal_keys(key)
+            storing = True  # the table has this very object, and so is no cache of its values
         if storing:
             session.keys[id(table), key] = key
-        elif (id(table), key) not in session.keys and key in table:
-            raise _equal_keys(key)
 
 
 def distinct(table: Collection[Value]) -> Collection[Value]:

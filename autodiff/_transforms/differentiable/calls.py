@@ -87,9 +87,8 @@ def by_module(function: Value) -> Function:
     owner = getattr(function, "__self__", None)
     if isinstance(owner, ModuleType | None):
         return _treated(function, treatment(module_of(function)))
-    return _treated(
-        function, treatment((owner if isinstance(owner, type) else type(owner)).__module__)
-    )
+    kind = getattr(function, "__objclass__", owner if isinstance(owner, type) else type(owner))
+    return _treated(function, treatment(kind.__module__))
 
 
 def _treated(function: Value, how: Treatment) -> Function:

@@ -14,7 +14,13 @@ from gradbridge.autodiff._transforms.differentiable import caches, refusals, sou
 from gradbridge.autodiff._transforms.differentiable.calls import callee
 from gradbridge.autodiff._transforms.differentiable.packages import Treatment, treatment
 from gradbridge.autodiff._transforms.differentiable.session import Value
-from gradbridge.autodiff._transforms.differentiable.values import ATOMS, element, over_numpy, plain
+from gradbridge.autodiff._transforms.differentiable.values import (
+    ATOMS,
+    element,
+    over_numpy,
+    plain,
+    referent,
+)
 from gradbridge.autodiff._writes.buffers import read
 
 MISSING: Value = object()
@@ -61,7 +67,7 @@ def is_followed(method: Value) -> bool:
 
 def invoke(instance: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
     """Call a special method, which Python looks up on the class."""
-    method = lookup(kind := type(instance), name)
+    method = lookup(kind := type(instance := referent(instance)), name)
     if is_followed(method):
         return callee(method)(instance, *args, **kwargs)
     return callee(bind(method, instance, kind))(*args, **kwargs)

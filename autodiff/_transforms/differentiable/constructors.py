@@ -67,12 +67,12 @@ def _without_gradient(
     source: Value, dtype: np.dtype, copy: bool | None, order: Value, ndmin: int
 ) -> Value:
     if dtype.kind == "O":  # whose elements stay Tensors
-        elements = each_item(lambda x: numbers.tolist(x) if type(x) is Tensor else x, source)
-        shape = np.array(values_of(elements), dtype, ndmin=ndmin).shape
-        result, elements = np.empty(shape, dtype), elements
-        for index in np.ndindex(shape):
-            result[index] = functools.reduce(lambda x, i: x[i], index, elements)
-        return result
+        result = np.array(values_of(source), dtype)
+        for index in np.ndindex(result.shape):
+            found = functools.reduce(lambda x, i: x[i], index, source)
+            is_element = type(found) is Tensor and not found.ndim
+            result[index] = numbers.item(found) if is_element else found
+        return result[(None,) * (ndmin - result.ndim)] if ndmin > result.ndim else result
     if dtype.kind == "V" and is_tracked(source):
         raise unsupported("A structured array", "Keep an array for each field")
     if type(source) is Tensor and source.dtype == dtype and not copy:

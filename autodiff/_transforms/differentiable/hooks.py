@@ -10,6 +10,7 @@ from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import attributes, boundary, items
 from gradbridge.autodiff._transforms.differentiable import library_calls as library_calls
 from gradbridge.autodiff._transforms.differentiable import pandas_calls as pandas_calls
+from gradbridge.autodiff._transforms.differentiable import scipy_calls as scipy_calls
 from gradbridge.autodiff._transforms.differentiable.attributes import attribute
 from gradbridge.autodiff._transforms.differentiable.builtin_calls import (
     looped,

@@ -6,7 +6,7 @@ import logging
 import operator
 import sys
 import threading
-from types import FunctionType, MethodType
+from types import FunctionType
 
 import numpy as np
 
@@ -14,15 +14,19 @@ from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract.errors import BridgeError
 from gradbridge.adapters._contract.portable import Portable
 from gradbridge.adapters._contract.types import Function
-from gradbridge.autodiff import _cupy, _modes, _scipy
+from gradbridge.autodiff import _cupy, _modes
 from gradbridge.autodiff._numpy import dispatch
 from gradbridge.autodiff._numpy.pointwise import vectorized
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import (
     boundary,
+    caches,
     numpy_calls,
     overrides,
-    subclasses,
+)
+from gradbridge.autodiff._transforms.differentiable.callbacks import (
+    is_users_callable,
+    with_callbacks,
 )
 from gradbridge.autodiff._transforms.differentiable.calls import (
     BY_OWNER,
@@ -34,7 +38,6 @@ from gradbridge.autodiff._transforms.differentiable.calls import (
     rewritten,
     stands_in_for,
 )
-from gradbridge.autodiff._transforms.differentiable.classes import is_followed, lookup
 from gradbridge.autodiff._transforms.differentiable.packages import Treatment
 from gradbridge.autodiff._transforms.differentiable.running import callback
 from gradbridge.autodiff._transforms.differentiable.session import SESSION, Value
@@ -54,65 +57,13 @@ _CACHED = type(functools.cache(id))
 _TRANSFORMS = {"grad", "value_and_grad", "vjp", "jvp", "jacobian", "hessian", "checkpoint"}
 
 
-def _is_users_callable(value: Value) -> bool:
-    """Whether calling this runs a user's function: itself, one that it wraps, or its `__call__`."""
-    if isinstance(value, type) or not callable(value):
-        return False
-    if isinstance(value, MethodType):
-        return _is_users_callable(value.__func__)
-    if isinstance(value, functools.partial):
-        return _is_users_callable(getattr(value, "__wrapped__", value.func))
-    if is_followed(value) or is_followed(lookup(type(value), "__call__")):
-        return True
-    return _is_users_callable(getattr(value, "__wrapped__", None))
-
-
-def _given(value: Value) -> Value:
-    """An argument for a library, with callbacks that are followed and Tensors for buffers."""
-    if type(value) in (list, tuple) and any(map(_is_users_callable, value)):
-        return type(value)(map(_given, value))
-    return callback(value) if _is_users_callable(value) else as_tensors(value)
-
-
-def _with_callbacks(function: Function, /, *args: Value, **kwargs: Value) -> Value:
-    return function(*map(_given, args), **{key: _given(each) for key, each in kwargs.items()})
-
-
-# SciPy
-
-
-def _scipy_call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
-    owner = getattr(function, "__self__", function)
-    if isinstance(function, np.ufunc) and (
-        overrides.is_overridden(args) or any(map(subclasses.is_subclass, args))
-    ):
-        return overrides.ufunc_call(function, "__call__", *args, **kwargs)
-    args, kwargs = each_item(_as_operand, (args, kwargs))
-    if CLAIMS:  # its rules know of a sparse matrix whose `data` is a buffer
-        sparse = sys.modules.get("scipy.sparse")
-        held: list[Value] = [x for x in (owner, *args, *kwargs.values()) if _scipy.belongs(x)]
-        unknown = [x for x in held if not (sparse and sparse.issparse(x) and x.format in _SHARING)]
-        boundary.check(function, unknown, trusted=True)
-    return _with_callbacks(_scipy.replacement(function), *args, **kwargs)
-
-
-_SHARING = "csr", "csc", "coo"
-
-
-def _as_operand(value: Value) -> Value:
-    """The Tensor inside an object that acts as an array. SciPy gets any other as it is."""
-    if type(value) in subclasses.DATA or callable(value) or _scipy.belongs(value):
-        return value
-    return tracked if holds_tensor(tracked := read_all(as_array(value))) else value
-
-
 # CuPy
 
 
 def _cupy_call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     args, kwargs = read_all((args, kwargs))
     boundary.check(function, [args, kwargs], trusted=True)
-    return _with_callbacks(_cupy.replacement(function), *args, **kwargs)
+    return with_callbacks(_cupy.replacement(function), *args, **kwargs)
 
 
 # gradbridge itself
@@ -152,7 +103,7 @@ def _transformed(function: Function, /, *args: Value, **kwargs: Value) -> Value:
 
     if CLAIMS:
         args, kwargs = tuple(map(opened, args)), {key: opened(x) for key, x in kwargs.items()}
-    return _with_callbacks(function, *args, **kwargs)
+    return with_callbacks(function, *args, **kwargs)
 
 
 # Threads, logs and plots
@@ -161,7 +112,7 @@ def _transformed(function: Function, /, *args: Value, **kwargs: Value) -> Value:
 def _scheduling(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     if getattr(function, "__func__", None) is threading.Thread.start:
         thread = function.__self__
-        if _is_users_callable(thread.run):  # a subclass's own
+        if is_users_callable(thread.run):  # a subclass's own
             thread.run = _task(thread.run)
     return function(*map(_task, args), **{key: _task(each) for key, each in kwargs.items()})
 
@@ -208,6 +159,8 @@ def _cached(function: Value, /, *args: Value, **kwargs: Value) -> Value:
         if function not in session.memos:
             session.memos[function] = functools.cache(callee(function.__wrapped__))
         return session.memos[function](*args, **kwargs)
+    if caches.is_keyed_by_buffer((args, kwargs)):
+        return callee(function.__wrapped__)(*args, **kwargs)
     misses = function.cache_info().misses
     result = function(*args, **kwargs)
     if CLAIMS and function.cache_info().misses != misses and _has_numbers(result):
@@ -294,12 +247,13 @@ def _calling(way: Function) -> Function:
     return lambda function: functools.partial(way, function)
 
 
+STAND_INS[_CACHED] = _CACHED
 STAND_INS[np.apply_along_axis] = _along_axis
 STAND_INS[np.frompyfunc] = lambda function, /, *args, **kwargs: np.frompyfunc(
     CalledBack(function), *args, **kwargs
 )
 BY_OWNER[contextvars.Context] = lambda method: (
-    functools.partial(_with_callbacks, method) if method.__name__ == "run" else method
+    functools.partial(with_callbacks, method) if method.__name__ == "run" else method
 )
 BY_TYPE.update(
     {Portable: _for_made_by_us, _CACHED: _calling(_cached), np.vectorize: _calling(_vectorized)}
@@ -310,7 +264,6 @@ BY_OWNER.update(
 )
 BY_TREATMENT.update(
     {
-        Treatment.SCIPY: _calling(_scipy_call),
         Treatment.CUPY: _calling(_cupy_call),
         Treatment.OURS: _for_ours,
         Treatment.SCHEDULES: _calling(_scheduling),

@@ -77,6 +77,8 @@ def _numeric(original: Function, on_tensors: Function) -> Function:
         if is_real and len(args) == 1 and _is_tracked_double(x := args[0]) and not kwargs:
             original(x._data)  # for its errors
             return as_number(on_tensors(x) if original is not float else as_value(x))
+        if args and type(args[0]) is str:
+            caches.check_parsed(args[0])
         args = tuple(_as_number(each, original) for each in read_all(args))
         value = original(*values_of(args), **kwargs)
         if type(value) not in (float, complex) or not is_tracked(args):

@@ -99,7 +99,8 @@ def call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     if not holds_tensor(given) or _only_moves_objects(function, args, kwargs):
         return _without_tensors(function, args, kwargs)
     if _takes_values(function):
-        return function(*values_of(args), **values_of(kwargs))
+        result = function(*values_of(args), **values_of(kwargs))
+        return caches.digest(args[0], result) if type(result) is str and args else result
     result = _with_tensors(function, args, kwargs)
     if function in _COMPARISONS and len(args) > 1:
         caches.check_match(args[0], args[1], result, is_inverted=function is np.not_equal)

@@ -1,10 +1,13 @@
-"""The compiled parts of pandas that only ask about values or pass them on, unlike its kernels."""
+"""The compiled parts of pandas that only ask about values or move them, unlike its kernels."""
 
+import functools
 import operator
+import re
 
 import numpy as np
 
 from gradbridge.adapters._contract.types import Function
+from gradbridge.autodiff._transforms.differentiable import items
 from gradbridge.autodiff._transforms.differentiable.calls import BY_TREATMENT, callee
 from gradbridge.autodiff._transforms.differentiable.classes import invoke, lookup
 from gradbridge.autodiff._transforms.differentiable.operators import BY_UFUNC
@@ -12,17 +15,19 @@ from gradbridge.autodiff._transforms.differentiable.packages import Treatment, m
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import values_of
 
+# Blocks, their managers and indexers hold any array, and only take views of it.
+_HOLDERS = {"pandas._libs.internals", "pandas._libs.indexing"}
 _QUESTIONS = "is_", "infer_dtype", "checknull", "has_", "dtypes_all_equal"
 
 
 def _for_compiled(function: Value) -> Function | None:
     owner = getattr(function, "__self__", None)
     name = getattr(function, "__name__", "")
-    if "pandas._libs.internals" in (
-        module_of(function),
-        module_of(getattr(function, "__func__", owner)),
-    ):
-        return function  # blocks and their managers, which hold any array and take views of it
+    defined_by = getattr(function, "__func__", getattr(function, "__objclass__", owner))
+    if not _HOLDERS.isdisjoint(map(module_of, (function, defined_by))):
+        return function
+    if taken := re.fullmatch(r"take_(?:1d|2d_axis([01]))_(float\d+)_\2", name):
+        return functools.partial(_take, int(taken[1] or 0))
     if name == "maybe_dispatch_ufunc_to_dunder_op":
         return _as_operator
     if name.startswith(_QUESTIONS):
@@ -30,6 +35,15 @@ def _for_compiled(function: Value) -> Function | None:
     if name == "item_from_zerodim":
         return _item
     return None
+
+
+def _take(
+    axis: int, values: Value, indexer: Value, out: Value, fill_value: Value = np.nan, **_: Value
+) -> None:
+    """The kernel behind alignment and reindexing. An index of -1 asks for the fill value."""
+    found, lead = indexer != -1, (slice(None),) * axis
+    items.set_item(out, ..., fill_value if not found.all() else 0.0)
+    items.set_item(out, (*lead, found), items.get_item(values, (*lead, indexer[found])))
 
 
 def _item(value: Value) -> Value:

@@ -5,6 +5,7 @@ import sys
 import traceback
 
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
+from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import packages, source
 from gradbridge.autodiff._transforms.differentiable.session import Value
 
@@ -18,12 +19,19 @@ def name_of(function: Value) -> str:
     """The dotted path by which a program can name a function."""
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
     module = getattr(getattr(function, "__objclass__", function), "__module__", None)
-    return _path(module, name if isinstance(name, str) else type(function).__qualname__)
+    name = name if isinstance(name, str) else type(function).__qualname__
+    return _path(module, name.partition("[")[0])  # Cython lists a variant's types there
 
 
 def _path(module: object, name: str) -> str:
+    """By the shortest prefix of the module that has the same object, which is the public one."""
     name = name.rpartition("<locals>.")[2]
-    return name if module in ("builtins", "__main__", None) else f"{module}.{name}"
+    if module in ("builtins", "__main__", None):
+        return name
+    first, parts = name.partition(".")[0], str(module).split(".")
+    prefixes = [".".join(parts[: count + 1]) for count in range(len(parts))]
+    found = [getattr(sys.modules.get(each), "__dict__", {}).get(first, each) for each in prefixes]
+    return f"{prefixes[[each is found[-1] for each in found].index(True)]}.{name}"
 
 
 def rules_line(name: str) -> str:
@@ -46,6 +54,19 @@ def refusal_in(error: BaseException | None) -> BridgeTypeError | None:
     return None
 
 
+def as_refusal(error: Exception) -> Exception:
+    """Our own error for one that the plain call would not have raised, or else the error itself."""
+    if isinstance(error, AttributeError) and type(error.obj) is Tensor:
+        frame = [each for each, _ in traceback.walk_tb(error.__traceback__)][-1]
+        name = _path(module := frame.f_globals.get("__name__"), frame.f_code.co_qualname)
+        if packages.is_users(module):
+            return BridgeTypeError(
+                f"{name} was called by code that gb.differentiable cannot follow, and asked a "
+                f"tracked array for its {error.name}. Give its caller a derivative with rules=."
+            ).with_traceback(error.__traceback__)
+    return refusal_in(error) or error
+
+
 def caught() -> None:
     """The plain call raises none of our refusals, so no handler may take another path for one."""
     if refusal := refusal_in(sys.exception()):
@@ -54,7 +75,7 @@ def caught() -> None:
 
 def explain(error: BridgeError) -> None:
     """Add to a refusal the followed function that met it, and the rule that would replace that."""
-    if not error.args or "rules={" in (message := str(error.args[0])):
+    if not error.args or "This was in " in (message := str(error.args[0])):
         return
     message = _DECORATOR_ADVICE.sub("", message)
     message = re.sub(r"(?<=\. )(?:write|give)\b", lambda word: word[0].title(), message)
@@ -62,6 +83,9 @@ def explain(error: BridgeError) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__")
         if source.is_rewritten(code) and packages.is_users(module) and code.co_name[0] != "<":
             name = _path(module, code.co_qualname)
-            message += f" This was in {name}. To replace that, pass {rules_line(name)}."
+            if "rules={" in message:
+                message += f" This was in {name}, which a rule can replace as well."
+            else:
+                message += f" This was in {name}. To replace that, pass {rules_line(name)}."
             break
     error.args = (message, *error.args[1:])

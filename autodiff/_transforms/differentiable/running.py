@@ -13,6 +13,7 @@ from gradbridge.autodiff._transforms.differentiable import (
     carried,
     closures,
     refusals,
+    stores,
     subclasses,
 )
 from gradbridge.autodiff._transforms.differentiable.calls import callee
@@ -92,7 +93,7 @@ def _in_new_session(
             result[0] = _without_buffers(result[0])
         carried.check(session, result)
     except Exception as error:
-        if isinstance(refusal := refusals.refusal_in(error) or error, BridgeError):
+        if isinstance(refusal := refusals.as_refusal(error), BridgeError):
             refusals.explain(refusal)
             if refusal is not error:
                 raise refusal from None
@@ -104,8 +105,7 @@ def _in_new_session(
         for each in (session, *ended):
             each.buffers.withdraw()
         _restore(session)
-        scope.stores.update(session.stores)
-        session.stores.clear()
+        stores.pass_on(session.stores, scope)
     return carried.leave(session, result[0]) if scope.is_guest else result[0]
 
 

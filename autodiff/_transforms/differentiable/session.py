@@ -39,7 +39,7 @@ class Session:
     memos: dict[Function, Function] = field(default_factory=dict)  # by `functools.cache`'s own
     keys: dict[tuple[int, Value], Value] = field(default_factory=dict)  # see `caches.py`
     ties: dict[Node, None] = field(default_factory=dict)  # the same
-    digests: set[Value] = field(default_factory=set)  # the same
+    digests: dict[Value, Value] = field(default_factory=dict)  # the same
     failures: list[Exception] = field(default_factory=list)  # our errors in its other threads
 
 

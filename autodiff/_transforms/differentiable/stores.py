@@ -89,8 +89,10 @@ def note_growth(items: list[Value]) -> None:
 
 def note_shift(items: list[Value]) -> None:
     """Call this before the items of a list change their indices."""
-    if (session := SESSION.get()) is not None and (id(items), _FROM) in session.stores:
-        session.stores[id(items), _FROM]._key = 0
+    if (session := SESSION.get()) is not None:
+        for stores in session.stores, session.scope.stores:
+            if (id(items), _FROM) in stores:
+                stores[id(items), _FROM]._key = 0
 
 
 def note_variables(naming: FunctionType) -> None:
@@ -167,6 +169,15 @@ def exchange(places: Iterable[Store], change: Change) -> None:
     changed = throughout(change)
     for place in list(places):
         place.exchange(changed)
+
+
+def pass_on(stores: dict[Value, Store], scope: WriteScope) -> None:
+    """Give the stores of a finished call to the transform that is running."""
+    for name, store in list(stores.items()):
+        if name[1] is _FROM and name in scope.stores:
+            store._key = min(store._key, scope.stores[name]._key)
+        scope.stores[name] = store
+    stores.clear()
 
 
 def make_plain(scope: WriteScope, still_needed: Callable[[Sequence[Tensor]], bool]) -> None:

@@ -29,6 +29,7 @@ from gradbridge.autodiff._transforms.differentiable.values import (
     is_scalar,
     over_numpy,
     plain,
+    referent,
     running_session,
 )
 from gradbridge.autodiff._writes.buffers import cannot_hold, plain_view, read
@@ -64,7 +65,7 @@ def base_view(value: Value) -> Value:
 
 def as_array(value: Value) -> Value:
     """Plain arrays, Tensors and lists for whatever NumPy can convert, with that code followed."""
-    kind = type(value)
+    kind = type(value := referent(value))
     if kind in DATA:
         return value
     if kind is list or kind is tuple:

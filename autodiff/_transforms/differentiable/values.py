@@ -66,6 +66,11 @@ def rebinds(value: Value) -> bool:
     return not value.ndim and value._node is not None and not is_written(value)
 
 
+def referent(value: Value) -> Value:
+    """What a `weakref.proxy` stands for. Any other value is returned itself."""
+    return value.__repr__.__self__ if type(value) in weakref.ProxyTypes else value
+
+
 def type_of(value: Value) -> type:
     """The class that the plain call has here."""
     if type(value) is not Tensor:
