@@ -194,7 +194,7 @@ class _Method:
 def _call(array: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
     if name in _OF_ALL:
         return _OF_ALL[name](array, *args, **kwargs)
-    if name == "__deepcopy__" and array.dtype.kind != "O":
+    if name == "__deepcopy__" and (type(array) is Tensor or array.dtype.kind != "O"):
         name, args = "copy", ("K",)
     if subclasses.is_subclass(array):
         return _of_subclass(array, name, args, kwargs)
