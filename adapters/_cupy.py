@@ -27,6 +27,7 @@ from gradbridge.adapters._contract.types import (
     NativeDType,
     Shape,
 )
+from gradbridge.adapters._cupy_sparse import CuPySparse
 from gradbridge.adapters._saving.link import Event, Link, NativeStream
 
 _LACKS = {*dtypes.EXTENDED, "float128", "complex256"} - {"bfloat16"}
@@ -145,6 +146,7 @@ class CuPyAdapter(Adapter):
     writes_in_place = True
     has_views = True
     packs_transfers = True
+    sparse = CuPySparse()
     indexes_leading_axes = True
     streams = CuPyStreams()
 

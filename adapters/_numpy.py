@@ -12,11 +12,13 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.edits import SMALL, checksum
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Array, DTypeLike, Namespace, NativeDType, Shape
+from gradbridge.adapters._scipy_sparse import SciPySparse
 
 
 class NumPyAdapter(Adapter):
     name = "numpy"
     honours_read_only = True
+    sparse = SciPySparse()
     writes_in_place = True
     has_views = True
     indexes_leading_axes = True

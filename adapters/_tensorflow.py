@@ -25,6 +25,7 @@ from gradbridge.adapters._contract.errors import (
     BridgeValueError,
 )
 from gradbridge.adapters._contract.types import NativeDevice, NativeDType
+from gradbridge.adapters._tensorflow_sparse import TensorFlowSparse
 
 _ALIGNMENT = 64  # its kernels abort the process on memory that is aligned to less
 _CARRIED = (  # by DLPack
@@ -49,6 +50,7 @@ class TensorFlowAdapter(HostAdapter):
     honours_read_only = True
     higher_order = True
     opaque_objects = True
+    sparse = TensorFlowSparse()
 
     def owns(self, array: object) -> bool:
         return isinstance(array, _KINDS)

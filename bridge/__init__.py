@@ -11,6 +11,7 @@ from gradbridge._trace.listener import trace
 from gradbridge._training.averaging import average_gradients
 from gradbridge.adapters._contract.backend import Backend
 from gradbridge.adapters._contract.errors import BridgeError
+from gradbridge.autodiff._interop import sparse as _sparse  # noqa: F401 (registers its kind)
 from gradbridge.autodiff._modes import checkpointing, no_grad
 from gradbridge.autodiff._tensor import Tensor, tensor
 from gradbridge.autodiff._transforms.check import check_grads

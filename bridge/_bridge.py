@@ -96,7 +96,7 @@ def _crossed(
 ) -> Tree:
     """The tree over `move`'s results. If that treats all leaves alike, a tied one crosses once."""
     opened: list[tuple[Tree, NodeParts]] = []
-    leaves, structure = trees.flatten(tree, opened=opened)
+    leaves, structure = trees.flatten(tree, opens_sparse=True, opened=opened)
     if not opened:
         return move(tree)
     moved: dict[int, TreeLeaf] = {}
@@ -156,10 +156,10 @@ def _dtype_if_array(leaf: TreeLeaf, side: Backend, direction: str) -> str | None
 
 def _models(tree: Tree, like: Tree) -> list[Any]:
     """A model for each leaf of the tree, if `like` is a tree itself."""
-    if like is None or nodes.is_array(like) or not nodes.is_node(like):
+    if like is None or nodes.is_array(like) or trees.is_sparse(like) or not nodes.is_node(like):
         return []
     try:
-        return trees.flatten_up_to(trees.flatten(tree)[1], like)
+        return trees.flatten_up_to(trees.flatten(tree, opens_sparse=True)[1], like)
     except ValueError as error:
         raise BridgeValueError(
             f"like= is not the same tree as the arrays ({error}). Pass one array, or one for each."
@@ -167,6 +167,8 @@ def _models(tree: Tree, like: Tree) -> list[Any]:
 
 
 def _place_of(model: Operand) -> tuple[str | None, str]:
+    if trees.is_sparse(model):
+        model = trees.flatten(model, opens_sparse=True)[0][0]  # its values
     data, adapter = _unpack(model)
     if adapter is None:
         raise BridgeTypeError(

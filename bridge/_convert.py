@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from gradbridge.adapters._arrays import dtypes, trees
+from gradbridge.adapters._arrays import dtypes, sparse, trees
 from gradbridge.adapters._arrays.batches import Batch
 from gradbridge.adapters._arrays.move import Move, adopt
 from gradbridge.adapters._contract import registry
@@ -28,8 +28,8 @@ def convert(
     """The tree, with each array in the backend's library, on its device and in its dtype.
 
     Args:
-        tree: An array, or any nesting of tuples, lists, mappings, dataclasses and registered
-            pytrees. Other leaves pass through, and so do typed random keys.
+        tree: An array, dense or sparse, or any nesting of tuples, lists, mappings, dataclasses and
+            registered pytrees. Other leaves pass through, and so do typed random keys.
         backend: A `Backend`, or a library's name.
         device: Overrides the backend's.
         dtype: Overrides the backend's. A lone array is cast as asked. In a tree, labels and masks
@@ -61,7 +61,11 @@ def convert(
 
         stochastic = StochasticRounding(rounding, key, to)
 
-    leaves, structure = trees.flatten(tree)
+    leaves, structure = trees.flatten(tree, opens_sparse=True)
+    # A lone array is cast as asked, and so are the values of a lone sparse one.
+    cast = (
+        leaves[0] if dtype is not None and (structure.is_leaf() or trees.is_sparse(tree)) else None
+    )
     batch = None if structure.is_leaf() else Batch(target, on, copy)
 
     def convert_leaf(leaf: TreeLeaf) -> TreeLeaf:
@@ -84,7 +88,7 @@ def convert(
         else:
             return leaf
         wanted = to
-        if to is not None and (batch or dtype is None):
+        if to is not None and leaf is not cast:
             wanted = to if dtypes.applies(to, registry.owner_of(array).dtype_of(array)) else None
         if stochastic and wanted:
             return stochastic.moved(array, target, on, copy)
@@ -94,4 +98,5 @@ def convert(
 
     if batch is None:
         return convert_leaf(tree)
-    return structure.unflatten(batch.finished(trees.mapped(convert_leaf, leaves, structure)))
+    moved = batch.finished(trees.mapped(convert_leaf, leaves, structure))
+    return structure.unflatten(moved, sparse.sharing if copy is False else None)

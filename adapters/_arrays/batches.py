@@ -113,7 +113,7 @@ class Batch:
         there, wanted = destination(array, source, target, self._device, dtype)
         on_cpu = here == there == "cpu"
         is_transfer = "cpu" in (here, there) and (here + there).count("cuda:") == 1
-        if not (is_transfer or (on_cpu and source is not target)) or "+" in here:
+        if not (is_transfer or (on_cpu and source is not target)) or "+" in here + there:
             return None
         after = wanted != found and casts_after(source, target, here, there, found, wanted)
         # A download is new memory. A cast is too, but an immutable library's is read-only.

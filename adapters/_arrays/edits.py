@@ -15,10 +15,10 @@ import itertools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
-from gradbridge.adapters._arrays import nodes, objects, trees
+from gradbridge.adapters._arrays import nodes, objects, sparse, trees
 from gradbridge.adapters._arrays.nodes import is_array
 from gradbridge.adapters._arrays.objects import CLASS, DICT, SCALARS, Contents
-from gradbridge.adapters._arrays.structures import Path, Structure
+from gradbridge.adapters._arrays.structures import LEAF, Path, Structure
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
@@ -45,7 +45,7 @@ class _Output(NamedTuple):
     keeps_dtype: bool  # it has the dtype of the value that it replaces, as the function saw that
 
 
-class _EditPlan:
+class _EditPlan(nodes.Sealed):
     """All of an `Edited` but its new leaves. It is no tuple, so that a tree leaves it unopened.
 
     `structure` is that of a list with each change's new values, and then the result. `sources` has
@@ -79,7 +79,7 @@ class Edited(NamedTuple):
     leaves: list[TreeLeaf]
 
 
-class _Watched(NamedTuple):
+class _HolderCopy(NamedTuple):
     value: object
     path: Path
     contents: Contents
@@ -98,12 +98,15 @@ class ArgumentsCopy:
 
     def __init__(self, arguments: Tree, leaves: Collection[TreeLeaf], version: Version) -> None:
         self._version, self._read = version, _Reader()
-        self._holders: dict[int, _Watched] = {}
+        self._holders: dict[int, _HolderCopy] = {}
         self._arrays: dict[int, tuple[Array, Path, Hashable]] = {}
-        shared = set(map(id, leaves))
+        self._has_sparse, shared = False, set(map(id, leaves))
         pending: list[tuple[object, Path, bool, object]] = [(arguments, (), False, None)]
         for value, path, is_shared, owner in pending:  # which grows, breadth first
             if id(value) in self._holders or id(value) in self._arrays:
+                continue
+            if trees.is_sparse(value):  # an array too, in which no write can be told
+                self._has_sparse = True
                 continue
             if is_array(value):
                 self._arrays[id(value)] = value, path, version(value)
@@ -113,7 +116,7 @@ class ArgumentsCopy:
             if is_shared and not nodes.is_node(value):
                 continue
             if (contents := self._read(value)) is not None:
-                self._holders[id(value)] = _Watched(value, path, contents, is_shared, owner)
+                self._holders[id(value)] = _HolderCopy(value, path, contents, is_shared, owner)
                 pending += [
                     (each, (*path, key), is_shared, value)
                     for key, each in contents.items()
@@ -134,7 +137,9 @@ class ArgumentsCopy:
         def stops_at(node: object) -> bool:
             return id(node) in self._holders and is_reference(id(node))
 
-        leaves, structure = trees.flatten([*values, result], refused=None, is_leaf=stops_at)
+        leaves, structure = trees.flatten(
+            [*values, result], refused=None, is_leaf=stops_at, opens_sparse=True
+        )
         if not changes and not any(map(stops_at, leaves)):
             return result
         in_edits = len(leaves) - structure.children[-1].num_leaves
@@ -190,15 +195,25 @@ class ArgumentsCopy:
         if issubclass(type(holder.value), tuple):
             return False
 
+        if self._has_sparse and any(sparse.places(_flattened(holder.value)[1])):
+            return False
+
         def is_written(array: Array) -> bool:
             return id(array) in self._arrays and not self._is_unwritten(array)
 
         return nodes.find(holder.value, is_written) is None
 
 
-def has_changes(outcome: Tree) -> bool:
-    """Whether applying this outcome would change an argument."""
-    return type(outcome) is Edited and bool(outcome.plan.changes)
+def are_possible(structure: Structure, leaves: Collection[TreeLeaf]) -> bool:
+    """Whether `(args, kwargs)` has any container or object among the arguments."""
+    args, kwargs, *_ = structure.children
+    is_flat = all(each is LEAF for each in (*args.children, *kwargs.children))
+    return not (is_flat and nodes.ATOMS.issuperset(map(type, leaves)))
+
+
+def are_among(leaves: Collection[TreeLeaf]) -> bool:
+    """Whether these are the leaves of an outcome that changes an argument."""
+    return any(type(each) is _EditPlan and each.changes for each in leaves)
 
 
 def apply(outcome: Tree, arguments: Tree, settle: Settle) -> Tree:
@@ -265,7 +280,7 @@ def _can_change(value: object, read: _Reader) -> bool:
     return type(value) in (dict, list) or read.stored(value) is not None
 
 
-def _difference(watched: _Watched, now: Contents) -> _Edit | None:
+def _difference(watched: _HolderCopy, now: Contents) -> _Edit | None:
     old = watched.contents
     keys = objects.differences(old, now)
     if keys and watched.path[-1:] == (DICT,):  # what it has cached is computed again when needed
@@ -284,8 +299,12 @@ def _is_same_scalar(old: object, new: object) -> bool:
     return type(old) is type(new) and type(old) in SCALARS and repr(old) == repr(new)
 
 
+def _flattened(tree: Tree) -> trees.Flattened:
+    return trees.flatten(tree, refused=None, ties=False, opens_sparse=True)
+
+
 def _by_path(tree: Tree) -> dict[Path, TreeLeaf]:
-    leaves, structure = trees.flatten(tree, refused=None, ties=False)
+    leaves, structure = _flattened(tree)
     return dict(zip(structure.paths(), leaves, strict=True))
 
 

@@ -207,7 +207,8 @@ class Move:
     def _cross(self, target: Adapter, here: str, there: str, *, protect: bool) -> None:
         source = self._holder
         if obstacle := source.export_obstacle(self.array):
-            self._clone(obstacle)
+            self._copying(obstacle)
+            self.array = source.for_export(self.array)
             here = source.device_of(self.array)  # a sharded array has been gathered
         promise = self._promise(target) if protect else None
         if (

@@ -1,11 +1,13 @@
 """An array API namespace for a library that has none."""
 
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._arrays.dtypes import KIND, NARROWER
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
@@ -58,8 +60,6 @@ class NumPyNamespace:
             devices = [adapter.device_name(device)] if device is not None else []
 
             def entering(value: Any) -> Any:
-                if type(value) in (tuple, list):
-                    return type(value)(map(entering, value))
                 if adapter.owns(value):
                     if stand_in := adapter.traced(value):
                         raise BridgeTypeError(
@@ -71,17 +71,16 @@ class NumPyNamespace:
                 dtype = adapter.dtype_name(value)
                 return value if dtype is None else NUMPY.native_dtype(dtype)
 
-            args, kwargs = entering(args), {key: entering(x) for key, x in kwargs.items()}
+            args, kwargs = trees.map_leaves(entering, (args, kwargs), None, None)
             with np.errstate(all="ignore"):  # only NumPy warns of inf and NaN
-                return self._leaving(function(*args, **kwargs), devices[0] if devices else None)
+                result = function(*args, **kwargs)
+            leaving = functools.partial(self._leaving, device=devices[0] if devices else None)
+            return trees.map_leaves(leaving, result, None, None)
 
         return call
 
     def _leaving(self, value: Any, device: str | None) -> Any:
         adapter = self._adapter
-        if isinstance(value, tuple | list):
-            items = [self._leaving(each, device) for each in value]
-            return getattr(value, "_make", type(value))(items)
         if isinstance(value, np.dtype):
             return adapter.native_dtype(value.name)
         if not NUMPY.owns(value):

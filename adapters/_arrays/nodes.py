@@ -9,20 +9,30 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gradbridge.adapters._arrays import objects
+from gradbridge.adapters._arrays import objects, sparse
 from gradbridge.adapters._arrays.objects import SCALARS
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.classes import is_builtin, is_lasting
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.models import Attribute, NodeParts, Pytrees
+from gradbridge.adapters._contract.sparse import SparseKind
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 
 CONTAINERS = (dict, list, tuple)
-CODE = (type, types.ModuleType, types.FunctionType, *objects.PARTS)
 
 ATOMS: set[type] = set(SCALARS)  # classes that hold nothing, to which those of arrays are added
+MAY_BE_SPARSE: dict[type, SparseKind] = {}  # those of them that a library's sparse arrays share
 # Classes that `adopt` has met, with the attributes that held arrays.
 ADOPTED: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
+
+
+class Sealed:
+    """Base of our own leaves, which hide no array that has to cross, and so are never searched."""
+
+    __slots__ = ()
+
+
+CODE = (type, types.ModuleType, types.FunctionType, Sealed, *objects.PARTS)
 
 
 def is_array(leaf: TreeLeaf) -> bool:
@@ -30,8 +40,11 @@ def is_array(leaf: TreeLeaf) -> bool:
     cls = type(leaf)
     if cls in ATOMS:
         return cls not in SCALARS
-    found = hasattr(cls, "__dlpack__") or registry.adapter_of(leaf) is not None
+    owner = registry.adapter_of(leaf)
+    found = owner is not None or hasattr(cls, "__dlpack__")
     if found and is_lasting(cls):
+        if owner is not None and owner.sparse is not None and owner.sparse.shares_classes:
+            MAY_BE_SPARSE[cls] = owner.sparse
         ATOMS.add(cls)
     return found
 
@@ -52,6 +65,8 @@ def find(root: object, wanted: Callable[[Array], bool], *, in_objects: bool = Fa
                 seen[id(each)] = each
                 if (held := _contents(each)) is not None:
                     pending.append(held)
+                elif (kind := sparse.kind_of(each)) is not None:
+                    pending.append([kind.take_apart(each).values])
                 elif in_objects:
                     pending.append(_visible(each))
     return None
@@ -68,10 +83,10 @@ def is_namedtuple(value: object) -> bool:
 
 def _visible(value: object) -> Collection[object]:
     """What an object holds as data. A callable's private attributes are its own business."""
-    if isinstance(value, CODE) or (stored := objects.Reach(()).contents(value)) is None:
+    if isinstance(value, CODE):
         return ()
-    if isinstance(value, set):
-        return stored.values()
+    if isinstance(value, set | frozenset):
+        return value
     state = attributes(value)
     return [each for name, each in state.items() if name[:1] != "_" or not callable(value)]
 

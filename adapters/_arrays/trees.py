@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from gradbridge.adapters._arrays import nodes
-from gradbridge.adapters._arrays.nodes import ATOMS, is_array
+from gradbridge.adapters._arrays import nodes, sparse
+from gradbridge.adapters._arrays.nodes import ATOMS, MAY_BE_SPARSE, is_array
 from gradbridge.adapters._arrays.structures import LEAF, Tie, joined
 from gradbridge.adapters._arrays.structures import Structure as Structure
 from gradbridge.adapters._contract.classes import is_lasting
@@ -45,6 +45,13 @@ def is_key(leaf: TreeLeaf) -> bool:
     return False
 
 
+def is_sparse(value: object) -> bool:
+    """Whether this is a sparse array of any library."""
+    if (cls := type(value)) in ATOMS:
+        return cls in MAY_BE_SPARSE and MAY_BE_SPARSE[cls].owns(value)
+    return cls not in nodes.CONTAINERS and sparse.kind_of(value) is not None
+
+
 def flatten(
     tree: Tree,
     wanted: ArrayTest | None = is_array,
@@ -52,6 +59,7 @@ def flatten(
     *,
     is_leaf: LeafTest | None = None,
     ties: bool = True,
+    opens_sparse: bool = False,
     opened: list[tuple[Tree, NodeParts]] | None = None,
 ) -> Flattened:
     """The leaves, None among them, and the structure whose `unflatten` puts leaves back.
@@ -62,11 +70,12 @@ def flatten(
         refused: A leaf that visibly holds such an array raises.
         is_leaf: A node for which this is true stays unopened.
         ties: If false, a node that occurs twice is opened twice, and is rebuilt as two.
+        opens_sparse: A sparse array is a node, whose leaves are its values and its indices.
         opened: A list that gets each node and its parts, in the order in which they are rebuilt.
     """
-    if type(tree) in ATOMS:
+    if type(tree) in ATOMS and not (opens_sparse and is_sparse(tree)):
         return [tree], LEAF
-    walk = _Flattening(wanted, is_leaf, ties, opened)
+    walk = _Flattening(wanted, is_leaf, ties, opens_sparse, opened)
     try:
         structure = walk.visit(tree)
     except RecursionError:
@@ -81,9 +90,9 @@ def flatten(
 
 
 def flatten_each(trees: Sequence[Tree]) -> Flattened:
-    """A tuple of trees, with ties within each of them and none between them."""
+    """A function's arguments, with sparse arrays opened, ties within each and none between them."""
     try:
-        parts = [flatten(each) for each in trees]
+        parts = [flatten(each, opens_sparse=True) for each in trees]
     except BridgeError:
         flatten(tuple(trees))  # which raises with the whole path
         raise
@@ -177,9 +186,11 @@ class _Flattening:
         wanted: ArrayTest | None,
         is_leaf: LeafTest | None,
         ties: bool,
+        opens_sparse: bool,
         opened: list[tuple[Tree, NodeParts]] | None,
     ) -> None:
         self._wanted, self._is_leaf, self._ties, self._opened = wanted, is_leaf, ties, opened
+        self._opens_sparse = opens_sparse
         self.leaves: list[TreeLeaf] = []
         self.unopened: list[int] = []  # the leaves that are objects, and could hide an array
         # By id, each node that can be tied with its number in the order of finishing. The node is
@@ -196,12 +207,13 @@ class _Flattening:
             return LEAF
         start, children = len(leaves), []
         for child in parts.children:
-            if type(child) in ATOMS:
+            if (cls := type(child)) in ATOMS and not (cls in MAY_BE_SPARSE and is_sparse(child)):
                 leaves.append(child)
                 children.append(LEAF)
             else:
                 children.append(self.visit(child))
-        if can_be_tied := self._ties and not issubclass(type(node), tuple):
+        is_value = issubclass(type(node), tuple) or type(parts.rebuilder) is sparse.SparseNode
+        if can_be_tied := self._ties and not is_value:
             finished[id(node)] = len(finished), node
         if self._opened is not None:
             self._opened.append((node, parts))
@@ -214,12 +226,14 @@ class _Flattening:
             return None
         if (cls := type(node)) in nodes.CONTAINERS:
             return nodes.take_apart(node)
+        if self._opens_sparse and (kind := sparse.kind_of(node)) is not None:
+            return sparse.opened(node, kind)
         if is_array(node):
             return None
         if cls not in _ALWAYS_OPENED and not nodes.is_namedtuple(node):
             is_container = issubclass(cls, nodes.CONTAINERS) or cls in nodes.ADOPTED
             wanted = is_array if is_container else self._wanted
-            if wanted is None or nodes.find(node, wanted) is None:
+            if wanted is None or not nodes.is_node(node) or nodes.find(node, wanted) is None:
                 return None
         parts = nodes.take_apart(node)
         rebuilder = parts.rebuilder
@@ -244,10 +258,15 @@ class _Linked(NamedTuple):
         return self.rebuilder.unflatten(children)
 
 
-def _children_at(steps: Sequence[Hashable], tree: Tree) -> list[Tree]:
+def _children_at(steps: list[Hashable], tree: Tree) -> list[Tree]:
     """The children that these steps lead to, even if they hold no arrays."""
     found: dict[Hashable, Tree] | None = None
-    if not is_array(tree) and nodes.is_node(tree):
+    if tree is None and sparse.FIRST_INDICES in steps:  # which stands for a sparse array of zeros
+        return [None] * len(steps)
+    if (kind := sparse.kind_of(tree) if is_sparse(tree) else None) is not None:
+        parts = sparse.opened(tree, kind)
+        found = dict(zip(parts.steps, parts.children, strict=True))
+    elif not is_array(tree) and nodes.is_node(tree):
         parts = nodes.take_apart(tree)
         found = dict(zip(parts.steps, parts.children, strict=True))
         for step in steps:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Self
 
+from gradbridge.adapters._arrays import edits
 from gradbridge.adapters._arrays.loans import Views
 from gradbridge.adapters._calls import runs, scaling
 from gradbridge.adapters._calls.calls import Call
@@ -69,11 +70,12 @@ class EagerCall:
         """The outputs that the host need not track, since no differentiated input reaches them.
 
         State such as BatchNorm's statistics then does not chain one step's graph to the next. If
-        all outputs are constants, none is named, and a backward from them gives zeros.
+        all outputs are constants, and none is state, none is named: a backward gives zeros.
         """
         if step.derivatives or (pullback := self.forward.pullback) is None:
             return ()
-        return pullback.constants if len(pullback.constants) < self.forward.outputs else ()
+        is_some = len(pullback.constants) < self.forward.outputs
+        return pullback.constants if is_some or edits.are_among(self.result.leaves) else ()
 
     def with_pullback(self, pullback: Pullback) -> Self:
         """The same call, for a host that takes over the pullback's residuals or gives them back."""

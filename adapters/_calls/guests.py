@@ -5,7 +5,7 @@ complex gradients follow torch's convention.
 """
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,6 +20,7 @@ from gradbridge.adapters._calls.steps import Step
 from gradbridge.adapters._calls.types import NOTHING, Flat, Pullback, Spec, Traits, with_replaced
 from gradbridge.adapters._contract import blocks
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array, Function, Namespace, Tree, TreeLeaf
 
 # Each gives a block that undoes a mode of a layer above, or `NOTHING`. The tape adds its `no_grad`.
@@ -133,6 +134,11 @@ class Guest(abc.ABC):
         """The array as a function may have it that could write to its arguments."""
         return array
 
+    def version(self, array: Array) -> Hashable:
+        """Something that differs once the array has been written, or None if nothing tells."""
+        owner = adapter_of(array)
+        return 0 if isinstance(array, np.generic) or (owner and owner.immutable) else None
+
     # Running
 
     def run(
@@ -170,6 +176,10 @@ class Guest(abc.ABC):
     def is_compiled(self, fn: Function) -> bool:
         """Whether `fn` is a fixed program, which never sees, keeps or changes a real array."""
         return False
+
+    def static_arguments(self, fn: Function) -> tuple[Collection[int], Collection[str]]:
+        """The positions and the names of the arguments that such a program takes as they are."""
+        return (), ()
 
     def launch_compiled(
         self, call: Call, step: Step, inputs: Sequence[Array], wrt: Sequence[int]

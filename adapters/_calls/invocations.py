@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._arrays import keys, trees
+from gradbridge.adapters._arrays import edits, keys, trees
 from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._calls import closures
@@ -19,7 +19,7 @@ from gradbridge.adapters._calls.steps import Derivative, Step
 from gradbridge.adapters._calls.types import Flat, with_replaced
 from gradbridge.adapters._contract import autocast
 from gradbridge.adapters._contract.errors import BridgeTypeError
-from gradbridge.adapters._contract.registry import NUMPY, adapter_of
+from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
 
 
@@ -75,7 +75,8 @@ class Invocation:
                 result = guest.run(self._on_its_state, arrays)
         else:
             result = guest.run(self._on_its_state, arrays)
-        skeleton, outputs = (BARE, [result]) if guest.owns(result) else self._flatten(result)
+        is_bare = guest.owns(result) and not trees.is_sparse(result)
+        skeleton, outputs = (BARE, [result]) if is_bare else self._flatten(result)
         expected = self.result or skeleton
         if expected is not skeleton and not expected.matches(skeleton):
             raise Changed(
@@ -100,13 +101,13 @@ class Invocation:
         return snapshot.run(invoke, call.function.name)
 
     def _invoke(self, fn: Function, arguments: Skeleton, arrays: Sequence[Array]) -> Tree:
-        args, kwargs = (arrays, {}) if arguments.structure is None else arguments.fill(arrays)
-        return invoke(self.guest, self.call, fn, args, kwargs)
+        structure, leaves, slots = arguments
+        given = arrays if structure is None else with_replaced(leaves, slots, arrays)
+        return invoke(self.guest, self.call, fn, structure, given)
 
     def _flatten(self, result: Tree) -> tuple[Skeleton, list[Array]]:
         guest, name = self.guest, self.call.function.name
-        wanted = functools.partial(must_come_back, self.call)
-        leaves, structure = keys.release(trees.flatten(result, wanted, None))
+        leaves, structure = keys.release(trees.flatten(result, refused=None, opens_sparse=True))
         slots, outputs = [], []
         for slot, leaf in enumerate(leaves):
             if not guest.owns(leaf):
@@ -146,6 +147,27 @@ class Invocation:
 
 
 def invoke(
+    guest: Guest,
+    call: Call,
+    fn: Function,
+    structure: trees.Structure | None,
+    leaves: Sequence[TreeLeaf],
+) -> Tree:
+    """The result of `fn` on the arguments that have these leaves, with its edits to them.
+
+    Without a structure, the leaves are the positional arguments.
+    """
+    if structure is None:
+        return _called(guest, call, fn, leaves, {})
+    args, kwargs = arguments = structure.unflatten(leaves)
+    if not (call.function.has_state and edits.are_possible(structure, leaves)):
+        return _called(guest, call, fn, args, kwargs)
+    before = edits.ArgumentsCopy(arguments, leaves, guest.version)
+    result = _called(guest, call, fn, args, kwargs)
+    return before.outcome(result, keeps_identity=call.function.out_shapes is None)
+
+
+def _called(
     guest: Guest, call: Call, fn: Function, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Tree:
     """`fn(*args, **kwargs)`, under the autocast setting that the call was made in."""
@@ -157,11 +179,6 @@ def invoke(
     except (TypeError, RuntimeError) as error:
         closures.blame(error, fn, guest.owns)
         raise
-
-
-def must_come_back(call: Call, array: Array) -> bool:
-    """Whether an object of the result that holds this array is opened, so that it can cross."""
-    return call.function.guest is NUMPY or adapter_of(array) is not NUMPY
 
 
 def _mapped(guest: Guest, fn: Flat, batched: tuple[bool, ...], *arrays: Array) -> list[Array]:

@@ -11,11 +11,17 @@ _COMPLEX = {"float64": "complex128", "float128": "complex256"}
 
 
 def home_of(devices: Sequence[str]) -> str:
-    """Which of the arguments' devices the outputs go to. Scalars are often left on the CPU."""
-    for device in devices:
-        if device != "cpu" and not host_memory.is_host(device):
-            return device
-    return devices[0]
+    """Which of the arguments' devices the outputs go to. Scalars are often left on the CPU.
+
+    A sharded batch comes before weights that every device has, and those before a single device.
+    """
+    if len(devices) == 1 or (len(set(devices)) == 1 and "+" not in devices[0]):
+        return devices[0]
+    return max(devices, key=_precedence)
+
+
+def _precedence(device: str) -> tuple[bool, bool, bool]:
+    return not host_memory.is_host(device), getattr(device, "is_split", False), "+" in device
 
 
 def asked(found: str, dtype: str) -> str | None:

@@ -7,7 +7,7 @@ changes in the function's state is undone.
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from gradbridge.adapters._arrays import dtypes, objects, trees
+from gradbridge.adapters._arrays import dtypes, edits, objects, sparse, trees
 from gradbridge.adapters._calls.calls import Call, Changed, Outline
 from gradbridge.adapters._calls.crossing import Crossing
 from gradbridge.adapters._calls.guests import Guest
@@ -19,7 +19,7 @@ from gradbridge.adapters._calls.types import PartialShape, Spec, Traits
 from gradbridge.adapters._contract.backend import parse_dtype
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import adapter_of, owner_of
-from gradbridge.adapters._contract.types import Array, Tree
+from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 
 
 def outline_of(
@@ -36,7 +36,10 @@ def outline_of(
         result, outputs, traits = _tried_out(guest, call, specs, arrays, snapshot)
     else:
         result, outputs = declared(call, specs)
-        traits = Traits(has_effects=snapshot is not None and snapshot.could_change())
+        # Only a run can show an edit to the arguments, and raise. So the call must not be dropped.
+        structure, leaves, _ = call.arguments
+        may_edit = structure is not None and edits.are_possible(structure, leaves)
+        traits = Traits(has_effects=snapshot is not None and (may_edit or snapshot.could_change()))
     returned = tuple(Spec(spec.shape, call.returns_as(spec.dtype), home) for spec in outputs)
     outline = Outline(result, returned, traits)
     if key is not None and not traits.closes_over:
@@ -52,7 +55,7 @@ def _tried_out(
     snapshot: Snapshot | None,
 ) -> tuple[Skeleton, list[Spec], Traits]:
     call = call._replace(outline=None, seeded=False)
-    trial = _Trial(guest, call, snapshot and snapshot.thorough())
+    trial = _Trial(guest, call, snapshot and snapshot.thorough(), has_values=bool(arrays))
     with guest.scope(call):
         inputs = arrays and Crossing(guest, call, "cpu", on_stream=True).enter_all(arrays)
         try:
@@ -75,22 +78,35 @@ def _tried_out(
 class _Trial(Invocation):
     """An invocation whose changes to the function's state are undone after each run."""
 
-    __slots__ = ("has_effects", "only_appends")
+    __slots__ = ("has_effects", "has_values", "only_appends")
     is_trial = True
 
-    def __init__(self, guest: Guest, call: Call, snapshot: Snapshot | None) -> None:
+    def __init__(
+        self, guest: Guest, call: Call, snapshot: Snapshot | None, *, has_values: bool
+    ) -> None:
         super().__init__(guest, call, snapshot)
-        self.has_effects, self.only_appends = False, True
+        self.has_effects, self.has_values, self.only_appends = False, has_values, True
 
     def __call__(self, *inputs: Array) -> list[Array]:
         self.result = None
         try:
-            return super().__call__(*inputs)
+            return super().__call__(*(inputs if self.has_values else self._with_patterns(inputs)))
         finally:
             if (snapshot := self.snapshot) is not None:
                 changes = snapshot.roll_back(self.call.function.name)
                 self.has_effects |= any(changes)
                 self.only_appends &= snapshot.only_appends(changes)
+
+    def _with_patterns(self, inputs: Sequence[Array]) -> list[Array]:
+        """The inputs with valid indices for each sparse array, where zeros would be duplicates."""
+        (structure, _, slots), found = self.call.arguments, list(inputs)
+        for layout, values, indices in () if structure is None else sparse.places(structure):
+            if values in slots:
+                at = [slots.index(i) for i in indices]
+                pattern = sparse.stand_in_pattern(layout, [tuple(inputs[i].shape) for i in at])
+                for i, each in zip(at, pattern, strict=True):
+                    found[i] = self.guest.constant(each, inputs[i])
+        return found
 
 
 def declared(call: Call, specs: Sequence[Spec]) -> tuple[Skeleton, list[Spec]]:
@@ -102,28 +118,27 @@ def declared(call: Call, specs: Sequence[Spec]) -> tuple[Skeleton, list[Spec]]:
         shapes = shapes(*args, **kwargs)
     floating = promoted("float32", call.dtypes)
 
-    def opened(tree: Tree) -> Tree:
-        if hasattr(tree, "shape") and hasattr(tree, "dtype"):
-            return _Placeholder(tuple(tree.shape), str(parse_dtype(tree.dtype)))
-        if isinstance(tree, tuple) and all(
-            hasattr(type(n), "__index__") and _is_size(n) for n in tree
-        ):
-            return _Placeholder(tuple(tree), floating)
-        if isinstance(tree, dict):
-            return type(tree)({key: opened(each) for key, each in tree.items()})
-        if isinstance(tree, tuple | list):
-            return getattr(tree, "_make", type(tree))(map(opened, tree))
-        if tree is not None:
+    def is_output(tree: Tree) -> bool:
+        is_shape = isinstance(tree, tuple) and all(map(_is_size, tree))
+        return is_shape or (hasattr(tree, "shape") and hasattr(tree, "dtype"))
+
+    def described(leaf: TreeLeaf) -> _Placeholder | None:
+        if leaf is None:
+            return None
+        if not is_output(leaf):
             raise BridgeTypeError(
-                f"out_shapes holds {tree!r}, which describes no array. For each output give a "
+                f"out_shapes holds {leaf!r}, which describes no array. For each output give a "
                 "tuple of sizes, or an object with a shape and a dtype."
             )
-        return None
+        if not hasattr(leaf, "dtype"):
+            return _Placeholder(tuple(leaf), floating)
+        return _Placeholder(tuple(leaf.shape), str(parse_dtype(leaf.dtype)))
 
-    leaves, structure = trees.flatten(opened(shapes))
+    found, structure = trees.flatten(shapes, refused=None, is_leaf=is_output, ties=False)
+    leaves = list(map(described, found))
     slots = [i for i, leaf in enumerate(leaves) if leaf is not None]
     skeleton = BARE if structure.is_leaf() and slots else Skeleton.of(structure, leaves, slots)
-    return skeleton, [Spec(leaves[i].shape, leaves[i].dtype) for i in slots]
+    return skeleton, [Spec(each.shape, each.dtype) for each in leaves if each is not None]
 
 
 def check(call: Call, output: Array, shape: PartialShape, dtype: str) -> str:
@@ -151,7 +166,8 @@ class _Placeholder:
 
 
 def _is_size(item: Any) -> bool:
-    return not hasattr(item, "shape") or (item.shape == () and adapter_of(item) is not None)
+    is_scalar = not hasattr(item, "shape") or (item.shape == () and adapter_of(item) is not None)
+    return is_scalar and hasattr(type(item), "__index__")
 
 
 def _cache_key(call: Call, specs: Sequence[Spec]) -> Hashable:

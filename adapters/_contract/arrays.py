@@ -129,8 +129,12 @@ class ArrayRole(abc.ABC):
         return array
 
     def export_obstacle(self, array: Array) -> str | None:
-        """Why the array's memory cannot leave as it is. `clone` must remove the cause."""
+        """Why the array's memory cannot leave as it is. `for_export` must remove the cause."""
         return None
+
+    def for_export(self, array: Array) -> Array:
+        """A copy whose memory can leave."""
+        return self.clone(array)
 
     def read_only(self, array: Array) -> bool:
         return self.immutable

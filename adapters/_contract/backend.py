@@ -34,6 +34,8 @@ def parse_device(device: DeviceLike) -> str | None:
     """The name of a device given as a string or as any library's object. None stays None."""
     if device is None:
         return None
+    if isinstance(device, str) and "+" in device:  # an adapter's own name for several devices
+        return device
     if isinstance(device, str):
         kind, colon, index = device.partition(":")
         return "cpu" if device == "cpu:0" else ("cuda" if kind == "gpu" else kind) + colon + index

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gradbridge.adapters._contract.arrays import ArrayRole
 from gradbridge.adapters._contract.portable import stored
+from gradbridge.adapters._contract.sparse import SparseKind
 from gradbridge.adapters._contract.types import Array, Function, Tree
 
 
@@ -172,6 +173,7 @@ class Models(abc.ABC):
 
 class ModelRole(ArrayRole):
     pytrees: Pytrees | None = None
+    sparse: SparseKind | None = None
 
     def models(self) -> Models | None:
         """How the library's models are taken apart or assembled, if it has any."""

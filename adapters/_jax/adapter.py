@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -23,6 +23,8 @@ from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Array, Namespace, NativeDevice, NativeDType, Shape
 from gradbridge.adapters._jax import nesting, packs, private
 from gradbridge.adapters._jax.pytrees import JaxPytrees
+from gradbridge.adapters._jax.shardings import ShardedDevice
+from gradbridge.adapters._jax.sparse import JaxSparse
 
 # JAX 0.12 names complex32, but cannot make an array of it.
 _HELD = {name for name in dtypes.KIND if hasattr(jnp, name)} - {"complex32"}
@@ -36,6 +38,7 @@ class JaxAdapter(AutogradAdapter):
     indexes_leading_axes = True
     imports_strides = False
     pytrees = JaxPytrees()
+    sparse = JaxSparse()
 
     @property
     def xp(self) -> Namespace:
@@ -63,7 +66,7 @@ class JaxAdapter(AutogradAdapter):
                 f'Pass dtype="{narrow}" to accept that, or set jax_enable_x64.'
             )
         source, limits = owner_of(array), np.iinfo(narrow)
-        values = source.clone(array) if source.export_obstacle(array) else array
+        values = source.for_export(array) if source.export_obstacle(array) else array
         # On a GPU, only the two extremes come to the host. torch cannot find those of uint64.
         if dtype == "uint64" or not source.device_of(values).startswith("cuda"):
             values = source.to_host(values)
@@ -102,6 +105,8 @@ class JaxAdapter(AutogradAdapter):
         return tuple(self._devices)
 
     def device_name(self, device: NativeDevice) -> str | None:
+        if isinstance(device, jax.sharding.Sharding):  # its name differs from that of any array
+            return ShardedDevice(f"{self._joined(device.device_set)}+{device}", device, None)
         if not isinstance(device, jax.Device):
             return None
         return self._names.get(device) or ("cpu" if device in nesting.SPARES else None)
@@ -117,10 +122,20 @@ class JaxAdapter(AutogradAdapter):
         """A sharded array is on all of its devices at once, as in "cpu+cpu:1"."""
         if isinstance(array, jax.core.Tracer):
             return "traced"
-        return "+".join(sorted(self.device_name(device) or "remote" for device in array.devices()))
+        name = self._joined(array.devices())
+        return ShardedDevice(name, array.sharding, array.shape) if "+" in name else name
+
+    def _joined(self, devices: Iterable[NativeDevice]) -> str:
+        return "+".join(sorted(self.device_name(device) or "remote" for device in devices))
 
     def resolve(self, device: str) -> str:
-        return super().resolve(device.partition("+")[0])
+        return device if type(device) is ShardedDevice else super().resolve(_first(device))
+
+    def _place(self, device: str, shape: Shape) -> NativeDevice:
+        """What `jax.device_put` takes, to put an array of this shape on the device."""
+        if type(device) is ShardedDevice and nesting.current() is None:
+            return device.sharding_for(shape)
+        return self._device(_first(device))
 
     def traced(self, array: jax.Array) -> str | None:
         return "a JAX tracer" if isinstance(array, jax.core.Tracer) else None
@@ -132,13 +147,18 @@ class JaxAdapter(AutogradAdapter):
                 "Convert it before that, or use the result that replaced it."
             )
         if (spare := nesting.current()) is not None and array.devices() != {spare}:
-            return jax.device_put(array, self._device(self.resolve(self.device_of(array))))
+            return jax.device_put(array, self._device(_first(self.device_of(array))))
         return array
 
     def export_obstacle(self, array: jax.Array) -> str | None:
         if _offloaded(array):
             return "memory that is offloaded to the host"
         return "sharding over several devices" if len(array.devices()) > 1 else None
+
+    def for_export(self, array: jax.Array) -> jax.Array:
+        if len(array.devices()) == 1:
+            return self.clone(array)
+        return self.to_device(_on_device(array), _first(self.device_of(array)))
 
     def to_host(self, array: jax.Array) -> np.ndarray:
         if not self._accelerated or array.device.platform == "cpu":
@@ -162,17 +182,16 @@ class JaxAdapter(AutogradAdapter):
         return "a dtype that JAX packs into less than a byte" if packed else None
 
     def from_host(self, host: np.ndarray, device: str) -> jax.Array:
-        return self._put(host, device)
+        return self._put(host, self._place(device, host.shape), device)
 
     def from_host_all(self, hosts: Sequence[np.ndarray], device: str) -> list[jax.Array]:
-        return self._put(list(hosts), device)
+        return self._put(list(hosts), self._device(device), device)
 
-    def _put(self, host: np.ndarray | list[np.ndarray], device: str) -> Any:
-        place = self._device(device)
-        # Under a mesh, an array that is committed to one device could enter no computation.
-        floats = _under_mesh() and place is (
-            jax.config.jax_default_device or jax.local_devices()[0]
-        )
+    def _put(self, host: np.ndarray | list[np.ndarray], place: NativeDevice, device: str) -> Any:
+        # An array that is committed to one device could not meet a sharded one. On the default
+        # device it need not be, as one from `jnp.array` is not.
+        default = jax.config.jax_default_device or jax.local_devices()[0]
+        floats = place is default and nesting.current() is None
         with jax.ensure_compile_time_eval():  # a real array, even while a function is being traced
             array = jax.device_put(host, None if floats else place, may_alias=True)
         return array if host_memory.is_host(device) else jax.block_until_ready(array)
@@ -206,15 +225,16 @@ class JaxAdapter(AutogradAdapter):
         return result.block_until_ready() if host_memory.is_host(self.device_of(array)) else result
 
     def clone(self, array: jax.Array) -> jax.Array:
-        if _offloaded(array):
-            with jax.ensure_compile_time_eval():
-                array = jax.device_put(array, array.sharding.with_memory_kind("device"))
+        array = _on_device(array)
         if len(array.devices()) > 1:
-            return self.to_device(array, self.resolve(self.device_of(array)))
+            return self.to_device(array, self.device_of(array))
         with _at_once():
             return jnp.array(array, copy=True)
 
     def to_device(self, array: jax.Array, device: str) -> jax.Array:
+        if type(device) is ShardedDevice:
+            with jax.ensure_compile_time_eval():
+                return jax.device_put(array, self._place(device, array.shape), may_alias=False)
         if _under_mesh() and len(array.devices()) > 1:  # JAX's gather would keep the mesh's type
             return self.from_host(host_memory.aligned_copy(np.asarray(array)), device)
         with _at_once():
@@ -287,8 +307,12 @@ class JaxAdapter(AutogradAdapter):
         if dtype != self.dtype_of(array):
             array = replay.cast(array, self.native_dtype(dtype))
         if device != self.device_of(array):
-            array = jax.device_put(array, self._device(device))
+            array = jax.device_put(array, self._place(device, array.shape))
         return array
+
+
+def _first(device: str) -> str:
+    return device.partition("+")[0]
 
 
 def _start_download(array: jax.Array) -> Callable[[], np.ndarray] | None:
@@ -334,6 +358,13 @@ def _without_mesh() -> Iterator[None]:
         with contextlib.suppress(ValueError):  # a function that is being traced keeps its mesh
             stack.enter_context(jax.set_mesh(None))
         yield
+
+
+def _on_device(array: jax.Array) -> jax.Array:
+    if not _offloaded(array):
+        return array
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(array, array.sharding.with_memory_kind("device"))
 
 
 def _offloaded(array: jax.Array) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -28,6 +28,13 @@ def conjugated(array: jax.Array) -> jax.Array:
     return jnp.conj(array) if jnp.iscomplexobj(array) else array
 
 
+def _sharded_like(array: jax.Array, like: Any) -> jax.Array:
+    """Along an explicit mesh axis, the sharding is part of the type that a cotangent must have."""
+    if not like.sharding.mesh.explicit_axes or jax.typeof(array).sharding == like.sharding:
+        return array
+    return jax.sharding.reshard(array, like.sharding)
+
+
 class JaxGuest(Guest):
     def vjp(
         self, fn: Flat, inputs: Sequence[jax.Array], wrt: Sequence[int]
@@ -48,7 +55,9 @@ class JaxGuest(Guest):
         ) -> list[jax.Array]:
             # A symbolic zero, since real ones would turn an unused infinite slope into NaN.
             given = [
-                private.Zero(like) if each is None else conjugated(self.fit(each, like))
+                private.Zero(like)
+                if each is None
+                else _sharded_like(conjugated(self.fit(each, like)), like)
                 for each, like in zip(cotangents, types, strict=True)
             ]
             return list(map(conjugated, structure.unflatten(residuals)(given)))
@@ -119,6 +128,9 @@ class JaxGuest(Guest):
 
     def is_compiled(self, fn: Callable[..., Any]) -> bool:
         return private.static_arguments(fn) is not None
+
+    def static_arguments(self, fn: Callable[..., Any]) -> tuple[Collection[int], Collection[str]]:
+        return private.static_arguments(fn) or ((), ())
 
     def borrower(self, call: Call) -> Adapter | None:
         if not call.function.compiled:

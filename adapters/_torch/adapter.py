@@ -23,6 +23,7 @@ from gradbridge.adapters._contract.types import Namespace, NativeDType, Shape
 from gradbridge.adapters._torch import cuda, edits, private, watch
 from gradbridge.adapters._torch.graph import TorchAutograd
 from gradbridge.adapters._torch.pytrees import TorchPytrees
+from gradbridge.adapters._torch.sparse import TorchSparse
 from gradbridge.adapters._torch.types import Context
 
 _PLACEHOLDERS = ("int2", "int4", "uint2", "uint4")  # torch names them, but cannot compute with them
@@ -46,6 +47,7 @@ class TorchAdapter(AutogradAdapter):
     index_dtype = "int64"  # losses and gathers take no other
     autograd = TorchAutograd()
     pytrees = TorchPytrees()
+    sparse = TorchSparse()
     streams = cuda.TorchStreams()
 
     @functools.cached_property
@@ -332,7 +334,8 @@ def _without_dense_values(array: torch.Tensor) -> str | None:
         return "A nested tensor has no single shape. Pad it with to_padded_tensor, or unbind it."
     if array.layout is not torch.strided:
         return (
-            f"A sparse or blocked tensor ({array.layout}) cannot be moved. Call to_dense() first."
+            f"A tensor of layout {array.layout} has no dense values. COO, CSR, CSC and BSR tensors "
+            "cross in gb.convert, bridges, gb.wrap and gb.grad; change any other with to_sparse()."
         )
     if array.is_meta:
         return "A meta tensor has no values. Materialise it on a real device first."

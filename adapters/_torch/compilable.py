@@ -13,6 +13,9 @@ class Compilable(Protocol):
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree: ...
 
+    def without_edits(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
+        """The same call, which raises if the function changes its arguments."""
+
     def placed(self, given: Sequence[Array], array: Array, leaving: bool) -> Array:
         """An argument or a result, where it belongs in a call with the guest's own arrays."""
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Tree
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.compilable import Compilable, calls
@@ -14,6 +15,10 @@ from gradbridge.adapters._torch.compilable import Compilable, calls
 _trees, _graph_break = private.pytree, private.graph_break
 _CARRIED = (torch.Tensor, int, float, complex, str, torch.dtype, torch.device)
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_EDITS = (
+    "A wrapped function changes a container among its arguments, which a compiled graph cannot. "
+    "Return the new values, or put the call under torch.compiler.disable."
+)
 
 
 class _Constant:
@@ -38,7 +43,7 @@ def trace(call: Compilable, key: str, args: Any, kwargs: Any) -> Any:
     in_sight = all(plain or callable(leaf) for plain, leaf in zip(carried, leaves, strict=True))
     placed = in_sight or (function.dtype is None and function.device is None)
     if function.guest.name == "torch" and placed and not function.scaled:
-        return _natively(function, key, tensors, args, kwargs)
+        return _natively(call, key, tensors, args, kwargs)
     failure = "A wrapped function is compiled only with tensors, numbers, strings and None."
     if all(carried):
         arguments = _trees.tree_map(lambda x: _Constant(x) if x is None else x, (args, kwargs))
@@ -78,7 +83,7 @@ def _as_one_node(key: str, arguments: Any) -> Any:
     # Numbers are static, so a symbolic one is fixed to its value.
     arguments = _trees.tree_map_only(tuple(_NUMBERS), lambda x: _NUMBERS[type(x)](x), arguments)
     try:
-        outcome: Any = calls[key](*arguments), None
+        outcome: Any = calls[key].without_edits(*arguments), None
     except Exception as error:
         if not private.faking():
             raise
@@ -89,14 +94,25 @@ def _as_one_node(key: str, arguments: Any) -> Any:
     return _trees.tree_map(lambda x: x if isinstance(x, torch.Tensor) else _Constant(x), outcome)
 
 
-def _natively(function: Any, key: str, given: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
+def _natively(call: Compilable, key: str, given: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
     """A torch function is left for the compiler to read, with the parameters it closes over."""
+    if not torch.compiler.is_dynamo_compiling():  # it has given up on this frame
+        return _outside(call, args, kwargs)
 
     def moved(tree: Tree, leaving: bool) -> Tree:
         return _trees.tree_map_only(torch.Tensor, lambda x: _move(key, given, x, leaving), tree)
 
-    args, kwargs = moved((args, kwargs), False)
-    return moved(function.fn(*args, **kwargs), True)
+    args, kwargs = copy = moved((args, kwargs), False)
+    before, structure = _trees.tree_flatten(copy)
+    result = call.function.fn(*args, **kwargs)
+    after, now = _trees.tree_flatten(copy)
+    # The compiler cannot resume inside a loop. So at this break it discards what it has traced,
+    # and runs the whole frame eagerly. The error is for a frame that it has begun to run already.
+    for is_same in [structure == now, *(old is new for old, new in zip(before, after))]:  # noqa: B905
+        if not is_same:
+            _graph_break(msg=_EDITS)
+            raise BridgeRuntimeError(_EDITS)
+    return moved(result, True)
 
 
 @private.nonstrict_trace

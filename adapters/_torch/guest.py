@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
@@ -115,6 +115,10 @@ class TorchGuest(Guest):
 
     def shield(self, array: torch.Tensor) -> torch.Tensor:
         return array.clone()
+
+    def version(self, array: object) -> Hashable:
+        counts = isinstance(array, torch.Tensor) and not array.is_inference()
+        return private.version(array) if counts else super().version(array)
 
     def borrower(self, call: Call) -> Adapter | None:
         # `shield` gives the function copies, so memory that outlives the call unchanged is enough.

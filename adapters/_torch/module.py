@@ -43,6 +43,8 @@ class PureModule:
         # A weight that a hook computes from the parameters, as weight_norm does, cannot be copied.
         # Its stand-in needs a gradient, so that backward refuses one that is not computed anew.
         memo = {id(x): x.detach().requires_grad_() for x in tensors if not x.is_leaf}
+        sparse = (x for x in (*tensors, *_tensors(module)) if x.layout is not torch.strided)
+        memo |= {id(x): _sparse_copy(x) for x in sparse if x.is_leaf}
         # A closure is never copied, so a hook that is one would go on filling the original.
         captured = _captured(module, [x for x in data.leaves.values() if callable(x)])
         shared = {key: x.value for key, x in data.holders.items() if key in captured.holders}
@@ -169,6 +171,14 @@ def _views(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Iterator
             alike = (view.dtype, view.device) == (base.dtype, base.device)
             if alike and 0 <= offset < base.numel() - span:
                 yield View(view, name, offset, private.base(view) is base)
+
+
+def _sparse_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """`copy.deepcopy` fails for a compressed tensor, and for any sparse parameter."""
+    clone = tensor.detach().clone()
+    if isinstance(tensor, torch.nn.Parameter):
+        return torch.nn.Parameter(clone, tensor.requires_grad)
+    return clone.requires_grad_(tensor.requires_grad)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

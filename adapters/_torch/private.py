@@ -33,6 +33,8 @@ _FEATURES = {
         "any_autocast": "torch._C._is_any_autocast_enabled",
         "no_autocast": "torch._C._DisableAutocast",
         "version": "torch.Tensor._version.__get__",  # how often it was written in place
+        "sparse_values": "torch.Tensor._values",  # of a COO tensor that need not be coalesced
+        "sparse_indices": "torch.Tensor._indices",
         "_base": "torch.Tensor._base.__get__",
         "_jit_tracing": "torch._C._is_tracing",
         "_mode_at": "torch._C._get_dispatch_mode",

@@ -46,7 +46,7 @@ class TapeGuest(Guest):
         nested = any(map(_is_tracked, inputs))
         chosen = [_input(inputs[i]) for i in wrt]
         outputs = [self._tensor(each) for each in fn(*with_replaced(inputs, wrt, chosen))]
-        if _closes_over(outputs, chosen[0]._node):
+        if _closes_over(outputs, chosen[0]._node, [*chosen, *inputs]):
             raise closures.error("a gb.Tensor")
 
         def pull(_: object, cotangents: Sequence[Array], keep: bool) -> Sequence[Any]:
@@ -84,6 +84,11 @@ class TapeGuest(Guest):
 
     def shield(self, array: Operand) -> Operand:
         return array if type(array) is Tensor else self.adapter.clone(array)
+
+    def version(self, array: Operand) -> Hashable:
+        if type(array) is not Tensor:
+            return super().version(array)
+        return id(array._data), id(array._node)  # the first write moves it to a private copy
 
     def run(
         self, fn: Function, leaves: Sequence[TreeLeaf], given: Sequence[TreeLeaf] | None = None
@@ -227,7 +232,7 @@ def _saved_bytes(outputs: Sequence[Tensor]) -> int:
     return sum({id(x): getattr(x, "nbytes", 0) for x in (*arrays, *map(_raw, outputs))}.values())
 
 
-def _closes_over(outputs: Sequence[Tensor], start: Any) -> bool:
+def _closes_over(outputs: Sequence[Tensor], start: Any, inputs: Sequence[Operand] = ()) -> bool:
     """Whether the outputs depend on a tracked value that was there before the node `start`."""
     roots = [each._node for each in outputs if each._node is not None]
     route = walk(roots)
@@ -235,4 +240,6 @@ def _closes_over(outputs: Sequence[Tensor], start: Any) -> bool:
     oldest = min(node.order for node in [start, *sources] if node is start or type(node) is _Input)
     if any(node.order < oldest for node in sources):
         return True
-    return route.entry is not None and join.reaches_leaves(route.entry, roots, sources)
+    # An input that the outputs reach only through another library's graph is not among `sources`.
+    ends: list[Any] = [*sources, *(each._node for each in inputs if _is_tracked(each))]
+    return route.entry is not None and join.reaches_leaves(route.entry, roots, ends)

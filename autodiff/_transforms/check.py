@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays import sparse, trees
 from gradbridge.adapters._arrays.dtypes import KIND, NARROW
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
@@ -124,12 +124,18 @@ def _pullback_of(fn: Callable[..., Any]) -> Callable[..., Any]:
 def _check_first_order(fn: Function, args: Any, rng: "np.random.Generator", level: int) -> Any:
     """Compare the slopes of a randomly weighted sum of each output, and return those weights."""
     out, pullback = vjp(fn, *args)
-    values, results = trees.flatten(out, ties=False)  # as the pullback counts each place
+    values, results = trees.flatten(
+        out, ties=False, opens_sparse=True
+    )  # as the pullback counts each place
     flat_weights = [placed_like(y, _noise(y, rng)) if is_floating(y) else None for y in values]
     leaves, structure = trees.flatten_each(args)
     used = [i for i, weight in enumerate(flat_weights) if weight is not None]
     alone = ([w if i == j else None for j, w in enumerate(flat_weights)] for i in used)
-    grads = [trees.flatten_up_to(structure, pullback(results.unflatten(x))) for x in alone]
+
+    def as_result(weights: list[Array]) -> Tree:
+        return results.unflatten(sparse.with_patterns(results, weights, values))
+
+    grads = [trees.flatten_up_to(structure, pullback(as_result(x))) for x in alone]
     dtypes = {dtype_of(x) for x in [*leaves, *values] if is_floating(x)}
     if dtypes & NARROW:
         raise BridgeTypeError("Half precision is too coarse for differences. Check in float64.")
@@ -138,7 +144,7 @@ def _check_first_order(fn: Function, args: Any, rng: "np.random.Generator", leve
 
     def terms(index: int, leaf: TreeLeaf) -> list[np.ndarray]:
         moved = vjp(fn, *structure.unflatten([*leaves[:index], leaf, *leaves[index + 1 :]]))[0]
-        outputs = trees.flatten(moved, ties=False)[0]
+        outputs = trees.flatten(moved, ties=False, opens_sparse=True)[0]
         return [real_products(on_host(flat_weights[i]), on_host(outputs[i])) for i in used]
 
     def slopes(index: int, step: np.ndarray) -> list[_Slopes]:
@@ -170,7 +176,7 @@ def _check_first_order(fn: Function, args: Any, rng: "np.random.Generator", leve
                         f"{'args' + where if level == 1 else 'the inputs'} it gives "
                         f"{claimed:.6g}, but central differences give {measured:.6g}."
                     )
-    return results.unflatten(flat_weights)
+    return as_result(flat_weights)
 
 
 def _raw(leaf: TreeLeaf) -> Array:

@@ -59,7 +59,7 @@ class _Segment:
     """One call, with what it takes to make it again."""
 
     def __init__(self, fn: Function, arguments: Tree) -> None:
-        leaves, self._arguments = trees.flatten(arguments)
+        leaves, self._arguments = trees.flatten(arguments, opens_sparse=True)
         self._fn, self._leaves = fn, list(map(_kept, leaves))
         self._name = getattr(fn, "__name__", type(fn).__name__)
         self._modes, self._autocast = _modes.present(), autocast.current()
@@ -97,7 +97,7 @@ class _Segment:
 
         start = clock()
         leaves, structure = trees.flatten(
-            run_inside(call, list(map(_kept, self._leaves)), reruns=True)
+            run_inside(call, list(map(_kept, self._leaves)), reruns=True), opens_sparse=True
         )
         outputs = list(map(as_value, leaves))
         made = [i for i, x in enumerate(outputs) if is_tracked(x) and x._node.order > start]

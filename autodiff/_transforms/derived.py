@@ -21,7 +21,6 @@ from gradbridge.autodiff._engine import backward
 from gradbridge.autodiff._engine.fit import dtype_of
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._tensor import Operand, Tensor
-from gradbridge.autodiff._transforms.differentiable.transform import differentiable
 from gradbridge.autodiff._transforms.numbers import on_host
 from gradbridge.autodiff._writes.calls import as_value
 
@@ -68,7 +67,7 @@ def refreshed(tree: Tree) -> Tree:
                 nodes.set_attribute(node, name, value)
         return node
 
-    leaves, structure = trees.flatten(tree)
+    leaves, structure = trees.flatten(tree, opens_sparse=True)
     return structure.unflatten(leaves, build)
 
 
@@ -93,11 +92,15 @@ def _arguments(node: Record) -> dict[str, Any]:
 
 
 def _sources(node: Record) -> list[Tensor]:
-    return list(filter(_is_tracked, trees.flatten(_arguments(node), refused=None)[0]))
+    return list(
+        filter(_is_tracked, trees.flatten(_arguments(node), refused=None, opens_sparse=True)[0])
+    )
 
 
 def _rerun(node: Record, names: Sequence[str]) -> dict[str, Any] | Exception:
     """Those of the named values that `__post_init__` derives from tracked fields, or its error."""
+    from gradbridge.autodiff._transforms.differentiable.transform import differentiable  # slowly
+
     cls, arguments = type(node), _arguments(node)
     if inspect.signature(cls.__init__).parameters.keys() - {"self"} != arguments.keys():
         return TypeError("its __init__ takes other arguments than the fields")

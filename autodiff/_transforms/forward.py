@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays import sparse, trees
 from gradbridge.adapters._arrays.dtypes import KIND, NARROW
 from gradbridge.adapters._contract.errors import (
     BridgeRuntimeError,
@@ -47,15 +47,19 @@ def jvp(fn: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tupl
     recorded = run.is_recorded(given)
     found = Pushforward(run)(given, recorded=recorded)
     run.finish(given)
-    return run.value(), run.structure.unflatten(
+    pushed = (
         run.handed_out(tangent, output, recorded) if is_floating(output) else None
         for tangent, output in zip(found, run.outputs, strict=True)
+    )
+    return run.value(), run.structure.unflatten(
+        sparse.with_patterns(run.structure, pushed, run.outputs)
     )
 
 
 def _per_input(run: Run, tangents: Sequence[Tree]) -> list[Operand]:
     try:
         given = trees.flatten_up_to(run.arguments, tuple(tangents), _same)
+        given = sparse.without_patterns(run.arguments, given, run.leaves)
     except ValueError as error:
         raise BridgeValueError(
             f"The tangents are not the same trees as the primals ({error}). Pass an array, or "

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
-from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays import sparse, trees
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.types import Function, Tree
@@ -29,6 +29,7 @@ def vjp(fn: Function, *args: Tree) -> tuple[Tree, Callable[[Tree], tuple[Tree, .
     def pullback(grad: Tree) -> tuple[Tree, ...]:
         try:
             grads = trees.flatten_up_to(run.structure, grad, _total)
+            grads = sparse.without_patterns(run.structure, grads, run.outputs)
         except ValueError as error:
             raise BridgeValueError(
                 f"The gradient is not the same tree as the function's result ({error}). "

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays import sparse, trees
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
@@ -101,9 +101,9 @@ class Run:
                     "no pair. Return (result, aux), with any tree as aux."
                 )
             result, aux = result
-            leaves, self._aux_structure = trees.flatten(aux)
+            leaves, self._aux_structure = trees.flatten(aux, opens_sparse=True)
             self._aux = list(map(as_value, leaves))
-        outputs, self.structure = trees.flatten(result)
+        outputs, self.structure = trees.flatten(result, opens_sparse=True)
         self.outputs = list(map(_as_tensor, outputs))
 
     def is_recorded(self, seeds: Sequence[TreeLeaf] = ()) -> bool:
@@ -172,7 +172,8 @@ class Run:
     def like_arguments(self, per_input: Sequence[Operand]) -> tuple[Tree, ...]:
         """The arguments' trees, with these in place of `inputs` and None for other leaves."""
         rest = iter(per_input)
-        return self.arguments.unflatten(next(rest) if is_tracked(x) else None for x in self.leaves)
+        found = (next(rest) if is_tracked(x) else None for x in self.leaves)
+        return self.arguments.unflatten(sparse.with_patterns(self.arguments, found, self.leaves))
 
     def gradients(self, seeds: Sequence[Operand], *, retain_graph: bool) -> tuple[Tree, ...]:
         recorded = self.is_recorded(seeds)

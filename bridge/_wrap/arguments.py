@@ -1,12 +1,13 @@
 """A wrapped function's arguments as a flat list."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from gradbridge.adapters._arrays import keys, nodes, structures, trees
-from gradbridge.adapters._arrays.objects import SCALARS
+from gradbridge.adapters._arrays.objects import SCALARS, Reach, is_code
 from gradbridge.adapters._calls.calls import WrappedFunction
 from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.replicas import Replica
 from gradbridge.adapters._contract.models import Attribute, NodeParts
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 
@@ -22,7 +23,10 @@ def flatten(
     Each of those is among the leaves, after the real ones, where it can be watched for changes.
     """
     opened: list[tuple[Tree, NodeParts]] = []
-    leaves, structure = trees.flatten((args, kwargs), refused=None, opened=opened)
+    is_static = _static_test(function, guest, args, kwargs) if function.compiled else None
+    leaves, structure = trees.flatten(
+        (args, kwargs), refused=None, is_leaf=is_static, opens_sparse=True, opened=opened
+    )
     if not nodes.ATOMS.issuperset(map(type, leaves)):
 
         def is_lost(array: Array) -> bool:  # the guest's own are as good as closed over
@@ -33,22 +37,55 @@ def flatten(
                 trees.refuse_hidden(leaf, is_lost, structure, index)
     watched = () if function.compiled else opened  # which has its own rules for what is static
     if shared := {id(each): each for _, parts in watched for each in _changeable(parts.static)}:
-        # An array that the structure keeps must not cross, so it is put out of sight in a tuple.
-        leaves += [(each,) if nodes.is_array(each) else each for each in shared.values()]
+        leaves += map(_out_of_sight, shared.values())
         steps = (*structure.steps, *[_STATIC] * len(shared))
         children = [*structure.children, *[structures.LEAF] * len(shared)]
-        structure = structures.joined(_ARGUMENTS, steps, children)
+        structure = structures.joined(_Arguments(list(shared.values())), steps, children)
     return keys.hold((leaves, structure), guest.adapter)
 
 
-class _Arguments(NamedTuple):
-    """Rebuilds `(args, kwargs)`, which holds the shared objects already."""
+def _static_test(
+    function: WrappedFunction, guest: Guest, args: Sequence[Any], kwargs: dict[str, Any]
+) -> trees.LeafTest | None:
+    """Tells the objects that a compiled function takes as they are, whatever arrays they hold."""
+    positions, names = guest.static_arguments(function.fn)
+    given = [args[i] for i in positions if -len(args) <= i < len(args)]
+    given += [kwargs[name] for name in names if name in kwargs]
+    ids = {id(each) for each in given if type(each) not in nodes.CONTAINERS}
+    return (lambda node: id(node) in ids) if ids else None
+
+
+class _Arguments:
+    """Rebuilds `(args, kwargs)`, whose other children stand for the shared objects.
+
+    A run that must see an earlier state has a copy of such an object among its leaves.
+    """
+
+    def __init__(self, shared: Sequence[object]) -> None:
+        self._shared = shared
 
     def unflatten(self, children: Sequence[Tree]) -> Tree:
-        return children[0], children[1]
+        args, kwargs, *leaves = children
+        given = (x[0] if type(x) is tuple else x for x in leaves)
+        copies = {
+            id(old): new for old, new in zip(self._shared, given, strict=True) if new is not old
+        }
+        if not copies:
+            return args, kwargs
+        arguments, shared = (args, kwargs), set(map(id, self._shared))
+        reach = Reach([arguments], is_leaf=lambda x: id(x) in shared or is_code(x))
+        return Replica(reach, {}, (), copies).of(arguments)
+
+    def __eq__(self, other: object) -> bool:  # the other rebuilders compare the objects
+        return type(other) is _Arguments
+
+    def __hash__(self) -> int:
+        return hash(_Arguments)
 
 
-_ARGUMENTS = _Arguments()
+def _out_of_sight(shared: object) -> TreeLeaf:
+    """An array that the structure keeps must not cross, so its leaf is a tuple."""
+    return (shared,) if nodes.is_array(shared) else shared
 
 
 def _changeable(values: Iterable[object]) -> Iterator[object]:

@@ -4,7 +4,6 @@ The function then runs exactly once, whatever is differentiated later, and a tra
 closes over is part of that graph too.
 """
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -75,16 +74,13 @@ def run(call: Call, host: Host, guest: Guest, arrays: Sequence[Array], given_ten
         )
 
         def invoke(*leaves: TreeLeaf) -> Tree:
-            args, kwargs = (leaves, {}) if structure is None else structure.unflatten(leaves)
-            return invocations.invoke(guest, call, function.fn, args, kwargs)
+            return invocations.invoke(guest, call, function.fn, structure, leaves)
 
         result = guest.run(invoke, entered, given if call.host is guest.adapter else None)
+        outputs, returned = trees.flatten(result, refused=refused, opens_sparse=True)
         if guest.adapter.autograd is not None and guest.adapter is not call.host:
-            outputs = trees.flatten(result)[0]
             guest.joined(*(list(filter(guest.owns, each)) for each in (entered, outputs)))
-        return trees.map_leaves(
-            leave, result, functools.partial(invocations.must_come_back, call), refused
-        )
+        return returned.unflatten(trees.mapped(leave, outputs, returned))
 
 
 def library_of(leaf: TreeLeaf) -> Adapter | None:

@@ -45,9 +45,10 @@ def host_of(adapter: Adapter, on_tape: bool) -> Host:
 
 
 @left_as_written
-def call(
+def outcome(
     function: WrappedFunction, args: Sequence[Any], kwargs: dict[str, Any], key: Array = None
 ) -> Tree:
+    """The function's result, as an `edits.Edited` if it has changed its arguments."""
     guest = guest_of(function.guest)
     adapter = adapter_of(args[0]) if args and not kwargs else None
     if adapter is not None and (dtypes := _dtypes_if_all_arrays(args, adapter)):
@@ -86,13 +87,15 @@ def _are_operands(args: Sequence[Any], arrays: Sequence[Array], skeleton: Skelet
     """Whether the host's arrays are all positional arguments themselves, and the only arrays."""
     if skeleton is BARE:
         return True
-    positional = sum(adapter_of(each) is not None for each in args)
+    positional = sum(adapter_of(x) is not None and not trees.is_sparse(x) for x in args)
     return positional == len(arrays) and not any(map(library_of, skeleton.leaves))
 
 
 def _dtypes_if_all_arrays(args: Sequence[Any], adapter: Adapter) -> list[str] | None:
     """The usual call needs no tree: its arguments are all numeric arrays of one type."""
     if len(args) > 1 and len(set(map(type, args))) > 1:
+        return None
+    if (kind := adapter.sparse) is not None and kind.shares_classes and any(map(kind.owns, args)):
         return None
     try:
         return list(map(adapter.dtype_of, args))
@@ -156,5 +159,8 @@ def _constant(role: Guest, call: Call, leaf: TreeLeaf) -> TreeLeaf:
 
 
 def detached(array: Operand) -> Operand:
-    """A host's array or Tensor, outside its graph."""
+    """A host's array or Tensor, dense or sparse, outside its graph."""
+    if trees.is_sparse(array):
+        leaves, structure = trees.flatten(array, opens_sparse=True)
+        return structure.unflatten(map(detached, leaves))
     return array.detach() if type(array) is Tensor else owner_of(array).detach(array)

@@ -4,20 +4,32 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradbridge._wrap import dispatch, scaling
-from gradbridge.adapters._arrays import nodes
+from gradbridge._wrap.state import settled
+from gradbridge.adapters._arrays import edits, nodes
 from gradbridge.adapters._calls.calls import Call, WrappedFunction
 from gradbridge.adapters._calls.placement import home_of
 from gradbridge.adapters._calls.skeletons import BARE
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Array, Tree
 
 
 class EntryPoint:
     def __init__(self, function: WrappedFunction) -> None:
         self.function = function
+        self._outcome = scaling.outcome if function.scaled else dispatch.outcome
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
-        route = scaling.call if self.function.scaled else dispatch.call
-        return route(self.function, args, kwargs)
+        return edits.apply(self._outcome(self.function, args, kwargs), (args, kwargs), settled)
+
+    def without_edits(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
+        """The call for a compiler, whose own copy of the arguments no edit must be left in."""
+        outcome = self._outcome(self.function, args, kwargs)
+        if type(outcome) is edits.Edited and edits.are_among(outcome):
+            raise BridgeRuntimeError(
+                f"{self.function.name} makes {outcome.plan}, which a compiled graph cannot. Return "
+                "the new values, or allow a graph break."
+            )
+        return edits.apply(outcome, (args, kwargs), settled)
 
     def placed(self, given: Sequence[Array], array: Array, leaving: bool) -> Array:
         """An argument or a result, where it belongs in a call with the guest's own arrays."""

@@ -101,7 +101,7 @@ class _Apply:
         for name in self._frozen:
             given = state if name in held else weights
             given[name] = dispatch.detached(given[name])
-        out, updated = dispatch.call(self._function, (weights, state, *args), kwargs, key)
+        out, updated = dispatch.outcome(self._function, (weights, state, *args), kwargs, key)
         if (dtype := self._guest.dtype) is not None:
             updated = {name: _unrounded(x, state.get(name), dtype) for name, x in updated.items()}
         # A host that traces would take these for differentiable, and ask the next call for more.

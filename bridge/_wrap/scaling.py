@@ -12,18 +12,20 @@ from gradbridge.adapters._contract.types import Array, Tree
 from gradbridge.autodiff._tensor import Tensor
 
 
-def call(function: WrappedFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
+def outcome(function: WrappedFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
+    """As `dispatch.outcome`. What the function stores in its arguments is scaled like a result."""
     leaves, structure = arguments.flatten(function, dispatch.guest_of(function.guest), args, kwargs)
     library, slots = dispatch.choose_host(leaves, function.guest)
     arrays = [leaves[i] for i in slots]
     host = None if library is None else dispatch.host_of(library, Tensor in map(type, arrays))
     if host is None or not host.scales_stages:  # the foreign step then does the scaling
-        return dispatch.call(function, args, kwargs)
+        return dispatch.outcome(function, args, kwargs)
     given, result = Skeleton.of(structure, leaves, slots), BARE
 
     def stage(*arrays: Array) -> list[Array]:
         nonlocal result
-        leaves, structure = trees.flatten(dispatch.call(function, *given.fill(arrays)))
+        found = dispatch.outcome(function, *given.fill(arrays))
+        leaves, structure = trees.flatten(found, opens_sparse=True)
         slots = [i for i, leaf in enumerate(leaves) if library_of(leaf) is library]
         result = Skeleton.of(structure, leaves, slots)
         return [leaves[i] for i in slots]

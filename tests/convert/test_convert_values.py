@@ -156,7 +156,6 @@ def deleted():
         (lambda: np.array([object()]), "dtype object"),
         (lambda: np.array(["text"]), "no numbers"),
         (lambda: np.array(["2020"], "datetime64[Y]"), "no numbers"),
-        (lambda: torch.eye(2).to_sparse(), "to_dense"),
         (lambda: torch.empty(2, device="meta"), "meta tensor"),
         (deleted, "deleted or donated"),
         (lambda: jax.random.key(0), "no numbers"),

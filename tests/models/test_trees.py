@@ -190,6 +190,12 @@ def test_a_static_field_stays_static_and_compiles_anew():
         close(out.a, V**power)
 
 
+def test_a_static_argument_of_a_jitted_guest_arrives_as_it_is():
+    grid = dataclasses.make_dataclass("Grid", ["sizes"], eq=False)(np.array([2]))
+    f = gb.wrap(jax.jit(lambda x, grid: x[: int(grid.sizes[0]) - 1], static_argnums=1), "jax")
+    assert f(tracked(), grid).tolist() == [1]
+
+
 def test_other_attributes_are_kept():
     state = gb.convert(torch.nn.BatchNorm1d(2).state_dict(), "numpy")
     assert state._metadata[""]["version"] == 2

@@ -1,6 +1,7 @@
 """The examples of the tape and the bridge. The others are tested beside their features."""
 
 import digits
+import edge_weights
 import flax_float16
 import sparse_solve
 
@@ -13,6 +14,10 @@ def test_the_hybrid_classifier_matches_pure_torch():
 
 def test_the_adjoint_recovers_the_conductivity():
     assert sparse_solve.main() < 1e-3
+
+
+def test_edge_weights_are_learned_through_a_sparse_solve():
+    assert edge_weights.main() < 1e-2
 
 
 def test_a_flax_model_trains_as_well_in_float16():

@@ -64,7 +64,7 @@ def test_as_a_decorator_of_functions_and_methods():
         ("no device", lambda: gb.wrap(np.sin, "numpy", device="cuda")),
         ("both jax and torch", lambda: gb.wrap(np.add, "numpy")(jnp.ones(1), torch.ones(1))),
         ("describes no array", lambda: jax.jit(gb.wrap(np.sin, "numpy", out_shapes=3))(X)),
-        ("to_dense", lambda: gb.wrap(jax.jit(jnp.sin), "jax")(torch.ones(1).to_sparse())),
+        ("to_sparse", lambda: gb.wrap(jax.jit(jnp.sin), "jax")(torch.ones(1, 1).to_mkldnn())),
         ("do not fit", lambda: gb.wrap(jax.jit(jnp.abs), "jax")(torch.tensor([2**40]))),
     ],
 )

@@ -1,0 +1,65 @@
+"""JAX's sparse arrays, BCOO and BCSR. Everything here can be traced."""
+
+import functools
+import importlib
+import sys
+
+import jax
+import jax.numpy as jnp
+
+from gradbridge.adapters._arrays import sparse_formats
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.sparse import SparseArray, SparseKind, SparseLayout, SparseParts
+from gradbridge.adapters._contract.types import Shape
+
+_MODULE = "jax.experimental.sparse"  # slow to import
+
+
+class JaxSparse(SparseKind):
+    def owns(self, value: object) -> bool:
+        sparse = sys.modules.get(_MODULE)
+        return sparse is not None and isinstance(value, sparse.BCOO | sparse.BCSR)
+
+    def take_apart(self, array: SparseArray) -> SparseParts:
+        is_csr = hasattr(array, "indptr")
+        layout = SparseLayout(
+            "csr" if is_csr else "coo",
+            tuple(array.shape),
+            array.n_batch,
+            array.n_dense,
+            index_axis=None if is_csr else -1,
+            is_sorted=array.indices_sorted,
+            is_unique=array.unique_indices,
+            is_padded=True,
+        )
+        indices = [array.indptr, array.indices] if is_csr else [array.indices]
+        return SparseParts(layout, array.data, indices)
+
+    def build(self, parts: SparseParts) -> SparseArray:
+        (layout, values, indices), sparse = parts, importlib.import_module(_MODULE)
+        # A compressed format's order is by rows only in "csr".
+        is_sorted = layout.is_sorted and layout.format in ("coo", "csr")
+        known = {"indices_sorted": is_sorted, "unique_indices": layout.is_unique}
+        if max(layout.shape) > jnp.iinfo(jnp.result_type(int)).max:
+            raise BridgeValueError(
+                f"JAX cannot index a sparse array of shape {layout.shape} with 32 bits, because "
+                "x64 is off. Set jax_enable_x64."
+            )
+        if layout.format == "csr":
+            return sparse.BCSR((values, indices[1], indices[0]), shape=layout.shape, **known)
+        if layout.format == "coo" and layout.index_axis is not None:
+            stacked = indices[0] if layout.index_axis == -1 else indices[0].T
+        else:
+            stacked = _coordinates(layout, tuple(values.shape), list(indices))
+            values = values.reshape(
+                len(stacked), *layout.shape[len(layout.shape) - layout.dense_axes :]
+            )
+        return sparse.BCOO((values, stacked), shape=layout.shape, **known)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _coordinates(layout: SparseLayout, stored: Shape, indices: list[jax.Array]) -> jax.Array:
+    """Compiled as a whole, since each of its ops would otherwise compile for each new size."""
+    parts = SparseParts(layout, jax.ShapeDtypeStruct(stored, bool), indices)
+    found, _ = sparse_formats.coordinates(parts, jnp, jnp.result_type(int), keeps_dense_axes=True)
+    return jnp.stack(found, -1)
