@@ -18,6 +18,7 @@ import numpy as np
 from gradbridge.adapters._arrays import cuda, dtypes, host_memory, pinned
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
+from gradbridge.adapters._contract.streams import Pool
 from gradbridge.adapters._contract.types import (
     Array,
     DeviceLike,
@@ -164,6 +165,17 @@ class CuPyAdapter(Adapter):
                 "CuPy is installed, but it finds no CUDA GPU or no driver for one. "
                 'Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use "numpy" on this machine.'
             )
+
+    def pools(self) -> list[Pool]:
+        pool, found = cupy.get_default_memory_pool(), []
+        remedy = "cupy.get_default_memory_pool().free_all_blocks() frees the rest."
+        for index, device in enumerate(self.devices()):
+            with cupy.cuda.Device(index):  # the pool answers for the current GPU
+                found.append(Pool(device, pool.total_bytes(), pool.used_bytes(), remedy))
+        return [each for each in found if each.held]
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, cupy.cuda.memory.OutOfMemoryError)
 
     def native_dtype(self, name: str) -> NativeDType:
         return None if name in _LACKS else dtypes.numpy_dtype(name)

@@ -7,7 +7,9 @@ cross through host memory.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import pkgutil
 import zlib
 from collections.abc import Callable, Hashable, Sequence
@@ -24,6 +26,7 @@ from gradbridge.adapters._contract.errors import (
     BridgeTypeError,
     BridgeValueError,
 )
+from gradbridge.adapters._contract.streams import Pool
 from gradbridge.adapters._contract.types import NativeDevice, NativeDType
 from gradbridge.adapters._tensorflow_sparse import TensorFlowSparse
 
@@ -33,6 +36,7 @@ _CARRIED = (  # by DLPack
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
 _EAGER = tf.__internal__.EagerTensor
 _NOT_DENSE = tf.SparseTensor, tf.RaggedTensor
 # The last is what a Keras variable is, on this backend.
@@ -75,7 +79,25 @@ class TensorFlowAdapter(HostAdapter):
 
     @functools.cached_property
     def _devices(self) -> tuple[str, ...]:
+        _allocate_on_demand()
         return tuple(_device_name(each.name) for each in tf.config.list_logical_devices())
+
+    def pools(self) -> list[Pool]:
+        devices = vars(self).get("_devices", ())  # listing them would start TensorFlow
+        grows = os.environ.get(_GROWTH) == "true" or any(
+            map(tf.config.experimental.get_memory_growth, tf.config.get_visible_devices("GPU"))
+        )
+        remedy = (
+            "" if grows else f"It holds nearly all of the GPU. Set {_GROWTH}=true before it starts."
+        )
+        return [
+            Pool(each, None, tf.config.experimental.get_memory_info(each)["current"], remedy)
+            for each in devices
+            if each.startswith("GPU")
+        ]
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, tf.errors.ResourceExhaustedError)
 
     def devices(self) -> Sequence[str]:
         return self._devices
@@ -293,6 +315,20 @@ def _private(path: str) -> Callable[..., Any]:
 
 
 @functools.cache
+def _allocate_on_demand() -> None:
+    """TensorFlow takes nearly all of each GPU when it starts, unless it is told not to."""
+    gpus, config = tf.config.list_physical_devices("GPU"), tf.config.experimental
+    if _GROWTH in os.environ or any(
+        config.get_memory_growth(each) is not None
+        or tf.config.get_logical_device_configuration(each)
+        for each in gpus
+    ):
+        return  # the user has chosen
+    with contextlib.suppress(RuntimeError):  # it has started already
+        for each in gpus:
+            config.set_memory_growth(each, True)
+
+
 def _device_name(placement: str) -> str:
     spec = tf.DeviceSpec.from_string(placement)
     kind, index = spec.device_type or "CPU", spec.device_index or 0

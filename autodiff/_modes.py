@@ -33,7 +33,6 @@ class Modes:
     peeked: list[Any] | None = None  # collects the tracked Tensors whose raw data is read
     # How deep in regions that a library will run again each block began, if it is on.
     no_grad_depth: int | None = None
-    autocast_depth: int | None = None
     functional_depth: int | None = None  # that of `gb.grad` or `gb.vjp`
 
 
@@ -188,7 +187,7 @@ def _start_autocast(name: str | None, undo: Undo) -> None:
 
 
 def _follow_autocast(dtype: str | None, undo: Undo) -> None:
-    _change(undo, autocast=dtype, autocast_depth=rerun_depth() if dtype else None)
+    _change(undo, autocast=dtype)
 
 
 setting.followers.append(_follow_autocast)
@@ -200,13 +199,12 @@ def rerun_depth(*, opaque: bool = False) -> int:
 
 def refuse_lost_modes(modes: Modes) -> None:
     """Raise if backward would run the calling code again, outside a block that it is in now."""
-    for block, depth in (("no_grad", modes.no_grad_depth), ("amp.autocast", modes.autocast_depth)):
-        if depth is not None and rerun_depth() > depth:
-            raise BridgeRuntimeError(
-                f"gb.{block} is on outside a checkpointed function that crosses a bridge. Backward "
-                "runs that function again without restoring the mode, so the two runs could "
-                "differ. Enter the block inside the function."
-            )
+    if modes.no_grad_depth is not None and rerun_depth() > modes.no_grad_depth:
+        raise BridgeRuntimeError(
+            "gb.no_grad is on outside a checkpointed function that crosses a bridge. Backward runs "
+            "that function again without restoring the mode, so the two runs could differ. Enter "
+            "the block inside the function."
+        )
     if modes.functional_depth is not None and rerun_depth(opaque=True) > modes.functional_depth:
         raise BridgeRuntimeError(
             "gb.grad and gb.vjp cannot see into a reentrant checkpoint. Pass use_reentrant=False."

@@ -1,6 +1,7 @@
 """Interleaved timing, and reporting against a target. Import it before any array library."""
 
 import ctypes
+import json
 import os
 import statistics
 import sys
@@ -55,6 +56,9 @@ def report(label: str, figure: float, *, at_most: float | None = None, note: str
         if figure > at_most:
             _missed.append(label)
     print(f"{label:<62} {figure:8.3f}  {verdict:<20} {note}".rstrip(), flush=True)
+    if path := os.environ.get("GRADBRIDGE_FIGURES"):  # where tests/gpu/run.py collects them
+        with open(path, "a") as figures:
+            print(json.dumps([label, float(figure), at_most, note]), file=figures)
 
 
 def finish() -> None:

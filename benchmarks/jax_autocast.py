@@ -117,6 +117,7 @@ def compile_times():
 
     routes = {
         "plain": jax.grad(loss),
+        "Flax's dtype=bfloat16": jax.grad(functools.partial(loss, dtype=jnp.bfloat16)),
         "autocast inside grad": jax.grad(HALF(loss)),
         "autocast around grad": HALF(jax.grad(loss)),
         'with "balanced"': jax.grad(HALF(BALANCED(loss))),
@@ -124,7 +125,7 @@ def compile_times():
     rounds = [{name: seconds(step) for name, step in routes.items()} for _ in range(3)]
     for name in list(routes)[1:]:
         ratio = statistics.median(each[name] / each["plain"] for each in rounds)
-        target = None if "balanced" in name else 1.5
+        target = 1.5 if name.startswith("autocast") else None
         harness.report(f"tracing and compiling, over plain: {name}", ratio, at_most=target)
 
 

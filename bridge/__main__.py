@@ -1,4 +1,4 @@
-"""`python -m gradbridge`: what is installed, and whether every route gives the right gradient."""
+"""`python -m gradbridge`: what is installed, whether each route is right, and who holds a GPU."""
 
 import argparse
 import importlib
@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import gradbridge as gb
 from gradbridge import _role_checks, _routes
+from gradbridge.adapters._arrays import pools
 from gradbridge.adapters._contract import registry
 
 
@@ -27,6 +28,7 @@ def main() -> int:
     libraries = {backend.library: backend for backend in reversed(backends)}  # on its first device
     title = "Wrapped calls, in the own autograd of each row, of a function of each column"
     failures += _table(title, [x for x in backends if libraries[x.library] is x], _wrapped_call)
+    print("\nPools of GPU memory:", *pools.describe() or ["none"], sep="\n  ")
     print("", *failures or ["Every route is right."], sep="\n")
     return 1 if failures else 0
 

@@ -29,6 +29,16 @@ def pytest_configure(config):
         sys.modules["tensorflow"] = None  # as if it were not installed: it takes long to load
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """No GPU test uses MLX, which machines with CUDA often lack. The default tests do need it."""
+    report = yield
+    for_gpu = "not gpu" not in collector.config.option.markexpr
+    if for_gpu and report.failed and "No module named 'mlx" in str(report.longrepr):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, "Skipped: needs MLX")
+    return report
+
+
 @pytest.fixture(scope="module", autouse=True)
 def quick_collections():
     """With every library loaded, a full collection takes a second. Let it skip what is old."""

@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import itertools
+import os
 import subprocess
 import sys
 import textwrap
@@ -20,6 +22,15 @@ import gradbridge as gb
 STRICT = "array_api_strict"
 LIBRARIES = ["numpy", "torch", "jax"]
 STRATEGIES = ["none", "balanced"]
+
+
+def pairings(rows, columns):
+    """Each row with one column, in turn. GRADBRIDGE_ALL_CASES=1 gives each row every column."""
+    rows, columns = list(rows), list(columns)
+    if os.environ.get("GRADBRIDGE_ALL_CASES"):
+        return list(itertools.product(rows, columns))
+    count = max(len(rows), len(columns))
+    return [(rows[i % len(rows)], columns[i % len(columns)]) for i in range(count)]
 
 
 def numpy_dtype(name):

@@ -145,4 +145,6 @@ def new_call(
 ) -> Call:
     """A call that is being made now, under the caller's settings."""
     line = events.users_line() if events.listeners else None
-    return Call(function, host, arguments, dtypes, autocast.current(), line)
+    if (setting := autocast.current()) is not None:
+        autocast.carry_into_reruns()
+    return Call(function, host, arguments, dtypes, setting, line)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._arrays import edits, keys, trees
+from gradbridge.adapters._arrays import edits, keys, pools, trees
 from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._calls import closures
@@ -176,8 +176,10 @@ def _called(
             return fn(*args, **kwargs)
         with autocast.entered(call.autocast):
             return fn(*args, **kwargs)
-    except (TypeError, RuntimeError) as error:
-        closures.blame(error, fn, guest.owns)
+    except Exception as error:
+        pools.explain(error)
+        if isinstance(error, TypeError | RuntimeError):
+            closures.blame(error, fn, guest.owns)
         raise
 
 

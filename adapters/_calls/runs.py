@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from gradbridge.adapters._arrays import pools
 from gradbridge.adapters._arrays.move import on_host
 from gradbridge.adapters._calls import escapes
 from gradbridge.adapters._calls.calls import Call
@@ -15,7 +16,8 @@ from gradbridge.adapters._calls.invocations import Invocation
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.snapshots import Snapshot
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.types import with_replaced
+from gradbridge.adapters._calls.types import NOTHING, with_replaced
+from gradbridge.adapters._contract import autocast
 from gradbridge.adapters._contract.types import Array
 
 
@@ -102,7 +104,13 @@ def derivative(
     entered = inputs([*pullback.reads, *range(arity, arity + len(of))])
     read, given = entered[: len(pullback.reads)], entered[len(pullback.reads) :]
     cotangents = with_replaced([None] * forward.outputs, of, given)
-    grads = pullback.function([*pullback.residuals, *read], cotangents, keep)
+    try:
+        # Each op's backward has the precision of its forward, whichever block is open now.
+        with NOTHING if autocast.current() is None else autocast.entered(None):
+            grads = pullback.function([*pullback.residuals, *read], cotangents, keep)
+    except Exception as error:
+        pools.explain(error)
+        raise
     return grads if wrt == forward.wrt else [grads[forward.wrt.index(i)] for i in wrt]
 
 

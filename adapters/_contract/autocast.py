@@ -14,6 +14,7 @@ from typing import Literal, TypeAlias
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.blocks import Block, Undo
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
 
 Setting: TypeAlias = Literal["float16", "bfloat16", "suspended"] | None
 
@@ -27,11 +28,12 @@ followers: list[Callable[[str | None, Undo], None]] = []
 class _AutocastBlock:
     """One entry into a block, from its start until it ends."""
 
-    __slots__ = ("ended", "outer", "setting", "undo_libraries")
+    __slots__ = ("checkpoints", "ended", "outer", "setting", "undo_libraries")
 
     def __init__(self, setting: Setting, outer: "_AutocastBlock | None") -> None:
         self.setting, self.outer, self.ended = setting, outer, False
         self.undo_libraries: Undo = []
+        self.checkpoints: list[object] = []  # the checkpointed functions that it lies inside
 
     @property
     def dtype(self) -> str | None:
@@ -79,8 +81,30 @@ def start(setting: Setting, undo: Undo) -> None:
     for follow in followers:
         follow(block.dtype, undo)
     adapters = registry.in_use()  # first, so that one which loads now is not reached twice
+    block.checkpoints = [each for adapter in adapters for each in adapter.open_checkpoints()]
     _thread.stack.append(block)
     block.reach(adapters)
+
+
+def carry_into_reruns() -> None:
+    """Have each checkpoint around the caller run again under the setting that it began in.
+
+    A library restores only its own autocast for that, so code that leaves the library calls this.
+    """
+    if (innermost := _open_block()) is None:
+        return
+    for adapter in registry.in_use():
+        for checkpoint in adapter.open_checkpoints():
+            block: _AutocastBlock | None = innermost
+            while block is not None and (block.ended or checkpoint in block.checkpoints):
+                block = block.outer
+            if block is None or adapter.rerun_under(checkpoint, entered(block.setting)):
+                continue
+            if block is innermost and block.dtype is not None:
+                raise BridgeRuntimeError(
+                    "Backward is running a checkpointed function again under gb.amp.autocast, "
+                    "which its first run was not under. Call backward after the block."
+                )
 
 
 def _open_block() -> _AutocastBlock | None:

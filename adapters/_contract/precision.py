@@ -1,5 +1,7 @@
 """What only a library with an autograd of its own has to say about low precision."""
 
+from contextlib import AbstractContextManager
+
 from gradbridge.adapters._contract.arrays import ArrayRole
 from gradbridge.adapters._contract.blocks import Undo
 from gradbridge.adapters._contract.events import Listener
@@ -11,6 +13,14 @@ class PrecisionRole(ArrayRole):
 
         It applies to the calling thread. A library that has no such policy runs as it is.
         """
+
+    def open_checkpoints(self) -> list[object]:
+        """A handle on each running function that the library's backward will run again."""
+        return []
+
+    def rerun_under(self, checkpoint: object, block: AbstractContextManager[None]) -> bool:
+        """Have that second run take place in the block, or return False if it has begun."""
+        return False
 
     def watch(self, undo: Undo) -> None:
         """Until `undo` is run, report what the library's ops lose under `gb.amp.autocast`."""

@@ -3,13 +3,22 @@
 import contextlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradbridge.adapters._arrays import cuda
 from gradbridge.adapters._contract.arrays import ArrayRole
 from gradbridge.adapters._contract.types import Array
+
+
+class Pool(NamedTuple):
+    """The memory of one GPU that a library has taken for itself."""
+
+    device: str
+    held: int | None  # bytes, if the library tells
+    used: int  # the bytes of those that its arrays take
+    remedy: str = ""  # how to make it hold less
 
 
 class StreamRole(ArrayRole):
@@ -36,6 +45,14 @@ class StreamRole(ArrayRole):
     def owns_memory(self, array: Array) -> bool:
         """Whether it is known that nothing reaches the array's memory but through the array."""
         return type(array) is np.ndarray and array.flags.owndata
+
+    def pools(self) -> list[Pool]:
+        """What the library holds on each GPU. Asking must not make it start on one."""
+        return []
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        """Whether this is the library's error for a failed allocation on a GPU."""
+        return False
 
     def drain(self, device: str) -> None:
         """Wait for the work queued on a device. A library without `streams` has just one queue."""

@@ -20,8 +20,9 @@ from gradbridge.adapters._contract import autocast
 from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.streams import Pool
 from gradbridge.adapters._contract.types import Array, Namespace, NativeDevice, NativeDType, Shape
-from gradbridge.adapters._jax import nesting, packs, private
+from gradbridge.adapters._jax import nesting, packs, pool, private
 from gradbridge.adapters._jax.pytrees import JaxPytrees
 from gradbridge.adapters._jax.shardings import ShardedDevice
 from gradbridge.adapters._jax.sparse import JaxSparse
@@ -80,6 +81,7 @@ class JaxAdapter(AutogradAdapter):
 
     @functools.cached_property
     def _devices(self) -> dict[str, Any]:
+        pool.start()
         found = {}
         for backend in (None, "cpu"):  # the default first
             try:
@@ -242,6 +244,12 @@ class JaxAdapter(AutogradAdapter):
             # A gather, or a move between CPU devices, may alias its source.
             aliased = host_memory.is_host(device) or len(array.devices()) > 1
             return jnp.array(moved, copy=True) if aliased else moved
+
+    def pools(self) -> list[Pool]:
+        return pool.pools()
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
 
     def finish(self, array: jax.Array) -> None:
         array.block_until_ready()

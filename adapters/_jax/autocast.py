@@ -24,7 +24,7 @@ from gradbridge.adapters._contract.events import Site
 from gradbridge.adapters._jax import overflow, primitives, private
 from gradbridge.adapters._jax.interceptor import (
     SETTINGS,
-    Interceptor,
+    JaxInterceptor,
     Notes,
     Params,
     Results,
@@ -95,7 +95,7 @@ def _intercepted(scheme: _Scheme) -> Iterator[None]:
             trace.report_escapes()
 
 
-class Autocasting(Interceptor):
+class Autocasting(JaxInterceptor):
     def __init__(self, parent_trace: private.Trace, scheme: _Scheme) -> None:
         super().__init__(parent_trace)
         self._scheme, self._half = scheme, jnp.dtype(scheme.settings.autocast)

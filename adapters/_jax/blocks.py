@@ -9,7 +9,7 @@ from jax.extend.core import set_current_trace
 from gradbridge.adapters._contract.blocks import Undo
 from gradbridge.adapters._jax import private
 from gradbridge.adapters._jax.autocast import autocasting
-from gradbridge.adapters._jax.interceptor import SETTINGS, Interceptor, current_trace
+from gradbridge.adapters._jax.interceptor import SETTINGS, JaxInterceptor, current_trace
 from gradbridge.adapters._jax.replay import Replaying
 
 
@@ -27,7 +27,7 @@ class _BlockEntry:
         """
         settings, enter = SETTINGS.value._replace(**self.changes), self.applied.enter_context
         trace, replaying = current_trace(), None
-        while isinstance(trace, Interceptor):
+        while isinstance(trace, JaxInterceptor):
             trace, replaying = trace.parent_trace, trace
         enter(SETTINGS(settings))
         enter(set_current_trace(trace))

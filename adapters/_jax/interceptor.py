@@ -36,7 +36,7 @@ SETTINGS = jax.make_user_context(Settings())  # part of jit's cache key, unlike 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
-class Interceptor(private.Forwarding, private.Trace):
+class JaxInterceptor(private.Forwarding, private.Trace):
     def __init__(self, parent_trace: private.Trace) -> None:
         super().__init__(parent_trace)
         self.ended = False

@@ -22,6 +22,7 @@ _FEATURES = {
         "_Linearized": "jax._src.interpreters.ad.LinearizeTracer",
         "_Batched": "jax._src.interpreters.batching.BatchTracer",
     },
+    "sharing a GPU": {"has_started": "jax._src.xla_bridge.backends_are_initialized"},
     "gb.wrap": {
         "Zero": "jax.interpreters.ad.Zero",
         "is_undefined": "jax.interpreters.ad.is_undefined_primal",

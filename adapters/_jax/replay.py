@@ -29,7 +29,7 @@ from gradbridge.adapters._contract.types import NativeDType
 from gradbridge.adapters._jax import primitives, private
 from gradbridge.adapters._jax.interceptor import (
     SETTINGS,
-    Interceptor,
+    JaxInterceptor,
     Notes,
     Params,
     Results,
@@ -64,8 +64,8 @@ class _Cost(enum.IntEnum):
     COSTLY = enum.auto()
 
 
-class Replaying(Interceptor):
-    def __init__(self, parent_trace: private.Trace, outer: Interceptor | None = None) -> None:
+class Replaying(JaxInterceptor):
+    def __init__(self, parent_trace: private.Trace, outer: JaxInterceptor | None = None) -> None:
         """It goes on with the recipes of `outer`, the interceptor whose place it takes."""
         super().__init__(parent_trace)
         shared = outer if isinstance(outer, Replaying) else None
@@ -171,7 +171,7 @@ class Replaying(Interceptor):
 def cast(array: jax.Array, dtype: NativeDType) -> jax.Array:
     """`array.astype(dtype)`, which also brings a block that is around `jax.grad` inside it."""
     trace = current_trace()
-    is_outside = private.is_transforming(trace) and not isinstance(trace, Interceptor)
+    is_outside = private.is_transforming(trace) and not isinstance(trace, JaxInterceptor)
     if SETTINGS.value.balanced and is_outside:
         # There is nothing to undo: the transformation puts back the trace that it found.
         set_current_trace(Replaying(trace)).__enter__()

@@ -15,12 +15,13 @@ from gradbridge.adapters._arrays import dtypes, handover, host_memory
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.hosts import AutogradAdapter, Host
 from gradbridge.adapters._contract.autograd import BudgetPlan
-from gradbridge.adapters._contract.blocks import Undo, enter
+from gradbridge.adapters._contract.blocks import Undo
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.events import Listener
 from gradbridge.adapters._contract.kernels import Guard
+from gradbridge.adapters._contract.streams import Pool
 from gradbridge.adapters._contract.types import Namespace, NativeDType, Shape
-from gradbridge.adapters._torch import cuda, edits, private, watch
+from gradbridge.adapters._torch import autocast, cuda, edits, private, watch
 from gradbridge.adapters._torch.graph import TorchAutograd
 from gradbridge.adapters._torch.pytrees import TorchPytrees
 from gradbridge.adapters._torch.sparse import TorchSparse
@@ -84,6 +85,18 @@ class TorchAdapter(AutogradAdapter):
         if kind == "cuda:" and "cuda:0" in self._devices:
             return f"cuda:{torch.cuda.current_device()}"
         return super().default_device(kind)
+
+    def pools(self) -> list[Pool]:
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        remedy = "torch.cuda.empty_cache() frees the rest."
+        return [
+            Pool(f"cuda:{index}", held, torch.cuda.memory_allocated(index), remedy)
+            for index in gpus
+            if (held := torch.cuda.memory_reserved(index))
+        ]
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, torch.OutOfMemoryError)
 
     def recording(self, array: torch.Tensor) -> bool:
         return array.requires_grad and torch.is_grad_enabled()
@@ -286,11 +299,17 @@ class TorchAdapter(AutogradAdapter):
         return TorchModels()
 
     def autocast(self, dtype: str | None, undo: Undo) -> None:
-        half = None if dtype is None else _DTYPES[dtype]
-        for kind in dict.fromkeys(device.partition(":")[0] for device in self._devices):
-            # torch's cache of cast weights would miss an optimizer's step inside the block, and
-            # would hand a cast that was made under no_grad to a call that needs its gradient.
-            enter(torch.autocast(kind, half, enabled=half is not None, cache_enabled=False), undo)
+        autocast.start(self._kinds, None if dtype is None else _DTYPES[dtype], undo)
+
+    def open_checkpoints(self) -> list[object]:
+        return private.open_checkpoints()
+
+    def rerun_under(self, checkpoint: object, block: AbstractContextManager[None]) -> bool:
+        return autocast.rerun_under(checkpoint, block, self._kinds)
+
+    @functools.cached_property
+    def _kinds(self) -> list[str]:
+        return list(dict.fromkeys(device.partition(":")[0] for device in self._devices))
 
     def watch_layers(self, model: object, listener: Listener, undo: Undo) -> bool:
         from gradbridge.adapters._torch import layers

@@ -125,11 +125,12 @@ class TorchAutograd:
         create_graph: bool,
     ) -> None:
         modes = {"retain_graph": retain_graph, "create_graph": create_graph}
-        if inputs is None:
-            torch.autograd.backward(root, _token(), **modes)
-        else:
-            survey([root], inputs).refuse_reentrant()
-            torch.autograd.grad(root, inputs, _token(), allow_unused=True, **modes)
+        with private.no_autocast():  # each op's backward keeps the precision of its forward
+            if inputs is None:
+                torch.autograd.backward(root, _token(), **modes)
+            else:
+                survey([root], inputs).refuse_reentrant()
+                torch.autograd.grad(root, inputs, _token(), allow_unused=True, **modes)
 
     def reaches_leaves(self, root: torch.Tensor, besides: Sequence[Any]) -> bool:
         seen = {root.grad_fn, None, *(token.grad_fn for token in besides)}

@@ -140,6 +140,30 @@ def checkpoint_frames() -> tuple[int, int]:
     return reentrant, others
 
 
+def open_checkpoints() -> list[object]:
+    """For each checkpointed function that is running, the object that will run it again.
+
+    If backward is running it again already, that run's frame stands in the object's place.
+    """
+    found = []
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            if frame.f_code.co_qualname == "CheckpointFunction.forward":
+                found.append(frame.f_locals["ctx"])
+            elif (steps := frame.f_locals.get("gen")) is not None:
+                found.append(steps.gi_frame.f_locals["new_frame"])
+            elif frame.f_code.co_name in ("backward", "unpack_hook"):
+                found.append(frame)
+        frame = frame.f_back
+    return found
+
+
+def rerun_attribute(checkpoint: object) -> str:
+    """The attribute in which such an object holds the function that backward will call."""
+    return "run_function" if hasattr(checkpoint, "run_function") else "recompute_fn"
+
+
 def is_tracing() -> bool:
     """Whether torch.jit.trace or make_fx is recording this thread's ops as a program."""
     return _own._jit_tracing() or _own._mode_at(_own._PROXY) is not None

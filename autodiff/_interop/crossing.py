@@ -1,7 +1,7 @@
 """One differentiable crossing, whichever graphs it starts and ends in."""
 
 from gradbridge.adapters._arrays.move import destination
-from gradbridge.adapters._contract import events
+from gradbridge.adapters._contract import autocast, events
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Array
@@ -14,6 +14,7 @@ from gradbridge.autodiff._tensor import Operand, Tensor
 def cross(array: Operand, target: Adapter, device: str | None, dtype: str | None) -> Operand:
     """A raw array or a Tensor, as the target library's differentiable array."""
     refuse_lost_modes(MODES.get())
+    autocast.carry_into_reruns()
     if type(array) is not Tensor:
         if owner_of(array) is target and (moved := _stay(array, target, device, dtype)) is not None:
             return moved

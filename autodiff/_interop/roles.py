@@ -101,7 +101,7 @@ class TapeGuest(Guest):
     def precision(self, call: Call) -> AbstractContextManager[Any]:
         if call.host is self.adapter or _modes.MODES.get().autocast is None:
             return NOTHING
-        return _modes.changed(autocast=None, autocast_depth=None)
+        return _modes.changed(autocast=None)
 
     def launch(
         self, call: Call, step: Step, fn: Flat, inputs: Sequence[Array], wrt: Sequence[int]

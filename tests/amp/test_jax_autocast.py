@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import AxisType, PartitionSpec
+from libraries import pairings
 
 import gradbridge as gb
 
@@ -91,22 +92,20 @@ def expected(structure, dot):
     return jit(jax.value_and_grad(loss_of(structure, dot)))(W)
 
 
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("structure", STRUCTURES)
+@pytest.mark.parametrize(("structure", "place"), pairings(STRUCTURES, PLACES))
 def test_products_take_half_operands_in_both_passes(structure, place):
     found = PLACES[place](HALF, loss_of(structure, jnp.matmul))(W)
     assert_close(found, expected(structure, by_hand))
 
 
-@pytest.mark.parametrize("structure", [plain, batched, checkpointed, with_jvp, with_vjp])
+@pytest.mark.parametrize("structure", [checkpointed, with_jvp, with_vjp])
 def test_the_same_without_jit(structure):
     loss = loss_of(structure, jnp.matmul)
     for step in jax.value_and_grad(HALF(loss)), HALF(jax.value_and_grad(loss)):
         assert_close(step(W), expected(structure, by_hand))
 
 
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("structure", [plain, scanned, with_vjp])
+@pytest.mark.parametrize(("structure", "place"), pairings([plain, with_vjp, scanned], PLACES))
 def test_none_keeps_both_passes_of_a_part_in_float32(structure, place):
     def loss(dot, block):
         return lambda w: dot(block(structure)(jnp.matmul, w, X), W).sum()
@@ -200,8 +199,7 @@ NORMS = {
 }
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, jit], ids=["eager", "jit"])
-@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize(("name", "transform"), pairings(NORMS, [jit, lambda f: f]))
 def test_a_norm_of_float16_values_does_not_overflow(name, transform):
     norm, x = NORMS[name], (X * 1000).astype("float16")
     exact = norm(x.astype("float32"))

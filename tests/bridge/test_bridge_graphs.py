@@ -134,8 +134,9 @@ def test_inside_torchs_checkpoint(models, reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("mode", [gb.amp.autocast(), gb.no_grad()], ids=["autocast", "no_grad"])
-def test_a_mode_that_torchs_checkpoint_would_lose_is_refused(reentrant, mode):
+def test_a_mode_that_torchs_checkpoint_would_lose_is_refused(reentrant):
+    mode = gb.no_grad()
+
     model, twin = Model("numpy"), Model("numpy")
 
     def stage(m, x):
@@ -152,6 +153,23 @@ def test_a_mode_that_torchs_checkpoint_would_lose_is_refused(reentrant, mode):
     model.agrees_with(twin)
     loss = checkpoint(stage, model, model.x, use_reentrant=reentrant)
     with mode, pytest.raises(gb.BridgeError, match="inside the function"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_autocast_is_restored_for_the_second_run_of_torchs_checkpoint(reentrant):
+    model, twin, half = Model("numpy"), Model("numpy"), gb.amp.autocast()
+
+    def stage(m, x):
+        return (m.back(m.there(x) @ m.w).float() * x).sin().sum()
+
+    half(checkpoint)(stage, model, model.x, use_reentrant=reentrant).backward()
+    half(stage)(twin, twin.x).backward()
+    model.agrees_with(twin)
+    with half:  # backward may be in the block too, but only if forward was
+        checkpoint(stage, model, model.x, use_reentrant=reentrant).backward()
+    loss = checkpoint(stage, model, model.x, use_reentrant=reentrant)
+    with half, pytest.raises(gb.BridgeError, match="after the block"):
         loss.backward()
 
 

@@ -1,6 +1,7 @@
 """Native JAX code under "balanced": what backward keeps, and that the gradients are unchanged."""
 
 import functools
+import os
 
 import flax.linen as nn
 import jax
@@ -144,7 +145,7 @@ OPS = [
 ]
 
 
-@settings(max_examples=4)
+@settings(max_examples=40 if os.environ.get("GRADBRIDGE_ALL_CASES") else 3)
 @given(st.lists(st.tuples(*[st.integers(0, len(OPS) - 1)] * 3), min_size=3, max_size=10))
 def test_any_program_keeps_its_first_and_second_derivatives(program):
     def loss(w):

@@ -30,7 +30,7 @@ from gradbridge.autodiff._engine.declare import OPS
 
 ROOT = Path(__file__).parents[2]
 USERS = ["adapters/_cupy.py", "adapters/_torch/cuda.py", "adapters/_torch/ranks.py"]
-USERS += ["examples/cupy_kernel.py", "benchmarks/gpu.py"]
+USERS += ["examples/cupy_kernel.py", "benchmarks/gpu.py", "tests/gpu/run.py"]
 USERS += [f"tests/gpu/{x}.py" for x in ("gpu_places", "test_gpu_races", "test_gpu_routes")]
 MEMBERS = {
     "ndarray": "astype base copy data device flags get itemsize nbytes strides __dlpack_device__",
@@ -40,7 +40,7 @@ MEMBERS = {
     "cuda.Device": "id use __enter__",
     "cuda.MemoryPointer": "mem ptr",
     "cuda.BaseMemory": "ptr size",
-    "cuda.MemoryPool": "malloc",
+    "cuda.MemoryPool": "malloc total_bytes used_bytes",
 }
 
 

@@ -72,6 +72,7 @@ def test_the_self_check_lists_versions_and_routes():
     assert all(
         f"\n{row}  " in printed for row in ("numpy cpu", "torch cpu", "jax cpu", "jax cpu:1")
     )
+    assert "Pools of GPU memory:\n  none" in printed
     assert "cupy" in printed and printed.endswith("Every route is right.\n")
 
 
