@@ -97,6 +97,6 @@ def convert(
         return Move(array, target, on, wanted, copy=copy, frozen=type(leaf) is Tensor).array
 
     if batch is None:
-        return convert_leaf(tree)
+        return convert_leaf(leaves[0])
     moved = batch.finished(trees.mapped(convert_leaf, leaves, structure))
     return structure.unflatten(moved, sparse.sharing if copy is False else None)

@@ -17,6 +17,7 @@ from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.models import Attribute, NodeParts, Pytrees
 from gradbridge.adapters._contract.sparse import SparseKind
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
+from gradbridge.adapters._keras import held_array
 
 CONTAINERS = (dict, list, tuple)
 
@@ -63,7 +64,9 @@ def find(root: object, wanted: Callable[[Array], bool], *, in_objects: bool = Fa
                     return each
             elif type(each) not in SCALARS and id(each) not in seen:
                 seen[id(each)] = each
-                if (held := _contents(each)) is not None:
+                if (array := held_array(each)) is not each:
+                    pending.append([array])
+                elif (held := _contents(each)) is not None:
                     pending.append(held)
                 elif (kind := sparse.kind_of(each)) is not None:
                     pending.append([kind.take_apart(each).values])

@@ -17,6 +17,7 @@ from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError, B
 from gradbridge.adapters._contract.models import Attribute, NodeParts, Rebuilder
 from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
+from gradbridge.adapters._keras import held_array
 
 Flattened = tuple[list[TreeLeaf], Structure]
 ArrayTest = Callable[[Array], bool]
@@ -111,7 +112,7 @@ def map_leaves(
     """The same tree over `function`'s results. An error says which leaf it is about."""
     leaves, structure = flatten(tree, wanted, refused, is_leaf=is_leaf)
     if structure is LEAF:
-        return function(tree)
+        return function(leaves[0])
     return structure.unflatten(mapped(function, leaves, structure))
 
 
@@ -201,6 +202,9 @@ class _Flattening:
         leaves, finished = self.leaves, self._finished
         if id(node) in finished:
             return Structure(Tie(len(finished) - finished[id(node)][0]))
+        if (array := held_array(node)) is not node:
+            leaves.append(array)
+            return LEAF
         if (parts := self._parts(node)) is None:
             self.unopened.append(len(leaves))
             leaves.append(node)

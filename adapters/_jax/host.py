@@ -21,7 +21,7 @@ from gradbridge.adapters._calls.traced_state import traced
 from gradbridge.adapters._calls.types import Flat, Spec, Traits, with_replaced
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
-from gradbridge.adapters._jax import callback, private, scaling, tickets
+from gradbridge.adapters._jax import callback, private, scaling, symbolic, tickets
 from gradbridge.adapters._jax.guest import conjugated
 
 Arrays: TypeAlias = Sequence[jax.Array]
@@ -75,7 +75,10 @@ class JaxHost(Host):
         shapes = map(jnp.shape, arrays)
         specs = [Spec(x, dtype, device) for x, dtype in zip(shapes, call.dtypes, strict=False)]
         with private.untraced():
-            outline = shape_inference.outline_of(guest, call, specs, values and values[:count])
+            if symbolic.is_symbolic(specs):
+                outline = symbolic.outline_of(guest, call, specs)
+            else:
+                outline = shape_inference.outline_of(guest, call, specs, values and values[:count])
             traits = outline.traits
             if not (traits.random or traits.has_effects) and self.is_eager(arrays):
                 return _eagerly(guest, call, arrays)  # a constant of the program

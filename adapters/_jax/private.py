@@ -3,7 +3,7 @@
 import functools
 import sys
 import traceback
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -244,3 +244,15 @@ def static_arguments(fn: Any) -> tuple[Any, Any] | None:
         return None
     info = fn._jit_info
     return None if info.compiler_options_kvs else (info.static_argnums, info.static_argnames)
+
+
+@NAMES.needed_by("symbolic sizes")
+def variables_of(size: Any) -> set[str]:
+    """The names of the variables in a symbolic size."""
+    return size._get_vars()
+
+
+@NAMES.needed_by("symbolic sizes")
+def evaluated(size: Any, values: Mapping[str, int]) -> int:
+    """A symbolic size, for these values of its variables."""
+    return int(size._evaluate(values))

@@ -107,10 +107,8 @@ def _hosted(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None, list
     """`choose_host`, and the arrays' dtypes. In most trees, all arrays are of one library."""
     examples = dict(zip(map(type, leaves), leaves, strict=True))
     owners = {cls: adapter_of(leaf) for cls, leaf in examples.items() if cls not in SCALARS}
-    if len(libraries := set(owners.values())) == 1 and (host := libraries.pop()) not in (
-        None,
-        NUMPY,
-    ):
+    host, *others = set(owners.values()) or {None}
+    if host is not None and host is not NUMPY and not others:
         slots = [i for i, cls in enumerate(map(type, leaves)) if cls in owners]
         with contextlib.suppress(BridgeTypeError):  # at a random key
             return host, slots, [host.dtype_of(leaves[i]) for i in slots]
