@@ -83,7 +83,13 @@ def logit(xp: Namespace, x: Array, /) -> Operand:
     return where((x > 0.25) & (x < 0.75), middle, xp.log(x) - xp.log1p(-x))
 
 
-@op(x=lambda x, out: (out, expit(-x)), memory_bound=True, wide=True)
+def _expit_slope(x: Operand, out: Operand) -> tuple[Operand, Operand]:
+    """`1 - out` is cheaper than a second exponential, and has 12 digits while `x` is below 8."""
+    moderate = type(x) is np.ndarray and x.dtype == np.float64 and x.max(initial=0) < 8
+    return 1 - out if moderate else expit(-x), out
+
+
+@op(x=_expit_slope, memory_bound=True, wide=True)
 def expit(xp: Namespace, x: Array, /) -> Operand:
     """`sigmoid`, with a slope that stays accurate where the result has rounded to 1."""
     return sigmoid(x)

@@ -7,7 +7,7 @@ import types
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -27,14 +27,6 @@ from gradbridge.autodiff._scipy.values import Argument, StandIn, each_leaf, is_t
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes.buffers import read
 from gradbridge.autodiff._writes.calls import as_value
-
-
-class Probe(NamedTuple):
-    """One call of an ODE's callback."""
-
-    t: float
-    y: np.ndarray
-    rate: np.ndarray
 
 
 @dataclass(frozen=True)

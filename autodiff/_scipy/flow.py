@@ -23,7 +23,6 @@ from gradbridge.autodiff._scipy.branches import observing
 from gradbridge.autodiff._scipy.callbacks import (
     InputWatch,
     Linearised,
-    Probe,
     SolverCallback,
     changed,
     first_order,
@@ -32,6 +31,7 @@ from gradbridge.autodiff._scipy.callbacks import (
 )
 from gradbridge.autodiff._scipy.mechanisms import linear
 from gradbridge.autodiff._scipy.path import Border, Path, Rate, unreliable
+from gradbridge.autodiff._scipy.probes import Probes
 from gradbridge.autodiff._scipy.search import Sample, Search
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
@@ -62,7 +62,7 @@ class Problem(NamedTuple):
 
         return rate
 
-    def visit_branches(self, watch: InputWatch, probes: list[Probe]) -> None:
+    def visit_branches(self, watch: InputWatch, probes: Probes) -> None:
         """Show the watch the branches that the solver stepped over, such as a dose that is 0."""
         if not watch.inputs and not self.callback.holds_tracked():
             return  # a solve of constants gets no call beyond SciPy's own
@@ -93,7 +93,7 @@ class Flow:
     The probes show whether the callback is still the same function by then.
     """
 
-    def __init__(self, problem: Problem, watch: InputWatch, probes: list[Probe]) -> None:
+    def __init__(self, problem: Problem, watch: InputWatch, probes: Probes) -> None:
         self.span = float(plain(problem.span[0])), float(plain(problem.span[1]))
         self.y0, self.options = np.array(plain(problem.y0), probes[0].y.dtype), problem.options
         self.watch, self.probes = watch, probes
@@ -122,7 +122,9 @@ class Flow:
         name, rate = self.watch.name, self.problem.rate_of(self.problem.callback.frozen())
         search = Search(name, self.writable(), self.span[1] - self.span[0])
         with observing(None):
-            return Path(rate, search, self.watch, self.span, self.y0, self.options)
+            return Path(
+                self.probes.memoised(rate), search, self.watch, self.span, self.y0, self.options
+            )
 
     def pulled(self, function: Function) -> np.ndarray:
         """One gradient of the callback. Two inputs with the same value differ in this."""

@@ -5,7 +5,7 @@ from typing import Self
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.dispatch import call_rule
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, StandIn, Watched
+from gradbridge.autodiff._scipy.values import Argument, CopiedArray, SciPyObject, StandIn
 from gradbridge.autodiff._tensor import Operand
 
 
@@ -30,7 +30,7 @@ class TrackedObject(StandIn):
 
     def _built_on(self, array: Operand) -> Self:
         """SciPy's object would see later writes to this argument, which the one here has copied."""
-        vars(self)["_shared"] = Watched(array)
+        vars(self)["_shared"] = CopiedArray(array)
         return self
 
     @property  # type: ignore[misc]

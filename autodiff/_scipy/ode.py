@@ -1,7 +1,6 @@
 """`solve_ivp` and `odeint`. SciPy solves as it was asked to, while the callback is watched."""
 
 import functools
-import itertools
 import operator
 
 import numpy as np
@@ -10,32 +9,16 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
-from gradbridge.autodiff._scipy.callbacks import InputWatch, Probe, SolverCallback, with_args
+from gradbridge.autodiff._scipy.callbacks import InputWatch, SolverCallback, with_args
 from gradbridge.autodiff._scipy.events import track_events
 from gradbridge.autodiff._scipy.flow import Flow, Problem
 from gradbridge.autodiff._scipy.objects import TrackedObject
+from gradbridge.autodiff._scipy.probes import Probes
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject, each_leaf, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
 _ODEINT_TOLERANCE = 1.49012e-8
-_PROBED = 8  # one call in so many is kept, to be compared in backward
-
-
-def _probed(callback: Function, probes: list[Probe]) -> Function:
-    """The last of the probes is always the latest call."""
-    calls = itertools.count()
-
-    def probed(t: float, y: np.ndarray) -> Argument:
-        if y.size != len(y):  # several states at once
-            return callback(t, y)
-        before, rate = y.flatten(), callback(t, y)
-        if probes and next(calls) % _PROBED:
-            probes.pop()
-        probes.append(Probe(t, before, np.array(rate).ravel()))
-        return rate
-
-    return probed
 
 
 def _for_every_state(arranged: Function, callback: Function, t: float, y: Operand) -> Operand:
@@ -66,9 +49,9 @@ def solve_ivp(
     vectorized: bool,
 ) -> SciPyObject:
     args = () if args is None else tuple(args)
-    watch, probes = InputWatch(call.name), list[Probe]()
+    watch, probes = InputWatch(call.name), Probes()
     result = call(
-        fun=_probed(watch.plain(with_args(fun, args)), probes),
+        fun=probes.of(watch.plain(with_args(fun, args))),
         events=each_leaf(lambda event: watch.plain(with_args(event, args)), events),
         options={key: watch.plain(with_args(x, args)) for key, x in options.items()},
         args=None,
@@ -156,8 +139,8 @@ def odeint(
 
     if not isinstance(args, tuple):
         return call()  # which says so
-    watch, probes = InputWatch(call.name), list[Probe]()
-    probed = _probed(watch.plain(functools.partial(arranged, SolverCallback(func, args))), probes)
+    watch, probes = InputWatch(call.name), Probes()
+    probed = probes.of(watch.plain(functools.partial(arranged, SolverCallback(func, args))))
     states, report = call(
         func=probed if tfirst else lambda y, t: probed(t, y),
         Dfun=watch.plain(with_args(Dfun, args)),

@@ -40,7 +40,7 @@ class StandIn(abc.ABC):
         )
 
 
-class Watched:
+class CopiedArray:
     """An array that SciPy's object would share, and that its stand-in has copied."""
 
     def __init__(self, array: Tensor | np.ndarray) -> None:

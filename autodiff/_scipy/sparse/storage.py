@@ -17,7 +17,7 @@ from gradbridge.autodiff._scipy.dense_matrix import DenseMatrix, as_array
 from gradbridge.autodiff._scipy.mechanisms import picked
 from gradbridge.autodiff._scipy.sparse.edits import Draft
 from gradbridge.autodiff._scipy.sparse.entries import Entries, Pattern
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, StandIn, Watched, plain
+from gradbridge.autodiff._scipy.values import Argument, CopiedArray, SciPyObject, StandIn, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
 
 ORDERS = {"csr": "C", "csc": "F"}
@@ -47,7 +47,7 @@ class SparseStorage(StandIn):
         self.format, self.shape, self._legacy = format, entries.pattern.shape, legacy
         self.ndim, self._pruned = len(self.shape), pruned
         self._twins: list[weakref.ref[SparseStorage]] = []  # they share the values
-        self._bands: Watched | None = None
+        self._bands: CopiedArray | None = None
 
     @classmethod
     def of(cls, matrix: Argument) -> Self:
@@ -92,7 +92,7 @@ class SparseStorage(StandIn):
     def built_on(self, bands: Argument) -> Self:
         """SciPy's `dia` would see later writes to this array, which the one here has copied."""
         if isinstance(bands, Tensor | np.ndarray):
-            self._bands = Watched(bands)
+            self._bands = CopiedArray(bands)
         return self
 
     @property
