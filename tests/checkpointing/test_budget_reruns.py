@@ -173,6 +173,15 @@ def test_one_module_that_is_called_many_times():
     assert_like_plain(model, on_x)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
+def test_torchscript_is_not_run_again():
+    model = Stack(lambda: torch.jit.trace(nn.BatchNorm1d(64), X.repeat(1, 4)), depth=2)
+    before = model.blocks[0].extra.num_batches_tracked.clone()
+    gb.memory_budget(model, "10MB")
+    train(model, on_x)
+    assert model.blocks[0].extra.num_batches_tracked == before + 2
+
+
 def test_a_lazy_module():
     def first_steps(budget):
         torch.manual_seed(0)

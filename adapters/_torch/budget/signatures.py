@@ -65,7 +65,7 @@ def signature_of(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def _members(modules: list[nn.Module], name: str) -> list[Any]:
     """The children or the parameters of all these modules."""
-    tables = filter(None, map(operator.itemgetter(name), map(vars, modules)))
+    tables = filter(None, map(operator.attrgetter(name), modules))
     return [each for table in tables for each in table.values() if each is not None]
 
 

@@ -30,8 +30,10 @@ class CallSite:
         self.segments: list[nn.Sequential] = []
         # A lazy module creates its weights in its first call.
         self.lazy = any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
-        # FSDP's hooks on a submodule would gather and free its weights out of turn.
-        self.repeatable = not (self.lazy or any(map(_is_sharded, self.members[1:])))
+        # FSDP's hooks on a submodule would gather and free its weights out of turn. TorchScript
+        # keeps a module's state where no copy of its attributes reaches.
+        scripted = any(isinstance(each, torch.jit.ScriptModule) for each in self.members)
+        self.repeatable = not (self.lazy or scripted or any(map(_is_sharded, self.members[1:])))
 
     def run_segments(self, input: object) -> object:  # `nn.Sequential`'s name for the argument
         for segment in self.segments:
