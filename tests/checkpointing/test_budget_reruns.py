@@ -10,6 +10,7 @@ import pytest
 import torch
 from budget_checks import Residual, Stack, X, assert_like_plain, least_of, on_x, train
 from replay_checks import assert_same_bits, bf16, grads
+from test_compression import Custom
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -46,12 +47,7 @@ def rebind(self, x):
     return x * self.mean
 
 
-class Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x
-
+class ReadsTwice(Custom):
     @staticmethod
     def backward(ctx, grad):
         return (ctx.saved_tensors[0] + ctx.saved_tensors[0]) * grad
@@ -75,7 +71,7 @@ EXTRAS = {
     "a recurrent layer": lambda: Apply(
         lambda self, x: x * self.rnn(x[:4])[0][3], rnn=nn.GRU(64, 64)
     ),
-    "custom function": lambda: Apply(lambda _, x: Doubled.apply(x)),
+    "custom function": lambda: Apply(lambda _, x: ReadsTwice.apply(x)),
     "a product": lambda: Apply(lambda _, x: x * (1 + x / 9).prod(1, keepdim=True)),
     "an unused branch": lambda: Apply(lambda _, x: (x.exp(), x.cos())[1]),
     "its own checkpoint": lambda: Apply(
