@@ -138,7 +138,7 @@ class ArrayMethods:
     @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis."""
-        return tuple(self._data.shape)
+        return tuple(self._adapter.shape_of(self._data))
 
     @shape.setter
     def shape(self, shape: ShapeLike) -> None:
@@ -147,17 +147,17 @@ class ArrayMethods:
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return self._data.ndim
+        return len(self._adapter.shape_of(self._data))
 
     @property
     def size(self) -> int:
         """The number of elements."""
-        return math.prod(self._data.shape)
+        return math.prod(self._adapter.shape_of(self._data))
 
     @property
     def dtype(self) -> NativeDType:
         """The dtype, as the Tensor's library spells it."""
-        return self._data.dtype
+        return self._adapter.native_dtype_of(self._data)
 
     @property
     def device(self) -> NativeDevice:
@@ -276,7 +276,7 @@ class ArrayMethods:
     def __len__(self) -> int:
         if not self.ndim:
             raise BridgeTypeError("A Tensor without axes has no length. Use it as one number.")
-        return self._data.shape[0]
+        return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from gradbridge.adapters._arrays import capsules, dtypes
+from gradbridge.adapters._arrays import capsules, dtypes, unknown
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import (
@@ -180,7 +180,7 @@ class Tensor(ArrayMethods):
         owner = owner_of(array)
         found, wanted = owner.dtype_of(array), self._adapter.dtype_of(self._data)
         expected = self._adapter.name, self._adapter.device_of(self._data), self.shape
-        given = owner.name, owner.device_of(array), tuple(array.shape)
+        given = owner.name, owner.device_of(array), tuple(owner.shape_of(array))
         if given != expected or not dtypes.applies(wanted, found):
             raise BridgeValueError(
                 "This Tensor's {} is a {} array on {} of shape {} and dtype {}, but was given a {} "
@@ -210,18 +210,18 @@ class Tensor(ArrayMethods):
         return np.asarray(host, dtype, copy=copy)
 
     def __dlpack__(self, *, stream: Any = None, copy: bool | None = None, **options: Any) -> Any:
-        data = self._leaving("a DLPack capsule")
+        data, adapter = self._leaving("a DLPack capsule"), self._adapter
         options = {key: each for key, each in options.items() if each is not None}
         # A stream of None is the legacy stream. Left out, torch would not synchronise at all.
         if copy is False:
-            return data.__dlpack__(stream=stream, copy=False, **options)
+            return adapter.to_dlpack(data).__dlpack__(stream=stream, copy=False, **options)
         # Consumers ignore the read-only flag, and not every library can export a copy itself.
-        capsule = self._adapter.clone(data).__dlpack__(stream=stream, **options)
+        capsule = adapter.to_dlpack(adapter.clone(data)).__dlpack__(stream=stream, **options)
         capsules.mark_as_copied(capsule)
         return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._checked().__dlpack_device__()
+        return self._adapter.to_dlpack(self._checked()).__dlpack_device__()
 
     @classmethod
     def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
@@ -338,7 +338,7 @@ def refuse_recording(array: Array, adapter: Adapter) -> None:
     if adapter.recording(array):
         raise BridgeTypeError(
             f"This {adapter.name} array is recording gradients, which would be dropped here. Move "
-            "it with gb.AutodiffBridge or gb.wrap to keep them, or call detach() to let them go."
+            "it with gb.AutodiffBridge or gb.wrap to keep them, or detach it to let them go."
         )
 
 
@@ -360,6 +360,7 @@ def tensor(array: Array, *, requires_grad: bool = False, copy: bool | None = Tru
     if type(array) is Tensor:
         array = array._leaving("a new leaf")
     elif adapter_of(array) is None:
+        unknown.refuse_recording(array)
         array, copy = np.array(array), False
     adapter = owner_of(array)
     refuse_recording(array, adapter)

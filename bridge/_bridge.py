@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gradbridge.adapters._arrays import dtypes, nodes, trees
+from gradbridge.adapters._arrays import dtypes, nodes, trees, unknown
 from gradbridge.adapters._arrays.move import may_stay_tied
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.adapter import Adapter
@@ -146,6 +146,7 @@ def _dtype_if_array(leaf: TreeLeaf, side: Backend, direction: str) -> str | None
     if adapter is not None and adapter.name == side.library:
         return adapter.dtype_of(data)
     if adapter is None and not hasattr(type(leaf), "__dlpack__"):
+        unknown.refuse_recording(leaf)
         return None
     raise BridgeTypeError(
         f"{direction} of this bridge takes {side.library} arrays, but was given one of "

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from gradbridge.adapters._arrays import dtypes, sparse, trees
+from gradbridge.adapters._arrays import dtypes, sparse, trees, unknown
 from gradbridge.adapters._arrays.batches import Batch
 from gradbridge.adapters._arrays.move import Move, adopt
 from gradbridge.adapters._contract import registry
@@ -86,6 +86,7 @@ def convert(
         elif hasattr(type(leaf), "__dlpack__"):
             array = adopt(leaf, target, copy)
         else:
+            unknown.refuse_recording(leaf)
             return leaf
         wanted = to
         if to is not None and leaf is not cast:

@@ -1,6 +1,7 @@
 """The conformance suite, for the author of an adapter. It needs no test framework."""
 
 import gc
+import operator
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -9,16 +10,23 @@ import gradbridge as gb
 from gradbridge import _role_checks, _routes
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract import registry
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._tensor import Operand
 
 __all__ = ["check_adapter"]
 
+_Operation = Callable[[Array, Array], Array]
 
-def check_adapter(name: str) -> None:
+
+def check_adapter(
+    name: str, *, add: _Operation = operator.add, multiply: _Operation = operator.mul
+) -> None:
     """Check a registered adapter on each of its devices, its guest and host roles included.
 
     Args:
         name: The adapter's name.
+        add: The library's differentiable sum of two arrays of one shape, if `+` is not that.
+        multiply: Its elementwise product, likewise.
 
     Raises:
         AssertionError: It lists every check that failed.
@@ -27,11 +35,12 @@ def check_adapter(name: str) -> None:
         >>> from gradbridge.testing import check_adapter
         >>> check_adapter("numpy")
     """
-    failures = []
+    failures, ops = [], _role_checks.Arithmetic(name, add, multiply)
     for device in registry.named(name).devices():
-        for check in (*_CHECKS, *_role_checks.CHECKS):
+        checks: list[Callable[..., None]] = [*_CHECKS, *_role_checks.CHECKS]
+        for check in checks:
             try:
-                check(gb.Backend(name, device=device))
+                check(gb.Backend(name, device=device), *([] if check in _CHECKS else [ops]))
             except Exception as error:  # the author wants every failure, whatever its type
                 failures.append(f"On {device}, {check.__doc__} {error!r}")
     if failures:
@@ -78,7 +87,9 @@ def _dtypes_survive(backend: gb.Backend) -> None:
         if dtypes.numpy_dtype(dtype) is not None:
             host = np.ones((2, 3), dtypes.numpy_dtype(dtype))
             array = gb.convert(host, backend)
-            _require(adapter.dtype_of(array) == dtype, f"{dtype} arrives as {array.dtype}")
+            _require(
+                adapter.dtype_of(array) == dtype, f"{dtype} arrives as {adapter.dtype_of(array)}"
+            )
             _same(array, host, dtype)
 
 
@@ -94,9 +105,13 @@ def _layouts() -> Iterator[tuple[str, np.ndarray]]:
 def _layouts_survive(backend: gb.Backend) -> None:
     """every memory layout must keep its values:"""
     for layout, host in _layouts():
-        _same(gb.convert(host, backend), host, layout)
+        array = gb.convert(host, backend)
+        _same(array, host, layout)
+        shape = tuple(registry.named(backend.library).shape_of(array))
+        _require(shape == host.shape, f"{layout}: shape_of gives {shape} for {host.shape}")
     array = gb.convert(np.arange(6, dtype="float32"), backend)
-    _same(array[1::2], np.arange(1, 6, 2), "its own stepped view")
+    if hasattr(type(array), "__getitem__"):
+        _same(array[1::2], np.arange(1, 6, 2), "its own stepped view")
 
 
 @_check
@@ -116,7 +131,8 @@ def _copies_are_independent(backend: gb.Backend) -> None:
 def _casts_round(backend: gb.Backend) -> None:
     """a cast must give the dtype that was asked for:"""
     array = gb.convert(gb.convert(np.array([1, 2], "int32"), backend), backend, dtype="float32")
-    _require(gb.convert(array, "numpy").dtype == "float32", f"it gave {array.dtype}")
+    found = gb.convert(array, "numpy").dtype
+    _require(found == "float32", f"it gave {found}")
     _same(array, np.array([1.0, 2.0]), "int32 to float32")
 
 

@@ -84,7 +84,8 @@ class Batch:
         peeks = dtype is None and source is not target and not self._one_by_one
         view = source.peek(plain) if peeks else None
         if view is not None or not (self._one_by_one or source.export_obstacle(plain)):
-            key = source, plain.dtype, source.device_of(plain) if view is None else "cpu", dtype
+            here = source.device_of(plain) if view is None else "cpu"
+            key = source, source.native_dtype_of(plain), here, dtype
             if key not in self._routes:
                 self._routes[key] = self._route_of(plain, source, dtype)
             route = self._routes[key]
@@ -138,13 +139,14 @@ def _memory_of(array: Array, source: Adapter) -> Hashable:
     """What two arrays have in common if they are the same view of the same memory, or None."""
     if not source.has_views or source.export_obstacle(array) or not (at := source.address(array)):
         return None
-    layout = array.shape, source.strides(array), array.dtype
+    layout = source.shape_of(array), source.strides(array), source.native_dtype_of(array)
     return source, source.device_of(array), at, layout, source.read_only(array)
 
 
 def _download(source: Adapter, arrays: Sequence[Array]) -> list[np.ndarray]:
-    xp, packable = source.xp, [source.packs_transfers and source.compact(x) for x in arrays]
-    packs = list(grouped(arrays, packable))
+    if not source.packs_transfers:
+        return list(map(dtypes.in_usual_dtype, source.to_host_all(arrays)))
+    xp, packs = source.xp, list(grouped(arrays, list(map(source.compact, arrays))))
     concat = source.placed(xp.concat)
     hosts = source.to_host_all(
         [

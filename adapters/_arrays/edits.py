@@ -21,6 +21,7 @@ from gradbridge.adapters._arrays.objects import CLASS, DICT, SCALARS, Contents
 from gradbridge.adapters._arrays.structures import LEAF, Path, Structure
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.errors import BridgeTypeError
+from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 
 # What differs once an array has been written in place, or None if that cannot be told.
@@ -159,7 +160,7 @@ class ArgumentsCopy:
                 if position == len(outputs):
                     outputs.append(leaf)
                 old: TreeLeaf = before.get(path)
-                alike = is_array(leaf) and is_array(old) and str(leaf.dtype) == str(old.dtype)
+                alike = is_array(leaf) and is_array(old) and _dtype(leaf) == _dtype(old)
                 sources.append(_Output(position, alike))
         return Edited(_EditPlan(changes, structure, sources), outputs)
 
@@ -316,3 +317,8 @@ def _spelt(path: Path) -> str:
         if step != DICT
     )
     return ("args", "kwargs")[path[0] == 1] + steps
+
+
+def _dtype(array: TreeLeaf) -> str:
+    owner = adapter_of(array)
+    return str(array.dtype if owner is None else owner.native_dtype_of(array))

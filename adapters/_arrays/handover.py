@@ -106,7 +106,8 @@ class _Export:
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> object:
         with _on(self._owner, self._index):
-            return self._array.__dlpack__(stream=cuda.handle_of(stream), **options)
+            producer = self._owner.to_dlpack(self._array) if self._owner else self._array
+            return producer.__dlpack__(stream=cuda.handle_of(stream), **options)
 
 
 def _end(

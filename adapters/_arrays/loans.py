@@ -145,12 +145,12 @@ class Loan:
             if not guest.streams.is_on(index, handle):  # the function has left it
                 return None
             if (block := guest.streams.block_of(array, self._streams)) is not None:
-                return self._streams.array_in(block, dtype, array.shape)
+                return self._streams.array_in(block, dtype, guest.shape_of(array))
         if (plain := guest.exportable(array, self._device)) is None:
             return None
         if guest.streams is not None:
             return host.from_dlpack(guest.streams.capsule(plain))
-        view = host.from_dlpack(plain.__dlpack__(stream=handle))
+        view = host.from_dlpack(guest.to_dlpack(plain).__dlpack__(stream=handle))
         handover.hold(plain, view, host, index, self._stream)
         return view
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gradbridge.adapters._arrays import cuda, dlpack, dtypes, handover, host_memory
+from gradbridge.adapters._arrays import cuda, dlpack, dtypes, handover, host_memory, unknown
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeBufferError, BridgeTypeError
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
-from gradbridge.adapters._contract.types import Array
+from gradbridge.adapters._contract.types import Array, Shape
 
 SMALL = 2**14  # bytes
 _MANY = 4  # arrays, from which on it pays to choose one route for all
@@ -230,7 +230,7 @@ class Move:
         reason = (self.copied or self._promise(target)) if protect else None
         if index is None:
             self._clone(None if self.copied else reason)
-            self.array = target.from_dlpack(self.array)
+            self.array = target.from_dlpack(source.to_dlpack(self.array))
         else:
             apart = not handover.together(source, target, index)
             if reason or (apart and not self._lent):
@@ -293,6 +293,15 @@ def lent_all(arrays: Sequence[Array], target: Adapter, stays: Callable[[str], bo
     return [None if x is None or x.dtype not in usual else lent_view(x, target) for x in views]
 
 
+def all_zeros(array: Array) -> bool:
+    return not on_host(array).any()
+
+
+def shape_of(array: Array) -> Shape:
+    """The shape of any library's array."""
+    return tuple(owner_of(array).shape_of(array))
+
+
 @functools.cache
 def _has_cpu(adapter: Adapter) -> bool:
     return "cpu" in adapter.devices()
@@ -315,11 +324,7 @@ def casts_after(
 
 def adopt(foreign: Array, target: Adapter, copy: bool | None = None) -> Array:
     """A known library's view of any other object that has `__dlpack__`."""
-    if getattr(foreign, "requires_grad", False):  # as Warp's arrays say it
-        raise BridgeTypeError(
-            f"This {type(foreign).__name__} needs a gradient, which would be dropped here. Pass "
-            "one that needs none, or give its library an adapter and use gb.wrap."
-        )
+    unknown.refuse_recording(foreign)
     kind, index = foreign.__dlpack_device__()
     producer = dlpack.Producer(foreign, copy)
     try:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gradbridge.adapters._arrays import objects, sparse
+from gradbridge.adapters._arrays import objects, sparse, unknown
 from gradbridge.adapters._arrays.objects import SCALARS
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.classes import is_builtin, is_lasting
@@ -47,7 +47,7 @@ def is_array(leaf: TreeLeaf) -> bool:
         if owner is not None and owner.sparse is not None and owner.sparse.shares_classes:
             MAY_BE_SPARSE[cls] = owner.sparse
         ATOMS.add(cls)
-    return found
+    return found or (cls not in CONTAINERS and unknown.is_recording(leaf))
 
 
 def find(root: object, wanted: Callable[[Array], bool], *, in_objects: bool = False) -> Array:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from gradbridge.adapters._arrays import nodes, sparse
+from gradbridge.adapters._arrays import nodes, sparse, unknown
 from gradbridge.adapters._arrays.nodes import ATOMS, MAY_BE_SPARSE, is_array
 from gradbridge.adapters._arrays.structures import LEAF, Tie, joined
 from gradbridge.adapters._arrays.structures import Structure as Structure
@@ -30,7 +30,7 @@ _ALWAYS_OPENED = (collections.OrderedDict, collections.defaultdict, collections.
 def is_tracked(array: Array) -> bool:
     """Whether any autograd or transformation is following an array or a Tensor."""
     if (owner := adapter_of(array)) is None:
-        return bool(getattr(array, "requires_grad", False))
+        return unknown.is_recording(array) or bool(getattr(array, "requires_grad", False))
     return owner.recording(array) or owner.traced(array) is not None
 
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from gradbridge.adapters._arrays import host_memory
-from gradbridge.adapters._arrays.move import Move, on_host
+from gradbridge.adapters._arrays.move import Move, all_zeros
 from gradbridge.adapters._calls import shape_inference
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.eager import EagerCall
@@ -31,7 +31,7 @@ _TRIAL_SIZES = (2, 9, 64)  # for sizes that the program leaves open
 
 def declared(adapter: Adapter, array: Array) -> Declared:
     try:
-        return tuple(array.shape), adapter.dtype_of(array)
+        return tuple(adapter.shape_of(array)), adapter.dtype_of(array)
     except (TypeError, ValueError):
         raise BridgeValueError(
             "An argument of the wrapped function has an unknown number of axes, so the shapes of "
@@ -98,7 +98,9 @@ def _derivative(
     return _leaving(outputs, expected)
 
 
-def without_zeros(step: Step, arrays: list[Array]) -> tuple[Step, list[Array]]:
+def without_zeros(
+    step: Step, arrays: list[Array], is_zero: Callable[[Array], bool] = all_zeros
+) -> tuple[Step, list[Array]]:
     """A pullback without the outputs whose cotangents are zeros. Any other step stays as it is.
 
     Many libraries give zeros to an unused output, and an infinite slope would make them NaN.
@@ -107,7 +109,7 @@ def without_zeros(step: Step, arrays: list[Array]) -> tuple[Step, list[Array]]:
     if is_forward_mode or higher or len(of) < 2:
         return step, arrays
     inputs, evidence = step.split(arrays)
-    used = [i for i, each in enumerate(inputs[arity:]) if on_host(each).any()]
+    used = [i for i, each in enumerate(inputs[arity:]) if not is_zero(each)]
     if not used:
         return step, arrays
     fewer = step._replace(derivatives=()).derived(False, arity, wrt, [of[i] for i in used])

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from gradbridge.adapters._arrays import unknown
 from gradbridge.adapters._arrays.objects import Reach
 from gradbridge.adapters._contract.errors import BridgeError, BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.registry import adapter_of
@@ -22,6 +23,8 @@ def tracked(leaf: TreeLeaf) -> str | None:
     """What to call the object, if any autograd is following it."""
     if (owner := adapter_of(leaf)) is not None:
         return f"a {owner.name} array" if owner.recording(leaf) or owner.traced(leaf) else None
+    if unknown.is_recording(leaf):
+        return f"a {type(leaf).__name__}, of a library without an adapter,"
     on_tape = hasattr(type(leaf), "__dlpack__") and getattr(leaf, "requires_grad", False)
     return "a gb.Tensor" if on_tape else None
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
-from gradbridge.adapters._arrays.move import on_host
+from gradbridge.adapters._arrays.move import on_host, shape_of
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Array
@@ -19,7 +19,7 @@ def not_repeated(name: str) -> BridgeRuntimeError:
 
 def agree(first: Array, second: Array, computed_in: str | None = None) -> bool:
     """Whether two arrays are equal, but for the order in which a kernel happened to add."""
-    if tuple(first.shape) != tuple(second.shape):
+    if shape_of(first) != shape_of(second):
         return False
     if _equal_on_device(first, second):
         return True
@@ -38,7 +38,7 @@ def agree(first: Array, second: Array, computed_in: str | None = None) -> bool:
 def _equal_on_device(first: Array, second: Array) -> bool:
     """Whether both lie on one accelerator and have the same values, which spares the download."""
     owner = owner_of(first)
-    if owner is not owner_of(second) or first.dtype != second.dtype:
+    if owner is not owner_of(second) or owner.dtype_of(first) != owner.dtype_of(second):
         return False
     together = owner.device_of(first) == owner.device_of(second) != "cpu"
-    return together and bool(owner.xp.all(first == second))
+    return together and not owner.computes_in_numpy and bool(owner.xp.all(first == second))

@@ -15,6 +15,7 @@ import numpy as np
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._arrays.namespace import NumPyNamespace
+from gradbridge.adapters._calls.annotations import Annotations
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.comparison import agree, not_repeated
 from gradbridge.adapters._calls.guests import Guest
@@ -22,9 +23,19 @@ from gradbridge.adapters._calls.hosts import AutogradAdapter
 from gradbridge.adapters._calls.steps import Step
 from gradbridge.adapters._calls.types import NOTHING, Flat, LinearMap, Pullback, Spec, with_replaced
 from gradbridge.adapters._contract import registry
+from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.adapters._contract.types import Array, Function, Namespace, Tree, TreeLeaf
+from gradbridge.adapters._contract.types import (
+    Array,
+    Function,
+    Namespace,
+    NativeDevice,
+    NativeDType,
+    Shape,
+    Tree,
+    TreeLeaf,
+)
 
 
 class GuestAdapter(AutogradAdapter):
@@ -71,11 +82,31 @@ class GuestAdapter(AutogradAdapter):
     def detach(self, array: Array) -> Array:
         """The same values, cut off from the library's differentiation."""
 
-    def zeros_like(self, array: Array) -> Array:
-        zeros = np.zeros(tuple(array.shape), NUMPY.native_dtype(self.dtype_of(array)))
-        return Move(zeros, self, self.device_of(array), constant=True, quiet=True).array
+    def zeros(self, shape: Shape, like: Array) -> Array:
+        zeros = np.zeros(shape, NUMPY.native_dtype(self.dtype_of(like)))
+        return Move(zeros, self, self.device_of(like), constant=True, quiet=True).array
 
-    # The library must differentiate the next three.
+    def zeros_like(self, array: Array) -> Array:
+        return self.zeros(tuple(self.shape_of(array)), array)
+
+    def native_dtype_of(self, array: Array) -> NativeDType:
+        return self.native_dtype(self.dtype_of(array))
+
+    def native_device(self, array: Array) -> NativeDevice:
+        return getattr(array, "device", None)
+
+    def to_dlpack(self, array: Array) -> Any:
+        """An array without DLPack of its own leaves as NumPy's, if `to_host` can make that."""
+        has_protocol = hasattr(type(array), "__dlpack__")
+        return (
+            array if has_protocol or type(self).to_host is Adapter.to_host else self.to_host(array)
+        )
+
+    # The library must differentiate the next five.
+
+    def as_annotated(self, array: Array, annotation: object) -> Array:
+        """An argument in the array type that its parameter's annotation names, if it names one."""
+        return array
 
     def snapshot(self, array: Array) -> Array:
         """The array as it is now, such that a write to either one leaves the other alone."""
@@ -84,6 +115,10 @@ class GuestAdapter(AutogradAdapter):
     def stack(self, arrays: Sequence[Array]) -> Array:
         """The arrays along a new first axis."""
         return self.xp.stack(arrays)
+
+    def unstack(self, array: Array) -> Sequence[Array]:
+        """The arrays along the first axis."""
+        return [array[i, ...] for i in range(self.shape_of(array)[0])]
 
     def move_natively(self, array: Array, device: str, dtype: str) -> Array:
         """The array on a device and in a dtype, either of which it may have already."""
@@ -118,6 +153,10 @@ class VjpGuest(Guest):
         def pull(_: object, cotangents: Sequence[Array], keep: bool) -> Sequence[Array]:
             if all(cotangents[i] is None for i in floating):
                 return [None] * len(wrt)
+            if not adapter.higher_order and any(
+                x is not None and adapter.traced(x) for x in cotangents
+            ):
+                raise self._first_order_only()
             pairs = ((cotangents[i], outputs[i]) for i in floating)
             grads = pullback([None if x is None else self.fit(x, like) for x, like in pairs])
             while results:
@@ -136,11 +175,15 @@ class VjpGuest(Guest):
 
     def vmap(self, fn: Flat, inputs: Sequence[Array], batched: Sequence[bool]) -> list[Array]:
         pairs = list(zip(inputs, batched, strict=True))
-        if size := inputs[batched.index(True)].shape[0]:
-            results = [fn(*(x[i, ...] if flag else x for x, flag in pairs)) for i in range(size)]
+        if size := self.shape_of(inputs[batched.index(True)])[0]:
+            rows = [self.adapter.unstack(x) if flag else [x] * size for x, flag in pairs]
+            results = [fn(*example) for example in zip(*rows, strict=True)]
             return [self.adapter.stack(column) for column in zip(*results, strict=True)]
         blank = [self.stand_ins([self._example_of(x)])[0] if flag else x for x, flag in pairs]
-        return [self.adapter.stack([each])[:0, ...] for each in fn(*blank)]
+        return [self.adapter.zeros((0, *self.shape_of(each)), each) for each in fn(*blank)]
+
+    def first_example(self, batch: Array) -> Array:
+        return self.adapter.unstack(batch)[0]
 
     def cast(self, array: Array, dtype: str) -> Array:
         return self.adapter.move_natively(array, self.adapter.device_of(array), dtype)
@@ -160,6 +203,19 @@ class VjpGuest(Guest):
             for autograd in registry.graphs():
                 stack.enter_context(autograd.refusing_exports())
             return fn(*leaves)
+
+    def typed(
+        self, call: Call, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        if type(self.adapter).as_annotated is GuestAdapter.as_annotated:
+            return args, kwargs
+        function = call.function
+        if (annotations := function.cache.get(Annotations)) is None:
+            function.remember(Annotations, annotations := Annotations(function.fn))
+        return annotations.applied(self._as_annotated, args, kwargs)
+
+    def _as_annotated(self, argument: TreeLeaf, annotation: object) -> TreeLeaf:
+        return self.adapter.as_annotated(argument, annotation) if self.owns(argument) else argument
 
     def precision(self, call: Call) -> AbstractContextManager[Any]:
         """Rather than compute in less precision unasked, refuse."""
@@ -184,10 +240,11 @@ class VjpGuest(Guest):
         return detached(outputs) if step.derivatives else outputs, pullback and Pullback(pull)
 
     def _example_of(self, batch: Array) -> Spec:
-        return Spec(tuple(batch.shape[1:]), self.dtype_of(batch), self.adapter.device_of(batch))
+        return Spec(self.shape_of(batch)[1:], self.dtype_of(batch), self.adapter.device_of(batch))
 
     def _first_order_only(self) -> BridgeRuntimeError:
         return BridgeRuntimeError(
-            f"The adapter of {self.adapter.name} gives first derivatives in reverse mode only, and "
-            "this is a higher order or forward mode. Set its higher_order, if its vjp can nest."
+            f"A function of {self.adapter.name} has first derivatives in reverse mode only, and "
+            "this is a higher order or forward mode. Use reverse mode, or finite differences of "
+            "the gradient. An adapter whose vjp can nest says so with higher_order."
         )

@@ -21,7 +21,7 @@ from gradbridge.adapters._calls.types import NOTHING, Flat, Pullback, Spec, Trai
 from gradbridge.adapters._contract import blocks
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.registry import adapter_of
-from gradbridge.adapters._contract.types import Array, Function, Namespace, Tree, TreeLeaf
+from gradbridge.adapters._contract.types import Array, Function, Namespace, Shape, Tree, TreeLeaf
 
 # Each gives a block that undoes a mode of a layer above, or `NOTHING`. The tape adds its `no_grad`.
 RESETS: list[Callable[[], AbstractContextManager[Any]]] = []
@@ -91,6 +91,9 @@ class Guest(abc.ABC):
         ]
         return [each[None, ...][:0, ...] for each in fn(*blank)]
 
+    def first_example(self, batch: Array) -> Array:
+        return batch[0, ...]
+
     # Arrays as the transformations see them
 
     @property
@@ -102,6 +105,9 @@ class Guest(abc.ABC):
 
     def dtype_of(self, array: Array) -> str:
         return self.adapter.dtype_of(array)
+
+    def shape_of(self, array: Array) -> Shape:
+        return tuple(self.adapter.shape_of(array))
 
     def values(self, array: Array) -> Array:
         """The library's own array behind one that is being differentiated."""
@@ -115,12 +121,13 @@ class Guest(abc.ABC):
         """The array in the dtype and on the device of `like`. None becomes zeros."""
         if array is None:
             return self.xp.zeros_like(like)
-        return array if array.dtype == like.dtype else self.cast(array, self.dtype_of(like))
+        dtype = self.dtype_of(like)
+        return array if self.dtype_of(array) == dtype else self.cast(array, dtype)
 
     def spec_of(self, array: Array) -> Spec:
         adapter = self.adapter
         device = adapter.device_of(self.values(array))
-        return Spec(tuple(array.shape), self.dtype_of(array), device)
+        return Spec(self.shape_of(array), self.dtype_of(array), device)
 
     def constant(self, values: np.ndarray, like: Array) -> Array:
         """NumPy's values in the dtype and on the device of `like`."""
@@ -128,6 +135,8 @@ class Guest(abc.ABC):
         return Move(values, self.adapter, device, dtype, constant=True, quiet=True).array
 
     def times(self, array: Array, factor: float) -> Array:
+        if self.adapter.computes_in_numpy:
+            return self.constant(np.asarray(on_host(self.values(array)) * factor), array)
         return array * self.constant(np.array(factor, np.float32), array)
 
     def shield(self, array: Array) -> Array:
@@ -146,6 +155,12 @@ class Guest(abc.ABC):
     ) -> Tree:
         """`fn(*leaves)`, where it may write. `given` has them as a caller of this library did."""
         return fn(*leaves)
+
+    def typed(
+        self, call: Call, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The arguments in the array types that the function asks for, if the library has many."""
+        return args, kwargs
 
     def scope(self, call: Call) -> AbstractContextManager[Any]:
         """The block for all work on a foreign step, which no mode of the caller's reaches."""

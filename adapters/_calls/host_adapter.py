@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
-from gradbridge.adapters._arrays.move import on_host
+from gradbridge.adapters._arrays.move import all_zeros
 from gradbridge.adapters._calls import callbacks
 from gradbridge.adapters._calls.callbacks import Declared
 from gradbridge.adapters._calls.calls import Call
@@ -49,6 +49,10 @@ class HostAdapter(GuestAdapter):
     def needs_gradient(self, array: Array) -> bool:
         """Whether a floating argument is differentiated. A quicker test may err towards True."""
         return self.traced(array) is not None
+
+    def is_zero(self, array: Array) -> bool:
+        """Whether every element of a cotangent is zero. This default reads it in host memory."""
+        return all_zeros(array)
 
     def staging(self) -> bool:
         """Whether the library is building a program to run later. It must then have `callback`."""
@@ -158,7 +162,7 @@ class _Attaching(NamedTuple):
             run = callbacks.on_numpy(self.runner, step, declared)
             outputs = list(adapter.callback(run, arrays, declared))
         else:
-            outputs = self.runner.run(*callbacks.without_zeros(step, arrays))
+            outputs = self.runner.run(*callbacks.without_zeros(step, arrays, adapter.is_zero))
         if wrt := _differentiated(adapter, step.split(arrays)[0]):
             # A gradient that is absent here may still have a derivative.
             pairs = zip(outputs, origins, strict=True)
@@ -171,7 +175,7 @@ class _Attaching(NamedTuple):
 
     def _is_filler(self, cotangent: Array) -> bool:
         """Whether it is zeros at every order, as those are that stand for an unused output."""
-        return not self.adapter.needs_gradient(cotangent) and not on_host(cotangent).any()
+        return not self.adapter.needs_gradient(cotangent) and self.adapter.is_zero(cotangent)
 
 
 def _differentiated(adapter: HostAdapter, arrays: Sequence[Array]) -> list[int]:

@@ -171,6 +171,7 @@ def _called(
     guest: Guest, call: Call, fn: Function, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Tree:
     """`fn(*args, **kwargs)`, under the autocast setting that the call was made in."""
+    args, kwargs = guest.typed(call, args, kwargs)
     try:
         if call.autocast is None and autocast.current() is None:
             return fn(*args, **kwargs)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from gradbridge.adapters._arrays import objects
+from gradbridge.adapters._arrays.move import shape_of
 from gradbridge.adapters._arrays.objects import CLASS, PARTS, Contents, Holder, Reach
 from gradbridge.adapters._calls.saved_values import SavedValue
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
@@ -45,7 +46,7 @@ class Replica:
         if key in self._affected and key not in self._copies:
             if key in self._saved:
                 if self._saved[key].backup is None:
-                    raise CannotReplicate(f"an array of shape {tuple(value.shape)}")
+                    raise CannotReplicate(f"an array of shape {shape_of(value)}")
                 self._copies[key] = self._saved[key].copy()
             else:
                 self._copy(*self._reach.holders[key])

@@ -136,7 +136,7 @@ def _run_again(
     # also pick kernels that round otherwise, which is all there is to an output that cancels to
     # zero. So the function gets a second chance, in the very way that it first ran.
     while not repeated and not replay(original.step, original.inputs, original.step.tracked)[1]:
-        if (example := _only_example(original)) is None:
+        if (example := _only_example(guest, original)) is None:
             raise not_repeated(call.function.name)
         original = example
     return results
@@ -149,7 +149,7 @@ def _repeats(call: Call, original: Original, outputs: Sequence[Array]) -> bool:
     return all(agree(first, second, call.function.dtype) for first, second in pairs)
 
 
-def _only_example(original: Original) -> Original | None:
+def _only_example(guest: Guest, original: Original) -> Original | None:
     """The run without its outermost batch axis, if all the outputs along that are copies of one."""
     batches, ran = original.step.batches, original.ran
     outputs = {i: on_host(each) for i, each in original.outputs.items()}
@@ -158,7 +158,7 @@ def _only_example(original: Original) -> Original | None:
     flags = zip(original.inputs, batches[-1], strict=True)
     return original._replace(
         step=original.step._replace(batches=batches[:-1]),
-        inputs=[x[0, ...] if flag else x for x, flag in flags],
+        inputs=[guest.first_example(x) if flag else x for x, flag in flags],
         outputs={i: each[0, ...] for i, each in outputs.items()},
         ran=ran[0],
     )

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from gradbridge.adapters._arrays import dtypes, edits, objects, sparse, trees
+from gradbridge.adapters._arrays.move import shape_of
 from gradbridge.adapters._calls.calls import Call, Changed, Outline
 from gradbridge.adapters._calls.crossing import Crossing
 from gradbridge.adapters._calls.guests import Guest
@@ -71,7 +72,7 @@ def _tried_out(
         traits = traits._replace(
             has_effects=True, only_appends=trial.only_appends, only_reads_inputs=False
         )
-    outputs = [Spec(tuple(each.shape), guest.dtype_of(each)) for each in found]
+    outputs = [Spec(guest.shape_of(each), guest.dtype_of(each)) for each in found]
     return trial.result or BARE, outputs, traits
 
 
@@ -143,7 +144,7 @@ def declared(call: Call, specs: Sequence[Spec]) -> tuple[Skeleton, list[Spec]]:
 
 def check(call: Call, output: Array, shape: PartialShape, dtype: str) -> str:
     """The output's dtype, if it can fill the place that the host has made for it."""
-    found = tuple(output.shape), owner_of(output).dtype_of(output)
+    found = shape_of(output), owner_of(output).dtype_of(output)
     fits = found[0] == tuple(shape) or (
         len(found[0]) == len(shape)
         and all(n in (m, None) for m, n in zip(found[0], shape, strict=True))
@@ -177,8 +178,8 @@ def _cache_key(call: Call, specs: Sequence[Spec]) -> Hashable:
     for leaf in leaves:
         if type(leaf) in objects.SCALARS:
             others.append((type(leaf), leaf))
-        elif adapter_of(leaf) is not None:
-            others.append((type(leaf), (tuple(leaf.shape), leaf.dtype)))
+        elif (owner := adapter_of(leaf)) is not None:
+            others.append((type(leaf), (shape_of(leaf), owner.native_dtype_of(leaf))))
         else:
             return None
     settings = call.host, call.host.holds("float64"), call.autocast

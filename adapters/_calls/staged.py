@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._arrays.move import on_host
+from gradbridge.adapters._arrays.move import on_host, shape_of
 from gradbridge.adapters._calls import runs, scaling, snapshots
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.crossing import Crossing
@@ -99,7 +99,7 @@ class StagedCall:
         if graphs is None:
             inputs = crossing.enter_all(arrays)
             return *runs.first_run(guest, call, step, inputs, (), snapshot)[:2], None
-        leading = step.leading([each.shape for each in arrays]) if step.batches else ()
+        leading = step.leading(list(map(shape_of, arrays))) if step.batches else ()
         key = graphs.new_key(leading, 0 if snapshot is None else snapshot.serial)
         stores, borrowed, copied = step.stores and key.size, [], 0
         if stores:
@@ -108,7 +108,7 @@ class StagedCall:
                 if lends and graphs.is_steady(i):
                     borrowed.append(i)
                     continue
-                copied += arrays[i].nbytes
+                copied += owner_of(arrays[i]).nbytes(arrays[i])
                 if lends:
                     arrays[i] = owner_of(arrays[i]).clone(arrays[i])
             graphs.make_room(copied)

@@ -4,7 +4,8 @@ import abc
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,11 @@ class ArrayRole(abc.ABC):
 
     def require(self) -> None:  # noqa: B027
         """Raise a `BridgeError` if the library is installed but cannot run here."""
+
+    # An array's shape, and its dtype as the library spells it. The tape reads both for every op, so
+    # the defaults are getters that run in C. Override either with an ordinary method.
+    shape_of: Callable[..., Shape] = operator.attrgetter("shape")
+    native_dtype_of: Callable[..., NativeDType] = operator.attrgetter("dtype")
 
     # Dtypes
 
@@ -89,7 +95,7 @@ class ArrayRole(abc.ABC):
         return name
 
     def nbytes(self, array: Array) -> int:
-        return math.prod(array.shape) * dtypes.ITEMSIZE[self.dtype_of(array)]
+        return math.prod(self.shape_of(array)) * dtypes.ITEMSIZE[self.dtype_of(array)]
 
     # Devices
 
@@ -143,7 +149,11 @@ class ArrayRole(abc.ABC):
         """A NumPy view of an array in host memory, or a finished download of any other."""
         if not host_memory.is_host(self.device_of(array)):
             array = self.to_device(array, "cpu")
-        return np.from_dlpack(array)
+        return np.from_dlpack(self.to_dlpack(array))
+
+    def to_dlpack(self, array: Array) -> Any:
+        """An object whose `__dlpack__` hands over the array's memory."""
+        return array
 
     def to_host_all(self, arrays: Sequence[Array]) -> list[np.ndarray]:
         """`to_host` of several arrays on one GPU. Override it to wait only once."""

@@ -34,7 +34,10 @@ class EditRole(KernelRole):
 
     def overwrite(self, array: Array, backup: Array) -> None:
         """Give the array the contents of its backup."""
-        array[...] = backup
+        if self.computes_in_numpy:
+            self.to_host(array)[...] = self.to_host(backup)
+        else:
+            array[...] = backup
 
 
 def checksum(host: np.ndarray) -> int:

@@ -29,10 +29,16 @@ class KernelRole(ArrayRole):
 
     def zeros(self, shape: tuple[int, ...], like: Array) -> Array:
         """Zeros in the dtype and on the device of an array."""
-        return self.xp.zeros(shape, dtype=like.dtype, device=self.native_device(like))
+        return self.xp.zeros(
+            shape, dtype=self.native_dtype_of(like), device=self.native_device(like)
+        )
 
     def zeros_like(self, array: Array) -> Array:
         return self.xp.zeros_like(array)
+
+    def add(self, first: Array, second: Array) -> Array:
+        """The sum of two gradients, in new memory."""
+        return self.xp.add(first, second) if self.computes_in_numpy else first + second
 
     def masked(self, array: Array, keep: Array) -> Array:
         """A new array with exact zeros outside a boolean mask, even in place of NaN."""

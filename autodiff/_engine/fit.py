@@ -10,7 +10,7 @@ from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
-from gradbridge.adapters._contract.types import Namespace, NativeDevice
+from gradbridge.adapters._contract.types import Namespace, NativeDevice, Shape
 from gradbridge.autodiff._engine import findings
 from gradbridge.autodiff._engine.graph import Ghost, OpNode
 from gradbridge.autodiff._engine.transfer import TRANSFER, transfer
@@ -19,7 +19,7 @@ from gradbridge.autodiff._tensor import Operand, Tensor
 
 def fit(grad: Operand, owned: bool, node: OpNode, parent: Ghost) -> tuple[Any, bool]:
     """What `node`'s rule gave, as a gradient for `parent`, and whether the pass owns that."""
-    if grad.shape != parent.shape:
+    if shape_of(grad) != parent.shape:
         grad, owned = unbroadcast(grad, parent.shape, node.plan.op.name), True
     if node.plan.op is TRANSFER:
         with events.origin("backward", node.line):
@@ -50,6 +50,11 @@ def carry(grad: Operand, owned: bool, to: Ghost, unshared: str | None = None) ->
 def dtype_of(array: Operand) -> str:
     data = array._data if type(array) is Tensor else array
     return (NUMPY if type(data) is np.ndarray else owner_of(data)).dtype_of(data)
+
+
+def shape_of(array: Operand) -> Shape:
+    data = array._data if type(array) is Tensor else array
+    return owner_of(data).shape_of(data)
 
 
 def native_device(array: Operand) -> NativeDevice:

@@ -23,8 +23,8 @@ class Ghost:
 
     def __init__(self, data: Array, adapter: Adapter) -> None:
         self.adapter = adapter
-        self.shape: tuple[int, ...] = data.shape
-        self.dtype = data.dtype
+        self.shape: tuple[int, ...] = adapter.shape_of(data)
+        self.dtype = adapter.native_dtype_of(data)
         self.dtype_name = adapter.dtype_of(data)
         self.device = device = adapter.device_of(data)
         self.scope = None if device == "cpu" else adapter.scope(data)
@@ -64,7 +64,7 @@ class Leaf(Node):
     @holding(_accumulating)
     def accumulate(self, grad: Array) -> None:
         # Not in place: the user may hold the earlier array.
-        total = grad if self.grad is None else self.grad + grad
+        total = grad if self.grad is None else self.adapter.add(self.grad, grad)
         self.grad = self.adapter.values(total)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gradbridge.adapters._arrays import unknown
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
@@ -33,6 +34,8 @@ def array_of(x: Operand) -> Operand:
         return x
     if isinstance(x, ArrayMethods):  # the `flat` of a Tensor
         return x.flatten()
+    if type(x) not in SCALARS:
+        unknown.refuse_recording(x)
     return Tensor._stack(x) if holds_tensor(x) else np.asarray(x)
 
 
@@ -44,6 +47,7 @@ def as_arrays(args: Sequence[Any], op: str) -> list[Any]:
             return arg
         if isinstance(arg, list | tuple | range | ArrayMethods):
             return array_of(arg)
+        unknown.refuse_recording(arg)
         if hasattr(type(arg), "__array__"):  # such as a pandas Series
             return np.asarray(arg)
         for number in (int, float, complex):

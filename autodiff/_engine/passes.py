@@ -233,6 +233,7 @@ class Pass(Sums):
         if (
             parent.adapter is not node.adapter
             or parent.device != node.device
+            or parent.adapter.computes_in_numpy
             or parent.shape != grad.shape
             or parent.dtype is not grad.dtype
         ):

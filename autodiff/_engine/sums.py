@@ -52,6 +52,8 @@ class Sums:
         if held is not None:
             if self.create_graph:  # a recorded sum would not reuse memory
                 grad, owned = held + grad, True
+            elif target.adapter.computes_in_numpy:
+                grad, owned = target.adapter.add(held, grad), True
             elif target in self._owned:
                 held += grad
                 grad = held

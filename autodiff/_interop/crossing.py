@@ -45,7 +45,7 @@ def _stay(array: Operand, adapter: Adapter, device: str | None, dtype: str | Non
 def _announce(before: Array, after: Array, adapter: Adapter) -> None:
     here, there = adapter.device_of(before), adapter.device_of(after)
     reason = f"a move from {here} to {there}" if here != there else None
-    if before.dtype != after.dtype:
+    if adapter.dtype_of(before) != adapter.dtype_of(after):
         reason = f"a cast to {adapter.dtype_of(after)}"
     for listener in tuple(events.listeners):
         listener.crossed(before, after, reason)

@@ -28,7 +28,14 @@ from gradbridge.autodiff._engine.graph import Entry, Node
 from gradbridge.autodiff._engine.passes import RULE_MODES, Pass
 from gradbridge.autodiff._engine.sums import within
 from gradbridge.autodiff._modes import MODES, changed
-from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor, borrow, refuse_traced
+from gradbridge.autodiff._tensor import (
+    BORROWED,
+    Operand,
+    Tensor,
+    borrow,
+    refuse_recording,
+    refuse_traced,
+)
 
 T = TypeVar("T")
 
@@ -50,7 +57,7 @@ def _as_a_rule(sweep: Pass, work: Callable[..., T], args: tuple[object, ...]) ->
 def enter(array: Operand) -> Tensor:
     """A Tensor over a library's array. If that is recording, the gradient goes on to it."""
     adapter = owner_of(array)
-    refuse_traced(array, adapter)
+    (refuse_recording if adapter.autograd is None else refuse_traced)(array, adapter)
     tensor, modes = borrow(array, adapter), MODES.get()
     if modes.grad and adapter.autograd is not None and adapter.recording(array):
         node = tensor._node = Entry(tensor._data, adapter)

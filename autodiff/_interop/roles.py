@@ -17,7 +17,7 @@ from gradbridge.adapters._calls.hosts import Host
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.steps import VALUE, Step
 from gradbridge.adapters._calls.types import NOTHING, Flat, Pullback, Spec, Traits, with_replaced
-from gradbridge.adapters._contract.types import Array, Function, Namespace, Tree, TreeLeaf
+from gradbridge.adapters._contract.types import Array, Function, Namespace, Shape, Tree, TreeLeaf
 from gradbridge.autodiff import _modes, xp
 from gradbridge.autodiff._engine import fit
 from gradbridge.autodiff._engine.backward import gradients, walk
@@ -67,6 +67,9 @@ class TapeGuest(Guest):
 
     def dtype_of(self, array: Operand) -> str:
         return fit.dtype_of(array)
+
+    def shape_of(self, array: Operand) -> Shape:
+        return tuple(fit.shape_of(array))
 
     def values(self, array: Operand) -> Array:
         return _raw(array)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gradbridge.adapters._arrays import unknown
 from gradbridge.adapters._arrays.dtypes import KIND, NARROW
 from gradbridge.adapters._arrays.move import Move, adopt
 from gradbridge.adapters._contract import registry
@@ -88,6 +89,7 @@ def asarray(
         return astype(obj, dtype, copy=bool(copy), device=device)
     owner = registry.adapter_of(obj)
     if owner is None or (owner is NUMPY and _named_by(dtype, device)):
+        unknown.refuse_recording(obj)
         return _new(np.array(obj), dtype or (owner and dtype_of(obj)), device)
     return _moved(tensor(obj, copy=copy), dtype, device)
 

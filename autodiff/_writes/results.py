@@ -31,7 +31,7 @@ def independent(result: Any, given: Sequence[Any], *, scalar: bool = True) -> An
         result = _unlinked(result)
     elif _is_among(result, given):
         result = result._snapshot()
-    if not (data := result._data).ndim and result._adapter is NUMPY:
+    if result._adapter is NUMPY and not (data := result._data).ndim:
         result._data = data[()] if scalar else np.asarray(data)
     return result
 

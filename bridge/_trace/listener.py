@@ -11,7 +11,7 @@ import numpy as np
 
 from gradbridge._trace.report import Crossing, Fault, Location, Report, Rounding
 from gradbridge.adapters._arrays import dtypes
-from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._arrays.move import Move, shape_of
 from gradbridge.adapters._contract import events, registry
 from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.errors import BridgeTypeError
@@ -79,7 +79,7 @@ class _Reporter:
         line = line or events.users_line()
         if direction != "replay" and source.dtype != target.dtype in events.SHORT_RANGE:
             lost = self._compare(events.Site(direction, "cast", line), before, after)
-        nbytes, shape = registry.owner_of(after).nbytes(after), tuple(after.shape)
+        nbytes, shape = registry.owner_of(after).nbytes(after), shape_of(after)
         crossing = Crossing(direction, source, target, shape, nbytes, copied_because, line, *lost)
         self.report.crossings.append(crossing)
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradbridge.adapters._arrays import dtypes, trees
+from gradbridge.adapters._arrays import dtypes, trees, unknown
+from gradbridge.adapters._arrays.objects import SCALARS
 from gradbridge.adapters._calls import closures, invocations
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.crossing import on_hosts_stream
@@ -87,9 +88,12 @@ def library_of(leaf: TreeLeaf) -> Adapter | None:
     """The library of an array of numbers. A random key, or an array of strings, passes through."""
     if type(leaf) is Tensor:
         return leaf._adapter
-    owner = adapter_of(leaf)
+    if (owner := adapter_of(leaf)) is None:
+        if type(leaf) not in SCALARS:
+            unknown.refuse_recording(leaf)
+        return None
     try:
-        return owner if owner is not None and owner.dtype_of(leaf) else None
+        return owner if owner.dtype_of(leaf) else None
     except BridgeTypeError:
         return None
 
