@@ -21,7 +21,7 @@ from gradbridge.adapters._torch.budget.meters import Meter, host_time
 from gradbridge.adapters._torch.budget.profiles import Measurement
 from gradbridge.adapters._torch.budget.records import CallPart, CallRecord, SaveRecord, StepRecord
 from gradbridge.adapters._torch.budget.rerun import Forward, Rerun, SavedSlot, start_hooks
-from gradbridge.adapters._torch.budget.sites import CallSite, Interceptor
+from gradbridge.adapters._torch.budget.sites import CallInterceptor, CallSite
 from gradbridge.adapters._torch.budget.state import by_place
 from gradbridge.adapters._torch.watch import is_weight
 
@@ -70,7 +70,7 @@ class MeasuredForward:
     def _start(self, undo: Undo) -> None:
         undo.append(self._ledger.end_forward)
         self._ledger.on_write, self._ledger.on_collective = self._before_write, self._abandon_all
-        Interceptor(self._call).start(self._sites[1:], undo)
+        CallInterceptor(self._call).start(self._sites[1:], undo)
         start_hooks(self._pack, self._backward.unpack, undo)
         undo.append(self._ledger.uninstall)
         private.push_mode(self._ledger)

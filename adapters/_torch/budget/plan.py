@@ -20,7 +20,7 @@ from gradbridge.adapters._torch.budget.meters import meter_for
 from gradbridge.adapters._torch.budget.profiles import Measurement
 from gradbridge.adapters._torch.budget.rerun import Forward
 from gradbridge.adapters._torch.budget.signatures import StepSignature, signature_of
-from gradbridge.adapters._torch.budget.sites import CallSite, Interceptor, sites_of
+from gradbridge.adapters._torch.budget.sites import CallInterceptor, CallSite, sites_of
 
 _NEAR = 0.9  # a step of at least this share of a measured one's size follows that one's plan
 _SLACK = 1.05  # by which free memory must grow before the plan is made anew
@@ -179,7 +179,7 @@ class MemoryPlan:
             packing, device = self._storage.packing_policy(), schedule.signature.device
             handler = functools.partial(_call, schedule.ways, device, packing)
             sites = [each for each in schedule.intercepted if each.module is not self._model]
-            Interceptor(handler).start(sites, undo)
+            CallInterceptor(handler).start(sites, undo)
 
 
 def _call(

@@ -81,7 +81,7 @@ def _cuts(children: list[nn.Module]) -> list[int]:
 Handler = Callable[[CallSite, int, Forward, tuple[Any, ...], dict[str, Any]], Any]
 
 
-class Interceptor:
+class CallInterceptor:
     """Hands the calls of some sites to a handler, for the length of one forward."""
 
     def __init__(self, handler: Handler) -> None:
