@@ -16,7 +16,7 @@ from gradbridge.autodiff._scipy.values import Argument, SciPyObject
 Rate = Callable[[float, np.ndarray], np.ndarray]
 
 _RETAKES = 4  # of the step that crosses one jump. Each locates the jump better.
-_LOOSEST = 1e-5  # the relative tolerance from the first jump on, where the path leaves SciPy's own
+_LOOSEST = 1e-5  # the relative tolerance of a solve that has a jump
 _EARLY = 1e-3  # a jump within this share of its step leaves the interpolant no time to go wrong
 
 
@@ -64,12 +64,17 @@ class Path:
         self._options = dict(options)
         method = self._options.pop("method")
         self._method = getattr(integrate, method) if isinstance(method, str) else method
-        reached, end, retakes = search.sample(self._start, y0), self._end, 0
+        start = search.sample(self._start, y0)
+        reached, end, retakes = start, self._end, 0
         while reached.t != self._end or not self._interpolants:
             reached, jump = self._solve(reached, end, may_drop=retakes < _RETAKES)
-            if jump is not None:
-                end, retakes = jump, retakes + 1
+            if jump is not None and np.max(self._options["rtol"]) > _LOOSEST:
+                # An earlier step may have been spoilt too, by a stage that lay past the jump.
                 self._options["rtol"] = np.minimum(self._options["rtol"], _LOOSEST)
+                self.borders, self._times, self._interpolants = [], self._times[:1], []
+                reached = start
+            elif jump is not None:
+                end, retakes = jump, retakes + 1
             else:
                 end, retakes = self._end, retakes if reached.t == end else 0
         self.solution = integrate.OdeSolution(self._times, self._interpolants)

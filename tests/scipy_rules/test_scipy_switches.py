@@ -103,6 +103,17 @@ def test_a_switch_in_the_state(start, first, second, level):
     np.testing.assert_allclose(grad(two_phases, p), expected, 1e-3, 1e-5)
 
 
+def test_a_step_that_ends_before_the_switch_but_has_a_stage_past_it():
+    p = np.array([1, 0.72018858, 1.43642669, 0.49994791])
+
+    def left(p):
+        rate = lambda t, y: -(p[1] if y[0] > p[3] else p[2]) * y  # noqa: E731
+        return integrate.solve_ivp(rate, (0, 4), p[:1]).y[0, -1]
+
+    expected = gb.grad(lambda p: two_phases_exactly(p) * np.exp(-2 * p[2]))(p)
+    np.testing.assert_allclose(grad(left, p), expected, 1e-2)
+
+
 def test_forward_mode_through_a_switch():
     p, v = np.array([1.5, 1.2, 0.3, 0.6]), np.array([1.0, -2, 3, 4])
     found = gb.jvp(gb.differentiable(two_phases), (p,), (v,))[1]
