@@ -334,8 +334,8 @@ def test_an_interrupt_leaves_torch_and_the_model_as_they_were(first):
     members = {each: set(vars(each)) for each in model.modules()}
     for point in itertools.count(40, 997 if first else 53):
         events = itertools.count()
-        if first:
-            gb.memory_budget(model, least)
+        if first:  # Python drops an interrupt in a weak reference's callback, which adds bytes
+            gb.memory_budget(model, "1GB")
         model.zero_grad()
         try:
             sys.setprofile(profile)
