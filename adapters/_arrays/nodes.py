@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from gradbridge.adapters._arrays import objects, sparse, unknown
 from gradbridge.adapters._arrays.objects import SCALARS
 from gradbridge.adapters._contract import registry
-from gradbridge.adapters._contract.classes import is_builtin, is_lasting
+from gradbridge.adapters._contract.classes import is_builtin, is_lasting, per_class
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.models import Attribute, NodeParts, Pytrees
 from gradbridge.adapters._contract.sparse import SparseKind
@@ -77,7 +77,7 @@ def find(root: object, wanted: Callable[[Array], bool], *, in_objects: bool = Fa
 
 def is_node(value: object) -> bool:
     """Whether a tree can open the object."""
-    return _contents(value) is not None
+    return _is_record(value) or _contents(value) is not None
 
 
 def is_namedtuple(value: object) -> bool:
@@ -102,7 +102,11 @@ def take_apart(node: Any) -> NodeParts:
         return NodeParts(node, range(len(node)), TUPLE if cls is tuple else _LIST)
     if cls is collections.deque:
         return NodeParts(node, range(len(node)), _Deque(node.maxlen))
-    registered, fields = _registered(node), _fields(node)
+    fields, state = _fields(cls), attributes(node) if _is_record(node) else {}
+    layout = *state, *map(type, state.values())
+    if fields and layout in (splits := _splits(cls)):
+        return _by_attributes(node, *splits[layout])
+    registered = _registered(node)
     if isinstance(node, CONTAINERS) and (registered is None or fields):
         return _by_attributes(node)
     if registered is None:
@@ -110,8 +114,16 @@ def take_apart(node: Any) -> NodeParts:
             return NodeParts(list(node.values()), list(node), _FromItems(type(node), tuple(node)))
         return _by_attributes(node, fields)
     # A library would rebuild a dataclass through `__init__`, so it only says which fields are data.
-    data = _names_of(registered, attributes(node)) if _is_record(node) else None
-    return registered if data is None else _by_attributes(node, data, set(fields) - set(data))
+    if not fields or (data := _names_of(registered, state)) is None:
+        return registered
+    _splits(cls)[layout] = split = frozenset(data), frozenset(fields) - set(data)
+    return _by_attributes(node, *split)
+
+
+@per_class
+def _splits(cls: type) -> dict[Hashable, tuple[frozenset[str], frozenset[str]]]:
+    """A registered dataclass's data and static fields, by its attributes' names and classes."""
+    return {}
 
 
 def link_back(node: object, parts: NodeParts) -> str | None:
@@ -322,8 +334,9 @@ def _is_record(value: object) -> bool:
     return dataclasses.is_dataclass(type(value))
 
 
-def _fields(value: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(value)] if _is_record(value) else []
+@per_class
+def _fields(cls: type) -> list[str]:
+    return [each.name for each in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
 
 
 def _items(value: Any) -> dict[Hashable, Tree]:
@@ -347,6 +360,7 @@ def attributes(value: object) -> dict[str, Any]:
     return slots | found
 
 
+@per_class
 def _has_member(cls: type, kind: type) -> bool:
     """Whether the class has a descriptor of this kind. Most have none, which saves many lookups."""
     members = itertools.chain.from_iterable(vars(base).values() for base in cls.__mro__[:-1])

@@ -211,7 +211,9 @@ class _Flattening:
             return LEAF
         start, children = len(leaves), []
         for child in parts.children:
-            if (cls := type(child)) in ATOMS and not (cls in MAY_BE_SPARSE and is_sparse(child)):
+            if (cls := type(child)) in ATOMS and not (
+                cls in MAY_BE_SPARSE and MAY_BE_SPARSE[cls].owns(child)
+            ):
                 leaves.append(child)
                 children.append(LEAF)
             else:

@@ -36,11 +36,11 @@ class WrappedFunction:
     out_shapes: Tree = None
     scaled: bool = False  # its gradient is scaled around each call
     compiled: bool = False  # it is a fixed program, which never sees, keeps or edits a real array
-    takes_key: bool = False  # it has no state, and draws random numbers only from a given seed
+    takes_key: bool = False  # it is `apply`: it draws from a given seed, and returns its state
 
     def __post_init__(self) -> None:
         self.name: str = getattr(self.fn, "__name__", type(self.fn).__name__)
-        self.has_state = not (self.compiled or self.takes_key)
+        self.has_state = not self.compiled
         self.snapshots = SnapshotCache()
         self.cache: dict[Hashable, Any] = {}  # anything here may be dropped at any time
         self.staged: dict[str, Any] = {}  # the steps that compiled graphs refer to by name

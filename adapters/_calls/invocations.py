@@ -160,7 +160,8 @@ def invoke(
     if structure is None:
         return _called(guest, call, fn, leaves, {})
     args, kwargs = arguments = structure.unflatten(leaves)
-    if not (call.function.has_state and edits.are_possible(structure, leaves)):
+    may_edit = call.function.has_state and not call.function.takes_key
+    if not (may_edit and edits.are_possible(structure, leaves)):
         return _called(guest, call, fn, args, kwargs)
     before = edits.ArgumentsCopy(arguments, leaves, guest.version)
     result = _called(guest, call, fn, args, kwargs)

@@ -1,6 +1,12 @@
 """Which classes a cache may hold on to."""
 
+import functools
 import sys
+import weakref
+from collections.abc import Callable, Hashable
+from typing import TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., object])
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
@@ -13,3 +19,17 @@ def is_builtin(cls: type) -> bool:
 def is_lasting(cls: type) -> bool:
     """Whether the class lives as long as its module does, unlike one that a function makes."""
     return is_builtin(cls) or getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
+
+
+def per_class(function: F) -> F:
+    """Cache a function whose first argument is a class, without keeping that class alive."""
+    known: weakref.WeakKeyDictionary[type, dict[Hashable, object]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(function)
+    def cached(cls: type, *rest: Hashable) -> object:
+        results = known.get(cls) or known.setdefault(cls, {})
+        if rest not in results:
+            results[rest] = function(cls, *rest)
+        return results[rest]
+
+    return cast(F, cached)

@@ -105,13 +105,17 @@ class StatelessModule(Protocol):
     parameters: State
     buffers: State
     frozen: frozenset[str]  # the parameters that its owner does not train
+    outside: list[object]  # its code and the objects that all runs share, which no run copies
     statistics: frozenset[str]  # the buffers for which its library has no gradient
 
-    def __call__(self, params: State, buffers: State, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self, outside: list[object], params: State, buffers: State, /, *args: Any, **kwargs: Any
+    ) -> Any:
         """The module's output, and its new state.
 
         The state has the buffers, and whatever else a call has changed. A parameter that is given
-        among the buffers may be written, and is then returned too.
+        among the buffers may be written, and is then returned too. `outside` is the module's own,
+        or a copy of that from the time of an earlier call.
         """
 
 

@@ -57,7 +57,9 @@ def packed(results: Sequence[jax.Array]) -> tuple[list[jax.Array], Packing]:
             end = start + results[i].size
             parts[i], start = _Part(len(arrays), slice(start, end), results[i].shape), end
         # Without the barrier, XLA fuses whatever computes them into one huge kernel.
-        members = jax.lax.optimization_barrier([results[i] for i in group])
+        members = jax.lax.optimization_barrier(
+            [results[i] for i in group if results[i].size] or [results[group[0]]]
+        )
         arrays.append(joined(members))
     for i, result in enumerate(results):
         if parts.setdefault(i, len(arrays)) == len(arrays):

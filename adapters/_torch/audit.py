@@ -4,6 +4,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.draws import Draws
 from gradbridge.adapters._torch.operators import info_for
 from gradbridge.adapters._torch.types import Operator
+
+ON_STAND_INS = ContextVar("gradbridge stand-ins", default=False)  # a trial's values are made up
 
 
 class Audit(Draws):

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import torch
 
+from gradbridge.adapters._calls import saved_values
 from gradbridge.adapters._contract.edits import SMALL
 from gradbridge.adapters._torch import private
 
@@ -49,3 +50,20 @@ def _checksum(tensor: torch.Tensor) -> int:
         words = bits if (start | count) % 4 else bits.view(torch.int32)
         # A sum of running sums depends on the order of the words too. Each part has a temporary.
         return sum(int(x.cumsum(0, dtype=torch.int32).sum()) for x in words.split(_PART))
+
+
+class OwnGenerators:
+    """The `Editable` for a `torch.Generator`."""
+
+    def edit_mark(self, value: torch.Generator, *, thorough: bool) -> Hashable:
+        with private.unobserved():
+            return value.get_state().numpy().tobytes()
+
+    def backup(self, value: torch.Generator, *, thorough: bool) -> torch.Generator:
+        return value.clone_state()
+
+    def overwrite(self, value: torch.Generator, backup: torch.Generator) -> None:
+        value.set_state(backup.get_state())
+
+
+saved_values.EDITABLE[torch.Generator] = OwnGenerators()

@@ -5,7 +5,7 @@ import contextvars
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._torch import batching, draws, norms, private
 from gradbridge.adapters._torch import tangents as forward_mode
-from gradbridge.adapters._torch.audit import Audit
+from gradbridge.adapters._torch.audit import ON_STAND_INS, Audit
 from gradbridge.adapters._torch.survey import differentiable, survey, tracked
 
 # Set while a step runs whose norms are written out: how many times its function is differentiated.
@@ -198,7 +198,8 @@ class TorchGuest(Guest):
         except Exception:  # it looks at the values; a real fault will recur
             pass
         given = inputs or self.stand_ins(specs)
-        outputs, found = _audited(trial, lambda: [each.clone() for each in given])
+        (context := copy_context()).run(ON_STAND_INS.set, not inputs)
+        outputs, found = context.run(_audited, trial, lambda: [each.clone() for each in given])
         # Other values may take another branch.
         return outputs, found._replace(only_reads_inputs=False, abstract=False)
 

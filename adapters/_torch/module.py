@@ -18,6 +18,7 @@ from gradbridge.adapters._contract.models import State
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Tree
 from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.audit import ON_STAND_INS
 from gradbridge.adapters._torch.module_copies import HOOKS, Template, View, attributes_of, dotted
 from gradbridge.adapters._torch.module_state import StatefulCopy, is_inexact
 from gradbridge.adapters._torch.parameters import noting_writes
@@ -65,6 +66,8 @@ class PureModule:
         self.__name__, self.frozen = type(module).__name__, frozen
         self.parameters = {name: each.detach() for name, each in template.parameters.items()}
         self.buffers = template.buffers
+        classes = {type(each): None for each in template.parts.values()}
+        self.outside = [*classes, *shared, *filter(is_code, template.reach.leaves.values())]
         gradient_free = {
             dotted(path, name): part.training and name.startswith("running")
             for path, part in template.parts.items()
@@ -78,13 +81,17 @@ class PureModule:
             each.requires_grad_(is_inexact(each))
 
     def __call__(
-        self, params: State, buffers: State, /, *args: Any, **kwargs: Any
+        self, outside: list[object], params: State, buffers: State, /, *args: Any, **kwargs: Any
     ) -> tuple[Tree, State]:
         own = self._template.parameters
         weights = {name: _matched(name, params.get(name, buffers.get(name)), own) for name in own}
         state = {name: each for name, each in buffers.items() if name not in own}
         state |= {name: state[name].detach() for name in self._unread}
-        used = StatefulCopy(self._template, weights, state)
+        if ON_STAND_INS.get():  # a flag of zeros would make the module initialise itself again
+            alike = (k for k, x in self.buffers.items() if getattr(state[k], "shape", 0) == x.shape)
+            state |= {name: self.buffers[name].to(state[name]) for name in alike}
+        pairs = zip(self.outside, outside, strict=True) if outside is not self.outside else ()
+        used = StatefulCopy(self._template, weights, state, {id(x): twin for x, twin in pairs})
         with noting_writes(weights) as written:
             out = used.module(*args, **kwargs)
         for name in params.keys() & written:

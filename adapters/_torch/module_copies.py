@@ -43,7 +43,7 @@ class Plan(NamedTuple):
     """How one submodule is copied."""
 
     source: dict[str, Any]  # its `__dict__`
-    entangled: list[str]  # the attributes that differ in each copy
+    entangled: list[str]  # the attributes that may differ in a copy
     filled: list[str]  # those of `_TABLES` that have entries
     empty: list[str]  # the others, but for the `_OPTIONS`
     classes: list[Callable[[], dict[Any, Any]]]  # of the empty ones
@@ -101,7 +101,7 @@ class Template:
             if type(holder) not in PARTS and not isinstance(holder, tuple)
         ]
         self.paths = self._name_objects(attributes)
-        copied = {*self.reach.holders, *fixed, *map(id, self.constants)}
+        copied = {*self.reach.holders, *self.reach.leaves, *fixed}
         self.plans = [Plan.of(vars(part), copied) for part in self.parts.values()]
         slots = (x for part in self.parts.values() for x in vars(part)["_buffers"].values())
         uses = collections.Counter(map(id, slots))
@@ -156,13 +156,15 @@ class ModuleCopy:
 
     Args:
         template: What it copies.
-        tensors: By `id`, what takes the place of each parameter, buffer and constant.
+        swaps: By `id`, what takes the place of each parameter, buffer and constant, and of any
+            class, function or shared object that is to be another.
     """
 
-    def __init__(self, template: Template, tensors: Mapping[int, torch.Tensor]) -> None:
+    def __init__(self, template: Template, swaps: dict[int, Any]) -> None:
         self.template = template
-        self.parts = {path: object.__new__(type(x)) for path, x in template.parts.items()}
-        swaps: dict[int, Any] = dict(tensors)
+        classes = (swaps.get(id(type(x)), type(x)) for x in template.parts.values())
+        self.parts: dict[str, torch.nn.Module]
+        self.parts = dict(zip(template.parts, map(object.__new__, classes), strict=True))
         swaps.update(zip(map(id, template.parts.values()), self.parts.values(), strict=True))
         for like, name, offset, is_tracked in template.views:
             base = swaps[id(template.parameters.get(name, template.buffers.get(name)))]
@@ -173,7 +175,7 @@ class ModuleCopy:
         options: dict[str, Any] = {name: collections.OrderedDict[int, bool]() for name in _OPTIONS}
         self._filled: list[dict[str, Any]] = []  # each part's attributes, and its tables' entries
         self._empty: list[dict[str, Any]] = []
-        for twin, (source, entangled, filled, empty, classes) in zip(
+        for twin, (source, entangled, filled, empty, kinds) in zip(
             self.parts.values(), template.plans, strict=True
         ):
             self._filled.append(own := source | options)
@@ -183,7 +185,7 @@ class ModuleCopy:
             for name in filled:
                 own[name] = self._table(name, source)
                 self._filled.append(own[name])
-            self._empty += (tables := list(map(operator.call, classes)))
+            self._empty += (tables := list(map(operator.call, kinds)))
             own.update(zip(empty, tables, strict=False))
         self._held = gc.get_referents(*self._filled)
         self._keys = list(itertools.chain.from_iterable(self._filled))

@@ -34,9 +34,11 @@ _VALUES = (*objects.SCALARS, torch.device, torch.dtype)  # of which equal ones a
 class StatefulCopy(ModuleCopy):
     """A copy of a module that starts from some state, and reports the state that it ends with."""
 
-    def __init__(self, template: Template, params: State, state: State) -> None:
+    def __init__(
+        self, template: Template, params: State, state: State, swaps: dict[int, Any]
+    ) -> None:
         self._params, self._given = params, state
-        tensors = {id(template.parameters[name]): each for name, each in params.items()}
+        tensors = swaps | {id(template.parameters[name]): each for name, each in params.items()}
         rest = dict(state)
         self._originals: dict[str, torch.Tensor] = {}  # what each buffer is before any assignment
         for name, own in template.buffers.items():

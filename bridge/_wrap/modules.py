@@ -80,10 +80,11 @@ class _Apply:
         # A wholly frozen module was frozen for torch's sake, and is differentiated all the same.
         self._frozen = pure.frozen if pure.parameters.keys() - pure.frozen else held
         self._constant = pure.statistics | held
-        pytrees = registry.named(host).pytrees
+        # The function closes over `outside`, so that a snapshot of the function covers that.
+        pytrees, outside = registry.named(host).pytrees, pure.outside
 
         def forward(*args: Any, **kwargs: Any) -> Tree:
-            out, buffers = pure(*args, **kwargs)
+            out, buffers = pure(outside, *args, **kwargs)
             nodes.adopt((out, buffers), pytrees)
             return out, buffers
 

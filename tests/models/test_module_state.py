@@ -251,6 +251,7 @@ UNCARRIED = {
     "a view of one in pair": lambda self, x: setattr(self, "pair", self.weight[:1]) or x,
     "changed a ndarray": lambda self, x: self.table.fill(1) or x,
     "changed a Generator": draws_from_its_own_generator,
+    "a Generator": lambda self, x: x * torch.rand(2, generator=self.torchs),
     "wrote to its parameter weight": clamps_its_weight,
     "parameter weight": halves_its_weight,
 }
@@ -260,6 +261,7 @@ UNCARRIED = {
 def test_state_that_cannot_be_carried_raises(message):
     module = Stateful(UNCARRIED[message])
     module.table, module.generator = np.zeros(2), np.random.default_rng(0)
+    module.torchs = torch.Generator()
     apply, params, buffers = gb.wrap_module(module)
     for run in apply, jax.jit(apply):
         with pytest.raises(Exception, match=f"{message}.* in its forward"):
@@ -274,6 +276,34 @@ def test_a_frozen_parameter_among_the_buffers_may_be_written(rule):
     module(torch.ones(2))
     for run in apply, jax.jit(apply):
         close(run(params, buffers, STEPS[0])[1]["weight"], module.weight)
+
+
+def test_a_trace_does_not_initialise_a_module_that_has_been():
+    def normalises(self, x):
+        if not self.is_ready:
+            self.weight.data.div_(x.std()), self.is_ready.fill_(1)
+        return x
+
+    module = Stateful(normalises)
+    module.register_buffer("is_ready", torch.tensor(0))
+    module(torch.tensor(STEPS))
+    check_against_torch(module, "jax.jit")
+
+
+def test_a_trace_leaves_nothing_in_a_closure_and_each_call_reads_it_as_it_was():
+    seen, settings = [], {"gain": 2}
+    module = Stateful(lambda self, x: seen.append(x.detach()) or x * settings["gain"])
+    apply, params, buffers = gb.wrap_module(module)
+    close(jax.jit(apply)(params, buffers, STEPS[0])[0], [1, 6])
+    assert [each.tolist() for each in seen] == [[0.5, 3]]
+
+    def twice(x):
+        first = apply(params, buffers, x)[0]
+        settings["gain"] = 3
+        return first + apply(params, buffers, x)[0]
+
+    apply, params, buffers = gb.wrap_module(Stateful(lambda self, x: x * settings["gain"]))
+    close(jax.jit(twice)(STEPS[0]), [2.5, 15])
 
 
 def test_a_wrapped_layer_and_an_enum_are_what_they_were():

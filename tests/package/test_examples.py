@@ -3,6 +3,7 @@
 import digits
 import edge_weights
 import flax_float16
+import pytest
 import sparse_solve
 
 
@@ -24,3 +25,12 @@ def test_a_flax_model_trains_as_well_in_float16():
     (half, scaler), (full, _) = flax_float16.train("float16"), flax_float16.train("float32")
     assert half >= 0.95 and abs(half - full) <= 0.01
     assert scaler.value != 2**15
+
+
+@pytest.mark.download  # it needs MuJoCo, and compiles for a minute
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_torch_policy_learns_through_mjx():
+    import mjx_policy
+
+    misses = mjx_policy.main()
+    assert misses[-1] < misses[0] / 3
