@@ -97,7 +97,10 @@ def test_numbers_keys_and_growing_arrays_in_variables_are_carried():
             self.key.set_value(jax.random.split(self.key.get_value())[0])
             self.seen.set_value(jnp.append(self.seen[...], x))
             self.features = nnx.Intermediate(x)
-            return jax.random.normal(self.key.get_value()) + self.calls[...] * self.seen[...].sum()
+            return (
+                jax.random.normal(self.key.get_value())
+                + self.calls.get_value() * self.seen[...].sum()
+            )
 
     model = Sampler()
     module = gb.as_module(model)
