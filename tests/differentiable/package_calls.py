@@ -346,7 +346,7 @@ def numba_loop(p):
 
     @numba.njit
     def decay(rate, start):
-        u = np.empty(5)
+        u = np.empty(5, numba.float64)
         u[0] = start
         for i in numba.prange(4):
             u[i + 1] = u[i] * np.exp(-rate)
@@ -359,6 +359,16 @@ def numba_ufunc(p):
     import numba
 
     return numba.vectorize(lambda a, b: a * b if a > 1 else a + b)(T, p[0]).sum()
+
+
+def numba_generalised_ufunc(p):
+    import numba
+
+    @numba.guvectorize(["f8[:], f8[:]"], "(n)->(n)")
+    def double(values, out):
+        out[:] = 2 * values
+
+    return double(p).sum()
 
 
 def statsmodels_likelihood(p):

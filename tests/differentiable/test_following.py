@@ -238,6 +238,14 @@ def test_a_rule_goes_before_our_own(function):
     assert gb.grad(gb.differentiable(loss, rules=rule))(X)[0] == 7
 
 
+def test_a_rule_that_says_no_gradient_is_wanted():
+    def is_small(x):
+        return len(json.dumps(x.tolist())) < 100
+
+    rules = {is_small: gb.no_grad()(is_small)}
+    assert_right(lambda x: x.prod() if is_small(x) else x.sum(), rules=rules)
+
+
 def test_a_handler_cannot_swallow_a_refusal():
     def loss(x):
         try:

@@ -17,7 +17,7 @@ PACKAGES = """
     scikit-image scikit-learn statsmodels sympy xarray
 """
 CALLS = [x.__name__ for x in functions_of(vars(package_calls)) if x is not package_calls.outcome]
-REFUSED = {"pandas_rolling", "skimage_warp"}  # compiled kernels
+REFUSED = {"numba_generalised_ufunc", "pandas_rolling", "skimage_warp"}  # compiled kernels
 
 
 @pytest.fixture(scope="module")

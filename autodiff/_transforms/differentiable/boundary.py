@@ -60,8 +60,8 @@ def _on_values(function: Function, args: Value, kwargs: Value, failure: Exceptio
         result = function(*values_of(args), **values_of(kwargs))  # or the plain call's own error
         if not tracked or all(map(_is_discrete, leaves_of(result))):
             return result
-    elif not isinstance(failure, TypeError | AttributeError | ValueError | BufferError):
-        raise failure
+    elif isinstance(failure, LookupError | ArithmeticError | StopIteration | OSError):
+        raise failure  # no Tensor causes one of these
     raise refusals.cannot_follow(function, "which does not take tracked values") from failure
 
 

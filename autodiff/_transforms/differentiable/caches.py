@@ -23,6 +23,7 @@ from gradbridge.autodiff._engine import backward
 from gradbridge.autodiff._engine.decisions import OBSERVER
 from gradbridge.autodiff._engine.graph import Entry, Node
 from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.differentiable.refusals import HARMLESS_TIE
 from gradbridge.autodiff._transforms.differentiable.session import SESSION, Value
 from gradbridge.autodiff._transforms.differentiable.source import LITERALS
 from gradbridge.autodiff._transforms.differentiable.values import (
@@ -130,7 +131,7 @@ def _hit() -> BridgeTypeError:
     return BridgeTypeError(
         "A comparison finds a tracked value equal to one with another gradient or none, so the "
         "code may take a result that it has kept for that. If this is a cache, empty it before "
-        "each call. If the outcome cannot matter to the gradient, compare under gb.no_grad()."
+        f"each call. {HARMLESS_TIE}"
     )
 
 

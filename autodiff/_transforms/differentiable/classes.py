@@ -31,6 +31,7 @@ _PROTOCOLS = """
     abs aenter aexit aiter anext await bool bytes ceil complex contains enter exit float floor
     format getitem hash index int iter len next repr reversed round str trunc
 """
+_TRUSTED = Treatment.OURS, Treatment.BLIND, Treatment.SCHEDULES
 _GIVE_ITERATORS = {"__iter__", "__reversed__", "__aiter__", "__await__", "__anext__"}
 
 
@@ -101,10 +102,10 @@ def followed(value: Value) -> Value:
 
 
 def is_safe(generator: Value) -> bool:
-    """Whether a generator's code is rewritten, or is ours, or has ended."""
+    """Whether a generator's code is rewritten, or makes no numbers, or has ended."""
     if source.is_rewritten(generator.gi_code) or generator.gi_frame is None:
         return True
-    return treatment(generator.gi_frame.f_globals.get("__name__")) is Treatment.OURS
+    return treatment(generator.gi_frame.f_globals.get("__name__")) in _TRUSTED
 
 
 def target_of(value: Value) -> Value:

@@ -15,7 +15,6 @@ from gradbridge.autodiff._transforms.differentiable.attributes import attribute
 from gradbridge.autodiff._transforms.differentiable.builtin_calls import (
     looped,
     shown,
-    spread,
     unpacked,
 )
 from gradbridge.autodiff._transforms.differentiable.caches import distinct
@@ -26,6 +25,7 @@ from gradbridge.autodiff._transforms.differentiable.classes import (
     iterated,
     target_of,
 )
+from gradbridge.autodiff._transforms.differentiable.containers import spread
 from gradbridge.autodiff._transforms.differentiable.operators import (
     BINARY,
     Compared,

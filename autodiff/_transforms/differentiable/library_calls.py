@@ -23,6 +23,7 @@ from gradbridge.autodiff._transforms.differentiable import (
     caches,
     numpy_calls,
     overrides,
+    subclasses,
 )
 from gradbridge.autodiff._transforms.differentiable.callbacks import (
     is_users_callable,
@@ -38,7 +39,7 @@ from gradbridge.autodiff._transforms.differentiable.calls import (
     rewritten,
     stands_in_for,
 )
-from gradbridge.autodiff._transforms.differentiable.packages import Treatment
+from gradbridge.autodiff._transforms.differentiable.packages import Treatment, module_of
 from gradbridge.autodiff._transforms.differentiable.running import callback
 from gradbridge.autodiff._transforms.differentiable.session import SESSION, Value
 from gradbridge.autodiff._transforms.differentiable.subclasses import as_array, as_tensors
@@ -189,9 +190,12 @@ def _for_numba(function: Value) -> Function | None:
     """A function that Numba compiles keeps its Python. That runs if it could meet a gradient."""
     if function is sys.modules["numba"].prange:
         return callee(range)
+    if (dtype := subclasses.numba_dtype(function)) is not None:
+        return callee(dtype.type)
     python = getattr(getattr(function, "_dispatcher", function), "py_func", None)
-    if python is None:  # a decorator only keeps the function that it is given
-        return function if type(function) is FunctionType else None
+    if python is None or getattr(function, "signature", None):  # that of a generalised ufunc
+        is_decorator = module_of(function).endswith("decorators")  # which only keeps its function
+        return function if is_decorator else None
 
     def call(*args: Value, **kwargs: Value) -> Value:
         if not holds_tensor(as_tensors((args, kwargs))):

@@ -236,7 +236,7 @@ def _wanted_kind(function: Value, args: Value, kwargs: dict[str, Value]) -> str 
         return "f"
     dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
     converts = args and function in (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
-    return np.dtype(dtype).kind if converts and dtype is not None else None
+    return np.dtype(as_array(dtype)).kind if converts and dtype is not None else None
 
 
 def _as_float(value: Value) -> Value:

@@ -9,6 +9,7 @@ from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import packages, source
 from gradbridge.autodiff._transforms.differentiable.session import Value
 
+HARMLESS_TIE = "If the outcome cannot matter to the gradient, compare under gb.no_grad()."
 # The tape's own errors recommend the decorator, which is in use already.
 _DECORATOR_ADVICE = re.compile(
     r"Decorate the function with gb\.differentiable(, which covers .*?\. |, (?:or )?)"
@@ -85,6 +86,8 @@ def explain(error: BridgeError) -> None:
             name = _path(module, code.co_qualname)
             if "rules={" in message:
                 message += f" This was in {name}, which a rule can replace as well."
+            elif message.endswith(HARMLESS_TIE):
+                message += f" This was in {name}: rules={{{name}: gb.no_grad()({name})}} does so."
             else:
                 message += f" This was in {name}. To replace that, pass {rules_line(name)}."
             break

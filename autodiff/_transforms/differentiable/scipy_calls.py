@@ -35,7 +35,8 @@ from gradbridge.autodiff._writes.buffers import CLAIMS
 _SHARING = "csr", "csc", "coo"  # the formats whose rules know of a `data` that is a buffer
 # Not the solvers: the derivative of their iterations need not be that of the solution.
 _FOLLOWED = tuple(
-    f"scipy.{x}." for x in ("_lib", "constants", "linalg", "signal", "special", "stats")
+    f"scipy.{x}."
+    for x in ("_lib", "_external", "constants", "linalg", "signal", "special", "stats")
 )
 
 

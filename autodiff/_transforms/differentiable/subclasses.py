@@ -82,7 +82,12 @@ def as_array(value: Value) -> Value:
         return base_view(invoke(value, "__array__"))
     if issubclass(kind, list | tuple | deque) or _is_sequence(kind):
         return list(map(as_array, iterated(value)))
-    return value
+    return value if (dtype := numba_dtype(value)) is None else dtype
+
+
+def numba_dtype(value: Value) -> np.dtype | None:
+    """Code for Numba may spell a dtype as `numba.float64`, which NumPy does not take."""
+    return np.dtype(str(value)) if type(value).__module__ == "numba.core.types.scalars" else None
 
 
 def as_tensors(value: Value) -> Value:
