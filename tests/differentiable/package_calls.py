@@ -352,7 +352,7 @@ def numba_loop(p):
             u[i + 1] = u[i] * np.exp(-rate)
         return u
 
-    return decay(p[0], p[1]).sum()
+    return decay(p[0], p[1]) @ decay(0.5, 1.0)
 
 
 def numba_ufunc(p):

@@ -23,6 +23,7 @@ from gradbridge.autodiff._transforms.differentiable import (
     caches,
     numpy_calls,
     overrides,
+    source,
     subclasses,
 )
 from gradbridge.autodiff._transforms.differentiable.callbacks import (
@@ -194,8 +195,8 @@ def _for_numba(function: Value) -> Function | None:
         return callee(dtype.type)
     python = getattr(getattr(function, "_dispatcher", function), "py_func", None)
     if python is None or getattr(function, "signature", None):  # that of a generalised ufunc
-        is_decorator = module_of(function).endswith("decorators")  # which only keeps its function
-        return function if is_decorator else None
+        is_decorator = module_of(function).endswith("decorators")
+        return functools.partial(_decorating, function) if is_decorator else None
 
     def call(*args: Value, **kwargs: Value) -> Value:
         if not holds_tensor(as_tensors((args, kwargs))):
@@ -205,6 +206,11 @@ def _for_numba(function: Value) -> Function | None:
         return _vectorized(np.vectorize(python), *args, **kwargs)
 
     return call
+
+
+def _decorating(decorator: Function, /, *args: Value, **kwargs: Value) -> Value:
+    given = (source.as_written(x) if type(x) is FunctionType else x for x in args)
+    return decorator(*given, **kwargs)
 
 
 # NumPy's functions that call back

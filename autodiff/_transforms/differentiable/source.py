@@ -3,6 +3,7 @@
 import __future__
 
 import ast
+import collections
 import contextlib
 import copy
 import functools
@@ -19,7 +20,7 @@ from gradbridge.autodiff._transforms.differentiable.rewrite import HOOKS, Rewrit
 
 # By id, because equal code objects may come from different files. None: it has no source.
 _REWRITTEN: dict[int, CodeType | None] = {}
-_OURS: set[int] = set()
+_OURS: dict[int, CodeType | None] = {}  # for rewritten code, the code as it was written
 LITERALS: dict[int, float | complex] = {}  # by id, the numbers that are written in rewritten code
 
 _DEEPEST_TREE = 20_000  # stack frames for the longest expression that Python itself compiles
@@ -35,6 +36,14 @@ def rewritten(function: Function) -> Function | None:
         weakref.finalize(code, _REWRITTEN.pop, key, None)
     new = _REWRITTEN[key]
     return new and copy_of(function, new, function.__closure__)
+
+
+def as_written(function: Function) -> Function:
+    """A function that rewritten code has defined, without its hooks, for a compiler to read."""
+    code = _OURS.get(id(function.__code__))
+    if code is None or code.co_freevars != function.__code__.co_freevars:
+        return function
+    return functools.update_wrapper(copy_of(function, code, function.__closure__), function)
 
 
 def copy_of(
@@ -156,7 +165,16 @@ def _counterpart(code: CodeType, module: ast.Module, filename: str) -> CodeType 
     if code not in (old := namesakes(module)):
         return None
     new = namesakes(ast.fix_missing_locations(Rewriter().visit(module)))
-    return _linked(new[old.index(code)]) if len(new) == len(old) else None
+    if len(new) != len(old):
+        return None
+    result = _linked(new[(index := old.index(code))])
+    originals = collections.defaultdict(list)  # several lambdas may share a line
+    for each in nested(old[index]):
+        originals[each.co_qualname, each.co_firstlineno].append(each)
+    for each in nested(result):
+        if waiting := originals[each.co_qualname, each.co_firstlineno]:
+            _OURS[id(each)] = waiting.pop(0)
+    return result
 
 
 def _linked(code: CodeType) -> CodeType:
@@ -170,6 +188,6 @@ def _linked(code: CodeType) -> CodeType:
         return _linked(constant) if type(constant) is CodeType else constant
 
     code = code.replace(co_consts=tuple(map(linked, code.co_consts)))
-    _OURS.add(id(code))
-    weakref.finalize(code, _OURS.discard, id(code))
+    _OURS[id(code)] = None
+    weakref.finalize(code, _OURS.pop, id(code), None)
     return code
