@@ -49,7 +49,7 @@ else:
         return sorted({*globals(), *_LATER})
 
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AutodiffBridge",
