@@ -24,7 +24,7 @@ from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine import findings
 from gradbridge.autodiff._engine.fit import cast, fit
-from gradbridge.autodiff._engine.graph import Ghost, Leaf, Node, OpNode, Read, UnaryNode, clock
+from gradbridge.autodiff._engine.graph import Ghost, Leaf, Node, OpNode, Read, UnaryNode
 from gradbridge.autodiff._engine.journal import Journal, Seed
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.record import record
@@ -45,11 +45,8 @@ _SCOPE = operator.attrgetter("scope")
 class Pass(Sums):
     """Gradients on their way. Seed it with `add`, `run` it, and `take` inside `handing_out`."""
 
-    latest = 0  # the clock when the last pass began
-
     def __init__(self, *, retain_graph: bool, create_graph: bool) -> None:
         Sums.__init__(self, create_graph=create_graph)
-        Pass.latest = clock()
         self.retain_graph = retain_graph
         self.lock = threading.RLock()  # for libraries that run backward on a thread per device
         self._replays = Replays()
