@@ -265,6 +265,7 @@ def test_a_result_holds_tensors_wherever_it_holds_buffers():
         lambda u: functools.partial(eval("lambda state: state.u.sum()"), State(u)),
         lambda u: functools.partial(pickle.dumps, State(u)),
         lambda u: np.broadcast(u).__next__,
+        lambda u: functools.partial(sum, iter(u)),
         lambda u: eval("lambda u: (each for each in u)")(u).__next__,
     ],
 )

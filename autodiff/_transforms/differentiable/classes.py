@@ -31,6 +31,7 @@ _PROTOCOLS = """
     abs aenter aexit aiter anext await bool bytes ceil complex contains enter exit float floor
     format getitem hash index int iter len next repr reversed round str trunc
 """
+_READERS = memoryview, GeneratorType, type(iter(np.empty(0)))  # built in, yet they read arrays
 _TRUSTED = Treatment.OURS, Treatment.BLIND, Treatment.SCHEDULES
 _GIVE_ITERATORS = {"__iter__", "__reversed__", "__aiter__", "__await__", "__anext__"}
 
@@ -115,7 +116,7 @@ def target_of(value: Value) -> Value:
 @functools.lru_cache(maxsize=1024)
 def _proxy_class(kind: type) -> type | None:
     """None for a class of Python's own, whose methods only hand out what its instances hold."""
-    if kind.__module__ in ("builtins", "itertools") and kind not in (memoryview, GeneratorType):
+    if kind.__module__ in ("builtins", "itertools") and kind not in _READERS:
         return None
     methods: dict[str, Value] = {"__slots__": ()}
     for name in map("__{}__".format, _PROTOCOLS.split()):
