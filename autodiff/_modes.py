@@ -111,7 +111,12 @@ class Mode(Block[None]):
 
 
 def no_grad() -> Mode:
-    """Record nothing on the tape, or across a bridge, in this block or decorated function."""
+    """Record nothing on the tape, or across a bridge, in this block or decorated function.
+
+    It leaves torch's own grad mode alone. `torch.utils.checkpoint` does not restore this mode when
+    it runs a function again. So if that function crosses a bridge, enter the block inside it: one
+    around it raises.
+    """
     return Mode(_start_no_grad)
 
 
@@ -125,22 +130,23 @@ def checkpointing(
     compress: Literal["int8"] | None = None,
     offload: Literal["cpu"] | None = None,
 ) -> Mode:
-    """Choose what the forward pass in this block keeps for backward, on the tape and in torch.
+    """Choose what the forward pass in this block keeps for backward: the tape's, torch's or JAX's.
 
     Args:
-        strategy: "none" stores every value that backward reads. "balanced" keeps the recipe of a
-            value that is cheap to redo, wherever that holds fewer bytes. The gradients have the
-            same bits, though in JAX they may differ by rounding.
+        strategy: "none", which also holds outside any block, stores every value that backward
+            reads. "balanced" recomputes a value that is cheap to redo, wherever that holds fewer
+            bytes. The gradients have the same bits, though in JAX they may differ by rounding.
         compress: "int8" stores activations in 8 bits. The forward pass is unchanged, but the
             gradients are then approximate.
         offload: "cpu" stores a GPU's activations in pinned host memory, with the same bits.
 
-    >>> import numpy as np, gradbridge as gb
-    >>> w = gb.tensor(np.zeros(4), requires_grad=True)
-    >>> with gb.trace() as report, gb.checkpointing("balanced"):
-    ...     loss = np.exp(w).sum()
-    >>> report.bytes_stored
-    0
+    Example:
+        >>> import numpy as np, gradbridge as gb
+        >>> w = gb.tensor(np.zeros(4), requires_grad=True)
+        >>> with gb.trace() as report, gb.checkpointing("balanced"):
+        ...     loss = np.exp(w).sum()
+        >>> report.bytes_stored
+        0
     """
     if strategy not in ("balanced", "none"):
         raise BridgeValueError(
@@ -168,11 +174,12 @@ def autocast(dtype: DTypeLike = "float16") -> Mode:
     Args:
         dtype: "float16" or "bfloat16", or None to suspend an enclosing block and `torch.autocast`.
 
-    >>> import numpy as np, gradbridge as gb
-    >>> w = gb.tensor(np.ones((2, 2), "float32"), requires_grad=True)
-    >>> with gb.amp.autocast("float16"):
-    ...     print((w @ w).dtype, (w @ w).sum().dtype)
-    float16 float32
+    Example:
+        >>> import numpy as np, gradbridge as gb
+        >>> w = gb.tensor(np.ones((2, 2), "float32"), requires_grad=True)
+        >>> with gb.amp.autocast("float16"):
+        ...     print((w @ w).dtype, (w @ w).sum().dtype)
+        float16 float32
     """
     name = parse_dtype(dtype)
     if name not in ("float16", "bfloat16", None):

@@ -27,7 +27,16 @@ SCALARS = frozenset({bool, int, float, complex, type(None)})
 
 
 class Tensor(ArrayMethods):
-    """An array whose operations are recorded for backward. Make one with `gb.tensor`."""
+    """An array of any library, whose operations are recorded for backward.
+
+    Make one with `gb.tensor`. It has the operators and methods of an ndarray, and works with
+    NumPy's functions and `gb.xp`. It can be written as its library's arrays can, though a leaf only
+    under `gb.no_grad()`. A leaf can be pickled and deep-copied, which gives a new leaf.
+
+    While a Tensor is recording, `np.asarray`, DLPack and `float()` raise, because each would drop
+    its gradient. `float()` is among them because `math.exp` calls it. To log a loss, use `item()`
+    or a format such as `f"{loss:.3f}"`.
+    """
 
     __slots__ = (
         "__weakref__", "_adapter", "_alias", "_argument", "_born", "_data", "_guards", "_is_leaf",
@@ -74,7 +83,12 @@ class Tensor(ArrayMethods):
 
     @property
     def data(self) -> Array:
-        """The values, as a read-only array. Assigning new ones leaves recorded graphs alone."""
+        """The values, as a read-only array of the Tensor's library.
+
+        Assigning an array of the same library, device and shape copies it in, in the Tensor's
+        dtype, and leaves recorded graphs alone. Write `w.data = w.data - step`, since `-=` would
+        write to the read-only array. The result of a recorded op cannot be given new data.
+        """
         if self._node is not None and (peeked := MODES.get().peeked) is not None:
             peeked.append(self)
         return self._adapter.freeze(self._stable() if self._alias else self._checked())
@@ -91,7 +105,10 @@ class Tensor(ArrayMethods):
 
     @property
     def grad(self) -> Array:
-        """What `backward` has accumulated for a leaf, or None. Assign None to clear it."""
+        """A leaf's accumulated gradient, as an array like `data`, or None.
+
+        Assign None to clear it. Only a `backward()` without torch's `inputs=` adds to it.
+        """
         return self._node.grad if type(self._node) is Leaf else None
 
     @grad.setter
@@ -126,8 +143,9 @@ class Tensor(ArrayMethods):
     def backward(self, grad: Array = None, *, retain_graph: bool = False) -> None:
         """Add the gradient to `.grad` of every leaf that this depends on, torch's included.
 
-        `grad` is the gradient with respect to this Tensor; a real scalar needs none. What the graph
-        saved is freed, unless `retain_graph` is set.
+        Args:
+            grad: The gradient with respect to this Tensor. A real scalar needs none.
+            retain_graph: Keep what the graph saved, so that backward can run again.
         """
         self._backward(grad, retain_graph=retain_graph)
 

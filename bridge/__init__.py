@@ -1,4 +1,4 @@
-"""Move arrays and their gradients between NumPy, PyTorch, CuPy and JAX, dtypes and devices."""
+"""Move arrays and their gradients between array libraries, dtypes and devices."""
 
 import importlib as _importlib
 import typing as _typing

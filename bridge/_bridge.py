@@ -22,8 +22,16 @@ class AutodiffBridge:
     """Differentiable moves between a source backend and a target backend.
 
     A crossing returns the destination's differentiable array: a `torch.Tensor` in torch's own
-    graph, and a `gb.Tensor` for other libraries. A native JAX array that stays in JAX stays native.
-    `backward()` on either kind reaches the leaves of both. A bridge keeps no state.
+    graph, and a `gb.Tensor` for other libraries. `backward()` on either kind reaches the leaves of
+    both, and each gradient has its input's library, device, dtype and shape. A native JAX array or
+    tracer that stays in JAX stays native, so a cast works under `jax.jit` and `jax.grad`.
+
+    A bridge keeps no state. It records only if `gb.no_grad` is off and, where torch is one of its
+    ends, torch's grad mode is on.
+
+    A JAX tracer cannot leave its library over a bridge, and nor can a tensor inside `torch.func`,
+    forward mode, `torch.jit.trace` or `make_fx`: use `gb.wrap`. Under `torch.compile`, a crossing
+    is a graph break.
 
     Args:
         source: Where the arrays start: a `Backend`, or a library's name.
@@ -50,7 +58,12 @@ class AutodiffBridge:
 
     @registry.left_as_written
     def into_target(self, tree: Tree, *, device: DeviceLike = None) -> Tree:
-        """Move the source library's arrays to the target. `device` overrides the target's."""
+        """Move the source library's arrays to the target.
+
+        Args:
+            tree: The arrays, plain or as Tensors.
+            device: Overrides the target's device.
+        """
         if compiler.in_compiler():
             return compiler.eagerly(self.into_target, tree, device=device)
         target, on = registry.named(self.target.library), parse_device(device)
@@ -66,8 +79,15 @@ class AutodiffBridge:
     def from_target(self, tree: Tree, *, device: DeviceLike = None, like: Tree = None) -> Tree:
         """Move the target library's arrays to the source.
 
-        `like` gives the dtype and the device: one array for all, or a tree like this one. `device`
-        overrides it. What neither gives comes from the source backend.
+        Args:
+            tree: The arrays, plain or as Tensors.
+            device: Overrides the device of `like` and of the source.
+            like: Gives the dtype and the device: one array for all, or a tree like this one.
+                Without it they come from the source backend.
+
+        Raises:
+            BridgeError: If the target has a dtype, and neither `like` nor the source says which
+                dtype to return to.
         """
         if compiler.in_compiler():
             return compiler.eagerly(self.from_target, tree, device=device, like=like)

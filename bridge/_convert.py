@@ -27,6 +27,10 @@ def convert(
 ) -> Tree:
     """The tree, with each array in the backend's library, on its device and in its dtype.
 
+    It moves values only, and so refuses an array that is recording gradients: use
+    `AutodiffBridge` or `wrap` for those. Any object with `__dlpack__` can be a source. Under
+    `torch.compile`, the call is a graph break.
+
     Args:
         tree: An array, dense or sparse, or any nesting of tuples, lists, mappings, dataclasses and
             registered pytrees. Other leaves pass through, and so do typed random keys.

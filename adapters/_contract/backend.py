@@ -52,8 +52,16 @@ def parse_device(device: DeviceLike) -> str | None:
 class Backend:
     """Where arrays live: a library, and optionally a device and a dtype.
 
-    An unset dtype keeps the array's. An unset device keeps the array's where the library can use
-    it, and is otherwise the library's default.
+    A library's name alone serves wherever a `Backend` is asked for.
+
+    Args:
+        library: "numpy", "torch", "jax", "cupy", "tensorflow", "mlx", or the name of a registered
+            adapter.
+        device: A name such as "cpu" or "cuda:0", or any library's device object. If it is unset,
+            an array keeps its device where the library can use that, and otherwise goes to the
+            library's default.
+        dtype: A name such as "float16", or any library's dtype object. If it is unset, an array
+            keeps its dtype.
     """
 
     library: str

@@ -2,7 +2,11 @@
 
 
 class BridgeError(Exception):
-    """Base of every error that gradbridge raises. Each also derives from the fitting builtin."""
+    """Base of every error that gradbridge raises.
+
+    Each error is also the fitting builtin: `TypeError`, `ValueError`, `IndexError`, `BufferError`,
+    `ImportError`, `MemoryError` or `RuntimeError`.
+    """
 
 
 class BridgeTypeError(BridgeError, TypeError):

@@ -32,11 +32,20 @@ class _Slopes(NamedTuple):
 
 
 def check_grads(fn: Callable[..., Any], args: Sequence[Any], *, order: int = 1) -> None:
-    """Raise AssertionError if a derivative of `fn` at `args`, up to `order`, is wrong.
+    """Compare the derivatives of `fn` at `args` with central differences.
 
-    Each floating leaf of `args` is checked along a few seeded random directions, in its own dtype:
-    to 1e-5 in double precision, and 1e-2 in single. `fn` must be smooth at the point. If it also
-    takes plain arrays, it must give the same value for them.
+    Each output is checked for each floating leaf of `args`, along three seeded random directions,
+    to a relative 1e-5 in double precision and 1e-2 in single. Half precision is refused. A slope
+    that is lost in the rounding of a large output cannot be seen, so prefer float64.
+
+    Args:
+        fn: It must be smooth at the point. If it also takes plain arrays, it must give the same
+            value for them.
+        args: Its arguments, each of which may be a tree.
+        order: The highest derivative to check.
+
+    Raises:
+        AssertionError: If a derivative, or the value, differs.
 
     Example:
         >>> gb.check_grads(lambda x: np.tanh(x) ** 2, (np.array([0.5, 2.0]),), order=2)

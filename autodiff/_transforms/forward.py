@@ -29,6 +29,9 @@ from gradbridge.autodiff._writes.calls import as_value
 def jvp(fn: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
     """`fn(*primals)`, and its derivative in the direction of `tangents`.
 
+    It differentiates each op's `vjp` with respect to the incoming gradient. So it raises at a
+    `gb.primitive` whose `vjp` has no such derivative, or is not linear.
+
     Args:
         fn: A function of trees, which may return any tree.
         primals: Its arguments, in a tuple or a list.

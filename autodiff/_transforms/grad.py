@@ -15,9 +15,11 @@ P = ParamSpec("P")
 
 
 def vjp(fn: Function, *args: Tree) -> tuple[Tree, Callable[[Tree], tuple[Tree, ...]]]:
-    """`fn(*args)`, and a function from a gradient of that result to a gradient per argument.
+    """`fn(*args)`, and its pullback.
 
-    The second may be called any number of times. None stands for the gradient of an unused output.
+    The pullback takes a gradient of the result, as a tree like it, and returns a tuple with a
+    gradient for each argument. None stands for the gradient of an unused output. The pullback may
+    be called any number of times.
 
     Example:
         >>> squares, pull = gb.vjp(lambda x: x**2, np.array([1.0, 2.0]))
@@ -50,7 +52,8 @@ def value_and_grad(
 ) -> Callable[P, tuple[Operand, Tree]]:
     """A function that returns the real scalar `fn(...)`, and its gradient, as `grad` does.
 
-    With `has_aux`, it returns `(value, aux), gradient`.
+    With `has_aux`, it returns `(value, aux), gradient`. Without, it fits
+    `scipy.optimize.minimize(..., jac=True)`.
 
     Example:
         >>> value, slope = gb.value_and_grad(lambda x: x**3)(2.0)
@@ -71,6 +74,11 @@ def grad(
     fn: Callable[P, Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
 ) -> Callable[P, Tree]:
     """A function that returns the gradient of the real scalar `fn(...)`.
+
+    Floating arrays and Python floats are differentiated, and the gradient of any other leaf is
+    None. No `.grad` is written. Given plain arrays, the function returns plain arrays, unless that
+    would drop a gradient: inside another `grad`, or if `fn` depends on another tracked leaf, it
+    returns tracked Tensors. Call it under `gb.no_grad()` to get plain arrays regardless.
 
     Args:
         fn: It gets a Tensor in place of each floating array or float that is differentiated.

@@ -38,6 +38,10 @@ def jacobian(fn: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable
     output's tree, with the argument's tree in place of each leaf. A result that cannot fit in
     memory raises `MemoryError` before the first pass.
 
+    `fn` runs once. Then there is one pass per column or per row, whichever are fewer, and per row
+    wherever `jvp` would raise. The function fits the `jac=` of SciPy's `least_squares`, `root` and
+    `minimize`.
+
     Args:
         fn: A function of real arrays. Its outputs may be complex.
         argnums: The position of the argument to differentiate for, or a sequence of positions.

@@ -47,10 +47,15 @@ def primitive(
     """Make a differentiable op of any function of arrays, such as a kernel or a solver.
 
     Args:
-        forward: `forward(*inputs, **keywords)` gets read-only raw arrays, and returns a new array
-            or a tuple of them. Keywords, and inputs that are not arrays, get no gradient.
-        vjp: `vjp(grad, output, *inputs, **keywords)` gets Tensors, and returns a gradient or None
-            for each input. Written with ops and primitives, it can be differentiated again.
+        forward: `forward(*inputs, **keywords)` gets plain arrays, and returns an array or a tuple
+            of them. It must not write to its inputs, or later to an array that it has returned.
+            Keywords, and inputs that are not arrays, get no gradient: a tracked Tensor among them
+            raises.
+        vjp: `vjp(grad, output, *inputs, **keywords)` gets Tensors, which it must not write to. It
+            returns a gradient or None for each positional input. With several outputs, `grad` and
+            `output` are tuples, and an unused output's gradient is zeros. Written with ops and
+            primitives, it can be differentiated again. If it reads `.data`, the first derivative
+            works and the second raises. What it detaches counts as constant.
         reads: Which of "inputs" and "output" `vjp` reads. The rest is not kept for backward, and
             arrives as a ghost, with only a shape, a dtype and a device.
         memory_bound: `forward` is cheap and deterministic, so that "balanced" may run it again.

@@ -27,6 +27,9 @@ def trace(*modules: object) -> Block[Report]:
     Args:
         modules: torch modules whose layers are watched too, on this thread and in its backward.
 
+    Returns:
+        A context manager, which gives a `Report` and fills it until the block ends.
+
     Example:
         >>> with gb.trace() as report:
         ...     half = gb.convert(np.array([1.0, 1e6]), "numpy", dtype="float16")

@@ -20,15 +20,29 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True)
 class Crossing:
-    """One array's move. It counts the elements that a cast to float16 or float8 lost."""
+    """One array's move.
 
-    direction: str  # "forward", "backward" or "replay"
+    Attributes:
+        direction: "forward", "backward" or "replay".
+        source: Where the array was, as its `library`, `device` and `dtype`.
+        target: Where it went, likewise.
+        shape: Its shape.
+        nbytes: Its size on arrival.
+        copied: Whether it was copied, and not shared.
+        reason: Why it was copied, or None.
+        line: The user's line, as "file:number". Over a bridge, that is the line of the forward
+            crossing in every direction.
+        overflowed: How many elements overflowed in a cast to float16 or float8.
+        flushed: How many became zero in that cast.
+    """
+
+    direction: str
     source: Location
     target: Location
     shape: tuple[int, ...]
-    nbytes: int  # as it arrived
-    reason: str | None  # why it was copied; None if it was shared
-    line: str  # "file:number"
+    nbytes: int
+    reason: str | None
+    line: str
     overflowed: int
     flushed: int
 
@@ -46,13 +60,22 @@ class Rounding(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """One place where numbers went bad."""
+    """One place where numbers went bad.
 
-    kind: str  # "overflow", "flush" or "nan"
-    direction: str  # "forward" or "backward"
-    op: str  # "cast", at a crossing
-    layer: str  # of a module that was watched, or else empty
-    line: str  # "file:number", of the forward call
+    Attributes:
+        kind: "overflow", "flush" or "nan".
+        direction: "forward" or "backward".
+        op: The op's name, or "cast" at a crossing.
+        layer: The layer's name, in a module that was watched. Otherwise it is empty.
+        line: The user's line of the forward call, as "file:number".
+        elements: How many elements went bad.
+    """
+
+    kind: str
+    direction: str
+    op: str
+    layer: str
+    line: str
     elements: int
 
     def __str__(self) -> str:
@@ -66,13 +89,35 @@ Place = Location  # as released pickles name it
 
 @dataclass(repr=False)
 class Report:
+    """What happened in a `gb.trace` block.
+
+    It prints as a table and renders in a notebook. Both merge repeated crossings into one row.
+
+    Attributes:
+        crossings: A `Crossing` for each array that was moved, in order. A cast inside `jax.jit` or
+            `jax.grad` is JAX's own op, and is not among them.
+        bytes_copied: The size, on arrival, of the arrays that were copied.
+        stored: The bytes kept for backward, by op. Weights are not counted. What torch keeps is
+            seen only under "balanced", `compress=` or `offload=`.
+        compressed: The bytes that compressed arrays had before, by op.
+        offloaded: The stored bytes that left the GPU, by op.
+        replayed: The bytes recomputed in backward, by op.
+        bytes_stored: The total of `stored`. `bytes_compressed`, `bytes_offloaded` and
+            `bytes_replayed` are the other totals.
+        faults: A `Fault` for each place where numbers went bad, in order.
+        overflowed: How many elements overflowed in float16 or float8: at a crossing, in an op of
+            the tape, or in a watched layer.
+        flushed: How many became zero there.
+        roundings: The elements lost in ops, as tuples `(op, overflowed, flushed)`.
+    """
+
     crossings: list[Crossing] = field(default_factory=list)
     roundings: list[Rounding] = field(default_factory=list)
-    stored: dict[str, int] = field(default_factory=dict)  # bytes, by the op that kept them
-    replayed: dict[str, int] = field(default_factory=dict)  # bytes, by the op that was redone
-    compressed: dict[str, int] = field(default_factory=dict)  # the bytes that they had before
-    offloaded: dict[str, int] = field(default_factory=dict)  # the stored bytes that left the GPU
-    faults: list[Fault] = field(default_factory=list)  # in the order that they happened
+    stored: dict[str, int] = field(default_factory=dict)
+    replayed: dict[str, int] = field(default_factory=dict)
+    compressed: dict[str, int] = field(default_factory=dict)
+    offloaded: dict[str, int] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(vars(Report()) | state)  # an older one has fewer fields

@@ -36,6 +36,8 @@ _COUNTS = ("growth_interval", "finite_steps")
 class LossScaler:
     """One dynamic loss scale for torch's leaves and the tape's.
 
+    A training step looks like this::
+
         scaler.scale(loss).backward()
         if finite := scaler.unscale([model.parameters(), weights]):
             step()

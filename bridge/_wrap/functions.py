@@ -57,7 +57,7 @@ def wrap(
 
     Args:
         fn: The function. It runs as written, and is jitted only if it already is.
-        written_in: The library whose arrays `fn` takes. A NumPy or CuPy function gets `gb.Tensor`s.
+        written_in: The library whose arrays `fn` takes. A NumPy or CuPy function gets Tensors.
         device: Where `fn` computes. By default that is where the arguments are, if it can be.
         dtype: The floating dtype in which `fn` computes. Its floating outputs then return to the
             promoted dtype of the floating arguments.

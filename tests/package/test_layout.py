@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import re
 import tomllib
 from pathlib import Path
 
@@ -83,8 +84,15 @@ def test_the_public_names():
         *("as_module", "checkpoint", "differentiable", "hessian", "jacobian", "jvp"),
         "memory_budget",
     }
-    manual = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in gb.__all__ if f"gb.{name}" not in manual] == []
+
+
+def test_the_api_reference_has_every_public_name():
+    page = (ROOT / "docs" / "api.md").read_text()
+    listed = set(re.findall(r"^\.\. auto\w+:: gradbridge(?:\.|::)([\w.]+)", page, re.MULTILINE))
+    public = {*gb.__all__, "testing.check_adapter"}
+    for module in ("amp", "adapters"):
+        public |= {f"{module}.{name}" for name in getattr(gb, module).__all__}
+    assert public - listed == {"amp", "xp"} and "autodiff.xp" in listed
 
 
 def test_no_two_classes_share_a_name():
