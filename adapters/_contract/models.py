@@ -136,11 +136,11 @@ class PureModel(Protocol):
         """The parameters of the model's call."""
 
     def compile(self) -> Function:
-        """`(training, constants, seed, params, buffers, args, kwargs) -> (output, *new buffers)`.
+        """`(training, constants, seed, params, buffers, args, kwargs) -> (output, *three dicts)`.
 
         It takes each `StaticArgument` as a plain tuple, with None in its place among the arguments.
-        The seed is two int32. Only the buffers that the model has assigned to are returned, in two
-        dicts: the statistics, which have no gradient, and the others.
+        The seed is two int32. The dicts have only what the model has assigned to: the statistics,
+        which have no gradient; the other buffers; and for each parameter, whether it is unchanged.
         """
 
     def restore(self, params: State, buffers: State, training: bool) -> Any:

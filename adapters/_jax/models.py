@@ -69,7 +69,7 @@ class JaxModel:
             buffers: State,
             args: tuple[Tree, ...],
             kwargs: dict[str, Tree],
-        ) -> tuple[Tree, State, State]:
+        ) -> tuple[Tree, State, State, State]:
             fixed = {place: value for place, _, value in constants}
             args = tuple(fixed.get(i, each) for i, each in enumerate(args))
             kwargs = {name: fixed.get(name, each) for name, each in kwargs.items()}
@@ -103,9 +103,9 @@ class JaxModel:
 
         return jax.tree.map(filled, self._tree)
 
-    def _updates(self, before: State, tree: Tree, buffers: State) -> tuple[State, State]:
-        """The buffers that a call has assigned to: the statistics, and those with a gradient."""
-        statistics, state, missing = {}, {}, set(before)
+    def _updates(self, before: State, tree: Tree, buffers: State) -> tuple[State, State, State]:
+        """What a call has assigned to, as `PureModel.compile` describes it."""
+        statistics, state, unchanged, missing = {}, {}, {}, set(before)
         for slot, leaf in _named(self._kind, tree):
             missing.discard(name := slot.name)
             if before.get(name) is leaf or (slot.is_sown and name not in before):
@@ -113,14 +113,15 @@ class JaxModel:
             if name not in before:
                 raise lost_state(self.name, f"made the new variable {name}")
             if name not in buffers:
-                raise lost_state(self.name, f"assigned to its parameter {name}")
-            if slot.is_statistic:
+                # `nnx.scan` and its kin assign every parameter, so only the values can tell.
+                unchanged[name] = jnp.array_equal(leaf, before[name], equal_nan=True)
+            elif slot.is_statistic:
                 statistics[name] = jax.lax.stop_gradient(_as_array(leaf))
             else:
                 state[name] = _as_array(leaf)
         if missing:
             raise lost_state(self.name, f"removed its variable {min(missing)}")
-        return statistics, state
+        return statistics, state, unchanged
 
     def __getstate__(self) -> bytes:
         import cloudpickle  # even the libraries' own layers hold lambdas and closures

@@ -71,7 +71,9 @@ class ForeignModule(torch.nn.Module):
         # Backward may read the buffers as they were before this call updated them.
         before = {name: each.clone() for name, each in buffers.items()}
         given = self.training, constants, seed, params, before, args, kwargs
-        out, statistics, state = self._call(*given)
+        out, statistics, state, unchanged = self._call(*given)
+        if unchanged:
+            self._refuse_written(unchanged)
         for name, new in [*((k, x.detach()) for k, x in statistics.items()), *state.items()]:
             number, attribute = self._layout.buffers[name]
             _update(parts[number], attribute, buffers[name], new)
@@ -109,6 +111,19 @@ class ForeignModule(torch.nn.Module):
                     "parameter, or have the model return what you want to see."
                 )
         return parts
+
+    def _refuse_written(self, unchanged: State) -> None:
+        """Raise unless each of these parameters has left the call with the values that it had."""
+        message = (
+            "{} assigned to its parameter {} in its forward, which the next call would not see. "
+            "Keep such state in a variable that is no parameter."
+        )
+        is_unchanged = torch.stack(list(unchanged.values())).all()
+        if torch.compiler.is_compiling():
+            private.assert_async(is_unchanged, message.format(self._pure.name, "or parameters"))
+        elif not is_unchanged:
+            name = next(name for name, each in unchanged.items() if not each)
+            raise BridgeRuntimeError(message.format(self._pure.name, name))
 
     def _name_of(self, part: torch.nn.Module) -> str:
         return next(name for name, each in self.named_modules() if each is part)
@@ -193,7 +208,7 @@ def _recompute_weights(part: torch.nn.Module) -> int:
 
 def _update(part: torch.nn.Module, name: str, old: torch.Tensor, new: torch.Tensor) -> None:
     """Give a buffer its new value: in place, unless that has a graph or does not fit."""
-    fits = new.shape == old.shape and torch.can_cast(new.dtype, old.dtype)
+    fits = new.shape == old.shape and _kind(new.dtype) <= _kind(old.dtype)
     if fits and not (new.requires_grad or old.requires_grad):
         old.copy_(new)
         return
@@ -201,6 +216,11 @@ def _update(part: torch.nn.Module, name: str, old: torch.Tensor, new: torch.Tens
     if not torch.compiler.is_compiling() and new.grad_fn is not None:
         end = functools.partial(_end_graph, weakref.ref(part), name, weakref.ref(kept))
         new.grad_fn.register_prehook(end)
+
+
+def _kind(dtype: torch.dtype) -> int:
+    """0 for booleans, 1 for integers, 2 for real and 3 for complex numbers."""
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
 def _end_graph(

@@ -39,7 +39,7 @@ _TABLES: dict[str, Callable[..., dict[Any, Any]]] = {
 }
 
 
-class Plan(NamedTuple):
+class PartPlan(NamedTuple):
     """How one submodule is copied."""
 
     source: dict[str, Any]  # its `__dict__`
@@ -102,7 +102,7 @@ class Template:
         ]
         self.paths = self._name_objects(attributes)
         copied = {*self.reach.holders, *self.reach.leaves, *fixed}
-        self.plans = [Plan.of(vars(part), copied) for part in self.parts.values()]
+        self.plans = [PartPlan.of(vars(part), copied) for part in self.parts.values()]
         slots = (x for part in self.parts.values() for x in vars(part)["_buffers"].values())
         uses = collections.Counter(map(id, slots))
         viewed = {each.base for each in views}

@@ -528,6 +528,11 @@ def submodule(module: torch.nn.Module, name: str) -> torch.nn.Module:
     return module._modules[name]
 
 
+def assert_async(condition: torch.Tensor, message: str) -> None:
+    """A check that a compiled graph can hold."""
+    torch._assert_async(condition, message)
+
+
 def tensor_of(module: torch.nn.Module, name: str) -> torch.Tensor:
     """The same for a tensor, which pruning or a parametrization may have made an attribute."""
     found = module._parameters.get(name)

@@ -161,4 +161,6 @@ def test_layers_under_nnxs_own_transformations_are_no_change():
             return nnx.remat(lambda self, x: self.norm(x))(self, x)
 
     x = torch.tensor([[1.0], [3.0]])
-    close(gb.as_module(Stack())(x), Stack()(jnp.asarray(x)), 1e-4)
+    module, expected = gb.as_module(Stack()), Stack()(jnp.asarray(x))
+    close(module(x), expected, 1e-4)
+    close(torch.compile(module, fullgraph=True, backend="aot_eager")(x), expected, 1e-4)
