@@ -277,7 +277,9 @@ def _is_copied(view: np.ndarray, target: Adapter) -> bool:
     return not (target.honours_read_only or view.flags.writeable) and view.nbytes <= SMALL
 
 
-def lent_all(arrays: Sequence[Array], target: Adapter, stays: Callable[[str], bool]) -> list[Array]:
+def lent_all(
+    arrays: Sequence[Array], target: Adapter, stays: Callable[[str], bool] = lambda dtype: True
+) -> list[Array]:
     """A lent `Move` of each array that is ordinary, on "cpu", and of a dtype that `stays`.
 
     It gives None for any other. The route is chosen once, for the last array's library.

@@ -58,7 +58,8 @@ class Names(NamedTuple):
 
     globals: frozenset[str]
     attributes: frozenset[str]  # its strings too, which `getattr` may be given
-    assigned: frozenset[str]  # the globals and the variables of closures that it assigns to
+    assigned_globals: frozenset[str]
+    assigned_cells: frozenset[str]
 
 
 class Reach:
@@ -137,6 +138,19 @@ class Reach:
     def globals_of(self, function: types.FunctionType) -> Collection[str]:
         """The globals that count as contents of a function, whether or not they are set."""
         return names_in(function.__code__).globals if self._is_users(function.__globals__) else ()
+
+    def assigned_variables(self) -> set[tuple[int, Hashable]]:
+        """Those that reached code assigns to: `(id(globals), name)` or `(id(cell), 0)`."""
+        found: set[tuple[int, Hashable]] = set()
+        for function, _ in self.holders.values():
+            if type(function) is types.FunctionType:
+                code, scope = function.__code__, id(function.__globals__)
+                names = names_in(code)
+                own = names.assigned_globals.intersection(self.globals_of(function))
+                cells = zip(function.__closure__ or (), code.co_freevars, strict=True)
+                found.update((scope, name) for name in own)
+                found.update((id(cell), 0) for cell, name in cells if name in names.assigned_cells)
+        return found
 
     def _of_function(self, function: types.FunctionType) -> Contents:
         """Its cells by number, and its globals by name."""
@@ -253,16 +267,18 @@ def differences(old: Contents, new: Contents) -> list[Hashable]:
 
 @functools.lru_cache(4096)
 def names_in(code: types.CodeType) -> Names:
-    variables, attributes, assigned = set(), set(), set()
+    variables, attributes, stored_globals, stored_cells = set(), set(), set(), set()
     for each in dis.get_instructions(code):
         if each.opname.endswith("_GLOBAL"):
             variables.add(each.argval)
         elif type(each.argval) is str and ("ATTR" in each.opname or each.opname in _NAMING):
             attributes.add(each.argval)
-        if each.opname in ("STORE_GLOBAL", "STORE_DEREF"):
-            assigned.add(each.argval)
+        if each.opname == "STORE_GLOBAL":
+            stored_globals.add(each.argval)
+        elif each.opname == "STORE_DEREF":
+            stored_cells.add(each.argval)
     inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-    columns = zip((variables, attributes, assigned), *inner, strict=True)
+    columns = zip((variables, attributes, stored_globals, stored_cells), *inner, strict=True)
     return Names(*(frozenset().union(*column) for column in columns))
 
 

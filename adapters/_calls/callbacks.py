@@ -16,7 +16,7 @@ from gradbridge.adapters._calls.saved_graphs import KEY_DTYPE, KEY_SIZE
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.staged import StagedCall
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.traced_state import traced
+from gradbridge.adapters._calls.traced_state import traced_state
 from gradbridge.adapters._calls.types import PartialShape, Spec, Traits
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeValueError
@@ -60,7 +60,7 @@ def stage(
         unsure = is_open and len(trials) == 1
         shape = tuple(None if unsure or len(sizes) > 1 else sizes.pop() for sizes in axes)
         outputs.append((shape, trials[0].dtype))
-    state = traced(call.snapshot(), is_deferred=True)
+    state = traced_state(call.snapshot(), is_deferred=True)
     call = call._replace(outline=outlines[0]._replace(traits=Traits()))  # other sizes may differ
     return StagedCall(guest, call, state, scales=True), outlines[0].result, outputs
 

@@ -1,8 +1,8 @@
 """A wrapped function, and the immutable description of one call of it."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from gradbridge.adapters._arrays import objects
 from gradbridge.adapters._arrays.dtypes import applies
@@ -17,12 +17,22 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Array, Function, Tree
 
+# A weak reference to something that lives for as long as a derivative may come for a call.
+Lifetime: TypeAlias = Callable[[], object]
+
 _CACHED = 256
 _UNKNOWN = Traits()
 
 
 class Changed(BridgeRuntimeError):
     """A function behaved otherwise than it had on an earlier run."""
+
+
+class Escaped(NamedTuple):
+    """A tracked array that a call has left in the function's state. See `escapes.py`."""
+
+    array: Array
+    lifetime: Lifetime
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,7 +45,8 @@ class WrappedFunction:
     dtype: str | None = None
     out_shapes: Tree = None
     scaled: bool = False  # its gradient is scaled around each call
-    compiled: bool = False  # it is a fixed program, which never sees, keeps or edits a real array
+    # `fn` itself is a fixed program, like a jitted one: it never sees, keeps or edits a real array.
+    compiled: bool = False
     takes_key: bool = False  # it is `apply`: it draws from a given seed, and returns its state
 
     def __post_init__(self) -> None:
@@ -44,7 +55,7 @@ class WrappedFunction:
         self.snapshots = SnapshotCache()
         self.cache: dict[Hashable, Any] = {}  # anything here may be dropped at any time
         self.staged: dict[str, Any] = {}  # the steps that compiled graphs refer to by name
-        self.escaped: list[Array] = []  # see `escapes.py`
+        self.escaped: list[Escaped] = []
 
     def remember(self, key: Hashable, value: object) -> None:
         if len(self.cache) >= _CACHED:
@@ -72,7 +83,8 @@ class Call(NamedTuple):
     outline: Outline | None = None  # set if the call is staged
     seeded: bool = False  # the last of its inputs is a seed for random numbers
     generators: object = None  # the state of the guest's generators, for a rerun to draw from
-    runs_once: bool = True  # the host neither skips nor merges the runs that its program asks for
+    runs_as_asked: bool = True  # the host neither skips nor merges the runs in its program
+    lifetime: Lifetime | None = None  # by default, that of the pullback of its first run
 
     def __repr__(self) -> str:
         return f"{self.function.guest.name}:{self.function.name}"

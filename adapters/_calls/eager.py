@@ -8,7 +8,7 @@ from gradbridge.adapters._arrays import edits
 from gradbridge.adapters._arrays.loans import Views
 from gradbridge.adapters._calls import runs, scaling
 from gradbridge.adapters._calls.calls import Call
-from gradbridge.adapters._calls.crossing import Crossing
+from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._calls.forwards import Forward
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.placement import home_of
@@ -28,7 +28,7 @@ class EagerCall:
     """
 
     __slots__ = (
-        "_may_rerun", "_original", "_scales", "_views", "call", "forward", "guest", "home",
+        "_first_arrays", "_may_rerun", "_scales", "_views", "call", "forward", "guest", "home",
         "places", "result",
     )  # fmt: skip
     forward: Forward
@@ -88,34 +88,33 @@ class EagerCall:
         devices = list(map(call.host.device_of, arrays))
         self.home, self.places = home_of(devices), list(zip(devices, call.dtypes, strict=False))
         snapshot = call.snapshot() if wrt or self._may_rerun else None
-        crossing = Crossing(guest, call, self.home)
-        with crossing.block:
+        transit = Transit(guest, call, self.home)
+        with transit.block:
             with guest.scope(call):
-                inputs = crossing.enter_all(arrays)
+                inputs = transit.enter_all(arrays)
                 outputs, self.result, self.forward = runs.first_run(
                     guest, call, step, inputs, tuple(wrt), snapshot
                 )
-            results = crossing.leave_all(outputs, [None] * len(outputs))
-        self._original = ((), ()) if call.function.compiled else (inputs, outputs)
-        if crossing.loan and (pullback := self.forward.pullback) and pullback.reads:
-            self._views = crossing.loan.views([arrays[i] for i in pullback.reads])
+            results = transit.leave_all(outputs, [None] * len(outputs))
+        self._first_arrays = ((), ()) if call.function.compiled else (inputs, outputs)
+        if transit.loan and (pullback := self.forward.pullback) and pullback.reads:
+            self._views = transit.loan.views([arrays[i] for i in pullback.reads])
         return results
 
     def _derivative(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
         guest, call = self.guest, self.call
-        crossing = Crossing(guest, call, self.home)
-        call.function.escaped.clear()  # to the next step, they are constants
+        transit = Transit(guest, call, self.home)
 
         def inputs(positions: Sequence[int]) -> list[Array]:
-            lent = self._still_lent(positions, arrays) if self._views and crossing.loan else []
+            lent = self._still_lent(positions, arrays) if self._views and transit.loan else []
             rest = positions[len(lent) :]
-            return lent + crossing.enter([arrays[i] for i in rest], rest)
+            return lent + transit.enter([arrays[i] for i in rest], rest)
 
-        with origin(step.direction, call.line), crossing.block:
+        with origin(step.direction, call.line), transit.block:
             with guest.scope(call):
-                results = runs.derivative(guest, call, step, inputs, self.forward, self._first)
+                results = runs.derivative(guest, call, step, inputs, self.forward, self._original)
             places = [self._place(*step.origin(i), arrays) for i in range(len(results))]
-            return crossing.leave_all(results, places)
+            return transit.leave_all(results, places)
 
     def _place(self, like_input: bool, i: int, arrays: Sequence[Array]) -> Place | None:
         """Where the result of a derivative belongs, if that is where one of its inputs is."""
@@ -134,8 +133,8 @@ class EagerCall:
         addresses = [self.call.host.address(arrays[i]) for i in reads]
         return self._views.arrays if addresses == self._views.addresses else []
 
-    def _first(self) -> runs.Original:
+    def _original(self) -> runs.Original:
         batches, wrt, _, _, snapshot, generators = self.forward
-        inputs, outputs = self._original
+        inputs, outputs = self._first_arrays
         step = Step(batches, tracked=tuple(wrt))
         return runs.Original(step, inputs, dict(enumerate(outputs)), snapshot, generators)

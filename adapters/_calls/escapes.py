@@ -2,9 +2,11 @@
 
 Such an array belongs to the guest's graph of one call, and the host cannot see it. If a later call
 computes from it, the gradient of that path is lost. So a later call first tries whether it does.
+Once no derivative can come for the earlier call any more, the array is just a constant.
 """
 
 import functools
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,12 +14,12 @@ import numpy as np
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._arrays.move import on_host
 from gradbridge.adapters._calls import closures, linearity
-from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.calls import Call, Escaped
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.invocations import Invocation
 from gradbridge.adapters._calls.snapshots import Snapshot
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.types import Flat
+from gradbridge.adapters._calls.types import Flat, Pullback
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Array
 
@@ -30,19 +32,32 @@ def since(call: Call, before: Snapshot) -> list[Array]:
     return [x for key, x in after.reach.leaves.items() if key not in known and closures.tracked(x)]
 
 
-def noting(call: Call, before: Snapshot, fn: Flat) -> Flat:
-    """`fn`, whose first run notes the arrays that it leaves behind."""
-    runs = [before]
+def launch(
+    guest: Guest,
+    call: Call,
+    step: Step,
+    fn: Flat,
+    inputs: Sequence[Array],
+    wrt: Sequence[int],
+    before: Snapshot,
+) -> tuple[list[Array], Pullback | None]:
+    """`guest.launch` with some `wrt`, which notes the arrays that the function leaves behind."""
+    found: list[list[Array]] = []
 
     def noted(*arrays: Array) -> list[Array]:
         outputs = fn(*arrays)
-        if runs and (escaped := since(call, runs.pop())):
-            if call.function.scaled and call.function.guest is call.host:
+        if not found:  # any further run is a replay
+            found.append(since(call, before))
+            if found[0] and call.function.scaled and call.function.guest is call.host:
                 raise left_by_the_side()
-            call.function.escaped += escaped
         return outputs
 
-    return noted
+    outputs, pullback = guest.launch(call, step, noted, inputs, wrt)
+    if found[0] and pullback is not None:
+        lifetime = call.lifetime or weakref.ref(pullback.function)
+        call.function.escaped += [Escaped(each, lifetime) for each in found[0]]
+        found[0].clear()
+    return outputs, pullback
 
 
 def refuse_use(
@@ -50,11 +65,12 @@ def refuse_use(
 ) -> None:
     """Raise if the step's outputs would depend on an array that an earlier call left behind."""
     function = call.function
-    reached = {} if snapshot is None else snapshot.reach.leaves
-    function.escaped[:] = escaped = [
-        x for x in function.escaped if id(x) in reached and guest.owns(x)
-    ]
-    if snapshot is None or not escaped:
+    function.escaped = [each for each in function.escaped if each.lifetime() is not None]
+    if not function.escaped or (snapshot := snapshot or call.snapshot()) is None:
+        return
+    reached = snapshot.reach.leaves
+    function.escaped = [x for x in function.escaped if id(x[0]) in reached and guest.owns(x[0])]
+    if not (escaped := [each.array for each in function.escaped]):
         return
     invocation = Invocation(
         guest, call._replace(generators=guest.generators()), snapshot, replays=True

@@ -39,7 +39,7 @@ class Invocation:
     ) -> None:
         self.guest, self.call, self.snapshot, self.replays = guest, call, snapshot, replays
         self.result = None if call.outline is None else call.outline.result  # without its arrays
-        self.outputs: list[Array] | None = None  # of the latest replay, before any derivative
+        self.outputs: list[Array] | None = None  # of the first replay, before any derivative
         self.substitutes: Mapping[int, object] | None = None  # see `Snapshot.replay`
 
     def of(self, step: Step) -> Flat:
@@ -48,12 +48,12 @@ class Invocation:
         for batched in step.batches:
             fn = functools.partial(_mapped, self.guest, fn, batched)
         if self.call.function.has_state or self.replays:
-            fn = functools.partial(self._run_once, fn)
+            fn = functools.partial(self._then_replaying, fn)
         for derivative in step.derivatives:
             fn = functools.partial(_differentiated, self.guest, fn, derivative)
         return fn
 
-    def _run_once(self, fn: Flat, *arrays: Array) -> list[Array]:
+    def _then_replaying(self, fn: Flat, *arrays: Array) -> list[Array]:
         outputs = fn(*arrays)
         if self.replays and self.outputs is None:
             self.outputs = list(map(self.guest.values, outputs))

@@ -34,10 +34,9 @@ class Replica:
         substitutes: Mapping[int, object],
     ) -> None:
         self._reach, self._saved = reach, saved
-        ends = [*changed, *substitutes, *_arrays_beside(saved.keys() & changed, reach, saved)]
-        self._affected = _leading_to(ends, reach.holders)
+        self._affected = _leading_to([*changed, *substitutes], reach)
         self._copies: dict[int, Any] = dict(substitutes)
-        self._scopes: dict[int, dict[str, Any]] = {}  # the copies of modules' globals
+        self._modules: dict[int, types.ModuleType] = {}  # by the `id` of the original globals
         self.filled: list[tuple[object, Holder]] = []  # each original, and what its copy was given
 
     def of(self, value: Any) -> Any:
@@ -82,10 +81,10 @@ class Replica:
             return cls(*parts)
         if cls is types.FunctionType:
             cells = tuple(first.get(i, cell) for i, cell in enumerate(value.__closure__ or ()))
-            return cls(value.__code__, self._scope(value.__globals__), value.__name__, None, cells)
+            scope = vars(self._module(value.__globals__))
+            return cls(value.__code__, scope, value.__name__, None, cells)
         if issubclass(cls, types.ModuleType):
-            vars(module := types.ModuleType(value.__name__)).update(vars(value))
-            return module
+            return self._module(vars(value))
         if issubclass(cls, type):
             bases = [each for each in parts if each not in value.__bases__]
             scope = {"__slots__": (), "__module__": value.__module__}
@@ -98,10 +97,12 @@ class Replica:
             base.__init__(made, (), value.maxlen)
         return made
 
-    def _scope(self, scope: dict[str, Any]) -> dict[str, Any]:
-        if id(scope) not in self._scopes:
-            self._scopes[id(scope)] = scope.copy()
-        return self._scopes[id(scope)]
+    def _module(self, scope: dict[str, Any]) -> types.ModuleType:
+        """A module with a copy of these globals, which all copies of its functions share."""
+        if id(scope) not in self._modules:
+            self._modules[id(scope)] = module = types.ModuleType("")
+            vars(module).update(scope)
+        return self._modules[id(scope)]
 
 
 def _is_needed_to_create(holder: object, key: object) -> bool:
@@ -110,26 +111,28 @@ def _is_needed_to_create(holder: object, key: object) -> bool:
     return type(key) is int and issubclass(type(holder), tuple | types.FunctionType | type)
 
 
-def _arrays_beside(edited: set[int], reach: Reach, saved: Mapping[int, SavedValue]) -> list[int]:
-    """The arrays that share a holder with an edited one.
+def _leading_to(ends: Collection[int], reach: Reach) -> set[int]:
+    """These objects, and all that must be copied with them.
 
-    They may have been edited unnoticed: BatchNorm counts its batches, but its kernel writes the
-    running statistics past the library's version counter.
+    That is every holder from which one can be reached. Besides, the copy of a function has a copy
+    of its globals, so all that name a global which some function assigns are copied together.
     """
-    beside = []
-    for _, contents in reach.holders.values() if edited else ():
-        if not edited.isdisjoint(held := set(map(id, contents.values()))):
-            beside += [key for key in held & saved.keys() if saved[key].backup is not None]
-    return beside
-
-
-def _leading_to(ends: Collection[int], holders: Mapping[int, Holder]) -> set[int]:
-    """These objects, and every holder from which one of them can be reached."""
     parents = collections.defaultdict(list)
-    for key, (_, contents) in holders.items():
+    assigned = reach.assigned_variables()
+    sharing: dict[int, list[int]] = collections.defaultdict(list)  # by the `id` of their globals
+    for key, (holder, contents) in reach.holders.items():
         if not objects.SCALARS.issuperset(map(type, contents.values())):
             for child in contents.values():
                 parents[id(child)].append(key)
+        is_function = type(holder) is types.FunctionType
+        if assigned and (is_function or isinstance(holder, types.ModuleType)):
+            scope = id(holder.__globals__ if is_function else vars(holder))
+            names = reach.globals_of(holder) if is_function else contents
+            if any((scope, name) in assigned for name in names):
+                sharing[scope].append(key)
+    for group in sharing.values():
+        for key in group:
+            parents[key] += group
     found, pending = set(ends), list(ends)
     while pending:
         for parent in parents.get(pending.pop(), ()):

@@ -50,15 +50,16 @@ def first_run(
     if call.function.compiled:
         outputs, pullback, result = guest.launch_compiled(call, step, inputs, wrt)
         return outputs, result, Forward(step.batches, wrt, pullback, len(outputs), None, None)
-    if wrt and call.function.escaped:
+    if call.function.escaped:
         escapes.refuse_use(guest, call, step, inputs, snapshot)
-    may_draw = snapshot is not None and call.runs_once and not (call.seeded or step.batches)
-    generators = guest.generators() if may_draw else None
+    may_draw = call.runs_as_asked and not (call.seeded or step.batches)
+    generators = guest.generators() if may_draw and snapshot is not None else None
     invocation = Invocation(guest, call, snapshot)
     fn = invocation.of(step)
     if wrt and snapshot is not None:
-        fn = escapes.noting(call, snapshot, fn)
-    outputs, pullback = guest.launch(call, step, fn, inputs, wrt)
+        outputs, pullback = escapes.launch(guest, call, step, fn, inputs, wrt, snapshot)
+    else:
+        outputs, pullback = guest.launch(call, step, fn, inputs, wrt)
     if generators is not None and generators == guest.generators():
         generators = None
     assert invocation.result is not None

@@ -110,7 +110,8 @@ class SavedGraphs:
             if graph is None:
                 if key.size and key.flat[SERIAL] == self._dropped:
                     self._dropped -= 1
-                    self._capacity += self._capacity * self._copied < _COPIES
+                    if self._capacity * self._copied < _COPIES:
+                        self._capacity += 1
                 return None, False
             for i, address in graph.addresses.items():
                 self._steady[i] = self._steady.get(i, True) and addresses.get(i) == address

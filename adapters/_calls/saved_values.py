@@ -25,7 +25,7 @@ class Editable(Protocol):
         """Give the value the contents of its backup."""
 
 
-class _Generators:
+class _GeneratorEdits:
     def edit_mark(self, value: Any, *, thorough: bool) -> Hashable:
         return pickle.dumps(self._state(value))
 
@@ -45,7 +45,7 @@ class _Generators:
 
 # The kinds that no adapter owns. The tape adds its Tensor.
 EDITABLE: dict[type, Editable] = dict.fromkeys(
-    (random.Random, np.random.Generator, np.random.RandomState), _Generators()
+    (random.Random, np.random.Generator, np.random.RandomState), _GeneratorEdits()
 )
 
 
@@ -73,7 +73,7 @@ class SavedValue:
 _saved: weakref.WeakValueDictionary[Hashable, SavedValue] = weakref.WeakValueDictionary()
 
 
-def save(value: object, *, thorough: bool) -> SavedValue | None:
+def save(value: object, *, thorough: bool = False) -> SavedValue | None:
     """None for a value that cannot be edited.
 
     To be `thorough` takes time and memory in proportion to the value, which is for tracing alone.

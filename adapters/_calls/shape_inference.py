@@ -10,7 +10,7 @@ from typing import Any
 from gradbridge.adapters._arrays import dtypes, edits, objects, sparse, trees
 from gradbridge.adapters._arrays.move import shape_of
 from gradbridge.adapters._calls.calls import Call, Changed, Outline
-from gradbridge.adapters._calls.crossing import Crossing
+from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.invocations import Invocation
 from gradbridge.adapters._calls.placement import home_of, promoted
@@ -58,7 +58,7 @@ def _tried_out(
     call = call._replace(outline=None, seeded=False)
     trial = _Trial(guest, call, snapshot and snapshot.thorough(), has_values=bool(arrays))
     with guest.scope(call):
-        inputs = arrays and Crossing(guest, call, "cpu", on_stream=True).enter_all(arrays)
+        inputs = arrays and Transit(guest, call, "cpu", on_stream=True).enter_all(arrays)
         try:
             found, traits = guest.try_out(trial, list(map(call.crossed, specs)), inputs)
         except Exception as error:

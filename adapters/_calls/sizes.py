@@ -1,6 +1,6 @@
 """Output sizes as formulas of input sizes, so that one compiled program serves many shapes.
 
-The formulas are fitted to rehearsals at several sizes. Every real run is checked against them.
+The formulas are fitted to trials at several sizes. Every real run is checked against them.
 """
 
 import math

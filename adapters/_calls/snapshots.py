@@ -6,12 +6,13 @@ it was, which is how a later run sees the state that the call saw.
 """
 
 import copy
+import functools
 import gc
 import itertools
 import operator
 import types
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 from gradbridge.adapters._arrays import objects
@@ -20,6 +21,7 @@ from gradbridge.adapters._calls import saved_values
 from gradbridge.adapters._calls.replicas import CannotReplicate, Replica
 from gradbridge.adapters._calls.saved_values import SavedValue
 from gradbridge.adapters._contract.errors import BridgeError, BridgeRuntimeError
+from gradbridge.adapters._contract.models import Attribute
 from gradbridge.adapters._contract.registry import adapter_of
 
 T = TypeVar("T")
@@ -58,9 +60,8 @@ class Snapshot:
         self._saved = self._save(thorough=False)
         self._contents = _ContentsCheck(self.reach)
         # Whether a pinned value is not the present one, so the function must `run` on a copy.
-        self.differs = bool(pins.contents)
-        self.differs = bool(pins.values) or (self.differs and any(self.changes()))
-        self.cycle: Snapshot | None = None  # see `SnapshotCache`
+        self.differs = bool(pins.values or (pins.contents and self._changed_holders()))
+        self.itself: Snapshot | None = None  # see `SnapshotCache`
         self.serial = next(_serials) % 2**31
         BY_SERIAL[self.serial] = self
 
@@ -70,7 +71,7 @@ class Snapshot:
         It reads every array, and keeps a copy of each of NumPy's.
         """
         detailed = copy.copy(self)
-        detailed.cycle, detailed._saved = None, self._save(thorough=True)
+        detailed.itself, detailed._saved = None, self._save(thorough=True)
         return detailed
 
     def _save(self, *, thorough: bool) -> dict[int, SavedValue]:
@@ -91,15 +92,19 @@ class Snapshot:
         return not self._saved or all(k in pinned or x.is_current() for k, x in self._saved.items())
 
     def changes(self) -> Changes:
-        holders = {}
-        if self.differs or not self._contents.is_unchanged():
-            for key, (holder, before) in self.reach.holders.items():
-                now = self.reach.contents(holder)
-                if isinstance(holder, types.ModuleType) and now is not None:
-                    now = {name: now[name] for name in before if name in now}  # not new imports
-                if now is not None and not _is_same(before, now):
-                    holders[key] = now
+        is_same = not self.differs and self._contents.is_unchanged()
+        holders = {} if is_same else self._changed_holders()
         return Changes(holders, [key for key, x in self._saved.items() if not x.is_current()])
+
+    def _changed_holders(self) -> dict[int, Contents]:
+        holders = {}
+        for key, (holder, before) in self.reach.holders.items():
+            now = self.reach.contents(holder)
+            if isinstance(holder, types.ModuleType) and now is not None:
+                now = {name: now[name] for name in before if name in now}  # not new imports
+            if now is not None and not _is_same(before, now):
+                holders[key] = now
+        return holders
 
     def roll_back(self, name: str) -> Changes:
         """Undo every change since the snapshot, and say what was undone."""
@@ -126,18 +131,20 @@ class Snapshot:
 
     def could_change(self) -> bool:
         """Whether the function can reach anything that it could change."""
-        for holder, contents in self.reach.holders.values():
-            if type(holder) is types.FunctionType:
-                if objects.names_in(holder.__code__).assigned & {
-                    *contents,
-                    *holder.__code__.co_freevars,
-                }:
-                    return True
-            elif (
-                contents and not (type(holder) in _UNCHANGING or objects.is_namespace(holder))
-            ) or type(holder) in (list, set):
-                return True
-        return bool(self._saved)
+        holders = self.reach.holders.values()
+        # Every function has a `__dict__` and every partial has keywords, which count once filled.
+        implicit = {
+            id(each)
+            for holder, contents in holders
+            if type(holder) in (types.FunctionType, functools.partial)
+            for key, each in contents.items()
+            if type(key) is Attribute and type(each) is dict and not each
+        }
+        is_mutable = (
+            not (type(x) in _UNCHANGING or objects.is_code(x) or id(x) in implicit)
+            for x, _ in holders
+        )
+        return bool(self._saved or any(is_mutable) or self.reach.assigned_variables())
 
     def pins(self, changes: Changes) -> Pins:
         """The values that these changes have replaced."""
@@ -149,8 +156,13 @@ class Snapshot:
 
     def run(self, action: Callable[[Sequence[Any]], T], name: str) -> T:
         """`action(roots)` with the pinned values in place. What it changes is changed for good."""
-        replica, roots = self._replica(self.changes(), name)
+        changes = self.changes()
+        replica, roots = self._replica([*changes.holders, *changes.values], name)
+        copies = [saved_values.save(replica.of(self._saved[key].value)) for key in changes.values]
         result = action(roots)
+        for each in copies:
+            if each is not None and not each.is_current():
+                raise _changed_by_both(name, each.value)
         for original, (twin, before) in replica.filled:
             after = self.reach.contents(twin) or {}
             if written := objects.differences(before, after):
@@ -171,12 +183,23 @@ class Snapshot:
         changes = self.changes()
         if not (any(changes) or substitutes):
             return action(self.roots)
-        return action(self._replica(changes, name, substitutes)[1])
+        changed = [*changes.holders, *changes.values, *self._arrays_beside(set(changes.values))]
+        return action(self._replica(changed, name, substitutes)[1])
+
+    def _arrays_beside(self, edited: set[int]) -> Iterator[int]:
+        """The arrays that share a holder with an edited one.
+
+        They may have been edited unnoticed: BatchNorm counts its batches, but its kernel writes the
+        running statistics past the library's version counter.
+        """
+        saved = self._saved
+        for _, contents in self.reach.holders.values() if edited else ():
+            if not edited.isdisjoint(held := set(map(id, contents.values()))):
+                yield from (key for key in held & saved.keys() if saved[key].backup is not None)
 
     def _replica(
-        self, changes: Changes, name: str, substitutes: Mapping[int, object] | None = None
+        self, changed: Sequence[int], name: str, substitutes: Mapping[int, object] | None = None
     ) -> tuple[Replica, list[Any]]:
-        changed = [*changes.holders, *changes.values]
         replica = Replica(self.reach, self._saved, changed, substitutes or {})
         try:
             return replica, list(map(replica.of, self.roots))
@@ -191,11 +214,7 @@ class Snapshot:
         """Make the writes that the function has made to the copy of a holder."""
         pinned = self._pins.contents.get(id(original), {})
         if not pinned.keys().isdisjoint(written):
-            raise BridgeRuntimeError(
-                f"{name} changes a {type(original).__name__} that its caller also changed after "
-                "the call was traced, so the order of those changes is lost. Pass that state in as "
-                "an argument, and return the new one."
-            )
+            raise _changed_by_both(name, original)
         now = self.reach.contents(original) or {}
         objects.write(original, now, {k: x for k, x in (now | written).items() if x is not ABSENT})
 
@@ -218,14 +237,14 @@ class SnapshotCache:
             same = len(roots) == len(latest.roots) and all(map(operator.is_, roots, latest.roots))
             if same and latest.is_current():
                 return latest
-            latest.cycle = None
+            latest.itself = None
         snapshot = Snapshot(roots)
         if len(roots) == 1:
             self._latest = lambda: snapshot
         else:
-            # The function must not keep its arguments alive, as a method would its object. So such
-            # a snapshot is garbage, which serves until the collector comes for it.
-            snapshot.cycle, self._latest = snapshot, weakref.ref(snapshot)
+            # The function must not keep its arguments alive, as a method would its object. So only
+            # a reference to itself keeps such a snapshot, until the garbage collector next runs.
+            snapshot.itself, self._latest = snapshot, weakref.ref(snapshot)
         return snapshot
 
 
@@ -263,6 +282,14 @@ class _ContentsCheck:
     def is_unchanged(self) -> bool:
         references, sizes = self._read()
         return sizes == self._sizes and all(map(operator.is_, references, self._references))
+
+
+def _changed_by_both(name: str, changed: object) -> BridgeRuntimeError:
+    return BridgeRuntimeError(
+        f"{name} changes a {type(changed).__name__} that its caller also changed after the call "
+        "was traced, so the order of those changes is lost. Pass that state in as an argument, and "
+        "return the new one."
+    )
 
 
 def _nbytes(leaf: object) -> int:

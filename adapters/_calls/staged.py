@@ -1,6 +1,7 @@
 """A call that its host has put into a program, which runs it later and as often as it likes."""
 
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from gradbridge.adapters._arrays.move import on_host, shape_of
 from gradbridge.adapters._calls import runs, scaling, snapshots
 from gradbridge.adapters._calls.calls import Call
-from gradbridge.adapters._calls.crossing import Crossing
+from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.placement import home_of
 from gradbridge.adapters._calls.saved_graphs import SNAPSHOT, TAG, SavedGraph, SavedGraphs
@@ -24,7 +25,7 @@ _UNSEEN = 8 << 20  # bytes that a graph is taken to hold if nothing has measured
 
 
 class StagedCall:
-    """Runs the steps of one call for a program. It is immutable, and holds nothing of the program.
+    """Runs the steps of one call for a program. Its fields are fixed, and hold nothing of that.
 
     Args:
         state: What the function's runs see. Without it, they see the function as it is.
@@ -36,6 +37,8 @@ class StagedCall:
     def __init__(
         self, guest: Guest, call: Call, state: TracedState | None, *, scales: bool = False
     ) -> None:
+        if state is not None:  # in a program, one call's backward may come before the next call
+            call = call._replace(lifetime=weakref.ref(state))
         self.guest, self.call, self.state = guest, call, state
         self._scales = scales and call.function.scaled
 
@@ -58,17 +61,17 @@ class StagedCall:
 
     def first_run(self, step: Step, arrays: Sequence[Array]) -> tuple[list[Array], Skeleton]:
         """`run` for a step that is no derivative, which also gives the rest of the result."""
-        crossing = self._crossing(arrays)
-        with crossing.block:
+        transit = self._transit(arrays)
+        with transit.block:
             with self.guest.scope(self.call):
-                outputs, result, key = self.forward(step, arrays, crossing, {})
-            return [*map(crossing.leave, outputs), *([] if key is None else [key])], result
+                outputs, result, key = self.forward(step, arrays, transit, {})
+            return [*map(transit.leave, outputs), *([] if key is None else [key])], result
 
     def _run_derivative(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
-        host, crossing, found = self.call.host, self._crossing(arrays), []
-        with crossing.block:
+        host, transit, found = self.call.host, self._transit(arrays), []
+        with transit.block:
             with self.guest.scope(self.call):
-                results = self.derivative(step, arrays, lambda array: array, crossing, {})
+                results = self.derivative(step, arrays, lambda array: array, transit, {})
             for index, result in enumerate(results):
                 like_input, i = step.origin(index)
                 place = (
@@ -76,18 +79,18 @@ class StagedCall:
                 )
                 is_zero = result is None
                 found.append(
-                    host.zeros_like(arrays[i]) if is_zero else crossing.leave(result, place)
+                    host.zeros_like(arrays[i]) if is_zero else transit.leave(result, place)
                 )
         return found
 
-    def _crossing(self, arrays: Sequence[Array]) -> Crossing:
+    def _transit(self, arrays: Sequence[Array]) -> Transit:
         devices = list(map(self.call.host.device_of, arrays[: len(self.call.dtypes)]))
-        return Crossing(self.guest, self.call, home_of(devices))
+        return Transit(self.guest, self.call, home_of(devices))
 
     # On any arrays, within the guest's scope. The results are the guest's.
 
     def forward(
-        self, step: Step, arrays: Sequence[Array], crossing: Crossing, addresses: Mapping[int, int]
+        self, step: Step, arrays: Sequence[Array], transit: Transit, addresses: Mapping[int, int]
     ) -> tuple[list[Array], Skeleton, np.ndarray | None]:
         """The outputs of a step that is no derivative, the rest of its result, and its key.
 
@@ -97,7 +100,7 @@ class StagedCall:
         guest, call, graphs = self.guest, self.call, step.graphs
         snapshot = call.snapshot() if self.state is None else self.state.snapshot()
         if graphs is None:
-            inputs = crossing.enter_all(arrays)
+            inputs = transit.enter_all(arrays)
             return *runs.first_run(guest, call, step, inputs, (), snapshot)[:2], None
         leading = step.leading(list(map(shape_of, arrays))) if step.batches else ()
         key = graphs.new_key(leading, 0 if snapshot is None else snapshot.serial)
@@ -112,13 +115,13 @@ class StagedCall:
                 if lends:
                     arrays[i] = owner_of(arrays[i]).clone(arrays[i])
             graphs.make_room(copied)
-        inputs = crossing.enter_all(arrays)
+        inputs = transit.enter_all(arrays)
         outputs, result, forward = runs.first_run(guest, call, step, inputs, step.tracked, snapshot)
         if stores and (pullback := forward.pullback) is not None:
             if not graphs.is_sized:
                 seen = call.traits.nbytes * math.prod(leading)
                 graphs.size(copied + (pullback.weigh() if pullback.weigh else seen or _UNSEEN))
-            graphs.add(key, SavedGraph(forward, crossing.home, addresses, borrowed))
+            graphs.add(key, SavedGraph(forward, transit.home, addresses, borrowed))
         return outputs, result, key
 
     def derivative(
@@ -126,27 +129,26 @@ class StagedCall:
         step: Step,
         given: Sequence[Any],
         view: Callable[[Any], Array],
-        crossing: Crossing,
+        transit: Transit,
         addresses: Mapping[int, int],
     ) -> Sequence[Array]:
         """The outputs of a derived step, with None for zeros.
 
         `view` makes an array of any of the inputs `given`, most of which a pullback never reads.
         """
-        if self.state is None:  # in a program, one call's backward may come before another call
-            self.call.function.escaped.clear()
         graph, keep, key = None, False, None
         if step.graphs is not None:
             key = on_host(view(given[-1]))
             graph, keep = step.graphs.take(key, addresses)
-        forward = None if graph is None or graph.device != crossing.home else graph.forward
-        held = (None, None) if graph is None else (graph.forward.snapshot, graph.forward.generators)
+        forward = None if graph is None or graph.device != transit.home else graph.forward
+        saved_snapshot = None if graph is None else graph.forward.snapshot
+        generators = None if graph is None else graph.forward.generators
         if not runs.has_pullback_for(forward, step):
             graph = forward = None  # before it is built again
         entered: list[Array] = []
 
         def inputs(positions: Sequence[int]) -> list[Array]:
-            entered[:] = crossing.enter([view(given[i]) for i in positions], positions)
+            entered[:] = transit.enter([view(given[i]) for i in positions], positions)
             return entered
 
         def original() -> runs.Original:
@@ -156,8 +158,8 @@ class StagedCall:
                 return runs.Original(plain, entered[: first.arity], outputs, self.call.snapshot())
             # A batched branch also runs its backward for the examples that took the other one.
             ran = np.asarray(key[..., TAG] == step.graphs.tag)
-            snapshot = held[0] or self._snapshot_of(key[..., SNAPSHOT][ran])
-            return runs.Original(plain, entered[: first.arity], outputs, snapshot, held[1], ran)
+            snapshot = saved_snapshot or self._snapshot_of(key[..., SNAPSHOT][ran])
+            return runs.Original(plain, entered[: first.arity], outputs, snapshot, generators, ran)
 
         return runs.derivative(self.guest, self.call, step, inputs, forward, original, keep=keep)
 

@@ -8,13 +8,14 @@ that the call would have seen. All else is read at each run, as by a plain call.
 import collections
 import threading
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from gradbridge.adapters._arrays import objects
 from gradbridge.adapters._arrays.objects import Contents, Reach
 from gradbridge.adapters._calls.snapshots import Pins, Snapshot
 
-_HISTORY_BYTES, _HISTORY_COUNT = 64 << 20, 8  # old snapshots that are kept: either is allowed
+# An old snapshot is dropped only while the history exceeds both of these.
+_HISTORY_BYTES, _HISTORY_COUNT = 64 << 20, 8
 
 
 class TracedState:
@@ -70,15 +71,14 @@ class TracedState:
                 self._weight -= self._history.popleft()[1]
 
 
-def traced(snapshot: Snapshot | None, *, is_deferred: bool) -> TracedState | None:
+def traced_state(snapshot: Snapshot | None, *, is_deferred: bool) -> TracedState | None:
     """None for a function that has no state, and so no snapshot."""
     return None if snapshot is None else TracedState(snapshot, is_deferred=is_deferred)
 
 
 def _variables(fn: object, reach: Reach) -> Iterator[tuple[int, Contents]]:
     """The cells and globals that a function, and those that it names, read and never assign."""
-    functions = [x for x, _ in reach.holders.values() if type(x) is types.FunctionType]
-    assigned = {name for x in functions for name in objects.names_in(x.__code__).assigned}
+    assigned = reach.assigned_variables()
     pending, seen = [fn], set()
     while pending:
         value = pending.pop()
@@ -87,16 +87,14 @@ def _variables(fn: object, reach: Reach) -> Iterator[tuple[int, Contents]]:
         seen.add(id(value))
         contents = reach.holders[id(value)].contents
         if type(value) is types.FunctionType:
-            free: Sequence[str] = value.__code__.co_freevars
+            scope = id(value.__globals__)
             own: Contents = {
-                k: x for k, x in contents.items() if type(k) is str and k not in assigned
+                k: x for k, x in contents.items() if type(k) is str and (scope, k) not in assigned
             }
             yield id(value), own
             pending += own.values()
-            pending += [
-                x for k, x in contents.items() if type(k) is int and free[k] not in assigned
-            ]
-        elif type(value) is types.CellType:
+            pending += [x for k, x in contents.items() if type(k) is int]
+        elif type(value) is types.CellType and (id(value), 0) not in assigned:
             yield id(value), contents
             pending += contents.values()
         elif type(value) in objects.PARTS or type(value) is tuple:

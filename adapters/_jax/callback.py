@@ -15,7 +15,7 @@ from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._arrays.move import Move, lent_all
 from gradbridge.adapters._calls import shape_inference
 from gradbridge.adapters._calls.calls import Call
-from gradbridge.adapters._calls.crossing import Crossing
+from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._calls.staged import StagedCall
 from gradbridge.adapters._calls.steps import Step
 from gradbridge.adapters._contract import events
@@ -93,19 +93,19 @@ class _Callback:
         """Write the step's results into `outputs`. `view` gives a buffer as `holder`'s array."""
         staged, step, call = self._staged, self._step, self._staged.call
         with events.origin(self._direction, call.line), staged.guest.scope(call):
-            crossing, addresses = Crossing(staged.guest, call, device, on_stream=True), {}
+            transit, addresses = Transit(staged.guest, call, device, on_stream=True), {}
             arrays = [] if step.derivatives else list(map(view, inputs))
             for i in self._large:
                 addresses[i] = _address(arrays[i] if arrays else view(inputs[i]), holder)
             if step.derivatives:
-                results = staged.derivative(step, inputs, view, crossing, addresses)
+                results = staged.derivative(step, inputs, view, transit, addresses)
             else:
                 for i in self._small:
                     arrays[i] = arrays[i].copy()
-                results, _, key = staged.forward(step, arrays, crossing, addresses)
+                results, _, key = staged.forward(step, arrays, transit, addresses)
                 if key is not None:
                     _write_key(view(outputs[-1]), key, holder, device)
-            lent = lent_all(results, NUMPY, bool) if holder is NUMPY else itertools.repeat(None)
+            lent = lent_all(results, NUMPY) if holder is NUMPY else itertools.repeat(None)
             for output, result, ready in zip(map(view, outputs), results, lent, strict=False):
                 if ready is None or ready.shape != output.shape or ready.dtype != output.dtype:
                     ready = 0 if result is None else _fitted(call, result, output, holder, device)

@@ -17,7 +17,7 @@ from gradbridge.adapters._calls.hosts import Host
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.staged import StagedCall
 from gradbridge.adapters._calls.steps import VALUE, Step
-from gradbridge.adapters._calls.traced_state import traced
+from gradbridge.adapters._calls.traced_state import traced_state
 from gradbridge.adapters._calls.types import Flat, Spec, Traits, with_replaced
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
@@ -56,7 +56,7 @@ class JaxHost(Host):
     ) -> tuple[Arrays, Skeleton]:
         """Under an eager derivative the arguments have values, so the function needs no trial."""
         wrt = [i for i, x in enumerate(arrays) if self.adapter.traced(x) and _is_floating(x)]
-        first = StagedCall(guest, call, None)
+        first = StagedCall(guest, call._replace(lifetime=private.outermost_trace()), None)
         step = first.keyed(VALUE, wrt)
         with private.untraced():  # or JAX code inside the function would join the caller's trace
             outputs, result = first.first_run(step, values)
@@ -80,9 +80,10 @@ class JaxHost(Host):
             else:
                 outline = shape_inference.outline_of(guest, call, specs, values and values[:count])
             traits = outline.traits
-            if not (traits.random or traits.has_effects) and self.is_eager(arrays):
+            was_tried = call.function.out_shapes is None
+            if was_tried and not (traits.random or traits.has_effects) and self.is_eager(arrays):
                 return _eagerly(guest, call, arrays)  # a constant of the program
-            state = traced(call.snapshot(), is_deferred=is_deferred)
+            state = traced_state(call.snapshot(), is_deferred=is_deferred)
         needs_seed, in_order = traits.random and not call.seeded, traits.has_effects and is_deferred
         if needs_seed and call.function.takes_key:
             raise BridgeRuntimeError(
@@ -91,7 +92,7 @@ class JaxHost(Host):
             )
         if needs_seed or in_order:
             arrays = [*arrays, tickets.draw(arrays, guest if needs_seed else None, in_order)]
-        call = call._replace(outline=outline, seeded=call.seeded or needs_seed, runs_once=in_order)
+        call = call._replace(outline=outline, seeded=call.seeded or needs_seed, runs_as_asked=in_order)
         staged = StagedCall(guest, call, state)
         # A key gives a call that has only effects an output, without which it would be dropped.
         step = VALUE if outline.outputs or not traits.has_effects else staged.keyed(VALUE, ())
@@ -233,11 +234,14 @@ def _checkpoint(
     policy: object, unknown: Sequence[bool], present: Sequence[bool], equation: JaxprEqn
 ) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
     """Under `jax.checkpoint`, keep a step's outputs and no graph. Its backward runs it again."""
-    late = [any(unknown)] * len(equation.outvars)
+    # JAX asks for: the equation for the forward pass, that for the backward pass, which outputs
+    # are unknown in the first, which are made in the second, and the inputs to be saved for it.
+    each_output = [any(unknown)] * len(equation.outvars)
     if not any(unknown):
-        return _storing_nothing(equation), None, late, late, []
-    needed = zip(equation.invars, present, strict=True)
-    return None, equation, late, late, [x for x, there in needed if type(x) is Var and not there]
+        return _storing_nothing(equation), None, each_output, each_output, []
+    inputs = zip(equation.invars, present, strict=True)
+    saved = [x for x, is_there in inputs if type(x) is Var and not is_there]
+    return None, equation, each_output, each_output, saved
 
 
 def _storing_nothing(equation: JaxprEqn) -> JaxprEqn:

@@ -3,12 +3,13 @@
 import functools
 import sys
 import traceback
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.extend import linear_util
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, take_current_trace
 
 from gradbridge.adapters._contract.private import PrivateNames
 from gradbridge.adapters._contract.types import Array, Function, NativeDevice, NativeDType, Shape
@@ -159,6 +160,15 @@ def varying_alike(arrays: Sequence[jax.Array]) -> list[Any]:
 def is_staging() -> bool:
     """Whether ops are being put into a program, to be run later."""
     return not _own._is_outside_traces() and concrete_value(jax.lax.iota("int32", 1)) is None
+
+
+@NAMES.needed_by("gb.wrap")
+def outermost_trace() -> "weakref.ref[object]":
+    """A weak reference to the first transformation that was entered, which ends last."""
+    with take_current_trace() as trace:
+        while hasattr(parent := getattr(trace, "parent_trace", None), "parent_trace"):
+            trace = parent
+        return weakref.ref(trace)
 
 
 @NAMES.needed_by("gb.wrap")

@@ -17,6 +17,7 @@ from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._contract.types import Shape
 from gradbridge.adapters._jax import private
 
+# Its one input is a number whose value is ignored: the ticket just has to wait for it.
 # Not `io_callback` itself, which `jax.checkpoint` and a batched `cond` refuse. A draw too many does
 # no harm, and `checkpoint` keeps the result of whatever has an effect.
 _ticket = Primitive("gradbridge_ticket")
@@ -40,18 +41,18 @@ def _values(shape: Shape, *, seeds: Guest | None, in_order: bool) -> np.ndarray:
 
 
 @_ticket.def_impl
-def _now(cue: jax.Array, **params: Any) -> jax.Array:
-    return jnp.asarray(_values(cue.shape, **params))
+def _now(awaited: jax.Array, **params: Any) -> jax.Array:
+    return jnp.asarray(_values(awaited.shape, **params))
 
 
 @_ticket.def_effectful_abstract_eval
-def _type(cue: Any, *, seeds: Guest | None, in_order: bool) -> tuple[Any, set[object]]:
+def _type(awaited: Any, *, seeds: Guest | None, in_order: bool) -> tuple[Any, set[object]]:
     effect = private.ordered_effect() if in_order else private.mild_effect
-    return private.array_type((*cue.shape, 2), np.dtype(np.uint32), [cue]), {effect}
+    return private.array_type((*awaited.shape, 2), np.dtype(np.uint32), [awaited]), {effect}
 
 
-def _batch(cues: Sequence[jax.Array], axes: Sequence[int], **params: Any) -> tuple[jax.Array, int]:
-    return _ticket.bind(cues[0], **params), axes[0]
+def _batch(awaited: Sequence[jax.Array], axes: Sequence[int], **params: Any) -> tuple[jax.Array, int]:
+    return _ticket.bind(awaited[0], **params), axes[0]
 
 
 private.define_rules(_ticket, batch=_batch, lower={})

@@ -17,7 +17,7 @@ from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.snapshots import Snapshot
 from gradbridge.adapters._calls.staged import StagedCall
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.traced_state import traced
+from gradbridge.adapters._calls.traced_state import traced_state
 from gradbridge.adapters._calls.types import Spec, Traits
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._torch import private
@@ -39,7 +39,7 @@ def stage(guest: Guest, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[St
     if is_compile and snapshot is not None:
         _refuse_shared_state(call.function.name, snapshot, outline.traits)
     # Under make_fx and torch.export, the caller's Python has really run, as it has under jax.jit.
-    state = traced(snapshot, is_deferred=not is_compile)
+    state = traced_state(snapshot, is_deferred=not is_compile)
     return StagedCall(guest, call._replace(outline=outline), state), outline.result
 
 

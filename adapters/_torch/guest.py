@@ -169,7 +169,7 @@ class TorchGuest(Guest):
         if not call.seeded and call.generators is None:
             # A trial without values has seen every draw, and a rerun's outputs are compared.
             unseen = not (call.traits.abstract or step.derivatives)
-            watched = unseen and (call.function.takes_key or not call.runs_once)
+            watched = unseen and (call.function.takes_key or not call.runs_as_asked)
             before = draws.generators() if watched else None
             launched = super().launch(call, step, fn, inputs, wrt)
             _check_lent(call, inputs)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 
 from gradbridge.adapters._arrays.move import Move
-from gradbridge.adapters._calls.crossing import on_hosts_stream
+from gradbridge.adapters._calls.transit import on_hosts_stream
 from gradbridge.adapters._calls.eager import EagerCall
 from gradbridge.adapters._calls.types import with_replaced
 

@@ -12,7 +12,7 @@ from gradbridge.adapters._arrays import dtypes, trees, unknown
 from gradbridge.adapters._arrays.objects import SCALARS
 from gradbridge.adapters._calls import closures, invocations
 from gradbridge.adapters._calls.calls import Call
-from gradbridge.adapters._calls.crossing import on_hosts_stream
+from gradbridge.adapters._calls.transit import on_hosts_stream
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.hosts import Host
 from gradbridge.adapters._calls.placement import asked, home_of

@@ -48,7 +48,10 @@ def host_of(adapter: Adapter, on_tape: bool) -> Host:
 def outcome(
     function: WrappedFunction, args: Sequence[Any], kwargs: dict[str, Any], key: Array = None
 ) -> Tree:
-    """The function's result, as an `edits.Edited` if it has changed its arguments."""
+    """The function's result, as an `edits.Edited` if it has changed its arguments.
+
+    `key` is the random key of a function that takes one.
+    """
     guest = guest_of(function.guest)
     adapter = adapter_of(args[0]) if args and not kwargs else None
     if adapter is not None and (dtypes := _dtypes_if_all_arrays(args, adapter)):

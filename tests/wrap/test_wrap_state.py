@@ -1,5 +1,6 @@
 """A guest's own state: every call has the effect of a plain call at its place, or raises."""
 
+import collections
 import functools
 import itertools
 import sys
@@ -16,6 +17,7 @@ from libraries import close
 from wrap_routes import Tally, array, grad, raises
 
 import gradbridge as gb
+from gradbridge.adapters._calls.snapshots import Snapshot
 
 each_guest = pytest.mark.parametrize("guest", ["torch", "numpy"])
 LEVEL = 1.0
@@ -134,6 +136,56 @@ def test_what_changes_after_tracing_is_read_at_each_run():
     assert step(1.0) == 10
 
 
+def remember(x):
+    global REMEMBERED
+    REMEMBERED = x * 2
+
+
+def test_functions_that_share_a_global_still_do_beside_a_pinned_one(monkeypatch):
+    monkeypatch.setitem(globals(), "REMEMBERED", None)
+    step = jax.jit(gb.wrap(lambda x: remember(x) or REMEMBERED * LEVEL, "torch"))
+    assert step(1.0) == 2
+    monkeypatch.setitem(globals(), "LEVEL", 5.0)
+    assert step(3.0) == 6 and REMEMBERED == 6
+
+
+def test_a_write_beside_a_pinned_array_is_kept():
+    state = {"time": np.zeros(()), "total": np.zeros(())}
+
+    def fn(x):
+        state["total"] += 1
+        return x * float(10 * state["total"] + state["time"])
+
+    @jax.jit
+    def step(x):
+        y = gb.wrap(fn, "torch")(x)
+        state["time"] += 1
+        return y
+
+    assert [step(1.0), step(1.0)] == [10, 20] and state["total"] == 2
+
+
+def test_a_generator_that_the_traced_caller_also_draws_from_raises():
+    rng = np.random.default_rng(0)
+    noisy = gb.wrap(lambda x: x + rng.random(), "torch")
+    with pytest.raises(Exception, match="order of those changes is lost"):
+        jax.jit(lambda x: noisy(x) + rng.random())(1.0).block_until_ready()
+
+
+@pytest.mark.parametrize("empty", [dict, list, set, collections.deque, types.SimpleNamespace])
+def test_declared_shapes_do_not_hide_state_that_is_still_empty(empty):
+    state = empty()
+    assert Snapshot([lambda: state]).could_change()
+    assert not Snapshot([functools.partial(lambda x, y: x * y, 2)]).could_change()
+
+
+def test_declared_shapes_do_not_freeze_the_draws_for_a_constant():
+    drop = gb.wrap(lambda x: torch.dropout(x, 0.5, True), "torch", out_shapes=(64,))
+    ones = jnp.ones(64)
+    with pytest.raises(Exception, match="random"):
+        jax.jit(lambda: drop(ones))().block_until_ready()
+
+
 def test_state_that_both_the_function_and_its_traced_caller_change_raises():
     f = gb.wrap(warming := Warming(), "numpy")
     with raises("order of those changes"):
@@ -215,6 +267,45 @@ def test_a_tracked_array_that_one_call_leaves_for_the_next_raises(host, guest, r
     f = gb.wrap(remembering(recurrent), guest)
     with raises("an earlier call left in its state"):
         grad(host, lambda x: (f(x) + f(x)).sum())(array(host, [3.0]))
+
+
+def carrying():
+    """Adds twice the argument of the call before."""
+    state = types.SimpleNamespace(carried=0.0)
+
+    def fn(x):
+        result, state.carried = x + state.carried, x * 2
+        return result
+
+    return fn
+
+
+@pytest.mark.parametrize("host", ["jax", "torch", "numpy"])
+def test_it_also_raises_in_a_call_without_a_tracked_argument(host):
+    f = gb.wrap(carrying(), "torch" if host == "jax" else "mlx")
+    with raises("an earlier call left in its state"):
+        grad(host, lambda x: (f(x) + f(array(host, [1.0]))).sum())(array(host, [3.0]))
+
+
+def test_it_also_raises_after_a_derivative_that_is_not_the_last():
+    f, x = gb.wrap(carrying(), "torch"), jnp.float32(3)
+    with raises("an earlier call left in its state"):
+        jax.jvp(lambda x: f(x) + f(x), [x], [x])
+    f = gb.wrap(carrying(), "torch")
+    with raises("an earlier call left in its state"):
+        jax.grad(lambda x: jax.grad(f)(x) + f(x))(x)
+    f, x = gb.wrap(carrying(), "mlx"), leaf(3.0)
+    (first := f(x)).backward(retain_graph=True)
+    with raises("an earlier call left in its state"):
+        first + f(x)
+
+
+@pytest.mark.parametrize("host", ["jax", "torch", "numpy", "mlx"])
+def test_to_the_next_training_step_it_is_a_constant(host):
+    f = gb.wrap(carrying(), "numpy" if host == "torch" else "torch")
+    step = grad(host, lambda x: (f(x) ** 2).sum())
+    close(step(array(host, [3.0])), [6])
+    close(step(array(host, [1.0])), [14])
 
 
 @pytest.mark.parametrize(("host", "guest"), [("jax", "torch"), ("torch", "mlx")])

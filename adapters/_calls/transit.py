@@ -19,7 +19,7 @@ from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Array
 
 
-class Crossing:
+class Transit:
     """One pass, forward or backward. All of it must run inside `block`.
 
     Args:
