@@ -13,7 +13,7 @@ from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, Shape
 
 SMALL = 2**14  # bytes
-_MANY = 4  # arrays, from which on it pays to choose one route for all
+MANY = 4  # arrays, from which on it pays to choose one route for all
 
 
 def device_in(here: str, source: Adapter, target: Adapter, device: str | None) -> str:
@@ -261,6 +261,15 @@ def on_host(array: Array) -> np.ndarray:
     return Move(array, NUMPY, "cpu", owner_of(array).dtype_of(array), lent=True, quiet=True).array
 
 
+def all_zeros(array: Array) -> bool:
+    return not on_host(array).any()
+
+
+def shape_of(array: Array) -> Shape:
+    """The shape of any library's array."""
+    return tuple(owner_of(array).shape_of(array))
+
+
 def lent_view(view: np.ndarray, target: Adapter) -> Array:
     """The target's array for host memory that is safe to share, or None if it cannot take that."""
     if target is NUMPY:
@@ -278,30 +287,33 @@ def _is_copied(view: np.ndarray, target: Adapter) -> bool:
 
 
 def lent_all(
-    arrays: Sequence[Array], target: Adapter, stays: Callable[[str], bool] = lambda dtype: True
+    arrays: Sequence[Array], target: Adapter, stays: Callable[[str], bool] | None = None
 ) -> list[Array]:
-    """A lent `Move` of each array that is ordinary, on "cpu", and of a dtype that `stays`.
+    """A lent `Move` of each array that is ordinary and on "cpu", and None for any other.
 
-    It gives None for any other. The route is chosen once, for the last array's library.
+    `stays` tells the dtypes that may cross in this way. By default, those that every library has.
+    Many arrays are read together, as arrays of the last one's library.
     """
-    source = adapter_of(arrays[-1]) if len(arrays) >= _MANY and not listeners else None
-    if source is None or not _has_cpu(target):
+    if listeners or not _has_cpu(target):
         return [None] * len(arrays)
-    views = source.peek_all(arrays)
-    names = {each: dtypes.numpy_name(each) for each in {x.dtype for x in views if x is not None}}
-    usual = {
-        x for x, name in names.items() if name and x is dtypes.numpy_dtype(name) and stays(name)
-    }
-    return [None if x is None or x.dtype not in usual else lent_view(x, target) for x in views]
+    if len(arrays) < MANY:
+        views = [None if each is None else owner_of(each).peek(each) for each in arrays]
+    else:
+        views = (adapter_of(arrays[-1]) or NUMPY).peek_all(arrays)
+    usual = _everywhere() if stays is None else _chosen(views, stays)
+    return [None if x is None or id(x.dtype) not in usual else lent_view(x, target) for x in views]
 
 
-def all_zeros(array: Array) -> bool:
-    return not on_host(array).any()
+@functools.cache
+def _everywhere() -> set[int]:
+    """The `id` of each NumPy dtype that every library has."""
+    names = dtypes.KIND.keys() - {*dtypes.NARROWER, *dtypes.EXTENDED}
+    return {id(dtypes.numpy_dtype(name)) for name in names}
 
 
-def shape_of(array: Array) -> Shape:
-    """The shape of any library's array."""
-    return tuple(owner_of(array).shape_of(array))
+def _chosen(views: Sequence[np.ndarray | None], stays: Callable[[str], bool]) -> set[int]:
+    names = map(dtypes.numpy_name, {each.dtype for each in views if each is not None})
+    return {id(dtypes.numpy_dtype(name)) for name in names if name and stays(name)}
 
 
 @functools.cache

@@ -48,7 +48,7 @@ def is_key(leaf: TreeLeaf) -> bool:
 
 def is_sparse(value: object) -> bool:
     """Whether this is a sparse array of any library."""
-    if (cls := type(value)) in ATOMS:
+    if (cls := type(value)) in ATOMS or (is_array(value) and cls in ATOMS):
         return cls in MAY_BE_SPARSE and MAY_BE_SPARSE[cls].owns(value)
     return cls not in nodes.CONTAINERS and sparse.kind_of(value) is not None
 

@@ -115,7 +115,7 @@ class Call(NamedTuple):
     @property
     def changes_dtypes(self) -> bool:
         """Whether any array may change its dtype, other than by a library that must narrow it."""
-        return self.function.dtype is not None or self._widens_indices
+        return self.function.dtype is not None or ("int32" in self.dtypes and self._widens_indices)
 
     @property
     def _widens_indices(self) -> bool:

@@ -8,12 +8,12 @@ from gradbridge.adapters._arrays import edits
 from gradbridge.adapters._arrays.loans import Views
 from gradbridge.adapters._calls import runs, scaling
 from gradbridge.adapters._calls.calls import Call
-from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._calls.forwards import Forward
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.placement import home_of
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.steps import Step
+from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._calls.types import Place, Pullback
 from gradbridge.adapters._contract.events import origin
 from gradbridge.adapters._contract.types import Array
@@ -95,7 +95,7 @@ class EagerCall:
                 outputs, self.result, self.forward = runs.first_run(
                     guest, call, step, inputs, tuple(wrt), snapshot
                 )
-            results = transit.leave_all(outputs, [None] * len(outputs))
+            results = transit.leave_all(outputs)
         self._first_arrays = ((), ()) if call.function.compiled else (inputs, outputs)
         if transit.loan and (pullback := self.forward.pullback) and pullback.reads:
             self._views = transit.loan.views([arrays[i] for i in pullback.reads])

@@ -10,12 +10,12 @@ from typing import Any
 from gradbridge.adapters._arrays import dtypes, edits, objects, sparse, trees
 from gradbridge.adapters._arrays.move import shape_of
 from gradbridge.adapters._calls.calls import Call, Changed, Outline
-from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.invocations import Invocation
 from gradbridge.adapters._calls.placement import home_of, promoted
 from gradbridge.adapters._calls.skeletons import BARE, Skeleton
 from gradbridge.adapters._calls.snapshots import Snapshot
+from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._calls.types import PartialShape, Spec, Traits
 from gradbridge.adapters._contract.backend import parse_dtype
 from gradbridge.adapters._contract.errors import BridgeTypeError

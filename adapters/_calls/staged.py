@@ -10,13 +10,13 @@ import numpy as np
 from gradbridge.adapters._arrays.move import on_host, shape_of
 from gradbridge.adapters._calls import runs, scaling, snapshots
 from gradbridge.adapters._calls.calls import Call
-from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.placement import home_of
 from gradbridge.adapters._calls.saved_graphs import SNAPSHOT, TAG, SavedGraph, SavedGraphs
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.steps import Step
 from gradbridge.adapters._calls.traced_state import TracedState
+from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Array

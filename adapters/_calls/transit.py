@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from types import NoneType
 from typing import Any
 
 from gradbridge.adapters._arrays.dtypes import NARROWER
 from gradbridge.adapters._arrays.loans import Loan, loan_between
-from gradbridge.adapters._arrays.move import Move, lent_all
+from gradbridge.adapters._arrays.move import MANY, Move, lent_all
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.placement import asked, held
@@ -27,7 +28,7 @@ class Transit:
         on_stream: The caller has already put the guest on the host's stream.
     """
 
-    __slots__ = ("_call", "_changes_dtypes", "_guest", "block", "home", "loan")
+    __slots__ = ("_call", "_changes_dtypes", "_guest", "_is_on_cpu", "block", "home", "loan")
 
     def __init__(self, guest: Guest, call: Call, home: str, *, on_stream: bool = False) -> None:
         self._guest, self._call, self.home = guest, call, home
@@ -35,7 +36,8 @@ class Transit:
         self.loan: Loan | None = None  # for a fixed program on the GPU of its arguments
         self.block: AbstractContextManager[Any] = NOTHING
         function = call.function
-        if not on_stream and (home != "cpu" or function.device is not None):
+        self._is_on_cpu = home == "cpu" and function.device is None
+        if not (self._is_on_cpu or on_stream):
             stays = function.device is None or function.guest.resolve(function.device) == home
             if stays and function.compiled:
                 self.loan = loan_between(call.host, function.guest, home)
@@ -44,9 +46,12 @@ class Transit:
     def enter(self, arrays: Sequence[Array], positions: Iterable[int]) -> list[Array]:
         """In the guest, the arrays that stand at these positions among a step's inputs."""
         call, loan, entered = self._call, self.loan, []
+        borrower = self._guest.borrower(call)
+        lent = self._lent(arrays, borrower, self._enters_as_it_is)
+        if NoneType not in map(type, lent):
+            return lent
         guest, device, arguments = call.function.guest, call.function.device, len(call.dtypes)
-        borrower, between = self._guest.borrower(call), (call.host.name, guest.name)
-        lent = self._together(arrays, borrower, lambda x: call.crosses_as(x) == x == held(x, guest))
+        between = call.host.name, guest.name
         for position, array, ready in zip(positions, arrays, lent, strict=False):
             if ready is not None:
                 array = ready
@@ -69,36 +74,40 @@ class Transit:
     def enter_all(self, arrays: Sequence[Array]) -> list[Array]:
         return self.enter(arrays, range(len(arrays)))
 
-    def leave_all(self, arrays: Sequence[Array], places: Sequence[Place | None]) -> list[Array]:
+    def leave_all(
+        self, arrays: Sequence[Array], places: Sequence[Place | None] = ()
+    ) -> list[Array]:
         """`leave` of each. A place, if given, is where that result belongs."""
         call = self._call
         target = call.host if call.function.compiled else None
-        lent = self._together(arrays, target, lambda dtype: call.returns_as(dtype) == dtype)
-        return [
-            self.leave(array, place)
-            if ready is None
-            or (place is not None and place != (self.home, call.host.dtype_of(ready)))
-            else ready
-            for array, place, ready in zip(arrays, places, lent, strict=False)
-        ]
+        results = self._lent(arrays, target, self._leaves_as_it_is)
+        for i, (ready, place) in enumerate(itertools.zip_longest(results, places)):
+            if ready is None or (place and place != (self.home, call.host.dtype_of(ready))):
+                results[i] = self.leave(arrays[i], place)
+        return results
 
-    def _together(
+    def _lent(
         self, arrays: Sequence[Array], target: Adapter | None, stays: Callable[[str], bool]
-    ) -> Iterable[Array]:
-        """Those of many arrays that can all be lent by one route, and None for each of the others.
+    ) -> list[Array]:
+        """The arrays that can be lent to `target` by the quickest route, and None for the others.
 
         `stays` tells the dtypes that cross as they are.
         """
-        if target is None or listeners:
-            return itertools.repeat(None)
-        if self.loan is not None:
-            is_leaving = target is self._call.host
-            return (self.loan.small_to_host if is_leaving else self.loan.small_to_guest)(
-                arrays, stays
-            )
-        if self.home != "cpu" or self._call.function.device is not None:
-            return itertools.repeat(None)
-        return lent_all(arrays, target, stays)
+        if target is not None and self._is_on_cpu:
+            if len(arrays) >= MANY:
+                return lent_all(arrays, target, stays)
+            if not self._changes_dtypes:
+                return lent_all(arrays, target)
+        elif target is not None and (loan := self.loan) is not None and not listeners:
+            lend = loan.small_to_host if target is self._call.host else loan.small_to_guest
+            return list(lend(arrays, stays))
+        return [None] * len(arrays)
+
+    def _enters_as_it_is(self, dtype: str) -> bool:
+        return self._call.crosses_as(dtype) == dtype == held(dtype, self._call.function.guest)
+
+    def _leaves_as_it_is(self, dtype: str) -> bool:
+        return self._call.returns_as(dtype) == dtype
 
     def leave(self, array: Array, place: Place | None = None) -> Array:
         """A guest's result in the host: in the given place, or else where an output belongs."""

@@ -62,7 +62,7 @@ _thread = _ThreadBlocks()
 
 def current() -> Setting:
     """The setting of the innermost block that this thread, or this asyncio task, is in."""
-    block = _open_block()
+    block = _innermost.get() and _open_block()
     return None if block is None else block.setting
 
 

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -15,9 +15,9 @@ from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._arrays.move import Move, lent_all
 from gradbridge.adapters._calls import shape_inference
 from gradbridge.adapters._calls.calls import Call
-from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._calls.staged import StagedCall
 from gradbridge.adapters._calls.steps import Step
+from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.registry import NUMPY
@@ -105,7 +105,9 @@ class _Callback:
                 results, _, key = staged.forward(step, arrays, transit, addresses)
                 if key is not None:
                     _write_key(view(outputs[-1]), key, holder, device)
-            lent = lent_all(results, NUMPY) if holder is NUMPY else itertools.repeat(None)
+            lent: Iterable[Array] = itertools.repeat(None)
+            if holder is NUMPY:
+                lent = lent_all(results, NUMPY, lambda dtype: True)
             for output, result, ready in zip(map(view, outputs), results, lent, strict=False):
                 if ready is None or ready.shape != output.shape or ready.dtype != output.dtype:
                     ready = 0 if result is None else _fitted(call, result, output, holder, device)

@@ -92,7 +92,9 @@ class JaxHost(Host):
             )
         if needs_seed or in_order:
             arrays = [*arrays, tickets.draw(arrays, guest if needs_seed else None, in_order)]
-        call = call._replace(outline=outline, seeded=call.seeded or needs_seed, runs_as_asked=in_order)
+        call = call._replace(
+            outline=outline, seeded=call.seeded or needs_seed, runs_as_asked=in_order
+        )
         staged = StagedCall(guest, call, state)
         # A key gives a call that has only effects an output, without which it would be dropped.
         step = VALUE if outline.outputs or not traits.has_effects else staged.keyed(VALUE, ())

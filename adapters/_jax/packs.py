@@ -7,6 +7,7 @@ another one to compile, and would save far less.
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -33,11 +34,14 @@ class Packing:
     """Where each result is among the arrays that a program returns."""
 
     parts: list[_Part | int]  # a number, for a result that is one of those arrays itself
+    has_packs: bool
 
     def unpacked(self, arrays: Sequence[Any]) -> list[Any]:
         """The results, as NumPy views of those arrays."""
-        if not any(isinstance(each, jax.core.Tracer) for each in arrays):
+        if not any(map(isinstance, arrays, itertools.repeat(jax.core.Tracer))):
             arrays = list(map(np.asarray, arrays))
+        if not self.has_packs:
+            return list(arrays)
         return [
             arrays[x] if isinstance(x, int) else arrays[x.pack][x.items].reshape(x.shape)
             for x in self.parts
@@ -64,7 +68,7 @@ def packed(results: Sequence[jax.Array]) -> tuple[list[jax.Array], Packing]:
     for i, result in enumerate(results):
         if parts.setdefault(i, len(arrays)) == len(arrays):
             arrays.append(result)
-    return arrays, Packing([parts[i] for i in range(len(results))])
+    return arrays, Packing([parts[i] for i in range(len(results))], bool(groups))
 
 
 @jax.jit

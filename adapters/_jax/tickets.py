@@ -51,7 +51,9 @@ def _type(awaited: Any, *, seeds: Guest | None, in_order: bool) -> tuple[Any, se
     return private.array_type((*awaited.shape, 2), np.dtype(np.uint32), [awaited]), {effect}
 
 
-def _batch(awaited: Sequence[jax.Array], axes: Sequence[int], **params: Any) -> tuple[jax.Array, int]:
+def _batch(
+    awaited: Sequence[jax.Array], axes: Sequence[int], **params: Any
+) -> tuple[jax.Array, int]:
     return _ticket.bind(awaited[0], **params), axes[0]
 
 

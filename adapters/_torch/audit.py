@@ -26,8 +26,8 @@ class Audit(Draws):
         self.draw_from(0)
         self.wrote, self._thread = False, threading.get_ident()
         self._inputs = weakref.WeakSet(each.untyped_storage() for each in inputs)
-        self._own = weakref.WeakSet(self._inputs)  # and all that the trial allocates
-        self.nbytes = sum(each.nbytes() for each in self._own)
+        self._owned = weakref.WeakSet(self._inputs)  # and all that the trial allocates
+        self.nbytes = sum(each.nbytes() for each in self._owned)
 
     def __enter__(self) -> "Audit":
         private.FAKE_TENSOR_LOG.addFilter(self._is_another_threads)
@@ -61,8 +61,8 @@ class Audit(Draws):
         return result
 
     def _allocated(self, storage: torch.UntypedStorage) -> None:
-        if storage not in self._own:
-            self._own.add(storage)
+        if storage not in self._owned:
+            self._owned.add(storage)
             self.nbytes += storage.nbytes()
 
     def _before_write(self, tensor: torch.Tensor) -> None:
@@ -71,7 +71,7 @@ class Audit(Draws):
         storage = tensor.untyped_storage()
         if storage in self._inputs:
             self.wrote = True
-        elif storage not in self._own:
+        elif storage not in self._owned:
             raise BridgeRuntimeError(
                 "The wrapped function writes to a tensor that it was not given, as BatchNorm does "
                 "to its statistics. Here it may run any number of times, so it must be pure. Use "

@@ -209,7 +209,7 @@ def _save(ctx: Context, job: Job, tensors: Tensors, transformable: bool) -> None
         if not transformable and private.top_hooks(True) is not None:
             job.runner, ctx.handed_over, handed = residuals.handed_over(runner)
         # torch's version check misses the step of a fused optimizer.
-        if reads := runner.forward.pullback.reads:
+        if (reads := runner.forward.pullback.reads) and torch.nn.Parameter in map(type, tensors):
             ctx.weights = watch.Weights(map(tensors.__getitem__, reads))
     ctx.save_for_backward(*tensors, *handed)
 
