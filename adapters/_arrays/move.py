@@ -287,21 +287,30 @@ def _is_copied(view: np.ndarray, target: Adapter) -> bool:
 
 
 def lent_all(
-    arrays: Sequence[Array], target: Adapter, stays: Callable[[str], bool] | None = None
+    arrays: Sequence[Array],
+    target: Adapter,
+    between: tuple[str, str],
+    stays: Callable[[str], bool] | None = None,
 ) -> list[Array]:
     """A lent `Move` of each array that is ordinary and on "cpu", and None for any other.
 
     `stays` tells the dtypes that may cross in this way. By default, those that every library has.
     Many arrays are read together, as arrays of the last one's library.
     """
-    if listeners or not _has_cpu(target):
+    if not _has_cpu(target):
         return [None] * len(arrays)
     if len(arrays) < MANY:
         views = [None if each is None else owner_of(each).peek(each) for each in arrays]
     else:
         views = (adapter_of(arrays[-1]) or NUMPY).peek_all(arrays)
     usual = _everywhere() if stays is None else _chosen(views, stays)
-    return [None if x is None or id(x.dtype) not in usual else lent_view(x, target) for x in views]
+    lent = [None if x is None or id(x.dtype) not in usual else lent_view(x, target) for x in views]
+    for listener in tuple(listeners):
+        for array, view, result in zip(arrays, views, lent, strict=True):
+            if view is not None and result is not None:
+                copied = "read-only memory" if _is_copied(view, target) else None
+                listener.crossed(array, result, copied, between)
+    return lent
 
 
 @functools.cache

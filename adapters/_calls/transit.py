@@ -47,11 +47,11 @@ class Transit:
         """In the guest, the arrays that stand at these positions among a step's inputs."""
         call, loan, entered = self._call, self.loan, []
         borrower = self._guest.borrower(call)
-        lent = self._lent(arrays, borrower, self._enters_as_it_is)
+        between = call.host.name, call.function.guest.name
+        lent = self._lent(arrays, borrower, between, self._enters_as_it_is)
         if NoneType not in map(type, lent):
             return lent
         guest, device, arguments = call.function.guest, call.function.device, len(call.dtypes)
-        between = call.host.name, guest.name
         for position, array, ready in zip(positions, arrays, lent, strict=False):
             if ready is not None:
                 array = ready
@@ -80,14 +80,19 @@ class Transit:
         """`leave` of each. A place, if given, is where that result belongs."""
         call = self._call
         target = call.host if call.function.compiled else None
-        results = self._lent(arrays, target, self._leaves_as_it_is)
+        between = call.function.guest.name, call.host.name
+        results = self._lent(arrays, target, between, self._leaves_as_it_is)
         for i, (ready, place) in enumerate(itertools.zip_longest(results, places)):
             if ready is None or (place and place != (self.home, call.host.dtype_of(ready))):
                 results[i] = self.leave(arrays[i], place)
         return results
 
     def _lent(
-        self, arrays: Sequence[Array], target: Adapter | None, stays: Callable[[str], bool]
+        self,
+        arrays: Sequence[Array],
+        target: Adapter | None,
+        between: tuple[str, str],
+        stays: Callable[[str], bool],
     ) -> list[Array]:
         """The arrays that can be lent to `target` by the quickest route, and None for the others.
 
@@ -95,9 +100,9 @@ class Transit:
         """
         if target is not None and self._is_on_cpu:
             if len(arrays) >= MANY:
-                return lent_all(arrays, target, stays)
+                return lent_all(arrays, target, between, stays)
             if not self._changes_dtypes:
-                return lent_all(arrays, target)
+                return lent_all(arrays, target, between)
         elif target is not None and (loan := self.loan) is not None and not listeners:
             lend = loan.small_to_host if target is self._call.host else loan.small_to_guest
             return list(lend(arrays, stays))

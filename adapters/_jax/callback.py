@@ -60,6 +60,7 @@ class _Callback:
         own = inputs[: step.derivatives[0].arity] if step.derivatives else inputs
         sizes = [each.size * each.dtype.itemsize for each in own]
         sizes = sizes if step.graphs else []
+        self._is_wanted = {each.dtype.name for each in self._outputs}.__contains__
         self._large = [i for i, size in enumerate(sizes) if on_device or size > _SMALL]
         self._small = [i for i in range(len(own)) if i not in self._large and step.stores]
 
@@ -107,7 +108,8 @@ class _Callback:
                     _write_key(view(outputs[-1]), key, holder, device)
             lent: Iterable[Array] = itertools.repeat(None)
             if holder is NUMPY:
-                lent = lent_all(results, NUMPY, lambda dtype: True)
+                between = call.function.guest.name, call.host.name
+                lent = lent_all(results, NUMPY, between, self._is_wanted)
             for output, result, ready in zip(map(view, outputs), results, lent, strict=False):
                 if ready is None or ready.shape != output.shape or ready.dtype != output.dtype:
                     ready = 0 if result is None else _fitted(call, result, output, holder, device)

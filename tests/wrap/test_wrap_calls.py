@@ -31,7 +31,7 @@ from wrap_routes import (
 )
 
 import gradbridge as gb
-from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._arrays import move
 
 
 def test_as_a_decorator_of_functions_and_methods():
@@ -308,16 +308,16 @@ def test_trace_hears_both_directions(host, guest):
 
 @pytest.mark.parametrize(("host", "guest"), [("torch", "jax.jit"), ("jax.jit", "torch")])
 def test_trace_does_not_change_the_moves_that_it_hears(host, guest, monkeypatch):
-    moves, move = [], Move.__init__
+    moves, lent_view = [], move.lent_view
 
-    def noted(self, array, target, *args, **options):
-        move(self, array, target, *args, **options)
-        moves.append((type(array), type(self.array), self.copied))
+    def noted(view, target):
+        moves.append((view.shape, target.name))
+        return lent_view(view, target)
 
     f = wrapped(guest, smooth)
     slope, x = grad(host, lambda x: f(x).sum()), array(host, X)
     slope(x)
-    monkeypatch.setattr(Move, "__init__", noted)
+    monkeypatch.setattr(move, "lent_view", noted)
     slope(x)
     unheard = moves.copy()
     with gb.trace() as report:
