@@ -13,6 +13,7 @@ from gradbridge.adapters._scipy_sparse import SciPySparse
 class CuPySparse(SciPySparse):
     module = "cupyx.scipy.sparse"
     compressed = ("csr", "csc")
+    chunk = 2**31  # all at once, since each chunk would wait for the GPU
 
     def take_apart(self, array: SparseArray) -> SparseParts:
         with array.data.device:

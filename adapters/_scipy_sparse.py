@@ -15,6 +15,7 @@ from gradbridge.adapters._contract.types import Array, Namespace
 class SciPySparse(SparseKind):
     module = "scipy.sparse"
     compressed: tuple[str, ...] = ("csr", "csc", "bsr")
+    chunk = 2**16  # entries whose order is checked at a time, so that they stay in the cache
 
     def owns(self, value: object) -> bool:
         return (sparse := sys.modules.get(self.module)) is not None and sparse.issparse(value)
@@ -30,7 +31,9 @@ class SciPySparse(SparseKind):
         indices = coo.coords if hasattr(coo, "coords") else (coo.row, coo.col)
         # The flag is also set for entries that are only distinct, as those of a dok_array are.
         is_unique = bool(coo.has_canonical_format)
-        is_sorted = is_unique and sparse_formats.is_increasing(indices)
+        starts = range(0, len(coo.data), self.chunk)
+        chunks = ([each[i : i + self.chunk + 1] for each in indices] for i in starts)
+        is_sorted = is_unique and all(map(sparse_formats.is_increasing, chunks))
         layout = layout._replace(format="coo", is_sorted=is_sorted, is_unique=is_unique)
         return SparseParts(layout, coo.data, indices)
 

@@ -61,10 +61,12 @@ def timed(**runs):
 
 def main():
     large, small = banded(10**7), banded(10**6)
+    unchecked = scipy.sparse.coo_array((large.data, large.tocoo().coords), large.shape)
     for label, matrix, library, by_hand in [
         ("CSR, SciPy to JAX", large, "jax", scipy_to_jax),
         ("CSR, JAX to torch", gb.convert(large, "jax"), "torch", jax_to_torch),
-        ("COO, SciPy to torch", large.tocoo(), "torch", coo_to_torch),
+        ("COO, SciPy to torch", unchecked, "torch", coo_to_torch),
+        ("canonical COO, SciPy to torch", large.tocoo(), "torch", coo_to_torch),
         ("CSR, SciPy to torch, shared", large, "torch", csr_to_torch),
         ("CSR, torch to SciPy, shared", csr_to_torch(large), "numpy", torch_to_scipy),
     ]:

@@ -47,6 +47,9 @@ class Batch:
         self._target, self._device, self._copy = target, device, copy
         # `Move` has the errors for memory that cannot be shared, and tells `gb.trace` its reasons.
         self._one_by_one = copy is False or bool(listeners) or cuda.capturer() is not None
+        # Views of one memory that is shared stay tied by themselves.
+        self._can_share = device is None and not (target.immutable or target.imports_by_copy)
+        self._devices = target.devices()
         self._routes: dict[Hashable, _Route | None] = {}
         self._seen: dict[Hashable, tuple[Array, Array]] = {}  # the source, kept alive, and result
         self._downloads: dict[tuple[Adapter, str], list[_Pending]] = {}
@@ -57,7 +60,8 @@ class Batch:
         plain = source.values(array)
         if self._copy or not may_stay_tied(source, self._target):
             return self._start(array, plain, source, dtype)
-        key = _memory_of(plain, source) or id(array)
+        shares = dtype is None and self._can_share and source.device_of(plain) in self._devices
+        key = (None if shares else _memory_of(plain, source)) or id(array)
         if key not in self._seen:
             self._seen[key] = (array, plain), self._start(array, plain, source, dtype)
         return self._seen[key][1]

@@ -12,6 +12,7 @@ is how an edit is found in a private list of a registered class, or in an NNX va
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
@@ -121,7 +122,7 @@ class ArgumentsCopy:
                 pending += [
                     (each, (*path, key), is_shared, value)
                     for key, each in contents.items()
-                    if type(each) not in SCALARS and key != CLASS
+                    if type(each) not in SCALARS and key is not CLASS
                 ]
 
     def outcome(self, result: Tree, *, keeps_identity: bool = True) -> Tree:
@@ -168,10 +169,13 @@ class ArgumentsCopy:
         """Each change, with the values that it assigns and the values that those replace."""
         found = []
         for each in self._holders.values():
-            if type(each.value) is not tuple and _can_change(each.value, self._read):
-                now = self._read(each.value) or {}
-                if (change := _difference(each, now)) is not None:
-                    found.append((each, now, change))
+            now = None if type(each.value) is tuple else self._read.stored(each.value)
+            if now is None or _hold_the_same(each.contents, now):
+                continue
+            if (change := _difference(each, now)) is not None:
+                found.append((each, now, change))
+        if not found:
+            return [], [], []
         # A change to a shared object has reached the caller already. But if the function has left
         # arrays of its own there, all such changes are undone, to be made again with the host's.
         left = [now[key] for each, now, x in found if each.is_shared for key in x.assigned]
@@ -269,6 +273,8 @@ class _Reader:
         self.stored = objects.Reach(()).contents
 
     def __call__(self, value: object) -> Contents | None:
+        if type(value) is dict:
+            return value.copy()
         if isinstance(value, nodes.CODE) and not nodes.is_node(value):
             return None
         if (contents := self.stored(value)) is not None or not nodes.is_node(value):
@@ -277,8 +283,8 @@ class _Reader:
         return dict(zip(parts.steps, parts.children, strict=True))
 
 
-def _can_change(value: object, read: _Reader) -> bool:
-    return type(value) in (dict, list) or read.stored(value) is not None
+def _hold_the_same(old: Contents, now: Contents) -> bool:
+    return all(map(operator.is_, old.values(), now.values())) and list(old) == list(now)
 
 
 def _difference(watched: _HolderCopy, now: Contents) -> _Edit | None:

@@ -13,19 +13,26 @@ import numpy as np
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._arrays.structures import Structure
 from gradbridge.adapters._contract import registry
+from gradbridge.adapters._contract.classes import is_lasting
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.models import Attribute, NodeParts
 from gradbridge.adapters._contract.sparse import SparseArray, SparseKind, SparseLayout, SparseParts
 from gradbridge.adapters._contract.types import Array, Shape, Tree, TreeLeaf
 
 ON_TAPE: list[SparseKind] = []  # the kind whose values are Tensors, which a layer above adds
+_NEVER_SPARSE: set[type] = set()
 FIRST_INDICES = Attribute("indices[0]")
 
 
 def kind_of(value: object) -> SparseKind | None:
     """The kind that a sparse array belongs to, or None for any other object."""
+    if (cls := type(value)) in _NEVER_SPARSE:
+        return None
     kinds = [*ON_TAPE, *(adapter.sparse for adapter in registry.in_use())]
-    return next((kind for kind in kinds if kind is not None and kind.owns(value)), None)
+    found = next((kind for kind in kinds if kind is not None and kind.owns(value)), None)
+    if found is None and is_lasting(cls) and registry.adapter_of(value) is None:
+        _NEVER_SPARSE.add(cls)
+    return found
 
 
 def opened(array: SparseArray, kind: SparseKind) -> NodeParts:

@@ -239,7 +239,9 @@ class _Flattening:
         if cls not in _ALWAYS_OPENED and not nodes.is_namedtuple(node):
             is_container = issubclass(cls, nodes.CONTAINERS) or cls in nodes.ADOPTED
             wanted = is_array if is_container else self._wanted
-            if wanted is None or not nodes.is_node(node) or nodes.find(node, wanted) is None:
+            if wanted is None or nodes.find(node, wanted) is None:
+                return None
+            if sparse.kind_of(node) is not None and not nodes.is_node(node):
                 return None
         parts = nodes.take_apart(node)
         rebuilder = parts.rebuilder

@@ -184,25 +184,20 @@ class JaxAdapter(AutogradAdapter):
         return "a dtype that JAX packs into less than a byte" if packed else None
 
     def from_host(self, host: np.ndarray, device: str) -> jax.Array:
-        return self._put(host, self._place(device, host.shape), device)
+        place = self._place(device, host.shape)
+        with jax.ensure_compile_time_eval():  # a real array, even while a function is being traced
+            array = jax.device_put(host, place if _commits(place) else None, may_alias=True)
+        return array if host_memory.is_host(device) else array.block_until_ready()
 
     def from_host_all(self, hosts: Sequence[np.ndarray], device: str) -> list[jax.Array]:
-        return self._put(list(hosts), self._device(device), device)
-
-    def _put(self, host: np.ndarray | list[np.ndarray], place: NativeDevice, device: str) -> Any:
-        # An array that is committed to one device could not meet a sharded one. On the default
-        # device it need not be, as one from `jnp.array` is not.
-        default = jax.config.jax_default_device or jax.local_devices()[0]
-        floats = place is default and nesting.current() is None
-        with jax.ensure_compile_time_eval():  # a real array, even while a function is being traced
-            array = jax.device_put(host, None if floats else place, may_alias=True)
-        return array if host_memory.is_host(device) else jax.block_until_ready(array)
-
-    def packed(self, arrays: Sequence[jax.Array]) -> jax.Array:
-        return packs.joined(arrays)
-
-    def unpacked(self, flat: jax.Array, shapes: Sequence[Shape]) -> list[jax.Array]:
-        return packs.split(flat, tuple(shapes))
+        if _under_mesh() or device not in self._devices:
+            return super().from_host_all(hosts, device)
+        # This is the last step of `jax.device_put`, whose other steps cost three times as much.
+        place, types = self._device(device), functools.cache(jax.core.ShapedArray)
+        whole, commits = make_single_device_sharding(place), _commits(place)
+        put = private.put_on
+        arrays = [put(types(x.shape, x.dtype), whole, [x], [place], commits) for x in hosts]
+        return arrays if host_memory.is_host(device) else jax.block_until_ready(arrays)
 
     def from_dlpack(self, array: jax.Array) -> jax.Array:
         if nesting.current() is not None:
@@ -317,6 +312,15 @@ class JaxAdapter(AutogradAdapter):
         if device != self.device_of(array):
             array = jax.device_put(array, self._place(device, array.shape))
         return array
+
+
+def _commits(place: NativeDevice) -> bool:
+    """Whether an array that arrives here is committed to it, and so cannot meet a sharded one.
+
+    On the default device it need not be, as one from `jnp.array` is not.
+    """
+    default = jax.config.jax_default_device or jax.local_devices()[0]
+    return place is not default or nesting.current() is not None
 
 
 def _first(device: str) -> str:

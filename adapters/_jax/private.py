@@ -16,6 +16,7 @@ from gradbridge.adapters._contract.types import Array, Function, NativeDevice, N
 
 _BLOCKS = "gb.amp.autocast, gb.checkpointing and gb.trace"
 _FEATURES = {
+    "moving a tree into JAX": {"put_on": "jax._src.interpreters.pxla.batched_device_put"},
     _BLOCKS: {
         "Trace": "jax.core.Trace",
         "_eval_trace": "jax._src.core.eval_trace",

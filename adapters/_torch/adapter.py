@@ -109,6 +109,8 @@ class TorchAdapter(AutogradAdapter):
         return "a forward-mode dual tensor" if private.has_tangent(array) else None
 
     def values(self, array: torch.Tensor) -> torch.Tensor:
+        if type(array) is not torch.Tensor:
+            array = private.waited_for(array)
         if problem := _without_dense_values(array):
             raise BridgeTypeError(problem)
         if private.is_zero_tensor(array):  # a gradient with a null pointer, such as sgn's

@@ -169,6 +169,13 @@ def is_tracing() -> bool:
     return _own._jit_tracing() or _own._mode_at(_own._PROXY) is not None
 
 
+def waited_for(tensor: torch.Tensor) -> torch.Tensor:
+    """The result of a collective that may still be running, as a DTensor's `to_local()` can be."""
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    is_pending = isinstance(tensor, getattr(collectives, "AsyncCollectiveTensor", ()))
+    return tensor.trigger_wait() if is_pending else tensor  # type: ignore[attr-defined]
+
+
 def base(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if (found := _own._base(tensor)) is None else found

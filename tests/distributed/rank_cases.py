@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import gradbridge as gb
@@ -181,6 +182,21 @@ def overflow(where):
     return outcomes
 
 
+def dtensor():
+    """The refusal of a DTensor, and its gradient by each remedy."""
+    whole = torch.arange(4.0)
+    x = distribute_tensor(whole, init_device_mesh("cpu", (2,)), [Shard(0)]).requires_grad_()
+    square, messages = gb.wrap(jnp.square, "jax"), []
+    for call in square, lambda x: gb.convert(x.detach(), "jax"), gb.wrap(np.square, "numpy"):
+        try:
+            call(x)
+        except gb.BridgeError as error:
+            messages.append(str(error))
+    waited = x.redistribute(placements=[Replicate()], async_op=True).to_local()
+    losses = (square(each).sum() for each in (x.to_local(), x.full_tensor(), waited))
+    return messages, [torch.autograd.grad(each, x)[0].full_tensor().tolist() for each in losses]
+
+
 def in_groups():
     alone = mine(dist.new_group([0]), dist.new_group([1]))
     weights = leaf(mine([1.0], [np.inf]))
@@ -224,7 +240,7 @@ CASES = {
     **{("overflow", where): functools.partial(overflow, where) for where in ("tape", "shard")},
     **{
         case.__name__: case
-        for case in (averaged, averaged_in_small_buckets, in_groups, refusals, example)
+        for case in (averaged, averaged_in_small_buckets, in_groups, refusals, example, dtensor)
     },
 }
 

@@ -122,6 +122,12 @@ def test_the_example_learns_and_its_ranks_stay_alike(on_both):
     np.testing.assert_equal(weights, others)
 
 
+def test_a_dtensor_is_refused_with_remedies_that_work(on_both):
+    for messages, gradients in on_both("dtensor"):
+        assert len(messages) == 3 and all("full_tensor()" in each for each in messages)
+        assert gradients == [[0, 2, 4, 6]] * 3
+
+
 def test_averaging_needs_ranks_and_leaves_torchs_parameters_to_torch():
     with pytest.raises(gb.BridgeError, match="init_process_group"):
         gb.average_gradients(gb.tensor(1.0, requires_grad=True))

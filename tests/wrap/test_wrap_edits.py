@@ -153,13 +153,35 @@ def test_a_shared_attribute_is_changed_once_however_often_the_function_runs():
     assert torch.autograd.grad(slope, x)[0] == 2 and state.history == [2]
 
 
-def test_mlx_as_the_guest():
+def test_mlx_as_host_and_guest():
     import mlx.core as mx
 
+    def loss(x):
+        wrapped("torch", assign_a_field)({"body": (state := State(mx.ones(2)))}, x)
+        return state.position.sum()
+
+    close(np.array(mx.grad(loss)(mx.array(X.tolist()))), np.cos(X))
     state, x = State(torch.ones(2)), torch.tensor(X, dtype=torch.float32, requires_grad=True)
     gb.wrap(functools.partial(assign_a_field, mx), "mlx")({"body": state}, x)
     state.position.sum().backward()
     close(x.grad, np.cos(X))
+
+
+@pytest.mark.tensorflow
+def test_tensorflow_as_host_and_guest():
+    import tensorflow as tf
+
+    def slopes(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            wrapped("torch", assign_a_field)({"body": (state := State(tf.ones(2)))}, x)
+        return tape.gradient(state.position, x)
+
+    for run in slopes, tf.function(slopes):
+        close(run(tf.constant(X, tf.float32)).numpy(), np.cos(X))
+    state, x = State(torch.ones(2)), torch.tensor(X, dtype=torch.float32, requires_grad=True)
+    gb.wrap(functools.partial(assign_a_field, tf), "tensorflow")({"body": state}, x)
+    close(torch.autograd.grad(state.position.sum(), x)[0], np.cos(X))
 
 
 @pytest.mark.parametrize("guest", ["torch", "numpy", "jax"])
