@@ -80,6 +80,17 @@ def is_node(value: object) -> bool:
     return _is_record(value) or _contents(value) is not None
 
 
+def is_hollow(value: object) -> bool:
+    """Whether this is a registered pytree that can change, and that has no leaves at all.
+
+    Its library would rebuild it, and may rely on that: the state of an NNX module notes the level
+    of tracing at which it was built, and allows changes only there.
+    """
+    if _is_record(value) and value.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        return False
+    return (parts := _registered(value)) is not None and all(map(is_hollow, parts.children))
+
+
 def is_namedtuple(value: object) -> bool:
     return issubclass(type(value), tuple) and hasattr(type(value), "_fields")
 

@@ -82,8 +82,11 @@ def _beside(indices: Array, values: Array) -> Array:
     """Indices of another library, or in a Tensor, where these values are."""
     owner = registry.owner_of(values)
     device = None if owner.traced(values) else owner.device_of(values)
-    raw = indices.data if registry.adapter_of(indices) is None else indices
-    return Move(raw, owner, device, quiet=True).array
+    return Move(_raw(indices), owner, device, quiet=True).array
+
+
+def _raw(indices: Array) -> Array:
+    return indices.data if registry.adapter_of(indices) is None else indices
 
 
 def sharing(node: Structure, children: Sequence[Tree]) -> Tree:
@@ -111,8 +114,7 @@ def with_patterns(
     found = list(derivatives)
     for _, _, indices in places(structure):
         for i in indices:
-            raw = leaves[i].data if registry.adapter_of(leaves[i]) is None else leaves[i]
-            owner = registry.owner_of(raw)
+            owner = registry.owner_of(raw := _raw(leaves[i]))
             found[i] = raw if owner.immutable else owner.clone(raw)
     return found
 
@@ -131,8 +133,7 @@ def without_patterns(
 
 
 def _read(indices: Array) -> np.ndarray:
-    raw = indices.data if registry.adapter_of(indices) is None else indices
-    return Move(raw, registry.NUMPY, quiet=True).array
+    return Move(_raw(indices), registry.NUMPY, quiet=True).array
 
 
 def stand_in_pattern(layout: SparseLayout, shapes: Sequence[Shape]) -> list[np.ndarray]:

@@ -1,6 +1,7 @@
 """Trees: an array, or any nesting of containers, dataclasses and registered pytrees.
 
-Python's own containers are always opened. Any other node is opened only if it holds an array.
+Python's own containers are always opened. Any other node is opened only if it holds an array, or is
+a registered one without leaves.
 """
 
 import collections
@@ -239,7 +240,7 @@ class _Flattening:
         if cls not in _ALWAYS_OPENED and not nodes.is_namedtuple(node):
             is_container = issubclass(cls, nodes.CONTAINERS) or cls in nodes.ADOPTED
             wanted = is_array if is_container else self._wanted
-            if wanted is None or nodes.find(node, wanted) is None:
+            if wanted is None or (nodes.find(node, wanted) is None and not nodes.is_hollow(node)):
                 return None
             if sparse.kind_of(node) is not None and not nodes.is_node(node):
                 return None

@@ -46,12 +46,14 @@ class TorchSparse(SparseKind):
             )
         batch = array.ndim - array.sparse_dim() - dense
         layout = SparseLayout(format, tuple(array.shape), batch, dense, None, True, True)
-        if format == "csc":
-            return SparseParts(layout, array.values(), [array.ccol_indices(), array.row_indices()])
         if format != "coo":
-            return SparseParts(layout, array.values(), [array.crow_indices(), array.col_indices()])
+            by_column = format == "csc"
+            starts = array.ccol_indices() if by_column else array.crow_indices()
+            minor = array.row_indices() if by_column else array.col_indices()
+            values = _Values.apply(array, layout, starts, minor) if _records(array) else array.values()
+            return SparseParts(layout, values, [starts, minor])
         layout = layout._replace(index_axis=0)
-        if array.is_coalesced() or (array.requires_grad and torch.is_grad_enabled()):
+        if array.is_coalesced() or _records(array):
             array = array.coalesce()  # a new tensor, and the only way to its values' gradient
             return SparseParts(layout, array.values(), [array.indices()])
         values, indices = private.sparse_values(array), private.sparse_indices(array)
@@ -67,9 +69,13 @@ class TorchSparse(SparseKind):
         elif {each.dtype for each in indices} not in ({torch.int32}, {torch.int64}):
             indices = [each.long() for each in indices]
         indices = [each.contiguous() for each in indices]
-        if values.requires_grad and torch.is_grad_enabled():
+        if _records(values):
             return _Sparse.apply(values, layout, *indices)
         return _assembled(layout, values, indices)
+
+
+def _records(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def _refuse_traced(tensor: torch.Tensor) -> None:
@@ -170,6 +176,21 @@ class _Sparse(torch.autograd.Function):
         indices = ctx.saved_tensors
         own = SparseParts(ctx.layout, indices[0].new_empty(()).expand(ctx.stored), indices)
         return _sampled(grad, own).reshape(ctx.stored), None, *[None] * len(indices)
+
+
+class _Values(torch.autograd.Function):
+    """A compressed tensor's values. The gradient of torch's `values()` has no gradient itself."""
+
+    @staticmethod
+    def forward(
+        ctx: Context, array: torch.Tensor, layout: SparseLayout, *indices: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.layout, ctx.indices = layout, [each.detach() for each in indices]
+        return array.detach().values().detach()
+
+    @staticmethod
+    def backward(ctx: Context, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return _Sparse.apply(grad, ctx.layout, *ctx.indices), None, None, None
 
 
 def _sampled(grad: torch.Tensor, own: SparseParts) -> torch.Tensor:

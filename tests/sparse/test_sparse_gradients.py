@@ -1,5 +1,7 @@
 """The stored values of a sparse array get their gradient, in the array's own pattern."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -125,6 +127,22 @@ def test_a_scipy_guest_solves_with_a_matrix_from_torch_to_second_order():
     close(torch.autograd.grad(total, values)[0], [-1 / 24, -1 / 12, -1 / 12])
     inverse = gb.wrap(lambda a: torch.linalg.inv(a.to_dense()), "torch")
     gb.check_grads(inverse, [scipy.sparse.csr_array(DENSE + np.eye(4))], order=2)
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.csr_array, scipy.sparse.coo_array])
+def test_second_order_and_forward_mode_through_a_sparse_result(kind):
+    matrix, same = kind(DENSE.astype(float)), gb.wrap(lambda a: a.clone(), "torch")
+    gb.check_grads(lambda a: same(a).multiply(a), [matrix], order=2)
+    close(dense(gb.jvp(same, [matrix], [2 * matrix])[1]), 2 * DENSE)
+
+
+def test_a_write_to_the_values_before_backward_is_not_missed():
+    matrix = KINDS["torch csr"](DENSE).requires_grad_()
+    loss = gb.wrap(lambda a: a.multiply(a).sum(), "numpy")(matrix)
+    with torch.no_grad():
+        matrix.mul_(2)
+    with contextlib.suppress(gb.BridgeError):
+        close(dense(torch.autograd.grad(loss, matrix)[0]), 2 * DENSE)
 
 
 def test_nothing_is_made_dense():

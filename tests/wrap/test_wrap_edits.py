@@ -246,6 +246,21 @@ def test_an_nnx_model_trains_from_torch(converted):
     close(mean.get_value(), plain.layers[0].mean[...])
 
 
+def test_an_nnx_module_counts_and_sows():
+    class Counting(nnx.Module):
+        calls = 0
+
+        def __call__(self, x):
+            self.calls += 1
+            self.sow(nnx.Intermediate, "seen", x * self.calls)
+
+    model, x = Counting(), torch.ones(1, requires_grad=True)
+    for _ in range(2):
+        gb.wrap(lambda model, x: model(x), "jax")(model, x)
+    sum(model.seen.get_value()).backward()
+    assert (model.calls, x.grad) == (2, 3) and len(jax.tree.leaves(model)) == 2
+
+
 @pytest.mark.filterwarnings("ignore:scatter inputs")  # Flax's, for statistics in half precision
 def test_an_nnx_model_in_half_precision_and_under_jit():
     model, x = noisy_norm(), jnp.arange(8.0)[:, None]
