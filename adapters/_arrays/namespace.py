@@ -71,11 +71,11 @@ class NumPyNamespace:
                 dtype = adapter.dtype_name(value)
                 return value if dtype is None else NUMPY.native_dtype(dtype)
 
-            args, kwargs = trees.map_leaves(entering, (args, kwargs), None, None)
+            args, kwargs = trees.map_leaves(entering, (args, kwargs), refused=None)
             with np.errstate(all="ignore"):  # only NumPy warns of inf and NaN
                 result = function(*args, **kwargs)
             leaving = functools.partial(self._leaving, device=devices[0] if devices else None)
-            return trees.map_leaves(leaving, result, None, None)
+            return trees.map_leaves(leaving, result, refused=None)
 
         return call
 

@@ -56,9 +56,9 @@ def is_sparse(value: object) -> bool:
 
 def flatten(
     tree: Tree,
-    wanted: ArrayTest | None = is_array,
-    refused: ArrayTest | None = is_tracked,
     *,
+    refused: ArrayTest | None = is_tracked,
+    opens_objects: bool = True,
     is_leaf: LeafTest | None = None,
     ties: bool = True,
     opens_sparse: bool = False,
@@ -68,8 +68,8 @@ def flatten(
 
     Args:
         tree: Any object.
-        wanted: An object other than a dict, list or tuple is a leaf unless it holds such an array.
         refused: A leaf that visibly holds such an array raises.
+        opens_objects: If false, only dicts, lists, tuples and their subclasses are opened.
         is_leaf: A node for which this is true stays unopened.
         ties: If false, a node that occurs twice is opened twice, and is rebuilt as two.
         opens_sparse: A sparse array is a node, whose leaves are its values and its indices.
@@ -77,7 +77,7 @@ def flatten(
     """
     if type(tree) in ATOMS and not (opens_sparse and is_sparse(tree)):
         return [tree], LEAF
-    walk = _Flattening(wanted, is_leaf, ties, opens_sparse, opened)
+    walk = _Flattening(opens_objects, is_leaf, ties, opens_sparse, opened)
     try:
         structure = walk.visit(tree)
     except RecursionError:
@@ -105,13 +105,12 @@ def flatten_each(trees: Sequence[Tree]) -> Flattened:
 def map_leaves(
     function: Callable[[TreeLeaf], TreeLeaf],
     tree: Tree,
-    wanted: ArrayTest | None = is_array,
-    refused: ArrayTest | None = is_tracked,
     *,
+    refused: ArrayTest | None = is_tracked,
     is_leaf: LeafTest | None = None,
 ) -> Tree:
     """The same tree over `function`'s results. An error says which leaf it is about."""
-    leaves, structure = flatten(tree, wanted, refused, is_leaf=is_leaf)
+    leaves, structure = flatten(tree, refused=refused, is_leaf=is_leaf)
     if structure is LEAF:
         return function(leaves[0])
     return structure.unflatten(mapped(function, leaves, structure))
@@ -185,14 +184,14 @@ class _Flattening:
 
     def __init__(
         self,
-        wanted: ArrayTest | None,
+        opens_objects: bool,
         is_leaf: LeafTest | None,
         ties: bool,
         opens_sparse: bool,
         opened: list[tuple[Tree, NodeParts]] | None,
     ) -> None:
-        self._wanted, self._is_leaf, self._ties, self._opened = wanted, is_leaf, ties, opened
-        self._opens_sparse = opens_sparse
+        self._is_leaf, self._ties, self._opened = is_leaf, ties, opened
+        self._opens_objects, self._opens_sparse = opens_objects, opens_sparse
         self.leaves: list[TreeLeaf] = []
         self.unopened: list[int] = []  # the leaves that are objects, and could hide an array
         # By id, each node that can be tied with its number in the order of finishing. The node is
@@ -239,8 +238,9 @@ class _Flattening:
             return None
         if cls not in _ALWAYS_OPENED and not nodes.is_namedtuple(node):
             is_container = issubclass(cls, nodes.CONTAINERS) or cls in nodes.ADOPTED
-            wanted = is_array if is_container else self._wanted
-            if wanted is None or (nodes.find(node, wanted) is None and not nodes.is_hollow(node)):
+            if not (is_container or self._opens_objects):
+                return None
+            if nodes.find(node, is_array) is None and not nodes.is_hollow(node):
                 return None
             if sparse.kind_of(node) is not None and not nodes.is_node(node):
                 return None

@@ -22,7 +22,7 @@ from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueErr
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.streams import Pool
 from gradbridge.adapters._contract.types import Array, Namespace, NativeDevice, NativeDType, Shape
-from gradbridge.adapters._jax import nesting, packs, pool, private
+from gradbridge.adapters._jax import nesting, pool, private
 from gradbridge.adapters._jax.pytrees import JaxPytrees
 from gradbridge.adapters._jax.shardings import ShardedDevice
 from gradbridge.adapters._jax.sparse import JaxSparse

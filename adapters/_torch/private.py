@@ -173,7 +173,7 @@ def waited_for(tensor: torch.Tensor) -> torch.Tensor:
     """The result of a collective that may still be running, as a DTensor's `to_local()` can be."""
     collectives = sys.modules.get("torch.distributed._functional_collectives")
     is_pending = isinstance(tensor, getattr(collectives, "AsyncCollectiveTensor", ()))
-    return tensor.trigger_wait() if is_pending else tensor  # type: ignore[attr-defined]
+    return tensor.trigger_wait() if is_pending else tensor
 
 
 def base(tensor: torch.Tensor) -> torch.Tensor:

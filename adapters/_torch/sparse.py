@@ -50,7 +50,9 @@ class TorchSparse(SparseKind):
             by_column = format == "csc"
             starts = array.ccol_indices() if by_column else array.crow_indices()
             minor = array.row_indices() if by_column else array.col_indices()
-            values = _Values.apply(array, layout, starts, minor) if _records(array) else array.values()
+            values = (
+                _Values.apply(array, layout, starts, minor) if _records(array) else array.values()
+            )
             return SparseParts(layout, values, [starts, minor])
         layout = layout._replace(index_axis=0)
         if array.is_coalesced() or _records(array):

@@ -24,7 +24,7 @@ def trained(tree: Tree, caller: str) -> list[Any]:
 
 
 def _visit(tree: Tree, caller: str) -> Iterator[Any]:
-    for item in trees.flatten(tree, None, None)[0]:
+    for item in trees.flatten(tree, refused=None, opens_objects=False)[0]:
         if type(item) is Tensor:
             if type(item._node) is Leaf:
                 yield item._node

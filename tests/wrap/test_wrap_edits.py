@@ -246,13 +246,13 @@ def test_an_nnx_model_trains_from_torch(converted):
     close(mean.get_value(), plain.layers[0].mean[...])
 
 
-def test_an_nnx_module_counts_and_sows():
+def test_an_nnx_module_counts_and_adds_a_variable():
     class Counting(nnx.Module):
         calls = 0
 
         def __call__(self, x):
             self.calls += 1
-            self.sow(nnx.Intermediate, "seen", x * self.calls)
+            self.seen = nnx.Variable((*getattr(self, "seen", ()), x * self.calls))
 
     model, x = Counting(), torch.ones(1, requires_grad=True)
     for _ in range(2):
