@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
-from gradbridge.adapters._calls import closures, guests, saved_values
+from gradbridge.adapters._calls import closures, guests
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.eager import EagerCall
 from gradbridge.adapters._calls.guests import Guest
@@ -184,26 +184,11 @@ class TapeHost(Host):
         return with_replaced(results, moving, attached)
 
 
-class _TensorEdits:
-    """A write gives a Tensor new memory, and a copy of the Tensor keeps the old."""
-
-    def edit_mark(self, tensor: Tensor, *, thorough: bool) -> Hashable:
-        return id(tensor._stable() if tensor._alias else tensor._data)
-
-    def backup(self, tensor: Tensor, *, thorough: bool) -> Tensor:
-        return tensor._snapshot()
-
-    def overwrite(self, tensor: Tensor, backup: Tensor) -> None:
-        with _modes.changed(grad=False):
-            tensor[...] = backup
-
-
 def _with_grad_mode() -> AbstractContextManager[Any]:
     """A guest may call a wrapped function or a bridge, which `gb.no_grad` would cut off."""
     return NOTHING if _modes.MODES.get().grad else _modes.changed(grad=True, no_grad_depth=None)
 
 
-saved_values.EDITABLE[Tensor] = _TensorEdits()
 guests.RESETS.append(_with_grad_mode)
 
 

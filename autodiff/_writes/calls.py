@@ -1,13 +1,15 @@
 """Calling a user's function on Tensors of its own, so that its writes leave the caller's alone."""
 
 import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
+from gradbridge.adapters._calls import saved_values
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import TreeLeaf
+from gradbridge.autodiff import _modes
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._writes.overlap import Siblings
 from gradbridge.autodiff._writes.scope import CURRENT, WriteScope, current_scope
@@ -70,3 +72,20 @@ def as_value(leaf: TreeLeaf) -> TreeLeaf:
 def is_inside() -> bool:
     """Whether the calling code runs in a function that we called."""
     return current_scope() is not None
+
+
+class _TensorEdits:
+    """Lets a snapshot of a function's state notice and undo a write to a Tensor."""
+
+    def edit_mark(self, tensor: Tensor, *, thorough: bool) -> Hashable:
+        return id(tensor._stable() if tensor._alias else tensor._data)  # each write replaces this
+
+    def backup(self, tensor: Tensor, *, thorough: bool) -> Tensor:
+        return tensor._snapshot()
+
+    def overwrite(self, tensor: Tensor, backup: Tensor) -> None:
+        with _modes.changed(grad=False):
+            tensor[...] = backup
+
+
+saved_values.EDITABLE[Tensor] = _TensorEdits()

@@ -1,5 +1,9 @@
 """`gb.checkpoint`, against the same program in torch."""
 
+import itertools
+import queue
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -107,25 +111,71 @@ def draws(w):
     return gb.checkpoint(lambda w: w * np.random.default_rng().normal())(w)
 
 
-def reads_a_loop_variable(w):
+def reads_a_loop_variable(w, checkpoint=gb.checkpoint):
     for factor in (2, 3):
-        w = gb.checkpoint(lambda w: w * factor)(w)  # noqa: B023
+        w = checkpoint(lambda w: w * factor)(w)  # noqa: B023
     return w
 
 
-def reads_another_tensor_of_the_same_value(w):
+def reads_another_tensor_of_the_same_value(w, checkpoint=gb.checkpoint):
     other = 1 * w
-    out = gb.checkpoint(lambda: other * other)()
+    out = checkpoint(lambda: other * other)()
     other = w * w
     return out
 
 
-@pytest.mark.parametrize(
-    "f", [draws, reads_a_loop_variable, reads_another_tensor_of_the_same_value]
-)
-def test_a_function_that_does_something_else_the_second_time(f):
+def test_a_function_that_does_something_else_the_second_time():
     with pytest.raises(gb.BridgeError, match="runs again for its gradient"):
-        gb.grad(f)(1.0)
+        gb.grad(draws)(1.0)
+
+
+def reads_an_attribute_of_an_argument(w, checkpoint=gb.checkpoint):
+    class Settings:
+        factor = 2
+
+    settings = Settings()
+    out = checkpoint(lambda w, settings: w * settings.factor)(w, settings)
+    settings.factor = 5
+    return out
+
+
+def reads_arrays_that_are_written_later(w, checkpoint=gb.checkpoint):
+    plain, tracked = np.array([2.0]), (w + 1) * np.ones(1)
+    out = checkpoint(lambda w: w * plain * tracked)(w)
+    plain *= 3
+    tracked *= 3
+    return out.sum()
+
+
+def counts_and_draws(w, checkpoint=gb.checkpoint):
+    calls, rng = [], np.random.default_rng(0)
+
+    def step(w):
+        calls.append(None)
+        return w * len(calls) * rng.normal() * np.random.normal() * random.random()
+
+    np.random.seed(0)
+    random.seed(0)
+    return checkpoint(lambda w: checkpoint(step)(checkpoint(step)(w)))(w)
+
+
+@pytest.mark.parametrize("follow", [lambda f: f, gb.differentiable])
+@pytest.mark.parametrize("w", [0.0, 1.0])  # at 0 the outputs do not show what has changed
+@pytest.mark.parametrize(
+    "f",
+    [
+        reads_a_loop_variable,
+        reads_another_tensor_of_the_same_value,
+        reads_an_attribute_of_an_argument,
+        reads_arrays_that_are_written_later,
+        counts_and_draws,
+    ],
+)
+def test_the_second_run_sees_the_state_of_the_first(f, w, follow):
+    expected = gb.grad(f)(w, lambda step: step), np.random.random(), random.random()
+    assert gb.grad(follow(f))(w) == pytest.approx(expected[0], rel=1e-12)
+    if f is counts_and_draws:
+        assert (np.random.random(), random.random()) == expected[1:]
 
 
 def test_a_path_through_torch_inside_is_refused():
@@ -145,21 +195,21 @@ def test_a_function_that_only_writes_its_argument_is_refused():
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("cells", [7, 1000])
 def test_a_kernel_may_add_in_no_fixed_order(cells, nested):
-    rng = np.random.default_rng(0)
-    places, x = np.arange(50_000) % cells, rng.random(50_000, "float32")
-    results, scale = [], np.ones(1, "float32")
+    places, x = np.arange(50_000) % cells, np.random.default_rng(0).random(50_000, "float32")
+    orders = map(np.random.default_rng(1).permutation, itertools.repeat(len(x)))
+    results = queue.SimpleQueue()
+    unseen = itertools.chain([1, 1], [1] * nested, [1.01] * 2)  # no snapshot can rewind this
 
     def deposit(values):
-        order, total = rng.permutation(len(values)), np.zeros(cells, "float32")
+        order, total = next(orders), np.zeros(cells, "float32")
         np.add.at(total, places[order], values[order])
-        results.append(total)
+        results.put(total)
         return total
 
     scatter = gb.primitive(deposit, lambda grad, out, values: grad[places])
-    step = gb.checkpoint(lambda x: scatter(x * x) * scale)
+    step = gb.checkpoint(lambda x: scatter(x * x) * next(unseen))
     _, pull = gb.vjp(gb.checkpoint(step) if nested else step, x)
     np.testing.assert_array_equal(pull(np.ones(cells, "float32"))[0], 2 * x)
-    assert (results[0] != results[1]).any()
-    scale *= 1.01
+    assert (results.get_nowait() != results.get_nowait()).any()
     with pytest.raises(gb.BridgeError, match="gave other values"):
         pull(np.ones(cells, "float32"))
