@@ -9,8 +9,9 @@ from scipy import integrate
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.autodiff._scipy.callbacks import InputWatch
+from gradbridge.autodiff._scipy.hidden_jumps import refuse_hidden_jump
 from gradbridge.autodiff._scipy.search import Sample, Search
-from gradbridge.autodiff._scipy.switches import Jump, jumps_between, refuse_singular_jump
+from gradbridge.autodiff._scipy.switches import Jump, jumps_between
 from gradbridge.autodiff._scipy.values import Argument, SciPyObject
 
 Rate = Callable[[float, np.ndarray], np.ndarray]
@@ -104,10 +105,10 @@ class Path:
             if may_drop and jump is not None and abs(jump - first.t) > _EARLY * solver.step_size:
                 return first, jump
             for near, far in changes:
-                refuse_singular_jump(self._search, self._rate, first, near, state_at)
+                refuse_hidden_jump(self._search, self._rate, first, near, state_at)
                 self._add_border(near, far)
                 first = far
-            refuse_singular_jump(self._search, self._rate, first, last, state_at)
+            refuse_hidden_jump(self._search, self._rate, first, last, state_at)
             self._times.append(last.t)
             self._interpolants.append(state_at)
             if jump is not None:

@@ -19,9 +19,6 @@ from gradbridge.autodiff._scipy.callbacks import InputWatch, Linearised
 from gradbridge.autodiff._scipy.search import Sample, Search
 from gradbridge.autodiff._tensor import Operand
 
-_SMALLEST = 1e-3  # a singular jump that is looked for, over the size of the rate
-_HALVINGS = 36
-
 
 class Jump(NamedTuple):
     """A jump of the rate, at a time that moves."""
@@ -79,47 +76,6 @@ def jumps_between(search: Search, watch: InputWatch, near: Sample, far: Sample) 
         with contextlib.suppress(BridgeError):
             return _Change(search, watch, near, far).jumps()
     return []  # a kink
-
-
-def refuse_singular_jump(
-    search: Search, rate: Function, start: Sample, end: Sample, state_at: Function
-) -> None:
-    """Raise if the rate jumps between two samples with no decision, as `v / sqrt(v * v)` does.
-
-    The tape cannot see that, so this looks at the values. It can only miss an error.
-    """
-    (low, below), (high, above) = (start.t, start.rate), (end.t, end.rate)
-    size = np.maximum(np.abs(below), np.abs(above)) + np.abs(start.y) / search.span
-    size = size + (1e-6 * size.max(initial=0) or 1)  # or a rate that is only rounding would jump
-    gap = np.max(np.abs(above - below) / size, initial=0)
-    for _ in range(_HALVINGS):  # over half of the way, a smooth rate changes half as much
-        if not gap > _SMALLEST:
-            return
-        middle = (low + high) / 2
-        with np.errstate(all="ignore"):
-            between = rate(middle, state_at(middle))
-        if np.isnan(between).any():  # the singularity itself, or an interpolant out of the domain
-            if abs(high - low) > 1e-9 * search.span:
-                return
-            break
-        first, second = (np.max(np.abs(between - each) / size) for each in (below, above))
-        if max(first, second) < 0.6 * gap:
-            return
-        if first > second:
-            high, above, gap = middle, between, first
-        else:
-            low, below, gap = middle, between, second
-    try:  # a schedule of constants shows its decisions only to a tracked time
-        near, far = (search.sample(t, state_at(t), tracked_time=True) for t in (low, high))
-        explained = not near.branches.agrees_with(far.branches)
-    except Exception:  # it has no rule for one, so it must be the time alone that drives the jump
-        explained = np.max(np.abs(rate(high, state_at(low)) - above) / size) < gap / 2
-    if not explained:
-        raise BridgeRuntimeError(
-            f"The callback of {search.name} jumps at t={low:.3g} with no comparison to show why, "
-            "as where it divides by a value that passes 0. The gradient would miss how that moves. "
-            "Write the jump with np.sign or <."
-        )
 
 
 class _Switch(NamedTuple):

@@ -326,12 +326,21 @@ def test_a_root_at_a_kink_is_no_jump():
     np.testing.assert_allclose(grad(root, 0.3), 1)
 
 
+def hidden(jump, time):
+    """A rate whose smooth change over a step is far larger than its jump."""
+    return lambda t, y: (np.cos(t) - y) * (1 + jump(t - 0.73 * time))
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [
         (lambda k: last_of(lambda t, y: [-k * np.sign(y[0])], rtol=1e-2, atol=1e-2), "chatters"),
         (lambda k: last_of(lambda t, y: [1.0 * np.isclose(t, k, atol=0.5)]), "np.isclose changes"),
         (lambda k: last_of(lambda t, y: [(t - k) / np.sqrt((t - k) ** 2)]), "no comparison"),
+        (lambda k: last_of(hidden(lambda v: 2e-2 * v / np.sqrt(v * v), k)), "no comparison"),
+        (lambda k: last_of(hidden(lambda v: 1e-3 * v / np.sqrt(v * v), k)), "no comparison"),
+        (lambda k: last_of(hidden(lambda v: 1e-3 * np.arctan(1 / v), k)), "no comparison"),
+        (lambda k: last_of(hidden(lambda v: 1e-3 * np.log(1j * v - 1).imag, k)), "no comparison"),
         (lambda k: optimize.brentq(lambda x: x - 1 + 1e-7 * np.sign(x - k), 0, 3), "jumps past"),
     ],
 )
