@@ -44,10 +44,10 @@ class CopiedArray:
     """An array that SciPy's object would share, and that its stand-in has copied."""
 
     def __init__(self, array: Tensor | np.ndarray) -> None:
-        self._array, self._values = array, np.array(plain(array))
+        self.array, self._values = array, np.array(plain(array))
 
     def refuse_if_written(self, kind: type) -> None:
-        if not np.array_equal(plain(self._array), self._values, equal_nan=True):
+        if not np.array_equal(plain(self.array), self._values, equal_nan=True):
             raise BridgeRuntimeError(
                 f"A {kind.__name__} made of tracked values was used after a write to the array "
                 "that it was built on. Build it again after the write."

@@ -9,9 +9,8 @@ from gradbridge.autodiff._scipy.mechanisms import labels_for
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
 from gradbridge.autodiff._scipy.sparse.operators import CLASSES
-from gradbridge.autodiff._scipy.sparse.storage import SHARING
 from gradbridge.autodiff._scipy.values import Argument, plain
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Operand
 
 
 def _typed(matrix: SparseTensor, dtype: DTypeLike) -> SparseTensor:
@@ -34,26 +33,22 @@ def _construct(
     if sparse.issparse(arg1):
         call.function(sparse.coo_array(arg1.shape), shape=shape)  # SciPy checks the shape
         matrix = SparseTensor.of(arg1)
-        matrix = matrix.copy() if copy else matrix.sharing(matrix.entries, matrix.format)
+        shared = matrix._viewing(matrix.sharing(matrix.entries, matrix.format))
+        matrix = matrix.copy() if copy else shared
     elif not isinstance(arg1, tuple):
         (labels,), elements = labels_for([arg1])
         matrix = SparseTensor.from_labels(call(arg1=labels, dtype=None), elements, pruned=True)
     else:
         (labels,), elements = labels_for(arg1[:1])
         # Triplets may repeat a place, and any other format would add up their labels.
-        layout = sparse.coo_array if len(arg1) == 2 and format != "dia" else call.function
+        is_triplets = len(arg1) == 2 and format != "dia"
+        layout = sparse.coo_array if is_triplets else call.function
         laid_out = layout((labels, *plain(arg1[1:])), shape=shape)
         matrix = SparseTensor.from_labels(laid_out, elements, pruned=format == "dia")
-        if (
-            not copy
-            and format in SHARING
-            and type(arg1[0]) is Tensor
-            and laid_out.nnz == len(labels)
-        ):
-            matrix.data = arg1[0]  # as in SciPy, the matrix sees later writes to it
+        if not copy and laid_out.format == format:
+            indices = arg1[1] if is_triplets else arg1[1:]
+            matrix.share_as(laid_out, labels, arg1[0], indices)
     matrix = matrix.asformat(format)
-    if format == "dia" and not copy and isinstance(arg1, tuple):
-        matrix.built_on(arg1[0])
     matrix._legacy = kind == "matrix"
     return _typed(matrix, dtype)
 
@@ -71,8 +66,10 @@ def _diags(
 @rule("sparse")
 def spdiags(call: SciPyCall, data: Operand, /, **_: Argument) -> SparseTensor:
     (labels,), elements = labels_for([data])
-    matrix = SparseTensor.from_labels(call(data=labels), elements, pruned=True)
-    return matrix.built_on(data) if matrix.format == "dia" else matrix
+    matrix = SparseTensor.from_labels(laid_out := call(data=labels), elements, pruned=True)
+    if matrix.format == "dia":
+        matrix.share_as(laid_out, labels, data, ())
+    return matrix
 
 
 @rule("sparse", "tril triu")

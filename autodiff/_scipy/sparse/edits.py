@@ -18,7 +18,7 @@ class Draft:
     def __init__(self, entries: Entries) -> None:
         entries = entries.summed()
         self.labels, self.dtype = sparse.lil_array(entries.labels()), entries.values.dtype
-        self.piles: list[Operand] = [np.zeros(1, self.dtype), entries.values]
+        self.piles: list[Operand] = [np.zeros(1, self.dtype), entries.values.copy()]
         self._starts = [0, 1, 1 + len(entries.values)]
 
     def labelled(self, new: Operand | Entries) -> Argument:

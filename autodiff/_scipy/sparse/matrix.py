@@ -49,14 +49,14 @@ class SparseTensor(SparseStorage):
         return xp.sum(self.diagonal(offset))
 
     def conjugate(self, copy: bool = True) -> "SparseTensor":
-        return self.copy()._mapped(xp.conj)
+        return self.copy()._mapped(xp.conj) if copy or self.dtype.kind == "c" else self
 
     def getH(self) -> "SparseTensor":
         return self.conjugate().T
 
     conj = conjugate
-    real = property(lambda self: self._mapped(xp.real))
-    imag = property(lambda self: self._mapped(xp.imag))
+    real = property(lambda self: self._viewing(self._mapped(xp.real)))
+    imag = property(lambda self: self._viewing(self._mapped(xp.imag)))
 
     def __neg__(self) -> "SparseTensor":
         return self._mapped(xp.negative)
@@ -112,9 +112,11 @@ class SparseTensor(SparseStorage):
             )
         return self.multiply(1 / other if _is_scalar(other) else 1 / array_of(other))
 
-    def _scaled_in_place(self, result: "SparseTensor", other: Operand) -> "SparseTensor":
+    def _scaled_in_place(self, scale: Function, other: Operand) -> "SparseTensor":
+        result = scale(self, other)
         if not _is_scalar(other):
             return result
+        self._sources = self._sources.scaled(lambda array: scale(array, other))
         if type(values := self.entries.values) is Tensor:
             values[...] = result.entries.values  # for whatever shares them
         else:
@@ -122,10 +124,10 @@ class SparseTensor(SparseStorage):
         return self
 
     def __imul__(self, other: Operand) -> "SparseTensor":
-        return self._scaled_in_place(self * other, other)
+        return self._scaled_in_place(operator.mul, other)
 
     def __itruediv__(self, other: Operand) -> "SparseTensor":
-        return self._scaled_in_place(self / other, other)
+        return self._scaled_in_place(operator.truediv, other)
 
     def __add__(self, other: Argument) -> Argument:
         if sparse.issparse(other):

@@ -15,6 +15,7 @@ from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.mechanisms import linear
 from gradbridge.autodiff._scipy.registry import SciPyCall, register
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
+from gradbridge.autodiff._scipy.sparse.sources import Sources
 from gradbridge.autodiff._scipy.sparse.storage import SHARING
 from gradbridge.autodiff._scipy.values import MADE_HERE, Argument, SciPyObject
 from gradbridge.autodiff._tensor import Operand, Tensor
@@ -41,10 +42,13 @@ def operate(function: Function, left: Argument, right: Argument, *rest: Argument
             return function(tracked_in_place(left), right)
         is_product = name == "matmul" or (name == "mul" and isinstance(left, sparse.spmatrix))
         if is_product and left.ndim == 2 and right.ndim in (1, 2):
-            matrix = left.tocsr(copy=True)  # the commonest call, which needs no list of entries
-            return linear(
-                right, forward=matrix.dot, adjoint=lambda grad: (matrix.T @ grad.conj()).conj()
-            )
+            # The commonest call needs no list of entries. Only `Entries.dot` keeps a NaN in an
+            # unused row out of the gradient.
+            matrix = left.tocsr(copy=True)
+            if np.isfinite(matrix.data).all():
+                return linear(
+                    right, forward=matrix.dot, adjoint=lambda grad: (matrix.T @ grad.conj()).conj()
+                )
     return function(SparseTensor.of(left), right)
 
 
@@ -72,6 +76,7 @@ def tracked_in_place(matrix: SciPyObject, data: Tensor | None = None) -> SciPyOb
     state = vars(SparseTensor.of(matrix))
     if data is not None:
         state["_state"] = state["_state"]._replace(values=data)
+        state["_sources"] = Sources(viewed=data)
     kind: type = type(matrix)
     matrix.__class__, matrix.__dict__ = _with_layout_of(kind), state
     return matrix

@@ -2,14 +2,14 @@
 
 import inspect
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn, Self, cast
 
 import numpy as np
 from scipy import sparse
 
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._contract.types import DTypeLike, Function, Index
+from gradbridge.adapters._contract.types import DTypeLike, Function, Index, ShapeLike
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import unsupported
@@ -17,8 +17,9 @@ from gradbridge.autodiff._scipy.dense_matrix import DenseMatrix, as_array
 from gradbridge.autodiff._scipy.mechanisms import picked
 from gradbridge.autodiff._scipy.sparse.edits import Draft
 from gradbridge.autodiff._scipy.sparse.entries import Entries, Pattern
-from gradbridge.autodiff._scipy.values import Argument, CopiedArray, SciPyObject, StandIn, plain
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._scipy.sparse.sources import Sources
+from gradbridge.autodiff._scipy.values import Argument, SciPyObject, StandIn, plain
+from gradbridge.autodiff._tensor import Operand
 
 ORDERS = {"csr": "C", "csc": "F"}
 SHARING = "csr", "csc", "coo"  # these have `data`, and a transpose shares it
@@ -47,7 +48,7 @@ class SparseStorage(StandIn):
         self.format, self.shape, self._legacy = format, entries.pattern.shape, legacy
         self.ndim, self._pruned = len(self.shape), pruned
         self._twins: list[weakref.ref[SparseStorage]] = []  # they share the values
-        self._bands: CopiedArray | None = None
+        self._sources = Sources()
 
     @classmethod
     def of(cls, matrix: Argument) -> Self:
@@ -89,16 +90,22 @@ class SparseStorage(StandIn):
         entries, legacy = Entries.from_labels(labels, elements), isinstance(labels, sparse.spmatrix)
         return cls(entries, labels.format, legacy=legacy, pruned=pruned)
 
-    def built_on(self, bands: Argument) -> Self:
-        """SciPy's `dia` would see later writes to this array, which the one here has copied."""
-        if isinstance(bands, Tensor | np.ndarray):
-            self._bands = CopiedArray(bands)
-        return self
+    def share_as(
+        self, model: SciPyObject, labels: np.ndarray, data: Argument, indices: Argument
+    ) -> None:
+        """Share the constructor's arguments as SciPy's own matrix would. See `Sources.like`."""
+        self._sources = Sources.like(model, labels, data, indices, can_view=self.format in SHARING)
+        if (viewed := self._sources.viewed) is not None:
+            self._state = self.entries._replace(values=viewed)
+
+    def _viewing(self, result: Self) -> Self:
+        """Note that SciPy's `result` would share its values with this matrix."""
+        result._sources = self._sources
+        return result
 
     @property
     def entries(self) -> Entries:
-        if self._bands is not None:
-            self._bands.refuse_if_written(self.__class__)
+        self._sources.refuse_if_written(self.__class__)
         if isinstance(self._state, Draft):
             self._state = self._state.finished().summed(ORDERS.get(self.format, "C"))
         return self._state
@@ -124,6 +131,7 @@ class SparseStorage(StandIn):
         twin = self._like(entries, format)
         if format not in SHARING:
             return twin.copy()
+        twin._sources = self._sources
         twin._twins = [weakref.ref(self), *(each for each in self._twins if each() is not None)]
         self._twins = [weakref.ref(twin), *twin._twins[1:]]
         return twin
@@ -149,6 +157,7 @@ class SparseStorage(StandIn):
     def data(self, values: Operand) -> None:
         old, pattern = self._stored("data", *SHARING)
         self._state, self._pruned = Entries(xp.reshape(array_of(values), old.shape), pattern), False
+        self._sources = self._sources.with_own_values()
 
     dtype = property(lambda self: self.entries.values.dtype)
     nnz = size = property(lambda self: len(self._stored("nnz", self.format).values))
@@ -175,7 +184,9 @@ class SparseStorage(StandIn):
         if format == "coo" and self.format in ORDERS and not copy:
             return self.sharing(self.entries, format)
         entries = self.entries if format == "coo" else self.entries.summed(ORDERS.get(format, "C"))
-        return self._like(entries, format).copy()
+        result = self._like(entries, format).copy()
+        is_view = (self.format, format) == ("bsr", "coo") and not copy
+        return self._viewing(result) if is_view else result
 
     def tocoo(self, copy: bool | None = None) -> Self:
         if copy is None:  # the default goes by the format, and by SciPy's version
@@ -187,16 +198,28 @@ class SparseStorage(StandIn):
     tolil, todok, todia = _converter("lil"), _converter("dok"), _converter("dia")
 
     def sum_duplicates(self) -> None:
-        self._state = self.entries.summed(ORDERS.get(self.format, "C"))
+        self._rearrange(self.entries.summed(ORDERS.get(self.format, "C")))
 
     def sort_indices(self) -> None:
         values, pattern = self.entries
-        order = np.argsort(pattern.keys(ORDERS.get(self.format, "C")), kind="stable")
-        coords = tuple(each[order] for each in pattern.coords)
-        self._state = Entries(values[order], Pattern(coords, self.shape, pattern.distinct))
+        keys = pattern.keys(ORDERS.get(self.format, "C"))
+        if np.any(keys[1:] < keys[:-1]):
+            order = np.argsort(keys, kind="stable")
+            coords = tuple(each[order] for each in pattern.coords)
+            self._rearrange(Entries(values[order], Pattern(coords, self.shape, pattern.distinct)))
 
     def eliminate_zeros(self) -> None:
         self._pruned = True
+        if self.format == "coo" or not np.all(plain(self.entries.values)):
+            self._rearrange(self.copy().entries)
+
+    def _rearrange(self, entries: Entries) -> None:
+        """Take entries that SciPy would make in new arrays for COO, and else in the old ones."""
+        if self.format == "coo":
+            entries, self._sources = entries._replace(values=entries.values.copy()), Sources()
+        elif entries.values is not self.entries.values:
+            self._sources = self._sources.with_copied_values()
+        self._state = entries
 
     def copy(self) -> Self:
         return self._mapped(lambda values: values.copy())
@@ -223,15 +246,28 @@ class SparseStorage(StandIn):
 
     # Moving entries
 
-    def transpose(self, axes: None = None, copy: bool = False) -> Self:
-        if axes is not None:
-            return _moving("transpose")(self, axes)
+    def transpose(self, axes: Sequence[int] | None = None, copy: bool = False) -> Self:
+        if axes is not None and tuple(axes) != tuple(reversed(range(self.ndim))):
+            return self._with_coords(lambda labels: labels.transpose(axes), copy)
         format = {"csr": "csc", "csc": "csr"}.get(self.format, self.format)
         flipped = self.sharing(Entries(self.entries.values, self.entries.pattern.T), format)
         return flipped.copy() if copy else flipped
 
-    T = property(transpose)
-    reshape, diagonal = _moving("reshape"), _moving("diagonal")
+    def reshape(self, *shape: ShapeLike, order: str = "C", copy: bool = False) -> Self:
+        shape = plain(shape)
+        if sparse.coo_array(self.shape).reshape(*shape).shape == self.shape:
+            return self.copy() if copy else self
+        if self.format == "lil":
+            return _moving("reshape")(self, *shape, order=order)
+        return self._with_coords(lambda labels: labels.reshape(*shape, order=order), copy)
+
+    def _with_coords(self, move: Function, copy: bool) -> Self:
+        """The same values in the same order, at the places to which `move` takes a COO array's."""
+        coo = self.asformat("coo", copy)
+        moved = move(coo.entries.labels())
+        return coo.sharing(Entries(coo.entries.values, Pattern(moved.coords, moved.shape)), "coo")
+
+    T, diagonal = property(transpose), _moving("diagonal")
     getrow, getcol = _moving("getrow"), _moving("getcol")
 
     def __getitem__(self, key: Index) -> Argument:
@@ -240,25 +276,40 @@ class SparseStorage(StandIn):
             return self._state.item(key)
         return _moving("__getitem__")(self, key)
 
-    def _drafted(self, new: Argument) -> tuple[SciPyObject, Argument]:
-        if any(each() is not None for each in self._twins):
+    def _assign(self, new: Argument, assign: Callable[[SciPyObject, Argument], None]) -> None:
+        """Have `assign(labels, new_labels)` make an assignment to the labels of a `Draft`."""
+        if any(each() is not None for each in self._twins) or self._sources.copied is not None:
             raise unsupported(
                 "Assigning to a sparse matrix that shares its values, as with its transpose,",
                 "Assign to its copy()",
             )
         new = self.of(new).entries if sparse.issparse(new) else as_array(new)
-        if not isinstance(self._state, Draft):
-            self._state = Draft(self._state)
+        before = self._state if isinstance(self._state, Draft) else self.entries
+        draft = before if isinstance(before, Draft) else Draft(before)
+        assign(draft.labels, draft.labelled(new))
         self._pruned = self._pruned or self.format in ("lil", "dok")
-        return self._state.labels, self._state.labelled(new)
+        if self.format == "coo":  # SciPy gives it new arrays
+            self._state, self._sources = draft, Sources()
+        elif isinstance(before, Entries) and self._sources.viewed is not None:
+            self._write_through(before, draft)
+        else:
+            self._state = draft
+
+    def _write_through(self, before: Entries, draft: Draft) -> None:
+        """As SciPy does, assign to stored entries in place, and copy only to add an entry."""
+        if len(before.summed().values) < len(before.values):
+            self._state, self._sources = draft, self._sources.with_copied_values()
+            return
+        labels = sparse.csr_array(draft.labels)[before.pattern.coords]
+        before.values[...] = picked(xp.concat(draft.piles), labels)
+        if draft.labels.nnz > np.count_nonzero(labels):
+            self._state, self._sources = draft, Sources()
 
     def __setitem__(self, key: Index, new: Argument) -> None:
-        labels, given = self._drafted(new)
-        labels[plain(key)] = given
+        self._assign(new, lambda labels, given: labels.__setitem__(plain(key), given))
 
     def setdiag(self, values: Operand, k: int = 0) -> None:
-        labels, given = self._drafted(values)
-        labels.setdiag(given, k)
+        self._assign(values, lambda labels, given: labels.setdiag(given, k))
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(self.__class__, name):
