@@ -3,6 +3,7 @@
 python3 dev.py example [NAME [ARG...]]   examples/NAME.py; digits by default
 python3 dev.py test [PYTEST-ARG...]      the tests
 python3 dev.py test-tensorflow [ARG...]  those that need TensorFlow, which takes 1.3 GB
+python3 dev.py test-simulators [ARG...]  those that need Warp, and Dr.Jit with LLVM
 python3 dev.py test-oldest [ARG...]      the tests, on the oldest supported versions
 python3 dev.py test-newest [ARG...]      and on the newest; each takes about 8 GB
 python3 dev.py docs                      the manual, as a site in build/docs
@@ -75,8 +76,10 @@ def other_versions(which: str) -> Path:
 
 
 def extras(path: Path, usual: str) -> str:
-    """TensorFlow is large, so only a script that imports it gets it."""
-    return f"{usual},tensorflow-cpu" if "import tensorflow" in path.read_text() else usual
+    """These libraries are large, so only a script that imports one gets it."""
+    large = {"tensorflow": "tensorflow-cpu", "warp": "simulators", "drjit": "simulators"}
+    wanted = {extra for name, extra in large.items() if f"import {name}" in path.read_text()}
+    return ",".join([usual, *sorted(wanted)])
 
 
 def script(folder: str, name: str) -> Path:
@@ -108,6 +111,9 @@ def main() -> None:
     elif command == "test-tensorflow":
         install("dev,tensorflow-cpu")
         python(*PYTEST, "-m", "tensorflow", *args)
+    elif command == "test-simulators":
+        install("dev,simulators")
+        python(*PYTEST, "-m", "simulators", "tests/simulators", *args)
     elif command == "lint":
         install("dev")
         python("-m", "ruff", "check")

@@ -27,6 +27,8 @@ def pytest_configure(config):
         os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
     if "not tensorflow" in config.option.markexpr:
         sys.modules["tensorflow"] = None  # as if it were not installed: it takes long to load
+    if "not simulators" in config.option.markexpr or config.option.markexpr == "tensorflow":
+        sys.modules.update(warp=None, drjit=None)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -104,8 +104,8 @@ def numpy_memory():
 def run_python(code, **options):
     """Run code in an interpreter of its own, which must survive. Returns what it printed."""
     code = textwrap.dedent(code)
-    if sys.modules.get("tensorflow", True) is None:  # hidden, as conftest.py has hidden it here
-        code = f"import sys; sys.modules['tensorflow'] = None\n{code}"
+    hidden = [x for x in ("tensorflow", "warp", "drjit") if sys.modules.get(x, True) is None]
+    code = f"import sys; sys.modules.update(dict.fromkeys({hidden}))\n{code}"  # as conftest.py has
     command = [sys.executable, "-c", code]
     result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert result.returncode == 0, result.stdout + result.stderr

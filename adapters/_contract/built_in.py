@@ -6,4 +6,6 @@ BUILT_IN = {
     "cupy": ("gradbridge.adapters._cupy", "CuPyAdapter"),
     "tensorflow": ("gradbridge.adapters._tensorflow", "TensorFlowAdapter"),
     "mlx": ("gradbridge.adapters._mlx", "MLXAdapter"),
+    "warp": ("gradbridge.adapters._warp.adapter", "WarpAdapter"),
+    "drjit": ("gradbridge.adapters._drjit", "DrJitAdapter"),
 }

@@ -24,7 +24,7 @@ ENTRY_POINTS = "gradbridge.adapters"
 F = TypeVar("F", bound=Function)
 
 # A program may have an adapter of its own for these, under any name, and ours then gives way.
-REPLACEABLE = ("tensorflow", "mlx")
+REPLACEABLE = ("tensorflow", "mlx", "warp", "drjit")
 _MODULES = {"mlx": "mlx.core"}  # where importing the package does not yet load the library
 
 NUMPY = NumPyAdapter()

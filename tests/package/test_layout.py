@@ -13,7 +13,7 @@ from test_import_cycles import SOURCES
 import gradbridge as gb
 
 ROOT = Path(__file__).parents[2]
-FRAMEWORKS = {"torch", "jax", "jaxlib", "cupy", "cupyx", "tensorflow", "mlx"}
+FRAMEWORKS = {"torch", "jax", "jaxlib", "cupy", "cupyx", "tensorflow", "mlx", "warp", "drjit"}
 
 
 def imports(folder):

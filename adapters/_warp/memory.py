@@ -1,0 +1,303 @@
+"""Warp's arrays as plain memory with a full shape. No tape hears of anything in this file.
+
+Warp keeps the axes of a vector or a matrix in the dtype, allows four others, and has no array
+without axes. Here a shape has all of them. So an array of five or six axes has vectors or matrices
+as its elements, and a scalar is an array of one element that is marked with its true shape.
+"""
+
+import ctypes
+import functools
+import math
+import types
+import zlib
+from typing import Any
+
+import numpy as np
+import warp as wp
+
+from gradbridge.adapters._contract.errors import BridgeValueError
+from gradbridge.adapters._contract.types import Shape
+
+_INTEGERS = (f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+DTYPES: dict[str, type] = {name: getattr(wp, name) for name in ("bool", *_INTEGERS, *_FLOATS)}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_MOST_AXES = 4
+_FULL_SHAPE = "_gradbridge_shape"  # an attribute of the arrays whose shape Warp cannot spell
+_CHECKSUM_THREADS = 1 << 14
+
+
+def scalar_type(dtype: type) -> type:
+    return getattr(dtype, "_wp_scalar_type_", dtype)
+
+
+def element_shape(dtype: type) -> Shape:
+    return getattr(dtype, "_shape_", ())
+
+
+def is_floating(array: wp.array) -> bool:
+    return NAMES.get(scalar_type(array.dtype)) in _FLOATS
+
+
+def shape_of(array: wp.array) -> Shape:
+    marked = getattr(array, _FULL_SHAPE, None)
+    return (*array.shape, *element_shape(array.dtype)) if marked is None else marked
+
+
+def root_of(array: wp.array) -> wp.array:
+    """The array of which this is a view, or itself."""
+    while isinstance(array._ref, wp.array):
+        array = array._ref
+    return array
+
+
+# Making arrays
+
+
+def laid_out(shape: Shape, scalar: type, element: type | None = None, **place: Any) -> wp.array:
+    """A row-major array of a full shape. `place` is its device, and its `ptr` unless it is new."""
+    if not shape or 0 in shape[_MOST_AXES:]:
+        array = wp.array(shape=(math.prod(shape),), dtype=scalar, **place)
+        setattr(array, _FULL_SHAPE, shape)
+        return array
+    element = element or _element_for(shape, scalar)
+    outer = shape[: len(shape) - len(element_shape(element))]
+    return wp.array(shape=outer or (1,), dtype=element, **place)
+
+
+def _element_for(shape: Shape, scalar: type) -> type:
+    if len(shape) > _MOST_AXES + 2:
+        raise BridgeValueError(
+            f"A Warp array has at most {_MOST_AXES} axes, and two more in its matrices, but this "
+            f"has shape {shape}. Reshape it first."
+        )
+    return _composite(shape[_MOST_AXES:], scalar) if len(shape) > _MOST_AXES else scalar
+
+
+@functools.cache
+def _composite(shape: Shape, scalar: type) -> type:
+    return wp.types.matrix(shape, scalar) if shape[1:] else wp.types.vector(shape[0], scalar)
+
+
+def reshaped(array: wp.array, shape: Shape, element: type | None = None, row: int = 0) -> wp.array:
+    """A view of a row-major array and of its gradient, which starts after `row` such views."""
+    scalar = scalar_type(array.dtype)
+    offset = row * math.prod(shape) * wp.types.type_size_in_bytes(scalar)
+    view = laid_out(shape, scalar, element, ptr=(array.ptr or 0) + offset, device=array.device)
+    view._ref = array
+    if array.grad is not None:
+        view.grad = reshaped(array.grad, shape, element, row)
+    return view
+
+
+def alias(array: wp.array, ptr: int | None = None, owner: object = None) -> wp.array:
+    """An array of the same layout without a gradient, over the same memory or over the owner's."""
+    twin = wp.array(
+        ptr=(array.ptr or 0) if ptr is None else ptr,
+        dtype=array.dtype,
+        shape=array.shape,
+        strides=array.strides,
+        device=array.device,
+    )
+    twin._gradbridge_owner = array if owner is None else owner
+    if hasattr(array, _FULL_SHAPE):
+        setattr(twin, _FULL_SHAPE, shape_of(array))
+    return twin
+
+
+def detached(array: wp.array) -> wp.array:
+    return array if array.grad is None else alias(array)
+
+
+def clone(array: wp.array, device: wp.Device | str | None = None) -> wp.array:
+    copy = laid_out(shape_of(array), array.dtype, array.dtype, device=device or array.device)
+    wp.copy(copy, detached(array))
+    return copy
+
+
+def compact(array: wp.array) -> wp.array:
+    return array if array.is_contiguous else clone(array)
+
+
+# Crossing
+
+
+def on_host(array: wp.array) -> np.ndarray:
+    """A view of an array in host memory, or a download of any other."""
+    host = np.asarray(array if array.device.is_cpu else _downloaded(array))
+    if scalar_type(array.dtype) is wp.bfloat16:
+        import ml_dtypes
+
+        host = host.view(ml_dtypes.bfloat16)
+    return host.reshape(shape_of(array)) if hasattr(array, _FULL_SHAPE) else host
+
+
+def _downloaded(array: wp.array) -> wp.array:
+    copy = clone(array, "cpu")
+    wp.synchronize_stream(array.device.stream)
+    return copy
+
+
+def over_host(host: np.ndarray) -> wp.array:
+    """An array over row-major host memory."""
+    address = host.__array_interface__["data"][0]
+    array = laid_out(host.shape, _warp_dtype(host.dtype), ptr=address, device="cpu")
+    array._gradbridge_owner = host
+    return array
+
+
+@functools.cache
+def _warp_dtype(dtype: np.dtype) -> type:
+    return DTYPES[dtype.name]
+
+
+class _DLTensor(ctypes.Structure):
+    """The start of dlpack.h's structure of this name."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("dtype", ctypes.c_uint32),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+    )
+
+
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def from_capsule(capsule: object) -> wp.array:
+    """`wp.from_dlpack`, also for a row-major array with no axes, or with more than Warp takes."""
+    tensor = _open_capsule(capsule, b"dltensor").contents
+    shape = tuple(tensor.shape[: tensor.ndim])
+    if 0 < len(shape) <= _MOST_AXES:
+        return wp.from_dlpack(capsule)
+    steps = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
+    strides = tensor.strides[: tensor.ndim] if tensor.strides else steps
+    if any(n > 1 and a != b for n, a, b in zip(shape, strides, steps, strict=True)):
+        raise BridgeValueError(f"Warp takes an array of shape {shape} only if it is row-major.")
+    original = bytes(tensor)
+    tensor.ndim, tensor.shape, tensor.strides = 1, (ctypes.c_int64 * 1)(math.prod(shape)), None
+    try:
+        flat = wp.from_dlpack(capsule)
+    finally:
+        ctypes.memmove(ctypes.byref(tensor), original, len(original))  # its deleter may read it
+    return reshaped(flat, shape)
+
+
+def exported(array: wp.array) -> wp.array:
+    """An array whose `__dlpack__` gives the full shape, and that serves for nothing else."""
+    if not hasattr(array, _FULL_SHAPE):
+        return array
+    twin, shape = alias(array), shape_of(array)
+    twin.ndim, twin.shape, twin.strides = len(shape), shape, (0,) * len(shape)
+    return twin
+
+
+# Computing. NumPy does it in host memory, which spares compiling a kernel.
+
+
+def cast(array: wp.array, scalar: type) -> wp.array:
+    result = laid_out(shape_of(array), scalar, device=array.device)
+    if array.device.is_cpu:
+        with np.errstate(all="ignore"):
+            np.copyto(on_host(result), on_host(array), casting="unsafe")
+    else:
+        cast_by_kernel(result, array)
+    return result
+
+
+def cast_by_kernel(result: wp.array, array: wp.array) -> None:
+    size = (math.prod(shape_of(array)),)
+    flat = [reshaped(detached(each), size) for each in (result, compact(array))]
+    wp.launch(_cast, size, flat, device=array.device, record_tape=False)
+
+
+def accumulate(total: wp.array, part: wp.array) -> None:
+    """`total += part`, for arrays of one full shape, in any dtype and on any device."""
+    if part.device != total.device:
+        part = _downloaded(part) if total.device.is_cpu else clone(part, total.device)
+    if total.device.is_cpu:
+        with np.errstate(all="ignore"):
+            host = on_host(total)
+            np.add(host, on_host(part).reshape(host.shape), out=host, casting="unsafe")
+    else:
+        accumulate_by_kernel(total, part)
+
+
+def accumulate_by_kernel(total: wp.array, part: wp.array) -> None:
+    size, dense = (math.prod(shape_of(total)),), compact(total)
+    flat = [reshaped(each, size) for each in (dense, compact(part))]
+    wp.launch(_accumulate, size, flat, device=total.device, record_tape=False)
+    if dense is not total:
+        wp.copy(total, dense)
+
+
+def overlap(first: wp.array, second: wp.array) -> bool:
+    """Whether two arrays have an element's memory in common."""
+
+    def addresses(array: wp.array) -> np.ndarray:  # which is never read, so it may be a GPU's
+        item = f"|V{wp.types.type_size_in_bytes(array.dtype)}"
+        layout = {"shape": array.shape, "strides": array.strides, "typestr": item, "version": 3}
+        interface = {**layout, "data": (array.ptr, True)}
+        return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+    if root_of(first) is not root_of(second) or not (first.size and second.size):
+        return False
+    return np.shares_memory(addresses(first), addresses(second))
+
+
+class Checksum:
+    """Of an array's bytes, as they are now. On a GPU, nothing waits until `value` is read."""
+
+    __slots__ = ("_value",)
+
+    def __init__(self, array: wp.array, *, by_kernel: bool = False) -> None:
+        self._value: int | wp.array = 0
+        if not array.size:
+            return
+        array = compact(array)
+        nbytes = array.size * wp.types.type_size_in_bytes(array.dtype)
+        if array.device.is_cpu and not by_kernel:
+            self._value = zlib.crc32((ctypes.c_char * nbytes).from_address(array.ptr))
+            return
+        word, size = (wp.uint8, nbytes) if (nbytes | array.ptr) % 4 else (wp.uint32, nbytes // 4)
+        words = wp.array(ptr=array.ptr, dtype=word, shape=(size,), device=array.device)
+        self._value = wp.zeros(1, wp.uint64, array.device)
+        threads = min(size, _CHECKSUM_THREADS)
+        inputs = [words, threads, self._value]
+        wp.launch(_checksum, threads, inputs, device=array.device, record_tape=False)
+
+    @property
+    def value(self) -> int:
+        if not isinstance(self._value, int):
+            self._value = int(on_host(self._value)[0])
+        return self._value
+
+
+wp.set_module_options({"enable_backward": False})
+
+
+@wp.kernel
+def _cast(result: wp.array[Any], source: wp.array[Any]):  # type: ignore[no-untyped-def]
+    i = wp.tid()
+    result[i] = result.dtype(source[i])
+
+
+@wp.kernel
+def _accumulate(total: wp.array[Any], part: wp.array[Any]):  # type: ignore[no-untyped-def]
+    i = wp.tid()
+    total[i] = total[i] + total.dtype(part[i])
+
+
+@wp.kernel
+def _checksum(words: wp.array[Any], threads: int, total: wp.array[wp.uint64]):  # type: ignore[no-untyped-def]
+    """The sum of a hash of each word and its position, so that threads may add in any order."""
+    own = wp.uint64(0)
+    for i in range(wp.tid(), words.shape[0], threads):
+        mixed = ((wp.uint64(i) << wp.uint64(32)) | wp.uint64(words[i])) * wp.uint64(0x5851F42D)
+        own += (mixed ^ (mixed >> wp.uint64(29))) * wp.uint64(0x4C957F2D)
+    wp.atomic_add(total, 0, own)

@@ -1,0 +1,108 @@
+"""`gb.wrap` against each library's own glue for torch, for Warp and for Dr.Jit.
+
+A step is the forward and backward of tanh(x) * x, on one core. Warp's glue is the autograd.Function
+of its manual, and Dr.Jit's is `dr.wrap`. Both share the host's memory and check nothing, so a write
+on either side changes the gradient. `wrap` copies each array that crosses.
+"""
+
+import harness
+
+harness.one_core()
+
+import drjit as dr
+import numpy as np
+import torch
+import warp as wp
+from drjit.llvm.ad import TensorXf
+
+import gradbridge as gb
+
+SIZES = {"8 floats": (8, 1.5), "4M floats": (4_000_000, 1.1)}
+wp.config.log_level = wp.LOG_WARNING
+dr.set_thread_count(1)
+
+
+@wp.kernel
+def gated(x: wp.array[float], out: wp.array[float]):
+    i = wp.tid()
+    out[i] = wp.tanh(x[i]) * x[i]
+
+
+def in_warp(x):
+    out = wp.empty_like(x)
+    wp.launch(gated, len(x), [x], [out], device=x.device)
+    return out
+
+
+def in_drjit(x):
+    return dr.tanh(x) * x
+
+
+def in_torch(x):
+    return torch.tanh(x) * x
+
+
+class WarpGlue(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = wp.from_torch(x.detach(), requires_grad=True)
+        with wp.Tape() as ctx.tape:
+            ctx.out = in_warp(ctx.x)
+        return wp.to_torch(ctx.out, requires_grad=False)
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.tape.backward(grads={ctx.out: wp.from_torch(grad.contiguous())})
+        return wp.to_torch(ctx.x.grad)
+
+
+def torch_step(fn, values):
+    x, grad = torch.tensor(values, requires_grad=True), torch.ones(values.shape)
+    return lambda: torch.autograd.grad(fn(x), x, grad)[0]
+
+
+def drjit_step(fn, values):
+    given, grad = TensorXf(values.copy()), TensorXf(np.ones_like(values))
+
+    def step():
+        dr.enable_grad(x := dr.detach(given))
+        out = fn(x)  # which must live until the backward has run
+        dr.set_grad(out, grad)
+        return dr.backward_to(x).numpy()
+
+    return step
+
+
+ROUTES = {
+    "Warp in torch": (torch_step, gb.wrap(in_warp, "warp"), WarpGlue.apply),
+    "Dr.Jit in torch": (
+        torch_step,
+        gb.wrap(in_drjit, "drjit"),
+        dr.wrap("torch", "drjit")(in_drjit),
+    ),
+    "torch in Dr.Jit": (
+        drjit_step,
+        gb.wrap(in_torch, "torch"),
+        dr.wrap("drjit", "torch")(in_torch),
+    ),
+}
+
+
+def main():
+    harness.keep_freed_memory()
+    for size, (count, target) in SIZES.items():
+        values = np.random.default_rng(0).standard_normal(count, np.float32)
+        expected = np.tanh(values) + values / np.cosh(values) ** 2
+        for label, (step_of, ours, theirs) in ROUTES.items():
+            steps = {"wrap": step_of(ours, values), "glue": step_of(theirs, values)}
+            for step in steps.values():
+                np.testing.assert_allclose(np.asarray(step()), expected, atol=1e-5)
+            seconds = harness.interleaved(steps, rounds=15)
+            note = f"{seconds['wrap'] * 1e6:,.0f} us against {seconds['glue'] * 1e6:,.0f} us"
+            ratio = seconds["wrap"] / seconds["glue"]
+            harness.report(f"{label}, {size}", ratio, at_most=target, note=note)
+    harness.finish()
+
+
+if __name__ == "__main__":
+    main()

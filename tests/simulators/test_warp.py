@@ -1,0 +1,356 @@
+"""What is particular to Warp: annotations, the traps of its tape, and Warp as a host."""
+
+from __future__ import annotations
+
+import threading
+
+import jax
+import numpy as np
+import pytest
+import torch
+import warp as wp
+import warp_kernels as kernels
+from warp_kernels import launched
+
+import gradbridge as gb
+from gradbridge.adapters._warp import memory
+
+pytestmark = pytest.mark.simulators
+X = np.array([0.5, -1.0, 2.0], "float32")
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with wp.ScopedDevice("cpu"):
+        yield
+
+
+def leaf(values=X):
+    return torch.tensor(values, requires_grad=True)
+
+
+def gradient(fn, *others):
+    x = leaf()
+    return torch.autograd.grad((fn(x, *others) * 3).sum(), x)[0]
+
+
+def agree(fn, reference, *others):
+    wrapped = gb.wrap(fn, "warp")
+    with torch.no_grad():
+        torch.testing.assert_close(wrapped(leaf(), *others), reference(leaf(), *others))
+    for _ in range(2):
+        torch.testing.assert_close(gradient(wrapped, *others), gradient(reference, *others))
+
+
+def three_sines(x):
+    return x.sin().sin().sin()
+
+
+# Annotations
+
+
+def turn(points: wp.array(dtype=wp.vec3), *, matrix: wp.array[wp.mat33]):
+    moved, outer = wp.empty(len(points), wp.vec3), wp.empty(len(points), wp.mat33)
+    wp.launch(kernels.turned, len(points), [points, matrix], [moved, outer])
+    return moved, outer
+
+
+def turn_in_torch(points, *, matrix):
+    flat = points + torch.tensor([0, 0, 1])
+    return flat @ matrix.T.to(flat.dtype), points[:, :, None] * points[:, None]
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_vectors_and_matrices_arrive_as_annotated_and_return_with_their_axes(mapped):
+    points = torch.randn(*[2] * mapped, 3, 4).transpose(-1, -2).requires_grad_()
+    matrix, results = torch.randn(3, 3, dtype=torch.float64, requires_grad=True), []
+    for fn in gb.wrap(turn, "warp"), turn_in_torch:
+        moved, outer = (torch.vmap(fn) if mapped else fn)(points, matrix=matrix)
+        loss = moved.sin().sum() + outer.cos().sum()
+        results.append([moved, outer, *torch.autograd.grad(loss, [points, matrix])])
+    torch.testing.assert_close(*results)
+
+
+def test_an_annotation_that_does_not_fit_raises():
+    with pytest.raises(gb.BridgeError, match=r"argument points.*\(N, 3\).*\(3, 4\)"):
+        gb.wrap(turn, "warp")(torch.ones(3, 4), matrix=torch.eye(3))
+
+
+def test_indices_are_narrowed_and_numbers_pass():
+    def pick(x, index: wp.array[int], scale: float):
+        return launched(kernels.gathered, x, index, scale)
+
+    agree(pick, lambda x, index, scale: scale * x[index], torch.tensor([2, 2, 0]), 1.5)
+    with pytest.raises(gb.BridgeError, match="cannot carry"):
+        gb.wrap(pick, "warp")(leaf(), leaf(), 1.0)
+
+
+# Arrays without requires_grad, and writes that no tape of Warp's records
+
+
+def without_any(x):
+    return launched(kernels.sine, launched(kernels.sine, launched(kernels.sine, x)))
+
+
+def through_copies(x):
+    first, second = wp.zeros(3), wp.zeros(5)
+    wp.copy(first, launched(kernels.sine, x))
+    second[1:4].assign(launched(kernels.sine, first)[:3])
+    return wp.clone(launched(kernels.sine, second[1:4]))
+
+
+def through_older_views(x):
+    rows = wp.zeros((3, 3))
+    written, read = [rows[t] for t in range(3)], [rows[t] for t in range(3)]
+    for t in range(3):
+        wp.launch(kernels.sine, 3, [read[t - 1] if t else x, written[t]])
+    return read[2]
+
+
+def through_one_struct(x):
+    state = kernels.State()
+    for _ in range(3):
+        state.before, state.after = x, (x := wp.zeros(3))
+        wp.launch(kernels.advance, 3, [state])
+    return x
+
+
+def through_one_list(x):
+    arguments = [None, x]
+    for _ in range(3):
+        arguments[:] = arguments[1], wp.zeros(3)
+        wp.launch(kernels.sine, 3, arguments)
+    return arguments[1]
+
+
+BUFFERS = [wp.zeros(3, device="cpu") for _ in range(3)]
+
+
+def through_lasting_buffers(x):
+    for buffer in BUFFERS:
+        wp.launch(kernels.sine, 3, [x, x := buffer])
+    return x
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        without_any,
+        through_copies,
+        through_older_views,
+        through_one_struct,
+        through_one_list,
+        through_lasting_buffers,
+    ],
+)
+def test_arrays_without_requires_grad_get_the_right_gradient(fn):
+    agree(fn, three_sines)
+    found = jax.jit(jax.grad(lambda x: 3 * gb.wrap(fn, "warp")(x).sum()))(X)
+    np.testing.assert_allclose(found, gradient(three_sines), rtol=1e-5)
+
+
+@pytest.mark.parametrize("reset", ["zero_", "fill_", "assign"])
+def test_a_sum_may_be_added_to_and_started_again(reset):
+    total = wp.zeros(1)
+
+    def fn(x):
+        wp.launch(kernels.add_squares, 3, [x, total])
+        getattr(total, reset)(*{"zero_": [], "fill_": [0.0], "assign": [[0.0]]}[reset])
+        wp.launch(kernels.add_squares, 3, [x, total])
+        wp.launch(kernels.add_squares, 3, [launched(kernels.sine, x), total])
+        return total
+
+    agree(fn, lambda x: (x * x + x.sin() ** 2).sum()[None])
+
+
+def test_a_mesh_passes_the_gradient_of_its_points():
+    def height(points: wp.array[wp.vec3]):
+        mesh, out = wp.Mesh(points, wp.array([0, 1, 2], dtype=int)), wp.zeros(1)
+        height.mesh = mesh
+        wp.launch(kernels.corner_heights, 1, [mesh.id, out])
+        return launched(kernels.plus, out, out)
+
+    gb.wrap(height, "warp")(points := leaf(np.eye(3, dtype="float32"))).backward()
+    assert points.grad[:, 2].tolist() == [0, 2, 0]
+
+
+def test_a_detached_copy_and_a_custom_adjoint_are_honoured():
+    agree(
+        lambda x: launched(kernels.product, x, wp.clone(x, requires_grad=False)),
+        lambda x: x * x.detach(),
+    )
+
+    def doubled(x):
+        out = wp.array(2 * x.numpy(), requires_grad=True)
+        if tape := wp._src.context.runtime.tape:
+            tape.record_func(lambda: x.grad.assign(2 * out.grad.numpy()), [x, out])
+        return out
+
+    agree(doubled, lambda x: 2 * x)
+
+
+def test_a_closed_over_parameter_gets_its_gradient():
+    weights = wp.array(X + 1, requires_grad=True)
+    gradient(gb.wrap(lambda x: launched(kernels.product, x, weights), "warp"))
+    np.testing.assert_allclose(weights.grad.numpy(), 3 * X)
+
+
+def test_a_write_to_an_argument_stays_in_the_guest():
+    for x in torch.tensor(X), jax.numpy.array(X), wp.array(X):
+        gb.wrap(lambda x: wp.launch(kernels.square_in_place, 3, [x]) or x, "warp")(x)
+        np.testing.assert_array_equal(gb.convert(x, "numpy"), X)
+
+
+# What cannot be differentiated
+
+
+def ping_pong(x):
+    old, new = wp.clone(x), wp.zeros(3)
+    for _ in range(3):
+        wp.launch(kernels.sine, 3, [old, new])
+        old, new = new, old
+    return old
+
+
+def in_place(x):
+    wp.launch(kernels.square_in_place, 3, [x])
+    return x
+
+
+def rows_in_place(x):
+    rows = wp.zeros((2, 3))
+    rows[0].assign(x)
+    wp.launch(kernels.advance_row, 3, [rows, 0])
+    return rows
+
+
+def edited_through_numpy(x):
+    out = launched(kernels.sine, x)
+    x.numpy()[:] = 0
+    return out
+
+
+def summed(x):
+    wp.utils.array_sum(launched(kernels.sine, x), out=(out := wp.zeros(1)))
+    return out
+
+
+@pytest.mark.parametrize(
+    ("fn", "complaint"),
+    [
+        (ping_pong, "sine read as x has been overwritten"),
+        (in_place, "square_in_place reads x and writes x"),
+        (rows_in_place, "reads rows and writes rows"),
+        (lambda x: wp.launch(kernels.sine, 3, [x, x]) or x, "reads x and writes out"),
+        (edited_through_numpy, "overwritten"),
+        (summed, "array_sum has no adjoint"),
+        (lambda x: wp.array(x.numpy() ** 2), "no recorded launch"),
+    ],
+)
+def test_a_lost_value_or_gradient_raises(fn, complaint):
+    with pytest.raises(gb.BridgeError, match=complaint):
+        gradient(gb.wrap(fn, "warp"))
+
+
+def test_buffers_that_a_second_call_has_reused_raise():
+    fn = gb.wrap(through_lasting_buffers, "warp")
+    with pytest.raises(gb.BridgeError, match="overwritten"):
+        (fn(x := leaf()) + fn(2 * x)).sum().backward()
+
+
+def test_a_gradient_through_a_buffer_from_an_earlier_call_raises():
+    cache = wp.zeros(3)
+    store = gb.wrap(lambda x: wp.launch(kernels.sine, 3, [x, cache]) or x, "warp")
+    use = gb.wrap(lambda x: launched(kernels.product, x, cache), "warp")
+    with pytest.raises(gb.BridgeError, match="an earlier call"):
+        use(store(leaf())).sum().backward()
+
+
+def test_a_failed_call_leaves_no_trace():
+    def fails(x):
+        wp.launch(kernels.sine, 3, [x, BUFFERS[0]])
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        gb.wrap(fails, "warp")(leaf())
+    with wp.Tape():
+        assert type(BUFFERS[0]) is wp.array
+
+
+def test_threads_do_not_share_a_tape():
+    fn, found = gb.wrap(without_any, "warp"), []
+    work = lambda: found.extend(gradient(fn) for _ in range(20))  # noqa: E731
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    for method in (threading.Thread.start, threading.Thread.join):
+        list(map(method, threads))
+    torch.testing.assert_close(torch.stack(found), gradient(three_sines).expand(60, 3))
+
+
+# As a host
+
+
+@pytest.mark.parametrize("guest", ["torch", "jax", "numpy", "warp", "nested"])
+def test_a_function_inside_a_tape(guest):
+    inner = gb.wrap(lambda x: launched(kernels.sine, x, requires_grad=True), "warp")
+    sine = {"torch": torch.sin, "jax": jax.numpy.sin, "numpy": np.sin, "warp": inner}.get(
+        guest, inner
+    )
+    wrapped = gb.wrap(sine, "torch" if guest == "nested" else guest)
+    x = wp.array(X, requires_grad=True)
+    with wp.Tape() as tape:
+        hidden = wrapped(launched(kernels.sine, x, requires_grad=True))
+        out = launched(kernels.sine, hidden, requires_grad=True)
+    for count in (1, 2):
+        tape.backward(grads={out: wp.full(3, 3.0)})
+        np.testing.assert_allclose(x.grad.numpy(), count * gradient(three_sines), rtol=1e-5)
+
+
+def test_a_torch_network_inside_a_tape():
+    network, values = torch.nn.Linear(3, 3), np.stack([X, 2 * X])
+    apply = gb.wrap(lambda p, x: torch.func.functional_call(network, p, x), "torch")
+    params = gb.convert({k: x.detach() for k, x in network.named_parameters()}, "warp")
+    points = wp.array(values, dtype=wp.vec3, requires_grad=True)
+    params["weight"].requires_grad = True
+    with wp.Tape() as tape:
+        out = apply(params, points).view(wp.vec3)
+    tape.backward(grads={out: wp.ones(2, wp.vec3)})
+    network(x := leaf(values)).sum().backward()
+    np.testing.assert_allclose(points.grad.numpy(), x.grad, rtol=1e-5)
+    np.testing.assert_allclose(params["weight"].grad.numpy(), network.weight.grad, rtol=1e-5)
+
+
+def test_an_array_with_requires_grad_does_not_leave_without_it():
+    x = wp.array(X, requires_grad=True)
+    for way in (lambda x: gb.convert(x, "torch"), gb.AutodiffBridge("warp", "torch").into_target):
+        with pytest.raises(gb.BridgeError, match="recording"):
+            way(x)
+
+
+# What a GPU runs in place of NumPy
+
+
+def test_the_kernels_for_a_gpu():
+    values = np.arange(40_000, dtype="float32")
+    total, wide = wp.array(values), wp.zeros(len(values), wp.float64)
+    memory.cast_by_kernel(wide, total)
+    memory.accumulate_by_kernel(total[::2], wide[:20_000])
+    np.testing.assert_array_equal(total.numpy()[::2], values[::2] + values[:20_000])
+    swapped = values[[1, 0, *range(2, len(values))]]
+    sums = [memory.Checksum(wp.array(x), by_kernel=True).value for x in (values, values, swapped)]
+    assert sums[0] == sums[1] != sums[2]
+
+
+def test_the_example_fits_its_cloth_with_the_true_gradient(tmp_path):
+    import warp_cloth
+
+    hands, sheet = leaf([[3.0, 1.0, 2.0], [2.0, 0.0, 3.0]]), warp_cloth.cloth()
+    height = lambda hands: warp_cloth.simulate(hands, *sheet)[-1, :, 2].mean()  # noqa: E731
+    height(hands).backward()
+    with torch.no_grad():
+        slope = (height(hands + 0.01) - height(hands - 0.01)) / 0.02
+    torch.testing.assert_close(hands.grad.sum(), slope, rtol=0.02, atol=0)
+
+    first, last, misses = warp_cloth.fit(target := torch.tensor([1.5, 0.8, 1.0]), steps=12)
+    assert misses[-1] < misses[0] / 1.5
+    warp_cloth.draw(first, last, misses, target, tmp_path / "cloth.png")
+    assert (tmp_path / "cloth.png").stat().st_size > 10_000
