@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -34,6 +35,10 @@ _DEVICES = {dr.JitBackend.LLVM: "cpu", dr.JitBackend.CUDA: "cuda:0", dr.JitBacke
 _BACKENDS = {device: backend for backend, device in _DEVICES.items()}
 _REPEATABLE = dr.ADFlag.ClearVertices  # the edges stay, for another backward
 _LEGACY_STREAM = 1  # CUDA orders Dr.Jit's own stream with this one
+_SYMBOLIC = (
+    "Dr.Jit is recording a symbolic loop, branch or call, or a frozen function, from where it "
+    'cannot reach another library. Use mode="evaluated", or make the call outside.'
+)
 
 
 class DrJitAdapter(HostAdapter):
@@ -57,7 +62,7 @@ class DrJitAdapter(HostAdapter):
         return _DTYPES.get(name)
 
     def dtype_of(self, array: dr.ArrayBase) -> str:
-        if (name := _dtype_name(type(array))) is None:
+        if (name := _dtype_name(array.__class__)) is None:
             raise BridgeTypeError(
                 f"A Dr.Jit {type(array).__name__} holds no numbers that other libraries can read."
             )
@@ -88,7 +93,7 @@ class DrJitAdapter(HostAdapter):
 
     def to_dlpack(self, array: dr.ArrayBase) -> dr.ArrayBase:
         if self.staging():
-            self.callback(None, [], [])  # type: ignore[arg-type]
+            raise BridgeValueError(_SYMBOLIC)
         return self.values(array)
 
     def to_host(self, array: dr.ArrayBase) -> np.ndarray:
@@ -135,6 +140,10 @@ class DrJitAdapter(HostAdapter):
         dr.eval(array)
         dr.sync_thread()
 
+    def zeros(self, shape: Shape, like: dr.ArrayBase) -> dr.ArrayBase:
+        kind = type(self._tensor(like))
+        return kind(dr.zeros(dr.array_t(kind), math.prod(shape)), shape)
+
     def is_zero(self, array: dr.ArrayBase) -> bool:
         return not dr.any(self.values(array).array != 0)
 
@@ -146,7 +155,7 @@ class DrJitAdapter(HostAdapter):
         return self.snapshot(array)
 
     def overwrite(self, array: dr.ArrayBase, backup: dr.ArrayBase) -> None:
-        array.assign(backup)
+        array[:] = backup
 
     # Differentiation
 
@@ -235,7 +244,7 @@ class DrJitAdapter(HostAdapter):
                         dr.accum_grad(output, cotangent)
                         dr.enqueue(dr.ADMode.Backward, output)
                 dr.traverse(dr.ADMode.Backward, _REPEATABLE)
-                grads = [dr.grad(x) if dr.grad_enabled(x) else None for x in leaves]  # or is empty
+                grads = [dr.grad(x) if dr.grad_enabled(x) else x for x in leaves]  # or it is empty
                 dr.clear_grad(leaves)
             dr.eval(grads)
             return grads
@@ -255,15 +264,11 @@ class DrJitAdapter(HostAdapter):
         return dr.flag(dr.JitFlag.SymbolicScope) or dr.flag(dr.JitFlag.FreezingScope)
 
     def callback(self, fn: Callable[..., list[np.ndarray]], *_: object) -> Sequence[dr.ArrayBase]:
-        raise BridgeValueError(
-            "Dr.Jit is recording a symbolic loop, branch or call, or a frozen function, from where "
-            'it cannot reach another library. Use mode="evaluated", or call the wrapped function '
-            "outside."
-        )
+        raise BridgeValueError(_SYMBOLIC)
 
     def _tensor(self, array: dr.ArrayBase) -> dr.ArrayBase:
         """A new handle, as the differentiable tensor of the array's shape."""
-        return _tensor_type_of(type(array))(array)
+        return _tensor_type_of(array.__class__)(array)
 
 
 class _ForeignOp(dr.CustomOp):
@@ -317,12 +322,12 @@ def _tensor_type(device: str, dtype: str) -> type[dr.ArrayBase]:
 
 
 @functools.cache
-def _tensor_type_of(cls: type[dr.ArrayBase]) -> type[dr.ArrayBase]:
+def _tensor_type_of(cls: Any) -> type[dr.ArrayBase]:
     return _tensor_type(_DEVICES[dr.backend_v(cls)], _dtype_name(cls))
 
 
 @functools.cache
-def _dtype_name(cls: type[dr.ArrayBase]) -> str | None:
+def _dtype_name(cls: Any) -> str | None:
     is_pointer = hasattr(dr.leaf_t(cls), "Domain")  # which Dr.Jit stores as integers
     return None if is_pointer else _DTYPE_NAMES.get(dr.type_v(cls))
 

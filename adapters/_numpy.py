@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import operator
+
 import numpy as np
 
 from gradbridge.adapters._arrays import dtypes, host_memory
@@ -17,6 +19,8 @@ from gradbridge.adapters._scipy_sparse import SciPySparse
 
 class NumPyAdapter(Adapter):
     name = "numpy"
+    # The tape reads both for every op, so they are getters that run in C.
+    shape_of, native_dtype_of = map(operator.attrgetter, ("shape", "dtype"))  # type: ignore[assignment]
     honours_read_only = True
     sparse = SciPySparse()
     writes_in_place = True

@@ -37,6 +37,8 @@ def handle_of(pointer: int | None) -> int:
 
 
 class Stream(NamedTuple):
+    """A CUDA stream's handle, which is 1 for the default stream, and the object that owns it."""
+
     handle: int
     owner: Any = None  # keeps the stream from being destroyed
 

@@ -47,12 +47,15 @@ class ArrayRole(abc.ABC):
     def require(self) -> None:  # noqa: B027
         """Raise a `BridgeError` if the library is installed but cannot run here."""
 
-    # An array's shape, and its dtype as the library spells it. The tape reads both for every op, so
-    # the defaults are getters that run in C. Override either with an ordinary method.
-    shape_of: Callable[..., Shape] = operator.attrgetter("shape")
-    native_dtype_of: Callable[..., NativeDType] = operator.attrgetter("dtype")
+    def shape_of(self, array: Array) -> Shape:
+        """The length of every axis, those of a vector element included."""
+        return array.shape
 
     # Dtypes
+
+    def native_dtype_of(self, array: Array) -> NativeDType:
+        """An array's dtype, as the library spells it."""
+        return array.dtype
 
     def native_dtype(self, name: str) -> NativeDType:
         """The library's dtype of this name, or None if it has none."""

@@ -118,7 +118,7 @@ class _KernelBody:
 
     def _call(self, node: ast.Call) -> None:
         args = list(map(self._visit, node.args))
-        keywords = {each.arg: self._visit(each.value) for each in node.keywords}
+        keywords = {each.arg or "": self._visit(each.value) for each in node.keywords}
         views = [each for each in (*args, *keywords.values()) if each is not None]
         if not views or (function := self._resolved(node.func)) in (len, type):
             return
@@ -128,7 +128,7 @@ class _KernelBody:
             overloads = (*function.user_overloads.values(), *function.user_templates.values())
             for adjoint in {each.adj for each in (function, *overloads)}:
                 names = dict(zip((each.label for each in adjoint.args), args, strict=False))
-                _KernelBody(adjoint, names | keywords, self._arrays, self._access).read()  # type: ignore[operator]
+                _KernelBody(adjoint, names | keywords, self._arrays, self._access).read()
         elif function.key in _CHOOSING:
             self._give_up(*views)
         elif function.key != "len":

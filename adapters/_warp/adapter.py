@@ -103,11 +103,15 @@ class WarpAdapter(HostAdapter):
         if array.device.is_cuda:
             wp.synchronize_stream(array.device.stream)
 
+    def zeros(self, shape: Shape, like: wp.array) -> wp.array:
+        array = memory.laid_out(shape, memory.scalar_type(like.dtype), device=like.device)
+        array.zero_()
+        return array
+
     def is_zero(self, array: wp.array) -> bool:
         if array.device.is_cpu:
             return super().is_zero(array)
-        zeros = wp.zeros(array.shape, array.dtype, array.device)
-        return memory.Checksum(array).value == memory.Checksum(zeros).value
+        return memory.Checksum(array).value == memory.Checksum(self.zeros_like(array)).value
 
     def edit_mark(self, array: wp.array, *, thorough: bool) -> Hashable:
         return memory.Checksum(array).value if array.size else None
@@ -145,7 +149,8 @@ class WarpAdapter(HostAdapter):
         shape, inner = memory.shape_of(array), memory.element_shape(element)
         outer = shape[: len(shape) - len(inner)]
         if (*outer, *inner) != shape or axes not in (Any, len(outer) or 1):
-            wanted = ", ".join(map(str, [*("*" if axes is Any else "N" * axes), *inner]))
+            leading = ["N"] * axes if isinstance(axes, int) else ["..."]
+            wanted = ", ".join(map(str, [*leading, *inner]))
             raise BridgeValueError(
                 f"A Warp array of {wp.types.type_repr(element)} takes shape ({wanted}), but this "
                 f"has shape {shape}. Reshape it, or change the annotation."
@@ -192,7 +197,7 @@ class WarpAdapter(HostAdapter):
     ) -> Sequence[wp.array]:
         def backward() -> None:
             with tape.recording_on(None):
-                cotangents = [memory.alias(x, x.grad.ptr or 0, x.grad) for x in outputs]
+                cotangents = list(map(memory.gradient_of, outputs))
                 for array, grad in zip(inputs, vjp(cotangents), strict=True):
                     if grad is not None:
                         memory.accumulate(array.grad, grad)

@@ -109,6 +109,12 @@ def detached(array: wp.array) -> wp.array:
     return array if array.grad is None else alias(array)
 
 
+def gradient_of(array: wp.array) -> wp.array:
+    """The array's `grad`, with the array's full shape."""
+    is_marked = hasattr(array, _FULL_SHAPE)
+    return alias(array, array.grad.ptr or 0, array.grad) if is_marked else array.grad
+
+
 def clone(array: wp.array, device: wp.Device | str | None = None) -> wp.array:
     copy = laid_out(shape_of(array), array.dtype, array.dtype, device=device or array.device)
     wp.copy(copy, detached(array))

@@ -238,11 +238,11 @@ class GuestTape(wp.Tape):
             plain = wp.Tape()
             plain.launches = [each.recorded for each in entries]
             plain.backward()
-        return [memory.alias(leaf, leaf.grad.ptr or 0, leaf.grad) for leaf in self.leaves]
+        return list(map(memory.gradient_of, self.leaves))
 
     def _leading_to(self, roots: set[wp.array]) -> list[_TapeEntry]:
         """The entries on which these arrays depend."""
-        found = []
+        found: list[_TapeEntry] = []
         for index in reversed(range(len(self._entries))):
             entry = self._entries[index]
             if entry.targets is None or not roots.isdisjoint(entry.targets):

@@ -26,12 +26,16 @@ ADAPTER = """
     xp owns require native_dtype dtype_name devices device_name to_device default_device values
     to_host from_host from_dlpack export_obstacle import_obstacle cast clone finish kernel set_at
     add_at indexes_leading_axes buffer immutable honours_read_only fast_casts writes_in_place
+    shape_of dtype_of device_of to_dlpack streams
 """.split()  # noqa: SIM905
-GUEST = "vjp traced detach snapshot stack move_natively higher_order takes_recording_arrays"
+GUEST = (
+    "vjp traced detach snapshot stack unstack move_natively as_annotated recording higher_order "
+    "takes_recording_arrays"
+)
 ROLES = {
     "Adapter": "",
     "GuestAdapter": GUEST,
-    "HostAdapter": f"{GUEST} attach needs_gradient staging callback",
+    "HostAdapter": f"{GUEST} attach needs_gradient is_zero staging callback",
 }
 
 

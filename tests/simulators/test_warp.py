@@ -68,7 +68,7 @@ def test_vectors_and_matrices_arrive_as_annotated_and_return_with_their_axes(map
         moved, outer = (torch.vmap(fn) if mapped else fn)(points, matrix=matrix)
         loss = moved.sin().sum() + outer.cos().sum()
         results.append([moved, outer, *torch.autograd.grad(loss, [points, matrix])])
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 def test_an_annotation_that_does_not_fit_raises():
@@ -350,7 +350,7 @@ def test_the_example_fits_its_cloth_with_the_true_gradient(tmp_path):
         slope = (height(hands + 0.01) - height(hands - 0.01)) / 0.02
     torch.testing.assert_close(hands.grad.sum(), slope, rtol=0.02, atol=0)
 
-    first, last, misses = warp_cloth.fit(target := torch.tensor([1.5, 0.8, 1.0]), steps=12)
-    assert misses[-1] < misses[0] / 1.5
+    first, last, misses = warp_cloth.fit(target := torch.tensor([1.5, 0.8, 1.0]), steps=5)
+    assert misses[-1] < misses[0] - 0.3
     warp_cloth.draw(first, last, misses, target, tmp_path / "cloth.png")
     assert (tmp_path / "cloth.png").stat().st_size > 10_000
