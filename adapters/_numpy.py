@@ -2,10 +2,9 @@
 
 import functools
 import importlib
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
-
-import operator
 
 import numpy as np
 
