@@ -356,7 +356,8 @@ def refuse_recording(array: Array, adapter: Adapter) -> None:
     if adapter.recording(array):
         raise BridgeTypeError(
             f"This {adapter.name} array is recording gradients, which would be dropped here. Move "
-            "it with gb.AutodiffBridge or gb.wrap to keep them, or detach it to let them go."
+            "it with gb.AutodiffBridge or gb.wrap to keep them. To let them go, call detach() or "
+            "its library's equivalent."
         )
 
 
