@@ -55,8 +55,8 @@ class Backend:
     A library's name alone serves wherever a `Backend` is asked for.
 
     Args:
-        library: "numpy", "torch", "jax", "cupy", "tensorflow", "mlx", or the name of a registered
-            adapter.
+        library: "numpy", "torch", "jax", "cupy", "tensorflow", "mlx", "warp", "drjit", or the name
+            of a registered adapter.
         device: A name such as "cpu" or "cuda:0", or any library's device object. If it is unset,
             an array keeps its device where the library can use that, and otherwise goes to the
             library's default.

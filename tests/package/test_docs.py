@@ -35,3 +35,13 @@ def test_the_readme_lists_every_page():
     readme = PAGES["README.md"].read_text()
     pages = PAGES.keys() - {"README.md", "index.md"}  # the site's first page, which is the README
     assert [page for page in pages if f"docs/{page}" not in readme] == []
+
+
+def test_the_architecture_page_names_real_files():
+    sources = [
+        "/" + path.relative_to(ROOT).as_posix()
+        for folder in ("adapters", "autodiff", "bridge")
+        for path in (ROOT / folder).rglob("*.py")
+    ]
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", PAGES["architecture.md"].read_text())
+    assert [name for name in named if not any(f"/{name}" in path for path in sources)] == []
