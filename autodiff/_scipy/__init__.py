@@ -4,12 +4,19 @@
 that the caller has not loaded.
 """
 
-from gradbridge.autodiff._scipy.dense_matrix import DenseMatrix
 from gradbridge.autodiff._scipy.dispatch import (
     belongs,
     functions_with_rules,
     lacks_rule,
     replacement,
 )
+from gradbridge.autodiff._scipy.values import MatrixResult, StandIn
 
-__all__ = ["DenseMatrix", "belongs", "functions_with_rules", "lacks_rule", "replacement"]
+__all__ = [
+    "MatrixResult",
+    "StandIn",
+    "belongs",
+    "functions_with_rules",
+    "lacks_rule",
+    "replacement",
+]

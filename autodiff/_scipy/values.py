@@ -3,7 +3,7 @@
 import abc
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeE
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._modes import MODES
-from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor
 
 Argument: TypeAlias = Any  # whatever a function of SciPy's takes or returns
 SciPyObject: TypeAlias = Any  # an instance of one of SciPy's classes
@@ -37,6 +37,31 @@ class StandIn(abc.ABC):
         raise BridgeTypeError(
             f"A {type(self._plain()).__name__} made of tracked values was turned into a plain "
             "array, which would drop their gradients. Use its own methods, such as toarray()."
+        )
+
+
+class MatrixResult(StandIn):
+    """A tracked result that SciPy would give as an `np.matrix`, as from `csr_matrix.todense()`.
+
+    `gb.differentiable` turns it into a real one. Code that is not followed would use such a matrix
+    without its gradient, so it gets this object, which has no arithmetic.
+    """
+
+    def __init__(self, array: Operand) -> None:
+        self.A = array
+
+    def _tensors(self) -> Operand:
+        return self.A
+
+    def _plain(self) -> np.matrix:
+        return plain(self.A).view(np.matrix)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise BridgeTypeError(
+            f"An np.matrix of tracked values has its {name} only inside gb.differentiable. Use "
+            "its attribute A, which is a Tensor."
         )
 
 

@@ -8,6 +8,7 @@ import pytest
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.testing import assert_allclose
 from plain_call import X, assert_right, functions_of
+from scipy import sparse
 
 import gradbridge as gb
 
@@ -117,3 +118,28 @@ def test_an_instance_that_is_left_behind_has_the_plain_values():
     gb.grad(gb.differentiable(lambda x: kept.append(Measured(x * x, 1.0)) or x.sum()))(X)
     assert type(kept[0]) is Measured
     assert_allclose(kept[0], X * X)
+
+
+SQUARE = np.arange(1.0, 10).reshape(3, 3)
+AS_MATRIX = {
+    "todense": lambda a: a.todense(),
+    "sum": lambda a: a.sum(1) * a.mean(0),
+    "np.sum": lambda a: np.sum(a, axis=1) * np.ones((1, 3)),
+    "indexed": lambda a: a[[0, 1, 2], [0, 1, 2]].T * np.ones((1, 3)),
+    "plus dense": lambda a: SQUARE - a,
+    "plus matrix": lambda a: a + a.todense() - a,
+    "product": lambda a: a * a.todense(),
+    "reflected": lambda a: a.todense() * a,
+    "dot": lambda a: a.dot(a.todense()),
+    "plain sparse": lambda a: sparse.csr_matrix(SQUARE) @ a.todense(),
+    "plain dot": lambda a: sparse.csr_matrix(SQUARE).dot(a.todense()),
+    "plain dense": lambda a: a @ SQUARE.view(np.matrix),
+    "multiply": lambda a: a.multiply(1 / a.sum(1)).todense(),
+    "solved": lambda a: sparse.csr_matrix(a.todense()).todense().I,
+}
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+@pytest.mark.parametrize("dense", AS_MATRIX.values(), ids=AS_MATRIX)
+def test_a_sparse_matrix_gives_real_matrices(dense):
+    assert_right(lambda x: (dense(sparse.csr_matrix(np.diag(x) + SQUARE)) * SQUARE)[0, 1])

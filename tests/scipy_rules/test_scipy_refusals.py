@@ -119,7 +119,6 @@ REFUSED = [
     (lambda x: sparse.diags_array(x) @ np.ones(4), "shapes that match"),
     (into_transposed, "shares its values"),
     (into_plain_twin, "shares its values, with"),
-    (lambda x: sparse.csr_matrix(np.diag(x)).todense() * X, "np.matrix"),
     (lambda x: sparse_linalg.spilu(sparse.diags_array(x).tocsc()).solve(X).sum(), "preconditioner"),
     (
         lambda x: sparse_linalg.gmres(sparse_linalg.LinearOperator((3, 3), lambda v: 2.0 * v), x),

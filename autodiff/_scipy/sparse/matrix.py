@@ -12,7 +12,6 @@ from gradbridge.adapters._contract.types import Axes, DTypeLike, Function, Shape
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import axes_of, unsupported
-from gradbridge.autodiff._scipy.dense_matrix import as_array
 from gradbridge.autodiff._scipy.sparse.entries import Entries
 from gradbridge.autodiff._scipy.sparse.storage import ORDERS, SparseStorage
 from gradbridge.autodiff._scipy.values import Argument, plain
@@ -85,7 +84,7 @@ class SparseTensor(SparseStorage):
         if sparse.issparse(other):
             _check_shapes("multiply", self.shape, other.shape, self.shape == other.shape)
             return self._computed(self.entries.times(SparseTensor.of(other).entries))
-        other = other if isinstance(other, int | float | complex) else as_array(other)
+        other = other if isinstance(other, int | float | complex) else array_of(other)
         if np.ndim(other):
             fits = np.broadcast_shapes(self.shape, other.shape) == self.shape
             _check_shapes("multiply", self.shape, other.shape, fits)
@@ -134,7 +133,7 @@ class SparseTensor(SparseStorage):
             _check_shapes("add", self.shape, other.shape, self.shape == other.shape)
             return self._computed(self.entries.plus(SparseTensor.of(other).entries))
         if not _is_scalar(other):
-            return self._dense(self.toarray() + as_array(other))
+            return self._dense(self.toarray() + array_of(other))
         if getattr(other, "requires_grad", False) or other != 0:
             raise unsupported("Adding a number to a sparse matrix", "Add a multiple of eye_array")
         return self.copy()
@@ -143,7 +142,7 @@ class SparseTensor(SparseStorage):
         return SparseTensor.of(other) + self if sparse.issparse(other) else self + other
 
     def __sub__(self, other: Argument) -> Argument:
-        return self + -(other if sparse.issparse(other) else as_array(other))
+        return self + -(other if sparse.issparse(other) else array_of(other))
 
     def __rsub__(self, other: Argument) -> Argument:
         return (-self).__radd__(other)
@@ -174,7 +173,7 @@ class SparseTensor(SparseStorage):
 
 
 def _is_scalar(x: Argument) -> bool:
-    return not sparse.issparse(x) and not as_array(x).ndim
+    return not sparse.issparse(x) and not array_of(x).ndim
 
 
 def _check_shapes(verb: str, left: Shape, right: Shape, fits: bool) -> None:

@@ -13,12 +13,11 @@ from gradbridge.adapters._contract.types import DTypeLike, Function, Index, Shap
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import unsupported
-from gradbridge.autodiff._scipy.dense_matrix import DenseMatrix, as_array
 from gradbridge.autodiff._scipy.mechanisms import picked
 from gradbridge.autodiff._scipy.sparse.edits import Draft
 from gradbridge.autodiff._scipy.sparse.entries import Entries, Pattern
 from gradbridge.autodiff._scipy.sparse.sources import Sources
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, StandIn, plain
+from gradbridge.autodiff._scipy.values import Argument, MatrixResult, SciPyObject, StandIn, plain
 from gradbridge.autodiff._tensor import Operand
 
 ORDERS = {"csr": "C", "csc": "F"}
@@ -84,7 +83,7 @@ class SparseStorage(StandIn):
     @classmethod
     def from_labels(cls, labels: Argument, elements: Operand, *, pruned: bool) -> Argument:
         if isinstance(labels, np.matrix):
-            return DenseMatrix(picked(elements, labels))
+            return MatrixResult(picked(elements, labels))
         if not sparse.issparse(labels):
             return picked(elements, labels)
         entries, legacy = Entries.from_labels(labels, elements), isinstance(labels, sparse.spmatrix)
@@ -137,7 +136,7 @@ class SparseStorage(StandIn):
         return twin
 
     def _dense(self, result: Operand) -> Argument:
-        return DenseMatrix(result) if self._legacy else result
+        return MatrixResult(result) if self._legacy else result
 
     def _stored(self, name: str, *formats: str) -> Entries:
         if self.format not in formats:
@@ -283,7 +282,7 @@ class SparseStorage(StandIn):
                 "Assigning to a sparse matrix that shares its values, as with its transpose,",
                 "Assign to its copy()",
             )
-        new = self.of(new).entries if sparse.issparse(new) else as_array(new)
+        new = self.of(new).entries if sparse.issparse(new) else array_of(new)
         before = self._state if isinstance(self._state, Draft) else self.entries
         draft = before if isinstance(before, Draft) else Draft(before)
         assign(draft.labels, draft.labelled(new))

@@ -59,7 +59,7 @@ def get_item(container: Value, key: Value) -> Value:
     if lookup(kind, "__getitem__") is None:
         return container[key]  # a generic class, or else an error
     if _scipy.belongs(container):
-        return _scipy.replacement(operator.getitem)(container, key)
+        return subclasses.with_matrix_class(_scipy.replacement(operator.getitem)(container, key))
     return invoke(container, "__getitem__", key)
 
 
@@ -73,7 +73,7 @@ def set_item(container: Value, key: Value, value: Value) -> None:
     elif lookup(kind, "__setitem__") is None:
         container[key] = value  # raises
     elif _scipy.belongs(container):
-        _scipy.replacement(operator.setitem)(container, key, read_all(value))
+        _scipy.replacement(operator.setitem)(container, key, subclasses.as_tensors(value))
     else:
         invoke(container, "__setitem__", key, value)
 

@@ -74,7 +74,13 @@ def _cupy_call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
 def _for_ours(function: Value) -> Function:
     if getattr(function, "__name__", "") in _TRANSFORMS:
         return functools.partial(_transformed, function)
-    return lambda *args, **kwargs: function(*as_tensors(args), **as_tensors(kwargs))
+
+    def call(*args: Value, **kwargs: Value) -> Value:
+        result = function(*as_tensors(args), **as_tensors(kwargs))
+        # The methods of a tracked sparse matrix are gradbridge's too.
+        return subclasses.with_matrix_class(result, (getattr(function, "__self__", None), *args))
+
+    return call
 
 
 def _for_made_by_us(function: Portable) -> Function:

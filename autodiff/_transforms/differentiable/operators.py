@@ -178,8 +178,10 @@ def _on_objects(node: str, op: _Operator, left: Value, right: Value) -> Value:
     if first in BUILT_IN and second in BUILT_IN:
         return op.apply(plain(left), plain(right))  # it joins or repeats sequences, or raises
     objects = [x for x in (left, right) if type(x) not in _OPERANDS and type(x) not in BUILT_IN]
-    if objects and all(map(_scipy.belongs, objects)):
-        return _scipy.replacement(op.apply)(*read_all((left, right)))
+    if (others := [x for x in objects if type(x) is not np.matrix]) and all(
+        map(_scipy.belongs, others)
+    ):
+        return _by_scipy(op.apply, left, right)
     if Tensor in (type(left), type(right)) and any(map(_cupy.is_sparse, objects)):
         return _cupy.operate(op.apply, left, right)
     tries = [(left, f"__{op.name}__", right)]
@@ -199,6 +201,15 @@ def _on_objects(node: str, op: _Operator, left: Value, right: Value) -> Value:
     raise TypeError(
         f"unsupported operand type(s) for {op.name}: {first.__name__!r} and {second.__name__!r}"
     )
+
+
+def _by_scipy(apply: Function, left: Value, right: Value) -> Value:
+    """An operator, one of whose operands is an object of SciPy's."""
+    operands = subclasses.as_tensors((left, right))
+    if any(isinstance(each, _scipy.StandIn) for each in operands):
+        operands = tuple(map(subclasses.base_view, operands))  # the tape refuses an np.matrix
+    result = _scipy.replacement(apply)(*operands)
+    return subclasses.with_matrix_class(result, (left, right))
 
 
 def _is_sequences(method: Value) -> bool:
@@ -284,7 +295,7 @@ def in_place(node: str, target: Value, value: Value) -> Value:
         result = update(written, read(value))
         return target if result is written else result
     if _scipy.belongs(target) or (kind in _OPERANDS and _scipy.belongs(value)):
-        return _scipy.replacement(update)(read(target), read(value))
+        return _by_scipy(update, target, value)
     if kind is list and node == "Add":
         stores.note_growth(target)
         return update(target, iterated(value))

@@ -45,6 +45,7 @@ def _call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
         overrides.is_overridden(args) or any(map(subclasses.is_subclass, args))
     ):
         return overrides.ufunc_call(function, "__call__", *args, **kwargs)
+    operands = getattr(function, "__self__", None), *args
     args, kwargs = each_item(_as_operand, (args, kwargs))
     if CLAIMS:
         given = getattr(function, "__self__", function), *args, *kwargs.values()
@@ -58,7 +59,7 @@ def _call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
             cause = refusals.refusal_in(blocker.__cause__) or blocker
             why = f"where {str(cause).partition('. ')[0]}"
             raise refusals.cannot_follow(function, why) from cause
-    return with_callbacks(by_rule, *args, **kwargs)
+    return subclasses.with_matrix_class(with_callbacks(by_rule, *args, **kwargs), operands)
 
 
 def _in_python(function: Value) -> Function | None:

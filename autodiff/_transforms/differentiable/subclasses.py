@@ -4,6 +4,7 @@ A Tensor stands for an `np.ndarray` only. An instance of a subclass stays itself
 a buffer. Its own Python is followed, and NumPy's methods work on the Tensor for its memory.
 """
 
+import sys
 from collections import deque
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -12,7 +13,7 @@ import numpy as np
 
 from gradbridge.adapters._contract import registry
 from gradbridge.autodiff._methods import ArrayMethods
-from gradbridge.autodiff._scipy import DenseMatrix
+from gradbridge.autodiff._scipy import MatrixResult
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable.calls import callee
 from gradbridge.autodiff._transforms.differentiable.classes import (
@@ -72,8 +73,6 @@ def as_array(value: Value) -> Value:
         return value if DATA.issuperset(map(type, value)) else kind(map(as_array, value))
     if issubclass(kind, np.ndarray):
         return base_view(value)
-    if kind is DenseMatrix:
-        return value.A
     if issubclass(kind, ArrayMethods):  # the `flat` of a Tensor
         return value.flatten()
     if kind is np.flatiter:
@@ -133,6 +132,17 @@ def like(parent: Value, result: Value) -> Value:
         return tuple(like(parent, each) for each in result)
     if is_array(result) or (type(result) is Tensor and not is_scalar(result)):
         return instance_of(type(parent), base_view(result), parent)
+    return result
+
+
+def with_matrix_class(result: Value, operands: tuple[Value, ...] = ()) -> Value:
+    """The result of a sparse matrix's method or operator, as an `np.matrix` if SciPy's is one."""
+    if type(result) is MatrixResult:
+        return instance_of(np.matrix, result.A)
+    if type(result) is Tensor and result.ndim == 2 and np.matrix in map(type, operands):
+        sparse = sys.modules.get("scipy.sparse")
+        if sparse and any(isinstance(each, sparse.spmatrix) for each in operands):
+            return instance_of(np.matrix, result)  # a product keeps the dense factor's class
     return result
 
 
