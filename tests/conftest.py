@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import gc
 import os
 import sys
@@ -39,6 +41,37 @@ def pytest_make_collect_report(collector):
     if for_gpu and report.failed and "No module named 'mlx" in str(report.longrepr):
         report.outcome, report.longrepr = "skipped", (str(collector.path), 0, "Skipped: needs MLX")
     return report
+
+
+@pytest.fixture
+def quick_compiles(monkeypatch):
+    """Make XLA compile several times sooner, for tests that run many tiny programs once each.
+
+    Only `jit` takes compiler options, so they are added below it, where eager ops get them too.
+    """
+    from jax._src import compiler
+
+    def with_quick_options(*args, env_options_overrides=None, **kwargs):
+        overrides = options | dict(env_options_overrides or {})
+        return original(*args, env_options_overrides=overrides, **kwargs)
+
+    options, original = quick_compiler_options(), compiler.get_compile_options
+    monkeypatch.setattr(compiler, "get_compile_options", with_quick_options)
+
+
+@functools.cache
+def quick_compiler_options():
+    import jax
+
+    options = {"xla_backend_optimization_level": 0}
+    for option in (
+        {"xla_cpu_use_fusion_emitters": False},
+        {"xla_cpu_parallel_codegen_split_count": 1},
+    ):
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # not every XLA has these
+            jax.jit(lambda x: -x, compiler_options=option)(1.0)
+            options |= option
+    return options
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -13,14 +13,15 @@ from hypothesis import strategies as st
 
 import gradbridge as gb
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 BALANCED, HALF = gb.checkpointing("balanced"), gb.amp.autocast("bfloat16")
 ROWS = 64
 rng = np.random.default_rng(0)
 W, X = (jnp.asarray(rng.normal(size=shape) / 3, "float32") for shape in ((8, 8), (ROWS, 8)))
-quick = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
-def kept(function, w=W):
+def stored_dtypes(function, w=W):
     """The dtypes of the activations that backward holds, apart from the batch itself."""
 
     def residuals(w, x):
@@ -57,10 +58,14 @@ def test_only_the_products_are_kept(name):
     def loss(w, x):
         return jnp.sin(CHEAP[name](x @ w) @ w).sum()
 
-    assert len(kept(loss)) > 2
-    assert kept(BALANCED(loss)) == ["float32"] * 2
-    assert kept(HALF(BALANCED(loss))) == kept(BALANCED(HALF(loss))) == ["bfloat16"] * 2
-    assert_close(*(quick(jax.grad(each))(W, X) for each in (BALANCED(loss), loss)))
+    assert len(stored_dtypes(loss)) > 2
+    assert stored_dtypes(BALANCED(loss)) == ["float32"] * 2
+    assert (
+        stored_dtypes(HALF(BALANCED(loss)))
+        == stored_dtypes(BALANCED(HALF(loss)))
+        == ["bfloat16"] * 2
+    )
+    assert_close(*(jax.jit(jax.grad(each))(W, X) for each in (BALANCED(loss), loss)))
 
 
 def layer(h, w):
@@ -81,13 +86,13 @@ def test_it_reaches_into_transformations(body):
     def loss(w, x):
         return body(w, x).sum()
 
-    assert len(kept(BALANCED(loss))) <= 2 < len(kept(loss))
-    assert_close(*(quick(jax.grad(each))(W, X) for each in (BALANCED(loss), loss)))
+    assert len(stored_dtypes(BALANCED(loss))) <= 2 < len(stored_dtypes(loss))
+    assert_close(*(jax.jit(jax.grad(each))(W, X) for each in (BALANCED(loss), loss)))
 
 
 def test_autocast_may_be_around_the_jit_that_holds_the_block():
     loss = jax.jit(BALANCED(lambda w, x: layer(x, w)[0].sum()))
-    assert kept(HALF(loss)) == ["bfloat16"]
+    assert stored_dtypes(HALF(loss)) == ["bfloat16"]
 
 
 def test_no_product_is_redone_and_a_residual_stream_is_cut():
@@ -110,7 +115,7 @@ def test_around_grad_in_a_jitted_function_backward_reads_replays():
             x = jax.nn.relu(layer(x, w)[0])
         return x.sum()
 
-    def carried(step):
+    def count_stored(step):
         """The activations that an op of forward makes and an op of backward reads."""
         eqns = jax.make_jaxpr(step)(W, X).eqns
         backward = [x for x in eqns if "transpose" in str(x.source_info.name_stack)]
@@ -118,8 +123,8 @@ def test_around_grad_in_a_jitted_function_backward_reads_replays():
         read = {id(v) for x in backward for v in x.invars}
         return sum(v.aval.shape == X.shape for key, v in made.items() if key in read)
 
-    assert carried(BALANCED(jax.grad(loss))) <= 8 < 20 < carried(jax.grad(loss))
-    assert_close(*(quick(each)(W, X) for each in (BALANCED(jax.grad(loss)), jax.grad(loss))))
+    assert count_stored(BALANCED(jax.grad(loss))) <= 8 < 20 < count_stored(jax.grad(loss))
+    assert_close(*(jax.jit(each)(W, X) for each in (BALANCED(jax.grad(loss)), jax.grad(loss))))
 
 
 def test_random_keys_integers_and_complex_values():
@@ -130,7 +135,7 @@ def test_random_keys_integers_and_complex_values():
         return jax.jit(lambda z: jnp.abs((z * z) @ w))(spectrum).sum()
 
     key = jax.random.key(0)
-    assert_close(*(quick(jax.grad(each))(W, key) for each in (BALANCED(loss), loss)))
+    assert_close(*(jax.jit(jax.grad(each))(W, key) for each in (BALANCED(loss), loss)))
 
 
 OPS = [
@@ -158,5 +163,5 @@ def test_any_program_keeps_its_first_and_second_derivatives(program):
         return jax.jvp(slope, [W], [W.T])
 
     routes = jax.grad(loss), jax.grad(BALANCED(loss)), BALANCED(jax.grad(loss))
-    plain, *balanced = quick(lambda: list(map(derivatives, routes)))()
+    plain, *balanced = jax.jit(lambda: list(map(derivatives, routes)))()
     assert_close(balanced, [plain] * 2)
