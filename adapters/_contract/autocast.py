@@ -6,13 +6,13 @@ can run under the setting of its caller.
 """
 
 import functools
-import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Literal, TypeAlias
 
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.block_stack import BlockStack
 from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 
@@ -21,7 +21,8 @@ Setting: TypeAlias = Literal["float16", "bfloat16", "suspended"] | None
 # `gb.amp.autocast(None)`. Unlike the absence of a block, it turns a library's own autocast off too.
 SUSPENDED: Setting = "suspended"
 
-# Called with each block's half dtype, or None, by the layers above this one: so far, the tape.
+# Each is called with a block's half dtype, or None, as the block begins. The tape registers here,
+# because this layer cannot import it.
 followers: list[Callable[[str | None, Undo], None]] = []
 
 
@@ -33,13 +34,16 @@ class _AutocastBlock:
     def __init__(self, setting: Setting, outer: "_AutocastBlock | None") -> None:
         self.setting, self.outer, self.ended = setting, outer, False
         self.undo_libraries: Undo = []
-        self.checkpoints: list[object] = []  # the checkpointed functions that it lies inside
+        self.checkpoints: list[object] = []  # the checkpoints that were running as it began
 
     @property
     def dtype(self) -> str | None:
         return None if self.setting == SUSPENDED else self.setting
 
-    def reach(self, adapters: list[Adapter]) -> None:
+    def apply(self) -> None:
+        self.apply_to(registry.in_use())
+
+    def apply_to(self, adapters: list[Adapter]) -> None:
         for adapter in adapters:
             adapter.autocast(self.dtype, self.undo_libraries)
 
@@ -49,15 +53,9 @@ class _AutocastBlock:
             self.undo_libraries.pop()
 
 
-class _ThreadBlocks(threading.local):
-    """The blocks that are applied to the libraries, whose own state belongs to a thread."""
-
-    def __init__(self) -> None:
-        self.stack: list[_AutocastBlock] = []
-
-
+# The setting follows an asyncio task, but the state of torch and of JAX belongs to a thread.
 _innermost = ContextVar[_AutocastBlock | None]("gradbridge autocast", default=None)
-_thread = _ThreadBlocks()
+_applied = BlockStack[_AutocastBlock]()
 
 
 def current() -> Setting:
@@ -72,30 +70,35 @@ def entered(setting: Setting) -> Block[None]:
 
 
 def start(setting: Setting, undo: Undo) -> None:
-    """Enter a setting as a part of another block."""
-    if setting is None and current() is None and not _thread.stack:
+    """Enter a setting until `undo` is run."""
+    if setting is None and current() is None and not _applied.blocks:
         return
     block = _AutocastBlock(setting, _open_block())
     undo.append(functools.partial(_end, block))
     _innermost.set(block)
     for follow in followers:
         follow(block.dtype, undo)
-    adapters = registry.in_use()  # first, so that one which loads now is not reached twice
+    adapters = registry.in_use()  # first, or one that loads now would get the block twice
     block.checkpoints = [each for adapter in adapters for each in adapter.open_checkpoints()]
-    _thread.stack.append(block)
-    block.reach(adapters)
+    _applied.blocks.append(block)
+    block.apply_to(adapters)
 
 
 def carry_into_reruns() -> None:
-    """Have each checkpoint around the caller run again under the setting that it began in.
+    """Make each enclosing checkpoint rerun its function under the setting of its first run.
 
-    A library restores only its own autocast for that, so code that leaves the library calls this.
+    `torch.utils.checkpoint` restores torch's autocast for the rerun, but not that of JAX or the
+    tape. So every call that crosses to another library calls this.
+
+    Raises:
+        BridgeRuntimeError: A rerun is under way, in a block that the first run was not in.
     """
     if (innermost := _open_block()) is None:
         return
     for adapter in registry.in_use():
         for checkpoint in adapter.open_checkpoints():
             block: _AutocastBlock | None = innermost
+            # Skip the blocks that the function enters itself, since its rerun will enter them too.
             while block is not None and (block.ended or checkpoint in block.checkpoints):
                 block = block.outer
             if block is None or adapter.rerun_under(checkpoint, entered(block.setting)):
@@ -115,25 +118,14 @@ def _open_block() -> _AutocastBlock | None:
 
 
 def _end(block: _AutocastBlock) -> None:
-    """End a block, which a generator or a task may do before the blocks that began after it.
-
-    A library can only restore its state in reverse order. So the later blocks are withdrawn
-    first, and then applied again.
-    """
     block.ended = True
     _innermost.set(_open_block())
-    stack = _thread.stack
-    first = next((at for at, each in enumerate(stack) if each.ended), len(stack))
-    for each in reversed(stack[first:]):
-        each.withdraw()
-    stack[first:] = [each for each in stack[first:] if not each.ended]
-    for each in stack[first:]:
-        each.reach(registry.in_use())
+    _applied.remove_ended()
 
 
-def _reach_new_library(adapter: Adapter) -> None:
-    for block in _thread.stack:
-        block.reach([adapter])
+def _apply_to_new_library(adapter: Adapter) -> None:
+    for block in _applied.blocks:
+        block.apply_to([adapter])
 
 
-registry.on_load.append(_reach_new_library)
+registry.on_load.append(_apply_to_new_library)

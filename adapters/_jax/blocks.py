@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-import threading
 
 from jax.extend.core import set_current_trace
 
+from gradbridge.adapters._contract.block_stack import BlockStack
 from gradbridge.adapters._contract.blocks import Undo
 from gradbridge.adapters._jax import private
 from gradbridge.adapters._jax.autocast import autocasting
@@ -14,7 +14,7 @@ from gradbridge.adapters._jax.replay import Replaying
 
 
 class _BlockEntry:
-    """One entry into a block."""
+    """One entry into a block, with the fields of `Settings` that it changes."""
 
     def __init__(self, changes: dict[str, object]) -> None:
         self.changes, self.ended = changes, False
@@ -23,7 +23,7 @@ class _BlockEntry:
     def apply(self) -> None:
         """Replace the interceptors on top of JAX's stack by those that the new settings need.
 
-        Autocast always lies above "balanced", which so sees its casts, and can redo them.
+        Autocast always lies above "balanced", so that "balanced" sees the casts and can redo them.
         """
         settings, enter = SETTINGS.value._replace(**self.changes), self.applied.enter_context
         trace, replaying = current_trace(), None
@@ -36,29 +36,21 @@ class _BlockEntry:
         if settings.autocast is not None:
             enter(autocasting(settings))
 
-
-class _ThreadEntries(threading.local):
-    def __init__(self) -> None:
-        self.stack: list[_BlockEntry] = []
+    def withdraw(self) -> None:
+        self.applied.close()
 
 
-_thread = _ThreadEntries()
+_stack = BlockStack[_BlockEntry]()
 
 
 def start(undo: Undo, **changes: object) -> None:
     """Change these fields of `Settings` on this thread, until `undo` is run."""
     entry = _BlockEntry(changes)
     undo.append(functools.partial(_end, entry))
-    _thread.stack.append(entry)
+    _stack.blocks.append(entry)
     entry.apply()
 
 
 def _end(entry: _BlockEntry) -> None:
-    """JAX restores its state in reverse order, so later blocks are withdrawn and applied again."""
-    entry.ended, stack = True, _thread.stack
-    first = next((at for at, each in enumerate(stack) if each.ended), len(stack))
-    for each in reversed(stack[first:]):
-        each.applied.close()
-    stack[first:] = [each for each in stack[first:] if not each.ended]
-    for each in stack[first:]:
-        each.apply()
+    entry.ended = True
+    _stack.remove_ended()

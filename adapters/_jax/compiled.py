@@ -17,15 +17,10 @@ from gradbridge.adapters._calls.invocations import Invocation
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.steps import Step
 from gradbridge.adapters._calls.types import Flat, Pullback, with_replaced
-from gradbridge.adapters._jax import packs, private
+from gradbridge.adapters._jax import packs, primitives, private
 
 # XLA fuses these into the backward program for less than it costs to write and read their results.
-_MEMORY_BOUND = {
-    *("abs", "add", "add_any", "conj", "div", "integer_pow", "max", "min", "mul", "neg", "sub"),
-    *("cos", "erf", "exp", "expm1", "log", "log1p", "logistic", "rsqrt", "sin", "sqrt", "tanh"),
-    *("eq", "ge", "gt", "le", "lt", "ne", "select_n", "sign", "square"),
-    *("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"),
-}
+_MEMORY_BOUND = primitives.ELEMENTWISE | primitives.REARRANGEMENTS
 
 # For each jitted function, however often it is wrapped. A program must not keep its function alive.
 _programs: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()

@@ -1,9 +1,9 @@
-"""A JAX trace that has no tracers: it sees each primitive, and hands it on to the trace below.
+"""A JAX trace that has no tracers: it sees each primitive, and passes it on to its parent trace.
 
 JAX keeps a stack of traces, one for each transformation. A block pushes an interceptor on that
 stack. So a block inside `jax.grad` sees the user's ops before they are differentiated, and a block
-around `jax.grad` sees the ops of both passes afterwards. `jit`, `scan` and their kin trace their
-functions apart from the stack, and an interceptor sees each as one primitive that holds a jaxpr.
+around `jax.grad` sees the ops of both passes afterwards. `jit`, `scan`, `cond` and the like trace
+their functions on a fresh stack, so an interceptor sees each as one primitive that holds a jaxpr.
 """
 
 import functools
@@ -14,11 +14,21 @@ from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import jax
-from jax.extend.core import DebugInfo, Primitive, set_current_trace, take_current_trace
+from jax.extend import linear_util
+from jax.extend.core import (
+    ClosedJaxpr,
+    DebugInfo,
+    Jaxpr,
+    Primitive,
+    set_current_trace,
+    take_current_trace,
+)
 
 from gradbridge.adapters._jax import private
 
 T = TypeVar("T")
+J = TypeVar("J", bound=Jaxpr | ClosedJaxpr)
+Rule: TypeAlias = Callable[..., object] | linear_util.WrappedFun  # a function that a call holds
 Params: TypeAlias = dict[str, Any]  # a primitive's static parameters
 Results: TypeAlias = jax.Array | Sequence[jax.Array]  # a sequence if it has `multiple_results`
 
@@ -26,17 +36,20 @@ Results: TypeAlias = jax.Array | Sequence[jax.Array]  # a sequence if it has `mu
 class Settings(NamedTuple):
     """What the enclosing blocks ask of JAX."""
 
-    autocast: str | None = None  # a half dtype, or "suspended"
-    balanced: bool = False
-    watched: bool = False  # by `gb.trace`
+    autocast: str | None = None  # "float16", "bfloat16" or "suspended"
+    balanced: bool = False  # `gb.checkpointing("balanced")` is on
+    watched: bool = False  # `gb.trace` is on, so casts report the values that they lose
 
 
-SETTINGS = jax.make_user_context(Settings())  # part of jit's cache key, unlike a flag of our own
+# A user context is part of jit's cache key, so a function is compiled once for each setting.
+SETTINGS = jax.make_user_context(Settings())
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
 class JaxInterceptor(private.Forwarding, private.Trace):
+    """The base of autocast and "balanced", which define `intercept` and `process_functions`."""
+
     def __init__(self, parent_trace: private.Trace) -> None:
         super().__init__(parent_trace)
         self.ended = False
@@ -45,39 +58,39 @@ class JaxInterceptor(private.Forwarding, private.Trace):
         self, primitive: Primitive, args: Sequence[jax.Array], params: Params, /
     ) -> Results:
         is_bypassed = self.is_bypassed()
-        with self.below():
+        with self.in_parent_trace():
             if is_bypassed:
                 return primitive.bind(*args, **params)
             return self.intercept(primitive, args, params)
 
     def intercept(self, primitive: Primitive, args: Sequence[jax.Array], params: Params) -> Results:
-        """The primitive's results. The ops that this method runs go to the trace below."""
+        """Compute the primitive's results. The ops that this method runs go to the parent trace."""
         raise NotImplementedError
 
     def process_functions(
-        self, process: Callable[..., T], functions: Sequence[Any], args: Sequence[jax.Array]
+        self, process: Callable[..., T], functions: Sequence[Rule], args: Sequence[jax.Array]
     ) -> T:
-        """The results of a call that holds Python functions: custom rules, or a `shard_map`.
+        """Compute a call that holds Python functions: custom rules, or a `shard_map`.
 
-        `process(*functions, args=args)` hands the call to the trace below.
+        `process(*functions, args=args)` passes the call on to the parent trace.
         """
         raise NotImplementedError
 
     def _process_call(
         self, method: str, primitive: Primitive, /, *operands: Any, **params: object
     ) -> Results:
-        """JAX passes the functions, then the arguments, and for a plain call a dict."""
+        """`operands` are the functions, the list of arguments and, for a plain call, a dict."""
         at = -2 if isinstance(operands[-1], dict) else -1
         functions, args, rest = operands[:at], operands[at], operands[at:][1:]
 
-        def process(*functions: object, args: Sequence[jax.Array] = args) -> Results:
+        def process(*functions: Rule, args: Sequence[jax.Array] = args) -> Results:
             with take_current_trace():  # as `Primitive.bind` does
                 return getattr(self.parent_trace, method)(
                     primitive, *functions, args, *rest, **params
                 )
 
         is_bypassed = self.is_bypassed()
-        with self.below():
+        with self.in_parent_trace():
             if is_bypassed:
                 return process(*functions)
             return self.process_functions(process, functions, args)
@@ -89,7 +102,7 @@ class JaxInterceptor(private.Forwarding, private.Trace):
 
     @contextmanager
     def pushed(self) -> Iterator[Self]:
-        """A block in which this is the present trace."""
+        """Make this interceptor the current trace for a block, and end it afterwards."""
         try:
             with set_current_trace(self):
                 yield self
@@ -98,17 +111,20 @@ class JaxInterceptor(private.Forwarding, private.Trace):
             self.release()
 
     def release(self) -> None:
-        """Drop the arrays that were noted."""
+        """Drop all references to arrays, because the block has ended."""
 
     @contextmanager
-    def below(self) -> Iterator[None]:
-        # With the block's settings in force, a jitted function that a rule or a callback calls
-        # down here would leave an unchanged program in jit's cache, under the block's key.
+    def in_parent_trace(self) -> Iterator[None]:
+        """A block whose ops go straight to the parent trace, under default settings.
+
+        A callback or a custom rule may call a jitted function here, which is not intercepted. Under
+        the block's settings, jit would cache that float32 program as the autocast one.
+        """
         with set_current_trace(self.parent_trace), SETTINGS(Settings()):
             yield
 
     def is_bypassed(self) -> bool:
-        """Whether the present op is to be handed on as it is."""
+        """Whether the current op is passed on unchanged."""
         return self.ended
 
 
@@ -122,16 +138,16 @@ def is_part_of_jax(function: DebugInfo) -> bool:
     return (function.func_filename or "").startswith(_JAX_FOLDER)
 
 
-def listed(results: Results) -> list[jax.Array]:
+def as_list(results: Results) -> list[jax.Array]:
     return list(results) if isinstance(results, list | tuple) else [results]
 
 
-def remembered(function: Callable[[Any], T]) -> Callable[[Any], T]:
+def cached_per_jaxpr(function: Callable[[J], T]) -> Callable[[J], T]:
     """Cache a function of a jaxpr, for as long as the jaxpr lives."""
-    cache: weakref.WeakKeyDictionary[Any, T] = weakref.WeakKeyDictionary()
+    cache: weakref.WeakKeyDictionary[J, T] = weakref.WeakKeyDictionary()
 
     @functools.wraps(function)
-    def cached(jaxpr: Any) -> T:
+    def cached(jaxpr: J) -> T:
         if jaxpr not in cache:
             cache[jaxpr] = function(jaxpr)
         return cache[jaxpr]
@@ -139,26 +155,26 @@ def remembered(function: Callable[[Any], T]) -> Callable[[Any], T]:
     return cached
 
 
-class Notes(Generic[T]):
-    """A note on each of some arrays, by identity. A note is dropped when its array is."""
+class WeakArrayMap(Generic[T]):
+    """A weak dictionary whose keys are arrays. They have no hash, so it goes by identity."""
 
     def __init__(self) -> None:
-        self._notes: dict[int, tuple[weakref.ref[jax.Array], T]] = {}
+        self._entries: dict[int, tuple[weakref.ref[jax.Array], T]] = {}
 
-    def __setitem__(self, array: jax.Array, note: T) -> None:
+    def __setitem__(self, array: jax.Array, value: T) -> None:
         if isinstance(array, jax.Array):  # JAX also passes Python scalars to primitives
-            forget = functools.partial(self._notes.pop, id(array))
-            self._notes[id(array)] = weakref.ref(array, forget), note
+            forget = functools.partial(self._entries.pop, id(array))
+            self._entries[id(array)] = weakref.ref(array, forget), value
 
     def get(self, array: jax.Array) -> T | None:
-        found = self._notes.get(id(array))
-        return None if found is None else found[1]
+        entry = self._entries.get(id(array))
+        return None if entry is None else entry[1]
 
     def __bool__(self) -> bool:
-        return bool(self._notes)
+        return bool(self._entries)
 
     def values(self) -> list[T]:
-        return [note for _, note in list(self._notes.values())]
+        return [value for _, value in list(self._entries.values())]
 
     def clear(self) -> None:
-        self._notes.clear()
+        self._entries.clear()

@@ -14,24 +14,28 @@ from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.events import Site
 from gradbridge.adapters._jax import private
 
-_NOT_THE_USERS = ["jax", "flax", "equinox", "optax"]
-_NOT_THE_USERS += ["gradbridge", "gradbridge.adapters", "gradbridge.autodiff"]
+# A frame in one of these packages is never reported as the user's line.
+_LIBRARIES = ["jax", "flax", "equinox", "optax"]
+_LIBRARIES += ["gradbridge", "gradbridge.adapters", "gradbridge.autodiff"]
 
-# The identity. It reports what a cast to `dtype` would lose: of its operand at the site `now`, and
-# of its cotangent at the site `transposed`. Either site may be None.
+# An identity op that reports what a cast to `dtype` would lose. It checks its operand if `site` is
+# given, and its cotangent if `cotangent_site` is. Its transpose is therefore another probe.
 _probe = Primitive("gradbridge_probe")
 
 
-def users_line() -> str:
-    """The user's line that made the present op, which JAX also knows for an op of backward."""
-    packages = filter(None, map(sys.modules.get, _NOT_THE_USERS))
+def line_of_current_op() -> str:
+    """The user's line that made the op. For an op of backward, JAX gives the forward op's line."""
+    packages = filter(None, map(sys.modules.get, _LIBRARIES))
     folders = tuple(f"{folder}/" for package in packages for folder in package.__path__)
     lines = private.lines_of(source_info_util.current())
     return next((line for line in lines if not line.startswith(folders)), "")
 
 
 def site_of(op: str, line: str) -> Site:
-    """Where the present op stands. Flax and Equinox name a scope after each layer."""
+    """The current op's pass and layer, from scopes such as "transpose(jvp(Model))/Dense_0".
+
+    Flax and Equinox name a scope after each layer.
+    """
     scopes = str(source_info_util.current_name_stack())
     direction = "backward" if "transpose(" in scopes else "forward"
     names = (each.rpartition("(")[2].rstrip(")") for each in scopes.split("/"))
@@ -39,24 +43,25 @@ def site_of(op: str, line: str) -> Site:
 
 
 def watched_cast(array: jax.Array, dtype: np.dtype, site: Site) -> jax.Array:
-    """A cast that reports its losses. One that widens loses nothing itself, but backward may."""
+    """A cast that reports its losses. If it widens, its backward narrows, and reports then."""
     source = jax.typeof(array).dtype
     if dtype.name in events.SHORT_RANGE and source.itemsize > dtype.itemsize:
         report(array, dtype, site)
     result = jax.lax.convert_element_type(array, dtype)
     if source.name in events.SHORT_RANGE and dtype.itemsize > source.itemsize:
         backward = site._replace(direction="backward")
-        return _probe.bind(result, dtype=source.name, now=None, transposed=backward)
+        return _probe.bind(result, dtype=source.name, site=None, cotangent_site=backward)
     return result
 
 
 def report(array: jax.Array, dtype: np.dtype, site: Site) -> None:
     """Report what a cast of the array to `dtype` loses."""
     if dtype.name in events.SHORT_RANGE:
-        _probe.bind(array, dtype=dtype.name, now=site, transposed=None)
+        _probe.bind(array, dtype=dtype.name, site=site, cotangent_site=None)
 
 
 def _announce(site: Site, dtype: str, array: jax.Array) -> None:
+    """Round the values on the host, and give the listeners both versions to compare."""
     exact = np.asarray(array)
     with np.errstate(all="ignore"):
         rounded = exact.astype(dtypes.numpy_dtype(dtype))
@@ -65,31 +70,33 @@ def _announce(site: Site, dtype: str, array: jax.Array) -> None:
 
 
 @_probe.def_impl
-def _run(array: jax.Array, *, dtype: str, now: Site | None, transposed: Site | None) -> jax.Array:
-    if now is not None:
-        jax.debug.callback(functools.partial(_announce, now, dtype), array)
+def _run(
+    array: jax.Array, *, dtype: str, site: Site | None, cotangent_site: Site | None
+) -> jax.Array:
+    if site is not None:
+        jax.debug.callback(functools.partial(_announce, site, dtype), array)
     return array
 
 
 @_probe.def_effectful_abstract_eval
-def _type(
-    array: jax.core.ShapedArray, *, now: Site | None, **_: object
+def _abstract_eval(
+    array: jax.core.ShapedArray, *, site: Site | None, **_: object
 ) -> tuple[jax.core.ShapedArray, set[object]]:
-    return array, set() if now is None else {private.mild_effect}
+    return array, set() if site is None else {private.mild_effect}
 
 
 def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[jax.Array], **params: object
 ) -> tuple[jax.Array, jax.Array]:
-    return _probe.bind(*primals, **params), _probe.bind(*tangents, **params | {"now": None})
+    return _probe.bind(*primals, **params), _probe.bind(*tangents, **params | {"site": None})
 
 
 def _transpose(
-    cotangent: jax.Array, _: object, *, dtype: str, now: Site | None, transposed: Site | None
+    cotangent: jax.Array, _: object, *, dtype: str, site: Site | None, cotangent_site: Site | None
 ) -> list[jax.Array]:
     if type(cotangent) is private.Zero:
         return [cotangent]
-    return [_probe.bind(cotangent, dtype=dtype, now=transposed, transposed=None)]
+    return [_probe.bind(cotangent, dtype=dtype, site=cotangent_site, cotangent_site=None)]
 
 
 def _batch(

@@ -1,4 +1,4 @@
-"""JAX's primitives by kind, for autocast and for "balanced"."""
+"""The names of JAX's primitives by kind, for autocast and for choosing what to recompute."""
 
 from gradbridge.adapters._contract.autocast_policy import POLICY
 
@@ -7,8 +7,8 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# The op of the policy's table that each primitive is. JAX builds the others from these: a mean is a
-# sum and a division, and a softmax is an exponential, a sum and a division.
+# For each op of `POLICY`, the primitives that implement it. JAX builds the policy's other ops from
+# these: a mean is a sum and a division, and a softmax is an exponential, a sum and a division.
 _OPS = {
     "matmul": "dot_general ragged_dot_general",
     "convolve_valid": "conv_general_dilated",
@@ -40,13 +40,27 @@ ARITHMETIC = _names(
     log1p log2 logistic max min mul neg one_minus_square polynomial pow rsqrt select_n sign sin sinh
     sqrt square stop_gradient sub tan tanh"""
 )
+# Elementwise too, but left out of `MEMORY_BOUND`, so their results are stored and not recomputed.
+OTHER_ARITHMETIC = _names(
+    "acos acosh asin asinh atan2 atanh ceil digamma erf_inv floor lgamma rem round"
+)
+PREDICATES = _names("and eq ge gt is_finite le lt ne not or")
 REDUCTIONS = _names("reduce_max reduce_min reduce_prod reduce_sum")
+JOINS = _names("concatenate pad stack tile unstack")
 
-# The derivative of each of these reads no value.
-LINEAR = REARRANGEMENTS | SLICES
-LINEAR |= _names("add add_any concatenate convert_element_type iota neg pad reduce_sum sub")
-LINEAR |= _names("sharding_constraint stack stop_gradient tile unstack")
+# These pick or order the elements of an operand, and compute no new value.
+SELECTIONS = _names(
+    """argmax argmin cummax cummin dynamic_slice gather reduce_window_max reduce_window_min sort
+    top_k"""
+)
+# Reductions over a named axis, and `pvary`, which JAX inserts around them in a `shard_map`.
+COLLECTIVES = _names("pmax pmin psum psum_invariant pvary")
 
-# XLA fuses these into their reader, for less than it costs to write and read their results.
-MEMORY_BOUND = LINEAR | ARITHMETIC | REDUCTIONS
-MEMORY_BOUND |= _names("and eq ge gt is_finite le lt ne not or")
+# The derivative of each of these reads no value, so JAX stores nothing for it.
+LINEAR = REARRANGEMENTS | SLICES | JOINS
+LINEAR |= _names("add add_any convert_element_type iota neg reduce_sum sub")
+LINEAR |= _names("sharding_constraint stop_gradient")
+
+# XLA fuses these into the op that reads them, for less than it costs to write and read a result.
+ELEMENTWISE = ARITHMETIC | PREDICATES | _names("conj convert_element_type")
+MEMORY_BOUND = ELEMENTWISE | LINEAR | REDUCTIONS

@@ -1,7 +1,7 @@
 """The strategy "balanced" for native JAX code: backward redoes the memory-bound ops.
 
-An interceptor notes a recipe for each memory-bound result. What it does with the recipes depends on
-where the block stands:
+An interceptor records a recipe (`recipes.py`) for each memory-bound result. How the recipes are
+used depends on where the block stands:
 
 - Inside the function that is differentiated, JAX keeps a value because an op that *reads* it asks
   for it. So each costly reader runs under `jax.checkpoint`, which redoes its operands' recipes.
@@ -12,7 +12,7 @@ where the block stands:
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,32 +30,37 @@ from gradbridge.adapters._jax import primitives, private
 from gradbridge.adapters._jax.interceptor import (
     SETTINGS,
     JaxInterceptor,
-    Notes,
     Params,
     Results,
+    Rule,
+    WeakArrayMap,
+    as_list,
+    cached_per_jaxpr,
     current_trace,
     is_part_of_jax,
-    listed,
-    remembered,
 )
 from gradbridge.adapters._jax.recipes import (
     JaxRecipe,
-    Made,
     Op,
+    RecipeOutput,
+    Recomputation,
+    Replayable,
     Sources,
     any_traced,
-    read_replays,
-    with_replays,
+    call_storing_sources,
+    replayed_arguments,
 )
 
 T = TypeVar("T")
 
-# A residual stream would be redone from its start for every layer. It is stored wherever its
-# recipe reads this many times its own bytes, and any value is whose recipe has this many steps.
-_MOST_BYTES, _MOST_STEPS = 3, 100
-_SMALLEST_SLICE = 1 / 4  # of its source: queries, keys and values are thirds of one product
+# Without limits, a residual stream would be recomputed from its start for every layer. So a value
+# is stored if its recipe's sources are so many times its size, or if the recipe has so many calls.
+_MAX_SOURCE_RATIO, _MAX_CALLS = 3, 100
+# A slice keeps its whole source alive. That is worth it for queries, keys and values, which are
+# thirds of one product, but not for a smaller fraction than this.
+_SMALLEST_SLICE = 1 / 4
 
-_LEFT_TO_JAX = {"remat2", "while"}  # one has a policy of its own, and the other has no backward
+_LEFT_TO_JAX = {"remat2", "while"}  # `jax.checkpoint` has its own policy; `while` has no backward
 
 
 class _Cost(enum.IntEnum):
@@ -65,41 +70,45 @@ class _Cost(enum.IntEnum):
 
 
 class Replaying(JaxInterceptor):
+    """Records recipes for memory-bound results, and makes backward use them."""
+
     def __init__(self, parent_trace: private.Trace, outer: JaxInterceptor | None = None) -> None:
-        """It goes on with the recipes of `outer`, the interceptor whose place it takes."""
+        """`outer` is the interceptor of an enclosing block, whose recipes this one shares."""
         super().__init__(parent_trace)
         shared = outer if isinstance(outer, Replaying) else None
         self._is_outermost = shared is None
-        self._made: Notes[Made] = Notes() if shared is None else shared._made
-        # The sources that backward keeps in any case, so that further recipes get them for nothing.
-        self._held: Notes[bool] = Notes() if shared is None else shared._held
-        self._replayed: dict[object, object] = {}  # for the ops of backward
+        self._recipes: WeakArrayMap[RecipeOutput] = (
+            WeakArrayMap() if shared is None else shared._recipes
+        )
+        # The sources that backward stores in any case, which cost a further recipe nothing.
+        self._stored: WeakArrayMap[bool] = WeakArrayMap() if shared is None else shared._stored
+        self._backward = Recomputation()  # for the ops of backward
         self._depth = len(source_info_util.current_name_stack())
 
     def release(self) -> None:
-        self._replayed.clear()
+        self._backward = Recomputation()
         if self._is_outermost:
-            self._made.clear()
+            self._recipes.clear()
 
-    def _pass(self) -> Literal["forward", "backward"] | None:
-        """The present op's pass, if a transformation inside the block has differentiated it."""
+    def _direction(self) -> Literal["forward", "backward"] | None:
+        """The current op's pass, if a transformation inside the block has differentiated it."""
         scopes = str(source_info_util.current_name_stack()[self._depth :])
         return "backward" if "transpose(" in scopes else "forward" if "jvp(" in scopes else None
 
     def intercept(self, primitive: Primitive, args: Sequence[jax.Array], params: Params) -> Results:
         op = functools.partial(primitive.bind, **params)
-        if self._pass() == "backward":
-            return op(*with_replays(args, self._made_among(args), self._replayed))
+        if self._direction() == "backward":
+            return op(*replayed_arguments(args, self._replayable_among(args), self._backward))
         if (cost := _cost(primitive, params)) is not _Cost.COSTLY:
             results = self._record(op, args, cost, is_slice=_is_slice(primitive, params))
             return results if primitive.multiple_results else results[0]
-        made, args = self._made_among(args), self._read(args)
+        replayable, args = self._replayable_among(args), self._checkpointed_operands(args)
         has_body = any(True for _ in jaxprs_in_params(params))
-        if self._pass() or not (made or has_body) or not any_traced(args):
+        if self._direction() or not (replayable or has_body) or not any_traced(args):
             return op(*args)
         if primitive.name in _LEFT_TO_JAX or _has_effects(primitive, args, params):
             return op(*args)
-        return read_replays(op, args, made, _is_worth_storing)
+        return call_storing_sources(op, args, replayable, _is_worth_storing)
 
     def process_custom_jvp_call(
         self,
@@ -111,65 +120,72 @@ class Replaying(JaxInterceptor):
         **params: object,
     ) -> Results:
         """JAX's own functions with custom rules, such as `relu`, can be traced, and so redone."""
-        if self.ended or self._pass() == "backward" or not is_part_of_jax(fun.debug_info):
+        if self.ended or self._direction() == "backward" or not is_part_of_jax(fun.debug_info):
             return super().process_custom_jvp_call(primitive, fun, jvp, args, **params)
-        with self.below():
+        with self.in_parent_trace():
             call = functools.partial(primitive.bind, subfuns=(fun, jvp), **params)
             closed = jax.make_jaxpr(call)(*args)
             if _cost_of_body(closed.jaxpr) is _Cost.COSTLY or any_traced(closed.consts):
-                results = jaxpr_as_fun(closed)(*self._read(args))
+                results = jaxpr_as_fun(closed)(*self._checkpointed_operands(args))
             else:
                 results = self._record(jaxpr_as_fun(closed), args, _Cost.MEMORY_BOUND)
         private.forget_run(jvp)
         return results
 
     def process_functions(
-        self, process: Callable[..., T], functions: Sequence[object], args: Sequence[jax.Array]
+        self, process: Callable[..., T], functions: Sequence[Rule], args: Sequence[jax.Array]
     ) -> T:
-        return process(*functions, args=self._read(args))
+        return process(*functions, args=self._checkpointed_operands(args))
 
     def _record(
         self, op: Op, args: Sequence[jax.Array], cost: _Cost, *, is_slice: bool = False
     ) -> list[jax.Array]:
-        """Run a memory-bound op, and note its recipe unless storing its results takes less."""
-        recipe = JaxRecipe(op, args, self._made_among(args), is_linear=cost is _Cost.LINEAR)
-        results = listed(op(*args))
+        """Run a memory-bound op, and record its recipe unless storing its results takes less."""
+        recipe = JaxRecipe(op, args, self._replayable_among(args), is_linear=cost is _Cost.LINEAR)
+        results = as_list(op(*args))
         if cost is not _Cost.LINEAR:
-            self._hold(recipe.sources)
-        computed = list(filter(private.is_computed, recipe.sources.values()))  # weights are free
-        added = sum(_nbytes(each) for each in computed if not self._held.get(each))
-        nbytes, given = sum(map(_nbytes, results)), max(map(_nbytes, args), default=0)
+            self._mark_stored(recipe.sources)
+        # Weights and other arguments stay in memory anyway, so only computed sources count.
+        computed = list(filter(private.is_computed, recipe.sources.values()))
+        newly_stored = sum(_nbytes(each) for each in computed if not self._stored.get(each))
+        result_bytes, operand_bytes = sum(map(_nbytes, results)), max(map(_nbytes, args), default=0)
+        # Perhaps no costly op reads a loss, and then nothing else would checkpoint its recipe.
+        may_be_loss = jnp.size(results[0]) == 1 and operand_bytes > result_bytes
         if (
-            added > (nbytes / _SMALLEST_SLICE if is_slice else nbytes)
-            or sum(map(_nbytes, computed)) > _MOST_BYTES * max(nbytes, given)
-            or len(recipe.step.ancestors) >= _MOST_STEPS
-            or (jnp.size(results[0]) == 1 and given > nbytes)  # a loss, which no costly op may read
+            newly_stored > (result_bytes / _SMALLEST_SLICE if is_slice else result_bytes)
+            or sum(map(_nbytes, computed)) > _MAX_SOURCE_RATIO * max(result_bytes, operand_bytes)
+            or len(recipe.call.ancestors) >= _MAX_CALLS
+            or may_be_loss
         ):
-            return results if self._pass() else recipe.carriers() or results
+            return results if self._direction() else recipe.checkpointed_results() or results
         for position, result in enumerate(results):
-            if id(result) not in recipe.sources:  # or the note would keep its own array alive
-                self._made[result] = Made(recipe, position)
+            if id(result) not in recipe.sources:  # or the entry would keep its own key alive
+                self._recipes[result] = RecipeOutput(recipe, position)
         return results
 
-    def _made_among(self, args: Sequence[jax.Array]) -> dict[int, Made]:
-        return {at: made for at, each in enumerate(args) if (made := self._made.get(each))}
+    def _replayable_among(self, args: Sequence[jax.Array]) -> Replayable:
+        return {at: found for at, each in enumerate(args) if (found := self._recipes.get(each))}
 
-    def _read(self, args: Sequence[jax.Array]) -> list[jax.Array]:
+    def _checkpointed_operands(self, args: Sequence[jax.Array]) -> list[jax.Array]:
         """A costly op's arguments, as arrays whose gradients need only their recipes' sources."""
-        carriers = list(args)
-        for at, (recipe, position) in self._made_among(args).items():
-            self._hold(recipe.sources)
-            if not self._pass() and (found := recipe.carriers()):
-                carriers[at] = found[position]
-        return carriers
+        operands = list(args)
+        for at, (recipe, position) in self._replayable_among(args).items():
+            self._mark_stored(recipe.sources)
+            if not self._direction() and (found := recipe.checkpointed_results()):
+                operands[at] = found[position]
+        return operands
 
-    def _hold(self, sources: Sources) -> None:
+    def _mark_stored(self, sources: Sources) -> None:
         for array in sources.values():
-            self._held[array] = True
+            self._stored[array] = True
 
 
 def cast(array: jax.Array, dtype: NativeDType) -> jax.Array:
-    """`array.astype(dtype)`, which also brings a block that is around `jax.grad` inside it."""
+    """`array.astype(dtype)`, for a precision bridge.
+
+    If "balanced" is around `jax.grad` or `jit`, its interceptor lies below that transformation's
+    trace and cannot choose the residuals. So this pushes another, for the rest of the function.
+    """
     trace = current_trace()
     is_outside = private.is_transforming(trace) and not isinstance(trace, JaxInterceptor)
     if SETTINGS.value.balanced and is_outside:
@@ -178,7 +194,7 @@ def cast(array: jax.Array, dtype: NativeDType) -> jax.Array:
     return array.astype(dtype)
 
 
-def _is_worth_storing(primitive: Primitive, *types: jax.core.ShapedArray, **params: Any) -> bool:
+def _is_worth_storing(primitive: Primitive, *types: jax.core.ShapedArray, **params: object) -> bool:
     return _cost(primitive, params) is _Cost.COSTLY
 
 
@@ -190,7 +206,7 @@ def _cost(primitive: Primitive, params: Params) -> _Cost:
     return _Cost.MEMORY_BOUND if primitive.name in primitives.MEMORY_BOUND else _Cost.COSTLY
 
 
-@remembered
+@cached_per_jaxpr
 def _cost_of_body(jaxpr: Jaxpr) -> _Cost:
     if not jaxpr.outvars:
         return _Cost.COSTLY

@@ -5,7 +5,6 @@ import threading
 import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 
@@ -15,46 +14,57 @@ from gradbridge.adapters._torch.draws import Draws
 from gradbridge.adapters._torch.operators import info_for
 from gradbridge.adapters._torch.types import Operator
 
-ON_STAND_INS = ContextVar("gradbridge stand-ins", default=False)  # a trial's values are made up
+# True while a trial runs on made-up values, because the real arguments are not known yet.
+ON_STAND_INS = ContextVar("gradbridge stand-ins", default=False)
 
 
 class Audit(Draws):
-    """Notes writes to the arguments, and stops any to a tensor that outlives the call."""
+    """A dispatch mode that notes writes to the inputs, and refuses writes to any older tensor.
+
+    Attributes:
+        wrote: Whether the function wrote to an input.
+        nbytes: The size of the inputs and of all that the function allocated.
+    """
 
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.draw_from(0)
         self.wrote, self._thread = False, threading.get_ident()
         self._inputs = weakref.WeakSet(each.untyped_storage() for each in inputs)
-        self._owned = weakref.WeakSet(self._inputs)  # and all that the trial allocates
+        self._owned = weakref.WeakSet(self._inputs)  # the inputs, and later each allocation
         self.nbytes = sum(each.nbytes() for each in self._owned)
 
     def __enter__(self) -> "Audit":
-        private.FAKE_TENSOR_LOG.addFilter(self._is_another_threads)
+        private.FAKE_TENSOR_LOG.addFilter(self._is_from_another_thread)
         super().__enter__()
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        private.FAKE_TENSOR_LOG.removeFilter(self._is_another_threads)
+    def __exit__(self, *error: object) -> None:
+        private.FAKE_TENSOR_LOG.removeFilter(self._is_from_another_thread)
         super().__exit__(*error)
 
-    def _is_another_threads(self, record: logging.LogRecord) -> bool:
-        """torch logs an op that fails without values as an error, but we then try it with some."""
+    def _is_from_another_thread(self, record: logging.LogRecord) -> bool:
+        """A log filter. torch logs an error if an op fails on fake tensors, but we then retry."""
         return record.thread != self._thread
 
     def kept_inputs(self) -> bool:
-        """Whether the memory of an input is still held by anyone."""
+        """Whether an input's storage is still alive, after the caller has dropped the inputs."""
         return bool(self._inputs)
 
     def __torch_dispatch__(
-        self, op: Operator, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        op: Operator,
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs, info = kwargs or {}, info_for(op)
         if info is not None and info.writes and not _only_reads_statistics(info.name, args):
             for tensor in info.written(args, kwargs):
                 self._before_write(tensor)
         result = self.run(op, args, kwargs)
-        if info is not None or op is torch.ops.aten.lift_fresh.default:  # which is no view
+        # `torch.tensor` ends in `lift_fresh`, which is declared as a view but has new storage.
+        if info is not None or op is torch.ops.aten.lift_fresh.default:
             for each in result if isinstance(result, tuple | list) else [result]:
                 if isinstance(each, torch.Tensor) and private.has_storage(each):
                     self._allocated(each.untyped_storage())
@@ -79,5 +89,6 @@ class Audit(Draws):
             )
 
 
-def _only_reads_statistics(name: str, args: Sequence[Any]) -> bool:
+def _only_reads_statistics(name: str, args: Sequence[object]) -> bool:
+    """Whether this is a batch norm whose sixth argument, `training`, is False."""
     return name.endswith("batch_norm") and len(args) > 5 and args[5] is False

@@ -5,7 +5,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -22,13 +21,17 @@ from gradbridge.autodiff._tensor import Operand
 def trace(*modules: object) -> Block[Report]:
     """Report the block's crossings, what was stored and replayed, and where numbers went bad.
 
-    It hears every thread, because libraries run backward on their own. It keeps no array.
+    It covers every thread, because libraries run backward on threads of their own, and it keeps no
+    array. Inside JAX code it sees only the ops that this thread runs under `gb.amp.autocast`.
 
     Args:
         modules: torch modules whose layers are watched too, on this thread and in its backward.
 
     Returns:
         A context manager, which gives a `Report` and fills it until the block ends.
+
+    Raises:
+        BridgeTypeError: On entering the block, if one of `modules` is not a torch module.
 
     Example:
         >>> with gb.trace() as report:
@@ -64,10 +67,12 @@ def _listen(modules: Sequence[object], undo: Undo) -> Report:
 
 
 class _Reporter:
+    """The `events.Listener` that fills a report."""
+
     def __init__(self) -> None:
         self.report = Report()
         self._lock = threading.Lock()
-        self._counted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._counted: weakref.WeakValueDictionary[int, Operand] = weakref.WeakValueDictionary()
 
     def crossed(
         self,
@@ -77,30 +82,32 @@ class _Reporter:
         between: tuple[str, str] | None = None,
     ) -> None:
         direction, line = events.ORIGIN.get() or (_direction(), "")
-        source, target = map(_place, (before, after), between or (None, None))
+        source, target = map(_location_of, (before, after), between or (None, None))
         lost = (0, 0)
         line = line or events.users_line()
-        if direction != "replay" and source.dtype != target.dtype in events.SHORT_RANGE:
-            lost = self._compare(events.Site(direction, "cast", line), before, after)
+        is_narrowed = target.dtype != source.dtype and target.dtype in events.SHORT_RANGE
+        if direction != "replay" and is_narrowed:
+            lost = self._record_losses(events.Site(direction, "cast", line), before, after)
         nbytes, shape = registry.owner_of(after).nbytes(after), shape_of(after)
         crossing = Crossing(direction, source, target, shape, nbytes, copied_because, line, *lost)
         self.report.crossings.append(crossing)
 
     def narrowed(self, site: events.Site, exact: Array, rounded: Array) -> None:
-        short = _place(rounded).dtype in events.SHORT_RANGE
-        if short and any(lost := self._compare(site, exact, rounded)):
+        short = _location_of(rounded).dtype in events.SHORT_RANGE
+        if short and any(lost := self._record_losses(site, exact, rounded)):
             self.report.roundings.append(Rounding(site.op, *lost))
 
     def made_nan(self, site: events.Site, count: int) -> None:
-        self._note("nan", site, count)
+        self._add_fault("nan", site, count)
 
-    def _compare(self, site: events.Site, exact: Array, rounded: Array) -> tuple[int, int]:
+    def _record_losses(self, site: events.Site, exact: Array, rounded: Array) -> tuple[int, int]:
+        """Add the faults of one rounding to the report, and return what `_lost` counts."""
         overflowed, flushed = _lost(exact, rounded)
-        self._note("overflow", site, overflowed)
-        self._note("flush", site, flushed)
+        self._add_fault("overflow", site, overflowed)
+        self._add_fault("flush", site, flushed)
         return overflowed, flushed
 
-    def _note(self, kind: str, site: events.Site, count: int) -> None:
+    def _add_fault(self, kind: str, site: events.Site, count: int) -> None:
         if count:
             fault = Fault(kind, site.direction, site.op, site.layer, site.line, count)
             self.report.faults.append(fault)
@@ -133,14 +140,14 @@ def _direction() -> str:
     return "backward" if backward else "forward"
 
 
-def _place(array: Operand, library: str | None = None) -> Location:
+def _location_of(array: Operand, library: str | None = None) -> Location:
     adapter = registry.owner_of(array)
     return Location(library or adapter.name, adapter.device_of(array), adapter.dtype_of(array))
 
 
 def _lost(exact: Array, rounded: Array) -> tuple[int, int]:
     """How many elements overflowed, and how many were flushed to zero."""
-    if dtypes.KIND[_place(exact).dtype] == "complex":
+    if dtypes.KIND[_location_of(exact).dtype] == "complex":
         return 0, 0
     exact, rounded = (Move(each, registry.NUMPY, quiet=True).array for each in (exact, rounded))
     rounded = rounded.astype(np.float32)

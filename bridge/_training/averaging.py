@@ -3,9 +3,8 @@
 import math
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
-from gradbridge._training.leaves import trained
+from gradbridge._training.leaves import trainable_leaves
 from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import registry
@@ -22,7 +21,7 @@ from gradbridge.autodiff._engine.graph import Leaf
 _BUCKET = 32 << 20  # bytes: enough to hide a collective's latency
 
 
-def connected(group: Any) -> tuple[Adapter, Ranks] | None:
+def connected(group: object) -> tuple[Adapter, Ranks] | None:
     """The ranks of a group, or of the default one, and the library that connects them."""
     for adapter in registry.in_use():
         if (ranks := adapter.ranks(group)) is not None:
@@ -30,7 +29,7 @@ def connected(group: Any) -> tuple[Adapter, Ranks] | None:
     return None
 
 
-def average_gradients(leaves: Tree, *, group: Any = None) -> None:
+def average_gradients(leaves: Tree, *, group: object = None) -> None:
     """Replace each Tensor's `.grad` by its mean over the ranks of torch.distributed.
 
     Every rank calls this after backward, with its own copies of the same leaves in the same order.
@@ -39,8 +38,13 @@ def average_gradients(leaves: Tree, *, group: Any = None) -> None:
     Args:
         leaves: A tree of Tensors of any libraries, devices and dtypes.
         group: A process group. By default it is the whole world.
+
+    Raises:
+        BridgeTypeError: An item is not a leaf Tensor. torch averages its own parameters.
+        BridgeValueError: There is no leaf, or the ranks' leaves differ in number, shape or dtype.
+        BridgeRuntimeError: No process group has been initialised.
     """
-    found = trained(leaves, "average_gradients")
+    found = trainable_leaves(leaves, "average_gradients")
     if not all(type(leaf) is Leaf for leaf in found):
         raise BridgeTypeError(
             "average_gradients was given a torch parameter, whose gradient is for "
@@ -51,12 +55,12 @@ def average_gradients(leaves: Tree, *, group: Any = None) -> None:
             "There are no ranks to average over. Call torch.distributed.init_process_group first, "
             "or leave this call out when there is one process."
         )
-    carrier, ranks = connection
+    adapter, ranks = connection
     _check_alike(found, ranks)
     anywhere = ranks.largest([leaf.grad is not None for leaf in found])
     used = [leaf for leaf, has_gradient in zip(found, anywhere, strict=True) if has_gradient]
     for (device, dtype), bucket in _buckets(used, ranks):
-        _average(bucket, carrier, ranks, device, dtype)
+        _average(bucket, adapter, ranks, device, dtype)
 
 
 def _check_alike(leaves: list[Leaf], ranks: Ranks) -> None:
@@ -73,7 +77,7 @@ def _check_alike(leaves: list[Leaf], ranks: Ranks) -> None:
 
 
 def _buckets(leaves: list[Leaf], ranks: Ranks) -> Iterator[tuple[tuple[str, str], list[Leaf]]]:
-    """The leaves that travel together, with the device and the dtype in which they do."""
+    """Group the leaves into all-reduces, each with the device and the dtype that it runs in."""
     filling: dict[tuple[str, str], list[Leaf]] = {}
     sizes: dict[tuple[str, str], int] = {}
     for leaf in leaves:
@@ -87,15 +91,15 @@ def _buckets(leaves: list[Leaf], ranks: Ranks) -> Iterator[tuple[tuple[str, str]
     yield from filling.items()
 
 
-def _average(leaves: list[Leaf], carrier: Adapter, ranks: Ranks, device: str, dtype: str) -> None:
-    xp, sizes = carrier.xp, [math.prod(leaf.shape) for leaf in leaves]
-    flat = xp.zeros(sum(sizes), dtype=carrier.native_dtype(dtype), device=device)
+def _average(leaves: list[Leaf], adapter: Adapter, ranks: Ranks, device: str, dtype: str) -> None:
+    xp, sizes = adapter.xp, [math.prod(leaf.shape) for leaf in leaves]
+    flat = xp.zeros(sum(sizes), dtype=adapter.native_dtype(dtype), device=device)
     parts, start = [], 0
     for leaf, size in zip(leaves, sizes, strict=True):
         parts.append(xp.reshape(flat[start : start + size], tuple(leaf.shape)))
         start += size
         if leaf.grad is not None:
-            parts[-1][...] = Move(leaf.grad, carrier, device, dtype, quiet=True).array
+            parts[-1][...] = Move(leaf.grad, adapter, device, dtype, quiet=True).array
     flat /= ranks.size  # first, so that a finite mean never overflows on the way
     ranks.add(flat)
     for leaf, part in zip(leaves, parts, strict=True):

@@ -1,18 +1,17 @@
-"""The leaves that a training step is about, whichever graph each belongs to."""
+"""Finding the trainable leaves in a tree, both the tape's and torch's."""
 
 import inspect
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
-from typing import Any
 
 from gradbridge.adapters._arrays import nodes, trees
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
-from gradbridge.adapters._contract.types import Tree, TreeLeaf
+from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 from gradbridge.autodiff._engine.graph import Leaf
 from gradbridge.autodiff._tensor import SCALARS, Tensor
 
 
-def trained(tree: Tree, caller: str) -> list[Any]:
+def trainable_leaves(tree: Tree, caller: str) -> list[Leaf | Array]:
     """Each leaf that takes a gradient, once: a `Leaf` of the tape, or a library's own array."""
     found = {id(leaf): leaf for leaf in _visit(tree, caller)}
     if not found:
@@ -23,7 +22,7 @@ def trained(tree: Tree, caller: str) -> list[Any]:
     return list(found.values())
 
 
-def _visit(tree: Tree, caller: str) -> Iterator[Any]:
+def _visit(tree: Tree, caller: str) -> Iterator[Leaf | Array]:
     for item in trees.flatten(tree, refused=None, opens_objects=False)[0]:
         if type(item) is Tensor:
             if type(item._node) is Leaf:
@@ -40,11 +39,11 @@ def _visit(tree: Tree, caller: str) -> Iterator[Any]:
         elif isinstance(item, Mapping):
             yield from _visit(list(item.values()), caller)
         elif nodes.is_node(item) and not isinstance(item, list | tuple):
-            # A model's constants and settings stand beside its parameters by right.
+            # A model holds constants and settings beside its parameters, so those are no error.
             inside = trees.flatten(item)[0]
             yield from _visit([each for each in inside if _may_be_trained(each)], caller)
         elif isinstance(item, Iterator):
-            yield from _visit(_unspent(item, caller), caller)
+            yield from _visit(_items_of(item, caller), caller)
         elif isinstance(item, ValuesView | ItemsView | list | tuple):
             yield from _visit(list(item), caller)
         elif type(item) not in SCALARS and not isinstance(item, str):
@@ -59,8 +58,9 @@ def _may_be_trained(leaf: TreeLeaf) -> bool:
     return type(leaf) is Tensor or hasattr(type(leaf), "parameters")
 
 
-def _unspent(iterator: Iterator[Any], caller: str) -> list[Any]:
-    # A generator that has not run yet may be empty by right: a module without parameters.
+def _items_of(iterator: Iterator[Tree], caller: str) -> list[Tree]:
+    """The iterator's items. One that an earlier step used up would silently skip its leaves."""
+    # A new generator may be empty for a good reason: a module without parameters.
     unstarted = (
         inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) == "GEN_CREATED"
     )

@@ -2,13 +2,13 @@
 
 import contextlib
 import numbers
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from gradbridge._training import averaging
-from gradbridge._training.leaves import trained
+from gradbridge._training.leaves import trainable_leaves
 from gradbridge._training.scaler_state import LARGEST, SMALLEST, VERSION, ScalerState, widened_loss
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._arrays.dtypes import KIND, NARROW
@@ -23,6 +23,7 @@ from gradbridge.autodiff._engine.fit import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Leaf
 from gradbridge.autodiff._tensor import Operand, Tensor
 
+# For each field of the state: what an error asks for, and the test of a valid value.
 _RULES = {
     "scale": ("a number from 2**-14 to 2**64", lambda x: SMALLEST <= x <= LARGEST),
     "growth_factor": ("a finite number of at least 1", lambda x: 1 <= x < np.inf),
@@ -48,13 +49,17 @@ class LossScaler:
             default is the largest power of two that float16 holds.
         growth_factor: Multiplies the scale after `growth_interval` finite steps in a row.
         backoff_factor: Multiplies the scale after an overflow.
+        growth_interval: How many finite steps in a row make the scale grow.
         group: The ranks of torch.distributed that skip a step together. By default that is all of
             them, if there are any. False leaves this process to itself.
         enabled: False makes every call do nothing, so that one loop also serves bfloat16.
+
+    Raises:
+        BridgeValueError: A setting is out of range. The scale must be from `2**-14` to `2**64`.
     """
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(LossScaler()) | state)  # an older one has fewer fields
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(vars(LossScaler()) | state)  # an older pickle has fewer fields
 
     def __init__(
         self,
@@ -63,15 +68,17 @@ class LossScaler:
         growth_factor: float = 2.0,
         backoff_factor: float = 0.5,
         growth_interval: int = 2000,
-        group: Any = None,
+        group: object = None,
         enabled: bool = True,
     ) -> None:
         given = scale, growth_factor, backoff_factor, growth_interval, 0
         self._state = _checked(dict(zip(_RULES, given, strict=True)))
         self._group, self._enabled = group, bool(enabled)
         self._applied: float | None = None  # the scale that the latest loss was given
-        self._unscaled: dict[int, Any] = {}  # held, so that no other leaf can take the identity
-        self._done: dict[Any, Array] = {}  # by memory, which the gradients of two leaves may share
+        # The leaves that this step has unscaled, by `id`. Holding them keeps each `id` unique.
+        self._unscaled: dict[int, object] = {}
+        # The gradients that this step has divided, by their memory, which two leaves may share.
+        self._done: dict[Hashable, Array] = {}
 
     @property
     def value(self) -> float:
@@ -79,7 +86,7 @@ class LossScaler:
         return self._state["scale"] if self._enabled else 1.0
 
     def state(self) -> ScalerState:
-        """The present state as a tuple of arrays, to carry through a jitted training step."""
+        """Return the state as a tuple of arrays, to carry through a jitted training step."""
         state = self._state
         return ScalerState(
             np.float32(state["scale"]),
@@ -91,13 +98,18 @@ class LossScaler:
         )
 
     def scale(self, loss: Operand) -> Tree:
-        """The loss, or a tree of losses, times the scale. Half precision becomes float32 first."""
+        """Multiply a loss, or a tree of them, by the scale. Half precision becomes float32 first.
+
+        Raises:
+            BridgeTypeError: A loss is not a floating array.
+            BridgeRuntimeError: The call is being compiled, as under `jax.jit`. Use `state` there.
+        """
         self._applied = self.value
         return trees.map_leaves(self._scale_one, loss) if self._enabled else loss
 
     def _scale_one(self, loss: Operand) -> Operand:
         loss = widened_loss(loss)
-        # In a library without a graph of its own, only a compiler traces a product of constants.
+        # `jax.grad` traces the loss too, but only `jax.jit` traces a product of two constants.
         adapter = registry.adapter_of(loss)
         traced = adapter is not None and adapter.autograd is None and adapter.traced(loss)
         if adapter and traced and adapter.traced(adapter.xp.ones(()) * self.value):
@@ -111,13 +123,24 @@ class LossScaler:
     def unscale(self, leaves: Tree) -> bool:
         """Divide each leaf's `.grad` by the scale, and say whether all of them are finite.
 
-        `leaves` is a tree of Tensors and torch parameters, in which iterators may stand for lists.
-        A step may call this several times, for different leaves. Every rank makes the same calls,
-        and gets the same answers.
+        Call it after the step's last backward. With several optimizers, call it once for each and
+        give `update` whether all were finite. Every rank makes the same calls, and gets the same
+        answers. A tied leaf is divided once, a leaf without a gradient is skipped, a sparse
+        gradient stays sparse, and a `DTensor` is divided shard by shard.
+
+        Args:
+            leaves: A tree of Tensors and torch parameters. It may hold iterators such as
+                `model.parameters()`, and an optimizer's `param_groups`.
+
+        Raises:
+            BridgeTypeError: An item is not a leaf, and so has no `.grad`.
+            BridgeValueError: There is no leaf, or an iterator was already used up.
+            BridgeRuntimeError: A leaf was already unscaled in this step, the scale has changed
+                since the loss was scaled, or the ranks have different scales.
         """
         if not self._enabled:
             return True
-        found = trained(leaves, "unscale")
+        found = trainable_leaves(leaves, "unscale")
         if any(id(leaf) in self._unscaled for leaf in found):
             raise BridgeRuntimeError(
                 "One of these leaves has been unscaled already, and would be divided twice. Call "
@@ -129,7 +152,7 @@ class LossScaler:
                 "unscale for all of a step's leaves first, and then call update once."
             )
         self._unscaled.update((id(leaf), leaf) for leaf in found)
-        grads: dict[Any, Any] = {}
+        grads: dict[Hashable, Array] = {}
         with np.errstate(all="ignore"):
             for leaf in found:
                 if type(leaf) is not Leaf:
@@ -137,9 +160,9 @@ class LossScaler:
                 elif leaf.grad is not None:
                     leaf.grad = grads[leaf] = self._divided(leaf.grad)
             finite = _all_finite(list(grads.values()))
-        return self._agreed(finite)
+        return self._finite_on_every_rank(finite)
 
-    def _agreed(self, finite: bool) -> bool:
+    def _finite_on_every_rank(self, finite: bool) -> bool:
         connection = None if self._group is False else averaging.connected(self._group)
         if connection is None:
             return finite
@@ -156,7 +179,7 @@ class LossScaler:
             quotient = cast(grad, "float32", only_from=NARROW) / self.value
         return registry.owner_of(grad).values(cast(quotient, dtype_of(grad)))
 
-    def _divide_in_place(self, leaf: TreeLeaf, found: dict[Any, Any]) -> None:
+    def _divide_in_place(self, leaf: TreeLeaf, found: dict[Hashable, Array]) -> None:
         """In place, because the gradient may be a view of a bucket that its library reduces."""
         autograd: Any = registry.owner_of(leaf).autograd
         for key, grad in autograd.gradient_memory(leaf).items():
@@ -169,7 +192,13 @@ class LossScaler:
                     grad /= self.value
 
     def update(self, finite: bool) -> None:
-        """End the step: shrink the scale after an overflow, and grow it after a run without one."""
+        """End the step: shrink the scale after an overflow, or grow it after enough finite steps.
+
+        The scale stays between `2**-14` and `2**64`.
+
+        Raises:
+            BridgeTypeError: `finite`, the result of `unscale`, is not a boolean or a 0-d array.
+        """
         if not isinstance(finite, bool) and getattr(finite, "shape", None) != ():
             raise BridgeTypeError(
                 f"update was given a {type(finite).__name__}. Pass what unscale returned: "
@@ -185,12 +214,16 @@ class LossScaler:
         state["scale"] = min(max(self.value * factor, SMALLEST), LARGEST)
         self._unscaled, self._done = {}, {}
 
-    def state_dict(self) -> dict[str, Any]:
-        """The state as plain numbers, which every later release can load."""
+    def state_dict(self) -> dict[str, float]:
+        """Return the scale, settings and step count as plain numbers, which later releases load."""
         return {"version": VERSION, **self._state}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from where `state_dict` was called, with the settings of that scaler."""
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        """Take the scale, the settings and the step count from a `state_dict`.
+
+        Raises:
+            BridgeValueError: `state` is not a scaler's, has a bad value, or is a newer release's.
+        """
         if not isinstance(state, Mapping) or "version" not in state:
             raise BridgeValueError(
                 "This is not a LossScaler's state, which is a dict with a version. Pass what "
@@ -208,7 +241,7 @@ class LossScaler:
         return f"LossScaler(scale={self.value})"
 
 
-def _checked(state: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(state: Mapping[str, object]) -> dict[str, float]:
     checked = {}
     for name, (wanted, holds) in _RULES.items():
         if (value := _as_number(state.get(name))) is None or not holds(value):
@@ -220,7 +253,7 @@ def _checked(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_number(value: Operand) -> float | None:
-    """A real number, or a 0-d array of one. In half precision, even the checks would overflow."""
+    """A real number or 0-d array as a float, or None. In float16, a range check overflows."""
     if type(value) is Tensor:
         value = value.data
     if isinstance(value, numbers.Real):
@@ -231,13 +264,13 @@ def _as_number(value: Operand) -> float | None:
     return None if KIND[adapter.dtype_of(value)] == "complex" else float(adapter.detach(value))
 
 
-def _on_device_of(array: Operand) -> Any:
+def _on_device_of(array: Operand) -> contextlib.AbstractContextManager[object]:
     return (registry.owner_of(array).scope(array) or contextlib.nullcontext)()
 
 
-def _all_finite(grads: list[Any]) -> bool:
-    """A finite sum proves it, in one read per array and one wait per device."""
-    totals: dict[Any, Any] = {}
+def _all_finite(grads: list[Array]) -> bool:
+    """A finite sum proves that all elements are finite, with only one wait for each device."""
+    totals: dict[Hashable, Array] = {}
     for grad in grads:
         adapter = registry.owner_of(grad)
         place = adapter, adapter.device_of(grad)

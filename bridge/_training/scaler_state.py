@@ -1,6 +1,6 @@
 """`ScalerState`: a loss scaler as a tuple of arrays, for a training step that is compiled whole."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,10 @@ SMALLEST, LARGEST = 2.0**-14, 2.0**64
 
 
 class ScalerState(NamedTuple):
-    """What `LossScaler.state` gives. It passes through `jit` and `scan`, and never changes.
+    """A loss scaler as an immutable tuple of arrays, which passes through `jit` and `scan`.
+
+    `LossScaler.state` makes one. It works on gradients that are returned, as those of `jax.grad`
+    and `gb.grad` are. Its `value` is the current scale.
 
     Example:
         >>> state = gb.amp.LossScaler(scale=8).state()
@@ -36,17 +39,28 @@ class ScalerState(NamedTuple):
     enabled: Array
 
     def scale(self, loss: Tree) -> Tree:
-        """The loss, or a tree of losses, times the scale. Half precision becomes float32 first."""
+        """Multiply a loss, or a tree of them, by the scale. Half precision becomes float32 first.
+
+        Raises:
+            BridgeTypeError: A loss is not a floating array.
+        """
         factor = self._factor()
         return trees.map_leaves(lambda each: widened_loss(each) * factor, loss)
 
     def unscale(self, grads: Tree) -> tuple[Tree, Array]:
-        """A tree of gradients divided by the scale, and whether all of them are then finite."""
+        """Divide a tree of gradients by the scale. Leaves that are not floating stay as they are.
+
+        Returns:
+            The new tree, and a 0-d boolean array that says whether all of it is finite.
+
+        Raises:
+            BridgeValueError: The tree holds no floating array.
+        """
         factor, finite = self._factor(), []
 
         def divided(grad: TreeLeaf) -> TreeLeaf:
             grad = np.asarray(grad)[()] if isinstance(grad, float) else grad
-            if not is_floating(grad):
+            if _is_float0(grad) or not is_floating(grad):
                 return grad
             xp, dtype = namespace_of(grad), dtype_of(grad)
             grad = _in_dtype(_widened(grad) / factor, dtype)
@@ -62,7 +76,17 @@ class ScalerState(NamedTuple):
 
     @staticmethod
     def select(finite: Array, updated: Tree, before: Tree) -> Tree:
-        """The tree `updated` if the step was finite, and else the same tree as it was `before`."""
+        """Choose between two trees, so that a compiled step can skip its update after an overflow.
+
+        Args:
+            finite: The second result of `unscale`.
+            updated: The tree to return if `finite`, such as parameters and their optimizer's state.
+            before: The same tree before the update, to return otherwise.
+
+        Raises:
+            BridgeValueError: The two trees differ in structure.
+            BridgeTypeError: `finite` is not a boolean or a 0-d array.
+        """
         leaves, structure = trees.flatten(updated)
         try:
             old = trees.flatten_up_to(structure, before)
@@ -71,7 +95,7 @@ class ScalerState(NamedTuple):
                 f"select was given two different trees ({error}). Pass the same parameters and "
                 "optimizer state, after the update and before it."
             ) from None
-        xp = _namespace(_array(finite), *leaves)
+        xp = _namespace(_checked_flag(finite), *leaves)
 
         def chosen(new: TreeLeaf, old: TreeLeaf) -> TreeLeaf:
             numeric = isinstance(new, int | float | Tensor) or adapter_of(new) is not None
@@ -80,8 +104,12 @@ class ScalerState(NamedTuple):
         return structure.unflatten(map(chosen, leaves, old))
 
     def update(self, finite: Array) -> "ScalerState":
-        """The next state: the scale shrinks after an overflow, and grows after a run of none."""
-        xp = _namespace(finite := _array(finite), *self)
+        """Return the next step's state, whose scale has changed as in `LossScaler.update`.
+
+        Raises:
+            BridgeTypeError: `finite`, the second result of `unscale`, is not a boolean or 0-d.
+        """
+        xp = _namespace(finite := _checked_flag(finite), *self)
         value, count, growth, backoff, interval, enabled = map(xp.asarray, self)
         value = _widened(value)
         grows = finite & (count + 1 >= interval)
@@ -91,12 +119,12 @@ class ScalerState(NamedTuple):
             finite_steps=xp.where(enabled, xp.where(finite & ~grows, count + 1, count * 0), count),
         )
 
-    def state_dict(self) -> dict[str, Any]:
-        """What `LossScaler.state_dict` gives in this state, and `load_state_dict` takes."""
+    def state_dict(self) -> dict[str, float]:
+        """Return the state as plain numbers, for `LossScaler.load_state_dict`."""
         return {
             "version": VERSION,
             "scale": float(self.value),
-            # By their shortest spelling, so that 1.1 comes back as that.
+            # By way of a string, so that float32's 1.1 comes back as 1.1 and not 1.10000002.
             "growth_factor": float(str(np.float32(float(self.growth_factor)))),
             "backoff_factor": float(str(np.float32(float(self.backoff_factor)))),
             "growth_interval": int(self.growth_interval),
@@ -108,7 +136,13 @@ class ScalerState(NamedTuple):
         return _widened(xp.where(self.enabled, self.value, xp.ones_like(self.value)))[()]
 
 
+def _is_float0(grad: TreeLeaf) -> bool:
+    """Whether this is JAX's empty gradient of an integer, as under `jax.grad(allow_int=True)`."""
+    return isinstance(grad, np.ndarray) and grad.dtype.names == ("float0",)
+
+
 def widened_loss(loss: Operand) -> Operand:
+    """The loss in at least float32, where multiplying it by the scale does not overflow."""
     if not is_floating(loss):
         raise BridgeTypeError(
             f"scale was given a {type(loss).__name__} that can carry no gradient. "
@@ -131,12 +165,12 @@ def _in_dtype(array: Operand, dtype: str) -> Operand:
 
 
 def _namespace(*values: TreeLeaf) -> Namespace:
-    """That of the first array that is not NumPy's, whose arrays serve in every library."""
+    """The namespace of the first array that is not NumPy's. Every library accepts NumPy's."""
     arrays = (x for x in values if type(x) is Tensor or adapter_of(x) not in (None, NUMPY))
     return namespace_of(next(arrays, np.False_))
 
 
-def _array(finite: Array) -> Array:
+def _checked_flag(finite: Array) -> Array:
     finite = np.asarray(finite) if isinstance(finite, bool) else finite
     if getattr(finite, "shape", None) != ():
         raise BridgeTypeError(

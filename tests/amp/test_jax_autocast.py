@@ -14,12 +14,13 @@ from libraries import pairings
 
 import gradbridge as gb
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 HALF, OFF = gb.amp.autocast("bfloat16"), gb.amp.autocast(None)
 rng = np.random.default_rng(0)
 W, X = (jnp.asarray(rng.normal(size=shape) / 2, "float32") for shape in ((6, 6), (4, 6)))
 # XLA would otherwise skip some roundings, wherever it happens to fuse ops.
-EXACT = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
-jit = functools.partial(jax.jit, compiler_options=EXACT)
+jit = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
 
 
 def by_hand(a, b):
@@ -29,7 +30,7 @@ def by_hand(a, b):
 def assert_close(ours, theirs, rtol=1e-5):
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         assert a.dtype == b.dtype
-        np.testing.assert_allclose(a.astype("float32"), b.astype("float32"), rtol, atol=1e-6)
+        np.testing.assert_allclose(np.float32(a), np.float32(b), rtol, atol=1e-6)
 
 
 def plain(dot, w, x):
@@ -166,6 +167,7 @@ def test_what_the_user_wrote_is_respected(transform):
             jnp.matmul(x, w, precision="highest"),
             x16 @ w16,
             x16.astype("float32") @ w16.astype("float32").T,
+            x16.astype("float32")[:, :3] @ w16.astype("float32")[:3],
             jnp.exp(x16.astype("float32")).astype("float16").astype("float32"),
             x.sum(0).astype("float16").astype("float32"),
             (x * 9).astype("int32") @ (w * 9).astype("int32"),
@@ -175,6 +177,8 @@ def test_what_the_user_wrote_is_respected(transform):
     with jax.enable_x64(True):
         wide = W.astype("float64")
         np.testing.assert_array_equal(HALF(transform(jnp.matmul))(wide, wide), wide @ wide)
+        to_float64 = transform(functools.partial(lax.dot, preferred_element_type="float64"))
+        np.testing.assert_allclose(HALF(to_float64)(X, W), np.float64(X) @ np.float64(W), 1e-5)
 
 
 def test_linear_algebra_stays_in_float32_in_both_passes():
@@ -184,9 +188,8 @@ def test_linear_algebra_stays_in_float32_in_both_passes():
 
     a, step = W @ W.T + jnp.eye(6), jit(jax.value_and_grad(loss))
     assert_close(HALF(step)(a), step(a))
-    half = HALF(jit(jnp.linalg.solve))(
-        a.astype("float16"), W.astype("float16")
-    )  # JAX has no kernel
+    # Without the block, JAX has no kernel for this.
+    half = HALF(jit(jnp.linalg.solve))(a.astype("float16"), W.astype("float16"))
     np.testing.assert_allclose(half, np.linalg.solve(a, W), atol=5e-3)
 
 
@@ -209,7 +212,51 @@ def test_a_norm_of_float16_values_does_not_overflow(name, transform):
     np.testing.assert_allclose(found, exact, rtol=2e-3, atol=2e-3)
 
 
-def test_the_gradient_of_such_a_norm():
+MOVES = {
+    "slice": lambda s: s[1:],
+    "gather": lambda s: s[np.array([2, 0])],
+    "dynamic slice": lambda s: lax.dynamic_slice(s, [1], [2]),
+    "running sum": lambda s: jnp.cumsum(s)[-1],
+    "join": lambda s: jnp.pad(
+        jnp.stack([s, jnp.concatenate([s[1:], s[:1]])]), 1, constant_values=1
+    ),
+    "order": lambda s: jnp.sort(s)[:2] + lax.top_k(s, 2)[0] + lax.cummax(s)[1:],
+    "nearest": lambda s: s[jnp.argmin(s)],
+    "round": jnp.floor,
+    "psum": jax.vmap(lambda s: lax.psum(s, "rows"), axis_name="rows"),
+}
+
+
+def test_squares_that_are_moved_before_their_root_do_not_overflow():
+    def roots(x):
+        return {name: jnp.sqrt(move(x**2)).sum() for name, move in MOVES.items()}
+
+    x, block = np.float16([500, 300, 400]), gb.amp.autocast("float16")
+    found, exact = (
+        jit(lambda x, f=f: (f(x), jax.jacrev(f)(x)))(x.astype(dtype))
+        for f, dtype in ((block(roots), "float16"), (roots, "float32"))
+    )
+    assert_close(found, jax.tree.map(np.float16, exact), rtol=2e-3)
+
+
+def test_a_norm_across_shards_does_not_overflow():
+    mesh, split = jax.make_mesh((2,), ("i",), (AxisType.Auto,)), PartitionSpec("i")
+
+    @jax.shard_map(mesh=mesh, in_specs=split, out_specs=split)
+    def norm(h):
+        return h / jnp.sqrt(lax.psum((h**2).sum(), "i"))
+
+    assert gb.amp.autocast("float16")(jit(norm))(np.float16([300] * 4)).tolist() == [0.5] * 4
+
+
+def test_a_check_for_overflow_sees_the_value_that_leaves_the_block():
+    with gb.amp.autocast("float16"):
+        square = jnp.float16(300) ** 2
+        assert jnp.isinf(square) and not jnp.isfinite(square)
+    assert square == np.inf
+
+
+def test_the_gradient_of_a_float16_norm():
     def loss(x):
         return (NORMS["power"](x).astype("float32") * W[:4]).sum() * 1000
 

@@ -132,3 +132,11 @@ def test_the_scale_may_be_an_array_of_any_precision(dtype):
     for wrong in (array[None], array * 1j, array * np.inf):
         with pytest.raises(gb.BridgeError, match="scale cannot be"):
             gb.amp.LossScaler(scale=wrong)
+
+
+def test_the_gradient_of_an_integer_is_passed_through():
+    state = gb.amp.LossScaler().state()
+    params = {"w": jnp.float32(1), "count": jnp.int32(3)}
+    grads = jax.grad(lambda p: state.scale(p["w"] * p["count"]), allow_int=True)(params)
+    grads, finite = state.unscale(grads)
+    assert finite and grads["w"] == 3 and grads["count"].dtype == jax.float0
