@@ -62,7 +62,7 @@ _READS_UNROUNDED = frozenset.union(
 _UNDECIDED, _DECIDED = "gb_autocast", "gb_decided"
 
 
-class _Options(NamedTuple):
+class _CastOptions(NamedTuple):
     """All that decides how an interceptor treats an op, and so the key of a rewritten jaxpr."""
 
     settings: Settings
@@ -99,11 +99,11 @@ def autocasting(settings: Settings) -> contextlib.AbstractContextManager[object]
     """A block that applies the policy on top of the current trace, or that suspends the policy."""
     if settings.autocast == "suspended":
         return source_info_util.extend_name_stack(_DECIDED)
-    return _intercepted(_Options(settings))
+    return _intercepted(_CastOptions(settings))
 
 
 @contextlib.contextmanager
-def _intercepted(options: _Options) -> Iterator[None]:
+def _intercepted(options: _CastOptions) -> Iterator[None]:
     trace = Autocasting(current_trace(), options)
     with source_info_util.extend_name_stack(_UNDECIDED), trace.pushed():
         yield
@@ -114,7 +114,7 @@ def _intercepted(options: _Options) -> Iterator[None]:
 class Autocasting(JaxInterceptor):
     """Casts the operands and the results of each primitive, as the policy says."""
 
-    def __init__(self, parent_trace: private.Trace, options: _Options) -> None:
+    def __init__(self, parent_trace: private.Trace, options: _CastOptions) -> None:
         super().__init__(parent_trace)
         self._options, self._half = options, jnp.dtype(options.settings.autocast)
         self._watched = options.settings.watched
@@ -294,9 +294,9 @@ class Autocasting(JaxInterceptor):
 
     # Nested jaxprs and custom rules, which JAX may run after the block has ended
 
-    def _nested_options(self, *, lowers_products: bool = True) -> _Options:
+    def _nested_options(self, *, lowers_products: bool = True) -> _CastOptions:
         """The options for a nested function. "balanced" sees the call as a whole, from outside."""
-        return _Options(
+        return _CastOptions(
             self._options.settings._replace(balanced=False),
             self._options.lowers_products and lowers_products,
             self._site("").line if self._watched else "",
@@ -313,7 +313,7 @@ class Autocasting(JaxInterceptor):
         return process(*(private.wrapped(each, _call_intercepted, options) for each in functions))
 
 
-def _call_intercepted(function: Callable[..., T], options: _Options, *args: object) -> T:
+def _call_intercepted(function: Callable[..., T], options: _CastOptions, *args: object) -> T:
     with SETTINGS(options.settings), _intercepted(options):
         return function(*args)
 
@@ -345,12 +345,12 @@ def _is_affected(jaxpr: Jaxpr) -> bool:
 
 
 @cached_per_jaxpr
-def _rewrites(jaxpr: Jaxpr | ClosedJaxpr) -> dict[_Options, Jaxpr | ClosedJaxpr]:
+def _rewrites(jaxpr: Jaxpr | ClosedJaxpr) -> dict[_CastOptions, Jaxpr | ClosedJaxpr]:
     """The jaxpr's rewritten forms. JAX would compile again if a second call got a new object."""
     return {}
 
 
-def _rewritten(param: object, options: _Options) -> object:
+def _rewritten(param: object, options: _CastOptions) -> object:
     """A primitive's parameter, with the policy applied to each jaxpr that it holds."""
     if isinstance(param, tuple) and any(isinstance(x, Jaxpr | ClosedJaxpr) for x in param):
         return getattr(param, "_make", tuple)(_rewritten(each, options) for each in param)

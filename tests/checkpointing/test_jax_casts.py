@@ -10,6 +10,8 @@ import pytest
 
 import gradbridge as gb
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 BRIDGE = gb.AutodiffBridge(gb.Backend("jax", dtype="float32"), gb.Backend("jax", dtype="bfloat16"))
 down, up = BRIDGE.into_target, BRIDGE.from_target
 
