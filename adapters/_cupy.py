@@ -24,7 +24,6 @@ from gradbridge.adapters._contract.types import (
     DeviceLike,
     DTypeLike,
     Namespace,
-    NativeDevice,
     NativeDType,
     Shape,
 )
@@ -380,7 +379,7 @@ def _staged_upload(host: np.ndarray) -> Array:
     return result
 
 
-def _device(name: str) -> NativeDevice:
+def _device(name: str) -> cupy.cuda.Device:
     return cupy.cuda.Device(int(name.removeprefix("cuda:")))
 
 

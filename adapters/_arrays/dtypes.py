@@ -62,10 +62,15 @@ def numpy_dtype(name: str) -> NativeDType:
 def numpy_name(dtype: DTypeLike) -> str | None:
     """The name of a NumPy dtype or scalar type, or None if it is not a number that we know."""
     try:
-        name = np.dtype(dtype).name
+        return _name_of(np.dtype(dtype))
     except (TypeError, ValueError):
         return None
-    return name if name in KIND else None
+
+
+@functools.lru_cache(256)
+def _name_of(dtype: np.dtype) -> str | None:
+    """NumPy works a dtype's name out in Python each time."""
+    return dtype.name if dtype.name in KIND else None
 
 
 def in_usual_dtype(host: np.ndarray) -> np.ndarray:

@@ -1,16 +1,19 @@
 """Names for the things that pass through every layer.
 
-The array libraries share no base class, and any of them may be absent, so the names of their
-objects say what a value is without restricting it.
+The array libraries share no base class, and any of them may be absent. Where our code only passes a
+library's object on, its type is `object`, so that the checker refuses any other use of it.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from types import SimpleNamespace
+from typing import Any, Protocol, TypeAlias
 
-Array: TypeAlias = Any  # a library's own array, and never a Tensor
-Namespace: TypeAlias = Any  # a library's array API namespace
+# A library's own array, and never a Tensor. No protocol fits them all: Warp's arrays have no
+# operators, and Dr.Jit's no `dtype`. Code that serves every library asks the array's adapter.
+Array: TypeAlias = Any
+
 NativeDType: TypeAlias = Any  # a library's own dtype object
-NativeDevice: TypeAlias = Any  # a library's own device object
+NativeDevice: TypeAlias = object  # a library's own device object
 DTypeLike: TypeAlias = str | NativeDType
 DeviceLike: TypeAlias = str | NativeDevice
 
@@ -23,3 +26,19 @@ Axes: TypeAlias = int | Sequence[int] | None
 Index: TypeAlias = Any  # whatever NumPy takes between brackets
 
 Function: TypeAlias = Callable[..., Any]
+
+
+class Functions(Protocol):
+    """A module, or an object, with the functions of the array API standard."""
+
+    def __getattr__(self, name: str, /) -> "Member": ...
+
+
+class Member(Protocol):
+    """A function of a namespace, or a namespace within it, such as `linalg`."""
+
+    def __getattr__(self, name: str, /) -> Function: ...
+    def __call__(self, *args: object, **kwargs: object) -> Array: ...
+
+
+Namespace: TypeAlias = Functions | SimpleNamespace  # the second has only a few of them

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -24,9 +24,15 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array
 from gradbridge.adapters._jax import nesting, private
 
-Buffer: TypeAlias = Any  # XLA's memory, until the callback returns
-
 _SMALL = 2**14  # bytes of host memory that are quicker to copy than to keep track of
+
+
+class Buffer(Protocol):
+    """XLA's memory, until the callback returns."""
+
+    def __array__(self) -> np.ndarray: ...
+    def __dlpack__(self) -> object: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
 
 
 def call(

@@ -12,7 +12,7 @@ from jax.extend import linear_util
 from jax.extend.core import Primitive, take_current_trace
 
 from gradbridge.adapters._contract.private import PrivateNames
-from gradbridge.adapters._contract.types import Array, Function, NativeDevice, NativeDType, Shape
+from gradbridge.adapters._contract.types import Array, Function, NativeDType, Shape
 
 _BLOCKS = "gb.amp.autocast, gb.checkpointing and gb.trace"
 _FEATURES = {
@@ -227,12 +227,12 @@ def define_callback(primitive: Primitive, callback: Function) -> None:
     _own._needs_devices.add(primitive)
 
 
-def new_cpu_device() -> NativeDevice:
+def new_cpu_device() -> jax.Device:
     """The device of a new client, which runs each program on the thread that calls it."""
     return _own._make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
 
 
-def view_on_gpu(array: Array, device: NativeDevice) -> jax.Array:
+def view_on_gpu(array: Array, device: jax.Device) -> jax.Array:
     """`jax.dlpack.from_dlpack` without the `jnp.asarray` that is most of its cost."""
     stream = device.get_stream_for_external_ready_events()
     return _own._from_capsule(array.__dlpack__(stream=stream), device, stream, None)

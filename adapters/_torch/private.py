@@ -277,7 +277,7 @@ def never_compiled(function: F) -> F:
     return function
 
 
-def bare(op: Operator) -> Callable[..., Any]:
+def bare(op: Operator) -> Operator:
     """An operator without its layer of Python."""
     return op._op if type(op) is _own._Operator else op
 
