@@ -31,15 +31,19 @@ def keep_freed_memory():
 
 
 def interleaved(
-    runs: dict[str, Callable[[], object]], *, rounds: int = 21, seconds: float = 0.03
+    runs: dict[str, Callable[[], object]],
+    *,
+    rounds: int = 21,
+    seconds: float = 0.03,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Median seconds per call. Each round gives every run a turn, so that noise hits all alike."""
 
     def timed(run: Callable[[], object], calls: int) -> float:
-        start = time.perf_counter()
+        start = clock()
         for _ in range(calls):
             run()
-        return (time.perf_counter() - start) / calls
+        return (clock() - start) / calls
 
     for run in runs.values():
         run()

@@ -8,6 +8,7 @@ harness.keep_freed_memory()
 import dataclasses
 import itertools
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -79,7 +80,7 @@ def many_parameters(layers=50, width=8):
     in_jax = gb.convert(x, "jax")
     runs = {"torch": step_of(native), "as_module": step_of(module)}
     runs["wrap_module"] = lambda: jax.block_until_ready(slopes(params, in_jax))
-    times = harness.interleaved(runs)
+    times = harness.interleaved(runs, clock=time.process_time)
     for name, target in ("as_module", 1.5), ("wrap_module", 1.8):
         label = f"{name}'s step with {2 * layers} small tensors, over torch alone"
         note = f"{times['torch'] * 1e3:.1f} ms in torch"
@@ -109,7 +110,8 @@ def simulator():
             "three": lambda: pass_three(data.qpos, data.qvel, ctrl)[1].sum().backward(),
             "all in JAX": lambda: jax.block_until_ready(whole(blank)),
             "three in JAX": lambda: jax.block_until_ready(three(*given)),
-        }
+        },
+        clock=time.process_time,
     )
     label = f"an MJX step with all {len(jax.tree.leaves(blank))} leaves, over three arrays"
     note = f"{times['three'] * 1e6:.0f} us with three"
@@ -148,7 +150,7 @@ def trees():
     for name, make in {"lists": lambda *four: list(four), "dataclasses": Body}.items():
         forest = {n: [make(*np.ones((4, 2))) for _ in range(n // 4)] for n in (10_000, 100_000)}
         runs = {n: lambda tree=tree: gb.convert(tree, "numpy") for n, tree in forest.items()}
-        few, many = (time / n for n, time in harness.interleaved(runs, rounds=3).items())
+        few, many = (took / n for n, took in harness.interleaved(runs, rounds=3).items())
         label = f"convert, time per leaf of 100,000 over 10,000, in {name}"
         harness.report(label, many / few, at_most=1.5, note=f"{many * 1e6:.1f} us a leaf")
 

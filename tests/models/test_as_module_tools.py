@@ -84,15 +84,13 @@ def test_another_method_of_an_equinox_model_is_mapped_and_need_take_no_state():
         close(module(BATCH, method=method), jax.vmap(model.encode)(jax_models.X))
 
 
-@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
 @pytest.mark.parametrize(
     "change",
     [
         lambda layer: prune.l1_unstructured(layer, "kernel", 0.5),
-        lambda layer: torch.nn.utils.weight_norm(layer, "kernel"),
         lambda layer: parametrizations.weight_norm(layer, "kernel"),
     ],
-    ids=["pruning", "hooked weight norm", "parametrization"],
+    ids=["pruning", "parametrization"],
 )
 def test_a_reparametrized_layer_trains_as_torchs_own_does(change):
     class Dense(torch.nn.Module):

@@ -63,3 +63,18 @@ def test_many_results_of_a_torch_guest_under_jit_are_fitted_to_their_buffers():
     found = jax.jit(gb.wrap(results, "torch"))(x)
     for each, expected in zip(found, results(torch.tensor(x)), strict=True):
         close(each, expected)
+
+
+def test_backward_reads_many_arguments_where_they_are_by_then():
+    weights = [torch.nn.Parameter(torch.full((2,), 3.0)) for _ in range(MANY)]
+    loss = gb.wrap(jax.jit(lambda tree: sum(x @ x for x in tree)), "jax")(weights)
+    weights[0].data = weights[0].data.clone()
+    loss.backward()
+    assert {each.grad[0].item() for each in weights} == {6}
+
+
+@pytest.mark.parametrize("host", ["numpy", "mlx", "array_api_strict"])
+def test_other_hosts_take_the_same_route(host):
+    weights = gb.convert([np.full(2, 3, "float32") for _ in range(MANY)], host)
+    slopes = gb.grad(gb.wrap(jax.jit(lambda tree: sum(x @ x for x in tree)), "jax"))(weights)
+    assert {each[0].item() for each in gb.convert(slopes, "numpy")} == {6}
