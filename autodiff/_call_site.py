@@ -1,4 +1,7 @@
-"""Naming the user's call in an error that a protocol raises, which is not told who asks."""
+"""Finding which of the user's calls led to an error, so that the message can name it.
+
+A protocol method such as `__array__` is not told who called it, so this reads the stack.
+"""
 
 import ast
 import dis
@@ -38,11 +41,12 @@ def _from_source(frame: FrameType, place: dis.Positions) -> str | None:
 
 
 def _from_bytecode(frame: FrameType, place: dis.Positions) -> str | None:
-    """The names that start at the call's own line and column."""
+    """For code without source: the names that are loaded at the call's own line and column."""
     names = [
         each.argval if type(each.argval) is str else each.argval[-1]
         for each in dis.get_instructions(frame.f_code)
         if each.opname.startswith(_LOADS) and each.positions and each.positions[::2] == place[::2]
     ]
-    rewritten = any(type(each) is type(sys) for each in frame.f_code.co_consts)  # it holds hooks
+    # Code that gb.differentiable rewrote has its module of hooks among its constants.
+    rewritten = any(type(each) is type(sys) for each in frame.f_code.co_consts)
     return None if rewritten else ".".join(names) or None

@@ -1,4 +1,4 @@
-"""The one place where the tape looks upwards.
+"""Late imports, which keep `Tensor` and the ops from importing each other.
 
 The ops are built on `Tensor`, and `Tensor`'s methods call the ops. So the methods name their ops by
 a path, which is resolved at the first call. That also spares a program that only converts arrays

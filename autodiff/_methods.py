@@ -29,7 +29,7 @@ from gradbridge.autodiff._late import late
 
 
 class _NoRawMemory(BridgeError, AttributeError):
-    """To `hasattr`, the attribute is missing."""
+    """Also an AttributeError, so that `hasattr(tensor, "flags")` is False and does not raise."""
 
 
 class _Late:
@@ -59,7 +59,7 @@ def _binary(name: str, symbol: str) -> tuple[Any, Any, Any]:
     """An operator, its reflection, and its in-place form."""
 
     def in_place(function: Function) -> Function:
-        return late("_writes.assign.augmented")(_operator(function), f"{symbol}=")
+        return late("_writes.operators.augmented")(_operator(function), f"{symbol}=")
 
     return tuple(_Late(f"xp.{name}", adapt) for adapt in (_operator, _reflected, in_place))
 
@@ -87,7 +87,7 @@ def _numpy(function: Any) -> Callable[..., Any]:
 
 
 def _packed(items: tuple[Any, ...]) -> Any:
-    """A shape or axes, given as one argument or as several."""
+    """The shape or axes of a call such as `x.reshape(2, 3)` or `x.reshape((2, 3))`."""
     return items[0] if len(items) == 1 else items
 
 
@@ -116,7 +116,7 @@ class ArrayMethods:
     __neg__, __pos__ = _Late("xp.negative"), _Late("xp.positive")
     __abs__, __invert__ = _Late("xp.abs"), _Late("xp.bitwise_invert")
     _backward, _stack = _Late("_engine.backward.backward"), _Late("xp.stack", staticmethod)
-    _exported = _Late("_writes.plain.exported")
+    _exported = _Late("_writes.exports.exported")
     __getitem__ = _Late("_ops.indexing.getitem")
 
     __array_ufunc__ = _Late("_numpy.dispatch.array_ufunc")
@@ -215,7 +215,7 @@ class ArrayMethods:
 
     @property
     def _mask(self) -> Any:
-        """np.ma takes any object's `_data` for its values, but always asks for this too."""
+        """Refuses np.ma, which takes any object's `_data` for its values, but asks for this too."""
         self._leaving("a masked array")  # type: ignore[attr-defined]
         return np.False_
 

@@ -30,10 +30,12 @@ class Modes:
     balanced: bool = False
     packing: Policy | None = None  # set if stored values are compressed or offloaded
     autocast: str | None = None
-    peeked: list[Any] | None = None  # collects the tracked Tensors whose raw data is read
-    # How deep in regions that a library will run again each block began, if it is on.
+    # Inside a primitive's vjp, this collects the tracked Tensors whose `.data` is read.
+    peeked: list[Any] | None = None
+    # The `rerun_depth` at which the innermost `no_grad` began, and the innermost `gb.grad` or other
+    # transform. Each is None outside such a block.
     no_grad_depth: int | None = None
-    functional_depth: int | None = None  # that of `gb.grad` or `gb.vjp`
+    functional_depth: int | None = None
 
 
 MODES = ContextVar("gradbridge modes", default=Modes())  # noqa: B039 (never edited)
@@ -43,8 +45,9 @@ _NAMES = [field.name for field in fields(Modes)]
 class _Layer(Modes):
     """The modes inside one block.
 
-    A generator or a task can end a block out of order, or from another context than the one that
-    still holds it. So the end is written here, and into the layers on top, where all can see it.
+    A generator or an asyncio task can end a block out of order, or from another context. Resetting
+    a ContextVar would not reach the other contexts that hold this layer. So `end` changes the layer
+    itself, and every layer that was entered inside it.
     """
 
     __slots__ = ("__weakref__", "changes", "inner", "outer")
@@ -52,9 +55,10 @@ class _Layer(Modes):
     def __init__(self, changes: dict[str, Any], outer: Modes) -> None:
         self.changes, self.outer = changes, outer  # no changes, once the block has ended
         self.inner: set[weakref.ref[_Layer]] = set()
-        self._settle()
+        self._recompute()
 
-    def _settle(self) -> None:
+    def _recompute(self) -> None:
+        """Compute this layer's modes from the outer layer's, and then those of the inner layers."""
         outer = self.outer = _in_force(self.outer)
         if type(outer) is _Layer:
             outer.inner.add(weakref.ref(self, outer.inner.discard))
@@ -62,15 +66,16 @@ class _Layer(Modes):
             setattr(self, name, self.changes.get(name, getattr(outer, name)))
         for reference in tuple(self.inner):
             if (layer := reference()) is not None:
-                layer._settle()
+                layer._recompute()
 
     def end(self) -> None:
         self.changes = {}
-        self._settle()
+        self._recompute()
         MODES.set(_in_force(MODES.get()))
 
 
 def _in_force(modes: Modes) -> Modes:
+    """The innermost layer whose block has not ended."""
     while type(modes) is _Layer and not modes.changes:
         modes = modes.outer
     return modes
@@ -201,6 +206,10 @@ setting.followers.append(_follow_autocast)
 
 
 def rerun_depth(*, opaque: bool = False) -> int:
+    """How many checkpoints of a library, such as `torch.utils.checkpoint`, enclose this code.
+
+    With `opaque`, only those count that record no graph in forward, as a reentrant one does.
+    """
     return sum(graph.rerun_depth(opaque=opaque) for graph in registry.graphs())
 
 

@@ -39,8 +39,8 @@ class Tensor(ArrayMethods):
     """
 
     __slots__ = (
-        "__weakref__", "_adapter", "_alias", "_argument", "_born", "_data", "_guards", "_is_leaf",
-        "_known_node", "_source",
+        "__weakref__", "_adapter", "_alias", "_argument", "_created_at", "_data", "_guards",
+        "_is_leaf", "_known_node", "_source",
     )  # fmt: skip
 
     def __init__(
@@ -53,12 +53,13 @@ class Tensor(ArrayMethods):
         if adapter is None:
             raise BridgeTypeError("Tensor is not called directly. Make one with gb.tensor(array).")
         self._data, self._adapter, self._known_node = data, adapter, node
-        self._guards = guards  # on memory that is shared with someone who could write to it
-        self._source: Any = None  # how "balanced" would keep this value
-        self._alias: Any = None  # its share in memory that has views, or has been written
-        self._born = clock()  # tells whether it is older than a call that may run again
-        self._is_leaf = False  # it owns a Leaf node, which its snapshots only refer to
-        self._argument: Any = None  # its `Siblings` and position, if it is one of several arguments
+        # Checks that the owner of shared memory has not written to it. See also `BORROWED`.
+        self._guards = guards
+        self._source: Any = None  # a `Stored` or a `Recipe`: how "balanced" would keep the value
+        self._alias: Any = None  # an `Alias`, once its memory has views or has been written
+        self._created_at = clock()  # a checkpointed function may not write to an older Tensor
+        self._is_leaf = False  # false for a snapshot of a leaf, though that has the same node
+        self._argument: Any = None  # for an argument of a call: its `CallArguments` and position
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -69,9 +70,10 @@ class Tensor(ArrayMethods):
 
     @property
     def _node(self) -> Node | None:
-        """A write takes the node away from every view of that memory, until one is needed.
+        """The node of the present values, or None if the Tensor is not tracked.
 
-        Every op reads it, as `x._known_node or x._node`, which spares it this call.
+        A write clears `_known_node` in every view of the memory, and this makes the new node on
+        demand. Hot paths say `x._known_node or x._node`, which usually spares them the call.
         """
         if self._alias is None or self._alias.is_current:
             return self._known_node
@@ -164,21 +166,22 @@ class Tensor(ArrayMethods):
         return self._on_host().tolist()
 
     def _checked(self) -> Array:
+        """The raw array, after checking that nobody outside the tape has written to it."""
         for guard in self._guards:
             guard.check()
         return self._data
 
     def _stable(self) -> Array:
-        """The present values, in memory that no write of ours will change."""
+        """As `_checked`, for a caller that keeps the array: writable memory is copied first."""
         if self._guards is not BORROWED:
             return self._checked()
         alias = self._alias
         if alias is None:
-            return private_copy(self._data, self._adapter)
+            return self._adapter.copy_in_order(self._data)
         if not alias.is_current:
             alias.node_of(self)
         if alias.kept is None:
-            alias.kept = private_copy(self._data, self._adapter)
+            alias.kept = self._adapter.copy_in_order(self._data)
         return alias.kept
 
     def _snapshot(self) -> "Tensor":
@@ -193,6 +196,7 @@ class Tensor(ArrayMethods):
         return Move(self.data, NUMPY).array
 
     def _own_copy(self, array: Array, attribute: str) -> Array:
+        """A copy of an array that is being assigned to `data` or `grad`, in this Tensor's dtype."""
         if type(array) is Tensor:
             array = array._checked()
         owner = owner_of(array)
@@ -207,9 +211,10 @@ class Tensor(ArrayMethods):
             )
         return Move(array, owner, None, wanted, unshared="an assignment", quiet=True).array
 
-    # Ways out. Each would drop the gradient, so each is closed while the Tensor is recording.
+    # Conversions to plain values. Each would drop the gradient, so each refuses while recording.
 
     def _leaving(self, into: str, remedy: str = "detach()") -> Array:
+        """The values, for a conversion `into` something else. Raises if that drops a gradient."""
         if self._node is not None and MODES.get().grad:
             by = f" by {name}" if (name := called_by_user()) else ""
             raise BridgeTypeError(
@@ -243,7 +248,7 @@ class Tensor(ArrayMethods):
 
     @classmethod
     def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
-        """Or the library would say that its argument "must be Tensor, not Tensor"."""
+        """Refuse torch's functions, whose own error would be "must be Tensor, not Tensor"."""
         raise BridgeTypeError(
             f"torch's {getattr(function, '__name__', 'function')} was given a gb.Tensor. Move that "
             "into torch with gb.AutodiffBridge, or with gb.convert if it needs no gradient."
@@ -299,7 +304,7 @@ def _scalar_class(kind: Any) -> type:
     return kind.register(type(f"{kind.__name__}Tensor", (Tensor,), {"__slots__": ()}))
 
 
-# By the kind of dtype. None has instances: each is only what a scalar Tensor claims to be.
+# What `__class__` gives for a scalar Tensor, by its kind of dtype. These are never instantiated.
 _SCALAR_CLASSES = {
     "bool": _scalar_class(numbers.Number),
     "integer": _scalar_class(numbers.Integral),
@@ -307,7 +312,7 @@ _SCALAR_CLASSES = {
     "complex": _scalar_class(numbers.Complex),
 }
 
-Operand: TypeAlias = Tensor | Array  # or a number: what an op takes, and gives back in kind
+Operand: TypeAlias = Tensor | Array  # or a number. An op gives a Tensor if it is given one.
 
 
 def _restore(data: Array, requires_grad: bool, grad: Array) -> Tensor:
@@ -318,12 +323,14 @@ def _restore(data: Array, requires_grad: bool, grad: Array) -> Tensor:
 
 
 class _Unwatched:
-    """Stands as the guard on memory whose writes nobody can see. It is copied if it is kept."""
+    """The guard of `BORROWED`, which has nothing to check."""
 
     def check(self) -> None:
         pass
 
 
+# The guards of memory that can change unnoticed: a caller's NumPy array, or memory that the tape
+# writes in place. Whoever keeps such values must copy them, as `Tensor._stable` does.
 BORROWED: tuple[Guard, ...] = (_Unwatched(),)
 
 
@@ -337,9 +344,14 @@ def borrow(array: Array, adapter: Adapter) -> Tensor:
     return Tensor(data, adapter, None, BORROWED if guard is None else (guard,))
 
 
-def private_copy(array: Array, adapter: Adapter) -> Array:
-    """A copy with the array's order of axes in memory, which decides what is a view of it."""
-    return adapter.copy_in_order(array)
+def data_of(array: Operand) -> Array:
+    """A Tensor's raw array, without a check of its guards. Any other value is returned itself."""
+    return array._data if type(array) is Tensor else array
+
+
+def is_tracked(value: object) -> bool:
+    """Whether this is a Tensor that has a node, whether or not recording is on."""
+    return type(value) is Tensor and value._node is not None
 
 
 def refuse_traced(array: Array, adapter: Adapter) -> None:

@@ -1,4 +1,4 @@
-"""Between Tensors and the plain arrays that CuPy's own code takes and gives."""
+"""Converting between Tensors and the plain arrays that CuPy's own code takes and gives."""
 
 import weakref
 from typing import Any
@@ -12,23 +12,23 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine.graph import any_leaves
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._modes import MODES
-from gradbridge.autodiff._scipy.values import Argument, each_leaf, tensors_in
+from gradbridge.autodiff._scipy.values import SciPyValue, each_leaf, tensors_in
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._writes import rules
+from gradbridge.autodiff._writes import permissions
 from gradbridge.autodiff._writes.assign import open_for_writes
 from gradbridge.autodiff._writes.memory import written_view
 
 
-def raw_values(value: Argument) -> Argument:
+def raw_values(value: SciPyValue) -> SciPyValue:
     """The value with the present array of each Tensor, still on its device. None may be written."""
     return each_leaf(lambda x: x.detach()._data if type(x) is Tensor else x, value)
 
 
-def beside(like: Tensor, value: Argument) -> Argument:
+def beside(like: Tensor, value: SciPyValue) -> SciPyValue:
     """The value with each of NumPy's arrays, raw or as a Tensor, on the device of `like`."""
     adapter, device = like._adapter, like._adapter.device_of(like._data)
 
-    def moved(leaf: Argument) -> Argument:
+    def moved(leaf: SciPyValue) -> SciPyValue:
         if type(leaf) is Tensor and leaf._adapter is NUMPY:
             return transfer(leaf, adapter, device, None)
         return Move(leaf, adapter, device).array if isinstance(leaf, np.ndarray) else leaf
@@ -36,7 +36,7 @@ def beside(like: Tensor, value: Argument) -> Argument:
     return value if adapter is NUMPY else each_leaf(moved, value)
 
 
-def as_buffer(array: Argument) -> Argument:
+def as_buffer(array: SciPyValue) -> SciPyValue:
     """A new floating array as a Tensor, if a tracked value could come to be written to it."""
     modes, owner = MODES.get(), adapter_of(array)
     if owner is None or not modes.grad or (modes.functional_depth is None and not any_leaves()):
@@ -44,20 +44,20 @@ def as_buffer(array: Argument) -> Argument:
     return Tensor(array, owner) if owner.dtype_of(array) in INEXACT else array
 
 
-def call_on_memory(function: Function, args: Argument, kwargs: Argument) -> Argument:
+def call_on_memory(function: Function, args: SciPyValue, kwargs: SciPyValue) -> SciPyValue:
     """Call CuPy's own code with no gradient at stake. A kernel may write to any of its arrays."""
     lent = [x for x in tensors_in((args, kwargs)) if _may_be_written(x)]
     for tensor in lent:
         open_for_writes(tensor)
         tensor._alias.memory.changed(None)
 
-    def lowered(leaf: Argument) -> Argument:
+    def lowered(leaf: SciPyValue) -> SciPyValue:
         if type(leaf) is not Tensor:
             return leaf
         is_lent = any(leaf is each for each in lent)
         return leaf._data if is_lent else leaf._adapter.copy_in_order(leaf._checked())
 
-    def raised(leaf: Argument) -> Argument:
+    def raised(leaf: SciPyValue) -> SciPyValue:
         for tensor in lent:
             if leaf is tensor._data:
                 return tensor
@@ -75,6 +75,6 @@ def call_on_memory(function: Function, args: Argument, kwargs: Argument) -> Argu
 
 def _may_be_written(tensor: Any) -> bool:
     alias = tensor._alias
-    if tensor._node is not None or not rules.is_writable(tensor):
+    if tensor._node is not None or not permissions.is_writable(tensor):
         return False
     return alias is None or not (alias.read_only or alias.memory.node)

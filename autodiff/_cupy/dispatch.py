@@ -22,11 +22,11 @@ from gradbridge.autodiff._numpy.table import FUNCTIONS, WITHOUT_GRADIENT
 from gradbridge.autodiff._numpy.ufuncs import UFUNCS
 from gradbridge.autodiff._ops import products
 from gradbridge.autodiff._ops.arrays import unsupported
-from gradbridge.autodiff._scipy.values import Argument, is_tracked, tensors_in
+from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked, tensors_in
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._writes.functions import WRITERS
 
-Arguments = tuple[Argument, ...]
+Arguments = tuple[SciPyValue, ...]
 
 # Code fills the new arrays of these functions and methods by assignment.
 _BUFFERS = frozenset(
@@ -43,7 +43,7 @@ def replacement(callee: Function) -> Function:
     return lambda *args, **kwargs: _call(callee, args, kwargs)
 
 
-def _call(callee: Function, args: Arguments, kwargs: dict[str, Argument]) -> Argument:
+def _call(callee: Function, args: Arguments, kwargs: dict[str, SciPyValue]) -> SciPyValue:
     if not (tensors := tensors_in((args, kwargs))):
         result = callee(*args, **kwargs)
         owner = getattr(callee, "__self__", None)
@@ -84,8 +84,8 @@ def _function_for(callee: Function) -> Function | None:
 
 
 def _array_method(
-    method: Function, array: Array, /, *args: Argument, **kwargs: Argument
-) -> Argument:
+    method: Function, array: Array, /, *args: SciPyValue, **kwargs: SciPyValue
+) -> SciPyValue:
     """A method of a plain array, which is given Tensors."""
     name = method.__name__
     if name == "dot" and len(args) == 1 and not kwargs:
@@ -106,7 +106,7 @@ def _numpys(callee: Function) -> Function | None:
     return None
 
 
-def _as_ufunc(ufunc: np.ufunc, *args: Argument, **kwargs: Argument) -> Argument:
+def _as_ufunc(ufunc: np.ufunc, *args: SciPyValue, **kwargs: SciPyValue) -> SciPyValue:
     if len(args) > ufunc.nin:
         args, kwargs["out"] = args[: ufunc.nin], args[ufunc.nin :]
     if kwargs.get("out") is None:
@@ -114,14 +114,16 @@ def _as_ufunc(ufunc: np.ufunc, *args: Argument, **kwargs: Argument) -> Argument:
     return dispatch.array_ufunc(None, ufunc, "__call__", *args, **kwargs)
 
 
-def _as_numpy(callee: Function, twin: Function, /, *args: Argument, **kwargs: Argument) -> Argument:
+def _as_numpy(
+    callee: Function, twin: Function, /, *args: SciPyValue, **kwargs: SciPyValue
+) -> SciPyValue:
     """CuPy has other names for some required parameters, and another order for some options."""
     try:
         bound = inspect.signature(callee).bind(*args, **kwargs)
     except ValueError:  # it is compiled
         return dispatch.call(twin, args, kwargs)
-    required: list[Argument] = []
-    options: dict[str, Argument] = {}
+    required: list[SciPyValue] = []
+    options: dict[str, SciPyValue] = {}
     for name, value in bound.arguments.items():
         parameter = bound.signature.parameters[name]
         if parameter.kind is parameter.VAR_POSITIONAL:
@@ -135,14 +137,14 @@ def _as_numpy(callee: Function, twin: Function, /, *args: Argument, **kwargs: Ar
     return dispatch.call(twin, tuple(required), options)
 
 
-def _on_values(callee: Function, /, *args: Argument, **kwargs: Argument) -> Argument:
+def _on_values(callee: Function, /, *args: SciPyValue, **kwargs: SciPyValue) -> SciPyValue:
     """A function whose result has no gradient, such as a truth or an index."""
     result = callee(*arrays.raw_values(args), **arrays.raw_values(kwargs))
     return decided(name_of(callee), args, kwargs, result)
 
 
 def _array(
-    obj: Argument,
+    obj: SciPyValue,
     dtype: DTypeLike = None,
     copy: bool = True,
     order: str | None = "K",
@@ -160,17 +162,18 @@ def _array(
     return x.copy(order or "K") if copy else x
 
 
-def _to_host(a: Tensor, *args: Argument, **kwargs: Argument) -> Argument:
+def _to_host(a: Tensor, *args: SciPyValue, **kwargs: SciPyValue) -> SciPyValue:
     if args or kwargs:
         raise unsupported("cupy.asnumpy with options", "Pass only the array")
     a = array_of(a)
     return transfer(a, NUMPY, None, None) if is_tracked(a) else Move(a.data, NUMPY, copy=True).array
 
 
-def _scatter_add(a: Argument, slices: Argument, value: Argument) -> None:
+def _scatter_add(a: SciPyValue, slices: SciPyValue, value: SciPyValue) -> None:
     dispatch.array_ufunc(None, np.add, "at", a, slices, value)
 
 
+# These only look at their arguments.
 _OF_VALUES = {"cupy.get_array_module", "cupyx.scipy.get_array_module"}
 _OWN: dict[str, Function] = {
     "cupy.array": _array,

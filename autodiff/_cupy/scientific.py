@@ -17,7 +17,7 @@ from gradbridge.autodiff._cupy.names import name_of, paths_of
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.registry import RULES, SciPyRule
-from gradbridge.autodiff._scipy.values import Argument, StandIn, each_leaf, is_tracked, tensors_in
+from gradbridge.autodiff._scipy.values import SciPyValue, StandIn, each_leaf, is_tracked, tensors_in
 from gradbridge.autodiff._tensor import Tensor
 
 _FOURIER = "fft ifft rfft irfft hfft ihfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn"
@@ -53,8 +53,8 @@ def twin_of(callee: Function) -> Function | None:
 
 
 def call(
-    callee: Function, twin: Function, args: tuple[Argument, ...], kwargs: dict[str, Argument]
-) -> Argument:
+    callee: Function, twin: Function, args: tuple[SciPyValue, ...], kwargs: dict[str, SciPyValue]
+) -> SciPyValue:
     """Call a function of `cupyx.scipy` that has a tracked argument."""
     for path in _AS_OPS.keys() & paths_of(callee):
         return _AS_OPS[path](*args, **kwargs)
@@ -67,7 +67,7 @@ def call(
     args, kwargs = each_leaf(_downloaded, (args, kwargs))
     result = in_scipy(*args, **kwargs)
 
-    def checked(leaf: Argument) -> Argument:
+    def checked(leaf: SciPyValue) -> SciPyValue:
         if isinstance(leaf, StandIn) or _scipy.belongs(leaf):
             raise unsupported(f"{name_of(callee)}, which returns an object,", "Use SciPy's own")
         return leaf
@@ -80,7 +80,7 @@ def _rule_for(callee: Function, twin: Function) -> SciPyRule:
     return SciPyRule(name_of(callee), callee, RULES[twin].body, False, lower=arrays.raw_values)
 
 
-def _downloaded(leaf: Argument) -> Argument:
+def _downloaded(leaf: SciPyValue) -> SciPyValue:
     if type(leaf) is Tensor:
         return leaf if leaf._adapter is NUMPY else transfer(leaf, NUMPY, None, None)
     if sparse.is_sparse(leaf):

@@ -8,7 +8,7 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._cupy.arrays import raw_values
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.mechanisms import linear
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, is_tracked
+from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, is_tracked
 from gradbridge.autodiff._tensor import Tensor
 
 
@@ -17,7 +17,7 @@ def is_sparse(thing: object) -> bool:
     return module is not None and bool(module.issparse(thing))
 
 
-def operate(function: Function, left: Argument, right: Argument) -> Argument:
+def operate(function: Function, left: SciPyValue, right: SciPyValue) -> SciPyValue:
     """`function` is from the `operator` module. One operand is sparse, and the other a Tensor."""
     matrix, dense = (left, right) if is_sparse(left) else (right, left)
     is_matrix = isinstance(matrix, sys.modules["cupyx.scipy.sparse"].spmatrix)

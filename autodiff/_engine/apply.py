@@ -22,6 +22,7 @@ _PLAIN = SCALARS | {np.ndarray, np.float32, np.float64}
 
 
 def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
+    """Call an op. `args` are its operands, and `static` its arguments that have no gradient."""
     adapter, guarded = None, False
     values = []
     for arg in args:
@@ -29,7 +30,7 @@ def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
             if adapter is None:
                 adapter = arg._adapter
             elif arg._adapter is not adapter:
-                raise operands.mixed(op.name, adapter, arg._adapter)
+                raise operands.mixed_libraries(op.name, adapter, arg._adapter)
             if arg._guards:
                 guarded = True
                 if arg._guards is not BORROWED:
@@ -80,7 +81,7 @@ def _apply_to_others(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Ope
             adapter = owner
             refuse_recording(arg, owner)
     if lead is not None:
-        return apply(op, [operands.join(arg, lead, op.name) for arg in args], static)
+        return apply(op, [operands.as_operand_of(arg, lead, op.name) for arg in args], static)
     if adapter.computes_in_numpy:
         out = apply(op, [borrow(x, adapter) if adapter.owns(x) else x for x in args], static)
         return tuple(each._data for each in out) if type(out) is tuple else out._data
@@ -90,7 +91,7 @@ def _apply_to_others(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Ope
 
 
 def _in_numpy(op: Op, args: Sequence[Any], static: dict[str, Any], adapter: Adapter) -> Operand:
-    """Call an op between two transfers, so that no rule meets the library's own operators."""
+    """Call an op in NumPy, for a library whose adapter has no arithmetic of its own."""
     device = next(adapter.device_of(x._data) for x in args if type(x) is Tensor)
 
     def back(result: Tensor) -> Tensor:
@@ -117,7 +118,10 @@ def _autocast(op: Op, args: Sequence[Any], low: str) -> list[Any] | None:
 
 
 def _protect(out: Operand, args: Sequence[Any], adapter: Adapter) -> tuple[Any, tuple[Guard, ...]]:
-    """A view of memory that someone else can write takes over its guards, or else is copied."""
+    """The result and its guards, for an op with an operand that someone else can write to.
+
+    A view of that operand inherits its guards. If the operand is `BORROWED`, the view is copied.
+    """
     if type(out) is tuple:
         outs, guards = zip(*(_protect(each, args, adapter) for each in out), strict=True)
         return outs, sum(guards, ())

@@ -1,4 +1,4 @@
-"""Backward from some outputs: which nodes run, in what order, and who runs them."""
+"""Starting a backward pass: finding its nodes, seeding it, and collecting its gradients."""
 
 import functools
 import operator
@@ -16,11 +16,12 @@ from gradbridge.adapters._contract.errors import (
 )
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array
-from gradbridge.autodiff._engine.fit import carry, dtype_of
+from gradbridge.autodiff._engine.fit import carry
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.graph import Entry, Leaf, Node, UnaryNode
 from gradbridge.autodiff._engine.passes import Pass
 from gradbridge.autodiff._engine.sums import within
-from gradbridge.autodiff._engine.usage import Partly
+from gradbridge.autodiff._engine.usage import MaskedGrad
 from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._tensor import Operand, Tensor, borrow
 
@@ -31,11 +32,12 @@ class Walk(NamedTuple):
     """The nodes between some roots and some inputs, children first."""
 
     nodes: list[Node]
-    entry: Entry | None  # if there is one, its library must run the pass
+    entry: Entry | None  # a node that came from torch's graph, whose engine must then run the pass
     reaches_others: bool  # the roots depend on tracked values other than through the inputs
 
 
 def walk(roots: Sequence[Node], inputs: Sequence[Node] | None = None) -> Walk:
+    """Find the nodes from the roots back to the inputs or, without inputs, to the leaves."""
     ends = set(inputs or ())
     oldest = min((node.order for node in ends), default=-1)  # nothing older depends on an input
     seen: set[Node | None] = {None, *ends}
@@ -66,6 +68,7 @@ def walk(roots: Sequence[Node], inputs: Sequence[Node] | None = None) -> Walk:
 
 
 def backward(root: Tensor, grad: Operand, *, retain_graph: bool) -> None:
+    """`Tensor.backward`."""
     if root._node is None:
         raise BridgeRuntimeError(
             "This Tensor is not recording gradients. Make its inputs with "
@@ -73,13 +76,13 @@ def backward(root: Tensor, grad: Operand, *, retain_graph: bool) -> None:
         )
     if grad is None:
         grad = unit_seed(root, "Pass backward the gradient of this Tensor, or reduce it first.")
-    sweep = Pass(retain_graph=retain_graph, create_graph=False)
-    _run(sweep, walk([root._node]), [(root._node, grad, None)], None)
+    backward_pass = Pass(retain_graph=retain_graph, create_graph=False)
+    _run(backward_pass, walk([root._node]), [(root._node, grad, None)], None)
 
 
 def gradients(
     outputs: Sequence[Tensor],
-    grads: Sequence[Any],
+    grads: Sequence[Operand],
     inputs: Sequence[Tensor],
     *,
     retain_graph: bool,
@@ -87,15 +90,16 @@ def gradients(
     route: Walk | None = None,
     one_hot: bool = False,
     used: Sequence[Array] | None = None,
-) -> list[Any]:
+) -> list[Operand]:
     """The gradient of each tracked input, or None if it has none. No `.grad` is written.
 
     `grads` has an array, a Tensor or None per output. The results are independent raw arrays or,
     with `create_graph`, Tensors. No input may be computed from another: `argument` sees to that.
 
     Args:
+        route: The `walk` from the outputs to the inputs, if the caller has it already.
         one_hot: A zero in `grads`, which are raw, means that the element is not used.
-        used: The mask of each output's used elements. Each gradient is then a `Partly`.
+        used: The mask of each output's used elements. Each gradient is then a `MaskedGrad`.
     """
     seeds: list[_Seed] = []
     for index, (output, grad) in enumerate(zip(outputs, grads, strict=True)):
@@ -105,16 +109,18 @@ def gradients(
                 (output._node, grad, functools.partial(_nonzero, grad) if one_hot else mask)
             )
     ends: list[Any] = [each._node for each in inputs]
-    sweep = Pass(retain_graph=retain_graph or create_graph, create_graph=create_graph)
-    marks = sweep.use_masks() if used else None
+    backward_pass = Pass(retain_graph=retain_graph or create_graph, create_graph=create_graph)
+    marks = backward_pass.use_masks() if used else None
     if seeds and ends:
-        _run(sweep, route or walk([seed[0] for seed in seeds], ends), seeds, ends)
+        _run(backward_pass, route or walk([seed[0] for seed in seeds], ends), seeds, ends)
     found = []
     for end in ends:
-        with sweep.handing_out(end):
-            grad = sweep.take(end)[0] if create_graph else sweep.take_owned(end)
+        with backward_pass.handing_out(end):
+            grad = backward_pass.take(end)[0] if create_graph else backward_pass.take_owned(end)
             grad = grad._snapshot() if type(grad) is Tensor else grad
-            found.append(grad if marks is None or grad is None else Partly(grad, marks.used(end)))
+            found.append(
+                grad if marks is None or grad is None else MaskedGrad(grad, marks.used(end))
+            )
     return found
 
 
@@ -122,8 +128,8 @@ def _nonzero(seed: Array) -> Array:
     return Move(seed, NUMPY, quiet=True).array != 0
 
 
-def standing_for(node: Node) -> Tensor:
-    """A Tensor without values, where only its place in the graph is asked for."""
+def placeholder_at(node: Node) -> Tensor:
+    """A Tensor without values, to name a node as an input of `gradients` or `attach`."""
     return Tensor(None, node.adapter, node)
 
 
@@ -135,7 +141,8 @@ def argument(tensor: Tensor) -> Tensor:
     return result
 
 
-def unit_seed(output: Tensor, remedy: str) -> Any:
+def unit_seed(output: Tensor, remedy: str) -> Tensor:
+    """The gradient 1, from which the backward pass of a real scalar starts."""
     if output.size != 1 or KIND[dtype_of(output)] == "complex":
         raise BridgeValueError(
             "Only a real scalar has a gradient of its own, but this has shape "
@@ -147,33 +154,34 @@ def unit_seed(output: Tensor, remedy: str) -> Any:
     return Tensor(adapter.xp.ones_like(data), adapter)
 
 
-def _run(sweep: Pass, route: Walk, seeds: list[_Seed], ends: list[Node] | None) -> None:
-    join.running(sweep, _start, sweep, route, seeds, ends)
+def _run(backward_pass: Pass, route: Walk, seeds: list[_Seed], ends: list[Node] | None) -> None:
+    join.running(backward_pass, _start, backward_pass, route, seeds, ends)
     if route.entry is not None:
-        join.run_in_library(route.entry, sweep, [seed[0] for seed in seeds], ends)
+        join.run_in_library(route.entry, backward_pass, [seed[0] for seed in seeds], ends)
 
 
-def _start(sweep: Pass, route: Walk, seeds: list[_Seed], ends: list[Node] | None) -> None:
+def _start(backward_pass: Pass, route: Walk, seeds: list[_Seed], ends: list[Node] | None) -> None:
     for node, grad, used in seeds:
         with within(node):
-            sweep.add(node, _seed(grad, node, sweep.create_graph), False, used)
+            backward_pass.add(node, _seed(grad, node, backward_pass.create_graph), False, used)
     if route.entry is None:
-        sweep.run(_schedule(sweep, route, ends))
+        backward_pass.run(_schedule(backward_pass, route, ends))
 
 
-def _schedule(sweep: Pass, route: Walk, ends: list[Node] | None) -> list[Node]:
+def _schedule(backward_pass: Pass, route: Walk, ends: list[Node] | None) -> list[Node]:
     """The nodes to run, in order."""
     nodes = route.nodes
     if ends is None:  # leaves go last, so that an error on the way changes no `.grad`
         nodes = sorted(nodes, key=lambda node: type(node) is Leaf)
     elif route.reaches_others:
-        wanted = sweep.wanted = set(ends)
+        wanted = backward_pass.wanted = set(ends)
         wanted.update(node for node in reversed(nodes) if not wanted.isdisjoint(node.parents))
         nodes = [node for node in nodes if node in wanted]
     return nodes
 
 
 def _seed(grad: Operand, node: Node, create_graph: bool) -> Operand:
+    """Check the gradient that a caller gave for an output, and move it to that output's place."""
     data = grad._data if type(grad) is Tensor and not grad._guards else grad
     in_numpy = type(data) is np.ndarray and node.adapter is NUMPY and not create_graph
     if in_numpy and data.dtype is node.dtype and data.shape == node.shape:  # the usual case

@@ -1,4 +1,8 @@
-"""The short way to record an elementwise op or `matmul` on two NumPy arrays."""
+"""A fast path that records an elementwise op or `matmul` on two NumPy arrays.
+
+It does what `apply` and `record` would, with the constructors inlined. On small arrays, Python's
+calls are most of an op's cost.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +15,7 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._engine import findings
 from gradbridge.autodiff._engine.graph import OpNode, clock
 from gradbridge.autodiff._engine.op import OUT, Op
-from gradbridge.autodiff._engine.operands import join
+from gradbridge.autodiff._engine.operands import as_operand_of
 from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.replay import announce_stored, is_free
 from gradbridge.autodiff._modes import MODES
@@ -24,9 +28,9 @@ _new: Any = object.__new__
 def for_two_arrays(op: Op, general: Callable[..., Operand]) -> Callable[..., Operand]:
     """The op's function of two Tensors, or of a Tensor and an `np.ndarray`.
 
-    It leaves all that is unusual to `general`.
+    It calls `general` for any other library, dtype or mode.
     """
-    if op.differentiable != 0b11:
+    if op.differentiable != 0b11:  # both operands must have a rule
         return general
     plans, forwards = op.plans, op.forwards if op.is_elementwise else {NUMPY: np.matmul}
     dtypes = INEXACT if op.is_elementwise else INEXACT - NARROW
@@ -56,7 +60,7 @@ def for_two_arrays(op: Op, general: Callable[..., Operand]) -> Callable[..., Ope
             return general(x, y)
         out = forwards[NUMPY](left, right)
         if out.dtype is not like.dtype:
-            operands = [join(each, x if first else y, op.name) for each in (x, y)]
+            operands = [as_operand_of(each, x if first else y, op.name) for each in (x, y)]
             return record(op, operands, {}, out, NUMPY, (), modes)
 
         node = _new(OpNode)
@@ -83,7 +87,7 @@ def for_two_arrays(op: Op, general: Callable[..., Operand]) -> Callable[..., Ope
         result = _new(Tensor)
         result._data, result._adapter, result._known_node = out, NUMPY, node
         result._guards, result._source, result._alias = (), None, None
-        result._born, result._is_leaf, result._argument = node.order, False, None
+        result._created_at, result._is_leaf, result._argument = node.order, False, None
         return result
 
     return function

@@ -71,12 +71,8 @@ def op(
         wide: The forward and the rules compute half precision in float32.
         fresh: The rules return newly allocated arrays, which backward may then write into.
         view: A result that lies in the first operand's memory is a view: it shares its writes.
-        sparsity: Which elements of the operands go into an element of the result, so that one which
-            is not used sends no gradient. "selection": the rules only pick among the gradient's
-            elements, and some operand's may get none. "bilinear": sums of products of two operands.
-            "lanes": those along `axis`. "matrices": those of the same matrix in a stack. Slopes are
-            found to be "elementwise", and rules that read no array "linear". A rule that reads
-            `used`, the result's mask or None, returns a `Partly` for a mask. All else is "dense".
+        sparsity: Which elements of the operands go into an element of the result. Backward needs
+            that to keep an unused element's NaN out of the gradient. See `Sparsity` in `op.py`.
 
     A forward that returns a tuple has several outputs. `grad` and `out` are then tuples too, and
     the gradient of an unused output is None.

@@ -1,4 +1,7 @@
-"""Telling `gb.trace` where an op of the tape lost its numbers. Called only while one listens."""
+"""Reporting to `gb.trace` the ops that make a NaN, overflow or underflow.
+
+These functions are called only while a trace is listening.
+"""
 
 import threading
 import weakref
@@ -14,7 +17,7 @@ from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.graph import Node, OpNode
 from gradbridge.autodiff._engine.op import Op
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Operand, data_of
 
 LINES: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()  # of each forward call
 _rule = threading.local()  # `clean`: the gradient that the running rule was given had no NaN
@@ -27,7 +30,7 @@ def computed(
     out: Array | tuple[Array, ...],
     adapter: Adapter,
 ) -> str:
-    """The op's forward has given `out`. Returns the user's line."""
+    """Report a NaN or a loss of range in an op's result. Returns the user's line for the op."""
     line = events.users_line()
     if events.IN_BACKWARD.get():  # part of a rule, which answers for its own result
         return line
@@ -36,7 +39,7 @@ def computed(
         for listener in tuple(events.listeners):
             listener.made_nan(events.Site("forward", op.name, line), count)
     if op.is_built_in and type(out) is not tuple and adapter.dtype_of(out) in events.SHORT_RANGE:
-        values = [each._data if type(each) is Tensor else each for each in args]
+        values = [data_of(each) for each in args]
         widened = [adapter.cast(x, "float32") if _is_short(x) else x for x in values]
         with np.errstate(all="ignore"):
             exact = op.forwards[adapter](*widened, **static)
@@ -46,12 +49,12 @@ def computed(
 
 
 def received(grad: Operand) -> None:
-    """A node's rules are about to run."""
+    """Note whether the gradient that a node's rules are about to get is free of NaN."""
     _rule.clean = not _nans(grad)
 
 
 def sent(node: OpNode, grad: Operand) -> None:
-    """One of those rules has given `grad`."""
+    """Report a rule that was given a gradient without NaN, and returned `grad` with one."""
     if getattr(_rule, "clean", False) and (count := _nans(grad)):
         _rule.clean = False
         for listener in tuple(events.listeners):
@@ -59,8 +62,8 @@ def sent(node: OpNode, grad: Operand) -> None:
 
 
 def rounded(node: OpNode, exact: Operand, result: Operand) -> None:
-    """One of those rules has given `result`, where a wider dtype has `exact`."""
-    arrays = [each._data if type(each) is Tensor else each for each in (exact, result)]
+    """Report what a rule's `result` lost, against the `exact` value in a wider dtype."""
+    arrays = [data_of(each) for each in (exact, result)]
     for listener in tuple(events.listeners):
         listener.narrowed(_site(node), *arrays)
 
@@ -76,7 +79,7 @@ def _is_short(value: Array) -> bool:
 def _nans(value: Operand) -> int:
     if isinstance(value, tuple):
         return sum(map(_nans, value))
-    data = value._data if type(value) is Tensor else value
+    data = data_of(value)
     if (owner := adapter_of(data)) is None:
         return int(isinstance(data, float | complex) and data != data)
     if owner.dtype_of(data) not in INEXACT:

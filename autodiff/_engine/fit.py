@@ -1,23 +1,18 @@
-"""Giving a gradient its operand's shape, dtype, device and library. No rule has to."""
-
-from collections.abc import Container
-from typing import Any
-
-import numpy as np
+"""Giving a gradient its operand's shape, dtype, device and library, so that no rule has to."""
 
 from gradbridge.adapters._arrays.dtypes import KIND, NARROW
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._contract.registry import NUMPY, owner_of
-from gradbridge.adapters._contract.types import Namespace, NativeDevice, Shape
+from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.autodiff._engine import findings
+from gradbridge.autodiff._engine.generic import cast, dtype_of, namespace_of, shape_of
 from gradbridge.autodiff._engine.graph import Ghost, OpNode
 from gradbridge.autodiff._engine.transfer import TRANSFER, transfer
 from gradbridge.autodiff._tensor import Operand, Tensor
 
 
-def fit(grad: Operand, owned: bool, node: OpNode, parent: Ghost) -> tuple[Any, bool]:
+def fit(grad: Operand, owned: bool, node: OpNode, parent: Ghost) -> tuple[Operand, bool]:
     """What `node`'s rule gave, as a gradient for `parent`, and whether the pass owns that."""
     if shape_of(grad) != parent.shape:
         grad, owned = unbroadcast(grad, parent.shape, node.plan.op.name), True
@@ -33,7 +28,9 @@ def fit(grad: Operand, owned: bool, node: OpNode, parent: Ghost) -> tuple[Any, b
     return fitted, owned or fitted is not grad
 
 
-def carry(grad: Operand, owned: bool, to: Ghost, unshared: str | None = None) -> tuple[Any, bool]:
+def carry(
+    grad: Operand, owned: bool, to: Ghost, unshared: str | None = None
+) -> tuple[Operand, bool]:
     """The reverse of a transfer: a gradient of any library, moved to where `to` lives."""
     grad, owned = _real_part(grad, owned, to)
     if type(grad) is Tensor:
@@ -47,43 +44,14 @@ def carry(grad: Operand, owned: bool, to: Ghost, unshared: str | None = None) ->
     return move.array, owned or move.copied is not None
 
 
-def dtype_of(array: Operand) -> str:
-    data = array._data if type(array) is Tensor else array
-    return (NUMPY if type(data) is np.ndarray else owner_of(data)).dtype_of(data)
-
-
-def shape_of(array: Operand) -> Shape:
-    data = array._data if type(array) is Tensor else array
-    return owner_of(data).shape_of(data)
-
-
-def native_device(array: Operand) -> NativeDevice:
-    data = array._data if type(array) is Tensor else array
-    return owner_of(data).native_device(data)
-
-
-def namespace_of(array: Operand) -> Namespace:
-    """`gb.xp` for a Tensor, and its library's namespace for a raw array."""
-    return array.__array_namespace__() if type(array) is Tensor else owner_of(array).xp
-
-
-def cast(array: Operand, dtype: str, *, only_from: Container[str] = KIND) -> Operand:
-    """A raw array or a Tensor in this dtype; itself if it has it, or has none of `only_from`."""
-    found = dtype_of(array)
-    if found == dtype or found not in only_from:
-        return array
-    if type(array) is Tensor:
-        return transfer(array, array._adapter, None, dtype)
-    return owner_of(array).cast(array, dtype)
-
-
-def _real_part(grad: Operand, owned: bool, of: Ghost) -> tuple[Any, bool]:
+def _real_part(grad: Operand, owned: bool, of: Ghost) -> tuple[Operand, bool]:
     if KIND[dtype_of(grad)] == "complex" != KIND[of.dtype_name]:
         return namespace_of(grad).real(grad), False
     return grad, owned
 
 
 def unbroadcast(grad: Operand, shape: tuple[int, ...], op: str) -> Operand:
+    """Sum a gradient over the axes along which an operand of this shape was broadcast."""
     extra = len(grad.shape) - len(shape)
     if extra < 0 or any(n not in (1, m) for n, m in zip(shape, grad.shape[extra:], strict=True)):
         raise BridgeValueError(

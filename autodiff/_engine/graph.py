@@ -12,7 +12,7 @@ from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.op import Plan
 from gradbridge.autodiff._engine.places import Place
 
-clock = itertools.count().__next__
+clock = itertools.count().__next__  # a counter, which orders nodes, Tensors and writes by age
 _accumulating = shared_lock()
 
 
@@ -27,6 +27,7 @@ class Ghost:
         self.dtype = adapter.native_dtype_of(data)
         self.dtype_name = adapter.dtype_of(data)
         self.device = device = adapter.device_of(data)
+        # On a GPU, calling this gives a block that restores the array's device and stream.
         self.scope = None if device == "cpu" else adapter.scope(data)
 
     @property
@@ -35,12 +36,12 @@ class Ghost:
 
 
 class Node(Ghost):
-    """A tracked value's place in the graph. On its own, it is an argument of `gb.grad`."""
+    """A tracked value's place in the graph. A plain Node is an argument of a transform."""
 
     __slots__ = ("__weakref__", "order", "parents", "token")
 
     holds = False  # it has saved values that are worth freeing
-    leaves_out = False  # it may use only some elements of a parent; a call's op says this instead
+    leaves_out = False  # it may use only some elements of a parent. An OpNode asks its op.
 
     def __init__(
         self, data: Array, adapter: Adapter, parents: Sequence["Node | None"] = ()
@@ -48,7 +49,7 @@ class Node(Ghost):
         Ghost.__init__(self, data, adapter)
         self.parents = parents  # None for each operand that gets no gradient
         self.order = clock()  # parents come before their children
-        self.token: Any = None  # calling it gives the node's stand-in in a library's own graph
+        self.token: Any = None  # gives the tensor that represents this node in torch's graph
 
 
 class Leaf(Node):
@@ -58,8 +59,8 @@ class Leaf(Node):
 
     def __init__(self, data: Array, adapter: Adapter) -> None:
         super().__init__(data, adapter)
-        self.grad: Any = None
-        _sources.add(self)
+        self.grad: Array = None
+        _live_leaves.add(self)
 
     @holding(_accumulating)
     def accumulate(self, grad: Array) -> None:
@@ -69,21 +70,21 @@ class Leaf(Node):
 
 
 class Entry(Node):
-    """An array that came in from a library's own graph, where its gradient goes on."""
+    """An array that came from a library's own graph, which continues its backward pass."""
 
     __slots__ = ()
 
     def __init__(self, data: Array, adapter: Adapter) -> None:
         super().__init__(data, adapter)
-        _sources.add(self)
+        _live_leaves.add(self)
 
 
-_sources: weakref.WeakSet[Leaf | Entry] = weakref.WeakSet()
+_live_leaves: weakref.WeakSet[Leaf | Entry] = weakref.WeakSet()
 
 
 def any_leaves() -> bool:
     """Whether a Leaf or an Entry is alive. If not, only a running transform tracks anything."""
-    return bool(_sources)
+    return bool(_live_leaves)
 
 
 class OpNode(Node):
@@ -96,16 +97,19 @@ class OpNode(Node):
     def __init__(
         self, data: Array, adapter: Adapter, parents: Sequence[Node | None], plan: Plan
     ) -> None:
-        Ghost.__init__(self, data, adapter)  # and what Node does, for one call less in every op
+        Ghost.__init__(self, data, adapter)  # Node's constructor is inlined, to save a call
         self.parents, self.order, self.token, self.plan = parents, clock(), None, plan
         self.saved: dict[str, Any] | None = {}  # by the rules' names; None once backward freed it
         self.holds = False
         self.guards: tuple[Guard, ...] = ()
         self.replays: tuple[Any, ...] = ()  # the recipes among the saved values
-        self.outputs: tuple[Ghost, ...] | None = None  # if there are several, each has a Pick
+        self.outputs: tuple[Ghost, ...] | None = (
+            None  # if there are several, each has an OutputNode
+        )
         self.result: Any = None  # a weak reference to the resulting Tensor, if that has a recipe
 
     def release(self) -> None:
+        """Free the saved values, once backward has used them."""
         if self.holds:
             self.saved, self.guards, self.replays = None, (), ()
         if self.result is not None and (tensor := self.result()) is not None:
@@ -115,8 +119,8 @@ class OpNode(Node):
 class UnaryNode(OpNode):
     """The commonest call: elementwise, on one float32 or float64 Tensor and Python numbers.
 
-    Its result lies as its operand does and its one rule is a slope, so both passes skip nearly all
-    of their bookkeeping. Whatever handles an OpNode handles a UnaryNode too.
+    Its result has the operand's shape, dtype and device, and its one rule is a slope. So forward
+    and backward skip nearly all of their bookkeeping. Code for an OpNode also takes a UnaryNode.
     """
 
     __slots__ = ("operand",)
@@ -135,7 +139,7 @@ class UnaryNode(OpNode):
 
 
 class Read(Node):
-    """The elements at a place in its parent."""
+    """Indexing: the elements at a `Place` in the parent."""
 
     __slots__ = ("place",)
 
@@ -151,9 +155,10 @@ class Read(Node):
 
 
 class Write(Node):
-    """Its first parent, with its second put or added at a place. Either is None if untracked.
+    """Assignment: `before[place] = values`, or `+=` if it `adds`.
 
-    The second has the shape and dtype of that place, which repeats no element unless it `adds`.
+    The parents are `before` and `values`, and either is None if untracked. `values` has the shape
+    and dtype of the place. Unless the write adds, the place names no element twice.
     """
 
     __slots__ = ("adds", "place")
@@ -169,8 +174,8 @@ class Write(Node):
         self.place, self.adds = place, adds
 
 
-class Pick(Node):
-    """One of several outputs of a call."""
+class OutputNode(Node):
+    """One output of an op that has several. Its gradient waits under `output` for the op's node."""
 
     __slots__ = ("output",)
 

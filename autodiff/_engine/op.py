@@ -14,9 +14,17 @@ from gradbridge.autodiff._engine.decisions import JUMPING_OPS
 
 OUT = -1  # the result's position after the operands
 
-# Which elements of the operands go into an element of the result. `declare.op` has the meanings.
+# Which elements of the operands go into an element of the result. An op declares one of the first
+# four, if it applies. The others are inferred from its rules.
 Sparsity = Literal[
-    "elementwise", "linear", "selection", "bilinear", "lanes", "matrices", "reported", "dense"
+    "selection",  # the rules only pick among the gradient's elements, and may leave some out
+    "bilinear",  # sums of products of two operands
+    "lanes",  # the elements along `axis`
+    "matrices",  # the elements of the same matrix in a stack
+    "elementwise",  # inferred for slopes
+    "linear",  # inferred for rules that read no array
+    "reported",  # a rule reads `used`, the result's mask or None; for a mask it gives a MaskedGrad
+    "dense",  # all of them
 ]
 
 
@@ -25,12 +33,13 @@ class Rule:
     """One operand's gradient or, if it does not take `grad`, the slope to multiply that by."""
 
     call: Any  # takes a dict that has all of `reads`; None for a slope of 1
-    reads: tuple[str, ...]
+    reads: tuple[str, ...]  # the names of its parameters
     is_slope: bool
-    function: Any = None  # as it was declared
+    function: Any = None  # the rule as it was declared, which takes `reads` by position
 
     @classmethod
     def of(cls, rule: Any) -> "Rule":
+        """The Rule for a function, or for a number, which is a constant slope."""
         if isinstance(rule, Rule):
             return rule
         if not callable(rule):
@@ -51,7 +60,7 @@ class Plan:
     op: "Op"
     rules: tuple[tuple[int, Rule], ...]  # by operand
     arrays: tuple[tuple[str, int], ...]  # the names and positions of operands and result to keep
-    static: tuple[str, ...]
+    static: tuple[str, ...]  # the names of the static arguments to keep
     slope: Rule | None  # the only rule, if it is a slope: such a call can be a UnaryNode
     sparsity: Sparsity
     is_masked: bool  # its rules read values, and what they give is masked where it is not used
@@ -59,7 +68,7 @@ class Plan:
 
 
 class Op:
-    """See `gradbridge.autodiff._engine.declare.op` for what the arguments mean."""
+    """One differentiable operation. `declare.op` says what the arguments mean."""
 
     def __init__(
         self,
@@ -135,6 +144,7 @@ class Op:
         return adapter.placed(forward)
 
     def _plan_for(self, tracked: int) -> Plan:
+        """`tracked` has bit i set if operand i is tracked."""
         rules = tuple(
             (index, self._rules[name])
             for index, name in enumerate(self.operands)
@@ -166,6 +176,8 @@ class Op:
 
 
 class _Cache(dict[Any, Any]):
+    """A dict that makes each missing value. Looking one up is faster than calling a function."""
+
     def __init__(self, make: Callable[[Any], Any]) -> None:
         self._make = make
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradbridge.adapters._arrays import unknown
+from gradbridge.adapters._arrays.dtypes import NARROWER
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
@@ -14,10 +15,9 @@ from gradbridge.autodiff._methods import ArrayMethods
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor, borrow, refuse_recording
 
 _PLAIN = SCALARS | {str}
-_NARROWER = {"float64": "float32", "complex128": "complex64"}
 
 
-def mixed(op: str, one: Adapter, other: Adapter) -> BridgeError:
+def mixed_libraries(op: str, one: Adapter, other: Adapter) -> BridgeError:
     return BridgeTypeError(
         f"{op} was given arrays of both {one.name} and {other.name}. Move one across first, with "
         "gb.AutodiffBridge if it needs a gradient, or else with gb.convert."
@@ -29,7 +29,7 @@ def holds_tensor(x: object) -> bool:
 
 
 def array_of(x: Operand) -> Operand:
-    """An array or a Tensor as it is, and a list or a number as one of them."""
+    """An array or a Tensor as it is. A list or a number becomes one: a Tensor if it holds any."""
     if type(x) is Tensor or adapter_of(x) is not None:
         return x
     if isinstance(x, ArrayMethods):  # the `flat` of a Tensor
@@ -39,7 +39,7 @@ def array_of(x: Operand) -> Operand:
     return Tensor._stack(x) if holds_tensor(x) else np.asarray(x)
 
 
-def as_arrays(args: Sequence[Any], op: str) -> list[Any]:
+def as_arrays(args: Sequence[object], op: str) -> list[Operand]:
     """The operands, with lists made into arrays, and subclasses of numbers into numbers."""
 
     def as_array(arg: Operand) -> Operand:
@@ -61,7 +61,7 @@ def as_arrays(args: Sequence[Any], op: str) -> list[Any]:
     return [as_array(arg) for arg in args]
 
 
-def join(arg: Operand, lead: Tensor, op: str) -> Operand:
+def as_operand_of(arg: Operand, lead: Tensor, op: str) -> Operand:
     """An operand as a Tensor of `lead`'s library. NumPy arrays serve as constants anywhere."""
     if type(arg) is Tensor or type(arg) in SCALARS:
         return arg
@@ -75,11 +75,11 @@ def join(arg: Operand, lead: Tensor, op: str) -> Operand:
         refuse_recording(arg, owner)
         return borrow(arg, adapter)
     if owner is not NUMPY:
-        raise mixed(op, adapter, owner)
+        raise mixed_libraries(op, adapter, owner)
     if isinstance(arg, np.generic):
         return arg.item()
     found = owner.dtype_of(arg)
-    dtype = None if adapter.holds(found) else _NARROWER.get(found)  # as that library itself would
+    dtype = None if adapter.holds(found) else NARROWER.get(found)  # as JAX itself would narrow
     device = adapter.device_of(lead._data)
     return Tensor(Move(arg, adapter, device, dtype, unshared="a constant operand").array, adapter)
 

@@ -1,12 +1,11 @@
-"""Compressing and offloading what the tape stores.
+"""Compressing and offloading what the tape stores for backward. *Packing* means either.
 
-A `Stored` value is packed in place, so the calls that save it and the recipes that read it share
-one copy. A call keeps a recipe that only reads it, and backward fetches that as it does any other.
+A `Stored` value is packed in place, so every node and recipe that reads it shares one packed copy.
+A node holds a recipe whose only step is to unpack, which backward runs as it does any other.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.types import Array
@@ -23,16 +22,18 @@ from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
 # and that of `sin` needs its phase. A small error ruins each, as it does a small probability whose
 # logarithm is taken. Only these ops get approximations.
 _SMOOTH = {"multiply", "square", "tanh", "softplus", "gelu", "silu", "erf"}
-_TOLERANT = _SMOOTH | {"matmul", "einsum"}
+_TOLERATES_ROUNDING = _SMOOTH | {"matmul", "einsum"}
 # Only these are replayed from approximations, whose error they do not magnify.
-_STEADY = _SMOOTH | {
+_STABLE_UNDER_REPLAY = _SMOOTH | {
     "add", "subtract", "negative", "relu", "sigmoid", "transfer", "astype", "concat", "stack",
 }  # fmt: skip
 
 _UNPACK = Op("unpack", lambda xp, x, /: x, {"x": 1}, memory_bound=True)
 
 
-def note(result: Tensor, op: Op, args: Sequence[Operand], static: Any, policy: Policy) -> None:
+def note(
+    result: Tensor, op: Op, args: Sequence[Operand], static: dict[str, object], policy: Policy
+) -> None:
     """Mark a new result as exact or approximate, and let a view share its base's packed copy."""
     tensors = [arg for arg in args if type(arg) is Tensor]
     if not op.memory_bound or not tensors or any(x._guards is BORROWED for x in tensors):
@@ -44,7 +45,7 @@ def note(result: Tensor, op: Op, args: Sequence[Operand], static: Any, policy: P
     if all(map(_is_made_of_weights, sources)):
         source_of(result).exact = True
     elif policy.compress and type(result._source) is Recipe:
-        steady = view or (op.name in _STEADY and _dtype(result) in codecs.FLOATS)
+        steady = view or (op.name in _STABLE_UNDER_REPLAY and _dtype(result) in codecs.FLOATS)
         result._source.lossy = True
         result._source = result._source if steady else None
 
@@ -52,9 +53,9 @@ def note(result: Tensor, op: Op, args: Sequence[Operand], static: Any, policy: P
 def keep(node: OpNode, tensor: Tensor, policy: Policy) -> Recipe | None:
     """What `node` holds in place of the Tensor's value, or None if it is to hold the value."""
     op, source = node.plan.op.name, source_of(tensor)
-    approximate = policy.compress and op in _TOLERANT
+    approximate = policy.compress and op in _TOLERATES_ROUNDING
     if policy.compress and op == "relu" and tensor.size >= codecs.SMALLEST:
-        source = Stored(tensor, False)  # of its own, since only this derivative can do with signs
+        source = Stored(tensor, False)  # not shared: other readers need more than the signs
         source.data = tensor._adapter.xp.astype(tensor._data > 0, tensor._data.dtype)
         _pack(op, source, codecs.BITS, policy)
     elif isinstance(source, Recipe) and source.lossy and not approximate:

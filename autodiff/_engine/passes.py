@@ -23,17 +23,18 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine import findings
-from gradbridge.autodiff._engine.fit import cast, fit
+from gradbridge.autodiff._engine.accumulator import Accumulator
+from gradbridge.autodiff._engine.fit import fit
+from gradbridge.autodiff._engine.generic import cast
 from gradbridge.autodiff._engine.graph import Ghost, Leaf, Node, OpNode, Read, UnaryNode
 from gradbridge.autodiff._engine.journal import Journal, Seed
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.replay import Replays
-from gradbridge.autodiff._engine.rules import run_rules, times
+from gradbridge.autodiff._engine.rules import run_rules, times_slope
 from gradbridge.autodiff._engine.saved import Saved, read, widened
 from gradbridge.autodiff._engine.sums import ANYWHERE, ROUTES, Patch, Sums, within
-from gradbridge.autodiff._engine.totals import Total
-from gradbridge.autodiff._engine.usage import Marks, has_nan, is_captured, only
+from gradbridge.autodiff._engine.usage import Marks, has_nan, is_captured, zero_unused
 from gradbridge.autodiff._modes import MODES, Modes
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes.scope import CURRENT
@@ -43,18 +44,24 @@ _SCOPE = operator.attrgetter("scope")
 
 
 class Pass(Sums):
-    """Gradients on their way. Seed it with `add`, `run` it, and `take` inside `handing_out`."""
+    """One backward pass. Seed it with `add`, `run` it, and `take` results inside `handing_out`.
+
+    It is in one of three states. At first it has neither a journal nor marks. From the first node
+    that leaves an element out, it has a journal. After a NaN, it has marks in place of the journal.
+    """
 
     def __init__(self, *, retain_graph: bool, create_graph: bool) -> None:
         Sums.__init__(self, create_graph=create_graph)
         self.retain_graph = retain_graph
         self.lock = threading.RLock()  # for libraries that run backward on a thread per device
         self._replays = Replays()
-        self._journal: Journal | None = None  # until there are marks
+        self._journal: Journal | None = None
         self._marks: Marks | None = None
-        self._results: dict[Node, list[Operand]] = {}  # from the journal, while it runs again
-        self._masks: dict[tuple[Node, int], Array] | None = None  # by call and operand, if noted
-        self._unused: dict[Node, Array] = {}  # the masks that an earlier, recorded pass left out
+        self._results: dict[Node, list[Operand]] = {}  # of the rules that must not run twice
+        # For second derivatives; see `_with_masks`. `_masks` collects the mask of each gradient, by
+        # op and operand. `_unused` has the masks of the recorded pass that this one differentiates.
+        self._masks: dict[tuple[Node, int], Array] | None = None
+        self._unused: dict[Node, Array] = {}
 
     def add(
         self, target: Ghost, grad: Operand, owned: bool, used: Callable[[], Array] | None = None
@@ -69,12 +76,12 @@ class Pass(Sums):
             owned = False
         self._add(target, grad, owned)
 
-    def handing_out(self, target: Ghost) -> Any:
+    def handing_out(self, target: Ghost) -> contextlib.AbstractContextManager[None]:
         """The block in which to take a gradient for a caller, who may be on another stream."""
         if target not in self._grads:
             return ANYWHERE
         if self._journal is not None:
-            self._settle(target, None)
+            self._rerun_if_nan(target, None)
             if self._journal is not None and self._journal.products:
                 with within(target):
                     self._grads[target] = self._with_masks(self.take(target)[0], self._journal)
@@ -83,7 +90,7 @@ class Pass(Sums):
     @contextlib.contextmanager
     def _here(self, target: Ghost) -> Iterator[None]:
         grad = self._grads[target]  # held until its own stream has waited for this one
-        if type(grad) is Total:
+        if type(grad) is Accumulator:
             grad = self._grads[target] = grad.value()
             self._owned.add(target)
         scope: Any = target.adapter.scope(grad._data if type(grad) is Tensor else grad)
@@ -109,8 +116,9 @@ class Pass(Sums):
                     self._run_group(group, nodes)
 
     def _run_group(self, upcoming: Iterator[Node], nodes: Sequence[Node]) -> None:
+        """Run nodes that share a GPU's scope. `nodes` has all of this run, for a new journal."""
         may_chain = not self.create_graph and self.wanted is None
-        node: Any = next(upcoming, None)
+        node: Any = next(upcoming, None)  # its class is tested by `is`, which mypy cannot follow
         while node is not None:
             kind = type(node)
             if kind is UnaryNode:
@@ -118,9 +126,11 @@ class Pass(Sums):
                     node = self._run_chain(node, upcoming)
                     continue
             elif self._journal is not None:
-                if kind is Leaf or (kind is OpNode and node.plan.is_foreign and _checks(node)):
+                if kind is Leaf or (
+                    kind is OpNode and node.plan.is_foreign and _needs_nan_check(node)
+                ):
                     for target in (kind is OpNode and node.outputs) or [node]:
-                        self._settle(target, node)
+                        self._rerun_if_nan(target, node)
             elif (
                 (node.plan.op if kind is OpNode else kind).leaves_out
                 and self._marks is None
@@ -143,7 +153,7 @@ class Pass(Sums):
                 if owned and slope is not None and type(slope) is not tuple:
                     grad *= slope
                 else:
-                    grad, owned = times(grad, slope, link, owned), True
+                    grad, owned = times_slope(grad, slope, link, owned), True
                 if listeners:
                     findings.sent(link, grad)
                 if frees and link.holds:
@@ -165,6 +175,7 @@ class Pass(Sums):
             leaf.accumulate(grad)
 
     def _differentiate(self, node: Any) -> None:
+        """Run an OpNode's rules, send each parent its gradient, and free what the node saved."""
         plan, saved, parents, journal = node.plan, node.saved, node.parents, self._journal
         grad, owned = self.take(node) if node.outputs is None else (self._take_all(node), False)
         if grad is not None and saved is None:
@@ -203,7 +214,7 @@ class Pass(Sums):
                     elif rule.call is None:
                         each, fresh = grad, owned
                     else:
-                        each, fresh = times(grad, rule.call(saved), node, owned), True
+                        each, fresh = times_slope(grad, rule.call(saved), node, owned), True
                     if journal and type(each) is Tensor and plan.is_masked and each is not grad:
                         journal.products[each._known_node] = node, index
                     self._send(node, parent, each, fresh)
@@ -212,11 +223,13 @@ class Pass(Sums):
                 journal.keep(node)
             node.release()
 
-    def _take_all(self, node: Any) -> tuple[Any, ...] | None:
-        grads = tuple(self.take(output)[0] for output in node.outputs)
+    def _take_all(self, node: OpNode) -> tuple[Operand, ...] | None:
+        """The gradient of each of the node's outputs, or None if no output has one."""
+        grads = tuple(self.take(output)[0] for output in node.outputs or ())
         return grads if any(each is not None for each in grads) else None
 
     def _send(self, node: OpNode, parent: Node, grad: Operand, owned: bool) -> None:
+        """Fit what a rule of `node` returned to its `parent`, and add it to the parent's sum."""
         if grad is None:
             return
         if listeners:
@@ -238,7 +251,7 @@ class Pass(Sums):
         self._add(parent, grad, owned)
 
     def _send_across(self, node: OpNode, parent: Any, grad: Operand, owned: bool) -> None:
-        """A gradient is summed on its own node's device and stream, in memory of that stream."""
+        """As `_send`, to a parent on another device or stream, whose memory the sum must use."""
         with parent.scope():
             fitted, owned = fit(grad, owned, node, parent)
             if fitted is grad and type(grad) is not Tensor:
@@ -272,7 +285,7 @@ class Pass(Sums):
 
     def _new_journal(self) -> Journal:
         for target, grad in self._grads.items():
-            if type(grad) is Total:
+            if type(grad) is Accumulator:
                 self._grads[target] = grad.value()
                 self._owned.add(target)
         journal = Journal(self._grads.copy(), self._owned)
@@ -286,15 +299,18 @@ class Pass(Sums):
             self._journal = self._new_journal()
             self._journal.nodes += nodes
 
-    def _settle(self, target: Ghost, upto: Node | None) -> None:
-        """Make sure that a gradient which is about to leave has no NaN from an unused element."""
+    def _rerun_if_nan(self, target: Ghost, upto: Node | None) -> None:
+        """If the target's gradient has a NaN, run the journal again with masks, up to `upto`.
+
+        This is called before a gradient leaves the pass, for a leaf, a caller or foreign code.
+        """
         if (journal := self._journal) is None or (grad := self._grads.get(target)) is None:
             return
         if grad is journal.waiting.get(target):  # nothing was added since the journal began
             if target in journal.owned:
                 self._owned.add(target)
             return
-        array = grad.array if type(grad) is Total else grad
+        array = grad.array if type(grad) is Accumulator else grad
         if target.scope is None:
             suspect = has_nan(array)
         else:
@@ -304,14 +320,14 @@ class Pass(Sums):
             self.use_masks(upto)
 
     def _in_kind(self, grad: Operand) -> Operand:
-        """A gradient from the journal, which may be that of a recorded pass."""
+        """A gradient from the journal as a raw array, unless this pass is itself recorded."""
         return grad._checked() if type(grad) is Tensor and not self.create_graph else grad
 
-    def _step_with_marks(self, node: Any) -> None:
+    def _step_with_marks(self, node: Node) -> None:
         marks = self.use_masks()
         if node in self._unused and node in self._grads:
             used = self._unused.pop(node)
-            grad = self._grads[node] = only(self.take(node)[0], used)
+            grad = self._grads[node] = zero_unused(self.take(node)[0], used)
             marks.start(node, grad, marks.used(node) & used)
         if not isinstance(node, OpNode):
             marks.route(node)
@@ -322,6 +338,7 @@ class Pass(Sums):
     def _send_used(
         self, node: OpNode, saved: Saved, grad: Operand, parents: Sequence[Node | None]
     ) -> None:
+        """Run a node's rules with marks, so that only the used elements send a gradient."""
         found = self.use_masks().through_rules(node, saved, grad, parents, self._rules_or_results)
         for index, (parent, each) in enumerate(zip(parents, found, strict=True)):
             if parent is not None and each is not None:
@@ -335,9 +352,10 @@ class Pass(Sums):
         return run_rules(node, *args)
 
     def _with_masks(self, grad: Tensor, journal: Journal) -> Tensor:
-        """A recorded gradient that can tell a later pass which elements this one left out.
+        """Put a node on a recorded gradient, which tells a later pass what this one left out.
 
-        A slope may be finite where its own derivative is not, as that of `x ** 1.5` is at 0.
+        A slope may be finite where its own derivative is not, as that of `x ** 1.5` is at 0. Then
+        only the second derivative meets a NaN, and needs the masks of the first.
         """
         static = {"masks": functools.partial(_masks_of_products, journal, self.wanted)}
         data, adapter = grad._data, grad._adapter
@@ -352,7 +370,10 @@ _STEPS: dict[type, Callable[[Pass, Any], None]] = ROUTES | {
 
 
 def _may_hide_a_slope(node: Any) -> bool:
-    """For a kind of node that can leave elements out: whether it does, of a computed value."""
+    """Whether a node that can leave elements out does so, and of a value that some op computed.
+
+    A leaf has no slope that could be NaN, and a view of a whole array leaves nothing out.
+    """
     for parent in node.parents:
         if parent is not None and parent.parents:
             break
@@ -365,8 +386,11 @@ def _may_hide_a_slope(node: Any) -> bool:
     return not is_view or math.prod(node.shape) < math.prod(parent.shape)  # unlike x[:, None]
 
 
-def _checks(node: OpNode) -> bool:
-    """Whether to keep NaN from a foreign rule, which may raise at one. A GPU would have to wait."""
+def _needs_nan_check(node: OpNode) -> bool:
+    """Whether to look for NaN before a user's or another library's rule, which may raise at one.
+
+    On a GPU the look waits for the device, so there it is done only for a rule that cannot rerun.
+    """
     return node.scope is None or node.plan.op.runs_once
 
 

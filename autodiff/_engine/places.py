@@ -1,4 +1,4 @@
-"""Places in an array, which mean the same in its values and in its gradient."""
+"""Naming some elements of an array, in a way that also applies to the array's gradient."""
 
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ class Window(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Some elements: those at a key, in a window or else in the whole array."""
+    """The elements `array[key]` or, with a window, `window.of(array)[key]`."""
 
     window: Window | None
     key: Index  # basic, unless it gathers
@@ -41,10 +41,10 @@ WHOLE = Place(None, ...)
 
 
 class RecentPlaces(list[Place]):
-    """A time loop names a few places at every step. One object for each spares the collector."""
+    """The last few places. A loop reuses them, and fewer objects spare the garbage collector."""
 
     def of(self, window: Window | None, key: Index) -> Place:
-        """For a basic key of NumPy's."""
+        """The Place for a basic key: one without index arrays or masks."""
         place = Place(window, key)
         if place in self:
             return self[self.index(place)]

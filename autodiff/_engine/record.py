@@ -11,7 +11,7 @@ from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine import findings, packing, replay
-from gradbridge.autodiff._engine.graph import Ghost, Node, OpNode, Pick
+from gradbridge.autodiff._engine.graph import Ghost, Node, OpNode, OutputNode
 from gradbridge.autodiff._engine.op import OUT, Op
 from gradbridge.autodiff._engine.operands import snapshot
 from gradbridge.autodiff._modes import MODES, Modes
@@ -49,7 +49,9 @@ def record(
         node = OpNode(out[0], adapter, parents, plan)
         node.outputs = tuple(Ghost(each, adapter) for each in out)
         for each, ghost in zip(result, node.outputs, strict=True):
-            each._node = Pick(each._data, node, ghost) if ghost.dtype_name in INEXACT else None
+            each._node = (
+                OutputNode(each._data, node, ghost) if ghost.dtype_name in INEXACT else None
+            )
     elif plan is not None and (node := OpNode(out, adapter, parents, plan)).dtype_name in INEXACT:
         result = Tensor(out, adapter, node, guards)
         if modes.balanced:
@@ -105,6 +107,8 @@ def _keep(node: OpNode, tensor: Any, modes: Modes) -> Any:
 
 @functools.lru_cache(256)
 def _attached(name: str, nested: bool) -> Op:
+    """The op for the nodes that `attach` makes. Its rule calls the `backward` that was given."""
+
     def given(xp: Namespace, *inputs: Array, backward: Any) -> None:
         """Only a signature: the outputs are computed elsewhere."""
 
@@ -135,7 +139,7 @@ def attach(
     None for each input that needs no gradient. `backward` is dropped when the graph is freed.
 
     A pass calls it once. But a `nested` one is itself a pass of the tape, and may be repeated. It
-    also gets the outputs' masks or None, and for masks returns a `Partly` per input.
+    also gets the outputs' masks or None, and for masks returns a `MaskedGrad` per input.
     """
     static = {"backward": backward}
     return record(_attached(name, nested), inputs, static, tuple(outputs), adapter, (), MODES.get())

@@ -1,7 +1,8 @@
-"""Retro-forward: keeping the recipe of a value in its place, and redoing it in backward.
+"""The "balanced" strategy: keeping a value's recipe in its place, and replaying it in backward.
 
-A result gets a recipe only if it pins no more bytes than the result has, whatever happens later,
-and fewer given what is kept already. So "balanced" never holds more than "none".
+A recipe *pins* the arrays that it reads, and that nothing else is sure to keep alive. A result gets
+a recipe only if all its pins are no larger than the result, and if the pins that no node has kept
+yet are smaller. So "balanced" never holds more than "none".
 """
 
 import contextlib
@@ -25,7 +26,7 @@ _clock = itertools.count().__next__
 
 
 class Stored:
-    """A value that recipes read as it is."""
+    """A value that is held as an array, and from which recipes start."""
 
     __slots__ = (
         "adapter", "data", "device", "exact", "free", "guards", "kept", "key", "lossy", "nbytes",
@@ -40,7 +41,8 @@ class Stored:
         self.kept = False  # some node has kept it, though perhaps on a branch that will die
         self.device = self.adapter.device_of(self.data)
         self.unpack: Callable[[], Array] | None = None  # in place of `data`, once it is packed
-        self.exact = self.lossy = False  # it must not be approximated; it has been
+        self.exact = False  # it must not be compressed, as it is made of weights
+        self.lossy = False  # it has been compressed
 
     @property
     def pins(self) -> dict[int, "Stored"]:
@@ -77,7 +79,7 @@ class Recipe:
     def recipes(self) -> list["Recipe"]:
         return [source for source in self.sources if type(source) is Recipe]
 
-    def add_reader(self, reader: Any) -> None:
+    def add_reader(self, reader: object) -> None:
         self.readers.add(weakref.ref(reader, self.readers.discard))
 
 
@@ -87,6 +89,7 @@ def is_free(tensor: Tensor) -> bool:
 
 
 def source_of(tensor: Tensor) -> Stored | Recipe:
+    """How a recipe would get the Tensor's value: by its own recipe, or else as it is stored."""
     if tensor._source is None:
         tensor._source = Stored(tensor, is_free(tensor))
     elif tensor._source.lossy and not ((policy := MODES.get().packing) and policy.compress):
@@ -97,7 +100,10 @@ def source_of(tensor: Tensor) -> Stored | Recipe:
 def recipe_for(
     result: Tensor, op: Op, args: Sequence[Any], static: dict[str, Any], read: Sequence[Any]
 ) -> Recipe | None:
-    """The result's recipe, if that is the smaller thing to keep. Its node keeps `read` anyway."""
+    """The result's recipe, if that is the smaller thing to keep.
+
+    `read` has the operands that the result's own node keeps anyway, which so cost nothing.
+    """
     if not op.memory_bound or any(type(arg) is Tensor and arg._guards is BORROWED for arg in args):
         return None
     sources = [source_of(arg) if type(arg) is Tensor else arg for arg in args]
@@ -154,7 +160,7 @@ class Replays:
     def __init__(self) -> None:
         self._waiting: dict[Recipe, tuple[Any, set[weakref.ref[Any]]]] = {}
 
-    def fetch(self, wanted: Sequence[Recipe], reader: Any) -> dict[Recipe, Any]:
+    def fetch(self, wanted: Sequence[Recipe], reader: object) -> dict[Recipe, Array]:
         missing: set[Recipe] = set()
         stack = list(wanted)
         while stack:
@@ -166,7 +172,7 @@ class Replays:
             self._waiting[recipe] = self._replay(recipe), recipe.readers.copy()
         return self._take(wanted, reader)
 
-    def _take(self, recipes: Sequence[Recipe], reader: Any) -> dict[Recipe, Any]:
+    def _take(self, recipes: Sequence[Recipe], reader: object) -> dict[Recipe, Array]:
         values = {recipe: self._waiting[recipe][0] for recipe in recipes}
         for recipe in values:
             unread = self._waiting[recipe][1]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gradbridge.adapters._arrays.dtypes import KIND
-from gradbridge.autodiff._engine.fit import dtype_of, namespace_of
+from gradbridge.autodiff._engine.generic import dtype_of, namespace_of
 from gradbridge.autodiff._engine.graph import Node, OpNode
 from gradbridge.autodiff._engine.saved import Saved
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
@@ -14,9 +14,9 @@ _COMPLEX = frozenset(name for name, kind in KIND.items() if kind == "complex")
 def run_rules(
     node: OpNode, saved: Saved, grad: Operand, parents: Sequence[Node | None], used: Operand = None
 ) -> list[Operand]:
-    """What each parent gets, or None. It is not yet fitted to the parent, and `grad` is unchanged.
+    """The gradient for each parent, or None. It is not yet fitted, and `grad` is left unchanged.
 
-    `Pass` has a quicker form of this, which reuses the memory of `grad`.
+    `Pass._differentiate` has a faster form of this, which reuses the memory of `grad`.
     """
     if (joint := node.plan.op.joint) is not None:
         given = {**saved, "grad": grad, "used": used, "ghosts": tuple(parents), "node": node}
@@ -30,17 +30,19 @@ def run_rules(
             given = {**saved, "grad": grad, "used": used, "ghost": parents[index]}
             found[index] = node.adapter.placed(rule.call)(given)
         else:
-            found[index] = grad if rule.call is None else times(grad, rule.call(saved), node, False)
+            found[index] = (
+                grad if rule.call is None else times_slope(grad, rule.call(saved), node, False)
+            )
     return found
 
 
-def times(grad: Operand, slope: Operand, node: OpNode, owned: bool) -> Operand:
-    """The gradient times a slope, in a buffer that the pass owns: its own, if it may."""
+def times_slope(grad: Operand, slope: Operand, node: OpNode, owned: bool) -> Operand:
+    """The gradient times a slope or a tuple of factors. An `owned` gradient is changed in place."""
     if slope is None:  # zero, even where the gradient is not finite
         return namespace_of(grad).zeros_like(grad)
     if type(slope) is tuple:
         for factor in slope:
-            grad, owned = times(grad, factor, node, owned), True
+            grad, owned = times_slope(grad, factor, node, owned), True
         return grad
     if node.dtype_name in _COMPLEX:
         if type(slope) in SCALARS:

@@ -1,11 +1,11 @@
-"""What a call saved, as its rules get it: checked, replayed, widened, or back in the graph."""
+"""Preparing the values that a node saved, for its rules to read."""
 
 from typing import Any
 
 from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
 from gradbridge.adapters._contract.types import Array
-from gradbridge.autodiff._engine.fit import cast
-from gradbridge.autodiff._engine.graph import Node, OpNode, Pick
+from gradbridge.autodiff._engine.generic import cast
+from gradbridge.autodiff._engine.graph import Node, OpNode, OutputNode
 from gradbridge.autodiff._engine.op import OUT
 from gradbridge.autodiff._engine.replay import Recipe, Replays
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
@@ -14,6 +14,10 @@ Saved = dict[str, Any]
 
 
 def read(node: OpNode, saved: Saved, replays: Replays, *, as_tensors: bool) -> Saved:
+    """The saved values, with guards checked and recipes replayed.
+
+    With `as_tensors` each is tracked at its own node, so that the rules can be differentiated.
+    """
     for guard in node.guards:
         guard.check()
     if node.replays:
@@ -52,6 +56,6 @@ def _tracked(value: Operand, node: OpNode, index: int) -> Operand:
     if index != OUT:
         return tuple(map(tensor, value, node.parents))
     return tuple(
-        tensor(data, Pick(data, node, ghost) if ghost.dtype_name in INEXACT else None)
+        tensor(data, OutputNode(data, node, ghost) if ghost.dtype_name in INEXACT else None)
         for data, ghost in zip(value, node.outputs or (), strict=True)
     )

@@ -1,4 +1,4 @@
-"""Gradients that wait for their nodes: summing them, and routing them where no rule is needed."""
+"""Summing the gradients that reach each node, and passing on those of nodes without rules."""
 
 import contextlib
 from collections.abc import Callable
@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradbridge.adapters._contract.types import Array
-from gradbridge.autodiff._engine.graph import Ghost, Node, Pick, Read, Write
+from gradbridge.autodiff._engine.accumulator import Accumulator
+from gradbridge.autodiff._engine.graph import Ghost, Node, OutputNode, Read, Write
 from gradbridge.autodiff._engine.places import WHOLE, Place
-from gradbridge.autodiff._engine.totals import Total
+from gradbridge.autodiff._engine.replay import Recipe, Stored
 from gradbridge.autodiff._tensor import Operand, Tensor
 
 ANYWHERE = contextlib.nullcontext()
 
 
-def within(node: Any) -> Any:
-    """A block that runs on the device and stream of a node or a recipe."""
+def within(node: Ghost | Stored | Recipe) -> contextlib.AbstractContextManager[object]:
+    """A block that runs on the device and stream of a node, or of a value that was kept."""
     return ANYWHERE if node.scope is None else node.scope()
 
 
@@ -46,7 +47,7 @@ class Sums:
     def _add(self, target: Ghost, grad: Operand, owned: bool) -> None:
         """Add a gradient that fits its target."""
         held = self._grads.get(target)
-        if type(held) is Total:
+        if type(held) is Accumulator:
             held.add(WHOLE, grad)
             return
         if held is not None:
@@ -65,10 +66,10 @@ class Sums:
         if owned:
             self._owned.add(target)
 
-    def take(self, target: Ghost) -> tuple[Any, bool]:
+    def take(self, target: Ghost) -> tuple[Operand, bool]:
         """The summed gradient, or None, and whether it is owned."""
         grad = self._grads.pop(target, None)
-        return (grad.value(), True) if type(grad) is Total else (grad, target in self._owned)
+        return (grad.value(), True) if type(grad) is Accumulator else (grad, target in self._owned)
 
     def take_owned(self, target: Ghost) -> Array:
         """The summed gradient as a raw array that shares memory with nothing, or None."""
@@ -80,19 +81,22 @@ class Sums:
         return target.adapter.clone(grad)
 
     def _hand_on(self, node: Any) -> None:
+        """Pass a node's gradient on unchanged, as a transform's argument or an op's output does."""
         if node.parents and node in self._grads:
-            self._add(node.output if type(node) is Pick else node.parents[0], *self.take(node))
+            self._add(
+                node.output if type(node) is OutputNode else node.parents[0], *self.take(node)
+            )
 
     def _wants(self, node: Node | None) -> bool:
         return node is not None and (self.wanted is None or node in self.wanted)
 
-    def _total(self, target: Node, like: Operand) -> Total:
+    def _accumulator(self, target: Node, like: Operand) -> Accumulator:
         """The target's gradient so far, in a form that can be changed in place."""
         held = self._grads.get(target)
-        if type(held) is Total:
+        if type(held) is Accumulator:
             return held
         if held is None:
-            total = Total.empty(target, like, recorded=self.create_graph)
+            total = Accumulator.empty(target, like, recorded=self.create_graph)
         else:
             node = held._node if type(held) is Tensor else None
             # NumPy's own copy is quicker than the adapter's, which aligns the memory.
@@ -100,31 +104,32 @@ class Sums:
             array = held.copy() if borrowed else self.take_owned(target)
             if type(array) is not np.ndarray:
                 array = target.adapter.values(array)  # a scalar becomes an array
-            total = Total(target, array, node, recorded=self.create_graph)
+            total = Accumulator(target, array, node, recorded=self.create_graph)
         self._grads[target] = total
         return total
 
     def _add_at(self, node: Node, parent: Node, place: Place, grad: Operand) -> None:
         if parent.scope is None or parent.scope is node.scope:
-            self._total(parent, grad).add(place, grad)
+            self._accumulator(parent, grad).add(place, grad)
         else:
             with parent.scope():
-                self._total(parent, grad).add(place, grad)
+                self._accumulator(parent, grad).add(place, grad)
 
-    def _undo_read(self, node: Any) -> None:
+    def _read_vjp(self, node: Any) -> None:
+        """Add a `Read`'s gradient at its place in the parent's."""
         grad, parent = self.take(node)[0], node.parents[0]
         if grad is None or (self.wanted is not None and parent not in self.wanted):
             return
-        if type(total := self._grads.get(parent)) is Total and parent.scope is None:
-            total.add(node.place, grad)  # as in a loop over elements, two calls sooner
+        if type(total := self._grads.get(parent)) is Accumulator and parent.scope is None:
+            total.add(node.place, grad)  # a fast path, for loops over elements
         else:
             self._add_at(node, parent, node.place, grad)
 
-    def _undo_write(self, node: Any) -> None:
-        """The place's gradient goes to the values, and the rest, uncopied, to what was there."""
+    def _write_vjp(self, node: Any) -> None:
+        """Split a `Write`'s gradient: the place goes to `values`, and the rest to `before`."""
         if node not in self._grads:
             return
-        total, (before, values) = self._total(node, None), node.parents
+        total, (before, values) = self._accumulator(node, None), node.parents
         del self._grads[node]
         if self._wants(values):
             self._send_unchanged(node, values, total.extract(node.place))
@@ -137,7 +142,7 @@ class Sums:
         else:
             self._send_unchanged(node, before, total.value())
 
-    def _send_unchanged(self, node: Any, parent: Node, grad: Operand) -> None:
+    def _send_unchanged(self, node: Node, parent: Node, grad: Operand) -> None:
         """Send an owned gradient that fits."""
         if parent.scope is None or parent.scope is node.scope:
             self._add(parent, grad, True)
@@ -148,4 +153,4 @@ class Sums:
 
 
 # How each kind of node without rules passes its gradient on, if not unchanged to its one parent.
-ROUTES: dict[type, Callable[[Any, Any], None]] = {Read: Sums._undo_read, Write: Sums._undo_write}
+ROUTES: dict[type, Callable[[Any, Any], None]] = {Read: Sums._read_vjp, Write: Sums._write_vjp}

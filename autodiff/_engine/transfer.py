@@ -15,7 +15,7 @@ from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import BORROWED, Tensor
 
 
-def _again(
+def _replay(
     xp: Namespace, x: Array, /, place: tuple[Any, ...], constant: bool, line: str | None
 ) -> Array:
     with events.origin("replay", line):
@@ -23,7 +23,7 @@ def _again(
 
 
 # The engine moves every gradient to its operand's library, device and dtype, so the slope is 1.
-TRANSFER = Op("transfer", _again, {"x": 1}, memory_bound=True)
+TRANSFER = Op("transfer", _replay, {"x": 1}, memory_bound=True)
 
 
 def transfer(x: Tensor, target: Adapter, device: str | None, dtype: str | None) -> Tensor:

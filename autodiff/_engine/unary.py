@@ -1,4 +1,7 @@
-"""The short way to record a `UnaryNode`. On small arrays, it halves the cost of an op."""
+"""A fast path that records a `UnaryNode`. On small arrays, it halves the cost of an op.
+
+It does what `apply` and `record` would, with the constructors inlined.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +31,7 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
     count = len(op.operands)
     if op.variadic or op.defaults or op.decides or count not in (1, 2) or not op.plans[1].rules:
         return general
+    # The plans for a call in which only the first operand is tracked, or only the second.
     first, second, forwards = op.plans[1], op.plans[2], op.forwards
     has_pair_path = count == 2 and (op.is_elementwise or op.name == "matmul")
     if first.slope is None and not has_pair_path:
@@ -93,13 +97,14 @@ def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
         result = _new(Tensor)
         result._data, result._adapter, result._known_node = out, adapter, node
         result._guards, result._source, result._alias = (), None, None
-        result._born, result._is_leaf, result._argument = node.order, False, None
+        result._created_at, result._is_leaf, result._argument = node.order, False, None
         return result
 
     return function
 
 
 def _is_plain(node: Node) -> bool:
+    """Whether an elementwise op on this node can be a UnaryNode."""
     return node.dtype_name in _DTYPES and not node.adapter.computes_in_numpy
 
 

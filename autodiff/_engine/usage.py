@@ -17,17 +17,18 @@ from gradbridge.adapters._arrays.dtypes import KIND, NARROW
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Array
-from gradbridge.autodiff._engine.fit import cast, dtype_of, namespace_of, native_device, unbroadcast
+from gradbridge.autodiff._engine.fit import unbroadcast
+from gradbridge.autodiff._engine.generic import cast, dtype_of, namespace_of, native_device
 from gradbridge.autodiff._engine.graph import Ghost, Node, OpNode
 from gradbridge.autodiff._engine.rules import run_rules
 from gradbridge.autodiff._engine.saved import Saved
 from gradbridge.autodiff._engine.sums import ROUTES, Patch, Sums, within
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor, data_of
 
 _NUMPYS, _BLAS_TYPES = (np.ndarray, np.generic), frozenset("fdFD")
 
 
-class Partly(NamedTuple):
+class MaskedGrad(NamedTuple):
     """A gradient, and a mask that broadcasts to it: the elements that the result uses."""
 
     grad: Operand
@@ -35,7 +36,7 @@ class Partly(NamedTuple):
 
 
 def has_nan(grad: Operand) -> bool:
-    """In one read of the array. Infinities may be reported too, which only costs time."""
+    """Whether the array has a NaN. Infinities may count too, which only costs a second pass."""
     data = grad._data if type(grad) is Tensor else grad
     if isinstance(data, _NUMPYS) and data.dtype.char in _BLAS_TYPES:
         flat: Array = data.ravel("K")
@@ -53,7 +54,7 @@ def is_captured(node: Ghost) -> bool:
     return node.scope is not None and cuda.capturer() is not None
 
 
-def only(grad: Operand, used: Array) -> Operand:
+def zero_unused(grad: Operand, used: Array) -> Operand:
     """The gradient, with exactly zero for each element that is not used."""
     return namespace_of(grad).where(used, grad, 0)
 
@@ -68,7 +69,7 @@ class Marks(Sums):
     def start(self, target: Ghost, grad: Operand, used: Array = None) -> None:
         """Mark these elements of a gradient that comes from elsewhere, or else all of them."""
         if used is None:
-            self._add(target, target.adapter.xp.full_like(_raw(grad), _mark_of(target)), False)
+            self._add(target, target.adapter.xp.full_like(data_of(grad), _mark_of(target)), False)
         else:
             self._send(target, _marks_for(used, target))
 
@@ -87,7 +88,7 @@ class Marks(Sums):
         grad: Operand,
         parents: Sequence[Node | None],
         run: Callable[..., list[Operand]],
-    ) -> list[Partly | None]:
+    ) -> list[MaskedGrad | None]:
         """Pass on a call's marks. Returns each parent's gradient from the used elements alone.
 
         `run` is `run_rules`, or gives what that gave before. A mask of None hides nothing.
@@ -96,7 +97,7 @@ class Marks(Sums):
         marks = outputs[0] if node.outputs is None else tuple(outputs)
         sparsity = node.plan.sparsity
         if sparsity in ("linear", "selection", "bilinear"):
-            values = {name: _raw(saved[name]) for name, _ in node.plan.arrays}
+            values = {name: data_of(saved[name]) for name, _ in node.plan.arrays}
             if sparsity == "bilinear":
                 values = {name: node.adapter.xp.ones_like(each) for name, each in values.items()}
                 grads = _products(node, saved, grad, parents, _mask_of(marks))
@@ -106,7 +107,7 @@ class Marks(Sums):
             for parent, each in zip(parents, sent, strict=True):
                 if parent is not None and each is not None:
                     self._send_from(node, parent, each)
-            return [None if each is None else Partly(each, None) for each in grads]
+            return [None if each is None else MaskedGrad(each, None) for each in grads]
 
         masks = list(map(_mask_of, outputs))
         found: list[Any]
@@ -115,12 +116,14 @@ class Marks(Sums):
         else:
             used = _MASKS[sparsity](node, saved, [each for each in masks if each is not None])
             grads = [None] * len(parents) if used is False else run(node, saved, grad, parents)
-            found = [None if each is None else Partly(each, used) for each in grads]
+            found = [None if each is None else MaskedGrad(each, used) for each in grads]
         for parent, each in zip(parents, found, strict=True):
             if parent is not None and each is not None:
                 with within(parent):
                     self._send(parent, _marks_for(each.used, parent))
-        return [x if x is None or x.used is None else Partly(only(*x), x.used) for x in found]
+        return [
+            x if x is None or x.used is None else MaskedGrad(zero_unused(*x), x.used) for x in found
+        ]
 
     def _send_from(self, node: Node, parent: Node, marks: Array | Patch) -> None:
         if type(marks) is Patch:
@@ -130,7 +133,7 @@ class Marks(Sums):
                 self._send(parent, marks)
 
     def _send(self, target: Ghost, marks: Array) -> None:
-        """As `fit` does for a gradient, but unseen by `gb.trace`."""
+        """Fit marks to their target and add them, as `Pass._send` does for a gradient."""
         xp, shape = namespace_of(marks), tuple(target.shape)
         if tuple(marks.shape) != shape:
             marks = xp.broadcast_to(marks, np.broadcast_shapes(marks.shape, shape))
@@ -140,10 +143,6 @@ class Marks(Sums):
         place = target.adapter, target.device, target.dtype_name
         unshared = "another stream's memory" if target.scope else None
         self._add(target, Move(marks, *place, unshared=unshared, quiet=True).array, False)
-
-
-def _raw(value: Operand) -> Array:
-    return value._data if type(value) is Tensor else value
 
 
 def _mark_of(target: Ghost) -> float | complex:
@@ -185,7 +184,7 @@ def _of_matrices(node: OpNode, saved: Saved, masks: list[Array]) -> Array:
 
 
 def _of_everything(node: OpNode, saved: Saved, masks: list[Array]) -> bool | None:
-    """None for all elements, and False for none."""
+    """For a dense op: None, which hides nothing, if any output is used, and else False."""
     return None if is_captured(node) or any(namespace_of(x).any(x) for x in masks) else False
 
 
@@ -200,10 +199,14 @@ _MASKS: dict[str, Callable[[OpNode, Saved, list[Array]], Any]] = {
 def _products(
     node: OpNode, saved: Saved, grad: Operand, parents: Sequence[Node | None], used: Array
 ) -> list[Operand]:
-    """The rules of a bilinear op. A factor that is not finite counts only in the used products."""
+    """The gradients of a bilinear op, in which an infinite or NaN factor counts only where used.
+
+    The rules run three times: on flags, to count such factors in each element's used products; as
+    they are, for the elements that have one; and with such factors set to 0, for the others.
+    """
     xp = node.adapter.xp
-    finite = {name: xp.isfinite(_raw(saved[name])) for name, _ in node.plan.arrays}
-    cleaned = {name: only(saved[name], mask) for name, mask in finite.items()}
+    finite = {name: xp.isfinite(data_of(saved[name])) for name, _ in node.plan.arrays}
+    cleaned = {name: zero_unused(saved[name], mask) for name, mask in finite.items()}
     flags = {name: xp.astype(~mask, xp.float32) for name, mask in finite.items()}
     runs = (
         run_rules(node, saved | flags, xp.astype(used, xp.float32), parents),

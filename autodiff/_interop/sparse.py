@@ -94,7 +94,7 @@ class _OnTape(SparseKind):
             format = layout.format if len(layout.sparse_shape) == len(layout.shape) else "coo"
         entries = Entries(values, Pattern(tuple(coords), layout.shape))
         legacy = layout.scipy_class.endswith("_matrix")
-        return SparseTensor(entries, format, legacy=legacy, pruned=False)
+        return SparseTensor(entries, format, is_spmatrix=legacy, pruned=False)
 
 
 def _entries(parts: SparseParts) -> tuple[Tensor, list[Array]]:

@@ -24,8 +24,8 @@ from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._writes import functions as writes
+from gradbridge.autodiff._writes.permissions import check_writable, is_writable
 from gradbridge.autodiff._writes.results import independent, returning_new
-from gradbridge.autodiff._writes.rules import check_writable, is_writable
 from gradbridge.autodiff._writes.views import with_numpys_layout, with_numpys_memory
 
 _UFUNC_MODULES = ("numpy", "scipy.special", "cupy", "cupyx.scipy.special")
@@ -35,7 +35,10 @@ _by_ufunc: dict[Any, Function] = {}
 
 
 def _name_of(ufunc: Any) -> str | None:
-    """Found by identity: a user's own ufunc may have any name."""
+    """The ufunc's name in `UFUNCS`, or None. This also caches our function in `_by_ufunc`.
+
+    The ufunc is found by identity, since a user's own may have any name.
+    """
     for module in map(sys.modules.get, _UFUNC_MODULES):
         for name in ufuncs.UFUNCS if module else ():
             if vars(module).get(name) is ufunc:
@@ -109,7 +112,7 @@ class _Signature(NamedTuple):
 
     target: Function
     names: tuple[str, ...]  # of NumPy's parameters that can be given by position
-    leading: int  # so many of them go on by position, and the rest by name
+    leading: int  # how many of those the target gets by position; it gets the rest by name
     defaults: dict[str, Any]
     keywords: frozenset[str]  # those that the target takes
 
@@ -206,7 +209,13 @@ def _is_recording(leaves: Iterable[TreeLeaf]) -> bool:
 def _on_values(
     function: Any, args: Any, kwargs: Any, what: str, *, loses: bool = True, host: bool = True
 ) -> Any:
-    """Run the library's function on plain arrays, unless that `loses` a gradient."""
+    """Run a function that has no derivative on plain arrays, or raise if that drops a gradient.
+
+    Args:
+        what: The call, for the error's message.
+        loses: The result has a gradient in principle, unlike a truth or an index.
+        host: Pass NumPy's arrays, and not each Tensor's own.
+    """
     leaves, structure = trees.flatten((tuple(args), kwargs))
     if (loses and _is_recording(leaves)) or holds_tensor(kwargs.get("out")):
         if kwargs.get("out") is not None:

@@ -18,7 +18,7 @@ from gradbridge.autodiff._numpy.table import numpy
 from gradbridge.autodiff._ops.arrays import constant, floating, is_array, on_host
 from gradbridge.autodiff._ops.indexing import scatter_add
 from gradbridge.autodiff._ops.shapes import along, ravel
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Operand, is_tracked
 
 
 def _plain(*arguments: Tree) -> Tree:
@@ -26,7 +26,7 @@ def _plain(*arguments: Tree) -> Tree:
 
 
 def _is_tracked(arguments: Tree) -> bool:
-    return any(type(x) is Tensor and x.requires_grad for x in trees.flatten(arguments)[0])
+    return any(map(is_tracked, trees.flatten(arguments)[0]))
 
 
 @numpy

@@ -7,11 +7,11 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Axes
 from gradbridge.autodiff import xp
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.operands import array_of, holds_tensor, unwrap
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops.arrays import axes_of, constant, floating, on_host, to_dtype
-from gradbridge.autodiff._ops.reductions import kept
+from gradbridge.autodiff._ops.reductions import with_reduced_axes
 from gradbridge.autodiff._ops.shapes import along, merge_last, ravel
 from gradbridge.autodiff._tensor import Operand
 
@@ -81,7 +81,7 @@ def _quantile(
     if method != "linear":
         out = xp.where(share == 0, below, out)
     out = out if skips_nan else xp.where(xp.isnan(largest), largest, out)
-    rest = kept(largest, a.shape, axis).shape if keepdims else largest.shape
+    rest = with_reduced_axes(largest, a.shape, axis).shape if keepdims else largest.shape
     return xp.reshape(out, (*q.shape, *rest))
 
 

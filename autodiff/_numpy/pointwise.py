@@ -9,7 +9,7 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Axes, Function
 from gradbridge.autodiff import xp
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy.table import numpy
 from gradbridge.autodiff._ops.arrays import axes_of, on_host, to_dtype

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.autodiff import xp
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy.signals import convolve
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy

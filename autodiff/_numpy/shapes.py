@@ -11,15 +11,15 @@ from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import DTypeLike, Function, ShapeLike
 from gradbridge.autodiff import xp
-from gradbridge.autodiff._engine.fit import dtype_of, native_device
+from gradbridge.autodiff._engine.generic import dtype_of, native_device
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._engine.places import is_row_major
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops import indexing
 from gradbridge.autodiff._ops.arrays import is_array, library, on_host, raw, to_dtype, unsupported
-from gradbridge.autodiff._ops.shapes import clone, shape_of
+from gradbridge.autodiff._ops.shapes import as_shape, clone
 from gradbridge.autodiff._tensor import Operand, Tensor
-from gradbridge.autodiff._writes.rules import is_scalar, is_writable
+from gradbridge.autodiff._writes.permissions import is_scalar, is_writable
 
 
 @numpy
@@ -27,7 +27,7 @@ def reshape(a: Operand, shape: Any = None, order: str = "C", copy: bool | None =
     if order == "A":
         order = "F" if _memory_order(array_of(a), order) else "C"
     if order == "F":
-        return xp.permute_dims(xp.reshape(xp.permute_dims(a), shape_of(shape)[::-1]))
+        return xp.permute_dims(xp.reshape(xp.permute_dims(a), as_shape(shape)[::-1]))
     if order not in ("C", None):
         raise unsupported(f"order={order!r}", 'Pass "C", "F" or "A"')
     result = xp.reshape(a, shape, copy=copy)
@@ -62,7 +62,7 @@ def _memory_order(x: Operand, order: str) -> list[int] | None:
 
 
 def _in_order(copier: Function, x: Operand, order: str) -> Operand:
-    """A row-major `copier`, made to lay its result out as NumPy does."""
+    """Copy `x` with a function that gives row-major results, but in the layout of this `order`."""
     if (axes := _memory_order(x, order)) is None:
         result = copier(x)
         if type(result) is Tensor and result is not x and is_scalar(x):

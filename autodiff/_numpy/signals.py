@@ -1,4 +1,4 @@
-"""NumPy's functions of sampled signals: convolution, calculus and interpolation."""
+"""NumPy's functions of sampled signals: convolution, differences, integrals and interpolation."""
 
 import math
 
@@ -9,7 +9,7 @@ from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Axes
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.decisions import OBSERVER
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops.arrays import (

@@ -29,7 +29,7 @@ def as_strided(
 
     view = view_of(x._data)
     if not _steps_along_axes(view, x._data):
-        _positions(view, x._data)  # which refuses a view that strays
+        _positions(view, x._data)  # raises if the view reaches outside the array
     read_only = not writeable or overlaps_itself(view, x._adapter)
     return as_view(x, view_of, lambda: xp.reshape(x, -1)[_positions(view, x._data)], read_only)
 
@@ -41,15 +41,15 @@ def _steps_along_axes(view: np.ndarray, data: np.ndarray) -> bool:
         if data.flags.forc
         else zip(data.strides, data.shape, strict=True)
     )
-    room = {stride: length - 1 for stride, length in axes if stride}
+    steps_left = {stride: length - 1 for stride, length in axes if stride}
     for stride, length in zip(view.strides, view.shape, strict=True):
         if stride and length > 1:
-            fitting = [each for each in room if stride % each == 0 and stride // each > 0]
+            fitting = [each for each in steps_left if stride % each == 0 and stride // each > 0]
             if not fitting:
                 return False
             along = max(fitting, key=abs)
-            room[along] -= stride // along * (length - 1)
-    return min(room.values(), default=0) >= 0
+            steps_left[along] -= stride // along * (length - 1)
+    return min(steps_left.values(), default=0) >= 0
 
 
 def _positions(view: np.ndarray, data: np.ndarray) -> np.ndarray:

@@ -55,6 +55,6 @@ WITHOUT_GRADIENT = frozenset(
 
 
 def numpy(function: Function) -> Function:
-    """Let this stand for NumPy's function of the same name."""
+    """A decorator that registers a function as our version of NumPy's function of the same name."""
     FUNCTIONS[function.__name__] = function
     return function

@@ -9,7 +9,7 @@ import numpy as np
 from gradbridge.adapters._contract.types import Axes, DTypeLike, Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.decisions import decided
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy import reductions
 from gradbridge.autodiff._ops import arithmetic, elementary, entropy, gamma, special

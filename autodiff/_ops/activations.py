@@ -12,7 +12,7 @@ from gradbridge.autodiff._ops.arithmetic import clip, conj, real
 from gradbridge.autodiff._ops.arrays import axes_of, floating, is_complex
 from gradbridge.autodiff._ops.elementary import exp
 from gradbridge.autodiff._ops.logic import masked
-from gradbridge.autodiff._ops.reductions import count_of, kept, sum
+from gradbridge.autodiff._ops.reductions import count_of, sum, with_reduced_axes
 from gradbridge.autodiff._ops.special import ndtr
 from gradbridge.autodiff._tensor import Operand
 
@@ -103,12 +103,12 @@ def _peak(xp: Namespace, x: Array, axis: Axes) -> Operand:
     return xp.where(xp.isfinite(peak), peak, 0)
 
 
-def _through_softmax(grad: Operand, out: Operand, axis: Axes) -> Operand:
+def _softmax_vjp(grad: Operand, out: Operand, axis: Axes) -> Operand:
     out = conj(out)
     return out * (grad - sum(grad * out, axis, keepdims=True))
 
 
-@op(x=_through_softmax, memory_bound=True, wide=True, fresh=True, sparsity="lanes")
+@op(x=_softmax_vjp, memory_bound=True, wide=True, fresh=True, sparsity="lanes")
 def softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     """`exp(x)`, scaled to sum to 1 over `axis`."""
     x = floating(x)
@@ -133,7 +133,7 @@ def log_softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     return shifted
 
 
-@op(x=_through_softmax, wide=True, fresh=True, sparsity="lanes")
+@op(x=_softmax_vjp, wide=True, fresh=True, sparsity="lanes")
 def shares(xp: Namespace, x: Array, /, axis: Axes) -> Operand:
     """`softmax`, but the largest elements share alike also if they are infinite."""
     if not count_of(x.shape, axis):
@@ -145,7 +145,7 @@ def shares(xp: Namespace, x: Array, /, axis: Axes) -> Operand:
 
 
 @op(
-    x=lambda grad, x, axis: kept(grad, x.shape, axis) * conj(shares(x, axis)),
+    x=lambda grad, x, axis: with_reduced_axes(grad, x.shape, axis) * conj(shares(x, axis)),
     wide=True,
     fresh=True,
     sparsity="lanes",

@@ -30,7 +30,7 @@ _imag = elementwise("imag", x=lambda grad: grad * 1j, wide=False, view=True)
 
 
 def conj(x: Operand, /) -> Operand:
-    """For rules, which never write: a real `x` is returned itself."""
+    """The complex conjugate. A real `x` is returned itself, which suits rules, as none writes."""
     if type(x) in SCALARS:
         return x.conjugate()
     x = array_of(x)
@@ -84,6 +84,7 @@ copysign = elementwise(
 
 
 def _unless_beaten(grad: Operand, beaten: Operand, tied: Operand) -> Operand:
+    """The gradient of one side of a maximum or minimum: none where it lost, and half at a tie."""
     return masked(where(tied, grad / 2, grad), ~beaten)
 
 

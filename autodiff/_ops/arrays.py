@@ -1,4 +1,4 @@
-"""What every family needs to know about an operand, be it a Tensor, a raw array or a number."""
+"""Helpers for the ops, which take a Tensor, a raw array or a number alike."""
 
 from typing import Any
 
@@ -12,19 +12,20 @@ from gradbridge.adapters._contract.backend import parse_dtype
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, Axes, DTypeLike
-from gradbridge.autodiff._engine.fit import cast, dtype_of, native_device
+from gradbridge.autodiff._engine.generic import cast, dtype_of, native_device
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
 
 
 def unsupported(what: str, instead: str = "Use another function of gb.xp") -> BridgeTypeError:
+    """The error for a call without a derivative. `instead` is a remedy, without its full stop."""
     return BridgeTypeError(
         f"{what} has no derivative here. {instead}, or give the code one with gb.primitive."
     )
 
 
 def raw(x: Operand) -> Array:
-    """The values, for a decision or a result that has no gradient."""
+    """The raw array, with its guards checked, for a decision or a result that has no gradient."""
     return x._checked() if type(x) is Tensor else x
 
 

@@ -13,7 +13,7 @@ from gradbridge.adapters._contract.backend import parse_device, parse_dtype
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import DeviceLike, DTypeLike, ShapeLike
-from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.operands import array_of, holds_tensor, unwrap
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._ops.arrays import (

@@ -73,12 +73,12 @@ def _right_solve(x: Operand, divisor: Operand) -> Operand:
     return solve(divisor.mT, x.mT).mT
 
 
-def _through_cholesky(grad: Operand, out: Operand) -> Operand:
+def _cholesky_vjp(grad: Operand, out: Operand) -> Operand:
     upper = adjoint(out)
     return _right_solve(solve(upper, _mirrored(upper @ grad) * 0.5), out)
 
 
-@linalg_op(x=_through_cholesky)
+@linalg_op(x=_cholesky_vjp)
 def _cholesky(xp: Namespace, x: Array, /) -> Operand:
     return xp.linalg.cholesky(x)
 
@@ -100,20 +100,20 @@ def _refuse_phase(turns: Operand, products: Operand, name: str) -> None:
             )
 
 
-def _through_eigh(grad: Operand, out: Operand) -> Operand:
-    (to_values, to_vectors), (values, vectors) = grad, out
-    if to_vectors is None:
-        return (vectors * to_values[..., None, :]) @ adjoint(vectors)
-    products = adjoint(vectors) @ to_vectors
+def _eigh_vjp(grad: Operand, out: Operand) -> Operand:
+    (grad_values, grad_vectors), (values, vectors) = grad, out
+    if grad_vectors is None:
+        return (vectors * grad_values[..., None, :]) @ adjoint(vectors)
+    products = adjoint(vectors) @ grad_vectors
     if is_complex(vectors):
         _refuse_phase(imag(diagonal(products)), products, "eigh")
     turns = (products - adjoint(products)) * 0.5
-    inner = Spectrum(values).over_gaps(turns, values, to_values, to_vectors)
-    inner = inner if to_values is None else inner + diagonal_matrix(to_values)
+    inner = Spectrum(values).over_gaps(turns, values, grad_values, grad_vectors)
+    inner = inner if grad_values is None else inner + diagonal_matrix(grad_values)
     return vectors @ inner @ adjoint(vectors)
 
 
-@linalg_op(x=_through_eigh, fresh=True)
+@linalg_op(x=_eigh_vjp, fresh=True)
 def _eigh(xp: Namespace, x: Array, /, upper: bool, turn: bool) -> tuple[Array, Array]:
     # The triangle decides the vectors' signs, and the standard cannot name one.
     values, vectors = xp.linalg.eigh(x, UPLO="U") if upper else xp.linalg.eigh(x)
@@ -136,7 +136,7 @@ def eigvalsh(x: Operand, /, UPLO: str = "L") -> Operand:
 
 
 def _refuse_defective(vectors: Operand, spectrum: Spectrum, times: int) -> None:
-    """The rule loses as many digits as the vectors' condition number has, so many `times`."""
+    """Raise if the vectors' condition number, to the power `times`, would swamp the gradient."""
     lengths = on_host(svdvals(raw(vectors)))
     if ((lengths[..., -1:] / lengths[..., :1]) ** times < spectrum.eps / spectrum.tolerance).any():
         raise BridgeRuntimeError(
@@ -146,20 +146,22 @@ def _refuse_defective(vectors: Operand, spectrum: Spectrum, times: int) -> None:
         )
 
 
-def _through_eig(grad: Operand, out: Operand) -> Operand:
-    (to_values, to_vectors), (values, vectors) = grad, out
+def _eig_vjp(grad: Operand, out: Operand) -> Operand:
+    (grad_values, grad_vectors), (values, vectors) = grad, out
     back, spectrum = adjoint(vectors), Spectrum(values)
-    _refuse_defective(vectors, spectrum, 1 if to_vectors is None else 2)
-    inner = 0 if to_values is None else diagonal_matrix(to_values)
-    if to_vectors is not None:
-        products = back @ to_vectors
+    _refuse_defective(vectors, spectrum, 1 if grad_vectors is None else 2)
+    inner = 0 if grad_values is None else diagonal_matrix(grad_values)
+    if grad_vectors is not None:
+        products = back @ grad_vectors
         _refuse_phase(imag(diagonal(products)), products, "eig")
         stretch = back @ (vectors * real(diagonal(products))[..., None, :])  # each has length 1
-        inner = inner + spectrum.over_gaps(products - stretch, conj(values), to_values, to_vectors)
+        inner = inner + spectrum.over_gaps(
+            products - stretch, conj(values), grad_values, grad_vectors
+        )
     return solve(back, inner @ back)
 
 
-@linalg_op(x=_through_eig, fresh=True)
+@linalg_op(x=_eig_vjp, fresh=True)
 def _eig(xp: Namespace, x: Array, /, turn: bool) -> tuple[Array, Array]:
     if not hasattr(xp.linalg, "eig"):
         raise unsupported(f"eig, which {xp.__name__} lacks,", "Move the matrix to NumPy")
@@ -196,35 +198,35 @@ def _over(x: Operand, values: Operand) -> Operand:
     return x / where((x == 0) & (values == 0), 1, values)
 
 
-def _through_svd(grad: Operand, out: Operand) -> Operand:
-    (to_u, to_values, to_vh), (u, values, vh) = grad, out
+def _svd_vjp(grad: Operand, out: Operand) -> Operand:
+    (grad_u, grad_values, grad_vh), (u, values, vh) = grad, out
     count, across = values.shape[-1], values[..., None, :]
-    if to_u is None and to_vh is None:
-        return (u[..., :count] * to_values[..., None, :]) @ vh[..., :count, :]
-    to_v = None if to_vh is None else adjoint(to_vh)
-    to_u, u = _leading_columns(to_u, u, count, "full_matrices=False")
-    to_v, v = _leading_columns(to_v, adjoint(vh), count, "full_matrices=False")
-    left, right = adjoint(u) @ to_u, adjoint(v) @ to_v
+    if grad_u is None and grad_vh is None:
+        return (u[..., :count] * grad_values[..., None, :]) @ vh[..., :count, :]
+    grad_v = None if grad_vh is None else adjoint(grad_vh)
+    grad_u, u = _leading_columns(grad_u, u, count, "full_matrices=False")
+    grad_v, v = _leading_columns(grad_v, adjoint(vh), count, "full_matrices=False")
+    left, right = adjoint(u) @ grad_u, adjoint(v) @ grad_v
     mixing = (left - adjoint(left)) * across + values[..., None] * (right - adjoint(right))
     spectrum, sums = Spectrum(values), nonzero_or_one(across + values[..., None])
-    inner = spectrum.over_gaps(mixing / sums, values, to_values, to_u, to_v)
-    if to_values is not None:
-        inner = inner + diagonal_matrix(to_values)
+    inner = spectrum.over_gaps(mixing / sums, values, grad_values, grad_u, grad_v)
+    if grad_values is not None:
+        inner = inner + diagonal_matrix(grad_values)
     if is_complex(u):
         _refuse_phase(imag(diagonal(left + right)), abs(left) + abs(right), "svd")
         inner = inner + diagonal_matrix(_over(imag(diagonal(left - right)), values) * 0.5j)
     total = u @ inner
     if u.shape[-2] > count and grad[0] is not None:
-        total = total + _over(to_u - u @ left, across)
+        total = total + _over(grad_u - u @ left, across)
     total = total @ adjoint(v)
     if v.shape[-2] > count and grad[2] is not None:
-        total = total + u @ adjoint(_over(to_v - v @ right, across))
+        total = total + u @ adjoint(_over(grad_v - v @ right, across))
     if is_complex(u) or u.shape[-2] != v.shape[-2]:
-        total = spectrum.near_zeros(total, values, to_values, to_u, to_v)
-    return spectrum.at_zeros(total, spectrum.free(u, v), to_values, to_u, to_v)
+        total = spectrum.near_zeros(total, values, grad_values, grad_u, grad_v)
+    return spectrum.at_zeros(total, spectrum.free(u, v), grad_values, grad_u, grad_v)
 
 
-@linalg_op(x=_through_svd, fresh=True)
+@linalg_op(x=_svd_vjp, fresh=True)
 def _svd(xp: Namespace, x: Array, /, full_matrices: bool, turn: bool) -> tuple[Array, ...]:
     u, values, vh = xp.linalg.svd(floating(x), full_matrices=full_matrices)
     if not turn:
@@ -247,20 +249,20 @@ def svdvals(x: Operand, /) -> Operand:
     return svd(x, False).S
 
 
-def _through_qr(grad: Operand, out: Operand) -> Operand:
-    (to_q, to_r), (q, r) = grad, out
+def _qr_vjp(grad: Operand, out: Operand) -> Operand:
+    (grad_q, grad_r), (q, r) = grad, out
     count = min(r.shape[-2:])
-    to_q, q = _leading_columns(to_q, q, count, 'mode="reduced"')
-    to_r, r = (zeros_like(r) if to_r is None else to_r)[..., :count, :], r[..., :count, :]
-    inner = adjoint(q) @ to_q - to_r @ adjoint(r)
+    grad_q, q = _leading_columns(grad_q, q, count, 'mode="reduced"')
+    grad_r, r = (zeros_like(r) if grad_r is None else grad_r)[..., :count, :], r[..., :count, :]
+    inner = adjoint(q) @ grad_q - grad_r @ adjoint(r)
     if r.shape[-1] == count:
-        return _right_solve(to_q - q @ _mirrored(adjoint(inner)), adjoint(r))
+        return _right_solve(grad_q - q @ _mirrored(adjoint(inner)), adjoint(r))
     turn = tril(inner - adjoint(inner))
     square = _right_solve(q @ where(identity(turn), turn * 0.5, turn), adjoint(r[..., :count]))
-    return q @ to_r + embed(square, (..., slice(0, count)), tuple(r.shape))
+    return q @ grad_r + embed(square, (..., slice(0, count)), tuple(r.shape))
 
 
-@linalg_op(x=_through_qr)
+@linalg_op(x=_qr_vjp)
 def _qr(xp: Namespace, x: Array, /, mode: str) -> tuple[Array, ...]:
     return tuple(xp.linalg.qr(floating(x), mode=mode))
 

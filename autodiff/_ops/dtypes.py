@@ -9,7 +9,7 @@ from gradbridge.adapters._contract.backend import parse_dtype
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import DTypeLike, NativeDType
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._ops.arrays import is_array, library, raw
 from gradbridge.autodiff._tensor import SCALARS, Operand
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._ops.arrays import to_dtype
 from gradbridge.autodiff._ops.dtypes import result_type
 from gradbridge.autodiff._ops.indexing import diagonal

@@ -8,7 +8,7 @@ from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine.declare import Binary, Unary, elementwise, op
-from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._ops.arithmetic import abs, imag, real
 from gradbridge.autodiff._ops.arrays import floating, is_complex
 from gradbridge.autodiff._ops.logic import nonzero_or_one, where

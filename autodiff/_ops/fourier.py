@@ -8,7 +8,7 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Array, Axes, Function, Namespace, Shape
 from gradbridge.autodiff._engine.declare import op
-from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import conj, real

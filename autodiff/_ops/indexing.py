@@ -1,4 +1,8 @@
-"""Indexing, and updates that return a new array. Two pairs of mutually adjoint ops do it all."""
+"""Indexing, and updates that return a new array.
+
+Four ops do it all. `select` and `embed` are each other's derivatives, for basic keys. So are
+`gather` and `scatter_add`, for index arrays.
+"""
 
 import math
 from typing import Any
@@ -10,9 +14,9 @@ from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Array, Index, Namespace
 from gradbridge.autodiff._engine.declare import op
-from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Ghost, Read
-from gradbridge.autodiff._engine.operands import array_of, join, snapshot
+from gradbridge.autodiff._engine.operands import array_of, as_operand_of, snapshot
 from gradbridge.autodiff._engine.places import Place
 from gradbridge.autodiff._engine.sums import Patch
 from gradbridge.autodiff._modes import MODES
@@ -87,7 +91,7 @@ def getitem(x: Operand, key: Index) -> Operand:
 
 
 def _read(x: Tensor, key: Index) -> Tensor:
-    """`select` the short way, for NumPy. From written memory, it costs only what it reads."""
+    """A fast path of `select`, for NumPy. Reading written memory copies none of it."""
     modes, alias = MODES.get(), x._alias
     if alias is not None and alias.memory.written:
         data, whole = x._data[key], alias.memory.node
@@ -192,7 +196,7 @@ class At:
 
     def _fitted(self, values: Operand) -> Operand:
         """The values in the array's library and dtype."""
-        values = join(array_of(values), self._x, "at")
+        values = as_operand_of(array_of(values), self._x, "at")
         if type(values) in SCALARS:
             values = constant(values, self._x, dtype_of(self._x))
         return cast(values, dtype_of(self._x))

@@ -10,11 +10,11 @@ from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Array, Axes, Index, Namespace, ShapeLike
 from gradbridge.autodiff._engine.declare import op
-from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import axes_of, constant, is_complex, on_host, unsupported
 from gradbridge.autodiff._ops.indexing import index_axis, take
-from gradbridge.autodiff._ops.shapes import broadcast_to, clone, ravel, reshape, shape_of
+from gradbridge.autodiff._ops.shapes import as_shape, broadcast_to, clone, ravel, reshape
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
 
 
@@ -107,7 +107,7 @@ def _stretch(x: Operand, pairs: list[tuple[int, int]], repeats: list[tuple[int, 
 
 def tile(x: Operand, repetitions: ShapeLike, /) -> Operand:
     """The whole of `x`, repeated along each axis as often as `repetitions` says."""
-    x, counts = array_of(x), shape_of(repetitions)
+    x, counts = array_of(x), as_shape(repetitions)
     shape = (1,) * (len(counts) - x.ndim) + tuple(x.shape)
     counts = (1,) * (x.ndim - len(counts)) + counts
     return _stretch(x, [(1, size) for size in shape], list(zip(counts, shape, strict=True)))

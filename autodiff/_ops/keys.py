@@ -9,7 +9,7 @@ from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._contract.errors import BridgeIndexError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Index
-from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import constant, is_array, library, on_host, raw
 from gradbridge.autodiff._tensor import Operand
@@ -19,7 +19,7 @@ _BASIC_IN_NUMPY = _BASIC | {np.int32, np.int64}
 
 
 class Key(NamedTuple):
-    """An index expression as steps, in the order of its fields."""
+    """An index expression as three steps that every library can take: slice, flip, and gather."""
 
     basic: tuple[Any, ...]  # an item for every axis; slices are in bounds and step forwards
     flips: tuple[int, ...]  # the axes of that result to reverse
@@ -42,6 +42,7 @@ def leading_indices(key: Index, ndim: int) -> tuple[np.ndarray, ...] | None:
 
 
 def read_key(key: Index, x: Operand) -> Key:
+    """Split any index that NumPy takes for `x` into the steps of a `Key`."""
     items = [_item(each, x) for each in (key if isinstance(key, tuple) else (key,))]
     advanced = not _BASIC.issuperset(map(type, items))
     # Beside an array, an integer counts as one. If those are not adjacent, their axes come first.

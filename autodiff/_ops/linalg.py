@@ -6,7 +6,7 @@ import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Array, DTypeLike, Namespace
-from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.operands import array_of, unwrap
 from gradbridge.autodiff._ops.arithmetic import conj, imag
 from gradbridge.autodiff._ops.arrays import (
@@ -31,14 +31,14 @@ from gradbridge.autodiff._ops.solves import diagonal, inv, linalg_op
 from gradbridge.autodiff._tensor import Operand, Tensor
 
 
-def _through_pinv(grad: Operand, x: Operand, out: Operand) -> Operand:
+def _pinv_vjp(grad: Operand, x: Operand, out: Operand) -> Operand:
     """This holds while the rank stays the same, and only zeros were cut."""
     back, flipped = adjoint(out), adjoint(grad)
     left, right = flipped @ (out @ back), (back @ out) @ flipped
     return left - x @ (out @ left) + right - (right @ out) @ x - back @ grad @ back
 
 
-@linalg_op(x=_through_pinv, fresh=True)
+@linalg_op(x=_pinv_vjp, fresh=True)
 def _pinv(xp: Namespace, x: Array, /, rtol: Array) -> Operand:
     return xp.linalg.pinv(x, rtol=rtol)
 
@@ -72,7 +72,7 @@ def matrix_rank(xp: Namespace, x: Array, /, *, rtol: Operand = None) -> Operand:
     return xp.linalg.matrix_rank(x := floating(x), rtol=_tolerances(rtol, x))
 
 
-def _through_cofactors(grad: Operand, x: Operand) -> Operand:
+def _cofactors_vjp(grad: Operand, x: Operand) -> Operand:
     """Between the singular vectors, det's Hessian has the products of all but two values."""
     u, values, vh = svd(x)
     ones = identity(x)
@@ -82,7 +82,7 @@ def _through_cofactors(grad: Operand, x: Operand) -> Operand:
     return conj(det(u) * det(vh))[..., None, None] * (u @ inner @ vh)
 
 
-@linalg_op(x=_through_cofactors, fresh=True)
+@linalg_op(x=_cofactors_vjp, fresh=True)
 def cofactors(xp: Namespace, x: Array, /) -> Operand:
     """`det(x) * inv(x).mT`, also where there is no inverse."""
     u, values, vh = svd(x)
@@ -97,14 +97,14 @@ def _is_ill_conditioned(x: Operand, out: Operand) -> bool:
     return bool(any(values[..., -1:] < values[..., :1] * float(finfo(x).eps) ** (1 / 3)))
 
 
-def _through_det(grad: Operand, x: Operand, out: Operand) -> Operand:
+def _det_vjp(grad: Operand, x: Operand, out: Operand) -> Operand:
     # A singular matrix has no inverse, and near one the inverse's own derivatives cancel.
     if any(out == 0) or (type(x) is Tensor and _is_ill_conditioned(x, out)):
         return grad[..., None, None] * conj(cofactors(x))
     return (grad * conj(out))[..., None, None] * adjoint(inv(x))
 
 
-@linalg_op(x=_through_det, fresh=True)
+@linalg_op(x=_det_vjp, fresh=True)
 def det(xp: Namespace, x: Array, /) -> Operand:
     """The determinant. It has derivatives also where the matrix is singular."""
     return xp.linalg.det(floating(x))
@@ -115,15 +115,15 @@ class SlogdetResult(NamedTuple):
     logabsdet: Operand
 
 
-def _through_slogdet(grad: Operand, x: Operand, out: Operand) -> Operand:
-    to_sign, total = grad
-    if to_sign is not None and is_complex(x):
-        turn = imag(to_sign * conj(out[0])) * 1j
+def _slogdet_vjp(grad: Operand, x: Operand, out: Operand) -> Operand:
+    grad_sign, total = grad
+    if grad_sign is not None and is_complex(x):
+        turn = imag(grad_sign * conj(out[0])) * 1j
         total = turn if total is None else total + turn
     return None if total is None else total[..., None, None] * adjoint(inv(x))
 
 
-@linalg_op(x=_through_slogdet, fresh=True)
+@linalg_op(x=_slogdet_vjp, fresh=True)
 def _slogdet(xp: Namespace, x: Array, /) -> tuple[Array, ...]:
     return tuple(xp.linalg.slogdet(floating(x)))
 

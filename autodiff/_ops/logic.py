@@ -3,7 +3,7 @@
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine.declare import elementwise, op
-from gradbridge.autodiff._engine.fit import native_device
+from gradbridge.autodiff._engine.generic import native_device
 from gradbridge.autodiff._tensor import SCALARS, Operand
 
 equal = elementwise("equal", x=None, y=None)

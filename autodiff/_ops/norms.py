@@ -9,19 +9,22 @@ from gradbridge.autodiff._ops.arithmetic import abs, sign, squared_magnitude
 from gradbridge.autodiff._ops.arrays import axes_of, floating
 from gradbridge.autodiff._ops.decompositions import svdvals
 from gradbridge.autodiff._ops.logic import nonzero_or_one, where
-from gradbridge.autodiff._ops.reductions import kept, max, min, sum
+from gradbridge.autodiff._ops.reductions import max, min, sum, with_reduced_axes
 from gradbridge.autodiff._ops.shapes import moveaxis
 from gradbridge.autodiff._tensor import Operand
 
 
-def _through_norm(grad: Operand, x: Operand, out: Operand, axis: Axes, ord: float) -> Operand:
-    grad, out = kept(where(out == 0, 0, grad), x.shape, axis), kept(out, x.shape, axis)
+def _norm_vjp(grad: Operand, x: Operand, out: Operand, axis: Axes, ord: float) -> Operand:
+    grad, out = (
+        with_reduced_axes(where(out == 0, 0, grad), x.shape, axis),
+        with_reduced_axes(out, x.shape, axis),
+    )
     if ord == 2:  # smooth also where one element is zero
         return x * (grad / nonzero_or_one(out))
     return grad * sign(x) * (nonzero_or_one(abs(x)) / nonzero_or_one(out)) ** (ord - 1)
 
 
-@op(x=_through_norm, wide=True, fresh=True, sparsity="lanes")
+@op(x=_norm_vjp, wide=True, fresh=True, sparsity="lanes")
 def _p_norm(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool, ord: float) -> Operand:
     if ord == 2:
         return xp.sqrt(xp.sum(squared_magnitude(x), axis=axis, keepdims=keepdims))
@@ -70,4 +73,4 @@ def norm(
     if len(axes) != 2:
         raise BridgeValueError(f"A norm is over one axis or two, not {len(axes)}. Pass axis=.")
     out = matrix_norm(moveaxis(x, axes, (-2, -1)), ord="fro" if ord is None else ord)
-    return kept(out, x.shape, axes) if keepdims else out
+    return with_reduced_axes(out, x.shape, axes) if keepdims else out

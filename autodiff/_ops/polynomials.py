@@ -8,7 +8,7 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine.declare import op
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._ops.arithmetic import conj
 from gradbridge.autodiff._ops.arrays import constant, on_host
 from gradbridge.autodiff._ops.creation import zeros_like
@@ -26,7 +26,7 @@ def derivative(p: Operand) -> Operand:
     return p[:-1] * constant(np.arange(p.shape[0] - 1, 0, -1), p, dtype_of(p))
 
 
-def _through_roots(grad: Operand, p: Operand, out: Operand) -> Operand:
+def _roots_vjp(grad: Operand, p: Operand, out: Operand) -> Operand:
     slopes = horner(unstack(derivative(p)), out)
     terms = np.polyval(np.abs(on_host(derivative(p))), np.abs(on_host(out)))
     if (np.abs(on_host(slopes)) <= terms * float(finfo(p).eps) ** 0.5 * 8).any():
@@ -38,7 +38,7 @@ def _through_roots(grad: Operand, p: Operand, out: Operand) -> Operand:
     return -sum(conj(powers / slopes) * grad, -1)
 
 
-@op(p=_through_roots, wide=True, fresh=True)
+@op(p=_roots_vjp, wide=True, fresh=True)
 def roots(xp: Namespace, p: Array, /) -> Operand:
     """NumPy's own, found on the host. They are real if all of them can be."""
     return constant(np.roots(on_host(p)), p)

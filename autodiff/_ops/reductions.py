@@ -8,10 +8,10 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Array, Axes, DTypeLike, Function, Namespace
 from gradbridge.autodiff._engine.declare import op
-from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.operands import array_of
-from gradbridge.autodiff._engine.usage import Partly
+from gradbridge.autodiff._engine.usage import MaskedGrad
 from gradbridge.autodiff._ops.arithmetic import conj, squared_magnitude
 from gradbridge.autodiff._ops.arrays import axes_of, floating, to_dtype
 from gradbridge.autodiff._ops.indexing import index_axis
@@ -30,7 +30,7 @@ from gradbridge.autodiff._tensor import Operand
 _HEAD, _TAIL = slice(None, -1), slice(1, None)
 
 
-def kept(reduced: Operand, shape: tuple[int, ...], axis: Axes) -> Operand:
+def with_reduced_axes(reduced: Operand, shape: tuple[int, ...], axis: Axes) -> Operand:
     """What was reduced from `shape`, with the reduced axes back at length 1."""
     if reduced.ndim == len(shape):
         return reduced
@@ -44,11 +44,14 @@ def count_of(shape: tuple[int, ...], axis: Axes) -> int:
 
 
 def _spread(grad: Operand, ghost: Ghost, axis: Axes) -> Operand:
+    """The gradient of a sum: that of the result, broadcast over the axes that were reduced."""
     if axis is None and isinstance(grad, np.ndarray | np.generic) and grad.dtype is ghost.dtype:
         # Nearly every backward starts here, and np.broadcast_to takes ten times as long.
         return np.ndarray(ghost.shape, grad.dtype, grad.tobytes(), 0, (0,) * ghost.ndim)
     grad = cast(grad, ghost.dtype_name)  # while it is still small
-    return broadcast_to(grad if axis is None else kept(grad, ghost.shape, axis), ghost.shape)
+    return broadcast_to(
+        grad if axis is None else with_reduced_axes(grad, ghost.shape, axis), ghost.shape
+    )
 
 
 def _in_dtype(function: Function, x: Operand, dtype: DTypeLike, *args: Any) -> Operand:
@@ -87,9 +90,9 @@ def mean(
 
 def _to_extremes(grad: Operand, x: Operand, out: Operand, axis: Axes) -> Operand:
     """Equal shares for the elements that tie for the result."""
-    winners = (x == kept(out, x.shape, axis)) | isnan(x)
+    winners = (x == with_reduced_axes(out, x.shape, axis)) | isnan(x)
     count = _sum(cast(winners, "float32"), axis, True)
-    return where(winners, kept(grad, x.shape, axis) / cast(count, dtype_of(grad)), 0)
+    return where(winners, with_reduced_axes(grad, x.shape, axis) / cast(count, dtype_of(grad)), 0)
 
 
 @op(x=_to_extremes, wide=True, fresh=True, sparsity="selection")
@@ -111,7 +114,7 @@ def _freedom(x: Operand, axis: Axes, correction: float) -> float:
 
 
 def _to_deviations(grad: Operand, x: Operand, axis: Axes, correction: float) -> Operand:
-    scale = kept(grad, x.shape, axis) * (2 * _freedom(x, axis, correction))
+    scale = with_reduced_axes(grad, x.shape, axis) * (2 * _freedom(x, axis, correction))
     return scale * (x - _mean(x, axis, True))
 
 
@@ -181,7 +184,7 @@ def _to_factors(grad: Operand, x: Operand, axis: Axes) -> Operand:
     axes = axes_of(axis, x.ndim)
     last = range(x.ndim - len(axes), x.ndim)
     others = reshape(products_of_others(merge_last(x, axes)), moveaxis(x, axes, last).shape)
-    return kept(grad, x.shape, axis) * conj(moveaxis(others, last, axes))
+    return with_reduced_axes(grad, x.shape, axis) * conj(moveaxis(others, last, axes))
 
 
 @op(x=_to_factors, wide=True, fresh=True, sparsity="lanes")
@@ -212,7 +215,7 @@ def _to_used_factors(grad: Operand, x: Operand, out: Operand, axis: int, used: A
     if used is None:
         return _to_running_factors(grad, x, out, axis)
     used = _sums_from_end(cast(used, "int32"), axis) > 0  # a factor goes into every later product
-    return Partly(_to_running_factors(grad, where(used, x, 1), where(used, out, 1), axis), used)
+    return MaskedGrad(_to_running_factors(grad, where(used, x, 1), where(used, out, 1), axis), used)
 
 
 def _to_running_factors(grad: Operand, x: Operand, out: Operand, axis: int) -> Operand:

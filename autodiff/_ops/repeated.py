@@ -6,6 +6,8 @@ vectors' gradient is exactly 0, just as if they went unused. But whatever basis 
 values' gradient is the diagonal of the true gradient in that basis. So the forward turns each such
 basis a little, in no special direction. If the equal values still get equal gradients, then the
 true one is a multiple of the identity on their space, and the missing terms are indeed 0.
+
+Throughout, `slopes` is the gradient of the values, and `pulls` the size of each vector's gradient.
 """
 
 import math
@@ -15,7 +17,7 @@ import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Array
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._ops.arrays import constant, is_complex, library, on_host, raw
 from gradbridge.autodiff._ops.dtypes import finfo
@@ -37,7 +39,7 @@ def refuse() -> NoReturn:
 
 
 def _unknown(x: Tensor, order: int = 1) -> Tensor:
-    """Terms that are 0, as are their derivatives by `x` below this order. That one is unknown."""
+    """Zeros that stand for the terms left out. Their derivative of this order by `x` raises."""
 
     def backward(grads: tuple[Operand, ...], ghosts: object) -> list[Operand]:
         if order == 1:
@@ -49,7 +51,11 @@ def _unknown(x: Tensor, order: int = 1) -> Tensor:
 
 
 def _up_to(order: int | None, gradient: Operand, values: Operand) -> Operand:
-    """A gradient whose derivative of this order raises. Forward mode would drop a summand."""
+    """The gradient, changed so that its derivative of this order raises.
+
+    The marker is a factor, since forward mode would drop a summand that is constant in the
+    gradient.
+    """
     if order == 0:
         refuse()
     if order is None or type(values) is not Tensor:
@@ -107,14 +113,14 @@ class Spectrum:
         return (upper - upper.conj().T) * pairs
 
     def over_gaps(
-        self, x: Operand, values: Operand, to_values: Operand, *to_vectors: Operand
+        self, x: Operand, values: Operand, grad_values: Operand, *grad_vectors: Operand
     ) -> Operand:
         """`x[i, j] / (values[j] - values[i])`, and 0 where those values are the same."""
         same = constant(self.repeated | np.eye(x.shape[-1], dtype=bool), x)
         out = where(same, 0, x / where(same, 1, values[..., None, :] - values[..., None]))
         if not self._any_small(self.gaps, out):
             return out
-        slopes, pulls = self._on_host(to_values), _pulls(to_vectors)
+        slopes, pulls = self._on_host(grad_values), _pulls(grad_vectors)
         self._check_repeated(slopes, pulls)
         errors = _paired(self._errors(slopes, pulls))
         order = self._noisy_order(np.abs(on_host(out)), errors, self.gaps, slopes, pulls)
@@ -122,12 +128,12 @@ class Spectrum:
         return out + _unknown(x) if type(x) is Tensor and self.repeated.any() else out
 
     def near_zeros(
-        self, total: Operand, values: Operand, to_values: Operand, *to_vectors: Operand
+        self, total: Operand, values: Operand, grad_values: Operand, *grad_vectors: Operand
     ) -> Operand:
         """The gradient of `svd`, where its rule has divided by the singular values themselves."""
         if not self._any_small(self.values[..., None, :], total):
             return total
-        slopes, pulls = self._on_host(to_values), _pulls(to_vectors)
+        slopes, pulls = self._on_host(grad_values), _pulls(grad_vectors)
         errors, divisors = self._errors(slopes, pulls)[..., None, :], self.values[..., None, :]
         order = self._noisy_order(np.abs(on_host(total)), errors, divisors, slopes, pulls)
         return _up_to(order, total, values)
@@ -138,8 +144,8 @@ class Spectrum:
         limit = self.scale[..., None] * (8 * self.eps / self.tolerance) ** power
         return bool((divisors <= limit).any())
 
-    def _on_host(self, to_values: Operand) -> np.ndarray:
-        return np.zeros_like(self.values) if to_values is None else on_host(to_values)
+    def _on_host(self, grad_values: Operand) -> np.ndarray:
+        return np.zeros_like(self.values) if grad_values is None else on_host(grad_values)
 
     def _check_repeated(self, slopes: np.ndarray, pulls: np.ndarray) -> None:
         if (self.repeated & (pulls[..., None] > 0)).any():
@@ -179,7 +185,7 @@ class Spectrum:
         return None
 
     def at_zeros(
-        self, total: Operand, free: np.ndarray, to_values: Operand, *to_vectors: Operand
+        self, total: Operand, free: np.ndarray, grad_values: Operand, *grad_vectors: Operand
     ) -> Operand:
         """The gradient of `svd`, if the vectors of the `free` values have no part in it.
 
@@ -187,7 +193,7 @@ class Spectrum:
         """
         if not free.any():
             return total
-        slopes, pulls = np.abs(self._on_host(to_values)), _pulls(to_vectors)
+        slopes, pulls = np.abs(self._on_host(grad_values)), _pulls(grad_vectors)
         small = np.where(self.values == 0, 8 * self.eps, 100 * self.rounding / self.scale)
         hidden = (pulls == 0) & (slopes > small * _largest(slopes))
         if (free & (hidden | (pulls > math.sqrt(self.eps) * _largest(pulls)))).any():
@@ -199,9 +205,9 @@ def _beside(host: np.ndarray, like: Array) -> Array:
     return constant(host, like, dtype_of(like))
 
 
-def _pulls(to_vectors: tuple[Operand, ...]) -> np.ndarray:
+def _pulls(grad_vectors: tuple[Operand, ...]) -> np.ndarray:
     """The size of each vector's gradient, summed over the sides."""
-    return np.sum([np.abs(on_host(each)).max(-2) for each in to_vectors], 0)
+    return np.sum([np.abs(on_host(each)).max(-2) for each in grad_vectors], 0)
 
 
 def _paired(x: np.ndarray) -> np.ndarray:

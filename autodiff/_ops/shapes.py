@@ -18,7 +18,7 @@ from gradbridge.autodiff._ops.logic import greater_equal, less_equal, where
 from gradbridge.autodiff._tensor import Operand, Tensor
 
 
-def shape_of(shape: ShapeLike) -> tuple[int, ...]:
+def as_shape(shape: ShapeLike) -> tuple[int, ...]:
     """A shape in any spelling that NumPy takes, as a tuple of Python's integers."""
     single = not getattr(shape, "ndim", hasattr(shape, "__len__"))
     sizes: Any = (shape,) if single else shape
@@ -39,7 +39,7 @@ def _reshape(xp: Namespace, x: Array, /, shape: tuple[int, ...]) -> Operand:
 
 def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Operand:
     """The same elements in row-major order, in a shape of which one length may be -1."""
-    x, shape = clone(x) if copy else array_of(x), shape_of(shape)
+    x, shape = clone(x) if copy else array_of(x), as_shape(shape)
     return x if shape == x.shape else _reshape(x, shape)
 
 
@@ -75,7 +75,7 @@ def _broadcast_to(xp: Namespace, x: Array, /, shape: tuple[int, ...]) -> Operand
 
 def broadcast_to(x: Operand, /, shape: ShapeLike) -> Operand:
     """`x`, repeated along new leading axes and axes of length 1 to fill `shape`."""
-    x, shape = array_of(x), shape_of(shape)
+    x, shape = array_of(x), as_shape(shape)
     if shape == x.shape:
         return x
     result = _broadcast_to(x, shape)
@@ -104,7 +104,7 @@ def ravel(x: Operand) -> Operand:
 
 def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Operand:
     """`x` with a new axis of length 1 at each position in `axis`."""
-    x, axis = array_of(x), shape_of(axis)
+    x, axis = array_of(x), as_shape(axis)
     ndim, sizes = x.ndim + len(axis), iter(x.shape)
     new = axes_of(axis, ndim)
     return reshape(x, [1 if index in new else next(sizes) for index in range(ndim)])

@@ -7,9 +7,9 @@ import numpy as np
 
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine.declare import op
-from gradbridge.autodiff._engine.fit import namespace_of
+from gradbridge.autodiff._engine.generic import namespace_of
 from gradbridge.autodiff._engine.operands import array_of
-from gradbridge.autodiff._engine.usage import Partly, only
+from gradbridge.autodiff._engine.usage import MaskedGrad, zero_unused
 from gradbridge.autodiff._ops import indexing
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.products import adjoint, matmul
@@ -19,17 +19,17 @@ from gradbridge.autodiff._tensor import Operand
 linalg_op = functools.partial(op, wide=True, sparsity="matrices")
 
 
-def _through_solve(grad: Operand, ghosts: Any, a: Operand, out: Operand, used: Array) -> Any:
-    to_b = _solve(adjoint(a), grad)
+def _solve_vjp(grad: Operand, ghosts: Any, a: Operand, out: Operand, used: Array) -> Any:
+    grad_b = _solve(adjoint(a), grad)
     if used is None:
-        return None if ghosts[0] is None else matmul(-to_b, adjoint(out)), to_b
+        return None if ghosts[0] is None else matmul(-grad_b, adjoint(out)), grad_b
     xp = namespace_of(used)
     columns = xp.any(used, axis=-2, keepdims=True)  # each is a system of its own
-    to_a = matmul(-to_b, adjoint(only(out, columns)))
-    return Partly(to_a, xp.any(columns, axis=-1, keepdims=True)), Partly(to_b, columns)
+    grad_a = matmul(-grad_b, adjoint(zero_unused(out, columns)))
+    return MaskedGrad(grad_a, xp.any(columns, axis=-1, keepdims=True)), MaskedGrad(grad_b, columns)
 
 
-@linalg_op(joint=_through_solve, fresh=True, sparsity="reported")
+@linalg_op(joint=_solve_vjp, fresh=True, sparsity="reported")
 def _solve(xp: Namespace, a: Array, b: Array, /) -> Operand:
     if a.shape[:-2] != b.shape[:-2]:  # CuPy does not broadcast, and torch may take b for vectors
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])

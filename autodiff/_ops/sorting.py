@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gradbridge.adapters._contract.types import Array, Axes, Namespace
 from gradbridge.autodiff._engine.declare import op
-from gradbridge.autodiff._engine.fit import cast
+from gradbridge.autodiff._engine.generic import cast
 from gradbridge.autodiff._engine.operands import array_of, unwrap
 from gradbridge.autodiff._ops.arrays import is_array, library, zero_of
 from gradbridge.autodiff._ops.indexing import take, take_along_axis

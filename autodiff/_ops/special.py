@@ -8,7 +8,7 @@ from gradbridge.adapters._contract.errors import BridgeImportError
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Array, Function, Namespace
 from gradbridge.autodiff._engine.declare import Unary, op
-from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._ops.arithmetic import clip, real
 from gradbridge.autodiff._ops.arrays import constant, floating, is_complex, on_host, unsupported
 from gradbridge.autodiff._ops.elementary import exp

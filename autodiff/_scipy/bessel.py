@@ -11,7 +11,7 @@ from gradbridge.autodiff._ops.arrays import floating, raw
 from gradbridge.autodiff._scipy.elementwise import ELEMENTWISE, elementwise
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op
 from gradbridge.autodiff._scipy.registry import SciPyCall
-from gradbridge.autodiff._scipy.values import Argument
+from gradbridge.autodiff._scipy.values import SciPyValue
 from gradbridge.autodiff._tensor import Operand
 
 _FAR = 40  # from here on, and from the square of the order, 14 asymptotic terms are exact
@@ -95,13 +95,13 @@ def _spherical(n: np.ndarray, z: np.ndarray, /, kind: str) -> np.ndarray:
 
 
 @formula("special", "spherical_jn spherical_yn spherical_in spherical_kn")
-def _spherical_bessel(call: SciPyCall, z: Operand, /, n: Argument, derivative: bool) -> Operand:
+def _spherical_bessel(call: SciPyCall, z: Operand, /, n: SciPyValue, derivative: bool) -> Operand:
     function = _spherical_slope if derivative else _spherical
     return function(np.asarray(n, int), floating(z), kind=call.function.__name__[-2:])
 
 
 @formula("special", "jvp yvp ivp kvp")
-def _bessel_derivative(call: SciPyCall, z: Operand, /, v: Argument, n: int) -> Operand:
+def _bessel_derivative(call: SciPyCall, z: Operand, /, v: SciPyValue, n: int) -> Operand:
     kind = call.function.__name__[:2]
     overall, sign = {"jv": (1, -1), "yv": (1, -1), "iv": (1, 1), "kv": (-1, 1)}[kind]
     terms = (

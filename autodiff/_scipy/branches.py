@@ -1,7 +1,8 @@
 """The branches that one call of a solver's callback takes: its comparisons, signs and roundings.
 
 The tape reports each such decision. Two calls with the same outcomes evaluate the same continuous
-expression. So a callback jumps only where an outcome changes, or at a singularity such as 0 / 0.
+expression. So a callback jumps only where an outcome changes, which is a *flip*, or at a
+singularity such as 0 / 0, which `hidden_jumps.py` looks for.
 """
 
 import contextlib
@@ -16,8 +17,8 @@ from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine.decisions import OBSERVER, Observer
-from gradbridge.autodiff._engine.fit import dtype_of
-from gradbridge.autodiff._scipy.values import Argument, plain
+from gradbridge.autodiff._engine.generic import dtype_of
+from gradbridge.autodiff._scipy.values import SciPyValue, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes.calls import as_value
 
@@ -37,9 +38,9 @@ class Decision:
     """One call of a function that has a discrete result, or that jumps."""
 
     name: str
-    operands: Sequence[Argument]
-    options: Mapping[str, Argument]
-    result: Argument
+    operands: Sequence[SciPyValue]
+    options: Mapping[str, SciPyValue]
+    result: SciPyValue
     outcome: np.ndarray  # constant wherever the result is continuous
 
     def agrees_with(self, other: "Decision") -> bool:
@@ -59,7 +60,7 @@ _OUTCOMES: dict[str, Function] = {
 }
 
 
-def _outcome(name: str, operands: Sequence[Argument], result: Argument) -> np.ndarray:
+def _outcome(name: str, operands: Sequence[SciPyValue], result: SciPyValue) -> np.ndarray:
     if name in _OUTCOMES:
         with np.errstate(all="ignore"):
             return np.asarray(_OUTCOMES[name](*plain(operands)))
@@ -70,7 +71,7 @@ def _outcome(name: str, operands: Sequence[Argument], result: Argument) -> np.nd
         return np.array(hash(repr(result)))
 
 
-def _from_integer(x: Operand, old: np.ndarray, new: np.ndarray, below: Argument) -> Operand:
+def _from_integer(x: Operand, old: np.ndarray, new: np.ndarray, below: SciPyValue) -> Operand:
     """For a step function that has the value `old` from `old - below` to `old - below + 1`."""
     return x - (old - below + (new > old))
 
@@ -148,7 +149,7 @@ class Flip(NamedTuple):
     def reversed(self) -> "Flip":
         return self._replace(before=self.after, after=self.before)
 
-    def forced(self, result: Argument, outcome: np.ndarray) -> Argument:
+    def forced(self, result: SciPyValue, outcome: np.ndarray) -> SciPyValue:
         """A result of this decision, with the elements on their `after` side."""
         wrong = self.elements & (outcome != self.after.outcome)
         if not wrong.any():
@@ -184,7 +185,10 @@ class Branches(list[Decision]):
         return len(self) == len(other) and all(map(Decision.agrees_with, self, other))
 
     def flips_to(self, other: "Branches") -> Iterator[Flip]:
-        """After the first flip the two calls may have run different lines, unless one was held."""
+        """The decisions that differ in another call. Only the first is sure to be comparable.
+
+        After it the two calls may have run different lines, unless one was forced by `held`.
+        """
         for position, (before, after) in enumerate(zip(self, other, strict=False)):
             if before.name != after.name:
                 return
@@ -192,7 +196,7 @@ class Branches(list[Decision]):
                 yield Flip.of(position, before, after)
 
     def held(self) -> list[Flip]:
-        """What forces another call to take these branches."""
+        """The flips that force another call to take the same branches as this one."""
         return [Flip(position, each, each, np.array(True)) for position, each in enumerate(self)]
 
     def margins(self) -> np.ndarray:
@@ -202,7 +206,9 @@ class Branches(list[Decision]):
             return np.abs(np.concatenate([[], *(np.ravel(np.subtract(*x)) for x in compared)]))
 
 
-def traced(call: Callable[[], Argument], forced: Sequence[Flip] = ()) -> tuple[Argument, Branches]:
+def with_branches(
+    call: Callable[[], SciPyValue], forced: Sequence[Flip] = ()
+) -> tuple[SciPyValue, Branches]:
     """The call's result and its decisions. A branch that is forced and fails gives NaN."""
     branches = Branches(forced)
     with observing(branches), _modes.changed(grad=True, balanced=False, autocast=None):

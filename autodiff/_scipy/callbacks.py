@@ -1,4 +1,4 @@
-"""A solver's callback: plain values for SciPy, and derivatives for whatever it closes over."""
+"""A solver's callback: giving SciPy plain values, and finding the tracked values that it uses."""
 
 import functools
 import gc
@@ -7,24 +7,18 @@ import types
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
 
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
-from gradbridge.autodiff import _modes, xp
-from gradbridge.autodiff._engine import backward
 from gradbridge.autodiff._engine.decisions import OBSERVER
 from gradbridge.autodiff._engine.graph import Entry, Node, Read, Write, clock
-from gradbridge.autodiff._engine.operands import array_of
-from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.branches import observing
-from gradbridge.autodiff._scipy.mechanisms import linear
-from gradbridge.autodiff._scipy.values import Argument, StandIn, each_leaf, is_tracked, plain
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._scipy.values import SciPyValue, StandIn, each_leaf, is_tracked, plain
+from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._writes.buffers import read
 from gradbridge.autodiff._writes.calls import as_value
 
@@ -34,22 +28,22 @@ class SolverCallback:
     """A user's function, with the arguments that a solver passes after its own."""
 
     function: Function
-    args: tuple[Argument, ...]
+    args: tuple[SciPyValue, ...]
 
-    def __call__(self, *first: Argument) -> Argument:
+    def __call__(self, *first: SciPyValue) -> SciPyValue:
         return self.function(*first, *self.args)
 
     def frozen(self) -> "SolverCallback":
-        """A copy that later assignments do not reach: by backward, a loop has moved on."""
+        """A copy with the present closure and arguments, which may change before backward."""
 
-        def kept(value: Argument) -> Argument:
+        def copied(value: SciPyValue) -> SciPyValue:
             if type(value := read(value)) is np.ndarray:
                 return value.copy()
             if inspect.isfunction(value) and hasattr(value, "frozen"):  # from gb.differentiable
                 return value.frozen()
             return as_value(value)
 
-        return SolverCallback(*each_leaf(kept, (self.function, self.args)))
+        return SolverCallback(*each_leaf(copied, (self.function, self.args)))
 
     def holds_tracked(self) -> bool:
         """Whether a tracked value is in its arguments, its closure or its attributes."""
@@ -76,7 +70,7 @@ def _like(callback: Function) -> Function:
     return (lambda wrapper: wrapper) if isinstance(callback, StandIn) else functools.wraps(callback)
 
 
-def with_args(callback: Argument, args: tuple[Argument, ...]) -> Argument:
+def with_args(callback: SciPyValue, args: tuple[SciPyValue, ...]) -> SciPyValue:
     """An option that may be a callback, with `args` and with the attributes that an event has."""
     if not callable(callback) or not args:
         return callback
@@ -95,7 +89,7 @@ class InputWatch:
         self.inputs: dict[Node, None] = {}  # in the order of their first use
         self._followed = weakref.WeakSet[Node]()
 
-    def plain(self, callback: Argument, *, seen_outside: bool = False) -> Argument:
+    def plain(self, callback: SciPyValue, *, seen_outside: bool = False) -> SciPyValue:
         """The callback for SciPy to call, with Tensors taken out of its results.
 
         Unless they are `seen_outside`, its decisions are hidden from a solver around this one.
@@ -104,10 +98,10 @@ class InputWatch:
             return plain(callback)
 
         @_like(callback)
-        def watched(*args: Argument) -> Argument:
+        def watched(*args: SciPyValue) -> SciPyValue:
             since, used = clock(), list[Node | None]()
 
-            def note(leaf: Argument) -> Argument:
+            def note(leaf: SciPyValue) -> SciPyValue:
                 if type(leaf) is Tensor and is_tracked(leaf):
                     used.append(leaf._node)
                 return leaf
@@ -127,7 +121,7 @@ class InputWatch:
         return watched
 
     def _follow(self, results: list[Node | None], since: int) -> None:
-        """What an earlier call left, as in a cache, may lead to inputs that it did not use."""
+        """Add the inputs of one call, with those behind what earlier calls left in a cache."""
         ends = [(results, since)]
         while ends:
             inputs, earlier = self.reached(*ends.pop())
@@ -164,112 +158,18 @@ class InputWatch:
                 f"{self.name} with a callback that uses a Tensor of {min(foreign)}",
                 "Move that to NumPy before the solve",
             )
-        return [_at(node) for node in self.inputs]
+        return [zeros_at(node) for node in self.inputs]
 
 
-def _at(node: Node) -> Tensor:
+def zeros_at(node: Node) -> Tensor:
+    """A Tensor of zeros at this node, for where only its shape and its node are used."""
     return Tensor(np.broadcast_to(np.zeros((), node.dtype), node.shape), NUMPY, node)
 
 
-class Linearised:
-    """A function at one point: its value, and products with its Jacobian and with the adjoint.
-
-    If the function may store what it computes, give the point a past on the tape: a leaf of our own
-    would look like someone else's recording.
-    """
-
-    def __init__(self, function: Function, point: Operand, watch: InputWatch | None = None) -> None:
-        since = clock()
-        with _modes.changed(grad=True, balanced=False, autocast=None):
-            argument = backward.argument(
-                point if type(point) is Tensor else Tensor(np.array(point), NUMPY)
-            )
-            self._inputs = [_at(argument._node), *(watch.tensors() if watch else ())]  # type: ignore[arg-type]
-            self._out = xp.reshape(array_of(function(argument)), -1)
-            self._tracked = is_tracked(self._out)
-        self.value, self._earlier = np.array(plain(self._out)), []
-        if watch and self._tracked:
-            inputs, earlier = watch.reached([self._out._node], since)
-            if any(node not in watch.inputs for node in inputs):
-                raise changed(watch.name)
-            self._earlier = list(map(_at, earlier))
-
-    def _gradients(self, weights: Operand, create_graph: bool) -> list[Operand]:
-        """A buffer that each call fills again has a long past. That is walked only if it counts."""
-        for earlier in self._earlier, []:
-            ends = [*self._inputs, *earlier]
-            found = backward.gradients(
-                [self._out], [weights], ends, retain_graph=True, create_graph=create_graph
-            )
-            if not any(each is not None and xp.any(each) for each in found[len(self._inputs) :]):
-                break
-            self._earlier = []
-        return found[: len(self._inputs)]
-
-    def pull(self, weights: np.ndarray) -> np.ndarray:
-        """The gradients of the point and of the watched inputs, in one vector."""
-        weights = weights if np.iscomplexobj(self.value) else weights.real
-        found = self._gradients(weights, False) if self._tracked else [None] * len(self._inputs)
-        pairs = zip(found, self._inputs, strict=True)
-        return np.concatenate([np.zeros(x.size) if g is None else g.ravel() for g, x in pairs])
-
-    def push(self, tangents: np.ndarray) -> np.ndarray:
-        """The adjoint of `pull`, which is its own derivative in the weights."""
-        if not self._tracked:
-            return np.zeros_like(self.value)
-        self._earlier = []
-        with _modes.changed(grad=True, balanced=False, autocast=None):
-            weights = backward.argument(Tensor(np.zeros_like(self.value), NUMPY))
-            pairs = zip(self._gradients(weights, True), split(tangents, self._inputs), strict=True)
-            used = [(g, t if np.iscomplexobj(g) else t.real) for g, t in pairs if is_tracked(g)]
-        grads, seeds = [g for g, _ in used], [t for _, t in used]
-        (found,) = backward.gradients(
-            grads, seeds, [weights], retain_graph=True, create_graph=False
-        )
-        return np.zeros_like(self.value) if found is None else found
-
-
-def split(flat: Operand, like: Sequence[Operand]) -> list[Operand]:
-    """The pieces of a vector, in the shapes of some arrays."""
-    ends = np.cumsum([each.size for each in like]).tolist()
-    return [flat[end - x.size : end].reshape(x.shape) for x, end in zip(like, ends, strict=True)]
-
-
 def changed(name: str) -> BridgeRuntimeError:
+    """The error for a callback that is no longer the function that SciPy solved with."""
     return BridgeRuntimeError(
         f"The callback of {name} no longer gives what it gave during the solve, and backward has "
         "to call it again. Pass scratch arrays and what changes later through args=, and draw "
         "random numbers before."
     )
-
-
-def without_derivative(value: np.ndarray, inputs: Sequence[Tensor], message: str) -> Tensor:
-    """A value that depends on the inputs, in a way that backward refuses to follow."""
-
-    def refuse(grads: Argument, ghosts: Argument) -> NoReturn:
-        raise BridgeRuntimeError(message)
-
-    return attach("no derivative", inputs, [np.asarray(value)], NUMPY, refuse)[0]
-
-
-def refused_if_used(value: np.ndarray, inputs: Sequence[Tensor], message: str) -> Tensor:
-    """As `without_derivative`, but zeros pass, such as those for a buffer that was filled again."""
-
-    def only_zeros(vector: np.ndarray) -> np.ndarray:
-        if np.any(vector):
-            raise BridgeRuntimeError(message)
-        return vector
-
-    def pull(grads: Argument, ghosts: Argument) -> list[Operand]:
-        zero = xp.sum(xp.real(linear(grads[0], forward=only_zeros, adjoint=only_zeros)))
-        return [xp.broadcast_to(zero, each.shape) for each in inputs]
-
-    return attach("no derivative", inputs, [value], NUMPY, pull)[0]
-
-
-def first_order(name: str, grad: Operand, inputs: Sequence[Tensor]) -> Operand:
-    """A gradient that can be differentiated in the incoming gradient, but not in the inputs."""
-    if type(grad) is not Tensor:
-        return grad
-    message = f"{name} has no second derivative here. Take differences of its gradient."
-    return grad + without_derivative(np.zeros((), grad.dtype), inputs, message)

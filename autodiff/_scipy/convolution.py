@@ -6,7 +6,7 @@ from gradbridge.adapters._contract.types import Axes
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import axes_of, floating
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import Argument
+from gradbridge.autodiff._scipy.values import SciPyValue
 from gradbridge.autodiff._scipy.windows import convolved, extended
 from gradbridge.autodiff._tensor import Operand
 
@@ -17,7 +17,9 @@ def _kernel(call: SciPyCall, in2: Operand) -> Operand:
 
 
 @rule("signal", "convolve correlate fftconvolve oaconvolve")
-def _convolve(call: SciPyCall, in1: Operand, in2: Operand, /, axes: Axes, **_: Argument) -> Operand:
+def _convolve(
+    call: SciPyCall, in1: Operand, in2: Operand, /, axes: Axes, **_: SciPyValue
+) -> Operand:
     """Each mode keeps the middle of the full result."""
     value, x, y = np.asarray(call()), floating(in1), _kernel(call, in2)
     if not value.ndim or not value.size:

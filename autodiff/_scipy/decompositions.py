@@ -7,10 +7,10 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arithmetic import squared_magnitude
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.products import adjoint
-from gradbridge.autodiff._scipy.mechanisms import formula, valued
+from gradbridge.autodiff._scipy.mechanisms import formula, with_checked_value
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.systems import hermitian
-from gradbridge.autodiff._scipy.values import Argument, plain
+from gradbridge.autodiff._scipy.values import SciPyValue, plain
 from gradbridge.autodiff._tensor import Operand
 
 
@@ -26,11 +26,13 @@ def det(call: SciPyCall, a: Operand, /) -> Operand:
 
 
 @formula("linalg")
-def norm(call: SciPyCall, a: Operand, /, ord: Argument, axis: Argument, keepdims: bool) -> Operand:
+def norm(
+    call: SciPyCall, a: Operand, /, ord: SciPyValue, axis: SciPyValue, keepdims: bool
+) -> Operand:
     return np.linalg.norm(floating(a), ord, axis, keepdims)
 
 
-def _pseudo_inverse(a: Operand, rank: Argument) -> Operand:
+def _pseudo_inverse(a: Operand, rank: SciPyValue) -> Operand:
     """With the singular values that SciPy kept, by a threshold between those and the others."""
     if a.ndim > 2:
         return xp.stack([_pseudo_inverse(*each) for each in zip(a, rank, strict=True)])
@@ -42,21 +44,21 @@ def _pseudo_inverse(a: Operand, rank: Argument) -> Operand:
 
 @formula("linalg", "pinv pinvh")
 def _pinv(
-    call: SciPyCall, a: Operand, /, lower: bool | None, return_rank: bool, **_: Argument
-) -> Argument:
+    call: SciPyCall, a: Operand, /, lower: bool | None, return_rank: bool, **_: SciPyValue
+) -> SciPyValue:
     a = floating(a) if lower is None else hermitian(floating(a), lower=lower)
     out = _pseudo_inverse(a, call(return_rank=True)[1])
     return (out, None) if return_rank else out
 
 
 @rule("linalg")
-def lstsq(call: SciPyCall, a: Operand, b: Operand, /, **_: Argument) -> Argument:
+def lstsq(call: SciPyCall, a: Operand, b: Operand, /, **_: SciPyValue) -> SciPyValue:
     value, a, b = call(), floating(a), floating(b)
     if a.ndim > 2 or b.ndim > 2:
         raise call.refusal("for a stack of matrices", "Loop over them")
     x = _pseudo_inverse(a, value[2]) @ b
     residues = xp.sum(squared_magnitude(a @ x - b), 0) if np.size(value[1]) else None
-    return valued(
+    return with_checked_value(
         call, value, (x, residues, None, None if value[3] is None else xp.linalg.svdvals(a))
     )
 
@@ -68,11 +70,11 @@ def svdvals(call: SciPyCall, a: Operand, /) -> Operand:
 
 @rule("linalg")
 def svd(
-    call: SciPyCall, a: Operand, /, full_matrices: bool, compute_uv: bool, **_: Argument
-) -> Argument:
+    call: SciPyCall, a: Operand, /, full_matrices: bool, compute_uv: bool, **_: SciPyValue
+) -> SciPyValue:
     value, a = call(), floating(a)
     if not compute_uv:
-        return valued(call, value, xp.linalg.svdvals(a))
+        return with_checked_value(call, value, xp.linalg.svdvals(a))
     u, values, vh = xp.linalg.svd(a, full_matrices)
     left, right, count = (
         _phases(u, value[0]),
@@ -80,11 +82,11 @@ def svd(
         values.shape[-1],
     )
     right[..., :count] = left[..., :count]
-    return u * left, valued(call, value[1], values), vh * adjoint(right)
+    return u * left, with_checked_value(call, value[1], values), vh * adjoint(right)
 
 
 @rule("linalg")
-def qr(call: SciPyCall, a: Operand, /, mode: str, pivoting: bool, lwork: int | None) -> Argument:
+def qr(call: SciPyCall, a: Operand, /, mode: str, pivoting: bool, lwork: int | None) -> SciPyValue:
     value, a = call(), floating(a)
     if mode == "raw":
         raise call.refusal('with mode="raw"', 'Pass "economic"')
@@ -92,8 +94,10 @@ def qr(call: SciPyCall, a: Operand, /, mode: str, pivoting: bool, lwork: int | N
         a = xp.take_along_axis(a, value[-1][..., None, :])
     q, r = xp.linalg.qr(a, "reduced" if mode == "economic" else "complete")
     if isinstance(value, np.ndarray):  # as SciPy gives r alone for a stack
-        return valued(call, value, r)
-    return valued(call, value, (*([] if mode == "r" else [q]), r, *[None] * bool(pivoting)))
+        return with_checked_value(call, value, r)
+    return with_checked_value(
+        call, value, (*([] if mode == "r" else [q]), r, *[None] * bool(pivoting))
+    )
 
 
 @rule("linalg", "eigh eigvalsh")
@@ -104,10 +108,10 @@ def _eigh(
     /,
     lower: bool,
     type: int,
-    subset_by_index: Argument,
-    subset_by_value: Argument,
-    **_: Argument,
-) -> Argument:
+    subset_by_index: SciPyValue,
+    subset_by_value: SciPyValue,
+    **_: SciPyValue,
+) -> SciPyValue:
     value, a = call(), hermitian(floating(a), lower=lower)
     if b is None:
         values, vectors = xp.linalg.eigh(a)
@@ -122,7 +126,7 @@ def _eigh(
     if subset_by_value is not None:
         start = int(np.sum(plain(values) <= subset_by_value[0], -1).max())
     chosen = slice(start, start + found.shape[-1])
-    values, vectors = valued(call, found, values[..., chosen]), vectors[..., chosen]
+    values, vectors = with_checked_value(call, found, values[..., chosen]), vectors[..., chosen]
     return (values, vectors * _phases(vectors, value[1])) if isinstance(value, tuple) else values
 
 
@@ -136,11 +140,13 @@ def _with_infinite_values(call: SciPyCall, value: np.ndarray, a: Operand, b: Ope
     inverses = xp.linalg.eig(xp.linalg.solve(a - shift * b, b))[0]
     wanted = 1 / (np.where(finite, value, shift + 1) - shift)
     order = np.abs(wanted[..., None] - plain(inverses)[..., None, :]).argmin(-1)
-    return valued(call, value, shift + 1 / xp.where(finite, xp.take_along_axis(inverses, order), 1))
+    return with_checked_value(
+        call, value, shift + 1 / xp.where(finite, xp.take_along_axis(inverses, order), 1)
+    )
 
 
 @rule("linalg", "eig eigvals")
-def _eig(call: SciPyCall, a: Operand, b: Operand, /, right: bool | None) -> Argument:
+def _eig(call: SciPyCall, a: Operand, b: Operand, /, right: bool | None) -> SciPyValue:
     value, a = call(), floating(a)
     if b is not None and right:
         raise call.refusal("for the vectors of a generalised problem", "Pass solve(b, a) alone")
@@ -153,7 +159,7 @@ def _eig(call: SciPyCall, a: Operand, b: Operand, /, right: bool | None) -> Argu
         order = distances.argmin(-1)
         values = xp.take_along_axis(values, order)
         vectors = xp.take_along_axis(vectors, order[..., None, :])
-    values = valued(call, found, values)
+    values = with_checked_value(call, found, values)
     if not right:
         return values
     vectors = vectors * _phases(vectors, value[1])

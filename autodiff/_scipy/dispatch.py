@@ -18,8 +18,8 @@ from gradbridge.autodiff._numpy.ufuncs import UFUNCS
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.registry import PATHS, RULES
 from gradbridge.autodiff._scipy.values import (
-    MADE_HERE,
-    Argument,
+    OWN_MATRICES,
+    SciPyValue,
     StandIn,
     each_leaf,
     is_tracked,
@@ -94,8 +94,8 @@ def _unbound(callee: Function) -> tuple[Function, tuple[object, ...]]:
 
 
 def call_rule(
-    function: Function, args: tuple[Argument, ...], kwargs: dict[str, Argument], callee: object
-) -> Argument:
+    function: Function, args: tuple[SciPyValue, ...], kwargs: dict[str, SciPyValue], callee: object
+) -> SciPyValue:
     """Call one of SciPy's functions, or of its methods with the object as the first argument."""
     found = RULES.get(function)
     if _adopt_written(args, kwargs) and inspect.ismethod(callee) and isinstance(args[0], StandIn):
@@ -114,7 +114,7 @@ def call_rule(
         return found.run(args, kwargs)
 
 
-def _operate(operator: Function, *operands: Argument) -> Argument:
+def _operate(operator: Function, *operands: SciPyValue) -> SciPyValue:
     sparse = sys.modules.get("scipy.sparse")
     if sparse is None or not any(map(sparse.issparse, operands)):
         # SciPy's own method, as of a Rotation, would take a stand-in for one of its objects.
@@ -133,11 +133,11 @@ def _sparse_operators() -> types.ModuleType:
     return importlib.import_module(f"{__package__}.sparse.operators")
 
 
-def _adopt_written(*values: Argument) -> bool:
-    """Track each sparse matrix whose `data` was given tracked values. Whether there was any."""
+def _adopt_written(*values: SciPyValue) -> bool:
+    """Make each sparse matrix tracked whose `data` was given tracked values. True if any was."""
     sparse, written = sys.modules.get("scipy.sparse"), []
 
-    def look(leaf: Argument) -> Argument:
+    def look(leaf: SciPyValue) -> SciPyValue:
         is_plain = sparse and not isinstance(leaf, StandIn) and sparse.issparse(leaf)
         if is_plain and type(data := read(getattr(leaf, "data", None))) is Tensor:
             written.append(_sparse_operators().tracked_in_place(leaf, data))
@@ -195,13 +195,13 @@ def _is_on_the_tape(function: Function) -> bool:
 
 
 def _call_plain(
-    function: Function, args: tuple[Argument, ...], kwargs: dict[str, Argument], callee: object
-) -> Argument:
+    function: Function, args: tuple[SciPyValue, ...], kwargs: dict[str, SciPyValue], callee: object
+) -> SciPyValue:
     """SciPy's own call. It may write to an argument, so it gets copies of the Tensors."""
     lent: list[tuple[Tensor, np.ndarray]] = []
     calls_back = _module_of(callee).startswith(_CALLING_BACK)
 
-    def lowered(leaf: Argument) -> Argument:
+    def lowered(leaf: SciPyValue) -> SciPyValue:
         if type(leaf) is Tensor and leaf.ndim:
             lent.append((leaf, np.array(plain(leaf))))
             return lent[-1][1]
@@ -212,7 +212,7 @@ def _call_plain(
     args, kwargs = each_leaf(lowered, (args, kwargs))
     result = function(*args, **kwargs)
     if hasattr(result, "tolil") and not any(result is each for each in args):
-        MADE_HERE[id(result)] = result
+        OWN_MATRICES[id(result)] = result
     for tensor, array in lent:
         if tensor.requires_grad or array.tobytes() == plain(tensor).tobytes():
             continue
@@ -221,16 +221,16 @@ def _call_plain(
     return result
 
 
-def _own_array(leaf: Argument) -> Argument:
+def _own_array(leaf: SciPyValue) -> SciPyValue:
     """SciPy may write to what a callback returns."""
     return plain(leaf).copy() if type(leaf) is Tensor else leaf
 
 
 def _watched(callback: Function, callee: object) -> Function:
-    """The callback of a solver that has no rule, which must not close over a tracked value."""
+    """The callback of a solver that has no rule, made to raise if its result is tracked."""
 
     @functools.wraps(callback)
-    def watched(*args: Argument, **kwargs: Argument) -> Argument:
+    def watched(*args: SciPyValue, **kwargs: SciPyValue) -> SciPyValue:
         try:
             result = callback(*args, **kwargs)
         except BridgeTypeError as error:

@@ -8,7 +8,7 @@ from gradbridge.autodiff._ops.arrays import floating, is_complex
 from gradbridge.autodiff._ops.indexing import scatter_add
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged
 from gradbridge.autodiff._scipy.registry import SciPyCall
-from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
+from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
 
 _POWERS = {"euclidean": 2, "seuclidean": 2, "mahalanobis": 2, "cityblock": 1, "chebyshev": np.inf}
@@ -47,7 +47,9 @@ def _root(total: Operand, power: float) -> Operand:
     return xp.where(zero, 0.0, xp.where(zero, 1.0, total) ** (1 / power))
 
 
-def _all_pairs(call: SciPyCall, x: Operand, y: Operand, metric: str, options: Argument) -> Operand:
+def _all_pairs(
+    call: SciPyCall, x: Operand, y: Operand, metric: str, options: SciPyValue
+) -> Operand:
     if metric not in _METRICS:
         raise call.refusal(f"with metric={metric!r}", f"Pass one of {', '.join(_METRICS)}")
     if is_complex(x) or is_complex(y):
@@ -84,12 +86,12 @@ def _all_pairs(call: SciPyCall, x: Operand, y: Operand, metric: str, options: Ar
 
 
 @formula("spatial.distance")
-def cdist(call: SciPyCall, XA: Operand, XB: Operand, kwargs: Argument, /, metric: str) -> Operand:
+def cdist(call: SciPyCall, XA: Operand, XB: Operand, kwargs: SciPyValue, /, metric: str) -> Operand:
     return _all_pairs(call, floating(XA), floating(XB), metric, kwargs)
 
 
 @formula("spatial.distance")
-def pdist(call: SciPyCall, X: Operand, kwargs: Argument, /, metric: str) -> Operand:
+def pdist(call: SciPyCall, X: Operand, kwargs: SciPyValue, /, metric: str) -> Operand:
     x = floating(X)
     return _all_pairs(call, x, x, metric, kwargs)[np.triu_indices(len(x), 1)]
 

@@ -9,10 +9,10 @@ from gradbridge.adapters._contract.errors import BridgeError, BridgeRuntimeError
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _modes, xp
 from gradbridge.autodiff._engine.operands import array_of
-from gradbridge.autodiff._scipy.callbacks import refused_if_used
-from gradbridge.autodiff._scipy.flow import Flow
-from gradbridge.autodiff._scipy.path import Path
-from gradbridge.autodiff._scipy.search import Search, variable
+from gradbridge.autodiff._scipy.flow import TrackedSolve
+from gradbridge.autodiff._scipy.no_derivative import refused_if_used
+from gradbridge.autodiff._scipy.path import PiecewiseSolution
+from gradbridge.autodiff._scipy.search import SwitchSearch, variable
 from gradbridge.autodiff._scipy.switches import gaps_of, surfaces
 from gradbridge.autodiff._scipy.systems import System, implicit, outer
 from gradbridge.autodiff._scipy.values import SciPyObject, plain
@@ -22,7 +22,7 @@ from gradbridge.autodiff._writes.calls import as_value
 _NEAR = 1e-10  # of the span. SciPy locates an event far more closely.
 
 
-def track_events(flow: Flow, events: Sequence[Function], result: SciPyObject) -> None:
+def track_events(flow: TrackedSolve, events: Sequence[Function], result: SciPyObject) -> None:
     """Give `t_events` and `y_events` of SciPy's result their derivatives."""
     if not any(map(len, result.t_events)):
         return
@@ -44,7 +44,7 @@ def _value(event: Function, t: float, y: np.ndarray) -> float:
         return np.ravel(plain(event(t, y)))[0]
 
 
-def _arrivals(path: Path, event: Function, times: np.ndarray) -> np.ndarray:
+def _arrivals(path: PiecewiseSolution, event: Function, times: np.ndarray) -> np.ndarray:
     """The times, but where the rate switches with the event, a time just before that switch.
 
     The state arrives at the old rate. The new one may be 0, as for a tank that has run empty.
@@ -60,7 +60,7 @@ def _arrivals(path: Path, event: Function, times: np.ndarray) -> np.ndarray:
 
 
 def _occurrence(
-    flow: Flow, event: Function, t: float, state: Operand, slope: np.ndarray
+    flow: TrackedSolve, event: Function, t: float, state: Operand, slope: np.ndarray
 ) -> tuple[Operand, Operand]:
     """The time and the state of one event. `state` has its derivative at a fixed time."""
     name, y = flow.watch.name, np.array(plain(state))
@@ -69,7 +69,7 @@ def _occurrence(
         speed = surfaces(surface, t + lead, y + slope * lead)[0].speed(slope)
         if not 0 < abs(speed) < np.inf:
             raise BridgeRuntimeError("Its function touches zero, and does not pass through it.")
-        system = System(name, lambda _, b, flipped: b / speed, outer)
+        system = System(name, lambda _, b, is_adjoint: b / speed, outer)
         value = surface(variable(np.float64(t + lead)), state + slope * lead)
         time = implicit(system, as_value(xp.reshape(array_of(value), -1)), np.asarray(t))[0]
     except BridgeError as error:  # which matters only if this event is used
@@ -79,7 +79,7 @@ def _occurrence(
 
 
 def _continuous(
-    flow: Flow, event: Function, t: float, y: np.ndarray, slope: np.ndarray
+    flow: TrackedSolve, event: Function, t: float, y: np.ndarray, slope: np.ndarray
 ) -> tuple[Function, float]:
     """A continuous function that passes zero at the event, and how long after that to call it.
 
@@ -87,7 +87,7 @@ def _continuous(
     """
     span = flow.span[1] - flow.span[0]
     step = _NEAR * span + np.copysign(16 * np.spacing(t), span)
-    search = Search(flow.watch.name, event, span)
+    search = SwitchSearch(flow.watch.name, event, span)
     sample = functools.partial(search.sample, tracked_time=True)
     near, far = (sample(t + each, y + slope * each) for each in (-step, step))
     if near.branches.agrees_with(far.branches):

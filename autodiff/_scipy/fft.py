@@ -14,7 +14,7 @@ from gradbridge.autodiff._ops.arrays import axes_of, floating
 from gradbridge.autodiff._ops.shapes import along
 from gradbridge.autodiff._scipy.mechanisms import linear, resized
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import Argument
+from gradbridge.autodiff._scipy.values import SciPyValue
 from gradbridge.autodiff._tensor import Operand
 
 _OTHER_WAY = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}
@@ -29,7 +29,7 @@ _ENDS = {
 INVERSE_TYPE = {1: 1, 2: 3, 3: 2, 4: 4}
 
 
-def listed(value: Argument) -> list[int] | None:
+def listed(value: SciPyValue) -> list[int] | None:
     """SciPy takes one size or axis for a sequence of them."""
     return None if value is None else np.atleast_1d(value).tolist()
 

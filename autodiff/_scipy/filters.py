@@ -8,9 +8,15 @@ from scipy import signal
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._ops.arrays import floating
-from gradbridge.autodiff._scipy.mechanisms import formula, host_op, linear, resized, valued
+from gradbridge.autodiff._scipy.mechanisms import (
+    formula,
+    host_op,
+    linear,
+    resized,
+    with_checked_value,
+)
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
+from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
 _ONE = np.ones(1, np.float32)
@@ -18,10 +24,11 @@ _BLOCK = 2**14  # samples, few enough to stay in the cache for every lag
 
 
 def _backwards(b: Operand, a: Operand, x: Operand) -> Operand:
+    """The adjoint of a filter: the conjugate filter, run from the last sample to the first."""
     return xp.flip(_filtered(xp.conj(b), xp.conj(a), xp.flip(x, -1), None), -1)
 
 
-def _through_filter(
+def _filter_vjp(
     grad: Operand,
     ghosts: tuple[Ghost | None, ...],
     b: Operand,
@@ -34,20 +41,20 @@ def _through_filter(
     if wanted == [False, False, True, False]:
         return [None, None, _backwards(b, a, grad), None]
     inner = _backwards(_ONE, a, grad).copy()  # in the order of the samples, for the sums below
-    to_x: Operand = None
+    grad_x: Operand = None
     if wanted[2] and type(inner) is type(b) is np.ndarray and inner.ndim == 1 and inner.size:
-        to_x = np.correlate(inner, b, "full")[len(b) - 1 :]  # much faster than feedback
+        grad_x = np.correlate(inner, b, "full")[len(b) - 1 :]  # much faster than feedback
     elif wanted[2]:
-        to_x = _backwards(b, a, grad)
+        grad_x = _backwards(b, a, grad)
     return [
         _lags(inner, x, count=len(b)) if wanted[0] else None,
         -_lags(inner, out, count=len(a)) if wanted[1] else None,
-        to_x,
+        grad_x,
         _leading(inner, ghosts[3].shape[-1]) if ghosts[3] is not None else None,
     ]
 
 
-@host_op(joint=_through_filter)
+@host_op(joint=_filter_vjp)
 def _filtered(b: np.ndarray, a: np.ndarray, x: np.ndarray, start: np.ndarray, /) -> np.ndarray:
     """Along the last axis. `start` is the initial state, times `a[0]`."""
     if start is None:
@@ -96,7 +103,7 @@ def _taps(*coefficients: Operand) -> list[Operand]:
 @rule("signal")
 def lfilter(
     call: SciPyCall, b: Operand, a: Operand, x: Operand, zi: Operand, /, axis: int
-) -> Argument:
+) -> SciPyValue:
     value, (b, a), x = call(), _taps(b, a), floating(x)
     if zi is None and x.ndim == 1:  # a view of a long signal would be copied when it is kept
         return _run(b, a, x, None, value)
@@ -106,11 +113,11 @@ def lfilter(
     if zi is None:
         return xp.moveaxis(y, -1, axis)
     final = xp.moveaxis(_final_state(b, a, x, y, state), -1, axis)
-    return xp.moveaxis(y, -1, axis), valued(call, value[1], final)
+    return xp.moveaxis(y, -1, axis), with_checked_value(call, value[1], final)
 
 
 @rule("signal")
-def sosfilt(call: SciPyCall, sos: Operand, x: Operand, zi: Operand, /, axis: int) -> Argument:
+def sosfilt(call: SciPyCall, sos: Operand, x: Operand, zi: Operand, /, axis: int) -> SciPyValue:
     value, x = call(sos=np.array(plain(sos))), floating(x)  # it takes no read-only array
     if zi is None and not is_tracked(sos):
         again = call.for_later("x")
@@ -127,7 +134,7 @@ def sosfilt(call: SciPyCall, sos: Operand, x: Operand, zi: Operand, /, axis: int
         if zi is not None:
             finals.append(xp.moveaxis(_final_state(*section, before, x, state), -1, axis))
     y = xp.moveaxis(x, -1, axis)
-    return valued(call, value, y if zi is None else (y, xp.stack(finals)))
+    return with_checked_value(call, value, y if zi is None else (y, xp.stack(finals)))
 
 
 def _sections(sos: Operand) -> list[tuple[Operand, Operand]]:
@@ -175,4 +182,4 @@ def _there_and_back(
             x = _run(b, a, x, _steady_state(b, a) * level if max(len(b), len(a)) > 1 else None)
             level = level * (xp.sum(b) / xp.sum(a))
         x = xp.flip(x, -1)
-    return valued(call, value, xp.moveaxis(x[..., width : width + size], -1, axis))
+    return with_checked_value(call, value, xp.moveaxis(x[..., width : width + size], -1, axis))

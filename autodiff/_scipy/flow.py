@@ -20,20 +20,14 @@ from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._scipy.branches import observing
-from gradbridge.autodiff._scipy.callbacks import (
-    InputWatch,
-    Linearised,
-    SolverCallback,
-    changed,
-    first_order,
-    refused_if_used,
-    split,
-)
+from gradbridge.autodiff._scipy.callbacks import InputWatch, SolverCallback, changed
+from gradbridge.autodiff._scipy.linearised import Linearised, split
 from gradbridge.autodiff._scipy.mechanisms import linear
-from gradbridge.autodiff._scipy.path import Border, Path, Rate, unreliable
+from gradbridge.autodiff._scipy.no_derivative import first_order, refused_if_used
+from gradbridge.autodiff._scipy.path import Border, PiecewiseSolution, Rate, unreliable
 from gradbridge.autodiff._scipy.probes import Probes
-from gradbridge.autodiff._scipy.search import Sample, Search
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, plain
+from gradbridge.autodiff._scipy.search import Sample, SwitchSearch
+from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes.calls import as_value, run_inside
 
@@ -53,7 +47,7 @@ class Problem(NamedTuple):
     arranged: Function
     span: tuple[Operand, Operand]
     y0: Operand
-    options: dict[str, Argument]
+    options: dict[str, SciPyValue]
 
     def rate_of(self, callback: SolverCallback) -> Rate:
         def rate(t: float, y: np.ndarray) -> np.ndarray:
@@ -63,7 +57,10 @@ class Problem(NamedTuple):
         return rate
 
     def visit_branches(self, watch: InputWatch, probes: Probes) -> None:
-        """Show the watch the branches that the solver stepped over, such as a dose that is 0."""
+        """Call the callback on the branches that the solver stepped over, such as a short dose.
+
+        A tracked value that only such a branch uses is an input too, and the watch must see it.
+        """
         if not watch.inputs and not self.callback.holds_tracked():
             return  # a solve of constants gets no call beyond SciPy's own
         function = functools.partial(self.arranged, self.callback.frozen())
@@ -74,7 +71,7 @@ class Problem(NamedTuple):
             return
         points = [(low, points[0][1]), *points, (high, points[-1][1])]
         watched = watch.plain(function, seen_outside=True)
-        search = Search(watch.name, watched, high - low, tracked_state=False)
+        search = SwitchSearch(watch.name, watched, high - low, tracked_state=False)
         samples = (search.sample(t, y) for t, y in points)
         for start, end in itertools.pairwise(samples):
             if not start.branches:  # then the callback has no branch to step over
@@ -87,10 +84,13 @@ def _interpolated(start: Sample, end: Sample, t: float) -> np.ndarray:
     return start.y + (end.y - start.y) * float((t - start.t) / (end.t - start.t))
 
 
-class Flow:
-    """A solve that has been done, with what is needed to do it again in backward.
+class TrackedSolve:
+    """A finished solve, with what backward needs to repeat it.
 
-    The probes show whether the callback is still the same function by then.
+    Attributes:
+        inputs: The first state, the first time, and the tracked values that the callback used.
+        probes: Some of SciPy's calls. With `fingerprint`, one gradient of the callback, they show
+            in backward whether the callback is still the same function.
     """
 
     def __init__(self, problem: Problem, watch: InputWatch, probes: Probes) -> None:
@@ -104,7 +104,11 @@ class Flow:
         self.fingerprint = run_inside(lambda: self.pulled(self.writable()), [])
 
     def guard_stored(self, problem: Problem) -> None:
-        """Repeat the last call, so that what the callback stores of the state refuses backward."""
+        """Repeat SciPy's last call with a state whose gradient raises.
+
+        The callback may store values, such as `self.flux`. A loss that used one would otherwise
+        silently miss its dependence on the state.
+        """
         problem.arranged(problem.callback, self.probes[-1].t, self._guarded_state())
 
     def _guarded_state(self) -> Tensor:
@@ -118,16 +122,16 @@ class Flow:
         """The callback as a function of `(t, y)`, with buffers of its own to fill."""
         return functools.partial(self.problem.arranged, self.problem.callback.frozen())
 
-    def path(self) -> Path:
+    def path(self) -> PiecewiseSolution:
         name, rate = self.watch.name, self.problem.rate_of(self.problem.callback.frozen())
-        search = Search(name, self.writable(), self.span[1] - self.span[0])
+        search = SwitchSearch(name, self.writable(), self.span[1] - self.span[0])
         with observing(None):
-            return Path(
+            return PiecewiseSolution(
                 self.probes.memoised(rate), search, self.watch, self.span, self.y0, self.options
             )
 
     def pulled(self, function: Function) -> np.ndarray:
-        """One gradient of the callback. Two inputs with the same value differ in this."""
+        """One gradient of the callback, which tells apart two inputs that have the same value."""
         t, y, _ = self.probes[-1]
         weights = np.linspace(1, 2, y.size)
         near = Linearised(functools.partial(function, t), self._guarded_state(), self.watch)
@@ -139,13 +143,13 @@ class Flow:
         outputs = np.array(plain(times), float), states.copy(), inputs
 
         def run(method: Function, vector: np.ndarray) -> np.ndarray:
-            return run_inside(lambda: method(_Trajectory(self, *outputs), vector), [])
+            return run_inside(lambda: method(_Sensitivities(self, *outputs), vector), [])
 
         adjoint, tangent = (
-            functools.partial(run, x) for x in (_Trajectory.adjoint, _Trajectory.tangent)
+            functools.partial(run, x) for x in (_Sensitivities.adjoint, _Sensitivities.tangent)
         )
 
-        def pull(grads: Argument, ghosts: Argument) -> list[Operand]:
+        def pull(grads: SciPyValue, ghosts: SciPyValue) -> list[Operand]:
             flat = linear(grads[0], forward=adjoint, adjoint=tangent)
             return split(first_order(self.watch.name, flat, inputs), inputs)
 
@@ -157,14 +161,14 @@ def _as_tensor(x: Operand) -> Tensor:
     return as_value(x) if type(x) is Tensor else Tensor(np.array(x), NUMPY)
 
 
-class _Trajectory:
+class _Sensitivities:
     """The solution, computed again with its interpolant, and the linear equations along it.
 
     The inputs are the output times, the first state, the first time, and then the callback's.
     """
 
     def __init__(
-        self, flow: Flow, times: np.ndarray, states: np.ndarray, inputs: list[Tensor]
+        self, flow: TrackedSolve, times: np.ndarray, states: np.ndarray, inputs: list[Tensor]
     ) -> None:
         self._flow, self._times, self._inputs, self._size = flow, times, inputs, len(states)
         function, name, options = flow.writable(), flow.watch.name, flow.options
@@ -197,12 +201,12 @@ class _Trajectory:
             self._method = integrate.RK45 if rtol > 1e-8 else integrate.DOP853
 
     def adjoint(self, grad: np.ndarray) -> np.ndarray:
-        """From the gradient of the states to those of the inputs, in one vector."""
+        """Backward: from the gradient of the states to those of the inputs, in one vector."""
         size, start = self._size, self._flow.span[0]
         state = np.zeros(size + sum(each.size for each in self._inputs[3:]), self._dtype)
-        to_times, scale = np.zeros(len(self._times)), np.abs(grad).max(initial=0)
+        grad_times, scale = np.zeros(len(self._times)), np.abs(grad).max(initial=0)
         if not 0 < scale < np.inf:  # the tolerances are for a gradient of size 1
-            return np.full(len(to_times) + 1 + len(state), scale and np.nan, self._dtype)
+            return np.full(len(grad_times) + 1 + len(state), scale and np.nan, self._dtype)
         used = np.flatnonzero(np.any(grad, 0))
         used = used[np.argsort(-self._forwards * self._times[used])]
 
@@ -216,14 +220,14 @@ class _Trajectory:
         for index, _ in zip(used, stops, strict=False):
             state[:size] += grad[:, index] / scale
             if self._inputs[0].requires_grad:
-                to_times[index] = np.vdot(self._slope(self._times[index]), grad[:, index]).real
+                grad_times[index] = np.vdot(self._slope(self._times[index]), grad[:, index]).real
         next(stops)
         state *= scale
-        to_start = -np.vdot(self._slope(start), state[:size]).real
-        return np.concatenate([to_times, state[:size], [to_start], state[size:]])
+        grad_start = -np.vdot(self._slope(start), state[:size]).real
+        return np.concatenate([grad_times, state[:size], [grad_start], state[size:]])
 
     def tangent(self, flat: np.ndarray) -> np.ndarray:
-        """The adjoint of `adjoint`: from changes of the inputs to that of the states."""
+        """Forward mode: from a change of the inputs, in one vector, to that of the states."""
         out, scale = (
             np.zeros((self._size, len(self._times)), self._flow.y0.dtype),
             np.abs(flat).max(),
@@ -254,7 +258,10 @@ class _Trajectory:
     def _march(
         self, rate: Rate, cross: Callable[[Border], None], state: np.ndarray, stops: Sequence[float]
     ) -> Iterator[None]:
-        """Integrate `state` in place, and pause at each of the times, the first included."""
+        """Integrate `state` in place, and yield at each of the `stops`, the first included.
+
+        `cross` is called to apply the jumps at each switch on the way.
+        """
         path, step = self._path, 0.0
         yield
         for start, stop in itertools.pairwise(stops):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
-from gradbridge.autodiff._scipy.search import Sample, Search
+from gradbridge.autodiff._scipy.search import Sample, SwitchSearch
 
 _SMALLEST = 1e-4  # the smallest jump that is looked for, relative to the size of the rate
 _SIXTH_DIFFERENCE = np.array([1, -6, 15, -20, 15, -6, 1])
@@ -19,7 +19,7 @@ _STEADY = 12  # a jump keeps half of its height over so many halvings, and a cus
 
 
 def refuse_hidden_jump(
-    search: Search,
+    search: SwitchSearch,
     rate: Callable[[float, np.ndarray], np.ndarray],
     start: Sample,
     end: Sample,

@@ -13,7 +13,7 @@ from gradbridge.autodiff._scipy.mechanisms import formula
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.splines import cubic_pieces, evaluated, placed
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, copied, plain
+from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, copied, plain
 from gradbridge.autodiff._tensor import Operand
 
 
@@ -22,11 +22,11 @@ def interp1d(
     call: SciPyCall,
     x: Operand,
     y: Operand,
-    fill_value: Argument,
+    fill_value: SciPyValue,
     /,
     axis: int,
     assume_sorted: bool,
-    **_: Argument,
+    **_: SciPyValue,
 ) -> TrackedObject:
     x, y, fill_value = floating(x), floating(y), copied(fill_value)
     original, order = call(copy=True, fill_value=fill_value), np.argsort(plain(x), kind="stable")
@@ -73,7 +73,7 @@ def _nearest_knot(knots: Operand, points: Operand, kind: str | int) -> Operand:
     return xp.searchsorted(middles, points, "left" if kind == "nearest" else "right")
 
 
-def _ascending(points: Argument, values: Operand) -> tuple[tuple[Operand, ...], Operand]:
+def _ascending(points: SciPyValue, values: Operand) -> tuple[tuple[Operand, ...], Operand]:
     grid = [floating(each) for each in points]
     falling = tuple(axis for axis, each in enumerate(grid) if each[0] > each[-1])
     grid = [xp.flip(each) if axis in falling else each for axis, each in enumerate(grid)]
@@ -81,7 +81,12 @@ def _ascending(points: Argument, values: Operand) -> tuple[tuple[Operand, ...], 
 
 
 def _on_a_grid(
-    call: SciPyCall, grid: Argument, values: Operand, xi: Argument, method: str, fill_value: Operand
+    call: SciPyCall,
+    grid: SciPyValue,
+    values: Operand,
+    xi: SciPyValue,
+    method: str,
+    fill_value: Operand,
 ) -> Operand:
     if method not in ("linear", "nearest"):
         raise call.refusal(f"with method={method!r}", 'Pass "linear" or "nearest"')
@@ -112,7 +117,7 @@ def _on_a_grid(
 
 @rule("interpolate")
 def RegularGridInterpolator(
-    call: SciPyCall, points: Argument, values: Operand, fill_value: Operand, /, **_: Argument
+    call: SciPyCall, points: SciPyValue, values: Operand, fill_value: Operand, /, **_: SciPyValue
 ) -> TrackedObject:
     points, fill_value = copied((points, fill_value))
     original = call(points=points, values=copied(values), fill_value=fill_value)
@@ -122,16 +127,16 @@ def RegularGridInterpolator(
 
 
 @formula("interpolate", "RegularGridInterpolator.__call__")
-def _at(call: SciPyCall, self: SciPyObject, xi: Argument, /, method: str | None) -> Operand:
+def _at(call: SciPyCall, self: SciPyObject, xi: SciPyValue, /, method: str | None) -> Operand:
     return _on_a_grid(call, self.grid, self.values, xi, method or self.method, self.fill_value)
 
 
 @formula("interpolate")
 def interpn(
     call: SciPyCall,
-    points: Argument,
+    points: SciPyValue,
     values: Operand,
-    xi: Argument,
+    xi: SciPyValue,
     fill_value: Operand,
     /,
     method: str,

@@ -7,7 +7,7 @@ from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.mechanisms import with_value
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, copied, plain
+from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, copied, plain
 from gradbridge.autodiff._tensor import Operand
 
 
@@ -24,7 +24,7 @@ def _tree(
     compact_nodes: bool = True,
     copy_data: bool = False,
     balanced_tree: bool = True,
-    boxsize: Argument = None,
+    boxsize: SciPyValue = None,
 ) -> TrackedObject:
     """cKDTree is compiled and has no signature, so this one stands in for it."""
     data = floating(data)
@@ -37,14 +37,20 @@ def _tree(
 
 @rule("spatial", _of_both("query_ball_point query_ball_tree query_pairs count_neighbors"))
 def _neighbours(
-    call: SciPyCall, self: SciPyObject, other: SciPyObject, x: Operand, r: Operand, /, **_: Argument
-) -> Argument:
+    call: SciPyCall,
+    self: SciPyObject,
+    other: SciPyObject,
+    x: Operand,
+    r: Operand,
+    /,
+    **_: SciPyValue,
+) -> SciPyValue:
     return call.decision()
 
 
 @rule("spatial", _of_both("query"))
 def _nearest(
-    call: SciPyCall, self: SciPyObject, x: Operand, /, p: float, **_: Argument
+    call: SciPyCall, self: SciPyObject, x: Operand, /, p: float, **_: SciPyValue
 ) -> tuple[Operand, np.ndarray]:
     distances, indices = call()
     indices, x = call.decision(indices), floating(x)

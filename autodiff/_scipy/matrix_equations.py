@@ -32,12 +32,12 @@ def spectrum(a: Operand) -> np.ndarray:
     return np.linalg.eigvals(plain(a))
 
 
-def _through_sylvester(grad: Operand, a: Operand, b: Operand, out: Operand) -> tuple[Operand, ...]:
+def _sylvester_vjp(grad: Operand, a: Operand, b: Operand, out: Operand) -> tuple[Operand, ...]:
     to_q = sylvester(adjoint(a), adjoint(b), grad)
     return -to_q @ adjoint(out), -adjoint(out) @ to_q, to_q
 
 
-@host_op(joint=_through_sylvester)
+@host_op(joint=_sylvester_vjp)
 def sylvester(a: np.ndarray, b: np.ndarray, q: np.ndarray, /) -> np.ndarray:
     dtype = np.result_type(a, b, q)
     return linalg.solve_sylvester(a.astype(dtype), b.astype(dtype), q.astype(dtype))
@@ -70,12 +70,12 @@ def _lyapunov(call: SciPyCall, a: Operand, q: Operand, /) -> Operand:
     return _checked_sylvester(call, a, adjoint(a), matrices(q), value)
 
 
-def _through_stein(grad: Operand, a: Operand, out: Operand) -> tuple[Operand, ...]:
+def _stein_vjp(grad: Operand, a: Operand, out: Operand) -> tuple[Operand, ...]:
     to_q = _stein(adjoint(a), grad)
     return to_q @ a @ adjoint(out) + adjoint(to_q) @ a @ out, to_q
 
 
-@host_op(joint=_through_stein)
+@host_op(joint=_stein_vjp)
 def _stein(a: np.ndarray, q: np.ndarray, /) -> np.ndarray:
     return linalg.solve_discrete_lyapunov(a.astype(np.result_type(a, q)), q)
 
@@ -102,7 +102,7 @@ def _closed_loop(
     return gain, a - b @ gain
 
 
-def _through_riccati(
+def _riccati_vjp(
     grad: Operand,
     a: Operand,
     b: Operand,
@@ -112,7 +112,10 @@ def _through_riccati(
     out: Operand,
     discrete: bool,
 ) -> tuple[Operand, ...]:
-    """The gain is optimal, so to first order it stays, which leaves a Lyapunov equation."""
+    """The gain is optimal, so its own change has no first-order effect.
+
+    With the gain fixed, the Riccati equation is a Lyapunov equation in the closed loop.
+    """
     gain, closed = _closed_loop(a, b, r, e, s, out, discrete)
     inverse = xp.linalg.inv(e)
     dynamics, source = inverse @ closed, inverse @ (grad + adjoint(grad)) @ adjoint(inverse) / 2
@@ -126,7 +129,7 @@ def _through_riccati(
     return to_a, -to_a @ back, to_q, gain @ to_q @ back, to_e, -2 * to_q @ back
 
 
-@host_op(joint=_through_riccati)
+@host_op(joint=_riccati_vjp)
 def _riccati(
     a: np.ndarray,
     b: np.ndarray,

@@ -8,14 +8,14 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._scipy.matrix_equations import matrices, spectrum, sylvester
-from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged, valued
+from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged, with_checked_value
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.systems import singular
 from gradbridge.autodiff._scipy.values import plain
 from gradbridge.autodiff._tensor import Operand
 
 
-def _through_function(grad: Operand, a: Operand, function: Function) -> Operand:
+def _function_vjp(grad: Operand, a: Operand, function: Function) -> Operand:
     """f([[A, E], [0, A]]) has the derivative of f at A along E in its corner."""
     size, largest = a.shape[-1], np.abs(plain(grad)).max(initial=0)
     if not np.isfinite(largest):
@@ -27,7 +27,7 @@ def _through_function(grad: Operand, a: Operand, function: Function) -> Operand:
     return adjoint(_matrix_function(block, function=function)[..., :size, size:]) * scale
 
 
-@host_op(a=_through_function, sparsity="matrices")
+@host_op(a=_function_vjp, sparsity="matrices")
 def _matrix_function(a: np.ndarray, /, function: Function) -> np.ndarray:
     return function(a)
 
@@ -39,7 +39,7 @@ def _analytic(call: SciPyCall, A: Operand, /) -> Operand:
         if np.any(np.linalg.matrix_rank(plain(a)) < a.shape[-1]):
             raise singular(call.name)
         if call.function is linalg.sqrtm and floating(A).ndim < 2:  # some versions return exp(A)
-            return valued(call, value, xp.sqrt(a))
+            return with_checked_value(call, value, xp.sqrt(a))
         if call.function is linalg.sqrtm:
             return _sqrtm(a, value=np.reshape(value, a.shape))
         if _on_the_cut(spectrum(a)):
@@ -49,7 +49,10 @@ def _analytic(call: SciPyCall, A: Operand, /) -> Operand:
 
 
 def _on_the_cut(values: np.ndarray) -> bool:
-    """The block of `_through_function` has each twice, and rounding parts the two by about this."""
+    """Which eigenvalues lie on the negative real axis, or as near to it as rounding could put them.
+
+    The block matrix of the derivative has each eigenvalue twice, and rounding splits such a pair.
+    """
     parting = np.sqrt(np.finfo(values.dtype).eps) * np.abs(values).max(-1, keepdims=True)
     return bool(np.any((values.real < 0) & (np.abs(values.imag) <= 10 * parting)))
 

@@ -15,7 +15,7 @@ from gradbridge.autodiff._engine.declare import Slope
 from gradbridge.autodiff._engine.op import Op, Sparsity
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._scipy.registry import F, SciPyCall, rule
-from gradbridge.autodiff._scipy.values import Argument, plain
+from gradbridge.autodiff._scipy.values import SciPyValue, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
 
 Map = Callable[[np.ndarray], np.ndarray]
@@ -24,9 +24,11 @@ Map = Callable[[np.ndarray], np.ndarray]
 def host_op(
     *, joint: Function | None = None, sparsity: Sparsity | None = None, **rules: Slope
 ) -> Callable[[Function], Function]:
-    """As `op`, for `forward(operand, ..., /, static, ...)` over NumPy. It is not registered.
+    """As `declare.op`, for a `forward(operand, ..., /, static, ...)` that takes NumPy's arrays.
 
-    Statics are passed by keyword. So may `value=` be, if SciPy has computed the result already.
+    The op stays out of the table of built-in ops. Callers pass static arguments by keyword. They
+    may also pass `value=`, a result that SciPy has computed already, in which case `forward` is
+    skipped.
     """
 
     def declare(forward: Function) -> Function:
@@ -51,11 +53,11 @@ def _scipy_value(x: np.ndarray, /) -> np.ndarray:
     return x
 
 
-def valued(call: SciPyCall, value: Argument, expression: Argument) -> Argument:
-    """SciPy's value, with the derivatives of an expression that must agree with it."""
+def with_checked_value(call: SciPyCall, value: SciPyValue, expression: SciPyValue) -> SciPyValue:
+    """SciPy's value, with the derivatives of our own expression for it. The two must agree."""
     if isinstance(expression, tuple):
         pairs = zip(value, expression, strict=True)
-        return type(value)(valued(call, *pair) for pair in pairs)
+        return type(value)(with_checked_value(call, *pair) for pair in pairs)
     if type(expression) is not Tensor:
         return value
     value = value if isinstance(value, np.ndarray) else np.asarray(value)[()]
@@ -66,8 +68,8 @@ def valued(call: SciPyCall, value: Argument, expression: Argument) -> Argument:
     return _scipy_value(expression, value=value)
 
 
-def with_value(value: Argument, expression: Operand) -> Argument:
-    """As `valued`, without the comparison, for an expression that is harmless where it is flat."""
+def with_value(value: SciPyValue, expression: Operand) -> SciPyValue:
+    """As `with_checked_value`, but only the expression's derivatives need to be right."""
     if type(expression) is not Tensor:
         return value
     return _scipy_value(xp.broadcast_to(expression, np.shape(value)), value=value)
@@ -83,14 +85,14 @@ def _agree(value: np.ndarray, ours: np.ndarray) -> bool:
 
 
 def formula(module: str, names: str = "") -> Callable[[F], F]:
-    """As `rule`, for a body that says the function in the tape's ops, for its derivatives alone."""
+    """As `rule`, for a body that computes the function with ops. SciPy still gives the value."""
 
     def declare(body: F) -> F:
         @functools.wraps(body)
-        def checked(call: SciPyCall, *operands: Argument, **options: Argument) -> Argument:
+        def checked(call: SciPyCall, *operands: SciPyValue, **options: SciPyValue) -> SciPyValue:
             value = call()  # first, so that bad arguments get SciPy's own errors
             with np.errstate(all="ignore"):
-                return valued(call, value, body(call, *operands, **options))
+                return with_checked_value(call, value, body(call, *operands, **options))
 
         rule(module, names)(checked)
         return body

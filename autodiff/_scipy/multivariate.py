@@ -10,15 +10,15 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.densities import Density, Power
-from gradbridge.autodiff._scipy.mechanisms import valued
+from gradbridge.autodiff._scipy.mechanisms import with_checked_value
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import PATHS, SciPyCall, register
 from gradbridge.autodiff._scipy.systems import hermitian
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, copied, is_tracked, plain
+from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, copied, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
 
-def _covariance(cov: Argument, size: int | None) -> Operand:
+def _covariance(cov: SciPyValue, size: int | None) -> Operand:
     """The matrix that a number or a diagonal stands for."""
     cov = floating(
         cov.covariance if isinstance(cov, stats.Covariance) else 1 if cov is None else cov
@@ -27,7 +27,9 @@ def _covariance(cov: Argument, size: int | None) -> Operand:
     return cov if cov.ndim == 2 else cov * np.eye(size)
 
 
-def _normal(call: SciPyCall, x: Operand, mean: Operand, cov: Argument, /, **_: Argument) -> Operand:
+def _normal(
+    call: SciPyCall, x: Operand, mean: Operand, cov: SciPyValue, /, **_: SciPyValue
+) -> Operand:
     mean = None if mean is None else xp.reshape(floating(mean), -1)
     matrix = hermitian(_covariance(cov, None if mean is None else len(mean)), lower=True)
     size = len(matrix)
@@ -43,7 +45,7 @@ def _normal(call: SciPyCall, x: Operand, mean: Operand, cov: Argument, /, **_: A
     return _as_asked(call, -(constant + distances) / 2)
 
 
-def _dirichlet(call: SciPyCall, x: Operand, alpha: Operand, /, **_: Argument) -> Operand:
+def _dirichlet(call: SciPyCall, x: Operand, alpha: Operand, /, **_: SciPyValue) -> Operand:
     x, alpha = floating(x), floating(alpha)
     if len(x) < len(alpha):  # the last share is left out
         x = xp.concat([x, 1 - xp.sum(x, 0, keepdims=True)])
@@ -60,7 +62,7 @@ def _as_asked(call: SciPyCall, log_density: Operand) -> Operand:
 
 
 def _freeze_normal(
-    call: SciPyCall, mean: Operand, cov: Argument, /, **_: Argument
+    call: SciPyCall, mean: Operand, cov: SciPyValue, /, **_: SciPyValue
 ) -> TrackedObject:
     cov = copied(cov)
     frozen = call(mean=copied(mean) if is_tracked(mean) else mean, cov=cov)
@@ -69,18 +71,18 @@ def _freeze_normal(
     return TrackedObject(frozen, "dim allow_singular", mean=mean, cov=cov)._built_on(mean)
 
 
-def _freeze_dirichlet(call: SciPyCall, alpha: Operand, /, **_: Argument) -> TrackedObject:
+def _freeze_dirichlet(call: SciPyCall, alpha: Operand, /, **_: SciPyValue) -> TrackedObject:
     alpha = floating(alpha)
     return TrackedObject(call(alpha=copied(alpha)), alpha=alpha)._built_on(alpha)
 
 
 def _declare(
-    name: str, methods: str, body: Function, freeze: Function, **example: Argument
+    name: str, methods: str, body: Function, freeze: Function, **example: SciPyValue
 ) -> None:
     """`example` has values for the parameters, which a frozen distribution has as attributes."""
 
-    def unfrozen(call: SciPyCall, *operands: Argument, **options: Argument) -> Operand:
-        return valued(call, call(), body(call, *operands))
+    def unfrozen(call: SciPyCall, *operands: SciPyValue, **options: SciPyValue) -> Operand:
+        return with_checked_value(call, call(), body(call, *operands))
 
     def frozen(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Operand:
         return unfrozen(call, x, *(getattr(self, key) for key in example))

@@ -13,7 +13,7 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import axes_of, floating
 from gradbridge.autodiff._scipy.mechanisms import linear
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import Argument, is_tracked
+from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked
 from gradbridge.autodiff._scipy.windows import convolved, extended, sources
 from gradbridge.autodiff._tensor import Operand
 
@@ -30,7 +30,7 @@ def _folded(x: np.ndarray, axis: int, width: int, mode: str) -> np.ndarray:
     return np.moveaxis(inside, 0, axis)
 
 
-def _filtered(call: SciPyCall, x: Operand, axes: Axes, reach: Argument, mode: Modes) -> Operand:
+def _filtered(call: SciPyCall, x: Operand, axes: Axes, reach: SciPyValue, mode: Modes) -> Operand:
     """`reach` bounds how far the kernel extends from its centre, along each of the axes."""
     value, x = call(), floating(x)
     chosen, again = axes_of(axes, x.ndim), call.for_later("input")
@@ -61,12 +61,12 @@ def _gaussian(
     call: SciPyCall,
     input: Operand,
     /,
-    sigma: Argument,
-    order: Argument,
+    sigma: SciPyValue,
+    order: SciPyValue,
     mode: Modes,
     cval: float,
     truncate: float,
-    radius: Argument,
+    radius: SciPyValue,
     axis: int | None,
     axes: Axes,
 ) -> Operand:
@@ -79,10 +79,10 @@ def _uniform(
     call: SciPyCall,
     input: Operand,
     /,
-    size: Argument,
+    size: SciPyValue,
     mode: Modes,
     cval: float,
-    origin: Argument,
+    origin: SciPyValue,
     axis: int | None,
     axes: Axes,
 ) -> Operand:
@@ -92,7 +92,7 @@ def _uniform(
 
 @rule("ndimage")
 def gaussian_laplace(
-    call: SciPyCall, input: Operand, /, sigma: Argument, mode: Modes, cval: float, axes: Axes
+    call: SciPyCall, input: Operand, /, sigma: SciPyValue, mode: Modes, cval: float, axes: Axes
 ) -> Operand:
     if not isinstance(mode, str):
         raise call.refusal("with a mode for each axis", "Pass one")
@@ -115,7 +115,7 @@ def _weighted(
     /,
     mode: str,
     cval: float,
-    origin: Argument,
+    origin: SciPyValue,
     axis: int | None,
     axes: Axes,
 ) -> Operand:

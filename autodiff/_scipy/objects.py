@@ -5,7 +5,7 @@ from typing import Self
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.dispatch import call_rule
-from gradbridge.autodiff._scipy.values import Argument, CopiedArray, SciPyObject, StandIn
+from gradbridge.autodiff._scipy.values import CopiedArray, SciPyObject, SciPyValue, StandIn
 from gradbridge.autodiff._tensor import Operand
 
 
@@ -15,12 +15,12 @@ class TrackedObject(StandIn):
     The rules of its methods get this as `self`, and so serve it and a plain object alike.
     """
 
-    def __init__(self, original: SciPyObject, constants: str = "", **tracked: Argument) -> None:
+    def __init__(self, original: SciPyObject, constants: str = "", **tracked: SciPyValue) -> None:
         """`constants` names the attributes that do not depend on any tracked value."""
         vars(self).update(tracked, _original=original, _tracked=tracked, _shared=None)
         vars(self).update({name: getattr(original, name) for name in constants.split()})
 
-    def _tensors(self) -> Argument:
+    def _tensors(self) -> SciPyValue:
         return self._tracked
 
     def _plain(self) -> SciPyObject:
@@ -37,7 +37,7 @@ class TrackedObject(StandIn):
     def __class__(self) -> type:
         return type(self._original)
 
-    def __getattr__(self, name: str) -> Argument:
+    def __getattr__(self, name: str) -> SciPyValue:
         if name.startswith("_"):
             raise AttributeError(name)
         attribute, method = getattr(self._original, name), getattr(self.__class__, name, None)
@@ -46,13 +46,13 @@ class TrackedObject(StandIn):
             raise unsupported(what, "Use the values that it was made of")
         return lambda *args, **kwargs: call_rule(method, (self, *args), kwargs, attribute)
 
-    def __setattr__(self, name: str, value: Argument) -> None:
+    def __setattr__(self, name: str, value: SciPyValue) -> None:
         raise BridgeTypeError(
             f"A {self.__class__.__name__} made of tracked values cannot be changed. Make a new "
             f"one with that {name}."
         )
 
-    def __call__(self, *args: Argument, **kwargs: Argument) -> Argument:
+    def __call__(self, *args: SciPyValue, **kwargs: SciPyValue) -> SciPyValue:
         return call_rule(self.__class__.__call__, (self, *args), kwargs, self._original)
 
     def __repr__(self) -> str:

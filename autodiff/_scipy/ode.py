@@ -1,4 +1,10 @@
-"""`solve_ivp` and `odeint`. SciPy solves as it was asked to, while the callback is watched."""
+"""The rules of `solve_ivp` and `odeint`.
+
+SciPy solves as it was asked to, while an `InputWatch` finds the tracked values that the callback
+uses. Backward has two parts. `path.py` solves again, and locates where the rate switches, with
+`search.py` and `branches.py`. Then `flow.py` integrates the adjoint equation along that solution,
+and adds for each switch the term from `switches.py`.
+"""
 
 import functools
 import operator
@@ -11,18 +17,18 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.callbacks import InputWatch, SolverCallback, with_args
 from gradbridge.autodiff._scipy.events import track_events
-from gradbridge.autodiff._scipy.flow import Flow, Problem
+from gradbridge.autodiff._scipy.flow import Problem, TrackedSolve
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.probes import Probes
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, each_leaf, is_tracked, plain
+from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, each_leaf, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
 _ODEINT_TOLERANCE = 1.49012e-8
 
 
 def _for_every_state(arranged: Function, callback: Function, t: float, y: Operand) -> Operand:
-    """SciPy broadcasts a single rate."""
+    """Call a callback that returns one rate for all states, which SciPy would broadcast."""
     return xp.reshape(floating(arranged(callback, t, y)), -1) + np.zeros(len(y))
 
 
@@ -36,16 +42,16 @@ def _failed(call: SciPyCall, message: str) -> BridgeRuntimeError:
 @rule("integrate", calls_back=True)
 def solve_ivp(
     call: SciPyCall,
-    t_span: Argument,
+    t_span: SciPyValue,
     y0: Operand,
     t_eval: Operand,
-    args: Argument,
-    options: dict[str, Argument],
+    args: SciPyValue,
+    options: dict[str, SciPyValue],
     /,
     fun: Function,
-    method: Argument,
+    method: SciPyValue,
     dense_output: bool,
-    events: Argument,
+    events: SciPyValue,
     vectorized: bool,
 ) -> SciPyObject:
     args = () if args is None else tuple(args)
@@ -57,7 +63,9 @@ def solve_ivp(
         args=None,
     )
     repeat = {"rtol": 1e-3, "atol": 1e-6, "max_step": np.inf, "method": method}
-    repeat |= {key: plain(x) for key, x in options.items() if key != "jac"}  # which might change
+    repeat |= {
+        key: plain(x) for key, x in options.items() if key != "jac"
+    }  # a jac may be stale by then
     arranged = (lambda f, t, y: f(t, y[:, None])) if vectorized else operator.call
     if probes[0].rate.size < probes[0].y.size:
         arranged = functools.partial(_for_every_state, arranged)
@@ -75,7 +83,7 @@ def solve_ivp(
     if not result.success:
         raise _failed(call, result.message)
 
-    flow = Flow(problem, watch, probes)
+    flow = TrackedSolve(problem, watch, probes)
     if t_eval is not None:
         result.t = floating(t_eval)[: len(result.t)].copy()
     elif is_tracked((start, end)):  # the steps between count as fixed times
@@ -122,23 +130,23 @@ def odeint(
     call: SciPyCall,
     y0: Operand,
     t: Operand,
-    args: Argument,
+    args: SciPyValue,
     /,
     func: Function,
     Dfun: Function | None,
     full_output: bool,
-    rtol: Argument,
-    atol: Argument,
+    rtol: SciPyValue,
+    atol: SciPyValue,
     hmax: float,
     ml: int | None,
     mu: int | None,
     tfirst: bool,
-    **_: Argument,
-) -> Argument:
+    **_: SciPyValue,
+) -> SciPyValue:
     arranged = operator.call if tfirst else lambda f, t, y: f(y, t)
 
     if not isinstance(args, tuple):
-        return call()  # which says so
+        return call()  # SciPy raises its own error
     watch, probes = InputWatch(call.name), Probes()
     probed = probes.of(watch.plain(functools.partial(arranged, SolverCallback(func, args))))
     states, report = call(
@@ -148,7 +156,7 @@ def odeint(
         full_output=True,
     )
     y0, t = xp.reshape(floating(y0), -1), xp.reshape(floating(t), -1)
-    repeat: dict[str, Argument] = {"method": "LSODA", "max_step": hmax or np.inf}
+    repeat: dict[str, SciPyValue] = {"method": "LSODA", "max_step": hmax or np.inf}
     repeat |= {"rtol": _ODEINT_TOLERANCE, "atol": _ODEINT_TOLERANCE}
     given = {"rtol": rtol, "atol": atol, "lband": ml, "uband": mu}
     repeat |= {key: each for key, each in given.items() if each is not None}
@@ -160,7 +168,7 @@ def odeint(
         problem = Problem(SolverCallback(func, args), arranged, (t[0], t[-1]), y0, repeat)
         problem.visit_branches(watch, probes)
         if watch.inputs or is_tracked((y0, t)):
-            states = Flow(problem, watch, probes).at(t, states.T).T
+            states = TrackedSolve(problem, watch, probes).at(t, states.T).T
     elif watch.inputs or is_tracked((y0, t)):
         raise _failed(call, report["message"])
     return (states, report) if full_output else states

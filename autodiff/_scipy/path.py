@@ -10,13 +10,13 @@ from scipy import integrate
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.autodiff._scipy.callbacks import InputWatch
 from gradbridge.autodiff._scipy.hidden_jumps import refuse_hidden_jump
-from gradbridge.autodiff._scipy.search import Sample, Search
+from gradbridge.autodiff._scipy.search import Sample, SwitchSearch
 from gradbridge.autodiff._scipy.switches import Jump, jumps_between
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject
+from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue
 
 Rate = Callable[[float, np.ndarray], np.ndarray]
 
-_RETAKES = 4  # of the step that crosses one jump. Each locates the jump better.
+_RETAKES = 4  # how often a step across a jump is taken again. Each time locates the jump better.
 _LOOSEST = 1e-5  # the relative tolerance of a solve that has a jump
 _EARLY = 1e-3  # a jump within this share of its step leaves the interpolant no time to go wrong
 
@@ -36,10 +36,11 @@ def unreliable(name: str) -> BridgeRuntimeError:
     )
 
 
-class Path:
-    """A step across a jump is far less accurate than the solver's estimate says.
+class PiecewiseSolution:
+    """The solution of an ODE, computed so that no step crosses a jump of the rate.
 
-    So that step is taken again, up to the jump, and the solver starts afresh after it.
+    Such a step is far less accurate than the solver estimates. So it is taken again, up to the
+    jump, and the solver starts afresh after it.
 
     Attributes:
         solution: The state as a function of the time.
@@ -50,11 +51,11 @@ class Path:
     def __init__(
         self,
         rate: Rate,
-        search: Search,
+        search: SwitchSearch,
         watch: InputWatch,
         span: tuple[float, float],
         y0: np.ndarray,
-        options: dict[str, Argument],
+        options: dict[str, SciPyValue],
     ) -> None:
         self._rate, self._search, self._watch = rate, search, watch
         self._start, self._end = span

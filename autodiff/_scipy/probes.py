@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradbridge.adapters._contract.types import Function
-from gradbridge.autodiff._scipy.values import Argument
+from gradbridge.autodiff._scipy.values import SciPyValue
 
 _PROBED = 8  # one call in so many is kept, to be compared in backward
 _MEMO_BYTES = 2**18  # of states. A small system has its time in the calls, and all of it fits.
@@ -20,7 +20,7 @@ class Probe(NamedTuple):
 
 
 class Probes(list[Probe]):
-    """Some of the calls, of which the last is always the latest."""
+    """A sample of the calls, for backward to repeat. The last item is always the latest call."""
 
     def __init__(self) -> None:
         self._calls = 0
@@ -29,7 +29,7 @@ class Probes(list[Probe]):
     def of(self, callback: Function) -> Function:
         """The callback, with its calls noted here."""
 
-        def probed(t: float, y: np.ndarray) -> Argument:
+        def probed(t: float, y: np.ndarray) -> SciPyValue:
             if y.size != len(y):  # several states at once
                 return callback(t, y)
             before, rate = y.flatten(), callback(t, y)

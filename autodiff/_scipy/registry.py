@@ -14,12 +14,12 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.operands import snapshot
 from gradbridge.autodiff._ops.arrays import unsupported
-from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain, tensors_in
+from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked, plain, tensors_in
 
 F = TypeVar("F", bound=Function)
 
 _NO_EFFECT = ("check_finite", "workers")  # on a derivative
-_EMPTY: dict[int, Argument] = {
+_EMPTY: dict[int, SciPyValue] = {
     inspect.Parameter.VAR_POSITIONAL: (),
     inspect.Parameter.VAR_KEYWORD: {},
 }
@@ -34,7 +34,7 @@ class SciPyCall:
     bound: inspect.BoundArguments  # only what the caller gave
     lower: Function = plain  # from arguments with Tensors to those that the function takes
 
-    def __call__(self, **changes: Argument) -> Argument:
+    def __call__(self, **changes: SciPyValue) -> SciPyValue:
         arguments = self.lower(self.bound.arguments | changes)
         bound = inspect.BoundArguments(self.bound.signature, arguments)
         return self.function(*bound.args, **bound.kwargs)
@@ -45,8 +45,8 @@ class SciPyCall:
         bound = inspect.BoundArguments(self.bound.signature, snapshot(self.lower(kept)))
         return SciPyCall(self.name, self.function, bound, self.lower)
 
-    def decision(self, result: Argument = None) -> Argument:
-        """A discrete result of this call, by default all of it, reported for an ODE's solver."""
+    def decision(self, result: SciPyValue = None) -> SciPyValue:
+        """Report a discrete result to an enclosing ODE's rule. By default, it is the call's own."""
         operands = tensors_in(self.bound.arguments)
         return decided(self.name, operands, {}, self() if result is None else result)
 
@@ -55,7 +55,7 @@ class SciPyCall:
 
 
 class SciPyRule:
-    """See `rule`."""
+    """Checks a call's arguments against a rule's body, and runs that. `rule` has the details."""
 
     def __init__(
         self,
@@ -82,11 +82,11 @@ class SciPyRule:
         except ValueError:  # it is compiled
             return self._fallback
 
-    def _is_callback(self, value: Argument) -> bool:
+    def _is_callback(self, value: SciPyValue) -> bool:
         """A tracked spline, say, is called as it is."""
         return self.calls_back and callable(value)
 
-    def run(self, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
+    def run(self, args: tuple[SciPyValue, ...], kwargs: dict[str, SciPyValue]) -> SciPyValue:
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -108,7 +108,7 @@ class SciPyRule:
                 collects = parameters[key].kind is inspect.Parameter.VAR_KEYWORD
                 raise call.refusal(f"with {min(value) if collects else key}=")
 
-        def argument(key: str) -> Argument:
+        def argument(key: str) -> SciPyValue:
             if key in given or key not in parameters:  # one body may serve unlike functions
                 return given.get(key)
             return _EMPTY.get(parameters[key].kind, parameters[key].default)
@@ -132,10 +132,10 @@ PATHS: list[tuple[str, str]] = []  # the module and the name of each, for the ma
 def rule(module: str, names: str = "", *, calls_back: bool = False) -> Callable[[F], F]:
     """Declare `body(call, operand, ..., /, option, ...)` for some functions of `scipy.<module>`.
 
-    It runs in place of a call that has a tracked argument. Its parameters have SciPy's names, and
-    get SciPy's defaults, or None where SciPy has no such name.
-    Only operands may be tracked. An argument that it does not name is refused
-    unless that is at its default, or the body takes `**_` to say that no other changes the rule.
+    The body runs in place of a call that has a tracked argument. Its parameters have SciPy's names
+    and get SciPy's defaults, or None where this function has no such parameter. Only the operands,
+    which are positional-only, may be tracked. An argument that the body does not name is refused,
+    unless it is at its default or the body takes `**_` to say that no other argument matters.
 
     Args:
         module: Such as "sparse.linalg".
@@ -161,6 +161,6 @@ def register(name: str, function: Function, body: Function, *, calls_back: bool 
     RULES.setdefault(function, SciPyRule(name, function, body, calls_back))
 
 
-def _is_default(value: Argument, default: Argument) -> bool:
+def _is_default(value: SciPyValue, default: SciPyValue) -> bool:
     simple = isinstance(value, int | float | str | np.number | np.bool_)
     return value is default or (simple and bool(value == default))

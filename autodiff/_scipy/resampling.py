@@ -13,7 +13,7 @@ from scipy import sparse
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.mechanisms import linear
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import Argument
+from gradbridge.autodiff._scipy.values import SciPyValue
 from gradbridge.autodiff._tensor import Operand
 
 # How far a sample reaches, by the spline's order. A prefilter's tail is below rounding from there.
@@ -42,8 +42,8 @@ def _resampled(
     call: SciPyCall,
     input: Operand,
     /,
-    zoom: Argument,
-    shift: Argument,
+    zoom: SciPyValue,
+    shift: SciPyValue,
     order: int,
     mode: str,
     cval: float,

@@ -11,27 +11,27 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValue
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.operands import array_of
-from gradbridge.autodiff._scipy.branches import Branches, traced
-from gradbridge.autodiff._scipy.callbacks import (
-    InputWatch,
-    Linearised,
-    with_args,
-    without_derivative,
-)
+from gradbridge.autodiff._scipy.branches import Branches, with_branches
+from gradbridge.autodiff._scipy.callbacks import InputWatch, with_args
+from gradbridge.autodiff._scipy.linearised import Linearised
+from gradbridge.autodiff._scipy.no_derivative import without_derivative
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.search import variable
 from gradbridge.autodiff._scipy.systems import System, implicit, outer
-from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
+from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 from gradbridge.autodiff._writes.calls import as_value
 
 _CALLBACKS = ("f", "fun", "func", "jac", "fprime", "fprime2")
 _JACOBIANS = ("fjac", "r", "qtf", "jac", "cov_x")  # what a solver reports of its own estimates
-# How far a step of Newton's may move a root, over its size: if SciPy reports success, and if not.
+# A point counts as a root if one Newton step moves it by less than this share of its size. The
+# first limit applies if SciPy reports success, and the second if it does not.
 _SUCCEEDED, _STALLED = 1e-2, 1e-6
 
 
-def _solved(call: SciPyCall, args: Argument, *, bracketed: bool = False) -> tuple[Argument, bool]:
+def _solved(
+    call: SciPyCall, args: SciPyValue, *, bracketed: bool = False
+) -> tuple[SciPyValue, bool]:
     """SciPy's result, and whether the callback used anything tracked."""
     watch, given = InputWatch(call.name), call.bound.arguments
     changes = {key: watch.plain(_bound(given[key], args)) for key in _CALLBACKS if key in given}
@@ -49,7 +49,7 @@ def _solved(call: SciPyCall, args: Argument, *, bracketed: bool = False) -> tupl
 
 
 def _noting(callback: Function, tried: dict[float, float]) -> Function:
-    def noting(x: float) -> Argument:
+    def noting(x: float) -> SciPyValue:
         result = callback(x)
         if np.isrealobj(x) and not np.ndim(x):
             tried[float(x)] = _number(result)
@@ -58,7 +58,7 @@ def _noting(callback: Function, tried: dict[float, float]) -> Function:
     return noting
 
 
-def _number(result: Argument) -> float:
+def _number(result: SciPyValue) -> float:
     """A callback's value, without the derivatives that it may return beside that."""
     return np.ravel(plain(result[0] if type(result) is tuple else result))[0].real
 
@@ -67,7 +67,7 @@ def _ends_at_jump(function: Function, tried: dict[float, float]) -> bool:
     """Whether the function passes zero by a jump, in the last bracket among these of its values."""
 
     def sample(x: float) -> tuple[float, Branches]:
-        result, branches = traced(lambda: function(variable(np.float64(x))))
+        result, branches = with_branches(lambda: function(variable(np.float64(x))))
         return _number(result), branches
 
     points, values = np.array(sorted(tried.items())).T
@@ -88,13 +88,14 @@ def _ends_at_jump(function: Function, tried: dict[float, float]) -> bool:
     return not branches.agrees_with(others) and abs(second - first) > abs(after - before) / 2
 
 
-def _bound(callback: Argument, args: Argument) -> Argument:
+def _bound(callback: SciPyValue, args: SciPyValue) -> SciPyValue:
     return with_args(callback, args if isinstance(args, tuple) else (args,))
 
 
 def _tracked_root(
-    call: SciPyCall, function: Function, x: Argument, start: Argument, ok: bool
+    call: SciPyCall, function: Function, x: SciPyValue, start: SciPyValue, ok: bool
 ) -> Operand:
+    """SciPy's root `x` with its derivative. `ok` says whether SciPy reported success."""
     if np.iscomplexobj(x):
         raise call.refusal("for a complex root", "Solve for its real and imaginary parts")
     x = np.asarray(x)
@@ -127,7 +128,7 @@ def _tracked_root(
             raise _not_converged(call)
     system = System(
         call.name,
-        lambda _, b, flipped: linalg.lu_solve(factors, b, int(flipped), check_finite=False),
+        lambda _, b, is_adjoint: linalg.lu_solve(factors, b, int(is_adjoint), check_finite=False),
         outer,
     )
     root = implicit(system, residual, x)
@@ -143,7 +144,7 @@ def _not_converged(call: SciPyCall) -> BridgeRuntimeError:
     )
 
 
-def _guard_estimates(call: SciPyCall, report: dict[str, Argument], root: Operand) -> None:
+def _guard_estimates(call: SciPyCall, report: dict[str, SciPyValue], root: Operand) -> None:
     for key in report.keys() & set(_JACOBIANS):
         message = f"The {key} that {call.name} reports has no derivative. Use gb.jacobian."
         if isinstance(report[key], np.ndarray) and is_tracked(root):
@@ -152,8 +153,14 @@ def _guard_estimates(call: SciPyCall, report: dict[str, Argument], root: Operand
 
 @rule("optimize", calls_back=True)
 def root(
-    call: SciPyCall, x0: Operand, args: Argument, /, fun: Function, jac: Argument, **_: Argument
-) -> Argument:
+    call: SciPyCall,
+    x0: Operand,
+    args: SciPyValue,
+    /,
+    fun: Function,
+    jac: SciPyValue,
+    **_: SciPyValue,
+) -> SciPyValue:
     result, tracked = _solved(call, args)
     if tracked:
         both = _bound(fun, args)
@@ -167,13 +174,13 @@ def root(
 def fsolve(
     call: SciPyCall,
     x0: Operand,
-    args: Argument,
+    args: SciPyValue,
     /,
     func: Function,
     full_output: bool,
     xtol: float,
-    **_: Argument,
-) -> Argument:
+    **_: SciPyValue,
+) -> SciPyValue:
     result, tracked = _solved(call, args)
     if not tracked:
         return result
@@ -191,16 +198,16 @@ def _of_one_variable(
     b: Operand,
     x0: Operand,
     x1: Operand,
-    bracket: Argument,
-    args: Argument,
+    bracket: SciPyValue,
+    args: SciPyValue,
     /,
     f: Function | None,
     func: Function | None,
-    fprime: Argument,
-    fprime2: Argument,
+    fprime: SciPyValue,
+    fprime2: SciPyValue,
     disp: bool | None,
-    **_: Argument,
-) -> Argument:
+    **_: SciPyValue,
+) -> SciPyValue:
     result, tracked = _solved(call, args, bracketed=a is not None or bracket is not None)
     if not tracked:
         return result

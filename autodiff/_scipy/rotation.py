@@ -12,10 +12,10 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating, to_dtype
 from gradbridge.autodiff._scipy import quaternions
 from gradbridge.autodiff._scipy.dispatch import call_rule
-from gradbridge.autodiff._scipy.mechanisms import formula, valued
+from gradbridge.autodiff._scipy.mechanisms import formula, with_checked_value
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, plain
+from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, plain
 from gradbridge.autodiff._tensor import Operand
 
 _MODULE = "spatial.transform"
@@ -25,7 +25,7 @@ _DEGREE = math.pi / 180
 class TrackedRotation(TrackedObject):
     """Python looks special methods up on the real class, so they are spelled out here."""
 
-    def _special(self, name: str, *args: Argument) -> Self:
+    def _special(self, name: str, *args: SciPyValue) -> Self:
         return call_rule(getattr(Rotation, name), args, {}, getattr(self._original, name))
 
     def __mul__(self, other: SciPyObject) -> Self:
@@ -63,7 +63,7 @@ def _canonical(rotation: SciPyObject) -> Operand:
 
 def _tracked(call: SciPyCall, original: SciPyObject, q: Operand) -> TrackedRotation:
     value = original.as_quat()
-    q = valued(call, value, quaternions.signed_like(xp.reshape(q, value.shape), value))
+    q = with_checked_value(call, value, quaternions.signed_like(xp.reshape(q, value.shape), value))
     constants = "single shape" if hasattr(original, "shape") else "single"
     return TrackedRotation(original, constants, quaternion=q)
 
@@ -75,7 +75,7 @@ def _own(*operands: Operand) -> list[np.ndarray]:
 
 @rule(_MODULE, "Rotation Rotation.from_quat")
 def _from_quat(
-    call: SciPyCall, quat: Operand, /, scalar_first: bool, normalize: bool | None, **_: Argument
+    call: SciPyCall, quat: Operand, /, scalar_first: bool, normalize: bool | None, **_: SciPyValue
 ) -> TrackedRotation:
     original, q = call(quat=_own(quat)[0]), _double(quat)
     q = xp.roll(q, -1, -1) if scalar_first else q
@@ -110,7 +110,7 @@ def _from_mrp(call: SciPyCall, mrp: Operand, /) -> TrackedRotation:
 
 
 @rule(_MODULE, "Rotation.concatenate")
-def _concatenate(call: SciPyCall, rotations: Argument, /) -> TrackedRotation:
+def _concatenate(call: SciPyCall, rotations: SciPyValue, /) -> TrackedRotation:
     original, parts = call(), [rotations] if isinstance(rotations, Rotation) else rotations
     return _tracked(call, original, xp.concat([xp.reshape(_quaternion(x), -1) for x in parts]))
 
@@ -163,7 +163,7 @@ def _align_vectors(
     rotation = _tracked(call, original, _best(quaternions.alignment((weights * a).T @ b)))
     misses = a - b @ quaternions.to_matrix(_quaternion(rotation)).T
     square = xp.sum(weights * misses * misses)
-    return rotation, valued(call, distance, xp.sqrt(square) if distance else 0 * square)
+    return rotation, with_checked_value(call, distance, xp.sqrt(square) if distance else 0 * square)
 
 
 @rule(_MODULE, "Rotation.apply")
@@ -172,7 +172,7 @@ def _apply(call: SciPyCall, self: SciPyObject, vectors: Operand, /, inverse: boo
     matrix = matrix if inverse else matrix.mT
     vectors = _double(vectors)
     turned = vectors @ matrix if matrix.ndim == 2 else (vectors[..., None, :] @ matrix)[..., 0, :]
-    return valued(call, value, turned)
+    return with_checked_value(call, value, turned)
 
 
 @formula(_MODULE, "Rotation.as_quat")
@@ -205,18 +205,18 @@ def _magnitude(call: SciPyCall, self: SciPyObject, /) -> Operand:
 
 @rule(_MODULE, "Rotation.as_euler")
 def _as_euler(
-    call: SciPyCall, self: SciPyObject, /, seq: str, degrees: bool, **_: Argument
+    call: SciPyCall, self: SciPyObject, /, seq: str, degrees: bool, **_: SciPyValue
 ) -> Operand:
     value, unit = call(), _DEGREE if degrees else 1
     angles, clearance = quaternions.to_euler(seq, _quaternion(self))
     if np.any(plain(clearance) < 1e-6):
         raise call.refusal("in gimbal lock", "Use another sequence of axes, or as_rotvec")
     turns = np.round((value * unit - plain(angles)) / math.tau)
-    return valued(call, value, (angles + math.tau * turns) / unit)
+    return with_checked_value(call, value, (angles + math.tau * turns) / unit)
 
 
 @rule(_MODULE, "Rotation.approx_equal")
 def _approx_equal(
-    call: SciPyCall, self: SciPyObject, other: SciPyObject, /, **_: Argument
+    call: SciPyCall, self: SciPyObject, other: SciPyObject, /, **_: SciPyValue
 ) -> np.ndarray:
     return call.decision()

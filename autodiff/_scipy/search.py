@@ -9,11 +9,11 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine import backward
-from gradbridge.autodiff._scipy.branches import Branches, Flip, flips_between, traced
+from gradbridge.autodiff._scipy.branches import Branches, Flip, flips_between, with_branches
 from gradbridge.autodiff._scipy.values import plain
 from gradbridge.autodiff._tensor import Operand, Tensor
 
-# Shares of a step.
+# These three are fractions of the solver's step.
 _BRACKET = 1e-11  # the width to which a change is located
 _WINDOW = 1e-4  # the shortest interval that is split on suspicion of a flip and its return
 _CROWDED = 1e-6  # two changes this close may be rounding noise
@@ -36,8 +36,11 @@ def variable(value: np.ndarray | np.generic) -> Tensor:
     return backward.argument(Tensor(value.copy(), NUMPY))
 
 
-class Search:
-    """Calls `function(t, y)` on Tensors, so that the tape sees what it decides from either.
+class SwitchSearch:
+    """Locates the changes of branches in a callback, `function(t, y)`.
+
+    It calls the function on Tensors, so that the tape reports each decision on the time or the
+    state.
 
     Args:
         span: The length of the whole solve.
@@ -54,9 +57,11 @@ class Search:
     def sample(
         self, t: float, y: np.ndarray, forced: Sequence[Flip] = (), *, tracked_time: bool = False
     ) -> Sample:
+        """Call the callback once. The decisions in `forced` take their `after` side."""
+
         def at(time: Operand) -> Sample:
             state = variable(y) if self._tracked_state else y.copy()
-            rate, branches = traced(lambda: self.function(time, state), forced)
+            rate, branches = with_branches(lambda: self.function(time, state), forced)
             return Sample(t, y, np.array(plain(rate)).ravel(), branches)
 
         if tracked_time:
@@ -69,6 +74,8 @@ class Search:
         return at(t)
 
     def flips(self, near: Sample, far: Sample, *, tracked_time: bool = False) -> list[Flip]:
+        """The decisions whose outcomes differ between two samples."""
+
         def after(forced: Sequence[Flip]) -> Branches:
             return self.sample(far.t, far.y, forced, tracked_time=tracked_time).branches
 
@@ -86,6 +93,7 @@ class Search:
         """A sample just before and one just after each change of branches in a step, in order."""
         step, self._largest_rate = abs(end.t - start.t), np.fmax(abs(start.rate), abs(end.rate))
         width = max(_BRACKET * step, 4 * np.spacing(max(abs(start.t), abs(end.t))))
+        # `near` advances through the step. `ahead` is a stack of later samples, the nearest on top.
         near, ahead, lengths = start, [end], [np.inf, np.inf]
         suspicions, crowded, previous = _SUSPICIONS, 0, np.inf
         while ahead:
@@ -121,9 +129,10 @@ class Search:
             )
 
     def _differ(self, near: Sample, far: Sample) -> bool:
-        """A flux limiter on a flat stretch flips with every rounding error, without end.
+        """Whether two samples took different branches, other than by rounding noise.
 
-        So once such noise has shown, a flip counts only if the time drives it or the rate feels it.
+        A flux limiter on a flat stretch flips with every rounding error, without end. So once such
+        noise has shown, a flip counts only if the time causes it, or if it changes the rate.
         """
         if near.branches.agrees_with(far.branches):
             return False

@@ -11,7 +11,7 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.graph import Node
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.products import adjoint
-from gradbridge.autodiff._scipy.mechanisms import formula, host_op, resized, valued
+from gradbridge.autodiff._scipy.mechanisms import formula, host_op, resized, with_checked_value
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.systems import (
     System,
@@ -21,13 +21,13 @@ from gradbridge.autodiff._scipy.systems import (
     solution,
     triangle,
 )
-from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
+from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
 
 _UNCHECKED = {"check_finite": False}  # a gradient may be infinite, as under a loss scaler
 
-# The nodes of the factors that are as a factorisation left them, each with how it was asked for.
-_FACTORS: "weakref.WeakKeyDictionary[Node, Argument]" = weakref.WeakKeyDictionary()
+# The node of each factor that came straight from a factorisation, with its `lower` or its pivots.
+_FACTORS: "weakref.WeakKeyDictionary[Node, SciPyValue]" = weakref.WeakKeyDictionary()
 
 
 def structured(call: SciPyCall, a: Operand, assume_a: str | None, lower: bool) -> Operand:
@@ -50,9 +50,9 @@ def solve(
 ) -> Operand:
     value, a, b = call(), structured(call, a, assume_a, lower), floating(b)
     if a.shape == (1, 1):  # SciPy divides by it, whatever the shape of b
-        return valued(call, value, b / a[0, 0])
+        return with_checked_value(call, value, b / a[0, 0])
     if not b.ndim or value.shape[-b.ndim :] != b.shape[-b.ndim :] or a.ndim > 2:
-        return valued(
+        return with_checked_value(
             call, value, xp.linalg.solve(a.mT if transposed else a, b if b.ndim else b[None])
         )
     return solution(_GENERAL, a, b, int(transposed), value)
@@ -60,7 +60,7 @@ def solve(
 
 _GENERAL = System(
     "scipy.linalg.solve",
-    lambda a, b, flipped: np.linalg.solve(adjoint(a) if flipped else a, b),
+    lambda a, b, is_adjoint: np.linalg.solve(adjoint(a) if is_adjoint else a, b),
     outer,
 )
 
@@ -79,8 +79,8 @@ def _triangular(
     unit: bool = False,
     value: Operand = None,
 ) -> Operand:
-    def solve(a: np.ndarray, b: np.ndarray, flipped: bool) -> np.ndarray:
-        return linalg.solve_triangular(a, b, 2 * flipped, lower, unit, **_UNCHECKED)
+    def solve(a: np.ndarray, b: np.ndarray, is_adjoint: bool) -> np.ndarray:
+        return linalg.solve_triangular(a, b, 2 * is_adjoint, lower, unit, **_UNCHECKED)
 
     def pull(left: Operand, right: Operand) -> Operand:
         return triangle(outer(left, right), lower=lower, strict=unit)
@@ -95,16 +95,16 @@ def solve_triangular(
     return _triangular(floating(a), b, trans, lower=lower, unit=unit_diagonal, value=call())
 
 
-def _through_cholesky(grad: Operand, out: Operand, lower: bool, clean: bool) -> Operand:
-    factor, to_factor = (xp.tril(x if lower else adjoint(x)) for x in (out, grad))
-    inner = hermitian(adjoint(factor) @ to_factor, lower=True)
+def _cholesky_vjp(grad: Operand, out: Operand, lower: bool, clean: bool) -> Operand:
+    factor, grad_factor = (xp.tril(x if lower else adjoint(x)) for x in (out, grad))
+    inner = hermitian(adjoint(factor) @ grad_factor, lower=True)
     for _ in range(2):
         inner = adjoint(_triangular(factor, inner, "C", lower=True))
     total = triangle(inner, lower=lower) * (1 - np.eye(out.shape[-1], dtype=out.dtype) / 2)
     return total if clean else total + triangle(grad, lower=not lower, strict=True)
 
 
-@host_op(a=_through_cholesky, sparsity="matrices")
+@host_op(a=_cholesky_vjp, sparsity="matrices")
 def _cholesky(a: np.ndarray, /, lower: bool, clean: bool) -> np.ndarray:
     """Unless it is `clean`, the other triangle is that of `a`."""
     return linalg.cholesky(a, lower) if clean else linalg.cho_factor(a, lower)[0]
@@ -116,7 +116,7 @@ def cholesky(call: SciPyCall, a: Operand, /, lower: bool) -> Operand:
 
 
 @rule("linalg")
-def cho_factor(call: SciPyCall, a: Operand, /, lower: bool) -> tuple[Operand, Argument]:
+def cho_factor(call: SciPyCall, a: Operand, /, lower: bool) -> tuple[Operand, SciPyValue]:
     value, flag = call()
     factor = _cholesky(floating(a), lower=lower, clean=_cho_factor_cleans(), value=value)
     return _factor(factor, bool(lower)), flag
@@ -128,18 +128,19 @@ def _cho_factor_cleans() -> bool:
     return not linalg.cho_factor(np.array([[2.0, 1.0], [1.0, 2.0]]))[0][1, 0]
 
 
-def _factor(factor: Tensor, how: Argument) -> Tensor:
+def _factor(factor: Tensor, how: SciPyValue) -> Tensor:
+    """Note that this Tensor is a factor, so that `_factored` can find its matrix."""
     _FACTORS[factor._node] = how  # type: ignore[index]
     return factor
 
 
-def _factored(factor: Operand, how: Argument) -> Tensor | None:
-    """The factor's values in the graph's place of the matrix that it came from, if that is known.
+def _factored(factor: Operand, how: SciPyValue) -> Tensor | None:
+    """A Tensor with the factor's values and the node of its matrix, or None if that is unknown.
 
     A solve then sends its gradient straight to the matrix. By way of the factor, it would cost
     several times the factorisation.
     """
-    node: Argument = factor._node
+    node: SciPyValue = factor._node
     if not np.array_equal(_FACTORS.get(node, -1), how):
         return None
     matrix = node.parents[0]
@@ -149,7 +150,7 @@ def _factored(factor: Operand, how: Argument) -> Tensor | None:
 
 
 @rule("linalg")
-def cho_solve(call: SciPyCall, c_and_lower: Argument, b: Operand, /) -> Operand:
+def cho_solve(call: SciPyCall, c_and_lower: SciPyValue, b: Operand, /) -> Operand:
     value, c, flags = call(), floating(c_and_lower[0]), np.unique(c_and_lower[1])
     if len(flags) > 1:
         raise call.refusal("with both upper and lower factors", "Solve with each kind apart")
@@ -158,10 +159,12 @@ def cho_solve(call: SciPyCall, c_and_lower: Argument, b: Operand, /) -> Operand:
     if matrix is None:
         half = _triangular(c, b, "N" if lower else "C", lower=lower)
         half = half[..., None] if floating(b).ndim == 1 else half
-        return valued(call, value, _triangular(c, half, "C" if lower else "N", lower=lower))
+        return with_checked_value(
+            call, value, _triangular(c, half, "C" if lower else "N", lower=lower)
+        )
     system = System(
         call.name,
-        lambda c, b, flipped: linalg.cho_solve((c, lower), b, **_UNCHECKED),
+        lambda c, b, is_adjoint: linalg.cho_solve((c, lower), b, **_UNCHECKED),
         functools.partial(hermitian_outer, lower=lower),
     )
     return solution(system, matrix, b, value=value)
@@ -175,14 +178,14 @@ def _row_order(pivots: np.ndarray) -> np.ndarray:
     return order
 
 
-def _through_lu(grad: Operand, out: Operand, pivots: np.ndarray) -> Operand:
+def _lu_vjp(grad: Operand, out: Operand, pivots: np.ndarray) -> Operand:
     low, up = xp.tril(out, -1) + np.eye(len(out), dtype=out.dtype), xp.triu(out)
     inner = xp.tril(adjoint(low) @ xp.tril(grad, -1), -1) + xp.triu(xp.triu(grad) @ adjoint(up))
     inner = _triangular(out, inner, "C", lower=True, unit=True)
     return adjoint(_triangular(out, adjoint(inner), "N", lower=False))[_row_order(pivots).argsort()]
 
 
-@host_op(a=_through_lu)
+@host_op(a=_lu_vjp)
 def _lu(a: np.ndarray, /, pivots: np.ndarray) -> np.ndarray:
     return linalg.lu_factor(a)[0]
 
@@ -201,7 +204,7 @@ def lu_factor(call: SciPyCall, a: Operand, /) -> tuple[Operand, np.ndarray]:
 
 
 @formula("linalg")
-def lu(call: SciPyCall, a: Operand, /, permute_l: bool, p_indices: bool) -> Argument:
+def lu(call: SciPyCall, a: Operand, /, permute_l: bool, p_indices: bool) -> SciPyValue:
     value, pivots = linalg.lu_factor(plain(a := _square(call, a)))
     packed = _lu(a, pivots=pivots, value=value)
     low, up = xp.tril(packed, -1) + np.eye(len(a), dtype=a.dtype), xp.triu(packed)
@@ -209,13 +212,15 @@ def lu(call: SciPyCall, a: Operand, /, permute_l: bool, p_indices: bool) -> Argu
 
 
 @rule("linalg")
-def lu_solve(call: SciPyCall, lu_and_piv: Argument, b: Operand, /, trans: int) -> Operand:
+def lu_solve(call: SciPyCall, lu_and_piv: SciPyValue, b: Operand, /, trans: int) -> Operand:
     value, packed, pivots = call(), floating(lu_and_piv[0]), np.array(plain(lu_and_piv[1]))
     matrix = _factored(packed, pivots) if is_tracked(packed) else packed
     if matrix is not None:
         system = System(
             call.name,
-            lambda lu, b, flipped: linalg.lu_solve((lu, pivots), b, 2 * flipped, **_UNCHECKED),
+            lambda lu, b, is_adjoint: linalg.lu_solve(
+                (lu, pivots), b, 2 * is_adjoint, **_UNCHECKED
+            ),
             outer,
         )
         return solution(system, matrix, b, trans, value)
@@ -223,7 +228,7 @@ def lu_solve(call: SciPyCall, lu_and_piv: Argument, b: Operand, /, trans: int) -
     x = floating(b) if trans else floating(b)[order]
     for lower in (False, True) if trans else (True, False):
         x = _triangular(packed, x, trans, lower=lower, unit=lower)
-    return valued(call, value, x[order.argsort()] if trans else x)
+    return with_checked_value(call, value, x[order.argsort()] if trans else x)
 
 
 def _shifted(x: Operand, by: int, axis: int) -> Operand:
@@ -238,8 +243,8 @@ def _flipped_bands(bands: Operand, upper: int) -> Operand:
 
 
 def _banded(name: str, below: int, above: int) -> System:
-    def solve(bands: np.ndarray, b: np.ndarray, flipped: bool) -> np.ndarray:
-        if flipped:
+    def solve(bands: np.ndarray, b: np.ndarray, is_adjoint: bool) -> np.ndarray:
+        if is_adjoint:
             return linalg.solve_banded(
                 (above, below), _flipped_bands(bands, above), b, **_UNCHECKED
             )

@@ -14,7 +14,7 @@ from gradbridge.autodiff._scipy import densities
 from gradbridge.autodiff._scipy.elementwise import elementwise
 from gradbridge.autodiff._scipy.mechanisms import formula
 from gradbridge.autodiff._scipy.registry import SciPyCall
-from gradbridge.autodiff._scipy.values import Argument, plain
+from gradbridge.autodiff._scipy.values import SciPyValue, plain
 from gradbridge.autodiff._tensor import Operand
 
 _ROOT_PI = math.sqrt(math.pi)
@@ -132,7 +132,7 @@ polygamma: Function = elementwise("polygamma", n=None, x=lambda n, x: polygamma(
 @formula("special")
 def logsumexp(
     call: SciPyCall, a: Operand, b: Operand, /, axis: Axes, keepdims: bool, return_sign: bool
-) -> Argument:
+) -> SciPyValue:
     a = floating(a)
     a = a if a.ndim else a[None]
     if return_sign and (is_complex(a) or (b is not None and is_complex(array_of(b)))):

@@ -10,18 +10,18 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.shapes import along
 from gradbridge.autodiff._scipy.dispatch import replacement
-from gradbridge.autodiff._scipy.mechanisms import formula, valued
+from gradbridge.autodiff._scipy.mechanisms import formula, with_checked_value
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.sparse.entries import Entries, Pattern
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, copied, plain
+from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, copied, plain
 from gradbridge.autodiff._tensor import Operand
 
 _NAMED_ENDS = {"clamped": (1, 0.0), "natural": (2, 0.0)}
 
 
-def cubic_pieces(x: Operand, y: Operand, ends: Argument) -> Operand:
+def cubic_pieces(x: Operand, y: Operand, ends: SciPyValue) -> Operand:
     """The coefficients of the cubic spline through `y`, which runs along its first axis.
 
     The unknowns are the second derivatives at the knots. Each equation is a list of columns, their
@@ -44,11 +44,13 @@ def cubic_pieces(x: Operand, y: Operand, ends: Argument) -> Operand:
         last = [0, count - 1], [1.0, -1.0], 0 * chords[0]
 
     inner = np.arange(1, count - 1)
-    rows: list[Argument] = [[0] * len(first[0]), np.tile(inner, 3), [count - 1] * len(last[0])]
+    rows: list[SciPyValue] = [[0] * len(first[0]), np.tile(inner, 3), [count - 1] * len(last[0])]
     columns = [first[0], inner - 1, inner, inner + 1, count - 1 - np.array(last[0])]
     values = [first[1], steps[:-1], 2 * (steps[:-1] + steps[1:]), steps[1:], last[1]]
     pattern = Pattern((np.concatenate(rows), np.concatenate(columns)), (count, count))
-    matrix = SparseTensor(Entries(xp.concat(map(floating, values)), pattern), "csc", legacy=False)
+    matrix = SparseTensor(
+        Entries(xp.concat(map(floating, values)), pattern), "csc", is_spmatrix=False
+    )
     sides = xp.concat([first[2][None], 6 * xp.diff(chords, axis=0), last[2][None]])
     bends = xp.reshape(replacement(linalg.spsolve)(matrix, xp.reshape(sides, (count, -1))), y.shape)
 
@@ -57,7 +59,7 @@ def cubic_pieces(x: Operand, y: Operand, ends: Argument) -> Operand:
     return xp.stack([(high - low) / (6 * spans), low / 2, slopes, y[:-1]])
 
 
-def _end(condition: Argument, steps: Operand, chords: Operand, other: Argument) -> Argument:
+def _end(condition: SciPyValue, steps: Operand, chords: Operand, other: SciPyValue) -> SciPyValue:
     """The equation at one end, with the knots counted, and the steps signed, from that end."""
     zero = 0 * chords[0]
     if isinstance(condition, str) and condition not in _NAMED_ENDS:  # not a knot
@@ -75,12 +77,14 @@ def _end(condition: Argument, steps: Operand, chords: Operand, other: Argument) 
 
 
 def _tracked(call: SciPyCall, spline: SciPyObject, c: Operand, x: Operand) -> TrackedObject:
-    return TrackedObject(spline, "axis extrapolate", c=valued(call, spline.c.copy(), c), x=x)
+    return TrackedObject(
+        spline, "axis extrapolate", c=with_checked_value(call, spline.c.copy(), c), x=x
+    )
 
 
 @rule("interpolate")
 def CubicSpline(
-    call: SciPyCall, x: Operand, y: Operand, bc_type: Argument, /, axis: int, **_: Argument
+    call: SciPyCall, x: Operand, y: Operand, bc_type: SciPyValue, /, axis: int, **_: SciPyValue
 ) -> TrackedObject:
     x, y = copied(floating(x)), xp.moveaxis(floating(y), axis, 0)
     return _tracked(call, call(x=x), cubic_pieces(x, y, bc_type), x)
@@ -128,7 +132,7 @@ def placed(values: Operand, shape: tuple[int, ...], axis: int) -> Operand:
 
 @formula("interpolate", "PPoly.__call__")
 def _at(
-    call: SciPyCall, self: SciPyObject, x: Operand, /, nu: int, extrapolate: Argument
+    call: SciPyCall, self: SciPyObject, x: Operand, /, nu: int, extrapolate: SciPyValue
 ) -> Operand:
     x, knots = floating(x), self.x
     points = xp.reshape(x, -1)
@@ -149,7 +153,7 @@ def _calculus(call: SciPyCall, self: SciPyObject, /, nu: int) -> TrackedObject:
 
 @formula("interpolate", "PPoly.integrate")
 def _integrate(
-    call: SciPyCall, self: SciPyObject, a: Operand, b: Operand, /, extrapolate: Argument
+    call: SciPyCall, self: SciPyObject, a: Operand, b: Operand, /, extrapolate: SciPyValue
 ) -> Operand:
     c, knots, limits = _integrated(self.c, self.x), self.x, floating([a, b])
     if (self.extrapolate if extrapolate is None else extrapolate) != "periodic":

@@ -15,7 +15,7 @@ from gradbridge.autodiff._scipy.families import FAMILIES
 from gradbridge.autodiff._scipy.mechanisms import host_op, with_value
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import PATHS, SciPyCall, register
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, is_tracked, plain
+from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
 _DENSITY, _TAILS = ("pdf", "logpdf", "pmf", "logpmf"), ("cdf", "logcdf", "sf", "logsf")
@@ -24,12 +24,17 @@ _METHODS = (*_DENSITY, *_TAILS, *_QUANTILES)
 
 
 def _only(chosen: np.ndarray, *operands: Operand) -> list[Operand]:
-    """With a harmless number in place of the other elements, which then get no gradient."""
+    """The operands, with a harmless 0.5 for each element not chosen, which gets no gradient."""
     return [each if chosen.all() else xp.where(chosen, each, 0.5) for each in operands]
 
 
 def _tail_slopes(
-    grad: Operand, ghosts: Argument, operands: Argument, out: Operand, dist: SciPyObject, kind: str
+    grad: Operand,
+    ghosts: SciPyValue,
+    operands: SciPyValue,
+    out: Operand,
+    dist: SciPyObject,
+    kind: str,
 ) -> list[Operand]:
     """The slope of a distribution function in the point is the density."""
     family, (z, *shapes) = FAMILIES[dist.name], operands
@@ -55,7 +60,12 @@ def _tail(*operands: np.ndarray, dist: SciPyObject, kind: str) -> np.ndarray:
 
 
 def _quantile_slopes(
-    grad: Operand, ghosts: Argument, operands: Argument, out: Operand, dist: SciPyObject, kind: str
+    grad: Operand,
+    ghosts: SciPyValue,
+    operands: SciPyValue,
+    out: Operand,
+    dist: SciPyObject,
+    kind: str,
 ) -> list[Operand]:
     """The slope of a quantile function is the reciprocal of the density."""
     family, (_, *shapes) = FAMILIES[dist.name], operands
@@ -112,7 +122,7 @@ def _of_standard_point(
 
 
 def _parameters(
-    call: SciPyCall, dist: SciPyObject, args: Argument, kwds: Argument
+    call: SciPyCall, dist: SciPyObject, args: SciPyValue, kwds: SciPyValue
 ) -> dict[str, Operand]:
     """The shape parameters, the location and the scale, by name."""
     if dist.name not in FAMILIES or type(dist) is not type(getattr(stats, dist.name)):
@@ -123,8 +133,9 @@ def _parameters(
 
 
 def _evaluate(
-    call: SciPyCall, dist: SciPyObject, x: Operand, args: Argument, kwds: Argument
+    call: SciPyCall, dist: SciPyObject, x: Operand, args: SciPyValue, kwds: SciPyValue
 ) -> Operand:
+    """The rule for every method: SciPy's value, with the derivatives of the family's formulas."""
     value, kind = np.asarray(call()), call.function.__name__
     call.name = f"scipy.stats.{dist.name}.{kind}"
     parameters = _parameters(call, dist, args, kwds)
@@ -169,8 +180,8 @@ def _unfrozen(
     x: Operand,
     k: Operand,
     q: Operand,
-    args: Argument,
-    kwds: Argument,
+    args: SciPyValue,
+    kwds: SciPyValue,
     /,
 ) -> Operand:
     """SciPy calls the point x, k or q, by the method."""
@@ -178,7 +189,9 @@ def _unfrozen(
     return _evaluate(call, self, point, args, kwds)
 
 
-def _freeze(call: SciPyCall, self: SciPyObject, args: Argument, kwds: Argument, /) -> TrackedObject:
+def _freeze(
+    call: SciPyCall, self: SciPyObject, args: SciPyValue, kwds: SciPyValue, /
+) -> TrackedObject:
     """As in SciPy, it sees later writes to its parameters."""
     return TrackedObject(call(), "dist", args=args, kwds=kwds)
 

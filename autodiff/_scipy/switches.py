@@ -14,9 +14,10 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeError, BridgeRuntimeError
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
-from gradbridge.autodiff._scipy.branches import Flip, traced
-from gradbridge.autodiff._scipy.callbacks import InputWatch, Linearised
-from gradbridge.autodiff._scipy.search import Sample, Search
+from gradbridge.autodiff._scipy.branches import Flip, with_branches
+from gradbridge.autodiff._scipy.callbacks import InputWatch
+from gradbridge.autodiff._scipy.linearised import Linearised
+from gradbridge.autodiff._scipy.search import Sample, SwitchSearch
 from gradbridge.autodiff._tensor import Operand
 
 
@@ -28,10 +29,10 @@ class Jump(NamedTuple):
 
 
 class Surface(NamedTuple):
-    """The gradient of a function of the time, the state and the inputs, where that is zero."""
+    """The gradient of a gap or an event's function, at a point where that function is zero."""
 
     by_time: float
-    by_rest: np.ndarray
+    by_rest: np.ndarray  # by the state, and then by the callback's inputs
 
     def speed(self, rate: np.ndarray) -> float:
         """How fast the function changes along the solution."""
@@ -39,13 +40,14 @@ class Surface(NamedTuple):
         return self.by_time + np.sum(state.conj() * rate, where=state != 0).real
 
     def delay(self, rate: np.ndarray) -> np.ndarray:
+        """The gradient of the time at which the solution crosses the surface."""
         return -self.by_rest / self.speed(rate)
 
 
 def surfaces(
     function: Function, t: float, y: np.ndarray, watch: InputWatch | None = None
 ) -> list[Surface]:
-    """One for each element of `function(t, y)`."""
+    """The gradient of each element of `function(t, y)`."""
 
     def of_point(point: Operand) -> Operand:
         return function(xp.real(point[0]), xp.astype(point[1:], y.dtype))
@@ -59,13 +61,13 @@ def gaps_of(function: Function, flips: Sequence[Flip]) -> Function:
     """From a callback, the function of `(t, y)` whose elements are zero where these flip."""
 
     def gaps(t: Operand, y: Operand) -> Operand:
-        branches = traced(lambda: function(t, y))[1]
+        branches = with_branches(lambda: function(t, y))[1]
         return xp.concat([flip.gaps(branches[flip.position].operands) for flip in flips])
 
     return gaps
 
 
-def jumps_between(search: Search, watch: InputWatch, near: Sample, far: Sample) -> list[Jump]:
+def jumps_between(search: SwitchSearch, watch: InputWatch, near: Sample, far: Sample) -> list[Jump]:
     """The jumps at one change of branches. There are several if switches fall together."""
     flips = search.flips(near, far)
     if not any(flip.is_tracked for flip in flips):
@@ -88,12 +90,12 @@ class _Switch(NamedTuple):
 class _Change:
     """One change of branches, with the time tracked too, so that no decision is hidden."""
 
-    def __init__(self, search: Search, watch: InputWatch, near: Sample, far: Sample) -> None:
+    def __init__(self, search: SwitchSearch, watch: InputWatch, near: Sample, far: Sample) -> None:
         self._search, self._watch, self._far = search, watch, far
         self._near = search.sample(near.t, near.y, tracked_time=True)
 
     def jumps(self) -> list[Jump]:
-        """Switches that fall together count as following each other, which is one side's slope."""
+        """A Jump for each switch. Those that coincide are taken in turn, for a one-sided slope."""
         switches, rate, jumps = self._switches(), self._near.rate, []
         for count, (surface, _) in enumerate(switches, 1):
             after = self._rate_after(switches[:count], switches[count:])
@@ -111,7 +113,10 @@ class _Change:
         return jumps
 
     def _switches(self) -> list[_Switch]:
-        """Those that the callback decides last come first, as they leave its earlier path alone."""
+        """Group the flips by their surface, with the callback's last decision first.
+
+        Forcing a late decision leaves the earlier ones as they were.
+        """
         near, far, search = self._near, self._far, self._search
         flips = search.flips(near, far, tracked_time=True)[::-1]
         if unknown := [flip.before.name for flip in flips if not flip.has_gap]:

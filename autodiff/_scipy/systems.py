@@ -10,8 +10,8 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.products import adjoint
-from gradbridge.autodiff._scipy.callbacks import first_order
 from gradbridge.autodiff._scipy.mechanisms import host_op
+from gradbridge.autodiff._scipy.no_derivative import first_order
 from gradbridge.autodiff._tensor import Operand
 
 
@@ -30,23 +30,26 @@ class System(NamedTuple):
     pull: Callable[[Operand, Operand], Operand]
 
 
-def _through_solution(
+# `is_adjoint` says that the system to solve is that of A's adjoint.
+def _solution_vjp(
     grad: Operand,
     ghosts: tuple[Ghost | None, ...],
     entries: Operand,
     out: Operand,
     system: System,
-    flipped: bool,
+    is_adjoint: bool,
 ) -> tuple[Operand, Operand]:
-    to_b = _solution(entries, grad, system=system, flipped=not flipped)
+    grad_b = _solution(entries, grad, system=system, is_adjoint=not is_adjoint)
     if ghosts[0] is None:
-        return None, to_b
-    return system.pull(out, -to_b) if flipped else system.pull(-to_b, out), to_b
+        return None, grad_b
+    return system.pull(out, -grad_b) if is_adjoint else system.pull(-grad_b, out), grad_b
 
 
-@host_op(joint=_through_solution)
-def _solution(entries: np.ndarray, b: np.ndarray, /, system: System, flipped: bool) -> np.ndarray:
-    return system.solve(entries, b, flipped)
+@host_op(joint=_solution_vjp)
+def _solution(
+    entries: np.ndarray, b: np.ndarray, /, system: System, is_adjoint: bool
+) -> np.ndarray:
+    return system.solve(entries, b, is_adjoint)
 
 
 def solution(
@@ -61,17 +64,17 @@ def solution(
         return solution(system, entries, b[:, None], trans, _column(value))[..., 0]
     if trans == 1:
         return xp.conj(solution(system, entries, xp.conj(b), 2, _conjugate(value)))
-    out = _solution(entries, b, system=system, flipped=bool(trans), value=value)
+    out = _solution(entries, b, system=system, is_adjoint=bool(trans), value=value)
     if not xp.all(xp.isfinite(out)) and xp.all(xp.isfinite(b)):
         raise singular(system.name)
     return out
 
 
-def _through_residual(grad: Operand, out: Operand, system: System) -> Operand:
+def _residual_vjp(grad: Operand, out: Operand, system: System) -> Operand:
     return first_order(system.name, solution(system, 0.0, -grad, "C"), [out])
 
 
-@host_op(residual=_through_residual)
+@host_op(residual=_residual_vjp)
 def _implicit(residual: np.ndarray, /, found: np.ndarray, system: System) -> np.ndarray:
     return found.flatten()
 

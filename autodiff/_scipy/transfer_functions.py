@@ -4,7 +4,7 @@ import numpy as np
 
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
-from gradbridge.autodiff._scipy.mechanisms import formula, resized, valued
+from gradbridge.autodiff._scipy.mechanisms import formula, resized, with_checked_value
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import plain
 from gradbridge.autodiff._tensor import Operand
@@ -25,7 +25,7 @@ def _monic(num: Operand, den: Operand) -> tuple[Operand, Operand]:
 @rule("signal")
 def normalize(call: SciPyCall, b: Operand, a: Operand, /) -> tuple[Operand, Operand]:
     value, (rows, den) = call(), _monic(b, a)
-    return valued(call, value, (_last(rows, value[0].shape[-1]), den))
+    return with_checked_value(call, value, (_last(rows, value[0].shape[-1]), den))
 
 
 @formula("signal")

@@ -1,4 +1,4 @@
-"""What may hold a gradient on its way into SciPy, and the plain values that SciPy gets."""
+"""The arguments of SciPy's functions: finding the tracked values in them, and taking those out."""
 
 import abc
 import weakref
@@ -13,21 +13,21 @@ from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import Operand, Tensor
 
-Argument: TypeAlias = Any  # whatever a function of SciPy's takes or returns
+SciPyValue: TypeAlias = Any  # whatever a function of SciPy's takes or returns
 SciPyObject: TypeAlias = Any  # an instance of one of SciPy's classes
 
 # The sparse matrices that differentiable code has made, by id. Only these may become tracked.
-MADE_HERE: "weakref.WeakValueDictionary[int, SciPyObject]" = weakref.WeakValueDictionary()
+OWN_MATRICES: "weakref.WeakValueDictionary[int, SciPyObject]" = weakref.WeakValueDictionary()
 
 
 class StandIn(abc.ABC):
-    """One of SciPy's objects, such as a sparse matrix or a spline, that was made of Tensors."""
+    """What takes the place of a SciPy object, such as a spline, that was built from Tensors."""
 
     __array_ufunc__ = None  # NumPy's operators leave the call to ours
 
     @abc.abstractmethod
-    def _tensors(self) -> Argument:
-        """What it was made of."""
+    def _tensors(self) -> SciPyValue:
+        """The Tensors that it was built from, in any nesting of containers."""
 
     @abc.abstractmethod
     def _plain(self) -> SciPyObject:
@@ -79,7 +79,7 @@ class CopiedArray:
             )
 
 
-def is_tracked(value: Argument) -> bool:
+def is_tracked(value: SciPyValue) -> bool:
     """Whether a gradient is being recorded for anything in the value."""
     if type(value) is Tensor:
         return value.requires_grad and MODES.get().grad
@@ -90,11 +90,11 @@ def is_tracked(value: Argument) -> bool:
     return isinstance(value, StandIn) and is_tracked(value._tensors())
 
 
-def tensors_in(value: Argument) -> list[Tensor]:
+def tensors_in(value: SciPyValue) -> list[Tensor]:
     """The Tensors in the value, and those that its stand-ins were made of."""
     found: list[Tensor] = []
 
-    def note(leaf: Argument) -> Argument:
+    def note(leaf: SciPyValue) -> SciPyValue:
         if isinstance(leaf, StandIn):
             found.extend(tensors_in(leaf._tensors()))
         elif type(leaf) is Tensor:
@@ -105,7 +105,7 @@ def tensors_in(value: Argument) -> list[Tensor]:
     return found
 
 
-def each_leaf(function: Callable[[Argument], Argument], value: Argument) -> Argument:
+def each_leaf(function: Callable[[SciPyValue], SciPyValue], value: SciPyValue) -> SciPyValue:
     """Map over tuples, lists and dicts. One in which nothing changes is returned itself."""
     if type(value) is dict:
         mapped = {key: each_leaf(function, each) for key, each in value.items()}
@@ -118,10 +118,10 @@ def each_leaf(function: Callable[[Argument], Argument], value: Argument) -> Argu
     return getattr(value, "_make", type(value))(items)
 
 
-def plain(value: Argument) -> Argument:
+def plain(value: SciPyValue) -> SciPyValue:
     """The value with read-only arrays for its Tensors, and SciPy's objects for its stand-ins."""
 
-    def lowered(leaf: Argument) -> Argument:
+    def lowered(leaf: SciPyValue) -> SciPyValue:
         if type(leaf) is Tensor:
             array = leaf.detach().data if leaf._adapter is NUMPY else np.asarray(leaf.detach())
             return array if array.ndim else array[()]
@@ -130,15 +130,15 @@ def plain(value: Argument) -> Argument:
     return each_leaf(lowered, value)
 
 
-def copied(value: Argument) -> Argument:
+def copied(value: SciPyValue) -> SciPyValue:
     """The value as it is now, safe from later writes to its arrays and Tensors."""
     return each_leaf(lambda x: x.copy() if isinstance(x, Tensor | np.ndarray) else x, value)
 
 
-def over_numpy(value: Argument, name: str) -> Argument:
+def over_numpy(value: SciPyValue, name: str) -> SciPyValue:
     """The value with each Tensor over a NumPy array, for SciPy's function of this name."""
 
-    def moved(leaf: Argument) -> Argument:
+    def moved(leaf: SciPyValue) -> SciPyValue:
         if type(leaf) is not Tensor or leaf._adapter is NUMPY:
             return leaf
         if (device := leaf._adapter.device_of(leaf._data)) != "cpu":

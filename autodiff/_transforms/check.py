@@ -12,12 +12,12 @@ from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._modes import no_grad
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._transforms import derived
 from gradbridge.autodiff._transforms.grad import vjp
-from gradbridge.autodiff._transforms.numbers import on_host, placed_like, real_products
+from gradbridge.autodiff._transforms.numbers import in_double, placed_like, real_products
 from gradbridge.autodiff._transforms.run import is_floating
 
 _DIRECTIONS = 3
@@ -67,7 +67,10 @@ def check_grads(fn: Callable[..., Any], args: Sequence[Any], *, order: int = 1) 
 
 
 def _check_value(fn: Function, args: tuple[Tree, ...]) -> None:
-    """Differences of the recorded function cannot show that it is another one than the plain."""
+    """Raise if `fn` gives another value for Tensors than for plain arrays.
+
+    Central differences run on Tensors too, so they cannot show that.
+    """
     recorded = vjp(fn, *args)[0]
     try:
         plain = fn(*trees.map_leaves(_writable, args))
@@ -90,8 +93,8 @@ def _difference(for_tensors: Tree, for_arrays: Tree) -> str | None:
         if not is_floating(found):
             continue
         ours, theirs = (
-            on_host(found),
-            on_host(expected if is_floating(expected) else np.asarray(expected)),
+            in_double(found),
+            in_double(expected if is_floating(expected) else np.asarray(expected)),
         )
         double = (
             dtype_of(found) in ("float64", "complex128")
@@ -122,7 +125,7 @@ def _writable(leaf: TreeLeaf) -> TreeLeaf:
 
 
 def _of_fields(fn: Function) -> Function:
-    """A step in a dataclass's field must also move what `__post_init__` derived from that field."""
+    """`fn`, with each `__post_init__` run again, so that a step also moves what that derives."""
     return lambda *args: fn(*derived.refreshed(args))
 
 
@@ -154,21 +157,21 @@ def _check_first_order(fn: Function, args: Any, rng: "np.random.Generator", leve
     def terms(index: int, leaf: TreeLeaf) -> list[np.ndarray]:
         moved = vjp(fn, *structure.unflatten([*leaves[:index], leaf, *leaves[index + 1 :]]))[0]
         outputs = trees.flatten(moved, ties=False, opens_sparse=True)[0]
-        return [real_products(on_host(flat_weights[i]), on_host(outputs[i])) for i in used]
+        return [real_products(in_double(flat_weights[i]), in_double(outputs[i])) for i in used]
 
     def slopes(index: int, step: np.ndarray) -> list[_Slopes]:
         leaf, found = leaves[index], []
-        ahead, behind = (placed_like(leaf, on_host(leaf) + each) for each in (step, -step))
+        ahead, behind = (placed_like(leaf, in_double(leaf) + each) for each in (step, -step))
         length = 2 * np.linalg.norm(step)
         for grad, high, low in zip(grads, terms(index, ahead), terms(index, behind), strict=True):
-            claimed = real_products(on_host(grad[index]), on_host(ahead) - on_host(behind))
+            claimed = real_products(in_double(grad[index]), in_double(ahead) - in_double(behind))
             rounding = 4 * epsilon * (np.linalg.norm(high) + (level > 1))
             allowed = tolerance * np.linalg.norm(claimed) + rounding
             found.append(_Slopes(*np.array([claimed.sum(), (high - low).sum(), allowed]) / length))
         return found
 
     for index, leaf in enumerate(leaves):
-        if not is_floating(leaf) or not (x := on_host(leaf)).size:
+        if not is_floating(leaf) or not (x := in_double(leaf)).size:
             continue
         scale = np.abs(x) + (0.1 * np.abs(x).mean() or 1.0)
         for _ in range(_DIRECTIONS):

@@ -25,9 +25,9 @@ from gradbridge.autodiff._engine.graph import Entry, Ghost, Leaf, Node, OpNode, 
 from gradbridge.autodiff._engine.operands import snapshot
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._engine.transfer import TRANSFER
-from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor, is_tracked
 from gradbridge.autodiff._transforms import fingerprint, global_random
-from gradbridge.autodiff._transforms.run import is_tracked, recording
+from gradbridge.autodiff._transforms.run import recording
 from gradbridge.autodiff._writes.calls import as_value, run_inside
 
 P = ParamSpec("P")
@@ -101,7 +101,7 @@ class _Segment:
             )
         self._fingerprint = fingerprint.exact if self._repeats_exactly else fingerprint.approximate
         self._fingerprints = [self._fingerprint(outputs[i]) for i in self._computed]
-        sources = list(map(backward.standing_for, self._sources))
+        sources = list(map(backward.placeholder_at, self._sources))
         # A node has one library and one device, so the outputs are grouped by those.
         groups: dict[object, list[int]] = {}
         for i in self._computed:
@@ -175,7 +175,7 @@ class _Segment:
                 "other Tensors than the first time. Pass in as arguments its random numbers, "
                 "and whatever else changes between its forward and its backward."
             )
-        ends = list(map(backward.standing_for, sources))
+        ends = list(map(backward.placeholder_at, sources))
         roots = [outputs[i] for i in group]
         return backward.gradients(
             roots, grads, ends, retain_graph=False, create_graph=recorded, used=used

@@ -18,10 +18,10 @@ from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueErr
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.adapters._contract.types import Tree, TreeLeaf
 from gradbridge.autodiff._engine import backward
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.record import attach
-from gradbridge.autodiff._tensor import Operand, Tensor
-from gradbridge.autodiff._transforms.numbers import on_host
+from gradbridge.autodiff._tensor import Operand, Tensor, is_tracked
+from gradbridge.autodiff._transforms.numbers import in_double
 from gradbridge.autodiff._writes.calls import as_value
 
 Record = Any  # an instance of a dataclass
@@ -35,7 +35,10 @@ _REMEDY = (
 def followed(
     structure: trees.Structure, leaves: Sequence[TreeLeaf], given: Sequence[TreeLeaf]
 ) -> Tree:
-    """The tree of these tracked leaves, which stand for the caller's `given` ones."""
+    """Build the tree of the tracked `leaves`, with each derived value connected to its fields.
+
+    `given` has the caller's own leaves, for which `leaves` stand.
+    """
     # An outer transformation reaches a derived value through the caller's own. It must not also
     # reach it through the new one, so what the caller's fields give is subtracted.
     outer: list[Tree] = []
@@ -44,7 +47,7 @@ def followed(
         outer.append(part.rebuilt(children))
         return outer[-1]
 
-    if any(map(_is_tracked, given)):
+    if any(map(is_tracked, given)):
         structure.unflatten(given, note)
     originals = iter(outer)
 
@@ -93,13 +96,15 @@ def _arguments(node: Record) -> dict[str, Any]:
 
 def _sources(node: Record) -> list[Tensor]:
     return list(
-        filter(_is_tracked, trees.flatten(_arguments(node), refused=None, opens_sparse=True)[0])
+        filter(is_tracked, trees.flatten(_arguments(node), refused=None, opens_sparse=True)[0])
     )
 
 
 def _rerun(node: Record, names: Sequence[str]) -> dict[str, Any] | Exception:
     """Those of the named values that `__post_init__` derives from tracked fields, or its error."""
-    from gradbridge.autodiff._transforms.differentiable.transform import differentiable  # slowly
+    from gradbridge.autodiff._transforms.differentiable.transform import (
+        differentiable,
+    )  # slow to load
 
     cls, arguments = type(node), _arguments(node)
     if inspect.signature(cls.__init__).parameters.keys() - {"self"} != arguments.keys():
@@ -118,12 +123,16 @@ def _rerun(node: Record, names: Sequence[str]) -> dict[str, Any] | Exception:
     return {
         name: state[name]
         for name in names
-        if (tracked := list(filter(_is_tracked, _numbers(state.get(name)))))
-        and not _depend_on(tracked, list(filter(_is_tracked, _numbers(arguments.get(name)))))
+        if (tracked := list(filter(is_tracked, _numbers(state.get(name)))))
+        and not _depend_on(tracked, list(filter(is_tracked, _numbers(arguments.get(name)))))
     }
 
 
 def _follow(node: Record, names: Sequence[str], original: Record | None) -> None:
+    """Connect the named attributes to the fields, or else make a gradient for them raise.
+
+    `original` is the caller's own instance, if an outer transform tracks it.
+    """
     state, new = nodes.attributes(node), _rerun(node, names)
     outer = _rerun(original, names) if original is not None and _sources(original) else {}
     for name in names:
@@ -152,8 +161,8 @@ def _joined(stored: Tree, new: Tree, counted: Tree) -> Tree:
 
     def join(old: TreeLeaf, fresh: TreeLeaf, again: TreeLeaf) -> TreeLeaf:
         if type(old) is not Tensor or type(fresh) is not Tensor:
-            return fresh if any(map(_is_tracked, _numbers(fresh))) else old
-        if _is_tracked(again):
+            return fresh if any(map(is_tracked, _numbers(fresh))) else old
+        if is_tracked(again):
             return _attached([old, fresh, again], lambda grad: [grad, grad, -grad])
         return _attached([old, fresh], lambda grad: [grad, grad])
 
@@ -205,7 +214,7 @@ def _have_same_numbers(stored: object, new: object) -> bool:
 
 def _are_close(*pair: Any) -> bool:
     arrays = [np.asarray(each) if type(each) in (float, complex) else each for each in pair]
-    stored, new = map(on_host, arrays)
+    stored, new = map(in_double, arrays)
     tolerance = 1e-2 if any(dtype_of(each) in NARROW for each in arrays) else 1e-6
     floor = tolerance * abs(stored[np.isfinite(stored)]).max(initial=0)
     return stored.shape == new.shape and np.allclose(new, stored, tolerance, floor, equal_nan=True)
@@ -223,7 +232,3 @@ def _own_copy(leaf: TreeLeaf) -> TreeLeaf:
     if owner is None or owner.immutable or isinstance(leaf, np.generic):
         return as_value(leaf)
     return leaf.copy() if owner is NUMPY else owner.clone(leaf)
-
-
-def _is_tracked(leaf: object) -> bool:
-    return type(leaf) is Tensor and leaf._node is not None

@@ -1,7 +1,7 @@
-"""Forward mode without a recorded pass, for the usual model of a curve fit.
+"""A fast forward mode for purely elementwise functions, such as the model of a curve fit.
 
-The Jacobian of a real, elementwise op is diagonal, and so is its own transpose: the op's rules
-carry a tangent forward just as they carry a gradient back.
+The Jacobian of a real, elementwise op is diagonal, and so is its own transpose. The op's rules
+therefore carry a tangent forward just as they carry a gradient back, with no recorded pass.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,8 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.graph import Node, OpNode, Read
 from gradbridge.autodiff._engine.op import Rule
-from gradbridge.autodiff._transforms.run import Run, is_tracked
+from gradbridge.autodiff._tensor import is_tracked
+from gradbridge.autodiff._transforms.run import Run
 
 _PLAIN = (np.ndarray, np.float32, np.float64, bool, int, float)
 

@@ -10,10 +10,10 @@ from gradbridge.adapters._arrays.dtypes import NARROW
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Shape
-from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._ops.dtypes import finfo
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.numbers import on_host, placed_like
+from gradbridge.autodiff._transforms.numbers import in_double, placed_like
 
 _PARTS = 256
 
@@ -49,6 +49,6 @@ def approximate(tensor: Tensor) -> Fingerprint:
     parts, rest = xp.reshape(flat[: _PARTS * length], (_PARTS, length)), flat[_PARTS * length :]
     weights = np.random.default_rng(0).normal(size=length) / math.sqrt(length or 1)
     sums = xp.sum(parts * placed_like(flat, weights), axis=1) if length else rest[:0]
-    numbers = on_host(xp.concat([sums, rest]))
+    numbers = in_double(xp.concat([sums, rest]))
     digits = math.sqrt(float(finfo(dtype_of(data)).eps))
     return Fingerprint(tensor.shape, numbers, digits * abs(numbers).max(initial=0))

@@ -1,4 +1,7 @@
-"""Forward mode. A pullback is linear, and the pullback of that is the derivative itself."""
+"""Forward mode, by the double-backward trick.
+
+A pullback is linear in its gradient, so the pullback of a pullback is the derivative itself.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,13 +19,13 @@ from gradbridge.adapters._contract.errors import (
 from gradbridge.adapters._contract.types import Function, Tree
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine import backward
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.graph import OpNode
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._engine.transfer import TRANSFER
-from gradbridge.autodiff._tensor import Operand, Tensor
-from gradbridge.autodiff._transforms.numbers import on_host, placed_like, real_products
-from gradbridge.autodiff._transforms.run import Run, is_floating, is_tracked
+from gradbridge.autodiff._tensor import Operand, Tensor, is_tracked
+from gradbridge.autodiff._transforms.numbers import in_double, placed_like, real_products
+from gradbridge.autodiff._transforms.run import Run, is_floating
 from gradbridge.autodiff._writes.calls import as_value
 
 
@@ -112,7 +115,7 @@ class Pushforward:
             data = placed_like(output._data, values.reshape(output.shape))
         else:
             data = output._adapter.xp.ones_like(output._data)
-        # Hung on the output, or an outer gb.grad would take it for a leaf of someone else's.
+        # It gets the output as a parent. An outer gb.grad would take a node without one for a leaf.
         with _modes.changed(grad=True):
             return attach("jvp", [output], [data], output._adapter, lambda *_: [None])[0]
 
@@ -137,7 +140,7 @@ class Pushforward:
 
 
 def _is_all_ours(route: backward.Walk) -> bool:
-    """Our own rules are linear in their gradient. A user's, or another library's, may not be."""
+    """Whether every op is built in. A user's rule, or another library's, may not be linear."""
     ops = {node.plan.op for node in route.nodes if isinstance(node, OpNode)}
     return route.entry is None and all(op is TRANSFER or op.is_built_in for op in ops)
 
@@ -146,7 +149,7 @@ def _check_adjoint(*sides: list[tuple[Operand, Operand]]) -> None:
     """For a derivative J, <J'v, t> and <v, Jt> are equal."""
     pairs = [[(a, b) for a, b in side if b is not None] for side in sides]
     left, right = (
-        np.concatenate([[], *(real_products(on_host(a), on_host(b)) for a, b in side)])
+        np.concatenate([[], *(real_products(in_double(a), in_double(b)) for a, b in side)])
         for side in pairs
     )
     tolerance = 5e-2 if any(dtype_of(a) in NARROW for side in pairs for a, _ in side) else 1e-3

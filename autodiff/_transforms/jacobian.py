@@ -15,19 +15,20 @@ from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array, Tree
 from gradbridge.adapters._saving.host_limits import host_limits
-from gradbridge.autodiff._engine.fit import carry, dtype_of, namespace_of
+from gradbridge.autodiff._engine.fit import carry
+from gradbridge.autodiff._engine.generic import dtype_of, namespace_of
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.usage import has_nan
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor, is_tracked
 from gradbridge.autodiff._transforms import diagonal
 from gradbridge.autodiff._transforms.forward import Pushforward
 from gradbridge.autodiff._transforms.numbers import placed_like
-from gradbridge.autodiff._transforms.run import Argnums, Run, is_floating, is_tracked
+from gradbridge.autodiff._transforms.run import Argnums, Run, is_floating
 
 P = ParamSpec("P")
 Blocks: TypeAlias = dict[tuple[int, int], Operand]  # by output and input; a missing one is zero
 
-_RECORDING = 3  # what forward mode's recorded pass costs, in plain passes
+_FORWARD_OVERHEAD = 3  # what forward mode's recorded pass costs, in plain passes
 _SURELY_FITS = 64 << 20  # bytes
 
 
@@ -122,7 +123,7 @@ def _blocks(run: Run, recorded: bool) -> Blocks:
         )
     columns = sum(each.size for each in run.inputs)
     rows = sum(y.size * (1 + _is_complex(y)) for y in run.outputs if is_tracked(y))
-    if columns + _RECORDING < rows:
+    if columns + _FORWARD_OVERHEAD < rows:
         with contextlib.suppress(BridgeError, RuntimeError):  # a vjp that has only a first order
             return _by_columns(run, recorded)
     return _by_rows(run, recorded)
@@ -163,7 +164,7 @@ def _by_rows(run: Run, recorded: bool) -> Blocks:
 
 
 def _one_hot(tensors: Sequence[Tensor], index: int, unit: complex = 1) -> Iterator[list[Array]]:
-    """For each element of one of the Tensors, seeds for them all that are zero but for it."""
+    """For each element of `tensors[index]`, a seed per Tensor that is zero but for that element."""
     tensor = tensors[index]
     in_numpy = tensor._adapter is NUMPY
     for position in range(tensor.size):

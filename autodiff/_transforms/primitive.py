@@ -15,7 +15,7 @@ from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine import operands
 from gradbridge.autodiff._engine.apply import apply
-from gradbridge.autodiff._engine.fit import native_device
+from gradbridge.autodiff._engine.generic import native_device
 from gradbridge.autodiff._engine.graph import Ghost, OpNode
 from gradbridge.autodiff._engine.op import Op, Rule
 from gradbridge.autodiff._engine.record import attach
@@ -126,7 +126,7 @@ def primitive(
 
 
 class Unread:
-    """A ghost, as a `vjp` sees it."""
+    """What a `vjp` gets in place of a value that `reads=` left out. Using its values raises."""
 
     def __init__(self, like: Operand, role: str) -> None:
         device = like.device if isinstance(like, Ghost) else native_device(like)
@@ -211,7 +211,10 @@ def _gradient(grad: Operand, ghost: Ghost | None, node: OpNode) -> Tensor | None
 
 
 def _sealed(grad: Tensor | None, peeked: list[Tensor], name: str) -> Tensor | None:
-    """A gradient that is right, but that raises if differentiated: its recording has a gap."""
+    """The gradient, with a node that raises if it is differentiated.
+
+    The vjp read the `.data` of the `peeked` Tensors, so its dependence on them was not recorded.
+    """
 
     def refuse(grads: Any, ghosts: Any) -> NoReturn:
         raise BridgeRuntimeError(

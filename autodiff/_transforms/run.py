@@ -1,4 +1,4 @@
-"""One recorded call of a function, from which each of `grad`'s kin takes its derivatives."""
+"""One recorded call of a function, from which `grad` and the other transforms differentiate."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.adapters._contract.types import Function, Tree, TreeLeaf
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine import backward, replay
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.graph import Entry, Node
 from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._tensor import (
@@ -22,7 +22,7 @@ from gradbridge.autodiff._tensor import (
     Operand,
     Tensor,
     borrow,
-    private_copy,
+    is_tracked,
     refuse_recording,
 )
 from gradbridge.autodiff._transforms import derived
@@ -64,10 +64,16 @@ class Argnums:
 
 
 class Run:
-    """A recorded call of `fn`. With `has_aux`, that returns a pair, whose second part is `aux`.
+    """A recorded call of `fn`. With `has_aux`, `fn` returns a pair, whose second part is `aux`.
 
-    Its results are raw arrays, unless that would drop a gradient that someone else is recording:
-    an outer `grad`, or a leaf that `fn` was given or closes over. Then they are tracked Tensors.
+    Values and derivatives are handed out as raw arrays, unless that would drop a gradient: that of
+    an outer `grad`, or of a leaf that `fn` was given or closes over. Then they are tracked Tensors.
+
+    Attributes:
+        arguments: The structure of the arguments, and `leaves` their leaves.
+        inputs: Those of `leaves` that are differentiated.
+        structure: The structure of the result, and `outputs` its leaves.
+        route: The nodes between the outputs and the inputs.
     """
 
     def __init__(self, fn: Function, args: Sequence[Tree], *, has_aux: bool = False) -> None:
@@ -107,7 +113,7 @@ class Run:
         self.outputs = list(map(_as_tensor, outputs))
 
     def is_recorded(self, seeds: Sequence[TreeLeaf] = ()) -> bool:
-        """Whether someone is recording a derivative of what these seeds will give."""
+        """Whether the derivative for these seeds must itself be recorded, for an outer gradient."""
         return _modes.MODES.get().grad and (self._nested or any(map(_is_recording, seeds)))
 
     def value(self) -> Tree:
@@ -119,7 +125,7 @@ class Run:
         return self._aux_structure.unflatten([self._value(each, recorded) for each in self._aux])
 
     def finish(self, seeds: Sequence[TreeLeaf] = ()) -> None:
-        """Say that the last derivative has been taken, with these seeds."""
+        """After the last derivative, make plain the Tensors that `fn` has stored in objects."""
         scope = self._scope
         if scope and scope.stores and scope.outer is None and not self.is_recorded(seeds):
             stores.make_plain(scope, self._depend_on_others)
@@ -184,7 +190,10 @@ class Run:
 
 
 def recording(fn: Callable[..., T], *args: object) -> T:
-    """An outer no_grad, ours or a library's, is about other gradients than the one being taken."""
+    """Call `fn` with recording on, on the tape and in every library that has a graph.
+
+    An outer `no_grad` is about other gradients than the one that is being taken.
+    """
     for graph in registry.graphs():
         if not graph.enabled():  # as it also is in a reentrant checkpoint
             with _modes.changed(functional_depth=_modes.rerun_depth(opaque=True)), graph.enable():
@@ -192,10 +201,6 @@ def recording(fn: Callable[..., T], *args: object) -> T:
     depth = _modes.MODES.get().functional_depth or 0
     with _modes.changed(grad=True, no_grad_depth=None, functional_depth=depth):
         return fn(*args)
-
-
-def is_tracked(leaf: TreeLeaf) -> bool:
-    return type(leaf) is Tensor and leaf._node is not None
 
 
 def is_floating(leaf: TreeLeaf) -> bool:
@@ -206,6 +211,7 @@ def is_floating(leaf: TreeLeaf) -> bool:
 
 
 def _reaches_others(route: backward.Walk, roots: list[Any], ends: list[Any]) -> bool:
+    """Whether the roots depend on a tracked value of the caller's, beyond this run's own inputs."""
     return (
         (route.reaches_others and _has_other_source(route, roots, ends))
         or any(end.parents for end in ends)
@@ -214,7 +220,7 @@ def _reaches_others(route: backward.Walk, roots: list[Any], ends: list[Any]) -> 
 
 
 def _has_other_source(route: backward.Walk, roots: list[Any], ends: list[Any]) -> bool:
-    """The raw argument of an inner `grad`, which has returned, does not count as one."""
+    """Whether the route reaches a leaf or an older node. An inner `grad`'s argument is neither."""
     if any(not node.parents and type(node) not in (Node, Entry) for node in route.nodes):
         return True
     parents = (parent for node in route.nodes for parent in node.parents)
@@ -236,7 +242,7 @@ def _track(leaf: TreeLeaf) -> TreeLeaf:
     refuse_recording(leaf, owner := owner_of(leaf))
     leaf = borrow(leaf, owner)
     if leaf._guards is BORROWED:
-        leaf = Tensor(private_copy(leaf._data, owner), owner)
+        leaf = Tensor(owner.copy_in_order(leaf._data), owner)
     leaf._source = replay.Stored(leaf, free=True)  # the call holds its arguments
     return backward.argument(leaf)
 

@@ -1,9 +1,8 @@
-"""Item assignment and augmented assignment. Every other write is said with these."""
+"""Item assignment, `x[key] = values`. Every other kind of write is built on the functions here."""
 
 import math
 import warnings
 import weakref
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -14,16 +13,16 @@ from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueErr
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array, Index, Shape
 from gradbridge.autodiff._engine import operands
-from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Write
 from gradbridge.autodiff._engine.places import Place
 from gradbridge.autodiff._modes import MODES
-from gradbridge.autodiff._ops.arithmetic import negative, real
+from gradbridge.autodiff._ops.arithmetic import real
 from gradbridge.autodiff._ops.indexing import gather, last_of_each, select, selects_all, stretched
 from gradbridge.autodiff._ops.keys import is_basic, read_key
 from gradbridge.autodiff._ops.shapes import broadcast_to, flip, moveaxis, reshape
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
-from gradbridge.autodiff._writes import rules
+from gradbridge.autodiff._writes import permissions
 from gradbridge.autodiff._writes.memory import alias_of, is_written, overlaps_itself
 
 _ALL = slice(None)
@@ -33,7 +32,7 @@ _RANK = {"bool": 0, "integer": 1, "real": 2, "complex": 3}  # a "same_kind" cast
 
 def setitem(x: Tensor, key: Index, values: Operand) -> None:
     """`x[key] = values`, as NumPy reads it."""
-    rules.check_writable(x, "item assignment")
+    permissions.check_writable(x, "item assignment")
     if key is ... or (type(key) is slice and key == _ALL and x.ndim):
         replace(x, values)
     elif x._adapter is NUMPY and is_basic(key):
@@ -56,7 +55,7 @@ def on_device(x: Tensor) -> AbstractContextManager[object]:
 
 
 def _is_at(values: Operand, x: Tensor, target: Array) -> bool:
-    """Whether this is the view that `x[key] += y` has just written to, and now assigns."""
+    """Whether `values` is `target` itself. Python ends `x[key] += y` with such an assignment."""
     if type(values) is not Tensor or not is_written(values) or not values._alias.tracks:
         return False
     data, adapter = values._data, x._adapter
@@ -78,6 +77,7 @@ class Located(NamedTuple):
 
 
 def locate(x: Tensor, key: Index, values: Operand) -> Located:
+    """Turn any key into a view of `x` and integer indices, with the values arranged to match."""
     basic, flips, arrays, place = read_key(key, x)
     open_for_writes(x)
     view = x if arrays and selects_all(basic, x.shape) else select(x, (*basic, ...))
@@ -112,7 +112,7 @@ def flat_indices(view: Tensor, indices: tuple[Array, ...]) -> Array:
 def some_of(
     indices: tuple[Array, ...], values: Operand, chosen: Array, x: Tensor
 ) -> tuple[tuple[Array, ...], Operand]:
-    """The indices and their values at some positions, in row-major order."""
+    """The `chosen` ones of the flattened indices, and their values."""
     if type(values) is Tensor:
         shape = (math.prod(indices[0].shape), *values.shape[indices[0].ndim :])
         values = gather(reshape(values, shape), (chosen,))
@@ -135,14 +135,16 @@ def _without_repeats(
 def operand(values: Operand, x: Tensor) -> Operand:
     """A number, or a Tensor of `x`'s library."""
     if type(values) is not Tensor and type(values) not in SCALARS:
-        values = operands.join(operands.as_arrays([values], "assignment")[0], x, "assignment")
+        values = operands.as_operand_of(
+            operands.as_arrays([values], "assignment")[0], x, "assignment"
+        )
     if type(values) is Tensor and values._adapter is not x._adapter:
-        raise operands.mixed("assignment", x._adapter, values._adapter)
+        raise operands.mixed_libraries("assignment", x._adapter, values._adapter)
     return values
 
 
 def fitted(values: Operand, x: Tensor, shape: Shape | None) -> Operand:
-    """A number, or a Tensor in `x`'s library and dtype, and in this shape."""
+    """The values as a number, or as a Tensor with `x`'s library, dtype and device, in `shape`."""
     if type(values := operand(values, x)) is not Tensor:
         return values
     if values._data.dtype != x._data.dtype:
@@ -159,7 +161,13 @@ def fitted(values: Operand, x: Tensor, shape: Shape | None) -> Operand:
 def write(
     x: Tensor, key: Index, values: Operand, *, gathers: bool = False, adds: bool = False
 ) -> None:
-    """Put fitted values at a key of the library's own, or add them there."""
+    """Write `fitted` values into `x`'s memory, and record a `Write`.
+
+    Args:
+        key: A key that `x`'s library takes as it is.
+        gathers: The key is a tuple of integer arrays.
+        adds: Add the values to what is there.
+    """
     if not is_written(x):
         open_for_writes(x)
     alias, adapter = x._alias, x._adapter
@@ -193,10 +201,10 @@ def _put(x: Tensor, key: Index, values: Array, gathers: bool, adds: bool) -> Non
 
 
 def open_for_writes(x: Tensor) -> None:
-    """Move the Tensor's memory to where writes go, unless an earlier write has done so."""
+    """Give the Tensor and its views private memory, unless an earlier write has done so."""
     if is_written(x):
         return
-    rules.refuse_overlapping_arguments(x)
+    permissions.refuse_overlapping_arguments(x)
     adapter = x._adapter
     if _is_alone(x) and overlaps_itself(x._data, adapter):
         x._data, x._guards, x._alias = adapter.clone(x._checked()), (), None
@@ -209,14 +217,14 @@ def _is_alone(x: Tensor) -> bool:
 
 
 def replace(x: Tensor, values: Operand) -> None:
-    """`x[...] = values`. If nothing else views its memory, `x` just takes theirs."""
-    if not _takes_over(x, values):
+    """`x[...] = values`. If `x` has no views, it adopts the array of `values` without a copy."""
+    if not adopts_memory(x, values):
         values = fitted(values, x, x._data.shape)
-        if not _takes_over(x, values):
+        if not adopts_memory(x, values):
             write(x, ..., values)
 
 
-def _takes_over(x: Tensor, values: Operand) -> bool:
+def adopts_memory(x: Tensor, values: Operand) -> bool:
     """Give `x` the memory of `values`, if nobody could tell that from a write."""
     if type(values) is not Tensor or values._guards or (x._alias and not _is_alone(x)):
         return False
@@ -229,13 +237,13 @@ def _takes_over(x: Tensor, values: Operand) -> bool:
     elif len({(adapter.strides(each), adapter.device_of(each)) for each in (old, new)}) > 1:
         return False
     if x._argument is not None:
-        rules.refuse_overlapping_arguments(x)
+        permissions.refuse_overlapping_arguments(x)
     if x._is_leaf:
         x._data, x._guards, x._source, x._alias = new, (), None, None
         return True
     node = values._node if MODES.get().grad else None
     if x._alias is not None:  # a view that has outlived its base
-        x._born = x._alias.memory.born
+        x._created_at = x._alias.memory.created_at
     x._data, x._known_node, x._guards, x._source, x._alias = new, node, (), values._source, None
     if values._source is not None and getattr(node, "result", None) is not None:
         node.result = weakref.ref(x)  # type: ignore[union-attr]
@@ -270,51 +278,12 @@ def check_cast(found: str, wanted: str, what: str) -> None:
         )
 
 
-def augmented(binary: Callable[..., Tensor], symbol: str) -> Callable[[Tensor, Operand], Tensor]:
-    """The in-place form of a binary operator, such as "+="."""
-
-    def in_place(x: Tensor, y: Operand) -> Tensor:
-        if not rules.is_writable(x):  # a scalar, or an array of JAX's kind, is rebound
-            return _update_leaf(x, binary, y, symbol) if x._is_leaf else binary(x, y)
-        rules.check_unprotected(x, symbol)
-        if x._alias is not None and symbol in ("+=", "-=") and _adds_directly(x, y):
-            write(x, ..., y if symbol == "+=" else negative(y), adds=True)
-            return x
-        if (result := binary(x, y)) is NotImplemented:
-            return result
-        return x if _takes_over(x, result) else store(x, result, symbol)
-
-    return in_place
-
-
-def _update_leaf(leaf: Tensor, binary: Callable[..., Tensor], y: Operand, symbol: str) -> Tensor:
-    """Give new data to a leaf over an immutable array. Rebinding would lose an optimizer's step."""
-    rules.check_unprotected(leaf, symbol)
-    result = binary(leaf, y)
-    check_cast(dtype_of(result), dtype_of(leaf), symbol)
-    leaf.data = result
-    return leaf
-
-
-def _adds_directly(x: Tensor, y: Operand) -> bool:
-    """Whether a sum can go straight into `x`'s memory, with nothing to cast or to broadcast."""
-    return (
-        type(y) is Tensor
-        and is_written(x)
-        and y._adapter is x._adapter
-        and (y._data.shape, y._data.dtype) == (x._data.shape, x._data.dtype)
-        and KIND[dtype_of(x)] != "bool"
-        and x._alias.tracks
-        and MODES.get().grad
-    )
-
-
 def set_shape(x: Tensor, shape: Shape) -> None:
     """`x.shape = shape`: `x` becomes its own view in that shape."""
     if x._is_leaf:
         raise BridgeValueError("A leaf keeps the shape of its gradient. Use its reshape().")
-    if not rules.is_writable(x):  # a read-only view may still change its shape
-        rules.check_writable(x, "assignment to shape")
+    if not permissions.is_writable(x):  # a read-only view may still change its shape
+        permissions.check_writable(x, "assignment to shape")
     view = reshape(x, shape)
     if view is x:
         return

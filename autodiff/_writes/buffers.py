@@ -20,12 +20,12 @@ from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.graph import Ghost, Node
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes.assign import open_for_writes
+from gradbridge.autodiff._writes.exports import PlainBase
 from gradbridge.autodiff._writes.memory import Alias, SharedMemory, overlaps_itself, written_view
-from gradbridge.autodiff._writes.plain import PlainBase
 
 
 class Claim(Protocol):
-    """An entry of `CLAIMS`."""
+    """An entry of `CLAIMS`, which says that an allocation may hold tracked values."""
 
     def buffer(self) -> "Buffer | None":
         """The buffer that the allocation is at present, if it is one."""
@@ -60,10 +60,10 @@ class Buffers(dict[int, "Buffer"]):
 
 
 class Buffer:
-    """One allocation, and the node of its contents. `root` is the array that owns the memory.
+    """A plain allocation that holds tracked values. `root` is the array that owns its memory.
 
-    The Tensors view the root's own memory, unless the buffer has a `storage`. That is an array with
-    the same layout, on another device or in a Tensor that existed first.
+    The buffer's Tensors view the root's own memory, unless it has a `storage`: an array with the
+    same layout, which is on another device or belonged to a Tensor first.
     """
 
     def __init__(self, array: np.ndarray, call: Buffers) -> None:
@@ -71,7 +71,8 @@ class Buffer:
         key = self.key = id(root)
         self.call, self.root = call, weakref.ref(root, lambda _: _forget(key, call))
         self._dtype = root.dtype if root.dtype.kind in "fc" else array.dtype
-        self._start = 0 if array is root else (_address(array) - _address(root)) % array.itemsize
+        offset = 0 if array is root else NUMPY.address(array) - NUMPY.address(root)
+        self._start = offset % array.itemsize  # the bytes before the first whole element
         self._layout = self.memory = _memory_at(self._whole(root), NUMPY, None)
         self.storage: Array = None
         self.is_stale = False  # whether the plain memory misses the writes
@@ -175,10 +176,6 @@ def _memory_at(whole: Array, adapter: Adapter, node: Node | None) -> SharedMemor
 def _forget(key: int, call: Buffers) -> None:
     call.pop(key, None)
     CLAIMS.pop(key, None)
-
-
-def _address(array: np.ndarray) -> int:
-    return NUMPY.address(array)
 
 
 def _is_disjoint(view: np.ndarray) -> bool:

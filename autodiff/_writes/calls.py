@@ -11,7 +11,7 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import TreeLeaf
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._writes.overlap import Siblings
+from gradbridge.autodiff._writes.overlap import CallArguments
 from gradbridge.autodiff._writes.scope import CURRENT, WriteScope, current_scope
 
 R = TypeVar("R")
@@ -37,7 +37,7 @@ def run_inside(
         is_guest: `fn` is the guest of a wrapped call.
     """
     scope = WriteScope(current_scope(), reruns=reruns, is_guest=is_guest)
-    siblings = Siblings(leaves if given is None else given)
+    siblings = CallArguments(leaves if given is None else given)
 
     def call() -> R:
         CURRENT.set(scope)

@@ -11,11 +11,11 @@ from gradbridge.autodiff._methods import ArrayMethods
 from gradbridge.autodiff._ops.arrays import on_host
 from gradbridge.autodiff._ops.indexing import take
 from gradbridge.autodiff._tensor import Operand, Tensor
-from gradbridge.autodiff._writes import rules
+from gradbridge.autodiff._writes import permissions
 
 
 def flat_of(x: Tensor) -> "Tensor | Flat":
-    return Flat(x) if rules.is_writable(x) else x.ravel()
+    return Flat(x) if permissions.is_writable(x) else x.ravel()
 
 
 class Flat(ArrayMethods):
@@ -45,7 +45,7 @@ class Flat(ArrayMethods):
     def _key(self, positions: np.ndarray) -> tuple[np.ndarray, ...]:
         return unravelled(positions, self._with_an_axis())
 
-    # To all else, it is the flattened Tensor.
+    # For every other use, it behaves as the flattened Tensor.
 
     @property
     def _data(self) -> Array:
@@ -92,7 +92,7 @@ def unravelled(positions: np.ndarray, x: Tensor) -> tuple[np.ndarray, ...]:
 
 def put(x: Tensor, positions: np.ndarray, values: Operand, what: str) -> None:
     """Write at positions in row-major order. The values start over if there are too few."""
-    rules.check_writable(x, what)
+    permissions.check_writable(x, what)
     values, positions = array_of(values), positions.ravel()
     if count := int(np.prod(values.shape)):
         x = x if x.ndim else x[None]

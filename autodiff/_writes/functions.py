@@ -1,21 +1,24 @@
-"""NumPy's ways to write to an array, said with assignment. Each takes NumPy's own arguments."""
+"""NumPy's functions and methods that write to an array, such as `copyto`, `out=` and `add.at`.
+
+Each takes NumPy's own arguments, and comes down to assignments.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function, Index
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops import products, shapes
 from gradbridge.autodiff._ops.arrays import constant, is_array, is_complex, on_host
 from gradbridge.autodiff._ops.indexing import getitem, take
 from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
 from gradbridge.autodiff._writes import assign, flat
-from gradbridge.autodiff._writes.rules import check_writable, is_writable
+from gradbridge.autodiff._writes.permissions import check_writable, is_writable
 
 WRITERS: dict[Function, Function] = {}  # by NumPy's function, which changes its first argument
 
@@ -26,7 +29,9 @@ def _writer(function: Function) -> Function:
 
 
 @_writer
-def copyto(dst: Tensor, src: Operand, casting: Any = "same_kind", where: Operand = True) -> None:
+def copyto(
+    dst: Tensor, src: Operand, casting: "np._CastingKind" = "same_kind", where: Operand = True
+) -> None:
     if type(src) in SCALARS:
         np.copyto(np.empty((), dtype_of(dst)), src, casting)  # NumPy has rules for Python's numbers
     elif not np.can_cast(found := dtype_of(src := array_of(src)), dtype_of(dst), casting):
@@ -54,7 +59,9 @@ def fill_diagonal(a: Tensor, val: Operand, wrap: bool = False) -> None:
 
 
 @_writer
-def put(a: Tensor, ind: Operand, v: Operand, mode: Any = "raise") -> None:
+def put(
+    a: Tensor, ind: Operand, v: Operand, mode: Literal["raise", "wrap", "clip"] = "raise"
+) -> None:
     positions = on_host(ind).astype(np.intp)
     if mode != "raise":
         positions = np.ravel_multi_index((positions,), (a.size,), mode)
@@ -95,7 +102,7 @@ def fill(x: Tensor, value: Operand) -> None:
 
 
 def conjugate(x: Tensor) -> Tensor:
-    """The complex conjugate. A real array of NumPy's is its own, as in NumPy."""
+    """The method `conj`. As in NumPy, a real array is returned itself, and so shares its writes."""
     is_own = type(x) is Tensor and x._adapter is NUMPY and is_writable(x) and not is_complex(x)
     return x if is_own else products.conjugate(x)
 
@@ -204,13 +211,16 @@ def _update_at(
 
 
 def _promotes_to(values: Operand, x: Tensor) -> bool:
-    """Whether to cast the values first gives the same sums, but for rounding."""
+    """Whether casting the values to `x`'s dtype before adding them changes only the rounding."""
     found = dtype_of(values if is_array(values) else np.asarray(values))
     return dtype_of(x) != "bool" and assign.is_same_kind(found, dtype_of(x))
 
 
 def _rounds(places: np.ndarray) -> list[np.ndarray]:
-    """The positions of each place's first mention, then those of each one's second, and so on."""
+    """Split indices that may repeat into rounds, in none of which an index repeats.
+
+    Round k has the position of the k-th occurrence of each index.
+    """
     order = np.argsort(places, stable=True)
     mentions = np.arange(places.size) - np.searchsorted(places[order], places[order])
     return np.split(order[np.argsort(mentions, stable=True)], np.cumsum(np.bincount(mentions))[:-1])

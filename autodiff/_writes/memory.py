@@ -1,8 +1,8 @@
 """Memory that several Tensors view, and how each of them follows a write.
 
-Until it is first written, such memory is like any other: backward, recipes and other libraries may
-hold it. So the first write moves it, with its views, to a copy. From then on it is `BORROWED`, and
-whoever keeps a part of it copies that part.
+Backward, recipes and other libraries may hold a Tensor's array, and count on its values. So the
+first write moves the Tensor and all its views to a private copy. From then on that memory is
+`BORROWED`: it changes in place, and whoever keeps a part of it must copy that part.
 """
 
 import operator
@@ -25,18 +25,32 @@ class SharedMemory:
     """One allocation, and the node of its present contents."""
 
     __slots__ = (
-        "_first", "_itemsize", "_limit", "_start", "_views", "argument", "born",
-        "exports", "ghost", "node", "of_a_leaf", "places", "since", "written",
+        "_first",
+        "_itemsize",
+        "_limit",
+        "_start",
+        "_views",
+        "argument",
+        "created_at",
+        "exports",
+        "ghost",
+        "is_leaf",
+        "node",
+        "places",
+        "since",
+        "written",
     )  # fmt: skip
 
     def __init__(self, base: Tensor) -> None:
-        self._first, self.node = base._data, base._node
-        self.born, self.argument = base._born, base._argument
-        self.of_a_leaf = base._is_leaf  # then a write changes the values, and the node stays
-        self.written, self.since = False, 0  # and the clock at the last write
-        self.exports: tuple[weakref.ref[Any], ...] = ()  # plain arrays that would miss a write
+        self._first = base._data  # the array from whose address the windows are counted
+        self.node = base._node
+        self.created_at, self.argument = base._created_at, base._argument  # as the base Tensor's
+        self.is_leaf = base._is_leaf  # then a write changes the values, and the node stays
+        self.written = False
+        self.since = 0  # the clock at the last write
+        self.exports: tuple[weakref.ref[object], ...] = ()  # plain arrays that would miss a write
         self._views: list[weakref.ref[Tensor]] = []  # once written, only those that have a node
-        self._limit = 16
+        self._limit = 16  # the length of `_views` at which the dead references are dropped
 
     def add_view(self, view: Tensor) -> None:
         self._views.append(weakref.ref(view))
@@ -65,7 +79,10 @@ class SharedMemory:
         self.places = RecentPlaces()
 
     def move(self, writer: Tensor) -> None:
-        """Prepare for the first write, in a copy where every view has the strides that it had."""
+        """Prepare for the first write: copy the memory, and point every view at the copy.
+
+        Each view keeps its strides, since those decide whether a later reshape is a view too.
+        """
         adapter, first = writer._adapter, self._first
         writer._checked()
         self.ghost = Ghost(first, adapter)
@@ -89,7 +106,7 @@ class SharedMemory:
         self.open_at(whole, Ghost(whole, adapter))
 
     def _count_from(self, array: Array, before: int) -> None:
-        """Let the offsets of windows start so many elements before the array's first."""
+        """Count the offsets of windows from `before` elements ahead of the array's first."""
         self._first, self._start, self._itemsize = array, -before * array.itemsize, array.itemsize
         if self.ghost.adapter is NUMPY:  # whose memory never moves, as a lazy clone of torch's does
             self._first, self._start = None, self._start + NUMPY.address(array)
@@ -104,7 +121,7 @@ class SharedMemory:
 
     def changed(self, node: Node | None) -> None:
         """Note a write. Each view gets its new node when it is next asked for one."""
-        self.node, self.since = self.node if self.of_a_leaf else node, clock()
+        self.node, self.since = self.node if self.is_leaf else node, clock()
         for each in self._views:
             view = each()
             if view is not None and (alias := view._alias) is not None and alias.is_current:
@@ -113,7 +130,7 @@ class SharedMemory:
 
 
 class Alias:
-    """A Tensor's share in a SharedMemory."""
+    """What ties one Tensor to a SharedMemory: where it lies, and whether its node is up to date."""
 
     __slots__ = ("is_current", "kept", "leaf", "memory", "read_only", "since", "tracks", "window")
 
@@ -121,10 +138,10 @@ class Alias:
         self.memory, self.read_only = memory, read_only
         self.tracks = tracks  # it was not made under no_grad
         self.since = 0  # the clock when the Tensor was made, if it was made without a node
-        self.leaf: Leaf | None = None  # the Tensor's node for good, if it is a leaf
-        self.window: Window | None = _UNKNOWN  # None for the whole
-        self.is_current = True  # the Tensor has a node, or None, for the present contents
-        self.kept: Array = None  # a copy of those, for all who keep them
+        self.leaf: Leaf | None = None  # a leaf keeps this node through every write
+        self.window: Window | None = _UNKNOWN  # None if the Tensor is the whole memory
+        self.is_current = True  # no write has come since the Tensor's `_known_node` was set
+        self.kept: Array = None  # the copy that `Tensor._stable` hands out until the next write
 
     def window_of(self, view: Tensor) -> Window | None:
         if self.window is _UNKNOWN:
@@ -165,6 +182,7 @@ def link(view: Tensor, base: Tensor) -> Tensor:
 
 
 def is_written(tensor: Tensor) -> bool:
+    """Whether the Tensor lies in memory that has been moved for writing, and changes in place."""
     return tensor._alias is not None and tensor._alias.memory.written
 
 
@@ -172,7 +190,7 @@ def written_view(data: Array, alias: Alias) -> Tensor:
     """A view of written memory. It reads that directly, however many views led to it."""
     view = Tensor(data, alias.memory.ghost.adapter, None, BORROWED)
     view._alias = Alias(alias.memory, alias.tracks and MODES.get().grad, alias.read_only)
-    view._alias.is_current, view._alias.since = False, view._born
+    view._alias.is_current, view._alias.since = False, view._created_at
     return view
 
 

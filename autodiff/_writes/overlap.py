@@ -17,8 +17,8 @@ from gradbridge.adapters._contract.types import TreeLeaf
 from gradbridge.autodiff._tensor import Tensor
 
 
-class Siblings:
-    """What the caller passed to one call. Nothing is compared until an argument is written."""
+class CallArguments:
+    """The arguments that the caller passed to one call. They are compared at the first write."""
 
     def __init__(self, given: Sequence[TreeLeaf]) -> None:
         self.given = given

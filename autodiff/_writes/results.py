@@ -1,6 +1,7 @@
 """Giving a result the memory that NumPy's would have: a view, an array of its own, or a scalar.
 
-A function that is made of several ops may well end on a view, or return its operand untouched.
+Our version of a NumPy function may end on a view, or return its operand untouched, where NumPy's
+makes a new array. A later write to such a result would then reach the operand.
 """
 
 import contextlib
@@ -17,11 +18,14 @@ from gradbridge.autodiff._engine.declare import OP_OF
 from gradbridge.autodiff._ops.shapes import clone, permute_dims
 from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
 from gradbridge.autodiff._writes.memory import alias_of, is_written, link, written_view
-from gradbridge.autodiff._writes.rules import refuse_overlapping_arguments
+from gradbridge.autodiff._writes.permissions import refuse_overlapping_arguments
 
 
 def independent(result: Any, given: Sequence[Any], *, scalar: bool = True) -> Any:
-    """The result, which shares no write with what was given. Without axes, it may be a `scalar`."""
+    """The result, cut loose so that a write to it reaches none of the `given` arguments.
+
+    With `scalar`, a result without axes becomes one of NumPy's scalars.
+    """
     if type(result) is not Tensor:
         if not isinstance(result, tuple | list):
             return result
@@ -50,7 +54,7 @@ def _unlinked(view: Tensor) -> Tensor:
 
 
 def in_order_of(like: Operand, result: Any) -> Any:
-    """A new result, with its axes in the order that those of `like` have in memory."""
+    """`laid_out_as` for one result or several, unless `like` is row-major."""
     if type(result) in (tuple, list):
         return type(result)(in_order_of(like, each) for each in result)
     model = like._data if type(like) is Tensor else like
@@ -71,7 +75,7 @@ def laid_out_as(model: np.ndarray, result: Tensor) -> Tensor:
 
 
 def returning_new(function: Function) -> Function:
-    """The function, with `independent` results. Those of a single op are so already."""
+    """The function, with `independent` results. A single op needs no such wrapper."""
     if function in OP_OF:
         return function
 
@@ -86,7 +90,13 @@ def returning_new(function: Function) -> Function:
 def as_view(
     x: Tensor, view_of: Callable[[Array], Array], compute: Callable[[], Operand], read_only: bool
 ) -> Tensor:
-    """The Tensor for a view that NumPy makes of `x`'s data, where our ops `compute` a copy."""
+    """The Tensor for a view that NumPy makes of `x`, where our ops would make a copy.
+
+    Args:
+        view_of: Makes the view of a raw array.
+        compute: Computes the copy with ops, which gives the view its gradient.
+        read_only: A write to the view is refused.
+    """
     data = view_of(x._checked())
     if x._adapter is NUMPY and x._guards is not BORROWED and data.size > x.size:
         # The copy would have every window. A view of written memory costs only what is read.

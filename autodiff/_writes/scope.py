@@ -1,4 +1,4 @@
-"""The running calls of users' functions, which `gb.grad`, `gb.wrap` and their kin make."""
+"""The calls of users' functions that are running, such as those under `gb.grad` and `gb.wrap`."""
 
 from contextvars import ContextVar
 from typing import Any
@@ -13,10 +13,10 @@ class WriteScope:
     def __init__(self, outer: "WriteScope | None", *, reruns: bool, is_guest: bool = False) -> None:
         self.open, self.outer, self.start = True, outer, clock()
         self.reruns = reruns
-        self.is_guest = is_guest  # of `wrap`, so its graph goes on after it has returned
+        self.is_guest = is_guest  # `gb.wrap` made the call, so its graph outlives the call
         # A function that may run again would repeat its writes. So memory that is older than this
         # time, the start of the innermost such call, cannot be written.
-        self.protects: int = self.start if reruns else outer.protects if outer else -1
+        self.frozen_before: int = self.start if reruns else outer.frozen_before if outer else -1
         self.numbers: list[TreeLeaf] = []  # the Tensors for arguments that were Python's numbers
         # The places in which differentiable functions have stored arrays.
         self.stores: dict[Any, Any] = {} if outer is None or reruns else outer.stores

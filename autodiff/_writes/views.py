@@ -1,4 +1,4 @@
-"""Which of NumPy's functions give views. Every other result has memory of its own."""
+"""Which of NumPy's functions give views, and how the others lay out their results."""
 
 import functools
 from collections.abc import Callable
@@ -38,7 +38,8 @@ _IN_ITS_ORDER = """
     fft.irfft2 fft.irfftn full_like gradient insert ones_like pad partition piecewise sort tile
     unwrap zeros_like
 """
-_ASKED = "block cross histogram2d histogramdd linspace nanpercentile nanquantile select"
+# Only running NumPy's own function on the values shows the layout.
+_RUN_FOR_LAYOUT = "block cross histogram2d histogramdd linspace nanpercentile nanquantile select"
 
 
 def _on_values(function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -54,12 +55,14 @@ def _on_corners(einsum: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _if_scaling(product: Function, a: Any, b: Any) -> Any:
+    """The product if one factor is a number. Any other product is row-major, and needs no model."""
     return None if np.ndim(a) and np.ndim(b) else product(a, b)
 
 
-# The layout depends on those of the arguments in NumPy's own way. Each gives an array that has it.
+# The result's layout follows from the arguments' in a way that only NumPy knows. Each function here
+# takes NumPy's function and its arguments, and returns an array with that layout.
 _LAID_OUT_BY_NUMPY: dict[str, Function] = {
-    **dict.fromkeys(_ASKED.split(), _on_values),
+    **dict.fromkeys(_RUN_FOR_LAYOUT.split(), _on_values),
     "dot": _if_scaling,
     "inner": _if_scaling,
     "einsum": _on_corners,

@@ -19,7 +19,7 @@ from gradbridge.adapters._contract.errors import (
     BridgeValueError,
 )
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
-from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Leaf
 from gradbridge.autodiff._tensor import Operand, Tensor
 

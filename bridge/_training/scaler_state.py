@@ -9,7 +9,7 @@ from gradbridge.adapters._arrays.dtypes import NARROW
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.adapters._contract.types import Array, Namespace, Tree, TreeLeaf
-from gradbridge.autodiff._engine.fit import cast, dtype_of, namespace_of
+from gradbridge.autodiff._engine.generic import cast, dtype_of, namespace_of
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._transforms.run import is_floating
 

@@ -27,7 +27,7 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, left_as_written, owner_of
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._interop import kernels
 from gradbridge.autodiff._interop.roles import TapeGuest, TapeHost
 from gradbridge.autodiff._tensor import Operand, Tensor

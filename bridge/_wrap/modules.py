@@ -14,7 +14,7 @@ from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueErr
 from gradbridge.adapters._contract.models import Models, State, StatelessModule
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Array, DTypeLike, Function, Tree
-from gradbridge.autodiff._engine.fit import dtype_of, namespace_of
+from gradbridge.autodiff._engine.generic import dtype_of, namespace_of
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.run import is_floating
 

@@ -5,7 +5,7 @@ import numpy as np
 from gradbridge._wrap.direct import library_of
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._arrays.move import Move
-from gradbridge.autodiff._engine.fit import cast, dtype_of
+from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._tensor import Operand, Tensor
 
 

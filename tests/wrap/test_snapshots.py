@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 
 import gradbridge as gb
 from gradbridge.adapters._calls.snapshots import Snapshot
-from gradbridge.autodiff._interop import roles  # noqa: F401 (it says how to watch a Tensor)
 
 
 class Plain:

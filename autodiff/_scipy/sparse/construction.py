@@ -9,7 +9,7 @@ from gradbridge.autodiff._scipy.mechanisms import labels_for
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
 from gradbridge.autodiff._scipy.sparse.operators import CLASSES
-from gradbridge.autodiff._scipy.values import Argument, plain
+from gradbridge.autodiff._scipy.values import SciPyValue, plain
 from gradbridge.autodiff._tensor import Operand
 
 
@@ -22,12 +22,12 @@ def _typed(matrix: SparseTensor, dtype: DTypeLike) -> SparseTensor:
 @rule("sparse", " ".join(CLASSES))
 def _construct(
     call: SciPyCall,
-    arg1: Argument,
+    arg1: SciPyValue,
     /,
     shape: Shape | None,
     dtype: DTypeLike,
     copy: bool,
-    **_: Argument,
+    **_: SciPyValue,
 ) -> SparseTensor:
     format, kind = call.function.__name__.split("_")
     if sparse.issparse(arg1):
@@ -49,13 +49,13 @@ def _construct(
             indices = arg1[1] if is_triplets else arg1[1:]
             matrix.share_as(laid_out, labels, arg1[0], indices)
     matrix = matrix.asformat(format)
-    matrix._legacy = kind == "matrix"
+    matrix._is_spmatrix = kind == "matrix"
     return _typed(matrix, dtype)
 
 
 @rule("sparse", "diags diags_array")
 def _diags(
-    call: SciPyCall, diagonals: Argument, /, dtype: DTypeLike, **_: Argument
+    call: SciPyCall, diagonals: SciPyValue, /, dtype: DTypeLike, **_: SciPyValue
 ) -> SparseTensor:
     ragged = isinstance(diagonals, list | tuple) and any(array_of(x).ndim for x in diagonals)
     labels, elements = labels_for(diagonals if ragged else [diagonals])
@@ -64,7 +64,7 @@ def _diags(
 
 
 @rule("sparse")
-def spdiags(call: SciPyCall, data: Operand, /, **_: Argument) -> SparseTensor:
+def spdiags(call: SciPyCall, data: Operand, /, **_: SciPyValue) -> SparseTensor:
     (labels,), elements = labels_for([data])
     matrix = SparseTensor.from_labels(laid_out := call(data=labels), elements, pruned=True)
     if matrix.format == "dia":
@@ -73,20 +73,20 @@ def spdiags(call: SciPyCall, data: Operand, /, **_: Argument) -> SparseTensor:
 
 
 @rule("sparse", "tril triu")
-def _triangle(call: SciPyCall, A: Argument, /, **_: Argument) -> SparseTensor:
+def _triangle(call: SciPyCall, A: SciPyValue, /, **_: SciPyValue) -> SparseTensor:
     return SparseTensor.moved(lambda labels: call(A=labels), [SparseTensor.of(A)])
 
 
 @rule("sparse", "hstack vstack bmat block_array block_diag")
 def _blocks(
-    call: SciPyCall, blocks: Argument, mats: Argument, /, dtype: DTypeLike, **_: Argument
+    call: SciPyCall, blocks: SciPyValue, mats: SciPyValue, /, dtype: DTypeLike, **_: SciPyValue
 ) -> SparseTensor:
     key, given = ("mats", mats) if blocks is None else ("blocks", blocks)
     depth = 2 if call.function.__name__ in ("bmat", "block_array") else 1
     rows = [list(row) for row in (given if depth == 2 else [given])]
     parts = [SparseTensor.of(each) for row in rows for each in row if each is not None]
 
-    def joined(*labels: Argument) -> Argument:
+    def joined(*labels: SciPyValue) -> SciPyValue:
         queue = iter(labels)
         filled = [[None if each is None else next(queue) for each in row] for row in rows]
         return call(**{key: filled if depth == 2 else filled[0]}, dtype=None)
@@ -99,26 +99,28 @@ def _kronecker(
 ) -> SparseTensor:
     if (a.ndim, b.ndim) != (2, 2):
         raise call.refusal(f"of shapes {a.shape} and {b.shape}", "Pass two matrices")
-    product = SparseTensor(a.entries.kron(b.entries), "coo", legacy=a._legacy and b._legacy)
+    product = SparseTensor(
+        a.entries.kron(b.entries), "coo", is_spmatrix=a._is_spmatrix and b._is_spmatrix
+    )
     return product.asformat(format)
 
 
 @rule("sparse")
-def kron(call: SciPyCall, A: Argument, B: Argument, /, format: str | None) -> SparseTensor:
+def kron(call: SciPyCall, A: SciPyValue, B: SciPyValue, /, format: str | None) -> SparseTensor:
     return _kronecker(call, SparseTensor.of(A), SparseTensor.of(B), format)
 
 
 @rule("sparse")
-def kronsum(call: SciPyCall, A: Argument, B: Argument, /, format: str | None) -> SparseTensor:
+def kronsum(call: SciPyCall, A: SciPyValue, B: SciPyValue, /, format: str | None) -> SparseTensor:
     a, b = SparseTensor.of(A), SparseTensor.of(B)
     left, right = (SparseTensor.of(sparse.identity(x.shape[0], x.dtype)) for x in (b, a))
     total = _kronecker(call, left, a, None) + _kronecker(call, b, right, None)
-    total._legacy = a._legacy and b._legacy
+    total._is_spmatrix = a._is_spmatrix and b._is_spmatrix
     return total.asformat(format)
 
 
 @rule("sparse")
-def find(call: SciPyCall, A: Argument, /) -> tuple[np.ndarray, np.ndarray, Operand]:
+def find(call: SciPyCall, A: SciPyValue, /) -> tuple[np.ndarray, np.ndarray, Operand]:
     values = SparseTensor.of(A).entries.summed("C").values
     if not np.all(plain(values)):
         raise call.refusal("for a matrix with tracked zeros", "Use the data of its tocoo()")
@@ -127,5 +129,5 @@ def find(call: SciPyCall, A: Argument, /) -> tuple[np.ndarray, np.ndarray, Opera
 
 
 @rule("sparse", "issparse isspmatrix isspmatrix_coo isspmatrix_csc isspmatrix_csr")
-def _is_of_class(call: SciPyCall, x: Argument, /) -> bool:
+def _is_of_class(call: SciPyCall, x: SciPyValue, /) -> bool:
     return call.function(x)

@@ -8,12 +8,16 @@ from scipy import sparse
 from gradbridge.adapters._contract.types import Index
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._scipy.sparse.entries import Entries
-from gradbridge.autodiff._scipy.values import Argument, is_tracked, plain
+from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
 
 class Draft:
-    """A matrix that is being edited. SciPy edits its labels, and the values only pile up."""
+    """A matrix that is being assigned to.
+
+    SciPy makes the assignments in a matrix of labels, as `labels_for` describes them. The values
+    that the labels stand for are only appended to `piles`, and are put in order by `finished`.
+    """
 
     def __init__(self, entries: Entries) -> None:
         entries = entries.summed()
@@ -21,7 +25,7 @@ class Draft:
         self.piles: list[Operand] = [np.zeros(1, self.dtype), entries.values.copy()]
         self._starts = [0, 1, 1 + len(entries.values)]
 
-    def labelled(self, new: Operand | Entries) -> Argument:
+    def labelled(self, new: Operand | Entries) -> SciPyValue:
         """Keep some new values, and return what to assign to the labels in their place."""
         start = self._starts[-1]
         if isinstance(new, Entries):

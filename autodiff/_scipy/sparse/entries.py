@@ -24,7 +24,7 @@ class Pattern:
 
     coords: tuple[np.ndarray, ...]
     shape: Shape
-    distinct: bool = False  # it is known that none is
+    distinct: bool = False  # it is known that no place is named twice
 
     @functools.cached_property
     def T(self) -> "Pattern":

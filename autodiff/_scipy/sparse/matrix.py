@@ -14,7 +14,7 @@ from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import axes_of, unsupported
 from gradbridge.autodiff._scipy.sparse.entries import Entries
 from gradbridge.autodiff._scipy.sparse.storage import ORDERS, SparseStorage
-from gradbridge.autodiff._scipy.values import Argument, plain
+from gradbridge.autodiff._scipy.values import SciPyValue, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
 
 
@@ -28,9 +28,9 @@ class SparseTensor(SparseStorage):
     def _computed(self, entries: Entries) -> "SparseTensor":
         """The result of arithmetic between two matrices."""
         format = "csc" if self.format == "csc" else "csr"
-        return SparseTensor(entries.summed(ORDERS[format]), format, legacy=self._legacy)
+        return SparseTensor(entries.summed(ORDERS[format]), format, is_spmatrix=self._is_spmatrix)
 
-    def sum(self, axis: Axes = None, dtype: DTypeLike = None, out: None = None) -> Argument:
+    def sum(self, axis: Axes = None, dtype: DTypeLike = None, out: None = None) -> SciPyValue:
         if out is not None:
             raise unsupported("A sparse matrix's sum with out=", "Leave that out")
         entries = self.entries if dtype is None else self.astype(dtype).entries
@@ -38,9 +38,9 @@ class SparseTensor(SparseStorage):
         if not (kept := [each for each in range(self.ndim) if each not in summed]):
             return xp.sum(entries.values)
         total = entries.total(*kept)
-        return self._dense(xp.expand_dims(total, summed) if self._legacy else total)
+        return self._dense(xp.expand_dims(total, summed) if self._is_spmatrix else total)
 
-    def mean(self, axis: Axes = None, dtype: DTypeLike = None, out: None = None) -> Argument:
+    def mean(self, axis: Axes = None, dtype: DTypeLike = None, out: None = None) -> SciPyValue:
         count = math.prod(self.shape[each] for each in axes_of(axis, self.ndim))
         return (self / count).sum(axis, dtype, out)
 
@@ -72,13 +72,13 @@ class SparseTensor(SparseStorage):
         return self.power(0.5)
 
     def __pow__(self, n: Operand) -> "SparseTensor":
-        if not self._legacy:
+        if not self._is_spmatrix:
             return self.power(n)
         if not isinstance(n, int | np.integer) or n < 1:
             raise unsupported(f"A sparse matrix to the power {n}", "Pass a positive integer")
         return functools.reduce(operator.matmul, [self] * (n - 1), self.copy())
 
-    def multiply(self, other: Argument) -> "SparseTensor":
+    def multiply(self, other: SciPyValue) -> "SparseTensor":
         if sparse.issparse(other) and other.shape != self.shape and 1 in other.shape:
             return self.multiply(other.toarray()).tocsr()
         if sparse.issparse(other):
@@ -92,15 +92,15 @@ class SparseTensor(SparseStorage):
             return self._mapped(lambda values: values * factors).tocoo()
         return self._mapped(lambda values: values * other)
 
-    def __mul__(self, other: Argument) -> Argument:
-        return self @ other if self._legacy and not _is_scalar(other) else self.multiply(other)
+    def __mul__(self, other: SciPyValue) -> SciPyValue:
+        return self @ other if self._is_spmatrix and not _is_scalar(other) else self.multiply(other)
 
-    def __rmul__(self, other: Argument) -> Argument:
+    def __rmul__(self, other: SciPyValue) -> SciPyValue:
         if sparse.issparse(other):
             return SparseTensor.of(other) * self
         return (
             self.__rmatmul__(other)
-            if self._legacy and not _is_scalar(other)
+            if self._is_spmatrix and not _is_scalar(other)
             else self.multiply(other)
         )
 
@@ -128,7 +128,7 @@ class SparseTensor(SparseStorage):
     def __itruediv__(self, other: Operand) -> "SparseTensor":
         return self._scaled_in_place(operator.truediv, other)
 
-    def __add__(self, other: Argument) -> Argument:
+    def __add__(self, other: SciPyValue) -> SciPyValue:
         if sparse.issparse(other):
             _check_shapes("add", self.shape, other.shape, self.shape == other.shape)
             return self._computed(self.entries.plus(SparseTensor.of(other).entries))
@@ -138,16 +138,16 @@ class SparseTensor(SparseStorage):
             raise unsupported("Adding a number to a sparse matrix", "Add a multiple of eye_array")
         return self.copy()
 
-    def __radd__(self, other: Argument) -> Argument:
+    def __radd__(self, other: SciPyValue) -> SciPyValue:
         return SparseTensor.of(other) + self if sparse.issparse(other) else self + other
 
-    def __sub__(self, other: Argument) -> Argument:
+    def __sub__(self, other: SciPyValue) -> SciPyValue:
         return self + -(other if sparse.issparse(other) else array_of(other))
 
-    def __rsub__(self, other: Argument) -> Argument:
+    def __rsub__(self, other: SciPyValue) -> SciPyValue:
         return (-self).__radd__(other)
 
-    def __matmul__(self, other: Argument) -> Argument:
+    def __matmul__(self, other: SciPyValue) -> SciPyValue:
         other = SparseTensor.of(other) if sparse.issparse(other) else array_of(other)
         fits = self.ndim <= 2 and other.ndim in (1, 2) and self.shape[-1] == other.shape[0]
         _check_shapes("multiply", self.shape, other.shape, fits)
@@ -159,12 +159,12 @@ class SparseTensor(SparseStorage):
             return (self @ other.reshape(-1, 1)).reshape(-1)
         return self._computed(self.entries.matmul(other.entries))
 
-    def __rmatmul__(self, other: Argument) -> Argument:
+    def __rmatmul__(self, other: SciPyValue) -> SciPyValue:
         if sparse.issparse(other):
             return SparseTensor.of(other) @ self
         return (self.T @ array_of(other).T).T
 
-    def dot(self, other: Argument) -> Argument:
+    def dot(self, other: SciPyValue) -> SciPyValue:
         return self * other if _is_scalar(other) else self @ other
 
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(
@@ -172,7 +172,7 @@ class SparseTensor(SparseStorage):
     )
 
 
-def _is_scalar(x: Argument) -> bool:
+def _is_scalar(x: SciPyValue) -> bool:
     return not sparse.issparse(x) and not array_of(x).ndim
 
 

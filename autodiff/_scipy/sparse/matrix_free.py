@@ -9,11 +9,13 @@ from gradbridge.adapters._contract.types import Function, Shape
 from gradbridge.autodiff import _modes, xp
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import unsupported
-from gradbridge.autodiff._scipy.callbacks import Linearised, SolverCallback, without_derivative
+from gradbridge.autodiff._scipy.callbacks import SolverCallback
 from gradbridge.autodiff._scipy.dispatch import replacement
+from gradbridge.autodiff._scipy.linearised import Linearised
+from gradbridge.autodiff._scipy.no_derivative import without_derivative
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, is_tracked, plain
+from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes.calls import run_inside
 
@@ -26,7 +28,7 @@ class MatrixFree(TrackedObject):
             return xp.stack([self.dot(column) for column in x.T], 1)
         return xp.reshape(array_of(self.function(x)), self.shape[:1])
 
-    def _combined(self, *other: Argument) -> NoReturn:
+    def _combined(self, *other: SciPyValue) -> NoReturn:
         raise unsupported("Arithmetic with a tracked LinearOperator", "Do it inside one matvec")
 
     __add__ = __radd__ = __sub__ = __rsub__ = __rmul__ = __truediv__ = __neg__ = _combined
@@ -42,7 +44,7 @@ def _untracked(function: Function) -> Function:
 
 
 @rule("sparse.linalg", calls_back=True)
-def LinearOperator(call: SciPyCall, args: Argument, kwargs: Argument, /) -> SciPyObject:
+def LinearOperator(call: SciPyCall, args: SciPyValue, kwargs: SciPyValue, /) -> SciPyObject:
     names = "shape", "matvec", "rmatvec", "matmat", "dtype", "rmatmat"
     given = dict(zip(names, args, strict=False)) | kwargs
     if not callable(function := given.get("matvec")) or len(given.get("shape", ())) != 2:
@@ -57,7 +59,7 @@ def LinearOperator(call: SciPyCall, args: Argument, kwargs: Argument, /) -> SciP
     return MatrixFree(original, "shape dtype ndim", function=function, probe=probe)
 
 
-def frozen(operator: Argument) -> SciPyObject:
+def frozen(operator: SciPyValue) -> SciPyObject:
     """A plain operator with today's values. The tape supplies the adjoint of a tracked one."""
     if isinstance(operator, MatrixFree):
         return _with_adjoint(operator.function, operator.shape, operator.dtype)
@@ -78,13 +80,13 @@ def _with_adjoint(function: Function, shape: Shape, dtype: np.dtype) -> SciPyObj
 
 
 @rule("sparse.linalg")
-def spilu(call: SciPyCall, A: Argument, /, **_: Argument) -> TrackedObject:
+def spilu(call: SciPyCall, A: SciPyValue, /, **_: SciPyValue) -> TrackedObject:
     """It serves as a preconditioner, which needs no derivative in the matrix."""
     factors, values = call(), A._tensors()
     message = f"{call.name} has no derivative. Use it only as a preconditioner, or call splu."
     guard = without_derivative(np.zeros((), values.dtype), [values], message)
 
-    def solve(*args: Argument, **kwargs: Argument) -> Operand:
+    def solve(*args: SciPyValue, **kwargs: SciPyValue) -> Operand:
         return replacement(factors.solve)(*args, **kwargs) + guard
 
     return TrackedObject(factors, "shape", solve=solve, guard=guard)

@@ -17,7 +17,7 @@ from gradbridge.autodiff._scipy.registry import SciPyCall, register
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
 from gradbridge.autodiff._scipy.sparse.sources import Sources
 from gradbridge.autodiff._scipy.sparse.storage import SHARING
-from gradbridge.autodiff._scipy.values import MADE_HERE, Argument, SciPyObject
+from gradbridge.autodiff._scipy.values import OWN_MATRICES, SciPyObject, SciPyValue
 from gradbridge.autodiff._tensor import Operand, Tensor
 
 CLASSES = [
@@ -27,7 +27,9 @@ CLASSES = [
 ]
 
 
-def operate(function: Function, left: Argument, right: Argument, *rest: Argument) -> Argument:
+def operate(
+    function: Function, left: SciPyValue, right: SciPyValue, *rest: SciPyValue
+) -> SciPyValue:
     """`function` is from the `operator` module, and one operand at least is sparse."""
     if function is operator.setitem:
         return function(tracked_in_place(left), right, *rest)
@@ -59,7 +61,7 @@ def tracked_in_place(matrix: SciPyObject, data: Tensor | None = None) -> SciPyOb
     """
     if isinstance(matrix, SparseTensor):
         return matrix
-    if id(matrix) not in MADE_HERE or isinstance(matrix, dict):
+    if id(matrix) not in OWN_MATRICES or isinstance(matrix, dict):
         raise BridgeTypeError(
             f"A tracked value was written into a {type(matrix).__name__} that cannot hold it: a "
             "dok matrix, or one that others may still use. Write to its copy(), or its tolil()."
@@ -97,11 +99,11 @@ def _with_layout_of(kind: Any) -> type:
     return abc.ABCMeta("SparseTensor", (type("Layout", (kind,), {}), SparseTensor), {})
 
 
-def _dot(call: SciPyCall, self: SciPyObject, other: Argument, /) -> Argument:
+def _dot(call: SciPyCall, self: SciPyObject, other: SciPyValue, /) -> SciPyValue:
     return operate(operator.matmul if getattr(other, "ndim", 1) else operator.mul, self, other)
 
 
-def _multiply(call: SciPyCall, self: SciPyObject, other: Argument, /) -> SparseTensor:
+def _multiply(call: SciPyCall, self: SciPyObject, other: SciPyValue, /) -> SparseTensor:
     return SparseTensor.of(self).multiply(other)
 
 

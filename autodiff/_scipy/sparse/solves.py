@@ -13,7 +13,7 @@ from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
 from gradbridge.autodiff._scipy.sparse.matrix_free import MatrixFree, frozen
 from gradbridge.autodiff._scipy.systems import System, implicit, outer, singular, solution
-from gradbridge.autodiff._scipy.values import Argument, SciPyObject, is_tracked, plain
+from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, is_tracked, plain
 from gradbridge.autodiff._tensor import Operand
 
 _LARGEST_RESIDUAL = 1e-2  # relative to b. A solve that leaves more has met a singular matrix.
@@ -33,19 +33,19 @@ def _direct(
 ) -> Function:
     """A system's `solve`, by the factors of the matrix or of its transpose."""
 
-    def solve(_: np.ndarray, b: np.ndarray, flipped: bool) -> np.ndarray:
-        b = b.conj() if flipped else b
-        x = lu.solve(b, "T" if flipped != transposed else "N")
+    def solve(_: np.ndarray, b: np.ndarray, is_adjoint: bool) -> np.ndarray:
+        b = b.conj() if is_adjoint else b
+        x = lu.solve(b, "T" if is_adjoint != transposed else "N")
         if matrix is not None:  # rounding may leave a singular matrix with a tiny pivot
-            residual = (matrix.T if flipped else matrix) @ x - b
+            residual = (matrix.T if is_adjoint else matrix) @ x - b
             if np.abs(residual).max(initial=0) > _LARGEST_RESIDUAL * np.abs(b).max(initial=0):
                 raise singular(name)
-        return x.conj() if flipped else x
+        return x.conj() if is_adjoint else x
 
     return solve
 
 
-def _system(name: str, solve: Function, matrix: Argument) -> tuple[System, Operand]:
+def _system(name: str, solve: Function, matrix: SciPyValue) -> tuple[System, Operand]:
     """The equations of any kind of matrix, and the entries that get its gradient."""
     if not is_tracked(matrix):
         return System(name, solve, outer), 0.0
@@ -57,7 +57,7 @@ def _system(name: str, solve: Function, matrix: Argument) -> tuple[System, Opera
 
 @rule("sparse.linalg")
 def spsolve(
-    call: SciPyCall, A: Argument, b: Argument, /, permc_spec: str | None, **_: Argument
+    call: SciPyCall, A: SciPyValue, b: SciPyValue, /, permc_spec: str | None, **_: SciPyValue
 ) -> Operand:
     if sparse.issparse(b) and b.shape[1:] not in ((), (1,)):
         raise call.refusal("for a sparse matrix of right-hand sides", "Pass b.toarray()")
@@ -72,7 +72,7 @@ def spsolve(
 
 
 @rule("sparse.linalg")
-def splu(call: SciPyCall, A: Argument, /, **_: Argument) -> TrackedObject:
+def splu(call: SciPyCall, A: SciPyValue, /, **_: SciPyValue) -> TrackedObject:
     A = A.copy()
     lu = _factorised(call, call)
     system, entries = _system(call.name, _direct(call.name, lu, sparse.csc_array(plain(A))), A)
@@ -80,7 +80,7 @@ def splu(call: SciPyCall, A: Argument, /, **_: Argument) -> TrackedObject:
 
 
 @rule("sparse.linalg")
-def factorized(call: SciPyCall, A: Argument, /) -> Function:
+def factorized(call: SciPyCall, A: SciPyValue, /) -> Function:
     return splu(SciPyCall(call.name, linalg.splu, call.bound), A).solve
 
 
@@ -93,7 +93,7 @@ def _lu_solve(call: SciPyCall, self: SciPyObject, rhs: Operand, /, trans: str = 
 
 @rule("sparse.linalg")
 def spsolve_triangular(
-    call: SciPyCall, A: Argument, b: Operand, /, lower: bool, unit_diagonal: bool
+    call: SciPyCall, A: SciPyValue, b: Operand, /, lower: bool, unit_diagonal: bool
 ) -> Operand:
     value, (values, pattern) = call(), SparseTensor.of(A).entries.summed()
     depth = (pattern.coords[0] - pattern.coords[1]) * (1 if lower else -1)
@@ -101,9 +101,11 @@ def spsolve_triangular(
         raise call.refusal("for a matrix that is not triangular", "Pass its tril or triu")
     matrix = pattern.holding(plain(values)).tocsr()
 
-    def solve(_: np.ndarray, b: np.ndarray, flipped: bool) -> np.ndarray:
-        a = matrix.conj().T if flipped else matrix
-        return linalg.spsolve_triangular(a, b, bool(lower) != flipped, unit_diagonal=unit_diagonal)
+    def solve(_: np.ndarray, b: np.ndarray, is_adjoint: bool) -> np.ndarray:
+        a = matrix.conj().T if is_adjoint else matrix
+        return linalg.spsolve_triangular(
+            a, b, bool(lower) != is_adjoint, unit_diagonal=unit_diagonal
+        )
 
     system = System(call.name, solve, pattern.sampled)
     return solution(system, values * (depth >= unit_diagonal), b, value=value)
@@ -112,21 +114,21 @@ def spsolve_triangular(
 @rule("sparse.linalg", "cg minres bicgstab gmres lgmres")
 def _iterative(
     call: SciPyCall,
-    A: Argument,
+    A: SciPyValue,
     b: Operand,
     x0: Operand,
-    M: Argument,
+    M: SciPyValue,
     /,
     rtol: float,
     atol: float | None,
     shift: float | None,
-    **_: Argument,
+    **_: SciPyValue,
 ) -> tuple[Operand, int]:
     """The start and the preconditioner do not change the solution, and so get no gradient."""
     value = _converged(call, "", *call())
     matrix, b, start = frozen(A), xp.reshape(floating(b), -1), value.copy()
     image, symmetric = matrix @ value, call.function in (linalg.cg, linalg.minres)
-    options: dict[str, Argument] = {"x0": None, "callback": None}
+    options: dict[str, SciPyValue] = {"x0": None, "callback": None}
     if atol:  # which has the units of b, and not those of a gradient
         relative = atol / (np.linalg.norm(plain(b)) or 1)
         options |= {"atol": 0.0, "rtol": min(max(rtol, relative), 1e-5)}
@@ -140,7 +142,7 @@ def _iterative(
         raise call.refusal("with a LinearOperator that has no rmatvec", "Pass one")
     again = call.for_later("A", "b", "x0")
 
-    def solve(_: np.ndarray, b: np.ndarray, flipped: bool) -> np.ndarray:
+    def solve(_: np.ndarray, b: np.ndarray, is_adjoint: bool) -> np.ndarray:
         if not np.isfinite(scale := np.abs(b).max()) or not scale:
             return b * scale
         if not np.allclose(matrix @ start, image, 1e-10, 0):
@@ -148,7 +150,7 @@ def _iterative(
                 f"The LinearOperator given to {call.name} has changed since, and backward needs "
                 "it. Give each solve an operator with values of its own."
             )
-        a = transpose if flipped and transpose is not None else matrix
+        a = transpose if is_adjoint and transpose is not None else matrix
         x, info = again(A=a, b=b[:, 0] / scale, **options)
         return _converged(call, "'s adjoint", x, info)[:, None] * scale
 
@@ -177,7 +179,7 @@ def _converged(call: SciPyCall, which: str, x: np.ndarray, info: int) -> np.ndar
 
 
 @rule("sparse.linalg")
-def norm(call: SciPyCall, x: SparseTensor, /, ord: Argument) -> Operand:
+def norm(call: SciPyCall, x: SparseTensor, /, ord: SciPyValue) -> Operand:
     if ord not in (None, "fro"):
         raise call.refusal(f"with ord={ord!r}", 'Pass "fro"')
     return xp.linalg.vector_norm(x.entries.summed().values)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradbridge.autodiff._scipy.values import Argument, CopiedArray, SciPyObject, plain
+from gradbridge.autodiff._scipy.values import CopiedArray, SciPyObject, SciPyValue, plain
 from gradbridge.autodiff._tensor import Tensor
 
 
@@ -26,8 +26,8 @@ class Sources(NamedTuple):
         cls,
         model: SciPyObject,
         labels: np.ndarray,
-        data: Argument,
-        indices: Argument,
+        data: SciPyValue,
+        indices: SciPyValue,
         *,
         can_view: bool,
     ) -> "Sources":
@@ -70,7 +70,7 @@ class Sources(NamedTuple):
             return self
         return Sources(copied=CopiedArray(self.viewed), indices=self.indices)
 
-    def scaled(self, scale: Callable[[Argument], Argument]) -> "Sources":
+    def scaled(self, scale: Callable[[SciPyValue], SciPyValue]) -> "Sources":
         """Pass `matrix *= number` on to the array whose values were copied."""
         if self.copied is None:
             return self

@@ -17,7 +17,7 @@ from gradbridge.autodiff._scipy.mechanisms import picked
 from gradbridge.autodiff._scipy.sparse.edits import Draft
 from gradbridge.autodiff._scipy.sparse.entries import Entries, Pattern
 from gradbridge.autodiff._scipy.sparse.sources import Sources
-from gradbridge.autodiff._scipy.values import Argument, MatrixResult, SciPyObject, StandIn, plain
+from gradbridge.autodiff._scipy.values import MatrixResult, SciPyObject, SciPyValue, StandIn, plain
 from gradbridge.autodiff._tensor import Operand
 
 ORDERS = {"csr": "C", "csc": "F"}
@@ -31,7 +31,7 @@ def _converter(format: str) -> Function:
 def _moving(name: str) -> Function:
     """A method of SciPy's that only moves entries about."""
 
-    def method(self: "SparseStorage", *args: Argument, **kwargs: Argument) -> Argument:
+    def method(self: "SparseStorage", *args: SciPyValue, **kwargs: SciPyValue) -> SciPyValue:
         args, kwargs = plain((args, kwargs))
         return self.moved(lambda labels: getattr(labels, name)(*args, **kwargs), [self])
 
@@ -39,24 +39,30 @@ def _moving(name: str) -> Function:
 
 
 class SparseStorage(StandIn):
-    """Tracked entries, in the format of one of SciPy's classes."""
+    """Tracked entries, in the format of one of SciPy's classes.
 
-    def __init__(self, entries: Entries, format: str, *, legacy: bool, pruned: bool = True) -> None:
-        """`legacy` is for a `*_matrix`. If it is `pruned`, SciPy would not have stored zeros."""
+    Args:
+        is_spmatrix: It stands for a `*_matrix` class, whose `*` is the matrix product.
+        pruned: SciPy would have dropped the zeros that are stored here for their gradients.
+    """
+
+    def __init__(
+        self, entries: Entries, format: str, *, is_spmatrix: bool, pruned: bool = True
+    ) -> None:
         self._state: Entries | Draft = entries
-        self.format, self.shape, self._legacy = format, entries.pattern.shape, legacy
+        self.format, self.shape, self._is_spmatrix = format, entries.pattern.shape, is_spmatrix
         self.ndim, self._pruned = len(self.shape), pruned
-        self._twins: list[weakref.ref[SparseStorage]] = []  # they share the values
+        self._twins: list[weakref.ref[SparseStorage]] = []  # the matrices that share its values
         self._sources = Sources()
 
     @classmethod
-    def of(cls, matrix: Argument) -> Self:
+    def of(cls, matrix: SciPyValue) -> Self:
         """Any sparse or dense matrix. Every element of a dense one is stored."""
         if isinstance(matrix, SparseStorage):
             return cast(Self, matrix)
         if sparse.issparse(matrix):
-            legacy = isinstance(matrix, sparse.spmatrix)
-            return cls(Entries.of(matrix), matrix.format, legacy=legacy, pruned=False)
+            is_spmatrix = isinstance(matrix, sparse.spmatrix)
+            return cls(Entries.of(matrix), matrix.format, is_spmatrix=is_spmatrix, pruned=False)
         dense = np.atleast_2d(array_of(matrix))
         kept = (
             np.ones(dense.shape, bool)
@@ -64,10 +70,10 @@ class SparseStorage(StandIn):
             else plain(dense) != 0
         )
         pattern = Pattern(kept.nonzero(), dense.shape, True)
-        return cls(Entries(dense[pattern.coords], pattern), "coo", legacy=True)
+        return cls(Entries(dense[pattern.coords], pattern), "coo", is_spmatrix=True)
 
     @classmethod
-    def moved(cls, function: Function, matrices: Sequence["SparseStorage"]) -> Argument:
+    def moved(cls, function: Function, matrices: Sequence["SparseStorage"]) -> SciPyValue:
         """`function(*matrices)`, for a function of SciPy's that only moves entries about."""
         parts = [each.entries.summed() for each in matrices]
         starts = np.cumsum([1, *(len(each.values) for each in parts)])
@@ -81,16 +87,19 @@ class SparseStorage(StandIn):
         )
 
     @classmethod
-    def from_labels(cls, labels: Argument, elements: Operand, *, pruned: bool) -> Argument:
+    def from_labels(cls, labels: SciPyValue, elements: Operand, *, pruned: bool) -> SciPyValue:
         if isinstance(labels, np.matrix):
             return MatrixResult(picked(elements, labels))
         if not sparse.issparse(labels):
             return picked(elements, labels)
-        entries, legacy = Entries.from_labels(labels, elements), isinstance(labels, sparse.spmatrix)
-        return cls(entries, labels.format, legacy=legacy, pruned=pruned)
+        entries, is_spmatrix = (
+            Entries.from_labels(labels, elements),
+            isinstance(labels, sparse.spmatrix),
+        )
+        return cls(entries, labels.format, is_spmatrix=is_spmatrix, pruned=pruned)
 
     def share_as(
-        self, model: SciPyObject, labels: np.ndarray, data: Argument, indices: Argument
+        self, model: SciPyObject, labels: np.ndarray, data: SciPyValue, indices: SciPyValue
     ) -> None:
         """Share the constructor's arguments as SciPy's own matrix would. See `Sources.like`."""
         self._sources = Sources.like(model, labels, data, indices, can_view=self.format in SHARING)
@@ -109,7 +118,7 @@ class SparseStorage(StandIn):
             self._state = self._state.finished().summed(ORDERS.get(self.format, "C"))
         return self._state
 
-    def _tensors(self) -> Argument:
+    def _tensors(self) -> SciPyValue:
         return self._state.piles if isinstance(self._state, Draft) else self._state.values
 
     def _plain(self) -> SciPyObject:
@@ -117,10 +126,12 @@ class SparseStorage(StandIn):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return getattr(sparse, f"{self.format}_{'matrix' if self._legacy else 'array'}")
+        return getattr(sparse, f"{self.format}_{'matrix' if self._is_spmatrix else 'array'}")
 
     def _like(self, entries: Entries, format: str | None = None) -> Self:
-        return type(self)(entries, format or self.format, legacy=self._legacy, pruned=self._pruned)
+        return type(self)(
+            entries, format or self.format, is_spmatrix=self._is_spmatrix, pruned=self._pruned
+        )
 
     def _mapped(self, function: Function) -> Self:
         return self._like(Entries(function(self.entries.values), self.entries.pattern))
@@ -135,8 +146,8 @@ class SparseStorage(StandIn):
         self._twins = [weakref.ref(twin), *twin._twins[1:]]
         return twin
 
-    def _dense(self, result: Operand) -> Argument:
-        return MatrixResult(result) if self._legacy else result
+    def _dense(self, result: Operand) -> SciPyValue:
+        return MatrixResult(result) if self._is_spmatrix else result
 
     def _stored(self, name: str, *formats: str) -> Entries:
         if self.format not in formats:
@@ -225,7 +236,7 @@ class SparseStorage(StandIn):
 
     __copy__ = copy
 
-    def __deepcopy__(self, memo: Argument) -> Self:
+    def __deepcopy__(self, memo: SciPyValue) -> Self:
         return self.copy()
 
     def astype(self, dtype: DTypeLike, casting: str = "unsafe", copy: bool = True) -> Self:
@@ -237,7 +248,7 @@ class SparseStorage(StandIn):
         dense = self.entries.total(*range(self.ndim))
         return dense.copy("F") if order == "F" else dense
 
-    def todense(self, order: str | None = None) -> Argument:
+    def todense(self, order: str | None = None) -> SciPyValue:
         return self._dense(self.toarray(order))
 
     def nonzero(self) -> tuple[np.ndarray, ...]:
@@ -269,13 +280,13 @@ class SparseStorage(StandIn):
     T, diagonal = property(transpose), _moving("diagonal")
     getrow, getcol = _moving("getrow"), _moving("getcol")
 
-    def __getitem__(self, key: Index) -> Argument:
+    def __getitem__(self, key: Index) -> SciPyValue:
         single = type(key) is tuple and all(isinstance(each, int | np.integer) for each in key)
         if single and isinstance(self._state, Draft):
             return self._state.item(key)
         return _moving("__getitem__")(self, key)
 
-    def _assign(self, new: Argument, assign: Callable[[SciPyObject, Argument], None]) -> None:
+    def _assign(self, new: SciPyValue, assign: Callable[[SciPyObject, SciPyValue], None]) -> None:
         """Have `assign(labels, new_labels)` make an assignment to the labels of a `Draft`."""
         if any(each() is not None for each in self._twins) or self._sources.copied is not None:
             raise unsupported(
@@ -304,7 +315,7 @@ class SparseStorage(StandIn):
         if draft.labels.nnz > np.count_nonzero(labels):
             self._state, self._sources = draft, Sources()
 
-    def __setitem__(self, key: Index, new: Argument) -> None:
+    def __setitem__(self, key: Index, new: SciPyValue) -> None:
         self._assign(new, lambda labels, given: labels.__setitem__(plain(key), given))
 
     def setdiag(self, values: Operand, k: int = 0) -> None:

@@ -102,7 +102,7 @@ def _slopes_differ(left: Tensor, right: Value) -> bool:
     weights = np.asarray(np.random.default_rng(0).uniform(1, 2, left.shape))
     with _modes.changed(grad=False):
         seeds = [sign * weights + 0 * x.detach() for sign, x in zip((1, -1), tensors, strict=False)]
-    ends = list(map(backward.standing_for, sources))
+    ends = list(map(backward.placeholder_at, sources))
     slopes = backward.gradients(tensors, seeds, ends, retain_graph=True, create_graph=False)
     scale = _FLAT * (float(np.abs(_on_host(left)).max()) or 1)
     return any(each is not None and bool((abs(each) > scale).any()) for each in slopes)

@@ -12,7 +12,7 @@ import numpy as np
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.decisions import decided
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import caches
 from gradbridge.autodiff._transforms.differentiable.calls import STAND_INS, stands_in_for

@@ -11,7 +11,7 @@ from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _cupy, _scipy
 from gradbridge.autodiff._engine.decisions import decided
-from gradbridge.autodiff._engine.fit import dtype_of
+from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import (
     boundary,

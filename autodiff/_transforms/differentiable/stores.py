@@ -190,7 +190,7 @@ def make_plain(scope: WriteScope, still_needed: Callable[[Sequence[Tensor]], boo
     scope.stores.clear()
 
     def collect(value: Value) -> Value:
-        if over_numpy(value) and value._born > scope.start:
+        if over_numpy(value) and value._created_at > scope.start:
             tensors[id(value)] = value
         return value
 

@@ -1,17 +1,15 @@
-"""Plain NumPy arrays that share memory with a Tensor, and must not go stale."""
+"""`np.asarray` of a Tensor: a plain array that shares its memory, and must not go stale."""
 
 import weakref
 
 import numpy as np
 
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._writes.memory import (
-    alias_of,
-)
+from gradbridge.autodiff._writes.memory import alias_of
 
 
 class PlainBase:
-    """The base of a plain array and of all its views, which lives as long as any of them."""
+    """The `base` of a plain array and of all its views. A weak reference shows if any is alive."""
 
     def __init__(self, host: np.ndarray) -> None:
         self.host, self.__array_interface__ = host, host.__array_interface__

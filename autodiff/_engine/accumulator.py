@@ -11,7 +11,7 @@ from gradbridge.autodiff._engine.places import Place, Window, is_row_major
 from gradbridge.autodiff._tensor import Operand, Tensor
 
 
-class Total:
+class Accumulator:
     """The gradient of one node, in memory that only the pass has.
 
     In a pass that is itself recorded, each change is a `Write` and each extract a `Read`. The two
@@ -25,7 +25,7 @@ class Total:
         self._row_major = False
 
     @classmethod
-    def empty(cls, ghost: Ghost, like: Operand, *, recorded: bool) -> "Total":
+    def empty(cls, ghost: Ghost, like: Operand, *, recorded: bool) -> "Accumulator":
         """No gradient yet. `like` is on the right device."""
         adapter = ghost.adapter
         if adapter is NUMPY:
@@ -80,10 +80,11 @@ class Total:
             self._node = Write(self._ghost, self._node, None, place, adds=False)
 
     def value(self) -> Operand:
-        """The sum so far, after which the Total must not change."""
+        """The sum so far, after which the Accumulator must not change."""
         return Tensor(self.array, self._ghost.adapter, self._node) if self._recorded else self.array
 
     def _view(self, place: Place) -> Array:
+        """The array to which the place's key applies. A window needs row-major memory."""
         if place.window is None:
             return self.array
         adapter = self._ghost.adapter

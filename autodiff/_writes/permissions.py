@@ -1,4 +1,4 @@
-"""Which Tensors can be written, and what to say of the others."""
+"""Which Tensors may be written, and the errors for those that may not."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from gradbridge.autodiff._writes.scope import CURRENT
 
 
 def is_scalar(tensor: Tensor) -> bool:
-    """Whether NumPy would have given a scalar, which is no array even without axes."""
+    """Whether the Tensor holds one of NumPy's scalars, which unlike a 0-d array never changes."""
     return isinstance(tensor._data, np.generic)
 
 
@@ -34,16 +34,16 @@ def check_writable(tensor: Tensor, what: str) -> None:
 def check_unprotected(tensor: Tensor, what: str) -> None:
     """Raise if a change to the Tensor would give someone a wrong value or gradient."""
     if (alias := tensor._alias) is None:
-        born, of_a_leaf = tensor._born, tensor._is_leaf
+        created_at, is_leaf = tensor._created_at, tensor._is_leaf
     else:
-        born, of_a_leaf = alias.memory.born, alias.memory.of_a_leaf
-    if of_a_leaf and MODES.get().grad:
+        created_at, is_leaf = alias.memory.created_at, alias.memory.is_leaf
+    if is_leaf and MODES.get().grad:
         raise BridgeRuntimeError(
             f"The target of {what} is a leaf that requires a gradient, or a view of one, so the "
             "write cannot be recorded. Update it under gb.no_grad(), or write to its copy(), or "
             "bind a new Tensor as in y = x + 1."
         )
-    if (scope := CURRENT.get()) is not None and born < scope.protects and scope.open:
+    if (scope := CURRENT.get()) is not None and created_at < scope.frozen_before and scope.open:
         raise BridgeTypeError(
             f"The target of {what} was made outside a function that may run again, and would "
             "then be written twice. Pass it as an argument, and return its new value."

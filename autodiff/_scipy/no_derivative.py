@@ -1,0 +1,46 @@
+"""Tracked values whose derivative is unknown. Backward raises if it reaches one."""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+import numpy as np
+
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.record import attach
+from gradbridge.autodiff._scipy.mechanisms import linear
+from gradbridge.autodiff._scipy.values import SciPyValue
+from gradbridge.autodiff._tensor import Operand, Tensor
+
+
+def without_derivative(value: np.ndarray, inputs: Sequence[Tensor], message: str) -> Tensor:
+    """A value that depends on the inputs, in a way that backward refuses to follow."""
+
+    def refuse(grads: SciPyValue, ghosts: SciPyValue) -> NoReturn:
+        raise BridgeRuntimeError(message)
+
+    return attach("no derivative", inputs, [np.asarray(value)], NUMPY, refuse)[0]
+
+
+def refused_if_used(value: np.ndarray, inputs: Sequence[Tensor], message: str) -> Tensor:
+    """As `without_derivative`, but zeros pass, such as those for a buffer that was filled again."""
+
+    def only_zeros(vector: np.ndarray) -> np.ndarray:
+        if np.any(vector):
+            raise BridgeRuntimeError(message)
+        return vector
+
+    def pull(grads: SciPyValue, ghosts: SciPyValue) -> list[Operand]:
+        zero = xp.sum(xp.real(linear(grads[0], forward=only_zeros, adjoint=only_zeros)))
+        return [xp.broadcast_to(zero, each.shape) for each in inputs]
+
+    return attach("no derivative", inputs, [value], NUMPY, pull)[0]
+
+
+def first_order(name: str, grad: Operand, inputs: Sequence[Tensor]) -> Operand:
+    """A gradient that can be differentiated in the incoming gradient, but not in the inputs."""
+    if type(grad) is not Tensor:
+        return grad
+    message = f"{name} has no second derivative here. Take differences of its gradient."
+    return grad + without_derivative(np.zeros((), grad.dtype), inputs, message)
