@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gradbridge.adapters._arrays import dtypes, nodes, trees, unknown
+from gradbridge.adapters._arrays import dtypes, nodes, sparse, trees, unknown
 from gradbridge.adapters._arrays.move import may_stay_tied
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.adapter import Adapter
@@ -136,7 +136,8 @@ def _crossed(
                 return pytrees.bridged(original, node, stays=_places(node) == _places(original))
         return node
 
-    return structure.unflatten(trees.mapped(once if is_uniform else move, leaves, structure), build)
+    results = trees.mapped(once if is_uniform else move, leaves, structure)
+    return structure.unflatten(sparse.with_own_indices(structure, leaves, results), build)
 
 
 def _places(tree: Tree) -> list[tuple[bool, str, str] | None]:

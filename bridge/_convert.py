@@ -104,4 +104,5 @@ def convert(
     if batch is None:
         return convert_leaf(leaves[0])
     moved = batch.finished(trees.mapped(convert_leaf, leaves, structure))
+    moved = sparse.with_own_indices(structure, leaves, moved)
     return structure.unflatten(moved, sparse.sharing if copy is False else None)

@@ -107,6 +107,31 @@ def places(structure: Structure, start: int = 0) -> Iterable[tuple[SparseLayout,
         start += child.num_leaves
 
 
+def with_own_indices(
+    structure: Structure, given: Sequence[TreeLeaf], moved: list[TreeLeaf]
+) -> list[TreeLeaf]:
+    """The moved leaves, in which a sparse array whose values were copied shares no indices either.
+
+    SciPy's `eliminate_zeros` rewrites both in place, and would scramble an array that shared one.
+    """
+    for _, values, indices in places(structure):
+        for i in indices:
+            if _is_shared(given[i], moved[i]) and not _is_shared(given[values], moved[values]):
+                moved[i] = registry.owner_of(moved[i]).clone(moved[i])
+    return moved
+
+
+def _is_shared(*arrays: TreeLeaf) -> bool:
+    """Whether these are arrays that can be written, over the same memory."""
+    addresses = set()
+    for array in arrays:
+        owner = registry.adapter_of(array)
+        if owner is None or not owner.has_views or owner.traced(array):
+            return False
+        addresses.add(owner.address(array))
+    return len(addresses) == 1
+
+
 def with_patterns(
     structure: Structure, derivatives: Iterable[TreeLeaf], leaves: Sequence[TreeLeaf]
 ) -> list[TreeLeaf]:

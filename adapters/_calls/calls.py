@@ -85,6 +85,7 @@ class Call(NamedTuple):
     generators: object = None  # the state of the guest's generators, for a rerun to draw from
     runs_as_asked: bool = True  # the host neither skips nor merges the runs in its program
     lifetime: Lifetime | None = None  # by default, that of the pullback of its first run
+    uncast: frozenset[int] = frozenset()  # the arguments' leaves that `dtype=` does not apply to
 
     def __repr__(self) -> str:
         return f"{self.function.guest.name}:{self.function.name}"
@@ -121,35 +122,45 @@ class Call(NamedTuple):
     def _widens_indices(self) -> bool:
         return "int32" in self.dtypes and not self.host.holds("int64")
 
-    def wanted(self, dtype: str) -> str:
+    def leaf_at(self, position: int) -> int | None:
+        """The index among the arguments' leaves of the host's array at this position, if any."""
+        slots = self.arguments.slots
+        return slots[position] if position < len(slots) else None
+
+    def wanted(self, dtype: str, leaf: int | None = None) -> str:
         """The dtype in which the function is to see an argument, if its library has that."""
-        if (chosen := self.function.dtype) is not None and applies(chosen, dtype):
+        chosen = self.function.dtype
+        if chosen is not None and applies(chosen, dtype) and leaf not in self.uncast:
             return chosen
         is_index = dtype == "int32" and self._widens_indices
         return self.function.guest.index_dtype if is_index else dtype
 
-    def arrives_as(self, dtype: str) -> str:
+    def arrives_as(self, dtype: str, leaf: int | None = None) -> str:
         """The dtype in which the function sees an argument."""
-        return held(self.wanted(dtype), self.function.guest)
+        return held(self.wanted(dtype, leaf), self.function.guest)
 
-    def crosses_as(self, dtype: str) -> str:
+    def crosses_as(self, dtype: str, leaf: int | None = None) -> str:
         """`arrives_as` for a foreign step. A real array, like its gradient, crosses as real."""
-        arriving = self.arrives_as(dtype)
+        arriving = self.arrives_as(dtype, leaf)
         return arriving if dtype in REAL_PART else REAL_PART.get(arriving, arriving)
 
     def returns_as(self, dtype: str) -> str:
         """The dtype in which an output comes back to the host."""
         if self.function.dtype is not None:
-            dtype = promoted(dtype, self.dtypes)
+            # What entered uncast may have a new value among the outputs, so none is narrowed then.
+            dtype = promoted(dtype, [*self.dtypes, dtype] if self.uncast else self.dtypes)
         return held(dtype, self.host)
 
     def device_for(self, device: str) -> str:
         """Where the function sees an argument that the host has on this device."""
         return device_in(device, self.host, self.function.guest, self.function.device)
 
-    def crossed(self, spec: Spec) -> Spec:
-        """An argument of a foreign step, once it has crossed."""
-        return Spec(spec.shape, self.crosses_as(spec.dtype), self.device_for(spec.device))
+    def crossed(self, specs: Sequence[Spec]) -> list[Spec]:
+        """The arguments of a foreign step, once they have crossed."""
+        return [
+            Spec(x.shape, self.crosses_as(x.dtype, self.leaf_at(i)), self.device_for(x.device))
+            for i, x in enumerate(specs)
+        ]
 
 
 def new_call(

@@ -60,7 +60,7 @@ def _tried_out(
     with guest.scope(call):
         inputs = arrays and Transit(guest, call, "cpu", on_stream=True).enter_all(arrays)
         try:
-            found, traits = guest.try_out(trial, list(map(call.crossed, specs)), inputs)
+            found, traits = guest.try_out(trial, call.crossed(specs), inputs)
         except Exception as error:
             if inputs is None:
                 error.add_note(

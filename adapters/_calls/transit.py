@@ -59,7 +59,9 @@ class Transit:
                 found = owner_of(array).dtype_of(array)
                 dtype: str | None = found
                 if self._changes_dtypes or found in NARROWER:
-                    wanted = call.crosses_as(found) if position < arguments else held(found, guest)
+                    wanted = held(found, guest)
+                    if position < arguments:
+                        wanted = call.crosses_as(found, call.leaf_at(position))
                     dtype = asked(found, wanted)
                 if loan and dtype == found and (view := loan.to_guest(array, found)) is not None:
                     array = _announced(array, view, between) if listeners else view

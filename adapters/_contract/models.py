@@ -51,6 +51,10 @@ class Pytrees(abc.ABC):
         """Whether this is a part of a model that the model updates as it runs."""
         return False
 
+    def is_statistic(self, node: object) -> bool:
+        """Whether this is a running statistic, whose small steps half precision would lose."""
+        return False
+
     def bridged(self, state: object, moved: object, *, stays: bool) -> object:
         """What a bridge's copy of a model has for this state, so that no update is lost in silence.
 

@@ -251,7 +251,7 @@ def concrete_value(array: jax.Array) -> Any:
 @NAMES.needed_by("gb.wrap")
 def static_arguments(fn: Any) -> tuple[Any, Any] | None:
     """The positions and names that a jitted function holds static; None if it cannot be nested."""
-    if not isinstance(fn, jax.stages.Wrapped) or not hasattr(type(fn), "_cache_size"):
+    if not (hasattr(type(fn), "_cache_size") and hasattr(fn, "lower")):
         return None
     info = fn._jit_info
     return None if info.compiler_options_kvs else (info.static_argnums, info.static_argnames)

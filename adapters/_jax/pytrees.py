@@ -36,11 +36,13 @@ class JaxPytrees(Pytrees):
             nnx is not None and isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)
         )
 
+    def is_statistic(self, node: object) -> bool:
+        return (nnx := _nnx()) is not None and isinstance(node, nnx.BatchStat)
+
     def bridged(self, state: Any, moved: Any, *, stays: bool) -> object:
         pairs = zip(tree_util.tree_leaves(state), tree_util.tree_leaves(moved), strict=True)
         is_uncast = stays and all(a is b or a.dtype == b.dtype for a, b in pairs)
-        # Running statistics are never cast, since their small steps would round to 0 in half.
-        if is_uncast or (stays and isinstance(state, _nnx().BatchStat)):
+        if is_uncast or (stays and self.is_statistic(state)):
             return state
         if not moved.has_metadata("on_set_value"):
             moved.set_metadata("on_set_value", _refuse_update)

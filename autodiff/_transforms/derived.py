@@ -7,7 +7,8 @@ stored value, and that value's gradient also flows back through the new one.
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,6 +20,7 @@ from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.adapters._contract.types import Tree, TreeLeaf
 from gradbridge.autodiff._engine import backward
 from gradbridge.autodiff._engine.generic import dtype_of
+from gradbridge.autodiff._engine.graph import Node
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._tensor import Operand, Tensor, is_tracked
 from gradbridge.autodiff._transforms.numbers import in_double
@@ -27,17 +29,18 @@ from gradbridge.autodiff._writes.calls import as_value
 Record = Any  # an instance of a dataclass
 
 _REMEDY = (
-    "Make it a functools.cached_property, or a field that is passed in. After a change to a field, "
-    "build the object anew, as dataclasses.replace does."
+    "Build the object inside the function, or make that value a functools.cached_property, or a "
+    "field that is passed in and stored as it is. After a change to a field, build the object anew."
 )
 
 
 def followed(
     structure: trees.Structure, leaves: Sequence[TreeLeaf], given: Sequence[TreeLeaf]
-) -> Tree:
+) -> tuple[Tree, set[int]]:
     """Build the tree of the tracked `leaves`, with each derived value connected to its fields.
 
-    `given` has the caller's own leaves, for which `leaves` stand.
+    `given` has the caller's own leaves, for which `leaves` stand. Beside the tree, this returns the
+    `id` of each leaf that was derived from others.
     """
     # An outer transformation reaches a derived value through the caller's own. It must not also
     # reach it through the new one, so what the caller's fields give is subtracted.
@@ -49,15 +52,16 @@ def followed(
 
     if any(map(is_tracked, given)):
         structure.unflatten(given, note)
-    originals = iter(outer)
+    originals, derived = iter(outer), set[int]()
 
     def build(part: trees.Structure, children: list[Tree]) -> Tree:
         node, original = part.rebuilt(children), next(originals, None)
-        if names := _derived_names(node):
-            _follow(node, names, original)
+        if _may_derive(node):
+            for name, value in _replacements(node, original, derived).items():
+                nodes.set_attribute(node, name, value)
         return node
 
-    return structure.unflatten(leaves, build)
+    return structure.unflatten(leaves, build), derived
 
 
 def refreshed(tree: Tree) -> Tree:
@@ -65,48 +69,40 @@ def refreshed(tree: Tree) -> Tree:
 
     def build(part: trees.Structure, children: list[Tree]) -> Tree:
         node = part.rebuilt(children)
-        if (names := _derived_names(node)) and isinstance(new := _rerun(node, names), dict):
-            for name, value in new.items():
-                nodes.set_attribute(node, name, value)
+        if _may_derive(node) and isinstance(scratch := _constructed(node), dict):
+            for name in _derived_names(node, scratch):
+                nodes.set_attribute(node, name, scratch[name])
         return node
 
     leaves, structure = trees.flatten(tree, opens_sparse=True)
     return structure.unflatten(leaves, build)
 
 
-def _derived_names(node: object) -> list[str]:
-    """The attributes that `__post_init__` may have set, if it could have read a tracked field."""
-    if not hasattr(type(node), "__post_init__") or not dataclasses.is_dataclass(node):
-        return []
-    missing = dataclasses.MISSING
-    passed = {
-        each.name
-        for each in dataclasses.fields(node)
-        if each.init and each.default is missing and each.default_factory is missing
-    }
-    names = [name for name in nodes.attributes(node) if name not in passed]
-    return names if names and _sources(node) else []
+def _may_derive(node: object) -> bool:
+    """Whether this is a dataclass with a `__post_init__`, which could read a tracked field."""
+    has_hook = hasattr(type(node), "__post_init__") and dataclasses.is_dataclass(node)
+    return has_hook and bool(_sources(node))
 
 
-def _arguments(node: Record) -> dict[str, Any]:
+def _arguments(node: Record) -> dict[str, Tree]:
     """The fields that `__init__` takes."""
     state = nodes.attributes(node)
     return {x.name: state[x.name] for x in dataclasses.fields(node) if x.init and x.name in state}
 
 
 def _sources(node: Record) -> list[Tensor]:
-    return list(
-        filter(is_tracked, trees.flatten(_arguments(node), refused=None, opens_sparse=True)[0])
-    )
+    return _tracked_leaves(_arguments(node))
 
 
-def _rerun(node: Record, names: Sequence[str]) -> dict[str, Any] | Exception:
-    """Those of the named values that `__post_init__` derives from tracked fields, or its error."""
-    from gradbridge.autodiff._transforms.differentiable.transform import (
-        differentiable,
-    )  # slow to load
+def _tracked_leaves(tree: Tree) -> list[Tensor]:
+    return list(filter(is_tracked, trees.flatten(tree, refused=None, opens_sparse=True)[0]))
 
-    cls, arguments = type(node), _arguments(node)
+
+def _constructed(node: Record, **changed: Tree) -> dict[str, Tree] | Exception:
+    """The attributes of a scratch instance with the node's fields, or the constructor's error."""
+    from gradbridge.autodiff._transforms.differentiable.transform import differentiable  # slow
+
+    cls, arguments = type(node), _arguments(node) | changed
     if inspect.signature(cls.__init__).parameters.keys() - {"self"} != arguments.keys():
         return TypeError("its __init__ takes other arguments than the fields")
     # It may count its instances, or add itself to a list, which is undone afterwards.
@@ -119,38 +115,91 @@ def _rerun(node: Record, names: Sequence[str]) -> dict[str, Any] | Exception:
         for holder, before in reach.holders.values():
             if objects.differences(now := reach.contents(holder) or {}, before):
                 objects.write(holder, now, before)
-    state = nodes.attributes(scratch)
-    return {
-        name: state[name]
-        for name in names
-        if (tracked := list(filter(is_tracked, _numbers(state.get(name)))))
-        and not _depend_on(tracked, list(filter(is_tracked, _numbers(arguments.get(name)))))
-    }
+    return nodes.attributes(scratch)
 
 
-def _follow(node: Record, names: Sequence[str], original: Record | None) -> None:
-    """Connect the named attributes to the fields, or else make a gradient for them raise.
+def _derived_names(node: Record, scratch: dict[str, Tree]) -> list[str]:
+    """The attributes that the scratch instance has computed from any other tracked field."""
+    sources, arguments = _sources(node), _arguments(node)
 
-    `original` is the caller's own instance, if an outer transform tracks it.
+    def is_derived(name: str) -> bool:
+        own = {each._node for each in _tracked_leaves(arguments.get(name))}
+        return not _sources_of(scratch.get(name), sources) <= own
+
+    return list(filter(is_derived, nodes.attributes(node)))
+
+
+def _replacements(node: Record, original: Record | None, derived: set[int]) -> dict[str, Tree]:
+    """Each derived attribute, joined to its fields or else raising if a gradient reaches it.
+
+    `original` is the caller's object, if an outer transformation tracks the tree. `derived` gets
+    the `id` of each leaf that is nothing but a function of the fields.
     """
-    state, new = nodes.attributes(node), _rerun(node, names)
-    outer = _rerun(original, names) if original is not None and _sources(original) else {}
-    for name in names:
-        where = f"{type(node).__name__}.{name}"
-        if isinstance(new, Exception):
-            if name in _arguments(node):
-                continue
-            problem = f"{where} may come from __post_init__, which cannot run again ({new!r})"
-        elif name not in new:
-            continue
-        elif _have_same_numbers(state[name], new[name]):
-            counted = outer.get(name) if isinstance(outer, dict) else None
-            nodes.set_attribute(node, name, _joined(state[name], new[name], counted))
-            continue
+    state, arguments, scratch = nodes.attributes(node), _arguments(node), _constructed(node)
+
+    def refused(name: str, problem: str) -> Tree:
+        message = f"{type(node).__name__}.{name} {problem}, so its gradient cannot reach the fields"
+        return _cut_off(state[name], _sources(node), f"{message}. {_REMEDY}")
+
+    if isinstance(scratch, Exception):
+        problem = f"may come from __post_init__, which cannot run again ({scratch!r})"
+        return {name: refused(name, problem) for name in state if name not in arguments}
+
+    outer = _constructed(original) if _may_derive(original) else {}
+    found = {}
+    for name in _derived_names(node, scratch):
+        new: dict[str, Tree] | Exception = scratch
+        counted = outer
+        own = _tracked_leaves(arguments.get(name))
+        if _sources_of(scratch[name], _sources(node)) & {each._node for each in own}:
+            # As in `self.x = clip(self.x, self.limit)`. The stored value has its own gradient, so
+            # the new one may add only that of the other fields.
+            new = _with_constant_field(node, name)
+            counted = _with_constant_field(original, name) if _may_derive(original) else {}
         else:
-            problem = f"{where} is not what __post_init__ derives from the fields as they are now"
-        message = f"{problem}, so its gradient cannot reach the fields. {_REMEDY}"
-        nodes.set_attribute(node, name, _cut_off(state[name], _sources(node), message))
+            derived.update(map(id, _tracked_leaves(state[name])))
+        if isinstance(new, dict) and _have_same_numbers(state[name], new[name]):
+            again = counted.get(name) if isinstance(counted, dict) else None
+            found[name] = _joined(state[name], new[name], again)
+        else:
+            problem = "is not what __post_init__ derives from the fields as they are now"
+            found[name] = refused(name, problem)
+    problem = "may have been passed in, or filled in by __post_init__ from the other fields"
+    return {name: refused(name, problem) for name in _maybe_filled_in(node, found)} | found
+
+
+def _with_constant_field(node: Record, name: str) -> dict[str, Tree] | Exception:
+    def constant(leaf: TreeLeaf) -> TreeLeaf:
+        return leaf.detach() if type(leaf) is Tensor else leaf
+
+    field = trees.map_leaves(constant, _arguments(node)[name], refused=None)
+    return _constructed(node, **{name: field})
+
+
+def _maybe_filled_in(node: Record, settled: Collection[str]) -> Iterator[str]:
+    """The fields that hold just what `__post_init__` computes from others when they are left out.
+
+    Nothing in the object says whether the caller passed that value, and the gradients differ.
+    """
+    arguments, defaults = _arguments(node), {}
+    trials: list[dict[str, Tree]] = []
+    for field in dataclasses.fields(node):
+        if field.name in settled or not _tracked_leaves(arguments.get(field.name)):
+            continue
+        if field.default is None or re.search(r"\b(None|Optional)\b", str(field.type)):
+            trials.append({field.name: None})
+        elif field.default is not dataclasses.MISSING:
+            defaults[field.name] = field.default
+        elif field.default_factory is not dataclasses.MISSING:
+            defaults[field.name] = field.default_factory()
+    for left_out in filter(None, [*trials, defaults]):
+        if isinstance(scratch := _constructed(node, **left_out), dict):
+            for name in left_out:
+                value = scratch.get(name)
+                if _sources_of(value, _sources(node)) and _have_same_numbers(
+                    arguments[name], value
+                ):
+                    yield name
 
 
 def _joined(stored: Tree, new: Tree, counted: Tree) -> Tree:
@@ -220,11 +269,12 @@ def _are_close(*pair: Any) -> bool:
     return stored.shape == new.shape and np.allclose(new, stored, tolerance, floor, equal_nan=True)
 
 
-def _depend_on(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
-    roots: list[Any] = [each._node for each in results]
-    ends: list[Any] = [each._node for each in inputs]
-    parents = (x for node in backward.walk(roots, ends).nodes for x in node.parents) if ends else ()
-    return not set(ends).isdisjoint([*roots, *parents])
+def _sources_of(value: object, sources: Sequence[Tensor]) -> set[Node]:
+    """The nodes of those sources from which any number in the value was computed."""
+    roots = [each._node for each in _numbers(value) if is_tracked(each)]
+    ends = [each._node for each in sources if each._node is not None]
+    parents = (x for node in backward.walk(roots, ends).nodes for x in node.parents)
+    return set(ends).intersection([*roots, *parents])
 
 
 def _own_copy(leaf: TreeLeaf) -> TreeLeaf:

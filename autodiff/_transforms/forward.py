@@ -75,6 +75,8 @@ def _per_input(run: Run, tangents: Sequence[Tree]) -> list[Operand]:
     for index, (leaf, tangent) in enumerate(zip(run.leaves, given, strict=True)):
         if not is_tracked(leaf):
             continue
+        if index in run.derived:  # its tangent follows from those of the fields
+            tangent = None
         if tangent is not None:
             tangent = as_value(tangent) if hasattr(tangent, "shape") else np.asarray(tangent)
             real = KIND[dtype_of(tangent)] == "complex" != KIND[dtype_of(leaf)]

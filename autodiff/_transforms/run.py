@@ -87,6 +87,7 @@ class Run:
                 "through. Pass a floating array, or a number such as 2.0."
             )
         self._aux: list[TreeLeaf] = []
+        self.derived: set[int] = set()  # the leaves that a `__post_init__` computed from others
         recording(self._call, fn, given, has_aux)
 
         roots: list[Any] = [each._node for each in self.outputs if is_tracked(each)]
@@ -97,7 +98,9 @@ class Run:
     def _call(self, fn: Function, given: list[TreeLeaf], has_aux: bool) -> None:
         def call(*leaves: TreeLeaf) -> Tree:
             self._scope = current_scope()
-            return fn(*derived.followed(self.arguments, leaves, given))
+            arguments, derived_ids = derived.followed(self.arguments, leaves, given)
+            self.derived = {i for i, leaf in enumerate(leaves) if id(leaf) in derived_ids}
+            return fn(*arguments)
 
         result = run_inside(call, self.leaves, given=given)
         if has_aux:

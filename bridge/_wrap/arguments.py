@@ -8,6 +8,7 @@ from gradbridge.adapters._arrays.objects import SCALARS, Reach, is_code
 from gradbridge.adapters._calls.calls import WrappedFunction
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.replicas import Replica
+from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.models import Attribute, NodeParts
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 
@@ -42,6 +43,18 @@ def flatten(
         children = [*structure.children, *[structures.LEAF] * len(shared)]
         structure = structures.joined(_Arguments(list(shared.values())), steps, children)
     return keys.hold((leaves, structure), guest.adapter)
+
+
+def statistics(arguments: Tree, leaves: Sequence[TreeLeaf]) -> frozenset[int]:
+    """The indices of those of the arguments' leaves that are a model's running statistics."""
+    libraries = [each.pytrees for each in registry.in_use() if each.pytrees is not None]
+
+    def is_statistic(node: object) -> bool:
+        return any(each.is_statistic(node) for each in libraries)
+
+    found = filter(is_statistic, trees.flatten(arguments, refused=None, is_leaf=is_statistic)[0])
+    arrays = set(map(id, trees.flatten(list(found), refused=None)[0]))
+    return frozenset(index for index, leaf in enumerate(leaves) if id(leaf) in arrays)
 
 
 def _static_test(

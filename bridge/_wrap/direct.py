@@ -42,12 +42,14 @@ def run(call: Call, host: Host, guest: Guest, arrays: Sequence[Array], given_ten
     function = call.function
     home = home_of([call.host.device_of(_data(each)) for each in arrays])
 
-    def enter(leaf: TreeLeaf) -> TreeLeaf:
+    def enter(numbered: tuple[int, TreeLeaf]) -> TreeLeaf:
+        index, leaf = numbered
         owner = library_of(leaf)
         if owner is None or (isinstance(leaf, np.generic) and call.host is not NUMPY):
             return leaf
         found = dtype_of(leaf)
-        moved = cross(leaf, guest.adapter, function.device, asked(found, call.arrives_as(found)))
+        dtype = asked(found, call.arrives_as(found, index))
+        moved = cross(leaf, guest.adapter, function.device, dtype)
         if type(moved) is Tensor and not (type(guest) is TapeGuest and found in dtypes.INEXACT):
             return handed_out(moved, False)
         return guest.shield(moved) if owner is guest.adapter else moved
@@ -70,9 +72,10 @@ def run(call: Call, host: Host, guest: Guest, arrays: Sequence[Array], given_ten
     with on_hosts_stream(call, home), guest.precision(call):
         structure, leaves, slots = call.arguments
         given = arrays if structure is None else with_replaced(leaves, slots, arrays)
-        entered = (
-            list(map(enter, given)) if structure is None else trees.mapped(enter, given, structure)
-        )
+        if structure is None:
+            entered = list(map(enter, enumerate(given)))
+        else:
+            entered = trees.mapped(enter, enumerate(given), structure)
 
         def invoke(*leaves: TreeLeaf) -> Tree:
             return invocations.invoke(guest, call, function.fn, structure, leaves)

@@ -15,6 +15,7 @@ from gradbridge._seeds import seed_of
 from gradbridge._wrap import arguments, direct
 from gradbridge._wrap.direct import library_of
 from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays.dtypes import NARROW
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._arrays.objects import SCALARS
 from gradbridge.adapters._calls import closures
@@ -69,12 +70,14 @@ def outcome(
     if kernel and _are_operands(args, arrays, skeleton) and host.is_eager(arrays):
         guest, function, is_foreign = kernel, kernel.function, True
     this = new_call(function, adapter, skeleton, dtypes)
+    if function.dtype in NARROW and skeleton is not BARE:
+        this = this._replace(uncast=arguments.statistics((args, kwargs), leaves))
     if not is_foreign and direct.is_possible(host, guest, arrays):
         return direct.run(this, host, guest, arrays, on_tape)
 
     if not SCALARS.issuperset(map(type, skeleton.leaves)):
         constants = trees.mapped(
-            functools.partial(_constant, guest, this), skeleton.leaves, structure
+            functools.partial(_constant, guest, this), enumerate(skeleton.leaves), structure
         )
         this = this._replace(arguments=skeleton._replace(leaves=tuple(constants)))
     if key is not None:
@@ -137,8 +140,9 @@ def choose_host(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None, 
     return host, [i for i, library in found.items() if library is host]
 
 
-def _constant(role: Guest, call: Call, leaf: TreeLeaf) -> TreeLeaf:
+def _constant(role: Guest, call: Call, numbered: tuple[int, TreeLeaf]) -> TreeLeaf:
     """An argument that is not the host's, as the guest gets it."""
+    index, leaf = numbered
     owner = library_of(leaf)
     if owner is None or isinstance(leaf, np.generic):
         return leaf
@@ -154,7 +158,7 @@ def _constant(role: Guest, call: Call, leaf: TreeLeaf) -> TreeLeaf:
     if owner is guest and guest.immutable and (function.device, function.dtype) == (None, None):
         return guest.values(array)
     with role.precision(call):
-        dtype = asked(found, call.arrives_as(found))
+        dtype = asked(found, call.arrives_as(found, index))
         unshared = "an argument that could change before backward"
         return Move(array, guest, function.device, dtype, unshared=unshared).array
 

@@ -40,6 +40,7 @@ NOT_PASSED = "root", object, dataclasses.field(init=False)
         (Spring, np.sum),
         (record(np.sqrt, NOT_PASSED, frozen=True, slots=True), np.sum),
         (record(np.sqrt, ("root", object, None)), np.sum),
+        (functools.partial(record(np.sqrt, "root"), root=None), np.sum),
         (record(filled), np.sum),
         (record(lambda k: math.sqrt(k[0])), lambda root: root),
         (record(lambda k: {"a": [np.sqrt(k)], "n": 3}), lambda root: root["a"][0].sum()),
@@ -62,9 +63,7 @@ def test_every_order_and_mode():
     close(gb.hessian(cube)(Spring(K)).k.k, [[0.375]])
     close(gb.grad(lambda s: gb.grad(cube)(s).k.sum())(Spring(K)).k, [0.375])
     close(gb.grad(lambda k: gb.value_and_grad(cube)(Spring(k))[0])(K), [3])
-    tangent = Spring(np.ones(1))
-    tangent.root = None
-    close(gb.jvp(cube, [Spring(K)], [tangent])[1], 3)
+    close(gb.jvp(cube, [Spring(K)], [Spring(np.ones(1))])[1], 3)
     gb.check_grads(cube, [Spring(K)], order=2)
 
 
@@ -118,3 +117,41 @@ def test_what_does_not_come_from_another_field_is_a_variable_of_its_own():
 
     grads = gb.grad(lambda m: m.weights[0] + m.bias[0])(Mixture(np.ones(2)))
     assert (grads.weights.tolist(), grads.bias) == ([1, 0], 1)
+
+
+def test_a_field_that_is_overwritten_by_another_counts_once_at_the_second_order():
+    alias = functools.partial(record(lambda k: k, "root"), root=None)
+    close(gb.grad(lambda s: gb.grad(lambda s: np.sum(s.root**3))(s).k.sum())(alias(K)).k, 6 * K)
+
+
+@pytest.mark.parametrize(
+    ("field", "given"),
+    [(("root", object, None), ()), (("root", float, 0.0), ()), (("root", float | None), (None,))],
+)
+def test_a_field_that_may_have_been_filled_in_raises_if_it_is_used(field, given):
+    def __post_init__(self):
+        if not self.root:
+            self.root = np.sqrt(self.k)
+
+    namespace = {"__post_init__": __post_init__, "__module__": __name__}
+    cls, loss = dataclasses.make_dataclass("Spring", ["k", field], namespace=namespace), np.sum
+    assert gb.grad(lambda s: loss(s.k))(cls(K, *given)).k == 1
+    with pytest.raises(gb.BridgeError, match=r"\.root may have been passed in, or filled in"):
+        gb.grad(lambda s: loss(s.root))(cls(K, *given))
+    slopes = gb.grad(lambda s: loss(s.root))(cls(K, np.array([7.0])))
+    assert (slopes.k, slopes.root) == (0, 1)
+
+
+def test_a_field_that_is_computed_from_itself_and_another():
+    @dataclasses.dataclass
+    class Scaled:
+        weights: object
+        gain: float
+
+        def __post_init__(self):
+            self.weights = self.weights * self.gain
+
+    slopes = gb.grad(lambda s: s.weights.sum())(Scaled(K, 1.0))
+    assert (slopes.weights, slopes.gain) == (1, 4)
+    with pytest.raises(gb.BridgeError, match=r"\.weights is not what"):  # its given value is gone
+        gb.grad(lambda s: s.weights.sum())(Scaled(K, 2.0))

@@ -116,6 +116,17 @@ def test_memory_is_shared_under_the_usual_rules():
         gb.convert(unsorted, "torch", copy=False)
 
 
+@pytest.mark.parametrize("target", ["numpy", "torch"])
+def test_a_cast_matrix_shares_no_indices_that_scipy_could_rewrite(target):
+    matrix = scipy.sparse.csr_array(DENSE)
+    bridge = gb.AutodiffBridge("numpy", gb.Backend("torch", dtype="float64"))
+    moved = gb.convert(matrix, target, dtype="float64"), bridge.into_target(matrix)
+    matrix.data[0] = 0
+    matrix.eliminate_zeros()
+    for each in moved:
+        assert_array_equal(dense(each), DENSE)
+
+
 def test_in_a_tree_and_with_a_dtype():
     graph = dataclasses.make_dataclass("Graph", ["edges"])(scipy.sparse.csr_array(DENSE))
     moved = gb.convert({"graph": graph}, "torch", dtype="bfloat16")["graph"].edges

@@ -261,7 +261,20 @@ def test_an_nnx_module_counts_and_adds_a_variable():
     assert (model.calls, x.grad) == (2, 3) and len(jax.tree.leaves(model)) == 2
 
 
-@pytest.mark.filterwarnings("ignore:scatter inputs")  # Flax's, for statistics in half precision
+@pytest.mark.parametrize("route", ["jax", "nnx.jit", "torch", "torch model", "torch half", "numpy"])
+def test_running_statistics_are_not_rounded_to_the_functions_dtype(route):
+    def run(model, x):
+        assert model.scale.dtype == x.dtype == jnp.bfloat16
+        return model(x)
+
+    model, x = nnx.BatchNorm(1, momentum=0.999, rngs=nnx.Rngs(0)), jnp.ones((2, 1))
+    run, host = gb.wrap(run, "jax", dtype="bfloat16"), route.split()[0].replace("nnx.jit", "jax")
+    model = gb.convert(model, "torch") if route == "torch model" else model
+    x = gb.convert(x, host, dtype="bfloat16" if route == "torch half" else None)
+    (nnx.jit(run) if route == "nnx.jit" else run)(model, x)
+    close(model.var.get_value(), [0.999], 1e-6)  # which is 1 in bfloat16
+
+
 def test_an_nnx_model_in_half_precision_and_under_jit():
     model, x = noisy_norm(), jnp.arange(8.0)[:, None]
     run = gb.wrap(lambda model, x: model(x), "jax", dtype="bfloat16")
