@@ -30,9 +30,7 @@ class ArrayRole(abc.ABC):
     honours_read_only = False  # it never writes to memory that arrived read-only
     imports_by_copy = False  # `from_host` never shares memory
     fast_casts = False  # worth handing a cast to
-    packs_transfers = (
-        False  # joining and splitting small arrays on a GPU costs less than moving each
-    )
+    packs_transfers = False  # on a GPU, small arrays move faster when they are joined
 
     @property
     @abc.abstractmethod

@@ -34,7 +34,10 @@ def portable(function: F, make: Function, fn: Function, /, *args: Any, **options
 
 
 class Portable(CompilablePartial):
-    """Python copies and pickles a plain function by its identity, whatever that closes over."""
+    """A function that is copied and pickled as the call that made it, its *recipe*.
+
+    A plain function would not do: Python copies and pickles one by its name alone.
+    """
 
     __slots__ = ("_proxy", "_recipe")
     __name__: str
@@ -99,7 +102,10 @@ class _Name(str):
 
 
 def _by_name(value: Any) -> Any:
-    """A jitted function has taken its name from the plain one, and so cannot pickle that."""
+    """A reference by name, for a decorated function such as a jitted one.
+
+    Its own pickle would fail: the plain function inside it has lost its name to the decorated one.
+    """
     if type(value) is types.FunctionType or not _is_named(value) or value.__module__ == "__main__":
         return value
     return _Name(f"{value.__module__}:{value.__qualname__}")

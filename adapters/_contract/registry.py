@@ -23,7 +23,7 @@ from gradbridge.adapters._torch import compiler as compiler  # this module loads
 ENTRY_POINTS = "gradbridge.adapters"
 F = TypeVar("F", bound=Function)
 
-# A program may have an adapter of its own for these, under any name, and ours then gives way.
+# A program may register an adapter of its own for these, under any name, which then replaces ours.
 REPLACEABLE = ("tensorflow", "mlx", "warp", "drjit")
 _MODULES = {"mlx": "mlx.core"}  # where importing the package does not yet load the library
 
@@ -44,7 +44,7 @@ def register(adapter: Adapter) -> None:
     with _lock:
         present = _adapters.get(adapter.name, adapter)
         reserved = adapter.name in BUILT_IN and adapter.name not in REPLACEABLE
-        if reserved or not (present is adapter or _gives_way(present)):
+        if reserved or not (present is adapter or _is_replaceable(present)):
             raise BridgeValueError(
                 f"An adapter named {adapter.name!r} exists already. Give yours another name."
             )
@@ -52,7 +52,7 @@ def register(adapter: Adapter) -> None:
         _by_type.clear()
 
 
-def _gives_way(adapter: Adapter) -> bool:
+def _is_replaceable(adapter: Adapter) -> bool:
     return any(type(adapter).__module__ == BUILT_IN[name][0] for name in REPLACEABLE)
 
 
@@ -112,7 +112,7 @@ def _is_imported(name: str) -> bool:
 
 
 def replaced(array: object) -> Adapter | None:
-    """The built-in adapter that would own the array, had it not given way."""
+    """The built-in adapter that would own the array, had it not been replaced."""
     ours = (_adapter_class(name, *BUILT_IN[name])() for name in filter(_is_imported, REPLACEABLE))
     return next((adapter for adapter in ours if adapter.owns(array)), None)
 
@@ -142,7 +142,7 @@ def adapter_of(array: object) -> Adapter | None:
     try:
         return _by_type[type(array)]
     except KeyError:
-        owner = next((x for x in sorted(in_use(), key=_gives_way) if x.owns(array)), None)
+        owner = next((x for x in sorted(in_use(), key=_is_replaceable) if x.owns(array)), None)
     if owner is None and hasattr(type(array), "__array_namespace__"):
         # A plugin is named after its library's package, and loads when that package's array shows.
         package = type(array).__module__.partition(".")[0]

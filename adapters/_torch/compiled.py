@@ -28,7 +28,7 @@ _count = itertools.count()
 
 
 def stage(guest: Guest, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[StagedCall, Skeleton]:
-    """The call in a graph, and its result, which its caller needs before any step has run."""
+    """The staged call, and the skeleton of its result, which is needed before any step has run."""
     specs = [_hinted(spec) for spec in _specs(call, tensors)]
     with private.no_tracing(), private.contained(torch.enable_grad()):
         outline = shape_inference.outline_of(guest, call, specs)
@@ -75,6 +75,7 @@ def _overlap(array: torch.Tensor | np.ndarray, tensor: torch.Tensor) -> bool:
 
 
 def run(staged: StagedCall, step: Step, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Put the step into the graph that is being traced, and return its outputs there."""
     function = staged.call.function
     outputs = step.shapes(_specs(staged.call, tensors), lambda specs: _outputs(staged, specs))
     blanks = [(len(each.shape), each.dtype, each.device) for each in outputs]
@@ -121,6 +122,7 @@ def _specs(call: Call, tensors: Sequence[torch.Tensor]) -> list[Spec]:
 
 
 def _hinted(spec: Spec) -> Spec:
+    """The spec with each symbolic size replaced by its present value."""
     return spec._replace(shape=tuple(map(private.size_hint, spec.shape)))
 
 

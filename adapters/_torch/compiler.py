@@ -13,9 +13,10 @@ from gradbridge.adapters._torch.compilable import Compilable
 
 
 def in_compiler(_array: object = np.empty(0)) -> bool:
-    """The compiler skips a frame in which it sees no array, and it does not look into objects.
+    """Whether `torch.compile` is reading the caller.
 
-    It would then read our own code, further in. The argument keeps it from skipping this frame.
+    The compiler skips a frame in which it sees no array, and would then start on our own code,
+    further in. The unused argument keeps it from skipping this frame.
     """
     torch = sys.modules.get("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()

@@ -94,7 +94,7 @@ def drawing_from(source: int | Generators) -> Block[None]:
 
 
 def generators() -> Generators:
-    """It changes when anyone draws from a global generator, and costs far less than a mode."""
+    """The state of the global generators. To compare two costs far less than a dispatch mode."""
     cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     with private.unobserved():
         state = torch.default_generator.get_state().numpy().tobytes()

@@ -38,11 +38,12 @@ def trace(call: Compilable, key: str, args: Any, kwargs: Any) -> Any:
     if not tensors or not torch.compiler.is_dynamo_compiling():
         return _outside(call, args, kwargs)
     function = call.function
+    # A graph carries only tensors and plain constants. Any other object may hold tensors that the
+    # compiler cannot see, and so cannot cast or move.
     carried = [leaf is None or isinstance(leaf, _CARRIED) for leaf in leaves]
-    # Any other object may hold tensors that have to be cast or moved.
-    in_sight = all(plain or callable(leaf) for plain, leaf in zip(carried, leaves, strict=True))
-    placed = in_sight or (function.dtype is None and function.device is None)
-    if function.guest.name == "torch" and placed and not function.scaled:
+    sees_all = all(plain or callable(leaf) for plain, leaf in zip(carried, leaves, strict=True))
+    can_place = sees_all or (function.dtype is None and function.device is None)
+    if function.guest.name == "torch" and can_place and not function.scaled:
         return _natively(call, key, tensors, args, kwargs)
     failure = "A wrapped function is compiled only with tensors, numbers, strings and None."
     if all(carried):
@@ -67,7 +68,7 @@ def eagerly(function: Any, args: Any, kwargs: Any) -> Any:
 
 @functools.cache
 def _hide_the_tape() -> None:
-    """Or ops on a Tensor that has crossed would have their NumPy calls rewritten in torch."""
+    """Keep the compiler out of our own code, whose NumPy calls it would rewrite in torch."""
     shown = {f"{__package__}.{name}" for name in ("compiler", "dynamo", "partials", "private")}
     adapters = "gradbridge.adapters"
     for module in pkgutil.walk_packages(sys.modules[adapters].__path__, f"{adapters}."):
@@ -79,7 +80,7 @@ def _hide_the_tape() -> None:
 
 @private.nonstrict_trace
 def _as_one_node(key: str, arguments: Any) -> Any:
-    """The result, or else the failure as text, since dynamo would put its own in its place."""
+    """`result, None`, or else `None, message`. Dynamo would replace a raised error by its own."""
     # Numbers are static, so a symbolic one is fixed to its value.
     arguments = _trees.tree_map_only(tuple(_NUMBERS), lambda x: _NUMBERS[type(x)](x), arguments)
     try:

@@ -31,7 +31,10 @@ def _token() -> torch.Tensor:
 
 
 class _Exports(torch.overrides.TorchFunctionMode):
-    """torch refuses to export a tensor that needs a gradient, but a consumer can go round that."""
+    """Raises at its end if a tensor that needs a gradient was asked for through DLPack.
+
+    torch refuses such an export itself, but a consumer may catch that error and copy the values.
+    """
 
     asked = False
 
@@ -68,7 +71,11 @@ class TapeNode(torch.autograd.Function):
 
 
 def _link(callback: tuple[Any, ...], value: Any, *inputs: torch.Tensor) -> torch.Tensor:
-    """`callback` is a flat tuple: a long graph has many, and the collector visits each part."""
+    """A node from `inputs` to `value`, or to a new token if that is None.
+
+    `callback` has the function for backward, whether it takes the gradient, and the tokens to keep
+    alive. It is one flat tuple, since a long graph has many, and the collector visits each object.
+    """
     if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
         return TapeNode.apply(callback, [_token() if value is None else value], *inputs)
     with torch.inference_mode(False):  # which turns grad mode on as well

@@ -48,7 +48,7 @@ class TorchHost(Host):
 
 
 class Job:
-    """One application of a step. It is no tuple, or `torch.func` would take it apart."""
+    """A step, what runs it, and its outputs. Not a tuple, which `torch.func` would take apart."""
 
     __slots__ = ("outputs", "runner", "step", "wrt")
 

@@ -24,7 +24,7 @@ class CompilablePartial(functools.partial[Any]):
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """Or `inspect.getfullargspec`, which sees `__get__`, would take this for a builtin."""
+        """Without this, `inspect.getfullargspec` takes an object with `__get__` for a builtin."""
         try:
             return inspect.signature(self.__wrapped__)
         except ValueError:
