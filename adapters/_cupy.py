@@ -18,13 +18,13 @@ import numpy as np
 from gradbridge.adapters._arrays import cuda, dtypes, host_memory, pinned
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
-from gradbridge.adapters._contract.streams import Pool
 from gradbridge.adapters._contract.types import (
     Array,
     DeviceLike,
     DTypeLike,
     Namespace,
     NativeDType,
+    Pool,
     Shape,
 )
 from gradbridge.adapters._cupy_sparse import CuPySparse

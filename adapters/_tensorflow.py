@@ -26,8 +26,7 @@ from gradbridge.adapters._contract.errors import (
     BridgeTypeError,
     BridgeValueError,
 )
-from gradbridge.adapters._contract.streams import Pool
-from gradbridge.adapters._contract.types import NativeDevice, NativeDType
+from gradbridge.adapters._contract.types import NativeDevice, NativeDType, Pool
 from gradbridge.adapters._tensorflow_sparse import TensorFlowSparse
 
 _ALIGNMENT = 64  # its kernels abort the process on memory that is aligned to less

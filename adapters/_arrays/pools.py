@@ -1,7 +1,7 @@
 """Who holds a GPU's memory. Each library keeps a pool, from which no other can allocate."""
 
 from gradbridge.adapters._contract import registry
-from gradbridge.adapters._contract.streams import Pool
+from gradbridge.adapters._contract.types import Pool
 
 _HEADING = "GPU memory that each library holds:"
 

@@ -3,22 +3,13 @@
 import contextlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gradbridge.adapters._arrays import cuda
 from gradbridge.adapters._contract.arrays import ArrayRole
-from gradbridge.adapters._contract.types import Array
-
-
-class Pool(NamedTuple):
-    """The memory of one GPU that a library has taken for itself."""
-
-    device: str
-    held: int | None  # bytes, if the library tells
-    used: int  # the bytes of those that its arrays take
-    remedy: str = ""  # how to make it hold less
+from gradbridge.adapters._contract.types import Array, Pool
 
 
 class StreamRole(ArrayRole):

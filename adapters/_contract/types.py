@@ -6,7 +6,7 @@ library's object on, its type is `object`, so that the checker refuses any other
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 # A library's own array, and never a Tensor. No protocol fits them all: Warp's arrays have no
 # operators, and Dr.Jit's no `dtype`. Code that serves every library asks the array's adapter.
@@ -26,6 +26,15 @@ Axes: TypeAlias = int | Sequence[int] | None
 Index: TypeAlias = Any  # whatever NumPy takes between brackets
 
 Function: TypeAlias = Callable[..., Any]
+
+
+class Pool(NamedTuple):
+    """The memory of one GPU that a library has taken for itself."""
+
+    device: str
+    held: int | None  # bytes, if the library tells
+    used: int  # the bytes of those that its arrays take
+    remedy: str = ""  # how to make it hold less
 
 
 class Functions(Protocol):

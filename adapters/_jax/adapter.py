@@ -20,8 +20,14 @@ from gradbridge.adapters._contract import autocast
 from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
-from gradbridge.adapters._contract.streams import Pool
-from gradbridge.adapters._contract.types import Array, Namespace, NativeDevice, NativeDType, Shape
+from gradbridge.adapters._contract.types import (
+    Array,
+    Namespace,
+    NativeDevice,
+    NativeDType,
+    Pool,
+    Shape,
+)
 from gradbridge.adapters._jax import nesting, pool, private
 from gradbridge.adapters._jax.pytrees import JaxPytrees
 from gradbridge.adapters._jax.shardings import ShardedDevice

@@ -5,7 +5,7 @@ import threading
 
 import jax
 
-from gradbridge.adapters._contract.streams import Pool
+from gradbridge.adapters._contract.types import Pool
 from gradbridge.adapters._jax import private
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"

@@ -19,8 +19,7 @@ from gradbridge.adapters._contract.blocks import Undo
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.events import Listener
 from gradbridge.adapters._contract.kernels import Guard
-from gradbridge.adapters._contract.streams import Pool
-from gradbridge.adapters._contract.types import Namespace, NativeDType, Shape
+from gradbridge.adapters._contract.types import Namespace, NativeDType, Pool, Shape
 from gradbridge.adapters._torch import autocast, cuda, edits, private, watch
 from gradbridge.adapters._torch.graph import TorchAutograd
 from gradbridge.adapters._torch.pytrees import TorchPytrees

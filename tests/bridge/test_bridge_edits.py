@@ -37,8 +37,9 @@ def test_editing_a_torch_input(target, dtype, strategy, edit):
         loss = (view * view).sum()
     EDITS[edit](x)
     # Backward reads the input's own memory if it was shared, or if its copy is to be replayed.
+    # Only a replay within torch reads a snapshot.
     shared = dtype is None and target != "jax"
-    if shared or strategy == "balanced":
+    if shared or (strategy == "balanced" and target != "torch"):
         with pytest.raises(RuntimeError, match=CHANGED):
             loss.backward()
         assert x.grad is None

@@ -99,15 +99,16 @@ def test_ours_use_only_the_public_interface(library):
     source = (ROOT / f"adapters/_{library}.py").read_text()
     imports = [each for each in ast.walk(ast.parse(source)) if isinstance(each, ast.ImportFrom)]
     ours = {each.module for each in imports if each.module.startswith("gradbridge")}
-    assert {each for each in ours if not each.endswith((".errors", ".types"))} == {
-        "gradbridge.adapters"
-    }
+    allowed = ".errors", ".types", f"._{library}_sparse"
+    assert {each for each in ours if not each.endswith(allowed)} == {"gradbridge.adapters"}
 
 
 def test_only_their_adapters_and_the_registry_name_them():
     sources = (x for top in ("adapters", "autodiff", "bridge") for x in (ROOT / top).rglob("*.py"))
-    naming = {x.name for x in sources if re.search("tensorflow|mlx", x.read_text(), re.IGNORECASE)}
-    assert naming == {"_tensorflow.py", "_mlx.py", "built_in.py", "registry.py"}
+    code = {x: re.sub(r'(?s:""".*?""")|#.*', "", x.read_text()) for x in sources}
+    naming = {x.name for x, text in code.items() if re.search("(?i)tensorflow|mlx", text)}
+    own = {"_tensorflow.py", "_tensorflow_sparse.py", "_mlx.py"}
+    assert naming == {*own, "built_in.py", "registry.py"}
 
 
 @pytest.mark.tensorflow
