@@ -200,9 +200,8 @@ class Reach:
         if issubclass(cls, types.SimpleNamespace):  # its `__dict__` cannot be replaced by a copy
             found |= {Attribute(name): each for name, each in vars(value).copy().items()}
         elif cls.__dictoffset__ and cls is not collections.OrderedDict:
-            found[DICT] = own = object.__getattribute__(value, "__dict__")
-            has_resource = any(issubclass(type(x), _RESOURCES) for x in list(dict.values(own)))
-            if has_resource and not self._is_users_class(cls):
+            found[DICT] = object.__getattribute__(value, "__dict__")
+            if has_resource(value) and not self._is_users_class(cls):
                 return None
         return found
 
@@ -230,6 +229,12 @@ def is_namespace(value: object) -> bool:
 def is_code(value: object) -> bool:
     """Whether this is a module, a class or a plain function, none of which a copy ever copies."""
     return is_namespace(value) or type(value) is types.FunctionType
+
+
+def has_resource(instance: object) -> bool:
+    """Whether an instance with a `__dict__` has a lock, a thread, a file or a socket in it."""
+    own = object.__getattribute__(instance, "__dict__")
+    return any(issubclass(type(x), _RESOURCES) for x in list(dict.values(own)))
 
 
 def builtin_base(cls: type) -> type:

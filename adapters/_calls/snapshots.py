@@ -20,6 +20,7 @@ from gradbridge.adapters._arrays.objects import ABSENT, Contents, Reach
 from gradbridge.adapters._calls import saved_values
 from gradbridge.adapters._calls.replicas import CannotReplicate, Replica
 from gradbridge.adapters._calls.saved_values import SavedValue
+from gradbridge.adapters._contract.blocks import Undo
 from gradbridge.adapters._contract.errors import BridgeError, BridgeRuntimeError
 from gradbridge.adapters._contract.models import Attribute
 from gradbridge.adapters._contract.registry import adapter_of
@@ -54,8 +55,10 @@ class Snapshot:
         pins: Pins = Pins(),  # noqa: B008
         *,
         is_leaf: Callable[[object], bool] | None = None,
+        is_watched: Callable[[object], bool] | None = None,
     ) -> None:
-        self.roots, self._pins = roots, pins
+        """`is_watched` picks the leaves whose edits in place are noticed. By default all are."""
+        self.roots, self._pins, self._is_watched = roots, pins, is_watched
         self.reach = Reach(roots, pins.contents, is_leaf=is_leaf)
         self._saved = self._save(thorough=False)
         self._contents = _ContentsCheck(self.reach)
@@ -75,7 +78,8 @@ class Snapshot:
         return detailed
 
     def _save(self, *, thorough: bool) -> dict[int, SavedValue]:
-        leaves = self.reach.leaves.items()
+        watched = self._is_watched
+        leaves = [(k, x) for k, x in self.reach.leaves.items() if watched is None or watched(x)]
         pinned = self._pins.values
         found = ((k, pinned.get(k) or saved_values.save(x, thorough=thorough)) for k, x in leaves)
         return {key: each for key, each in found if each is not None}
@@ -120,6 +124,26 @@ class Snapshot:
                 )
             saved.roll_back()
         return changes
+
+    def rewind(self, undo: Undo) -> None:
+        """Go back to the snapshot in place, until `undo` is run.
+
+        That also discards the changes that are made meanwhile. Each watched value needs a backup.
+        """
+        present = self.changes()
+        edited = [saved_values.save(self._saved[x].value, thorough=False) for x in present.values]
+
+        def come_back() -> None:
+            self.roll_back("A function")
+            for key, contents in present.holders.items():
+                holder, before = self.reach.holders[key]
+                objects.write(holder, before, contents)
+            for saved in filter(None, edited):
+                saved.roll_back()
+
+        undo.append(come_back)
+        if any(present):
+            self.roll_back("A function")
 
     def only_appends(self, changes: Changes) -> bool:
         """Whether all that has happened is that lists have grown."""

@@ -76,6 +76,8 @@ _FEATURES = {
         "_KeySet": "torch._C.DispatchKeySet",
     },
     "gb.memory_budget": {
+        "_global_pre_hooks": "torch.nn.modules.module._global_forward_pre_hooks",
+        "_global_hooks": "torch.nn.modules.module._global_forward_hooks",
         "address": "torch._C._data_address",  # unlike `data_ptr`, it copies no shared memory
     },
     "gb.wrap": {
@@ -521,6 +523,14 @@ def fake_tensors(specs: Sequence[Spec], native_dtype: Callable[[str], Any]) -> l
 
 
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")  # a module's tables of hooks, by their ids
+HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
+ENTRY_POINTS = ("forward", "_compiled_call_impl")  # the attributes that `entry_point` can give
+
+
+def global_module_hooks() -> tuple[object, object]:
+    """The tables of the hooks that run around the forward of every module."""
+    return _own._global_pre_hooks, _own._global_hooks
 
 
 def buffers_without_gradient(module: torch.nn.Module) -> tuple[str, ...]:

@@ -53,6 +53,19 @@ def assert_like_plain(model, loss, budget=None, redone=True):
     return plain
 
 
+class Apply(nn.Module):
+    """A module with a function for its forward, and any attributes."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, x, *args, **kwargs):
+        return self.function(self, x, *args, **kwargs)
+
+
 class Residual(nn.Module):
     """A block that saves nine times its input, and applies `extra` on the way."""
 
@@ -81,3 +94,11 @@ X = torch.randn(512, 16, generator=torch.Generator().manual_seed(0))
 
 def on_x(model):
     return model(X)
+
+
+def settled(model, loss=on_x):
+    """The model, with its first step behind it, under the least budget."""
+    plan = gb.memory_budget(model, least_of(model, loss))
+    train(model, loss, steps=1)
+    model.zero_grad()
+    return plan

@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from budget_checks import Residual, Stack, X, assert_like_plain, least_of, on_x, train
+from budget_checks import Apply, Residual, Stack, X, assert_like_plain, least_of, on_x, settled, train
 from replay_checks import assert_same_bits, bf16, grads
 from test_compression import Custom
 from torch import nn
@@ -16,19 +16,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import gradbridge as gb
-
-
-class Apply(nn.Module):
-    """A module with a function for its forward, and any attributes."""
-
-    def __init__(self, function, **attributes):
-        super().__init__()
-        self.function = function
-        for name, value in attributes.items():
-            setattr(self, name, value)
-
-    def forward(self, x, *args, **kwargs):
-        return self.function(self, x, *args, **kwargs)
 
 
 def count_calls(self, x):
@@ -189,14 +176,6 @@ def test_a_lazy_module():
     assert_same_bits(first_steps("10MB"), first_steps(None))
 
 
-def settled(model, loss=on_x):
-    """The model, with its first step behind it, under the least budget."""
-    plan = gb.memory_budget(model, least_of(model, loss))
-    train(model, loss, steps=1)
-    model.zero_grad()
-    return plan
-
-
 CHANGES = {
     "a write through data": lambda model: [each.data.mul_(2) for each in model.parameters()],
     "eval": lambda model: model.eval(),
@@ -222,16 +201,6 @@ def test_a_saved_tensor_that_is_modified_raises_as_in_plain_torch():
     gb.memory_budget(model, "1GB")
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         model(X).mul_(2).sum().backward()
-
-
-def test_a_global_that_changes_what_is_saved_raises():
-    rows = [512]
-    model = Stack(lambda: Apply(lambda _, x: x + x[: rows[0]].exp().sum()))
-    settled(model)
-    value = model(X)
-    rows[0] = 3
-    with pytest.raises(gb.BridgeError, match=r"ran blocks\.\d again in backward"):
-        value.backward()
 
 
 def test_retained_graphs_and_second_derivatives():

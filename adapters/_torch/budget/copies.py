@@ -14,12 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradbridge.adapters._torch import private
+
 ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 ARGUMENT_DEPTH = 4  # of objects within objects, as in a batch's cache's layer
 ATTRIBUTE_DEPTH = 2  # less, since a module may refer to something as large as its trainer
+GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
+# The attributes that torch gives to every module, most of which are tables of hooks.
+MODULE_INTERNALS = frozenset({*vars(torch.nn.Module()), *private.ENTRY_POINTS})
 
 _CONTAINERS = dict, list, set, collections.deque
-_STATEFUL = np.ndarray, np.random.Generator, np.random.RandomState, random.Random, torch.Generator
+_STATEFUL = np.ndarray, *GENERATORS
 _SHARED_PACKAGES = {"torch", "gradbridge", "logging", "threading", "queue"}
 
 
@@ -31,6 +36,7 @@ class Copier:
         self._copies: dict[int, Any] = {}  # by the id of the original, which the caller keeps alive
         self.met = 0  # counts the leaves, and the uses of copies from before `end_part`
         self._earlier: frozenset[int] = frozenset()
+        self.uncopied: list[object] = []  # what the copies share with the originals, like functions
 
     def end_part(self) -> int:
         """The count of `met` so far, to tell whether what is copied next is tied to this part."""
@@ -60,6 +66,7 @@ class Copier:
         elif depth and _is_plain_class(kind):
             return self._object(value, depth - 1)
         else:
+            self.uncopied.append(value)
             return value
         self._copies[id(value)] = result
         return result

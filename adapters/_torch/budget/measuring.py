@@ -13,15 +13,15 @@ import torch
 
 from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.budget import frugal, ways
+from gradbridge.adapters._torch.budget import frugal, samples, ways
 from gradbridge.adapters._torch.budget.backward import MeasuredBackward
 from gradbridge.adapters._torch.budget.copies import tensors_in
 from gradbridge.adapters._torch.budget.ledger import Ledger, Lifetime, Timing, total_bytes
 from gradbridge.adapters._torch.budget.meters import Meter, host_time
 from gradbridge.adapters._torch.budget.profiles import Measurement
 from gradbridge.adapters._torch.budget.records import CallPart, CallRecord, SaveRecord, StepRecord
-from gradbridge.adapters._torch.budget.rerun import Forward, Rerun, SavedSlot, start_hooks
-from gradbridge.adapters._torch.budget.sites import CallInterceptor, CallSite
+from gradbridge.adapters._torch.budget.rerun import Rerun, SavedSlot, start_hooks
+from gradbridge.adapters._torch.budget.sites import CallInterceptor, CallSite, Forward
 from gradbridge.adapters._torch.budget.state import by_place
 from gradbridge.adapters._torch.watch import is_weight
 
@@ -77,7 +77,7 @@ class MeasuredForward:
 
     @private.never_compiled
     def _pack(self, tensor: torch.Tensor) -> tuple[SavedSlot, SaveRecord]:
-        ledger, slot = self._ledger, SavedSlot(private.alias(tensor))
+        ledger, slot = self._ledger, SavedSlot(tensor, private.alias(tensor))
         lifetime = ledger.find(tensor) or ledger.follow(tensor, new=not is_weight(tensor))
         lifetime.keep(since=ledger.tick)
         save = SaveRecord(lifetime, ledger.tick)
@@ -119,8 +119,9 @@ class MeasuredForward:
         if not site.repeatable:
             return None
         began = host_time()
-        rerun = Rerun(site.path, forward, site.members, (args, kwargs), self._ledger.meter.device)
-        call.overhead, call.held = host_time() - began, sum(x.nbytes for x in rerun.state.copied())
+        rerun = Rerun(site, forward, (args, kwargs), self._ledger.meter.device)
+        call.overhead = host_time() - began
+        call.held = sum(x.nbytes for x in rerun.state.copied()) + samples.NBYTES
         given = {at: x for at, x in by_place(args, kwargs).items() if torch.is_tensor(x)}
         call.inputs = set(map(self._lifetime, rerun.state.shared()))
         call.writable = set(map(self._lifetime, rerun.state.copied()))
@@ -157,7 +158,7 @@ class MeasuredForward:
         outputs = set(map(self._lifetime, results))
         call.end, call.saves = ledger.advance(), range(call.saves.start, len(self._slots))
         began = host_time()
-        if rerun is None or not call.saves or not rerun.seal():
+        if rerun is None or not (call.saves and rerun.outer.review() and rerun.finish()):
             return
         call.overhead += host_time() - began
         record.calls.append(call)
@@ -167,7 +168,7 @@ class MeasuredForward:
         held = call.inputs | (saved & outputs)
         if not frugal.reruns_whole(call, saved, held, others=self._kinds[call.site.kind] - 1):
             return
-        rerun.take_over(self._slots[call.saves.start :])
+        rerun.drop(self._slots[call.saves.start :], results)
         call.parts = [CallPart(held, total_bytes(saved), call)]
         for lifetime in call.inputs:
             lifetime.keep(since=call.start)

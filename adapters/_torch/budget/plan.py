@@ -18,9 +18,8 @@ from gradbridge.adapters._torch.budget import reports, ways
 from gradbridge.adapters._torch.budget.measuring import MeasuredForward
 from gradbridge.adapters._torch.budget.meters import meter_for
 from gradbridge.adapters._torch.budget.profiles import Measurement
-from gradbridge.adapters._torch.budget.rerun import Forward
 from gradbridge.adapters._torch.budget.signatures import StepSignature, signature_of
-from gradbridge.adapters._torch.budget.sites import CallInterceptor, CallSite, sites_of
+from gradbridge.adapters._torch.budget.sites import CallInterceptor, CallSite, Forward, sites_of
 
 _NEAR = 0.9  # a step of at least this share of a measured one's size follows that one's plan
 _SLACK = 1.05  # by which free memory must grow before the plan is made anew

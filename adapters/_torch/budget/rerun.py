@@ -5,41 +5,57 @@ effects. Here the tensors are dropped after the call, when its size and its writ
 """
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import NoReturn, TypeVar
 
 import torch
-from torch import nn
 
-from gradbridge.adapters._contract.blocks import Block, Undo
+from gradbridge.adapters._contract.blocks import Block, Undo, shared_lock
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._saving.packed import Packed
+from gradbridge.adapters._saving.policy import Policy
 from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.budget import samples
 from gradbridge.adapters._torch.budget.ambient import Ambient
-from gradbridge.adapters._torch.budget.state import Arguments, CallState
+from gradbridge.adapters._torch.budget.outer_state import OuterState
+from gradbridge.adapters._torch.budget.sites import Arguments, CallSite, Forward
+from gradbridge.adapters._torch.budget.state import CallState
 
-Forward = Callable[..., Any]
-_swapping = threading.RLock()  # a second run swaps attributes that other calls may share
+T = TypeVar("T")
+_rerunning = shared_lock()  # a rerun swaps attributes and globals that other calls may share
 
 
 class SavedSlot:
-    """What autograd keeps in place of a tensor."""
+    """What autograd keeps in place of a tensor. A `Rerun` can empty it, and fill it again."""
 
-    __slots__ = ("__weakref__", "kind", "rerun", "tensor", "version")
+    __slots__ = ("__weakref__", "leaf", "rerun", "spec", "tensor", "version")
 
-    def __init__(self, alias: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, alias: torch.Tensor) -> None:
+        """`alias` shares the tensor's memory and version counter, but not its graph."""
         self.tensor: torch.Tensor | None = alias
-        self.kind, self.version = _kind_of(alias), private.version(alias)
+        self.spec, self.version = _spec_of(alias), private.version(alias)
         self.rerun: Rerun | None = None
+        base = private.base(tensor)
+        self.leaf = weakref.ref(base) if base.is_leaf else None  # None for an activation
+
+    def is_intact(self) -> bool:
+        return self.tensor is None or private.version(self.tensor) == self.version
+
+    def refill(self, tensor: torch.Tensor, alias: torch.Tensor) -> None:
+        self.tensor = alias
+        # If both runs saved the same tensor, such as a global, a write between them must raise.
+        if self.leaf is None or self.leaf() is not private.base(tensor):
+            self.version = private.version(alias)
 
     def read(self) -> torch.Tensor:
         if self.tensor is None and self.rerun is not None:
             self.rerun.refill()
-        tensor: Any = self.tensor
-        if private.version(tensor) != self.version:  # hooks turn torch's own check off
+        tensor = self.tensor
+        assert tensor is not None
+        if not self.is_intact():  # hooks turn torch's own check off
             raise BridgeRuntimeError(
-                f"A tensor that backward needs ({self.kind[0]}, {self.kind[1]}) has been modified "
+                f"A tensor that backward needs ({self.spec[0]}, {self.spec[1]}) has been modified "
                 "by an inplace operation. Make the change after backward, or on a clone()."
             )
         if self.rerun is not None and _graph_is_kept():
@@ -47,7 +63,7 @@ class SavedSlot:
         return tensor
 
 
-def _kind_of(tensor: torch.Tensor) -> tuple[torch.dtype, torch.Size | None]:
+def _spec_of(tensor: torch.Tensor) -> tuple[torch.dtype, torch.Size | None]:
     return tensor.dtype, None if tensor.is_nested else tensor.shape
 
 
@@ -55,7 +71,9 @@ def _graph_is_kept() -> bool:
     return private.current_graph_task_id() < 0 or private.graph_task_keeps_graph()
 
 
-def start_hooks(pack: Callable[[Any], Any], unpack: Callable[[Any], Any], undo: Undo) -> None:
+def start_hooks(
+    pack: Callable[[torch.Tensor], T], unpack: Callable[[T], torch.Tensor], undo: Undo
+) -> None:
     """Install saved-tensor hooks, as a part of a `Block`."""
 
     def end() -> None:
@@ -67,81 +85,125 @@ def start_hooks(pack: Callable[[Any], Any], unpack: Callable[[Any], Any], undo: 
 
 
 class _Refilled(Exception):
-    """Ends a second run at its last saved tensor. Often that spares its last matmul."""
+    """Ends a rerun at its last saved tensor, which often spares the module's last matmul."""
 
 
 class Rerun:
-    """A module call that can be repeated. It is made just before the call."""
+    """A module call that can be repeated. Make it just before the call, and `finish` it after."""
 
     def __init__(
-        self,
-        name: str,
-        forward: Forward,
-        modules: Sequence[nn.Module],
-        arguments: Arguments,
-        device: torch.device,
+        self, site: CallSite, forward: Forward, arguments: Arguments, device: torch.device
     ) -> None:
-        self._name, self.forward = name, forward
+        self._path, self.forward, self._device = site.path, forward, device
         self._slots: Sequence[weakref.ref[SavedSlot]] = ()
-        self.ambient = Ambient(device)
+        self._sampled: list[int] = []  # the positions of the slots that `_sample` is taken from
+        self._sample: torch.Tensor | None = None
+        self._failure = ""  # how a rerun differed from the first run
+        self._ambient = Ambient(device)
         with private.unobserved():
-            self.state = CallState(modules, *arguments)
+            self.state = CallState(site.members, arguments)
+            self.outer = OuterState(site, self.state.pop_uncopied())
 
-    def seal(self) -> bool:
-        """At the end of the call. False if it turned out not to be repeatable."""
+    def finish(self) -> bool:
+        """At the end of the call. Returns False if it has turned out not to be repeatable."""
         with private.unobserved():
-            self.ambient.forget_unused_generators()
-            return self.state.seal()
+            self._ambient.forget_unused_generators()
+            return self.state.finish()
 
-    def take_over(self, slots: Iterable[weakref.ref[SavedSlot]]) -> None:
-        """Empty the slots of the call, which keep this object alive from now on."""
+    def drop(self, slots: Iterable[weakref.ref[SavedSlot]], results: list[torch.Tensor]) -> None:
+        """Empty the call's slots, which keep this object alive from now on."""
         self._slots = list(slots)
-        for reference in self._slots:
-            if (slot := reference()) is not None:
-                slot.tensor, slot.rerun = None, self
+        alive = {at: slot for at, each in enumerate(self._slots) if (slot := each()) is not None}
+        with private.unobserved():
+            self._take_sample(alive, results)
+        for slot in alive.values():
+            slot.tensor, slot.rerun = None, self
+
+    def _take_sample(self, slots: dict[int, SavedSlot], results: list[torch.Tensor]) -> None:
+        final = len(self._slots) - samples.LAST  # from here on, a leaf may reach no activation
+        candidates = {}
+        for position, slot in slots.items():
+            if slot.rerun is not None:  # a call inside this one has dropped the tensor already
+                if (row := slot.rerun._sample_of(slot)) is not None:
+                    candidates[position] = row
+            elif (tensor := slot.tensor) is not None and (
+                slot.leaf is None or (position >= final and samples.could_scale(tensor, results))
+            ):
+                candidates[position] = tensor
+        self._sampled = [x for x in samples.choose(candidates, self._device) if slots[x].is_intact()]
+        if self._sampled:
+            self._sample = samples.take([candidates[position] for position in self._sampled])
+
+    def _sample_of(self, slot: SavedSlot) -> torch.Tensor | None:
+        for row, position in enumerate(self._sampled):
+            if self._sample is not None and self._slots[position]() is slot:
+                return self._sample[row]
+        return None
+
+    def pack_inputs(self, policy: Policy) -> dict[int | str, Packed]:
+        """Compress or offload the activations that the call was given, by position or keyword."""
+        packed = self.state.pack(policy)
+        if any(each.compressed for each in packed.values()):
+            self._sample = None  # a rerun from rounded inputs is meant to differ
+        return packed
 
     def restored(self, *, last: bool = False) -> Block[Arguments]:
         """A block in which everything is as it was when the call began. It gives the arguments."""
         return Block(functools.partial(self._restore, last))
 
     def _restore(self, last: bool, undo: Undo) -> Arguments:
-        self.ambient.restore(undo)
+        self._ambient.restore(undo)
+        self.outer.restore(undo)
         arguments = self.state.restore(undo, last=last)
         if last:
-            del self.state  # now, so that no kernel has to copy what the snapshots share
+            del self.state, self.outer  # now, so that no kernel has to copy what snapshots share
         return arguments
 
     def refill(self) -> None:
-        slots = iter(self._slots)
-        left = len(self._slots)
+        """Run the call again, as far as its last saved tensor, and put those in the slots."""
+        if self._failure:
+            self._fail(self._failure)
+        saved: list[torch.Tensor] = []
 
         @private.never_compiled
         def pack(tensor: torch.Tensor) -> torch.Tensor:
-            nonlocal left
             alias = tensor.detach()
-            if left and (slot := next(slots)()) is not None:
-                if slot.kind != (kind := _kind_of(alias)):
-                    raise self._changed(f"it saved {kind} where it had saved {slot.kind}")
-                slot.tensor, slot.version = alias, private.version(alias)
-            if not (left := max(left - 1, 0)):
+            if len(saved) < len(self._slots):
+                saved.append(alias)
+                if (slot := self._slots[len(saved) - 1]()) is not None:
+                    if slot.spec != (spec := _spec_of(alias)):
+                        self._fail(f"it saved {spec} where it had saved {slot.spec}")
+                    slot.refill(tensor, alias)
+            if len(saved) == len(self._slots):
                 raise _Refilled
             return alias
 
         hooks = Block(functools.partial(start_hooks, pack, _as_it_is))
-        with _swapping, self.restored(last=not _graph_is_kept()) as (args, kwargs), hooks:
+        with _rerunning, self.restored(last=not _graph_is_kept()) as (args, kwargs), hooks:
             try:
                 self.forward(*args, **kwargs)
             except Exception:
-                if left:  # otherwise it is `_Refilled`, which TorchScript wraps in an error
+                # After the last save it is `_Refilled`, which TorchScript wraps in another error.
+                if self._failure or len(saved) < len(self._slots):
                     raise
-        if left:
-            raise self._changed("it saved fewer tensors")
+            if len(saved) < len(self._slots):
+                self._fail("it saved fewer tensors")
+            if self._sample is not None:
+                again = [saved[position] for position in self._sampled]
+                fail = functools.partial(self._fail, "it computed other values")
+                samples.compare(self._sample, again, fail)
+        saved.clear()  # the graph of the rerun, if anything has kept it, refers to `pack`
 
-    def _changed(self, how: str) -> BridgeRuntimeError:
-        return BridgeRuntimeError(
-            f"gb.memory_budget ran {self._name} again in backward, and {how}. It depends on "
-            "something that has changed since forward, other than its arguments and attributes. "
-            "Keep that global or closure the same until backward, or pass it as an argument."
+    def _fail(self, how: str) -> NoReturn:
+        self._failure = how
+        for reference in self._slots:  # so that a second backward raises too
+            if (slot := reference()) is not None:
+                slot.tensor = None
+        raise BridgeRuntimeError(
+            f"gb.memory_budget ran {self._path} again in backward, and {how}, so this step's "
+            "gradients must not be used. The module depends on state that cannot be rewound, such "
+            "as a clock, an iterator, an unseeded generator or a large array that was edited. "
+            "Compute that value outside the module, and pass it in as an argument."
         )
 
 

@@ -49,6 +49,8 @@ def signature_of(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     kind = (
         tuple(modules),
         tuple(map(operator.attrgetter("training"), modules)),
+        # A new hook can make a module unrepeatable.
+        tuple([sum(map(len, map(operator.attrgetter(x), modules))) for x in private.FORWARD_HOOKS]),
         training,
         weights[0].dtype if weights else None,
         # A gradient that is there already is no part of the step's peak.

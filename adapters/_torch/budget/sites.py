@@ -11,9 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradbridge.adapters._calls.snapshots import Snapshot
 from gradbridge.adapters._contract.blocks import Undo
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.budget.rerun import Forward
+
+Forward = Callable[..., object]
+Arguments = tuple[tuple[object, ...], dict[str, object]]  # of a call: `args` and `kwargs`
 
 _SHORTEST_CUT = 6  # children of an `nn.Sequential` that is run in segments
 
@@ -34,11 +37,24 @@ class CallSite:
         # keeps a module's state where no copy of its attributes reaches.
         scripted = any(isinstance(each, torch.jit.ScriptModule) for each in self.members)
         self.repeatable = not (self.lazy or scripted or any(map(_is_sharded, self.members[1:])))
+        classes = list(dict.fromkeys(map(type, self.members)))
+        patched = [x for x in self.members if "forward" in vars(x) and not private.is_compiled(x)]
+        # Where a walk of the outer state starts. It follows the globals of an installed package
+        # only if its first root is from that package.
+        self.code = [*classes, *(each.forward for each in patched)]
+        self.package_root = _package_root(classes)
+        self.snapshot: Snapshot | None = None  # of the outer state, kept for the next call to reuse
 
     def run_segments(self, input: object) -> object:  # `nn.Sequential`'s name for the argument
         for segment in self.segments:
             input = segment.forward(input)
         return input
+
+
+def _package_root(classes: list[type]) -> object:
+    """The `forward` of the outermost class that is not torch's."""
+    forwards = (vars(x).get("forward") for x in classes if not x.__module__.startswith("torch."))
+    return next(filter(None, forwards), None)
 
 
 def _is_sharded(module: nn.Module) -> bool:

@@ -16,15 +16,13 @@ from gradbridge.adapters._contract.blocks import Undo
 from gradbridge.adapters._saving.packed import Packed
 from gradbridge.adapters._saving.policy import Policy
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.budget.copies import ARGUMENT_DEPTH, ATOMS, ATTRIBUTE_DEPTH, Copier
+from gradbridge.adapters._torch.budget.copies import ARGUMENT_DEPTH, ATOMS, ATTRIBUTE_DEPTH, MODULE_INTERNALS, Copier
+from gradbridge.adapters._torch.budget.sites import Arguments
 from gradbridge.adapters._torch.checkpointing import packing, snapshots
 from gradbridge.adapters._torch.checkpointing.memory import Memory, layout_of, plain_storage, viewed
 from gradbridge.adapters._torch.watch import is_transient, watching
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-# What every module has, most of it dicts of hooks, which no forward changes.
-_MACHINERY = frozenset(vars(nn.Module())) | {"forward"}
+_TABLES = *private.MODULE_MEMBERS, *private.FORWARD_HOOKS, *private.HOOK_OPTIONS
 _PARAMETERS, _BUFFERS, _ = private.MODULE_MEMBERS
 
 
@@ -75,10 +73,10 @@ class FrozenTensor:
 
 
 class CallState:
-    """Made when a call starts, and completed by `seal` when it has ended."""
+    """Made when a call starts, and completed by `finish` when it has ended."""
 
-    def __init__(self, modules: Sequence[nn.Module], args: Any, kwargs: dict[str, Any]) -> None:
-        self._modules = modules
+    def __init__(self, modules: Sequence[nn.Module], arguments: Arguments) -> None:
+        self._modules, (args, kwargs) = modules, arguments
         self._frozen: list[tuple[torch.Tensor, FrozenTensor]] = []  # until the call has ended
         self._in_attributes = False
         copier = Copier(torch.Tensor, self._freeze)
@@ -90,6 +88,9 @@ class CallState:
         self._attributes = [_copy_attributes(vars(each), copier) for each in modules]
         # If the attributes hold no tensor, nor anything of the arguments', nothing in them thaws.
         self._attributes_are_plain = copier.met == met
+        # The first module's own hooks run around its call, and so are no part of a rerun.
+        tables = (each[name] for each in self._attributes[1:] for name in private.FORWARD_HOOKS)
+        self._uncopied = copier.uncopied + [x for table in tables if table for x in table.values()]
         self._weights = [
             (owner, name, weight)
             for each in self._attributes
@@ -108,6 +109,11 @@ class CallState:
         self._frozen.append((tensor, FrozenTensor(tensor, may_be_written=is_buffer)))
         return self._frozen[-1][1]
 
+    def pop_uncopied(self) -> list[object]:
+        """What a rerun shares with the first run: hooks, functions and deeply nested objects."""
+        uncopied, self._uncopied = self._uncopied, []
+        return uncopied
+
     def shared(self) -> list[torch.Tensor]:
         """The tensors whose memory this keeps alive. The call must not write to them."""
         return [tensor for tensor, frozen in self._frozen if not frozen.copied]
@@ -116,7 +122,7 @@ class CallState:
         """The tensors that the call is free to write."""
         return [tensor for tensor, frozen in self._frozen if frozen.copied]
 
-    def seal(self) -> bool:
+    def finish(self) -> bool:
         """False if the call has written to an argument or a weight, and so cannot be repeated."""
         intact = list(map(private.version, self._unwritten)) == self._versions
         for tensor, frozen in self._frozen:
@@ -161,11 +167,11 @@ def _give(modules: Sequence[nn.Module], attributes: Sequence[dict[str, Any]]) ->
 
 def _copy_attributes(attributes: dict[str, Any], copier: Copier) -> dict[str, Any]:
     result = attributes.copy()
-    for name in private.MODULE_MEMBERS:
+    for name in _TABLES:
         result[name] = attributes[name].copy()
     if attributes[_BUFFERS]:
         result[_BUFFERS] = copier.copy(attributes[_BUFFERS], 0)
-    for name in itertools.filterfalse(_MACHINERY.__contains__, attributes):
+    for name in itertools.filterfalse(MODULE_INTERNALS.__contains__, attributes):
         if type(value := attributes[name]) not in ATOMS:
             result[name] = copier.copy(value, ATTRIBUTE_DEPTH)
     return result

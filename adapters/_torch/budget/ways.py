@@ -12,9 +12,10 @@ from gradbridge.adapters._contract.blocks import Block, Undo, enter
 from gradbridge.adapters._contract.types import Array
 from gradbridge.adapters._saving.policy import Policy
 from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.budget.copies import tensors_in
 from gradbridge.adapters._torch.budget.meters import Meter
-from gradbridge.adapters._torch.budget.rerun import Forward, Rerun, SavedSlot, start_hooks
-from gradbridge.adapters._torch.budget.sites import CallSite
+from gradbridge.adapters._torch.budget.rerun import Rerun, SavedSlot, start_hooks
+from gradbridge.adapters._torch.budget.sites import Arguments, CallSite, Forward
 from gradbridge.adapters._torch.checkpointing import blocks
 
 RERUN, RERUN_PACKED = "run again", "run again from packed inputs"
@@ -38,7 +39,7 @@ def take(
     way: str,
     site: CallSite,
     forward: Forward,
-    arguments: tuple[Any, dict[str, Any]],
+    arguments: Arguments,
     device: torch.device,
     packing: Policy | None,
 ) -> Any:
@@ -53,16 +54,16 @@ def take(
 
     @private.never_compiled
     def pack(tensor: torch.Tensor) -> SavedSlot:
-        slots.append(weakref.ref(slot := SavedSlot(alias(tensor))))
+        slots.append(weakref.ref(slot := SavedSlot(tensor, alias(tensor))))
         return slot
 
-    rerun = Rerun(site.path, forward, site.members, arguments, device)
+    rerun = Rerun(site, forward, arguments, device)
     with Block(functools.partial(start_hooks, pack, SavedSlot.read)):
         result = forward(*args, **kwargs)
-    if slots and rerun.seal():
-        rerun.take_over(slots)
+    if slots and rerun.finish():
+        rerun.drop(slots, tensors_in(result))
         if way == RERUN_PACKED and packing is not None:
-            rerun.state.pack(packing)
+            rerun.pack_inputs(packing)
     return result
 
 
@@ -80,7 +81,7 @@ class InputPacking(NamedTuple):
 
 
 def pack_inputs(rerun: Rerun, policy: Policy, meter: Meter) -> InputPacking | None:
-    start, packed = meter.now(), rerun.state.pack(policy)
+    start, packed = meter.now(), rerun.pack_inputs(policy)
     if not packed:
         return None
     on_device = sum(each.nbytes - each.offloaded for each in packed.values())
