@@ -36,8 +36,11 @@ def memory_budget(
         takes the budget off the model.
 
     Raises:
-        BridgeError: From the first backward, if the budget cannot be met. It gives the least
-            budget that can, and what takes that memory.
+        BridgeError: At once, if an argument is invalid, if the model is compiled as a whole or lies
+            on several GPUs, or if there is neither a budget nor a CUDA GPU. From the first
+            backward, if the budget cannot be met: the error gives the least budget that can, and
+            what takes that memory. From any backward, if a module that is run again depends on
+            state that cannot be rewound, such as an iterator or a clock.
     """
     check_storage(compress, offload)
     nbytes = None if budget is None else parse_size(budget)

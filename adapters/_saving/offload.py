@@ -30,12 +30,12 @@ class HostPool:
     """
 
     def __init__(self, link: Link, budget: int) -> None:
-        self.link, self._unmade = link, budget // PAGE
+        self.link, self._pages_left = link, budget // PAGE
         self._free: collections.deque[Pinned] = collections.deque()
 
     def take(self, nbytes: int) -> list[Pinned] | None:
         missing = -(-nbytes // PAGE) - len(self._free)
-        if missing > 0 and (missing > self._unmade or not _host_can_spare(missing * PAGE)):
+        if missing > 0 and (missing > self._pages_left or not _host_can_spare(missing * PAGE)):
             return None
         pages: list[Pinned] = []
         while len(pages) * PAGE < nbytes:
@@ -49,8 +49,8 @@ class HostPool:
         try:
             return self._free.pop()
         except IndexError:
-            page = self.link.pin(PAGE) if self._unmade > 0 else None
-            self._unmade = 0 if page is None else self._unmade - 1
+            page = self.link.pin(PAGE) if self._pages_left > 0 else None
+            self._pages_left = 0 if page is None else self._pages_left - 1
             return page
 
     def give_back(self, pages: list[Pinned]) -> None:
@@ -93,7 +93,7 @@ class Offloader:
 
 
 class Offloaded:
-    """Bytes on the host. While a copy may be under way, in either direction, also on the GPU."""
+    """An array's bytes in pinned pages. It also holds the GPU's copy while a transfer may run."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class Offloaded:
     ) -> None:
         self._offloader, self._serial, self._pool, self._pages = offloader, serial, pool, pages
         self._nbytes, self._stream = data.shape[0], pool.link.current()
-        self._guards, self._spoilt = guards, ""
+        self._guards, self._write_error = guards, ""
         self._copying: tuple[Array, Event] | None = None
         self._copy(data, to_host=True)
 
@@ -128,7 +128,7 @@ class Offloaded:
             self._copy(self._pool.link.empty(self._nbytes, self._stream), to_host=False)
 
     def evict(self) -> Array | None:
-        """Let go of the GPU's copy, and return it. After this, a write to it does no harm."""
+        """Drop the GPU's copy and return it. A later write to that copy cannot reach the pages."""
         with self._offloader.lock:
             if self._copying is None:
                 return None
@@ -139,7 +139,7 @@ class Offloaded:
             for guard in guards:
                 guard.check()
         except BridgeRuntimeError as error:  # the write may have overtaken the copy
-            self._spoilt = str(error)
+            self._write_error = str(error)
         return data
 
     def read(self) -> Array:
@@ -148,8 +148,8 @@ class Offloaded:
             self.reload()
             self._offloader.reload_before(self._serial)
             data = self.evict()
-        if self._spoilt:
-            raise BridgeRuntimeError(self._spoilt)
+        if self._write_error:
+            raise BridgeRuntimeError(self._write_error)
         return data
 
     def __del__(self) -> None:

@@ -23,9 +23,9 @@ def host_pool(adapter: Adapter, array: Array) -> HostPool | None:
 
 
 class Packed:
-    """A flat array, from which `read` makes another like it.
+    """A flat array in compressed or offloaded form, which `read` restores.
 
-    `guards` watch the array, which an offload without a codec goes on reading for a while.
+    Without a codec, an offload reads the array itself for a while, so `guards` watch it for writes.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Packed:
     ) -> None:
         self._adapter, self._codec, self._scope = adapter, codec, adapter.scope(flat)
         self._size, self._dtype = flat.shape[0], flat.dtype
-        with self._at_home():
+        with self._on_own_stream():
             parts = (flat,) if codec is None else codec.encode(adapter, flat)
         self._dtypes = [part.dtype for part in parts]
         self.compressed = 0 if codec is None else adapter.nbytes(flat)
@@ -47,8 +47,8 @@ class Packed:
         for index, part in enumerate(parts):
             if offloader and (pool := host_pool(adapter, part)):
                 data = part.view(adapter.xp.uint8)
-                if away := offloader.offload(pool, data, () if codec else guards):
-                    self._parts[index] = away
+                if offloaded := offloader.offload(pool, data, () if codec else guards):
+                    self._parts[index] = offloaded
                     self.offloaded += data.shape[0]
 
     @property
@@ -56,18 +56,18 @@ class Packed:
         """False if there was no codec and no room on the host, so that this is the array itself."""
         return bool(self.compressed or self.offloaded)
 
-    def _at_home(self) -> contextlib.AbstractContextManager[object]:
+    def _on_own_stream(self) -> contextlib.AbstractContextManager[object]:
         """A block on the array's own GPU and stream."""
         return self._scope() if self._scope else contextlib.nullcontext()
 
     def before_write(self) -> None:
         """Make it safe to overwrite the array that this was made from."""
         if self._codec is None and isinstance(self._parts[0], Offloaded):
-            with self._at_home():
+            with self._on_own_stream():
                 self._parts[0].evict()
 
     def read(self) -> Array:
-        with self._at_home():
+        with self._on_own_stream():
             parts = [
                 part.read().view(dtype) if isinstance(part, Offloaded) else part
                 for part, dtype in zip(self._parts, self._dtypes, strict=True)
@@ -77,5 +77,6 @@ class Packed:
             return self._codec.decode(self._adapter, self._size, self._dtype, *parts)
 
     def announce(self, op: str) -> None:
+        """Report the sizes to any `gb.trace`."""
         for listener in tuple(events.listeners):
             listener.packed(op, self.nbytes, self.compressed, self.offloaded)

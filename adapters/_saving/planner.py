@@ -15,6 +15,8 @@ Integers = NDArray[np.int64]
 
 
 class Allocation(NamedTuple):
+    """A block of memory, and the ticks between which the model's code uses it."""
+
     nbytes: int
     born: int
     dies: int  # when the program lets go of it. A save or an option can keep it for longer.
@@ -33,10 +35,10 @@ class SavedUse(NamedTuple):
 
 
 class Option(NamedTuple):
-    """One way in which one call can let go of the tensors that autograd saves in it."""
+    """One technique by which one call can drop the tensors that autograd saves in it."""
 
     call: int  # the caller's own number for the call
-    way: str
+    technique: str
     start: int
     end: int
     saves: range
@@ -51,11 +53,12 @@ class StepProfile(NamedTuple):
     saves: Sequence[SavedUse]  # in the order in which they were made
     scratch: Sequence[int]  # for each tick, the bytes in use that are not among the allocations
     options: Sequence[Option]  # by their start. Two of them are nested, or do not overlap.
-    frugal: Sequence[int]  # the options that the measured step took. They enclose all others.
+    # The options that the measured step took, to hold as little as it could. They enclose the rest.
+    least_choice: Sequence[int]
 
 
 class Planner:
-    """A *choice* is a sorted list of the numbers of options that do not overlap."""
+    """Predicts and searches. A *choice* is a sorted list of options that do not overlap, by number."""
 
     def __init__(self, profile: StepProfile) -> None:
         self.profile = profile
@@ -81,14 +84,14 @@ class Planner:
         return int(self._costs[list(choice)].sum())
 
     def choose(self, budget: float) -> list[int]:
-        """A cheap choice whose peak is within the budget, or else the frugal one.
+        """A cheap choice whose peak is within the budget, or else `least_choice`.
 
         This is a knapsack problem with a constraint for each tick, so the search is greedy. Its
-        result has nothing to spare, and costs no more than the fewest frugal options that fit.
+        result has nothing to spare, and costs no more than the fewest whole blocks that fit.
         """
-        found = (self._greedy(budget), self._first_frugal_options(budget))
+        found = (self._greedy(budget), self._fewest_blocks(budget))
         fitting = [self._pruned(choice, budget) for choice in found if choice is not None]
-        return min(fitting, key=self.nanoseconds, default=list(self.profile.frugal))
+        return min(fitting, key=self.nanoseconds, default=list(self.profile.least_choice))
 
     def at_peak(self, choice: Sequence[int]) -> list[Allocation]:
         """The allocations that are alive at the peak. The rest of it is scratch, or is remade."""
@@ -169,14 +172,14 @@ class Planner:
             untried[(self._starts > self._starts[best]) & (self._ends < self._ends[best])] = False
         return choice.tolist()
 
-    def _first_frugal_options(self, budget: float) -> list[int] | None:
+    def _fewest_blocks(self, budget: float) -> list[int] | None:
         """What a checkpoint on the fewest whole blocks would do."""
-        frugal = list(self.profile.frugal)
-        prefixes = (frugal[:count] for count in range(len(frugal) + 1))
+        least_choice = list(self.profile.least_choice)
+        prefixes = (least_choice[:count] for count in range(len(least_choice) + 1))
         return next((choice for choice in prefixes if self.peak(choice) <= budget), None)
 
     def _pruned(self, choice: list[int], budget: float) -> list[int]:
-        """The choice without the options that it does not need, the dearest and latest first."""
+        """The choice without the options that it does not need, the costliest and latest first."""
         for number in sorted(choice, key=lambda each: (self._costs[each], each), reverse=True):
             rest = [each for each in choice if each != number]
             if self.peak(rest) <= budget:

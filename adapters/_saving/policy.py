@@ -8,7 +8,7 @@ from gradbridge.adapters._saving.offload import Offloader
 
 
 class Policy:
-    """One entry into a block."""
+    """The options of one entry into a block. `outer` is the policy of the block around it."""
 
     __slots__ = ("balanced", "compress", "ended", "offloader", "outer", "packs")
 
@@ -23,7 +23,8 @@ class Policy:
         _INNERMOST.set(self)
 
     def _end(self) -> None:
-        self.ended = True  # for every context that holds it: generators and tasks end in any order
+        # Generators and tasks end in any order, so another context may still hold this policy.
+        self.ended = True
         _INNERMOST.set(current_policy())
 
 

@@ -16,6 +16,7 @@ _HOW = 'Pass a number of bytes, or a string with a unit, such as "12GiB" or "500
 
 
 def parse_size(size: object) -> int:
+    """The bytes of a budget, which is a number or a string with a unit."""
     if isinstance(size, str):
         match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*", size.lower())
         if match is None or match[2] not in _UNITS:
@@ -30,8 +31,8 @@ def parse_size(size: object) -> int:
     return int(nbytes)
 
 
-def spell(nbytes: int, *, up: bool = False) -> str:
-    """With `up`, the text never parses to less."""
+def format_size(nbytes: int, *, up: bool = False) -> str:
+    """A size such as "1.50 MiB". With `up` it is rounded up, so that it can serve as a budget."""
     power = min(max(nbytes.bit_length() - 1, 0) // 10, len(_PREFIXES))
     if not power:
         return f"{nbytes} B"

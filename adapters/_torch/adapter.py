@@ -243,9 +243,9 @@ class TorchAdapter(AutogradAdapter):
     ) -> BudgetPlan | None:
         if not isinstance(model, torch.nn.Module):
             return None
-        from gradbridge.adapters._torch.budget import plan, ways
+        from gradbridge.adapters._torch.budget import plan, techniques
 
-        return plan.MemoryPlan(model, nbytes, ways.Storage(compress, offload))
+        return plan.MemoryPlan(model, nbytes, techniques.PackingOptions(compress, offload))
 
     def offer(self, array: torch.Tensor, remake: Callable[[], Any], nbytes: int) -> None:
         from gradbridge.adapters._torch.checkpointing import blocks

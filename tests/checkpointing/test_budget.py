@@ -16,7 +16,7 @@ from replay_checks import Spy, assert_same_bits, balanced, bf16
 from torch import nn
 
 import gradbridge as gb
-from gradbridge.adapters._saving.sizes import parse_size, spell
+from gradbridge.adapters._saving.sizes import format_size, parse_size
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.budget import meters, plan, profiles
 
@@ -357,7 +357,7 @@ def test_an_interrupt_leaves_torch_and_the_model_as_they_were(first):
     ("size", "nbytes"), [("12GiB", 12 << 30), (" 1.5 mb", 1_500_000), ("64B", 64), (2e9, 2 * 10**9)]
 )
 def test_sizes(size, nbytes):
-    assert parse_size(size) == nbytes <= parse_size(spell(nbytes, up=True))
+    assert parse_size(size) == nbytes <= parse_size(format_size(nbytes, up=True))
 
 
 @pytest.mark.parametrize(

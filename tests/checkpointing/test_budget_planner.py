@@ -16,7 +16,7 @@ quick = settings(max_examples=60, deadline=None, derandomize=True)
 def chain(blocks, spike=0, packable=False):
     """A step in which each layer, and each block, can be run again from its input."""
     total = 2 * sum(4 * len(block) + 2 for block in blocks) + 4
-    allocations, saves, options, frugal, tick = [], [], [], [], 0
+    allocations, saves, options, least_choice, tick = [], [], [], [], 0
     for block in blocks:
         start, first_save, first_input, inner = (tick := tick + 1), len(saves), len(allocations), []
         for given_bytes, saved_bytes, cost in block:
@@ -30,12 +30,12 @@ def chain(blocks, spike=0, packable=False):
             tick += 4
         cost, tick = sum(each.nanoseconds for each in inner), tick + 1
         whole = Option(0, "", start, tick, range(first_save, len(saves)), cost, (first_input,))
-        frugal.append(len(options))
+        least_choice.append(len(options))
         packed = whole._replace(nanoseconds=cost + 5, pinned=(), held=1, unpacked=(first_input,))
         options += [whole, *[packed] * packable, *inner]
     scratch = [0] * total
     scratch[total // 2] = spike
-    return StepProfile(allocations, saves, scratch, options, frugal)
+    return StepProfile(allocations, saves, scratch, options, least_choice)
 
 
 profiles = st.builds(chain, blocks, st.integers(0, 300), st.booleans())
@@ -73,7 +73,7 @@ def simulated(profile, choice, tick):
 def planned(profile, share):
     """A budget between the frugal peak and the plain one, and the choice for it."""
     planner = Planner(profile)
-    least, plain = planner.peak(profile.frugal), planner.peak([])
+    least, plain = planner.peak(profile.least_choice), planner.peak([])
     budget = least + share * max(plain - least, 0)
     return planner, budget, planner.choose(budget)
 
@@ -105,7 +105,7 @@ def test_a_choice_has_no_overlap_and_depends_only_on_the_measurements(profile, s
 def test_a_choice_has_nothing_to_spare_and_beats_the_fewest_whole_blocks(profile, share):
     planner, budget, choice = planned(profile, share)
     assert all(planner.peak([x for x in choice if x != each]) > budget for each in choice)
-    prefixes = (profile.frugal[:count] for count in range(len(profile.frugal) + 1))
+    prefixes = (profile.least_choice[:count] for count in range(len(profile.least_choice) + 1))
     rival = next(each for each in prefixes if planner.peak(each) <= budget)
     assert planner.nanoseconds(choice) <= planner.nanoseconds(rival)
 
@@ -115,7 +115,7 @@ def test_a_choice_has_nothing_to_spare_and_beats_the_fewest_whole_blocks(profile
 def test_the_ends_of_the_range(profile):
     planner = Planner(profile)
     assert planner.choose(planner.peak([])) == []
-    assert planner.choose(-1) == profile.frugal
+    assert planner.choose(-1) == profile.least_choice
 
 
 def test_cheap_layers_go_before_whole_blocks_and_early_ones_before_late():

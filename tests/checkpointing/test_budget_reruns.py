@@ -8,7 +8,17 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from budget_checks import Apply, Residual, Stack, X, assert_like_plain, least_of, on_x, settled, train
+from budget_checks import (
+    Apply,
+    Residual,
+    Stack,
+    X,
+    assert_like_plain,
+    least_of,
+    on_x,
+    settled,
+    train,
+)
 from replay_checks import assert_same_bits, bf16, grads
 from test_compression import Custom
 from torch import nn

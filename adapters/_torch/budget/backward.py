@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.budget import profiles, ways
+from gradbridge.adapters._torch.budget import profiles, techniques
 from gradbridge.adapters._torch.budget.ledger import total_bytes
 from gradbridge.adapters._torch.budget.records import CallRecord, SaveRecord, StepRecord
 from gradbridge.adapters._torch.budget.rerun import Rerun, SavedSlot
@@ -21,25 +21,26 @@ _TEMPORARIES = 3
 
 
 class MeasuredBackward:
-    """Lives as long as the step's graph, and reports at the end of each backward through it."""
+    """Hooks into a step's graph, and calls `report` at the end of each backward through it."""
 
     def __init__(
         self,
         record: StepRecord,
-        storage: ways.Storage,
+        packing: techniques.PackingOptions,
         budget: int,
         report: Callable[[profiles.Measurement], None],
     ) -> None:
         self._record, self._ledger = record, record.ledger
-        self._storage, self._budget, self._report = storage, budget, report
-        self._task = -1  # the backward that is running
-        self._reading: list[SaveRecord] = []  # by the node that is running
-        self._last_read = 0  # the tick at which it had all of those
-        self._unseen: int | None = None  # the bytes that this node takes, if no mode sees into it
+        self._packing, self._budget, self._report = packing, budget, report
+        self._task = -1  # torch's id of the backward that is running
+        self._reading: list[SaveRecord] = []  # what the running node has unpacked
+        self._last_read = 0  # the tick at which that node unpacked its last tensor
+        # The estimated bytes of that node's temporaries, if the ledger cannot see its ops.
+        self._hidden_bytes: int | None = None
         self._usage_after_forward: tuple[int, int] | None = None
 
-    def expect(self, outputs: list[torch.Tensor], first_node: int) -> None:
-        """At the end of forward, put a hook on each node that it made."""
+    def attach(self, outputs: list[torch.Tensor], first_node: int) -> None:
+        """Put a hook on each node that the forward has made, from number `first_node` on."""
         self._ledger.advance()
         self._usage_after_forward = self._ledger.meter.usage()
         nodes = list({each.grad_fn for each in outputs} - {None})
@@ -65,9 +66,9 @@ class MeasuredBackward:
         ledger.count_gathered_weights()
         given = {ledger.follow(each, new=True) for each in gradients if each is not None}
         if name.startswith(_UNOBSERVED):
-            self._unseen = _TEMPORARIES * total_bytes(given)
+            self._hidden_bytes = _TEMPORARIES * total_bytes(given)
             return
-        self._unseen = 0 if name.startswith("CompiledFunction") else None
+        self._hidden_bytes = 0 if name.startswith("CompiledFunction") else None
         if ledger not in private.modes():
             private.push_mode(ledger)  # torch's engine restores the thread's modes after each node
 
@@ -75,19 +76,21 @@ class MeasuredBackward:
         self._task = task
         private.queue_callback(self._end)
         now, then = self._ledger.meter.usage(), self._usage_after_forward
-        if now is not None and then is not None:  # what others have allocated since is not ours
+        if now is not None and then is not None:  # leave out what was allocated since forward
             self._ledger.baseline += max(now[0] - then[0], 0)
             self._usage_after_forward = None
 
     def _end_node(self) -> None:
         """Kernels that no mode sees are assumed to need as much again as they read."""
         read = total_bytes({save.lifetime for save in self._reading})
-        if self._unseen is not None:
-            self._ledger.scratch[self._last_read if self._reading else -1] += self._unseen + read
+        if self._hidden_bytes is not None:
+            self._ledger.scratch[self._last_read if self._reading else -1] += (
+                self._hidden_bytes + read
+            )
         for save in self._reading:
-            if not save.kept_by_a_gradient:
+            if not save.kept_by_double_backward:
                 save.done = self._ledger.tick
-        self._reading, self._unseen = [], None
+        self._reading, self._hidden_bytes = [], None
         self._ledger.advance()
 
     @private.never_compiled
@@ -95,25 +98,25 @@ class MeasuredBackward:
         (slot, save), ledger = saved, self._ledger
         if save.read is None and self._task >= 0:  # not for a gradient that forward takes
             save.read, self._last_read = ledger.advance(), ledger.advance()
-            save.kept_by_a_gradient = torch.is_grad_enabled()
+            save.kept_by_double_backward = torch.is_grad_enabled()
             self._reading.append(save)
         if slot.tensor is not None or slot.rerun is None or save.dropped_by is None:
             return slot.read()
-        with ledger.paused():  # the planner works out what a second run takes
-            self._try_other_ways(save.dropped_by, slot.rerun)
+        with ledger.paused():  # the planner computes the memory of a rerun itself
+            self._try_balanced(save.dropped_by, slot.rerun)
             return slot.read()
 
-    def _try_other_ways(self, call: CallRecord, rerun: Rerun) -> None:
-        """Once for all calls that are alike, and only when there is memory to spare."""
+    def _try_balanced(self, call: CallRecord, rerun: Rerun) -> None:
+        """Measure "balanced" on the call: once for each `work_key`, if there is memory to spare."""
         record, ledger = self._record, self._ledger
-        if call.alike in record.trials or call.site.compiled or private.top_hooks(True):
+        if call.work_key in record.trials or call.site.compiled or private.top_hooks(True):
             return
-        waiting = {each for x in record.frugal if x.start <= call.start for each in x.inputs}
+        waiting = {each for x in record.reruns if x.start <= call.start for each in x.inputs}
         # At worst, the recorder holds all that the call allocates, and copies of its inputs.
         made = (each for each in ledger.lifetimes if call.start <= each.born <= call.end)
         needed = total_bytes([*waiting, *made, *call.inputs, *call.inputs]) + call.parts[0].nbytes
         if ledger.live + needed + max(ledger.scratch[call.start : call.end]) < self._budget:
-            record.trials[call.alike] = ways.trials(rerun, self._storage, ledger.meter)
+            record.trials[call.work_key] = techniques.trials(rerun, self._packing, ledger.meter)
 
     def _end(self) -> None:
         self._end_node()

@@ -29,19 +29,21 @@ _SHARED_PACKAGES = {"torch", "gradbridge", "logging", "threading", "queue"}
 
 
 class Copier:
-    """Copies structures with `replace` applied to each `leaf` in them. Ties stay tied."""
+    """Copies structures with `replace` applied to each `leaf` in them. Aliases stay aliases."""
 
     def __init__(self, leaf: type, replace: Callable[[Any], Any]) -> None:
         self._leaf, self._replace = leaf, replace
         self._copies: dict[int, Any] = {}  # by the id of the original, which the caller keeps alive
-        self.met = 0  # counts the leaves, and the uses of copies from before `end_part`
+        self.replaced_count = (
+            0  # counts the replaced leaves, and the reuses of copies from before `end_part`
+        )
         self._earlier: frozenset[int] = frozenset()
         self.uncopied: list[object] = []  # what the copies share with the originals, like functions
 
     def end_part(self) -> int:
-        """The count of `met` so far, to tell whether what is copied next is tied to this part."""
+        """Return `replaced_count`. While that stays the same, later copies have no leaf or alias of these."""
         self._earlier = frozenset(self._copies)
-        return self.met
+        return self.replaced_count
 
     def copy(self, value: Any, depth: int) -> Any:
         """`depth` counts the levels of objects to open. Containers are opened at any depth."""
@@ -49,10 +51,10 @@ class Copier:
         if kind in ATOMS:
             return value
         if (known := self._copies.get(id(value))) is not None:
-            self.met += id(value) in self._earlier
+            self.replaced_count += id(value) in self._earlier
             return known
         if issubclass(kind, self._leaf):  # `isinstance` is slow for a tensor's class
-            result, self.met = self._replace(value), self.met + 1
+            result, self.replaced_count = self._replace(value), self.replaced_count + 1
         elif isinstance(value, tuple):
             if ATOMS.issuperset(map(type, value)):
                 return value

@@ -1,8 +1,8 @@
 """A record of each op's time, and of each allocation's size and lifetime, in one measured step.
 
-An allocation's lifetime is the program's own: it ends when the last tensor on it is let go, not
-counting the aliases that autograd's saves and the budget's snapshots keep. Those are made out of
-this mode's sight. So the planner can tell the memory of any other choice of what to keep.
+A lifetime ends when the model's code drops its last tensor on that storage. The aliases that
+autograd and the budget keep for backward do not count, so the planner can add those back for any
+choice of what to keep. Time is counted in *ticks*: one for each op, module call and backward node.
 """
 
 import functools
@@ -14,19 +14,19 @@ from typing import Any, NamedTuple
 import torch
 
 from gradbridge.adapters._contract.blocks import Block, Undo
-from gradbridge.adapters._saving.sizes import spell
+from gradbridge.adapters._saving.sizes import format_size
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.budget.meters import Meter, estimate_scratch
+from gradbridge.adapters._torch.budget.meters import Meter, Moment, estimate_scratch
 from gradbridge.adapters._torch.operators import OperatorInfo, info_for
 from gradbridge.adapters._torch.types import Operator
 
 
 class Lifetime:
-    """One storage, until it is freed, or until a write parts it from a snapshot of itself."""
+    """One allocation. A write to a copy-on-write storage ends one `Lifetime`, and starts another."""
 
     def __init__(self, number: int, nbytes: int, born: int, what: str, where: str) -> None:
         self.number, self.nbytes, self.born = number, nbytes, born
-        self.what, self.where = what, where
+        self.what, self.where = what, where  # for messages: the dtype and shape, and the module
         self.dies: int | None = None
         self.kept_since: int | None = None  # the first tick from which backward needs it
         self.moved_to: Lifetime | None = None  # autograd's saves move with the storage
@@ -43,26 +43,28 @@ def total_bytes(lifetimes: Iterable[Lifetime]) -> int:
 class Timing(NamedTuple):
     tick: int
     kind: Hashable  # equal for work that takes equally long
-    start: Any
-    end: Any
+    start: Moment
+    end: Moment
     replayable: bool = False
 
 
 class Ledger(private.light_dispatch_mode()):  # type: ignore[misc]
+    """The dispatch mode that keeps this record."""
+
     def __init__(self, meter: Meter) -> None:
         super().__init__()
         self.meter = meter
         self.lifetimes: list[Lifetime] = []
-        self.scratch = [0]  # by tick
+        self.scratch = [0]  # for each tick, the bytes in use that belong to no `Lifetime`
         self.timings: list[Timing] = []
         self.where = "the model's own forward"  # the module or node that is running
         self.timing = True
         self.live = 0  # the bytes of the storages that have not been freed
-        self.set_aside = 0  # the bytes of the buffers' copies for the calls that are running
+        self.rerun_bytes = 0  # the bytes of the buffers' copies for the calls that are running
         # By the allocator's own count, where it has one: the step's start, and its peak above that.
         self.baseline, self.highest = (meter.usage() or (0, 0))[0], 0
         self._gathered, self._gathered_at_start = 0, _gathered_bytes()
-        # Told of each op in forward that writes or communicates, before it runs.
+        # Called before each op of forward that writes to a tensor, or that is a collective.
         self.on_write: Callable[[torch.Tensor, bool], None] | None = None
         self.on_collective: Callable[[], None] | None = None
         self._by_storage: dict[weakref.ref[torch.UntypedStorage], Lifetime] = {}
@@ -72,7 +74,7 @@ class Ledger(private.light_dispatch_mode()):  # type: ignore[misc]
         return len(self.scratch) - 1
 
     def advance(self) -> int:
-        self.scratch.append(self._gathered + self.set_aside)
+        self.scratch.append(self._gathered + self.rerun_bytes)
         return self.tick
 
     def count_gathered_weights(self) -> None:
@@ -112,7 +114,7 @@ class Ledger(private.light_dispatch_mode()):  # type: ignore[misc]
 
     def _explain_shortage(self) -> str:
         largest = heapq.nlargest(3, self._by_storage.values(), key=lambda each: each.nbytes)
-        listed = "; ".join(f"{spell(x.nbytes)} for {x.what} from {x.where}" for x in largest)
+        listed = "; ".join(f"{format_size(x.nbytes)} for {x.what} from {x.where}" for x in largest)
         return (
             f"gb.memory_budget was already holding as little as it can, in {self.where}. "
             f"The step's largest tensors are: {listed}. Use a smaller batch."
@@ -122,18 +124,19 @@ class Ledger(private.light_dispatch_mode()):  # type: ignore[misc]
         tick, written = self.advance(), list(info.written(args, kwargs))
         if self.on_collective is not None and "c10d" in getattr(op, "namespace", ""):
             self.on_collective()
-        for tensor in written if self.on_write is not None else ():
-            self.on_write(tensor, "out" in kwargs)  # type: ignore[misc]
+        if self.on_write is not None:
+            for tensor in written:
+                self.on_write(tensor, "out" in kwargs)
         inputs = list(self._dense(args))
         shared = [(x, private.address(x)) for x in inputs if private.is_copy_on_write(x)]
         before, made = self.meter.usage(), self.live
-        start = self.timing and self.meter.now()
+        start = self.meter.now() if self.timing else 0
         result = op(*args, **kwargs)
-        end = self.timing and self.meter.now()
+        end = self.meter.now() if self.timing else 0
         for tensor, address in shared:
             old = self.find(tensor)
             if private.address(tensor) != address and old is not None and old.born < tick:
-                self.part_from_snapshot(tensor, old)
+                self.move_for_write(tensor, old)
         results = list(self._dense([result]))
         for tensor in results:
             is_target = any(tensor is each for each in written)
@@ -169,11 +172,11 @@ class Ledger(private.light_dispatch_mode()):  # type: ignore[misc]
         return None if dense is None else self._by_storage.get(weakref.ref(dense.untyped_storage()))
 
     def add(self, tensor: torch.Tensor, *, new: bool = True) -> Lifetime:
-        """The tensor's record, made now if there is none. Memory that is not `new` counts as 0."""
+        """The tensor's record, made now if there is none. Only `new` memory has a size."""
         return self.find(tensor) or self._open(tensor, new)
 
     def follow(self, tensor: torch.Tensor, *, new: bool) -> Lifetime:
-        """`add`, for a tensor that no op may have shown, such as one that compiled code made."""
+        """`add`, and watch for the tensor's end. It is for results of code that no mode sees."""
         self._follow(tensor, lifetime := self.add(tensor, new=new))
         return lifetime
 
@@ -184,15 +187,15 @@ class Ledger(private.light_dispatch_mode()):  # type: ignore[misc]
             storage, dtype = dense.untyped_storage(), str(dense.dtype).removeprefix("torch.")
             lifetime.nbytes, lifetime.what = new * storage.nbytes(), f"{dtype}{list(dense.shape)}"
             self.live += lifetime.nbytes
-            freed = functools.partial(_freed, weakref.ref(self))
+            freed = functools.partial(_storage_freed, weakref.ref(self))
             self._by_storage[weakref.ref(storage, freed)] = lifetime
         return lifetime
 
-    def part_from_snapshot(self, tensor: torch.Tensor, lifetime: Lifetime) -> None:
+    def move_for_write(self, tensor: torch.Tensor, lifetime: Lifetime) -> None:
         """The storage moves to new memory for a write, and leaves the old to a snapshot."""
         key = weakref.ref(next(self._dense([tensor])).untyped_storage())
         tensors = [each() for each in lifetime.tensors.values()]
-        _freed(weakref.ref(self), key)
+        _storage_freed(weakref.ref(self), key)
         successor = lifetime.moved_to = self._open(tensor, new=True)
         successor.kept_since = lifetime.kept_since
         for each in tensors:
@@ -201,8 +204,10 @@ class Ledger(private.light_dispatch_mode()):  # type: ignore[misc]
 
     def _follow(self, tensor: torch.Tensor, lifetime: Lifetime | None) -> None:
         if lifetime is not None and lifetime.nbytes and id(tensor) not in lifetime.tensors:
-            let_go = functools.partial(_let_go, weakref.ref(self), lifetime.number, id(tensor))
-            lifetime.tensors[id(tensor)], lifetime.dies = weakref.ref(tensor, let_go), None
+            tensor_freed = functools.partial(
+                _tensor_freed, weakref.ref(self), lifetime.number, id(tensor)
+            )
+            lifetime.tensors[id(tensor)], lifetime.dies = weakref.ref(tensor, tensor_freed), None
 
     def forget_emptied(self) -> None:
         """Leave out the storages that FSDP has freed, which are counted as gathered weights."""
@@ -223,7 +228,7 @@ def _has_plain_memory(tensor: torch.Tensor) -> bool:
     )
 
 
-def _let_go(owner: weakref.ref[Ledger], number: int, tensor_id: int, _: object) -> None:
+def _tensor_freed(owner: weakref.ref[Ledger], number: int, tensor_id: int, _: object) -> None:
     if (ledger := owner()) is not None:
         lifetime = ledger.lifetimes[number]
         lifetime.tensors.pop(tensor_id, None)
@@ -232,7 +237,7 @@ def _let_go(owner: weakref.ref[Ledger], number: int, tensor_id: int, _: object) 
             lifetime.dies = ledger.tick
 
 
-def _freed(owner: weakref.ref[Ledger], key: weakref.ref[torch.UntypedStorage]) -> None:
+def _storage_freed(owner: weakref.ref[Ledger], key: weakref.ref[torch.UntypedStorage]) -> None:
     if (ledger := owner()) is not None and (lifetime := ledger._by_storage.pop(key, None)):
         ledger.live -= lifetime.nbytes
         lifetime.tensors.clear()

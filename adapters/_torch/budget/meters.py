@@ -3,11 +3,13 @@
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import torch
 
 from gradbridge.adapters._torch.operators import OperatorInfo
+
+Moment: TypeAlias = "int | torch.cuda.Event"  # the host's nanoseconds, or an event on a GPU
 
 _SPARE, _SPARE_BYTES = 0.08, 256 << 20  # of free memory, for fragmentation and others' workspaces
 
@@ -16,17 +18,18 @@ host_time = time.perf_counter_ns if sys.platform == "win32" else time.thread_tim
 
 
 class Meter:
-    """For a device whose allocator tells nothing, such as the CPU."""
+    """Takes time on the host, and knows nothing of the allocator. That suits the CPU."""
 
     margin = 0.005  # the share of a budget that a plan leaves unused
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def now(self) -> Any:
+    def now(self) -> Moment:
         return host_time()
 
-    def nanoseconds(self, start: Any, end: Any) -> int:
+    def nanoseconds(self, start: Moment, end: Moment) -> int:
+        assert isinstance(start, int) and isinstance(end, int)
         return end - start
 
     def usage(self) -> tuple[int, int] | None:
@@ -39,7 +42,7 @@ class Meter:
 
 
 class CudaMeter(Meter):
-    """It never resets the allocator's peak, which the user may be reading."""
+    """Uses CUDA's events and statistics. It never resets the peak, which the user may be reading."""
 
     margin = 0.02  # the caching allocator rounds blocks up
 
@@ -48,7 +51,8 @@ class CudaMeter(Meter):
         event.record(torch.cuda.current_stream(self.device))
         return event
 
-    def nanoseconds(self, start: torch.cuda.Event, end: torch.cuda.Event) -> int:
+    def nanoseconds(self, start: Moment, end: Moment) -> int:
+        assert not (isinstance(start, int) or isinstance(end, int))
         end.synchronize()
         return int(start.elapsed_time(end) * 1e6)
 

@@ -38,7 +38,7 @@ class OuterState:
         key = tuple(map(id, roots))
         snapshot = _snapshots.get(key)
         if snapshot is None or not snapshot.is_current():
-            snapshot = Snapshot(roots, is_leaf=_Boundary().is_leaf, is_watched=_can_be_rewound)
+            snapshot = Snapshot(roots, is_leaf=_WalkLimits().is_leaf, is_watched=_can_be_rewound)
             _snapshots[key] = snapshot
         if snapshot is not site.snapshot:  # keep it for the next step, unless it would pin arrays
             pins = any(isinstance(each, _ARRAYS) for each in snapshot.reach.leaves.values())
@@ -56,7 +56,7 @@ class OuterState:
             # An installed package has many globals to check, and this call writes none of them.
             self._site.package_root = None
             return True
-        leaves = objects.Reach(before.roots, is_leaf=_Boundary().is_leaf).leaves
+        leaves = objects.Reach(before.roots, is_leaf=_WalkLimits().is_leaf).leaves
         added = (leaves[key] for key in leaves.keys() - before.reach.leaves.keys())
         return not any(isinstance(x, torch.Tensor) and x.grad_fn is not None for x in added)
 
@@ -69,14 +69,14 @@ class OuterState:
             self._snapshot.rewind(undo)
 
 
-class _Boundary:
+class _WalkLimits:
     """Where one walk of the outer state stops."""
 
     def __init__(self) -> None:
         self._internals: set[int] = set()  # the ids of the tables inside the modules met so far
 
     def is_leaf(self, value: object) -> bool:
-        kind = type(value)
+        kind: type = type(value)
         if issubclass(kind, nn.Module):  # its plain attributes count, but not the model below it
             attributes = vars(value)
             self._internals.update(id(attributes.get(name)) for name in MODULE_INTERNALS)
@@ -99,6 +99,6 @@ def _extends_torch(kind: type) -> bool:
 
 def _can_be_rewound(leaf: object) -> bool:
     """Whether this is a random generator, or an untrained array that is small enough to copy."""
-    if type(leaf) is torch.Tensor:
+    if isinstance(leaf, torch.Tensor):
         return not leaf.requires_grad and plain_storage(leaf) is not None and leaf.nbytes <= SMALL
     return leaf.nbytes <= SMALL if type(leaf) is np.ndarray else type(leaf) in GENERATORS

@@ -3,9 +3,8 @@
 import collections
 import functools
 import operator
-import threading
 from collections.abc import Hashable
-from typing import Any
+from typing import NoReturn
 
 import torch
 from torch import nn
@@ -14,16 +13,22 @@ from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
 from gradbridge.adapters._saving.policy import Policy, current_policy
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.budget import reports, ways
+from gradbridge.adapters._torch.budget import reports, techniques
 from gradbridge.adapters._torch.budget.measuring import MeasuredForward
 from gradbridge.adapters._torch.budget.meters import meter_for
 from gradbridge.adapters._torch.budget.profiles import Measurement
 from gradbridge.adapters._torch.budget.signatures import StepSignature, signature_of
-from gradbridge.adapters._torch.budget.sites import CallInterceptor, CallSite, Forward, sites_of
+from gradbridge.adapters._torch.budget.sites import (
+    Arguments,
+    CallInterceptor,
+    CallSite,
+    Forward,
+    sites_of,
+)
 
-_NEAR = 0.9  # a step of at least this share of a measured one's size follows that one's plan
+_NEAR_SIZE = 0.9  # a step of at least this share of a measured one's size follows that one's plan
 _SLACK = 1.05  # by which free memory must grow before the plan is made anew
-_REMEMBERED = 64  # measured steps
+_MAX_SCHEDULES = 64  # measured steps
 
 
 class _Schedule:
@@ -36,24 +41,27 @@ class _Schedule:
         self.plain_peak, self.budget, self.peak = measurement.planner.peak([]), 0, 0
         self.on_cuda = signature.device is not None and signature.device.type == "cuda"
         self.choice: list[int] = []
-        self.ways: dict[tuple[CallSite, int], str] = {}
+        self.techniques: dict[tuple[CallSite, int], str] = {}
         self.intercepted: list[CallSite] = []
 
     def fit(self, budget: int, margin: float) -> None:
+        """Plan for this budget, unless the present plan fits it and wastes little of it."""
         if budget == self.budget or self.peak <= budget * (1 - margin) < self.budget * _SLACK:
             return
         planner, calls = self.measurement.planner, self.measurement.calls
         self.choice = planner.choose(budget * (1 - margin))
         self.budget, self.peak = budget, planner.peak(self.choice)
         options = [planner.profile.options[each] for each in self.choice]
-        self.ways = {calls[option.call]: option.way for option in options}
+        self.techniques = {calls[option.call]: option.technique for option in options}
         if self.choice:  # a block that the measured step skipped, as LayerDrop does, is run again
             blocks = {
-                calls[planner.profile.options[x].call][0].kind for x in planner.profile.frugal
+                calls[planner.profile.options[x].call][0].kind for x in planner.profile.least_choice
             }
             skipped = (x for x in self.sites[1:] if x not in self.measurement.called)
-            self.ways |= {(x, 0): ways.RERUN for x in skipped if x.kind in blocks and x.repeatable}
-        wanted = {site.module for site, _ in self.ways}
+            self.techniques |= {
+                (x, 0): techniques.RERUN for x in skipped if x.kind in blocks and x.repeatable
+            }
+        wanted = {site.module for site, _ in self.techniques}
         self.intercepted = [
             x for x in self.sites if x.module in wanted or not wanted.isdisjoint(x.segments)
         ]
@@ -62,12 +70,15 @@ class _Schedule:
 class MemoryPlan:
     """What `gb.memory_budget` returns. Print it to see what the latest step redid."""
 
-    def __init__(self, model: nn.Module, budget: int | None, storage: ways.Storage) -> None:
-        self._model, self._budget, self._storage = model, budget, storage
-        self._schedules: collections.deque[_Schedule] = collections.deque(maxlen=_REMEMBERED)
-        self._counts_ignored: set[Hashable] = set()  # the kinds whose integers set no size
+    def __init__(
+        self, model: nn.Module, budget: int | None, packing: techniques.PackingOptions
+    ) -> None:
+        self._model, self._budget, self._packing = model, budget, packing
+        self._schedules: collections.deque[_Schedule] = collections.deque(maxlen=_MAX_SCHEDULES)
+        # The kinds of step whose integer arguments have turned out not to affect their memory.
+        self._counts_ignored: set[Hashable] = set()
         self._latest: _Schedule | None = None
-        self._stepping: set[int] = set()  # the threads that are in a forward
+        self._stepping = False  # a forward is running, so a nested or concurrent one is left alone
         self._removed = False
         _check(model, budget)
         if isinstance(earlier := vars(model).get("forward"), _BudgetedForward):
@@ -93,29 +104,33 @@ class MemoryPlan:
         return reports.describe(latest.measurement, latest.choice, latest.budget)
 
     @private.never_compiled
-    def _step(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._removed or self._stepping or _others_decide():
+    def _step(
+        self, forward: Forward, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        if self._removed or self._stepping or _is_overridden():
             return forward(*args, **kwargs)
         signature = signature_of(self._model, args, kwargs)
         if signature.device is None:
             return forward(*args, **kwargs)
         with Block(self._start_step):
             meter = meter_for(signature.device)
-            budget, limit = (self._budget,) * 2 if self._budget else meter.free() or _need_budget()
+            budget, limit = (
+                (self._budget,) * 2 if self._budget else meter.free() or _raise_budget_needed()
+            )
             if (schedule := self._schedule_for(signature, budget)) is not None:
-                self._settle(schedule, budget, limit)
+                self._fit_or_raise(schedule, budget, limit)
                 with Block(functools.partial(self._follow, schedule)):
                     root = schedule.sites[0]
                     return (root.run_segments if root.segments else forward)(*args, **kwargs)
             _check(self._model, self._budget)
             sites = sites_of(self._model, forward)
-            report = functools.partial(self._learn, signature, sites, budget, limit)
-            step = MeasuredForward(sites, meter, self._storage, budget, report)
-            return step.run(sites[0].run_segments if sites[0].segments else forward, args, kwargs)
+            report = functools.partial(self._remember, signature, sites, budget, limit)
+            step = MeasuredForward(sites, meter, self._packing, budget, report)
+            return step.run(sites[0].run_segments if sites[0].segments else forward, (args, kwargs))
 
     def _start_step(self, undo: Undo) -> None:
-        undo.append(self._stepping.clear)
-        self._stepping.add(threading.get_ident())
+        undo.append(functools.partial(setattr, self, "_stepping", False))
+        self._stepping = True
 
     def _schedule_for(self, signature: StepSignature, budget: int) -> _Schedule | None:
         """The smallest measured step that covers this one, unless its plan would redo too much."""
@@ -131,10 +146,10 @@ class MemoryPlan:
             return found
         if found.measurement.least > budget:
             return None
-        is_near = signature.size >= _NEAR * found.signature.size
+        is_near = signature.size >= _NEAR_SIZE * found.signature.size
         return found if is_near or found.plain_peak <= budget else None
 
-    def _learn(
+    def _remember(
         self,
         signature: StepSignature,
         sites: list[CallSite],
@@ -142,8 +157,8 @@ class MemoryPlan:
         limit: int,
         measurement: Measurement,
     ) -> None:
-        """At the end of a measured step's backward."""
-        if self._removed or sites[0].lazy:  # the next step has weights to begin with
+        """Keep a step's measurement, and plan from it. This runs at the end of its backward."""
+        if self._removed or sites[0].lazy:  # a lazy model is measured again, with its weights
             return
         plain_peak = measurement.planner.peak([])
         for earlier in list(self._schedules):
@@ -152,10 +167,13 @@ class MemoryPlan:
             elif earlier.signature[:2] == signature[:2] and plain_peak == earlier.plain_peak:
                 self._counts_ignored.add(signature.kind)  # such as the number of the step
         self._schedules.append(schedule := _Schedule(signature, sites, measurement))
-        self._settle(schedule, budget, limit)
+        self._fit_or_raise(schedule, budget, limit)
 
-    def _settle(self, schedule: _Schedule, budget: int, limit: int) -> None:
-        """`limit` is the budget without the margin that we leave of a GPU's free memory."""
+    def _fit_or_raise(self, schedule: _Schedule, budget: int, limit: int) -> None:
+        """Plan for `budget`, or raise if the step cannot fit even `limit`.
+
+        They differ only if the budget is a GPU's free memory: `budget` then leaves a margin.
+        """
         self._latest, least = schedule, schedule.measurement.least
         if least > limit:
             schedule.budget = limit
@@ -167,42 +185,41 @@ class MemoryPlan:
             "Raise the budget" if self._budget else "Free some memory",
             "use a smaller batch",
         ]
-        if not self._storage.compress:
+        if not self._packing.compress:
             remedies.append('allow compress="int8"')
-        if not self._storage.offload and schedule.on_cuda:
+        if not self._packing.offload and schedule.on_cuda:
             remedies.append('allow offload="cpu"')
         return reports.refusal(schedule.measurement, budget, remedies)
 
     def _follow(self, schedule: _Schedule, undo: Undo) -> None:
-        if schedule.ways:
-            packing, device = self._storage.packing_policy(), schedule.signature.device
-            handler = functools.partial(_call, schedule.ways, device, packing)
+        if schedule.techniques:
+            packing, device = self._packing.packing_policy(), schedule.signature.device
+            handler = functools.partial(_call_as_planned, schedule.techniques, device, packing)
             sites = [each for each in schedule.intercepted if each.module is not self._model]
             CallInterceptor(handler).start(sites, undo)
 
 
-def _call(
+def _call_as_planned(
     planned: dict[tuple[CallSite, int], str],
     device: torch.device,
     packing: Policy | None,
     site: CallSite,
     number: int,
     forward: Forward,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    if (way := planned.get((site, number))) is None:
-        return forward(*args, **kwargs)
-    return ways.take(way, site, forward, (args, kwargs), device, packing)
+    arguments: Arguments,
+) -> object:
+    if (technique := planned.get((site, number))) is None:
+        return forward(*arguments[0], **arguments[1])
+    return techniques.call_with(technique, site, forward, arguments, device, packing)
 
 
-def _others_decide() -> bool:
+def _is_overridden() -> bool:
     """Whether a tracer, `torch.func` or saved-tensor hooks around the model are in charge."""
     hooked = private.top_hooks(True) is not None and current_policy() is None
     return hooked or private.transforming() or private.is_tracing() or not private.hooks_allowed()
 
 
-def _need_budget() -> tuple[int, int]:
+def _raise_budget_needed() -> NoReturn:
     raise BridgeValueError(
         "gb.memory_budget can tell the free memory only of a CUDA GPU, and this model runs "
         'elsewhere. Pass a budget, such as "4GiB", or move the model to the GPU.'
@@ -224,7 +241,7 @@ def _check(model: nn.Module, budget: int | None) -> None:
             "for one device. Give each device's part of the model a budget of its own."
         )
     if budget is None and not torch.cuda.is_available():
-        _need_budget()
+        _raise_budget_needed()
 
 
 class _BudgetedForward:
@@ -235,12 +252,12 @@ class _BudgetedForward:
         self.replaced = {name: each for name, each in vars(model).items() if name == "forward"}
         self.__name__, self.__doc__ = "forward", model.forward.__doc__
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         if not torch.is_grad_enabled() or torch.compiler.is_exporting():
             return self.__wrapped__(*args, **kwargs)
         return self.plan._step(self.__wrapped__, args, kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy or a pickle of the model gets its own `forward`, and needs no gradbridge."""
         if self.replaced:
             return operator.getitem, (self.replaced, "forward")

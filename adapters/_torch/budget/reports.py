@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Sequence
 
-from gradbridge.adapters._saving.sizes import spell
+from gradbridge.adapters._saving.sizes import format_size
 from gradbridge.adapters._torch.budget.profiles import GRADIENTS, Measurement
 
 _LISTED = 4  # of the things that take the least peak
@@ -13,22 +13,25 @@ _INDEX = re.compile(r"(?<![^.])\d+(?![^.\[])|\[\d+:\d+\]")
 
 def describe(measurement: Measurement, choice: Sequence[int], budget: int) -> str:
     planner = measurement.planner
-    share = planner.nanoseconds(choice) / max(3 * measurement.forward, 1)  # backward takes two
+    # A step takes about three times as long as its forward.
+    share = planner.nanoseconds(choice) / max(3 * measurement.forward_nanoseconds, 1)
     lines = [
-        f"Memory budget of {spell(budget)}: the expected peak is {spell(planner.peak(choice))}, "
-        f"against {spell(planner.peak([]))} with nothing redone."
+        f"Memory budget of {format_size(budget)}: the expected peak is {format_size(planner.peak(choice))}, "
+        f"against {format_size(planner.peak([]))} with nothing redone."
     ]
     if not choice:
         return f"{lines[0]} Nothing is redone."
     groups = collections.Counter(
-        (option.way, _INDEX.sub(_wildcard, site.path), type(site.module).__name__)
+        (option.technique, _INDEX.sub(_wildcard, site.path), type(site.module).__name__)
         for option in (planner.profile.options[each] for each in choice)
         for site in [measurement.calls[option.call][0]]
     )
-    lines += [f"  {way}: {n} x {path} ({kind})" for (way, path, kind), n in groups.items()]
+    lines += [
+        f"  {technique}: {n} x {path} ({kind})" for (technique, path, kind), n in groups.items()
+    ]
     lines.append(
         f"That adds about {planner.nanoseconds(choice) / 1e6:.3g} ms, or {share:.0%} of a step. "
-        f"The least budget for this step is {spell(measurement.least, up=True)}."
+        f"The least budget for this step is {format_size(measurement.least, up=True)}."
     )
     return "\n".join(lines)
 
@@ -40,20 +43,22 @@ def _wildcard(index: re.Match[str]) -> str:
 def refusal(measurement: Measurement, budget: int, remedies: Sequence[str]) -> str:
     planner = measurement.planner
     groups = collections.defaultdict(list)  # a tensor, its views and its gradient have one size
-    for each in planner.at_peak(planner.profile.frugal):
+    for each in planner.at_peak(planner.profile.least_choice):
         groups[None if each.what == GRADIENTS else each.nbytes].append(each)
     sizes = {key: sum(each.nbytes for each in group) for key, group in groups.items()}
     largest = collections.Counter(sizes).most_common(_LISTED)
     lines = [
-        f"This step cannot fit a memory budget of {spell(budget)}. The least that it needs is "
-        f"{spell(measurement.least, up=True)}, of which:"
+        f"This step cannot fit a memory budget of {format_size(budget)}. The least that it needs is "
+        f"{format_size(measurement.least, up=True)}, of which:"
     ]
     for key, nbytes in largest:
         group = groups[key]
         places = (_INDEX.sub(_wildcard, x.where) for x in group)
         origins = ", ".join(list(dict.fromkeys(places))[:3])
         detail = f"{len(group)} x {group[0].what}, made in {origins}" if key else GRADIENTS
-        lines.append(f"  {spell(nbytes)}: {detail}")
+        lines.append(f"  {format_size(nbytes)}: {detail}")
     rest = measurement.least - sum(nbytes for _, nbytes in largest)
-    lines.append(f"  {spell(max(rest, 0))}: the rest, with any module that is being run again")
+    lines.append(
+        f"  {format_size(max(rest, 0))}: the rest, with any module that is being run again"
+    )
     return "\n".join([*lines, f"{', or '.join(remedies)}."])

@@ -17,7 +17,8 @@ from gradbridge.adapters._saving.packed import Packed
 from gradbridge.adapters._saving.policy import Policy
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.budget import samples
-from gradbridge.adapters._torch.budget.ambient import Ambient
+from gradbridge.adapters._torch.budget.global_settings import GlobalSettings
+from gradbridge.adapters._torch.budget.meters import host_time
 from gradbridge.adapters._torch.budget.outer_state import OuterState
 from gradbridge.adapters._torch.budget.sites import Arguments, CallSite, Forward
 from gradbridge.adapters._torch.budget.state import CallState
@@ -99,15 +100,16 @@ class Rerun:
         self._sampled: list[int] = []  # the positions of the slots that `_sample` is taken from
         self._sample: torch.Tensor | None = None
         self._failure = ""  # how a rerun differed from the first run
-        self._ambient = Ambient(device)
         with private.unobserved():
-            self.state = CallState(site.members, arguments)
+            began = host_time()
+            self._settings, self.state = GlobalSettings(device), CallState(site.members, arguments)
+            self.overhead = host_time() - began  # without the outer state, which later steps reuse
             self.outer = OuterState(site, self.state.pop_uncopied())
 
     def finish(self) -> bool:
         """At the end of the call. Returns False if it has turned out not to be repeatable."""
         with private.unobserved():
-            self._ambient.forget_unused_generators()
+            self._settings.forget_unused_generators()
             return self.state.finish()
 
     def drop(self, slots: Iterable[weakref.ref[SavedSlot]], results: list[torch.Tensor]) -> None:
@@ -130,7 +132,9 @@ class Rerun:
                 slot.leaf is None or (position >= final and samples.could_scale(tensor, results))
             ):
                 candidates[position] = tensor
-        self._sampled = [x for x in samples.choose(candidates, self._device) if slots[x].is_intact()]
+        self._sampled = [
+            x for x in samples.choose(candidates, self._device) if slots[x].is_intact()
+        ]
         if self._sampled:
             self._sample = samples.take([candidates[position] for position in self._sampled])
 
@@ -152,7 +156,7 @@ class Rerun:
         return Block(functools.partial(self._restore, last))
 
     def _restore(self, last: bool, undo: Undo) -> Arguments:
-        self._ambient.restore(undo)
+        self._settings.restore(undo)
         self.outer.restore(undo)
         arguments = self.state.restore(undo, last=last)
         if last:

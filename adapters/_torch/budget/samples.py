@@ -35,7 +35,8 @@ def _can_sample(tensor: torch.Tensor, device: torch.device) -> bool:
     if not plain or tensor.dtype not in _DTYPES or tensor.device != device:
         return False
     dense = tensor.is_contiguous() or (
- 0 not in tensor.stride() and tensor.nbytes == tensor.untyped_storage().nbytes())
+        0 not in tensor.stride() and tensor.nbytes == tensor.untyped_storage().nbytes()
+    )
     return dense and tensor.numel() > 0 and device.type != "meta"
 
 

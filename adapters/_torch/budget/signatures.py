@@ -17,6 +17,8 @@ _PARAMETERS, _, _MODULES = private.MODULE_MEMBERS
 
 
 class StepSignature(NamedTuple):
+    """What sets the memory of a step. Steps of one `kind` differ only in their sizes."""
+
     kind: Hashable  # of the model's state and of its arguments, leaving out their sizes
     shapes: tuple[torch.Size, ...]
     counts: tuple[int, ...]  # the integer arguments, any of which may set a size
@@ -32,8 +34,10 @@ class StepSignature(NamedTuple):
         return sum(map(math.prod, self.shapes))
 
 
-def signature_of(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepSignature:
-    """This runs at every step, so the loops over modules and weights are left to `map`."""
+def signature_of(
+    model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+) -> StepSignature:
+    """The signature of a step that is about to run. It loops with `map`, for speed."""
     tensors, modules, level = tensors_in((args, kwargs)), [], [model]
     while level:
         modules += level
@@ -72,5 +76,5 @@ def _members(modules: list[nn.Module], name: str) -> list[Any]:
 
 
 def _kind_of(argument: object) -> bool | type:
-    """Zero often stands for no limit."""
+    """An argument's type, or an integer's truth, since zero often stands for no limit."""
     return bool(argument) if type(argument) in (bool, int) else type(argument)

@@ -6,7 +6,6 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -30,7 +29,7 @@ class CallSite:
         self.compiled = private.is_compiled(module)
         # Modules of one kind have the same class, and children of the same classes.
         self.kind: Hashable = type(module), *map(type, module.children())
-        self.segments: list[nn.Sequential] = []
+        self.segments: list[nn.Sequential] = []  # the parts of a long `nn.Sequential`
         # A lazy module creates its weights in its first call.
         self.lazy = any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
         # FSDP's hooks on a submodule would gather and free its weights out of turn. TorchScript
@@ -62,7 +61,7 @@ def _is_sharded(module: nn.Module) -> bool:
 
 
 def sites_of(model: nn.Module, forward: Forward) -> list[CallSite]:
-    """The model's own site, and then its submodules', short of those inside compiled ones."""
+    """The site of the model, and then of each submodule that is not inside a compiled one."""
     return list(_walk("", model, forward, set()))
 
 
@@ -93,8 +92,9 @@ def _cuts(children: list[nn.Module]) -> list[int]:
     return [*cuts, len(children)]
 
 
-# Takes a site, how often it has been called in this step, and the call.
-Handler = Callable[[CallSite, int, Forward, tuple[Any, ...], dict[str, Any]], Any]
+# Makes a call. It gets the site, the number of earlier calls of that site in this step, the module's
+# own forward and the arguments.
+Handler = Callable[[CallSite, int, Forward, Arguments], object]
 
 
 class CallInterceptor:
@@ -120,9 +120,9 @@ class CallInterceptor:
             vars(stand_in)["__wrapped__"] = own  # for code that reads the signature
 
     def _end(self) -> None:
-        self._handler = None  # a second run finds the stand-ins among the attributes that it copied
+        self._handler = None  # a rerun still calls the stand-ins, from its copy of the attributes
 
-    def _call(self, site: CallSite, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, site: CallSite, forward: Forward, /, *args: object, **kwargs: object) -> object:
         if (
             torch.compiler.is_compiling()
             or self._handler is None
@@ -132,4 +132,4 @@ class CallInterceptor:
         ):
             return forward(*args, **kwargs)
         self._counts[site] += 1
-        return self._handler(site, self._counts[site] - 1, forward, args, kwargs)
+        return self._handler(site, self._counts[site] - 1, forward, (args, kwargs))

@@ -16,10 +16,21 @@ from gradbridge.adapters._contract.blocks import Undo
 from gradbridge.adapters._saving.packed import Packed
 from gradbridge.adapters._saving.policy import Policy
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.budget.copies import ARGUMENT_DEPTH, ATOMS, ATTRIBUTE_DEPTH, MODULE_INTERNALS, Copier
+from gradbridge.adapters._torch.budget.copies import (
+    ARGUMENT_DEPTH,
+    ATOMS,
+    ATTRIBUTE_DEPTH,
+    MODULE_INTERNALS,
+    Copier,
+)
 from gradbridge.adapters._torch.budget.sites import Arguments
 from gradbridge.adapters._torch.checkpointing import packing, snapshots
-from gradbridge.adapters._torch.checkpointing.memory import Memory, layout_of, plain_storage, viewed
+from gradbridge.adapters._torch.checkpointing.memory import (
+    WatchedMemory,
+    layout_of,
+    plain_storage,
+    viewed,
+)
 from gradbridge.adapters._torch.watch import is_transient, watching
 
 _TABLES = *private.MODULE_MEMBERS, *private.FORWARD_HOOKS, *private.HOOK_OPTIONS
@@ -27,7 +38,11 @@ _PARAMETERS, _BUFFERS, _ = private.MODULE_MEMBERS
 
 
 class FrozenTensor:
-    """A tensor's values, out of reach of later writes. Once it is sealed, it pins no graph."""
+    """A tensor's values, out of reach of later writes. It refers to no graph.
+
+    A small tensor that `may_be_written` by the call, such as a running mean, is copied before the
+    call. Any other gets a copy-on-write snapshot after the call.
+    """
 
     __slots__ = ("_layout", "_memory", "_packed", "_requires_grad", "copied")
 
@@ -38,10 +53,10 @@ class FrozenTensor:
         copy = None if storage is None else snapshots.copy_if_small(tensor, storage)
         self.copied = copy is not None
         if copy is not None:
-            self._memory: Memory = copy
+            self._memory: WatchedMemory = copy
 
-    def seal(self, tensor: torch.Tensor) -> "FrozenTensor":
-        """Take the snapshot, after the call.
+    def take_snapshot(self, tensor: torch.Tensor) -> None:
+        """Take the snapshot, which must wait until the call has ended.
 
         Some kernels ask for a writable pointer only to read, as compiled ones do. While a snapshot
         shares the memory, that makes torch copy it.
@@ -51,8 +66,7 @@ class FrozenTensor:
             if (storage := plain_storage(tensor)) is not None:
                 memory = snapshots.take(tensor, storage, ())
             # Any other tensor is watched, so that a write to it raises in backward.
-            self._memory = memory or Memory(private.alias(tensor), watching(tensor).storage)
-        return self
+            self._memory = memory or WatchedMemory(private.alias(tensor), watching(tensor).storage)
 
     def pack(self, policy: Policy) -> Packed | None:
         """Compress or offload the values, if they are worth it."""
@@ -62,6 +76,7 @@ class FrozenTensor:
         return self._packed
 
     def thaw(self) -> torch.Tensor:
+        """A new leaf with the frozen values."""
         if self._packed is not None:
             tensor = viewed(self._packed.read(), self._layout)
         elif isinstance(self._memory, snapshots.StorageSnapshot):
@@ -73,7 +88,7 @@ class FrozenTensor:
 
 
 class CallState:
-    """Made when a call starts, and completed by `finish` when it has ended."""
+    """Copies of what a call begins with. Make it before the call, and `finish` it after."""
 
     def __init__(self, modules: Sequence[nn.Module], arguments: Arguments) -> None:
         self._modules, (args, kwargs) = modules, arguments
@@ -84,10 +99,11 @@ class CallState:
             tuple([copier.copy(each, ARGUMENT_DEPTH) for each in args]),
             {name: copier.copy(each, ARGUMENT_DEPTH) for name, each in kwargs.items()},
         )
-        self._in_attributes, met = True, copier.end_part()
+        self._in_attributes, replaced_count = True, copier.end_part()
         self._attributes = [_copy_attributes(vars(each), copier) for each in modules]
-        # If the attributes hold no tensor, nor anything of the arguments', nothing in them thaws.
-        self._attributes_are_plain = copier.met == met
+        # If the attributes hold no tensor and share nothing with the arguments, the last rerun can
+        # use them as they are.
+        self._attributes_are_plain = copier.replaced_count == replaced_count
         # The first module's own hooks run around its call, and so are no part of a rerun.
         tables = (each[name] for each in self._attributes[1:] for name in private.FORWARD_HOOKS)
         self._uncopied = copier.uncopied + [x for table in tables if table for x in table.values()]
@@ -126,7 +142,7 @@ class CallState:
         """False if the call has written to an argument or a weight, and so cannot be repeated."""
         intact = list(map(private.version, self._unwritten)) == self._versions
         for tensor, frozen in self._frozen:
-            frozen.seal(tensor)
+            frozen.take_snapshot(tensor)
         self._frozen, self._unwritten = [], []
         weights = [weight for _, _, weight in self._weights]
         self._snapshots = snapshots.WeightSnapshots(weights)
@@ -150,17 +166,19 @@ class CallState:
         arguments, earlier = copier.copy(self._arguments, ARGUMENT_DEPTH), self._attributes
         if not (last and self._attributes_are_plain):
             earlier = [_copy_attributes(each, copier) for each in earlier]
-        undo.append(functools.partial(_give, self._modules, list(map(vars, self._modules))))
-        _give(self._modules, earlier)
+        undo.append(
+            functools.partial(_set_attributes, self._modules, list(map(vars, self._modules)))
+        )
+        _set_attributes(self._modules, earlier)
         return arguments
 
 
-def by_place(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]:
+def by_place(args: Sequence[object], kwargs: dict[str, object]) -> dict[int | str, object]:
     """A call's arguments, by position or keyword."""
     return dict([*enumerate(args), *kwargs.items()])
 
 
-def _give(modules: Sequence[nn.Module], attributes: Sequence[dict[str, Any]]) -> None:
+def _set_attributes(modules: Sequence[nn.Module], attributes: Sequence[dict[str, Any]]) -> None:
     for module, own in zip(modules, attributes, strict=True):
         object.__setattr__(module, "__dict__", own)
 

@@ -14,9 +14,9 @@ from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._saving.policy import Policy, current_policy
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.checkpointing.memory import layout_of, plain_storage, viewed
-from gradbridge.adapters._torch.checkpointing.precision import Savers
+from gradbridge.adapters._torch.checkpointing.precision import SaveClassifier
 from gradbridge.adapters._torch.checkpointing.recorder import Recorder
-from gradbridge.adapters._torch.checkpointing.values import OperatorCall
+from gradbridge.adapters._torch.checkpointing.values import TorchRecipe
 from gradbridge.adapters._torch.operators import OperatorInfo
 
 
@@ -35,8 +35,8 @@ def _start(undo: Undo) -> None:
     if recorder is None or (private.top_hooks(True) and not recorder.in_charge()):
         return
     undo.append(functools.partial(_end, recorder, policy))
-    if policy.compress and recorder.savers is None:
-        recorder.savers = Savers()
+    if policy.compress and recorder.classifier is None:
+        recorder.classifier = SaveClassifier()
     recorder.policies.append(policy)
     if _installed() is None:
         private.push_mode(recorder)
@@ -47,10 +47,10 @@ def _end(recorder: Recorder, policy: Policy) -> None:
     if policy in recorder.policies:
         recorder.policies.remove(policy)
     try:
-        if recorder.savers is not None:
-            recorder.savers.flush()
+        if recorder.classifier is not None:
+            recorder.classifier.flush()
     finally:
-        if _installed() is recorder:  # from another thread we cannot; it lies idle until then
+        if _installed() is recorder:  # only its own thread can take it off the stack
             _arrange(recorder)
 
 
@@ -63,7 +63,11 @@ def _installed() -> Recorder | None:
 
 
 def _arrange(recorder: Recorder) -> None:
-    """An inner "none" takes the hooks off, for torch.func. The mode stays, to see writes."""
+    """Set torch's stacks to what the open blocks need.
+
+    An inner "none" takes the hooks off, since torch.func refuses to run under any. The mode stays
+    until the last block ends, as it must see every write.
+    """
     outer = [policy.outer for policy in recorder.policies]
     hooked = any(_needs_hooks(policy) and policy not in outer for policy in recorder.policies)
     settled = recorder.in_charge() if hooked else private.top_hooks(True) is None
@@ -94,6 +98,6 @@ def offer(tensor: torch.Tensor, remake: Callable[[], torch.Tensor], nbytes: int)
             return again
         return viewed(again.new_empty(size, dtype=torch.uint8), layout).copy_(again)
 
-    recipe = OperatorCall(OperatorInfo("transfer", laid_out_alike), [], {}, [], layout)
+    recipe = TorchRecipe(OperatorInfo("transfer", laid_out_alike), [], {}, [], layout)
     recipe.pinned = nbytes
     recorder.offer(tensor, recipe)

@@ -68,7 +68,7 @@ def _sensitive_inputs(node: Node) -> Sequence[Any]:
         return [divisor] if isinstance(divisor, Node) and not _is_one_plus_exp(divisor) else ()
     if name == "pow" and isinstance(args[1], int | float) and args[1] >= 1:
         return ()
-    if name == "exp" and (_is_bell(args[0]) or all(map(_is_one_plus_exp, node.users))):
+    if name == "exp" and (_is_gaussian_exponent(args[0]) or all(map(_is_one_plus_exp, node.users))):
         return ()
     return node.all_input_nodes
 
@@ -81,7 +81,7 @@ def _is_one_plus_exp(node: object) -> bool:
     return False
 
 
-def _is_bell(node: object) -> bool:
+def _is_gaussian_exponent(node: object) -> bool:
     """Whether this is a square times a negative number, as in the derivative of GELU."""
     match _call(node):
         case ("mul", square, float() as factor) if factor < 0:

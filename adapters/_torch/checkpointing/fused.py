@@ -1,4 +1,4 @@
-"""The choice between the int8 codec that any library can run, and its fused twin for CUDA."""
+"""The choice between the int8 codec that any library can run, and Triton's kernels for CUDA."""
 
 import functools
 import importlib.util

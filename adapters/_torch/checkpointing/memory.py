@@ -9,7 +9,7 @@ from gradbridge.adapters._torch.watch import Watch
 
 # How a tensor lies in its storage: shape, strides, offset, dtype, conjugated, negated.
 Layout: TypeAlias = tuple[torch.Size, tuple[int, ...], int, torch.dtype, bool, bool]
-DTYPE: Final = 3
+DTYPE: Final = 3  # the dtype's position in a `Layout`, which is a plain tuple for speed
 
 PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 
@@ -31,8 +31,8 @@ def plain_storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
         return None
 
 
-class Memory(Watch):
-    """A watched tensor that is ready on the stream that is current now."""
+class WatchedMemory(Watch):
+    """A tensor that raises if it is read after a write, and remembers the stream that made it."""
 
     __slots__ = ("_stream",)
 
@@ -64,15 +64,15 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 
 def stamp_of(tensor: torch.Tensor) -> tuple[int, bool]:
-    """What shows a write to a storage that cannot be marked as copy-on-write.
+    """A pair that changes when a storage may have been written, for one that is not copy-on-write.
 
-    A storage stops being resizable when NumPy gets a view of it.
+    NumPy's writes bump no version, but a storage stops being resizable when NumPy gets a view.
     """
     return private.version(tensor), tensor.untyped_storage().resizable()
 
 
 def viewed(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """This view of the tensor's storage."""
+    """The view of the tensor's storage that has this layout."""
     own = layout_of(tensor)
     if own == layout:
         return tensor

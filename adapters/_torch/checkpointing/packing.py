@@ -2,7 +2,6 @@
 
 import dataclasses
 import operator
-from typing import Any
 
 import torch
 
@@ -15,26 +14,27 @@ from gradbridge.adapters._torch.checkpointing import precision
 from gradbridge.adapters._torch.checkpointing.fused import int8_codec
 from gradbridge.adapters._torch.checkpointing.memory import (
     DTYPE,
-    Memory,
+    WatchedMemory,
     layout_of,
     plain_storage,
     stamp_of,
     whole,
 )
 from gradbridge.adapters._torch.checkpointing.precision import Precision
-from gradbridge.adapters._torch.checkpointing.values import Argument, OperatorCall, Value
+from gradbridge.adapters._torch.checkpointing.values import StorageValue, TorchRecipe, ValueView
 from gradbridge.adapters._torch.operators import OperatorInfo
 from gradbridge.adapters._torch.watch import is_transient
 
 _FLOATS = [getattr(torch, name) for name in codecs.FLOATS]
-_SLICE = 8  # a tensor that is less than this part of its storage leaves that alone
+_SLICE = 8  # a storage is not packed for the sake of a view that is this many times smaller
 
-IMPOSSIBLE: dict[Value, bool] = {}
+# The result of `exactness` if a replay must be exact, but would read a value that is rounded.
+IMPOSSIBLE: dict[StorageValue, bool] = {}
 
 
-def exactness(value: Value, wanted: Precision) -> dict[Value, bool]:
+def exactness(value: StorageValue, wanted: Precision) -> dict[StorageValue, bool]:
     """Whether each value that a hold on this one would add must be exact, or `IMPOSSIBLE`."""
-    found: dict[Value, bool] = {}
+    found: dict[StorageValue, bool] = {}
     stack = [(value, wanted is not Precision.APPROXIMATE)]
     while stack:
         value, exact = stack.pop()
@@ -44,18 +44,20 @@ def exactness(value: Value, wanted: Precision) -> dict[Value, bool]:
         elif value not in found or exact > found[value]:
             found[value] = exact
             if (recipe := value.recipe) is not None and recipe.operands:
-                steady = precision.is_steady(recipe.info, recipe.args, recipe.layout[1])
-                exact = exact or not (steady and recipe.layout[DTYPE] in _FLOATS)
+                errors_stay_small = precision.keeps_errors_small(
+                    recipe.info, recipe.args, recipe.layout[1]
+                )
+                exact = exact or not (errors_stay_small and recipe.layout[DTYPE] in _FLOATS)
                 stack += [(x.value, exact or _dtype(x) not in _FLOATS) for x in recipe.operands]
     return found
 
 
-def _dtype(operand: Argument) -> torch.dtype:
+def _dtype(operand: ValueView) -> torch.dtype:
     where = operand.where
-    return where.tensor.dtype if isinstance(where, Memory) else where[DTYPE]
+    return where.tensor.dtype if isinstance(where, WatchedMemory) else where[DTYPE]
 
 
-def has_masks(stored: list[Value]) -> bool:
+def has_masks(stored: list[StorageValue]) -> bool:
     for value in stored:
         if value.memory is not None and value.memory.tensor.dtype is torch.bool:
             return True
@@ -63,9 +65,12 @@ def has_masks(stored: list[Value]) -> bool:
 
 
 def store(
-    saved: Argument, stored: list[Value], exact: dict[Value, bool] | None, policy: Policy
+    saved: ValueView,
+    stored: list[StorageValue],
+    exact: dict[StorageValue, bool] | None,
+    policy: Policy,
 ) -> None:
-    """Pack, as far as the policy asks, the values that a save has just pinned. Tell any trace."""
+    """Pack the values that a save has just pinned, if the policy asks for that. Tell `gb.trace`."""
     for value in stored:
         if value.memory is not None and value.price:  # weights cost nothing
             _pack(value, value.memory, saved, policy, exact is None or exact[value])
@@ -79,9 +84,11 @@ def store(
             value.lossy = any(operand.value.lossy for operand in value.recipe.operands)
 
 
-def _pack(value: Value, memory: Memory, saved: Argument, policy: Policy, exact: bool) -> None:
+def _pack(
+    value: StorageValue, memory: WatchedMemory, saved: ValueView, policy: Policy, exact: bool
+) -> None:
     tensor, adapter = memory.tensor, registry.owner_of(memory.tensor)
-    if not _can_leave(tensor):
+    if not _is_worth_packing(tensor):
         return
     codec = None
     if tensor.dtype is torch.bool:
@@ -99,13 +106,13 @@ def _pack(value: Value, memory: Memory, saved: Argument, policy: Policy, exact: 
     value.lossy = codec not in (None, codecs.BITS)
     if not value.marked:
         value.stamp = stamp_of(tensor)
-    readers: list[Any] = [each.recipe for each in value.readers or ()]
+    readers = [each.recipe for each in value.readers or () if each.recipe is not None]
     for argument in (saved, *(operand for each in readers for operand in each.operands)):
-        if argument.value is value and isinstance(argument.where, Memory):
+        if argument.value is value and isinstance(argument.where, WatchedMemory):
             argument.where = layout_of(argument.where.tensor)
 
 
-def _can_leave(tensor: torch.Tensor) -> bool:
+def _is_worth_packing(tensor: torch.Tensor) -> bool:
     """Whether the tensor is worth packing, with all of its storage, and torch alone owns that."""
     storage = plain_storage(tensor)
     return (
@@ -120,6 +127,7 @@ def _can_leave(tensor: torch.Tensor) -> bool:
 
 
 def _can_be_grouped(tensor: torch.Tensor) -> bool:
+    """Whether int8 suits the tensor: it is an activation, and no group would include a gap."""
     if tensor.dtype not in _FLOATS or tensor.shape[-1] == 1 or precision.is_made_of_weights(tensor):
         return False
     if tensor.nbytes == tensor.untyped_storage().nbytes():
@@ -134,43 +142,43 @@ def _can_be_grouped(tensor: torch.Tensor) -> bool:
 
 
 def _packed(
-    tensor: torch.Tensor, codec: codecs.Codec | None, policy: Policy, *guards: Memory
-) -> OperatorCall:
+    tensor: torch.Tensor, codec: codecs.Codec | None, policy: Policy, *guards: WatchedMemory
+) -> TorchRecipe:
     """The recipe of a packed copy of the tensor's whole storage."""
     with private.unobserved():
         flat = whole(tensor.detach(), tensor.dtype)
         if flat.is_cuda and policy.offloader:  # it is freed later than its owner may think
             flat.record_stream(torch.accelerator.current_stream(flat.get_device()))
         packed = Packed(registry.owner_of(flat), flat, codec, policy.offloader, guards)
-    recipe = OperatorCall(OperatorInfo("unpack", packed.read), [], {}, [], layout_of(flat))
+    recipe = TorchRecipe(OperatorInfo("unpack", packed.read), [], {}, [], layout_of(flat))
     recipe.packed, recipe.pinned = packed, packed.nbytes
     return recipe
 
 
-def packed_input(memory: Memory, policy: Policy) -> Packed | None:
+def packed_input(memory: WatchedMemory, policy: Policy) -> Packed | None:
     """The whole storage of a checkpointed call's input, packed if the policy has a use for that."""
     tensor = memory.tensor
-    if not _can_leave(tensor):
+    if not _is_worth_packing(tensor):
         return None
     codec = int8_codec(tensor) if policy.compress and _can_be_grouped(tensor) else None
     packed = _packed(tensor, codec, policy, memory).packed
     return packed if packed is not None and packed.independent else None
 
 
-def signs(tensor: torch.Tensor, policy: Policy) -> Value | None:
+def signs(tensor: torch.Tensor, policy: Policy) -> StorageValue | None:
     """A value that has ones where a ReLU's result is not zero, which is all its derivative asks."""
-    if not _can_leave(tensor):
+    if not _is_worth_packing(tensor):
         return None
-    value = Value(tensor.untyped_storage().nbytes())
+    value = StorageValue(tensor.untyped_storage().nbytes())
     value.recipe = _packed(tensor, codecs.BITS, policy)
     value.price = value.recipe.pinned
     return value
 
 
-def drawn_mask(tensor: torch.Tensor) -> OperatorCall | None:
+def drawn_mask(tensor: torch.Tensor) -> TorchRecipe | None:
     """The recipe of a tensor that `bernoulli_` has just filled, as the CPU's dropout does."""
     policy = current_policy()
-    if policy is None or not _can_leave(tensor) or tensor.is_conj() or tensor.is_neg():
+    if policy is None or not _is_worth_packing(tensor) or tensor.is_conj() or tensor.is_neg():
         return None
     if tensor.nbytes != tensor.untyped_storage().nbytes():
         return None

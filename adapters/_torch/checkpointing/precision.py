@@ -1,4 +1,4 @@
-"""Which saved tensors backward can do without to the last bit. That depends on who saved them.
+"""Which saved tensors may be stored approximately. That depends on the operator that saved them.
 
 The derivative of `max` compares its input with its result, that of `log` divides by its input, and
 that of `sin` needs the phase of an input of any size. A small relative error ruins each. Only the
@@ -29,7 +29,7 @@ _TOLERANT = _SMOOTH | {
 _SAVE_THEIR_RESULT = "tanh", "_softmax", "_safe_softmax", "_scaled_dot_product"
 # Their slopes jump, and a rounding moves values across the kink.
 _KINKED = {"relu", "elu", "leaky_relu", "_prelu_kernel", "hardtanh", "hardsigmoid", "hardswish"}
-_STEADY = _SMOOTH | _KINKED | {
+_ERROR_PRESERVING = _SMOOTH | _KINKED | {
     "add", "sub", "rsub", "neg", "sigmoid", "clone", "_to_copy", "cat", "stack", "constant_pad_nd",
     "masked_fill", "where",
 }  # fmt: skip
@@ -43,24 +43,31 @@ _made_of_weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 class Precision(enum.Enum):
     EXACT = enum.auto()
     APPROXIMATE = enum.auto()
-    SIGN = enum.auto()  # only where it is zero
+    SIGN = enum.auto()  # backward asks only which elements are zero
 
 
 class Keep(Protocol):
-    def __call__(self, wanted: Precision, apart: bool = False) -> object:
+    def __call__(self, wanted: Precision, copy_out: bool = False) -> object:
         """Hold a saved tensor, and give what autograd is to keep in its place."""
 
 
-def is_steady(info: OperatorInfo, args: Sequence[Any], strides: Sequence[int]) -> bool:
+def keeps_errors_small(info: OperatorInfo, args: Sequence[Any], strides: Sequence[int]) -> bool:
     """Whether a small error in an operator's inputs stays small in its result, of these strides."""
     name = info.name.removesuffix("_")
     if name in _NORMS:
         return _scales_neighbours_alike(name, args, strides)
-    return name in _STEADY or _is_power(name, args) or (name == "div" and _by_number(args[1:]))
+    return (
+        name in _ERROR_PRESERVING
+        or _is_power(name, args)
+        or (name == "div" and _by_number(args[1:]))
+    )
 
 
 def _scales_neighbours_alike(norm: str, args: Sequence[Any], strides: Sequence[int]) -> bool:
-    """If not, the norm scales up a small feature, which has the rounding of a large neighbour."""
+    """Whether a norm gives one scale to all the values of an int8 group.
+
+    If not, it may scale up a small feature, which has the rounding error of a large neighbour.
+    """
     return (math.prod(args[1]) if norm in _ROW_NORMS else strides[1]) >= codecs.GROUP
 
 
@@ -113,12 +120,16 @@ def is_made_of_weights(tensor: torch.Tensor) -> bool:
 class _Save(NamedTuple):
     tensor: torch.Tensor
     keep: Keep
-    box: list[Any]  # what autograd holds: a watch at first, and then what `keep` gives
+    box: list[Any]  # what autograd holds: one `Watch` at first, and then what `keep` gives
     function: type | None  # the compiled function that saved it
 
 
-class Savers:
-    """Finds out who saved each tensor. Autograd saves an operator's inputs before we see it run."""
+class SaveClassifier:
+    """Finds the operator that saved each tensor, and so the precision that the tensor needs.
+
+    Autograd saves an operator's inputs before the dispatch mode sees the operator. So a save is
+    deferred until the next operator runs.
+    """
 
     def __init__(self) -> None:
         self._pending: list[_Save] = []
@@ -170,7 +181,7 @@ class Savers:
             self._last = private.next_sequence_number(), weakref.ref(result), precision
 
     def flush(
-        self, tolerated: Sequence[Any] = (), in_place: bool = False, apart: Sequence[Any] = ()
+        self, tolerated: Sequence[Any] = (), in_place: bool = False, copy_out: Sequence[Any] = ()
     ) -> None:
         """Keep the pending tensors. An operator that is about to run tolerates these arguments."""
         pending, inputs, self._pending, self._inputs = self._pending, self._inputs, [], ()
@@ -188,7 +199,7 @@ class Savers:
                 )
             approximate = approximate and not is_cast_weight(tensor)
             wanted = Precision.APPROXIMATE if approximate else Precision.EXACT
-            box[0] = keep(wanted, any(each is tensor for each in apart))
+            box[0] = keep(wanted, any(each is tensor for each in copy_out))
 
 
 def is_cast_weight(tensor: torch.Tensor) -> bool:

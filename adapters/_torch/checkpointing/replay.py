@@ -8,25 +8,36 @@ import torch
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.checkpointing.memory import DTYPE, Memory, layout_of, viewed, whole
-from gradbridge.adapters._torch.checkpointing.values import Argument, OperatorCall, Value, settle
+from gradbridge.adapters._torch.checkpointing.memory import (
+    DTYPE,
+    WatchedMemory,
+    layout_of,
+    viewed,
+    whole,
+)
+from gradbridge.adapters._torch.checkpointing.values import (
+    StorageValue,
+    TorchRecipe,
+    ValueView,
+    replace_recipe,
+)
 
 _HALVES = torch.float16, torch.bfloat16
 
 
 class Replay:
-    """One backward. It replays each value at most once, and drops it at its last read.
+    """The replays of one backward. Each value is made at most once, and dropped at its last read.
 
-    A backward that frees the graph releases values as it goes, so results are simply settled.
-    One that keeps the graph must keep the recipes too, so results wait here, counting reads.
+    If backward frees the graph, a result replaces its recipe and is freed with its saved tensor.
+    If it keeps the graph, the recipes must stay, so results wait here until their reads are done.
     """
 
     def __init__(self, keeps_graph: bool) -> None:
         self._keeps_graph = keeps_graph
-        self._waiting: dict[Value, Memory] = {}
-        self._unread: dict[Value, int] = {}
+        self._waiting: dict[StorageValue, WatchedMemory] = {}
+        self._unread: dict[StorageValue, int] = {}
 
-    def fetch(self, wanted: Value) -> Memory:
+    def fetch(self, wanted: StorageValue) -> WatchedMemory:
         """The memory of a held value that has a recipe, for one read."""
         if wanted in self._waiting:
             memory = self._waiting[wanted]
@@ -39,9 +50,9 @@ class Replay:
             self._count_read(wanted)
         return memory
 
-    def _make(self, wanted: Value) -> Memory:
+    def _make(self, wanted: StorageValue) -> WatchedMemory:
         stack, waiting = [wanted], self._waiting
-        spare: set[Value] = set()  # made here for one reader, so nobody else has seen or will
+        reusable: set[StorageValue] = set()  # results with one reader, which may overwrite them
         while True:
             value = stack[-1]
             recipe: Any = value.recipe
@@ -57,48 +68,48 @@ class Replay:
                 continue
             stack.pop()
             if stack and value.holds == 1 and (cast := _fused_cast(recipe, stack[-1])):
-                value, result = stack.pop(), self._run(recipe, spare, cast)
+                value, result = stack.pop(), self._run(recipe, reusable, cast)
             else:
-                result = self._run(recipe, spare, None)
+                result = self._run(recipe, reusable, None)
             if events.listeners and not recipe.packed:
                 for listener in events.listeners:
                     listener.replayed(recipe.info.name, value.nbytes)
-            memory = Memory(result, None)
+            memory = WatchedMemory(result, None)
             if self._keeps_graph:
                 waiting[value], self._unread[value] = memory, value.holds
                 for operand in recipe.operands:
                     self._count_read(operand.value)
             else:
-                settle(value, memory)
+                replace_recipe(value, memory)
             if not stack:
                 return memory
             # A scalar may be on the CPU, though its reader is on a GPU.
             if value.holds == 1 and recipe.operands and result.ndim:
-                spare.add(value)
+                reusable.add(value)
 
-    def _count_read(self, value: Value) -> None:
+    def _count_read(self, value: StorageValue) -> None:
         if self._unread.get(value, 0) > 1:
             self._unread[value] -= 1
         else:
             self._waiting.pop(value, None)
 
-    def _read(self, operand: Argument) -> torch.Tensor:
+    def _read(self, operand: ValueView) -> torch.Tensor:
         where = operand.where
-        if isinstance(where, Memory):
+        if isinstance(where, WatchedMemory):
             return where.read()
         return viewed((operand.value.memory or self._waiting[operand.value]).read(), where)
 
     def _run(
-        self, recipe: OperatorCall, spare: set[Value], cast: OperatorCall | None
+        self, recipe: TorchRecipe, reusable: set[StorageValue], cast: TorchRecipe | None
     ) -> torch.Tensor:
         info, args, out = recipe.info, recipe.args.copy(), None
         for position, argument in enumerate(args):
-            if type(argument) is Argument:
+            if type(argument) is ValueView:
                 args[position] = tensor = self._read(argument)
-                if argument.value in spare and argument.where == recipe.layout:
+                if argument.value in reusable and argument.where == recipe.layout:
                     out = tensor  # it is needed no more, and lies as the result will
             elif type(argument) is list:
-                args[position] = [self._read(x) if type(x) is Argument else x for x in argument]
+                args[position] = [self._read(x) if type(x) is ValueView else x for x in argument]
         if cast is not None:
             like = next(each for each in args if isinstance(each, torch.Tensor) and each.ndim)
             out = like.new_empty_strided(*cast.layout[:2], dtype=cast.layout[DTYPE])
@@ -107,7 +118,7 @@ class Replay:
             return info.call(*args, **recipe.kwargs, out=out)
         if info.name == "_to_copy" and len(recipe.kwargs) == 1 and "dtype" in recipe.kwargs:
             return tensor.to(recipe.layout[DTYPE], copy=True)  # a third of the operator's host time
-        if info.in_place and recipe.operands[0].value not in spare:
+        if info.in_place and recipe.operands[0].value not in reusable:
             args[0] = viewed(whole(args[0], torch.uint8).clone(), layout_of(args[0]))
         result = info.call(*(info.isolated(args) if info.has_statistics else args), **recipe.kwargs)
         result = result[0] if type(result) is tuple else result
@@ -122,7 +133,7 @@ class Replay:
         self._waiting.clear()
 
 
-def _fused_cast(recipe: OperatorCall, reader: Value) -> OperatorCall | None:
+def _fused_cast(recipe: TorchRecipe, reader: StorageValue) -> TorchRecipe | None:
     """The reader's recipe, if it only rounds a float32 sum or product, as its kernel can too."""
     cast: Any = reader.recipe
     fuses = (

@@ -11,11 +11,15 @@ from collections.abc import Callable, Container, Iterable
 
 import torch
 
+from gradbridge.adapters._contract.edits import SMALL
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.checkpointing.memory import PLAIN_TYPES, Memory, layout_of, viewed
+from gradbridge.adapters._torch.checkpointing.memory import (
+    PLAIN_TYPES,
+    WatchedMemory,
+    layout_of,
+    viewed,
+)
 from gradbridge.adapters._torch.watch import is_exported
-
-SMALL = 64 << 10  # bytes that are copied at once where they cannot be shared, as a norm's weight is
 
 StorageKey = weakref.ref[torch.UntypedStorage]
 _snapshots_of: dict[StorageKey, set[int]] = {}  # the ids of each storage's live snapshots
@@ -65,8 +69,12 @@ def _release(key: StorageKey, snapshot: int, watched: bool) -> None:
                 unmark(original)
 
 
-class StorageSnapshot(Memory):
-    """A lazy copy. The last one of a storage unmarks it, unless it is still among the `watched`."""
+class StorageSnapshot(WatchedMemory):
+    """A copy-on-write copy of a tensor.
+
+    When a storage's last snapshot dies, the storage is unmarked, unless it is among the `watched`.
+    Those are the recorder's, which needs the mark to notice writes.
+    """
 
     __slots__ = ("_original", "_watched")
 
@@ -74,7 +82,7 @@ class StorageSnapshot(Memory):
         self, copy: torch.Tensor, original: torch.UntypedStorage, watched: Container[StorageKey]
     ) -> None:
         self._original, self._watched = weakref.ref(original), watched
-        Memory.__init__(self, copy, None)
+        WatchedMemory.__init__(self, copy, None)
         _snapshots_of.setdefault(self._original, set()).add(id(self))
 
     def read_original(self) -> torch.Tensor:
@@ -122,7 +130,7 @@ class WeightSnapshots:
 
 def take(
     tensor: torch.Tensor, storage: torch.UntypedStorage, watched: Container[StorageKey]
-) -> Memory | None:
+) -> WatchedMemory | None:
     """A snapshot, or else a copy. None if the tensor can be neither shared nor cheaply copied."""
     copy = mark(tensor, storage)
     return (
@@ -130,15 +138,15 @@ def take(
     )
 
 
-def copy_if_small(tensor: torch.Tensor, storage: torch.UntypedStorage) -> Memory | None:
+def copy_if_small(tensor: torch.Tensor, storage: torch.UntypedStorage) -> WatchedMemory | None:
     """An eager copy, with the same layout, of a tensor whose storage cannot be marked."""
     if storage.nbytes() > SMALL:
         return None
     with private.unobserved():
         if tensor.nbytes == storage.nbytes() and tensor.is_contiguous():
-            return Memory(tensor.clone(), None)
+            return WatchedMemory(tensor.clone(), None)
         copy = _bytes_of(tensor, storage).clone()
-    return Memory(viewed(copy, layout_of(tensor)), None)
+    return WatchedMemory(viewed(copy, layout_of(tensor)), None)
 
 
 def _bytes_of(like: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:

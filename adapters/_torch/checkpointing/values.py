@@ -1,34 +1,37 @@
 """The values that a torch backward will need, and what each costs to hold.
 
-A `Value` is the content of one storage between two writes. It is *held* while a saved tensor, or
-the recipe of a held value, needs it, and then it has either memory or a recipe. Until then a recipe
-is only a candidate, which may be forgotten at any time. Every walk is a loop, since chains can be
-of any length.
+A *value* is the content of one storage between two writes, and its *recipe* is the op call that
+made it. A value is *held* while a saved tensor, or the recipe of a held value, needs it. It then
+has either memory or a recipe. Until then a recipe is only a candidate, which may be forgotten at
+any time. No function here recurses, since a chain of recipes can be of any length.
 """
 
 import itertools
 import math
 from typing import Any
 
+import torch
+
 from gradbridge.adapters._saving.packed import Packed
-from gradbridge.adapters._torch.checkpointing.memory import Layout, Memory, layout_of
+from gradbridge.adapters._torch.checkpointing.memory import Layout, WatchedMemory, layout_of
 from gradbridge.adapters._torch.operators import OperatorInfo
 
 _serial = itertools.count().__next__
+_UNKNOWN: Layout = torch.Size(), (), 0, torch.uint8, False, False
 
 
-class Argument:
-    """A tensor that a recipe reads, or that autograd saved."""
+class ValueView:
+    """A tensor as a view of a value: one that a recipe reads, or that autograd saved."""
 
     __slots__ = ("value", "where")
 
-    def __init__(self, value: "Value", where: Memory | Layout) -> None:
+    def __init__(self, value: "StorageValue", where: WatchedMemory | Layout) -> None:
         self.value = value
         # The memory itself (for a recipe, a snapshot), or its layout in a value that is replayed.
         self.where = where
 
 
-class OperatorCall:
+class TorchRecipe:
     """A recipe. `args` has each of the `operands` in the place of its tensor."""
 
     __slots__ = ("args", "info", "kwargs", "layout", "operands", "packed", "pinned")
@@ -38,16 +41,18 @@ class OperatorCall:
         info: OperatorInfo,
         args: list[Any],
         kwargs: dict[str, Any],
-        operands: list[Argument],
-        layout: Any = None,
+        operands: list[ValueView],
+        layout: Layout = _UNKNOWN,
     ) -> None:
         self.info, self.args, self.kwargs, self.operands = info, args, kwargs, operands
-        self.layout: Layout = layout  # of the result
+        self.layout = layout  # of the result, which the recorder fills in after the op has run
         self.pinned = 0  # the bytes that `info.call` itself keeps alive
         self.packed: Packed | None = None  # what `info.call` reads, if it only unpacks
 
 
-class Value:
+class StorageValue:
+    """The content of one storage between two writes."""
+
     __slots__ = (
         "__weakref__", "depth", "holds", "lossy", "marked", "memory", "nbytes", "price", "readers",
         "recipe", "saves", "serial", "stamp",
@@ -55,9 +60,10 @@ class Value:
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
-        self.price: float = nbytes  # no less than `cost` was when the value was made
-        self.recipe: OperatorCall | None = None
-        self.memory: Memory | None = None
+        # A cached upper bound on `cost`, from when the value was made. It is 0 for a weight.
+        self.price: float = nbytes
+        self.recipe: TorchRecipe | None = None
+        self.memory: WatchedMemory | None = None
         # How a write to the storage shows: its copy-on-write mark goes, or else its stamp changes.
         self.marked = False
         self.stamp: tuple[int, bool] | None = None
@@ -65,7 +71,7 @@ class Value:
         self.holds = 0  # by saved tensors and by the operands of held recipes
         self.saves = 0  # by saved tensors alone
         self.depth = 0  # the longest chain of saved values that replaying it would bring back
-        self.readers: set[Value] | None = None  # the held values whose recipes read it
+        self.readers: set[StorageValue] | None = None  # the held values whose recipes read it
         self.serial = _serial()  # sources come before their readers
 
     def forget(self) -> None:
@@ -74,7 +80,7 @@ class Value:
             self.recipe, self.price, self.depth = None, self.nbytes, 0
 
 
-def cost(value: Value) -> float:
+def cost(value: StorageValue) -> float:
     """The bytes that holding the value would add to what is held; infinite if it is lost."""
     total, seen, stack = 0.0, {value}, [value]
     while stack:
@@ -87,7 +93,7 @@ def cost(value: Value) -> float:
         total += recipe.pinned
         for operand in recipe.operands:
             source = operand.value
-            if not (source.holds or source.recipe or isinstance(operand.where, Memory)):
+            if not (source.holds or source.recipe or isinstance(operand.where, WatchedMemory)):
                 return math.inf
             if source not in seen:
                 seen.add(source)
@@ -95,17 +101,17 @@ def cost(value: Value) -> float:
     return total
 
 
-def hold(value: Value, stored: list[Value]) -> bool:
+def hold(value: StorageValue, stored: list[StorageValue]) -> bool:
     """Hold a value by its recipe, and add the values that this pins to `stored`.
 
     False if a source has been lost. The hold must then be released.
     """
     value.holds += 1
-    whole, stack = True, [value] if value.holds == 1 else []
+    complete, stack = True, [value] if value.holds == 1 else []
     while stack:
         reader = stack.pop()
         if (recipe := reader.recipe) is None:
-            whole = False
+            complete = False
             continue
         if recipe.packed:
             stored.append(reader)
@@ -116,7 +122,7 @@ def hold(value: Value, stored: list[Value]) -> bool:
                 source.readers = {reader}
             else:
                 source.readers.add(reader)
-            if not isinstance(where, Memory):
+            if not isinstance(where, WatchedMemory):
                 if source.holds == 1:
                     stack.append(source)
             elif source.holds == 1:
@@ -124,17 +130,17 @@ def hold(value: Value, stored: list[Value]) -> bool:
                 stored.append(source)
             elif source.recipe is not None:  # it has been packed since this operand pinned it
                 operand.where = layout_of(where.tensor)
-    return whole
+    return complete
 
 
-def release(value: Value) -> None:
+def release(value: StorageValue) -> None:
     """Decrement the value's count of holds. At zero, free its memory and recipe."""
     value.holds -= 1
     if not value.holds:
-        settle(value, None)
+        replace_recipe(value, None)
 
 
-def settle(value: Value, memory: Memory | None) -> None:
+def replace_recipe(value: StorageValue, memory: WatchedMemory | None) -> None:
     """Give a value memory in place of its recipe, which frees the sources that only it held."""
     value.memory, value.depth, stack = memory, 0, [value]
     while stack:

@@ -11,15 +11,20 @@ from gradbridge.adapters._torch.budget.records import CallRecord
 
 
 def reruns_whole(call: CallRecord, saved: set[Lifetime], held: set[Lifetime], others: int) -> bool:
-    """Whether the call is better run again as a whole than as has been decided for its parts.
+    """Whether to rerun the call as a whole, in place of the reruns chosen for the calls inside it.
 
-    As a whole it holds less until backward, namely `held`, but then needs all of `saved` at once.
-    Each of the model's `others` modules of its kind will gain the former too, while the peak pays
-    for the latter only once.
+    A whole rerun holds less until backward, but then needs all of its saved tensors at once. Each
+    block of a model gains the former, while the peak pays for the latter only once.
+
+    Args:
+        call: The call that has just ended.
+        saved: The memory that autograd saved in it.
+        held: The memory that a whole rerun would hold until backward.
+        others: How many more modules of this kind the model has.
     """
 
     def own_bytes(lifetimes: set[Lifetime]) -> int:
-        """Without what is kept for an earlier call anyway, such as its entries in a cache."""
+        """Their bytes, less those that an earlier call keeps anyway, such as a cache's."""
         return total_bytes(
             x for x in lifetimes if x.kept_since is None or x.kept_since >= call.start
         )

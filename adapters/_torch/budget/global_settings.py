@@ -1,11 +1,11 @@
-"""The state outside a module that its forward depends on: random generators, and autocast."""
+"""The libraries' settings that a forward depends on: the default generators, and autocast."""
 
 import ctypes
 import functools
 import operator
 import random
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,14 +14,18 @@ from gradbridge.adapters._contract import autocast
 from gradbridge.adapters._contract.blocks import Undo
 from gradbridge.adapters._torch import private
 
-
-class _Accessor(NamedTuple):
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
-    same: Callable[[Any, Any], bool] = operator.eq
+T = TypeVar("T")
 
 
-class Ambient:
+class _Accessor(NamedTuple, Generic[T]):
+    """How to read, write and compare one setting, or one generator's state."""
+
+    get: Callable[[], T]
+    set: Callable[[T], object]
+    same: Callable[[T, T], bool] = operator.eq
+
+
+class GlobalSettings:
     """The generators' states and torch's settings at the start of a call."""
 
     def __init__(self, device: torch.device) -> None:
@@ -30,7 +34,7 @@ class Ambient:
         self._generators = [(each, each.get()) for each in _generators(device)]
 
     def forget_unused_generators(self) -> None:
-        """At the end of the call. Rewinding a generator would disturb other threads' draws."""
+        """Call this when the call ends. A needless rewind would disturb other threads' draws."""
         self._generators = [(x, was) for x, was in self._generators if not x.same(was, x.get())]
 
     def restore(self, undo: Undo) -> None:
@@ -45,9 +49,9 @@ class Ambient:
 
 
 @functools.cache
-def _settings(device_type: str) -> list[_Accessor]:
+def _settings(device_type: str) -> list[_Accessor[Any]]:
     cuda = torch.backends.cuda
-    found = [
+    found: list[_Accessor[Any]] = [
         _Accessor(torch.is_grad_enabled, torch.set_grad_enabled),
         _Accessor(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
         # `sdpa_kernel` sets these, also for the CPU. Each kernel saves other tensors.
@@ -67,8 +71,8 @@ def _settings(device_type: str) -> list[_Accessor]:
 
 
 @functools.cache
-def _generators(device: torch.device) -> list[_Accessor]:
-    found = [
+def _generators(device: torch.device) -> list[_Accessor[Any]]:
+    found: list[_Accessor[Any]] = [
         _as_bytes(torch.get_rng_state, torch.set_rng_state),
         _Accessor(random.getstate, random.setstate),
         _Accessor(_NumPyState().get, np.random.set_state, operator.is_),
@@ -81,7 +85,9 @@ def _generators(device: torch.device) -> list[_Accessor]:
     return found
 
 
-def _as_bytes(get: Callable[[], torch.Tensor], put: Callable[[torch.Tensor], object]) -> _Accessor:
+def _as_bytes(
+    get: Callable[[], torch.Tensor], put: Callable[[torch.Tensor], object]
+) -> _Accessor[bytes]:
     """A generator's state as bytes, which are quicker to compare, and no part of torch's memory."""
     return _Accessor(
         lambda: get().numpy().tobytes(),
@@ -90,7 +96,7 @@ def _as_bytes(get: Callable[[], torch.Tensor], put: Callable[[torch.Tensor], obj
 
 
 class _NumPyState:
-    """Gives one object until NumPy's global generator draws. `get_state` takes as long as 5 ops."""
+    """Caches the state of NumPy's global generator, as `get_state` takes as long as five ops."""
 
     _SIZE = 625 * 4  # of the Mersenne Twister's words, and its position among them
 
