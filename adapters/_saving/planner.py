@@ -58,7 +58,10 @@ class StepProfile(NamedTuple):
 
 
 class Planner:
-    """Predicts and searches. A *choice* is a sorted list of options that do not overlap, by number."""
+    """Predicts the peak and the cost of a choice, and searches for a good one.
+
+    A *choice* is a sorted list of the numbers of options that do not overlap.
+    """
 
     def __init__(self, profile: StepProfile) -> None:
         self.profile = profile

@@ -148,7 +148,7 @@ def test_gradients_and_state_are_plain_torchs(case):
         torch.manual_seed(0)
         (model, between, state), found = case(), []
         plan = budget and gb.memory_budget(model, budget)
-        for _ in range(3):
+        for _ in range(2):  # a measured step, and a settled one
             loss = model(X) * model(X[:256])
             between()
             model.zero_grad()

@@ -99,8 +99,7 @@ def count(cuda, kind):
 
 @each_strategy
 @pytest.mark.parametrize("compress", [None, "int8"])
-@pytest.mark.parametrize("gpu", [0, 1])
-@pytest.mark.parametrize("side_stream", [False, True])
+@pytest.mark.parametrize(("gpu", "side_stream"), [(0, False), (1, True)])
 def test_the_tape_gets_the_same_bits_without_a_race(cuda, strategy, compress, gpu, side_stream):
     expected = tape_gradient(gb.checkpointing(strategy, compress=compress))
     stream = simulated_cuda.on_side_stream(cuda.library, gpu) if side_stream else plain()

@@ -18,13 +18,7 @@ def ranks(tmp_path_factory):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback}
     command = [sys.executable, two_ranks.__file__, str(folder)]
-    processes = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
-    try:
-        assert [process.wait(timeout=300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+    subprocess.run(command, env=environment, timeout=300, check=True)
     return [torch.load(folder / rank) for rank in "01"]
 
 

@@ -82,12 +82,11 @@ def forward(model, x, autocast=True):
 
 @each_model
 @each_precision
-@pytest.mark.parametrize("backward_inside", [False, True])
-def test_training_has_the_same_bits(build, autocast, backward_inside):
+def test_training_has_the_same_bits(build, autocast):
     def train(strategy):
         model, x = build()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        for _ in range(2):
+        for backward_inside in False, True:
             optimizer.zero_grad()
             with strategy():
                 loss = forward(model, x, autocast) + forward(model, x.flip(0), autocast)

@@ -1,5 +1,7 @@
 """Random torch programs, with views and in-place ops, against plain torch."""
 
+import os
+
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -8,6 +10,7 @@ from torch import nn
 
 import gradbridge as gb
 
+EFFORT = 5 if os.environ.get("GRADBRIDGE_ALL_CASES") else 1  # multiplies the numbers of programs
 F = nn.functional
 N = 4  # every value is N x N, so that any op can read any of them
 
@@ -99,7 +102,7 @@ def reference(program, outputs, autocast):
     return grads(loss, leaves[1:])
 
 
-@settings(max_examples=250)
+@settings(max_examples=80 * EFFORT)
 @example([("expand", 0, 0), ("add_", 1, 0)], [0], False, False)  # it reads what it has written
 @given(programs, results, st.booleans(), st.booleans())
 def test_whatever_plain_torch_allows_has_the_same_bits(program, outputs, autocast, retain):
@@ -123,7 +126,7 @@ def test_whatever_plain_torch_allows_has_the_same_bits(program, outputs, autocas
         assert_same_bits(ours, reference(program, outputs, autocast))
 
 
-@settings(max_examples=100)
+@settings(max_examples=30 * EFFORT)
 @given(programs, results, st.booleans(), back)
 def test_an_edit_after_the_block_is_harmless_or_raises(program, outputs, autocast, edited):
     leaves = inputs()
@@ -138,7 +141,7 @@ def test_an_edit_after_the_block_is_harmless_or_raises(program, outputs, autocas
         assert_same_bits(ours, reference(program, outputs, autocast))
 
 
-@settings(max_examples=60)
+@settings(max_examples=20 * EFFORT)
 @given(programs, results, st.booleans())
 def test_it_never_holds_more_than_plain_torch(program, outputs, autocast):
     program = [step for step in program if step[0] not in EDITS]

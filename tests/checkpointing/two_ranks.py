@@ -1,6 +1,8 @@
 """What each of two gloo ranks does for test_torch_distributed.py, which starts this file."""
 
 import functools
+import gc
+import multiprocessing
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -76,7 +78,9 @@ def train(wrap, autocast, strategy):
         held, weights = spy.alive(), sum(each.untyped_storage().nbytes() for each in gathered[-3:])
         loss.backward()
         whole = (each.grad for each in model.parameters() if each.requires_grad)
-        gradients.append([getattr(each, "full_tensor", each.clone)() for each in whole])
+        # Gathering a sharded gradient is slow, and only float32 is compared with one process.
+        method = "to_local" if autocast else "full_tensor"
+        gradients.append([getattr(each, method, each.detach)().clone() for each in whole])
         optimizer.step()
     return {"gradients": gradients, "held": held, "whole weights": weights}
 
@@ -93,16 +97,15 @@ def train_within(wrap, autocast, share):
             loss = score(wrapped(rows))
         loss.backward()
 
-    def steps():
+    def steps(first):
         torch.manual_seed(0)
-        peaks = [peak_of(step) for _ in range(2)]
+        peaks = [first(step), peak_of(step)]
         whole = (each.grad for each in model.parameters() if each.requires_grad)
-        return peaks, [getattr(each, "full_tensor", each.clone)() for each in whole]
+        return peaks, [getattr(each, "to_local", each.detach)().clone() for each in whole]
 
-    step()
-    (_, peak), expected = steps()
+    (_, peak), expected = steps(lambda step: step())
     gb.memory_budget(model, budget := share * peak)
-    peaks, found = steps()
+    peaks, found = steps(peak_of)
     return {"expected": expected, "found": found, "overshoot": max(peaks) / budget}
 
 
@@ -136,4 +139,13 @@ def main(folder, rank):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    # Imports take longer than the training, so the second rank is forked after them.
+    import torch._dynamo
+
+    gc.freeze()
+    folder = Path(sys.argv[1])
+    other = multiprocessing.get_context("fork").Process(target=main, args=(folder, 1), daemon=True)
+    other.start()
+    main(folder, 0)
+    other.join()
+    sys.exit(other.exitcode)

@@ -41,7 +41,7 @@ class Copier:
         self.uncopied: list[object] = []  # what the copies share with the originals, like functions
 
     def end_part(self) -> int:
-        """Return `replaced_count`. While that stays the same, later copies have no leaf or alias of these."""
+        """Return `replaced_count`. Later copies raise it by each leaf, and each alias of these."""
         self._earlier = frozenset(self._copies)
         return self.replaced_count
 

@@ -22,7 +22,7 @@ from gradbridge.adapters._torch.types import Operator
 
 
 class Lifetime:
-    """One allocation. A write to a copy-on-write storage ends one `Lifetime`, and starts another."""
+    """One allocation. A write to a copy-on-write storage ends it, and starts another."""
 
     def __init__(self, number: int, nbytes: int, born: int, what: str, where: str) -> None:
         self.number, self.nbytes, self.born = number, nbytes, born

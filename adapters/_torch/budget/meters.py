@@ -42,7 +42,7 @@ class Meter:
 
 
 class CudaMeter(Meter):
-    """Uses CUDA's events and statistics. It never resets the peak, which the user may be reading."""
+    """Uses CUDA's events and statistics. It never resets the peak, which the user may read."""
 
     margin = 0.02  # the caching allocator rounds blocks up
 

@@ -76,7 +76,7 @@ class _WalkLimits:
         self._internals: set[int] = set()  # the ids of the tables inside the modules met so far
 
     def is_leaf(self, value: object) -> bool:
-        kind: type = type(value)
+        kind = type(value)
         if issubclass(kind, nn.Module):  # its plain attributes count, but not the model below it
             attributes = vars(value)
             self._internals.update(id(attributes.get(name)) for name in MODULE_INTERNALS)
@@ -89,12 +89,14 @@ class _WalkLimits:
             return False
         # torch's own objects, such as FSDP's state, follow the step. Other threads may be using an
         # object that has a lock.
-        return _extends_torch(kind) or (kind.__dictoffset__ != 0 and objects.has_resource(value))
+        return _extends_torch(kind.__mro__) or (
+            kind.__dictoffset__ != 0 and objects.has_resource(value)
+        )
 
 
 @functools.cache
-def _extends_torch(kind: type) -> bool:
-    return any(base.__module__.partition(".")[0] == "torch" for base in kind.__mro__)
+def _extends_torch(bases: tuple[type, ...]) -> bool:
+    return any(base.__module__.partition(".")[0] == "torch" for base in bases)
 
 
 def _can_be_rewound(leaf: object) -> bool:

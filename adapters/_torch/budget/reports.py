@@ -16,8 +16,9 @@ def describe(measurement: Measurement, choice: Sequence[int], budget: int) -> st
     # A step takes about three times as long as its forward.
     share = planner.nanoseconds(choice) / max(3 * measurement.forward_nanoseconds, 1)
     lines = [
-        f"Memory budget of {format_size(budget)}: the expected peak is {format_size(planner.peak(choice))}, "
-        f"against {format_size(planner.peak([]))} with nothing redone."
+        f"Memory budget of {format_size(budget)}: the expected peak is "
+        f"{format_size(planner.peak(choice))}, against {format_size(planner.peak([]))} with "
+        "nothing redone."
     ]
     if not choice:
         return f"{lines[0]} Nothing is redone."
@@ -48,8 +49,8 @@ def refusal(measurement: Measurement, budget: int, remedies: Sequence[str]) -> s
     sizes = {key: sum(each.nbytes for each in group) for key, group in groups.items()}
     largest = collections.Counter(sizes).most_common(_LISTED)
     lines = [
-        f"This step cannot fit a memory budget of {format_size(budget)}. The least that it needs is "
-        f"{format_size(measurement.least, up=True)}, of which:"
+        f"This step cannot fit a memory budget of {format_size(budget)}. The least that it "
+        f"needs is {format_size(measurement.least, up=True)}, of which:"
     ]
     for key, nbytes in largest:
         group = groups[key]

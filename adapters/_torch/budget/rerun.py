@@ -100,9 +100,10 @@ class Rerun:
         self._sampled: list[int] = []  # the positions of the slots that `_sample` is taken from
         self._sample: torch.Tensor | None = None
         self._failure = ""  # how a rerun differed from the first run
+        began = host_time()
+        self._settings = GlobalSettings(device)  # outside `unobserved`, which hides autocast
         with private.unobserved():
-            began = host_time()
-            self._settings, self.state = GlobalSettings(device), CallState(site.members, arguments)
+            self.state = CallState(site.members, arguments)
             self.overhead = host_time() - began  # without the outer state, which later steps reuse
             self.outer = OuterState(site, self.state.pop_uncopied())
 

@@ -92,8 +92,8 @@ def _cuts(children: list[nn.Module]) -> list[int]:
     return [*cuts, len(children)]
 
 
-# Makes a call. It gets the site, the number of earlier calls of that site in this step, the module's
-# own forward and the arguments.
+# Makes a call. It gets the site, the number of earlier calls of that site in this step, the
+# module's own forward and the arguments.
 Handler = Callable[[CallSite, int, Forward, Arguments], object]
 
 

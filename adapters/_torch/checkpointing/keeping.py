@@ -41,7 +41,7 @@ def keep_or_copy(
     wanted: Precision,
     copy_out: bool = False,
 ) -> SavedView:
-    """`keep`. With `copy_out`, the tensor is copied out of its storage, to have its own precision."""
+    """`keep`. With `copy_out`, the tensor leaves its storage, to have its own precision."""
     if copy_out and value.recipe is None and not value.holds:
         with private.unobserved():
             tensor = tensor.clone()
