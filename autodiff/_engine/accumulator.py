@@ -8,7 +8,7 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array, Index
 from gradbridge.autodiff._engine.graph import Ghost, Node, Read, Write
 from gradbridge.autodiff._engine.places import Place, Window, is_row_major
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor, data_of
 
 
 class Accumulator:
@@ -31,7 +31,7 @@ class Accumulator:
         if adapter is NUMPY:
             zeros = np.zeros(ghost.shape, dtype=ghost.dtype)
         else:
-            device = adapter.native_device(like._data if type(like) is Tensor else like)
+            device = adapter.native_device(data_of(like))
             zeros = adapter.xp.zeros(ghost.shape, dtype=ghost.dtype, device=device)
         total = cls(ghost, zeros, None, recorded=recorded)
         total._row_major = True

@@ -21,7 +21,7 @@ from gradbridge.autodiff._writes.memory import is_written, link, written_view
 _PLAIN = SCALARS | {np.ndarray, np.float32, np.float64}
 
 
-def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
+def apply(op: Op, args: Sequence[Operand], static: dict[str, Any]) -> Operand:
     """Call an op. `args` are its operands, and `static` its arguments that have no gradient."""
     adapter, guarded = None, False
     values = []
@@ -66,7 +66,7 @@ def apply(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
     return record(op, args, static, out, adapter, guards, modes)
 
 
-def _apply_to_others(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Operand:
+def _apply_to_others(op: Op, args: Sequence[Operand], static: dict[str, Any]) -> Operand:
     """Call an op whose operands are not just Tensors and Python numbers."""
     lead = None
     adapter: Adapter = NUMPY
@@ -90,7 +90,7 @@ def _apply_to_others(op: Op, args: Sequence[Any], static: dict[str, Any]) -> Ope
     return op.forwards[adapter](*args, **static)
 
 
-def _in_numpy(op: Op, args: Sequence[Any], static: dict[str, Any], adapter: Adapter) -> Operand:
+def _in_numpy(op: Op, args: Sequence[Operand], static: dict[str, Any], adapter: Adapter) -> Operand:
     """Call an op in NumPy, for a library whose adapter has no arithmetic of its own."""
     device = next(adapter.device_of(x._data) for x in args if type(x) is Tensor)
 
@@ -104,7 +104,7 @@ def _in_numpy(op: Op, args: Sequence[Any], static: dict[str, Any], adapter: Adap
     return tuple(map(back, out)) if type(out) is tuple else back(out)
 
 
-def _autocast(op: Op, args: Sequence[Any], low: str) -> list[Any] | None:
+def _autocast(op: Op, args: Sequence[Operand], low: str) -> list[Any] | None:
     """The operands in the precision that autocast gives this op, or None if they have it."""
     wanted = low if op.autocast == "low" else "float32"
     changes = (dtypes.NARROW | {"float32"}) - {wanted}
@@ -117,7 +117,9 @@ def _autocast(op: Op, args: Sequence[Any], low: str) -> list[Any] | None:
     return None if all(new is old for new, old in zip(cast, args, strict=True)) else cast
 
 
-def _protect(out: Operand, args: Sequence[Any], adapter: Adapter) -> tuple[Any, tuple[Guard, ...]]:
+def _protect(
+    out: Operand, args: Sequence[Operand], adapter: Adapter
+) -> tuple[Any, tuple[Guard, ...]]:
     """The result and its guards, for an op with an operand that someone else can write to.
 
     A view of that operand inherits its guards. If the operand is `BORROWED`, the view is copied.

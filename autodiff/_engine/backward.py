@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -108,7 +108,7 @@ def gradients(
             seeds.append(
                 (output._node, grad, functools.partial(_nonzero, grad) if one_hot else mask)
             )
-    ends: list[Any] = [each._node for each in inputs]
+    ends = nodes_of(inputs)
     backward_pass = Pass(retain_graph=retain_graph or create_graph, create_graph=create_graph)
     marks = backward_pass.use_masks() if used else None
     if seeds and ends:
@@ -139,6 +139,11 @@ def argument(tensor: Tensor) -> Tensor:
     result = tensor._snapshot()
     result._node = Node(tensor._data, tensor._adapter, parents)
     return result
+
+
+def nodes_of(values: Iterable[object]) -> list[Node]:
+    """The nodes of those values that are tracked Tensors."""
+    return [node for x in values if type(x) is Tensor and (node := x._node) is not None]
 
 
 def unit_seed(output: Tensor, remedy: str) -> Tensor:

@@ -4,12 +4,12 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
-from gradbridge.adapters._contract.types import Array, Index
+from gradbridge.adapters._contract.types import Array, Function
 from gradbridge.autodiff._engine.decisions import JUMPING_OPS
 
 OUT = -1  # the result's position after the operands
@@ -38,7 +38,7 @@ class Rule:
     function: Any = None  # the rule as it was declared, which takes `reads` by position
 
     @classmethod
-    def of(cls, rule: Any) -> "Rule":
+    def of(cls, rule: "Rule | Function | float") -> "Rule":
         """The Rule for a function, or for a number, which is a constant slope."""
         if isinstance(rule, Rule):
             return rule
@@ -73,10 +73,10 @@ class Op:
     def __init__(
         self,
         name: str,
-        forward: Callable[..., Any] | None,
+        forward: Function | None,
         rules: dict[str, Any],
         *,
-        joint: Callable[..., Any] | Rule | None = None,
+        joint: Function | Rule | None = None,
         memory_bound: bool = False,
         wide: bool = False,
         fresh: bool = False,
@@ -101,10 +101,10 @@ class Op:
         # A bit for each operand that can get a gradient; -1 has them all.
         self.differentiable = -1 if joint else sum(1 << self.operands.index(x) for x in self._rules)
         self.decides = name in JUMPING_OPS or not self.differentiable
-        self.forwards: dict[Adapter, Callable[..., Any]] = _Cache(self._forward_for)
+        self.forwards: dict[Adapter, Function] = _Cache(self._forward_for)
         self.plans: dict[int, Plan] = _Cache(self._plan_for)  # by a bit per tracked operand
 
-    def _read_signature(self, forward: Callable[..., Any]) -> None:
+    def _read_signature(self, forward: Function) -> None:
         self.operands = []
         for each in list(inspect.signature(forward).parameters.values())[1:]:
             if each.kind in (each.POSITIONAL_ONLY, each.VAR_POSITIONAL):
@@ -135,7 +135,7 @@ class Op:
             )
         return args[:count]
 
-    def _forward_for(self, adapter: Adapter) -> Callable[..., Any]:
+    def _forward_for(self, adapter: Adapter) -> Function:
         if self._forward is None:
             return getattr(adapter.xp, self.name)
         forward = functools.partial(self._forward, adapter.xp)
@@ -175,19 +175,21 @@ class Op:
         return "linear" if self.is_built_in and not reads_values else "dense"
 
 
-class _Cache(dict[Any, Any]):
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class _Cache(dict[K, V]):
     """A dict that makes each missing value. Looking one up is faster than calling a function."""
 
-    def __init__(self, make: Callable[[Any], Any]) -> None:
+    def __init__(self, make: Callable[[K], V]) -> None:
         self._make = make
 
-    def __missing__(self, key: Index) -> Any:
+    def __missing__(self, key: K) -> V:
         return self.setdefault(key, self._make(key))
 
 
-def _in_float32(
-    forward: Callable[..., Any], adapter: Adapter, *values: Array, **static: Any
-) -> Any:
+def _in_float32(forward: Function, adapter: Adapter, *values: Array, **static: Any) -> Any:
     """Run a forward on half-precision operands in float32, and round its result once."""
     dtypes = [adapter.dtype_of(each) if hasattr(each, "dtype") else None for each in values]
     if NARROW.isdisjoint(dtypes):

@@ -36,7 +36,7 @@ from gradbridge.autodiff._engine.saved import Saved, read, widened
 from gradbridge.autodiff._engine.sums import ANYWHERE, ROUTES, Patch, Sums, within
 from gradbridge.autodiff._engine.usage import Marks, has_nan, is_captured, zero_unused
 from gradbridge.autodiff._modes import MODES, Modes
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor, data_of
 from gradbridge.autodiff._writes.scope import CURRENT
 
 RULE_MODES = Modes(grad=False), Modes(grad=True)  # by whether the pass is itself recorded
@@ -93,7 +93,7 @@ class Pass(Sums):
         if type(grad) is Accumulator:
             grad = self._grads[target] = grad.value()
             self._owned.add(target)
-        scope: Any = target.adapter.scope(grad._data if type(grad) is Tensor else grad)
+        scope: Any = target.adapter.scope(data_of(grad))
         if scope is not target.scope:
             self._owned.discard(target)  # memory belongs to the stream that made it, so copy it
         with scope():

@@ -9,7 +9,7 @@ from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.kernels import Guard
-from gradbridge.adapters._contract.types import Array, Namespace
+from gradbridge.adapters._contract.types import Array, Function, Namespace
 from gradbridge.autodiff._engine import findings, packing, replay
 from gradbridge.autodiff._engine.graph import Ghost, Node, OpNode, OutputNode
 from gradbridge.autodiff._engine.op import OUT, Op
@@ -20,7 +20,7 @@ from gradbridge.autodiff._tensor import BORROWED, SCALARS, Operand, Tensor
 
 def record(
     op: Op,
-    args: Sequence[Any],
+    args: Sequence[Operand],
     static: dict[str, Any],
     out: Operand,
     adapter: Adapter,
@@ -109,13 +109,20 @@ def _keep(node: OpNode, tensor: Any, modes: Modes) -> Any:
 def _attached(name: str, nested: bool) -> Op:
     """The op for the nodes that `attach` makes. Its rule calls the `backward` that was given."""
 
-    def given(xp: Namespace, *inputs: Array, backward: Any) -> None:
+    def given(xp: Namespace, *inputs: Array, backward: Function) -> None:
         """Only a signature: the outputs are computed elsewhere."""
 
-    def opaque(grad: Any, ghosts: Any, backward: Any) -> Sequence[Any]:
+    def opaque(
+        grad: tuple[Operand, ...], ghosts: Sequence[Ghost | None], backward: Function
+    ) -> Sequence[Operand]:
         return backward(grad, ghosts)
 
-    def with_masks(grad: Any, ghosts: Any, used: Any, backward: Any) -> Sequence[Any]:
+    def with_masks(
+        grad: tuple[Operand, ...],
+        ghosts: Sequence[Ghost | None],
+        used: tuple[Array, ...] | None,
+        backward: Function,
+    ) -> Sequence[Operand]:
         return backward(grad, ghosts, used)
 
     op = Op(name, given, {}, joint=with_masks if nested else opaque)
@@ -128,7 +135,7 @@ def attach(
     inputs: Sequence[Tensor],
     outputs: Sequence[Array],
     adapter: Adapter,
-    backward: Callable[..., Sequence[Any]],
+    backward: Callable[..., Sequence[Operand]],
     *,
     nested: bool = False,
 ) -> tuple[Tensor, ...]:

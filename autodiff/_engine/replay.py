@@ -19,7 +19,7 @@ from gradbridge.autodiff._engine.graph import Leaf, OpNode
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.operands import snapshot
 from gradbridge.autodiff._modes import MODES
-from gradbridge.autodiff._tensor import BORROWED, Tensor
+from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
 
 _UNTRACKED_DEPTH = 8  # no backward frees these recipes, so a loop must not chain them for ever
 _clock = itertools.count().__next__
@@ -63,7 +63,12 @@ class Recipe:
     )  # fmt: skip
 
     def __init__(
-        self, result: Tensor, op: Op, sources: list[Any], static: Any, pins: dict[int, Stored]
+        self,
+        result: Tensor,
+        op: Op,
+        sources: list[Any],
+        static: dict[str, object],
+        pins: dict[int, Stored],
     ) -> None:
         self.op, self.sources, self.static, self.pins = op, sources, static, pins
         self.adapter, self.scope = result._adapter, result._adapter.scope(result._data)
@@ -71,7 +76,7 @@ class Recipe:
         others = {getattr(source, "scope", None) for source in sources} - {None, self.scope}
         self.scopes: list[Any] = [*others, self.scope] if self.scope else list(others)
         self.order, self.exact, self.lossy = _clock(), False, False
-        self.readers: set[weakref.ref[Any]] = set()  # the calls and recipes that need the value
+        self.readers: set[weakref.ref[object]] = set()  # the calls and recipes that need the value
         self.depth: int = 1 + max((source.depth for source in self.recipes()), default=0)
         for source in self.recipes():
             source.add_reader(self)
@@ -98,7 +103,7 @@ def source_of(tensor: Tensor) -> Stored | Recipe:
 
 
 def recipe_for(
-    result: Tensor, op: Op, args: Sequence[Any], static: dict[str, Any], read: Sequence[Any]
+    result: Tensor, op: Op, args: Sequence[Operand], static: dict[str, Any], read: Sequence[Operand]
 ) -> Recipe | None:
     """The result's recipe, if that is the smaller thing to keep.
 
@@ -158,7 +163,7 @@ class Replays:
     """One backward's replayed values. Each is made once, and dropped at its last read."""
 
     def __init__(self) -> None:
-        self._waiting: dict[Recipe, tuple[Any, set[weakref.ref[Any]]]] = {}
+        self._waiting: dict[Recipe, tuple[Any, set[weakref.ref[object]]]] = {}
 
     def fetch(self, wanted: Sequence[Recipe], reader: object) -> dict[Recipe, Array]:
         missing: set[Recipe] = set()

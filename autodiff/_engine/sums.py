@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -87,7 +87,7 @@ class Sums:
                 node.output if type(node) is OutputNode else node.parents[0], *self.take(node)
             )
 
-    def _wants(self, node: Node | None) -> bool:
+    def _wants(self, node: Node | None) -> TypeGuard[Node]:
         return node is not None and (self.wanted is None or node in self.wanted)
 
     def _accumulator(self, target: Node, like: Operand) -> Accumulator:
@@ -115,17 +115,17 @@ class Sums:
             with parent.scope():
                 self._accumulator(parent, grad).add(place, grad)
 
-    def _read_vjp(self, node: Any) -> None:
+    def _read_vjp(self, node: Read) -> None:
         """Add a `Read`'s gradient at its place in the parent's."""
         grad, parent = self.take(node)[0], node.parents[0]
-        if grad is None or (self.wanted is not None and parent not in self.wanted):
+        if grad is None or not self._wants(parent):
             return
         if type(total := self._grads.get(parent)) is Accumulator and parent.scope is None:
             total.add(node.place, grad)  # a fast path, for loops over elements
         else:
             self._add_at(node, parent, node.place, grad)
 
-    def _write_vjp(self, node: Any) -> None:
+    def _write_vjp(self, node: Write) -> None:
         """Split a `Write`'s gradient: the place goes to `values`, and the rest to `before`."""
         if node not in self._grads:
             return

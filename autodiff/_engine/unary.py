@@ -3,13 +3,13 @@
 It does what `apply` and `record` would, with the constructors inlined.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine import findings
 from gradbridge.autodiff._engine.binary import for_two_arrays
 from gradbridge.autodiff._engine.graph import Node, UnaryNode, clock
@@ -26,7 +26,7 @@ _ABSENT = object()
 _new: Any = object.__new__  # an __init__ is a call, and calls are what this module saves
 
 
-def with_short_path(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
+def with_short_path(op: Op, general: Function) -> Function:
     """The op's function: it records a UnaryNode where it can, and leaves all else to `general`."""
     count = len(op.operands)
     if op.variadic or op.defaults or op.decides or count not in (1, 2) or not op.plans[1].rules:

@@ -6,7 +6,7 @@ A call without a derivative here runs on the plain values if that loses no gradi
 import functools
 import inspect
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from gradbridge.autodiff._numpy import ufuncs
 from gradbridge.autodiff._numpy.table import FUNCTIONS, WITHOUT_GRADIENT
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._ops.logic import where
-from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._writes import functions as writes
 from gradbridge.autodiff._writes.permissions import check_writable, is_writable
 from gradbridge.autodiff._writes.results import independent, returning_new
@@ -72,7 +72,7 @@ def array_ufunc(self: Tensor | None, ufunc: Any, method: str, *args: Any, **kwar
     return _on_values(getattr(ufunc, method), args, kwargs, what)
 
 
-def _can_take_results(out: Any) -> bool:
+def _can_take_results(out: object) -> bool:
     """Whether `out=` names only Tensors that can be written."""
     outs = [each for each in (out if type(out) is tuple else [out]) if each is not None]
     return bool(outs) and all(type(each) is Tensor and is_writable(each) for each in outs)
@@ -103,7 +103,13 @@ def cupy_reduction(self: Tensor, kernel: Any, *args: Any, **kwargs: Any) -> Any:
     return _on_values(kernel, (self, *args), kwargs, f"CuPy's {kernel.name}", host=False)
 
 
-def array_function(self: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+def array_function(
+    self: Tensor,
+    function: Function,
+    types: Collection[type],
+    args: tuple[Operand, ...],
+    kwargs: dict[str, Operand],
+) -> Any:
     return call(function, args, kwargs)
 
 
@@ -117,12 +123,12 @@ class _Signature(NamedTuple):
     keywords: frozenset[str]  # those that the target takes
 
 
-def path_of(function: Any) -> str:
+def path_of(function: Function) -> str:
     return f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
 
 
 @functools.cache
-def _route(function: Any) -> _Signature | None:
+def _route(function: Function) -> _Signature | None:
     target = FUNCTIONS.get(path_of(function)) if function.__module__.startswith("numpy") else None
     if target is None:
         return None
@@ -142,7 +148,7 @@ def _route(function: Any) -> _Signature | None:
     )
 
 
-def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """One of NumPy's functions, given its own arguments."""
     if (route := _route(function)) is None:
         path = path_of(function)
@@ -178,7 +184,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return target(*operands, **{key: x for key, x in given.items() if x is not np._NoValue})
 
 
-def _into(out: Tensor, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def _into(out: Tensor, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     return writes.function_into(out, function(*args, **kwargs), f"np.{path_of(function)}")
 
 
@@ -194,11 +200,11 @@ def _keywords(function: Function) -> frozenset[str]:
     )
 
 
-def _is(value: Any, default: Any) -> bool:
+def _is(value: object, default: object) -> bool:
     return value is default or (type(value) is type(default) and value == default)
 
 
-def _writes_to_first(function: Any) -> bool:
+def _writes_to_first(function: Function) -> bool:
     return function in writes.WRITERS or getattr(function, "__name__", None) == "at"
 
 
@@ -207,7 +213,13 @@ def _is_recording(leaves: Iterable[TreeLeaf]) -> bool:
 
 
 def _on_values(
-    function: Any, args: Any, kwargs: Any, what: str, *, loses: bool = True, host: bool = True
+    function: Function,
+    args: tuple[Operand, ...],
+    kwargs: dict[str, Operand],
+    what: str,
+    *,
+    loses: bool = True,
+    host: bool = True,
 ) -> Any:
     """Run a function that has no derivative on plain arrays, or raise if that drops a gradient.
 

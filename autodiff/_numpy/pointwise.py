@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -54,7 +53,7 @@ def vectorized(
     settings: np.vectorize, function: Function, /, *args: Operand, **kwargs: Operand
 ) -> Operand:
     """A call of an `np.vectorize` object, with `function` in the place of its own."""
-    given: dict[Any, Operand] = dict(enumerate(args)) | kwargs  # by position or by name
+    given: dict[int | str, Operand] = dict(enumerate(args)) | kwargs  # by position or by name
     arrays = {key: array_of(x) for key, x in given.items() if key not in settings.excluded}
     groups = re.findall(r"\((.*?)\)", (settings.signature or "").partition("->")[0])
     cores = [len(re.findall(r"\w+", group)) for group in groups] or [0] * len(arrays)
@@ -62,7 +61,7 @@ def vectorized(
     shape = np.broadcast_shapes(*(x.shape[: splits[key]] for key, x in arrays.items()))
     arrays = {key: xp.broadcast_to(x, shape + x.shape[splits[key] :]) for key, x in arrays.items()}
 
-    def run(function: Function, changed: dict[Any, Operand]) -> Operand:
+    def run(function: Function, changed: dict[int | str, Operand]) -> Operand:
         now = given | changed
         return function(*(now[at] for at in range(len(args))), **{key: now[key] for key in kwargs})
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.adapters._contract.types import DTypeLike, Function, ShapeLike
+from gradbridge.adapters._contract.types import DeviceLike, DTypeLike, Function, ShapeLike
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.generic import dtype_of, native_device
 from gradbridge.autodiff._engine.operands import array_of
@@ -77,7 +78,9 @@ def copy(a: Operand, order: str = "K") -> Operand:
 
 
 @numpy
-def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True, device: Any = None) -> Operand:
+def astype(
+    x: Operand, dtype: DTypeLike, *, copy: bool = True, device: DeviceLike = None
+) -> Operand:
     result = _in_order(lambda each: xp.astype(each, dtype, copy=copy, device=device), x, "K")
     return x if not copy and result.dtype == x.dtype and device is None else result
 
@@ -107,23 +110,23 @@ def stack(arrays: Operand, axis: int = 0, dtype: DTypeLike = None) -> Operand:
 
 
 @numpy
-def vstack(tup: Any, dtype: DTypeLike = None) -> Operand:
+def vstack(tup: Iterable[Operand], dtype: DTypeLike = None) -> Operand:
     return concatenate([_at_least(2, each) for each in tup], 0, dtype)
 
 
 @numpy
-def hstack(tup: Any, dtype: DTypeLike = None) -> Operand:
+def hstack(tup: Iterable[Operand], dtype: DTypeLike = None) -> Operand:
     arrays = [_at_least(1, each) for each in tup]
     return concatenate(arrays, 0 if arrays[0].ndim == 1 else 1, dtype)
 
 
 @numpy
-def dstack(tup: Any) -> Operand:
+def dstack(tup: Iterable[Operand]) -> Operand:
     return xp.concat([_at_least(3, each) for each in tup], 2)
 
 
 @numpy
-def column_stack(tup: Any) -> Operand:
+def column_stack(tup: Iterable[Operand]) -> Operand:
     arrays = map(array_of, tup)
     return xp.concat([x if x.ndim > 1 else _at_least(2, x).mT for x in arrays], 1)
 
@@ -134,7 +137,9 @@ def append(arr: Operand, values: Operand, axis: int | None = None) -> Operand:
 
 
 @numpy
-def array_split(ary: Operand, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+def array_split(
+    ary: Operand, indices_or_sections: int | Sequence[int], axis: int = 0
+) -> list[Operand]:
     x = array_of(ary)
     runs = np.array_split(np.arange(x.shape[axis]), on_host(indices_or_sections).tolist())
     parts = (slice(run[0], run[-1] + 1) if run.size else slice(0, 0) for run in runs)
@@ -142,7 +147,7 @@ def array_split(ary: Operand, indices_or_sections: Any, axis: int = 0) -> list[A
 
 
 @numpy
-def split(ary: Operand, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+def split(ary: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Operand]:
     parts = array_split(ary, indices_or_sections, axis)
     if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
         raise BridgeValueError(
@@ -164,7 +169,9 @@ def where(condition: Operand, *values: Operand) -> Operand:
 
 
 @numpy
-def select(condlist: Any, choicelist: Any, default: Any = 0) -> Operand:
+def select(
+    condlist: Sequence[Operand], choicelist: Sequence[Operand], default: Operand = 0
+) -> Operand:
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         default = xp.where(condition, choice, default)
     return default

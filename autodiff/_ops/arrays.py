@@ -1,7 +1,5 @@
 """Helpers for the ops, which take a Tensor, a raw array or a number alike."""
 
-from typing import Any
-
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
@@ -97,6 +95,6 @@ def axes_of(axis: Axes, ndim: int) -> tuple[int, ...]:
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
 
 
-def zero_of(x: Operand) -> Any:
+def zero_of(x: Operand) -> int:
     """The number zero, of a type that does not promote `x`."""
     return False if dtype_of(x) == "bool" else 0

@@ -2,6 +2,7 @@
 
 import math
 import string
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -112,7 +113,7 @@ def _summed(term: Term, needed: str) -> Term:
     return sum(x, axes) if axes else x, "".join(label for label in labels if label in needed)
 
 
-def _arranged(term: Term, order: Any) -> Operand:
+def _arranged(term: Term, order: Iterable[str]) -> Operand:
     return permute_dims(term[0], [term[1].index(label) for label in order])
 
 

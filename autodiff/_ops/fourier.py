@@ -85,7 +85,7 @@ def _norm(norm: str | None) -> str:
     return norm or "backward"
 
 
-def _run(transform: Any, x: Operand, s: Any, axes: Sizes, norm: str | None) -> Operand:
+def _run(transform: Function, x: Operand, s: Any, axes: Sizes, norm: str | None) -> Operand:
     x = array_of(x)
     axes = axes_of(range(-len(s), 0) if axes is None and s is not None else axes, x.ndim)
     sizes = [x.shape[axis] for axis in axes]

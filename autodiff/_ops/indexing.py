@@ -5,7 +5,6 @@ Four ops do it all. `select` and `embed` are each other's derivatives, for basic
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -124,7 +123,7 @@ def _gathered(x: Operand, indices: tuple[Array, ...]) -> Operand:
     return Tensor(data, x._adapter, Read(data, alias.memory.node, place))
 
 
-def selects_all(basic: tuple[Any, ...], shape: tuple[int, ...]) -> bool:
+def selects_all(basic: tuple[int | slice | None, ...], shape: tuple[int, ...]) -> bool:
     return len(basic) == len(shape) and all(
         each in (_ALL, slice(0, size, 1)) for each, size in zip(basic, shape, strict=True)
     )

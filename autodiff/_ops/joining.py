@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Array, Axes, Index, Namespace, ShapeLike
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.generic import cast, dtype_of
+from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import axes_of, constant, is_complex, on_host, unsupported
 from gradbridge.autodiff._ops.indexing import index_axis, take
@@ -33,7 +33,9 @@ def arrays_of(items: Iterable[Operand]) -> list[Operand]:
     return [as_array(each) for each in items]
 
 
-def _pieces(grad: Operand, ghosts: Any, items: Iterable[Any], axis: int) -> list[Operand]:
+def _pieces(
+    grad: Operand, ghosts: Sequence[Ghost | None], items: Iterable[int | slice], axis: int
+) -> list[Operand]:
     pairs = zip(ghosts, items, strict=True)
     return [None if ghost is None else index_axis(grad, item, axis) for ghost, item in pairs]
 

@@ -21,7 +21,9 @@ _BASIC_IN_NUMPY = _BASIC | {np.int32, np.int64}
 class Key(NamedTuple):
     """An index expression as three steps that every library can take: slice, flip, and gather."""
 
-    basic: tuple[Any, ...]  # an item for every axis; slices are in bounds and step forwards
+    basic: tuple[
+        int | slice | None, ...
+    ]  # an item for every axis; slices are in bounds and step forwards
     flips: tuple[int, ...]  # the axes of that result to reverse
     arrays: dict[int, Any]  # the raw integer array that indexes each of these axes of it
     place: int  # where the arrays' broadcast shape stands in the result
@@ -49,7 +51,7 @@ def read_key(key: Index, x: Operand) -> Key:
     marks = [at for at, each in enumerate(items) if type(each) is int or type(each) not in _BASIC]
     adjacent = advanced and marks[-1] - marks[0] == len(marks) - 1
 
-    basic: list[Any] = []
+    basic: list[int | slice | None] = []
     flips: list[int] = []
     arrays: dict[int, Any] = {}
     axis = out = 0  # the next axis of `x`, and of the result of `basic`
@@ -70,7 +72,7 @@ def read_key(key: Index, x: Operand) -> Key:
             basic.append(item)
         else:
             arrays.update(enumerate(_integers(item, axis, x), out))
-            basic += [slice(None)] * _width(item) or [None]
+            basic += [slice(None)] * _width(item) if _width(item) else [None]
         axis += _width(item)
         out += 0 if type(item) is int else _width(item) or 1
     return Key(tuple(basic), tuple(flips), arrays, place or 0)

@@ -1,6 +1,7 @@
 """Linear systems and inverses over the last two axes, on which the decompositions are built."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.generic import namespace_of
+from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._engine.usage import MaskedGrad, zero_unused
 from gradbridge.autodiff._ops import indexing
@@ -19,7 +21,9 @@ from gradbridge.autodiff._tensor import Operand
 linalg_op = functools.partial(op, wide=True, sparsity="matrices")
 
 
-def _solve_vjp(grad: Operand, ghosts: Any, a: Operand, out: Operand, used: Array) -> Any:
+def _solve_vjp(
+    grad: Operand, ghosts: Sequence[Ghost | None], a: Operand, out: Operand, used: Array
+) -> Any:
     grad_b = _solve(adjoint(a), grad)
     if used is None:
         return None if ghosts[0] is None else matmul(-grad_b, adjoint(out)), grad_b

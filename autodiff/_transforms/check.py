@@ -1,7 +1,7 @@
 """`check_grads`: derivatives against central differences."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class _Slopes(NamedTuple):
     allowed: float  # between the two
 
 
-def check_grads(fn: Callable[..., Any], args: Sequence[Any], *, order: int = 1) -> None:
+def check_grads(fn: Function, args: Sequence[Any], *, order: int = 1) -> None:
     """Compare the derivatives of `fn` at `args` with central differences.
 
     Each output is checked for each floating leaf of `args`, along three seeded random directions,
@@ -129,7 +129,7 @@ def _of_fields(fn: Function) -> Function:
     return lambda *args: fn(*derived.refreshed(args))
 
 
-def _pullback_of(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _pullback_of(fn: Function) -> Function:
     return lambda args, weights: vjp(fn, *args)[1](weights)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array
+from gradbridge.autodiff._engine.backward import nodes_of
 from gradbridge.autodiff._engine.graph import Node, OpNode, Read
 from gradbridge.autodiff._engine.op import Rule
 from gradbridge.autodiff._tensor import is_tracked
@@ -22,10 +23,10 @@ _PLAIN = (np.ndarray, np.float32, np.float64, bool, int, float)
 def is_diagonal(run: Run) -> bool:
     """Whether the run only reads from its arguments, and computes elementwise in NumPy's floats."""
 
-    def is_real(node: Any) -> bool:
+    def is_real(node: Node) -> bool:
         return node.adapter is NUMPY and node.dtype_name in ("float32", "float64")
 
-    def follows(node: Any) -> bool:
+    def follows(node: Node) -> bool:
         if type(node) is Read:
             return node.place.window is None and not node.place.gathers
         if not isinstance(node, OpNode) or node.saved is None or node.replays or node.guards:
@@ -36,7 +37,7 @@ def is_diagonal(run: Run) -> bool:
             elementwise and op.joint is None and all(type(x) in _PLAIN for x in node.saved.values())
         )
 
-    inputs = all(is_real(each._node) for each in run.inputs)
+    inputs = all(map(is_real, nodes_of(run.inputs)))
     return inputs and all(is_real(node) and follows(node) for node in run.route.nodes)
 
 

@@ -5,7 +5,6 @@ A pullback is linear in its gradient, so the pullback of a pullback is the deriv
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -105,8 +104,8 @@ class Pushforward:
         self._probes = [self._probe(each) if is_tracked(each) else None for each in run.outputs]
         self._ends = [each for each in self._probes if each is not None]
         self._grads = run.pull(self._probes, recorded=True)
-        roots: list[Any] = [each._node for each in self._grads if is_tracked(each)]
-        ends: list[Any] = [each._node for each in self._ends]
+        roots = backward.nodes_of(self._grads)
+        ends = backward.nodes_of(self._ends)
         self._route = backward.walk(roots, ends)
 
     def _probe(self, output: Tensor) -> Tensor:

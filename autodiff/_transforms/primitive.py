@@ -11,7 +11,7 @@ from gradbridge.adapters._contract.errors import (
 )
 from gradbridge.adapters._contract.portable import Portable, portable
 from gradbridge.adapters._contract.registry import adapter_of, owner_of
-from gradbridge.adapters._contract.types import Array, Namespace
+from gradbridge.adapters._contract.types import Array, Function, Namespace
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine import operands
 from gradbridge.autodiff._engine.apply import apply
@@ -27,8 +27,8 @@ P = ParamSpec("P")
 class Parts(NamedTuple):
     """What a primitive was made from."""
 
-    forward: Callable[..., Any]
-    vjp: Callable[..., Any]
+    forward: Function
+    vjp: Function
     reads: tuple[str, ...]
 
 
@@ -39,7 +39,7 @@ def parts_of(fn: object) -> Parts | None:
 
 def primitive(
     forward: Callable[P, Any],
-    vjp: Callable[..., Any],
+    vjp: Function,
     *,
     reads: Sequence[str] = ("inputs", "output"),
     memory_bound: bool = False,
@@ -77,7 +77,13 @@ def primitive(
         )
     name = getattr(forward, "__name__", "primitive")
 
-    def compute(xp: Namespace, *inputs: Array, others: Any, keywords: Any, unread: Any) -> Any:
+    def compute(
+        xp: Namespace,
+        *inputs: Array,
+        others: dict[int, object],
+        keywords: dict[str, Any],
+        unread: object,
+    ) -> Any:
         frozen = [owner_of(each).freeze(each) for each in inputs]
         return _each(_result, forward(*_merged(frozen, others), **keywords), inputs[0], name)
 
@@ -146,7 +152,7 @@ class Unread:
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse
 
 
-def _each(function: Callable[..., Any], value: Operand, *args: Any) -> Any:
+def _each(function: Function, value: Operand, *args: Any) -> Any:
     """`function` of one value, or of each in a tuple."""
     if isinstance(value, tuple):
         return tuple(function(each, *args) for each in value)
@@ -216,7 +222,7 @@ def _sealed(grad: Tensor | None, peeked: list[Tensor], name: str) -> Tensor | No
     The vjp read the `.data` of the `peeked` Tensors, so its dependence on them was not recorded.
     """
 
-    def refuse(grads: Any, ghosts: Any) -> NoReturn:
+    def refuse(grads: Sequence[Operand], ghosts: Sequence[Ghost | None]) -> NoReturn:
         raise BridgeRuntimeError(
             f"The vjp of {name} reads the raw data of a Tensor, so it cannot be differentiated "
             "again. Write it with gb.xp and primitives, or detach() what is meant to be constant."

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -90,8 +90,8 @@ class Run:
         self.derived: set[int] = set()  # the leaves that a `__post_init__` computed from others
         recording(self._call, fn, given, has_aux)
 
-        roots: list[Any] = [each._node for each in self.outputs if is_tracked(each)]
-        ends: list[Any] = [each._node for each in self.inputs]
+        roots = backward.nodes_of(self.outputs)
+        ends = backward.nodes_of(self.inputs)
         route = self.route = backward.walk(roots, ends)
         self._nested = _reaches_others(route, roots, ends)
 
@@ -134,8 +134,8 @@ class Run:
             stores.make_plain(scope, self._depend_on_others)
 
     def _depend_on_others(self, leaves: Sequence[TreeLeaf]) -> bool:
-        roots: list[Any] = [each._node for each in leaves if is_tracked(each)]
-        ends: list[Any] = [each._node for each in self.inputs]
+        roots = backward.nodes_of(leaves)
+        ends = backward.nodes_of(self.inputs)
         return _reaches_others(backward.walk(roots, ends), roots, ends)
 
     def _value(self, output: TreeLeaf, recorded: bool) -> TreeLeaf:
@@ -213,7 +213,7 @@ def is_floating(leaf: TreeLeaf) -> bool:
     return dtype_of(leaf) in INEXACT
 
 
-def _reaches_others(route: backward.Walk, roots: list[Any], ends: list[Any]) -> bool:
+def _reaches_others(route: backward.Walk, roots: list[Node], ends: list[Node]) -> bool:
     """Whether the roots depend on a tracked value of the caller's, beyond this run's own inputs."""
     return (
         (route.reaches_others and _has_other_source(route, roots, ends))
@@ -222,7 +222,7 @@ def _reaches_others(route: backward.Walk, roots: list[Any], ends: list[Any]) -> 
     )
 
 
-def _has_other_source(route: backward.Walk, roots: list[Any], ends: list[Any]) -> bool:
+def _has_other_source(route: backward.Walk, roots: list[Node], ends: list[Node]) -> bool:
     """Whether the route reaches a leaf or an older node. An inner `grad`'s argument is neither."""
     if any(not node.parents and type(node) not in (Node, Entry) for node in route.nodes):
         return True

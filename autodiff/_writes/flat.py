@@ -1,11 +1,12 @@
 """`x.flat`, for a Tensor that can be written."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeIndexError
-from gradbridge.adapters._contract.types import Array, Index
+from gradbridge.adapters._contract.types import Array, Function, Index
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._methods import ArrayMethods
 from gradbridge.autodiff._ops.arrays import on_host
@@ -65,7 +66,13 @@ class Flat(ArrayMethods):
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         return self.flatten().__array__(*args, **kwargs)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self,
+        function: Function,
+        types: Collection[type],
+        args: tuple[Operand, ...],
+        kwargs: dict[str, Operand],
+    ) -> Any:
         return function(*map(_flattened, args), **{k: _flattened(x) for k, x in kwargs.items()})
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:

@@ -140,7 +140,7 @@ def _masked(operand: Operand, mask: Operand) -> Operand:
 
 
 def ufunc_into(
-    call: Function, name: str, args: Sequence[Any], kwargs: dict[str, Any], *, elementwise: bool
+    call: Function, name: str, args: Sequence[Operand], kwargs: dict[str, Any], *, elementwise: bool
 ) -> Any:
     """A ufunc, or one of its methods, with Tensors for `out=`."""
     outs = kwargs.pop("out")

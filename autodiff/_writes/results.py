@@ -16,12 +16,12 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array, Function
 from gradbridge.autodiff._engine.declare import OP_OF
 from gradbridge.autodiff._ops.shapes import clone, permute_dims
-from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
+from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor, data_of
 from gradbridge.autodiff._writes.memory import alias_of, is_written, link, written_view
 from gradbridge.autodiff._writes.permissions import refuse_overlapping_arguments
 
 
-def independent(result: Any, given: Sequence[Any], *, scalar: bool = True) -> Any:
+def independent(result: Any, given: Sequence[object], *, scalar: bool = True) -> Any:
     """The result, cut loose so that a write to it reaches none of the `given` arguments.
 
     With `scalar`, a result without axes becomes one of NumPy's scalars.
@@ -57,7 +57,7 @@ def in_order_of(like: Operand, result: Any) -> Any:
     """`laid_out_as` for one result or several, unless `like` is row-major."""
     if type(result) in (tuple, list):
         return type(result)(in_order_of(like, each) for each in result)
-    model = like._data if type(like) is Tensor else like
+    model = data_of(like)
     if type(model) is not np.ndarray or model.flags.c_contiguous or type(result) is not Tensor:
         return result
     return laid_out_as(model, result)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
-from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._tensor import Tensor, data_of
 from gradbridge.autodiff._writes.results import as_view, in_order_of, independent, laid_out_as
 
 # Our ops give a view, or the array itself, just where NumPy does.
@@ -72,7 +72,7 @@ _LAID_OUT_BY_NUMPY: dict[str, Function] = {
 def _raw(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_raw, value))
-    return value._data if type(value) is Tensor else value
+    return data_of(value)
 
 
 def with_numpys_layout(target: Function, model: Function) -> Function:
