@@ -112,8 +112,8 @@ class Block(nn.Module):
         return x + self.dropout(self.mlp(x))
 
 
-def transformer(dropout=0.0):
-    return nn.Sequential(*(Block(dropout=dropout) for _ in range(3))), torch.randn(2, 16, 32)
+def transformer(dropout=0.0, depth=3):
+    return nn.Sequential(*(Block(dropout=dropout) for _ in range(depth))), torch.randn(2, 16, 32)
 
 
 def convnet(affine=True):

@@ -31,7 +31,7 @@ def test_the_gradients_have_plain_torchs_bits(ranks, case):
 @pytest.mark.parametrize("case", ["ddp float32", "fsdp float32"])
 def test_the_gradients_are_those_of_one_process_on_the_whole_batch(ranks, case):
     torch.manual_seed(0)
-    model, x = transformer()
+    model, x = transformer(depth=2)
     expected = grads(score(model(x.repeat(4, 1, 1))) / 2, model.parameters())
     for _, ours in (rank[case] for rank in ranks):
         torch.testing.assert_close(ours["gradients"][0], expected, rtol=1e-4, atol=1e-3)

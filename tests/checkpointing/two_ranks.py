@@ -65,7 +65,7 @@ CASES = {
 def train(wrap, autocast, strategy):
     """The gradients of two steps, and what the last forward held."""
     torch.manual_seed(0)
-    model, x = transformer()
+    model, x = transformer(depth=2)
     wrapped, rows = wrap(model), x[dist.get_rank()][None].repeat(4, 1, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     gathered, gradients = [], []
@@ -75,7 +75,7 @@ def train(wrap, autocast, strategy):
         optimizer.zero_grad()
         with Spy() as spy, strategy(), bf16(autocast):
             loss = score(wrapped(rows))
-        held, weights = spy.alive(), sum(each.untyped_storage().nbytes() for each in gathered[-3:])
+        held, weights = spy.alive(), sum(each.untyped_storage().nbytes() for each in gathered[-2:])
         loss.backward()
         whole = (each.grad for each in model.parameters() if each.requires_grad)
         # Gathering a sharded gradient is slow, and only float32 is compared with one process.
