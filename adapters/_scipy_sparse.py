@@ -6,10 +6,12 @@ from types import ModuleType
 
 import numpy as np
 
-from gradbridge.adapters._arrays import sparse_formats
+from gradbridge.adapters._arrays import dtypes, sparse_formats
 from gradbridge.adapters._contract.errors import BridgeImportError, BridgeTypeError
 from gradbridge.adapters._contract.sparse import SparseArray, SparseKind, SparseLayout, SparseParts
 from gradbridge.adapters._contract.types import Array, Namespace
+
+_UNSUPPORTED = {"float16", *dtypes.EXTENDED}
 
 
 class SciPySparse(SparseKind):
@@ -29,7 +31,7 @@ class SciPySparse(SparseKind):
             return SparseParts(layout, array.data[:count], [array.indptr, array.indices[:count]])
         coo = array.tocoo(copy=False)
         indices = coo.coords if hasattr(coo, "coords") else (coo.row, coo.col)
-        # The flag is also set for entries that are only distinct, as those of a dok_array are.
+        # SciPy also sets this flag for entries that are distinct but unsorted, as in a dok_array.
         is_unique = bool(coo.has_canonical_format)
         starts = range(0, len(coo.data), self.chunk)
         chunks = ([each[i : i + self.chunk + 1] for each in indices] for i in starts)
@@ -49,7 +51,7 @@ class SciPySparse(SparseKind):
         if not wanted or not hasattr(self.library(), f"{wanted}_matrix"):
             wanted = "csr" if layout.format == "csr" and is_matrix else matrix.format
         if wanted != matrix.format:
-            layout.copying(f"the {wanted} format")
+            layout.check_may_copy(f"the {wanted} format")
         return matrix.asformat(wanted)
 
     def library(self) -> ModuleType:
@@ -62,16 +64,18 @@ class SciPySparse(SparseKind):
             ) from error
 
     def namespace(self) -> Namespace:
+        """The array API functions that `sparse_formats` calls."""
         return np
 
     def check(self, layout: SparseLayout, values: Array) -> None:
         """Raise if the library has no such sparse array."""
-        if values.dtype.kind not in "biufc" or values.dtype == np.float16 or values.dtype.num > 23:
+        if values.dtype.kind not in "biufc" or values.dtype.name in _UNSUPPORTED:
             raise BridgeTypeError(
                 f'{self.module} has no {values.dtype}. Pass dtype="float32" to widen the values.'
             )
 
     def class_for(self, format: str, layout: SparseLayout) -> type:
+        """The class of this format: a `*_matrix` if the source was one, and else an `*_array`."""
         kind = "matrix" if layout.scipy_class.endswith("_matrix") else "array"
         return getattr(self.library(), f"{format}_{kind}")
 
@@ -81,7 +85,7 @@ class SciPySparse(SparseKind):
         if layout.is_canonical:
             matrix.has_canonical_format = True
         elif not matrix.has_canonical_format:  # a solver would sort the shared memory in place
-            layout.copying("unsorted or repeated indices")
+            layout.check_may_copy("unsorted or repeated indices")
             return matrix.copy()
         return matrix
 

@@ -8,7 +8,7 @@ from gradbridge.adapters._arrays import sparse_formats
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.sparse import SparseKind, SparseLayout, SparseParts
 
-# What `sparse_formats` uses, in TensorFlow's own ops, which `tf.function` can trace.
+# The array API functions that `sparse_formats` calls, as ops that `tf.function` can trace.
 _XP = types.SimpleNamespace(
     arange=lambda count, dtype, device: tf.range(count, dtype=dtype),
     astype=tf.cast,
@@ -45,7 +45,7 @@ class TensorFlowSparse(SparseKind):
         )
         if is_ordered or (tf.executing_eagerly() and sparse_formats.is_increasing(found)):
             return tf.SparseTensor(tf.stack(found, -1), values, layout.shape)
-        layout.copying("unsorted or repeated indices")
+        layout.check_may_copy("unsorted or repeated indices")
         keys = sparse_formats.linear_keys(found, layout.shape)
         order = tf.argsort(keys)
         keys, places = tf.unique(tf.gather(keys, order), tf.int64)

@@ -7,14 +7,14 @@ import sys
 from collections.abc import Callable
 
 import gradbridge as gb
-from gradbridge import _role_checks, _routes
+from gradbridge import _role_checks, _round_trips
 from gradbridge.adapters._arrays import pools
 from gradbridge.adapters._contract import registry
 
 
 def main() -> int:
     argparse.ArgumentParser("python -m gradbridge", description=__doc__).parse_args()
-    backends, absent = _routes.available()
+    backends, absent = _round_trips.available()
     print(f"gradbridge {gb.__version__}, Python {platform.python_version()}, {platform.platform()}")
     for library in dict.fromkeys(backend.library for backend in backends):
         devices = ", ".join(str(each.device) for each in backends if each.library == library)
@@ -23,7 +23,9 @@ def main() -> int:
         print(f"  {library} is not available: {reason}")
 
     failures = _table(
-        "Round trips with a gradient, from each row to each column", backends, _routes.round_trip
+        "Round trips with a gradient, from each row to each column",
+        backends,
+        _round_trips.round_trip,
     )
     libraries = {backend.library: backend for backend in reversed(backends)}  # on its first device
     title = "Wrapped calls, in the own autograd of each row, of a function of each column"

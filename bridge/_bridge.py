@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from gradbridge.adapters._arrays import dtypes, nodes, sparse, trees, unknown
+from gradbridge.adapters._arrays.leaf_kinds import NEVER_KEYS
 from gradbridge.adapters._arrays.move import may_stay_tied
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.adapter import Adapter
@@ -71,9 +71,10 @@ class AutodiffBridge:
         def move(leaf: TreeLeaf) -> TreeLeaf:
             if (found := _dtype_if_array(leaf, self.source, "into_target")) is None:
                 return leaf
-            return cross(leaf, target, on or self.target.device, _applied(self.target.dtype, found))
+            dtype = _cast_for(self.target.dtype, found)
+            return cross(leaf, target, on or self.target.device, dtype)
 
-        return _crossed(move, tree, target)
+        return _map_crossing(move, tree, target)
 
     @registry.left_as_written
     def from_target(self, tree: Tree, *, device: DeviceLike = None, like: Tree = None) -> Tree:
@@ -92,29 +93,33 @@ class AutodiffBridge:
         if compiler.in_compiler():
             return compiler.eagerly(self.from_target, tree, device=device, like=like)
         source, on = registry.named(self.source.library), parse_device(device)
-        models = iter(per_leaf := _models(tree, like))
+        references = iter(per_leaf := _like_per_leaf(tree, like))
 
         def move(leaf: TreeLeaf) -> TreeLeaf:
-            model = next(models, like)
+            reference = next(references, like)
             if (found := _dtype_if_array(leaf, self.target, "from_target")) is None:
                 return leaf
             place, dtype = self.source.device, self.source.dtype
-            if model is not None:
-                place, dtype = _place_of(model)
-            if dtype is None and _applied(self.target.dtype, found):
+            if reference is not None:
+                place, dtype = _device_and_dtype(reference)
+            if dtype is None and _cast_for(self.target.dtype, found):
                 raise BridgeValueError(
                     f"The target casts to {self.target.dtype}, and nothing says which dtype to "
                     "return to. Pass like=, or give the source Backend a dtype."
                 )
-            return cross(leaf, source, on or place, _applied(dtype, found))
+            return cross(leaf, source, on or place, _cast_for(dtype, found))
 
-        return _crossed(move, tree, source, is_uniform=not per_leaf)
+        return _map_crossing(move, tree, source, is_uniform=not per_leaf)
 
 
-def _crossed(
+def _map_crossing(
     move: Callable[[TreeLeaf], TreeLeaf], tree: Tree, target: Adapter, *, is_uniform: bool = True
 ) -> Tree:
-    """The tree over `move`'s results. If that treats all leaves alike, a tied one crosses once."""
+    """The tree with `move` applied to each leaf. A model's library decides about its state.
+
+    `is_uniform` says that `move` treats all leaves alike, so an array that occurs twice can cross
+    once.
+    """
     opened: list[tuple[Tree, NodeParts]] = []
     leaves, structure = trees.flatten(tree, opens_sparse=True, opened=opened)
     if not opened:
@@ -122,7 +127,7 @@ def _crossed(
     moved: dict[int, TreeLeaf] = {}
 
     def once(leaf: TreeLeaf) -> TreeLeaf:
-        if id(leaf) not in moved or not may_stay_tied(_unpack(leaf)[1], target):
+        if id(leaf) not in moved or not may_stay_tied(_array_and_adapter(leaf)[1], target):
             moved[id(leaf)] = move(leaf)
         return moved[id(leaf)]
 
@@ -133,27 +138,29 @@ def _crossed(
         node, original = part.rebuilt(children), next(originals)
         for pytrees in libraries:
             if pytrees.is_state(original):
-                return pytrees.bridged(original, node, stays=_places(node) == _places(original))
+                stays = _locations(node) == _locations(original)
+                return pytrees.bridged(original, node, stays=stays)
         return node
 
     results = trees.mapped(once if is_uniform else move, leaves, structure)
     return structure.unflatten(sparse.with_own_indices(structure, leaves, results), build)
 
 
-def _places(tree: Tree) -> list[tuple[bool, str, str] | None]:
-    """Of each array, whether it is a Tensor, its library and its device."""
+def _locations(tree: Tree) -> list[tuple[bool, str, str] | None]:
+    """For each array in the tree: whether it is a Tensor, its library and its device."""
     leaves = trees.flatten(tree, refused=None)[0]
     return [
         None if adapter is None else (data is not leaf, adapter.name, adapter.device_of(data))
-        for leaf, (data, adapter) in zip(leaves, map(_unpack, leaves), strict=True)
+        for leaf, (data, adapter) in zip(leaves, map(_array_and_adapter, leaves), strict=True)
     ]
 
 
-def _applied(dtype: str | None, found: str) -> str | None:
+def _cast_for(dtype: str | None, found: str) -> str | None:
+    """The backend's dtype if it applies to an array of dtype `found`, and else None."""
     return dtype if dtype is not None and dtypes.applies(dtype, found) else None
 
 
-def _unpack(leaf: TreeLeaf) -> tuple[Any, Adapter | None]:
+def _array_and_adapter(leaf: TreeLeaf) -> tuple[TreeLeaf, Adapter | None]:
     return (
         (leaf._data, leaf._adapter) if type(leaf) is Tensor else (leaf, registry.adapter_of(leaf))
     )
@@ -161,8 +168,8 @@ def _unpack(leaf: TreeLeaf) -> tuple[Any, Adapter | None]:
 
 def _dtype_if_array(leaf: TreeLeaf, side: Backend, direction: str) -> str | None:
     """The dtype of an array of the side's library, or None for a leaf that passes through."""
-    data, adapter = _unpack(leaf)
-    if type(data) not in trees.KEYLESS and trees.is_key(data):
+    data, adapter = _array_and_adapter(leaf)
+    if type(data) not in NEVER_KEYS and trees.is_key(data):
         return None
     if adapter is not None and adapter.name == side.library:
         return adapter.dtype_of(data)
@@ -176,9 +183,9 @@ def _dtype_if_array(leaf: TreeLeaf, side: Backend, direction: str) -> str | None
     )
 
 
-def _models(tree: Tree, like: Tree) -> list[Any]:
-    """A model for each leaf of the tree, if `like` is a tree itself."""
-    if like is None or nodes.is_array(like) or trees.is_sparse(like) or not nodes.is_node(like):
+def _like_per_leaf(tree: Tree, like: Tree) -> list[Operand]:
+    """What `like` has for each leaf of the tree, or no items if `like` is one array or None."""
+    if like is None or trees.is_array(like) or trees.is_sparse(like) or not nodes.is_node(like):
         return []
     try:
         return trees.flatten_up_to(trees.flatten(tree, opens_sparse=True)[1], like)
@@ -188,14 +195,14 @@ def _models(tree: Tree, like: Tree) -> list[Any]:
         ) from None
 
 
-def _place_of(model: Operand) -> tuple[str | None, str]:
-    if trees.is_sparse(model):
-        model = trees.flatten(model, opens_sparse=True)[0][0]  # its values
-    data, adapter = _unpack(model)
+def _device_and_dtype(reference: Operand) -> tuple[str | None, str]:
+    if trees.is_sparse(reference):
+        reference = trees.flatten(reference, opens_sparse=True)[0][0]  # its values
+    data, adapter = _array_and_adapter(reference)
     if adapter is None:
         raise BridgeTypeError(
-            f"like= takes an array, but was given a {type(model).__name__}. Pass the array that "
-            "went into the target, or name the dtype in the source Backend."
+            f"like= takes an array, but was given a {type(reference).__name__}. Pass the array "
+            "that went into the target, or name the dtype in the source Backend."
         )
     device = adapter.device_of(data)
     return None if adapter.traced(data) else device, adapter.dtype_of(data)

@@ -67,9 +67,8 @@ def convert(
 
     leaves, structure = trees.flatten(tree, opens_sparse=True)
     # A lone array is cast as asked, and so are the values of a lone sparse one.
-    cast = (
-        leaves[0] if dtype is not None and (structure.is_leaf() or trees.is_sparse(tree)) else None
-    )
+    as_asked = dtype is not None and (structure.is_leaf() or trees.is_sparse(tree))
+    lone_array = leaves[0] if as_asked else None
     batch = None if structure.is_leaf() else Batch(target, on, copy)
 
     def convert_leaf(leaf: TreeLeaf) -> TreeLeaf:
@@ -93,7 +92,7 @@ def convert(
             unknown.refuse_recording(leaf)
             return leaf
         wanted = to
-        if to is not None and leaf is not cast:
+        if to is not None and leaf is not lone_array:
             wanted = to if dtypes.applies(to, registry.owner_of(array).dtype_of(array)) else None
         if stochastic and wanted:
             return stochastic.moved(array, target, on, copy)
@@ -105,4 +104,4 @@ def convert(
         return convert_leaf(leaves[0])
     moved = batch.finished(trees.mapped(convert_leaf, leaves, structure))
     moved = sparse.with_own_indices(structure, leaves, moved)
-    return structure.unflatten(moved, sparse.sharing if copy is False else None)
+    return structure.unflatten(moved, sparse.build_without_copying if copy is False else None)

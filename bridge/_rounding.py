@@ -23,7 +23,7 @@ _CHUNK = 2**15  # elements: NumPy's many passes then stay in the cache
 
 
 class StochasticRounding:
-    """For one call of `convert`. Each array that it is given gets other random bits."""
+    """The rounding in one call of `convert`. Each array of the tree gets other random bits."""
 
     def __init__(self, rounding: str, key: int | Array | None, dtype: str | None) -> None:
         if rounding != "stochastic":
@@ -39,15 +39,16 @@ class StochasticRounding:
         self._key, self._dtype, self._count = key, dtype, 0
 
     def moved(self, array: Array, target: Adapter, device: str | None, copy: bool | None) -> Array:
-        """The array in `target`. It is rounded where it lies, to values that the cast keeps."""
+        """The array in `target`. It is first rounded on its own device, so the cast is exact."""
         owner = owner_of(array)
         found, self._count = owner.dtype_of(array), self._count + 1
         device = destination(array, owner, target, device, self._dtype)[0]
-        if found != self._dtype and copy is not False:  # which refuses any cast
+        if found != self._dtype and copy is not False:  # with copy=False, `Move` refuses the cast
             if host_memory.is_host(owner.device_of(array)) or not hasattr(array, "view"):
-                array = self._on_host(Move(array, NUMPY, None, _wide(found), quiet=True).array)
+                wide = Move(array, NUMPY, None, _working_dtype(found), quiet=True).array
+                array = self._on_host(wide)
             else:
-                wide = Move(array, owner, None, _wide(found), quiet=True).array
+                wide = Move(array, owner, None, _working_dtype(found), quiet=True).array
                 with (owner.scope(wide) or contextlib.nullcontext)():
                     array = self._on_device(wide, owner)
         between = owner.name, target.name
@@ -55,13 +56,13 @@ class StochasticRounding:
 
     @staticmethod
     def can_trace(array: Array, device: str | None) -> bool:
-        """Whether this is a stand-in of a compiler that can follow the rounding, as JAX's can."""
+        """Whether this is a tracer of a library that can trace the rounding, as JAX can."""
         owner = owner_of(array)
         follows = owner.autograd is None and not owner.computes_in_numpy
         return device is None and follows and bool(owner.traced(array))
 
     def traced(self, array: Array) -> Array:
-        """Its slope is 1, as that of any cast is. Labels and masks keep their dtypes."""
+        """A tracer, rounded, with a derivative of 1 like any cast. Integers and masks stay."""
         owner = owner_of(array)
         found, here, xp = owner.dtype_of(array), owner.device_of(array), owner.xp
         if dtypes.KIND[found] != "real":
@@ -72,7 +73,7 @@ class StochasticRounding:
                 "key=, from an argument of that function."
             )
         self._count += 1
-        array = owner.move_natively(array, here, _wide(found))
+        array = owner.move_natively(array, here, _working_dtype(found))
         values = owner.detach(array)
         rounded = self._on_device(values, owner)
         return owner.move_natively(
@@ -98,22 +99,22 @@ class StochasticRounding:
         return xp.reshape(_rounded(flat, noise, self._dtype, owner), array.shape)
 
     def _salts(self, library: Adapter, device: str | None) -> tuple[Array, Array]:
-        """Two words that depend on every bit of the key, and on the array's place in the tree."""
+        """Two int32 that depend on every bit of the key, and on the array's place in the tree."""
         seed = seed_of(secrets.randbits(64) if self._key is None else self._key, library)
         words = seed.view(library.native_dtype("int32"))
         if device is not None:
             words = Move(words, library, device, quiet=True).array
         salt = words[:1] * 0 + self._count
         for index in range(words.shape[0]):
-            salt = _mixed(_mixed(salt) ^ words[index : index + 1])
-        return salt, _mixed(salt + words[-1:] + 1)
+            salt = _hashed(_hashed(salt) ^ words[index : index + 1])
+        return salt, _hashed(salt + words[-1:] + 1)
 
 
-def _wide(dtype: str) -> str:
+def _working_dtype(dtype: str) -> str:
     return "float32" if dtype == "float32" or dtype in dtypes.NARROW else "float64"
 
 
-def _mixed(x: Array) -> Array:
+def _hashed(x: Array) -> Array:
     """A permutation of int32 that mixes all bits, with the constants of the lowbias32 hash."""
     x = (x ^ ((x >> 16) & 0xFFFF)) * 0x7FEB352D
     x = (x ^ ((x >> 15) & 0x1FFFF)) * (0x846CA68B - 2**32)
@@ -122,11 +123,15 @@ def _mixed(x: Array) -> Array:
 
 def _noise(positions: Array, salts: tuple[Array, Array]) -> Array:
     """31 random bits for each position."""
-    return _mixed(_mixed(positions + salts[0]) ^ salts[1]) & 0x7FFFFFFF
+    return _hashed(_hashed(positions + salts[0]) ^ salts[1]) & 0x7FFFFFFF
 
 
 def _rounded(x: Array, noise: Array, dtype: str, library: Adapter) -> Array:
-    """What the narrow dtype cannot hold, being too large or not finite, is left for the cast."""
+    """`x`, still in its own dtype, rounded at random to values that the narrow `dtype` holds.
+
+    Random bits are added below the last bit that is kept, and then cut off, so a carry is as
+    likely as the dropped fraction. A value that is too large or not finite is left for the cast.
+    """
     xp, found = library.xp, library.dtype_of(x)
     wide, narrow = np.finfo(found), ml_dtypes.finfo(dtypes.numpy_dtype(dtype))
     integer = library.native_dtype(f"int{wide.bits}")
@@ -135,18 +140,18 @@ def _rounded(x: Array, noise: Array, dtype: str, library: Adapter) -> Array:
         return int(np.array(number, found).view(f"int{wide.bits}"))
 
     bits, noise = x.view(integer), xp.astype(noise, integer)
-    size = bits & (2 ** (wide.bits - 1) - 1)
-    # Below the narrow dtype's normal range, it drops one more bit for each halving.
-    exponent = xp.clip(size >> wide.nmant, 1, None)
+    magnitude = bits & (2 ** (wide.bits - 1) - 1)
+    # Below the narrow dtype's normal range, one more bit is dropped for each halving.
+    exponent = xp.clip(magnitude >> wide.nmant, 1, None)
     below = xp.clip((narrow.minexp - wide.minexp + 1) - exponent, 0, narrow.nmant)
     dropped = below + (wide.nmant - narrow.nmant)
     chance = noise >> (31 - dropped) if wide.nmant < 31 else (noise << 31) >> (62 - dropped)
-    rounded = (size + chance) >> dropped << dropped
-    if narrow.minexp > wide.minexp:  # below its least subnormal, that or zero is all that is left
+    rounded = (magnitude + chance) >> dropped << dropped
+    if narrow.minexp > wide.minexp:  # a value below the least subnormal becomes that or zero
         least = float(narrow.smallest_subnormal)
         rises = xp.astype(noise, x.dtype) < xp.abs(x) / least * 2.0**31
         rounded = xp.where(
-            size < bits_of(least), xp.astype(rises, integer) * bits_of(least), rounded
+            magnitude < bits_of(least), xp.astype(rises, integer) * bits_of(least), rounded
         )
-    rounded = xp.where(size > bits_of(float(narrow.max)), size, rounded)
-    return ((bits ^ size) | rounded).view(x.dtype)
+    rounded = xp.where(magnitude > bits_of(float(narrow.max)), magnitude, rounded)
+    return ((bits ^ magnitude) | rounded).view(x.dtype)

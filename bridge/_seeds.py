@@ -1,4 +1,4 @@
-"""The `key=` that a user passes, as two words."""
+"""The `key=` that a user passes, as a vector of 32-bit words that any library can hold."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ def seed_of(key: int | Array, library: Adapter) -> Array:
     if (owner := adapter_of(seed)) is not None:
         if owner.pytrees is not None and owner.pytrees.is_key(seed):
             seed = owner.pytrees.key_bits(seed)[0]
-        if seed.ndim == 0 and "int" in owner.dtype_of(seed):  # the words of a Python integer
+        if seed.ndim == 0 and "int" in owner.dtype_of(seed):  # split as a Python integer is
             xp = owner.xp
             high = xp.bitwise_right_shift(xp.bitwise_right_shift(seed, 16), 16)
             seed = xp.astype(xp.stack([high, seed]), xp.uint32)

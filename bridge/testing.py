@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import gradbridge as gb
-from gradbridge import _role_checks, _routes
+from gradbridge import _role_checks, _round_trips
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.types import Array
@@ -139,9 +139,9 @@ def _casts_round(backend: gb.Backend) -> None:
 @_check
 def _routes_are_right(backend: gb.Backend) -> None:
     """gradients must come back from every other backend, and go back to it:"""
-    for other in _routes.available()[0]:
-        _routes.round_trip(backend, other)
-        _routes.round_trip(other, backend)
+    for other in _round_trips.available()[0]:
+        _round_trips.round_trip(backend, other)
+        _round_trips.round_trip(other, backend)
 
 
 @_check

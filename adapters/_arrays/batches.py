@@ -18,17 +18,19 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.types import Array, TreeLeaf
 
-_PACK = 16 << 20  # bytes, which bounds the extra memory of a pack, and what one result keeps alive
+_PACK_BYTES = 16 << 20  # the most bytes in a pack, all of which one of its arrays keeps alive
 
 
 class _Route(NamedTuple):
-    here: str
-    there: str
+    """How all arrays of one library, device and dtype reach the target, through host memory."""
+
+    here: str  # the source's device
+    there: str  # the target's
     dtype: np.dtype  # in which the values travel
     cast_before: str | None
     cast_after: str | None
     must_copy: bool  # the result may not share the source's memory
-    needs_writable: bool  # it may share only memory that is not read-only
+    needs_writable: bool  # the result may share the source's memory only if that is writable
 
 
 class _Pending:
@@ -50,6 +52,8 @@ class Batch:
         # Views of one memory that is shared stay tied by themselves.
         self._can_share = device is None and not (target.immutable or target.imports_by_copy)
         self._devices = target.devices()
+        # Whether the target's own arrays can stay just as they are, if they are not cast.
+        self._keeps_own = not (device or copy or self._one_by_one) and target.honours_read_only
         self._routes: dict[Hashable, _Route | None] = {}
         self._seen: dict[Hashable, tuple[Array, Array]] = {}  # the source, kept alive, and result
         self._downloads: dict[tuple[Adapter, str], list[_Pending]] = {}
@@ -58,6 +62,9 @@ class Batch:
     def add(self, array: Array, source: Adapter, dtype: str | None) -> TreeLeaf:
         """The array in the target, or a placeholder that `finished` replaces."""
         plain = source.values(array)
+        if source is self._target and dtype is None and self._keeps_own:
+            source.dtype_of(plain)  # which refuses strings and objects, as any move does
+            return plain
         if self._copy or not may_stay_tied(source, self._target):
             return self._start(array, plain, source, dtype)
         shares = dtype is None and self._can_share and source.device_of(plain) in self._devices
@@ -84,6 +91,7 @@ class Batch:
         return [each.array if type(each) is _Pending else each for each in leaves]
 
     def _start(self, array: Array, plain: Array, source: Adapter, dtype: str | None) -> TreeLeaf:
+        """Queue the array on its route, or else move it now. `plain` is its `values`."""
         target, route = self._target, None
         peeks = dtype is None and source is not target and not self._one_by_one
         view = source.peek(plain) if peeks else None
@@ -117,11 +125,12 @@ class Batch:
             return None
         there, wanted = destination(array, source, target, self._device, dtype)
         on_cpu = here == there == "cpu"
-        is_transfer = "cpu" in (here, there) and (here + there).count("cuda:") == 1
-        if not (is_transfer or (on_cpu and source is not target)) or "+" in here + there:
+        other = there if here == "cpu" else here
+        is_transfer = "cpu" in (here, there) and cuda.index_of(other) is not None  # of one GPU
+        if not (is_transfer or (on_cpu and source is not target)):
             return None
         after = wanted != found and casts_after(source, target, here, there, found, wanted)
-        # A download is new memory. A cast is too, but an immutable library's is read-only.
+        # A transfer gives new memory. So does a cast, but in an immutable source that is read-only.
         is_new = not on_cpu or after or target.imports_by_copy
         is_private = is_new or (wanted != found and not source.immutable)
         could_change = target.immutable and not source.immutable
@@ -148,13 +157,14 @@ def _memory_of(array: Array, source: Adapter) -> Hashable:
 
 
 def _download(source: Adapter, arrays: Sequence[Array]) -> list[np.ndarray]:
+    """The arrays of one GPU in host memory, in as few transfers as pays."""
     if not source.packs_transfers:
         return list(map(dtypes.in_usual_dtype, source.to_host_all(arrays)))
     xp, packs = source.xp, list(grouped(arrays, list(map(source.compact, arrays))))
     concat = source.placed(xp.concat)
     hosts = source.to_host_all(
         [
-            concat([arrays[i].reshape(-1) for i in pack]) if pack[1:] else arrays[pack[0]]
+            concat([arrays[i].reshape(-1) for i in pack]) if len(pack) > 1 else arrays[pack[0]]
             for pack in packs
         ]
     )
@@ -162,22 +172,23 @@ def _download(source: Adapter, arrays: Sequence[Array]) -> list[np.ndarray]:
     for pack, host in zip(packs, map(dtypes.in_usual_dtype, hosts), strict=True):
         shapes = [tuple(arrays[i].shape) for i in pack]
         ends = list(itertools.accumulate(map(math.prod, shapes)))
-        parts = map(np.reshape, np.split(host, ends[:-1]), shapes) if pack[1:] else [host]
+        parts = map(np.reshape, np.split(host, ends[:-1]), shapes) if len(pack) > 1 else [host]
         found.update(zip(pack, parts, strict=True))
     return [found[i] for i in range(len(arrays))]
 
 
 def _upload(target: Adapter, hosts: Sequence[np.ndarray], device: str) -> Sequence[Array]:
+    """NumPy's arrays as the target's on this device, in as few transfers as pays."""
     if host_memory.is_host(device) or not target.packs_transfers:
         return target.from_host_all(hosts, device)
     packs = list(grouped(hosts, [each.flags.c_contiguous for each in hosts]))
     arrays = target.from_host_all(
-        [np.concatenate([hosts[i] for i in x], None) if x[1:] else hosts[x[0]] for x in packs],
+        [np.concatenate([hosts[i] for i in x], None) if len(x) > 1 else hosts[x[0]] for x in packs],
         device,
     )
     found: dict[int, Array] = {}
     for pack, array in zip(packs, arrays, strict=True):
-        parts = target.unpacked(array, [hosts[i].shape for i in pack]) if pack[1:] else [array]
+        parts = target.unpacked(array, [hosts[i].shape for i in pack]) if len(pack) > 1 else [array]
         found.update(zip(pack, parts, strict=True))
     return [found[i] for i in range(len(hosts))]
 
@@ -191,7 +202,7 @@ def grouped(arrays: Sequence[Array], packable: Sequence[bool]) -> Iterator[list[
             continue
         pack, size = filling.pop(array.dtype, ([], 0))
         pack.append(index)
-        if size + array.nbytes < _PACK:
+        if size + array.nbytes < _PACK_BYTES:
             filling[array.dtype] = pack, size + array.nbytes
         else:
             yield pack

@@ -40,7 +40,7 @@ class Stream(NamedTuple):
     """A CUDA stream's handle, which is 1 for the default stream, and the object that owns it."""
 
     handle: int
-    owner: Any = None  # keeps the stream from being destroyed
+    owner: object = None  # keeps the stream from being destroyed
 
 
 class Streams(abc.ABC):
@@ -53,11 +53,11 @@ class Streams(abc.ABC):
         """The stream on which this thread's next call on that GPU would run."""
 
     @abc.abstractmethod
-    def device(self, index: int) -> AbstractContextManager[Any]:
+    def device(self, index: int) -> AbstractContextManager[object]:
         """Make a GPU current."""
 
     @abc.abstractmethod
-    def using(self, index: int, handle: int) -> AbstractContextManager[Any]:
+    def using(self, index: int, handle: int) -> AbstractContextManager[object]:
         """Make a stream of the current GPU current, without ordering anything."""
 
     @abc.abstractmethod
@@ -83,7 +83,7 @@ class Streams(abc.ABC):
     # Optional: one library's allocator may serve another, as it must in a CUDA graph.
 
     def is_capturing(self) -> bool:
-        """Whether this thread's work goes into a CUDA graph. If it can, join `CAPTURERS`."""
+        """Whether this thread's work goes into a CUDA graph. Only `CAPTURERS` are asked."""
         return False
 
     def allocate(self, index: int, nbytes: int) -> tuple[int, object] | None:
@@ -96,7 +96,7 @@ class Streams(abc.ABC):
 
     def allocating_from(
         self, lender: "Streams", index: int, handle: int
-    ) -> AbstractContextManager[Any]:
+    ) -> AbstractContextManager[object]:
         """A block in which this thread's new arrays on that stream lie in the lender's blocks."""
         return contextlib.nullcontext()
 
@@ -151,11 +151,13 @@ class Scope:
                     streams.order(index, handle, other)
 
 
-_NOTHING: AbstractContextManager[Any] = contextlib.nullcontext()
-_scopes: weakref.WeakValueDictionary[Any, Scope] = weakref.WeakValueDictionary()
+_NOTHING: AbstractContextManager[object] = contextlib.nullcontext()
+_scopes: weakref.WeakValueDictionary[tuple[Streams, int, int], Scope] = (
+    weakref.WeakValueDictionary()
+)
 
 _OPEN: ContextVar[tuple[Scope, ...]] = ContextVar("gradbridge streams", default=())
-CAPTURERS: list[Streams] = []
+CAPTURERS: list[Streams] = []  # the libraries that can capture a CUDA graph add themselves
 
 
 def open_scope(streams: Streams | None) -> Scope | None:

@@ -1,34 +1,23 @@
 """Taking the memory of an object that no adapter owns, through DLPack alone."""
 
 import contextlib
-import ctypes
-from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._arrays import dtypes
+from gradbridge.adapters._arrays import capsules, dtypes
 from gradbridge.adapters._contract.types import Array
 
-# From dlpack.h: the codes and widths of the dtypes that NumPy cannot import, and where each kind of
-# capsule has its dtype.
+# From dlpack.h: the code and the width of each dtype that NumPy cannot import.
 _EXTENDED = {
     (4, 16): "bfloat16",
     (5, 32): "complex32",
     **{(code, 8): f"float8_{layout}" for code, layout in enumerate(dtypes.FLOAT8_LAYOUTS, 7)},
 }
 _UNSIGNED = 1
-_DTYPE_OFFSET = {b"dltensor": 20, b"dltensor_versioned": 52}
-
-_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class Producer:
-    """Stands for a foreign array, and tells it if it must not copy."""
+    """Stands for a foreign array, and passes `copy=False` on to its `__dlpack__`."""
 
     def __init__(self, array: Array, copy: bool | None) -> None:
         self._array, self._copy = array, copy
@@ -36,7 +25,7 @@ class Producer:
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._array.__dlpack_device__()
 
-    def __dlpack__(self, **options: Any) -> object:
+    def __dlpack__(self, **options: object) -> object:
         if self._copy is False:
             with contextlib.suppress(TypeError):  # one that predates the keyword never copies
                 return self._array.__dlpack__(**options | {"copy": False})
@@ -44,17 +33,13 @@ class Producer:
 
 
 class HostProducer(Producer):
-    """One in host memory. bfloat16 and its kin pass NumPy's importer as integers of their width."""
+    """A producer in host memory. NumPy refuses bfloat16 and its kin, so they pass as integers."""
 
     _dtype: str | None = None
 
-    def __dlpack__(self, **options: Any) -> object:
+    def __dlpack__(self, **options: object) -> object:
         capsule = super().__dlpack__(**options)
-        name = _name_of(capsule)
-        if name in _DTYPE_OFFSET:
-            dtype = (ctypes.c_uint8 * 2).from_address(
-                _pointer_of(capsule, name) + _DTYPE_OFFSET[name]
-            )
+        if (dtype := capsules.dtype_field(capsule)) is not None:
             self._dtype = _EXTENDED.get((dtype[0], dtype[1]))
             if self._dtype:
                 dtype[0] = _UNSIGNED

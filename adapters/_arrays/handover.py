@@ -19,14 +19,26 @@ import threading
 import time
 import weakref
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 from gradbridge.adapters._arrays import cuda
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.types import Array
 
 CUDA = 2  # kDLCUDA
-_GATHER = 0.002  # seconds for which ended leases pile up, so that the thread seldom takes the GIL
+_GATHER_SECONDS = 0.002  # ended leases pile up this long, so that the thread seldom takes the GIL
+
+
+class _EndedLease(NamedTuple):
+    """An array whose view the consumer has dropped, but may still be reading on these streams."""
+
+    consumer: Adapter
+    gpu: int
+    streams: tuple[cuda.Stream | None, ...]
+    array: Array
+
+
+_LeaseQueue: TypeAlias = queue.SimpleQueue[_EndedLease | None]  # None stops its thread
 
 
 def together(source: Adapter, target: Adapter, index: int) -> bool:
@@ -66,8 +78,8 @@ def hold(
     array: Array, view: Array, target: Adapter, index: int, stream: cuda.Stream | None
 ) -> None:
     """Lease the array's memory to a view that the target has made on this stream."""
-    terms = _returns(), target, index, stream, array
-    weakref.finalize(target.memory(view), _end, *terms).atexit = False
+    arguments = _lease_queue(), target, index, stream, array
+    weakref.finalize(target.memory(view), _end_lease, *arguments).atexit = False
 
 
 def copy(array: Array, source: Adapter | None, target: Adapter, index: int) -> Array:
@@ -87,7 +99,7 @@ def _view(array: Array, source: Adapter | None, target: Adapter, index: int) -> 
         return target.from_dlpack(_Export(array, source, index))
 
 
-def _on(adapter: Adapter | None, index: int) -> AbstractContextManager[Any]:
+def _on(adapter: Adapter | None, index: int) -> AbstractContextManager[object]:
     streams = adapter and adapter.streams
     return streams.device(index) if streams else contextlib.nullcontext()
 
@@ -95,7 +107,7 @@ def _on(adapter: Adapter | None, index: int) -> AbstractContextManager[Any]:
 class _Export:
     """An array whose `__dlpack__` runs on its own GPU, and gets a stream that it accepts.
 
-    Producers take the *current* GPU's stream for their own, or refuse, and few consumers set it.
+    A producer exports on the *current* GPU, or refuses, and few consumers make that the right one.
     """
 
     def __init__(self, array: Array, owner: Adapter | None, index: int) -> None:
@@ -104,18 +116,18 @@ class _Export:
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA, self._index
 
-    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> object:
+    def __dlpack__(self, *, stream: int | None = None, **options: object) -> object:
         with _on(self._owner, self._index):
             producer = self._owner.to_dlpack(self._array) if self._owner else self._array
             return producer.__dlpack__(stream=cuda.handle_of(stream), **options)
 
 
-def _end(
-    returns: Any, target: Adapter, index: int, first: cuda.Stream | None, array: Array
+def _end_lease(
+    leases: _LeaseQueue, target: Adapter, index: int, first: cuda.Stream | None, array: Array
 ) -> None:
-    """A finalizer, so it must neither wait nor take a lock."""
+    """Queue a lease to be released. This is a finalizer, so it must neither wait nor lock."""
     # torch's engine may have taken the view to another stream, on which it is now dropped.
-    returns.put((target, index, (first, _current(target, index)), array))
+    leases.put(_EndedLease(target, index, (first, _current(target, index)), array))
 
 
 def _current(adapter: Adapter, index: int) -> cuda.Stream | None:
@@ -123,26 +135,26 @@ def _current(adapter: Adapter, index: int) -> cuda.Stream | None:
 
 
 @functools.cache
-def _returns() -> "queue.SimpleQueue[Any]":
+def _lease_queue() -> _LeaseQueue:
     """The queue of ended leases, with the thread that serves it."""
-    returns: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    leases: _LeaseQueue = queue.SimpleQueue()
 
     def serve() -> None:
-        while _release(returns):
+        while _release(leases):
             pass
 
     thread = threading.Thread(target=serve, name="gradbridge leases", daemon=True)
     thread.start()
     atexit.register(thread.join)  # a thread that is still inside CUDA at exit can abort the process
-    atexit.register(returns.put, None)
-    return returns
+    atexit.register(leases.put, None)
+    return leases
 
 
-def _release(returns: "queue.SimpleQueue[Any]") -> bool:
+def _release(leases: _LeaseQueue) -> bool:
     """Let go of all ended leases after one wait per stream, and say whether more may come."""
-    ended = [returns.get()]
-    time.sleep(_GATHER)
-    ended += [returns.get() for _ in range(returns.qsize())]
+    ended = [leases.get()]
+    time.sleep(_GATHER_SECONDS)
+    ended += [leases.get() for _ in range(leases.qsize())]
     waits = {
         (target, index, stream and stream.handle)
         for target, index, streams, _ in filter(None, ended)
@@ -150,7 +162,7 @@ def _release(returns: "queue.SimpleQueue[Any]") -> bool:
     }
     for target, index, handle in waits:
         with contextlib.suppress(RuntimeError):  # a failed GPU fails the user's next call too
-            if target.streams is None:
+            if target.streams is None or handle is None:
                 target.drain(f"cuda:{index}")
             else:
                 target.streams.drain(index, handle)

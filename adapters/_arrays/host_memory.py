@@ -1,7 +1,7 @@
 """Host memory. A NumPy array describes it on its way between any two libraries."""
 
 import types
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -40,8 +40,8 @@ def stride_obstacle(host: np.ndarray) -> str | None:
     return None if host.flags.aligned else "misaligned memory"
 
 
-def is_compact(shape: Any, strides: Any, step: int, pointer: int) -> bool:
-    """Whether memory is aligned and row-major, even along axes of length 1. `step` is one item."""
+def is_compact(shape: Sequence[int], strides: Sequence[int], step: int, pointer: int) -> bool:
+    """Whether items of size `step` are aligned and row-major, even along axes of length 1."""
     for length, stride in zip(reversed(shape), reversed(strides), strict=True):
         if stride != step:
             return False

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays.leaf_kinds import NEVER_KEYS
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._arrays.trees import Flattened
 from gradbridge.adapters._contract.adapter import Adapter
@@ -15,13 +16,15 @@ _BITS = (Attribute("bits"),)
 
 
 class HeldKey:
-    """What a function gets for a key that another library is tracing. It can only return it."""
+    """Stands for a key that another library is tracing. The function can only return it."""
 
     def __init__(self, bits: Array, origin: "_Origin") -> None:
         self.bits, self.origin = bits, origin
 
 
 class _Origin(NamedTuple):
+    """Rebuilds a typed key in its own library, from bits of any library."""
+
     library: Adapter
     rebuilder: Rebuilder
 
@@ -39,8 +42,11 @@ class _HeldKeyType(NamedTuple):
         return HeldKey(children[0], self.origin)
 
 
-def hold(flat: Flattened, guest: Adapter) -> Flattened:
-    """Arguments with the bits of each key that would not last until the guest's function runs."""
+def open_in_arguments(flat: Flattened, guest: Adapter) -> Flattened:
+    """The arguments, with each traced key of another library than the guest replaced by its bits.
+
+    A tracer is no longer valid when a staged function runs, so such a key has to cross as an array.
+    """
 
     def opened(leaf: TreeLeaf) -> NodeParts | None:
         if not trees.is_key(leaf) or guest.owns(leaf) or not trees.is_tracked(leaf):
@@ -48,17 +54,17 @@ def hold(flat: Flattened, guest: Adapter) -> Flattened:
         key = _held(leaf)
         return NodeParts([key.bits], _BITS, _HeldKeyType(key.origin))
 
-    return _replaced(flat, opened)
+    return _with_keys_opened(flat, opened)
 
 
-def release(flat: Flattened) -> Flattened:
-    """Results with the bits of each key, which unflatten to keys from any library."""
+def open_in_result(flat: Flattened) -> Flattened:
+    """The result, with each key replaced by its bits. Unflattening makes keys of those again."""
 
     def opened(leaf: TreeLeaf) -> NodeParts | None:
         key = _held(leaf) if trees.is_key(leaf) else leaf
         return NodeParts([key.bits], _BITS, key.origin) if type(key) is HeldKey else None
 
-    return _replaced(flat, opened)
+    return _with_keys_opened(flat, opened)
 
 
 def _held(key: Array) -> HeldKey:
@@ -68,8 +74,8 @@ def _held(key: Array) -> HeldKey:
     return HeldKey(bits, _Origin(library, rebuilder))
 
 
-def _replaced(flat: Flattened, opened: Callable[[TreeLeaf], NodeParts | None]) -> Flattened:
-    if trees.KEYLESS.issuperset(map(type, flat[0])) and HeldKey not in map(type, flat[0]):
+def _with_keys_opened(flat: Flattened, opened: Callable[[TreeLeaf], NodeParts | None]) -> Flattened:
+    if NEVER_KEYS.issuperset(map(type, flat[0])) and HeldKey not in map(type, flat[0]):
         return flat
     found = {index: parts for index, leaf in enumerate(flat[0]) if (parts := opened(leaf))}
     return trees.with_nodes(flat, found) if found else flat

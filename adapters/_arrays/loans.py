@@ -8,17 +8,17 @@ for its results, and so for every read that they came from.
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gradbridge.adapters._arrays import batches, cuda, handover
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.types import Array
 
-_MANY = 8  # arrays, from which on joining and splitting them costs less than it saves
+_MANY = 8  # the fewest arrays for which packing and splitting them saves time
 
 
 class Views(NamedTuple):
-    """The guest's views of some arrays, which are good while the host has those where it had."""
+    """The guest's views of the host's arrays, valid for as long as those keep these addresses."""
 
     arrays: list[Array]
     addresses: list[int]
@@ -38,7 +38,10 @@ def loan_between(host: Adapter, guest: Adapter, device: str) -> "Loan | None":
 
 
 class Loan:
-    """One pass, forward or backward. It gives None for an unusual array, which a `Move` takes."""
+    """The arrays that are lent during one pass, forward or backward.
+
+    A method returns None for an array that cannot be lent. The caller then uses a `Move`.
+    """
 
     __slots__ = (
         "_captured",
@@ -67,7 +70,7 @@ class Loan:
         self._lent: dict[int, Array] = {}  # the guest's views, by the ids of the host's arrays
         self._packs: list[Array] = []  # kept, so that the pass reuses neither their ids nor memory
 
-    def block(self) -> AbstractContextManager[Any]:
+    def block(self) -> AbstractContextManager[object]:
         """The block in which the whole pass must run."""
         streams, index, handle = self._guest.streams, self._index, self._stream.handle
         if streams is None:
@@ -99,7 +102,7 @@ class Loan:
         return found
 
     def small_to_host(self, arrays: Sequence[Array], stays: Callable[[str], bool]) -> list[Array]:
-        """The same for results."""
+        """The host's copies of those small results whose dtype `stays`, and None for the others."""
         return self._in_packs(arrays, self._guest, self._host, self.to_host, stays)
 
     def _in_packs(
@@ -157,7 +160,7 @@ class Loan:
 
 @contextlib.contextmanager
 def _nested(
-    outer: AbstractContextManager[Any], inner: AbstractContextManager[Any]
+    outer: AbstractContextManager[object], inner: AbstractContextManager[object]
 ) -> Iterator[None]:
     with outer, inner:
         yield

@@ -2,7 +2,6 @@
 
 import functools
 import types
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.adapters._contract.types import Array, Namespace
+from gradbridge.adapters._contract.types import Array, Function, Namespace, Tree, TreeLeaf
 
 
 class NumPyNamespace:
@@ -52,14 +51,14 @@ class NumPyNamespace:
             found = self._computing(found)
         return vars(self).setdefault(name, found)
 
-    def _computing(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _computing(self, function: Function) -> Function:
         """A function of NumPy's arrays and dtypes, as a function of the library's."""
         adapter = self._adapter
 
-        def call(*args: Any, device: object = None, **kwargs: Any) -> Any:
+        def call(*args: Tree, device: object = None, **kwargs: Tree) -> Tree:
             devices = [adapter.device_name(device)] if device is not None else []
 
-            def entering(value: Any) -> Any:
+            def entering(value: TreeLeaf) -> TreeLeaf:
                 if adapter.owns(value):
                     if stand_in := adapter.traced(value):
                         raise BridgeTypeError(
@@ -79,7 +78,7 @@ class NumPyNamespace:
 
         return call
 
-    def _leaving(self, value: Any, device: str | None) -> Any:
+    def _leaving(self, value: TreeLeaf, device: str | None) -> TreeLeaf:
         adapter = self._adapter
         if isinstance(value, np.dtype):
             return adapter.native_dtype(value.name)

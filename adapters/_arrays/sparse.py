@@ -4,13 +4,12 @@ Those are dense, so they cross, and get their gradient, as any leaf does. The no
 by whichever library its values have arrived in. So no code knows a pair of sparse libraries.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._arrays.move import Move, on_host
 from gradbridge.adapters._arrays.structures import Structure
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.classes import is_lasting
@@ -19,7 +18,7 @@ from gradbridge.adapters._contract.models import Attribute, NodeParts
 from gradbridge.adapters._contract.sparse import SparseArray, SparseKind, SparseLayout, SparseParts
 from gradbridge.adapters._contract.types import Array, Shape, Tree, TreeLeaf
 
-ON_TAPE: list[SparseKind] = []  # the kind whose values are Tensors, which a layer above adds
+ON_TAPE: list[SparseKind] = []  # the kind whose values are Tensors, which the tape adds here
 _NEVER_SPARSE: set[type] = set()
 FIRST_INDICES = Attribute("indices[0]")
 
@@ -35,7 +34,8 @@ def kind_of(value: object) -> SparseKind | None:
     return found
 
 
-def opened(array: SparseArray, kind: SparseKind) -> NodeParts:
+def take_apart(array: SparseArray, kind: SparseKind) -> NodeParts:
+    """The sparse array as a node, whose children are its values and then its index arrays."""
     layout, values, indices = kind.take_apart(array)
     steps = (Attribute("data"), *(Attribute(f"indices[{i}]") for i in range(len(indices))))
     return NodeParts([values, *indices], steps, SparseNode(layout, len(values.shape)))
@@ -74,36 +74,37 @@ class SparseNode(NamedTuple):
                 f"{adapter.name} has no sparse arrays. Pass the stored values and their indices as "
                 "dense arrays, or make a small matrix dense in its own library."
             )
-        indices = [x if adapter.owns(x) else _beside(x, values) for x in indices]
+        indices = [x if adapter.owns(x) else _moved_to(x, values) for x in indices]
         return adapter.sparse.build(SparseParts(self.layout, values, indices))
 
 
-def _beside(indices: Array, values: Array) -> Array:
-    """Indices of another library, or in a Tensor, where these values are."""
+def _moved_to(indices: Array, values: Array) -> Array:
+    """The indices, moved to the library and the device of the values."""
     owner = registry.owner_of(values)
     device = None if owner.traced(values) else owner.device_of(values)
     return Move(_raw(indices), owner, device, quiet=True).array
 
 
 def _raw(indices: Array) -> Array:
+    """The array itself, or the one in a Tensor."""
     return indices.data if registry.adapter_of(indices) is None else indices
 
 
-def sharing(node: Structure, children: Sequence[Tree]) -> Tree:
-    """Builds a tree in which a sparse array raises rather than copy its values."""
+def build_without_copying(node: Structure, children: Sequence[Tree]) -> Tree:
+    """A `build` for `Structure.unflatten`, with which a sparse array raises rather than copies."""
     if type(rebuilder := node.rebuilder) is not SparseNode:
         return node.rebuilt(children)
     return rebuilder._replace(layout=rebuilder.layout._replace(must_share=True)).unflatten(children)
 
 
-def places(structure: Structure, start: int = 0) -> Iterable[tuple[SparseLayout, int, range]]:
-    """Of each sparse array in a tree: its layout, and the leaves of its values and its indices."""
+def arrays_in(structure: Structure, start: int = 0) -> Iterable[tuple[SparseLayout, int, range]]:
+    """For each sparse array in a tree: its layout, and which leaves its values and indices are."""
     if type(structure.rebuilder) is SparseNode:
         yield structure.rebuilder.layout, start, range(start + 1, start + structure.num_leaves)
         return
     for child in structure.children:
         if child.children:
-            yield from places(child, start)
+            yield from arrays_in(child, start)
         start += child.num_leaves
 
 
@@ -114,7 +115,7 @@ def with_own_indices(
 
     SciPy's `eliminate_zeros` rewrites both in place, and would scramble an array that shared one.
     """
-    for _, values, indices in places(structure):
+    for _, values, indices in arrays_in(structure):
         for i in indices:
             if _is_shared(given[i], moved[i]) and not _is_shared(given[values], moved[values]):
                 moved[i] = registry.owner_of(moved[i]).clone(moved[i])
@@ -135,9 +136,12 @@ def _is_shared(*arrays: TreeLeaf) -> bool:
 def with_patterns(
     structure: Structure, derivatives: Iterable[TreeLeaf], leaves: Sequence[TreeLeaf]
 ) -> list[TreeLeaf]:
-    """A derivative for each of the leaves, but with a copy of each sparse array's own indices."""
+    """The derivatives of the leaves, with a copy of each index array in place of its derivative.
+
+    Unflattened, the derivative of a sparse array then has that array's pattern of entries.
+    """
     found = list(derivatives)
-    for _, _, indices in places(structure):
+    for _, _, indices in arrays_in(structure):
         for i in indices:
             owner = registry.owner_of(raw := _raw(leaves[i]))
             found[i] = raw if owner.immutable else owner.clone(raw)
@@ -147,29 +151,16 @@ def with_patterns(
 def without_patterns(
     structure: Structure, derivatives: Iterable[TreeLeaf], leaves: Sequence[TreeLeaf]
 ) -> list[TreeLeaf]:
-    """The reverse, for derivatives that a user gave. Another pattern is a ValueError."""
+    """Derivatives that a user gave, with None for each index array.
+
+    It is a ValueError if a sparse derivative has other indices than the array that it is for.
+    """
     found = list(derivatives)
-    for _, values, indices in places(structure):
+    for _, values, indices in arrays_in(structure):
         for i in indices:
-            if found[values] is not None and not np.array_equal(_read(found[i]), _read(leaves[i])):
+            if found[values] is not None and not np.array_equal(
+                on_host(_raw(found[i])), on_host(_raw(leaves[i]))
+            ):
                 raise ValueError("a sparse array has other indices than the one that it is for")
             found[i] = None
     return found
-
-
-def _read(indices: Array) -> np.ndarray:
-    return Move(_raw(indices), registry.NUMPY, quiet=True).array
-
-
-def stand_in_pattern(layout: SparseLayout, shapes: Sequence[Shape]) -> list[np.ndarray]:
-    """Index arrays of these shapes for a trial, with the entries in order at distinct places."""
-    axes = layout.sparse_shape
-    if layout.format == "coo":
-        entries = np.arange(shapes[0][-2 if layout.index_axis == -1 else -1])
-        found = [entries // max(math.prod(axes[i + 1 :]), 1) % n for i, n in enumerate(axes)]
-        found = found if layout.index_axis is None else [np.stack(found, layout.index_axis)]
-    else:
-        count, rows = shapes[1][-1], shapes[0][-1] - 1
-        width = max(-(-count // max(rows, 1)), 1)  # of the fewest columns that hold them all
-        found = [np.minimum(np.arange(rows + 1) * width, count), np.arange(count) % width]
-    return [np.broadcast_to(each, shape) for each, shape in zip(found, shapes, strict=True)]

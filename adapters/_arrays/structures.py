@@ -16,7 +16,10 @@ Build = Callable[["Structure", list[Tree]], Tree]
 
 
 class Tie(NamedTuple):
-    """A later place of a node. `distance` counts back among the finished nodes that can be tied."""
+    """A second or later place of a node.
+
+    The node is the `distance`-th last of those that were finished before, and that can be tied.
+    """
 
     distance: int
 
@@ -25,7 +28,7 @@ class Structure(NamedTuple):
     """One node of a tree, with all that is below it. A leaf has no `rebuilder`."""
 
     rebuilder: Rebuilder | Tie | None
-    steps: Sequence[Hashable] = ()  # the way to each child
+    steps: Sequence[Hashable] = ()  # each child's key, index or `Attribute`
     children: tuple["Structure", ...] = ()
     num_leaves: int = 0
     can_be_tied: bool = False
@@ -34,7 +37,7 @@ class Structure(NamedTuple):
         return self.rebuilder is None
 
     def unflatten(self, leaves: Iterable[TreeLeaf], build: Build | None = None) -> Tree:
-        """The tree that has these leaves. `build`, if given, makes each node of its children."""
+        """The tree that has these leaves. `build`, if given, is used in place of `rebuilt`."""
         leaves = list(leaves)
         if len(leaves) != self.num_leaves:
             raise ValueError(f"the tree has {self.num_leaves} leaves, and not {len(leaves)}")
@@ -57,20 +60,20 @@ class Structure(NamedTuple):
         return cast(Rebuilder, self.rebuilder).unflatten(children)
 
     def numbered(self) -> Tree:
-        """The tree as dicts by step, with each leaf's index at every one of that leaf's places."""
+        """The tree with a dict by step for each node, and its index for each leaf."""
         return self.unflatten(
             range(self.num_leaves), lambda node, rest: dict(zip(node.steps, rest, strict=True))
         )
 
     def paths(self) -> list[Path]:
-        """The way from the root to each leaf."""
+        """The steps from the root to each leaf."""
         if self.rebuilder is None:
             return [()]
         pairs = zip(self.steps, self.children, strict=True)
         return [(step, *rest) for step, child in pairs for rest in child.paths()]
 
     def grafted(self, parts: Iterator["Structure"]) -> "Structure":
-        """This structure with one of `parts` for each leaf. They hold no node that can be tied."""
+        """This structure with each leaf replaced by the next of `parts`, which must be untied."""
         if self.rebuilder is None:
             return next(parts)
         children = tuple(child.grafted(parts) for child in self.children)

@@ -9,14 +9,16 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from gradbridge.adapters._arrays import nodes, sparse, unknown
-from gradbridge.adapters._arrays.nodes import ATOMS, MAY_BE_SPARSE, is_array
+from gradbridge.adapters._arrays import nodes, rebuilders, sparse
+from gradbridge.adapters._arrays.leaf_kinds import CONTAINERS, LEAF_CLASSES, MAY_BE_SPARSE
+from gradbridge.adapters._arrays.leaf_kinds import is_array as is_array
+from gradbridge.adapters._arrays.leaf_kinds import is_key as is_key
+from gradbridge.adapters._arrays.leaf_kinds import is_sparse as is_sparse
+from gradbridge.adapters._arrays.leaf_kinds import is_tracked as is_tracked
 from gradbridge.adapters._arrays.structures import LEAF, Tie, joined
 from gradbridge.adapters._arrays.structures import Structure as Structure
-from gradbridge.adapters._contract.classes import is_lasting
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.models import Attribute, NodeParts, Rebuilder
-from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 from gradbridge.adapters._keras import held_array
 
@@ -24,34 +26,7 @@ Flattened = tuple[list[TreeLeaf], Structure]
 ArrayTest = Callable[[Array], bool]
 LeafTest = Callable[[object], bool]
 
-KEYLESS: set[type] = set()  # classes of which `is_key` has found that none is a key
 _ALWAYS_OPENED = (collections.OrderedDict, collections.defaultdict, collections.deque)
-
-
-def is_tracked(array: Array) -> bool:
-    """Whether any autograd or transformation is following an array or a Tensor."""
-    if (owner := adapter_of(array)) is None:
-        return unknown.is_recording(array) or bool(getattr(array, "requires_grad", False))
-    return owner.recording(array) or owner.traced(array) is not None
-
-
-def is_key(leaf: TreeLeaf) -> bool:
-    """Whether this is a typed random key. It holds no numbers, so it stays in its own library."""
-    if type(leaf) in KEYLESS:
-        return False
-    owner = adapter_of(leaf)
-    if owner is not None and owner.pytrees is not None and owner.pytrees.may_be_key(leaf):
-        return owner.pytrees.is_key(leaf)
-    if is_lasting(type(leaf)):
-        KEYLESS.add(type(leaf))
-    return False
-
-
-def is_sparse(value: object) -> bool:
-    """Whether this is a sparse array of any library."""
-    if (cls := type(value)) in ATOMS or (is_array(value) and cls in ATOMS):
-        return cls in MAY_BE_SPARSE and MAY_BE_SPARSE[cls].owns(value)
-    return cls not in nodes.CONTAINERS and sparse.kind_of(value) is not None
 
 
 def flatten(
@@ -64,18 +39,18 @@ def flatten(
     opens_sparse: bool = False,
     opened: list[tuple[Tree, NodeParts]] | None = None,
 ) -> Flattened:
-    """The leaves, None among them, and the structure whose `unflatten` puts leaves back.
+    """The tree's leaves, of which None is one, and the structure that rebuilds the tree.
 
     Args:
         tree: Any object.
-        refused: A leaf that visibly holds such an array raises.
+        refused: A test of arrays. One that passes it, and is hidden in a leaf's attributes, raises.
         opens_objects: If false, only dicts, lists, tuples and their subclasses are opened.
         is_leaf: A node for which this is true stays unopened.
         ties: If false, a node that occurs twice is opened twice, and is rebuilt as two.
         opens_sparse: A sparse array is a node, whose leaves are its values and its indices.
         opened: A list that gets each node and its parts, in the order in which they are rebuilt.
     """
-    if type(tree) in ATOMS and not (opens_sparse and is_sparse(tree)):
+    if type(tree) in LEAF_CLASSES and not (opens_sparse and is_sparse(tree)):
         return [tree], LEAF
     walk = _Flattening(opens_objects, is_leaf, ties, opens_sparse, opened)
     try:
@@ -92,13 +67,16 @@ def flatten(
 
 
 def flatten_each(trees: Sequence[Tree]) -> Flattened:
-    """A function's arguments, with sparse arrays opened, ties within each and none between them."""
+    """Flatten a function's arguments as one tuple, with their sparse arrays opened.
+
+    A node that occurs twice in one argument is tied. One that occurs in two arguments is not.
+    """
     try:
         parts = [flatten(each, opens_sparse=True) for each in trees]
     except BridgeError:
         flatten(tuple(trees))  # which raises with the whole path
         raise
-    structure = joined(nodes.TUPLE, range(len(parts)), [each for _, each in parts])
+    structure = joined(rebuilders.TUPLE, range(len(parts)), [each for _, each in parts])
     return [leaf for leaves, _ in parts for leaf in leaves], structure
 
 
@@ -109,7 +87,7 @@ def map_leaves(
     refused: ArrayTest | None = is_tracked,
     is_leaf: LeafTest | None = None,
 ) -> Tree:
-    """The same tree over `function`'s results. An error says which leaf it is about."""
+    """The tree with `function` applied to each leaf. An error gets that leaf's path."""
     leaves, structure = flatten(tree, refused=refused, is_leaf=is_leaf)
     if structure is LEAF:
         return function(leaves[0])
@@ -119,13 +97,13 @@ def map_leaves(
 def mapped(
     function: Callable[[TreeLeaf], TreeLeaf], leaves: Iterable[TreeLeaf], structure: Structure
 ) -> list[TreeLeaf]:
-    """`function` of each leaf of a flattened tree. An error says which leaf it is about."""
+    """`function` applied to each leaf of a flattened tree. An error gets that leaf's path."""
     results = []
     try:
         for leaf in leaves:
             results.append(function(leaf))
     except BridgeError as error:
-        error.args = (f"{_at(structure, len(results))}{error}",)
+        error.args = (f"{_path_prefix(structure, len(results))}{error}",)
         raise
     return results
 
@@ -152,13 +130,13 @@ def flatten_up_to(
     return list(found.values())
 
 
-def spelt(path: Iterable[Hashable]) -> str:
+def format_path(path: Iterable[Hashable]) -> str:
     """One of a structure's `paths()` as Python spells it, such as `['model'].layers[0]`."""
     return "".join(f".{step.name}" if type(step) is Attribute else f"[{step!r}]" for step in path)
 
 
 def with_nodes(flat: Flattened, opened: Mapping[int, NodeParts]) -> Flattened:
-    """The tree in which the leaves at these indices are nodes, whose children are all leaves."""
+    """The flattened tree, with the leaf at each of these indices replaced by a node of leaves."""
     leaves: list[TreeLeaf] = []
     parts = []
     for index, leaf in enumerate(flat[0]):
@@ -169,12 +147,12 @@ def with_nodes(flat: Flattened, opened: Mapping[int, NodeParts]) -> Flattened:
 
 
 def refuse_hidden(leaf: TreeLeaf, refused: ArrayTest, structure: Structure, index: int) -> None:
-    """Raise if the leaf at this index visibly holds a refused array."""
+    """Raise if the leaf, which has this index in the structure, hides a `refused` array."""
     if is_array(leaf) or nodes.find(leaf, refused, in_objects=True) is None:
         return
     raise BridgeTypeError(
-        f"{_at(structure, index)}A {type(leaf).__name__} has arrays inside, in an object that "
-        "cannot be opened, so they and their gradients would be left behind. Make its class a "
+        f"{_path_prefix(structure, index)}A {type(leaf).__name__} has arrays inside, in an object "
+        "that cannot be opened, so they and their gradients would be left behind. Make its class a "
         "dataclass or register it as a pytree, or put the arrays in a dict, list or tuple."
     )
 
@@ -194,32 +172,37 @@ class _Flattening:
         self._opens_objects, self._opens_sparse = opens_objects, opens_sparse
         self.leaves: list[TreeLeaf] = []
         self.unopened: list[int] = []  # the leaves that are objects, and could hide an array
-        # By id, each node that can be tied with its number in the order of finishing. The node is
-        # kept because a registered class may make its children anew, and a freed id is reused.
+        # By `id`, each finished node that can be tied: its number, and the node itself. That is
+        # kept alive because a registered class may make its children anew, and reuse a freed id.
         self._finished: dict[int, tuple[int, object]] = {}
 
     def visit(self, node: Tree) -> Structure:
         leaves, finished = self.leaves, self._finished
         if id(node) in finished:
             return Structure(Tie(len(finished) - finished[id(node)][0]))
-        if (array := held_array(node)) is not node:
+        if type(node) in CONTAINERS and self._is_leaf is None:
+            parts: NodeParts | None = nodes.take_apart(node)
+        elif (array := held_array(node)) is not node:
             leaves.append(array)
             return LEAF
-        if (parts := self._parts(node)) is None:
+        else:
+            parts = self._parts(node)
+        if parts is None:
             self.unopened.append(len(leaves))
             leaves.append(node)
             return LEAF
         start, children = len(leaves), []
         for child in parts.children:
-            if (cls := type(child)) in ATOMS and not (
+            # Scalars and dense arrays are most of a tree, and are told without a call of `visit`.
+            if (cls := type(child)) in LEAF_CLASSES and not (
                 cls in MAY_BE_SPARSE and MAY_BE_SPARSE[cls].owns(child)
             ):
                 leaves.append(child)
                 children.append(LEAF)
             else:
                 children.append(self.visit(child))
-        is_value = issubclass(type(node), tuple) or type(parts.rebuilder) is sparse.SparseNode
-        if can_be_tied := self._ties and not is_value:
+        is_immutable = issubclass(type(node), tuple) or type(parts.rebuilder) is sparse.SparseNode
+        if can_be_tied := self._ties and not is_immutable:
             finished[id(node)] = len(finished), node
         if self._opened is not None:
             self._opened.append((node, parts))
@@ -230,29 +213,29 @@ class _Flattening:
         """The node's parts, or None if it is a leaf."""
         if self._is_leaf is not None and self._is_leaf(node):
             return None
-        if (cls := type(node)) in nodes.CONTAINERS:
+        if (cls := type(node)) in CONTAINERS:
             return nodes.take_apart(node)
         if self._opens_sparse and (kind := sparse.kind_of(node)) is not None:
-            return sparse.opened(node, kind)
+            return sparse.take_apart(node, kind)
         if is_array(node):
             return None
         if cls not in _ALWAYS_OPENED and not nodes.is_namedtuple(node):
-            is_container = issubclass(cls, nodes.CONTAINERS) or cls in nodes.ADOPTED
+            is_container = issubclass(cls, CONTAINERS) or cls in nodes.RESULT_CLASSES
             if not (is_container or self._opens_objects):
                 return None
-            if nodes.find(node, is_array) is None and not nodes.is_hollow(node):
+            if nodes.find(node, is_array) is None and not nodes.is_leafless_pytree(node):
                 return None
             if sparse.kind_of(node) is not None and not nodes.is_node(node):
                 return None
         parts = nodes.take_apart(node)
         rebuilder = parts.rebuilder
-        if (name := nodes.link_back(node, parts)) is not None:
-            rebuilder = _Linked(rebuilder, f"{cls.__name__}.{name}")
+        if (name := nodes.self_reference(node, parts)) is not None:
+            rebuilder = _SelfReferring(rebuilder, f"{cls.__name__}.{name}")
         return NodeParts(parts.children, tuple(parts.steps), rebuilder, parts.static)
 
 
-class _Linked(NamedTuple):
-    """Rebuilds an object with an attribute that goes on reading the original's arrays."""
+class _SelfReferring(NamedTuple):
+    """Rebuilds an object that has a `self_reference`, unless a gradient would be lost that way."""
 
     rebuilder: Rebuilder
     attribute: str
@@ -268,12 +251,12 @@ class _Linked(NamedTuple):
 
 
 def _children_at(steps: list[Hashable], tree: Tree) -> list[Tree]:
-    """The children that these steps lead to, even if they hold no arrays."""
+    """The tree's child at each of these steps. Any other set of children is a ValueError."""
     found: dict[Hashable, Tree] | None = None
     if tree is None and sparse.FIRST_INDICES in steps:  # which stands for a sparse array of zeros
         return [None] * len(steps)
     if (kind := sparse.kind_of(tree) if is_sparse(tree) else None) is not None:
-        parts = sparse.opened(tree, kind)
+        parts = sparse.take_apart(tree, kind)
         found = dict(zip(parts.steps, parts.children, strict=True))
     elif not is_array(tree) and nodes.is_node(tree):
         parts = nodes.take_apart(tree)
@@ -282,11 +265,11 @@ def _children_at(steps: list[Hashable], tree: Tree) -> list[Tree]:
             if type(step) is Attribute and step not in found and hasattr(tree, step.name):
                 found[step] = getattr(tree, step.name)
     if found is None or found.keys() != set(steps):
-        expected = ", ".join(spelt([step]) for step in steps) or "no items"
+        expected = ", ".join(format_path([step]) for step in steps) or "no items"
         raise ValueError(f"expected {expected} in a {type(tree).__name__}")
     return [found[step] for step in steps]
 
 
-def _at(structure: Structure, index: int) -> str:
-    path = spelt(structure.paths()[index])
+def _path_prefix(structure: Structure, index: int) -> str:
+    path = format_path(structure.paths()[index])
     return path and f"At {path}: "

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gradbridge.adapters._arrays import objects
 from gradbridge.adapters._arrays.dtypes import applies
+from gradbridge.adapters._arrays.leaf_kinds import is_array
 from gradbridge.adapters._arrays.move import device_in
-from gradbridge.adapters._arrays.nodes import is_array
 from gradbridge.adapters._calls.placement import REAL_PART, held, promoted
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.snapshots import Snapshot, SnapshotCache

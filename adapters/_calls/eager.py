@@ -75,7 +75,7 @@ class EagerCall:
         if step.derivatives or (pullback := self.forward.pullback) is None:
             return ()
         is_some = len(pullback.constants) < self.forward.outputs
-        return pullback.constants if is_some or edits.are_among(self.result.leaves) else ()
+        return pullback.constants if is_some or edits.has_changes(self.result.leaves) else ()
 
     def with_pullback(self, pullback: Pullback) -> Self:
         """The same call, for a host that takes over the pullback's residuals or gives them back."""

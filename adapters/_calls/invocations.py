@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradbridge.adapters._arrays import edits, keys, pools, trees
+from gradbridge.adapters._arrays import argument_copies, keys, pools, trees
 from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._calls import closures
@@ -107,7 +107,9 @@ class Invocation:
 
     def _flatten(self, result: Tree) -> tuple[Skeleton, list[Array]]:
         guest, name = self.guest, self.call.function.name
-        leaves, structure = keys.release(trees.flatten(result, refused=None, opens_sparse=True))
+        leaves, structure = keys.open_in_result(
+            trees.flatten(result, refused=None, opens_sparse=True)
+        )
         slots, outputs = [], []
         for slot, leaf in enumerate(leaves):
             if not guest.owns(leaf):
@@ -161,9 +163,9 @@ def invoke(
         return _called(guest, call, fn, leaves, {})
     args, kwargs = arguments = structure.unflatten(leaves)
     may_edit = call.function.has_state and not call.function.takes_key
-    if not (may_edit and edits.are_possible(structure, leaves)):
+    if not (may_edit and argument_copies.can_be_edited(structure, leaves)):
         return _called(guest, call, fn, args, kwargs)
-    before = edits.ArgumentsCopy(arguments, leaves, guest.version)
+    before = argument_copies.ArgumentsCopy(arguments, leaves, guest.version)
     result = _called(guest, call, fn, args, kwargs)
     return before.outcome(result, keeps_identity=call.function.out_shapes is None)
 

@@ -7,7 +7,14 @@ changes in the function's state is undone.
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from gradbridge.adapters._arrays import dtypes, edits, objects, sparse, trees
+from gradbridge.adapters._arrays import (
+    argument_copies,
+    dtypes,
+    objects,
+    sparse,
+    sparse_formats,
+    trees,
+)
 from gradbridge.adapters._arrays.move import shape_of
 from gradbridge.adapters._calls.calls import Call, Changed, Outline
 from gradbridge.adapters._calls.guests import Guest
@@ -39,7 +46,7 @@ def outline_of(
         result, outputs = declared(call, specs)
         # Only a run can show an edit to the arguments, and raise. So the call must not be dropped.
         structure, leaves, _ = call.arguments
-        may_edit = structure is not None and edits.are_possible(structure, leaves)
+        may_edit = structure is not None and argument_copies.can_be_edited(structure, leaves)
         traits = Traits(has_effects=snapshot is not None and (may_edit or snapshot.could_change()))
     returned = tuple(Spec(spec.shape, call.returns_as(spec.dtype), home) for spec in outputs)
     outline = Outline(result, returned, traits)
@@ -101,10 +108,12 @@ class _Trial(Invocation):
     def _with_patterns(self, inputs: Sequence[Array]) -> list[Array]:
         """The inputs with valid indices for each sparse array, where zeros would be duplicates."""
         (structure, _, slots), found = self.call.arguments, list(inputs)
-        for layout, values, indices in () if structure is None else sparse.places(structure):
+        for layout, values, indices in () if structure is None else sparse.arrays_in(structure):
             if values in slots:
                 at = [slots.index(i) for i in indices]
-                pattern = sparse.stand_in_pattern(layout, [tuple(inputs[i].shape) for i in at])
+                pattern = sparse_formats.stand_in_pattern(
+                    layout, [tuple(inputs[i].shape) for i in at]
+                )
                 for i, each in zip(at, pattern, strict=True):
                     found[i] = self.guest.constant(each, inputs[i])
         return found

@@ -41,8 +41,8 @@ class SparseLayout(NamedTuple):
     def is_canonical(self) -> bool:
         return self.is_sorted and self.is_unique
 
-    def copying(self, reason: str) -> None:
-        """Say that the values are about to be copied."""
+    def check_may_copy(self, reason: str) -> None:
+        """Raise if the values must be shared. `reason` says why they would have to be copied."""
         if self.must_share:
             raise BridgeBufferError(
                 f"The sparse array's memory cannot be shared, because of {reason}. "
@@ -57,9 +57,12 @@ class SparseParts(NamedTuple):
 
 
 class SparseKind(abc.ABC):
-    """Both directions are differentiable for the values, and neither changes what it is given."""
+    """One library's sparse arrays.
 
-    shares_classes = False  # the adapter's `owns` is true of them, as of its dense arrays
+    `take_apart` and `build` are differentiable for the values, and change none of their inputs.
+    """
+
+    shares_classes = False  # the adapter's own `owns` is true of its sparse arrays too
 
     @abc.abstractmethod
     def owns(self, value: object) -> bool:
@@ -67,7 +70,7 @@ class SparseKind(abc.ABC):
 
     @abc.abstractmethod
     def take_apart(self, array: SparseArray) -> SparseParts:
-        """The array's own dense arrays, wherever that is possible."""
+        """The layout, the values and the indices. They share the array's memory where possible."""
 
     @abc.abstractmethod
     def build(self, parts: SparseParts) -> SparseArray:

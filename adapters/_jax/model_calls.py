@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradbridge.adapters._arrays.nodes import is_equal
 from gradbridge.adapters._arrays.objects import ABSENT
+from gradbridge.adapters._arrays.rebuilders import is_equal
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
 from gradbridge.adapters._contract.types import Function, Tree
 

@@ -37,7 +37,7 @@ class JaxSparse(SparseKind):
 
     def build(self, parts: SparseParts) -> SparseArray:
         (layout, values, indices), sparse = parts, importlib.import_module(_MODULE)
-        # A compressed format's order is by rows only in "csr".
+        # To JAX, sorted means by rows, which the entries of a sorted "csc" or "bsr" are not.
         is_sorted = layout.is_sorted and layout.format in ("coo", "csr")
         known = {"indices_sorted": is_sorted, "unique_indices": layout.is_unique}
         if max(layout.shape) > jnp.iinfo(jnp.result_type(int)).max:
@@ -59,7 +59,7 @@ class JaxSparse(SparseKind):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _coordinates(layout: SparseLayout, stored: Shape, indices: list[jax.Array]) -> jax.Array:
-    """Compiled as a whole, since each of its ops would otherwise compile for each new size."""
+    """BCOO's indices. One compiled program, as each op would otherwise compile for each size."""
     parts = SparseParts(layout, jax.ShapeDtypeStruct(stored, bool), indices)
     found, _ = sparse_formats.coordinates(parts, jnp, jnp.result_type(int), keeps_dense_axes=True)
     return jnp.stack(found, -1)

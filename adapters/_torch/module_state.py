@@ -171,7 +171,7 @@ class StatefulCopy(ModuleCopy):
             bases = {id(private.base(x)) for x in leaves.values() if torch.is_tensor(x)}
             if not bases.isdisjoint(id(private.base(x)) for x in self._params.values()):
                 raise self._cannot_carry(f"put a parameter or a view of one in {name}")
-            nodes.adopt(value, None)
+            nodes.register_result_classes(value, None)
         return trees.map_leaves(packed, tuple(value) if type(value) is torch.Size else value)
 
     def _refuse_shared_memory(self, name: str, written: torch.Tensor) -> None:

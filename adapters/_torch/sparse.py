@@ -19,7 +19,7 @@ _LAYOUTS = {
     "csc": torch.sparse_csc,
     "bsr": torch.sparse_bsr,
 }
-# What `sparse_formats` uses.
+# The array API functions that `sparse_formats` calls.
 _XP = types.SimpleNamespace(
     arange=torch.arange,
     astype=torch.Tensor.to,
@@ -45,18 +45,22 @@ class TorchSparse(SparseKind):
                 "move. Materialise it, or call to_dense()."
             )
         batch = array.ndim - array.sparse_dim() - dense
-        layout = SparseLayout(format, tuple(array.shape), batch, dense, None, True, True)
+        layout = SparseLayout(
+            format, tuple(array.shape), batch, dense, is_sorted=True, is_unique=True
+        )
         if format != "coo":
             by_column = format == "csc"
             starts = array.ccol_indices() if by_column else array.crow_indices()
             minor = array.row_indices() if by_column else array.col_indices()
             values = (
-                _Values.apply(array, layout, starts, minor) if _records(array) else array.values()
+                _ValuesOf.apply(array, layout, starts, minor)
+                if _is_recording(array)
+                else array.values()
             )
             return SparseParts(layout, values, [starts, minor])
         layout = layout._replace(index_axis=0)
-        if array.is_coalesced() or _records(array):
-            array = array.coalesce()  # a new tensor, and the only way to its values' gradient
+        if array.is_coalesced() or _is_recording(array):
+            array = array.coalesce()  # only a coalesced tensor's values have a gradient
             return SparseParts(layout, array.values(), [array.indices()])
         values, indices = private.sparse_values(array), private.sparse_indices(array)
         return SparseParts(layout._replace(is_sorted=False, is_unique=False), values, [indices])
@@ -64,24 +68,27 @@ class TorchSparse(SparseKind):
     def build(self, parts: SparseParts) -> torch.Tensor:
         _refuse_traced(parts.values)
         layout, values, indices = parts
-        if layout.format == "coo" or (layout.batch_axes and not _is_valid(parts)):
+        if layout.format == "coo" or (layout.batch_axes and not _is_canonical(parts)):
             layout, values, indices = _as_coo(parts)
-        elif not _is_valid(parts):
-            layout, values, indices = _merged(parts)
+        elif not _is_canonical(parts):
+            layout, values, indices = _made_canonical(parts)
         elif {each.dtype for each in indices} not in ({torch.int32}, {torch.int64}):
             indices = [each.long() for each in indices]
         indices = [each.contiguous() for each in indices]
-        if _records(values):
-            return _Sparse.apply(values, layout, *indices)
+        if _is_recording(values):
+            return _FromValues.apply(values, layout, *indices)
         return _assembled(layout, values, indices)
 
 
-def _records(tensor: torch.Tensor) -> bool:
+def _is_recording(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def _refuse_traced(tensor: torch.Tensor) -> None:
-    """A fake sparse tensor would claim to have no entries. A guest then gets real ones instead."""
+    """Raise at a fake tensor, which would claim to have no entries, or one of `torch.func`.
+
+    A trial on fake tensors that fails is repeated on stand-in values.
+    """
     is_fake = type(tensor) is not torch.Tensor and isinstance(tensor, private.FakeTensor)
     if is_fake or private.is_functorch_tensor(tensor):
         raise BridgeTypeError(
@@ -94,7 +101,7 @@ def _assembled(
     layout: SparseLayout, values: torch.Tensor, indices: Sequence[torch.Tensor]
 ) -> torch.Tensor:
     if not values.is_contiguous():
-        layout.copying("values that are not contiguous")
+        layout.check_may_copy("values that are not contiguous")
     values, shape = values.contiguous(), layout.shape
     if layout.format == "coo":
         return torch.sparse_coo_tensor(
@@ -130,7 +137,7 @@ def _coordinates(parts: SparseParts) -> tuple[list[torch.Tensor], tuple[int, ...
     return sparse_formats.coordinates(parts, _XP, torch.int64, device, keeps_dense_axes=True)
 
 
-def _is_valid(parts: SparseParts) -> bool:
+def _is_canonical(parts: SparseParts) -> bool:
     """Whether a compressed array has sorted, distinct entries, which torch's kernels rely on."""
     layout, values, (starts, minor) = parts
     count, batch = minor.shape[-1], layout.shape[: layout.batch_axes]
@@ -147,10 +154,10 @@ def _is_valid(parts: SparseParts) -> bool:
     return bool(rises.scatter_(-1, starts.long(), True).all())
 
 
-def _merged(parts: SparseParts) -> SparseParts:
+def _made_canonical(parts: SparseParts) -> SparseParts:
     """A compressed matrix with its entries sorted, its duplicates summed and no padding."""
     layout, values, (starts, _) = parts
-    layout.copying("unsorted or repeated indices, or padding")
+    layout.check_may_copy("unsorted or repeated indices, or padding")
     found = sparse_formats.entry_indices(parts, _XP, torch.int64, values.device)
     values, found = sparse_formats.without_padding(parts, values, found)
     step, rows = -1 if layout.format == "csc" else 1, len(starts) - 1
@@ -162,7 +169,7 @@ def _merged(parts: SparseParts) -> SparseParts:
     return SparseParts(layout, values, [starts, keys % width])
 
 
-class _Sparse(torch.autograd.Function):
+class _FromValues(torch.autograd.Function):
     """A sparse tensor of tracked values. torch's own constructors make the gradient dense."""
 
     @staticmethod
@@ -177,10 +184,10 @@ class _Sparse(torch.autograd.Function):
     def backward(ctx: Context, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         indices = ctx.saved_tensors
         own = SparseParts(ctx.layout, indices[0].new_empty(()).expand(ctx.stored), indices)
-        return _sampled(grad, own).reshape(ctx.stored), None, *[None] * len(indices)
+        return _at_entries(grad, own).reshape(ctx.stored), None, *[None] * len(indices)
 
 
-class _Values(torch.autograd.Function):
+class _ValuesOf(torch.autograd.Function):
     """A compressed tensor's values. The gradient of torch's `values()` has no gradient itself."""
 
     @staticmethod
@@ -192,11 +199,11 @@ class _Values(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _Sparse.apply(grad, ctx.layout, *ctx.indices), None, None, None
+        return _FromValues.apply(grad, ctx.layout, *ctx.indices), None, None, None
 
 
-def _sampled(grad: torch.Tensor, own: SparseParts) -> torch.Tensor:
-    """What a dense or sparse gradient has at each of these entries."""
+def _at_entries(grad: torch.Tensor, own: SparseParts) -> torch.Tensor:
+    """What a dense or sparse gradient holds at the place of each of `own`'s entries."""
     if grad.layout is torch.strided:
         return grad[tuple(_coordinates(own)[0])]
     if grad.layout not in _FORMATS:

@@ -107,7 +107,7 @@ def _difference(for_tensors: Tree, for_arrays: Tree) -> str | None:
         )
         if not close:
             return (
-                f"The value is wrong: result{trees.spelt(path)} is {ours} for Tensors, but "
+                f"The value is wrong: result{trees.format_path(path)} is {ours} for Tensors, but "
                 f"{theirs} for plain arrays. Look for a branch on the type, and try "
                 "gb.differentiable."
             )
@@ -182,7 +182,7 @@ def _check_first_order(fn: Function, args: Any, rng: "np.random.Generator", leve
                 # As for x**3 at 0, the error may be the difference's, and shrink with its step.
                 finer = slopes(index, step / 2)[output]
                 if not abs(finer.claimed - finer.measured) <= abs(claimed - measured) / 3:
-                    where = trees.spelt(structure.paths()[index][level - 1 :])
+                    where = trees.format_path(structure.paths()[index][level - 1 :])
                     raise AssertionError(
                         f"A derivative of order {level} is wrong: along a random direction in "
                         f"{'args' + where if level == 1 else 'the inputs'} it gives "

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gradbridge.adapters._arrays import nodes, objects, trees
+from gradbridge.adapters._arrays import instances, objects, trees
 from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
@@ -58,7 +58,7 @@ def followed(
         node, original = part.rebuilt(children), next(originals, None)
         if _may_derive(node):
             for name, value in _replacements(node, original, derived).items():
-                nodes.set_attribute(node, name, value)
+                instances.set_attribute(node, name, value)
         return node
 
     return structure.unflatten(leaves, build), derived
@@ -71,7 +71,7 @@ def refreshed(tree: Tree) -> Tree:
         node = part.rebuilt(children)
         if _may_derive(node) and isinstance(scratch := _constructed(node), dict):
             for name in _derived_names(node, scratch):
-                nodes.set_attribute(node, name, scratch[name])
+                instances.set_attribute(node, name, scratch[name])
         return node
 
     leaves, structure = trees.flatten(tree, opens_sparse=True)
@@ -86,7 +86,7 @@ def _may_derive(node: object) -> bool:
 
 def _arguments(node: Record) -> dict[str, Tree]:
     """The fields that `__init__` takes."""
-    state = nodes.attributes(node)
+    state = instances.attributes(node)
     return {x.name: state[x.name] for x in dataclasses.fields(node) if x.init and x.name in state}
 
 
@@ -115,7 +115,7 @@ def _constructed(node: Record, **changed: Tree) -> dict[str, Tree] | Exception:
         for holder, before in reach.holders.values():
             if objects.differences(now := reach.contents(holder) or {}, before):
                 objects.write(holder, now, before)
-    return nodes.attributes(scratch)
+    return instances.attributes(scratch)
 
 
 def _derived_names(node: Record, scratch: dict[str, Tree]) -> list[str]:
@@ -126,7 +126,7 @@ def _derived_names(node: Record, scratch: dict[str, Tree]) -> list[str]:
         own = {each._node for each in _tracked_leaves(arguments.get(name))}
         return not _sources_of(scratch.get(name), sources) <= own
 
-    return list(filter(is_derived, nodes.attributes(node)))
+    return list(filter(is_derived, instances.attributes(node)))
 
 
 def _replacements(node: Record, original: Record | None, derived: set[int]) -> dict[str, Tree]:
@@ -135,7 +135,7 @@ def _replacements(node: Record, original: Record | None, derived: set[int]) -> d
     `original` is the caller's object, if an outer transformation tracks the tree. `derived` gets
     the `id` of each leaf that is nothing but a function of the fields.
     """
-    state, arguments, scratch = nodes.attributes(node), _arguments(node), _constructed(node)
+    state, arguments, scratch = instances.attributes(node), _arguments(node), _constructed(node)
 
     def refused(name: str, problem: str) -> Tree:
         message = f"{type(node).__name__}.{name} {problem}, so its gradient cannot reach the fields"

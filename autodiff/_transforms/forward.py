@@ -80,10 +80,11 @@ def _per_input(run: Run, tangents: Sequence[Tree]) -> list[Operand]:
             tangent = as_value(tangent) if hasattr(tangent, "shape") else np.asarray(tangent)
             real = KIND[dtype_of(tangent)] == "complex" != KIND[dtype_of(leaf)]
             if real or tuple(tangent.shape) != leaf.shape:
+                place = trees.format_path(run.arguments.paths()[index])
                 raise BridgeValueError(
-                    f"primals{trees.spelt(run.arguments.paths()[index])} has shape {leaf.shape} "
-                    f"and dtype {dtype_of(leaf)}, but its tangent has {tuple(tangent.shape)} and "
-                    f"{dtype_of(tangent)}. Pass one of that shape, and real for a real primal."
+                    f"primals{place} has shape {leaf.shape} and dtype {dtype_of(leaf)}, but its "
+                    f"tangent has {tuple(tangent.shape)} and {dtype_of(tangent)}. Pass one of that "
+                    "shape, and real for a real primal."
                 )
         found.append(tangent)
     return found

@@ -1,9 +1,8 @@
 """A wrapped function's arguments as a flat list."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
-from gradbridge.adapters._arrays import keys, nodes, structures, trees
+from gradbridge.adapters._arrays import keys, leaf_kinds, structures, trees
 from gradbridge.adapters._arrays.objects import SCALARS, Reach, is_code
 from gradbridge.adapters._calls.calls import WrappedFunction
 from gradbridge.adapters._calls.guests import Guest
@@ -16,7 +15,7 @@ _STATIC = Attribute("static")
 
 
 def flatten(
-    function: WrappedFunction, guest: Guest, args: Sequence[Any], kwargs: dict[str, Any]
+    function: WrappedFunction, guest: Guest, args: Sequence[Tree], kwargs: dict[str, Tree]
 ) -> trees.Flattened:
     """The leaves and the structure of `(args, kwargs)`.
 
@@ -24,25 +23,25 @@ def flatten(
     Each of those is among the leaves, after the real ones, where it can be watched for changes.
     """
     opened: list[tuple[Tree, NodeParts]] = []
-    is_static = _static_test(function, guest, args, kwargs) if function.compiled else None
+    is_static = _static_argument_test(function, guest, args, kwargs) if function.compiled else None
     leaves, structure = trees.flatten(
         (args, kwargs), refused=None, is_leaf=is_static, opens_sparse=True, opened=opened
     )
-    if not nodes.ATOMS.issuperset(map(type, leaves)):
+    if not leaf_kinds.LEAF_CLASSES.issuperset(map(type, leaves)):
 
-        def is_lost(array: Array) -> bool:  # the guest's own are as good as closed over
+        def is_lost(array: Array) -> bool:  # a hidden array of the guest's counts as closed over
             return trees.is_tracked(array) and not guest.owns(array)
 
         for index, leaf in enumerate(leaves):
-            if index or not _is_self(leaf, function):
+            if index or not _is_method_of(leaf, function):
                 trees.refuse_hidden(leaf, is_lost, structure, index)
-    watched = () if function.compiled else opened  # which has its own rules for what is static
-    if shared := {id(each): each for _, parts in watched for each in _changeable(parts.static)}:
-        leaves += map(_out_of_sight, shared.values())
+    watched = () if function.compiled else opened  # a jitted function has its own static rules
+    if shared := {id(each): each for _, parts in watched for each in _non_scalars(parts.static)}:
+        leaves += map(_as_inert_leaf, shared.values())
         steps = (*structure.steps, *[_STATIC] * len(shared))
         children = [*structure.children, *[structures.LEAF] * len(shared)]
-        structure = structures.joined(_Arguments(list(shared.values())), steps, children)
-    return keys.hold((leaves, structure), guest.adapter)
+        structure = structures.joined(_ArgumentsRebuilder(list(shared.values())), steps, children)
+    return keys.open_in_arguments((leaves, structure), guest.adapter)
 
 
 def statistics(arguments: Tree, leaves: Sequence[TreeLeaf]) -> frozenset[int]:
@@ -57,18 +56,18 @@ def statistics(arguments: Tree, leaves: Sequence[TreeLeaf]) -> frozenset[int]:
     return frozenset(index for index, leaf in enumerate(leaves) if id(leaf) in arrays)
 
 
-def _static_test(
-    function: WrappedFunction, guest: Guest, args: Sequence[Any], kwargs: dict[str, Any]
+def _static_argument_test(
+    function: WrappedFunction, guest: Guest, args: Sequence[Tree], kwargs: dict[str, Tree]
 ) -> trees.LeafTest | None:
-    """Tells the objects that a compiled function takes as they are, whatever arrays they hold."""
+    """A test for the objects that a jitted function takes as static, and which stay unopened."""
     positions, names = guest.static_arguments(function.fn)
     given = [args[i] for i in positions if -len(args) <= i < len(args)]
     given += [kwargs[name] for name in names if name in kwargs]
-    ids = {id(each) for each in given if type(each) not in nodes.CONTAINERS}
+    ids = {id(each) for each in given if type(each) not in leaf_kinds.CONTAINERS}
     return (lambda node: id(node) in ids) if ids else None
 
 
-class _Arguments:
+class _ArgumentsRebuilder:
     """Rebuilds `(args, kwargs)`, whose other children stand for the shared objects.
 
     A run that must see an earlier state has a copy of such an object among its leaves.
@@ -89,28 +88,28 @@ class _Arguments:
         reach = Reach([arguments], is_leaf=lambda x: id(x) in shared or is_code(x))
         return Replica(reach, {}, (), copies).of(arguments)
 
-    def __eq__(self, other: object) -> bool:  # the other rebuilders compare the objects
-        return type(other) is _Arguments
+    def __eq__(self, other: object) -> bool:  # the objects' own nodes compare them
+        return type(other) is _ArgumentsRebuilder
 
     def __hash__(self) -> int:
-        return hash(_Arguments)
+        return hash(_ArgumentsRebuilder)
 
 
-def _out_of_sight(shared: object) -> TreeLeaf:
-    """An array that the structure keeps must not cross, so its leaf is a tuple."""
-    return (shared,) if nodes.is_array(shared) else shared
+def _as_inert_leaf(shared: object) -> TreeLeaf:
+    """A shared object as a leaf. A static array must not cross, so it is put in a tuple."""
+    return (shared,) if trees.is_array(shared) else shared
 
 
-def _changeable(values: Iterable[object]) -> Iterator[object]:
+def _non_scalars(values: Iterable[object]) -> Iterator[object]:
     """The values, and those in tuples among them, other than numbers and strings."""
     if not SCALARS.issuperset(map(type, values)):
         for each in values:
             if type(each) is tuple:
-                yield from _changeable(each)
+                yield from _non_scalars(each)
             elif type(each) not in SCALARS:
                 yield each
 
 
-def _is_self(leaf: TreeLeaf, function: WrappedFunction) -> bool:
+def _is_method_of(leaf: TreeLeaf, function: WrappedFunction) -> bool:
     """Whether the function is a method of this object, which may hold much that it never uses."""
     return getattr(getattr(type(leaf), function.name, None), "__wrapped__", None) is function.fn

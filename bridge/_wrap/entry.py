@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradbridge._wrap import dispatch, scaling
-from gradbridge._wrap.state import settled
-from gradbridge.adapters._arrays import edits, nodes
+from gradbridge._wrap.state import to_store
+from gradbridge.adapters._arrays import edits, leaf_kinds, nodes
 from gradbridge.adapters._calls.calls import Call, WrappedFunction
 from gradbridge.adapters._calls.placement import home_of
 from gradbridge.adapters._calls.skeletons import BARE
@@ -19,17 +19,17 @@ class EntryPoint:
         self._outcome = scaling.outcome if function.scaled else dispatch.outcome
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
-        return edits.apply(self._outcome(self.function, args, kwargs), (args, kwargs), settled)
+        return edits.apply(self._outcome(self.function, args, kwargs), (args, kwargs), to_store)
 
     def without_edits(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
         """The call for a compiler, whose own copy of the arguments no edit must be left in."""
         outcome = self._outcome(self.function, args, kwargs)
-        if type(outcome) is edits.Edited and edits.are_among(outcome):
+        if type(outcome) is edits.Edited and edits.has_changes(outcome):
             raise BridgeRuntimeError(
                 f"{self.function.name} makes {outcome.plan}, which a compiled graph cannot. Return "
                 "the new values, or allow a graph break."
             )
-        return edits.apply(outcome, (args, kwargs), settled)
+        return edits.apply(outcome, (args, kwargs), to_store)
 
     def placed(self, given: Sequence[Array], array: Array, leaving: bool) -> Array:
         """An argument or a result, where it belongs in a call with the guest's own arrays."""
@@ -44,4 +44,4 @@ class EntryPoint:
         return dispatch.guest_of(adapter).shield(moved)
 
     def holds_arrays(self, objects: Sequence[object]) -> bool:
-        return nodes.find(objects, nodes.is_array) is not None
+        return nodes.find(objects, leaf_kinds.is_array) is not None

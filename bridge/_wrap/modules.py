@@ -85,7 +85,7 @@ class _Apply:
 
         def forward(*args: Any, **kwargs: Any) -> Tree:
             out, buffers = pure(outside, *args, **kwargs)
-            nodes.adopt((out, buffers), pytrees)
+            nodes.register_result_classes((out, buffers), pytrees)
             return out, buffers
 
         self.__name__ = forward.__name__ = pure.__name__

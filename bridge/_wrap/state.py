@@ -1,4 +1,4 @@
-"""What a slot of the caller's holds, once a wrapped function has assigned a new array to it."""
+"""The array that the caller's item or field gets, when a wrapped function has assigned to it."""
 
 import numpy as np
 
@@ -9,10 +9,12 @@ from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._tensor import Operand, Tensor
 
 
-def settled(new: Operand, old: Operand, keeps_dtype: bool) -> Operand:
-    """The host's array `new`, in the library and on the device of `old` unless it is tracked.
+def to_store(new: Operand, old: Operand, keeps_dtype: bool) -> Operand:
+    """What replaces `old`, given the function's new value as an array of the host.
 
-    With `keeps_dtype`, the function did not change the dtype, so any change came from the crossing.
+    An array that is tracked must stay in the host's graph. Any other goes to the library and the
+    device of `old`. With `keeps_dtype`, the function left the dtype alone, so a difference from
+    that of `old` came from the crossing and is undone.
     """
     host, library = library_of(new), library_of(old)
     if host is None or library is None:
@@ -28,9 +30,8 @@ def settled(new: Operand, old: Operand, keeps_dtype: bool) -> Operand:
     array, before = (each._checked() if type(each) is Tensor else each for each in (new, old))
     device = None if library.traced(before) else library.device_of(before)
     if (host, dtype_of(new), host.device_of(array)) != (library, dtype, device):
-        array = Move(
-            array, library, device, dtype if library.holds(dtype) else None, copy=True
-        ).array
+        wanted = dtype if library.holds(dtype) else None
+        array = Move(array, library, device, wanted, copy=True).array
     elif type(new) is type(old):
         return new
     elif type(new) is Tensor and not host.immutable:

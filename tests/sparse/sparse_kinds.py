@@ -3,7 +3,6 @@
 import sys
 import warnings
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
@@ -55,7 +54,21 @@ def from_entries(kind, values, rows, columns, shape):
     return KINDS[kind](scipy.sparse.coo_array((values, (rows, columns)), shape).toarray())
 
 
-_todense = jax.jit(lambda matrix: matrix.todense())  # one compilation, and not one for each op
+def jax_dense(matrix):
+    """Read in NumPy, as `todense` would compile for each matrix. What it claims must hold too."""
+    values, indices = np.asarray(matrix.data), np.asarray(matrix.indices)
+    found = np.zeros(matrix.shape, values.dtype)
+    for member in np.ndindex(matrix.shape[: matrix.n_batch]):
+        places = indices[member]
+        if isinstance(matrix, jsparse.BCSR):
+            ends = np.asarray(matrix.indptr)[member][1:]
+            places = np.stack([np.searchsorted(ends, range(len(places)), "right"), places], -1)
+        inside = (places < found[member].shape[: places.shape[1]]).all(-1)
+        np.add.at(found[member], tuple(places[inside].T), values[member][inside])
+        listed = list(map(tuple, places[inside]))
+        assert not matrix.indices_sorted or listed == sorted(listed)
+        assert not matrix.unique_indices or len(listed) == len(set(listed))
+    return found
 
 
 def dense(matrix):
@@ -64,7 +77,7 @@ def dense(matrix):
         return matrix.toarray()
     if not torch.is_tensor(matrix):
         if isinstance(matrix, jsparse.JAXSparse):
-            return np.asarray(_todense(matrix))
+            return jax_dense(matrix)
         return sys.modules["tensorflow"].sparse.to_dense(matrix).numpy()
     matrix = matrix.detach()
     if matrix.is_sparse:

@@ -17,6 +17,8 @@ from wrap_routes import TORCH_XP, array, grad, namespace, raises, values, wrappe
 
 import gradbridge as gb
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = np.array([0.5, -1.0])
 
 
@@ -317,7 +319,7 @@ def test_under_torch_compile_an_edit_breaks_the_graph(guest):
         return f(state) * state["x"]
 
     x = torch.ones(1, requires_grad=True)
-    torch.compile(step, backend="aot_eager")(x).backward()
+    torch.compile(step, backend="eager")(x).backward()
     assert x.grad == 10
     torch.compiler.reset()
 

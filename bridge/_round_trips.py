@@ -1,4 +1,4 @@
-"""A real round trip between two backends, checked against a closed form."""
+"""The self-check of `python -m gradbridge`: a round trip between two backends, with a gradient."""
 
 import numpy as np
 
