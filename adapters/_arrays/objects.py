@@ -19,7 +19,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from gradbridge.adapters._contract import registry
-from gradbridge.adapters._contract.classes import is_builtin
+from gradbridge.adapters._contract.classes import is_builtin, module_name
 from gradbridge.adapters._contract.models import Attribute
 from gradbridge.adapters._contract.portable import Portable
 
@@ -206,8 +206,8 @@ class Reach:
         return found
 
     def _is_users_class(self, cls: type) -> bool:
-        module = sys.modules.get(cls.__module__)
-        scope = {"__name__": cls.__module__} if module is None else vars(module)
+        module = sys.modules.get(module_name(cls))
+        scope = {"__name__": module_name(cls)} if module is None else vars(module)
         return not is_builtin(cls) and self._is_users(scope)
 
     def _is_users(self, scope: Mapping[str, Any]) -> bool:
@@ -331,7 +331,7 @@ def _slots_of(cls: type) -> list[Any]:
 
 def _can_enter(value: object) -> bool:
     """Whether an instance is plain Python data, as all of its class then are."""
-    cls, package = type(value), type(value).__module__.partition(".")[0]
+    cls, package = type(value), module_name(type(value)).partition(".")[0]
     base = builtin_base(cls)
     if not (base in (object, types.SimpleNamespace) or issubclass(base, _CONTAINERS)):
         return False
@@ -352,5 +352,5 @@ def _is_infrastructure(module: str) -> bool:
 def _package_of(value: Any) -> str:
     while type(value) in (functools.partial, types.MethodType):
         value = value.func if type(value) is functools.partial else value.__func__
-    module = getattr(value if type(value) is types.FunctionType else type(value), "__module__", "")
+    module = value.__module__ if type(value) is types.FunctionType else module_name(type(value))
     return (module or "").partition(".")[0]

@@ -26,7 +26,7 @@ from gradbridge.adapters._contract.types import Array
 
 def since(call: Call, before: Snapshot) -> list[Array]:
     """The tracked arrays that the function can reach now, and could not before."""
-    if before.holds_the_same_objects() or (after := call.snapshot()) is None:
+    if not before.note_run() or (after := call.snapshot()) is None:
         return []
     known = before.reach.leaves
     return [x for key, x in after.reach.leaves.items() if key not in known and closures.tracked(x)]

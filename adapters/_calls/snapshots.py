@@ -64,6 +64,7 @@ class Snapshot:
         self._contents = _ContentsCheck(self.reach)
         # Whether a pinned value is not the present one, so the function must `run` on a copy.
         self.differs = bool(pins.values or (pins.contents and self._changed_holders()))
+        self._touched: set[int] = set()  # the holders that a run on this state is known to change
         self.itself: Snapshot | None = None  # see `SnapshotCache`
         self.serial = next(_serials) % 2**31
         BY_SERIAL[self.serial] = self
@@ -84,9 +85,15 @@ class Snapshot:
         found = ((k, pinned.get(k) or saved_values.save(x, thorough=thorough)) for k, x in leaves)
         return {key: each for key, each in found if each is not None}
 
-    def holds_the_same_objects(self) -> bool:
-        """Whether every holder has its old contents, though an array may have been edited."""
-        return self._contents.is_unchanged()
+    def note_run(self) -> bool:
+        """After a run of the function: whether that has changed any holder.
+
+        A replay gets copies of those, even if the caller has since put their old contents back.
+        """
+        if self._contents.is_unchanged():
+            return False
+        self._touched.update(self._changed_holders())
+        return True
 
     def is_current(self) -> bool:
         """Whether a new snapshot would be the same. This costs far less than taking one."""
@@ -205,9 +212,10 @@ class Snapshot:
         has, by `id`, leaves to be replaced by others.
         """
         changes = self.changes()
-        if not (any(changes) or substitutes):
+        changed = [*self._touched, *changes.holders, *changes.values]
+        if not (changed or substitutes):
             return action(self.roots)
-        changed = [*changes.holders, *changes.values, *self._arrays_beside(set(changes.values))]
+        changed += self._arrays_beside(set(changes.values))
         return action(self._replica(changed, name, substitutes)[1])
 
     def _arrays_beside(self, edited: set[int]) -> Iterator[int]:

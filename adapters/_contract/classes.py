@@ -16,9 +16,14 @@ def is_builtin(cls: type) -> bool:
     return bool(cls.__flags__ & _IMMUTABLE)
 
 
+def module_name(cls: type) -> str:
+    """The name of the class's module, or "" for a proxy class that makes that a property."""
+    return name if isinstance(name := cls.__module__, str) else ""
+
+
 def is_lasting(cls: type) -> bool:
     """Whether the class lives as long as its module does, unlike one that a function makes."""
-    return is_builtin(cls) or getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
+    return is_builtin(cls) or getattr(sys.modules.get(module_name(cls)), cls.__name__, None) is cls
 
 
 def per_class(function: F) -> F:

@@ -27,7 +27,7 @@ from gradbridge.adapters._jax import nesting, private
 _SMALL = 2**14  # bytes of host memory that are quicker to copy than to keep track of
 
 
-class Buffer(Protocol):
+class XlaBuffer(Protocol):
     """XLA's memory, until the callback returns."""
 
     def __array__(self) -> np.ndarray: ...
@@ -70,15 +70,15 @@ class _Callback:
         self._large = [i for i, size in enumerate(sizes) if on_device or size > _SMALL]
         self._small = [i for i in range(len(own)) if i not in self._large and step.stores]
 
-    def on_host(self, _: object, outputs: Sequence[Buffer], *inputs: Buffer) -> None:
+    def on_host(self, _: object, outputs: Sequence[XlaBuffer], *inputs: XlaBuffer) -> None:
         nesting.run_apart(self._spare, self._fill, outputs, inputs, NUMPY, "cpu", np.asarray)
 
-    def on_device(self, context: Any, outputs: Sequence[Buffer], *inputs: Buffer) -> None:
+    def on_device(self, context: Any, outputs: Sequence[XlaBuffer], *inputs: XlaBuffer) -> None:
         """The guest works on XLA's stream, which orders every read, write and reuse of a buffer."""
         adapter = self._staged.guest.adapter
         device = f"cuda:{inputs[0].__dlpack_device__()[1]}"
 
-        def view(buffer: Buffer) -> Array:
+        def view(buffer: XlaBuffer) -> Array:
             return adapter.from_dlpack(buffer.__dlpack__())
 
         with adapter.on_stream(device, context.stream):
@@ -91,11 +91,11 @@ class _Callback:
 
     def _fill(
         self,
-        outputs: Sequence[Buffer],
-        inputs: Sequence[Buffer],
+        outputs: Sequence[XlaBuffer],
+        inputs: Sequence[XlaBuffer],
         holder: Adapter,
         device: str,
-        view: Callable[[Buffer], Array],
+        view: Callable[[XlaBuffer], Array],
     ) -> None:
         """Write the step's results into `outputs`. `view` gives a buffer as `holder`'s array."""
         staged, step, call = self._staged, self._step, self._staged.call

@@ -149,3 +149,10 @@ def test_a_wrapped_method_does_not_keep_its_object_alive():
     del model
     gc.collect()
     assert alive() is None
+
+
+def test_a_proxy_whose_module_is_a_property_can_be_reached():
+    proxy = type("Proxy", (), {"__module__": property(lambda _: "elsewhere")})()
+    snapshot = Snapshot([lambda: proxy])
+    proxy.changed = True
+    assert not snapshot.is_current()

@@ -120,6 +120,14 @@ def test_a_second_derivative_sees_the_state_of_the_call(guest, place, monkeypatc
     assert layer(1.0) == 10
 
 
+def test_a_second_derivative_does_not_add_to_a_log_that_was_cleared():
+    log, x = [], leaf(3.0)
+    y = gb.wrap(lambda x: log.append(1) or x**3, "jax")(x)
+    log.clear()
+    close(torch.autograd.grad(torch.autograd.grad(y, x, create_graph=True), x)[0], [18])
+    assert not log
+
+
 def test_a_write_past_the_version_counter_between_two_traced_calls():
     weight = torch.nn.Parameter(torch.full((1,), 2.0), requires_grad=False)
     f = gb.wrap(lambda x: x * weight, "torch")

@@ -56,16 +56,16 @@ from gradbridge.autodiff._writes.assign import open_for_writes
 from gradbridge.autodiff._writes.buffers import CLAIMS, read
 
 
-class _Operator(NamedTuple):
+class _BinaryOperator(NamedTuple):
     name: str  # as in its special methods
     ufunc: np.ufunc
     reflected: str  # the special method of the right operand
     apply: Function
 
 
-def _operator(name: str, ufunc: np.ufunc, reflected: str = "") -> _Operator:
+def _operator(name: str, ufunc: np.ufunc, reflected: str = "") -> _BinaryOperator:
     apply = getattr(operator, f"__{name}__", divmod)
-    return _Operator(name, ufunc, f"__{reflected or 'r' + name}__", apply)
+    return _BinaryOperator(name, ufunc, f"__{reflected or 'r' + name}__", apply)
 
 
 # By the names of their nodes in a syntax tree.
@@ -170,7 +170,7 @@ def _elementwise(node: str, left: Value, right: Value) -> Value:
     return np.frompyfunc(BINARY[node], 2, 1)(*arrays)
 
 
-def _on_objects(node: str, op: _Operator, left: Value, right: Value) -> Value:
+def _on_objects(node: str, op: _BinaryOperator, left: Value, right: Value) -> Value:
     """Python's own search for a special method."""
     first, second = type_of(left), type_of(right)
     if first in (str, bytes) and node == "Mod":
