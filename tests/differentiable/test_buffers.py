@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import itertools
@@ -473,3 +474,90 @@ def test_a_write_through_nditer():
         return u.sum()
 
     assert_right(loss)
+
+
+ITERATORS = {
+    "zip": lambda u: zip(u, [1, 2, 3], strict=True),
+    "enumerate": lambda u: enumerate(iterable=u),
+    "map": lambda u: map(u.__getitem__, range(3)),
+    "map of arrays": lambda u: map(np.sum, [u, u]),
+    "filter": lambda u: filter(None, u),
+    "reversed": reversed,
+    "sentinel": lambda u: itertools.islice(iter(u.sum, None), 2),
+    "chain": lambda u: itertools.chain.from_iterable([u, u]),
+    "accumulate": lambda u: itertools.accumulate([u, u]),
+    "pairwise": itertools.pairwise,
+    "tee": lambda u: itertools.tee(u)[1],
+}
+
+
+@pytest.mark.parametrize("make", ITERATORS.values(), ids=ITERATORS)
+def test_an_iterator_from_before_the_write_is_followed_or_refused(make):
+    def total(x, u, iterator):
+        u[:] = x * x
+        return sum(np.sum(each) for each in iterator)
+
+    assert_right(lambda x: total(x, u := np.ones(3), make(u)))
+    older = make(u := np.ones(3))
+    with pytest.raises(gb.BridgeError, match="Make it inside"):
+        gb.grad(gb.differentiable(lambda x: total(x, u, older)))(X)
+
+
+def test_an_older_iterator_over_constants_is_harmless():
+    batches = itertools.cycle([X])
+
+    def loss(x):
+        assert type(zip(x, x, strict=True)) is zip
+        return uses_the_workspace(x) * next(batches)[0]
+
+    assert_right(loss)
+
+
+class Reading:
+    def __init__(self, u):
+        self.u = u
+
+    def __float__(self):
+        return float(self.u[0])
+
+
+def objects(*items):
+    return np.array(items, object)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w, reading: operator.setitem(w, 0, reading),
+        lambda w, reading: operator.setitem(w, ..., [reading, 1.0]),
+        lambda w, reading: operator.setitem(w, ..., objects(reading, 1.0)),
+        lambda w, reading: setattr(w, "flat", reading),
+        lambda w, reading: w.fill(reading),
+        lambda w, reading: w.put(0, reading),
+    ],
+)
+def test_an_object_that_is_assigned_to_an_element_keeps_its_gradient(write):
+    def loss(x):
+        u, w = np.zeros(3), np.zeros(2)
+        u[:] = x * x
+        write(w, Reading(u))
+        return w.sum()
+
+    assert_right(loss)
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda address: lambda: ctypes.c_double.from_address(address).value,
+        lambda address: functools.partial(getattr, ctypes.c_double.from_address(address), "value"),
+        lambda address: functools.partial(sum, (ctypes.c_double * 3).from_address(address)),
+        lambda address: functools.partial(
+            operator.getitem, ctypes.cast(address, ctypes.POINTER(ctypes.c_double)), 1
+        ),
+    ],
+)
+def test_an_address_from_before_the_write_is_refused(reader):
+    read = reader(WORKSPACE.ctypes.data)
+    with pytest.raises(gb.BridgeError, match="holds tracked values"):
+        gb.grad(gb.differentiable(lambda x: uses_the_workspace(x) + read()))(X)

@@ -117,6 +117,14 @@ SAME = {
     "norm": lambda a, b: np.linalg.norm(b - a) == 0,
     "any": lambda a, b: not (a - b).any(),
     "text": lambda a, b: str(a) in {str(b): 1},
+    "np.subtract": lambda a, b: np.abs(np.subtract(a, b)).sum() < 1e-9,
+    "math.dist": lambda a, b: math.dist(a, b) < 1e-9,
+    "squares": lambda a, b: sum((p - q) ** 2 for p, q in zip(a, b, strict=True)) < 1e-18,
+    "equal texts": lambda a, b: str(a) == str(b),
+    "hashes": lambda a, b: hash(tuple(a)) == hash(tuple(b)),
+    "np.round": lambda a, b: np.array_equal(np.round(a, 8), np.round(b, 8)),
+    "round method": lambda a, b: tuple(a.round(8)) == tuple(b.round(8)),
+    "rounded lists": lambda a, b: [round(p, 8) for p in a] == [round(q, 8) for q in b],
     "rounded": lambda a, b: round(a[0], 8) in {round(b[0], 8): 1},
 }
 
@@ -141,7 +149,60 @@ def test_a_hit_in_a_cache_of_the_last_point_raises(name):
         gb.grad(gb.differentiable(sines))(X)
 
 
-@pytest.mark.parametrize("name", ["array_equal", "allclose", "==", "lists"])
+@pytest.mark.parametrize("name", ["isclose", "max", "np.subtract", "math.dist", "squares"])
+def test_so_does_a_hit_at_a_small_distance(name):
+    sines = cached_sines(SAME[name])
+    sines(X + 1e-13)
+    with pytest.raises(gb.BridgeError, match="a cache"):
+        gb.grad(gb.differentiable(sines))(X)
+    with pytest.raises(gb.BridgeError, match="a cache"):
+        gb.grad(gb.differentiable(lambda x, y: sines(x) + sines(y)), (0, 1))(2 * X, 2 * X + 1e-13)
+
+
+def test_and_a_hit_by_an_array_from_another_library():
+    sines = cached_sines(SAME["max"])
+    sines(X + 1e-13)
+    bridge = gb.AutodiffBridge(gb.Backend("torch"), gb.Backend("numpy"))
+    with pytest.raises(gb.BridgeError, match="a cache"):
+        gb.differentiable(sines)(bridge.into_target(leaf()))
+
+
+def newton(x, y, tolerance):
+    while np.abs(step := (y * y - x) / (2 * y)).max() > tolerance:
+        y = y - step
+    return y
+
+
+def relaxation(x, y, tolerance):
+    while np.linalg.norm((new := y + 0.2 * (x - y * y)) - y) > tolerance:
+        y = new
+    return y
+
+
+def until_close(x, y, tolerance):
+    while not np.allclose(new := y + 0.2 * (x - y * y), y, rtol=tolerance, atol=0):
+        y = new
+    return y
+
+
+def to_a_target(x, y, tolerance, target=X):
+    while np.abs(residual := y * y / x * X - target).max() > tolerance:
+        y = y - 0.2 * residual
+    return y
+
+
+@pytest.mark.parametrize("solve", [newton, relaxation, until_close, to_a_target])
+def test_an_iteration_may_converge_but_not_start_at_its_solution(solve):
+    for unit, tolerance in (1, 1e-12), (1e-9, 1e-6), (1e6, 1e-8):
+        roots = gb.differentiable(lambda x, u, limit: solve(x / u, np.ones(3), limit).sum())
+        slopes = gb.grad(roots)(X * unit, unit, tolerance)
+        assert_allclose(slopes * unit, 0.5 / np.sqrt(X), rtol=1e-3)
+    start = np.sqrt(X + 1e-11)
+    with pytest.raises(gb.BridgeError, match="start further away"):
+        gb.grad(gb.differentiable(lambda x: solve(x, start, 1e-9).sum()))(X)
+
+
+@pytest.mark.parametrize("name", ["array_equal", "allclose", "==", "lists", "max"])
 def test_a_hit_within_one_call_is_right_or_raises(name):
     sines = cached_sines(SAME[name])
     slope = gb.grad(gb.differentiable(lambda x, y: sines(x) + sines(y * 1)), (0, 1))

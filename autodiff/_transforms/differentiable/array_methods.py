@@ -204,6 +204,9 @@ def _call(array: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
         if name in _AS_FUNCTIONS and any(True for _ in subclasses.objects_in(args)):
             return overrides.implementation(getattr(np, name), (array, *args), kwargs)
         args, kwargs = read_all(as_array(args)), kwargs and subclasses.as_tensors(kwargs)
+    if name in ("fill", "put") and args:
+        at = min(name == "put", len(args) - 1)  # of the values
+        args = (*args[:at], subclasses.as_elements(args[at], array), *args[at + 1 :])
     target = destination(array, args) if name in ("fill", "put") else read(array)
     if kwargs.get("out") is not None:
         kwargs["out"] = destination(base_view(kwargs["out"]), (target, args))
@@ -211,7 +214,7 @@ def _call(array: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
     if type(target) is not Tensor:
         return _of_plain(target, name, args, kwargs)
     if name == "any":
-        caches.check_zero(target)
+        caches.check_distance(target)
     if name in ("item", "tolist") or (name in _OF_TENSORS and over_numpy(target)):
         result = _OF_TENSORS[name](target, *args, **kwargs)
     elif hasattr(Tensor, name) and not name.startswith("__reduce"):
@@ -220,6 +223,8 @@ def _call(array: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
         raise unsupported(f"An array's {name}", "Call detach() first if no gradient is wanted")
     else:
         return getattr(plain(target), name)(*args, **kwargs)
+    if name == "round":
+        caches.note_rounding(result, args[0] if args else kwargs.get("decimals", 0))
     return array if result is target else settled(result, (target, *args))
 
 

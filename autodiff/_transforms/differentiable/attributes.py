@@ -40,9 +40,7 @@ from gradbridge.autodiff._transforms.differentiable.values import (
     is_array,
     over_numpy,
     plain,
-    read_all,
     referent,
-    stacked,
     type_of,
 )
 from gradbridge.autodiff._writes.buffers import CLAIMS, read
@@ -119,7 +117,8 @@ def _default_get(owner: Value, name: str) -> Value:
         if CLAIMS and found is not MISSING:
             if found.__objclass__ is np.ndarray and name in _RAW_MEMORY:
                 return _of_buffer(subclasses.base_view(owner), name)
-            if kind is np.nditer or packages.is_users(found.__objclass__.__module__):
+            module = found.__objclass__.__module__
+            if kind is np.nditer or module == "_ctypes" or packages.is_users(module):
                 return _compiled_property(found, owner)
         compiled = next(x for x in kind.__mro__ if not is_followed(x.__getattribute__))
         return compiled.__getattribute__(owner, name)  # type: ignore[call-arg]
@@ -166,7 +165,7 @@ def _default_set(owner: Value, name: str, value: Value, assign: Function) -> Non
     found = lookup(type(owner), name)
     if type(owner) is Tensor or getattr(found, "__objclass__", None) is np.ndarray:
         if name in ("flat", "real", "imag"):
-            value = stacked(read_all(subclasses.as_array(value)))
+            value = subclasses.as_elements(value, owner)
             owner = destination(subclasses.base_view(owner), value)
         (setattr if type(owner) is Tensor else assign)(owner, name, value)
     elif found is not None and is_followed(setter := lookup(type(found), "__set__")):

@@ -5,6 +5,7 @@ a plain array with the true values. So such code gets a Tensor for each buffer a
 and is refused if it could get at one in any other way.
 """
 
+import ctypes
 import gc
 import weakref
 from collections.abc import Iterable, Iterator
@@ -30,9 +31,10 @@ from gradbridge.autodiff._transforms.differentiable.values import (
     referent,
     values_of,
 )
-from gradbridge.autodiff._writes.buffers import CLAIMS, buffer_of
+from gradbridge.autodiff._writes.buffers import CLAIMS, Buffer, buffer_of
 
 _ARRAYS_OF = {np.flatiter: "base", np.nditer: "operands", np.broadcast: "iters"}
+_LOWEST_ADDRESS = 1 << 20  # no array lies below this, so a smaller int is no pointer
 _WITHOUT_PARTS = (Tensor, type, ModuleType, CodeType, FrameType, np.generic, np.dtype)
 
 
@@ -93,30 +95,36 @@ def pure(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     return result
 
 
-def check(function: Function, given: Iterable[Value], *, trusted: bool = False) -> None:
+def check(
+    function: Function, given: Iterable[Value], *, trusted: bool = False, remedy: str = ""
+) -> None:
     """Raise if `function` could read or write a buffer through what it is given.
 
     This costs nothing unless a buffer exists, and then as much as the objects that are given.
 
     Args:
         trusted: The code is known to use only what it is given.
+        remedy: What the error advises, in the place of the usual advice.
     """
     if not CLAIMS or not MODES.get().grad:
         return
     for value in _parts(given):
-        if is_array(value) and (buffer := buffer_of(value)) and buffer.memory.node is not None:
+        buffer = buffer_of(value) if is_array(value) else _buffer_at(value)
+        if buffer is not None and buffer.memory.node is not None:
+            shape = value.shape if is_array(value) else buffer.memory.ghost.shape
             raise refusals.cannot_follow(
                 function,
-                f"and it could use a plain array of shape {value.shape} that holds tracked values",
-                "Pass it that array as an argument, or build its object after the writes. ",
+                f"and it could use a plain array of shape {shape} that holds tracked values",
+                remedy
+                or "Pass it that array as an argument, or build its object after the writes. ",
             )
         # A method may read a global array, and a compiled object may hide its reference to one.
-        if not trusted and _has_own_code(value) and (shape := _shared_buffer()) is not None:
+        if not trusted and _has_own_code(value) and (shared := _shared_buffer()) is not None:
             raise refusals.cannot_follow(
                 function,
                 f"and the {type(value).__name__} that it is given could use an array of shape "
-                f"{shape}, which holds tracked values and is known to other code",
-                "Make that array inside the differentiable function. ",
+                f"{shared}, which holds tracked values and is known to other code",
+                remedy or "Make that array inside the differentiable function. ",
             )
 
 
@@ -124,7 +132,9 @@ def _parts(given: Iterable[Value]) -> Iterator[Value]:
     """The objects, and all that they hold. Classes, modules and globals are not entered."""
     pending, seen = list(given), {}
     while pending:
-        if (kind := type(value := pending.pop())) in ATOMS or id(value) in seen:
+        if (kind := type(value := pending.pop())) is int and value >= _LOWEST_ADDRESS:
+            yield value
+        if kind in ATOMS or id(value) in seen:
             continue
         seen[id(value)] = value
         yield value
@@ -140,6 +150,23 @@ def _parts(given: Iterable[Value]) -> Iterator[Value]:
             pending.append(value._recipe)
         elif not issubclass(kind, _WITHOUT_PARTS) and not _is_closed(value):
             pending += gc.get_referents(value)
+
+
+def _buffer_at(value: Value) -> Buffer | None:
+    """The buffer that a raw address points into, whether it is an int or an object of ctypes."""
+    if issubclass(kind := type(value), (ctypes._Pointer, ctypes.c_void_p)):
+        address = ctypes.cast(value, ctypes.c_void_p).value or 0
+    elif issubclass(kind, (ctypes.Array, ctypes._SimpleCData)):
+        address = ctypes.addressof(value)
+    elif kind is int:
+        address = value
+    else:
+        return None
+    for claim in list(CLAIMS.values()):
+        root = claim.root() if isinstance(claim, Buffer) else None
+        if root is not None and 0 <= address - registry.NUMPY.address(root) < root.nbytes:
+            return claim.buffer()
+    return None
 
 
 def _is_closed(value: Value) -> bool:

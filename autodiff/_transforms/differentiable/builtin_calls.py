@@ -3,12 +3,10 @@
 import collections
 import functools
 import itertools
-import math
 import operator
 import sys
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
 from types import (
     CellType,
     CoroutineType,
@@ -23,7 +21,7 @@ import numpy as np
 
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import boundary, caches, items, source
+from gradbridge.autodiff._transforms.differentiable import boundary, items, keys, source
 from gradbridge.autodiff._transforms.differentiable.attributes import attribute
 from gradbridge.autodiff._transforms.differentiable.calls import (
     BY_OWNER,
@@ -33,19 +31,17 @@ from gradbridge.autodiff._transforms.differentiable.calls import (
     stands_in_for,
 )
 from gradbridge.autodiff._transforms.differentiable.classes import (
-    MISSING,
     followed,
     is_safe,
     iterated,
-    target_of,
 )
-from gradbridge.autodiff._transforms.differentiable.containers import ATTRIBUTE_METHODS, sort_key
+from gradbridge.autodiff._transforms.differentiable.containers import ATTRIBUTE_METHODS
+from gradbridge.autodiff._transforms.differentiable.iteration import UNMARKED
 from gradbridge.autodiff._transforms.differentiable.operators import (
     BINARY,
     SPECIAL_METHODS,
     compare,
 )
-from gradbridge.autodiff._transforms.differentiable.rewrite import Pattern
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
     ATOMS,
@@ -104,7 +100,9 @@ def _isinstance(original: Function, value: Value, kinds: Value) -> bool:
 
 @stands_in_for(type)
 def _type(original: Function, /, *args: Value, **kwargs: Value) -> type:
-    return type_of(*args) if len(args) == 1 else original(*args, **kwargs)
+    if len(args) != 1:
+        return original(*args, **kwargs)
+    return UNMARKED.get(kind := type_of(*args), kind)
 
 
 @stands_in_for(callable)
@@ -119,7 +117,7 @@ def _by_protocol(original: Function, value: Value, /, *args: Value) -> Value:
 
 @stands_in_for(hash)
 def _hash(original: Function, value: Value) -> int:
-    return caches.digest(value, original(followed(values_of(value))))
+    return keys.digest(value, original(followed(values_of(value))))
 
 
 # Text
@@ -141,13 +139,13 @@ class _Shown:
         self._source, self._values = source, values
 
     def __format__(self, spec: str) -> str:
-        return caches.digest(self._source, format(self._values, spec))
+        return keys.digest(self._source, format(self._values, spec))
 
     def __str__(self) -> str:
-        return caches.digest(self._source, str(self._values))
+        return keys.digest(self._source, str(self._values))
 
     def __repr__(self) -> str:
-        return caches.digest(self._source, repr(self._values))
+        return keys.digest(self._source, repr(self._values))
 
 
 @stands_in_for(print, str, repr, ascii, format)
@@ -159,114 +157,6 @@ def _for_text_method(method: Value) -> Function:
     if method.__name__ == "join":
         return lambda parts: method(iterated(parts))
     return lambda *args, **kwargs: method(*values_of(args), **values_of(kwargs))
-
-
-# Iteration
-
-
-def unpacked(value: Value, pattern: Pattern) -> Value:
-    """What to assign to a target such as `a, (b, c)` in the place of `value`."""
-    if type(pattern) is not tuple:
-        return value
-    if tuple not in map(type, pattern):
-        return iterated(value)
-    limit = None if "*" in pattern else len(pattern) + 1  # one more shows that there are too many
-    parts = list(itertools.islice(iterated(value), limit))
-    star = pattern.index("*") if "*" in pattern else len(pattern)
-    for index, inner in enumerate(pattern if len(parts) >= len(pattern) - (not limit) else ()):
-        if type(inner) is tuple:
-            at = index if index < star else index - len(pattern)
-            parts[at] = unpacked(parts[at], inner)
-    return parts
-
-
-def looped(iterable: Value, pattern: Pattern) -> Value:
-    """What a `for` loop with this target iterates over."""
-    if pattern is None:
-        return iterated(iterable)
-    return map(unpacked, iterated(iterable), itertools.repeat(pattern))
-
-
-@stands_in_for(
-    *(enumerate, zip, list, tuple, deque, itertools.chain, itertools.islice, itertools.product),
-    *(itertools.pairwise, itertools.zip_longest, itertools.cycle, itertools.tee),
-    *(itertools.combinations, itertools.combinations_with_replacement, itertools.permutations),
-    *(itertools.compress, getattr(itertools, "batched", zip)),
-)
-def _over_items(original: Function, /, *args: Value, **kwargs: Value) -> Value:
-    return original(*map(iterated, args), **kwargs)
-
-
-@stands_in_for(tuple.__new__, frozenset.__new__)
-def _new_from_items(original: Function, kind: type, /, *args: Value) -> Value:
-    return original(kind, *map(iterated, args))
-
-
-@stands_in_for(iter)
-def _iter(original: Function, value: Value, /, *sentinel: Value) -> Value:
-    return original(callee(value), *sentinel) if sentinel else target_of(original(iterated(value)))
-
-
-@stands_in_for(reversed)
-def _reversed(original: Function, sequence: Value) -> Iterator[Value]:
-    if type(sequence) is np.ndarray and sequence.ndim:
-        return iter(iterated(sequence[::-1]))
-    return target_of(original(followed(sequence)))
-
-
-@stands_in_for(any, all)
-def _of_truths(original: Function, values: Iterable[Value]) -> bool:
-    return original(map(followed, iterated(values)))
-
-
-@stands_in_for(map, itertools.accumulate, functools.reduce, itertools.starmap)
-def _applying(original: Function, /, *args: Value, **kwargs: Value) -> Value:
-    if original is itertools.accumulate:
-        function = kwargs.pop("func", None) or (args[1:] or [None])[0] or operator.add
-        return original(iterated(args[0]), callee(function), **kwargs)
-    if original is functools.reduce:
-        return original(callee(args[0]), iterated(args[1]), *args[2:], **kwargs)
-    if original is itertools.starmap:
-        return original(callee(args[0]), map(iterated, iterated(args[1])))
-    return original(callee(args[0]), *map(iterated, args[1:]), **kwargs)
-
-
-@stands_in_for(filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
-def _selecting(original: Function, test: Value, values: Iterable[Value]) -> Value:
-    ask = callee(test or bool)
-    return original(lambda each: followed(ask(each)), iterated(values))
-
-
-@stands_in_for(itertools.groupby)
-def _groupby(original: Function, iterable: Value, key: Value = None) -> Value:
-    return original(iterated(iterable), key and callee(key))
-
-
-@stands_in_for(sum, math.prod)
-def _fold(original: Function, values: Iterable[Value], /, start: Value = MISSING) -> Value:
-    values, start = (
-        list(iter(iterated(values))),
-        int(original is math.prod) if start is MISSING else start,
-    )
-    if type(start) in ATOMS and ATOMS.issuperset(map(type, values)):
-        return original(values, start=start)
-    return functools.reduce(BINARY["Add" if original is sum else "Mult"], values, start)
-
-
-@stands_in_for(min, max, sorted)
-def _ordering(original: Function, /, *args: Value, key: Value = None, **kwargs: Value) -> Value:
-    values = iterated(args[0]) if len(args) == 1 else args
-    values = list(values if original is sorted else iter(values))  # only that asks for a length
-    if key is None and ATOMS.issuperset(map(type, values)):
-        return original(values, **kwargs)
-    return original(values, key=sort_key(key), **kwargs)
-
-
-def _chained(iterables: Value, /) -> Value:
-    return itertools.chain.from_iterable(map(iterated, iterated(iterables)))
-
-
-STAND_INS[itertools.chain.from_iterable] = _chained
 
 
 # The methods of other built-in classes
@@ -318,7 +208,12 @@ BY_TYPE.update(
 )
 _BLIND = (
     *(int, range, slice, BaseException, CellType, CoroutineType, MappingProxyType),
-    *(FunctionType, MemberDescriptorType, classmethod, staticmethod, zip, map, enumerate),
+    *(
+        FunctionType,
+        MemberDescriptorType,
+        classmethod,
+        staticmethod,
+    ),
     *map(type, (iter([]), iter(()), {}.keys(), {}.values(), {}.items())),
 )
 BY_OWNER.update(dict.fromkeys((str, bytes), _for_text_method))

@@ -9,38 +9,39 @@ need not be the function's.
 Equality with a constant, such as the literal in `x == 0`, is left alone.
 """
 
-import contextlib
 import heapq
-from collections.abc import Collection
-from types import FunctionType
+import math
+import sys
+import traceback
+from collections.abc import Iterator
 
 import numpy as np
 
+from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine import backward
 from gradbridge.autodiff._engine.decisions import OBSERVER
-from gradbridge.autodiff._engine.graph import Entry, Node
+from gradbridge.autodiff._engine.graph import Node
 from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.differentiable import source
 from gradbridge.autodiff._transforms.differentiable.refusals import HARMLESS_TIE
-from gradbridge.autodiff._transforms.differentiable.session import SESSION, Value
+from gradbridge.autodiff._transforms.differentiable.session import SESSION, Session, Value
 from gradbridge.autodiff._transforms.differentiable.source import LITERALS
 from gradbridge.autodiff._transforms.differentiable.values import (
-    ATOMS,
-    holds,
-    is_array,
     is_scalar,
     is_tracked,
-    leaves_of,
     read_all,
     stacked,
     values_of,
 )
-from gradbridge.autodiff._writes.buffers import CLAIMS, buffer_of
 
 _TOLERANCE = 1e-4  # a distance that is compared with no more than this is a test of equality
 _FLAT = 1e-7  # a relative slope below this is rounding, or what is left of an iteration
+_STEEP = 1e-2  # no iteration whose derivative has converged leaves a relative slope above this
+FINE_DIGITS = 4  # a number that is rounded to this many decimals still identifies its value
 
 
 # Comparisons
@@ -59,16 +60,20 @@ def check_match(left: Value, right: Value, outcome: Value, *, is_inverted: bool 
     if OBSERVER.get() is not None and np.size(outcome) == np.size(_on_host(left)) == 1:
         return  # a solver finds such a switch itself, and adds its term to the gradient
     if type(left) is not Tensor or not is_tracked(left) or np.shape(right) != left.shape:
-        check_zero(left if not np.any(_on_host(right)) else None)
+        check_distance(left if not np.any(_on_host(right)) else None)
         return
     if is_tracked(right):
-        is_view = left._alias and right._alias and left._alias.memory is right._alias.memory
-        # Two iterates that are merely close have converged, and `a == a.T` asks for a structure.
-        if (is_view and left.ndim > 1) or not np.array_equal(_on_host(left), _on_host(right)):
+        if _are_views_of_one(left, right) and left.ndim > 1:
+            return
+        if not np.array_equal(_on_host(left), _on_host(right)):
+            note_difference(left, right, difference := left - right)
+            check_distance(difference, math.inf)
             return
     elif _is_constant(right):
-        check_zero(left)
+        check_distance(left)
         return
+    elif _is_rounded(left, session):
+        raise _hit()
     if _slopes_differ(left, right):
         raise _hit()
 
@@ -78,6 +83,15 @@ def check_sequences(left: Value, right: Value) -> None:
     for pair in zip(left, right, strict=True):
         if any(map(is_scalar, pair)):
             check_match(pair[0], pair[1], True)
+        else:
+            check_digests(*pair)
+
+
+def _are_views_of_one(left: Value, right: Value) -> bool:
+    """As in `a - a.T` or `u[1:] - u[:-1]`. Such a comparison is about an array's structure."""
+    if type(left) is not Tensor or type(right) is not Tensor or not left.ndim:
+        return False
+    return bool(left._alias and right._alias and left._alias.memory is right._alias.memory)
 
 
 def _on_host(value: Value) -> Value:
@@ -96,9 +110,8 @@ def _is_constant(value: Value) -> bool:
 
 def _slopes_differ(left: Tensor, right: Value) -> bool:
     """Whether the two have different derivatives, along one random direction."""
-    tensors = [each for each in (left, right) if is_tracked(each)]
-    if (sources := _sources(tensors)) is None:
-        return True
+    tensors: list[Value] = [each for each in (left, right) if is_tracked(each)]
+    sources = _sources([each._node for each in tensors])
     weights = np.asarray(np.random.default_rng(0).uniform(1, 2, left.shape))
     with _modes.changed(grad=False):
         seeds = [sign * weights + 0 * x.detach() for sign, x in zip((1, -1), tensors, strict=False)]
@@ -108,155 +121,151 @@ def _slopes_differ(left: Tensor, right: Value) -> bool:
     return any(each is not None and bool((abs(each) > scale).any()) for each in slopes)
 
 
-def _sources(tensors: list[Value]) -> list[Node] | None:
-    """The nodes that the Tensors start from, or the one in which the paths from two meet."""
-    roots = [each._node for each in tensors]
-    pending, seen = [(-each.order, id(each), each) for each in set(roots)], set(roots)
+def _sources(roots: list[Node]) -> list[Node]:
+    """The nodes that the roots start from, or the one node in which the paths from two meet."""
+    pending, seen = [(-each.order, each) for each in set(roots)], set(roots)
     heapq.heapify(pending)
     sources: list[Node] = []
     while pending:
-        node = heapq.heappop(pending)[2]
-        if type(node) is Entry:
-            return None  # another library's graph, whose backward cannot be tried out
+        node = heapq.heappop(pending)[1]
         if not any(node.parents) or (len(roots) > 1 and not pending and not sources):
             sources.append(node)
             continue
-        for parent in set(node.parents) - seen - {None}:
+        for parent in set(filter(None, node.parents)) - seen:
             seen.add(parent)
-            heapq.heappush(pending, (-parent.order, id(parent), parent))
+            heapq.heappush(pending, (-parent.order, parent))
     return sources
 
 
 def _hit() -> BridgeTypeError:
     return BridgeTypeError(
-        "A comparison finds a tracked value equal to one with another gradient or none, so the "
-        "code may take a result that it has kept for that. If this is a cache, empty it before "
-        f"each call. {HARMLESS_TIE}"
+        "A comparison finds a tracked value equal or very close to one with another gradient or "
+        "none, so the code may take a result that it has kept for that. If this is a cache, empty "
+        "it before each call. If it is an iteration, its start was too good for the gradient to "
+        f"converge: start further away, or fix the number of steps. {HARMLESS_TIE}"
     )
+
+
+# Rounded keys, as in `str(x) == last` or `np.array_equal(np.round(x, 8), last)`
+
+
+def note_rounding(result: Value, decimals: int) -> None:
+    """Note a finely rounded Tensor. Its slope is zero, yet it stands for the unrounded value."""
+    if decimals >= FINE_DIGITS and is_tracked(result) and (session := SESSION.get()) is not None:
+        session.roundings.add(result._node)
+
+
+def _is_rounded(tensor: Tensor, session: Session) -> bool:
+    """Whether a Tensor is a finely rounded one, a copy of it, or one of its elements."""
+    node = tensor._node
+    while session.roundings and node is not None and node not in session.roundings:
+        node = node.parents[0] if len(node.parents) == 1 else None
+    return node in session.roundings
+
+
+def check_digests(left: Value, right: Value) -> None:
+    """For two equal plain values. Raise if one is a digest, and the other may be a stored key."""
+    if (session := SESSION.get()) is None or not (digests := session.digests_by_id):
+        return
+    if (id(left) in digests) != (id(right) in digests) and LITERALS.keys().isdisjoint(
+        (id(left), id(right))
+    ):
+        raise _hit()
 
 
 # Distances, as in `abs(x - last).max() < 1e-12`
+#
+# A test of convergence looks the same as a cache's. But as an iteration converges, so does its
+# derivative, and the difference stays small when the arguments move. A cache's does not.
 
 
-def note_difference(left: Value, right: Value, difference: Tensor) -> None:
-    """Note a difference between a tracked value and a kept one, if it is zero everywhere."""
-    if (type(left) is Tensor) == (type(right) is Tensor) or type(difference) is not Tensor:
+def note_difference(left: Value, right: Value, difference: Value) -> None:
+    """Note a tracked difference between two values that are nearly equal."""
+    if type(difference) is not Tensor or difference._adapter is not NUMPY:
         return
-    data, kept = difference._data, right if type(left) is Tensor else left
-    if difference._adapter is not NUMPY or not data.size or data.item(0) or data.any():
+    tracked, other = (left, right) if type(left) is Tensor else (right, left)
+    gaps, values = difference._data, tracked._data
+    if gaps.shape != values.shape or not gaps.size:
+        return
+    middle = gaps.size // 2  # one element rules out most subtractions, at little cost
+    if abs(gaps.item(middle)) > _TOLERANCE * max(1, abs(values.item(middle))):
         return
     session, node = SESSION.get(), difference._node
-    if session and node is not None and np.shape(kept) == data.shape and not _is_constant(kept):
-        session.ties[node] = None
+    if session is None or node is None or np.shape(other) != gaps.shape:
+        return
+    if _are_views_of_one(left, right) or _is_constant(other):
+        return
+    gap, size = _norm(gaps), _norm(values)
+    if gap <= _TOLERANCE * size:
+        is_exact_copy = not gap and not (is_tracked(left) and is_tracked(right))
+        session.ties[node] = (_FLAT if is_exact_copy else _STEEP) * (size or 1)
+
+
+def _norm(values: np.ndarray) -> float:
+    return math.sqrt(abs(np.vdot(values, values)))
 
 
 def check_small(left: Value, right: Value) -> None:
-    """Raise if one side is a distance of zero from a kept value, and the other a tolerance."""
+    """For a comparison. Raise if one side is a tolerance, and the other a hit within it."""
     if (session := SESSION.get()) is not None and session.ties:
         for distance, bound in (left, right), (right, left):
-            if np.all(np.abs(_on_host(bound)) <= _TOLERANCE):
-                check_zero(distance)
+            if np.all((tolerance := np.abs(_on_host(bound))) <= _TOLERANCE):
+                check_distance(distance, tolerance)
 
 
-def check_zero(value: Value) -> None:
-    """Raise if the value is zero, and was computed from a difference that has been noted."""
+def check_distance(distance: Value, tolerance: float | np.ndarray = 0) -> None:
+    """Raise if the distance is within the tolerance only because two values happen to tie."""
     session = SESSION.get()
-    if session is None or not session.ties or type(value) is not Tensor or not is_tracked(value):
+    if session is None or not session.ties or type(distance) is not Tensor:
         return
-    if not np.any(_on_host(value)):
-        route = backward.walk([value._node], list(session.ties))  # type: ignore[list-item]
-        reached = [value._node, *(parent for node in route.nodes for parent in node.parents)]
-        if any(node in session.ties for node in reached):
+    if not is_tracked(distance) or not np.all((size := np.abs(_on_host(distance))) <= tolerance):
+        return
+    if (site := _comparison_site()) in session.convergence_tests:
+        return
+    for tie in _last_ties(distance._node, session):
+        if _sensitivity(tie, session) > session.ties[tie]:
             raise _hit()
+    if np.any(size):  # A backward at every step of a time loop would take quadratic time.
+        session.convergence_tests.add(site)
 
 
-# Keys of dicts and sets. Tensors hash by identity and numbers by value, and the two agree until
-# keys are equal. A count would then need them to match, and a cache would need them not to.
+def _comparison_site() -> tuple[tuple[int, int], ...]:
+    """The followed code that is running, with its callers, since a helper may serve many."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return tuple((id(x.f_code), x.f_lasti) for x in frames if source.is_rewritten(x.f_code))
 
 
-def check_key(table: Collection[Value], key: Value, *, storing: bool = False) -> None:
-    """Raise if the plain call would find this key in the table, and a Tensor would not."""
-    session = SESSION.get()
-    if session is None:
-        return
-    if session.digests or is_keyed_by_buffer(key):
-        _check_digest(table, key, storing)
-    tracked = type(key) in (Tensor, tuple) and _has_only_scalars(key)
-    if not (tracked or session.keys):
-        return
-    value = values_of(key) if tracked else key
-    try:
-        earlier = session.keys.get((id(table), value), value)
-    except TypeError:  # it has no hash, which the table will say
-        return
-    if key not in table and (value in table or earlier in table):
-        raise _equal_keys(value)
-    if tracked:
-        session.keys[id(table), value] = key
+def _last_ties(root: Value, session: Session) -> Iterator[Node]:
+    """The noted differences that lead to a node, except those that lead to another of them.
+
+    The earlier ones belong to earlier steps of an iteration, whose derivative had not converged.
+    """
+    oldest = next(iter(session.ties)).order
+    pending, is_earlier, left = [(-root.order, root)], {root: False}, 1
+    while left and (node := heapq.heappop(pending)[1]).order >= oldest:
+        left -= not is_earlier[node]
+        if node in session.ties and not is_earlier[node]:
+            yield node
+        hides = is_earlier[node] or node in session.ties
+        for parent in filter(None, node.parents):
+            if parent not in is_earlier:
+                heapq.heappush(pending, (-parent.order, parent))
+                is_earlier[parent], left = False, left + 1
+            if hides and not is_earlier[parent]:
+                is_earlier[parent], left = True, left - 1
 
 
-def is_keyed_by_buffer(key: Value) -> bool:
-    """Whether the key has an object that may hash by the values of a buffer, as a quantity does."""
-    if not CLAIMS or type(key) in ATOMS:
-        return False
-    objects = [x for x in leaves_of(key) if type(type(x).__hash__) is FunctionType]
-    parts = [x for each in objects for x in (each, *getattr(each, "__dict__", {}).values())]
-    return any(is_array(x) and buffer_of(x) is not None for x in parts)
-
-
-def digest(source: Value, result: Value) -> Value:
-    """Note a text or a finely rounded number that stands for tracked values, as a key may."""
-    if (session := SESSION.get()) is not None and is_tracked(read_all(source)):
-        session.digests[result] = values_of(source) if is_scalar(source) else None
-    return result
-
-
-def check_parsed(text: str) -> None:
-    """Raise if a tracked number comes back from a text that has all its digits."""
-    if (session := SESSION.get()) is not None and text in session.digests:
-        value = session.digests[text]
-        with contextlib.suppress(ValueError):  # which the caller's own conversion will raise
-            if value is not None and float(text) == value:
-                raise BridgeTypeError(
-                    f"A tracked number was turned into the text {text!r} and back, which would "
-                    "drop its gradient. Use the number itself, or call detach() first."
-                )
-
-
-def _check_digest(table: Collection[Value], key: Value, storing: bool) -> None:
-    session: Value = SESSION.get()
-    parts = key if type(key) is tuple else (key,)
-    is_digest = any(isinstance(x, str | float | int) and x in session.digests for x in parts)
-    if is_digest or is_keyed_by_buffer(key):
-        if not storing and (id(table), key) not in session.keys and key in table:
-            if is_digest or not any(each is key for each in table):
-                raise _equal_keys(key)
-            storing = True  # the table has this very object, and so is no cache of its values
-        if storing:
-            session.keys[id(table), key] = key
-
-
-def distinct(table: Collection[Value]) -> Collection[Value]:
-    """A new dict or set, unless the plain call's would have merged some of its keys."""
-    if not {Tensor, tuple}.isdisjoint(map(type, table)):
-        seen, session = set(), SESSION.get()
-        for key in table:
-            if (value := values_of(key) if _has_only_scalars(key) else key) in seen:
-                raise _equal_keys(value)
-            seen.add(value)
-            if session and value is not key:
-                session.keys[id(table), value] = key
-    return table
-
-
-def _has_only_scalars(key: Value) -> bool:
-    """The plain call could not have an array for a key, so such a Tensor is meant as itself."""
-    return holds(is_scalar, key) and not holds(lambda each: not is_scalar(each), key)
-
-
-def _equal_keys(value: Value) -> BridgeTypeError:
-    return BridgeTypeError(
-        f"A tracked number is a key of a dict or set that has an equal key, {value}, with another "
-        "gradient or none. Empty the dict, if it is a cache. If it only counts or "
-        "groups, make the keys integers."
+def _sensitivity(difference: Node, session: Session) -> float:
+    """About how far a difference moves if each argument of the call changes by its own size."""
+    random, sources = np.random.default_rng(0), _sources([difference])
+    seed = random.uniform(1, 2, difference.shape) * random.choice((-1, 1), difference.shape)
+    outputs, ends = [backward.standing_for(difference)], list(map(backward.standing_for, sources))
+    slopes = backward.gradients(outputs, [seed], ends, retain_graph=True, create_graph=False)
+    leaves = trees.flatten(session.inputs, refused=None)[0]
+    sizes = {each._node: np.abs(_on_host(each)) for each in leaves if type(each) is Tensor}
+    moves = (
+        Move(slope, NUMPY, quiet=True).array * np.where(size := sizes.get(node, 1), size, 1)
+        for node, slope in zip(sources, slopes, strict=True)
+        if slope is not None
     )
+    return math.hypot(*map(_norm, moves))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections import deque
 from collections.abc import Iterator
 from types import FunctionType, GeneratorType, SimpleNamespace
@@ -31,7 +32,17 @@ _PROTOCOLS = """
     abs aenter aexit aiter anext await bool bytes ceil complex contains enter exit float floor
     format getitem hash index int iter len next repr reversed round str trunc
 """
-_READERS = memoryview, GeneratorType, type(iter(np.empty(0)))  # built in, yet they read arrays
+# The compiled iterators that read another iterable, or call a function, at each step.
+LAZY_ITERATORS: frozenset[type] = frozenset(
+    {
+        *(zip, map, filter, enumerate, reversed, type(iter(np.empty(0))), type(iter(int, 0))),
+        *(itertools.accumulate, itertools.chain, itertools.compress, itertools.cycle),
+        *(itertools.dropwhile, itertools.filterfalse, itertools.groupby, itertools.islice),
+        *(itertools.pairwise, itertools.starmap, itertools.takewhile, itertools.zip_longest),
+        *(type(itertools.tee(())[0]), getattr(itertools, "batched", zip)),  # new in Python 3.12
+    }
+)
+_READERS = {memoryview, GeneratorType, *LAZY_ITERATORS}  # built in, yet they may read arrays
 _TRUSTED = Treatment.OURS, Treatment.BLIND, Treatment.SCHEDULES
 _GIVE_ITERATORS = {"__iter__", "__reversed__", "__aiter__", "__await__", "__anext__"}
 
@@ -96,7 +107,7 @@ def followed(value: Value) -> Value:
     if kind is GeneratorType and is_safe(value):
         return value
     if kind is Tensor:
-        caches.check_zero(value)
+        caches.check_distance(value)
         return value
     proxy = _proxy_class(kind)  # type: ignore[arg-type]
     return value if proxy is None else proxy(value)

@@ -9,7 +9,7 @@ from types import (
 )
 
 from gradbridge.adapters._contract.types import Function
-from gradbridge.autodiff._transforms.differentiable import caches, items, stores
+from gradbridge.autodiff._transforms.differentiable import items, keys, stores
 from gradbridge.autodiff._transforms.differentiable.calls import (
     BY_OWNER,
     STAND_INS,
@@ -77,13 +77,13 @@ def _table(original: Function, /, *args: Value, **kwargs: Value) -> Value:
     if original is SimpleNamespace:
         stores.note_attributes(table)
         return table
-    return caches.distinct(table)
+    return keys.distinct(table)
 
 
-STAND_INS[dict.fromkeys] = lambda keys, *value: caches.distinct(
-    dict.fromkeys(iterated(keys), *value)
+STAND_INS[dict.fromkeys] = lambda names, *value: keys.distinct(
+    dict.fromkeys(iterated(names), *value)
 )
-STAND_INS[collections.Counter] = lambda *args, **kwargs: caches.distinct(
+STAND_INS[collections.Counter] = lambda *args, **kwargs: keys.distinct(
     collections.Counter(*(x if isinstance(x, dict) else iterated(x) for x in args), **kwargs)
 )
 
@@ -132,7 +132,7 @@ def _for_table_method(method: Value) -> Function | None:
 
     def call(*args: Value, **kwargs: Value) -> Value:
         if name in _KEYED_METHODS and args:
-            caches.check_key(owner, synchronized(args[0]))
+            keys.check_key(owner, synchronized(args[0]))
         if name == "__getitem__" and not dict.__contains__(owner, args[0]):
             if is_followed(lookup(type(owner), "__missing__")):
                 return invoke(owner, "__missing__", *args)

@@ -12,12 +12,7 @@ from gradbridge.autodiff._transforms.differentiable import library_calls as libr
 from gradbridge.autodiff._transforms.differentiable import pandas_calls as pandas_calls
 from gradbridge.autodiff._transforms.differentiable import scipy_calls as scipy_calls
 from gradbridge.autodiff._transforms.differentiable.attributes import attribute
-from gradbridge.autodiff._transforms.differentiable.builtin_calls import (
-    looped,
-    shown,
-    unpacked,
-)
-from gradbridge.autodiff._transforms.differentiable.caches import distinct
+from gradbridge.autodiff._transforms.differentiable.builtin_calls import shown
 from gradbridge.autodiff._transforms.differentiable.calls import callee
 from gradbridge.autodiff._transforms.differentiable.classes import (
     followed,
@@ -26,6 +21,8 @@ from gradbridge.autodiff._transforms.differentiable.classes import (
     target_of,
 )
 from gradbridge.autodiff._transforms.differentiable.containers import spread
+from gradbridge.autodiff._transforms.differentiable.iteration import looped, unpacked
+from gradbridge.autodiff._transforms.differentiable.keys import distinct
 from gradbridge.autodiff._transforms.differentiable.operators import (
     BINARY,
     Compared,

@@ -11,7 +11,7 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _scipy
 from gradbridge.autodiff._numpy import index_tricks
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import caches, stores, subclasses
+from gradbridge.autodiff._transforms.differentiable import keys, stores, subclasses
 from gradbridge.autodiff._transforms.differentiable.calls import STAND_INS
 from gradbridge.autodiff._transforms.differentiable.classes import invoke, iterated, lookup
 from gradbridge.autodiff._transforms.differentiable.constructors import grid
@@ -25,7 +25,6 @@ from gradbridge.autodiff._transforms.differentiable.values import (
     plain,
     read_all,
     rounded,
-    stacked,
     synchronized,
     values_of,
 )
@@ -44,7 +43,7 @@ def get_item(container: Value, key: Value) -> Value:
     """`container[key]`."""
     kind, key = type(container), synchronized(key)
     if kind is dict:
-        caches.check_key(container, key)
+        keys.check_key(container, key)
     if kind is dict or kind in SEQUENCES:
         return container[key]
     if kind is Tensor or kind is np.ndarray:
@@ -81,7 +80,7 @@ def set_item(container: Value, key: Value, value: Value) -> None:
 def store(assign: Function, container: Value, key: Value, value: Value) -> None:
     """`assign(key, value)`, which is the `__setitem__` of a dict, a list or a deque."""
     if isinstance(container, dict):
-        caches.check_key(container, key, storing=True)
+        keys.check_key(container, key, storing=True)
     elif type(key) is slice:
         value = list(iterated(value))
     assign(key, value)
@@ -102,7 +101,7 @@ def set_elements(array: Value, key: Value, value: Value) -> None:
         array[key] = _as_objects(target, key, value) if not flat else value
         stores.note_attributes(target)
         return
-    value = stacked(read_all(subclasses.as_array(value)))
+    value = subclasses.as_elements(value, target)
     if type(target := destination(target, value)) is not Tensor:
         if target.dtype.kind == "V" and is_tracked(value):
             raise BridgeTypeError(

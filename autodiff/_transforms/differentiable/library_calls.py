@@ -20,7 +20,7 @@ from gradbridge.autodiff._numpy.pointwise import vectorized
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import (
     boundary,
-    caches,
+    keys,
     numpy_calls,
     overrides,
     source,
@@ -167,7 +167,7 @@ def _cached(function: Value, /, *args: Value, **kwargs: Value) -> Value:
         if function not in session.memos:
             session.memos[function] = functools.cache(callee(function.__wrapped__))
         return session.memos[function](*args, **kwargs)
-    if caches.is_keyed_by_buffer((args, kwargs)):
+    if keys.is_keyed_by_buffer((args, kwargs)):
         return callee(function.__wrapped__)(*args, **kwargs)
     misses = function.cache_info().misses
     result = function(*args, **kwargs)

@@ -14,7 +14,7 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import caches
+from gradbridge.autodiff._transforms.differentiable import caches, keys
 from gradbridge.autodiff._transforms.differentiable.calls import STAND_INS, stands_in_for
 from gradbridge.autodiff._transforms.differentiable.classes import (
     BUILT_IN,
@@ -78,7 +78,7 @@ def _numeric(original: Function, on_tensors: Function) -> Function:
             original(x._data)  # for its errors
             return as_number(on_tensors(x) if original is not float else as_value(x))
         if args and type(args[0]) is str:
-            caches.check_parsed(args[0])
+            keys.check_parsed(args[0])
         args = tuple(_as_number(each, original) for each in read_all(args))
         value = original(*values_of(args), **kwargs)
         if type(value) not in (float, complex) or not is_tracked(args):
@@ -120,6 +120,11 @@ def _total(items: list[Value]) -> Value:
     return functools.reduce(operator.add, items)
 
 
+def _difference(left: Value, right: Value) -> Value:
+    caches.note_difference(left, right, result := left - right)
+    return result
+
+
 def _gamma(x: Tensor) -> Value:
     return math.copysign(1, math.gamma(x.item())) * xp.exp(xp.gammaln(x))
 
@@ -144,7 +149,7 @@ _MATH: dict[str, Function] = (
 )
 _MATH_OF_ITERABLES: dict[str, Function] = {
     "fsum": _total,
-    "dist": lambda p, q: _MATH["hypot"](*map(operator.sub, p, q)),
+    "dist": lambda p, q: _MATH["hypot"](*map(_difference, p, q)),
     "sumprod": lambda p, q: _total(list(map(operator.mul, p, q))),
 }
 _STATISTICS: dict[Function, Function] = {
@@ -219,9 +224,6 @@ def _decision(original: Function, /, *args: Value, **kwargs: Value) -> Value:
         return result
     if original.__name__ == "isclose":
         caches.check_match(args[0], args[1], result)
-    elif original is round and (args[1:] or [kwargs.get("ndigits") or 0])[0] >= _FINE_DIGITS:
-        caches.digest(args[0], result)
+    elif original is round and (args[1:] or [kwargs.get("ndigits") or 0])[0] >= caches.FINE_DIGITS:
+        keys.digest(args[0], result)
     return decided(original.__name__, args[: 1 if original is round else None], kwargs, result)
-
-
-_FINE_DIGITS = 4  # a number that is rounded to so many still stands for itself

@@ -16,7 +16,7 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._numpy import dispatch
 from gradbridge.autodiff._numpy.table import FUNCTIONS, WITHOUT_GRADIENT
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import boundary, caches
+from gradbridge.autodiff._transforms.differentiable import boundary, caches, keys
 from gradbridge.autodiff._transforms.differentiable.calls import DISPATCHER, rewritten
 from gradbridge.autodiff._transforms.differentiable.constructors import CONSTRUCTORS, cast
 from gradbridge.autodiff._transforms.differentiable.draws import draw
@@ -57,6 +57,9 @@ _COMPARISONS: set[Function] = {
     np.array_equal,
     np.array_equiv,
 }
+_ZERO_TESTS: set[Function] = {np.any, np.count_nonzero}
+_ROUNDINGS: set[Function] = {np.round, np.around}
+_WATCHED = {*_COMPARISONS, *_ZERO_TESTS, *_ROUNDINGS, np.subtract}  # a cache may use these
 _ON_VALUES = {
     *(np.shares_memory, np.may_share_memory, np.can_cast, np.min_scalar_type, np.finfo, np.dtype),
     *(np.result_type, np.isscalar, np.iterable, np.array_str, np.array_repr, np.issubdtype),
@@ -83,7 +86,7 @@ def with_short_path(ufunc: np.ufunc, general: Function) -> Function:
             return general(*args, **kwargs)
         return settled(ufunc(*args), args)
 
-    return general if ufunc in _COMPARISONS else call
+    return general if ufunc in _WATCHED else call
 
 
 def call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
@@ -100,12 +103,16 @@ def call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
         return _without_tensors(function, args, kwargs)
     if _takes_values(function):
         result = function(*values_of(args), **values_of(kwargs))
-        return caches.digest(args[0], result) if type(result) is str and args else result
+        return keys.digest(args[0], result) if type(result) is str and args else result
     result = _with_tensors(function, args, kwargs)
     if function in _COMPARISONS and len(args) > 1:
         caches.check_match(args[0], args[1], result, is_inverted=function is np.not_equal)
-    elif function in (np.any, np.count_nonzero):
-        caches.check_zero(args[0])
+    elif function in _ZERO_TESTS and args:
+        caches.check_distance(args[0])
+    elif function in _ROUNDINGS:
+        caches.note_rounding(result, args[1] if len(args) > 1 else kwargs.get("decimals", 0))
+    elif function is np.subtract and Tensor in map(type, args[:2]):
+        caches.note_difference(args[0], args[1], result)
     return first if args and result is args[0] else result
 
 
@@ -125,13 +132,15 @@ def _goes_straight(function: Value, count: int) -> bool:
     """Whether the tape needs no help with a call of so many operands."""
     if count > _place_of_out(function):
         return False
-    special = {*CONSTRUCTORS, *_WRITERS, *_LIKES, *_COMPARISONS, np.any, np.count_nonzero}
+    special = {*CONSTRUCTORS, *_WRITERS, *_LIKES, *_WATCHED}
     return not (function in special or _takes_values(function) or _lacks_a_rule(function))
 
 
 def _without_tensors(function: Function, args: Value, kwargs: dict[str, Value]) -> Value:
     if CLAIMS and isinstance(getattr(function, "__self__", function), np.ufunc):
         boundary.check(function, [x for x in args if _has_objects(x)])  # it runs their operators
+    if CLAIMS and function in _WRITERS:
+        boundary.check(function, args[1:])  # it may call an object's `__float__`
     result = boundary.pure(function, *args, **kwargs)
     is_new = type(result) is np.ndarray and not any(result is each for each in args)
     return made(result) if is_new and "out" not in kwargs else result

@@ -16,6 +16,7 @@ from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import (
     boundary,
     caches,
+    keys,
     numpy_calls,
     overrides,
     stores,
@@ -321,6 +322,8 @@ def compare(node: str, left: Value, right: Value, is_final: bool = True) -> Valu
         return _contains(right, left) == (node == "In")
     first, second = type(left), type(right)
     if first in ATOMS and second in ATOMS:
+        if node in ("Eq", "NotEq") and is_final and left == right:
+            caches.check_digests(left, right)
         return op.apply(left, right)
     if first in _OPERANDS and second in _OPERANDS:
         operands = read(left), read(right)
@@ -346,6 +349,8 @@ def _in_sequence(node: str, left: Value, right: Value) -> Value:
     """Lists and tuples are compared by their first pair of items that differ."""
     apply = _COMPARISONS[node].apply
     if ATOMS.issuperset(map(type, left)) and ATOMS.issuperset(map(type, right)):
+        if node in ("Eq", "NotEq") and left == right:
+            caches.check_sequences(left, right)
         return apply(left, right)
     pairs = zip(left, right, strict=False)
     if node in ("Eq", "NotEq") and len(left) != len(right):
@@ -361,10 +366,12 @@ def _in_sequence(node: str, left: Value, right: Value) -> Value:
 def _contains(container: Value, value: Value) -> bool:
     kind = type(container)
     if kind in (dict, set, frozenset):
-        caches.check_key(container, synchronized(value))
+        keys.check_key(container, synchronized(value))
     elif kind in (list, tuple, deque):
         if type(value) in ATOMS and ATOMS.issuperset(map(type, container)):
-            return value in container
+            if found := value in container:
+                caches.check_digests(value, container[container.index(value)])
+            return found
         return any(_is_same(each, value) for each in container)
     elif kind is Tensor or kind is np.ndarray:
         operands = read(value), read(container)

@@ -37,7 +37,6 @@ from gradbridge.autodiff._transforms.differentiable.subclasses import (
 )
 from gradbridge.autodiff._transforms.differentiable.values import (
     ATOMS,
-    each_item,
     holds_tensor,
     is_array,
     is_scalar,
@@ -215,8 +214,8 @@ def _other_call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     kind = _wanted_kind(function, args, kwargs)
     if kind == "O" and type(args[0]) in (list, tuple):
         return numpy_calls.call(function, *args, **kwargs)
-    if kind == "f" and not is_subclass(args[0]):
-        args = (each_item(_as_float, as_array(args[0])), *args[1:])
+    if kind in ("f", "c") and not is_subclass(args[0]):
+        args = (subclasses.as_numbers(args[0], kind), *args[1:])
     result = _converting(function, args, kwargs)
     keeps_class = function is np.asanyarray or kwargs.get("subok")
     if args and is_subclass(args[0]) and keeps_class:
@@ -237,11 +236,6 @@ def _wanted_kind(function: Value, args: Value, kwargs: dict[str, Value]) -> str 
     dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
     converts = args and function in (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
     return np.dtype(as_array(dtype)).kind if converts and dtype is not None else None
-
-
-def _as_float(value: Value) -> Value:
-    is_number = any(is_followed(lookup(type(value), x)) for x in ("__float__", "__index__"))
-    return callee(float)(value) if is_number else value
 
 
 def _is_unchanged(array: np.ndarray, result: Value) -> bool:

@@ -77,6 +77,7 @@ def _in_new_session(
     scope: Value = current_scope()
     session, given = Session(rules, scope, outer), [*args, *kwargs.values()]
     session.arguments.update((id(NUMPY.root(x)), None) for x in given if is_array(x))
+    session.inputs += given
     for number in scope.numbers:
         as_number(number)
     ended = [each for each in _sessions(outer) if not each.buffers.is_open]
@@ -105,6 +106,7 @@ def _in_new_session(
         for each in (session, *ended):
             each.buffers.withdraw()
         _restore(session)
+        session.inputs.clear()
         stores.pass_on(session.stores, scope)
     return carried.leave(session, result[0]) if scope.is_guest else result[0]
 

@@ -38,8 +38,12 @@ class Session:
     before: dict[int, np.ndarray] = field(default_factory=dict)  # the same
     memos: dict[Function, Function] = field(default_factory=dict)  # by `functools.cache`'s own
     keys: dict[tuple[int, Value], Value] = field(default_factory=dict)  # see `caches.py`
-    ties: dict[Node, None] = field(default_factory=dict)  # the same
+    ties: dict[Node, float] = field(default_factory=dict)  # the same
     digests: dict[Value, Value] = field(default_factory=dict)  # the same
+    digests_by_id: dict[int, Value] = field(default_factory=dict)
+    roundings: set[Node] = field(default_factory=set)
+    convergence_tests: set[tuple[tuple[int, int], ...]] = field(default_factory=set)
+    inputs: list[Value] = field(default_factory=list)
     failures: list[Exception] = field(default_factory=list)  # our errors in its other threads
 
 

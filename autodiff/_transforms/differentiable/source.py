@@ -21,7 +21,7 @@ from gradbridge.autodiff._transforms.differentiable.rewrite import HOOKS, Rewrit
 # By id, because equal code objects may come from different files. None: it has no source.
 _REWRITTEN: dict[int, CodeType | None] = {}
 _OURS: dict[int, CodeType | None] = {}  # for rewritten code, the code as it was written
-LITERALS: dict[int, float | complex] = {}  # by id, the numbers that are written in rewritten code
+LITERALS: dict[int, object] = {}  # by id, the numbers and texts that rewritten code spells out
 
 _DEEPEST_TREE = 20_000  # stack frames for the longest expression that Python itself compiles
 _compiling = shared_lock()
@@ -181,7 +181,7 @@ def _linked(code: CodeType) -> CodeType:
     """The code with the hooks among its constants. They rewrite in turn, so are found by name."""
 
     def linked(constant: object) -> object:
-        if isinstance(constant, float | complex):
+        if isinstance(constant, int | float | complex | str):
             LITERALS[id(constant)] = constant
         if type(constant) is str and constant == HOOKS:
             return importlib.import_module(f"{__package__}.hooks")

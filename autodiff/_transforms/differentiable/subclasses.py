@@ -15,6 +15,7 @@ from gradbridge.adapters._contract import registry
 from gradbridge.autodiff._methods import ArrayMethods
 from gradbridge.autodiff._scipy import MatrixResult
 from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.differentiable import boundary
 from gradbridge.autodiff._transforms.differentiable.calls import callee
 from gradbridge.autodiff._transforms.differentiable.classes import (
     invoke,
@@ -25,13 +26,16 @@ from gradbridge.autodiff._transforms.differentiable.classes import (
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
     ATOMS,
+    NUMBERS,
     each_item,
     is_array,
     is_scalar,
     over_numpy,
     plain,
+    read_all,
     referent,
     running_session,
+    stacked,
 )
 from gradbridge.autodiff._writes.buffers import cannot_hold, plain_view, read
 
@@ -82,6 +86,32 @@ def as_array(value: Value) -> Value:
     if issubclass(kind, list | tuple | deque) or _is_sequence(kind):
         return list(map(as_array, iterated(value)))
     return value if (dtype := numba_dtype(value)) is None else dtype
+
+
+def as_numbers(value: Value, kind: str) -> Value:
+    """`as_array(value)`, with other objects converted for a dtype of the kind "f" or "c"."""
+    names = ("__complex__", "__float__", "__index__")[kind == "f" :]
+
+    def number(each: Value) -> Value:
+        if type(each) is np.ndarray and each.dtype.kind == "O":
+            return as_numbers(each.tolist(), kind)
+        converts = any(is_followed(lookup(type(each), name)) for name in names)
+        return callee(float if kind == "f" else complex)(each) if converts else each
+
+    return each_item(number, as_array(value))
+
+
+def as_elements(value: Value, array: Value) -> Value:
+    """What to assign to elements of an array in the place of `value`: a Tensor, if it holds any."""
+    if type(value) in NUMBERS or type(value) is Tensor:
+        return value
+    kind = array.dtype.kind if is_array(array) or over_numpy(array) else "f"
+    if kind == "O":
+        return value
+    value = stacked(read_all(as_numbers(value, kind) if kind in "fc" else as_array(value)))
+    if kind in "fc" and type(value) is not Tensor:
+        boundary.check(np.ndarray.__setitem__, [value])  # NumPy converts what is left, unfollowed
+    return value
 
 
 def numba_dtype(value: Value) -> np.dtype | None:
