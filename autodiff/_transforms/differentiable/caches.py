@@ -259,7 +259,10 @@ def _sensitivity(difference: Node, session: Session) -> float:
     """About how far a difference moves if each argument of the call changes by its own size."""
     random, sources = np.random.default_rng(0), _sources([difference])
     seed = random.uniform(1, 2, difference.shape) * random.choice((-1, 1), difference.shape)
-    outputs, ends = [backward.standing_for(difference)], list(map(backward.standing_for, sources))
+    outputs, ends = (
+        [backward.placeholder_at(difference)],
+        list(map(backward.placeholder_at, sources)),
+    )
     slopes = backward.gradients(outputs, [seed], ends, retain_graph=True, create_graph=False)
     leaves = trees.flatten(session.inputs, refused=None)[0]
     sizes = {each._node: np.abs(_on_host(each)) for each in leaves if type(each) is Tensor}
