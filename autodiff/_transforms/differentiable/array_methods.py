@@ -20,26 +20,24 @@ from gradbridge.autodiff._transforms.differentiable import (
     overrides,
     subclasses,
 )
-from gradbridge.autodiff._transforms.differentiable.calls import (
-    BY_OWNER,
-    STAND_INS,
-    rewritten,
+from gradbridge.autodiff._transforms.differentiable.calls import BY_OWNER, STAND_INS, follow_python
+from gradbridge.autodiff._transforms.differentiable.destinations import (
+    destination,
+    note_private,
+    running_session,
 )
 from gradbridge.autodiff._transforms.differentiable.numbers import item, tolist
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.subclasses import as_array, base_view
 from gradbridge.autodiff._transforms.differentiable.values import (
-    destination,
     holds_tensor,
+    holds_tracked,
     is_scalar,
-    is_tracked,
-    made,
     over_numpy,
     plain,
     read_all,
-    running_session,
-    settled,
     values_of,
+    with_plain_integers,
 )
 from gradbridge.autodiff._writes.buffers import CLAIMS, plain_view, read
 
@@ -49,16 +47,16 @@ def _is_class(kind: Value) -> bool:
 
 
 def view(x: Value, dtype: DTypeLike = None, type: Value = None) -> Value:
-    """For any array. This is how an instance of a subclass comes to hold tracked values."""
+    """`x.view(...)`, which is how an instance of a subclass comes to hold tracked values."""
     if _is_class(dtype):
         dtype, type = None, dtype
     result = read(base_view(x))
     if dtype is not None and np.dtype(dtype) != x.dtype:
-        if is_tracked(result):
+        if holds_tracked(result):
             what = f"A view of {x.dtype} as {np.dtype(dtype)}"
             raise unsupported(what, "Use astype, or real and imag")
         result = plain(result).view(dtype)
-    kind = type or (x.__class__ if subclasses.is_subclass(x) else np.ndarray)
+    kind = type or (x.__class__ if subclasses.is_subclass_instance(x) else np.ndarray)
     return subclasses.instance_of(kind, result[...], x)
 
 
@@ -91,19 +89,21 @@ def _to_array(x: Tensor, dtype: DTypeLike = None, copy: bool | None = None) -> V
     return numpy_calls.call(np.array, x, dtype, copy=copy)
 
 
-def _wrap(x: Value, array: Value, context: Value = None, return_scalar: bool = False) -> Value:
-    if not subclasses.is_subclass(x):
+def _array_wrap(
+    x: Value, array: Value, context: Value = None, return_scalar: bool = False
+) -> Value:
+    if not subclasses.is_subclass_instance(x):
         return read(base_view(array))[()] if return_scalar else base_view(array)
     return array if type(array) is type(x) else subclasses.instance_of(type(x), base_view(array), x)
 
 
-def _function(x: Value, function: Value, kinds: Value, args: Value, kwargs: Value) -> Value:
+def _array_function(x: Value, function: Value, kinds: Value, args: Value, kwargs: Value) -> Value:
     if not all(issubclass(each, np.ndarray) for each in kinds):
         return NotImplemented
     return overrides.implementation(function, args, kwargs)
 
 
-def _ufunc(x: Value, ufunc: np.ufunc, method: str, /, *args: Value, **kwargs: Value) -> Value:
+def _array_ufunc(x: Value, ufunc: np.ufunc, method: str, /, *args: Value, **kwargs: Value) -> Value:
     if overrides.is_overridden((*args, *kwargs.get("out", ()))):
         return NotImplemented
     return overrides.ufunc_call(ufunc, method, *args, **kwargs)
@@ -115,21 +115,21 @@ def _with_ufunc(ufunc: np.ufunc, method: str = "__call__") -> Function:
 
 def _cumulative(ufunc: np.ufunc) -> Function:
     def method(x: Value, axis: int | None = None, *args: Value, **kwargs: Value) -> Value:
-        lanes = _call(x, "ravel") if axis is None else x
+        lanes = _call_method(x, "ravel") if axis is None else x
         return overrides.ufunc_call(ufunc, "accumulate", lanes, axis or 0, *args, **kwargs)
 
     return method
 
 
 def _in_python(name: str) -> Function:
-    return lambda *args, **kwargs: rewritten(getattr(reductions, name))(*args, **kwargs)
+    return lambda *args, **kwargs: follow_python(getattr(reductions, name))(*args, **kwargs)
 
 
 def _on_values(name: str) -> Function:
     return lambda x, *args: getattr(plain(base_view(x)), name)(*values_of(args))
 
 
-# What a Tensor lacks, or takes other arguments for.
+# The methods that a Tensor lacks, or has with other arguments.
 _OF_TENSORS: dict[str, Function] = {
     **{each.__name__: each for each in (argpartition, astype, compress, item, tolist)},
     "__array__": _to_array,
@@ -137,12 +137,12 @@ _OF_TENSORS: dict[str, Function] = {
     "__copy__": lambda x: x.copy("K"),
     "setflags": lambda x, write=None: None,  # code that runs on plain arrays respects its own locks
 }
-# What is the same for every kind of array.
+# The methods that have one stand-in for every kind of array.
 _OF_ALL: dict[str, Function] = {
     "view": view,
-    "__array_wrap__": _wrap,
-    "__array_function__": _function,
-    "__array_ufunc__": _ufunc,
+    "__array_wrap__": _array_wrap,
+    "__array_function__": _array_function,
+    "__array_ufunc__": _array_ufunc,
     "__array_finalize__": lambda x, parent: None,
     "__float__": lambda x: STAND_INS[float](read(base_view(x))),
     "__complex__": lambda x: STAND_INS[complex](read(base_view(x))),
@@ -150,7 +150,7 @@ _OF_ALL: dict[str, Function] = {
     "__iter__": lambda x: (items.get_item(x, index) for index in range(len(x))),
     "__setitem__": lambda x, key, value: items.set_elements(base_view(x), as_array(key), value),
     **{x: _on_values(x) for x in ("is_integer", "__bool__", "__int__", "__index__", "__len__")},
-    **{x: functools.partial(operators.of_array, x) for x in operators.SPECIAL_METHODS},
+    **{x: functools.partial(operators.array_operator, x) for x in operators.SPECIAL_METHODS},
 }
 # For a subclass, NumPy does these with ufuncs, which the subclass may override.
 _OF_SUBCLASSES: dict[str, Function] = {
@@ -163,13 +163,14 @@ _OF_SUBCLASSES: dict[str, Function] = {
 }
 # These are about the array as an object, or give only text.
 _OF_THE_OBJECT = {"setflags", "resize", "__repr__", "__str__", "__format__", "__init__"}
+# With tracked arguments, these run as NumPy's functions of the same names.
 _AS_FUNCTIONS = {"choose", "clip", "dot", "searchsorted"}
 
 
-def missing(x: Tensor, name: str) -> Value:
+def numpy_attribute(x: Tensor, name: str) -> Value:
     """An attribute of `np.ndarray` that a Tensor over NumPy lacks, or has with another meaning."""
     found = getattr(x._data if name in ("flags", "strides") else plain(x), name)  # or its error
-    if name == "flat" or (name == "data" and not is_tracked(x)):
+    if name == "flat" or (name == "data" and not holds_tracked(x)):
         return getattr(x, name)
     if name in _OF_TENSORS or name in _OF_ALL or (callable(found) and hasattr(Tensor, name)):
         return MethodType(_Method(name), x)
@@ -178,27 +179,30 @@ def missing(x: Tensor, name: str) -> Value:
     if name == "base":
         is_view = x._alias is not None and x._data.base is not None and not is_scalar(x)
         return NUMPY.root(plain_view(x, running_session().buffers)) if is_view else None
-    if is_tracked(x):
+    if holds_tracked(x):
         raise unsupported(f"An array's {name}", "Call detach() first if no gradient is wanted")
     return found
 
 
 class _Method:
+    """An unbound method of `np.ndarray`, by name, that a Tensor can be bound to."""
+
     def __init__(self, name: str) -> None:
         self.__name__ = name
 
     def __call__(self, x: Tensor, /, *args: Value, **kwargs: Value) -> Value:
-        return _call(x, self.__name__, *args, **kwargs)
+        return _call_method(x, self.__name__, *args, **kwargs)
 
 
-def _call(array: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
+def _call_method(array: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
+    """`np.ndarray.name(array, ...)`, for a Tensor, a plain array or an instance of a subclass."""
     if name in _OF_ALL:
         return _OF_ALL[name](array, *args, **kwargs)
     if name == "__deepcopy__" and (type(array) is Tensor or array.dtype.kind != "O"):
         name, args = "copy", ("K",)
-    if subclasses.is_subclass(array):
+    if subclasses.is_subclass_instance(array):
         return _of_subclass(array, name, args, kwargs)
-    if name == "dot" and not kwargs and subclasses.DATA.issuperset(map(type, args)):
+    if name == "dot" and not kwargs and subclasses.PLAIN_TYPES.issuperset(map(type, args)):
         return numpy_calls.call(np.dot, array, *args)
     if (args or kwargs) and name != "__deepcopy__":
         if name in _AS_FUNCTIONS and any(True for _ in subclasses.objects_in(args)):
@@ -219,13 +223,13 @@ def _call(array: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
         result = _OF_TENSORS[name](target, *args, **kwargs)
     elif hasattr(Tensor, name) and not name.startswith("__reduce"):
         result = getattr(target, name)(*args, **kwargs)
-    elif is_tracked(target):
+    elif holds_tracked(target):
         raise unsupported(f"An array's {name}", "Call detach() first if no gradient is wanted")
     else:
         return getattr(plain(target), name)(*args, **kwargs)
     if name == "round":
         caches.note_rounding(result, args[0] if args else kwargs.get("decimals", 0))
-    return array if result is target else settled(result, (target, *args))
+    return array if result is target else with_plain_integers(result, (target, *args))
 
 
 def _of_plain(array: Value, name: str, args: Value, kwargs: dict[str, Value]) -> Value:
@@ -235,16 +239,18 @@ def _of_plain(array: Value, name: str, args: Value, kwargs: dict[str, Value]) ->
         if CLAIMS and (
             name in _OF_SUBCLASSES or name in ("astype", "dot", "trace", "__deepcopy__")
         ):
-            boundary.check(getattr(array, name), [array])  # it runs the operators of the elements
+            boundary.check_no_buffer(
+                getattr(array, name), [array]
+            )  # it runs the operators of the elements
     elif (args or kwargs) and holds_tensor((args, kwargs)):
         is_write = name in ("fill", "put")
-        if name in _AS_FUNCTIONS or (is_tracked((args, kwargs)) and not is_write):
+        if name in _AS_FUNCTIONS or (holds_tracked((args, kwargs)) and not is_write):
             if not hasattr(np, name):
                 raise unsupported(f"An array's {name} of tracked values", "Call detach() on them")
             return numpy_calls.call(getattr(np, name), array, *args, **kwargs)
         args, kwargs = values_of((args, kwargs))  # indices, or values for an array of integers
     result = getattr(array, name)(*args, **kwargs)
-    return result if result is array or "out" in kwargs else made(result)
+    return result if result is array or "out" in kwargs else note_private(result)
 
 
 def _of_subclass(array: Value, name: str, args: Value, kwargs: dict[str, Value]) -> Value:
@@ -254,13 +260,13 @@ def _of_subclass(array: Value, name: str, args: Value, kwargs: dict[str, Value])
     if read(base) is base and not holds_tensor(read_all(as_array((*args, *kwargs.values())))):
         return getattr(np.ndarray, name)(array, *args, **kwargs)
     if name == "__getitem__":
-        return subclasses.like(array, read(base)[as_array(args[0])])
-    result = _call(base, name, *args, **kwargs)
+        return subclasses.in_class_of(array, read(base)[as_array(args[0])])
+    result = _call_method(base, name, *args, **kwargs)
     if kwargs.get("out") is not None:
         return kwargs["out"]
     if name == "__array__" or not kwargs.get("subok", True):
         return result
-    return array if result is base else subclasses.like(array, result)
+    return array if result is base else subclasses.in_class_of(array, result)
 
 
 def _for_method(method: Value) -> Function | None:
@@ -269,7 +275,7 @@ def _for_method(method: Value) -> Function | None:
         return None
     if name in _OF_THE_OBJECT and type(owner) is not Tensor:
         return method
-    return functools.partial(_call, owner, name)
+    return functools.partial(_call_method, owner, name)
 
 
 def _new(kind: Value, /, *args: Value, **kwargs: Value) -> Value:
@@ -279,7 +285,7 @@ def _new(kind: Value, /, *args: Value, **kwargs: Value) -> Value:
     memory = read(base_view(given.get("buffer")))
     if type(memory) is Tensor:
         given["buffer"] = subclasses.instance_of(subclasses.Unfinalized, memory)
-    return subclasses.instance_of(kind, made(np.ndarray(**given)))
+    return subclasses.instance_of(kind, note_private(np.ndarray(**given)))
 
 
 def _for_iterator_method(method: Value) -> Function | None:
@@ -295,7 +301,7 @@ def _for_iterator_method(method: Value) -> Function | None:
     elif type(owner) is np.nditer and name == "__next__":
         return lambda: _in_operands(owner, method(), owner.operands)
     if name in ("__next__", "__getitem__", "__setitem__", "copy"):
-        return functools.partial(boundary.unfollowed, method)
+        return functools.partial(boundary.call_unfollowed, method)
     return None if name == "__getattribute__" else method
 
 
@@ -307,7 +313,9 @@ def _in_operands(iterator: np.nditer, elements: Value, operands: Value) -> Value
     root = NUMPY.root(operand)
     offset = NUMPY.address(elements) - NUMPY.address(root)
     if operand.dtype.kind not in "fc" or not (0 <= offset < root.nbytes and root.flags.forc):
-        boundary.check(np.nditer, [operand] if operand.dtype.kind != "O" else [])  # it has copied
+        boundary.check_no_buffer(
+            np.nditer, [operand] if operand.dtype.kind != "O" else []
+        )  # it made a copy
         return elements
     view = np.ndarray(elements.shape, elements.dtype, root.ravel("K"), offset, elements.strides)
     view.flags.writeable = elements.flags.writeable

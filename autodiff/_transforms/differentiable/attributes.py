@@ -13,15 +13,13 @@ from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import (
     array_methods,
     boundary,
-    classes,
+    instances,
     packages,
     stores,
     subclasses,
 )
 from gradbridge.autodiff._transforms.differentiable.calls import (
     BY_OWNER,
-    BY_TYPE,
-    GENERATED,
     STAND_INS,
     callee,
 )
@@ -33,10 +31,10 @@ from gradbridge.autodiff._transforms.differentiable.classes import (
     is_followed,
     lookup,
 )
+from gradbridge.autodiff._transforms.differentiable.destinations import destination
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
     PYTHON_NUMBERS,
-    destination,
     is_array,
     over_numpy,
     plain,
@@ -45,18 +43,21 @@ from gradbridge.autodiff._transforms.differentiable.values import (
 )
 from gradbridge.autodiff._writes.buffers import CLAIMS, read
 
+# Reading an attribute of these classes runs no user code.
 _WITHOUT_CODE = BUILT_IN | {ModuleType, FunctionType, np.dtype, np.ufunc}
+# These methods give no number that could have a gradient.
 _WITHOUT_NUMBERS = {
     f"__{x}__"
     for x in ("repr", "str", "format", "hash", "len", "bool", "eq", "ne", "init_subclass")
 }
-_HEAP_TYPE = 1 << 9  # among a class's flags: it was made at run time
 # Class attributes of these kinds run no code of the user's when they are read.
 _INERT = BUILT_IN | {FunctionType, MemberDescriptorType, np.ndarray, staticmethod, type}
 _RAW_MEMORY = frozenset({"data", "ctypes", "__array_interface__", "__array_struct__"})
+# A Tensor's attributes that mean what NumPy's do, or that NumPy lacks.
 _AS_IN_NUMPY = frozenset(
     x for x in dir(Tensor) if x[0] != "_" and x not in ("data", "flags", "flat")
 )
+# For these attributes, a buffer answers as its Tensor.
 _OF_BUFFERS = _RAW_MEMORY | (_AS_IN_NUMPY - {*dir(np.ndarray)})  # such as `detach`
 _ONLY_OF_ARRAYS = frozenset(dir(np.ndarray)) - {*dir(float), *dir(complex)}
 
@@ -95,7 +96,7 @@ def _of_tensor(tensor: Tensor, name: str) -> Value:
         return _cupy.ATTRIBUTES[name](tensor)
     if name in _AS_IN_NUMPY or not over_numpy(tensor):
         return getattr(tensor, name)
-    return type_of(tensor) if name == "__class__" else array_methods.missing(tensor, name)
+    return type_of(tensor) if name == "__class__" else array_methods.numpy_attribute(tensor, name)
 
 
 def _default_get(owner: Value, name: str) -> Value:
@@ -118,7 +119,7 @@ def _default_get(owner: Value, name: str) -> Value:
             if found.__objclass__ is np.ndarray and name in _RAW_MEMORY:
                 return _of_buffer(subclasses.base_view(owner), name)
             module = found.__objclass__.__module__
-            if kind is np.nditer or module == "_ctypes" or packages.is_users(module):
+            if kind is np.nditer or module == "_ctypes" or packages.is_user_module(module):
                 return _compiled_property(found, owner)
         compiled = next(x for x in kind.__mro__ if not is_followed(x.__getattribute__))
         return compiled.__getattribute__(owner, name)  # type: ignore[call-arg]
@@ -126,20 +127,23 @@ def _default_get(owner: Value, name: str) -> Value:
 
 
 def _compiled_property(descriptor: Value, owner: Value) -> Value:
+    """Read the property, and refuse it if it may have computed its numbers from a buffer."""
     value = descriptor.__get__(owner)
     is_new_array = is_array(value) and value.dtype.kind in "fc" and read(value) is value
     if isinstance(value, float | complex) or (
         is_new_array and value is not descriptor.__get__(owner)
     ):
-        boundary.check(descriptor, [owner])
+        boundary.check_no_buffer(descriptor, [owner])
     return value
 
 
 def _is_data_descriptor(found: Value) -> bool:
-    sort = type(found)
-    if sort is FunctionType or found is MISSING:
+    found_type = type(found)
+    if found_type is FunctionType or found is MISSING:
         return False
-    return hasattr(sort, "__get__") and (hasattr(sort, "__set__") or hasattr(sort, "__delete__"))
+    return hasattr(found_type, "__get__") and (
+        hasattr(found_type, "__set__") or hasattr(found_type, "__delete__")
+    )
 
 
 def _inherited(parent: Value, name: str) -> Value:
@@ -212,7 +216,7 @@ def _hasattr(owner: Value, name: str, /) -> bool:
 
 
 def _for_default_method(method: Value) -> Function | None:
-    """The compiled methods that a class's own call in the end, as `super().__setattr__`."""
+    """For the methods of `object` and `type`, as reached by `super().__setattr__(...)`."""
     owner = method.__self__
 
     def raw(_: Value, *args: Value) -> Value:
@@ -226,7 +230,7 @@ def _for_default_method(method: Value) -> Function | None:
         case "__delattr__":
             return lambda name: _default_delete(owner, name, raw)
         case "__call__" if isinstance(owner, type):
-            return functools.partial(classes.construct, owner)
+            return functools.partial(instances.construct, owner)
         case "__call__" if type(owner) in (FunctionType, MethodType):
             return callee(owner)
     # What every object inherits only looks at its identity, or lists its parts.
@@ -249,40 +253,6 @@ def _for_property_method(method: Value) -> Function:
     return method if accessor is None else callee(accessor)
 
 
-def _for_class(kind: Value) -> Function | None:
-    if is_followed(call := lookup(type(kind), "__call__")):
-        return MethodType(callee(call), kind)
-    is_python = any(type(each) is FunctionType for each in (kind.__new__, kind.__init__))
-    how = packages.treatment(kind.__module__)
-    if how is packages.Treatment.FOLLOWED and (is_python or kind.__flags__ & _HEAP_TYPE):
-        return functools.partial(classes.construct, kind)
-    return kind if issubclass(kind, BaseException) else None
-
-
-def _for_instance(instance: Value) -> Function | None:
-    call = lookup(type(instance), "__call__")
-    if is_followed(call) or isinstance(call, staticmethod | functools.partial):
-        return functools.partial(invoke, instance, "__call__")
-    return None
-
-
-def _for_generated(function: Value) -> Function | None:
-    if not classes.is_generated_init(function):
-        return None
-
-    def initialize(instance: Value, /, *args: Value, **kwargs: Value) -> None:
-        fields, later = classes.recorded_fields(function, args, kwargs)
-        is_frozen = instance.__dataclass_params__.frozen
-        for name, value in fields.items():
-            callee(object.__setattr__ if is_frozen else setattr)(instance, name, value)
-        if later is not None:
-            invoke(instance, "__post_init__", *later)
-
-    return initialize
-
-
-GENERATED.append(_for_generated)
-BY_TYPE.update({type: _for_class, object: _for_instance})
 BY_OWNER.update({object: _for_default_method, property: _for_property_method})
 STAND_INS.update(
     {getattr: _getattr, hasattr: _hasattr, setattr: set_attribute, delattr: delete_attribute}

@@ -1,8 +1,8 @@
 """Calling code that cannot be followed, without losing a gradient in it.
 
-Tensors defend themselves: they raise before they become plain numbers. A buffer cannot, since it is
-a plain array with the true values. So such code gets a Tensor for each buffer among its arguments,
-and is refused if it could get at one in any other way.
+A Tensor raises before it becomes plain numbers. A buffer cannot, since it is a plain array with the
+true values. So unfollowed code gets a Tensor for each buffer among its arguments, and is refused if
+it could reach a buffer in any other way.
 """
 
 import ctypes
@@ -24,8 +24,8 @@ from gradbridge.autodiff._transforms.differentiable.session import SESSION, Valu
 from gradbridge.autodiff._transforms.differentiable.values import (
     ATOMS,
     holds_tensor,
+    holds_tracked,
     is_array,
-    is_tracked,
     leaves_of,
     read_all,
     referent,
@@ -33,29 +33,33 @@ from gradbridge.autodiff._transforms.differentiable.values import (
 )
 from gradbridge.autodiff._writes.buffers import CLAIMS, Buffer, buffer_of
 
+# NumPy's iterators hide their arrays from the garbage collector, but have them in an attribute.
 _ARRAYS_OF = {np.flatiter: "base", np.nditer: "operands", np.broadcast: "iters"}
 _LOWEST_ADDRESS = 1 << 20  # no array lies below this, so a smaller int is no pointer
 _WITHOUT_PARTS = (Tensor, type, ModuleType, CodeType, FrameType, np.generic, np.dtype)
 
 
-def unfollowed(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def call_unfollowed(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     """Call compiled code, or a library's that is not rewritten."""
     args, kwargs = read_all((args, kwargs))
-    check(function, [function, args, kwargs])
-    if packages.is_users(packages.module_of(function)):
-        _give_away([*args, *kwargs.values()])
+    check_no_buffer(function, [function, args, kwargs])
+    if packages.is_user_module(packages.module_of(function)):
+        _note_shared([*args, *kwargs.values()])
     try:
         return function(*args, **kwargs)
     except Exception as error:
         if not holds_tensor((args, kwargs)):
             raise
         failure = error
-    return _on_values(function, args, kwargs, failure)
+    return _retry_on_values(function, args, kwargs, failure)
 
 
-def _on_values(function: Function, args: Value, kwargs: Value, failure: Exception) -> Value:
-    """Code that has turned Tensors down may take their values, if it makes no number of them."""
-    tracked = is_tracked((args, kwargs))
+def _retry_on_values(function: Function, args: Value, kwargs: Value, failure: Exception) -> Value:
+    """Repeat with plain values a call that has failed on Tensors, if no gradient can be lost.
+
+    That holds if nothing is tracked, or if the call gives only integers and stores nothing.
+    """
+    tracked = holds_tracked((args, kwargs))
     if isinstance(failure, BridgeError) and not refusals.refusal_in(failure):
         raise failure
     if not tracked or not any(map(_could_keep_numbers, leaves_of((function, args, kwargs)))):
@@ -82,8 +86,8 @@ def _is_discrete(result: Value) -> bool:
     return isinstance(result, int)
 
 
-def pure(function: Function, /, *args: Value, **kwargs: Value) -> Value:
-    """Call code that only returns a result. No gradient is lost if that holds no new numbers."""
+def call_pure(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+    """Call code without side effects. Only a floating result could have lost a gradient."""
     result = function(*args, **kwargs)
     holds_objects = is_array(result) and result.dtype.kind not in "fc"
     if (
@@ -91,11 +95,11 @@ def pure(function: Function, /, *args: Value, **kwargs: Value) -> Value:
         and not holds_objects
         and isinstance(result, float | complex | np.ndarray | np.inexact)
     ):
-        check(function, [args, kwargs])
+        check_no_buffer(function, [args, kwargs])
     return result
 
 
-def check(
+def check_no_buffer(
     function: Function, given: Iterable[Value], *, trusted: bool = False, remedy: str = ""
 ) -> None:
     """Raise if `function` could read or write a buffer through what it is given.
@@ -148,7 +152,7 @@ def _parts(given: Iterable[Value]) -> Iterator[Value]:
             pending.append(value() if kind is weakref.ref else referent(value))
         elif kind is Portable:
             pending.append(value._recipe)
-        elif not issubclass(kind, _WITHOUT_PARTS) and not _is_closed(value):
+        elif not issubclass(kind, _WITHOUT_PARTS) and not _holds_no_buffer(value):
             pending += gc.get_referents(value)
 
 
@@ -169,18 +173,20 @@ def _buffer_at(value: Value) -> Buffer | None:
     return None
 
 
-def _is_closed(value: Value) -> bool:
-    """Our own objects, and other libraries' arrays, hold no array of the user's."""
-    ours = packages.treatment(type(value).__module__) is packages.Treatment.OURS
-    return ours or (not is_array(value) and registry.adapter_of(value) is not None)
+def _holds_no_buffer(value: Value) -> bool:
+    """Whether this is gradbridge's object or another library's array, which hold no buffer."""
+    is_ours = packages.treatment(type(value).__module__) is packages.Treatment.GRADBRIDGE
+    return is_ours or (not is_array(value) and registry.adapter_of(value) is not None)
 
 
 def _has_own_code(value: Value) -> bool:
+    """Whether this is a function or an object whose code could read a global array."""
     module = value.__module__ if type(value) is FunctionType else type(value).__module__
     is_compiled_function = callable(value) and hasattr(type(value), "__get__")
     if isinstance(value, type) or (is_compiled_function and type(value) is not FunctionType):
         return False
-    return packages.is_users(module) and not str(module).startswith("pandas.")  # it hides no array
+    # pandas keeps its arrays only in its objects, where `_parts` finds them.
+    return packages.is_user_module(module) and not str(module).startswith("pandas.")
 
 
 def _shared_buffer() -> tuple[int, ...] | None:
@@ -188,14 +194,15 @@ def _shared_buffer() -> tuple[int, ...] | None:
     session = SESSION.get()
     while session is not None:
         for key, buffer in list(session.buffers.items()):
-            is_a_tensors = buffer.storage is not None and not buffer.is_stale
-            if key not in session.private and not is_a_tensors:
+            is_tensor_memory = buffer.storage is not None and not buffer.is_stale
+            if key not in session.private and not is_tensor_memory:
                 return buffer.memory.ghost.shape
         session = session.outer
     return None
 
 
-def _give_away(arguments: list[Value]) -> None:
+def _note_shared(arguments: list[Value]) -> None:
+    """Note that unfollowed code may keep a reference to these arrays."""
     if (session := SESSION.get()) is not None:
         for array in filter(is_array, leaves_of(arguments)):
             session.private.discard(id(registry.NUMPY.root(array)))

@@ -1,4 +1,7 @@
-"""Python's builtins: what they would call, or iterate over, from compiled code."""
+"""Stand-ins for Python's builtins, which would call the user's special methods unfollowed.
+
+`iteration.py`, `containers.py` and `numbers.py` have the builtins of those subjects.
+"""
 
 import collections
 import functools
@@ -31,9 +34,9 @@ from gradbridge.autodiff._transforms.differentiable.calls import (
     stands_in_for,
 )
 from gradbridge.autodiff._transforms.differentiable.classes import (
-    followed,
-    is_safe,
+    is_followed_generator,
     iterated,
+    proxied,
 )
 from gradbridge.autodiff._transforms.differentiable.containers import ATTRIBUTE_METHODS
 from gradbridge.autodiff._transforms.differentiable.iteration import UNMARKED
@@ -43,19 +46,24 @@ from gradbridge.autodiff._transforms.differentiable.operators import (
     compare,
 )
 from gradbridge.autodiff._transforms.differentiable.session import Value
-from gradbridge.autodiff._transforms.differentiable.values import (
-    ATOMS,
-    plain,
-    type_of,
-    values_of,
-)
+from gradbridge.autodiff._transforms.differentiable.values import ATOMS, plain, type_of, values_of
 
 # These read their caller's frame, or never look at the values that they are given.
 STAND_INS.update(
     (each, each)
     for each in (
         *(super, locals, globals, vars, dir, warnings.warn, sys._getframe, breakpoint),
-        *(id, slice, issubclass, property, classmethod, staticmethod, object, object.__new__),
+        *(
+            id,
+            callable,
+            slice,
+            issubclass,
+            property,
+            classmethod,
+            staticmethod,
+            object,
+            object.__new__,
+        ),
         *(functools.partial, MethodType, FunctionType, MappingProxyType, itertools.repeat),
         *(operator.is_, operator.is_not, operator.attrgetter, operator.itemgetter, type.__new__),
         *(operator.methodcaller, list.__new__, dict.__new__, set.__new__, deque.__new__),
@@ -78,7 +86,7 @@ def _evaluating(original: Function) -> Function:
         if isinstance(code, str | bytes):
             return original(source.of_text(code, original.__name__), outer, inner)
         known, names = collections.ChainMap(inner, outer), getattr(code, "co_names", ())
-        boundary.check(original, [known[name] for name in names if name in known])
+        boundary.check_no_buffer(original, [known[name] for name in names if name in known])
         return original(code, outer, inner)
 
     return evaluate
@@ -105,34 +113,29 @@ def _type(original: Function, /, *args: Value, **kwargs: Value) -> type:
     return UNMARKED.get(kind := type_of(*args), kind)
 
 
-@stands_in_for(callable)
-def _callable(original: Function, value: Value) -> bool:
-    return original(value)
-
-
 @stands_in_for(len, next, aiter, anext, operator.length_hint)
 def _by_protocol(original: Function, value: Value, /, *args: Value) -> Value:
-    return original(plain(value) if type(value) is Tensor else followed(value), *args)
+    return original(plain(value) if type(value) is Tensor else proxied(value), *args)
 
 
 @stands_in_for(hash)
 def _hash(original: Function, value: Value) -> int:
-    return keys.digest(value, original(followed(values_of(value))))
+    return keys.digest(value, original(proxied(values_of(value))))
 
 
 # Text
 
 
-def shown(value: Value) -> Value:
+def printable(value: Value) -> Value:
     """What to turn into text in the place of `value`."""
     if type(value) in ATOMS:
         return value
     if (values := values_of(value)) is not value:
-        return _Shown(value, values)
-    return value if type(value) is np.ndarray else followed(value)
+        return _Printable(value, values)
+    return value if type(value) is np.ndarray else proxied(value)
 
 
-class _Shown:
+class _Printable:
     """Tracked values as text, which may become the key of a cache."""
 
     def __init__(self, source: Value, values: Value) -> None:
@@ -150,7 +153,7 @@ class _Shown:
 
 @stands_in_for(print, str, repr, ascii, format)
 def _as_text(original: Function, /, *args: Value, **kwargs: Value) -> Value:
-    return original(*map(shown, args), **kwargs)
+    return original(*map(printable, args), **kwargs)
 
 
 def _for_text_method(method: Value) -> Function:
@@ -162,14 +165,14 @@ def _for_text_method(method: Value) -> Function:
 # The methods of other built-in classes
 
 
-def _for_blind_method(method: Value) -> Function | None:
+def _for_pass_through_method(method: Value) -> Function | None:
     return None if method.__name__ in (*ATTRIBUTE_METHODS, "__call__") else method
 
 
 def _for_number_method(method: Value) -> Function | None:
-    """`float.__add__` and its kin take a Tensor where they would take the number in its place."""
+    """Let `float.__add__` and its kin take a Tensor that stands for a number."""
     if method.__name__ not in SPECIAL_METHODS:
-        return _for_blind_method(method)
+        return _for_pass_through_method(method)
 
     def call(other: Value, /, *rest: Value) -> Value:
         if (result := method(plain(other), *rest)) is NotImplemented or type(other) is not Tensor:
@@ -183,7 +186,7 @@ def _for_number_method(method: Value) -> Function | None:
 
 
 def _for_generator_method(method: Value) -> Function | None:
-    return method if is_safe(method.__self__) else None
+    return method if is_followed_generator(method.__self__) else None
 
 
 def _for_getter(getter: Value) -> Function:
@@ -206,7 +209,7 @@ def _for_getter(getter: Value) -> Function:
 BY_TYPE.update(
     dict.fromkeys((operator.itemgetter, operator.attrgetter, operator.methodcaller), _for_getter)
 )
-_BLIND = (
+_PASS_THROUGH = (
     *(int, range, slice, BaseException, CellType, CoroutineType, MappingProxyType),
     *(
         FunctionType,
@@ -217,6 +220,6 @@ _BLIND = (
     *map(type, (iter([]), iter(()), {}.keys(), {}.values(), {}.items())),
 )
 BY_OWNER.update(dict.fromkeys((str, bytes), _for_text_method))
-BY_OWNER.update(dict.fromkeys(_BLIND, _for_blind_method))
+BY_OWNER.update(dict.fromkeys(_PASS_THROUGH, _for_pass_through_method))
 BY_OWNER.update(dict.fromkeys((float, complex), _for_number_method))
 BY_OWNER[GeneratorType] = _for_generator_method

@@ -2,9 +2,9 @@
 
 A cache finds that its key equals the new argument, and returns what it computed for the key. That
 result has the key's gradient, or none. Nothing shows that a comparison belongs to a cache, so the
-rule is about the comparison itself: values that are equal, but whose gradients differ, must not
-choose a branch by being equal. Such a branch is taken only at this very point, and so its slope
-need not be the function's.
+rule is about the comparison itself: two values whose gradients differ must not choose a branch by
+being equal, or nearly so. Such a branch is taken only around this one point, and so its slope need
+not be the function's. `keys.py` does the same for lookups in dicts and sets.
 
 Equality with a constant, such as the literal in `x == 0`, is left alone.
 """
@@ -27,12 +27,11 @@ from gradbridge.autodiff._engine.decisions import OBSERVER
 from gradbridge.autodiff._engine.graph import Node
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import source
-from gradbridge.autodiff._transforms.differentiable.refusals import HARMLESS_TIE
-from gradbridge.autodiff._transforms.differentiable.session import SESSION, Session, Value
+from gradbridge.autodiff._transforms.differentiable.session import SESSION, CallSite, Session, Value
 from gradbridge.autodiff._transforms.differentiable.source import LITERALS
 from gradbridge.autodiff._transforms.differentiable.values import (
+    holds_tracked,
     is_scalar,
-    is_tracked,
     read_all,
     stacked,
     values_of,
@@ -55,14 +54,14 @@ def check_match(left: Value, right: Value, outcome: Value, *, is_inverted: bool 
     if np.any(outcome) if is_inverted else not np.all(outcome):
         return
     left, right = (stacked(read_all(each)) for each in (left, right))
-    if not is_tracked(left):
+    if not holds_tracked(left):
         left, right = right, left
     if OBSERVER.get() is not None and np.size(outcome) == np.size(_on_host(left)) == 1:
         return  # a solver finds such a switch itself, and adds its term to the gradient
-    if type(left) is not Tensor or not is_tracked(left) or np.shape(right) != left.shape:
+    if type(left) is not Tensor or not holds_tracked(left) or np.shape(right) != left.shape:
         check_distance(left if not np.any(_on_host(right)) else None)
         return
-    if is_tracked(right):
+    if holds_tracked(right):
         if _are_views_of_one(left, right) and left.ndim > 1:
             return
         if not np.array_equal(_on_host(left), _on_host(right)):
@@ -79,7 +78,7 @@ def check_match(left: Value, right: Value, outcome: Value, *, is_inverted: bool 
 
 
 def check_sequences(left: Value, right: Value) -> None:
-    """For two lists or tuples that have been found equal."""
+    """Raise if two lists or tuples that have been found equal may be a hit in a cache."""
     for pair in zip(left, right, strict=True):
         if any(map(is_scalar, pair)):
             check_match(pair[0], pair[1], True)
@@ -95,11 +94,12 @@ def _are_views_of_one(left: Value, right: Value) -> bool:
 
 
 def _on_host(value: Value) -> Value:
+    """The plain values, in NumPy, whichever library holds them."""
     return value.detach()._on_host() if type(value) is Tensor else values_of(value)
 
 
 def _is_constant(value: Value) -> bool:
-    """Whether a plain value cannot be a key that an earlier call has kept."""
+    """Whether a plain value is a literal, integers, or new zeros and ones, and so no stored key."""
     if type(value) is np.ndarray:
         is_new = id(NUMPY.root(value)) in SESSION.get().private  # type: ignore[union-attr]
         return value.dtype.kind in "biu" or (is_new and bool(np.isin(value, (0, 1)).all()))
@@ -110,7 +110,7 @@ def _is_constant(value: Value) -> bool:
 
 def _slopes_differ(left: Tensor, right: Value) -> bool:
     """Whether the two have different derivatives, along one random direction."""
-    tensors: list[Value] = [each for each in (left, right) if is_tracked(each)]
+    tensors: list[Value] = [each for each in (left, right) if holds_tracked(each)]
     sources = _sources([each._node for each in tensors])
     weights = np.asarray(np.random.default_rng(0).uniform(1, 2, left.shape))
     with _modes.changed(grad=False):
@@ -142,7 +142,7 @@ def _hit() -> BridgeTypeError:
         "A comparison finds a tracked value equal or very close to one with another gradient or "
         "none, so the code may take a result that it has kept for that. If this is a cache, empty "
         "it before each call. If it is an iteration, its start was too good for the gradient to "
-        f"converge: start further away, or fix the number of steps. {HARMLESS_TIE}"
+        f"converge: start further away, or fix the number of steps. {HARMLESS_MATCH}"
     )
 
 
@@ -151,7 +151,7 @@ def _hit() -> BridgeTypeError:
 
 def note_rounding(result: Value, decimals: int) -> None:
     """Note a finely rounded Tensor. Its slope is zero, yet it stands for the unrounded value."""
-    if decimals >= FINE_DIGITS and is_tracked(result) and (session := SESSION.get()) is not None:
+    if decimals >= FINE_DIGITS and holds_tracked(result) and (session := SESSION.get()) is not None:
         session.roundings.add(result._node)
 
 
@@ -197,7 +197,7 @@ def note_difference(left: Value, right: Value, difference: Value) -> None:
         return
     gap, size = _norm(gaps), _norm(values)
     if gap <= _TOLERANCE * size:
-        is_exact_copy = not gap and not (is_tracked(left) and is_tracked(right))
+        is_exact_copy = not gap and not (holds_tracked(left) and holds_tracked(right))
         session.ties[node] = (_FLAT if is_exact_copy else _STEEP) * (size or 1)
 
 
@@ -218,7 +218,7 @@ def check_distance(distance: Value, tolerance: float | np.ndarray = 0) -> None:
     session = SESSION.get()
     if session is None or not session.ties or type(distance) is not Tensor:
         return
-    if not is_tracked(distance) or not np.all((size := np.abs(_on_host(distance))) <= tolerance):
+    if not holds_tracked(distance) or not np.all((size := np.abs(_on_host(distance))) <= tolerance):
         return
     if (site := _comparison_site()) in session.convergence_tests:
         return
@@ -229,7 +229,7 @@ def check_distance(distance: Value, tolerance: float | np.ndarray = 0) -> None:
         session.convergence_tests.add(site)
 
 
-def _comparison_site() -> tuple[tuple[int, int], ...]:
+def _comparison_site() -> CallSite:
     """The followed code that is running, with its callers, since a helper may serve many."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return tuple((id(x.f_code), x.f_lasti) for x in frames if source.is_rewritten(x.f_code))
@@ -241,18 +241,18 @@ def _last_ties(root: Value, session: Session) -> Iterator[Node]:
     The earlier ones belong to earlier steps of an iteration, whose derivative had not converged.
     """
     oldest = next(iter(session.ties)).order
-    pending, is_earlier, left = [(-root.order, root)], {root: False}, 1
-    while left and (node := heapq.heappop(pending)[1]).order >= oldest:
-        left -= not is_earlier[node]
+    pending, is_earlier, undecided = [(-root.order, root)], {root: False}, 1
+    while undecided and (node := heapq.heappop(pending)[1]).order >= oldest:
+        undecided -= not is_earlier[node]
         if node in session.ties and not is_earlier[node]:
             yield node
         hides = is_earlier[node] or node in session.ties
         for parent in filter(None, node.parents):
             if parent not in is_earlier:
                 heapq.heappush(pending, (-parent.order, parent))
-                is_earlier[parent], left = False, left + 1
+                is_earlier[parent], undecided = False, undecided + 1
             if hides and not is_earlier[parent]:
-                is_earlier[parent], left = True, left - 1
+                is_earlier[parent], undecided = True, undecided - 1
 
 
 def _sensitivity(difference: Node, session: Session) -> float:

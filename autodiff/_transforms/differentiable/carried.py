@@ -1,8 +1,9 @@
 """Tracked values that a buffer carries from one wrapped call to the next, as plain numbers.
 
-Until the first call has had its backward, both calls may lie in one graph, from which that path
-would be missing. Scratch memory is harmless, and only a gradient tells the two apart. So a later
-call that meets such an array gives its contents a node, and ends by asking whether they count.
+Until the first call has had its backward, both calls may lie in one graph, which would miss the
+path through that array. An array that is only scratch memory is harmless, though. So a later call
+that meets such an array tracks its contents, and raises if its result has a gradient with respect
+to them.
 """
 
 import weakref
@@ -17,12 +18,12 @@ from gradbridge.autodiff._engine import backward
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._tensor import Operand, Tensor
 from gradbridge.autodiff._transforms.differentiable.session import SESSION, Session, Value
-from gradbridge.autodiff._transforms.differentiable.values import is_tracked
+from gradbridge.autodiff._transforms.differentiable.values import holds_tracked
 from gradbridge.autodiff._writes.buffers import CLAIMS, Buffer, new_buffer
 
 
 class _Carried:
-    """The claim on an array between two calls."""
+    """The entry of `CLAIMS` for an array between two calls, with the values that the first left."""
 
     def __init__(self, root: np.ndarray, changed: np.ndarray) -> None:
         key = self._key = id(root)
@@ -42,7 +43,7 @@ class _Carried:
             return None
         source = backward.argument(Tensor(root.copy(), NUMPY))
         session.carried[self._key] = self, source, carried
-        session.before[self._key] = source._data
+        session.initial_values[self._key] = source._data
         buffer = new_buffer(root, session.buffers)
         buffer.tensor(root)[...] = source
         return buffer
@@ -52,9 +53,9 @@ class _Carried:
             del CLAIMS[self._key]
 
 
-def check(session: Session, result: Value) -> None:
+def check_result(session: Session, result: Value) -> None:
     """Raise if the result depends on what an earlier call has left."""
-    outputs = list(filter(is_tracked, trees.flatten(result)[0])) if session.carried else []
+    outputs = list(filter(holds_tracked, trees.flatten(result)[0])) if session.carried else []
     if not outputs:
         return
     random = np.random.default_rng(0)
@@ -71,11 +72,11 @@ def check(session: Session, result: Value) -> None:
             )
 
 
-def leave(session: Session, result: Value) -> Value:
-    """Claim the buffers that outlive a wrapped call. A backward of the result ends the claims."""
+def watch_outliving(session: Session, result: Value) -> Value:
+    """Watch the buffers that outlive a wrapped call, until the result has had its backward."""
     claims = []
     for key, buffer in list(session.buffers.items()):
-        root, before = buffer.root(), session.before.get(key)
+        root, before = buffer.root(), session.initial_values.get(key)
         if (
             root is None
             or before is None
@@ -101,7 +102,7 @@ def leave(session: Session, result: Value) -> Value:
         return grads
 
     def watched(leaf: Value) -> Value:
-        if type(leaf) is not Tensor or not is_tracked(leaf):
+        if type(leaf) is not Tensor or not holds_tracked(leaf):
             return leaf
         return attach("carried", [leaf], [leaf._stable()], leaf._adapter, pull)[0]
 
@@ -111,6 +112,6 @@ def leave(session: Session, result: Value) -> Value:
 
 def _has_other_source(buffer: Buffer, session: Session) -> bool:
     """Whether this call has written tracked values of its own to the buffer."""
-    sources = [source._node for _, source, _ in session.carried.values()]
+    sources = [source._node for _, source, _ in session.carried.values() if source._node]
     node = buffer.memory.node
     return node is not None and backward.walk([node], sources).reaches_others

@@ -1,11 +1,10 @@
-"""The calls that Python itself makes of a class's methods, made here so that they are followed."""
+"""Special methods and descriptors. Python would call them unfollowed, so they are called here."""
 
-import dataclasses
 import functools
 import itertools
 from collections import deque
 from collections.abc import Iterator
-from types import FunctionType, GeneratorType, SimpleNamespace
+from types import FunctionType, GeneratorType
 
 import numpy as np
 
@@ -43,7 +42,7 @@ LAZY_ITERATORS: frozenset[type] = frozenset(
     }
 )
 _READERS = {memoryview, GeneratorType, *LAZY_ITERATORS}  # built in, yet they may read arrays
-_TRUSTED = Treatment.OURS, Treatment.BLIND, Treatment.SCHEDULES
+_TRUSTED = Treatment.GRADBRIDGE, Treatment.PASS_THROUGH, Treatment.SCHEDULER
 _GIVE_ITERATORS = {"__iter__", "__reversed__", "__aiter__", "__await__", "__anext__"}
 
 
@@ -57,17 +56,19 @@ def lookup(kind: type, name: str, default: Value = None) -> Value:
 
 def bind(found: Value, instance: Value, kind: type) -> Value:
     """What a class's attribute gives for an instance, or for the class if `instance` is None."""
-    if (getter := lookup(sort := type(found), "__get__")) is None:
+    if (getter := lookup(found_type := type(found), "__get__")) is None:
         return found
-    if sort is property and instance is not None and found.fget is not None:
+    if found_type is property and instance is not None and found.fget is not None:
         return callee(found.fget)(instance)
-    if sort is not FunctionType and is_followed(getter):
+    if found_type is not FunctionType and is_followed(getter):
         return callee(getter)(found, instance, kind)
     if isinstance(found, property) and instance is not None and found.fget is not None:
         return callee(found.fget)(instance)
-    if sort.__name__ == "CachedProperty" and instance is not None:  # pandas', which is compiled
+    if (
+        found_type.__name__ == "CachedProperty" and instance is not None
+    ):  # pandas', which is compiled
         getter = functools.wraps(found.fget)(lambda self: callee(found.fget)(self))
-        return sort(getter).__get__(instance, kind)
+        return found_type(getter).__get__(instance, kind)
     return getter(found, instance, kind)
 
 
@@ -99,12 +100,12 @@ class Proxy:
         self.target = target
 
 
-def followed(value: Value) -> Value:
-    """What to hand to a statement or a builtin in the place of `value`."""
+def proxied(value: Value) -> Value:
+    """The value for a statement or a builtin: in a `Proxy`, if it has methods to follow."""
     kind = type(value)
     if kind in BUILT_IN:
         return value
-    if kind is GeneratorType and is_safe(value):
+    if kind is GeneratorType and is_followed_generator(value):
         return value
     if kind is Tensor:
         caches.check_distance(value)
@@ -113,20 +114,20 @@ def followed(value: Value) -> Value:
     return value if proxy is None else proxy(value)
 
 
-def is_safe(generator: Value) -> bool:
+def is_followed_generator(generator: Value) -> bool:
     """Whether a generator's code is rewritten, or makes no numbers, or has ended."""
     if source.is_rewritten(generator.gi_code) or generator.gi_frame is None:
         return True
     return treatment(generator.gi_frame.f_globals.get("__name__")) in _TRUSTED
 
 
-def target_of(value: Value) -> Value:
+def unproxied(value: Value) -> Value:
     return value.target if issubclass(type(value), Proxy) else value
 
 
 @functools.lru_cache(maxsize=1024)
 def _proxy_class(kind: type) -> type | None:
-    """None for a class of Python's own, whose methods only hand out what its instances hold."""
+    """The `Proxy` for a class. None for a built-in class that only hands out what it holds."""
     if kind.__module__ in ("builtins", "itertools") and kind not in _READERS:
         return None
     methods: dict[str, Value] = {"__slots__": ()}
@@ -144,7 +145,7 @@ def _forwarding(name: str) -> Function:
         if name == "__exit__" and refusals.refusal_in(args[1]):
             return False  # as for an `except` clause
         if name in _GIVE_ITERATORS:
-            return self if result is self.target else followed(result)
+            return self if result is self.target else proxied(result)
         return plain(result) if name in ("__bool__", "__index__", "__int__") else result
 
     return method
@@ -158,53 +159,10 @@ def iterated(value: Value) -> Value:
         return value if over_numpy(value) else _rows(value)
     if kind is np.ndarray:
         return _rows(value) if value.ndim and value.dtype.kind in "fc" else value
-    return followed(value)
+    return proxied(value)
 
 
 def _rows(array: Value) -> Iterator[Value]:
     """A plain array may become a buffer while its loop is running."""
     for index in range(len(array)):
         yield element(now, index) if type(now := read(array)) is Tensor else array[index]
-
-
-def construct(kind: Value, /, *args: Value, **kwargs: Value) -> Value:
-    """`type.__call__(kind, ...)`, with `__new__` and `__init__` followed."""
-    if kind.__new__ is object.__new__:
-        if kind.__init__ is object.__init__:
-            return type.__call__(kind, *args, **kwargs)  # which takes no arguments
-        instance = object.__new__(kind)
-    else:
-        instance = callee(kind.__new__)(kind, *args, **kwargs)
-    if kind not in type(instance).__mro__:
-        return instance
-    initialize = lookup(type(instance), "__init__")
-    if initialize is not object.__init__:
-        invoke(instance, "__init__", *args, **kwargs)
-    return instance
-
-
-def recorded_fields(
-    initialize: Value, args: Value, kwargs: Value
-) -> tuple[dict[str, Value], Value]:
-    """What a dataclass's `__init__` would assign, and its arguments for `__post_init__` or None.
-
-    That method is generated without source. It only assigns, so it can run on a blank object.
-    """
-    later: list[Value] = []
-    blank = SimpleNamespace(__post_init__=lambda *given: later.append(given))
-    initialize(blank, *args, **kwargs)
-    del blank.__post_init__
-    return vars(blank), later[0] if later else None
-
-
-def is_generated_init(function: Value) -> bool:
-    code = function.__code__
-    return code.co_filename == "<string>" and code.co_qualname == _DATACLASS_INIT
-
-
-@dataclasses.dataclass
-class _EmptyDataclass:
-    pass
-
-
-_DATACLASS_INIT = _EmptyDataclass.__init__.__code__.co_qualname

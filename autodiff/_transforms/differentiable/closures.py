@@ -7,15 +7,17 @@ from types import CellType, FunctionType
 
 from gradbridge.autodiff._transforms.differentiable import packages, source
 from gradbridge.autodiff._transforms.differentiable.session import Value
-from gradbridge.autodiff._transforms.differentiable.values import each_item
+from gradbridge.autodiff._transforms.differentiable.values import map_nested
 from gradbridge.autodiff._writes.buffers import read
 from gradbridge.autodiff._writes.calls import as_value
 
 
 def frozen(value: Value, copies: dict[int, Value]) -> Value:
     """A function whose closure keeps what it holds now, though the variables change later."""
-    if type(value) is not FunctionType or not packages.is_users(value.__globals__.get("__name__")):
-        return each_item(lambda each: as_value(read(each)), value)
+    if type(value) is not FunctionType or not packages.is_user_module(
+        value.__globals__.get("__name__")
+    ):
+        return map_nested(lambda each: as_value(read(each)), value)
     if id(value) not in copies:
         cells = tuple(CellType() for _ in value.__closure__ or ())
         copy = source.copy_of(value, value.__code__, cells)
@@ -24,7 +26,8 @@ def frozen(value: Value, copies: dict[int, Value]) -> Value:
     return copies[id(value)]
 
 
-def fill(cells: tuple[CellType, ...], like: Value, change: Callable[[Value], Value]) -> None:
-    for cell, original in zip(cells, like.__closure__ or (), strict=True):
+def fill(cells: tuple[CellType, ...], function: Value, change: Callable[[Value], Value]) -> None:
+    """Put in each cell `change` of what the same cell of the function's closure holds."""
+    for cell, original in zip(cells, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # it is empty
             cell.cell_contents = change(original.cell_contents)

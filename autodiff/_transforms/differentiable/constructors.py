@@ -1,4 +1,4 @@
-"""NumPy's ways to make an array, none of which asks a Tensor."""
+"""Stand-ins for NumPy's ways to make an array, which have no protocol that a Tensor could use."""
 
 import functools
 import itertools
@@ -15,16 +15,15 @@ from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import numbers
 from gradbridge.autodiff._transforms.differentiable.calls import STAND_INS
 from gradbridge.autodiff._transforms.differentiable.classes import iterated
+from gradbridge.autodiff._transforms.differentiable.destinations import destination, running_session
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
-    destination,
-    each_item,
     holds_tensor,
-    is_tracked,
+    holds_tracked,
+    map_nested,
+    note_cast,
     over_numpy,
     read_all,
-    rounded,
-    running_session,
     stacked,
     values_of,
 )
@@ -66,18 +65,19 @@ def _array(
 def _without_gradient(
     source: Value, dtype: np.dtype, copy: bool | None, order: Value, ndmin: int
 ) -> Value:
-    if dtype.kind == "O":  # whose elements stay Tensors
+    """`np.array` for a dtype that is not floating."""
+    if dtype.kind == "O":  # its elements stay Tensors
         result = np.array(values_of(source), dtype)
         for index in np.ndindex(result.shape):
             found = functools.reduce(lambda x, i: x[i], index, source)
             is_element = type(found) is Tensor and not found.ndim
             result[index] = numbers.item(found) if is_element else found
         return result[(None,) * (ndmin - result.ndim)] if ndmin > result.ndim else result
-    if dtype.kind == "V" and is_tracked(source):
+    if dtype.kind == "V" and holds_tracked(source):
         raise unsupported("A structured array", "Keep an array for each field")
     if type(source) is Tensor and source.dtype == dtype and not copy:
         return source
-    return rounded(source, np.array(values_of(source), dtype, order=order, ndmin=ndmin))
+    return note_cast(source, np.array(values_of(source), dtype, order=order, ndmin=ndmin))
 
 
 def _asarray(a: Value, dtype: DTypeLike = None, order: str | None = None, **more: Value) -> Value:
@@ -109,12 +109,12 @@ def _full_like(a: Value, fill_value: Value, *args: Value, **kwargs: Value) -> Va
 
 
 def _arange(*args: Value, dtype: DTypeLike = None, **named: Value) -> Value:
-    """The length has no gradient, and neither has the end."""
+    """`np.arange`, with a gradient for the start and the step. The stop only sets the length."""
     values = np.arange(*values_of(args), dtype=dtype, **values_of(named))
     names = ["stop"] if len(args) == 1 and "stop" not in named else ["start", "stop", "step"]
     given = dict(zip(names, args, strict=False)) | named
     start, step = given.get("start", 0), given.get("step", 1)
-    if values.dtype.kind not in "fc" or not is_tracked((start, step)):
+    if values.dtype.kind not in "fc" or not holds_tracked((start, step)):
         return values
     return xp.astype(start + step * np.arange(len(values)), values.dtype)
 
@@ -125,12 +125,12 @@ def _enumerated(arr: Value) -> Iterator[tuple[Shape, Value]]:
 
 
 def _iterator(op: Value, *args: Value, **kwargs: Value) -> np.nditer:
-    """It gives views of its operands' memory, and so it is given buffers."""
+    """`np.nditer` gives views of its operands' memory, so each Tensor is passed as a buffer."""
 
     def operand(x: Value) -> Value:
         return plain_view(_asarray(x)[...], running_session().buffers) if type(x) is Tensor else x
 
-    return np.nditer(each_item(operand, op), *args, **kwargs)
+    return np.nditer(map_nested(operand, op), *args, **kwargs)
 
 
 def _broadcast(*args: Value) -> np.broadcast:
@@ -178,7 +178,7 @@ CONSTRUCTORS: dict[Function, Function] = {
 def _fromiter(iter: Value, dtype: DTypeLike, count: int = -1) -> Value:
     items = list(itertools.islice(iterated(iter), count if count >= 0 else None))
     values = np.fromiter(values_of(items), dtype, count)
-    return _array(read_all(items), dtype) if is_tracked(read_all(items)) else values
+    return _array(read_all(items), dtype) if holds_tracked(read_all(items)) else values
 
 
 STAND_INS[np.fromiter] = _fromiter

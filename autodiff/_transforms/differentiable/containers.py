@@ -1,12 +1,13 @@
-"""Lists, deques, dicts and sets: what their methods would call, and what they store."""
+"""Stand-ins for lists, deques, dicts and sets, and for their methods.
+
+They follow the special methods that a container would call, and note where arrays are stored.
+"""
 
 import collections
 import functools
 from collections import deque
 from collections.abc import Iterable
-from types import (
-    SimpleNamespace,
-)
+from types import SimpleNamespace
 
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._transforms.differentiable import items, keys, stores
@@ -22,15 +23,10 @@ from gradbridge.autodiff._transforms.differentiable.classes import (
     iterated,
     lookup,
 )
-from gradbridge.autodiff._transforms.differentiable.operators import (
-    Compared,
-    compare,
-)
+from gradbridge.autodiff._transforms.differentiable.destinations import after_refresh
+from gradbridge.autodiff._transforms.differentiable.operators import Compared, compare
 from gradbridge.autodiff._transforms.differentiable.session import Value
-from gradbridge.autodiff._transforms.differentiable.values import (
-    plain,
-    synchronized,
-)
+from gradbridge.autodiff._transforms.differentiable.values import plain
 
 ATTRIBUTE_METHODS = {"__getattribute__", "__setattr__", "__delattr__"}
 _KEYED_METHODS = {
@@ -45,7 +41,7 @@ _KEYED_METHODS = {
 }
 
 
-def spread(mapping: Value) -> Value:
+def unpacked_mapping(mapping: Value) -> Value:
     """What `**mapping` unpacks."""
     if type(mapping) is dict or not hasattr(type(mapping), "keys"):
         return mapping
@@ -53,37 +49,40 @@ def spread(mapping: Value) -> Value:
 
 
 def sort_key(key: Value) -> Function:
+    """A `key=` for a sort, with which the comparisons are followed."""
     return Compared if key is None else lambda each: Compared(callee(key)(each))
 
 
 @stands_in_for(set, frozenset)
 def _set(original: Function, values: Iterable[Value] = (), /) -> Value:
     """Tensors hash by identity, so equal ones would all be kept."""
-    distinct: dict[Value, Value] = {}
+    by_value: dict[Value, Value] = {}
     for each in iterated(values):
-        distinct.setdefault(plain(synchronized(each)), each)
-    return original(distinct.values())
+        by_value.setdefault(plain(after_refresh(each)), each)
+    return original(by_value.values())
 
 
 def _pairs(given: Value) -> Value:
     """A dict's argument: a mapping, or pairs."""
-    return spread(given) if hasattr(type(given), "keys") else map(iterated, iterated(given))
+    return (
+        unpacked_mapping(given) if hasattr(type(given), "keys") else map(iterated, iterated(given))
+    )
 
 
 @stands_in_for(dict, collections.OrderedDict, collections.defaultdict, SimpleNamespace)
 def _table(original: Function, /, *args: Value, **kwargs: Value) -> Value:
-    skipped = original is collections.defaultdict
+    skipped = int(original is collections.defaultdict)  # its first argument is the factory
     table = original(*args[:skipped], *map(_pairs, args[skipped:]), **kwargs)
     if original is SimpleNamespace:
         stores.note_attributes(table)
         return table
-    return keys.distinct(table)
+    return keys.with_checked_keys(table)
 
 
-STAND_INS[dict.fromkeys] = lambda names, *value: keys.distinct(
+STAND_INS[dict.fromkeys] = lambda names, *value: keys.with_checked_keys(
     dict.fromkeys(iterated(names), *value)
 )
-STAND_INS[collections.Counter] = lambda *args, **kwargs: keys.distinct(
+STAND_INS[collections.Counter] = lambda *args, **kwargs: keys.with_checked_keys(
     collections.Counter(*(x if isinstance(x, dict) else iterated(x) for x in args), **kwargs)
 )
 
@@ -111,7 +110,7 @@ def _for_sequence_method(method: Value) -> Function | None:
             stores.note_attributes(owner)
         elif name in ("pop", "remove", "sort", "reverse", "clear", "__delitem__"):
             stores.note_shift(owner)
-        return method(*synchronized(args), **kwargs)
+        return method(*after_refresh(args), **kwargs)
 
     return call
 
@@ -132,7 +131,7 @@ def _for_table_method(method: Value) -> Function | None:
 
     def call(*args: Value, **kwargs: Value) -> Value:
         if name in _KEYED_METHODS and args:
-            keys.check_key(owner, synchronized(args[0]))
+            keys.check_key(owner, after_refresh(args[0]))
         if name == "__getitem__" and not dict.__contains__(owner, args[0]):
             if is_followed(lookup(type(owner), "__missing__")):
                 return invoke(owner, "__missing__", *args)
@@ -148,7 +147,7 @@ def _for_table_method(method: Value) -> Function | None:
             args, kwargs = (*args[:skipped], given), {}
         elif name in ("update", "union", "__init__"):
             args = tuple(map(iterated, args))
-        return method(*synchronized(args), **kwargs)
+        return method(*after_refresh(args), **kwargs)
 
     return call
 

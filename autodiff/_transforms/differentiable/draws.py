@@ -8,7 +8,7 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable.session import Value
-from gradbridge.autodiff._transforms.differentiable.values import is_tracked, stacked, values_of
+from gradbridge.autodiff._transforms.differentiable.values import holds_tracked, stacked, values_of
 
 _Family: TypeAlias = tuple[dict[str, float], Function]
 _SHIFTED: _Family = {"loc": 0.0, "scale": 1.0}, lambda draw, loc, scale: loc + scale * draw
@@ -28,7 +28,7 @@ def draw(method: Function, args: tuple[Value, ...], kwargs: dict[str, Value]) ->
     name = method.__name__
     if name in ("choice", "permutation", "shuffle") and args and "axis" not in kwargs:
         return _selection(method, args[0], values_of(args[1:]), values_of(kwargs))
-    if name in _COUNTS or not is_tracked((args, kwargs)):
+    if name in _COUNTS or not holds_tracked((args, kwargs)):
         return method(*values_of(args), **values_of(kwargs))
     if name == "multivariate_normal" and kwargs.get("method", "svd") == "svd":
         return _multivariate_normal(method, *args, **kwargs)

@@ -19,11 +19,7 @@ from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import (
-    packages,
-    stores,
-    subclasses,
-)
+from gradbridge.autodiff._transforms.differentiable import packages, stores, subclasses
 from gradbridge.autodiff._transforms.differentiable.session import Session, Value
 from gradbridge.autodiff._transforms.differentiable.values import (
     ATOMS,
@@ -61,8 +57,8 @@ class _Handover:
         return value if original is None or original() is None else original()
 
     def to_result(self, value: Value, *, for_user: bool) -> Value:
-        """A transform takes the values of a subclass. The user's code would miss its methods."""
-        if subclasses.is_subclass(value) and buffer_of(value) is not None:
+        """`to_tensor`, which drops a subclass for a transform. The user's code would need it."""
+        if subclasses.is_subclass_instance(value) and buffer_of(value) is not None:
             if for_user or (isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)):
                 what = f"Outside the differentiable function, a {type(value).__name__}"
                 raise cannot_hold(what, "Return a plain array")
@@ -87,23 +83,27 @@ def hand_over(session: Session, result: list[Value], given: list[Value], inside:
         given: The function's `self`, and its arguments.
         inside: Whether a transform is running. If not, the caller is the whole program.
     """
-    near, far = _waiting_frames() if inside else (True, True)
+    has_near_caller, has_far_caller = _waiting_frames() if inside else (True, True)
     handover = _Handover(session)
-    to_result = functools.partial(handover.to_result, for_user=near)
-    result[0] = stores.throughout(to_result)(result[0])
-    if not near:  # the transform takes any tree
+    to_result = functools.partial(handover.to_result, for_user=has_near_caller)
+    result[0] = stores.within_containers(to_result)(result[0])
+    if not has_near_caller:  # the transform takes any tree
         result[0] = trees.map_leaves(to_result, result[0], refused=None)
-        if any(type(x) not in subclasses.DATA for x in trees.flatten(result, refused=None)[0]):
+        if any(
+            type(x) not in subclasses.PLAIN_TYPES for x in trees.flatten(result, refused=None)[0]
+        ):
             handover.in_stores()
-    if session.scope.is_guest and _holds_buffer(given[1:]):  # its changes to them reach the host
+    if session.scope.is_guest and _holds_buffer(given[1:]):  # gb.wrap copies them back
         handover.in_stores(given[1:])
 
     def outliving() -> list[Buffer]:
-        """A transform passes on no write to its arguments, so only a near caller misses one."""
-        exempt = () if inside and near else session.arguments
-        buffers = list(session.buffers.items()) if near or far else []
+        """The buffers that the user's waiting code could read without their gradient."""
+        # A transform never passes on a write to its arguments, so only a near caller expects one.
+        exempt = () if inside and has_near_caller else session.arguments
+        buffers = list(session.buffers.items()) if has_near_caller or has_far_caller else []
         return [buffer for key, buffer in buffers if key not in exempt]
 
+    # Each step frees more buffers, and costs more than the one before.
     if outliving():
         handover.in_stores()
     if outliving():
@@ -128,9 +128,12 @@ def _holds_buffer(arguments: list[Value]) -> bool:
 
 
 def _waiting_frames() -> tuple[bool, bool]:
-    """Whether the user's code is waiting inside the innermost transform, and between transforms."""
+    """Whether the user's code waits for this call: near or far.
+
+    A near caller runs inside the innermost transform, and a far one between two transforms.
+    """
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     scopes = [index for index, frame in enumerate(frames) if frame.f_code is run_inside.__code__]
-    users = [packages.is_users(frame.f_globals.get("__name__")) for frame in frames]
+    users = [packages.is_user_module(frame.f_globals.get("__name__")) for frame in frames]
     first, last = min(scopes, default=len(frames)), max(scopes, default=0)
     return any(users[:first]), any(users[first:last])

@@ -9,20 +9,24 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import attributes, boundary, items
 from gradbridge.autodiff._transforms.differentiable import library_calls as library_calls
+from gradbridge.autodiff._transforms.differentiable import memoized as memoized
+from gradbridge.autodiff._transforms.differentiable import numba_calls as numba_calls
+from gradbridge.autodiff._transforms.differentiable import numpy_callbacks as numpy_callbacks
 from gradbridge.autodiff._transforms.differentiable import pandas_calls as pandas_calls
 from gradbridge.autodiff._transforms.differentiable import scipy_calls as scipy_calls
 from gradbridge.autodiff._transforms.differentiable.attributes import attribute
-from gradbridge.autodiff._transforms.differentiable.builtin_calls import shown
+from gradbridge.autodiff._transforms.differentiable.builtin_calls import printable
 from gradbridge.autodiff._transforms.differentiable.calls import callee
 from gradbridge.autodiff._transforms.differentiable.classes import (
-    followed,
     is_followed,
     iterated,
-    target_of,
+    proxied,
+    unproxied,
 )
-from gradbridge.autodiff._transforms.differentiable.containers import spread
+from gradbridge.autodiff._transforms.differentiable.containers import unpacked_mapping
+from gradbridge.autodiff._transforms.differentiable.destinations import MOVED_BUFFERS, after_refresh
 from gradbridge.autodiff._transforms.differentiable.iteration import looped, unpacked
-from gradbridge.autodiff._transforms.differentiable.keys import distinct
+from gradbridge.autodiff._transforms.differentiable.keys import with_checked_keys
 from gradbridge.autodiff._transforms.differentiable.operators import (
     BINARY,
     Compared,
@@ -30,22 +34,20 @@ from gradbridge.autodiff._transforms.differentiable.operators import (
     in_place,
     unary,
 )
-from gradbridge.autodiff._transforms.differentiable.refusals import caught
+from gradbridge.autodiff._transforms.differentiable.refusals import reraise_refusal
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.stores import note_variables
 from gradbridge.autodiff._transforms.differentiable.values import (
-    ELSEWHERE,
     PYTHON_NUMBERS,
     holds_tensor,
     plain,
-    synchronized,
 )
 from gradbridge.autodiff._writes.buffers import CLAIMS, read
 
 __all__ = [
-    "Compared", "assigned", "attribute", "callee", "caught", "compare", "distinct", "followed",
-    "in_place", "indexed", "iterated", "looped", "matched", "note_variables", "shown", "spread",
-    "synchronized", "target_of", "unary", "unpacked",
+    "Accessor", "Compared", "after_refresh", "attribute", "callee", "compare", "in_place",
+    "indexed", "iterated", "looped", "match_subject", "note_variables", "printable", "proxied",
+    "reraise_refusal", "unary", "unpacked", "unpacked_mapping", "unproxied", "with_checked_keys",
 ]  # fmt: skip
 
 globals().update(BINARY)  # `Add`, `Sub` and the other operators
@@ -54,21 +56,25 @@ _KINDS_OF_VALUE = re.compile(r"\b(ndarray|generic|[Nn]umber|Real|inexact|(float|
 
 
 def indexed(container: Value, by_name: bool = False) -> Value:
-    """What to index in order to read. A Python number raises, as in the plain call."""
+    """What to subscript in the place of `container`, in order to read an item.
+
+    `by_name` says that the key is a literal string, which needs no check in a dict.
+    """
     kind = type(container)
     if kind is Tensor and container._adapter is NUMPY:
+        # A Python number has no items, so its plain value raises the plain call's error.
         return plain(container) if id(container) in PYTHON_NUMBERS else container
-    if ELSEWHERE:
-        return assigned(container)
+    if MOVED_BUFFERS:
+        return Accessor(container)
     if kind is np.ndarray:
         return read(container)
     return (
-        container if kind in items.SEQUENCES or (by_name and kind is dict) else assigned(container)
+        container if kind in items.SEQUENCES or (by_name and kind is dict) else Accessor(container)
     )
 
 
-class assigned:
-    """Takes one access to an item or an attribute in an object's place.
+class Accessor:
+    """Stands for an object in one access to an item or an attribute, and follows that access.
 
     With an `operation`, the access is the target of an augmented assignment.
     """
@@ -100,7 +106,8 @@ class assigned:
         attributes.delete_attribute(_access(self)[0], name)
 
 
-_access, _set_access = vars(assigned)["_access"].__get__, vars(assigned)["_access"].__set__
+# The class intercepts every attribute, so its own slot is reached through the descriptor.
+_access, _set_access = vars(Accessor)["_access"].__get__, vars(Accessor)["_access"].__set__
 
 
 class _Update:
@@ -115,7 +122,7 @@ class _Update:
         return in_place(self._operation, self._old, value)
 
 
-def matched(subject: Value, classes: str) -> Value:
+def match_subject(subject: Value, classes: str) -> Value:
     """The subject of a `match`, whose patterns Python tests itself."""
     if (asked := _KINDS_OF_VALUE.search(classes)) and holds_tensor(subject):
         raise BridgeTypeError(
@@ -123,11 +130,12 @@ def matched(subject: Value, classes: str) -> Value:
             "cannot answer for it. Ask with isinstance."
         )
     if CLAIMS and _computes_its_parts(type(subject)):
-        boundary.check(type(subject), [subject])
+        boundary.check_no_buffer(type(subject), [subject])
     return subject
 
 
 def _computes_its_parts(kind: type) -> bool:
+    """Whether a pattern that reads an instance would run Python code, which is then unfollowed."""
     members = [(name, x) for each in kind.__mro__ for name, x in vars(each).items()]
     readers = "__getattr__", "__getattribute__", "__getitem__", "__iter__"
     return any(

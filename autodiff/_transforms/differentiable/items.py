@@ -15,17 +15,16 @@ from gradbridge.autodiff._transforms.differentiable import keys, stores, subclas
 from gradbridge.autodiff._transforms.differentiable.calls import STAND_INS
 from gradbridge.autodiff._transforms.differentiable.classes import invoke, iterated, lookup
 from gradbridge.autodiff._transforms.differentiable.constructors import grid
+from gradbridge.autodiff._transforms.differentiable.destinations import after_refresh, destination
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
-    destination,
     element,
     holds_tensor,
+    holds_tracked,
     is_scalar,
-    is_tracked,
+    note_cast,
     plain,
     read_all,
-    rounded,
-    synchronized,
     values_of,
 )
 from gradbridge.autodiff._writes.buffers import read
@@ -41,7 +40,7 @@ _INDEX_TRICKS: dict[int, Function] = {
 
 def get_item(container: Value, key: Value) -> Value:
     """`container[key]`."""
-    kind, key = type(container), synchronized(key)
+    kind, key = type(container), after_refresh(key)
     if kind is dict:
         keys.check_key(container, key)
     if kind is dict or kind in SEQUENCES:
@@ -64,7 +63,7 @@ def get_item(container: Value, key: Value) -> Value:
 
 def set_item(container: Value, key: Value, value: Value) -> None:
     """`container[key] = value`."""
-    kind, key = type(container), synchronized(key)
+    kind, key = type(container), after_refresh(key)
     if kind is Tensor or kind is np.ndarray or kind is np.flatiter:
         set_elements(container, key, value)
     elif kind is list or kind is dict:
@@ -89,7 +88,7 @@ def store(assign: Function, container: Value, key: Value, value: Value) -> None:
 
 
 def set_elements(array: Value, key: Value, value: Value) -> None:
-    """For a Tensor, a plain array, or the `flat` of one."""
+    """`array[key] = value`, for a Tensor, a plain array, or the `flat` of one."""
     if is_scalar(array):
         plain(array)[key] = value  # raises the plain call's error, which a handler may expect
     if type(value) in (Tensor, float) and type(target := read(array)) is Tensor:
@@ -103,16 +102,16 @@ def set_elements(array: Value, key: Value, value: Value) -> None:
         return
     value = subclasses.as_elements(value, target)
     if type(target := destination(target, value)) is not Tensor:
-        if target.dtype.kind == "V" and is_tracked(value):
+        if target.dtype.kind == "V" and holds_tracked(value):
             raise BridgeTypeError(
                 "A structured array cannot hold tracked values. Keep an array for each field."
             )
-        key, value = values_of(key), rounded(value, plain(value))
+        key, value = values_of(key), note_cast(value, plain(value))
     (target.flat if flat else target)[key] = value
 
 
 def _as_objects(target: np.ndarray, key: Value, value: Value) -> Value:
-    """One element takes any object. Several take the elements of an array."""
+    """What to assign to an array of objects. A Tensor is split, unless it goes in one element."""
     indices = key if type(key) is tuple else (key,)
     is_one = len(indices) == target.ndim and all(isinstance(x, int | np.integer) for x in indices)
     if is_one or type(tensor := read(value)) is not Tensor:

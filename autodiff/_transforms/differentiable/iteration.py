@@ -27,9 +27,9 @@ from gradbridge.autodiff._transforms.differentiable.calls import (
 from gradbridge.autodiff._transforms.differentiable.classes import (
     LAZY_ITERATORS,
     MISSING,
-    followed,
     iterated,
-    target_of,
+    proxied,
+    unproxied,
 )
 from gradbridge.autodiff._transforms.differentiable.containers import sort_key
 from gradbridge.autodiff._transforms.differentiable.operators import BINARY
@@ -62,7 +62,7 @@ def _for_unmarked_method(method: Value) -> Function | None:
 
     def step() -> Value:
         remedy = "This iterator comes from code that is not followed. Make it inside the function. "
-        boundary.check(method, [method.__self__], remedy=remedy)
+        boundary.check_no_buffer(method, [method.__self__], remedy=remedy)
         return method()
 
     return step
@@ -124,19 +124,19 @@ def _new_from_items(original: Function, kind: type, /, *args: Value) -> Value:
 def _iter(original: Function, value: Value, /, *sentinel: Value) -> Value:
     if sentinel:
         return _MARKED[itertools.chain](original(callee(value), *sentinel))
-    return target_of(original(iterated(value)))
+    return unproxied(original(iterated(value)))
 
 
 @stands_in_for(reversed)
 def _reversed(original: Function, sequence: Value) -> Iterator[Value]:
     if type(sequence) is np.ndarray and sequence.ndim:
         return iter(iterated(sequence[::-1]))
-    return target_of(_MARKED[original](followed(sequence)))
+    return unproxied(_MARKED[original](proxied(sequence)))
 
 
 @stands_in_for(any, all)
 def _of_truths(original: Function, values: Iterable[Value]) -> bool:
-    return original(map(followed, iterated(values)))
+    return original(map(proxied, iterated(values)))
 
 
 @stands_in_for(map)
@@ -164,7 +164,7 @@ def _reduce(
 @stands_in_for(filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
 def _selecting(original: Function, test: Value, values: Iterable[Value]) -> Value:
     ask = callee(test or bool)
-    return _MARKED[original](lambda each: followed(ask(each)), iterated(values))
+    return _MARKED[original](lambda each: proxied(ask(each)), iterated(values))
 
 
 @stands_in_for(itertools.groupby)
@@ -185,7 +185,7 @@ def _fold(original: Function, values: Iterable[Value], /, start: Value = MISSING
 @stands_in_for(min, max, sorted)
 def _ordering(original: Function, /, *args: Value, key: Value = None, **kwargs: Value) -> Value:
     values = iterated(args[0]) if len(args) == 1 else args
-    values = list(values if original is sorted else iter(values))  # only that asks for a length
+    values = list(values if original is sorted else iter(values))  # only `sorted` calls `len`
     if key is None and ATOMS.issuperset(map(type, values)):
         return original(values, **kwargs)
     return original(values, key=sort_key(key), **kwargs)

@@ -17,9 +17,9 @@ from gradbridge.autodiff._transforms.differentiable.session import SESSION, Valu
 from gradbridge.autodiff._transforms.differentiable.values import (
     ATOMS,
     holds,
+    holds_tracked,
     is_array,
     is_scalar,
-    is_tracked,
     leaves_of,
     read_all,
     values_of,
@@ -28,24 +28,24 @@ from gradbridge.autodiff._writes.buffers import CLAIMS, buffer_of
 
 
 def check_key(table: Collection[Value], key: Value, *, storing: bool = False) -> None:
-    """Raise if the plain call would find this key in the table, and a Tensor would not."""
+    """Raise if the table has a key of equal value, but with another gradient or none."""
     session = SESSION.get()
     if session is None:
         return
     if session.digests or is_keyed_by_buffer(key):
         _check_digest(table, key, storing)
     tracked = type(key) in (Tensor, tuple) and _has_only_scalars(key)
-    if not (tracked or session.keys):
+    if not (tracked or session.table_keys):
         return
     value = values_of(key) if tracked else key
     try:
-        earlier = session.keys.get((id(table), value), value)
+        earlier = session.table_keys.get((id(table), value), value)
     except TypeError:  # it has no hash, which the table will say
         return
     if key not in table and (value in table or earlier in table):
         raise _equal_keys(value)
     if tracked:
-        session.keys[id(table), value] = key
+        session.table_keys[id(table), value] = key
 
 
 def is_keyed_by_buffer(key: Value) -> bool:
@@ -59,7 +59,7 @@ def is_keyed_by_buffer(key: Value) -> bool:
 
 def digest(source: Value, result: Value) -> Value:
     """Note a text or a finely rounded number that stands for tracked values, as a key may."""
-    if (session := SESSION.get()) is not None and is_tracked(read_all(source)):
+    if (session := SESSION.get()) is not None and holds_tracked(read_all(source)):
         session.digests[result] = values_of(source) if is_scalar(source) else None
         session.digests_by_id[id(result)] = result
     return result
@@ -78,20 +78,21 @@ def check_parsed(text: str) -> None:
 
 
 def _check_digest(table: Collection[Value], key: Value, storing: bool) -> None:
+    """Raise if a key made of tracked values finds an entry that this call did not store."""
     session: Value = SESSION.get()
     parts = key if type(key) is tuple else (key,)
     is_digest = any(isinstance(x, str | float | int) and x in session.digests for x in parts)
     if is_digest or is_keyed_by_buffer(key):
-        if not storing and (id(table), key) not in session.keys and key in table:
+        if not storing and (id(table), key) not in session.table_keys and key in table:
             if is_digest or not any(each is key for each in table):
                 raise _equal_keys(key)
             storing = True  # the table has this very object, and so is no cache of its values
         if storing:
-            session.keys[id(table), key] = key
+            session.table_keys[id(table), key] = key
 
 
-def distinct(table: Collection[Value]) -> Collection[Value]:
-    """A new dict or set, unless the plain call's would have merged some of its keys."""
+def with_checked_keys(table: Collection[Value]) -> Collection[Value]:
+    """Return a new dict or set, or raise if the plain call would have merged some of its keys."""
     if not {Tensor, tuple}.isdisjoint(map(type, table)):
         seen, session = set(), SESSION.get()
         for key in table:
@@ -99,12 +100,12 @@ def distinct(table: Collection[Value]) -> Collection[Value]:
                 raise _equal_keys(value)
             seen.add(value)
             if session and value is not key:
-                session.keys[id(table), value] = key
+                session.table_keys[id(table), value] = key
     return table
 
 
 def _has_only_scalars(key: Value) -> bool:
-    """The plain call could not have an array for a key, so such a Tensor is meant as itself."""
+    """Whether the key's Tensors all stand for numbers. An array has no hash in the plain call."""
     return holds(is_scalar, key) and not holds(lambda each: not is_scalar(each), key)
 
 

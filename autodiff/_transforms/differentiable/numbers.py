@@ -18,17 +18,17 @@ from gradbridge.autodiff._transforms.differentiable import caches, keys
 from gradbridge.autodiff._transforms.differentiable.calls import STAND_INS, stands_in_for
 from gradbridge.autodiff._transforms.differentiable.classes import (
     BUILT_IN,
-    followed,
     invoke,
     iterated,
     lookup,
+    proxied,
 )
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
     NUMBERS,
-    as_number,
+    holds_tracked,
     is_scalar,
-    is_tracked,
+    mark_as_number,
     plain,
     read_all,
     values_of,
@@ -38,7 +38,7 @@ from gradbridge.autodiff._writes.calls import as_value
 
 
 def scalar(value: Value, dtype: str) -> Tensor:
-    """The one element of a Tensor, which `+=` rebinds."""
+    """The one element of a Tensor, as a scalar of this dtype."""
     if is_scalar(value) and value._data.dtype == dtype:
         return as_value(value)
     if dtype.startswith("float"):
@@ -49,26 +49,25 @@ def scalar(value: Value, dtype: str) -> Tensor:
 def number(value: Value, kind: type) -> Value:
     """A Tensor that stands for a Python float or complex."""
     wide = "complex128" if kind is complex else "float64"
-    return as_number(scalar(value, wide if value._adapter.holds(wide) else dtype_of(value)))
+    return mark_as_number(scalar(value, wide if value._adapter.holds(wide) else dtype_of(value)))
 
 
 def item(tensor: Tensor, *index: Value) -> Value:
     value = plain(tensor).item(*index)
-    if not is_tracked(tensor):
+    if not holds_tracked(tensor):
         return value
     index = index[0] if len(index) == 1 and type(index[0]) is tuple else index
     return number(tensor.ravel()[index] if len(index) == 1 else tensor[index], type(value))
 
 
 def tolist(tensor: Tensor) -> Value:
-    if not is_tracked(tensor):
+    if not holds_tracked(tensor):
         return tensor.tolist()
     return list(map(tolist, tensor)) if tensor.ndim else item(tensor)
 
 
 def _numeric(original: Function, on_tensors: Function) -> Function:
-    """Python's function checks the arguments and the domain. Ours then gives the Tensor."""
-
+    """A stand-in that calls `original` for its errors, and `on_tensors` for a tracked result."""
     is_real = original is float or original.__module__ == "math"
 
     def stand_in(*args: Value, **kwargs: Value) -> Value:
@@ -76,12 +75,12 @@ def _numeric(original: Function, on_tensors: Function) -> Function:
             return original(*args, **kwargs)
         if is_real and len(args) == 1 and _is_tracked_double(x := args[0]) and not kwargs:
             original(x._data)  # for its errors
-            return as_number(on_tensors(x) if original is not float else as_value(x))
+            return mark_as_number(on_tensors(x) if original is not float else as_value(x))
         if args and type(args[0]) is str:
             keys.check_parsed(args[0])
         args = tuple(_as_number(each, original) for each in read_all(args))
         value = original(*values_of(args), **kwargs)
-        if type(value) not in (float, complex) or not is_tracked(args):
+        if type(value) not in (float, complex) or not holds_tracked(args):
             return value
         kind = complex if original.__module__ == "cmath" or original is complex else float
         wide = [_widened(each, kind) for each in args]
@@ -91,7 +90,7 @@ def _numeric(original: Function, on_tensors: Function) -> Function:
 
 
 def _is_tracked_double(value: Value) -> bool:
-    return type(value) is Tensor and type(value._data) is np.float64 and is_tracked(value)
+    return type(value) is Tensor and type(value._data) is np.float64 and holds_tracked(value)
 
 
 def _as_number(value: Value, function: Function) -> Value:
@@ -181,19 +180,19 @@ STAND_INS[complex] = _numeric(complex, lambda real, imag=0: real + 1j * imag)
 def _modf(original: Function, x: Value) -> Value:
     parts = original(plain(x))
     whole = decided("trunc", (read(x),), {}, parts[1])
-    return (number(read(x) - whole, float), whole) if is_tracked(read(x)) else parts
+    return (number(read(x) - whole, float), whole) if holds_tracked(read(x)) else parts
 
 
 @stands_in_for(math.frexp)
 def _frexp(original: Function, x: Value) -> Value:
     mantissa, exponent = original(plain(x))
-    return STAND_INS[math.ldexp](x, -exponent) if is_tracked(read(x)) else mantissa, exponent
+    return STAND_INS[math.ldexp](x, -exponent) if holds_tracked(read(x)) else mantissa, exponent
 
 
 @stands_in_for(*_STATISTICS)
 def _statistic(original: Function, data: Iterable[Value], /, *args: Value, **more: Value) -> Value:
     items = read_all(list(iterated(data)))
-    if args or more or not is_tracked(items):
+    if args or more or not holds_tracked(items):
         return original(items, *args, **more)
     original(values_of(items))  # for its errors
     return number(_STATISTICS[original](np.stack(items)), float)
@@ -201,7 +200,7 @@ def _statistic(original: Function, data: Iterable[Value], /, *args: Value, **mor
 
 @stands_in_for(cmath.polar)
 def _polar(original: Function, z: Value) -> Value:
-    if not is_tracked(z := read(z)):
+    if not holds_tracked(z := read(z)):
         return original(z)
     return number(abs(z), float), STAND_INS[cmath.phase](z)
 
@@ -212,14 +211,14 @@ def _polar(original: Function, z: Value) -> Value:
     *(operator.truth, operator.not_, math.isclose, cmath.isclose),
 )
 def _decision(original: Function, /, *args: Value, **kwargs: Value) -> Value:
-    """The result is an integer or a truth, which has no gradient."""
+    """For the functions that give an integer or a bool, which has no gradient."""
     if NUMBERS.issuperset(map(type, args)):
         return original(*args, **values_of(kwargs))
     args = read_all(args)
     if original.__name__.startswith("is"):
         args = tuple(_as_number(each, original) for each in args)
-    operands = [plain(followed(x) if original is bool else x) for x in args]
-    result = original(*(x if type(x) is np.ndarray else followed(x) for x in operands), **kwargs)
+    operands = [plain(proxied(x) if original is bool else x) for x in args]
+    result = original(*(x if type(x) is np.ndarray else proxied(x) for x in operands), **kwargs)
     if Tensor not in map(type, args):
         return result
     if original.__name__ == "isclose":

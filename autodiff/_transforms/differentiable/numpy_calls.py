@@ -17,28 +17,34 @@ from gradbridge.autodiff._numpy import dispatch
 from gradbridge.autodiff._numpy.table import FUNCTIONS, WITHOUT_GRADIENT
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import boundary, caches, keys
-from gradbridge.autodiff._transforms.differentiable.calls import DISPATCHER, rewritten
+from gradbridge.autodiff._transforms.differentiable.calls import (
+    BY_OWNER,
+    DISPATCHER,
+    follow_python,
+    resolving_to,
+)
 from gradbridge.autodiff._transforms.differentiable.constructors import CONSTRUCTORS, cast
+from gradbridge.autodiff._transforms.differentiable.destinations import destination, note_private
 from gradbridge.autodiff._transforms.differentiable.draws import draw
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
     NUMBERS,
-    destination,
-    each_item,
     holds_tensor,
-    is_discrete,
-    is_tracked,
-    made,
+    holds_tracked,
+    is_integer_array,
+    is_object_array,
+    map_nested,
+    note_cast,
     over_numpy,
     plain,
     read_all,
-    rounded,
-    settled,
     stacked,
     values_of,
+    with_plain_integers,
 )
 from gradbridge.autodiff._writes.buffers import CLAIMS
 
+# These write to their first argument.
 _WRITERS: set[Function] = {
     np.copyto,
     np.put,
@@ -60,6 +66,7 @@ _COMPARISONS: set[Function] = {
 _ZERO_TESTS: set[Function] = {np.any, np.count_nonzero}
 _ROUNDINGS: set[Function] = {np.round, np.around}
 _WATCHED = {*_COMPARISONS, *_ZERO_TESTS, *_ROUNDINGS, np.subtract}  # a cache may use these
+# These only ask about shapes, dtypes or memory, or make text, so they are given plain values.
 _ON_VALUES = {
     *(np.shares_memory, np.may_share_memory, np.can_cast, np.min_scalar_type, np.finfo, np.dtype),
     *(np.result_type, np.isscalar, np.iterable, np.array_str, np.array_repr, np.issubdtype),
@@ -84,7 +91,7 @@ def with_short_path(ufunc: np.ufunc, general: Function) -> Function:
     def call(*args: Value, **kwargs: Value) -> Value:
         if kwargs or len(args) != ufunc.nin or not _OPERANDS.issuperset(map(type, args)):
             return general(*args, **kwargs)
-        return settled(ufunc(*args), args)
+        return with_plain_integers(ufunc(*args), args)
 
     return general if ufunc in _WATCHED else call
 
@@ -95,8 +102,8 @@ def call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     if CLAIMS:
         args, kwargs = read_all((args, kwargs))
     is_usual = not kwargs and type(function) is DISPATCHER and _are_operands(args)
-    if is_usual and _goes_straight(function, len(args)):
-        result = settled(dispatch.call(function, args, {}), args)
+    if is_usual and _tape_takes_directly(function, len(args)):
+        result = with_plain_integers(dispatch.call(function, args, {}), args)
         return first if result is args[0] else result
     given = (*args, *kwargs.values()) if kwargs else args
     if not holds_tensor(given) or _only_moves_objects(function, args, kwargs):
@@ -128,8 +135,8 @@ def _are_operands(args: Value) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _goes_straight(function: Value, count: int) -> bool:
-    """Whether the tape needs no help with a call of so many operands."""
+def _tape_takes_directly(function: Value, count: int) -> bool:
+    """Whether the tape can take a call with `count` positional operands as it is."""
     if count > _place_of_out(function):
         return False
     special = {*CONSTRUCTORS, *_WRITERS, *_LIKES, *_WATCHED}
@@ -138,21 +145,19 @@ def _goes_straight(function: Value, count: int) -> bool:
 
 def _without_tensors(function: Function, args: Value, kwargs: dict[str, Value]) -> Value:
     if CLAIMS and isinstance(getattr(function, "__self__", function), np.ufunc):
-        boundary.check(function, [x for x in args if _has_objects(x)])  # it runs their operators
+        boundary.check_no_buffer(
+            function, [x for x in args if is_object_array(x)]
+        )  # it runs their operators
     if CLAIMS and function in _WRITERS:
-        boundary.check(function, args[1:])  # it may call an object's `__float__`
-    result = boundary.pure(function, *args, **kwargs)
+        boundary.check_no_buffer(function, args[1:])  # it may call an object's `__float__`
+    result = boundary.call_pure(function, *args, **kwargs)
     is_new = type(result) is np.ndarray and not any(result is each for each in args)
-    return made(result) if is_new and "out" not in kwargs else result
-
-
-def _has_objects(value: Value) -> bool:
-    return type(value) is np.ndarray and value.dtype.kind == "O"
+    return note_private(result) if is_new and "out" not in kwargs else result
 
 
 def _only_moves_objects(function: Value, args: Value, kwargs: dict[str, Value]) -> bool:
     """Whether all the Tensors are elements of arrays of objects, which NumPy can handle itself."""
-    if not any(map(_has_objects, args)):
+    if not any(map(is_object_array, args)):
         return False
     if function in CONSTRUCTORS or isinstance(function, type):
         dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
@@ -163,7 +168,7 @@ def _only_moves_objects(function: Value, args: Value, kwargs: dict[str, Value]) 
             return False
     elif isinstance(getattr(function, "__self__", function), np.ufunc):
         return False
-    return not holds_tensor([x for x in (*args, *kwargs.values()) if not _has_objects(x)])
+    return not holds_tensor([x for x in (*args, *kwargs.values()) if not is_object_array(x)])
 
 
 def _with_tensors(function: Value, args: Value, kwargs: dict[str, Value]) -> Value:
@@ -174,11 +179,11 @@ def _with_tensors(function: Value, args: Value, kwargs: dict[str, Value]) -> Val
         return draw(function, args, kwargs)
     kwargs.pop("overwrite_input", None)  # a permission, which need not be used
     if function in _LIKES and args and over_numpy(args[0]):
-        return made(function(plain(args[0]), *args[1:], **kwargs))
+        return note_private(function(plain(args[0]), *args[1:], **kwargs))
     if function in _WRITERS and args:
         args = (destination(args[0], (args, kwargs)), *read_all(args[1:]))
-        if is_discrete(args[0]):
-            return function(*rounded(args, values_of(args)), **values_of(kwargs))
+        if is_integer_array(args[0]):
+            return function(*note_cast(args, values_of(args)), **values_of(kwargs))
     if kwargs.get("out") is not None:
         kwargs["out"] = destination(kwargs["out"], args)
         args = read_all(args)  # the output may be an input too
@@ -189,12 +194,12 @@ def _with_tensors(function: Value, args: Value, kwargs: dict[str, Value]) -> Val
     elif isinstance(function, type) and issubclass(function, np.number | np.bool_):
         result = cast(function, *args, **kwargs)
     elif type(function) is not DISPATCHER:
-        result = boundary.unfollowed(function, *args, **kwargs)
+        result = boundary.call_unfollowed(function, *args, **kwargs)
     elif _lacks_a_rule(function):
-        result = rewritten(inspect.unwrap(function))(*args, **kwargs)
+        result = follow_python(inspect.unwrap(function))(*args, **kwargs)
     else:
         result = dispatch.call(function, args, kwargs)
-    return settled(result, args)
+    return with_plain_integers(result, args)
 
 
 @functools.cache
@@ -207,7 +212,7 @@ def _lacks_a_rule(function: Value) -> bool:
 
 @functools.cache
 def _place_of_out(function: Function) -> int:
-    """Among the arguments that can be given by position."""
+    """The index of `out` among the positional parameters, or a huge one if it is not there."""
     with contextlib.suppress(ValueError):  # it has no signature, or no `out`
         parameters = inspect.signature(function).parameters.values()
         return [each.name for each in parameters if each.kind < each.VAR_POSITIONAL].index("out")
@@ -225,8 +230,11 @@ def _ufunc(function: Function, ufunc: np.ufunc, args: Value, kwargs: dict[str, V
     outs = kwargs.pop("out", None)
     outs = outs if type(outs) is tuple else (outs,)
     if any(each is not None for each in outs):
-        if all(map(is_discrete, outs)) or not (is_tracked(args) or holds_tensor(outs)):
+        if all(map(is_integer_array, outs)) or not (holds_tracked(args) or holds_tensor(outs)):
             return function(*values_of(args), out=outs, **values_of(kwargs))
-        kwargs["out"] = each_item(lambda each: destination(each, args), outs)
+        kwargs["out"] = map_nested(lambda each: destination(each, args), outs)
         args = read_all(args)
-    return settled(function(*args, **kwargs), args)
+    return with_plain_integers(function(*args, **kwargs), args)
+
+
+BY_OWNER.update(dict.fromkeys((np.random.Generator, np.random.RandomState), resolving_to(call)))

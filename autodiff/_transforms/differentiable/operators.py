@@ -26,10 +26,15 @@ from gradbridge.autodiff._transforms.differentiable.calls import STAND_INS
 from gradbridge.autodiff._transforms.differentiable.classes import (
     BUILT_IN,
     MISSING,
-    followed,
     invoke,
     iterated,
     lookup,
+    proxied,
+)
+from gradbridge.autodiff._transforms.differentiable.destinations import (
+    after_refresh,
+    destination,
+    note_private,
 )
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.subclasses import as_array
@@ -37,19 +42,17 @@ from gradbridge.autodiff._transforms.differentiable.values import (
     ATOMS,
     NUMBERS,
     PYTHON_NUMBERS,
-    as_number,
-    destination,
-    each_item,
     holds_tensor,
     is_array,
-    is_number,
-    made,
+    is_object_array,
+    is_python_number,
+    map_nested,
+    mark_as_number,
     over_numpy,
     plain,
     read_all,
     rebinds,
     stacked,
-    synchronized,
     type_of,
     values_of,
 )
@@ -102,10 +105,12 @@ SPECIAL_METHODS = {
 }
 BY_UFUNC = {op.ufunc: op for op in (*_ARITHMETIC.values(), *_COMPARISONS.values())}
 _OPERANDS = NUMBERS | {Tensor, np.ndarray}
+# By a narrow dtype, the dtype that a Python float takes beside it.
 _NARROW = {"float16": "float16", "float32": "float32", "complex64": "float32"}
 
 
 def _binary(node: str) -> Function:
+    """The hook for an operator. It is written out in full, because small-array loops live in it."""
     op = _ARITHMETIC[node]
     apply, subtracts = op.apply, node == "Sub"
 
@@ -124,12 +129,12 @@ def _binary(node: str) -> Function:
                 left, right = read(left), read(right)
                 first, second = type(left), type(right)
             if first is not Tensor and second is not Tensor:
-                return made(apply(left, right))
+                return note_private(apply(left, right))
         if PYTHON_NUMBERS and (id(left) in PYTHON_NUMBERS or id(right) in PYTHON_NUMBERS):
             result = _with_number(apply, left, right)
         elif first is Tensor:
             result = apply(left, right)
-        else:  # which spares NumPy's search for an override
+        else:  # the reflected method spares NumPy's search for an override
             result = getattr(right, op.reflected)(left)
         if subtracts:
             caches.note_difference(left, right, result)
@@ -141,20 +146,16 @@ def _binary(node: str) -> Function:
 BINARY = {node: _binary(node) for node in _ARITHMETIC}
 
 
-def _has_objects(value: Value) -> bool:
-    return type(value) is np.ndarray and value.dtype.kind == "O"
-
-
 def _with_number(apply: Function, left: Value, right: Value) -> Value:
     """One operand is a Tensor that stands for a Python number."""
-    if not (is_number(left) and is_number(right)):
-        return apply(_weak(left, right), _weak(right, left))
+    if not (is_python_number(left) and is_python_number(right)):
+        return apply(_in_precision_of(left, right), _in_precision_of(right, left))
     if type(apply(plain(left), plain(right))) is complex:  # or Python's error is raised
         left = left + 0j
-    return each_item(as_number, apply(left, right))
+    return map_nested(mark_as_number, apply(left, right))
 
 
-def _weak(value: Value, other: Value) -> Value:
+def _in_precision_of(value: Value, other: Value) -> Value:
     """A Python number takes the precision of the array that it meets."""
     if id(value) in PYTHON_NUMBERS and (real := _NARROW.get(dtype_of(other))) is not None:
         return value.astype("complex64" if np.iscomplexobj(value) else real)
@@ -166,22 +167,21 @@ def _elementwise(node: str, left: Value, right: Value) -> Value:
     arrays = [numpy_calls.call(np.asarray, x, object) for x in (left, right)]
     if node == "MatMult":
         if CLAIMS:
-            boundary.check(np.matmul, arrays)
+            boundary.check_no_buffer(np.matmul, arrays)
         return arrays[0] @ arrays[1]
     return np.frompyfunc(BINARY[node], 2, 1)(*arrays)
 
 
 def _on_objects(node: str, op: _BinaryOperator, left: Value, right: Value) -> Value:
-    """Python's own search for a special method."""
+    """An operator on any objects, by the same search for a special method that Python makes."""
     first, second = type_of(left), type_of(right)
     if first in (str, bytes) and node == "Mod":
         return left % values_of(right)
     if first in BUILT_IN and second in BUILT_IN:
         return op.apply(plain(left), plain(right))  # it joins or repeats sequences, or raises
     objects = [x for x in (left, right) if type(x) not in _OPERANDS and type(x) not in BUILT_IN]
-    if (others := [x for x in objects if type(x) is not np.matrix]) and all(
-        map(_scipy.belongs, others)
-    ):
+    others = [x for x in objects if type(x) is not np.matrix]  # it defers to a sparse matrix
+    if others and all(map(_scipy.belongs, others)):
         return _by_scipy(op.apply, left, right)
     if Tensor in (type(left), type(right)) and any(map(_cupy.is_sparse, objects)):
         return _cupy.operate(op.apply, left, right)
@@ -193,9 +193,9 @@ def _on_objects(node: str, op: _BinaryOperator, left: Value, right: Value) -> Va
         goes_first = second is not first and issubclass(second, first) and is_special
         tries.insert(0 if goes_first else 1, (right, op.reflected, left))
     # Joining and repeating come after every arithmetic method.
-    tries.sort(key=lambda each: _is_sequences(lookup(type_of(each[0]), each[1])))
+    tries.sort(key=lambda each: _joins_or_repeats(lookup(type_of(each[0]), each[1])))
     for owner, name, other in tries:
-        if (result := _try(owner, name, other)) is not NotImplemented:
+        if (result := _try_method(owner, name, other)) is not NotImplemented:
             return result
     if node in ("Eq", "NotEq"):
         return (left is right) == (node == "Eq")
@@ -213,40 +213,41 @@ def _by_scipy(apply: Function, left: Value, right: Value) -> Value:
     return subclasses.with_matrix_class(result, (left, right))
 
 
-def _is_sequences(method: Value) -> bool:
+def _joins_or_repeats(method: Value) -> bool:
     is_compiled = getattr(method, "__objclass__", None) in (list, tuple, str, bytes, deque)
     return is_compiled and method.__name__ in ("__add__", "__mul__", "__rmul__", "__iadd__")
 
 
-def _try(owner: Value, name: str, other: Value) -> Value:
+def _try_method(owner: Value, name: str, other: Value) -> Value:
+    """`owner.name(other)`, followed, or NotImplemented if its class has no such method."""
     if owner is None or (method := lookup(type_of(owner), name)) is None:
         return NotImplemented
     if type(owner) is Tensor:
-        if not is_number(owner):
-            return of_array(name, owner, other)
+        if not is_python_number(owner):
+            return array_operator(name, owner, other)
         if not isinstance(other, int | float | complex):
             return NotImplemented
-        return of_array(name, owner, other + 0)  # an enum, or another subclass of a number
+        return array_operator(name, owner, other + 0)  # an enum, or another subclass of a number
     if method is object.__ne__:  # the opposite of `__eq__`, which it would call unfollowed
-        equal = _try(owner, "__eq__", other)
-        return equal if equal is NotImplemented else not followed(equal)
+        equal = _try_method(owner, "__eq__", other)
+        return equal if equal is NotImplemented else not proxied(equal)
     if type(other) is Tensor and getattr(method, "__objclass__", None) in (int, float, complex):
         return NotImplemented
     return invoke(owner, name, other)
 
 
-def of_array(name: str, array: Value, other: Value, *modulus: None) -> Value:
+def array_operator(name: str, array: Value, other: Value, *modulus: None) -> Value:
     """What the special method of this name does in `np.ndarray`, and in NumPy's scalars."""
     node, form = SPECIAL_METHODS[name]
     op = _COMPARISONS.get(node) or _ARITHMETIC[node]
     if type(array) is Tensor and adapter_of(other) not in (None, NUMPY):  # it may be on a GPU
         return getattr(array, name)(other)
-    if form != "r" and _takes_over(other, array, in_place=form == "i"):
+    if form != "r" and _defers_to(other, array, in_place=form == "i"):
         return NotImplemented
     operands = (other, array) if form == "r" else (array, other)
     if (
-        subclasses.is_subclass(array)
-        or subclasses.is_subclass(other)
+        subclasses.is_subclass_instance(array)
+        or subclasses.is_subclass_instance(other)
         or overrides.is_overridden([other])
     ):
         is_numeric = node not in ("Eq", "NotEq") or type(other) not in (type(None), str)
@@ -269,7 +270,7 @@ def of_array(name: str, array: Value, other: Value, *modulus: None) -> Value:
     return overrides.wrapped(result, [other], None)
 
 
-def _takes_over(other: Value, array: Value, *, in_place: bool) -> bool:
+def _defers_to(other: Value, array: Value, *, in_place: bool) -> bool:
     """Whether NumPy leaves an operator to the right operand's reflected method."""
     if type(other) in _OPERANDS or type(other) is type(array):
         return False
@@ -285,7 +286,7 @@ def in_place(node: str, target: Value, value: Value) -> Value:
         return BINARY[node](target, value)
     update = getattr(operator, f"__i{op.name}__")
     if kind in _OPERANDS and type(value) in _OPERANDS:
-        if _has_objects(target):
+        if is_object_array(target):
             target[...] = _elementwise(node, target, value)
             return target
         value = stacked(read(value))
@@ -300,7 +301,7 @@ def in_place(node: str, target: Value, value: Value) -> Value:
     if kind is list and node == "Add":
         stores.note_growth(target)
         return update(target, iterated(value))
-    result = _try(target, f"__i{op.name}__", value)
+    result = _try_method(target, f"__i{op.name}__", value)
     return BINARY[node](target, value) if result is NotImplemented else result
 
 
@@ -308,14 +309,17 @@ def unary(node: str, value: Value) -> Value:
     name = _UNARY[node]
     if type(value) not in _OPERANDS and lookup(type(value), name) is not None:
         return invoke(value, name)
-    if _has_objects(value):
+    if is_object_array(value):
         return np.frompyfunc(functools.partial(unary, node), 1, 1)(value)
     result = getattr(operator, name)(read(value))
-    return as_number(result) if id(value) in PYTHON_NUMBERS else made(result)
+    return mark_as_number(result) if id(value) in PYTHON_NUMBERS else note_private(result)
 
 
 def compare(node: str, left: Value, right: Value, is_final: bool = True) -> Value:
-    """A comparison has no gradient. So NumPy makes it, and gives a plain mask."""
+    """The hook for a comparison. It has no gradient, so it gives plain masks.
+
+    `is_final` is False for one pair of items of two sequences, which alone is no hit in a cache.
+    """
     if (op := _COMPARISONS.get(node)) is None:
         if node in ("Is", "IsNot"):
             return (left is right) == (node == "Is")
@@ -342,7 +346,7 @@ def compare(node: str, left: Value, right: Value, is_final: bool = True) -> Valu
 
 
 def _is_same(one: Value, other: Value, *, is_final: bool = True) -> bool:
-    return one is other or bool(followed(compare("Eq", one, other, is_final)))
+    return one is other or bool(proxied(compare("Eq", one, other, is_final)))
 
 
 def _in_sequence(node: str, left: Value, right: Value) -> Value:
@@ -366,7 +370,7 @@ def _in_sequence(node: str, left: Value, right: Value) -> Value:
 def _contains(container: Value, value: Value) -> bool:
     kind = type(container)
     if kind in (dict, set, frozenset):
-        keys.check_key(container, synchronized(value))
+        keys.check_key(container, after_refresh(value))
     elif kind in (list, tuple, deque):
         if type(value) in ATOMS and ATOMS.issuperset(map(type, container)):
             if found := value in container:
@@ -379,7 +383,7 @@ def _contains(container: Value, value: Value) -> bool:
         return decided("in", operands, {}, found) if holds_tensor(operands) else found
     elif kind not in BUILT_IN and lookup(kind, "__contains__") is None:
         return any(_is_same(each, value) for each in iterated(container))
-    return (plain(value) if kind is range else value) in followed(container)
+    return (plain(value) if kind is range else value) in proxied(container)
 
 
 class Compared:
@@ -397,10 +401,10 @@ class Compared:
         return compare(other.link, self.value, other.value)
 
     def __lt__(self, other: "Compared") -> Value:
-        return followed(compare("Lt", self.value, other.value))
+        return proxied(compare("Lt", self.value, other.value))
 
     def __gt__(self, other: "Compared") -> Value:
-        return followed(compare("Gt", self.value, other.value))
+        return proxied(compare("Gt", self.value, other.value))
 
 
 def _pow(base: Value, exp: Value, mod: Value = None) -> Value:

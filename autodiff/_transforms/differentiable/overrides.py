@@ -18,21 +18,23 @@ from gradbridge.autodiff._transforms.differentiable.calls import (
     BY_TYPE,
     DISPATCHER,
     callee,
-    rewritten,
+    follow_python,
+    resolving_to,
 )
 from gradbridge.autodiff._transforms.differentiable.classes import (
     MISSING,
-    construct,
     invoke,
     is_followed,
     lookup,
 )
+from gradbridge.autodiff._transforms.differentiable.destinations import note_private
+from gradbridge.autodiff._transforms.differentiable.instances import construct
 from gradbridge.autodiff._transforms.differentiable.packages import Treatment
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.subclasses import (
     as_array,
     base_view,
-    is_subclass,
+    is_subclass_instance,
     objects_in,
 )
 from gradbridge.autodiff._transforms.differentiable.values import (
@@ -40,7 +42,6 @@ from gradbridge.autodiff._transforms.differentiable.values import (
     holds_tensor,
     is_array,
     is_scalar,
-    made,
     plain,
     read_all,
     type_of,
@@ -55,6 +56,7 @@ _OPERATORS: dict[Function, Function] = {  # what these do with objects
     np.divide: operator.truediv,
     np.power: operator.pow,
 }
+# The results of these compiled functions take the subclass of their arguments.
 _KEEP_THE_CLASS = {np.concatenate, np.dot, np.inner, np.einsum}
 
 
@@ -71,13 +73,13 @@ def _overriding(objects: Iterable[Value], protocol: str) -> list[Value]:
     return found
 
 
-def _direct(operands: Iterable[Value]) -> Iterable[Value]:
-    """A ufunc does not look into lists for an override."""
+def _direct_operands(operands: Iterable[Value]) -> Iterable[Value]:
+    """The operands that may override a ufunc, which does not look into lists."""
     return objects_in([each for each in operands if type(each) not in (list, tuple)])
 
 
 def is_overridden(operands: Iterable[Value]) -> bool:
-    return bool(_overriding(_direct(operands), "__array_ufunc__"))
+    return bool(_overriding(_direct_operands(operands), "__array_ufunc__"))
 
 
 def ufunc_call(ufunc: Value, method: str, /, *args: Value, **kwargs: Value) -> Value:
@@ -90,7 +92,9 @@ def ufunc_call(ufunc: Value, method: str, /, *args: Value, **kwargs: Value) -> V
         return numpy_calls.call(function, *args, **kwargs)
     args, kwargs = _normalized(ufunc, method, args, kwargs)
     outs = kwargs.get("out", ())
-    overriding = _overriding(_direct((*args, *outs, kwargs.get("where"))), "__array_ufunc__")
+    overriding = _overriding(
+        _direct_operands((*args, *outs, kwargs.get("where"))), "__array_ufunc__"
+    )
     for each in overriding:
         if lookup(type(each), "__array_ufunc__") is None:
             raise TypeError(f"operand {type(each).__name__!r} does not support ufuncs")
@@ -103,7 +107,7 @@ def ufunc_call(ufunc: Value, method: str, /, *args: Value, **kwargs: Value) -> V
     if method == "__call__" and ufunc in _OPERATORS and any(True for _ in objects_in(converted)):
         operands = (numpy_calls.call(np.asarray, each, object) for each in converted)
         return np.frompyfunc(callee(_OPERATORS[ufunc]), 2, 1)(*operands)
-    result = _converting(function, converted, kwargs)
+    result = _call_on_arrays(function, converted, kwargs)
     if method == "at" or not kwargs.get("subok", True):
         return result
     results = result if type(result) is tuple else (result,)
@@ -138,7 +142,9 @@ def _normalized(ufunc: Value, method: str, args: Value, kwargs: dict[str, Value]
 def wrapped(result: Value, inputs: Iterable[Value], context: Value) -> Value:
     """A new result, in the class of the input with the highest priority."""
     wrapping = [x for x in inputs if hasattr(type_of(x), "__array_wrap__")]
-    best = max(wrapping, key=lambda x: (subclasses.priority(x), is_subclass(x)), default=None)
+    best = max(
+        wrapping, key=lambda x: (subclasses.priority(x), is_subclass_instance(x)), default=None
+    )
     if best is None or not any(True for _ in objects_in([best])):
         return result
     is_one = is_scalar(result) or isinstance(result, np.generic)
@@ -147,7 +153,7 @@ def wrapped(result: Value, inputs: Iterable[Value], context: Value) -> Value:
 
 def function_call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """One of NumPy's functions that other classes can override."""
-    if not kwargs and subclasses.DATA.issuperset(map(type, args)):
+    if not kwargs and subclasses.PLAIN_TYPES.issuperset(map(type, args)):
         return numpy_calls.call(function, *args)
     if not (objects := list(objects_in((*args, *kwargs.values())))):
         return numpy_calls.call(function, *args, **kwargs)
@@ -167,20 +173,22 @@ def implementation(function: Value, args: Value, kwargs: dict[str, Value]) -> Va
     """What NumPy itself does, once no class has taken the call."""
     objects = list(objects_in((*args, *kwargs.values())))
     python, module = function._implementation, function.__module__
-    instances = list(filter(is_subclass, objects))
+    instances = list(filter(is_subclass_instance, objects))
     is_compiled = function in _COMPILED_INSIDE or module in ("numpy.linalg", "numpy.fft")
     if type(python) is FunctionType and not is_compiled and (instances or _delegates(python)):
         return (
-            rewritten(python)(*args, **kwargs) if objects else _converting(function, args, kwargs)
+            follow_python(python)(*args, **kwargs)
+            if objects
+            else _call_on_arrays(function, args, kwargs)
         )
-    result = _converting(function, args, kwargs)
+    result = _call_on_arrays(function, args, kwargs)
     if kwargs.get("out") is not None:
         return kwargs["out"]
     if instances and function is np.empty_like and kwargs.get("subok", True):
-        return subclasses.like(instances[0], result)
+        return subclasses.in_class_of(instances[0], result)
     if instances and (function in _KEEP_THE_CLASS or module == "numpy.linalg"):
         best = max([x for x in (*args, *instances) if is_array(x)], key=subclasses.priority)
-        return subclasses.like(best, result)
+        return subclasses.in_class_of(best, result)
     return result
 
 
@@ -189,37 +197,36 @@ def _delegates(python: Value) -> bool:
     return python.__globals__["__name__"].endswith(("fromnumeric", "_type_check_impl"))
 
 
-def _converting(function: Function, args: Value, kwargs: dict[str, Value]) -> Value:
+def _call_on_arrays(function: Function, args: Value, kwargs: dict[str, Value]) -> Value:
     converted = {key: as_array(each) for key, each in kwargs.items()}
     return numpy_calls.call(function, *map(as_array, args), **converted)
 
 
-def _other_call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
+def _without_protocol(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """A function or a class of NumPy's that has no protocol."""
     given = (*args, *kwargs.values())
     if ATOMS.issuperset(map(type, given)) and not getattr(function, "__closure__", None):
-        return made(function(*args, **kwargs))
+        return note_private(function(*args, **kwargs))
     objects = list(objects_in(given))
     if _is_python(function) and not numpy_calls.has_stand_in(function):
         follows = objects or any(map(callable, given)) or getattr(function, "__closure__", None)
         if follows or holds_tensor(read_all(given)):
-            run = (
-                construct
-                if isinstance(function, type)
-                else lambda f, *a, **k: rewritten(f)(*a, **k)
-            )
-            return run(function, *args, **kwargs)
+            if isinstance(function, type):
+                return construct(function, *args, **kwargs)
+            return follow_python(function)(*args, **kwargs)
     if not objects:
         return numpy_calls.call(function, *args, **kwargs)
     kind = _wanted_kind(function, args, kwargs)
     if kind == "O" and type(args[0]) in (list, tuple):
         return numpy_calls.call(function, *args, **kwargs)
-    if kind in ("f", "c") and not is_subclass(args[0]):
+    if kind in ("f", "c") and not is_subclass_instance(args[0]):
         args = (subclasses.as_numbers(args[0], kind), *args[1:])
-    result = _converting(function, args, kwargs)
+    result = _call_on_arrays(function, args, kwargs)
     keeps_class = function is np.asanyarray or kwargs.get("subok")
-    if args and is_subclass(args[0]) and keeps_class:
-        return args[0] if _is_unchanged(args[0], result) else subclasses.like(args[0], result)
+    if args and is_subclass_instance(args[0]) and keeps_class:
+        return (
+            args[0] if _is_unchanged(args[0], result) else subclasses.in_class_of(args[0], result)
+        )
     return result
 
 
@@ -239,6 +246,7 @@ def _wanted_kind(function: Value, args: Value, kwargs: dict[str, Value]) -> str 
 
 
 def _is_unchanged(array: np.ndarray, result: Value) -> bool:
+    """Whether a conversion has returned the array's own memory, so that NumPy would return it."""
     data = plain(result)
     return data.shape == array.shape and np.may_share_memory(data, base_view(array))
 
@@ -257,6 +265,6 @@ def _for_ufunc_method(method: Value) -> Function | None:
 
 
 BY_TYPE[np.ufunc] = _for_ufunc
-BY_TYPE[DISPATCHER] = lambda function: functools.partial(function_call, function)
+BY_TYPE[DISPATCHER] = resolving_to(function_call)
 BY_OWNER[np.ufunc] = _for_ufunc_method
-BY_TREATMENT[Treatment.NUMPY] = lambda function: functools.partial(_other_call, function)
+BY_TREATMENT[Treatment.NUMPY] = resolving_to(_without_protocol)

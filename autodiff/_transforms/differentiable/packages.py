@@ -10,17 +10,19 @@ from gradbridge.adapters._contract import registry
 
 
 class Treatment(enum.Enum):
+    """How calls into a module run. `calls.BY_TREATMENT` has the code for each."""
+
     FOLLOWED = enum.auto()  # its Python runs rewritten, and its compiled code is `OPAQUE`
     NUMPY = enum.auto()
     SCIPY = enum.auto()
     CUPY = enum.auto()
     NUMBA = enum.auto()
     PANDAS = enum.auto()  # its compiled part
-    OURS = enum.auto()
+    GRADBRIDGE = enum.auto()
     PLOTS = enum.auto()  # it gets plain values
-    BLIND = enum.auto()  # it only moves references, or makes text: no number comes of an array
-    SCHEDULES = enum.auto()  # it is blind too, but calls the functions that it is given
-    OPAQUE = enum.auto()  # it runs behind `boundary.unfollowed`
+    PASS_THROUGH = enum.auto()  # it only moves references or makes text, so it needs no check
+    SCHEDULER = enum.auto()  # the same, but it runs the functions that it is given
+    OPAQUE = enum.auto()  # it runs behind `boundary.call_unfollowed`
 
 
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
@@ -33,14 +35,14 @@ _MODULES = {
     Treatment.SCIPY: "scipy",
     Treatment.NUMBA: "numba",
     Treatment.PANDAS: "pandas._libs",
-    Treatment.OURS: "gradbridge",
+    Treatment.GRADBRIDGE: "gradbridge",
     Treatment.PLOTS: "matplotlib",
-    Treatment.BLIND: """
+    Treatment.PASS_THROUGH: """
         _abc _bisect _collections _contextvars _heapq _queue _thread _warnings _weakref _weakrefset
         abc enum gc importlib inspect itertools logging os pathlib posix pprint queue re string sys
         textwrap time traceback typing warnings weakref
     """,
-    Treatment.SCHEDULES: "asyncio concurrent.futures._base concurrent.futures.thread threading",
+    Treatment.SCHEDULER: "asyncio concurrent.futures._base concurrent.futures.thread threading",
     Treatment.OPAQUE: " ".join(registry.BUILT_IN.keys() - {"cupy"}),
     Treatment.CUPY: "cupy cupyx",
 }
@@ -49,7 +51,7 @@ _BY_MODULE = {name: each for each, names in _MODULES.items() for name in names.s
 
 @functools.cache
 def treatment(module: object) -> Treatment:
-    """For the module of this name."""
+    """The treatment of the module of this name, or of its nearest package that has one."""
     name = str(module)
     if (package := name.partition(".")[0]) in sys.stdlib_module_names:
         file = getattr(sys.modules.get(package), "__file__", None)
@@ -63,7 +65,7 @@ def treatment(module: object) -> Treatment:
 
 
 @functools.cache
-def is_users(module: object) -> bool:
+def is_user_module(module: object) -> bool:
     """Whether the module is the user's or an installed package's, and may keep arrays anywhere."""
     package = str(module).partition(".")[0]
     is_standard = (
@@ -75,9 +77,8 @@ def is_users(module: object) -> bool:
 
 def module_of(thing: object) -> str:
     """The module whose code a function or a class has, or else that of an object's class."""
-    if hasattr(
-        type(thing), "__globals__"
-    ):  # a package may give its functions a public `__module__`
+    # A package may give its functions a public `__module__`, but their globals tell the truth.
+    if hasattr(type(thing), "__globals__"):
         return str(thing.__globals__.get("__name__"))  # type: ignore[attr-defined]
     module = getattr(thing, "__module__", None) if callable(thing) else None
     return module if isinstance(module, str) else str(type(thing).__module__)

@@ -1,4 +1,4 @@
-"""The compiled parts of pandas that only ask about values or move them, unlike its kernels."""
+"""Stand-ins for the compiled parts of pandas that inspect or move values, but compute none."""
 
 import functools
 import operator

@@ -9,7 +9,7 @@ from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import packages, source
 from gradbridge.autodiff._transforms.differentiable.session import Value
 
-HARMLESS_TIE = "If the outcome cannot matter to the gradient, compare under gb.no_grad()."
+HARMLESS_MATCH = "If the outcome cannot matter to the gradient, compare under gb.no_grad()."
 # The tape's own errors recommend the decorator, which is in use already.
 _DECORATOR_ADVICE = re.compile(
     r"Decorate the function with gb\.differentiable(, which covers .*?\. |, (?:or )?)"
@@ -25,7 +25,7 @@ def name_of(function: Value) -> str:
 
 
 def _path(module: object, name: str) -> str:
-    """By the shortest prefix of the module that has the same object, which is the public one."""
+    """The public path of a name: through the shortest prefix of its module that has the object."""
     name = name.rpartition("<locals>.")[2]
     if module in ("builtins", "__main__", None):
         return name
@@ -60,7 +60,7 @@ def as_refusal(error: Exception) -> Exception:
     if isinstance(error, AttributeError) and type(error.obj) is Tensor:
         frame = [each for each, _ in traceback.walk_tb(error.__traceback__)][-1]
         name = _path(module := frame.f_globals.get("__name__"), frame.f_code.co_qualname)
-        if packages.is_users(module):
+        if packages.is_user_module(module):
             return BridgeTypeError(
                 f"{name} was called by code that gb.differentiable cannot follow, and asked a "
                 f"tracked array for its {error.name}. Give its caller a derivative with rules=."
@@ -68,8 +68,8 @@ def as_refusal(error: Exception) -> Exception:
     return refusal_in(error) or error
 
 
-def caught() -> None:
-    """The plain call raises none of our refusals, so no handler may take another path for one."""
+def reraise_refusal() -> None:
+    """Starts each `except` clause. The plain call raises no refusal, so none may be handled."""
     if refusal := refusal_in(sys.exception()):
         raise refusal
 
@@ -82,11 +82,11 @@ def explain(error: BridgeError) -> None:
     message = re.sub(r"(?<=\. )(?:write|give)\b", lambda word: word[0].title(), message)
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         code, module = frame.f_code, frame.f_globals.get("__name__")
-        if source.is_rewritten(code) and packages.is_users(module) and code.co_name[0] != "<":
+        if source.is_rewritten(code) and packages.is_user_module(module) and code.co_name[0] != "<":
             name = _path(module, code.co_qualname)
             if "rules={" in message:
                 message += f" This was in {name}, which a rule can replace as well."
-            elif message.endswith(HARMLESS_TIE):
+            elif message.endswith(HARMLESS_MATCH):
                 message += f" This was in {name}: rules={{{name}: gb.no_grad()({name})}} does so."
             else:
                 message += f" This was in {name}. To replace that, pass {rules_line(name)}."

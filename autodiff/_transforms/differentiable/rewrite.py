@@ -1,7 +1,7 @@
 """The rewrite of a syntax tree. Each use of a value goes through a function of `hooks`.
 
     u[i] = f(a.b + c)    becomes
-    assigned(u)[i] = callee(f)(Add(attribute(a, "b"), c))
+    Accessor(u)[i] = callee(f)(Add(attribute(a, "b"), c))
 
 The order of evaluation is kept, and the user's frame still makes each call, so `locals()`,
 `super()` and tracebacks are as they were. The tree that is given stays unchanged.
@@ -14,7 +14,7 @@ from typing import TypeAlias, TypeVar
 HOOKS = "<gradbridge's hooks>"  # a constant, which the module replaces in the compiled code
 
 N = TypeVar("N", bound=ast.AST)
-# How an assignment unpacks its value: None not at all, "*" into a list, or else item by item.
+# The shape of an assignment's target: None for a name, "*" for a starred one, a tuple for several.
 Pattern: TypeAlias = str | tuple["Pattern", ...] | None
 
 _UNTOUCHED = {"annotation", "returns", "type_params", "pattern"}
@@ -28,18 +28,18 @@ def _hook(name: str, at: ast.AST, *args: ast.expr | Pattern) -> ast.expr:
     return ast.copy_location(ast.Call(function, operands, []), at)
 
 
-def _followed(node: ast.expr) -> ast.expr:
-    return node if isinstance(node, ast.Constant) else _hook("followed", node, node)
+def _proxied(node: ast.expr) -> ast.expr:
+    return node if isinstance(node, ast.Constant) else _hook("proxied", node, node)
 
 
-def _tested(node: ast.expr) -> ast.expr:
-    """A rewritten expression of which only the truth is asked."""
+def _condition(node: ast.expr) -> ast.expr:
+    """The expression as the condition of a branch, with its `__bool__` followed."""
     match node:
-        case ast.Call(ast.Attribute(ast.Constant(value), "target_of"), [inner]) if value == HOOKS:
+        case ast.Call(ast.Attribute(ast.Constant(value), "unproxied"), [inner]) if value == HOOKS:
             return inner
         case ast.UnaryOp(ast.Not()) | ast.Compare(ops=[ast.Is() | ast.IsNot()]):
             return node
-    return _followed(node)
+    return _proxied(node)
 
 
 def _pattern(target: ast.expr) -> Pattern:
@@ -66,7 +66,7 @@ class Rewriter(ast.NodeVisitor):
     """`visit` returns a rewritten copy of a node, or a list of statements in the place of one."""
 
     def __init__(self) -> None:
-        self._class = ""  # the enclosing one, whose name a private attribute takes
+        self._class = ""  # the enclosing class, for Python's mangling of `__private` names
 
     def generic_visit(self, node: N) -> N:
         result = type(node).__new__(type(node))
@@ -105,7 +105,7 @@ class Rewriter(ast.NodeVisitor):
         node.func = _hook("callee", node.func, node.func)
         for each in node.keywords:
             if each.arg is None:
-                each.value = _hook("spread", each.value, each.value)
+                each.value = _hook("unpacked_mapping", each.value, each.value)
         return node
 
     # Operators
@@ -116,7 +116,7 @@ class Rewriter(ast.NodeVisitor):
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         node = self.generic_visit(node)
         if isinstance(node.op, ast.Not):
-            node.operand = _tested(node.operand)
+            node.operand = _condition(node.operand)
         elif not isinstance(node.operand, ast.Constant):
             return _hook("unary", node, type(node.op).__name__, node.operand)
         return node
@@ -136,12 +136,12 @@ class Rewriter(ast.NodeVisitor):
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         node = self.generic_visit(node)
-        node.values = list(map(_followed, node.values))
-        return _hook("target_of", node, node)
+        node.values = list(map(_proxied, node.values))
+        return _hook("unproxied", node, node)
 
     def _branch(self, node: ast.If | ast.While | ast.IfExp | ast.Assert) -> ast.AST:
         node = self.generic_visit(node)
-        node.test = _tested(node.test)
+        node.test = _condition(node.test)
         return node
 
     visit_If = visit_While = visit_IfExp = visit_Assert = _branch
@@ -154,14 +154,14 @@ class Rewriter(ast.NodeVisitor):
             by_name = isinstance(node.slice, ast.Constant) and type(node.slice.value) is str
             node.value = _hook("indexed", node.value, node.value, ast.Constant(by_name))
         else:
-            node.value = _hook("assigned", node.value, node.value)
+            node.value = _hook("Accessor", node.value, node.value)
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         node = self.generic_visit(node)
         if isinstance(node.ctx, ast.Load):
             return _hook("attribute", node, node.value, self._mangled(node.attr))
-        node.value = _hook("assigned", node.value, node.value)
+        node.value = _hook("Accessor", node.value, node.value)
         return node
 
     def _mangled(self, name: str) -> str:
@@ -175,8 +175,8 @@ class Rewriter(ast.NodeVisitor):
             old = ast.copy_location(ast.Name(target.id, ast.Load()), target)
             updated = _hook("in_place", node, operation, old, value)
             return ast.copy_location(ast.Assign([target], updated), node)
-        # Python evaluates the target's parts once. Its `+=` meets an object that applies ours.
-        target.value = _hook("assigned", target.value, target.value, operation)
+        # `a[i] *= x` becomes `Accessor(a, "Mult")[i] += x`, so `a` and `i` are evaluated once.
+        target.value = _hook("Accessor", target.value, target.value, operation)
         return ast.copy_location(ast.AugAssign(target, ast.Add(), value), node)
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST | list[ast.stmt]:
@@ -202,11 +202,11 @@ class Rewriter(ast.NodeVisitor):
     def _loop(self, node: ast.For | ast.AsyncFor | ast.comprehension) -> ast.AST:
         node = self.generic_visit(node)
         if isinstance(node, ast.AsyncFor) or getattr(node, "is_async", False):
-            node.iter = _followed(node.iter)
+            node.iter = _proxied(node.iter)
         else:
             node.iter = _hook("looped", node.iter, node.iter, _pattern(node.target))
         if isinstance(node, ast.comprehension):
-            node.ifs = list(map(_tested, node.ifs))
+            node.ifs = list(map(_condition, node.ifs))
         return node
 
     visit_For = visit_AsyncFor = visit_comprehension = _loop
@@ -220,7 +220,7 @@ class Rewriter(ast.NodeVisitor):
     visit_Starred = visit_YieldFrom = _spread
 
     def visit_Await(self, node: ast.Await) -> ast.AST:
-        return ast.copy_location(ast.Await(_followed(self.visit(node.value))), node)
+        return ast.copy_location(ast.Await(_proxied(self.visit(node.value))), node)
 
     # The other statements and displays
 
@@ -228,32 +228,34 @@ class Rewriter(ast.NodeVisitor):
         node = self.generic_visit(node)
         if isinstance(node, ast.Dict):
             pairs = zip(node.keys, node.values, strict=True)
-            node.values = [_hook("spread", x, x) if key is None else x for key, x in pairs]
+            node.values = [
+                _hook("unpacked_mapping", x, x) if key is None else x for key, x in pairs
+            ]
             if all(isinstance(each, ast.Constant | None) for each in node.keys):
                 return node
-            node.keys = [key and _hook("synchronized", key, key) for key in node.keys]
+            node.keys = [key and _hook("after_refresh", key, key) for key in node.keys]
         elif isinstance(node, ast.Set):
             node.elts = [
-                x if type(x) is ast.Starred else _hook("synchronized", x, x) for x in node.elts
+                x if type(x) is ast.Starred else _hook("after_refresh", x, x) for x in node.elts
             ]
         elif isinstance(node, ast.DictComp):
-            node.key = _hook("synchronized", node.key, node.key)
+            node.key = _hook("after_refresh", node.key, node.key)
         else:
-            node.elt = _hook("synchronized", node.elt, node.elt)
-        return _hook("distinct", node, node)
+            node.elt = _hook("after_refresh", node.elt, node.elt)
+        return _hook("with_checked_keys", node, node)
 
     visit_Dict = visit_DictComp = visit_Set = visit_SetComp = _keyed
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
         node = self.generic_visit(node)
-        node.value = _hook("shown", node.value, node.value)
+        node.value = _hook("printable", node.value, node.value)
         return node
 
     def _with(self, node: ast.With | ast.AsyncWith) -> ast.AST:
         node = self.generic_visit(node)
         body = node.body
         for item in reversed(node.items):  # one statement each, so that a target can be unpacked
-            item.context_expr = _followed(item.context_expr)
+            item.context_expr = _proxied(item.context_expr)
             if (target := item.optional_vars) and _pattern(target) is not None:
                 item.optional_vars = ast.Name(_TEMPORARY, ast.Store())
                 body = [*_from_temporary([target], node), *body]
@@ -266,14 +268,14 @@ class Rewriter(ast.NodeVisitor):
         node = self.generic_visit(node)
         patterns = [each for case in node.cases for each in ast.walk(case.pattern)]
         classes = (ast.unparse(each.cls) for each in patterns if isinstance(each, ast.MatchClass))
-        node.subject = _hook("matched", node.subject, node.subject, " ".join(classes))
+        node.subject = _hook("match_subject", node.subject, node.subject, " ".join(classes))
         for case in node.cases:
-            case.guard = case.guard and _tested(case.guard)
+            case.guard = case.guard and _condition(case.guard)
         return node
 
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
         on_purpose = node.type is not None and "Bridge" in ast.unparse(node.type)
         node = self.generic_visit(node)
         if not on_purpose:
-            node.body.insert(0, ast.copy_location(ast.Expr(_hook("caught", node)), node))
+            node.body.insert(0, ast.copy_location(ast.Expr(_hook("reraise_refusal", node)), node))
         return node

@@ -19,7 +19,7 @@ from gradbridge.autodiff._transforms.differentiable import (
 from gradbridge.autodiff._transforms.differentiable.calls import callee
 from gradbridge.autodiff._transforms.differentiable.handover import hand_over
 from gradbridge.autodiff._transforms.differentiable.session import SESSION, Session, Value
-from gradbridge.autodiff._transforms.differentiable.values import as_number, is_array
+from gradbridge.autodiff._transforms.differentiable.values import is_array, mark_as_number
 from gradbridge.autodiff._writes.buffers import CLAIMS
 from gradbridge.autodiff._writes.calls import run_inside
 from gradbridge.autodiff._writes.scope import current_scope
@@ -47,15 +47,19 @@ def run(
 
 
 def callback(function: Function) -> Function:
-    """The function, to be followed whenever and wherever a library calls it: in backward too."""
+    """A wrapper that follows the function whenever a library calls it, even during backward.
+
+    The wrapper's `frozen()` gives a copy whose closure keeps its present values, for a solver that
+    will call it again after those variables have changed.
+    """
 
     def bound(function: Function) -> Function:
         @functools.wraps(function)
-        def followed(*args: Value, **kwargs: Value) -> Value:
+        def following(*args: Value, **kwargs: Value) -> Value:
             return _without_buffers(run(function, args, kwargs, {}, outer))
 
-        followed.frozen = lambda: bound(closures.frozen(function, {}))  # type: ignore[attr-defined]
-        return followed
+        following.frozen = lambda: bound(closures.frozen(function, {}))  # type: ignore[attr-defined]
+        return following
 
     outer = SESSION.get()
     return bound(function)
@@ -73,26 +77,29 @@ def _in_new_session(
     outer: Session | None,
     has_transform: bool,
 ) -> Value:
-    """This runs in a context of its own, so no interrupt can leave the session set."""
+    """Call `fn` in a new session, and then settle what becomes of its buffers.
+
+    The caller gives this a context of its own, so that no interrupt can leave the session set.
+    """
     scope: Value = current_scope()
     session, given = Session(rules, scope, outer), [*args, *kwargs.values()]
     session.arguments.update((id(NUMPY.root(x)), None) for x in given if is_array(x))
     session.inputs += given
     for number in scope.numbers:
-        as_number(number)
+        mark_as_number(number)
     ended = [each for each in _sessions(outer) if not each.buffers.is_open]
     SESSION.set(session)
     try:
         for each in ended:  # this is a solver's callback, and backward is calling it again
             each.buffers.reopen()
-        result = [callee(fn)(*args, **kwargs)]
-        if session.failures:
-            raise session.failures[0]
+        result = [callee(fn)(*args, **kwargs)]  # boxed, so that `hand_over` can free the old one
+        if session.thread_errors:
+            raise session.thread_errors[0]
         if session.buffers:
             hand_over(session, result, [_self_of(fn), *given], has_transform)
         elif CLAIMS:
             result[0] = _without_buffers(result[0])
-        carried.check(session, result)
+        carried.check_result(session, result)
     except Exception as error:
         if isinstance(refusal := refusals.as_refusal(error), BridgeError):
             refusals.explain(refusal)
@@ -107,8 +114,8 @@ def _in_new_session(
             each.buffers.withdraw()
         _restore(session)
         session.inputs.clear()
-        stores.pass_on(session.stores, scope)
-    return carried.leave(session, result[0]) if scope.is_guest else result[0]
+        stores.give_to_transform(session.stores, scope)
+    return carried.watch_outliving(session, result[0]) if scope.is_guest else result[0]
 
 
 def _sessions(session: Session | None) -> Iterator[Session]:
@@ -118,7 +125,7 @@ def _sessions(session: Session | None) -> Iterator[Session]:
 
 
 def _restore(session: Session) -> None:
-    """Give each plain array the values that the plain call leaves, and an argument its own."""
+    """Reset each buffer that was an argument. Give the others the values of the plain call."""
     for key, buffer in list(session.buffers.items()):
         if (initial := session.arguments.get(key)) is None:
             buffer.refresh()
@@ -129,6 +136,7 @@ def _restore(session: Session) -> None:
 
 
 def _self_of(fn: Function) -> Value:
+    """The object that a method or a callable instance keeps its state in, or else None."""
     if isinstance(fn, functools.partial):
         return _self_of(fn.func)
     return None if type(fn) is FunctionType else getattr(fn, "__self__", fn)

@@ -9,31 +9,28 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _scipy
-from gradbridge.autodiff._transforms.differentiable import (
-    boundary,
-    overrides,
-    refusals,
-    subclasses,
-)
+from gradbridge.autodiff._transforms.differentiable import boundary, overrides, refusals, subclasses
 from gradbridge.autodiff._transforms.differentiable.callbacks import with_callbacks
 from gradbridge.autodiff._transforms.differentiable.calls import (
     BY_TREATMENT,
-    rewritten,
+    follow_python,
+    resolving_to,
 )
-from gradbridge.autodiff._transforms.differentiable.classes import construct
+from gradbridge.autodiff._transforms.differentiable.instances import construct
 from gradbridge.autodiff._transforms.differentiable.packages import Treatment, module_of
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.subclasses import as_array
 from gradbridge.autodiff._transforms.differentiable.values import (
-    each_item,
     holds_tensor,
-    is_tracked,
+    holds_tracked,
+    map_nested,
     read_all,
 )
 from gradbridge.autodiff._writes.buffers import CLAIMS
 
 _SHARING = "csr", "csc", "coo"  # the formats whose rules know of a `data` that is a buffer
-# Not the solvers: the derivative of their iterations need not be that of the solution.
+# The packages whose Python is followed where there is no rule. The solvers are left out, because
+# the derivative of their iterations need not be that of the solution.
 _FOLLOWED = tuple(
     f"scipy.{x}."
     for x in ("_lib", "_external", "constants", "linalg", "signal", "special", "stats")
@@ -42,17 +39,17 @@ _FOLLOWED = tuple(
 
 def _call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     if isinstance(function, np.ufunc) and (
-        overrides.is_overridden(args) or any(map(subclasses.is_subclass, args))
+        overrides.is_overridden(args) or any(map(subclasses.is_subclass_instance, args))
     ):
         return overrides.ufunc_call(function, "__call__", *args, **kwargs)
     operands = getattr(function, "__self__", None), *args
-    args, kwargs = each_item(_as_operand, (args, kwargs))
+    args, kwargs = map_nested(_as_operand, (args, kwargs))
     if CLAIMS:
         given = getattr(function, "__self__", function), *args, *kwargs.values()
         held = [each for each in given if _scipy.belongs(each) and not _is_sharing(each)]
-        boundary.check(function, held, trusted=True)
+        boundary.check_no_buffer(function, held, trusted=True)
     by_rule = _scipy.replacement(function)
-    if is_tracked(read_all((args, kwargs))) and (python := _in_python(function)):
+    if holds_tracked(read_all((args, kwargs))) and (python := _in_python(function)):
         try:
             return python(*args, **kwargs)
         except BridgeTypeError as blocker:
@@ -69,9 +66,9 @@ def _in_python(function: Value) -> Function | None:
         return None
     if type(inner) is FunctionType:
         return (
-            rewritten(inner)
+            follow_python(inner)
             if inner is function
-            else MethodType(rewritten(inner), function.__self__)
+            else MethodType(follow_python(inner), function.__self__)
         )
     is_private_class = isinstance(inner, type) and (
         inner.__name__[0] == "_" or issubclass(inner, tuple)
@@ -86,9 +83,9 @@ def _is_sharing(value: Value) -> bool:
 
 def _as_operand(value: Value) -> Value:
     """The Tensor inside an object that acts as an array. SciPy gets any other as it is."""
-    if type(value) in subclasses.DATA or callable(value) or _scipy.belongs(value):
+    if type(value) in subclasses.PLAIN_TYPES or callable(value) or _scipy.belongs(value):
         return value
     return tracked if holds_tensor(tracked := read_all(as_array(value))) else value
 
 
-BY_TREATMENT[Treatment.SCIPY] = lambda function: functools.partial(_call, function)
+BY_TREATMENT[Treatment.SCIPY] = resolving_to(_call)

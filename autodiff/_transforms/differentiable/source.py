@@ -20,7 +20,7 @@ from gradbridge.autodiff._transforms.differentiable.rewrite import HOOKS, Rewrit
 
 # By id, because equal code objects may come from different files. None: it has no source.
 _REWRITTEN: dict[int, CodeType | None] = {}
-_OURS: dict[int, CodeType | None] = {}  # for rewritten code, the code as it was written
+_ORIGINALS: dict[int, CodeType | None] = {}  # for rewritten code, the code as it was written
 LITERALS: dict[int, object] = {}  # by id, the numbers and texts that rewritten code spells out
 
 _DEEPEST_TREE = 20_000  # stack frames for the longest expression that Python itself compiles
@@ -29,7 +29,7 @@ _compiling = shared_lock()
 
 def rewritten(function: Function) -> Function | None:
     """The function with hooks, over the same globals and closure. None if it has no source."""
-    if (key := id(code := function.__code__)) in _OURS:
+    if (key := id(code := function.__code__)) in _ORIGINALS:
         return function
     if key not in _REWRITTEN:
         _REWRITTEN[key] = _rewrite(code, function.__globals__)
@@ -40,7 +40,7 @@ def rewritten(function: Function) -> Function | None:
 
 def as_written(function: Function) -> Function:
     """A function that rewritten code has defined, without its hooks, for a compiler to read."""
-    code = _OURS.get(id(function.__code__))
+    code = _ORIGINALS.get(id(function.__code__))
     if code is None or code.co_freevars != function.__code__.co_freevars:
         return function
     return functools.update_wrapper(copy_of(function, code, function.__closure__), function)
@@ -52,6 +52,7 @@ def copy_of(
     closure: tuple[CellType, ...] | None,
     namespace: dict[str, object] | None = None,
 ) -> FunctionType:
+    """A function with the defaults of this one, and with other code, closure or globals."""
     namespace = function.__globals__ if namespace is None else namespace
     result = FunctionType(code, namespace, None, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
@@ -66,7 +67,7 @@ def of_text(text: str | bytes, mode: str) -> CodeType:
 
 
 def is_rewritten(code: CodeType) -> bool:
-    return id(code) in _OURS
+    return id(code) in _ORIGINALS
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -85,7 +86,7 @@ def _rewrite(code: CodeType, namespace: dict[str, object]) -> CodeType | None:
         for text, filename in _texts(code.co_filename, namespace):
             with contextlib.suppress(SyntaxError, ValueError, RecursionError):
                 for module in _candidates(code, text):
-                    if new := _counterpart(code, module, filename):
+                    if new := _rewritten_from(code, module, filename):
                         return new
     finally:
         sys.setrecursionlimit(limit)
@@ -108,7 +109,7 @@ def _candidates(code: CodeType, text: str) -> Iterator[ast.Module]:
     A notebook compiles each statement without them.
     """
     statements, imports = _parsed(text, any("@pytest_ar" in x.co_names for x in nested(code)))
-    for statement in _around(statements, code.co_firstlineno):
+    for statement in _statements_at(statements, code.co_firstlineno):
         yield ast.Module([*imports, statement], [])
         yield ast.Module([statement], [])
 
@@ -117,7 +118,7 @@ def _candidates(code: CodeType, text: str) -> Iterator[ast.Module]:
 def _parsed(text: str, by_pytest: bool) -> tuple[list[ast.stmt], list[ast.stmt]]:
     """A file's statements, and one import of all the names that it imports."""
     module = ast.parse(text)
-    if by_pytest:  # which compiles its own version of each assert
+    if by_pytest:  # pytest compiles its own version of each assert
         sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(module, text.encode())
     names = [ast.alias("_", x.asname or x.name.partition(".")[0]) for x in _imported(module.body)]
     return module.body, [ast.fix_missing_locations(ast.Import(names))] if names else []
@@ -138,14 +139,14 @@ def _blocks(node: ast.AST) -> list[ast.stmt]:
     return [x for clause in clauses for name in fields for x in getattr(clause, name, ())]
 
 
-def _around(statements: list[ast.stmt], line: int) -> Iterator[ast.stmt]:
-    """The outermost function or simple statement at a line, in classes that hold nothing else."""
+def _statements_at(statements: list[ast.stmt], line: int) -> Iterator[ast.stmt]:
+    """The statements that contain a line, smallest first. A method comes in its emptied class."""
     for each in statements:
         first = min(x.lineno for x in [each, *getattr(each, "decorator_list", ())])
         if not first <= line <= (each.end_lineno or first):
             continue
         if not isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef):
-            for inner in _around(_blocks(each), line):
+            for inner in _statements_at(_blocks(each), line):
                 if isinstance(each, ast.ClassDef):
                     shell = copy.copy(each)
                     shell.body, inner = [inner], shell
@@ -153,7 +154,7 @@ def _around(statements: list[ast.stmt], line: int) -> Iterator[ast.stmt]:
         yield each
 
 
-def _counterpart(code: CodeType, module: ast.Module, filename: str) -> CodeType | None:
+def _rewritten_from(code: CodeType, module: ast.Module, filename: str) -> CodeType | None:
     """The rewritten form of `code`, if the module compiles to it. Nothing is run."""
     flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
@@ -173,12 +174,15 @@ def _counterpart(code: CodeType, module: ast.Module, filename: str) -> CodeType 
         originals[each.co_qualname, each.co_firstlineno].append(each)
     for each in nested(result):
         if waiting := originals[each.co_qualname, each.co_firstlineno]:
-            _OURS[id(each)] = waiting.pop(0)
+            _ORIGINALS[id(each)] = waiting.pop(0)
     return result
 
 
 def _linked(code: CodeType) -> CodeType:
-    """The code with the hooks among its constants. They rewrite in turn, so are found by name."""
+    """The code, with the module `hooks` in the place of the constant `HOOKS`.
+
+    That module imports this one, so it is imported by name here.
+    """
 
     def linked(constant: object) -> object:
         if isinstance(constant, int | float | complex | str):
@@ -188,6 +192,6 @@ def _linked(code: CodeType) -> CodeType:
         return _linked(constant) if type(constant) is CodeType else constant
 
     code = code.replace(co_consts=tuple(map(linked, code.co_consts)))
-    _OURS[id(code)] = None
-    weakref.finalize(code, _OURS.pop, id(code), None)
+    _ORIGINALS[id(code)] = None
+    weakref.finalize(code, _ORIGINALS.pop, id(code), None)
     return code

@@ -1,4 +1,8 @@
-"""Functions without source, or whose file has changed. Their own code runs as it is."""
+"""Functions without source, or whose file has changed since it was imported.
+
+Their own bytecode runs unfollowed. Where it is safe, it runs over copies of its globals and its
+closure, in which each function is replaced by a wrapper that follows it.
+"""
 
 import collections
 import dis
@@ -27,7 +31,7 @@ _OUTER_NAMES = "LOAD_GLOBAL", "LOAD_DEREF"
 
 
 def call_following(follow: Follow, function: Value, /, *args: Value, **kwargs: Value) -> Value:
-    """Call a function that cannot be rewritten, so that the functions which it names are."""
+    """Call a function that cannot be rewritten, and `follow` the functions that it names."""
     facts, runnable = _facts_of(code := function.__code__), function
     known = collections.ChainMap(function.__globals__, function.__builtins__)
     named = {name: known[name] for name in facts.names if name in known}
@@ -37,17 +41,24 @@ def call_following(follow: Follow, function: Value, /, *args: Value, **kwargs: V
             return follow(callee)(*args, **kwargs)
         result = read_all(follow(callee)(*args, **kwargs))
         # The callee may have made a buffer of an array that the function goes on to read.
-        boundary.check(function, [result, named, dict(sys._getframe(2).f_locals)], trusted=True)
+        boundary.check_no_buffer(
+            function, [result, named, dict(sys._getframe(2).f_locals)], trusted=True
+        )
         return result
 
-    def seen(value: Value, is_only_called: bool = False) -> Value:
+    def substitute(value: Value, is_only_called: bool = False) -> Value:
+        """What the function finds in the place of a global or of a variable of its closure."""
         is_function = callable(value) and not isinstance(value, type) and hasattr(value, "__name__")
         is_followed = (is_function or is_only_called) and follow(value) is not value
-        return _Seen(value, seen, call) if is_followed or type(value) is ModuleType else read(value)
+        return (
+            _FollowedGlobal(value, substitute, call)
+            if is_followed or type(value) is ModuleType
+            else read(value)
+        )
 
     if facts.allows_copies:
-        fill(cells := tuple(CellType() for _ in code.co_freevars), function, seen)
-        named = {name: seen(each, name in facts.callees) for name, each in named.items()}
+        fill(cells := tuple(CellType() for _ in code.co_freevars), function, substitute)
+        named = {name: substitute(each, name in facts.callees) for name, each in named.items()}
         namespace = {"__name__": function.__module__, "__builtins__": function.__builtins__}
         runnable = source.copy_of(function, code, cells, namespace | named)
     if facts.only_forwards:
@@ -55,7 +66,7 @@ def call_following(follow: Follow, function: Value, /, *args: Value, **kwargs: V
     args, kwargs = read_all((args, kwargs))
     held = [runnable.__closure__, runnable.__defaults__, runnable.__kwdefaults__]
     try:
-        boundary.check(function, [args, kwargs, named, held])
+        boundary.check_no_buffer(function, [args, kwargs, named, held])
         return runnable(*args, **kwargs)
     except Exception as error:
         if (refusal := refusals.refusal_in(error)) is None or "rules={" in str(refusal):
@@ -67,7 +78,7 @@ def call_following(follow: Follow, function: Value, /, *args: Value, **kwargs: V
 class _BytecodeFacts(NamedTuple):
     """What the bytecode of a function shows."""
 
-    names: frozenset[str]  # among them, all its globals
+    names: frozenset[str]  # the globals and builtins that it reads
     callees: frozenset[str]  # the globals that it does nothing with but call
     allows_copies: bool  # it assigns no outer variable, and asks for no object's identity
     only_forwards: bool  # it is `return callee(...)`, with its own arguments in the brackets
@@ -97,17 +108,17 @@ def _facts_of(code: CodeType) -> _BytecodeFacts:
     return _BytecodeFacts(names, callees, not needs_originals, is_one_call and not needs_originals)
 
 
-class _Seen:
+class _FollowedGlobal:
     """Stands for a function or a module in the globals or the closure of one without source."""
 
-    __slots__ = ("__call", "__seen", "__value")
+    __slots__ = ("__call", "__substitute", "__value")
 
-    def __init__(self, value: Value, seen: Function, call: Function) -> None:
-        self.__value, self.__seen, self.__call = value, seen, call
+    def __init__(self, value: Value, substitute: Function, call: Function) -> None:
+        self.__value, self.__substitute, self.__call = value, substitute, call
 
     def __getattr__(self, name: str) -> Value:
-        return self.__seen(getattr(self.__value, name))
+        return self.__substitute(getattr(self.__value, name))
 
     def __call__(self, *args: Value, **kwargs: Value) -> Value:
-        originals = [each.__value if type(each) is _Seen else each for each in args]
+        originals = [each.__value if type(each) is _FollowedGlobal else each for each in args]
         return self.__call(self.__value, originals, kwargs)

@@ -28,7 +28,7 @@ _FROM = object()  # marks a list's entry, which covers all the items from some i
 
 
 class Store:
-    """An attribute or an item. It does not keep its owner alive, if Python allows that."""
+    """An attribute or an item that has been assigned. It holds its owner weakly, where it can."""
 
     __slots__ = ("_is_weak", "_key", "_owner", "_visit")
 
@@ -47,6 +47,7 @@ class Store:
 
 
 def _note(owner: Value, label: Value, key: Value, visit: Callable[..., None]) -> None:
+    """Note a store once per owner and label. `visit(owner, key, change)` will change its value."""
     if (session := SESSION.get()) is None:
         return
     stores, name = session.stores, (id(owner), label)
@@ -75,7 +76,7 @@ def note_attributes(owner: Value) -> None:
 
 
 def note_item(container: Value, key: Value) -> None:
-    """For a dict, a list, a deque or an array of objects."""
+    """Note one item of a dict, a list, a deque or an array of objects."""
     if isinstance(container, dict) or (type(key) is int and isinstance(container, list)):
         _note(container, (id(key) if type(key) is Tensor else key,), key, _item)
     else:
@@ -143,7 +144,7 @@ def _everything(owner: Value, _: None, change: Change) -> None:
         _everything(object.__getattribute__(owner, "__dict__"), None, change)
 
 
-def throughout(change: Change) -> Change:
+def within_containers(change: Change) -> Change:
     """Extend a change of arrays to containers. Tuples are rebuilt, and the others are edited."""
     seen: dict[int, Value] = {}
 
@@ -166,12 +167,12 @@ def throughout(change: Change) -> Change:
 
 def exchange(places: Iterable[Store], change: Change) -> None:
     """Replace each array in the places by `change` of it."""
-    changed = throughout(change)
+    changed = within_containers(change)
     for place in list(places):
         place.exchange(changed)
 
 
-def pass_on(stores: dict[Value, Store], scope: WriteScope) -> None:
+def give_to_transform(stores: dict[Value, Store], scope: WriteScope) -> None:
     """Give the stores of a finished call to the transform that is running."""
     for name, store in list(stores.items()):
         if name[1] is _FROM and name in scope.stores:
@@ -181,10 +182,10 @@ def pass_on(stores: dict[Value, Store], scope: WriteScope) -> None:
 
 
 def make_plain(scope: WriteScope, still_needed: Callable[[Sequence[Tensor]], bool]) -> None:
-    """Turn the Tensors that a finished transform has left into what the plain call leaves.
+    """Turn the Tensors that a finished transform's function has stored into plain values.
 
-    As a warm start or a history, they would only get in the way of the next call. They stay if
-    someone else needs their gradient.
+    In a warm start or a history, they would tie the next call to this one's graph. They stay
+    Tensors if `still_needed` finds that another gradient passes through them.
     """
     places, tensors = list(scope.stores.values()), {}
     scope.stores.clear()

@@ -23,58 +23,58 @@ from gradbridge.autodiff._transforms.differentiable.classes import (
     iterated,
     lookup,
 )
+from gradbridge.autodiff._transforms.differentiable.destinations import running_session
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
     ATOMS,
     NUMBERS,
-    each_item,
     is_array,
     is_scalar,
+    map_nested,
     over_numpy,
     plain,
     read_all,
     referent,
-    running_session,
     stacked,
 )
 from gradbridge.autodiff._writes.buffers import cannot_hold, plain_view, read
 
 # What NumPy takes as it is, without calling any method of it.
-DATA = ATOMS | {np.ndarray, Tensor, slice, type, type(...), type(np._NoValue), np._CopyMode}
+PLAIN_TYPES = ATOMS | {np.ndarray, Tensor, slice, type, type(...), type(np._NoValue), np._CopyMode}
 _FUNCTIONS = FunctionType, BuiltinFunctionType, MethodType, np.ufunc
 
 
 class Unfinalized(np.ndarray):
-    """An instance is made in this class and then given its own, so that no code runs unfollowed."""
+    """A new view's first class, so that NumPy calls no `__array_finalize__` unfollowed."""
 
 
 def objects_in(values: Value) -> Iterator[Value]:
     """The objects in nested lists and tuples that NumPy would ask how they become arrays."""
-    for each in () if DATA.issuperset(map(type, values)) else values:
+    for each in () if PLAIN_TYPES.issuperset(map(type, values)) else values:
         if (kind := type(each)) is list or kind is tuple:
             yield from objects_in(each)
-        elif kind in DATA or issubclass(kind, (np.dtype, type, dict, *_FUNCTIONS)):
+        elif kind in PLAIN_TYPES or issubclass(kind, (np.dtype, type, dict, *_FUNCTIONS)):
             continue
         elif issubclass(kind, np.ndarray) or registry.adapter_of(each) is None:
             yield each
 
 
-def is_subclass(value: Value) -> bool:
+def is_subclass_instance(value: Value) -> bool:
     return type(value) is not np.ndarray and is_array(value)
 
 
 def base_view(value: Value) -> Value:
     """An instance of a subclass as an `np.ndarray`. Any other value is returned itself."""
-    return np.ndarray.view(value, np.ndarray) if is_subclass(value) else value
+    return np.ndarray.view(value, np.ndarray) if is_subclass_instance(value) else value
 
 
 def as_array(value: Value) -> Value:
-    """Plain arrays, Tensors and lists for whatever NumPy can convert, with that code followed."""
+    """Convert an array-like to plain arrays, Tensors and lists, and follow its own conversion."""
     kind = type(value := referent(value))
-    if kind in DATA:
+    if kind in PLAIN_TYPES:
         return value
     if kind is list or kind is tuple:
-        return value if DATA.issuperset(map(type, value)) else kind(map(as_array, value))
+        return value if PLAIN_TYPES.issuperset(map(type, value)) else kind(map(as_array, value))
     if issubclass(kind, np.ndarray):
         return base_view(value)
     if issubclass(kind, ArrayMethods):  # the `flat` of a Tensor
@@ -98,7 +98,7 @@ def as_numbers(value: Value, kind: str) -> Value:
         converts = any(is_followed(lookup(type(each), name)) for name in names)
         return callee(float if kind == "f" else complex)(each) if converts else each
 
-    return each_item(number, as_array(value))
+    return map_nested(number, as_array(value))
 
 
 def as_elements(value: Value, array: Value) -> Value:
@@ -110,7 +110,9 @@ def as_elements(value: Value, array: Value) -> Value:
         return value
     value = stacked(read_all(as_numbers(value, kind) if kind in "fc" else as_array(value)))
     if kind in "fc" and type(value) is not Tensor:
-        boundary.check(np.ndarray.__setitem__, [value])  # NumPy converts what is left, unfollowed
+        boundary.check_no_buffer(
+            np.ndarray.__setitem__, [value]
+        )  # NumPy converts what is left, unfollowed
     return value
 
 
@@ -126,7 +128,7 @@ def as_tensors(value: Value) -> Value:
         base = base_view(each)
         return each if (found := read(base)) is base else found
 
-    return each_item(tensor, value)
+    return map_nested(tensor, value)
 
 
 def _is_sequence(kind: type) -> bool:
@@ -156,10 +158,10 @@ def instance_of(kind: Value, value: Value, parent: Value = None) -> Value:
     return instance
 
 
-def like(parent: Value, result: Value) -> Value:
+def in_class_of(parent: Value, result: Value) -> Value:
     """A method's result in the class of the array that it was called on, or a scalar."""
     if type(result) is tuple:
-        return tuple(like(parent, each) for each in result)
+        return tuple(in_class_of(parent, each) for each in result)
     if is_array(result) or (type(result) is Tensor and not is_scalar(result)):
         return instance_of(type(parent), base_view(result), parent)
     return result

@@ -8,7 +8,7 @@ from gradbridge.adapters._contract.portable import portable
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine.graph import any_leaves
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import hooks as hooks
+from gradbridge.autodiff._transforms.differentiable import hooks as hooks  # fills the tables
 from gradbridge.autodiff._transforms.differentiable import running
 from gradbridge.autodiff._transforms.differentiable.session import SESSION, Value
 from gradbridge.autodiff._writes.calls import is_inside
@@ -22,13 +22,17 @@ def differentiable(
 ) -> Callable[P, R]:
     """Make NumPy and SciPy code differentiable as it is written.
 
-    It covers what never asks a Tensor: filling a plain array, `np.array([a, b])`, `np.asarray`,
+    It covers what a Tensor cannot see: filling a plain array, `np.array([a, b])`, `np.asarray`,
     `math`, `float`, type checks and SciPy. For that, `fn` and the Python code that it calls run
-    from rewritten source. With nothing tracked, the result does what `fn` does.
+    from rewritten source. Put it on the function that `gb.grad` or `gb.wrap` calls.
 
     Args:
         fn: Any callable. As a decorator, this serves functions and methods.
         rules: For functions that `fn` meets, what to call in their place: usually a `gb.primitive`.
+
+    Returns:
+        A function that takes the same arguments. With nothing tracked, it does what `fn` does. It
+        can be pickled and deep-copied wherever `fn` can.
 
     Example:
         >>> @gb.differentiable

@@ -1,42 +1,43 @@
-"""What a Tensor stands for: the array, NumPy scalar or Python number of the plain call."""
+"""What a Tensor stands for: the array, NumPy scalar or Python number of the plain call.
+
+The helpers here also find and replace Tensors inside lists, tuples and dicts.
+"""
 
 import weakref
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from gradbridge.adapters._contract.errors import BridgeTypeError
-from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable.packages import is_users
-from gradbridge.autodiff._transforms.differentiable.session import SESSION, Session, Value
-from gradbridge.autodiff._writes.buffers import CLAIMS, Buffer, buffer_of, new_buffer, read
+from gradbridge.autodiff._transforms.differentiable.session import Value
+from gradbridge.autodiff._writes.buffers import CLAIMS, read
 from gradbridge.autodiff._writes.calls import as_value
 from gradbridge.autodiff._writes.memory import is_written
 
 NUMBERS = frozenset({bool, int, float, complex, *np.sctypeDict.values()}) - {np.void, np.object_}
-ATOMS = NUMBERS | {str, bytes, type(None), range}  # none has a part, or code of its own
+ATOMS = NUMBERS | {str, bytes, type(None), range}  # they hold no array, and run no user code
 
 # By id, the Tensors that stand for Python's numbers.
 PYTHON_NUMBERS: dict[int, weakref.ref[Tensor]] = {}
-ELSEWHERE: weakref.WeakSet[Buffer] = weakref.WeakSet()  # the buffers that live in another library
 _HOLDERS = frozenset({Tensor, np.ndarray, list, tuple, dict})
 
 
-def as_number(scalar: Tensor) -> Tensor:
+def mark_as_number(scalar: Tensor) -> Tensor:
     """Note that the plain call has a float or a complex here, and no scalar of NumPy's."""
     key = id(scalar)
     PYTHON_NUMBERS[key] = weakref.ref(scalar, lambda _: PYTHON_NUMBERS.pop(key, None))
     return scalar
 
 
-def is_number(value: Value) -> bool:
+def is_python_number(value: Value) -> bool:
     return type(value) in (float, int, bool, complex) or id(value) in PYTHON_NUMBERS
 
 
 def is_scalar(value: Value) -> bool:
+    """Whether this is a Tensor that stands for a scalar, and not for an array without axes."""
     return type(value) is Tensor and isinstance(value._data, np.generic)
 
 
@@ -78,17 +79,17 @@ def type_of(value: Value) -> type:
     return type(value._data.item() if id(value) in PYTHON_NUMBERS else value._data)
 
 
-def each_item(function: Callable[[Value], Value], value: Value) -> Value:
+def map_nested(function: Callable[[Value], Value], value: Value) -> Value:
     """Map over the arrays in lists, tuples and dicts. Where none changes, nothing is rebuilt."""
     kind = type(value)
     if kind is dict:
-        items = each_item(function, old := list(value.values()))
+        items = map_nested(function, old := list(value.values()))
         return value if items is old else dict(zip(value, items, strict=True))
     if not (kind is list or kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make"))):
         return function(value)
     if ATOMS.issuperset(map(type, value)):
         return value
-    items = [each_item(function, each) for each in value]
+    items = [map_nested(function, each) for each in value]
     if all(new is old for new, old in zip(items, value, strict=True)):
         return value
     return items if kind is list else tuple.__new__(kind, items)
@@ -106,7 +107,8 @@ def leaves_of(value: Value, seen: set[int] | None = None) -> Iterator[Value]:
 
 
 def read_all(value: Value) -> Value:
-    return each_item(read, value) if CLAIMS else value
+    """The value, with a Tensor for each buffer in its lists, tuples and dicts."""
+    return map_nested(read, value) if CLAIMS else value
 
 
 def holds(test: Callable[[Tensor], bool], value: Value) -> bool:
@@ -126,7 +128,8 @@ def holds_tensor(value: Value) -> bool:
     return holds(lambda _: True, value)
 
 
-def is_tracked(value: Value) -> bool:
+def holds_tracked(value: Value) -> bool:
+    """Whether a gradient is being recorded for a Tensor in the value. Buffers do not count."""
     return holds(_has_node, value) and MODES.get().grad
 
 
@@ -145,91 +148,33 @@ def plain(value: Value) -> Value:
 
 
 def values_of(value: Value) -> Value:
-    return each_item(plain, value)
+    """`plain`, for each item of nested lists, tuples and dicts."""
+    return map_nested(plain, value)
 
 
-def rounded(source: Value, result: Value) -> Value:
-    """The plain integers that Tensors were cast to. A solver has to know of such a step."""
+def note_cast(source: Value, result: Value) -> Value:
+    """Return the integers that `source` was cast to, and report that jump to a running solver."""
     return decided("int", (source,), {}, result) if holds_tensor(source) else result
 
 
-def made(result: Value) -> Value:
-    """Note a result that has just been allocated, so that no compiled code can have kept it."""
-    if type(result) is np.ndarray and (session := SESSION.get()) is not None:
-        session.private.add(id(result))
-    return result
+def is_object_array(value: Value) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind == "O"
 
 
-def running_session() -> Session:
-    """The call that a new buffer belongs to."""
-    if (session := SESSION.get()) is None or not session.buffers.is_open:
-        raise BridgeTypeError(
-            "A tracked value was written to a plain array in another thread, or after the "
-            "differentiable function that made this code had returned. Let a thread return its "
-            "values, and call other code through gb.differentiable."
-        )
-    return session
-
-
-def destination(target: Value, source: Value) -> Value:
-    """What to write `source` to: a Tensor, unless `target` is an array that needs no gradient.
-
-    A new buffer lives in the library, and on the device, of the first Tensor that it is given.
-    """
-    if type(target) is not np.ndarray or target.dtype.kind not in "fc":
-        return target
-    if (buffer := buffer_of(target)) is None:
-        foreign = list(filter(_is_elsewhere, leaves_of(source)))
-        if not foreign and not is_tracked(source):
-            return target
-        session, root = running_session(), NUMPY.root(target)
-        if id(root) in session.arguments:
-            session.arguments[id(root)] = root.copy()
-        if session.scope.is_guest:
-            session.before[id(root)] = root.copy()
-        buffer = new_buffer(target, session.buffers)
-        if foreign:
-            data = foreign[0]._data if type(foreign[0]) is Tensor else foreign[0]
-            buffer.move_to(adapter := owner_of(data), adapter.device_of(data))
-            ELSEWHERE.add(buffer)
-    return buffer.tensor(target)
-
-
-def _is_elsewhere(value: Value) -> bool:
-    """Whether it is a Tensor of another library that has writes, or any array on a GPU."""
-    if type(value) is Tensor:
-        return value._adapter is not NUMPY and value._adapter.has_views
-    if type(value) in ATOMS or (adapter := adapter_of(value)) is None:
-        return False
-    return adapter.has_views and adapter.device_of(value) != "cpu"
-
-
-def synchronized(value: Value) -> Value:
-    """`value`, for a container that calls its `__hash__`, `__eq__` or `__index__` unfollowed.
-
-    Those may read plain arrays, so the buffers that live in another library are copied back first.
-    """
-    if ELSEWHERE and any(is_users(type(each).__module__) for each in leaves_of(value)):
-        for buffer in list(ELSEWHERE):
-            if buffer.call.is_open:
-                buffer.refresh()
-    return value
-
-
-def is_discrete(array: Value) -> bool:
+def is_integer_array(array: Value) -> bool:
     """Whether this is a plain array of integers or booleans, which rounds what it is given."""
     return is_array(array) and array.dtype.kind in "biu"
 
 
-def settled(result: Value, given: tuple[Value, ...]) -> Value:
-    """Masks, indices and counts leave the tape, so that they hash and index as NumPy's own do.
+def with_plain_integers(result: Value, given: tuple[Value, ...]) -> Value:
+    """The result, with plain arrays for masks and integers, so that they hash and index as usual.
 
-    Not if one of the arguments is such a Tensor, since the result may be a view of it.
+    They stay Tensors if an argument is such a Tensor, since the result may be a view of it.
     """
     if type(result) is Tensor and result._known_node is not None:
         return result
     if type(result) is tuple:
-        return tuple(settled(each, given) for each in result)
+        return tuple(with_plain_integers(each, given) for each in result)
     if _is_discrete_tensor(result) and not holds(_is_discrete_tensor, given):
         return result._checked().copy("K")
     return result
