@@ -27,7 +27,7 @@ from gradbridge.autodiff._transforms.differentiable.destinations import (
     running_session,
 )
 from gradbridge.autodiff._transforms.differentiable.numbers import item, tolist
-from gradbridge.autodiff._transforms.differentiable.session import Value
+from gradbridge.autodiff._transforms.differentiable.session import BoundMethod, Value
 from gradbridge.autodiff._transforms.differentiable.subclasses import as_array, base_view
 from gradbridge.autodiff._transforms.differentiable.values import (
     holds_tensor,
@@ -97,7 +97,13 @@ def _array_wrap(
     return array if type(array) is type(x) else subclasses.instance_of(type(x), base_view(array), x)
 
 
-def _array_function(x: Value, function: Value, kinds: Value, args: Value, kwargs: Value) -> Value:
+def _array_function(
+    x: Value,
+    function: Function,
+    kinds: tuple[type, ...],
+    args: tuple[Value, ...],
+    kwargs: dict[str, Value],
+) -> Value:
     if not all(issubclass(each, np.ndarray) for each in kinds):
         return NotImplemented
     return overrides.implementation(function, args, kwargs)
@@ -232,7 +238,7 @@ def _call_method(array: Value, name: str, /, *args: Value, **kwargs: Value) -> V
     return array if result is target else with_plain_integers(result, (target, *args))
 
 
-def _of_plain(array: Value, name: str, args: Value, kwargs: dict[str, Value]) -> Value:
+def _of_plain(array: Value, name: str, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
     if array.dtype.kind == "O":
         if name == "astype" and holds_tensor(array):
             return numpy_calls.call(np.array, array, args[0] if args else kwargs["dtype"])
@@ -253,7 +259,9 @@ def _of_plain(array: Value, name: str, args: Value, kwargs: dict[str, Value]) ->
     return result if result is array or "out" in kwargs else note_private(result)
 
 
-def _of_subclass(array: Value, name: str, args: Value, kwargs: dict[str, Value]) -> Value:
+def _of_subclass(
+    array: Value, name: str, args: tuple[Value, ...], kwargs: dict[str, Value]
+) -> Value:
     if name in _OF_SUBCLASSES:
         return _OF_SUBCLASSES[name](array, *args, **kwargs)
     base = base_view(array)
@@ -269,7 +277,7 @@ def _of_subclass(array: Value, name: str, args: Value, kwargs: dict[str, Value])
     return array if result is base else subclasses.in_class_of(array, result)
 
 
-def _for_method(method: Value) -> Function | None:
+def _for_method(method: BoundMethod) -> Function | None:
     owner, name = method.__self__, method.__name__
     if name in ("__getattribute__", "__setattr__", "__delattr__", "__class_getitem__"):
         return None
@@ -278,7 +286,7 @@ def _for_method(method: Value) -> Function | None:
     return functools.partial(_call_method, owner, name)
 
 
-def _new(kind: Value, /, *args: Value, **kwargs: Value) -> Value:
+def _new(kind: type, /, *args: Value, **kwargs: Value) -> Value:
     """`np.ndarray.__new__`, whose `buffer=` may be a tracked array."""
     names = "shape", "dtype", "buffer", "offset", "strides", "order"
     given = dict(zip(names, args, strict=False)) | kwargs
@@ -288,7 +296,7 @@ def _new(kind: Value, /, *args: Value, **kwargs: Value) -> Value:
     return subclasses.instance_of(kind, note_private(np.ndarray(**given)))
 
 
-def _for_iterator_method(method: Value) -> Function | None:
+def _for_iterator_method(method: BoundMethod) -> Function | None:
     """For `np.flatiter`, `np.nditer` and `np.broadcast`, whose arrays may have become buffers."""
     owner, name = method.__self__, method.__name__
     if type(owner) is np.flatiter:

@@ -32,7 +32,7 @@ from gradbridge.autodiff._transforms.differentiable.classes import (
     lookup,
 )
 from gradbridge.autodiff._transforms.differentiable.destinations import destination
-from gradbridge.autodiff._transforms.differentiable.session import Value
+from gradbridge.autodiff._transforms.differentiable.session import BoundMethod, Value
 from gradbridge.autodiff._transforms.differentiable.values import (
     PYTHON_NUMBERS,
     is_array,
@@ -137,7 +137,7 @@ def _compiled_property(descriptor: Value, owner: Value) -> Value:
     return value
 
 
-def _is_data_descriptor(found: Value) -> bool:
+def _is_data_descriptor(found: object) -> bool:
     found_type = type(found)
     if found_type is FunctionType or found is MISSING:
         return False
@@ -157,7 +157,7 @@ def _inherited(parent: Value, name: str) -> Value:
     return get(name)
 
 
-def set_attribute(owner: Value, name: str, value: Value) -> None:
+def set_attribute(owner: object, name: str, value: object) -> None:
     """`owner.name = value`."""
     if type(owner) is Tensor or type(assign := type(owner).__setattr__) is not FunctionType:
         _default_set(owner, name, value, setattr)
@@ -165,7 +165,7 @@ def set_attribute(owner: Value, name: str, value: Value) -> None:
         callee(assign)(owner, name, value)
 
 
-def _default_set(owner: Value, name: str, value: Value, assign: Function) -> None:
+def _default_set(owner: object, name: str, value: object, assign: Function) -> None:
     found = lookup(type(owner), name)
     if type(owner) is Tensor or getattr(found, "__objclass__", None) is np.ndarray:
         if name in ("flat", "real", "imag"):
@@ -182,7 +182,7 @@ def _default_set(owner: Value, name: str, value: Value, assign: Function) -> Non
             stores.note_attribute(owner, name)
 
 
-def delete_attribute(owner: Value, name: str) -> None:
+def delete_attribute(owner: object, name: str) -> None:
     """`del owner.name`."""
     if type(delete := type(owner).__delattr__) is FunctionType:
         callee(delete)(owner, name)
@@ -190,7 +190,7 @@ def delete_attribute(owner: Value, name: str) -> None:
         _default_delete(owner, name, delattr)
 
 
-def _default_delete(owner: Value, name: str, delete: Function) -> None:
+def _default_delete(owner: object, name: str, delete: Function) -> None:
     found = lookup(type(owner), name)
     if is_followed(deleter := lookup(type(found), "__delete__")):
         callee(deleter)(found, owner)
@@ -209,13 +209,13 @@ def _getattr(owner: Value, name: str, /, *default: Value) -> Value:
     return default[0]
 
 
-def _hasattr(owner: Value, name: str, /) -> bool:
+def _hasattr(owner: object, name: str, /) -> bool:
     if type(owner) is Tensor or (name in _RAW_MEMORY and is_array(owner)):
         return hasattr(plain(owner), name)
     return _getattr(owner, name, MISSING) is not MISSING
 
 
-def _for_default_method(method: Value) -> Function | None:
+def _for_default_method(method: BoundMethod) -> Function | None:
     """For the methods of `object` and `type`, as reached by `super().__setattr__(...)`."""
     owner = method.__self__
 
@@ -243,7 +243,7 @@ def _for_default_method(method: Value) -> Function | None:
     return method if is_inherited or method.__name__ in _WITHOUT_NUMBERS else None
 
 
-def _for_property_method(method: Value) -> Function:
+def _for_property_method(method: BoundMethod) -> Function:
     owner = method.__self__
     if method.__name__ == "__get__" and owner.fget is not None:
         return lambda instance, kind=None: (

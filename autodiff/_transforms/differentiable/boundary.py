@@ -54,7 +54,9 @@ def call_unfollowed(function: Function, /, *args: Value, **kwargs: Value) -> Val
     return _retry_on_values(function, args, kwargs, failure)
 
 
-def _retry_on_values(function: Function, args: Value, kwargs: Value, failure: Exception) -> Value:
+def _retry_on_values(
+    function: Function, args: tuple[Value, ...], kwargs: dict[str, Value], failure: Exception
+) -> Value:
     """Repeat with plain values a call that has failed on Tensors, if no gradient can be lost.
 
     That holds if nothing is tracked, or if the call gives only integers and stores nothing.
@@ -80,7 +82,7 @@ def _could_keep_numbers(value: Value) -> bool:
     return type(value) not in ATOMS and type(value) is not Tensor
 
 
-def _is_discrete(result: Value) -> bool:
+def _is_discrete(result: object) -> bool:
     if isinstance(result, np.ndarray | np.generic):
         return result.dtype.kind in "biu"
     return isinstance(result, int)
@@ -173,13 +175,13 @@ def _buffer_at(value: Value) -> Buffer | None:
     return None
 
 
-def _holds_no_buffer(value: Value) -> bool:
+def _holds_no_buffer(value: object) -> bool:
     """Whether this is gradbridge's object or another library's array, which hold no buffer."""
     is_ours = packages.treatment(type(value).__module__) is packages.Treatment.GRADBRIDGE
     return is_ours or (not is_array(value) and registry.adapter_of(value) is not None)
 
 
-def _has_own_code(value: Value) -> bool:
+def _has_own_code(value: object) -> bool:
     """Whether this is a function or an object whose code could read a global array."""
     module = value.__module__ if type(value) is FunctionType else type(value).__module__
     is_compiled_function = callable(value) and hasattr(type(value), "__get__")

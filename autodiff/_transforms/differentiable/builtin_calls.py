@@ -10,6 +10,7 @@ import operator
 import sys
 import warnings
 from collections import deque
+from collections.abc import Iterable
 from types import (
     CellType,
     CoroutineType,
@@ -45,7 +46,7 @@ from gradbridge.autodiff._transforms.differentiable.operators import (
     SPECIAL_METHODS,
     compare,
 )
-from gradbridge.autodiff._transforms.differentiable.session import Value
+from gradbridge.autodiff._transforms.differentiable.session import BoundMethod, Value
 from gradbridge.autodiff._transforms.differentiable.values import ATOMS, plain, type_of, values_of
 
 # These read their caller's frame, or never look at the values that they are given.
@@ -99,7 +100,7 @@ STAND_INS.update({eval: _evaluating(eval), exec: _evaluating(exec)})
 
 
 @stands_in_for(isinstance)
-def _isinstance(original: Function, value: Value, kinds: Value) -> bool:
+def _isinstance(original: Function, value: object, kinds: Value) -> bool:
     if type(value) is not Tensor:
         return original(value, kinds)
     asked = kinds if type(kinds) is tuple else getattr(kinds, "__args__", [kinds])
@@ -138,7 +139,7 @@ def printable(value: Value) -> Value:
 class _Printable:
     """Tracked values as text, which may become the key of a cache."""
 
-    def __init__(self, source: Value, values: Value) -> None:
+    def __init__(self, source: object, values: Iterable[Value]) -> None:
         self._source, self._values = source, values
 
     def __format__(self, spec: str) -> str:
@@ -156,7 +157,7 @@ def _as_text(original: Function, /, *args: Value, **kwargs: Value) -> Value:
     return original(*map(printable, args), **kwargs)
 
 
-def _for_text_method(method: Value) -> Function:
+def _for_text_method(method: BoundMethod) -> Function:
     if method.__name__ == "join":
         return lambda parts: method(iterated(parts))
     return lambda *args, **kwargs: method(*values_of(args), **values_of(kwargs))
@@ -165,7 +166,7 @@ def _for_text_method(method: Value) -> Function:
 # The methods of other built-in classes
 
 
-def _for_pass_through_method(method: Value) -> Function | None:
+def _for_pass_through_method(method: BoundMethod) -> Function | None:
     return None if method.__name__ in (*ATTRIBUTE_METHODS, "__call__") else method
 
 
@@ -185,7 +186,7 @@ def _for_number_method(method: Value) -> Function | None:
     return call
 
 
-def _for_generator_method(method: Value) -> Function | None:
+def _for_generator_method(method: BoundMethod) -> Function | None:
     return method if is_followed_generator(method.__self__) else None
 
 

@@ -27,6 +27,7 @@ from gradbridge.autodiff._engine.decisions import OBSERVER
 from gradbridge.autodiff._engine.graph import Node
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import source
+from gradbridge.autodiff._transforms.differentiable.refusals import HARMLESS_MATCH
 from gradbridge.autodiff._transforms.differentiable.session import SESSION, CallSite, Session, Value
 from gradbridge.autodiff._transforms.differentiable.source import LITERALS
 from gradbridge.autodiff._transforms.differentiable.values import (
@@ -46,7 +47,7 @@ FINE_DIGITS = 4  # a number that is rounded to this many decimals still identifi
 # Comparisons
 
 
-def check_match(left: Value, right: Value, outcome: Value, *, is_inverted: bool = False) -> None:
+def check_match(left: object, right: object, outcome: Value, *, is_inverted: bool = False) -> None:
     """Raise if a test of equality holds everywhere, between values with different gradients."""
     session, outcome = SESSION.get(), _on_host(outcome)
     if session is None or not np.size(outcome):
@@ -86,7 +87,7 @@ def check_sequences(left: Value, right: Value) -> None:
             check_digests(*pair)
 
 
-def _are_views_of_one(left: Value, right: Value) -> bool:
+def _are_views_of_one(left: object, right: object) -> bool:
     """As in `a - a.T` or `u[1:] - u[:-1]`. Such a comparison is about an array's structure."""
     if type(left) is not Tensor or type(right) is not Tensor or not left.ndim:
         return False
@@ -108,7 +109,7 @@ def _is_constant(value: Value) -> bool:
     return isinstance(value, int | np.integer) or id(value) in LITERALS
 
 
-def _slopes_differ(left: Tensor, right: Value) -> bool:
+def _slopes_differ(left: Tensor, right: object) -> bool:
     """Whether the two have different derivatives, along one random direction."""
     tensors: list[Value] = [each for each in (left, right) if holds_tracked(each)]
     sources = _sources([each._node for each in tensors])
@@ -163,7 +164,7 @@ def _is_rounded(tensor: Tensor, session: Session) -> bool:
     return node in session.roundings
 
 
-def check_digests(left: Value, right: Value) -> None:
+def check_digests(left: object, right: object) -> None:
     """For two equal plain values. Raise if one is a digest, and the other may be a stored key."""
     if (session := SESSION.get()) is None or not (digests := session.digests_by_id):
         return
@@ -205,7 +206,7 @@ def _norm(values: np.ndarray) -> float:
     return math.sqrt(abs(np.vdot(values, values)))
 
 
-def check_small(left: Value, right: Value) -> None:
+def check_small(left: object, right: object) -> None:
     """For a comparison. Raise if one side is a tolerance, and the other a hit within it."""
     if (session := SESSION.get()) is not None and session.ties:
         for distance, bound in (left, right), (right, left):

@@ -10,7 +10,7 @@ from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.subclasses import as_tensors
 
 
-def is_user_callable(value: Value) -> bool:
+def is_user_callable(value: object) -> bool:
     """Whether calling this runs a user's function: itself, one that it wraps, or its `__call__`."""
     if isinstance(value, type) or not callable(value):
         return False

@@ -31,7 +31,7 @@ from gradbridge.autodiff._transforms.differentiable.packages import (
     module_of,
     treatment,
 )
-from gradbridge.autodiff._transforms.differentiable.session import SESSION, Value
+from gradbridge.autodiff._transforms.differentiable.session import SESSION, BoundMethod, Value
 from gradbridge.autodiff._transforms.differentiable.values import read_all
 
 Resolver = Callable[[Value], Function | None]  # gives what to call, or None to leave it to the next
@@ -63,7 +63,7 @@ def resolving_to(stand_in: Function) -> Resolver:
     return lambda original: functools.partial(stand_in, original)
 
 
-def callee(function: Value) -> Function:
+def callee(function: Function) -> Function:
     """What to call in the place of `function`.
 
     That is the user's rule for it, a stand-in, or its rewritten form. If there is none of these, it
@@ -91,7 +91,7 @@ def follow_python(function: Function) -> Function:
     return found or functools.partial(sourceless.call_following, callee, function)
 
 
-def by_module(function: Value) -> Function:
+def by_module(function: Function) -> Function:
     """For a callee of which nothing is known but where it comes from."""
     if _scipy.belongs(function):
         return _by_treatment(function, Treatment.SCIPY)
@@ -104,7 +104,7 @@ def by_module(function: Value) -> Function:
     return _by_treatment(function, treatment(kind.__module__))
 
 
-def _by_treatment(function: Value, how: Treatment) -> Function:
+def _by_treatment(function: Function, how: Treatment) -> Function:
     resolve = BY_TREATMENT.get(how)
     return (resolve and resolve(function)) or functools.partial(_opaque, function)
 
@@ -144,7 +144,7 @@ class FollowedCallback:
         return operator.getitem, ((self._function,), 0)
 
 
-def _has_rule(function: Value) -> bool:
+def _has_rule(function: Function) -> bool:
     if (session := SESSION.get()) is None or not session.rules:
         return False
     try:
@@ -176,7 +176,7 @@ def _for_bound(method: Value) -> Function | None:
     )
 
 
-def _for_compiled(method: Value) -> Function | None:
+def _for_compiled(method: BoundMethod) -> Function | None:
     for each in type(method.__self__).__mro__:
         if (resolve := BY_OWNER.get(each)) is not None and (found := resolve(method)) is not None:
             return found

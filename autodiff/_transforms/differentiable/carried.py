@@ -53,7 +53,7 @@ class _Carried:
             del CLAIMS[self._key]
 
 
-def check_result(session: Session, result: Value) -> None:
+def check_result(session: Session, result: object) -> None:
     """Raise if the result depends on what an earlier call has left."""
     outputs = list(filter(holds_tracked, trees.flatten(result)[0])) if session.carried else []
     if not outputs:

@@ -72,7 +72,7 @@ def bind(found: Value, instance: Value, kind: type) -> Value:
     return getter(found, instance, kind)
 
 
-def is_followed(method: Value) -> bool:
+def is_followed(method: object) -> bool:
     """Whether this is a Python function that would run rewritten."""
     if type(method) is not FunctionType:
         return False
@@ -114,7 +114,7 @@ def proxied(value: Value) -> Value:
     return value if proxy is None else proxy(value)
 
 
-def is_followed_generator(generator: Value) -> bool:
+def is_followed_generator(generator: GeneratorType) -> bool:
     """Whether a generator's code is rewritten, or makes no numbers, or has ended."""
     if source.is_rewritten(generator.gi_code) or generator.gi_frame is None:
         return True

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from types import CellType, FunctionType
 
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._transforms.differentiable import packages, source
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import map_nested
@@ -26,7 +27,7 @@ def frozen(value: Value, copies: dict[int, Value]) -> Value:
     return copies[id(value)]
 
 
-def fill(cells: tuple[CellType, ...], function: Value, change: Callable[[Value], Value]) -> None:
+def fill(cells: tuple[CellType, ...], function: Function, change: Callable[[Value], Value]) -> None:
     """Put in each cell `change` of what the same cell of the function's closure holds."""
     for cell, original in zip(cells, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # it is empty

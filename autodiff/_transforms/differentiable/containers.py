@@ -25,7 +25,7 @@ from gradbridge.autodiff._transforms.differentiable.classes import (
 )
 from gradbridge.autodiff._transforms.differentiable.destinations import after_refresh
 from gradbridge.autodiff._transforms.differentiable.operators import Compared, compare
-from gradbridge.autodiff._transforms.differentiable.session import Value
+from gradbridge.autodiff._transforms.differentiable.session import BoundMethod, Value
 from gradbridge.autodiff._transforms.differentiable.values import plain
 
 ATTRIBUTE_METHODS = {"__getattribute__", "__setattr__", "__delattr__"}
@@ -87,7 +87,7 @@ STAND_INS[collections.Counter] = lambda *args, **kwargs: keys.with_checked_keys(
 )
 
 
-def _for_sequence_method(method: Value) -> Function | None:
+def _for_sequence_method(method: BoundMethod) -> Function | None:
     """For lists, tuples and deques."""
     owner, name = method.__self__, method.__name__
     if name in ATTRIBUTE_METHODS:
@@ -115,13 +115,13 @@ def _for_sequence_method(method: Value) -> Function | None:
     return call
 
 
-def _append(values: list[Value], value: Value, /) -> None:
+def _append(values: list[Value], value: object, /) -> None:
     if stores.may_hold_arrays(value):
         stores.note_growth(values)
     list.append(values, value)
 
 
-def _for_table_method(method: Value) -> Function | None:
+def _for_table_method(method: BoundMethod) -> Function | None:
     """For dicts and sets."""
     owner, name = method.__self__, method.__name__
     if name in ATTRIBUTE_METHODS:

@@ -63,7 +63,7 @@ def destination(target: Value, source: Value) -> Value:
     return buffer.tensor(target)
 
 
-def _needs_a_move(value: Value) -> bool:
+def _needs_a_move(value: object) -> bool:
     """Whether it is a Tensor of another library that has writes, or any array on a GPU."""
     if type(value) is Tensor:
         return value._adapter is not NUMPY and value._adapter.has_views

@@ -55,7 +55,9 @@ def _multivariate_normal(
     return mean + generator.standard_normal((*shape, len(mean))) @ (np.sqrt(s)[:, None] * rows)
 
 
-def _selection(method: Function, items: Value, args: Value, kwargs: dict[str, Value]) -> Value:
+def _selection(
+    method: Function, items: Value, args: tuple[Value, ...], kwargs: dict[str, Value]
+) -> Value:
     if method.__name__ == "shuffle" and type(items) is not Tensor:
         return method(items)
     if type(items := stacked(items)) is not Tensor or not items.ndim:

@@ -81,7 +81,7 @@ class Accessor:
 
     __slots__ = ("_access",)
 
-    def __init__(self, owner: Value, operation: str = "") -> None:
+    def __init__(self, owner: object, operation: str = "") -> None:
         _set_access(self, (owner, operation))
 
     def __getitem__(self, key: Value) -> Value:
@@ -93,13 +93,13 @@ class Accessor:
         owner, operation = _access(self)
         return _Update(attribute(owner, name), operation)
 
-    def __setitem__(self, key: Value, value: Value) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         items.set_item(_access(self)[0], key, value)
 
-    def __setattr__(self, name: str, value: Value) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         attributes.set_attribute(_access(self)[0], name, value)
 
-    def __delitem__(self, key: Value) -> None:
+    def __delitem__(self, key: object) -> None:
         items.delete_item(_access(self)[0], key)
 
     def __delattr__(self, name: str) -> None:

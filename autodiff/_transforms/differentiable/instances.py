@@ -30,7 +30,7 @@ def construct(kind: Value, /, *args: Value, **kwargs: Value) -> Value:
 
 
 def _recorded_fields(
-    initialize: Value, args: Value, kwargs: Value
+    initialize: Function, args: tuple[Value, ...], kwargs: dict[str, Value]
 ) -> tuple[dict[str, Value], Value]:
     """What a dataclass's `__init__` would assign, and its arguments for `__post_init__` or None.
 
@@ -43,7 +43,7 @@ def _recorded_fields(
     return vars(blank), post_init_args[0] if post_init_args else None
 
 
-def _is_dataclass_init(function: Value) -> bool:
+def _is_dataclass_init(function: Function) -> bool:
     code = function.__code__
     return code.co_filename == "<string>" and code.co_qualname == _DATACLASS_INIT
 

@@ -61,7 +61,7 @@ def get_item(container: Value, key: Value) -> Value:
     return invoke(container, "__getitem__", key)
 
 
-def set_item(container: Value, key: Value, value: Value) -> None:
+def set_item(container: Value, key: object, value: object) -> None:
     """`container[key] = value`."""
     kind, key = type(container), after_refresh(key)
     if kind is Tensor or kind is np.ndarray or kind is np.flatiter:
@@ -76,7 +76,7 @@ def set_item(container: Value, key: Value, value: Value) -> None:
         invoke(container, "__setitem__", key, value)
 
 
-def store(assign: Function, container: Value, key: Value, value: Value) -> None:
+def store(assign: Function, container: Value, key: object, value: object) -> None:
     """`assign(key, value)`, which is the `__setitem__` of a dict, a list or a deque."""
     if isinstance(container, dict):
         keys.check_key(container, key, storing=True)
@@ -87,7 +87,7 @@ def store(assign: Function, container: Value, key: Value, value: Value) -> None:
         stores.note_item(container, key)
 
 
-def set_elements(array: Value, key: Value, value: Value) -> None:
+def set_elements(array: Value, key: object, value: object) -> None:
     """`array[key] = value`, for a Tensor, a plain array, or the `flat` of one."""
     if is_scalar(array):
         plain(array)[key] = value  # raises the plain call's error, which a handler may expect
@@ -122,7 +122,7 @@ def _as_objects(target: np.ndarray, key: Value, value: Value) -> Value:
     return elements
 
 
-def delete_item(container: Value, key: Value) -> None:
+def delete_item(container: Value, key: object) -> None:
     """`del container[key]`."""
     if type(container) is Tensor or lookup(type(container), "__delitem__") is None:
         del container[key]

@@ -34,7 +34,7 @@ from gradbridge.autodiff._transforms.differentiable.classes import (
 from gradbridge.autodiff._transforms.differentiable.containers import sort_key
 from gradbridge.autodiff._transforms.differentiable.operators import BINARY
 from gradbridge.autodiff._transforms.differentiable.rewrite import Pattern
-from gradbridge.autodiff._transforms.differentiable.session import Value
+from gradbridge.autodiff._transforms.differentiable.session import BoundMethod, Value
 from gradbridge.autodiff._transforms.differentiable.values import ATOMS
 
 
@@ -55,7 +55,7 @@ _MARKED: dict[Value, Value] = {
 UNMARKED: dict[type, type] = {marked: kind for kind, marked in _MARKED.items()}
 
 
-def _for_unmarked_method(method: Value) -> Function | None:
+def _for_unmarked_method(method: BoundMethod) -> Function | None:
     """For an iterator that unfollowed code has made, perhaps before the differentiable call."""
     if method.__name__ != "__next__":
         return method if method.__name__ == "__iter__" else None
@@ -88,7 +88,7 @@ def unpacked(value: Value, pattern: Pattern) -> Value:
     return parts
 
 
-def looped(iterable: Value, pattern: Pattern) -> Value:
+def looped(iterable: Iterable[Value], pattern: Pattern) -> Value:
     """What a `for` loop with this target iterates over."""
     if pattern is None:
         return iterated(iterable)
@@ -111,7 +111,9 @@ def _over_items(original: Function, /, *args: Value, **kwargs: Value) -> Value:
 
 
 @stands_in_for(itertools.tee)
-def _tee(original: Function, iterable: Value, /, *count: int) -> tuple[Iterator[Value], ...]:
+def _tee(
+    original: Function, iterable: Iterable[Value], /, *count: int
+) -> tuple[Iterator[Value], ...]:
     return tuple(map(_MARKED[itertools.chain], original(iterated(iterable), *count)))
 
 
@@ -140,35 +142,42 @@ def _of_truths(original: Function, values: Iterable[Value]) -> bool:
 
 
 @stands_in_for(map)
-def _map(original: Function, function: Value, /, *iterables: Value, **options: bool) -> Value:
+def _map(original: Function, function: Function, /, *iterables: Value, **options: bool) -> Value:
     return _MARKED[original](callee(function), *map(iterated, iterables), **options)
 
 
 @stands_in_for(itertools.starmap)
-def _starmap(original: Function, function: Value, rows: Value, /) -> Value:
+def _starmap(original: Function, function: Function, rows: Iterable[Iterable[Value]], /) -> Value:
     return _MARKED[original](callee(function), map(iterated, iterated(rows)))
 
 
 @stands_in_for(itertools.accumulate)
-def _accumulate(original: Function, iterable: Value, func: Value = None, **start: Value) -> Value:
+def _accumulate(
+    original: Function, iterable: Iterable[Value], func: Function | None = None, **start: Value
+) -> Value:
     return _MARKED[original](iterated(iterable), callee(func or operator.add), **start)
 
 
 @stands_in_for(functools.reduce)
 def _reduce(
-    original: Function, function: Value, values: Value, /, *args: Value, **kwargs: Value
+    original: Function,
+    function: Function,
+    values: Iterable[Value],
+    /,
+    *args: Value,
+    **kwargs: Value,
 ) -> Value:
     return original(callee(function), iterated(values), *args, **kwargs)
 
 
 @stands_in_for(filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
-def _selecting(original: Function, test: Value, values: Iterable[Value]) -> Value:
+def _selecting(original: Function, test: Function | None, values: Iterable[Value]) -> Value:
     ask = callee(test or bool)
     return _MARKED[original](lambda each: proxied(ask(each)), iterated(values))
 
 
 @stands_in_for(itertools.groupby)
-def _groupby(original: Function, iterable: Value, key: Value = None) -> Value:
+def _groupby(original: Function, iterable: Iterable[Value], key: Value = None) -> Value:
     return _MARKED[original](iterated(iterable), key and callee(key))
 
 
@@ -191,7 +200,7 @@ def _ordering(original: Function, /, *args: Value, key: Value = None, **kwargs: 
     return original(values, key=sort_key(key), **kwargs)
 
 
-def _chained(iterables: Value, /) -> Value:
+def _chained(iterables: Iterable[Iterable[Value]], /) -> Value:
     return _MARKED[itertools.chain].from_iterable(map(iterated, iterated(iterables)))
 
 

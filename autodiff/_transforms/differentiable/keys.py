@@ -27,7 +27,7 @@ from gradbridge.autodiff._transforms.differentiable.values import (
 from gradbridge.autodiff._writes.buffers import CLAIMS, buffer_of
 
 
-def check_key(table: Collection[Value], key: Value, *, storing: bool = False) -> None:
+def check_key(table: Collection[Value], key: object, *, storing: bool = False) -> None:
     """Raise if the table has a key of equal value, but with another gradient or none."""
     session = SESSION.get()
     if session is None:
@@ -48,7 +48,7 @@ def check_key(table: Collection[Value], key: Value, *, storing: bool = False) ->
         session.table_keys[id(table), value] = key
 
 
-def is_keyed_by_buffer(key: Value) -> bool:
+def is_keyed_by_buffer(key: object) -> bool:
     """Whether the key has an object that may hash by the values of a buffer, as a quantity does."""
     if not CLAIMS or type(key) in ATOMS:
         return False
@@ -77,7 +77,7 @@ def check_parsed(text: str) -> None:
                 )
 
 
-def _check_digest(table: Collection[Value], key: Value, storing: bool) -> None:
+def _check_digest(table: Collection[Value], key: object, storing: bool) -> None:
     """Raise if a key made of tracked values finds an entry that this call did not store."""
     session: Value = SESSION.get()
     parts = key if type(key) is tuple else (key,)
@@ -104,7 +104,7 @@ def with_checked_keys(table: Collection[Value]) -> Collection[Value]:
     return table
 
 
-def _has_only_scalars(key: Value) -> bool:
+def _has_only_scalars(key: object) -> bool:
     """Whether the key's Tensors all stand for numbers. An array has no hash in the plain call."""
     return holds(is_scalar, key) and not holds(lambda each: not is_scalar(each), key)
 

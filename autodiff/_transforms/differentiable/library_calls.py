@@ -29,7 +29,7 @@ from gradbridge.autodiff._transforms.differentiable.calls import (
 )
 from gradbridge.autodiff._transforms.differentiable.packages import Treatment
 from gradbridge.autodiff._transforms.differentiable.running import callback
-from gradbridge.autodiff._transforms.differentiable.session import SESSION, Value
+from gradbridge.autodiff._transforms.differentiable.session import SESSION, BoundMethod, Value
 from gradbridge.autodiff._transforms.differentiable.subclasses import as_tensors
 from gradbridge.autodiff._transforms.differentiable.values import (
     map_nested,
@@ -54,7 +54,7 @@ def _cupy_call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
 # gradbridge itself
 
 
-def _for_gradbridge(function: Value) -> Function:
+def _for_gradbridge(function: Function) -> Function:
     if getattr(function, "__name__", "") in _TRANSFORMS:
         return functools.partial(_transformed, function)
 
@@ -124,7 +124,7 @@ def _task(value: Value) -> Value:
     return reporting
 
 
-def _for_logger_method(method: Value) -> Function | None:
+def _for_logger_method(method: BoundMethod) -> Function | None:
     if method.__name__ not in ("debug", "info", "warning", "error", "critical", "log"):
         return None
     return lambda *args, stacklevel=1, **kwargs: method(

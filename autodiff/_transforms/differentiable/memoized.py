@@ -16,7 +16,7 @@ from gradbridge.autodiff._transforms.differentiable.calls import (
     callee,
     resolving_to,
 )
-from gradbridge.autodiff._transforms.differentiable.session import SESSION, Value
+from gradbridge.autodiff._transforms.differentiable.session import SESSION, BoundMethod, Value
 from gradbridge.autodiff._transforms.differentiable.values import (
     holds_tensor,
 )
@@ -44,11 +44,11 @@ def _cached(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     return result
 
 
-def _has_numbers(result: Value) -> bool:
+def _has_numbers(result: object) -> bool:
     return not isinstance(result, int | str | type | FunctionType | None)
 
 
-def _for_cache_method(method: Value) -> Function | None:
+def _for_cache_method(method: BoundMethod) -> Function | None:
     if method.__name__ == "cache_clear" and (session := SESSION.get()) is not None:
         session.function_caches.pop(method.__self__, None)
     return method if method.__name__.startswith("cache_") else None

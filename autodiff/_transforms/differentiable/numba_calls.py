@@ -23,7 +23,7 @@ from gradbridge.autodiff._transforms.differentiable.values import (
 )
 
 
-def _for_numba(function: Value) -> Function | None:
+def _for_numba(function: Function) -> Function | None:
     if function is sys.modules["numba"].prange:
         return callee(range)
     if (dtype := subclasses.numba_dtype(function)) is not None:

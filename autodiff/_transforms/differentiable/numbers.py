@@ -89,7 +89,7 @@ def _numeric(original: Function, on_tensors: Function) -> Function:
     return stand_in
 
 
-def _is_tracked_double(value: Value) -> bool:
+def _is_tracked_double(value: object) -> bool:
     return type(value) is Tensor and type(value._data) is np.float64 and holds_tracked(value)
 
 

@@ -74,12 +74,12 @@ _ON_VALUES = {
 }
 
 
-def has_stand_in(function: Value) -> bool:
+def has_stand_in(function: Function) -> bool:
     """Whether `call` does this function's work itself, though it is written in Python."""
     return function in CONSTRUCTORS or _takes_values(function)
 
 
-def _takes_values(function: Value) -> bool:
+def _takes_values(function: Function) -> bool:
     return function in _ON_VALUES or str(getattr(function, "__module__", "")).startswith(
         "numpy.testing"
     )
@@ -96,7 +96,7 @@ def with_short_path(ufunc: np.ufunc, general: Function) -> Function:
     return general if ufunc in _WATCHED else call
 
 
-def call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
+def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     """A function, ufunc or class of NumPy's, or a method of a ufunc or of a random generator."""
     first = args[0] if args else None
     if CLAIMS:
@@ -123,7 +123,7 @@ def call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     return first if args and result is args[0] else result
 
 
-def _are_operands(args: Value) -> bool:
+def _are_operands(args: tuple[Value, ...]) -> bool:
     """Whether they are Tensors, numbers and plain arrays of numbers, with at least one Tensor."""
     has_tensor = False
     for each in args:
@@ -135,7 +135,7 @@ def _are_operands(args: Value) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _tape_takes_directly(function: Value, count: int) -> bool:
+def _tape_takes_directly(function: Function, count: int) -> bool:
     """Whether the tape can take a call with `count` positional operands as it is."""
     if count > _place_of_out(function):
         return False
@@ -143,7 +143,9 @@ def _tape_takes_directly(function: Value, count: int) -> bool:
     return not (function in special or _takes_values(function) or _lacks_a_rule(function))
 
 
-def _without_tensors(function: Function, args: Value, kwargs: dict[str, Value]) -> Value:
+def _without_tensors(
+    function: Function, args: tuple[Value, ...], kwargs: dict[str, Value]
+) -> Value:
     if CLAIMS and isinstance(getattr(function, "__self__", function), np.ufunc):
         boundary.check_no_buffer(
             function, [x for x in args if is_object_array(x)]
@@ -155,7 +157,9 @@ def _without_tensors(function: Function, args: Value, kwargs: dict[str, Value]) 
     return note_private(result) if is_new and "out" not in kwargs else result
 
 
-def _only_moves_objects(function: Value, args: Value, kwargs: dict[str, Value]) -> bool:
+def _only_moves_objects(
+    function: Function, args: tuple[Value, ...], kwargs: dict[str, Value]
+) -> bool:
     """Whether all the Tensors are elements of arrays of objects, which NumPy can handle itself."""
     if not any(map(is_object_array, args)):
         return False
@@ -171,7 +175,7 @@ def _only_moves_objects(function: Value, args: Value, kwargs: dict[str, Value]) 
     return not holds_tensor([x for x in (*args, *kwargs.values()) if not is_object_array(x)])
 
 
-def _with_tensors(function: Value, args: Value, kwargs: dict[str, Value]) -> Value:
+def _with_tensors(function: Function, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
     owner = getattr(function, "__self__", function)
     if isinstance(owner, np.ufunc):
         return _ufunc(function, owner, args, kwargs)
@@ -219,7 +223,9 @@ def _place_of_out(function: Function) -> int:
     return sys.maxsize
 
 
-def _ufunc(function: Function, ufunc: np.ufunc, args: Value, kwargs: dict[str, Value]) -> Value:
+def _ufunc(
+    function: Function, ufunc: np.ufunc, args: tuple[Value, ...], kwargs: dict[str, Value]
+) -> Value:
     if function is ufunc and len(args) > ufunc.nin:
         args, kwargs["out"] = args[: ufunc.nin], args[ufunc.nin :]
     if function.__name__ == "at":

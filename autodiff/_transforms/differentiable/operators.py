@@ -270,7 +270,7 @@ def array_operator(name: str, array: Value, other: Value, *modulus: None) -> Val
     return overrides.wrapped(result, [other], None)
 
 
-def _defers_to(other: Value, array: Value, *, in_place: bool) -> bool:
+def _defers_to(other: object, array: Value, *, in_place: bool) -> bool:
     """Whether NumPy leaves an operator to the right operand's reflected method."""
     if type(other) in _OPERANDS or type(other) is type(array):
         return False
@@ -345,7 +345,7 @@ def compare(node: str, left: Value, right: Value, is_final: bool = True) -> Valu
     return _on_objects(node, op, left, right)
 
 
-def _is_same(one: Value, other: Value, *, is_final: bool = True) -> bool:
+def _is_same(one: object, other: object, *, is_final: bool = True) -> bool:
     return one is other or bool(proxied(compare("Eq", one, other, is_final)))
 
 
@@ -367,7 +367,7 @@ def _in_sequence(node: str, left: Value, right: Value) -> Value:
     return apply(len(left), len(right))
 
 
-def _contains(container: Value, value: Value) -> bool:
+def _contains(container: Value, value: object) -> bool:
     kind = type(container)
     if kind in (dict, set, frozenset):
         keys.check_key(container, after_refresh(value))
@@ -394,7 +394,7 @@ class Compared:
 
     __slots__ = ("link", "value")
 
-    def __init__(self, value: Value, link: str | None = None) -> None:
+    def __init__(self, value: object, link: str | None = None) -> None:
         self.value, self.link = value, link
 
     def __eq__(self, other: Value) -> Value:

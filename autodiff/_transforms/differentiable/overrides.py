@@ -30,7 +30,7 @@ from gradbridge.autodiff._transforms.differentiable.classes import (
 from gradbridge.autodiff._transforms.differentiable.destinations import note_private
 from gradbridge.autodiff._transforms.differentiable.instances import construct
 from gradbridge.autodiff._transforms.differentiable.packages import Treatment
-from gradbridge.autodiff._transforms.differentiable.session import Value
+from gradbridge.autodiff._transforms.differentiable.session import BoundMethod, Value
 from gradbridge.autodiff._transforms.differentiable.subclasses import (
     as_array,
     base_view,
@@ -82,7 +82,7 @@ def is_overridden(operands: Iterable[Value]) -> bool:
     return bool(_overriding(_direct_operands(operands), "__array_ufunc__"))
 
 
-def ufunc_call(ufunc: Value, method: str, /, *args: Value, **kwargs: Value) -> Value:
+def ufunc_call(ufunc: np.ufunc, method: str, /, *args: Value, **kwargs: Value) -> Value:
     """A ufunc, or one of its methods, on any objects."""
     function = ufunc if method == "__call__" else getattr(ufunc, method)
     if kwargs.get("out") is ...:  # which asks for an array in the place of a scalar
@@ -125,7 +125,9 @@ def ufunc_call(ufunc: Value, method: str, /, *args: Value, **kwargs: Value) -> V
     return tuple(final) if type(result) is tuple else final[0]
 
 
-def _normalized(ufunc: Value, method: str, args: Value, kwargs: dict[str, Value]) -> Value:
+def _normalized(
+    ufunc: np.ufunc, method: str, args: tuple[Value, ...], kwargs: dict[str, Value]
+) -> Value:
     """The arguments as `__array_ufunc__` gets them: inputs by position, and `out` as a tuple."""
     if method == "__call__" and len(args) > ufunc.nin:
         args, kwargs = args[: ufunc.nin], {**kwargs, "out": args[ufunc.nin :]}
@@ -151,7 +153,7 @@ def wrapped(result: Value, inputs: Iterable[Value], context: Value) -> Value:
     return invoke(best, "__array_wrap__", result[...] if is_one else result, context, is_one)
 
 
-def function_call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
+def function_call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     """One of NumPy's functions that other classes can override."""
     if not kwargs and subclasses.PLAIN_TYPES.issuperset(map(type, args)):
         return numpy_calls.call(function, *args)
@@ -192,17 +194,17 @@ def implementation(function: Value, args: Value, kwargs: dict[str, Value]) -> Va
     return result
 
 
-def _delegates(python: Value) -> bool:
+def _delegates(python: Function) -> bool:
     """Whether the function calls its argument's method of the same name, as `np.sum` does."""
     return python.__globals__["__name__"].endswith(("fromnumeric", "_type_check_impl"))
 
 
-def _call_on_arrays(function: Function, args: Value, kwargs: dict[str, Value]) -> Value:
+def _call_on_arrays(function: Function, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
     converted = {key: as_array(each) for key, each in kwargs.items()}
     return numpy_calls.call(function, *map(as_array, args), **converted)
 
 
-def _without_protocol(function: Value, /, *args: Value, **kwargs: Value) -> Value:
+def _without_protocol(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     """A function or a class of NumPy's that has no protocol."""
     given = (*args, *kwargs.values())
     if ATOMS.issuperset(map(type, given)) and not getattr(function, "__closure__", None):
@@ -230,13 +232,15 @@ def _without_protocol(function: Value, /, *args: Value, **kwargs: Value) -> Valu
     return result
 
 
-def _is_python(function: Value) -> bool:
+def _is_python(function: Function) -> bool:
     if isinstance(function, type):
         return FunctionType in (type(function.__new__), type(function.__init__))  # type: ignore[misc]
     return type(function) is FunctionType
 
 
-def _wanted_kind(function: Value, args: Value, kwargs: dict[str, Value]) -> str | None:
+def _wanted_kind(
+    function: Function, args: tuple[Value, ...], kwargs: dict[str, Value]
+) -> str | None:
     """The kind of the dtype that a conversion to an array is given."""
     if function is np.float64 and args:
         return "f"
@@ -245,7 +249,7 @@ def _wanted_kind(function: Value, args: Value, kwargs: dict[str, Value]) -> str 
     return np.dtype(as_array(dtype)).kind if converts and dtype is not None else None
 
 
-def _is_unchanged(array: np.ndarray, result: Value) -> bool:
+def _is_unchanged(array: np.ndarray, result: object) -> bool:
     """Whether a conversion has returned the array's own memory, so that NumPy would return it."""
     data = plain(result)
     return data.shape == array.shape and np.may_share_memory(data, base_view(array))
@@ -258,7 +262,7 @@ def _for_ufunc(ufunc: np.ufunc) -> Function | None:
     return None
 
 
-def _for_ufunc_method(method: Value) -> Function | None:
+def _for_ufunc_method(method: BoundMethod) -> Function | None:
     if method.__name__ not in ("__call__", "reduce", "accumulate", "reduceat", "outer", "at"):
         return None
     return functools.partial(ufunc_call, method.__self__, method.__name__)

@@ -3,6 +3,7 @@
 import functools
 import operator
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -20,7 +21,7 @@ _HOLDERS = {"pandas._libs.internals", "pandas._libs.indexing"}
 _QUESTIONS = "is_", "infer_dtype", "checknull", "has_", "dtypes_all_equal"
 
 
-def _for_compiled(function: Value) -> Function | None:
+def _for_compiled(function: Function) -> Function | None:
     owner = getattr(function, "__self__", None)
     name = getattr(function, "__name__", "")
     defined_by = getattr(function, "__func__", getattr(function, "__objclass__", owner))
@@ -38,7 +39,12 @@ def _for_compiled(function: Value) -> Function | None:
 
 
 def _take(
-    axis: int, values: Value, indexer: Value, out: Value, fill_value: Value = np.nan, **_: Value
+    axis: int,
+    values: Iterable[Value],
+    indexer: Value,
+    out: Value,
+    fill_value: Value = np.nan,
+    **_: Value,
 ) -> None:
     """The kernel behind alignment and reindexing. An index of -1 asks for the fill value."""
     found, lead = indexer != -1, (slice(None),) * axis

@@ -5,9 +5,9 @@ import sys
 import traceback
 
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms.differentiable import packages, source
-from gradbridge.autodiff._transforms.differentiable.session import Value
 
 HARMLESS_MATCH = "If the outcome cannot matter to the gradient, compare under gb.no_grad()."
 # The tape's own errors recommend the decorator, which is in use already.
@@ -16,7 +16,7 @@ _DECORATOR_ADVICE = re.compile(
 )
 
 
-def name_of(function: Value) -> str:
+def name_of(function: Function) -> str:
     """The dotted path by which a program can name a function."""
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
     module = getattr(getattr(function, "__objclass__", function), "__module__", None)
@@ -39,7 +39,7 @@ def rules_line(name: str) -> str:
     return f"rules={{{name}: gb.primitive({name}, vjp)}}"
 
 
-def cannot_follow(function: Value, why: str, remedy: str = "") -> BridgeTypeError:
+def cannot_follow(function: Function, why: str, remedy: str = "") -> BridgeTypeError:
     name = name_of(function)
     return BridgeTypeError(
         f"gb.differentiable cannot follow {name}, {why}. {remedy}Give it a derivative with "

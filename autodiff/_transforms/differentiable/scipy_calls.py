@@ -37,7 +37,7 @@ _FOLLOWED = tuple(
 )
 
 
-def _call(function: Value, /, *args: Value, **kwargs: Value) -> Value:
+def _call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
     if isinstance(function, np.ufunc) and (
         overrides.is_overridden(args) or any(map(subclasses.is_subclass_instance, args))
     ):

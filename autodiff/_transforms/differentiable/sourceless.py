@@ -36,7 +36,7 @@ def call_following(follow: Follow, function: Value, /, *args: Value, **kwargs: V
     known = collections.ChainMap(function.__globals__, function.__builtins__)
     named = {name: known[name] for name in facts.names if name in known}
 
-    def call(callee: Function, args: Value, kwargs: Value) -> Value:
+    def call(callee: Function, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
         if facts.only_forwards:
             return follow(callee)(*args, **kwargs)
         result = read_all(follow(callee)(*args, **kwargs))
@@ -113,7 +113,7 @@ class _FollowedGlobal:
 
     __slots__ = ("__call", "__substitute", "__value")
 
-    def __init__(self, value: Value, substitute: Function, call: Function) -> None:
+    def __init__(self, value: object, substitute: Function, call: Function) -> None:
         self.__value, self.__substitute, self.__call = value, substitute, call
 
     def __getattr__(self, name: str) -> Value:

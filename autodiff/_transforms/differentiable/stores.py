@@ -62,20 +62,20 @@ def _note(owner: Value, label: Value, key: Value, visit: Callable[..., None]) ->
     stores[name] = Store(owner, key, visit)
 
 
-def may_hold_arrays(value: Value) -> bool:
+def may_hold_arrays(value: object) -> bool:
     return issubclass(type(value), _STORED)
 
 
-def note_attribute(owner: Value, name: str) -> None:
+def note_attribute(owner: object, name: str) -> None:
     _note(owner, name, name, _attribute)
 
 
-def note_attributes(owner: Value) -> None:
+def note_attributes(owner: object) -> None:
     """Note all the attributes of an object, or all the items of a container."""
     _note(owner, None, None, _everything)
 
 
-def note_item(container: Value, key: Value) -> None:
+def note_item(container: Value, key: object) -> None:
     """Note one item of a dict, a list, a deque or an array of objects."""
     if isinstance(container, dict) or (type(key) is int and isinstance(container, list)):
         _note(container, (id(key) if type(key) is Tensor else key,), key, _item)
@@ -104,7 +104,7 @@ def note_variables(naming: FunctionType) -> None:
         note_item(naming.__globals__, name)
 
 
-def _attribute(owner: Value, name: str, change: Change) -> None:
+def _attribute(owner: object, name: str, change: Change) -> None:
     """The stored value is taken and put back without any code of the owner's class."""
     base: Value = (
         type if isinstance(owner, type) else ModuleType if type(owner) is ModuleType else object
@@ -115,7 +115,7 @@ def _attribute(owner: Value, name: str, change: Change) -> None:
             base.__setattr__(owner, name, new)
 
 
-def _item(container: Value, key: Value, change: Change) -> None:
+def _item(container: Value, key: object, change: Change) -> None:
     base: Value = next(x for x in (dict, list, deque, np.ndarray) if isinstance(container, x))
     if base is dict and not dict.__contains__(container, key):
         return
@@ -129,7 +129,7 @@ def _tail(items: Value, start: int, change: Change) -> None:
         _item(items, index, change)
 
 
-def _everything(owner: Value, _: None, change: Change) -> None:
+def _everything(owner: object, _: None, change: Change) -> None:
     if type(owner) is np.ndarray:
         for index in np.ndindex(owner.shape):
             _item(owner, index, change)

@@ -6,7 +6,7 @@ a buffer. Its own Python is followed, and NumPy's methods work on the Tensor for
 
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType
 
 import numpy as np
@@ -48,7 +48,7 @@ class Unfinalized(np.ndarray):
     """A new view's first class, so that NumPy calls no `__array_finalize__` unfollowed."""
 
 
-def objects_in(values: Value) -> Iterator[Value]:
+def objects_in(values: Iterable[Value]) -> Iterator[Value]:
     """The objects in nested lists and tuples that NumPy would ask how they become arrays."""
     for each in () if PLAIN_TYPES.issuperset(map(type, values)) else values:
         if (kind := type(each)) is list or kind is tuple:
@@ -59,7 +59,7 @@ def objects_in(values: Value) -> Iterator[Value]:
             yield each
 
 
-def is_subclass_instance(value: Value) -> bool:
+def is_subclass_instance(value: object) -> bool:
     return type(value) is not np.ndarray and is_array(value)
 
 
@@ -136,7 +136,7 @@ def _is_sequence(kind: type) -> bool:
     return has_methods and not issubclass(kind, dict) and not hasattr(kind, "__array_interface__")
 
 
-def instance_of(kind: Value, value: Value, parent: Value = None) -> Value:
+def instance_of(kind: type, value: Value, parent: Value = None) -> Value:
     """`value.view(kind)`, for a Tensor or a plain array. `__array_finalize__` is given `parent`."""
     if kind is np.ndarray:
         return value
@@ -178,7 +178,7 @@ def with_matrix_class(result: Value, operands: tuple[Value, ...] = ()) -> Value:
     return result
 
 
-def priority(value: Value) -> float:
+def priority(value: object) -> float:
     """NumPy's `__array_priority__`, which decides whose class a result takes."""
     if type(value) in ATOMS or is_scalar(value):
         return -1e6

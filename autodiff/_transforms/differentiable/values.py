@@ -32,20 +32,20 @@ def mark_as_number(scalar: Tensor) -> Tensor:
     return scalar
 
 
-def is_python_number(value: Value) -> bool:
+def is_python_number(value: object) -> bool:
     return type(value) in (float, int, bool, complex) or id(value) in PYTHON_NUMBERS
 
 
-def is_scalar(value: Value) -> bool:
+def is_scalar(value: object) -> bool:
     """Whether this is a Tensor that stands for a scalar, and not for an array without axes."""
     return type(value) is Tensor and isinstance(value._data, np.generic)
 
 
-def over_numpy(value: Value) -> bool:
+def over_numpy(value: object) -> bool:
     return type(value) is Tensor and value._adapter is NUMPY
 
 
-def is_array(value: Value) -> bool:
+def is_array(value: object) -> bool:
     """Whether it is a plain array, of any subclass. Unlike `isinstance`, it runs no user code."""
     return issubclass(type(value), np.ndarray)
 
@@ -57,7 +57,7 @@ def element(tensor: Tensor, key: Value) -> Tensor:
     return as_value(result) if is_view and all(x is not ... for x in leaves_of(key)) else result
 
 
-def rebinds(value: Value) -> bool:
+def rebinds(value: object) -> bool:
     """Whether `+=` leaves a Tensor alone, as it does a scalar of NumPy's.
 
     Other libraries have no scalars. There, a tracked result without axes stands for one.
@@ -72,7 +72,7 @@ def referent(value: Value) -> Value:
     return value.__repr__.__self__ if type(value) in weakref.ProxyTypes else value
 
 
-def type_of(value: Value) -> type:
+def type_of(value: object) -> type:
     """The class that the plain call has here."""
     if type(value) is not Tensor:
         return type(value)
@@ -124,11 +124,11 @@ def holds(test: Callable[[Tensor], bool], value: Value) -> bool:
     return not _HOLDERS.isdisjoint(map(type, value)) and any(holds(test, each) for each in value)
 
 
-def holds_tensor(value: Value) -> bool:
+def holds_tensor(value: object) -> bool:
     return holds(lambda _: True, value)
 
 
-def holds_tracked(value: Value) -> bool:
+def holds_tracked(value: object) -> bool:
     """Whether a gradient is being recorded for a Tensor in the value. Buffers do not count."""
     return holds(_has_node, value) and MODES.get().grad
 
@@ -157,7 +157,7 @@ def note_cast(source: Value, result: Value) -> Value:
     return decided("int", (source,), {}, result) if holds_tensor(source) else result
 
 
-def is_object_array(value: Value) -> bool:
+def is_object_array(value: object) -> bool:
     return type(value) is np.ndarray and value.dtype.kind == "O"
 
 
@@ -180,7 +180,7 @@ def with_plain_integers(result: Value, given: tuple[Value, ...]) -> Value:
     return result
 
 
-def _is_discrete_tensor(value: Value) -> bool:
+def _is_discrete_tensor(value: object) -> bool:
     return type(value) is Tensor and value._adapter is NUMPY and value._data.dtype.kind in "biu"
 
 
