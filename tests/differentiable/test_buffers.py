@@ -6,6 +6,7 @@ import ctypes
 import dataclasses
 import functools
 import itertools
+import math
 import operator
 import pickle
 import sys
@@ -534,9 +535,11 @@ def objects(*items):
         lambda w, reading: setattr(w, "flat", reading),
         lambda w, reading: w.fill(reading),
         lambda w, reading: w.put(0, reading),
+        lambda w, reading: w.fill(math.fsum([reading, 1.0])),
+        lambda w, reading: w.fill(np.fromiter([reading], float)[0]),
     ],
 )
-def test_an_object_that_is_assigned_to_an_element_keeps_its_gradient(write):
+def test_an_object_that_is_converted_to_a_float_keeps_its_gradient(write):
     def loss(x):
         u, w = np.zeros(3), np.zeros(2)
         u[:] = x * x

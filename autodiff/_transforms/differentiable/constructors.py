@@ -12,7 +12,7 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._numpy import strides
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import numbers
+from gradbridge.autodiff._transforms.differentiable import numbers, subclasses
 from gradbridge.autodiff._transforms.differentiable.calls import STAND_INS
 from gradbridge.autodiff._transforms.differentiable.classes import iterated
 from gradbridge.autodiff._transforms.differentiable.destinations import destination, running_session
@@ -177,6 +177,8 @@ CONSTRUCTORS: dict[Function, Function] = {
 
 def _fromiter(iter: Value, dtype: DTypeLike, count: int = -1) -> Value:
     items = list(itertools.islice(iterated(iter), count if count >= 0 else None))
+    if (kind := np.dtype(dtype).kind) in "fc":
+        items = subclasses.as_numbers(items, kind)
     values = np.fromiter(values_of(items), dtype, count)
     return _array(read_all(items), dtype) if holds_tracked(read_all(items)) else values
 

@@ -23,6 +23,7 @@ from gradbridge.autodiff._transforms.differentiable.classes import (
     lookup,
     proxied,
 )
+from gradbridge.autodiff._transforms.differentiable.packages import is_user_module
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import (
     NUMBERS,
@@ -109,10 +110,22 @@ def _widened(value: Value, kind: type) -> Value:
     return value
 
 
-def _of_iterables(function: Function) -> Function:
-    return lambda *args, **kwargs: function(
-        *(list(iter(iterated(each))) for each in args), **kwargs
-    )
+def _is_user_object(value: object) -> bool:
+    return is_user_module(type(value).__module__)
+
+
+def _of_iterables(original: Function, stand_in: Function) -> Function:
+    """For a function of `math` whose arguments are iterables of numbers."""
+
+    def call(*args: Iterable[Value]) -> Value:
+        return stand_in(
+            *(
+                [_as_number(x, original) if _is_user_object(x) else x for x in iterated(each)]
+                for each in args
+            )
+        )
+
+    return call
 
 
 def _total(items: list[Value]) -> Value:
@@ -169,7 +182,7 @@ for _module, _table in ((math, _MATH | _MATH_OF_ITERABLES), (cmath, _CMATH)):
         if _original := getattr(_module, _name, None):  # some are newer than Python 3.11
             _stand_in = _numeric(_original, _function)
             STAND_INS[_original] = (
-                _of_iterables(_stand_in) if _name in _MATH_OF_ITERABLES else _stand_in
+                _of_iterables(_original, _stand_in) if _name in _MATH_OF_ITERABLES else _stand_in
             )
 
 STAND_INS[float] = _numeric(float, lambda x: x)
