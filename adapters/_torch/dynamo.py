@@ -51,7 +51,10 @@ def trace(call: Compilable, key: str, args: Any, kwargs: Any) -> Any:
         result, failure = _as_one_node(key, arguments)
         if failure is None:
             return result
-    _graph_break(msg=failure)  # which raises with this reason under `fullgraph=True`
+    # A break inside a loop makes the compiler discard this frame's graph. Else a backend that keeps
+    # dead code, such as "eager", would run the node that has just failed.
+    for reason in [failure]:
+        _graph_break(msg=reason)  # which raises with this reason under `fullgraph=True`
     return _outside(call, args, kwargs)
 
 
