@@ -23,7 +23,7 @@ class Attribute(NamedTuple):
 
 
 class Rebuilder(Protocol):
-    """An object without its children. Equal ones build alike."""
+    """An object without its children. Equal rebuilders build equal objects."""
 
     def unflatten(self, children: Sequence[Tree], /) -> Tree: ...
 
@@ -32,7 +32,7 @@ class NodeParts(NamedTuple):
     """An object, taken apart by one level."""
 
     children: Sequence[Tree]
-    steps: Sequence[Hashable]  # the way to each child
+    steps: Sequence[Hashable]  # the attribute, key or index of each child
     rebuilder: Rebuilder
     static: Collection[object] = ()  # what the rebuilder keeps, and gives to each object it builds
 
@@ -45,7 +45,7 @@ class Pytrees(abc.ABC):
         """The object's parts, or None if its class is not registered."""
 
     def register(self, cls: type, take_apart: Callable[[Any], NodeParts]) -> None:  # noqa: B027
-        """Add a class, if the library's transformations take and return no others."""
+        """Register a class, if the library's transformations take only registered classes."""
 
     def is_state(self, node: object) -> bool:
         """Whether this is a part of a model that the model updates as it runs."""
@@ -67,7 +67,7 @@ class Pytrees(abc.ABC):
         """Raise the library's own error if the object may not be changed at this point."""
 
     def may_be_key(self, array: Array) -> bool:
-        """Whether any array of this one's class is a typed random key."""
+        """Whether arrays of this class can be typed random keys: a cheap test before `is_key`."""
         return False
 
     def is_key(self, array: Array) -> bool:
@@ -75,7 +75,7 @@ class Pytrees(abc.ABC):
         return False
 
     def key_bits(self, key: Array) -> tuple[Array, Rebuilder]:
-        """A typed key as integers, and the way back."""
+        """A typed key as integers, and a rebuilder that makes a key of such integers."""
         raise NotImplementedError("only a library that has typed keys is asked")
 
 
@@ -109,17 +109,23 @@ class StatelessModule(Protocol):
     parameters: State
     buffers: State
     frozen: frozenset[str]  # the parameters that its owner does not train
-    outside: list[object]  # its code and the objects that all runs share, which no run copies
+    shared_objects: list[object]  # its classes, functions and other objects that no call copies
     statistics: frozenset[str]  # the buffers for which its library has no gradient
 
     def __call__(
-        self, outside: list[object], params: State, buffers: State, /, *args: Any, **kwargs: Any
-    ) -> Any:
+        self,
+        shared_objects: list[object],
+        params: State,
+        buffers: State,
+        /,
+        *args: Tree,
+        **kwargs: Tree,
+    ) -> tuple[Tree, State]:
         """The module's output, and its new state.
 
         The state has the buffers, and whatever else a call has changed. A parameter that is given
-        among the buffers may be written, and is then returned too. `outside` is the module's own,
-        or a copy of that from the time of an earlier call.
+        among the buffers may be written, and is then returned too. `shared_objects` is the
+        attribute of that name or, for a repeated run, a snapshot's copy of it.
         """
 
 
@@ -140,38 +146,44 @@ class PureModel(Protocol):
         """The parameters of the model's call."""
 
     def compile(self) -> Function:
-        """`(training, constants, seed, params, buffers, args, kwargs) -> (output, *three dicts)`.
+        """The jitted function `(training, static, seed, params, buffers, args, kwargs)`.
 
-        It takes each `StaticArgument` as a plain tuple, with None in its place among the arguments.
-        The seed is two int32. The dicts have only what the model has assigned to: the statistics,
-        which have no gradient; the other buffers; and for each parameter, whether it is unchanged.
+        `static` has each `StaticArgument` as a plain tuple, and None stands in its place among the
+        arguments. `seed` is two int32. The function returns the output and three dicts, which name
+        only the arrays that the model has assigned to:
+
+        - the new statistics, which have no gradient;
+        - the other new buffers;
+        - for each parameter, whether its values are still the same.
         """
 
-    def restore(self, params: State, buffers: State, training: bool) -> Any:
+    def restore(self, params: State, buffers: State, training: bool) -> Tree:
         """The model as its own library knows it, with these arrays."""
 
 
 class SplitModel(NamedTuple):
+    """A model, separated into its code and its arrays."""
+
     pure: PureModel
     params: State
     buffers: State
     training: bool
-    optional: frozenset[str]  # the arrays that were numbers or keys, which a file may lack
+    optional: frozenset[str]  # the arrays made of numbers or keys, which 0.2.0 did not save
 
 
 class Models(abc.ABC):
-    """A library's neural networks. It overrides each method that suits them."""
+    """How a library's neural networks are taken apart or assembled."""
 
     @abc.abstractmethod
     def owns(self, model: object) -> bool:
         """Whether this is a model of the library."""
 
     def purify(self, module: Any) -> StatelessModule | None:
-        """A module that keeps its state in itself, for `wrap_module`."""
+        """The module as a pure function, for `wrap_module`. None if that is not supported."""
         return None
 
-    def split(self, model: Any, variables: Tree) -> SplitModel | None:
-        """A model that the library can compile, for `as_module`."""
+    def split(self, model: object, variables: Tree) -> SplitModel | None:
+        """The model's code and arrays, for `as_module`. None if that is not supported."""
         return None
 
     def assemble(self, model: SplitModel) -> Any:

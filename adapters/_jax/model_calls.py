@@ -41,7 +41,11 @@ def chosen_method(model: Any, kwargs: Kwargs) -> tuple[Function, Kwargs]:
 def signature_of(
     model: Any, offered: Collection[str], hidden: Collection[str] = ()
 ) -> inspect.Signature:
-    """That of `__call__`, with `method=`, and with a default for each offered parameter."""
+    """The signature of `__call__`, as a caller of the torch module sees it.
+
+    It gains `method=`. The `offered` parameters, which the module can fill in, get a default. The
+    `hidden` ones, which it always fills in, are left out.
+    """
     own = model.__call__ if callable(model) else lambda *args, **kwargs: None
     parameters: list[inspect.Parameter] = []
     is_trailing = True  # a positional parameter can have a default only if all later ones do
@@ -58,7 +62,7 @@ def signature_of(
     return inspect.Signature(sorted(parameters, key=lambda each: each.kind))
 
 
-def missing(method: Function, args: Args, kwargs: Kwargs, offered: Kwargs) -> Kwargs:
+def unfilled(method: Function, args: Args, kwargs: Kwargs, offered: Kwargs) -> Kwargs:
     """Those of the offered arguments that the method takes, and the caller has not passed."""
     parameters = inspect.signature(method).parameters.values()
     by_position = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
@@ -68,7 +72,7 @@ def missing(method: Function, args: Args, kwargs: Kwargs, offered: Kwargs) -> Kw
 
 def with_state(method: Function, args: Args, kwargs: Kwargs, state: Tree) -> tuple[Args, Kwargs]:
     """The arguments, with the state as the parameter of that name, or else after the others."""
-    if named := missing(method, args, kwargs, {"state": state}):
+    if named := unfilled(method, args, kwargs, {"state": state}):
         return args, kwargs | named
     signature = inspect.signature(method)
     names = list(signature.parameters)
@@ -82,7 +86,9 @@ def with_state(method: Function, args: Args, kwargs: Kwargs, state: Tree) -> tup
 
 
 @contextlib.contextmanager
-def unchanged(model: object, attributes: Callable[[Any], Mapping[str, object]]) -> Iterator[None]:
+def refusing_changes(
+    model: object, attributes: Callable[[Any], Mapping[str, object]]
+) -> Iterator[None]:
     """Raise if the block changes one of the model's plain attributes, which are compiled in."""
     before = attributes(model)
     yield
@@ -108,20 +114,33 @@ def is_numeric(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray) and not is_key(leaf)
 
 
-def for_a_batch(as_written: Function, mapped: Function, arrays: Tree, key: jax.Array) -> Any:
-    """A model that takes no batch of just any size is mapped over this one, if it can be."""
+def call_on_batch(
+    as_written: Function, probe: Function, mapped: Function, arrays: Tree, key: jax.Array
+) -> Tree:
+    """Call an Equinox model, which does not declare whether it takes one example or a batch.
+
+    A model that accepts a batch of any size runs as written. Any other is mapped, if it can be.
+
+    Args:
+        as_written: Calls the model on `arrays` and `key`.
+        probe: The same, but it fails where a layer for one example takes a batch only by chance.
+        mapped: `as_written` under `jax.vmap`.
+        arrays: The arguments that have a leading axis.
+        key: The random key.
+    """
     odd = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_ODD_SIZE, *x.shape[1:]), x.dtype), arrays)
-    if _takes(as_written, odd, key):
+    if _accepts(probe, odd, key):
         return as_written(arrays, key)
     try:
         result = mapped(arrays, key)
-    except Exception:  # it was given a single example, or else both failures are shown
+    except Exception:  # a single example; if this fails too, the traceback shows both errors
         return as_written(arrays, key)
-    if _takes(as_written, arrays, key):
-        # A square layer takes a square batch by chance, but then each example fits it exactly.
+    if _accepts(as_written, arrays, key):
+        # Both ways fit. Mapping is right for a square layer that is given a square batch, and then
+        # no example needs broadcasting. Any other case is ambiguous.
         shapes = [x.shape for x in jax.tree.leaves(arrays)]
         with jax.numpy_rank_promotion("raise"):
-            if min(map(len, shapes)) < 2 or not _takes(mapped, arrays, key):
+            if min(map(len, shapes)) < 2 or not _accepts(mapped, arrays, key):
                 raise BridgeValueError(
                     f"The model takes arguments of the shapes {shapes} both as they are and as a "
                     "batch of examples, with different results. Give each a leading axis of size "
@@ -130,9 +149,9 @@ def for_a_batch(as_written: Function, mapped: Function, arrays: Tree, key: jax.A
     return result
 
 
-def _takes(function: Function, arrays: Tree, key: jax.Array) -> bool:
+def _accepts(function: Function, arrays: Tree, key: jax.Array) -> bool:
     try:
         jax.eval_shape(function, arrays, key)
-    except Exception:  # a real fault will recur
+    except Exception:  # if the model itself is at fault, the real call will raise again
         return False
     return True

@@ -3,9 +3,10 @@
 import abc
 import collections
 import dataclasses
+import functools
 import importlib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
@@ -19,15 +20,18 @@ from gradbridge.adapters._contract.types import Function, Tree
 from gradbridge.adapters._jax.model_calls import (
     Args,
     Kwargs,
+    call_on_batch,
     chosen_method,
-    for_a_batch,
     is_numeric,
-    missing,
+    lost_state,
+    refusing_changes,
     signature_of,
-    unchanged,
+    unfilled,
     with_state,
 )
 from gradbridge.adapters._jax.pytrees import step_of
+
+KeyPath = tuple[Hashable, ...]  # as `jax.tree.leaves_with_path` gives it
 
 # The flags that models use for their mode, with the value of each in training.
 _FLAGS = dict.fromkeys(("train", "training", "is_training"), True)
@@ -48,7 +52,7 @@ class Slot:
 
 
 class ModelKind(abc.ABC):
-    """Each kind keeps a model and all of its state in one pytree."""
+    """One library's models. Each is packed into one pytree, together with all of its state."""
 
     package: str
 
@@ -57,12 +61,12 @@ class ModelKind(abc.ABC):
         return importlib.import_module(self.package)
 
     @abc.abstractmethod
-    def open(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
-        """The pytree, as it is in training, and whether the model was given in that mode."""
+    def pack(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
+        """The pytree in training mode, and whether the model was in that mode already."""
 
     @abc.abstractmethod
     def slots(self, tree: Tree) -> list[Slot | None]:
-        """For each leaf, what it is called if it holds numbers, or None if it is no state."""
+        """A slot for each leaf of the pytree, or None for a leaf that is no state."""
 
     @abc.abstractmethod
     def signature(self, tree: Tree) -> inspect.Signature:
@@ -75,27 +79,31 @@ class ModelKind(abc.ABC):
         """The output, and the pytree after the call."""
 
     @abc.abstractmethod
-    def close(self, tree: Tree, training: bool) -> Any:
-        """What `open` was given."""
+    def unpack(self, tree: Tree, training: bool) -> Tree:
+        """What `pack` was given, with the pytree's arrays and in the given mode."""
 
 
 @stored
 class Nnx(ModelKind):
     package = "flax.nnx"
 
-    def open(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
+    def pack(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
         if variables is not None:
             raise BridgeTypeError("An NNX model holds its own variables. Pass the model alone.")
-        self._refuse_links(model)
+        self._refuse_closures(model)
         model = self.library.clone(model)
-        parts = [x for _, x in self.library.iter_graph(model) if isinstance(x, self.library.Module)]
-        off = [vars(part)[name] for part in parts for name in _LAYER_FLAGS if name in vars(part)]
-        if all(off) or not any(off):  # else some layers are meant to stay as they are
+        in_eval = self._eval_flags(model)
+        if all(in_eval) or not any(in_eval):  # else some layers are meant to stay in eval mode
             model.train()
-        return self.library.split(model), not (off and all(off))
+        return self.library.split(model), not (in_eval and all(in_eval))
 
-    def _refuse_links(self, model: Any) -> None:
-        """A function is static, so one that holds a layer would go on reading the original's."""
+    def _eval_flags(self, model: Any) -> list[bool]:
+        """For each layer that has a mode, whether it is in eval mode."""
+        parts = [x for _, x in self.library.iter_graph(model) if isinstance(x, self.library.Module)]
+        return [vars(part)[name] for part in parts for name in _LAYER_FLAGS if name in vars(part)]
+
+    def _refuse_closures(self, model: Any) -> None:
+        """Raise for a stored function that holds a layer: it would read the original's arrays."""
         nnx, found = self.library, list(self.library.iter_graph(model))
         state = [path for path, x in found if isinstance(x, nnx.Variable)]
         owners = {path[:size] for path in state for size in range(len(path) + 1)}
@@ -125,7 +133,7 @@ class Nnx(ModelKind):
         return slots
 
     def signature(self, tree: Tree) -> inspect.Signature:
-        return signature_of(self.close(tree, True), [*_FLAGS, "rngs"])
+        return signature_of(self.unpack(tree, True), [*_FLAGS, "rngs"])
 
     def _attributes(self, model: Any) -> dict[str, object]:
         """The leaves of the model that are neither variables nor arrays."""
@@ -137,18 +145,19 @@ class Nnx(ModelKind):
     def call(
         self, tree: Tree, training: bool, key: jax.Array, args: Args, kwargs: Kwargs
     ) -> tuple[Tree, Tree]:
-        nnx, model = self.library, self.close(tree, training)
+        nnx, model = self.library, self.unpack(tree, training)
         streams = [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.RngKey)]
         key, *keys = jax.random.split(key, len(streams) + 1)
         for stream, fresh in zip(streams, keys, strict=True):
             stream.set_value(jax.random.split(fresh, stream.get_value().shape))
-        offered = _mode(training) | {"rngs": nnx.Rngs(key)}
         method, kwargs = chosen_method(model, kwargs)
-        with unchanged(model, self._attributes):
-            out = method(*args, **kwargs, **missing(method, args, kwargs, offered))
+        offered = _mode_arguments(method, training, self._eval_flags(model))
+        offered["rngs"] = nnx.Rngs(key)
+        with refusing_changes(model, self._attributes):
+            out = method(*args, **kwargs, **unfilled(method, args, kwargs, offered))
         return out, nnx.split(model)
 
-    def close(self, tree: Tree, training: bool) -> Any:
+    def unpack(self, tree: Tree, training: bool) -> Tree:
         model = self.library.merge(*tree)
         if not training:
             model.eval()
@@ -159,7 +168,7 @@ class Nnx(ModelKind):
 class Linen(ModelKind):
     package = "flax.linen"
 
-    def open(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
+    def pack(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
         if variables is None and model.scope is not None:
             model, variables = model.unbind()
         if not hasattr(variables, "values") or any(map(_has_no_collection, variables.items())):
@@ -167,8 +176,7 @@ class Linen(ModelKind):
                 "A linen model needs its variables, by collection. Pass what model.init returned, "
                 'or {"params": params}.'
             )
-        on = [value == _FLAGS[name] for name, value in _set_flags(model).items()]
-        return (_Opaque(model), variables), not on or any(on)
+        return (_Opaque(model), variables), self._is_training(model)
 
     def slots(self, tree: Tree) -> list[Slot | None]:
         paths = [path for path, _ in jax.tree.leaves_with_path(tree[1])]
@@ -188,21 +196,24 @@ class Linen(ModelKind):
     def call(
         self, tree: Tree, training: bool, key: jax.Array, args: Args, kwargs: Kwargs
     ) -> tuple[Tree, Tree]:
-        model, variables = self.close(tree, training)
+        model, variables = self.unpack(tree, training)
         method = chosen_method(model, kwargs)[0]  # `apply` takes the keyword itself
-        offered = {name: x for name, x in _mode(training).items() if name not in _set_flags(model)}
-        flags = missing(method, args, kwargs, offered)
-        is_told = len(flags) < len(missing(method, (), {}, offered))  # by the caller
+        offered = {
+            name: x for name, x in _mode(training).items() if name not in _field_flags(model)
+        }
+        flags = unfilled(method, args, kwargs, offered)
+        caller_set_mode = len(flags) < len(unfilled(method, (), {}, offered))
         mutable = set(variables) - (
-            {"params"} if training or is_told else {"params", "batch_stats"}
+            {"params"} if training or caller_set_mode else {"params", "batch_stats"}
         )
-        streams = ["params", "dropout"] if training else ["params"]  # the first serves any name
+        # linen falls back to the "params" stream for any name that it was not given.
+        streams = ["params", "dropout"] if training else ["params"]
         rngs = dict(zip(streams, jax.random.split(key), strict=False))
 
         def in_mode(run: Function, args: Args, kwargs: Kwargs, context: Any) -> Tree:
-            """Flax's layers take their flag as a field or as an argument, and refuse both."""
+            """Pass a layer the mode as an argument. Flax refuses that if its field is also set."""
             layer = context.module
-            if context.method_name != "__call__" or is_told:
+            if context.method_name != "__call__" or caller_set_mode:
                 return run(*args, **kwargs)
             bound = inspect.signature(context.orig_method).bind_partial(*args, **kwargs)
             for name in _LAYER_FLAGS:
@@ -214,18 +225,37 @@ class Linen(ModelKind):
 
         with self.library.intercept_methods(in_mode):
             out, new = model.apply(variables, *args, **kwargs, **flags, rngs=rngs, mutable=mutable)
+        self._refuse_filled(model, variables, new)
         return out, (tree[0], {**variables, **new})
 
-    def close(self, tree: Tree, training: bool) -> Any:
+    def _refuse_filled(self, model: object, before: Tree, after: Tree) -> None:
+        """Raise if a variable that was None now has arrays. A tuple of them would pass for sown."""
+        filled = {
+            path[:size] for path, _ in jax.tree.leaves_with_path(after) for size in range(len(path))
+        }
+        for path, leaf in jax.tree.leaves_with_path(before, lambda x: x is None):
+            if leaf is None and path in filled:
+                raise lost_state(type(model).__name__, f"made the new variable {_dotted(path[1:])}")
+
+    def unpack(self, tree: Tree, training: bool) -> Tree:
         model, variables = tree[0].value, tree[1]
-        return model.clone(**{name: _mode(training)[name] for name in _set_flags(model)}), variables
+        if training and self._is_training(model):  # some of its flags may be meant to stay in eval
+            return model.clone(), variables
+        return model.clone(
+            **{name: _mode(training)[name] for name in _field_flags(model)}
+        ), variables
+
+    def _is_training(self, model: object) -> bool:
+        """A model is in eval mode only if it has flags among its fields, and all of them say so."""
+        in_training = [value == _FLAGS[name] for name, value in _field_flags(model).items()]
+        return not in_training or any(in_training)
 
 
 @stored
 class Equinox(ModelKind):
     package = "equinox"
 
-    def open(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
+    def pack(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
         nn = self.library.nn
         indices = [index for _, index in self._indices(model)]
         if variables is None and indices and all(jax.tree.leaves(x.init) for x in indices):
@@ -235,16 +265,15 @@ class Equinox(ModelKind):
                 "An Equinox model takes the eqx.nn.State of its stateful layers, and no other "
                 "variables. Pass both results of eqx.nn.make_with_state."
             )
-        leaves = jax.tree.leaves_with_path(model)
-        off = [x for path, x in leaves if step_of(path[-1]) == Attribute("inference")]
-        training = not (off and all(off))
+        in_eval = self._eval_flags(model)
+        training = not (in_eval and all(in_eval))
         return (model if training else nn.inference_mode(model, False), variables), training
 
     def slots(self, tree: Tree) -> list[Slot | None]:
         model, state = tree
         fields = jax.tree.leaves_with_path(model)
         slots = [Slot(_dotted(path), True) if is_numeric(x) else None for path, x in fields]
-        norms = _parts(model, (self.library.nn.BatchNorm, self.library.nn.SpectralNorm))
+        norms = _layers(model, (self.library.nn.BatchNorm, self.library.nn.SpectralNorm))
         of_norms = {tuple(path) for path, _ in norms}
         leaves, treedef = jax.tree.flatten(state)
         numbered, names = treedef.unflatten(range(len(leaves))), {}
@@ -260,30 +289,37 @@ class Equinox(ModelKind):
         self, tree: Tree, training: bool, key: jax.Array, args: Args, kwargs: Kwargs
     ) -> tuple[Tree, Tree]:
         model, state = self._in_mode(tree[0], training), tree[1]
+        probed_method = chosen_method(self._with_strict_layers(model), kwargs)[0]
         method, kwargs = chosen_method(model, kwargs)
         arrays, rest = self.library.partition((args, kwargs), lambda x: np.ndim(x) > 0)
-        offered = _mode(training)
+        offered = _mode_arguments(method, training, self._eval_flags(model))
         if "inference" in inspect.signature(method).parameters:
-            del offered["deterministic"]  # its deprecated name
+            offered.pop("deterministic", None)  # its deprecated name
 
-        def as_written(arrays: Tree, key: jax.Array) -> tuple[Tree, Tree]:
+        def run(method: Function, arrays: Tree, key: jax.Array) -> tuple[Tree, Tree]:
             args, kwargs = self.library.combine(arrays, rest)
             if state is not None:
-                fresh = jax.tree.map(lambda x: x, state)  # a State serves only once
+                fresh = jax.tree.map(
+                    lambda x: x, state
+                )  # Equinox lets a State be updated only once
                 args, kwargs = with_state(method, args, kwargs, fresh)
-            flags = missing(method, args, kwargs, offered | {"key": key})
+            flags = unfilled(method, args, kwargs, offered | {"key": key})
             return self._without_state(method(*args, **kwargs, **flags))
+
+        as_written, probe = functools.partial(run, method), functools.partial(run, probed_method)
 
         def mapped(arrays: Tree, key: jax.Array) -> tuple[Tree, Tree]:
             keys = jax.random.split(key, len(jax.tree.leaves(arrays)[0]))
             axis = self._axis_name(model)
             return jax.vmap(as_written, out_axes=(0, None), axis_name=axis)(arrays, keys)
 
-        with unchanged(model, lambda x: {_dotted(k): v for k, v in jax.tree.leaves_with_path(x)}):
-            out, updated = for_a_batch(as_written, mapped, arrays, key)
+        with refusing_changes(
+            model, lambda x: {_dotted(k): v for k, v in jax.tree.leaves_with_path(x)}
+        ):
+            out, updated = call_on_batch(as_written, probe, mapped, arrays, key)
         return out, (tree[0], state if updated is None else updated)
 
-    def close(self, tree: Tree, training: bool) -> Any:
+    def unpack(self, tree: Tree, training: bool) -> Tree:
         model = self._in_mode(tree[0], training)
         return model if tree[1] is None else (model, tree[1])
 
@@ -296,15 +332,38 @@ class Equinox(ModelKind):
         rest = tuple(x for x in parts if x is not state)
         return rest[0] if len(rest) == 1 else rest, state
 
+    def _with_strict_layers(self, model: Tree) -> Tree:
+        """A copy whose `Linear` layers refuse a square matrix, which they take only by chance.
+
+        Without this, a model of one sequence would seem to take a batch of sequences whenever their
+        length equals its width.
+        """
+        linear = self.library.nn.Linear
+        subclass = _strict_subclass(linear)
+
+        def strict(layer: object) -> object:
+            if type(layer) is not linear:
+                return layer
+            copy: object = object.__new__(subclass)
+            vars(copy).update(vars(layer))
+            return copy
+
+        return jax.tree.map(strict, model, is_leaf=lambda x: type(x) is linear)
+
+    def _eval_flags(self, model: Tree) -> list[bool]:
+        """For each layer that has a mode, whether it is in eval mode."""
+        leaves = jax.tree.leaves_with_path(model)
+        return [x for path, x in leaves if step_of(path[-1]) == Attribute("inference")]
+
     def _in_mode(self, model: Any, training: bool) -> Any:
         return model if training else self.library.nn.inference_mode(model)
 
-    def _indices(self, model: Any) -> list[tuple[Any, Any]]:
-        return _parts(model, self.library.nn.StateIndex)
+    def _indices(self, model: Tree) -> list[tuple[KeyPath, Tree]]:
+        return _layers(model, self.library.nn.StateIndex)
 
-    def _axis_name(self, model: Any) -> Any:
+    def _axis_name(self, model: Tree) -> Hashable:
         """What the model's BatchNorm layers call the batch."""
-        names = [layer.axis_name for _, layer in _parts(model, self.library.nn.BatchNorm)]
+        names = [layer.axis_name for _, layer in _layers(model, self.library.nn.BatchNorm)]
         return next(iter(jax.tree.leaves(names)), "batch")
 
 
@@ -313,17 +372,42 @@ KINDS = Nnx(), Linen(), Equinox()
 
 @stored
 class _Opaque:
-    """A leaf, whatever its value is."""
+    """Hides a linen model from JAX's tree functions, so that it stays one leaf."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
 
-def _mode(training: bool) -> dict[str, Any]:
+@functools.cache
+def _strict_subclass(linear: Any) -> type:
+    def call(self: object, x: jax.Array, **kwargs: Tree) -> jax.Array:
+        if np.ndim(x) > 1 and x.shape[-1] == x.shape[-2]:
+            raise ValueError("eqx.nn.Linear takes one vector.")
+        return linear.__call__(self, x, **kwargs)
+
+    return type(linear)(linear.__name__, (linear,), {"__call__": call, "__module__": __name__})
+
+
+def _mode_arguments(method: Function, training: bool, layers_in_eval: list[bool]) -> Kwargs:
+    """The flags that the method may be passed.
+
+    A flag that defaults to None leaves the mode to each layer. It is not passed while some layers
+    are meant to stay in eval mode, since it would override them.
+    """
+    if not (training and any(layers_in_eval)):
+        return _mode(training)
+    parameters = inspect.signature(method).parameters.values()
+    optional = {x.name for x in parameters if x.default is None}
+    return {name: value for name, value in _mode(training).items() if name not in optional}
+
+
+def _mode(training: bool) -> Kwargs:
+    """The value of every flag in this mode."""
     return {name: value == training for name, value in _FLAGS.items()}
 
 
-def _set_flags(model: Any) -> dict[str, bool]:
+def _field_flags(model: object) -> dict[str, bool]:
+    """The flags that a linen model has as fields."""
     return {name: x for name, x in vars(model).items() if name in _FLAGS and type(x) is bool}
 
 
@@ -333,11 +417,12 @@ def _has_no_collection(item: tuple[str, Tree]) -> bool:
     return not hasattr(collection, "keys") or (name != "params" and "kernel" in collection)
 
 
-def _parts(model: Any, cls: type | tuple[type, ...]) -> list[tuple[Any, Any]]:
+def _layers(model: Tree, cls: type | tuple[type, ...]) -> list[tuple[KeyPath, Tree]]:
+    """The path of each layer of this class, and the layer."""
     found = jax.tree.leaves_with_path(model, lambda each: isinstance(each, cls))
     return [(path, each) for path, each in found if isinstance(each, cls)]
 
 
-def _dotted(path: Iterable[Any]) -> str:
+def _dotted(path: Iterable[Hashable]) -> str:
     steps = map(step_of, path)
     return ".".join(step.name if type(step) is Attribute else str(step) for step in steps)

@@ -5,7 +5,6 @@ import inspect
 import pickle
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,14 +24,14 @@ class JaxModels(Models):
     def owns(self, model: object) -> bool:
         return _kind_of(model) is not None
 
-    def split(self, model: Any, variables: Tree) -> SplitModel:
+    def split(self, model: object, variables: Tree) -> SplitModel:
         kind = _kind_of(model)
         assert kind is not None
-        tree, training = kind.open(model, variables)
+        tree, training = kind.pack(model, variables)
         params: State = {}
         buffers: State = {}
         optional = set()
-        for slot, leaf in _named(kind, tree):
+        for slot, leaf in _slots_and_arrays(kind, tree):
             if slot.name in params or slot.name in buffers:
                 raise BridgeValueError(
                     f"Two arrays of the model would both be named {slot.name!r}. Rename one."
@@ -54,7 +53,7 @@ class JaxModel:
         self.name, self._kind = name, kind
         leaves, treedef = jax.tree.flatten(tree)
         pairs = zip(kind.slots(tree), leaves, strict=True)
-        self._tree = treedef.unflatten(_emptied(slot, leaf) for slot, leaf in pairs)
+        self._tree = treedef.unflatten(_slot_or_leaf(slot, leaf) for slot, leaf in pairs)
 
     def signature(self) -> inspect.Signature:
         blank = jax.tree.map(lambda x: np.zeros(()) if type(x) is Slot else x, self._tree)
@@ -63,20 +62,21 @@ class JaxModel:
     def compile(self) -> Function:
         def forward(
             training: bool,
-            constants: tuple[StaticArgument, ...],
+            static: tuple[StaticArgument, ...],
             seed: jax.Array,
             params: State,
             buffers: State,
             args: tuple[Tree, ...],
             kwargs: dict[str, Tree],
         ) -> tuple[Tree, State, State, State]:
-            fixed = {place: value for place, _, value in constants}
+            fixed = {place: value for place, _, value in static}
             args = tuple(fixed.get(i, each) for i, each in enumerate(args))
             kwargs = {name: fixed.get(name, each) for name, each in kwargs.items()}
             key = jax.random.wrap_key_data(seed.astype(jnp.uint32), impl="threefry2x32")
             tree = self._fill(params | buffers)
-            before = {slot.name: leaf for slot, leaf in _named(self._kind, tree)}
-            # Every rebuilt model shares the objects that are no pytrees, also with the user's.
+            before = {slot.name: leaf for slot, leaf in _slots_and_arrays(self._kind, tree)}
+            # An object that is no pytree is shared with the user's own model. So a change to one
+            # must be undone, as well as refused.
             shared = Snapshot([[self._tree]], is_leaf=is_code).thorough()
             try:
                 out, tree = self._kind.call(tree, training, key, args, kwargs)
@@ -89,10 +89,12 @@ class JaxModel:
         forward.__name__ = self.name
         return jax.jit(forward, static_argnums=(0, 1))
 
-    def restore(self, params: State, buffers: State, training: bool) -> Any:
-        return self._kind.close(self._fill(params | buffers), training)
+    def restore(self, params: State, buffers: State, training: bool) -> Tree:
+        return self._kind.unpack(self._fill(params | buffers), training)
 
     def _fill(self, arrays: State) -> Tree:
+        """The model's pytree, with the array of its name in each slot."""
+
         def filled(leaf: TreeLeaf) -> TreeLeaf:
             if type(leaf) is not Slot:
                 return leaf
@@ -106,7 +108,7 @@ class JaxModel:
     def _updates(self, before: State, tree: Tree, buffers: State) -> tuple[State, State, State]:
         """What a call has assigned to, as `PureModel.compile` describes it."""
         statistics, state, unchanged, missing = {}, {}, {}, set(before)
-        for slot, leaf in _named(self._kind, tree):
+        for slot, leaf in _slots_and_arrays(self._kind, tree):
             missing.discard(name := slot.name)
             if before.get(name) is leaf or (slot.is_sown and name not in before):
                 continue
@@ -137,13 +139,13 @@ def _kind_of(model: object) -> ModelKind | None:
     return next((kind for kind in imported if isinstance(model, kind.library.Module)), None)
 
 
-def _named(kind: ModelKind, tree: Tree) -> Iterator[tuple[Slot, TreeLeaf]]:
+def _slots_and_arrays(kind: ModelKind, tree: Tree) -> Iterator[tuple[Slot, TreeLeaf]]:
     for slot, leaf in zip(kind.slots(tree), jax.tree.leaves(tree), strict=True):
         if slot is not None and _has_numbers(leaf):
             yield slot, leaf
 
 
-def _emptied(slot: Slot | None, leaf: TreeLeaf) -> TreeLeaf:
+def _slot_or_leaf(slot: Slot | None, leaf: TreeLeaf) -> TreeLeaf:
     if slot is None or not _has_numbers(leaf):
         return leaf
     impl = str(jax.random.key_impl(leaf)) if is_key(leaf) else None

@@ -13,30 +13,31 @@ import torch
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
 from gradbridge.adapters._contract.models import PureModel, SplitModel, State
 from gradbridge.adapters._contract.portable import stored
+from gradbridge.adapters._contract.types import Tree
 from gradbridge.adapters._torch import private
 
 Path = tuple[str, ...]
-_CONSTANTS = bool, int, float, complex, str, enum.Enum, types.FunctionType
+_STATIC_TYPES = bool, int, float, complex, str, enum.Enum, types.FunctionType
 _DERIVED = ("_call", "_layout")  # attributes that a copy or a pickle leaves out
 
 
 class _Layout(NamedTuple):
-    """Where the arrays are. A part goes by its number, and the whole module is number 0."""
+    """Where the arrays are, for fast lookup. A *part* is a submodule, or the module as number 0."""
 
-    parts: list[tuple[int, str]]  # for each other part, its parent and its name there
+    parts: list[tuple[int, str]]  # for each submodule, its parent's number and its name there
     parameters: dict[str, tuple[int, str]]  # the part and the attribute that hold each
     buffers: dict[str, tuple[int, str]]
 
 
 @stored
 class ForeignModule(torch.nn.Module):
-    """It owns the model's arrays, and gives them to a pure function each call.
+    """A module that owns a foreign model's arrays, and passes them to its pure function.
 
     Its submodules only hold arrays. Each model gets a subclass with its own name and signature,
     since trainers read those from the class.
     """
 
-    _optional: frozenset[str] = frozenset()  # keys that the state_dict of an early release lacks
+    _optional: frozenset[str] = frozenset()  # keys that a state_dict from 0.2.0 lacks
 
     def __init__(self, model: SplitModel) -> None:
         super().__init__()
@@ -52,34 +53,42 @@ class ForeignModule(torch.nn.Module):
             part, path = self._place_for(name)
             part.register_buffer(path[-1], array.clone())
             self._buffer_paths[name] = path
-        self._optional = frozenset(".".join(_attributes(name)) for name in model.optional)
+        self._optional = frozenset(".".join(_attribute_names(name)) for name in model.optional)
         self.train(model.training)
-        self._derive()
+        self._build_derived()
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        parts = self._ready_parts()
+    def forward(self, /, *args: Tree, **kwargs: Tree) -> Tree:
+        parts = self._checked_parts()
         params, buffers = _read(parts, self._layout.parameters), _read(parts, self._layout.buffers)
         if "method" in kwargs:  # a bound one would run on the original model
             kwargs["method"] = getattr(kwargs["method"], "__func__", kwargs["method"])
         places = [*enumerate(args), *kwargs.items()]
-        constants = tuple((k, type(x).__name__, x) for k, x in places if _is_constant(x))
-        args = tuple(None if _is_constant(x) else x for x in args)
-        kwargs = {name: None if _is_constant(x) else x for name, x in kwargs.items()}
+        static = tuple((k, _type_name(x), x) for k, x in places if _is_static(x))
+        args = tuple(None if _is_static(x) else x for x in args)
+        kwargs = {name: None if _is_static(x) else x for name, x in kwargs.items()}
         tensors = [*params.values(), *buffers.values(), *args, *kwargs.values()]
         device = next((x.device for x in tensors if isinstance(x, torch.Tensor)), None)
         seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device)
         # Backward may read the buffers as they were before this call updated them.
         before = {name: each.clone() for name, each in buffers.items()}
-        given = self.training, constants, seed, params, before, args, kwargs
+        given = self.training, static, seed, params, before, args, kwargs
         out, statistics, state, unchanged = self._call(*given)
         if unchanged:
             self._refuse_written(unchanged)
-        for name, new in [*((k, x.detach()) for k, x in statistics.items()), *state.items()]:
+        if state and not torch.compiler.is_compiling():
+            self._refuse_checkpoint(state, buffers)
+        for name, new in statistics.items():
             number, attribute = self._layout.buffers[name]
-            _update(parts[number], attribute, buffers[name], new)
+            if _fits(new, buffers[name]) and not buffers[name].requires_grad:
+                buffers[name].copy_(new.detach())  # as torch's own BatchNorm does
+            else:
+                _assign(parts[number], attribute, buffers[name], new.detach())
+        for name, new in state.items():
+            number, attribute = self._layout.buffers[name]
+            _assign(parts[number], attribute, buffers[name], new)
         return out
 
-    def unwrap(self) -> Any:
+    def unwrap(self) -> Tree:
         """What `gb.as_module` was given, with copies of the present weights, in this mode."""
         parts = self._parts()
         for part in parts:
@@ -94,10 +103,19 @@ class ForeignModule(torch.nn.Module):
             parts.append(private.submodule(parts[parent], name))
         return parts
 
-    def _ready_parts(self) -> list[torch.nn.Module]:
-        """The parts, once all that would happen on calling each has happened, or been refused."""
+    def _checked_parts(self) -> list[torch.nn.Module]:
+        """The parts, with their pruned and normalised weights computed anew.
+
+        No submodule is ever called, so this raises for whatever would need such a call.
+        """
         parts = self._parts()
         for part in parts[1:]:
+            if type(part).forward is not torch.nn.Module.forward:
+                raise BridgeRuntimeError(
+                    f"{self._name_of(part)} was replaced by a {type(part).__name__}, whose forward "
+                    f"would never run, since {self._pure.name} runs as one compiled program. "
+                    "Replace the layer in the model, before gb.as_module."
+                )
             if part.training != self.training:
                 raise BridgeRuntimeError(
                     f"{self._name_of(part)} is not in the mode of the whole {self._pure.name}, "
@@ -125,12 +143,25 @@ class ForeignModule(torch.nn.Module):
             name = next(name for name, each in unchanged.items() if not each)
             raise BridgeRuntimeError(message.format(self._pure.name, name))
 
+    def _refuse_checkpoint(self, state: State, before: State) -> None:
+        """Raise if `torch.utils.checkpoint` would repeat this call on the state that it left."""
+        reentrant, others = private.checkpoint_frames()
+        if not (reentrant or (others and torch.is_grad_enabled())):
+            return
+        for name, new in state.items():
+            if not torch.equal(new.to(before[name].dtype), before[name]):
+                raise BridgeRuntimeError(
+                    f"{self._pure.name} changed its state {name} inside torch.utils.checkpoint, "
+                    "whose second run would start from the new value and give a wrong gradient. "
+                    "Call the module outside the checkpoint, and use jax.checkpoint in the model."
+                )
+
     def _name_of(self, part: torch.nn.Module) -> str:
         return next(name for name, each in self.named_modules() if each is part)
 
     def _place_for(self, name: str) -> tuple[torch.nn.Module, Path]:
         """The submodule that is to hold an array, and the attributes that lead to the array."""
-        part, path = self, tuple(_attributes(name))
+        part, path = self, tuple(_attribute_names(name))
         for step in path[:-1]:
             if not hasattr(part, step):
                 part.add_module(step, torch.nn.Module())
@@ -142,8 +173,8 @@ class ForeignModule(torch.nn.Module):
             )
         return part, path
 
-    def _derive(self) -> None:
-        """Work out all that follows from the model and the paths of its arrays."""
+    def _build_derived(self) -> None:
+        """Set the layout, the compiled call and the class, which copies and pickles leave out."""
         numbers: dict[Path, int] = {(): 0}
         for path in (*self._parameter_paths.values(), *self._buffer_paths.values()):
             for size in range(len(path)):
@@ -161,6 +192,11 @@ class ForeignModule(torch.nn.Module):
         if self._optional:
             own = self.state_dict()
             state.update({prefix + k: own[k] for k in self._optional & own.keys()} | state)
+        # torch loads in place, which would leave a loaded buffer in the graph of earlier calls.
+        for name, buffer in list(self.named_buffers()):
+            if buffer.grad_fn is not None and prefix + name in state:
+                path, _, attribute = name.rpartition(".")
+                setattr(self.get_submodule(path), attribute, buffer.detach().clone())
         super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -169,7 +205,7 @@ class ForeignModule(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._derive()
+        self._build_derived()
 
 
 @stored
@@ -177,14 +213,16 @@ def _blank() -> ForeignModule:
     return object.__new__(ForeignModule)
 
 
-_TAKEN = frozenset([*dir(torch.nn.Module()), *dir(ForeignModule), *_DERIVED, "_pure", ""])
+# The names that a model's layer or array cannot have in torch.
+_RESERVED = frozenset([*dir(torch.nn.Module()), *dir(ForeignModule), *_DERIVED, "_pure", ""])
 _classes: weakref.WeakKeyDictionary[PureModel, type[ForeignModule]] = weakref.WeakKeyDictionary()
 
 
 def _class_for(pure: PureModel) -> type[ForeignModule]:
+    """The subclass that has the model's name, and the model's signature on its `forward`."""
     if pure not in _classes:
 
-        def forward(self: ForeignModule, /, *args: Any, **kwargs: Any) -> Any:
+        def forward(self: ForeignModule, /, *args: Tree, **kwargs: Tree) -> Tree:
             return ForeignModule.forward(self, *args, **kwargs)
 
         own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
@@ -206,38 +244,56 @@ def _recompute_weights(part: torch.nn.Module) -> int:
     return len(hooks)
 
 
-def _update(part: torch.nn.Module, name: str, old: torch.Tensor, new: torch.Tensor) -> None:
-    """Give a buffer its new value: in place, unless that has a graph or does not fit."""
-    fits = new.shape == old.shape and _kind(new.dtype) <= _kind(old.dtype)
-    if fits and not (new.requires_grad or old.requires_grad):
-        old.copy_(new)
-        return
-    setattr(part, name, kept := new.to(old.dtype if fits else new.dtype, copy=True))
+def _assign(part: torch.nn.Module, name: str, old: torch.Tensor, new: torch.Tensor) -> None:
+    """Replace a buffer's tensor. The old one stays as it is, since a user may reset to it later."""
+    assigned = new.to(old.dtype if _fits(new, old) else new.dtype, copy=True)
+    setattr(part, name, assigned)
     if not torch.compiler.is_compiling() and new.grad_fn is not None:
-        end = functools.partial(_end_graph, weakref.ref(part), name, weakref.ref(kept))
+        end = functools.partial(
+            _detach_after_backward, weakref.ref(part), name, weakref.ref(assigned)
+        )
         new.grad_fn.register_prehook(end)
 
 
-def _kind(dtype: torch.dtype) -> int:
+def _fits(new: torch.Tensor, old: torch.Tensor) -> bool:
+    """Whether `old` could hold the values of `new`, apart from rounding."""
+    return new.shape == old.shape and _dtype_rank(new.dtype) <= _dtype_rank(old.dtype)
+
+
+def _dtype_rank(dtype: torch.dtype) -> int:
     """0 for booleans, 1 for integers, 2 for real and 3 for complex numbers."""
     return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
-def _end_graph(
-    part: "weakref.ref[torch.nn.Module]", name: str, kept: "weakref.ref[torch.Tensor]", _: object
+def _detach_after_backward(
+    part: "weakref.ref[torch.nn.Module]",
+    name: str,
+    assigned: "weakref.ref[torch.Tensor]",
+    _: object,
 ) -> None:
-    """A backward that frees a call ends a step, and the next starts from a constant, as in JAX."""
-    holder, tensor = part(), kept()
+    """Detach a buffer when backward frees the graph of the call that made it.
+
+    The next training step then starts from a constant, as it does in JAX.
+    """
+    holder, tensor = part(), assigned()
     is_current = getattr(holder, name, None) is tensor
     if tensor is not None and is_current and not private.graph_task_keeps_graph():
         setattr(holder, name, tensor.detach())
 
 
-def _attributes(name: str) -> Iterator[str]:
-    return (step + "_" if step in _TAKEN else step for step in name.split("."))
+def _attribute_names(name: str) -> Iterator[str]:
+    return (step + "_" if step in _RESERVED else step for step in name.split("."))
 
 
-def _is_constant(value: object) -> bool:
+def _type_name(value: object) -> str:
+    """Tells apart static arguments that are equal, such as `(1,)`, `(1.0,)` and `(True,)`."""
     if type(value) is tuple:
-        return all(_is_constant(each) for each in value)
-    return value is None or isinstance(value, _CONSTANTS)
+        return "(" + ",".join([_type_name(each) for each in value]) + ")"
+    return type(value).__name__
+
+
+def _is_static(value: object) -> bool:
+    """Whether an argument is compiled into the program, and not passed as an array."""
+    if type(value) is tuple:
+        return all(_is_static(each) for each in value)
+    return value is None or isinstance(value, _STATIC_TYPES)

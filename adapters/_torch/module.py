@@ -19,13 +19,14 @@ from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Tree
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.audit import ON_STAND_INS
-from gradbridge.adapters._torch.module_copies import HOOKS, Template, View, attributes_of, dotted
+from gradbridge.adapters._torch.module_copies import HOOKS, Template, attributes_of, dotted
 from gradbridge.adapters._torch.module_state import StatefulCopy, is_inexact
-from gradbridge.adapters._torch.parameters import noting_writes
+from gradbridge.adapters._torch.module_views import View, find_views
+from gradbridge.adapters._torch.parameters import recording_writes
 
 
 class Container(NamedTuple):
-    """Pickles of the first format name this class. Nothing reads its instances."""
+    """Pickles from 0.2.0 name this class, so it must exist. Nothing reads its instances."""
 
     value: object
     nested: object
@@ -33,25 +34,33 @@ class Container(NamedTuple):
 
 @stored
 class PureModule:
-    """A `StatelessModule`. It keeps a deep copy of the module, and each run makes a light one."""
+    """A torch module as a `StatelessModule`.
+
+    It keeps a deep copy of the module as a template. Each call runs a shallow copy of the template,
+    with that call's tensors in it.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
-        _refuse_what_has_no_copy(module)
+        _check_supported(module)
         parts = {id(each): each for each in module.modules()}
         values = [x for part in parts.values() for x in attributes_of(part).values()]
         data = _reach(values, parts, is_code)
         tensors: list[torch.Tensor] = [x for x in data.leaves.values() if torch.is_tensor(x)]
-        # A weight that a hook computes from the parameters, as weight_norm does, cannot be copied.
+        views = find_views(module, tensors)
+        # `deepcopy` refuses a tensor with a graph, such as the weight that weight_norm computes.
         # Its stand-in needs a gradient, so that backward refuses one that is not computed anew.
         memo = {id(x): x.detach().requires_grad_() for x in tensors if not x.is_leaf}
+        # Only the shape and strides of a view are used, and `deepcopy` may change its strides.
+        memo |= {id(view.tensor): view.tensor.detach() for view in views}
         sparse = (x for x in (*tensors, *_tensors(module)) if x.layout is not torch.strided)
         memo |= {id(x): _sparse_copy(x) for x in sparse if x.is_leaf}
-        # A closure is never copied, so a hook that is one would go on filling the original.
+        # `deepcopy` never copies a closure. If a hook's closure holds a list that is also an
+        # attribute, the copy must share that list, or it would not see what the hook appends.
         captured = _captured(module, [x for x in data.leaves.values() if callable(x)])
         shared = {key: x.value for key, x in data.holders.items() if key in captured.holders}
         memo |= shared
         twin = copy.deepcopy(module, memo)
-        views = [x._replace(tensor=memo[id(x.tensor)]) for x in _views(module, tensors)]
+        views = [x._replace(tensor=memo[id(x.tensor)]) for x in views]
         frozen = frozenset(name for name, x in module.named_parameters() if not x.requires_grad)
         self._set_up(twin, list(shared.values()), views, frozen)
 
@@ -63,11 +72,11 @@ class PureModule:
         frozen: frozenset[str],
     ) -> None:
         self._template = template = Template(module, shared, views)
-        self.__name__, self.frozen = type(module).__name__, frozen
+        self.__name__, self.frozen = type(module).__name__, frozen.intersection(template.parameters)
         self.parameters = {name: each.detach() for name, each in template.parameters.items()}
         self.buffers = template.buffers
         classes = {type(each): None for each in template.parts.values()}
-        self.outside = [*classes, *shared, *filter(is_code, template.reach.leaves.values())]
+        self.shared_objects = [*classes, *shared, *filter(is_code, template.reach.leaves.values())]
         gradient_free = {
             dotted(path, name): part.training and name.startswith("running")
             for path, part in template.parts.items()
@@ -75,25 +84,41 @@ class PureModule:
         }
         self.statistics = frozenset(gradient_free.keys() & self.buffers.keys())
         # In training, a norm layer's output does not depend on its running statistics.
-        self._unread = [name for name in self.statistics if gradient_free[name]]
-        # Code that reaches these past the copy, through a closure, is then refused in backward.
+        self._write_only = [name for name in self.statistics if gradient_free[name]]
+        # A closure could still reach the template's own parameters. As they need a gradient that
+        # they cannot get, backward then raises.
         for each in template.parameters.values():
             each.requires_grad_(is_inexact(each))
 
     def __call__(
-        self, outside: list[object], params: State, buffers: State, /, *args: Any, **kwargs: Any
+        self,
+        shared_objects: list[object],
+        params: State,
+        buffers: State,
+        /,
+        *args: Tree,
+        **kwargs: Tree,
     ) -> tuple[Tree, State]:
         own = self._template.parameters
-        weights = {name: _matched(name, params.get(name, buffers.get(name)), own) for name in own}
+        weights = {
+            name: _checked_parameter(name, params.get(name, buffers.get(name)), own) for name in own
+        }
         state = {name: each for name, each in buffers.items() if name not in own}
-        state |= {name: state[name].detach() for name in self._unread}
-        if ON_STAND_INS.get():  # a flag of zeros would make the module initialise itself again
+        state |= {name: state[name].detach() for name in self._write_only}
+        # Shape inference passes zeros, and a flag of zeros would make the module initialise itself
+        # again. So that run gets the buffers' real values.
+        if ON_STAND_INS.get():
             alike = (k for k, x in self.buffers.items() if getattr(state[k], "shape", 0) == x.shape)
             state |= {name: self.buffers[name].to(state[name]) for name in alike}
-        pairs = zip(self.outside, outside, strict=True) if outside is not self.outside else ()
-        used = StatefulCopy(self._template, weights, state, {id(x): twin for x, twin in pairs})
-        with noting_writes(weights) as written:
-            out = used.module(*args, **kwargs)
+        # A repeated run gets copies of the shared objects, as they were at its first run.
+        pairs = (
+            zip(self.shared_objects, shared_objects, strict=True)
+            if shared_objects is not self.shared_objects
+            else ()
+        )
+        instance = StatefulCopy(self._template, weights, state, {id(x): twin for x, twin in pairs})
+        with recording_writes(weights) as written:
+            out = instance.module(*args, **kwargs)
         for name in params.keys() & written:
             raise BridgeRuntimeError(
                 f"{self.__name__} wrote to its parameter {name} in its forward, but apply returns "
@@ -101,7 +126,7 @@ class PureModule:
                 "freeze the parameter and pass trainable_only=True. If only the first call does "
                 "so, make that call before wrapping the module."
             )
-        return out, used.state() | {name: weights[name] for name in written}
+        return out, instance.state() | {name: weights[name] for name in written}
 
     def __getstate__(self) -> dict[str, Any]:
         template = self._template
@@ -112,16 +137,16 @@ class PureModule:
     def __setstate__(self, state: dict[str, Any]) -> None:
         parts = list(state["_module"].modules())
         views = [View(*each) for each in state.get("views", ())]
-        # The first format gave a view by the number of its module and the name of the attribute.
+        # A pickle from 0.2.0 gives a view by the number of its module and its attribute's name.
         views += [View(vars(parts[i])[name], *rest) for i, name, *rest in state.get("_views", ())]
         self._set_up(state["_module"], state["_shared"], views, state["frozen"])
 
 
-def _refuse_what_has_no_copy(module: torch.nn.Module) -> None:
-    if isinstance(module, torch.jit.ScriptModule):
+def _check_supported(module: torch.nn.Module) -> None:
+    if any(isinstance(x, torch.jit.ScriptModule) for x in module.modules()):
         raise BridgeTypeError(
-            "wrap_module cannot take a scripted module apart. Pass the module that it was made "
-            "from. Use gb.wrap for a plain function."
+            "wrap_module cannot take a scripted module apart, even as one layer. "
+            "Use the module that it was made from. Use gb.wrap for a plain function."
         )
     if any(map(torch.nn.parameter.is_lazy, _tensors(module))):
         raise BridgeValueError(
@@ -137,7 +162,7 @@ def _refuse_what_has_no_copy(module: torch.nn.Module) -> None:
 
 
 def _captured(module: torch.nn.Module, functions: Sequence[object]) -> Reach:
-    """What the module's functions hold on to, which must be none of its own state."""
+    """The objects that the module's closures hold. Raises if any is a layer or tensor of it."""
     parts = {id(each): each for each in module.modules()}
     stateful = [part for part in parts.values() if any(True for _ in _tensors(part))]
     hooks = [vars(part)[name] for part in parts.values() for name in HOOKS]
@@ -149,12 +174,12 @@ def _captured(module: torch.nn.Module, functions: Sequence[object]) -> Reach:
         return not originals.isdisjoint(map(id, held))
 
     if holds_original(found := _reach(functions, parts)):
-        guilty = next(x for x in functions if holds_original(_reach([x], parts)))
+        closure = next(x for x in functions if holds_original(_reach([x], parts)))
         raise BridgeValueError(
-            f"The function {guilty.__qualname__} in {type(module).__name__} closes over the module "
-            "or a part of it, so it would ignore the params and buffers that apply is given. Make "
-            "it a method, or bind what it needs with functools.partial. If torch.compile made it, "
-            "use the module that was compiled."
+            f"The function {closure.__qualname__} in {type(module).__name__} closes over the "
+            "module or a part of it, so it would ignore the params and buffers that apply is "
+            "given. Make it a method, or bind what it needs with functools.partial. If "
+            "torch.compile made it, use the module that was compiled."
         )
     return found
 
@@ -162,22 +187,8 @@ def _captured(module: torch.nn.Module, functions: Sequence[object]) -> Reach:
 def _reach(
     values: Sequence[object], parts: Collection[int], stop: Callable[[object], bool] | None = None
 ) -> Reach:
-    """What the values lead to, short of the module's parts and of where `stop` is true."""
+    """The objects reachable from `values`, up to a submodule or where `stop` is true."""
     return Reach([values], is_leaf=lambda x: id(x) in parts or bool(stop and stop(x)))
-
-
-def _views(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Iterator[View]:
-    """Those of the tensors that lie in the memory of a parameter or a buffer."""
-    named = dict([*module.named_parameters(), *module.named_buffers()])
-    dense = [(name, x) for name, x in named.items() if _is_dense(x) and x.is_contiguous()]
-    members = set(map(id, named.values()))
-    for view in (x for x in tensors if _is_dense(x) and id(x) not in members):
-        span = sum((n - 1) * step for n, step in zip(view.shape, view.stride(), strict=True))
-        for name, base in dense:
-            offset = (view.data_ptr() - base.data_ptr()) // base.element_size()
-            alike = (view.dtype, view.device) == (base.dtype, base.device)
-            if alike and 0 <= offset < base.numel() - span:
-                yield View(view, name, offset, private.base(view) is base)
 
 
 def _sparse_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -188,21 +199,16 @@ def _sparse_copy(tensor: torch.Tensor) -> torch.Tensor:
     return clone.requires_grad_(tensor.requires_grad)
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
-    return plain and tensor.layout is torch.strided and tensor.data_ptr() != 0
-
-
 def _tensors(module: torch.nn.Module) -> Iterator[torch.Tensor]:
     yield from module.parameters()
     yield from module.buffers()
 
 
-def _matched(name: str, given: Any, own: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """What `apply` was given for a parameter, as the module is to get it."""
+def _checked_parameter(name: str, given: object, own: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """The tensor given for a parameter, checked. A host may have changed an integer's width."""
     like = own[name]
     if not isinstance(given, torch.Tensor) or given.shape != like.shape:
-        found = tuple(given.shape) if torch.is_tensor(given) else type(given).__name__
+        found = tuple(given.shape) if isinstance(given, torch.Tensor) else type(given).__name__
         raise BridgeValueError(
             f"params[{name!r}] is {found}, but the module's has shape {tuple(like.shape)}. "
             "Pass an array of that shape, and map over several with vmap."

@@ -1,4 +1,4 @@
-"""The light copy of a module that each run of `apply` gets, built around that run's tensors.
+"""The shallow copy of a module that each run of `apply` gets, built around that run's tensors.
 
 Swapping the tensors into one module would need a lock, since XLA runs calls side by side, and a
 checkpointed layer would find the wrong ones there by the time of its backward.
@@ -9,7 +9,7 @@ import copy
 import gc
 import itertools
 import operator
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -27,42 +27,36 @@ from gradbridge.adapters._calls import saved_values
 from gradbridge.adapters._calls.replicas import Replica
 from gradbridge.adapters._contract.models import Attribute
 from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.module_views import View, with_strides_of
 from gradbridge.adapters._torch.parameters import ParameterTable
 
-TORCHS_OWN = frozenset(vars(torch.nn.Module()))
-HOOKS = sorted(name for name in TORCHS_OWN if "hooks" in name and "ward_" in name)
-_OPTIONS = [name for name in HOOKS if not name.endswith("hooks")]
-# torch's dicts, of which each copy has its own, with the class of each.
+_TORCH_ATTRIBUTES = frozenset(vars(torch.nn.Module()))  # the attributes that every module has
+# The dicts of forward and backward hooks, and those of their options, such as `with_kwargs`.
+HOOKS = sorted(name for name in _TORCH_ATTRIBUTES if "hooks" in name and "ward_" in name)
+_HOOK_OPTIONS = [name for name in HOOKS if not name.endswith("hooks")]
+# A *table* is one of the dicts in which torch keeps a module's parameters, buffers, submodules or
+# hooks. Each copy needs its own, of these classes.
 _TABLES: dict[str, Callable[..., dict[Any, Any]]] = {
     **dict(zip(private.MODULE_MEMBERS, (ParameterTable, dict, dict), strict=True)),
     **dict.fromkeys(HOOKS, collections.OrderedDict),
 }
 
 
-class PartPlan(NamedTuple):
+class CopyPlan(NamedTuple):
     """How one submodule is copied."""
 
     source: dict[str, Any]  # its `__dict__`
-    entangled: list[str]  # the attributes that may differ in a copy
-    filled: list[str]  # those of `_TABLES` that have entries
-    empty: list[str]  # the others, but for the `_OPTIONS`
-    classes: list[Callable[[], dict[Any, Any]]]  # of the empty ones
+    replaced: list[str]  # the attributes that hold a tensor, a submodule or a mutable object
+    filled: list[str]  # the tables that have entries
+    empty: list[str]  # the other tables, except for those of hook options
+    classes: list[Callable[[], dict[Any, Any]]]  # the class of each empty table
 
     @classmethod
-    def of(cls, source: dict[str, Any], copied: Container[int]) -> Self:
-        entangled = [name for name, each in source.items() if id(each) in copied]
-        empty = [name for name in _TABLES if not source[name] and name not in _OPTIONS]
+    def of(cls, source: dict[str, Any], copied: Collection[int]) -> Self:
+        replaced = [name for name, each in source.items() if id(each) in copied]
+        empty = [name for name in _TABLES if not source[name] and name not in _HOOK_OPTIONS]
         filled = [name for name in _TABLES if source[name]]
-        return cls(source, entangled, filled, empty, [_TABLES[name] for name in empty])
-
-
-class View(NamedTuple):
-    """An attribute in the memory of a parameter or buffer, as a decoder's `encoder.weight.T` is."""
-
-    tensor: torch.Tensor
-    base: str  # the name of that parameter or buffer
-    offset: int
-    is_tracked: bool  # whether a gradient flows to the base
+        return cls(source, replaced, filled, empty, [_TABLES[name] for name in empty])
 
 
 class Template:
@@ -71,7 +65,7 @@ class Template:
     Args:
         module: The module.
         shared: Objects among its attributes that every copy shares.
-        views: The attributes that are made anew from each copy's tensors.
+        views: The tensors that are made anew from each copy's tensors.
     """
 
     def __init__(
@@ -79,15 +73,16 @@ class Template:
     ) -> None:
         self.module, self.shared, self.views = module, shared, views
         self.parts = dict(module.named_modules())
-        self.parameters = dict(module.named_parameters())
-        self.buffers = dict(module.named_buffers())
+        rebuilt = {id(each.tensor) for each in views}
+        self.parameters = {k: x for k, x in module.named_parameters() if id(x) not in rebuilt}
+        self.buffers = {k: x for k, x in module.named_buffers() if id(x) not in rebuilt}
         members = [*self.parts.values(), *self.parameters.values(), *self.buffers.values()]
         attributes = {path: attributes_of(part) for path, part in self.parts.items()}
         values = [each for found in attributes.values() for each in found.values()]
         self.reach = _copyable(values, members, shared)
         fixed = set(map(id, [*members, *shared, *(each.tensor for each in views)]))
-        # The tensors that are neither parameters nor buffers, of which each copy has clones.
-        self.constants: list[torch.Tensor] = [
+        # The tensors that are neither parameters nor buffers. Each copy gets clones of them.
+        self.plain_tensors: list[torch.Tensor] = [
             x
             for key, x in self.reach.leaves.items()
             if type(x) is torch.Tensor and key not in fixed
@@ -102,20 +97,20 @@ class Template:
         ]
         self.paths = self._name_objects(attributes)
         copied = {*self.reach.holders, *self.reach.leaves, *fixed}
-        self.plans = [PartPlan.of(vars(part), copied) for part in self.parts.values()]
+        self.plans = [CopyPlan.of(vars(part), copied) for part in self.parts.values()]
         slots = (x for part in self.parts.values() for x in vars(part)["_buffers"].values())
         uses = collections.Counter(map(id, slots))
-        viewed = {each.base for each in views}
+        self.bases = {each.base for each in views}
         # The buffers whose tensor can also be reached by another way than its name.
         self.aliased = {
             name
             for name, x in self.buffers.items()
-            if uses[id(x)] > 1 or id(x) in self.reach.leaves or name in viewed
+            if uses[id(x)] > 1 or id(x) in self.reach.leaves or name in self.bases
         }
 
     def _name_objects(self, attributes: Mapping[str, Mapping[str, object]]) -> dict[int, str]:
-        """By `id`, a unique dotted path for each holder and constant, such as `cell.counts`."""
-        wanted = {*self.reach.holders, *map(id, self.constants)}
+        """By `id`, a unique path such as `cell.counts` for each container and plain tensor."""
+        wanted = {*self.reach.holders, *map(id, self.plain_tensors)}
         pending = collections.deque(
             (dotted(path, name), each)
             for path, found in attributes.items()
@@ -142,11 +137,11 @@ class Template:
         return paths
 
 
-class Table(NamedTuple):
-    """A holder in a copy, with what it held when the copy was made."""
+class WatchedContainer(NamedTuple):
+    """A container in a copy, with its contents at the time when the copy was made."""
 
     path: str
-    kind: str  # the name of one of torch's dicts, "__dict__" for a module's own, or ""
+    kind: str  # a table's name, "__dict__" for a module's attributes, or "" for a user's container
     holder: Any
     before: Contents
 
@@ -156,8 +151,8 @@ class ModuleCopy:
 
     Args:
         template: What it copies.
-        swaps: By `id`, what takes the place of each parameter, buffer and constant, and of any
-            class, function or shared object that is to be another.
+        swaps: By `id`, what takes the place of each parameter, buffer and plain tensor, and of
+            any class, function or shared object that is to be another.
     """
 
     def __init__(self, template: Template, swaps: dict[int, Any]) -> None:
@@ -166,32 +161,36 @@ class ModuleCopy:
         self.parts: dict[str, torch.nn.Module]
         self.parts = dict(zip(template.parts, map(object.__new__, classes), strict=True))
         swaps.update(zip(map(id, template.parts.values()), self.parts.values(), strict=True))
-        for like, name, offset, is_tracked in template.views:
-            base = swaps[id(template.parameters.get(name, template.buffers.get(name)))]
-            view = base.contiguous().view(-1)[offset:].as_strided(like.shape, like.stride())
-            swaps[id(like)] = view if is_tracked else view.detach()
+        for view in template.views:
+            like = (template.parameters if view.base in template.parameters else template.buffers)[
+                view.base
+            ]
+            swaps[id(view.tensor)] = view.rebuilt_on(with_strides_of(like, swaps[id(like)]))
         self._replica = replica = Replica(template.reach, {}, template.mutable, swaps)
-        # These note options of hooks by their ids, which are unique, so all parts can share them.
-        options: dict[str, Any] = {name: collections.OrderedDict[int, bool]() for name in _OPTIONS}
+        # Hook options are keyed by the hook's unique id, so all submodules can share one dict.
+        options: dict[str, Any] = {
+            name: collections.OrderedDict[int, bool]() for name in _HOOK_OPTIONS
+        }
         self._filled: list[dict[str, Any]] = []  # each part's attributes, and its tables' entries
         self._empty: list[dict[str, Any]] = []
-        for twin, (source, entangled, filled, empty, kinds) in zip(
+        for twin, (source, replaced, filled, empty, kinds) in zip(
             self.parts.values(), template.plans, strict=True
         ):
             self._filled.append(own := source | options)
             object.__setattr__(twin, "__dict__", own)
-            for name in entangled:
+            for name in replaced:
                 own[name] = replica.of(own[name])
             for name in filled:
                 own[name] = self._table(name, source)
                 self._filled.append(own[name])
             self._empty += (tables := list(map(operator.call, kinds)))
             own.update(zip(empty, tables, strict=False))
-        self._held = gc.get_referents(*self._filled)
+        # All values and all keys, which `changed_containers` compares in one pass each.
+        self._values = gc.get_referents(*self._filled)
         self._keys = list(itertools.chain.from_iterable(self._filled))
         self.module = self.parts[""]
         self.holders = {
-            path: Table(path, "", *holder)
+            path: WatchedContainer(path, "", *holder)
             for original, holder in replica.filled
             if not isinstance(original, tuple) and (path := template.paths[id(original)])
         }
@@ -201,12 +200,14 @@ class ModuleCopy:
         entries = source[name]
         return _TABLES[name](zip(entries, map(self._replica.of, entries.values()), strict=False))
 
-    def changed_tables(self) -> Iterator[Table]:
-        """Each holder that may have other contents than the template gave it."""
+    def changed_containers(self) -> Iterator[WatchedContainer]:
+        """Each container whose contents the forward may have changed."""
         yield from self.holders.values()
-        # The usual answer, by a few loops that all run in C.
+        # Most forwards change no attribute or table. A few loops that run in C show that quickly.
         same_keys = list(itertools.chain.from_iterable(self._filled)) == self._keys
-        is_same = same_keys and all(map(operator.is_, gc.get_referents(*self._filled), self._held))
+        is_same = same_keys and all(
+            map(operator.is_, gc.get_referents(*self._filled), self._values)
+        )
         if is_same and not any(self._empty):
             return
         for (path, twin), plan in zip(self.parts.items(), self.template.plans, strict=True):
@@ -214,23 +215,26 @@ class ModuleCopy:
             before: Contents = {name: self._replica.of(each) for name, each in plan.source.items()}
             before |= {name: own[name] for name in _TABLES}
             if differences(before, own):
-                yield Table(path, "__dict__", own, before)
+                yield WatchedContainer(path, "__dict__", own, before)
             for name in (name for name in _TABLES if own[name] or name in plan.filled):
                 before = dict(self._table(name, plan.source))
                 if differences(before, dict(own[name])):
-                    yield Table(path, name, own[name], before)
+                    yield WatchedContainer(path, name, own[name], before)
 
-    def contents(self, table: Table) -> Contents:
+    def contents(self, container: WatchedContainer) -> Contents:
+        """What the container holds now."""
         return (
-            dict(table.holder) if table.kind else self.template.reach.contents(table.holder) or {}
+            dict(container.holder)
+            if container.kind
+            else self.template.reach.contents(container.holder) or {}
         )
 
 
-def attributes_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own attributes and its hooks, but not its members."""
+def attributes_of(module: torch.nn.Module) -> dict[str, object]:
+    """The module's plain attributes and hooks, without its parameters, buffers and submodules."""
     own = vars(module)
     hooks = {f"{name}.{i}": x for name in HOOKS for i, x in enumerate(own[name].values())}
-    return {name: x for name, x in own.items() if name not in TORCHS_OWN} | hooks
+    return {name: x for name, x in own.items() if name not in _TORCH_ATTRIBUTES} | hooks
 
 
 def dotted(path: str, step: Hashable) -> str:
@@ -246,7 +250,7 @@ def _copyable(values: list[object], members: Iterable[object], shared: Iterable[
     kept = set(map(id, shared))
     stops = {*kept, *map(id, members)}
     whole = Reach([values], is_leaf=lambda x: id(x) in stops or is_code(x))
-    memo = {key: x if key in kept else _twin(x) for key, x in whole.leaves.items()}
+    memo = {key: x if key in kept else _stand_in(x) for key, x in whole.leaves.items()}
     copy.deepcopy(values, memo)
 
     def is_leaf(value: object) -> bool:
@@ -258,8 +262,8 @@ def _copyable(values: list[object], members: Iterable[object], shared: Iterable[
     return found
 
 
-def _twin(leaf: Any) -> object:
-    """Another object for a tensor or a module, at no cost. Whatever holds one is then copied."""
+def _stand_in(leaf: object) -> object:
+    """A cheap stand-in for a tensor or a module, which makes `deepcopy` copy whatever holds it."""
     if isinstance(leaf, torch.nn.Module):
         vars(twin := object.__new__(type(leaf))).update(vars(leaf))
         return twin

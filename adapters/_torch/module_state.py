@@ -20,15 +20,16 @@ from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.module_copies import (
     HOOKS,
     ModuleCopy,
-    Table,
     Template,
+    WatchedContainer,
     dotted,
 )
+from gradbridge.adapters._torch.module_views import with_strides_of
 from gradbridge.adapters._torch.parameters import versions
 
 IN_PLACE = "[:]"
-_KEEP = "Keep state in tensors and numbers, and draw from torch's default generator."
-_VALUES = (*objects.SCALARS, torch.device, torch.dtype)  # of which equal ones are the same
+_DEFAULT_REMEDY = "Keep state in tensors and numbers, and draw from torch's default generator."
+_VALUE_TYPES = (*objects.SCALARS, torch.device, torch.dtype)  # compared by value, not identity
 
 
 class StatefulCopy(ModuleCopy):
@@ -42,36 +43,40 @@ class StatefulCopy(ModuleCopy):
         rest = dict(state)
         self._originals: dict[str, torch.Tensor] = {}  # what each buffer is before any assignment
         for name, own in template.buffers.items():
-            is_detached = name + IN_PLACE in state or not torch.is_tensor(state[name])
-            given = rest.pop(name + IN_PLACE, own) if is_detached else rest.pop(name)
+            # After an assignment, the buffer's old tensor may live on under its other names.
+            was_assigned = name + IN_PLACE in state or not torch.is_tensor(state[name])
+            given = rest.pop(name + IN_PLACE, own) if was_assigned else rest.pop(name)
+            if name in template.bases:
+                given = with_strides_of(own, given)
             tensors[id(own)] = self._originals[name] = _clone_like(given, own)
-        self._constants: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-        for own in template.constants:
+        self._plain_tensors: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        for own in template.plain_tensors:
             name = template.paths[id(own)] + IN_PLACE
             tensors[id(own)] = _clone_like(rest.pop(name, own), own)
-            self._constants[name] = own, tensors[id(own)]
+            self._plain_tensors[name] = own, tensors[id(own)]
         super().__init__(template, tensors)
         for name, value in rest.items():
             self._restore(name, _unpacked(value))
 
     def _restore(self, name: str, value: Tree) -> None:
+        """Put back an attribute, an item or a container's contents that an earlier call changed."""
         path, _, step = name.rpartition(".")
         if name.endswith(IN_PLACE):
-            if (table := self.holders.get(name.removesuffix(IN_PLACE))) is not None:
-                now = self.contents(table)
+            if (container := self.holders.get(name.removesuffix(IN_PLACE))) is not None:
+                now = self.contents(container)
                 slots = {key: x for key, x in now.items() if type(key) is Attribute}
                 items = dict(value if isinstance(value, dict) else enumerate(value))
-                return objects.write(table.holder, now, slots | items)
+                return objects.write(container.holder, now, slots | items)
         elif path in self.parts:
             own = vars(self.parts[path])
             if not (step in own["_parameters"] or step in own["_modules"]):
                 (own["_buffers"] if step in own["_buffers"] else own)[step] = value
                 return None
-        elif (table := self.holders.get(path)) is not None:
-            now = self.contents(table)
-            keys = {dotted("", x): x for x in now if _has_own_name(table, x)}
-            if step in keys or isinstance(table.holder, dict):
-                return objects.write(table.holder, now, now | {keys.get(step, step): value})
+        elif (container := self.holders.get(path)) is not None:
+            now = self.contents(container)
+            keys = {dotted("", x): x for x in now if _has_own_name(container, x)}
+            if step in keys or isinstance(container.holder, dict):
+                return objects.write(container.holder, now, now | {keys.get(step, step): value})
         raise BridgeValueError(
             f"The buffers have the unknown name {name!r}. Pass those that wrap_module or the last "
             "call of apply returned."
@@ -91,62 +96,70 @@ class StatefulCopy(ModuleCopy):
                 found[name] = self._packed(name, now)
                 if name in self.template.aliased:
                     found[name + IN_PLACE] = original
-        for name, (own, clone) in self._constants.items():
+        for name, (own, clone) in self._plain_tensors.items():
             if name in self._given or any(versions([clone])) or not _is_equal(own, clone):
                 self._refuse_shared_memory(name, own)
                 found[name] = clone
-        tables = list(self.changed_tables())
-        changes = dict(each for table in tables for each in self._changes(table))
-        if any(table.kind in HOOKS for table in tables):
-            changes = self._without_installation(tables, changes)
+        containers = list(self.changed_containers())
+        changes = dict(each for container in containers for each in self._changes(container))
+        if any(container.kind in HOOKS for container in containers):
+            changes = self._without_hook_flags(containers, changes)
         return found | {name: self._packed(name, value) for name, value in changes.items()}
 
-    def _changes(self, table: Table) -> Iterator[tuple[str, object]]:
-        """The names and values of what a holder has that the template lacks, or was given."""
-        if table.kind in HOOKS:
+    def _changes(self, container: WatchedContainer) -> Iterator[tuple[str, object]]:
+        """A container's entries that are state: those that this call or an earlier one changed."""
+        if container.kind in HOOKS:
             return
-        before, now = table.before, self.contents(table)
+        before, now = container.before, self.contents(container)
         keys = [
             key
             for key in before | now
             if not _is_same(before.get(key, ABSENT), now.get(key, ABSENT))
-            or (_has_own_name(table, key) and dotted(table.path, key) in self._given)
+            or (_has_own_name(container, key) and dotted(container.path, key) in self._given)
         ]
-        if table.kind:
-            keys = self._carried_in_module(table, keys, now)
-        elif table.path + IN_PLACE in self._given or not all(
-            key in now and _has_own_name(table, key) for key in keys
+        if container.kind:
+            keys = self._changed_attributes(container, keys, now)
+        elif container.path + IN_PLACE in self._given or not all(
+            key in now and _has_own_name(container, key) for key in keys
         ):
             items = {key: x for key, x in now.items() if type(key) is not Attribute}
-            # JAX sorts a plain dict.
-            is_dict = isinstance(table.holder, dict)
+            # JAX would sort a plain dict's keys, and the module may depend on their order.
+            is_dict = isinstance(container.holder, dict)
             whole = collections.OrderedDict(items) if is_dict else list(items.values())
-            yield table.path + IN_PLACE, whole
+            yield container.path + IN_PLACE, whole
             keys = [key for key in keys if type(key) is Attribute]
-        yield from ((dotted(table.path, key), now.get(key, ABSENT)) for key in keys)
+        yield from ((dotted(container.path, key), now.get(key, ABSENT)) for key in keys)
 
-    def _carried_in_module(self, table: Table, keys: list[Any], now: Contents) -> list[Hashable]:
-        """Those of the changed keys in one of a module's own dicts that need a name of theirs."""
+    def _changed_attributes(
+        self, container: WatchedContainer, keys: list[Any], now: Contents
+    ) -> list[Hashable]:
+        """The changed attributes of a module that must join `buffers`.
+
+        Registered buffers are there already, and a weight that a hook recomputes is no state.
+        Raises for a change that `buffers` cannot express.
+        """
         for key in keys:
-            name = dotted(table.path, key)
-            if table.kind not in ("__dict__", "_buffers"):
+            name = dotted(container.path, key)
+            if container.kind not in ("__dict__", "_buffers"):
                 raise self._cannot_carry(f"set its parameter or submodule {name}", "Set it in")
             if key not in now:
                 raise self._cannot_carry(f"deleted {name}", "Set it to None, or leave it out of")
-            if table.kind == "_buffers" and key not in table.before:
+            if container.kind == "_buffers" and key not in container.before:
                 raise self._cannot_carry(f"added the buffer {name}", "Register it, as None, in")
-        recomputed = private.recomputing_hooks(self.parts[table.path])
+        recomputed = private.recomputing_hooks(self.parts[container.path])
         buffers = self.template.buffers
-        return [x for x in keys if x not in recomputed and dotted(table.path, x) not in buffers]
+        return [x for x in keys if x not in recomputed and dotted(container.path, x) not in buffers]
 
-    def _without_installation(self, tables: list[Table], changes: State) -> State:
+    def _without_hook_flags(self, containers: list[WatchedContainer], changes: State) -> State:
         """The changes, less the flag by which a forward notes that it has installed its hooks.
 
         Hugging Face's models do that. A hook is no array, so each call installs them again.
         """
         new = {name: x for name, x in changes.items() if name not in self._given}
-        hooks = [table for table in tables if table.kind in HOOKS]
-        only_added = all(table.before.items() <= table.holder.items() for table in hooks)
+        hooks = [container for container in containers if container.kind in HOOKS]
+        only_added = all(
+            container.before.items() <= container.holder.items() for container in hooks
+        )
         if not (only_added and new and all(each is True for each in new.values())):
             where = hooks[0].path or "itself"
             raise self._cannot_carry(f"changed the hooks of {where}", "Register hooks in")
@@ -163,7 +176,7 @@ class StatefulCopy(ModuleCopy):
             return leaf
 
         if type(value) not in (bool, int, float) and value is not None:
-            own = [*self.parts.values(), *(table.holder for table in self.holders.values())]
+            own = [*self.parts.values(), *(container.holder for container in self.holders.values())]
             stops = set(map(id, own))
             leaves = Reach([[value]], is_leaf=lambda x: id(x) in stops or callable(x)).leaves
             if not stops.isdisjoint(leaves):
@@ -175,8 +188,10 @@ class StatefulCopy(ModuleCopy):
         return trees.map_leaves(packed, tuple(value) if type(value) is torch.Size else value)
 
     def _refuse_shared_memory(self, name: str, written: torch.Tensor) -> None:
-        """Clones do not share the memory that their originals do."""
-        others = (x for x in self.template.constants if x is not written and private.has_storage(x))
+        """Raise if another plain tensor should see this write, as clones share no memory."""
+        others = (
+            x for x in self.template.plain_tensors if x is not written and private.has_storage(x)
+        )
         if private.has_storage(written) and any(
             x.untyped_storage() is written.untyped_storage() for x in others
         ):
@@ -184,7 +199,8 @@ class StatefulCopy(ModuleCopy):
             raise self._cannot_carry(what, "Register it as a buffer in")
 
     def _cannot_carry(self, what: str, remedy: str = "") -> BridgeRuntimeError:
-        remedy = f"{remedy} __init__." if remedy else _KEEP
+        """The error for a change that cannot be returned. `remedy` continues with `__init__`."""
+        remedy = f"{remedy} __init__." if remedy else _DEFAULT_REMEDY
         return BridgeRuntimeError(
             f"{type(self.module).__name__} {what} in its forward. That cannot be returned in "
             f"buffers, so the next call of apply would not see it. {remedy} If only the first call "
@@ -210,23 +226,24 @@ def _unpacked(value: Tree) -> Tree:
     return trees.map_leaves(unpacked, value, refused=None, is_leaf=lambda x: type(x) is Number)
 
 
-def _has_own_name(table: Table, key: Hashable) -> bool:
+def _has_own_name(container: WatchedContainer, key: Hashable) -> bool:
     """Whether a dotted name can lead to this entry."""
     if type(key) is str:
         return "." not in key
-    is_sequence = isinstance(table.holder, list | collections.deque)
-    return type(key) is Attribute or (is_sequence and key in table.before)
+    is_sequence = isinstance(container.holder, list | collections.deque)
+    return type(key) is Attribute or (is_sequence and key in container.before)
 
 
 def _is_same(old: Any, new: Any) -> bool:
     if old is new or type(old) is not type(new):
         return old is new
-    # torch's recurrent layers list their weights anew, and their weak references to those.
+    # torch's recurrent layers rebuild their lists of weights and of weak references in each call,
+    # which is no change of state.
     if type(old) in (list, tuple, torch.Size):
         return len(old) == len(new) and all(map(_is_same, old, new))
-    return type(old) is weakref.ref or (type(old) in _VALUES and old == new)
+    return type(old) is weakref.ref or (type(old) in _VALUE_TYPES and old == new)
 
 
 def _is_equal(own: torch.Tensor, clone: torch.Tensor) -> bool:
-    """Only the values show a write through `.data`, or by BatchNorm's kernel."""
+    """Compare values, as a write through `.data` or by BatchNorm's kernel leaves no other trace."""
     return own.layout is not torch.strided or own.is_meta or torch.equal(own, clone)

@@ -1,4 +1,7 @@
-"""What a forward can do to parameters that no gradient shows: write to them, or hide their use."""
+"""Detecting a forward that writes to a parameter, or reads one inside a reentrant checkpoint.
+
+Under `wrap_module`, the first would be lost and the second would give a zero gradient.
+"""
 
 import contextlib
 import functools
@@ -33,18 +36,19 @@ class ParameterTable(dict[str, torch.Tensor]):
 
 
 @contextlib.contextmanager
-def noting_writes(tensors: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
+def recording_writes(tensors: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
     """Yields a list, which after the block has the names of the tensors that were written.
 
-    `tensor.data` has a version counter of its own. So during the block each tensor has a subclass
-    that keeps those aliases, which costs far less than comparing values, and never waits for a GPU.
+    A write through `tensor.data` leaves the tensor's version unchanged, since the alias has its own
+    counter. So during the block each tensor has a subclass that records those aliases. That costs
+    far less than comparing values, and never waits for a GPU.
     """
     written: list[str] = []
     classes: list[tuple[torch.Tensor, type]] = [(x, type(x)) for x in tensors.values()]
     before = versions(tensors.values())
     try:
         for tensor, cls in classes:
-            tensor.__class__ = _keeping_aliases(cls)
+            tensor.__class__ = _recording_class(cls)
         yield written
     finally:
         for tensor, cls in classes:
@@ -64,7 +68,9 @@ def versions(tensors: Collection[torch.Tensor]) -> list[int]:
 
 
 @functools.cache
-def _keeping_aliases(cls: type) -> type:
+def _recording_class(cls: type) -> type:
+    """A subclass that lists each alias that `.data` returns, and None for each assignment to it."""
+
     def get(tensor: torch.Tensor) -> torch.Tensor:
         vars(tensor).setdefault(_ALIASES, []).append(alias := _data.__get__(tensor))
         return alias

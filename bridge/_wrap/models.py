@@ -15,7 +15,7 @@ from gradbridge.adapters._contract.types import Function, Tree
 _HOST = "torch"
 
 
-def as_module(model: Any, variables: Tree = None) -> Any:
+def as_module(model: object, variables: Tree = None) -> Any:
     """A Flax NNX, Flax linen or Equinox model as an ordinary `torch.nn.Module`.
 
     The module owns copies of the model's arrays, as parameters and buffers that are named by their
@@ -24,7 +24,7 @@ def as_module(model: Any, variables: Tree = None) -> Any:
     gives back what was passed here, with the trained weights.
 
     Args:
-        model: The model. One of Equinox that takes a single example is mapped over the batch.
+        model: The model. An Equinox model that takes one example is mapped over the batch.
         variables: What a linen model's `init` returned, or an Equinox model's `eqx.nn.State`.
 
     Example:
@@ -52,13 +52,13 @@ def as_module(model: Any, variables: Tree = None) -> Any:
 
 @stored
 class _CrossingModel:
-    """A `PureModel` that takes the arrays of any library. Copies share what it has compiled."""
+    """A `PureModel` that takes the arrays of any library. Copies share its compiled code."""
 
     def __init__(self, pure: PureModel, library: str) -> None:
         self._pure, self._library, self.name = pure, library, pure.name
         self._wrapped = wrap(pure.compile(), library)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Tree) -> Tree:
         return self._wrapped(*args)
 
     def signature(self) -> inspect.Signature:
@@ -67,12 +67,12 @@ class _CrossingModel:
     def compile(self) -> Function:
         return self
 
-    def restore(self, params: State, buffers: State, training: bool) -> Any:
+    def restore(self, params: State, buffers: State, training: bool) -> Tree:
         params, buffers = convert((params, buffers), self._library, copy=True)
         return self._pure.restore(params, buffers, training)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._pure, self._library)

@@ -1,7 +1,7 @@
 """`wrap_module`: a torch module, as a pure function of any other library."""
 
 from collections.abc import Mapping, Set
-from typing import Any, Self
+from typing import Self
 
 from gradbridge._convert import convert
 from gradbridge._wrap import dispatch
@@ -20,7 +20,7 @@ from gradbridge.autodiff._transforms.run import is_floating
 
 
 def wrap_module(
-    module: Any,
+    module: object,
     host: Backend | str = "jax",
     *,
     dtype: DTypeLike = None,
@@ -52,15 +52,15 @@ def wrap_module(
             f"wrap_module takes a torch.nn.Module, but was given a {type(module).__name__}. Use "
             "gb.wrap for a plain function, and gb.as_module for a Flax or Equinox model."
         )
-    held = pure.frozen if trainable_only else frozenset()
-    params = {name: each for name, each in pure.parameters.items() if name not in held}
-    buffers = pure.buffers | {name: each for name, each in pure.parameters.items() if name in held}
-    apply = _Apply(pure, placed(library, None, dtype), backend.library, held)
+    moved = pure.frozen if trainable_only else frozenset()
+    params = {name: each for name, each in pure.parameters.items() if name not in moved}
+    buffers = pure.buffers | {name: each for name, each in pure.parameters.items() if name in moved}
+    apply = _Apply(pure, placed(library, None, dtype), backend.library, moved)
     return apply, convert(params, backend, copy=True), convert(buffers, backend, copy=True)
 
 
 def library_of_model(model: object) -> tuple[str, Models | None]:
-    """The name of the library that a model belongs to, and what it can do with one."""
+    """The name of the library that a model belongs to, and that library's `Models`."""
     for adapter in registry.in_use():
         if (models := adapter.models()) is not None and models.owns(model):
             return adapter.name, models
@@ -70,21 +70,25 @@ def library_of_model(model: object) -> tuple[str, Models | None]:
 @stored
 @registry.left_as_written
 class _Apply:
-    """`apply(params, buffers, *args, key=None, **kwargs)`: the output, and the new buffers."""
+    """`apply(params, buffers, *args, key=None, **kwargs)`: the output, and the new buffers.
+
+    `moved` names the frozen parameters that `trainable_only=True` has moved among the buffers.
+    """
 
     def __init__(
-        self, pure: StatelessModule, guest: Backend, host: str, held: frozenset[str]
+        self, pure: StatelessModule, guest: Backend, host: str, moved: frozenset[str]
     ) -> None:
-        self._pure, self._guest, self._host, self._held = pure, guest, host, held
-        self._params, self._buffers = pure.parameters.keys() - held, pure.buffers.keys() | held
-        # A wholly frozen module was frozen for torch's sake, and is differentiated all the same.
-        self._frozen = pure.frozen if pure.parameters.keys() - pure.frozen else held
-        self._constant = pure.statistics | held
-        # The function closes over `outside`, so that a snapshot of the function covers that.
-        pytrees, outside = registry.named(host).pytrees, pure.outside
+        self._pure, self._guest, self._host, self._moved = pure, guest, host, moved
+        self._params, self._buffers = pure.parameters.keys() - moved, pure.buffers.keys() | moved
+        # A module is often frozen whole, just so that torch keeps no graph. Whoever asks for its
+        # gradient wants one, so only a partly frozen module gets zeros.
+        self._frozen = pure.frozen if pure.parameters.keys() - pure.frozen else moved
+        self._without_gradient = pure.statistics | moved
+        # `forward` closes over these objects, so that `wrap` includes them in its snapshots.
+        pytrees, shared_objects = registry.named(host).pytrees, pure.shared_objects
 
-        def forward(*args: Any, **kwargs: Any) -> Tree:
-            out, buffers = pure(outside, *args, **kwargs)
+        def forward(*args: Tree, **kwargs: Tree) -> Tree:
+            out, buffers = pure(shared_objects, *args, **kwargs)
             nodes.register_result_classes((out, buffers), pytrees)
             return out, buffers
 
@@ -93,28 +97,31 @@ class _Apply:
         self._function = WrappedFunction(forward, library, dtype=guest.dtype, takes_key=True)
 
     def __call__(
-        self, params: State, buffers: State, /, *args: Any, key: Array = None, **kwargs: Any
+        self, params: State, buffers: State, /, *args: Tree, key: Array = None, **kwargs: Tree
     ) -> tuple[Tree, State]:
         _check_names("params", params, self._params, exactly=True)
         _check_names("buffers", buffers, self._buffers, exactly=False)
-        held = {name: buffers[name] for name in self._held}
+        frozen_buffers = {name: buffers[name] for name in self._moved}
         weights, state = dict(params), dict(buffers)
         for name in self._frozen:
-            given = state if name in held else weights
+            given = state if name in frozen_buffers else weights
             given[name] = dispatch.detached(given[name])
         out, updated = dispatch.outcome(self._function, (weights, state, *args), kwargs, key)
         if (dtype := self._guest.dtype) is not None:
-            updated = {name: _unrounded(x, state.get(name), dtype) for name, x in updated.items()}
-        # A host that traces would take these for differentiable, and ask the next call for more.
-        for name in self._constant.intersection(updated):
+            updated = {
+                name: _restore_precision(x, state.get(name), dtype) for name, x in updated.items()
+            }
+        # A tracing host would take these for differentiable, and ask the next call for a gradient
+        # that torch does not have.
+        for name in self._without_gradient.intersection(updated):
             updated[name] = dispatch.detached(updated[name])
-        return out, held | updated
+        return out, frozen_buffers | updated
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._pure, self._guest, self._host, self._held)
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._pure, self._guest, self._host, self._moved)
 
 
 def _check_names(what: str, given: State, names: Set[str], *, exactly: bool) -> None:
@@ -130,8 +137,12 @@ def _check_names(what: str, given: State, names: Set[str], *, exactly: bool) -> 
         )
 
 
-def _unrounded(new: Tree, old: Tree, dtype: str) -> Tree:
-    """A new buffer in the old one's dtype, and with its digits wherever the module left it."""
+def _restore_precision(new: Tree, old: Tree, dtype: str) -> Tree:
+    """A buffer that was computed in the narrower `dtype`, cast back to the dtype of `old`.
+
+    An element that the module did not change gets its full precision back. Otherwise every call
+    would round a constant buffer.
+    """
     if not (is_floating(new) and is_floating(old)) or new.shape != old.shape:
         return new
     if not dtypes.applies(dtype, dtype_of(new)):
@@ -143,9 +154,11 @@ def _unrounded(new: Tree, old: Tree, dtype: str) -> Tree:
     # A dtype of 64 bits rounds nothing, and JAX may have none.
     rounded = before if dtype in dtypes.NARROWER else xp.astype(before, host.native_dtype(dtype))
     rounded = xp.astype(rounded, before.dtype)
-    is_kept, is_finite = found == xp.astype(rounded, found.dtype), xp.isfinite(rounded)
+    is_unchanged, is_finite = found == xp.astype(rounded, found.dtype), xp.isfinite(rounded)
     zeros = xp.zeros_like(before)
-    digits = xp.where(is_kept & is_finite, before - xp.where(is_finite, rounded, zeros), zeros)
+    digits = xp.where(is_unchanged & is_finite, before - xp.where(is_finite, rounded, zeros), zeros)
     # Adding the lost digits keeps the gradient of `new`, also where it is equal by chance.
     tracked = namespace_of(new)
-    return tracked.where(is_kept & ~is_finite, before, tracked.astype(new, before.dtype) + digits)
+    return tracked.where(
+        is_unchanged & ~is_finite, before, tracked.astype(new, before.dtype) + digits
+    )

@@ -17,6 +17,8 @@ from libraries import close
 
 import gradbridge as gb
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 each_kind = pytest.mark.parametrize("kind", ["nnx", "linen", "equinox"])
 KEY, BATCH = jax.random.key(0), torch.tensor(X)
 
@@ -81,7 +83,8 @@ def test_dropout_follows_torchs_seed(kind):
     torch.manual_seed(0)
     first, second = module(BATCH), module(BATCH)
     torch.manual_seed(0)
-    assert torch.equal(module(BATCH), first) and not torch.equal(first, second)
+    close(module(BATCH), first)
+    assert not torch.allclose(first, second, atol=1e-3)
     assert torch.equal(module.eval()(BATCH), module(BATCH))
 
 
@@ -170,6 +173,19 @@ def test_an_equinox_model_of_one_example_takes_a_batch_too(shape):
     close(module(x), x @ module.weight.T + module.bias)
 
 
+@pytest.mark.parametrize("batch", [2, 3])
+def test_an_equinox_model_of_a_sequence_as_long_as_it_is_wide_is_mapped(batch):
+    class Tokenwise(eqx.Module):
+        layer: eqx.nn.Linear
+
+        def __call__(self, tokens):
+            return jax.vmap(self.layer)(tokens)
+
+    module, x = gb.as_module(Tokenwise(eqx.nn.Linear(3, 3, key=KEY))), torch.randn(batch, 3, 3)
+    expected = x @ module.layer.weight.T + module.layer.bias
+    close(module(x), expected), close(module(x[0]), expected[0])
+
+
 def test_an_equinox_model_of_a_batch_runs_as_written():
     close(gb.as_module(eqx.nn.Lambda(lambda x: x - x.mean(0)))(BATCH), X - X.mean(0))
 
@@ -240,6 +256,48 @@ def test_a_model_keeps_the_mode_that_it_came_in(kind):
     assert not module.training
     module.train()
     assert not torch.equal(module(BATCH), module(BATCH))
+
+
+class NnxHalfFrozen(nnx.Module):
+    def __init__(self):
+        self.off = nnx.Dropout(0.5, deterministic=True, rngs=nnx.Rngs(0))
+        self.on = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+
+    def __call__(self, x, deterministic=None):
+        return self.off(x, deterministic=deterministic), self.on(x, deterministic=deterministic)
+
+
+class LinenHalfFrozen(nn.Module):
+    inference: bool = True
+    deterministic: bool = False
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dropout(0.5)(x, self.inference), nn.Dropout(0.5)(x, self.deterministic)
+
+
+class EquinoxHalfFrozen(eqx.Module):
+    layers: tuple = (eqx.nn.Dropout(inference=True), eqx.nn.Dropout())
+
+    def __call__(self, x, key, inference=None):
+        return [layer(x, key=key, inference=inference) for layer in self.layers]
+
+
+@pytest.mark.parametrize("cls", [NnxHalfFrozen, LinenHalfFrozen, EquinoxHalfFrozen])
+def test_a_layer_that_came_in_eval_mode_among_others_stays_there(cls):
+    module = gb.as_module(cls(), {} if cls is LinenHalfFrozen else None).train()
+    off, on = module(BATCH)
+    assert torch.equal(off, BATCH) and not torch.equal(on, BATCH)
+    assert torch.equal(module.eval()(BATCH)[1], BATCH)
+
+
+def test_equal_tuples_of_other_types_are_other_programs():
+    class Typed(nnx.Module):
+        def __call__(self, x, options):
+            return x * isinstance(options[0], float)
+
+    module = gb.as_module(Typed())
+    close(module(BATCH, (1,)), 0 * X), close(module(BATCH, (1.0,)), X)
 
 
 def test_names_that_torch_has_taken_and_shared_parameters():

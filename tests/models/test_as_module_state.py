@@ -12,8 +12,11 @@ import pytest
 import torch
 from flax import nnx
 from libraries import close
+from torch.utils.checkpoint import checkpoint
 
 import gradbridge as gb
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 ONE = torch.ones(1)
 
@@ -74,6 +77,43 @@ def test_a_retained_graph_goes_on_and_the_first_state_has_a_gradient():
     module(ONE).sum().backward(retain_graph=True)
     module(ONE).sum().backward()
     assert module.weight.grad == 1 + 4 and first.grad == 2 + 4
+
+
+def test_a_tensor_that_resets_the_state_is_not_written():
+    module, start = CELLS["nnx"](), torch.ones(1)
+    with torch.no_grad():
+        for _ in range(2):
+            module.hidden = start
+            assert module(ONE) == 2
+
+
+def test_loading_the_state_cuts_it_from_earlier_calls():
+    module = CELLS["nnx"]()
+    module(ONE)
+    module.load_state_dict({"hidden": torch.full((1,), 5.0)}, strict=False)
+    module(ONE).sum().backward()
+    assert module.weight.grad == 5
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_torchs_checkpoint_raises_for_state_but_not_for_statistics(use_reentrant):
+    x = torch.ones(1, requires_grad=True)
+    with pytest.raises(gb.BridgeError, match="changed its state hidden inside"):
+        checkpoint(CELLS["nnx"](), x, use_reentrant=use_reentrant)
+    module = gb.as_module(nnx.BatchNorm(1, rngs=nnx.Rngs(0)))
+    checkpoint(module, x[None], use_reentrant=use_reentrant).sum().backward()
+    assert module.bias.grad == 1
+
+
+def test_a_linen_variable_that_was_none_raises_when_it_gets_a_tuple():
+    class Recurrent(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            self.variable("memory", "carry", lambda: None).value = (x, x)
+            return x
+
+    with pytest.raises(gb.BridgeError, match="made the new variable carry"):
+        gb.as_module(Recurrent(), {"memory": {"carry": None}})(ONE)
 
 
 @pytest.mark.parametrize("kind", ["nnx", "linen", "equinox"])

@@ -17,6 +17,8 @@ from torch.nn.utils import parametrizations, prune
 
 import gradbridge as gb
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 BATCH = torch.tensor(jax_models.X)
 
 
@@ -120,3 +122,15 @@ def test_a_hook_runs_on_the_whole_module_and_raises_on_a_part(kind):
     getattr(module, f"register_{kind}_hook")(lambda *_: seen.append(1))
     module(x).sum().backward()
     assert seen == [1]
+
+
+def test_a_layer_that_was_replaced_raises():
+    class Doubled(torch.nn.Module):
+        def forward(self, x):
+            return 2 * (x @ self.kernel + self.bias)
+
+    module, layer = gb.as_module(Regressor()), Doubled()
+    layer.kernel, layer.bias = module.layer.kernel, module.layer.bias
+    module.layer = layer
+    with pytest.raises(gb.BridgeError, match="layer was replaced by a Doubled"):
+        module(BATCH)

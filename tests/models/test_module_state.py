@@ -20,6 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 import gradbridge as gb
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 STEPS = np.array([[1.0, -2.0], [0.5, 3.0], [2.0, 1.0]], "float32")
 
 
@@ -319,6 +321,52 @@ def test_a_view_of_a_parameter_inside_a_list_follows_it():
     module.views = [module.weight.detach()[1:]]
     apply, _, buffers = gb.wrap_module(module)
     close(apply({"weight": jnp.array([1.0, 3.0])}, buffers, jnp.ones(2))[0], [3, 9])
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_buffers_that_share_memory_see_each_others_writes(transposed):
+    def writes_both(self, x):
+        self.column.mul_(2), self.whole.add_(x)
+        return self.column + 3 * self.whole[1] + self.echo
+
+    module = Stateful(writes_both)
+    whole = torch.arange(4.0).view(2, 2)
+    module.register_buffer("column", whole[:, 0])
+    module.register_buffer("whole", whole.T if transposed else whole)
+    module.register_buffer("echo", module.weight.detach())
+    check_against_torch(module, "jax.jit")
+
+
+@pytest.mark.parametrize(
+    "view", [lambda w: w, lambda w: w.T, lambda w: w[:, :2]], ids=["same", "transposed", "slice"]
+)
+def test_parameters_that_share_memory_train_as_in_torch(view):
+    first = nn.Linear(3, 3, bias=False)
+    second = nn.Linear(*view(first.weight).shape[::-1], bias=False)
+    second.weight = nn.Parameter(view(first.weight.data))
+    module, x = nn.Sequential(second, nn.Tanh(), first), torch.randn(4, second.in_features)
+    apply, params, buffers = gb.wrap_module(module, "numpy")
+    assert len(params) == 1
+    slopes = gb.grad(lambda params: apply(params, buffers, x.numpy())[0].sum())(params)
+    module(x).sum().backward()
+    torch.optim.SGD(module.parameters(), 0.5).step()
+    apply = pickle.loads(pickle.dumps(apply))
+    stepped = {name: params[name] - 0.5 * slopes[name] for name in params}
+    close(apply(stepped, buffers, x.numpy())[0], module(x), 1e-4)
+
+
+def test_a_parameter_inside_a_buffer_raises():
+    module = nn.Module()
+    module.register_buffer("flat", torch.ones(4))
+    module.weight = nn.Parameter(module.flat[:2])
+    with pytest.raises(gb.BridgeError, match="weight lies in the memory of flat"):
+        gb.wrap_module(module)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_layer_raises():
+    with pytest.raises(gb.BridgeError, match="scripted module"):
+        gb.wrap_module(nn.Sequential(torch.jit.script(nn.Linear(1, 1))))
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
