@@ -45,7 +45,7 @@ from gradbridge.autodiff._transforms.differentiable.values import (
 from gradbridge.autodiff._writes.buffers import CLAIMS, read
 
 __all__ = [
-    "Accessor", "Compared", "after_refresh", "attribute", "callee", "compare", "in_place",
+    "Compared", "FollowedAccess", "after_refresh", "attribute", "callee", "compare", "in_place",
     "indexed", "iterated", "looped", "match_subject", "note_variables", "printable", "proxied",
     "reraise_refusal", "unary", "unpacked", "unpacked_mapping", "unproxied", "with_checked_keys",
 ]  # fmt: skip
@@ -65,15 +65,17 @@ def indexed(container: Value, by_name: bool = False) -> Value:
         # A Python number has no items, so its plain value raises the plain call's error.
         return plain(container) if id(container) in PYTHON_NUMBERS else container
     if MOVED_BUFFERS:
-        return Accessor(container)
+        return FollowedAccess(container)
     if kind is np.ndarray:
         return read(container)
     return (
-        container if kind in items.SEQUENCES or (by_name and kind is dict) else Accessor(container)
+        container
+        if kind in items.SEQUENCES or (by_name and kind is dict)
+        else FollowedAccess(container)
     )
 
 
-class Accessor:
+class FollowedAccess:
     """Stands for an object in one access to an item or an attribute, and follows that access.
 
     With an `operation`, the access is the target of an augmented assignment.
@@ -107,7 +109,10 @@ class Accessor:
 
 
 # The class intercepts every attribute, so its own slot is reached through the descriptor.
-_access, _set_access = vars(Accessor)["_access"].__get__, vars(Accessor)["_access"].__set__
+_access, _set_access = (
+    vars(FollowedAccess)["_access"].__get__,
+    vars(FollowedAccess)["_access"].__set__,
+)
 
 
 class _Update:

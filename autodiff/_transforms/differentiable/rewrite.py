@@ -1,7 +1,7 @@
 """The rewrite of a syntax tree. Each use of a value goes through a function of `hooks`.
 
     u[i] = f(a.b + c)    becomes
-    Accessor(u)[i] = callee(f)(Add(attribute(a, "b"), c))
+    FollowedAccess(u)[i] = callee(f)(Add(attribute(a, "b"), c))
 
 The order of evaluation is kept, and the user's frame still makes each call, so `locals()`,
 `super()` and tracebacks are as they were. The tree that is given stays unchanged.
@@ -154,14 +154,14 @@ class Rewriter(ast.NodeVisitor):
             by_name = isinstance(node.slice, ast.Constant) and type(node.slice.value) is str
             node.value = _hook("indexed", node.value, node.value, ast.Constant(by_name))
         else:
-            node.value = _hook("Accessor", node.value, node.value)
+            node.value = _hook("FollowedAccess", node.value, node.value)
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         node = self.generic_visit(node)
         if isinstance(node.ctx, ast.Load):
             return _hook("attribute", node, node.value, self._mangled(node.attr))
-        node.value = _hook("Accessor", node.value, node.value)
+        node.value = _hook("FollowedAccess", node.value, node.value)
         return node
 
     def _mangled(self, name: str) -> str:
@@ -175,8 +175,8 @@ class Rewriter(ast.NodeVisitor):
             old = ast.copy_location(ast.Name(target.id, ast.Load()), target)
             updated = _hook("in_place", node, operation, old, value)
             return ast.copy_location(ast.Assign([target], updated), node)
-        # `a[i] *= x` becomes `Accessor(a, "Mult")[i] += x`, so `a` and `i` are evaluated once.
-        target.value = _hook("Accessor", target.value, target.value, operation)
+        # `a[i] *= x` becomes `FollowedAccess(a, "Mult")[i] += x`, to evaluate `a[i]` once.
+        target.value = _hook("FollowedAccess", target.value, target.value, operation)
         return ast.copy_location(ast.AugAssign(target, ast.Add(), value), node)
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST | list[ast.stmt]:
