@@ -1,4 +1,4 @@
-"""The adapter for Dr.Jit. It uses only what an adapter from outside has.
+"""The adapter for Dr.Jit. It uses only the public adapter interface.
 
 A Dr.Jit array is a handle on values. A scatter points the handle at new values, and reuses the old
 memory if no other handle has it, so gradbridge holds handles of its own. Every kind of array
@@ -10,8 +10,8 @@ from __future__ import annotations
 import functools
 import importlib
 import math
+import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import drjit as dr
 import numpy as np
@@ -23,7 +23,7 @@ from gradbridge.adapters._contract.errors import (
     BridgeTypeError,
     BridgeValueError,
 )
-from gradbridge.adapters._contract.types import NativeDType, Shape
+from gradbridge.adapters._contract.types import Array, NativeDType, Shape
 
 _SUFFIXES = {  # of the tensor type of each dtype
     **{"bool": "b", "float16": "f16", "float32": "f", "float64": "f64"},
@@ -35,6 +35,10 @@ _DEVICES = {dr.JitBackend.LLVM: "cpu", dr.JitBackend.CUDA: "cuda:0", dr.JitBacke
 _BACKENDS = {device: backend for backend, device in _DEVICES.items()}
 _REPEATABLE = dr.ADFlag.ClearVertices  # the edges stay, for another backward
 _LEGACY_STREAM = 1  # CUDA orders Dr.Jit's own stream with this one
+_FROM_AN_EARLIER_CALL = (
+    "The Dr.Jit function uses an array that an earlier call has computed from its arguments, which "
+    "would not get this part of their gradient. Return that array, and pass it in again."
+)
 _SYMBOLIC = (
     "Dr.Jit is recording a symbolic loop, branch or call, or a frozen function, from where it "
     'cannot reach another library. Use mode="evaluated", or make the call outside.'
@@ -112,7 +116,7 @@ class DrJitAdapter(HostAdapter):
         kind = _tensor_type(device, _numpy_name(host.dtype))
         return kind(host) if host.size else kind(dr.array_t(kind)(), host.shape)
 
-    def from_dlpack(self, array: Any) -> dr.ArrayBase:
+    def from_dlpack(self, array: Array) -> dr.ArrayBase:
         on_gpu = array.__dlpack_device__()[0] != 1  # kDLCPU
         capsule = array.__dlpack__(stream=_LEGACY_STREAM) if on_gpu else array.__dlpack__()
         return dr.detail.import_tensor(capsule, True)
@@ -148,7 +152,7 @@ class DrJitAdapter(HostAdapter):
         return not dr.any(self.values(array).array != 0)
 
     def edit_mark(self, array: dr.ArrayBase, *, thorough: bool) -> Hashable:
-        """While a backup holds the old variables, a write has to make new ones."""
+        """The indices of the array's variables. A write changes them while a backup exists."""
         return tuple(dr.detail.collect_indices(array))
 
     def backup(self, array: dr.ArrayBase, *, thorough: bool) -> dr.ArrayBase:
@@ -168,7 +172,7 @@ class DrJitAdapter(HostAdapter):
     def snapshot(self, array: dr.ArrayBase) -> dr.ArrayBase:
         return dr.copy(array)
 
-    def as_annotated(self, array: dr.ArrayBase, annotation: Any) -> dr.ArrayBase:
+    def as_annotated(self, array: dr.ArrayBase, annotation: object) -> dr.ArrayBase:
         if not (isinstance(annotation, type) and dr.is_jit_v(annotation)):
             return array
         if type(array) is annotation:
@@ -226,26 +230,34 @@ class DrJitAdapter(HostAdapter):
     ) -> tuple[Sequence[dr.ArrayBase], LinearMap]:
         backend = dr.backend_v(primals[0])
         leaves = list(map(self.values, primals))
-        dr.detail.new_scope(backend)  # which orders this thread's variables after any other's
-        with dr.resume_grad():
+        run = _GuestRun()
+        dr.detail.new_scope(backend)  # orders this thread's variables after any other thread's
+        # The results of a frozen function have no gradient, so it runs as a plain function here.
+        with dr.resume_grad(), dr.scoped_set_flag(dr.JitFlag.KernelFreezing, False):
             dr.enable_grad(leaves)
-            outputs = list(map(self._tensor, fn(*map(dr.copy, leaves))))
+            arguments = dr.custom(_Arguments, leaves, run)
+            outputs = list(map(self._tensor, fn(*map(dr.copy, arguments))))
             probe = _EdgeProbe(backend)
         dr.eval(outputs)
 
         def pullback(cotangents: Sequence[dr.ArrayBase]) -> Sequence[dr.ArrayBase]:
             dr.detail.new_scope(backend)
+            run.awaits_backward = False
             with dr.resume_grad():
-                if probe.is_postponed():
+                if probe.is_postponed():  # so record the function again, in the present scope
                     return self.vjp(fn, primals)[1](cotangents)
                 dr.clear_grad(leaves)
                 for output, cotangent in zip(outputs, cotangents, strict=True):
                     if cotangent is not None and dr.grad_enabled(output):
                         dr.accum_grad(output, cotangent)
                         dr.enqueue(dr.ADMode.Backward, output)
+                _reached.earlier_run = False
                 dr.traverse(dr.ADMode.Backward, _REPEATABLE)
-                grads = [dr.grad(x) if dr.grad_enabled(x) else x for x in leaves]  # or it is empty
+                # Dr.Jit enables no gradient for an empty array, which serves as its own.
+                grads = [dr.grad(x) if dr.grad_enabled(x) else x for x in leaves]
                 dr.clear_grad(leaves)
+            if _reached.earlier_run:
+                raise BridgeRuntimeError(_FROM_AN_EARLIER_CALL)
             dr.eval(grads)
             return grads
 
@@ -271,8 +283,33 @@ class DrJitAdapter(HostAdapter):
         return _tensor_type_of(array.__class__)(array)
 
 
+class _GuestRun:
+    """One differentiated run of a guest."""
+
+    awaits_backward = True
+
+
+_reached = threading.local()  # `earlier_run`: a backward came to a run that still awaits its own
+
+
+class _Arguments(dr.CustomOp):
+    """The identity on a guest's arguments, which notices the backward of a later run."""
+
+    def eval(self, leaves: list[dr.ArrayBase], run: _GuestRun) -> list[dr.ArrayBase]:
+        self._run = run
+        return leaves
+
+    def backward(self) -> None:
+        if self._run.awaits_backward:
+            _reached.earlier_run = True
+        self.set_grad_in("leaves", self.grad_out())
+
+    def forward(self) -> None:
+        self.set_grad_out(self.grad_in("leaves"))
+
+
 class _ForeignOp(dr.CustomOp):
-    """A foreign step in Dr.Jit's graph. That has no higher orders, so the rules record nothing."""
+    """A call of another library in Dr.Jit's graph. Its rules are first order and record nothing."""
 
     def eval(
         self,
@@ -298,10 +335,10 @@ class _ForeignOp(dr.CustomOp):
 
 
 class _EdgeProbe:
-    """One edge of Dr.Jit's graph, which shows whether a backward still reaches what is as old.
+    """An edge of Dr.Jit's graph, made beside a guest's, to test whether backward can reach those.
 
-    Inside `dr.isolate_grad`, and so inside any custom backward, Dr.Jit postpones the older edges.
-    Their gradients then read as zero.
+    Inside `dr.isolate_grad`, and so inside any custom backward, Dr.Jit postpones the edges that
+    were made before the block began. Their gradients then read as zero.
     """
 
     def __init__(self, backend: dr.JitBackend) -> None:
@@ -322,19 +359,19 @@ def _tensor_type(device: str, dtype: str) -> type[dr.ArrayBase]:
 
 
 @functools.cache
-def _tensor_type_of(cls: Any) -> type[dr.ArrayBase]:
+def _tensor_type_of(cls: type) -> type[dr.ArrayBase]:
     return _tensor_type(_DEVICES[dr.backend_v(cls)], _dtype_name(cls))
 
 
 @functools.cache
-def _dtype_name(cls: Any) -> str | None:
+def _dtype_name(cls: type) -> str | None:
     is_pointer = hasattr(dr.leaf_t(cls), "Domain")  # which Dr.Jit stores as integers
     return None if is_pointer else _DTYPE_NAMES.get(dr.type_v(cls))
 
 
 @functools.cache
 def _numpy_name(dtype: np.dtype) -> str:
-    return dtype.name  # which takes NumPy microseconds
+    return dtype.name  # cached, since NumPy takes microseconds to build it
 
 
 def _fixed_sizes(cls: type[dr.ArrayBase]) -> Shape:

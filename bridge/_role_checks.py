@@ -1,6 +1,7 @@
 """Checks of a library's own autograd at the boundary, against closed forms.
 
-They use only sums and products, so that one function is written in every library.
+They use only sums and products, so that one function serves every library. The docstring of each
+function in `CHECKS` is a part of the failure message of `check_adapter`.
 """
 
 import contextlib
@@ -47,7 +48,10 @@ OPERATORS = Arithmetic()
 
 
 def own_autograd(backend: gb.Backend) -> Guest | None:
-    """How the library differentiates itself, even if its adapter does not know that it can."""
+    """The library's own autograd, or None if only the tape differentiates its arrays.
+
+    An adapter without one may have replaced a built-in adapter that has one, which is then used.
+    """
     adapter = registry.named(backend.library)
     if not isinstance(adapter, AutogradAdapter):
         adapter = registry.replaced(gb.convert(X, backend)) or adapter
@@ -92,7 +96,7 @@ def can_host(backend: gb.Backend) -> bool:
     return hosts or own_autograd(backend) is None
 
 
-def nests(backend: gb.Backend) -> bool:
+def has_higher_orders(backend: gb.Backend) -> bool:
     return getattr(registry.named(backend.library), "higher_order", True)
 
 
@@ -105,7 +109,7 @@ def as_guest(backend: gb.Backend, ops: Arithmetic) -> None:
     _, pullback = gb.vjp(lambda x: several(x, x, labels)[0], X)
     for _ in range(2):
         expect(pullback(WEIGHTS)[0], 3 * X**2 * WEIGHTS, "the gradient of one of three outputs")
-    if nests(backend):
+    if has_higher_orders(backend):
         wrapped_call(tape, backend, 2, ops)
     if registry.named(backend.library).holds("complex64"):
         z, square = (X + 1j).astype("complex64"), gb.wrap(lambda z: ops.times(z, z), backend)
@@ -114,7 +118,7 @@ def as_guest(backend: gb.Backend, ops: Arithmetic) -> None:
 
 def as_host(backend: gb.Backend, ops: Arithmetic) -> None:
     """its own autograd must get the gradient of a wrapped function, or an error:"""
-    for order in (1, 2) if nests(backend) else (1,):
+    for order in (1, 2) if has_higher_orders(backend) else (1,):
         try:
             wrapped_call(backend, gb.Backend("numpy"), order, ops)
         except gb.BridgeError:
@@ -128,7 +132,7 @@ def refuses_to_drop(backend: gb.Backend, ops: Arithmetic) -> None:
         return
     adapter = registry.named(backend.library)
     ways = {"convert": lambda x: gb.convert(x, "numpy")}
-    if adapter.autograd is None:  # which joins the tape
+    if adapter.autograd is None:  # otherwise a bridge carries the gradient
         ways["a bridge"] = gb.AutodiffBridge(backend, "numpy").into_target
 
     def leaking(way: Callable[[Array], object], x: Array) -> Array:

@@ -1,5 +1,9 @@
-"""The conformance suite, for the author of an adapter. It needs no test framework."""
+"""The conformance suite, for the author of an adapter. It needs no test framework.
 
+The docstring of each check, here and in `_role_checks`, is a part of its failure message.
+"""
+
+import functools
 import gc
 import operator
 from collections.abc import Callable, Iterator
@@ -37,12 +41,14 @@ def check_adapter(
     """
     failures, ops = [], _role_checks.Arithmetic(name, add, multiply)
     for device in registry.named(name).devices():
-        checks: list[Callable[..., None]] = [*_CHECKS, *_role_checks.CHECKS]
+        backend = gb.Backend(name, device=device)
+        checks = [functools.partial(each, backend) for each in _CHECKS]
+        checks += [functools.partial(each, backend, ops) for each in _role_checks.CHECKS]
         for check in checks:
             try:
-                check(gb.Backend(name, device=device), *([] if check in _CHECKS else [ops]))
+                check()
             except Exception as error:  # the author wants every failure, whatever its type
-                failures.append(f"On {device}, {check.__doc__} {error!r}")
+                failures.append(f"On {device}, {check.func.__doc__} {error!r}")
     if failures:
         raise AssertionError("\n".join([f"The adapter {name} does not conform.", *failures]))
 
@@ -60,7 +66,7 @@ def _require(condition: object, complaint: str) -> None:
         raise AssertionError(complaint)
 
 
-def _same(array: Operand, expected: np.ndarray, what: str) -> None:
+def _require_equal(array: Operand, expected: np.ndarray, what: str) -> None:
     found = gb.convert(array, "numpy")
     equal = found.shape == expected.shape and np.array_equal(found, expected)
     _require(equal, f"{what}: {found!r} should be {expected!r}")
@@ -90,7 +96,7 @@ def _dtypes_survive(backend: gb.Backend) -> None:
             _require(
                 adapter.dtype_of(array) == dtype, f"{dtype} arrives as {adapter.dtype_of(array)}"
             )
-            _same(array, host, dtype)
+            _require_equal(array, host, dtype)
 
 
 def _layouts() -> Iterator[tuple[str, np.ndarray]]:
@@ -106,12 +112,12 @@ def _layouts_survive(backend: gb.Backend) -> None:
     """every memory layout must keep its values:"""
     for layout, host in _layouts():
         array = gb.convert(host, backend)
-        _same(array, host, layout)
+        _require_equal(array, host, layout)
         shape = tuple(registry.named(backend.library).shape_of(array))
         _require(shape == host.shape, f"{layout}: shape_of gives {shape} for {host.shape}")
     array = gb.convert(np.arange(6, dtype="float32"), backend)
     if hasattr(type(array), "__getitem__"):
-        _same(array[1::2], np.arange(1, 6, 2), "its own stepped view")
+        _require_equal(array[1::2], np.arange(1, 6, 2), "its own stepped view")
 
 
 @_check
@@ -124,7 +130,7 @@ def _copies_are_independent(backend: gb.Backend) -> None:
     host[:] = -1
     gc.collect()
     for what, array in {"copy=True": copy, "clone": clone, "a dead source": shared}.items():
-        _same(array, np.arange(4096), what)
+        _require_equal(array, np.arange(4096), what)
 
 
 @_check
@@ -133,7 +139,7 @@ def _casts_round(backend: gb.Backend) -> None:
     array = gb.convert(gb.convert(np.array([1, 2], "int32"), backend), backend, dtype="float32")
     found = gb.convert(array, "numpy").dtype
     _require(found == "float32", f"it gave {found}")
-    _same(array, np.array([1.0, 2.0]), "int32 to float32")
+    _require_equal(array, np.array([1.0, 2.0]), "int32 to float32")
 
 
 @_check

@@ -1,4 +1,4 @@
-"""Arrays of a library that has no adapter. One that shows that it is recording is refused."""
+"""Refuses an array that needs a gradient, if its library has no adapter to carry one."""
 
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import adapter_of
@@ -9,14 +9,14 @@ _FLAGS = (("requires_grad", True), ("needs_grad", True), ("stop_gradient", False
 
 
 def is_recording(value: object) -> bool:
-    """Whether this is an array that no adapter owns, and that an autograd visibly follows."""
+    """Whether this is an array that no adapter owns, and whose attributes ask for a gradient."""
     cls = type(value)
     if not any(hasattr(cls, name) for name in _ARRAY_MEMBERS) and not _stores_shape(value):
         return False
     if cls.__module__.startswith("gradbridge.") or adapter_of(value) is not None:
         return False
     is_box = hasattr(cls, "_trace") and hasattr(cls, "_node")  # HIPS autograd has no flag
-    return is_box or any(getattr(value, name, None) is sign for name, sign in _FLAGS)
+    return is_box or any(getattr(value, name, None) is wanted for name, wanted in _FLAGS)
 
 
 def refuse_recording(value: object) -> None:
@@ -30,6 +30,7 @@ def refuse_recording(value: object) -> None:
 
 
 def _stores_shape(value: object) -> bool:
+    """Whether `shape` is an instance attribute. This runs none of the object's own code."""
     try:
         return "shape" in object.__getattribute__(value, "__dict__")
     except AttributeError:

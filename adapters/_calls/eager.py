@@ -104,11 +104,17 @@ class EagerCall:
     def _derivative(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
         guest, call = self.guest, self.call
         transit = Transit(guest, call, self.home)
+        pullback = self.forward.pullback
+        only_read = (
+            pullback is not None
+            and pullback.copies_cotangents
+            and runs.has_pullback_for(self.forward, step)
+        )
 
         def inputs(positions: Sequence[int]) -> list[Array]:
             lent = self._still_lent(positions, arrays) if self._views and transit.loan else []
             rest = positions[len(lent) :]
-            return lent + transit.enter([arrays[i] for i in rest], rest)
+            return lent + transit.enter([arrays[i] for i in rest], rest, only_read=only_read)
 
         with origin(step.direction, call.line), transit.block:
             with guest.scope(call):

@@ -1,4 +1,4 @@
-"""`GuestAdapter`: all of the guest's role, from a library's `vjp`.
+"""`GuestAdapter`, which makes a library a guest of every host, given only the library's `vjp`.
 
 Complex gradients follow torch's convention: that of `abs(z)**2` at `1+2j` is `2+4j`.
 """
@@ -8,7 +8,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
 
@@ -39,13 +38,15 @@ from gradbridge.adapters._contract.types import (
 
 
 class GuestAdapter(AutogradAdapter):
-    """The adapter of a library that differentiates its own functions. Supply three methods.
+    """The adapter of a library that differentiates its own functions.
 
-    Every host can then call a function of the library. A batch is a loop over its examples.
+    Supply `vjp`, `traced` and `detach`. Every host can then call a function of the library. A
+    batch is a loop over its examples.
     Higher orders and forward mode are refused, unless `higher_order` is set.
     """
 
     higher_order = False  # `vjp` differentiates a function that calls `vjp` and its pullback
+    copies_cotangents = False  # a pullback never writes, keeps or returns one, so none is copied
 
     @functools.cached_property
     def xp(self) -> Namespace:
@@ -95,14 +96,14 @@ class GuestAdapter(AutogradAdapter):
     def native_device(self, array: Array) -> NativeDevice:
         return getattr(array, "device", None)
 
-    def to_dlpack(self, array: Array) -> Any:
+    def to_dlpack(self, array: Array) -> Array:
         """An array without DLPack of its own leaves as NumPy's, if `to_host` can make that."""
         has_protocol = hasattr(type(array), "__dlpack__")
         return (
             array if has_protocol or type(self).to_host is Adapter.to_host else self.to_host(array)
         )
 
-    # The library must differentiate the next five.
+    # The library must record the next five methods, so that gradients pass through them.
 
     def as_annotated(self, array: Array, annotation: object) -> Array:
         """An argument in the array type that its parameter's annotation names, if it names one."""
@@ -131,6 +132,8 @@ class GuestAdapter(AutogradAdapter):
 
 
 class VjpGuest(Guest):
+    """The guest's role, built from the methods of a `GuestAdapter`."""
+
     adapter: GuestAdapter
 
     def vjp(
@@ -139,7 +142,7 @@ class VjpGuest(Guest):
         adapter = self.adapter
         if not adapter.higher_order and any(map(adapter.traced, inputs)):
             raise self._first_order_only()
-        results: list[list[Array]] = []  # of each run of `fn` that has not been looked at
+        results: list[list[Array]] = []  # a pullback that runs `fn` again adds to these
 
         def floating_outputs(*primals: Array) -> list[Array]:
             results.append(outputs := fn(*with_replaced(inputs, wrt, primals)))
@@ -197,6 +200,7 @@ class VjpGuest(Guest):
     def run(
         self, fn: Function, leaves: Sequence[TreeLeaf], given: Sequence[TreeLeaf] | None = None
     ) -> Tree:
+        """If the library would take another's recording array silently, that export raises."""
         if given is not None or not self.adapter.takes_recording_arrays:
             return fn(*leaves)
         with contextlib.ExitStack() as stack:
@@ -205,8 +209,8 @@ class VjpGuest(Guest):
             return fn(*leaves)
 
     def typed(
-        self, call: Call, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        self, call: Call, args: Sequence[Tree], kwargs: dict[str, Tree]
+    ) -> tuple[Sequence[Tree], dict[str, Tree]]:
         if type(self.adapter).as_annotated is GuestAdapter.as_annotated:
             return args, kwargs
         function = call.function
@@ -217,8 +221,8 @@ class VjpGuest(Guest):
     def _as_annotated(self, argument: TreeLeaf, annotation: object) -> TreeLeaf:
         return self.adapter.as_annotated(argument, annotation) if self.owns(argument) else argument
 
-    def precision(self, call: Call) -> AbstractContextManager[Any]:
-        """Rather than compute in less precision unasked, refuse."""
+    def precision(self, call: Call) -> AbstractContextManager[object]:
+        """Raise for a floating dtype that the library lacks, rather than narrow it silently."""
         for dtype in map(call.wanted, call.dtypes):
             if dtype in INEXACT and not self.adapter.holds(dtype):
                 self.adapter.admit(dtype, None, asked=True)
@@ -227,7 +231,11 @@ class VjpGuest(Guest):
     def launch(
         self, call: Call, step: Step, fn: Flat, inputs: Sequence[Array], wrt: Sequence[int]
     ) -> tuple[list[Array], Pullback | None]:
-        """Derivatives leave detached. The call's own outputs do not, so that a closure shows."""
+        """Run a step, and detach its results if they are derivatives.
+
+        The function's own outputs stay attached. If one depends on a recording array that the
+        function closes over, the caller can then see that, and raise.
+        """
         outputs, pullback = super().launch(call, step, fn, inputs, wrt)
 
         def detached(arrays: Sequence[Array]) -> list[Array]:
@@ -237,7 +245,8 @@ class VjpGuest(Guest):
             assert pullback is not None
             return detached(pullback(cotangents, keep))
 
-        return detached(outputs) if step.derivatives else outputs, pullback and Pullback(pull)
+        detaching = pullback and Pullback(pull, copies_cotangents=self.adapter.copies_cotangents)
+        return detached(outputs) if step.derivatives else outputs, detaching
 
     def _example_of(self, batch: Array) -> Spec:
         return Spec(self.shape_of(batch)[1:], self.dtype_of(batch), self.adapter.device_of(batch))

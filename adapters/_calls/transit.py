@@ -43,10 +43,15 @@ class Transit:
                 self.loan = loan_between(call.host, function.guest, home)
             self.block = self.loan.block() if self.loan else on_hosts_stream(call, home)
 
-    def enter(self, arrays: Sequence[Array], positions: Iterable[int]) -> list[Array]:
-        """In the guest, the arrays that stand at these positions among a step's inputs."""
+    def enter(
+        self, arrays: Sequence[Array], positions: Iterable[int], *, only_read: bool = False
+    ) -> list[Array]:
+        """In the guest, the arrays that stand at these positions among a step's inputs.
+
+        `only_read` says that the guest neither writes nor keeps them, whatever its function does.
+        """
         call, loan, entered = self._call, self.loan, []
-        borrower = self._guest.borrower(call)
+        borrower = call.function.guest if only_read else self._guest.borrower(call)
         between = call.host.name, call.function.guest.name
         lent = self._lent(arrays, borrower, between, self._enters_as_it_is)
         if NoneType not in map(type, lent):

@@ -36,6 +36,7 @@ class Pullback(NamedTuple):
     reads: Sequence[int] = ()  # the positions of inputs that the host must keep for it
     weigh: Callable[[], int] | None = None  # gives the bytes that it holds
     constants: Sequence[int] = ()  # the positions of outputs that depend on no such input
+    copies_cotangents: bool = False  # it never writes or keeps them, so the host may lend its own
 
     def __call__(self, cotangents: Sequence[Array], keep: bool = False) -> Sequence[Array]:
         return self.function(self.residuals, cotangents, keep)

@@ -1,1 +1,1 @@
-"""The adapter for NVIDIA Warp. It uses only what an adapter from outside has."""
+"""The adapter for NVIDIA Warp. It uses only the public adapter interface."""

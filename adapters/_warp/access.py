@@ -7,16 +7,19 @@ Adding to an element, by `+=` or atomically, is a write and no read: its adjoint
 import ast
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import warp as wp
+from warp._src.codegen import Adjoint, Var
 
-_WRITING = ("atomic", "store", "scatter")  # in the names of built-ins that write their first array
+from gradbridge.adapters._contract.types import Array
+
 _CHOOSING = ("where", "select")  # built-ins that return one of their arguments
+_PYTHON_BUILTINS = {"len": len, "type": type, "int": int, "float": float}
 
 
 class Access(NamedTuple):
-    """Arrays by name, such as "state.x". One that is used in a way not understood is `unsure`."""
+    """Arrays by name, such as "state.x". `unsure` has those whose use cannot be followed."""
 
     reads: set[str]
     writes: set[str]
@@ -24,17 +27,41 @@ class Access(NamedTuple):
 
 
 class _ArrayView(NamedTuple):
-    """A value in a kernel that is an argument's array with `axes` left to index, or its struct."""
+    """An expression in a kernel that stands for an array or a struct among its arguments."""
 
     name: str
-    axes: int | None  # None for a struct
+    axes: int | None  # how many are left to index, or None for a struct
 
 
 def is_struct(value: object) -> bool:
     return hasattr(type(value), "_cls")
 
 
-def flattened(variables: Sequence[Any], values: Sequence[Any], prefix: str = "") -> Iterator[Any]:
+def writes_first_argument(builtin: str) -> bool:
+    return any(word in builtin for word in ("atomic", "store", "scatter"))
+
+
+def overloads_of(function: wp.Function) -> set[Adjoint]:
+    """The parsed source of each overload of a `wp.func`. Which one runs depends on the types."""
+    overloads = (*function.user_overloads.values(), *function.user_templates.values())
+    return {each.adj for each in (function, *overloads)}
+
+
+def resolved(adjoint: Adjoint, node: ast.expr) -> object:
+    """The Python object that a literal or a global name in a kernel stands for, or None."""
+    if isinstance(node, ast.Constant):
+        return node.value
+    if isinstance(node, ast.Attribute):
+        return getattr(resolved(adjoint, node.value), node.attr, None)
+    if not isinstance(node, ast.Name):
+        return getattr(node, "warp_func", None)  # the function that `wp.static` has chosen
+    found = adjoint.resolve_external_reference(node.id)
+    return _PYTHON_BUILTINS.get(node.id, getattr(wp, node.id, None)) if found is None else found
+
+
+def flattened(
+    variables: Sequence[Var], values: Sequence[Array], prefix: str = ""
+) -> Iterator[tuple[str, object, Array]]:
     """The name, declared type and value of each argument, with structs opened."""
     for variable, value in zip(variables, values, strict=True):
         if is_struct(value):
@@ -65,11 +92,13 @@ class _KernelBody:
 
     def __init__(
         self,
-        adjoint: Any,
+        adjoint: Adjoint,
         names: dict[str, _ArrayView | None],
         arrays: dict[str, int],
         access: Access,
+        callers: frozenset[Adjoint] = frozenset(),
     ) -> None:
+        self._callers = callers | {adjoint}  # one overload of a function may call another
         self._adjoint, self._names, self._arrays, self._access = adjoint, names, arrays, access
 
     def read(self) -> None:
@@ -87,13 +116,13 @@ class _KernelBody:
             self._call(node)
         elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
             name, view = node.targets[0].id, self._visit(node.value)
-            if (old := self._names.get(name)) is not None and old != view:  # as in two branches
-                self._give_up(old, view)
+            if (old := self._names.get(name)) is not None and old != view:  # it may be either
+                self._mark_unsure(old, view)
             self._names[name] = view
         else:
             if isinstance(node, ast.AugAssign) and not isinstance(node.op, ast.Add | ast.Sub):
                 self._follow(node.target, access.reads)
-            self._give_up(*map(self._visit, ast.iter_child_nodes(node)))
+            self._mark_unsure(*map(self._visit, ast.iter_child_nodes(node)))
         return None
 
     def _follow(self, node: ast.expr, touched: set[str]) -> _ArrayView | None:
@@ -105,7 +134,7 @@ class _KernelBody:
         view = self._follow(node.value, touched)
         if isinstance(node, ast.Attribute):
             if node.attr == "ptr":
-                self._give_up(view)
+                self._mark_unsure(view)
             return view and _view_named(f"{view.name}.{node.attr}", self._arrays)
         self._visit(node.slice)
         if view is None or view.axes is None:
@@ -120,31 +149,24 @@ class _KernelBody:
         args = list(map(self._visit, node.args))
         keywords = {each.arg or "": self._visit(each.value) for each in node.keywords}
         views = [each for each in (*args, *keywords.values()) if each is not None]
-        if not views or (function := self._resolved(node.func)) in (len, type):
+        if not views or (function := resolved(self._adjoint, node.func)) in (len, type):
             return
         if not isinstance(function, wp.Function) or function.native_snippet is not None:
-            self._give_up(*views)
-        elif function.func is not None:  # the user's own, and which overload depends on the types
-            overloads = (*function.user_overloads.values(), *function.user_templates.values())
-            for adjoint in {each.adj for each in (function, *overloads)}:
+            self._mark_unsure(*views)
+        elif function.func is not None:  # a `wp.func`
+            for adjoint in overloads_of(function) - self._callers:
                 names = dict(zip((each.label for each in adjoint.args), args, strict=False))
-                _KernelBody(adjoint, names | keywords, self._arrays, self._access).read()
+                _KernelBody(
+                    adjoint, names | keywords, self._arrays, self._access, self._callers
+                ).read()
         elif function.key in _CHOOSING:
-            self._give_up(*views)
+            self._mark_unsure(*views)
         elif function.key != "len":
-            if any(word in function.key for word in _WRITING):
+            if writes_first_argument(function.key):
                 self._access.writes.add(views.pop(0).name)
             self._access.reads.update(each.name for each in views)
 
-    def _resolved(self, node: ast.expr) -> Any:
-        if isinstance(node, ast.Attribute):
-            return getattr(self._resolved(node.value), node.attr, None)
-        if not isinstance(node, ast.Name):
-            return getattr(node, "warp_func", None)  # what `wp.static` has put in its own place
-        found = self._adjoint.resolve_external_reference(node.id)
-        return found or {"len": len, "type": type}.get(node.id) or getattr(wp, node.id, None)
-
-    def _give_up(self, *views: _ArrayView | None) -> None:
+    def _mark_unsure(self, *views: _ArrayView | None) -> None:
         for view in filter(None, views):
             inside = (x for x in self._arrays if f"{x}.".startswith(f"{view.name}."))
             self._access.unsure.update(inside)

@@ -10,17 +10,18 @@ import warp as wp
 from gradbridge.adapters import HostAdapter
 from gradbridge.adapters._calls.types import LinearMap
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
-from gradbridge.adapters._contract.types import NativeDType, Shape
+from gradbridge.adapters._contract.types import Array, NativeDType, Shape
 from gradbridge.adapters._warp import memory, tape
 from gradbridge.adapters._warp.streams import WarpStreams
 
-_ALWAYS_BACKED_UP = 1 << 16  # bytes
+_ALWAYS_BACKED_UP = 1 << 16  # bytes, up to which a backup is cheap enough for every call
 
 
 class WarpAdapter(HostAdapter):
     name = "warp"
     opaque_objects = True
     imports_strides = False
+    copies_cotangents = True
     streams = WarpStreams()
 
     def owns(self, array: object) -> bool:
@@ -83,7 +84,7 @@ class WarpAdapter(HostAdapter):
         array = memory.over_host(host)
         return array if device == "cpu" else self.to_device(array, device)
 
-    def from_dlpack(self, array: Any) -> wp.array:
+    def from_dlpack(self, array: Array) -> wp.array:
         kind, index = array.__dlpack_device__()
         stream = None if kind == 1 else self.streams.current(index).handle  # 1 is kDLCPU
         return memory.from_capsule(array.__dlpack__(stream=stream))
@@ -138,9 +139,9 @@ class WarpAdapter(HostAdapter):
         if isinstance(active := tape.active(), tape.GuestTape) and array in active.unused_leaves:
             active.unused_leaves.remove(array)  # it is the guest's own copy of an argument
             return array
-        return self._in_place_of(memory.clone(array), array)
+        return self._linked_to_source(memory.clone(array), array)
 
-    def as_annotated(self, array: wp.array, annotation: Any) -> wp.array:
+    def as_annotated(self, array: wp.array, annotation: object) -> wp.array:
         element, axes = getattr(annotation, "dtype", Any), getattr(annotation, "ndim", Any)
         if not type(annotation).__module__.startswith("warp.") or element is Any:
             return array
@@ -161,7 +162,7 @@ class WarpAdapter(HostAdapter):
                 "floating dtype, or detach it."
             )
         array = self._row_major(self.move_natively(array, self.device_of(array), dtype))
-        return array if array.dtype is element else self._view(array, shape, element)
+        return array if array.dtype is element else memory.reshaped(array, shape, element)
 
     def stack(self, arrays: Sequence[wp.array]) -> wp.array:
         first, shape = arrays[0], memory.shape_of(arrays[0])
@@ -171,19 +172,19 @@ class WarpAdapter(HostAdapter):
         stacked = memory.laid_out((len(arrays), *shape), scalar, device=first.device)
         stacked.requires_grad = any(map(self.recording, arrays))
         for index, array in enumerate(arrays):
-            row = self._view(stacked, shape, array.dtype, index)
+            row = memory.reshaped(stacked, shape, array.dtype, index)
             wp.copy(memory.alias(row), memory.alias(array))
             tape.record_copy(row, array)
         return stacked
 
     def unstack(self, array: wp.array) -> list[wp.array]:
         array, (size, *shape) = self._row_major(array), memory.shape_of(array)
-        return [self._view(array, tuple(shape), None, index) for index in range(size)]
+        return [memory.reshaped(array, tuple(shape), None, index) for index in range(size)]
 
     def move_natively(self, array: wp.array, device: str, dtype: str) -> wp.array:
         moved = array if dtype == self.dtype_of(array) else self.cast(array, dtype)
         moved = moved if device == self.device_of(array) else self.to_device(moved, device)
-        return array if moved is array else self._in_place_of(moved, array)
+        return array if moved is array else self._linked_to_source(moved, array)
 
     def vjp(
         self, fn: Callable[..., list[wp.array]], primals: Sequence[wp.array]
@@ -201,7 +202,7 @@ class WarpAdapter(HostAdapter):
                 for array, grad in zip(inputs, vjp(cotangents), strict=True):
                     if grad is not None:
                         memory.accumulate(array.grad, grad)
-                for output in outputs:  # as the adjoint of a kernel does with what that stored
+                for output in outputs:  # a kernel's adjoint clears its outputs' gradients too
                     if not output.retain_grad:
                         output.grad.zero_()
 
@@ -210,21 +211,15 @@ class WarpAdapter(HostAdapter):
         tape.active().record_func(backward, [*inputs, *outputs])  # type: ignore[union-attr]
         return outputs
 
-    def _in_place_of(self, copy: wp.array, source: wp.array) -> wp.array:
-        """A new array with the source's values, which now passes its gradient on to the source."""
+    def _linked_to_source(self, copy: wp.array, source: wp.array) -> wp.array:
+        """The copy, recorded on the active tape so that its gradient reaches the source."""
         copy.requires_grad = self.recording(source) and memory.is_floating(copy)
         if memory.is_floating(copy):
             tape.record_copy(copy, source)
         return copy
 
     def _row_major(self, array: wp.array) -> wp.array:
-        return array if array.is_contiguous else self._in_place_of(memory.clone(array), array)
-
-    def _view(self, array: wp.array, shape: Shape, element: type | None, row: int = 0) -> wp.array:
-        view = memory.reshaped(array, shape, element, row)
-        if isinstance(active := tape.active(), tape.GuestTape) and view.grad is not None:
-            active.watch(view)
-        return view
+        return array if array.is_contiguous else self._linked_to_source(memory.clone(array), array)
 
 
 def _device_name(device: wp.Device) -> str:

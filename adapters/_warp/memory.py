@@ -1,8 +1,9 @@
-"""Warp's arrays as plain memory with a full shape. No tape hears of anything in this file.
+"""Warp's arrays as plain memory. Nothing in this file is recorded on a tape.
 
 Warp keeps the axes of a vector or a matrix in the dtype, allows four others, and has no array
-without axes. Here a shape has all of them. So an array of five or six axes has vectors or matrices
-as its elements, and a scalar is an array of one element that is marked with its true shape.
+without axes. An array's full shape has all of its axes, as NumPy would give them. So an array of
+five or six axes has vectors or matrices as its elements, and a scalar is an array of one element
+that is marked with its full shape.
 """
 
 import ctypes
@@ -16,7 +17,7 @@ import numpy as np
 import warp as wp
 
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._contract.types import Shape
+from gradbridge.adapters._contract.types import Array, Shape
 
 _INTEGERS = (f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -51,11 +52,26 @@ def root_of(array: wp.array) -> wp.array:
     return array
 
 
+def storage_of(value: object) -> Array:
+    """The plain array behind an indexed array. Any other value is returned as it is."""
+    return value.data if isinstance(value, wp.indexedarray) else value
+
+
+def is_made_from_address(root: wp.array) -> bool:
+    """Whether a user has made this array over memory that it does not own."""
+    return root.deleter is None and not hasattr(root, "_gradbridge_owner")
+
+
+def starts_in(array: wp.array, other: wp.array) -> bool:
+    """Whether the first element of `array` lies in the memory of `other`."""
+    return bool(array.size and other.size) and 0 <= array.ptr - other.ptr < other.capacity
+
+
 # Making arrays
 
 
-def laid_out(shape: Shape, scalar: type, element: type | None = None, **place: Any) -> wp.array:
-    """A row-major array of a full shape. `place` is its device, and its `ptr` unless it is new."""
+def laid_out(shape: Shape, scalar: type, element: type | None = None, **place: object) -> wp.array:
+    """A row-major array of a full shape. `place` has `device`, and `ptr` for existing memory."""
     if not shape or 0 in shape[_MOST_AXES:]:
         array = wp.array(shape=(math.prod(shape),), dtype=scalar, **place)
         setattr(array, _FULL_SHAPE, shape)
@@ -80,7 +96,7 @@ def _composite(shape: Shape, scalar: type) -> type:
 
 
 def reshaped(array: wp.array, shape: Shape, element: type | None = None, row: int = 0) -> wp.array:
-    """A view of a row-major array and of its gradient, which starts after `row` such views."""
+    """A view of a row-major array and of its gradient. `row` picks a block of this shape."""
     scalar = scalar_type(array.dtype)
     offset = row * math.prod(shape) * wp.types.type_size_in_bytes(scalar)
     view = laid_out(shape, scalar, element, ptr=(array.ptr or 0) + offset, device=array.device)
@@ -91,7 +107,10 @@ def reshaped(array: wp.array, shape: Shape, element: type | None = None, row: in
 
 
 def alias(array: wp.array, ptr: int | None = None, owner: object = None) -> wp.array:
-    """An array of the same layout without a gradient, over the same memory or over the owner's."""
+    """An array of the same layout that has no gradient, and is a root of its own.
+
+    It uses the same memory, or else that at `ptr`, which `owner` keeps alive.
+    """
     twin = wp.array(
         ptr=(array.ptr or 0) if ptr is None else ptr,
         dtype=array.dtype,
@@ -195,7 +214,7 @@ def from_capsule(capsule: object) -> wp.array:
 
 
 def exported(array: wp.array) -> wp.array:
-    """An array whose `__dlpack__` gives the full shape, and that serves for nothing else."""
+    """An array whose `__dlpack__` gives the full shape. Warp cannot compute with it."""
     if not hasattr(array, _FULL_SHAPE):
         return array
     twin, shape = alias(array), shape_of(array)
@@ -245,7 +264,8 @@ def accumulate_by_kernel(total: wp.array, part: wp.array) -> None:
 def overlap(first: wp.array, second: wp.array) -> bool:
     """Whether two arrays have an element's memory in common."""
 
-    def addresses(array: wp.array) -> np.ndarray:  # which is never read, so it may be a GPU's
+    def addresses(array: wp.array) -> np.ndarray:
+        """A NumPy array of the same addresses. It is never read, so they may be a GPU's."""
         item = f"|V{wp.types.type_size_in_bytes(array.dtype)}"
         layout = {"shape": array.shape, "strides": array.strides, "typestr": item, "version": 3}
         interface = {**layout, "data": (array.ptr, True)}
@@ -257,7 +277,7 @@ def overlap(first: wp.array, second: wp.array) -> bool:
 
 
 class Checksum:
-    """Of an array's bytes, as they are now. On a GPU, nothing waits until `value` is read."""
+    """A hash of an array's present bytes. On a GPU, only reading `value` waits for the device."""
 
     __slots__ = ("_value",)
 

@@ -37,5 +37,5 @@ def _stream(index: int, handle: int) -> wp.Stream:
 
 @functools.cache
 def _borrowed(index: int, handle: int) -> wp.Stream:
-    """It is kept for good, since Warp forgets a stream as soon as any one wrapper of it dies."""
+    """Another library's stream. Cached, as Warp unregisters a stream when any wrapper dies."""
     return wp.Stream(wp.get_cuda_device(index), cuda_stream=handle)

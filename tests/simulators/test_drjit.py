@@ -73,6 +73,23 @@ def test_a_closed_over_array_gets_its_gradient_or_raises():
         fn(torch.tensor(X))
 
 
+def test_a_frozen_function_has_its_gradient():
+    square = dr.freeze(lambda x: x * x)
+    fn = gb.wrap(lambda x: square(x) + x, "drjit")
+    fn(torch.tensor(X))  # records it
+    fn(x := torch.tensor(X, requires_grad=True)).sum().backward()
+    close(x.grad, 2 * X + 1)
+
+
+def test_a_gradient_through_an_array_from_an_earlier_call_raises():
+    state = []
+    store = gb.wrap(lambda x: state.append(x * x) or x, "drjit")
+    use = gb.wrap(lambda x: x * state[0], "drjit")
+    store(x := torch.tensor(X, requires_grad=True))
+    with pytest.raises(gb.BridgeError, match="an earlier call"):
+        use(x).sum().backward()
+
+
 def test_a_trial_under_jit_leaves_the_state_alone():
     count = Float(0.0)
 

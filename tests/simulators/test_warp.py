@@ -123,6 +123,15 @@ def through_one_list(x):
     return arguments[1]
 
 
+def through_copies_of_older_views(x):
+    rows, plain = wp.zeros((2, 3)), wp.zeros(3)
+    first, second = rows[0], rows[1]
+    wp.launch(kernels.sine, 3, [x, rows[0]])
+    wp.copy(plain, first)
+    wp.launch(kernels.sine, 3, [plain, rows[1]])
+    return launched(kernels.sine, wp.clone(second))
+
+
 BUFFERS = [wp.zeros(3, device="cpu") for _ in range(3)]
 
 
@@ -138,6 +147,7 @@ def through_lasting_buffers(x):
         without_any,
         through_copies,
         through_older_views,
+        through_copies_of_older_views,
         through_one_struct,
         through_one_list,
         through_lasting_buffers,
@@ -161,6 +171,40 @@ def test_a_sum_may_be_added_to_and_started_again(reset):
         return total
 
     agree(fn, lambda x: (x * x + x.sin() ** 2).sum()[None])
+
+
+def test_a_fill_through_an_older_view_ends_the_gradient():
+    def fn(x):
+        first = (out := wp.zeros(3))[:1]
+        wp.launch(kernels.sine, 3, [x, out])
+        first.zero_()
+        return out
+
+    agree(fn, lambda x: x.sin() * torch.tensor([0, 1, 1]))
+
+
+def output_of(kernel, position, count, *others):
+    def fn(x):
+        outputs = [wp.zeros(1) for _ in range(count)]
+        wp.launch(kernel, 1, [x, *others], outputs)
+        return outputs[position]
+
+    return fn
+
+
+def test_loops_that_warp_differentiates_are_not_refused():
+    agree(output_of(kernels.scaled_sum, 0, 2, 3), lambda x: 2 * (x * x).mean()[None])
+    agree(output_of(kernels.loops, 0, 4), lambda x: x.prod()[None])
+    agree(output_of(kernels.loops, 1, 4), lambda x: x.sum().sin()[None])
+
+
+def test_a_cotangent_is_lent_and_left_unchanged(monkeypatch):
+    seen, accumulate, cotangent = [], memory.accumulate, torch.ones(3)
+    monkeypatch.setattr(memory, "accumulate", lambda a, b: seen.append(b.ptr) or accumulate(a, b))
+    (grad,) = torch.autograd.grad(gb.wrap(without_any, "warp")(x := leaf()), x, cotangent)
+    torch.testing.assert_close(3 * grad, gradient(three_sines))
+    assert seen == [cotangent.data_ptr()]
+    assert cotangent.tolist() == [1, 1, 1]
 
 
 def test_a_mesh_passes_the_gradient_of_its_points():
@@ -225,9 +269,23 @@ def rows_in_place(x):
 
 
 def edited_through_numpy(x):
-    out = launched(kernels.sine, x)
-    x.numpy()[:] = 0
+    out = launched(kernels.product, x, weights := wp.ones(3))
+    weights.numpy()[:] = 0
     return out
+
+
+def computed_through_numpy(x):
+    out = wp.empty_like(x)
+    out.numpy()[:] = x.numpy() ** 2
+    return out
+
+
+def from_an_address(x):
+    return launched(kernels.product, x, wp.array(ptr=x.ptr, dtype=float, shape=3))
+
+
+def indexed(x):
+    return launched(kernels.sine, x[wp.array([2, 0, 0], dtype=int)].contiguous())
 
 
 def summed(x):
@@ -245,10 +303,27 @@ def summed(x):
         (edited_through_numpy, "overwritten"),
         (summed, "array_sum has no adjoint"),
         (lambda x: wp.array(x.numpy() ** 2), "no recorded launch"),
+        (computed_through_numpy, "no recorded launch"),
+        (lambda x: launched(kernels.sine, wp.array(x, dtype=float)), "unlike wp.clone"),
+        (from_an_address, "from the address of another"),
+        (indexed, "indexed array"),
+        (output_of(kernels.scaled_sum, 1, 2, 3), r"`total \* total` needs a value from a dynamic"),
+        (output_of(kernels.loops, 2, 4), "gradient of dynamic in the kernel loops"),
+        (output_of(kernels.loops, 3, 4), r"`x\[i\]` needs"),
+        (lambda x: launched(kernels.appended, x, wp.zeros(1, int)), r"`out\[slot\]` needs"),
     ],
 )
 def test_a_lost_value_or_gradient_raises(fn, complaint):
     with pytest.raises(gb.BridgeError, match=complaint):
+        gradient(gb.wrap(fn, "warp"))
+
+
+def test_a_write_through_numpy_to_an_array_with_a_gradient_raises():
+    def fn(x):
+        (out := launched(kernels.sine, x)).numpy()[0] = 3
+        return out
+
+    with pytest.raises(ValueError, match="the tape would miss the write"):
         gradient(gb.wrap(fn, "warp"))
 
 
@@ -264,6 +339,11 @@ def test_a_gradient_through_a_buffer_from_an_earlier_call_raises():
     use = gb.wrap(lambda x: launched(kernels.product, x, cache), "warp")
     with pytest.raises(gb.BridgeError, match="an earlier call"):
         use(store(leaf())).sum().backward()
+    store(x := leaf())  # whose result is dropped
+    with pytest.raises(gb.BridgeError, match="an earlier call"):
+        use(x).sum().backward()
+    reset = gb.wrap(lambda x: cache.fill_(2.0) or launched(kernels.product, x, cache), "warp")
+    assert gradient(reset).tolist() == [6, 6, 6]
 
 
 def test_a_failed_call_leaves_no_trace():
@@ -274,7 +354,7 @@ def test_a_failed_call_leaves_no_trace():
     with pytest.raises(KeyError):
         gb.wrap(fails, "warp")(leaf())
     with wp.Tape():
-        assert type(BUFFERS[0]) is wp.array
+        assert BUFFERS[0].numpy().flags.writeable
 
 
 def test_threads_do_not_share_a_tape():

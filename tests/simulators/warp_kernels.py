@@ -93,6 +93,46 @@ def corner_heights(mesh: wp.uint64, out: Floats):
     out[0] = wp.mesh_get(mesh).points[1][2]
 
 
+@wp.kernel
+def scaled_sum(x: Floats, steps: int, out: Floats, squared: Floats):
+    total = wp.float32(0.0)
+    for j in range(steps):
+        total += x[j] * x[j]
+    out[0] = 2.0 * total / float(steps)
+    squared[0] = total * total
+
+
+@wp.func
+def sum_of(x: Floats):
+    total = wp.float32(0.0)
+    for j in range(x.shape[0]):
+        total += x[j]
+    return total
+
+
+@wp.kernel
+def loops(x: Floats, unrolled: Floats, called: Floats, dynamic: Floats, counted: Floats):
+    first, second = wp.float32(1.0), wp.float32(1.0)
+    for j in range(3):
+        first *= x[j]
+    for k in range(len(x)):
+        second *= x[k]
+    total, i = wp.float32(0.0), wp.int32(0)
+    while i < 2:
+        total += x[i] * x[i]
+        i += 1
+    unrolled[0] = first
+    called[0] = wp.sin(sum_of(x))
+    dynamic[0] = second
+    counted[0] = total
+
+
+@wp.kernel
+def appended(x: Floats, count: wp.array[int], out: Floats):
+    slot = wp.atomic_add(count, 0, 1)
+    out[slot] = x[wp.tid()]
+
+
 def launched(kernel, *inputs, like=None, **options):
     """The new array that the kernel has written, which has no requires_grad unless it is asked."""
     like = inputs[0] if like is None else like
