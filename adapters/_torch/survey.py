@@ -74,11 +74,15 @@ def differentiable(nodes: Sequence[Any]) -> Iterator[None]:
         if not any(each is not None and each.requires_grad for each in given):
             return
         # Zeros from outside the graph are a constant, unless zeros are all that it was given.
-        probed = any(each is not None and each.any() for each in given)
+        probed = any(each is not None and _has_nonzero(each) for each in given)
         for each in results:
             if each is None or not (each.is_floating_point() or each.is_complex()):
                 continue
-            if private.is_poisoned(each) if each.requires_grad else not probed or each.any():
+            if (
+                private.is_poisoned(each)
+                if each.requires_grad
+                else not probed or _has_nonzero(each)
+            ):
                 raise BridgeRuntimeError(
                     f"The wrapped function uses {name}, which cannot itself be differentiated, as "
                     "higher orders and forward mode need. Write that backward in torch operations, "
@@ -90,3 +94,8 @@ def differentiable(nodes: Sequence[Any]) -> Iterator[None]:
             hook = node.register_hook(functools.partial(check, node.name()))
             stack.callback(hook.remove)
         yield
+
+
+def _has_nonzero(tensor: torch.Tensor) -> bool:
+    """torch has no `any` for a compressed sparse tensor, so that is made a COO one."""
+    return bool((tensor if tensor.layout is torch.strided else tensor.detach().to_sparse()).any())

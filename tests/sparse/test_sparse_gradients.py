@@ -138,6 +138,16 @@ def test_second_order_and_forward_mode_through_a_sparse_result(kind):
     close(dense(gb.jvp(same, [matrix], [2 * matrix])[1]), 2 * DENSE)
 
 
+def test_a_second_derivative_of_a_torch_guest_that_gets_a_compressed_matrix():
+    matrix = KINDS["jax bcsr"](DENSE)
+    cubes = gb.wrap(lambda a: ((a @ torch.eye(4)) ** 3).sum(), "torch")
+
+    def loss(values):
+        return cubes(jsparse.BCSR((values, matrix.indices, matrix.indptr), shape=matrix.shape))
+
+    close(jax.grad(lambda x: jax.grad(loss)(x).sum())(matrix.data), 6 * DENSE[PATTERN])
+
+
 def test_a_write_to_the_values_before_backward_is_not_missed():
     matrix = KINDS["torch csr"](DENSE).requires_grad_()
     loss = gb.wrap(lambda a: a.multiply(a).sum(), "numpy")(matrix)
