@@ -17,7 +17,7 @@ _OUTPUT_POSITIONS = {"array_sum": 1, "array_inner": 2, "array_scan": 1}
 _SORTS = ("radix_sort_pairs", "segmented_sort_pairs")
 
 
-class Listener(Protocol):
+class HookedTape(Protocol):
     """The part of `GuestTape` that the hooks call."""
 
     def has_gradient(self, array: object) -> bool: ...
@@ -28,15 +28,15 @@ class Listener(Protocol):
 
 
 @functools.cache
-def install(listener: Callable[[], Listener | None]) -> None:
-    """Set the hooks. `listener` gives the tape of the guest that runs on this thread, if any."""
+def install(find_tape: Callable[[], HookedTape | None]) -> None:
+    """Set the hooks. `find_tape` gives the tape of the guest that runs on this thread, if any."""
     wp.config.enable_array_function_overrides = True  # or Warp never calls `__warp_function__`
     construct, interface = wp.array.__init__, wp.array.__array_interface__.fget
 
     def on_function(
         cls: type, function: Function, types: object, args: Sequence[object], kwargs: dict
     ) -> object:
-        tape = listener()
+        tape = find_tape()
         return NotImplemented if tape is None else _intercept(tape, function, args, kwargs)
 
     @functools.wraps(construct)
@@ -45,12 +45,12 @@ def install(listener: Callable[[], Listener | None]) -> None:
     ) -> None:
         construct(array, data, *args, **options)
         is_copy = isinstance(data, wp.array) and options.get("requires_grad") is not False
-        if is_copy and (tape := listener()) and tape.has_gradient(data):
+        if is_copy and (tape := find_tape()) and tape.has_gradient(data):
             tape.record_missing_adjoint("wp.array(x), unlike wp.clone(x),", array)
 
     def on_export(array: wp.array) -> dict[str, object]:
         described = interface(array)
-        if (tape := listener()) and not tape.record_export(array):
+        if (tape := find_tape()) and not tape.record_export(array):
             return {**described, "data": (described["data"][0], True)}  # True is read-only
         return described
 
@@ -58,7 +58,7 @@ def install(listener: Callable[[], Listener | None]) -> None:
         @functools.wraps(fill)
         def on_fill(array: wp.array, *args: object, **options: object) -> None:
             fill(array, *args, **options)
-            if tape := listener():
+            if tape := find_tape():
                 tape.record_fill(array)
 
         return on_fill
@@ -68,7 +68,7 @@ def install(listener: Callable[[], Listener | None]) -> None:
     wp.array.zero_, wp.array.fill_ = reporting(wp.array.zero_), reporting(wp.array.fill_)
 
 
-def _intercept(tape: Listener, function: Function, args: Sequence, kwargs: dict) -> object:
+def _intercept(tape: HookedTape, function: Function, args: Sequence, kwargs: dict) -> object:
     """Run one of Warp's functions for the tape, or return NotImplemented to let Warp run it."""
     name = function.__name__
     if name not in ("copy", "clone", *_OUTPUT_POSITIONS, *_SORTS):

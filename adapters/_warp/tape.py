@@ -24,7 +24,7 @@ from gradbridge.adapters._warp import access, hooks, memory, stale_values
 
 _lock = threading.RLock()  # Warp has one active tape for all threads
 # For each root, the run that last wrote it with a gradient.
-_writers: "weakref.WeakKeyDictionary[wp.array, _Run]" = weakref.WeakKeyDictionary()
+_writers: "weakref.WeakKeyDictionary[wp.array, _TapeStatus]" = weakref.WeakKeyDictionary()
 _NEW_ARRAYS = "Give each step new arrays to write, or its own rows of one array, as in x[t + 1]."
 _SHARED_MEMORY = (
     "The Warp function uses an array that was made from the address of another, which has a "
@@ -80,7 +80,7 @@ def record_copy(copy: wp.array, source: wp.array) -> None:
         tape.record_func(backward, [copy, source])
 
 
-class _Run:
+class _TapeStatus:
     """What is remembered of a guest's run, even after its results have been dropped."""
 
     awaits_backward = False
@@ -109,7 +109,7 @@ class GuestTape(wp.Tape):
         self._tracked: set[wp.array] = set()  # the roots of those
         self._computed: set[wp.array] = set()  # the roots that a recorded operation has written
         self._exported: set[wp.array] = set()  # the roots that NumPy could have written
-        self._run = _Run()
+        self._status = _TapeStatus()
         self.leaves = [memory.alias(memory.compact(each)) for each in primals]
         self.unused_leaves = set(self.leaves)  # `snapshot` hands each out once, uncopied
         for leaf in self.leaves:
@@ -126,7 +126,7 @@ class GuestTape(wp.Tape):
             if "read-only" in str(error):
                 error.add_note(_READ_ONLY)
             raise
-        self._run.awaits_backward = True
+        self._status.awaits_backward = True
         return outputs
 
     # Recording
@@ -275,7 +275,7 @@ class GuestTape(wp.Tape):
         if self.has_gradient(array):
             self._written[array] = None
             self._tracked.add(root)
-            _writers[root] = self._run
+            _writers[root] = self._status
 
     def _shared_with(self, root: wp.array) -> list[wp.array]:
         """The tracked roots whose memory this root uses, without being a view of them."""
@@ -289,7 +289,7 @@ class GuestTape(wp.Tape):
         """The leaves' gradients, in memory that the next `pull` of this tape reuses."""
         seeds = [(y, x) for y, x in zip(outputs, cotangents, strict=True) if x is not None]
         entries = self._leading_to({memory.root_of(output) for output, _ in seeds})
-        self._run.awaits_backward = False
+        self._status.awaits_backward = False
         with recording_on(None):
             _check(entries)
             for array in self._written:
