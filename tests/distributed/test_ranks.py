@@ -26,7 +26,7 @@ def on_both(tmp_path_factory):
         **os.environ,
         "GLOO_SOCKET_IFNAME": loopback,
         "JAX_PLATFORMS": "cpu",
-        "PYTHONPATH": os.path.dirname(rank_cases.data_parallel.__file__),
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
     command = [sys.executable, rank_cases.__file__, str(folder)]
     processes = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]

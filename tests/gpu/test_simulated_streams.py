@@ -47,7 +47,7 @@ def leases_end():
     """Wait for the thread that ends leases to have dealt with all that came before."""
     last = np.zeros(1)
     gone = weakref.ref(last)
-    handover._returns().put((None, 0, (), last))
+    handover.().put((None, 0, (), last))
     del last
     deadline = time.monotonic() + 60
     while gone() is not None and time.monotonic() < deadline:
