@@ -47,7 +47,7 @@ def leases_end():
     """Wait for the thread that ends leases to have dealt with all that came before."""
     last = np.zeros(1)
     gone = weakref.ref(last)
-    handover.().put((None, 0, (), last))
+    handover._lease_queue().put(handover._EndedLease(None, 0, (), last))
     del last
     deadline = time.monotonic() + 60
     while gone() is not None and time.monotonic() < deadline:
