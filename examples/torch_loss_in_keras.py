@@ -44,7 +44,7 @@ def main():
 
     losses = {"torch's Huber": huber, "Keras's Huber": keras.losses.Huber(0.25), "squares": "mse"}
     found = [fitted(loss, inputs, targets) for loss in losses.values()]
-    print(f"{'truth':<14}", np.append(SLOPES, 0))
+    print(f"{'truth':<14}", np.append(SLOPES, [0]))
     for name, weights in zip(losses, found, strict=True):
         print(f"{name:<14}", weights.round(3))
     return found

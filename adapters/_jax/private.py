@@ -35,7 +35,6 @@ _FEATURES = {
         "_emit_callback": "jax.interpreters.mlir.emit_python_callback",
         "_callback_sharding": "jax._src.callback._callback_op_sharding",
         "_needs_devices": "jax._src.dispatch.prim_requires_devices_during_lowering",
-        "_hoisting": "jax._src.lax.control_flow.loops._scan_known_hoisting",
         "_is_outside_traces": "jax._src.core.trace_state_clean",
         "_LinearizeTracer": "jax._src.interpreters.ad.LinearizeTracer",
         "default_device": "jax._src.config.default_device",  # its setter checks nothing
@@ -218,7 +217,8 @@ def define_callback(primitive: Primitive, callback: Function) -> None:
 
     def partial_eval(trace: Any, cue: Any, **params: Any) -> Any:
         frames = (frame for frame, _ in traceback.walk_stack(None))
-        if any(frame.f_code is _own._hoisting.__code__ for frame in frames):
+        # By name, since JAX 0.12 has no such pass.
+        if any(frame.f_code.co_name == "_scan_known_hoisting" for frame in frames):
             cue = trace.instantiate_const(cue)
         return trace.default_process_primitive(primitive, [cue], params)
 

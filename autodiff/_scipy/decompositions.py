@@ -36,7 +36,7 @@ def _pseudo_inverse(a: Operand, rank: SciPyValue) -> Operand:
     """With the singular values that SciPy kept, by a threshold between those and the others."""
     if a.ndim > 2:
         return xp.stack([_pseudo_inverse(*each) for each in zip(a, rank, strict=True)])
-    values = np.append(linalg.svdvals(plain(a)), 0)
+    values = np.append(linalg.svdvals(plain(a)), [0])
     if not rank:
         return adjoint(a) * 0
     return xp.linalg.pinv(a, rtol=(values[rank - 1] + values[rank]) / 2 / values[0])

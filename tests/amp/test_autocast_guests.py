@@ -120,6 +120,7 @@ def test_a_guest_whose_library_has_no_policy_runs_as_it_is():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_a_jax_model_in_torch(compiled):
     layer = eqx.nn.Linear(1, 1, use_bias=False, key=jax.random.key(0))
     module = gb.as_module(eqx.tree_at(lambda x: x.weight, layer, jnp.asarray(START)))

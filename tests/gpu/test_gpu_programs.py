@@ -79,6 +79,7 @@ def test_torchs_fused_adam_trains_a_flax_model_with_batch_norm(place):
 
 
 @on_each_device
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_a_flax_layer_in_a_compiled_model_under_torchs_autocast(place):
     torch.manual_seed(0)
     layer = gb.as_module(nnx.Linear(8, 4, rngs=nnx.Rngs(0)))

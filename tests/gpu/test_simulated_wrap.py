@@ -104,8 +104,8 @@ def test_backward_reads_an_input_where_the_host_has_it_then(cuda):
 
 
 def test_a_loan_to_a_hidden_stream_needs_no_lease_once_a_result_is_back(cuda, monkeypatch):
-    ended, end = [], handover._end
-    monkeypatch.setattr(handover, "_end", lambda *terms: ended.append(terms[1]) or end(*terms))
+    ended, end = [], handover._end_lease
+    monkeypatch.setattr(handover, "_end_lease", lambda *x: ended.append(x[1]) or end(*x))
     monkeypatch.setattr(cuda.hidden, "owns_memory", lambda array: True)
     with on_side_stream(cuda.one):
         x = pending(cuda.one)

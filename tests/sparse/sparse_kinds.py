@@ -46,10 +46,10 @@ def from_entries(kind, values, rows, columns, shape):
         case "torch coo":
             return torch.sparse_coo_tensor(np.stack([rows, columns]), values, shape)
         case "jax coo":  # padded, as JAX pads
-            indices = np.stack([np.append(rows, shape[0]), np.append(columns, shape[1])], -1)
-            return jsparse.BCOO((jnp.asarray(np.append(values, 9)), indices), shape=shape)
+            indices = np.stack([np.append(rows, shape[:1]), np.append(columns, shape[1:])], -1)
+            return jsparse.BCOO((jnp.asarray(np.append(values, [9])), indices), shape=shape)
         case "jax csr":
-            padded = jnp.asarray(np.append(values, 9)), np.append(columns, shape[1]), starts
+            padded = jnp.asarray(np.append(values, [9])), np.append(columns, shape[1:]), starts
             return jsparse.BCSR(padded, shape=shape)
     return KINDS[kind](scipy.sparse.coo_array((values, (rows, columns)), shape).toarray())
 
