@@ -144,7 +144,9 @@ def declared(call: Call, specs: Sequence[Spec]) -> tuple[Skeleton, list[Spec]]:
             return _Placeholder(tuple(leaf), floating)
         return _Placeholder(tuple(leaf.shape), str(parse_dtype(leaf.dtype)))
 
-    found, structure = trees.flatten(shapes, refused=None, is_leaf=is_output, ties=False)
+    # One container may describe several outputs, but in the result they are separate containers.
+    found, untied = trees.flatten(shapes, refused=None, is_leaf=is_output, ties=False)
+    structure = trees.flatten(untied.unflatten(found), refused=None, is_leaf=is_output)[1]
     leaves = list(map(described, found))
     slots = [i for i, leaf in enumerate(leaves) if leaf is not None]
     skeleton = BARE if structure.is_leaf() and slots else Skeleton.of(structure, leaves, slots)

@@ -15,7 +15,7 @@ from gradbridge.adapters._torch import private
 # By name, which is the same for torch.x, Tensor.x, functional.x and the operator __x__.
 PLAIN = frozenset(
     """
-    shape ndim dtype device size dim numel len is_floating_point is_complex
+    shape ndim dtype device layout size dim numel len is_floating_point is_complex
     add radd iadd sub rsub isub mul rmul imul div rdiv truediv rtruediv pow rpow neg abs square sqrt
     rsqrt reciprocal exp expm1 log log1p sin cos tan sinh cosh tanh atan erf conj real imag
     eq ne lt le gt ge and or invert where clamp maximum minimum masked_fill
