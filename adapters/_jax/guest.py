@@ -17,6 +17,7 @@ from gradbridge.adapters._calls.skeletons import BARE, Skeleton
 from gradbridge.adapters._calls.steps import Step
 from gradbridge.adapters._calls.types import NOTHING, Flat, Pullback, Spec, Traits, with_replaced
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._jax import compiled, private
 
@@ -33,6 +34,13 @@ def _sharded_like(array: jax.Array, like: Any) -> jax.Array:
     if not like.sharding.mesh.explicit_axes or jax.typeof(array).sharding == like.sharding:
         return array
     return jax.sharding.reshard(array, like.sharding)
+
+
+def _enable_x64(undo: Undo) -> None:
+    """As `with jax.enable_x64(True)` does, which a Ctrl-C could leave switched on."""
+    setting = jax.enable_x64
+    undo.append(functools.partial(setting.set_local, setting.get_local()))
+    setting.set_local(True)
 
 
 class JaxGuest(Guest):
@@ -122,7 +130,7 @@ class JaxGuest(Guest):
             others = [numpy_name(x.dtype) for x in leaves if self.owns(x)]
             dtypes = map(call.wanted, set(call.dtypes))
             wide = not _WIDE.isdisjoint([call.function.dtype, *dtypes, *others])
-        return jax.enable_x64(True) if wide else NOTHING
+        return Block(_enable_x64) if wide else NOTHING
 
     settings = precision
 

@@ -5,6 +5,7 @@ entered. A generator would not do: an interrupt can leave it suspended, and when
 later, it restores the thread's state of that earlier moment.
 """
 
+import contextlib
 import functools
 import logging
 import sys
@@ -424,6 +425,26 @@ def plain_thread() -> Block[None]:
     def start(undo: Undo) -> None:
         enter(_own._inference_mode(False), undo)  # which also turns grad mode on
         enter(_own.no_autocast(), undo)
+
+    return Block(start)
+
+
+def dual_level() -> Block[None]:
+    """The one level of forward mode, which torch counts twice: in C++, and then in Python.
+
+    A Ctrl-C can fall between the two, so leaving it resets each count whatever the other says.
+    """
+    forward_ad = torch.autograd.forward_ad
+
+    def leave() -> None:
+        forward_ad._current_level = 0
+        with contextlib.suppress(RuntimeError):  # C++ is outside the level
+            forward_ad.exit_dual_level()
+        forward_ad._current_level = -1
+
+    def start(undo: Undo) -> None:
+        undo.append(leave)
+        forward_ad.enter_dual_level()
 
     return Block(start)
 

@@ -1,5 +1,6 @@
 """torch's own forward mode, wherever that is the transpose of what its backward would give."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 from gradbridge.adapters._calls.types import Flat, with_replaced
-from gradbridge.adapters._contract.blocks import shared_lock
+from gradbridge.adapters._contract.blocks import Block, Undo, shared_lock
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.batching import HOOKING, name_of
 
@@ -28,22 +29,36 @@ def push(
     fn: Flat, inputs: Sequence[torch.Tensor], wrt: Sequence[int], tangents: Sequence[torch.Tensor]
 ) -> list[torch.Tensor | None] | None:
     """The tangent of each output, with None for zeros; or None if torch cannot give them."""
-    if not _level.acquire(timeout=_PATIENCE):
+    if _level._is_owned():  # type: ignore[attr-defined]
         return None
-    try:
-        if private.transforming():
+    with Block(_claim_level) as is_claimed:
+        if not is_claimed or private.transforming():
             return None
-        with private.contained(forward_ad.dual_level()):
-            # Copies, which own their tangents even if the function writes to them.
-            pairs = zip(wrt, tangents, strict=True)
-            duals = [forward_ad.make_dual(inputs[i].clone(), x.clone()) for i, x in pairs]
-            with private.contained(mode := _SameAsBackward()):
-                outputs = fn(*with_replaced(inputs, wrt, duals))
-            return None if mode.differs else [forward_ad.unpack_dual(x).tangent for x in outputs]
-    except Exception:  # an op has no forward mode; a real fault will recur
-        return None
-    finally:
-        _level.release()
+        try:
+            return _pushed(fn, inputs, wrt, tangents)
+        except Exception:  # an op has no forward mode; a real fault will recur
+            return None
+
+
+def _claim_level(undo: Undo) -> bool:
+    def release() -> None:
+        with contextlib.suppress(RuntimeError):  # this thread does not have it
+            _level.release()
+
+    undo.append(release)
+    return _level.acquire(timeout=_PATIENCE)
+
+
+def _pushed(
+    fn: Flat, inputs: Sequence[torch.Tensor], wrt: Sequence[int], tangents: Sequence[torch.Tensor]
+) -> list[torch.Tensor | None] | None:
+    with private.dual_level():
+        # Copies, which own their tangents even if the function writes to them.
+        pairs = zip(wrt, tangents, strict=True)
+        duals = [forward_ad.make_dual(inputs[i].clone(), x.clone()) for i, x in pairs]
+        with private.contained(mode := _SameAsBackward()):
+            outputs = fn(*with_replaced(inputs, wrt, duals))
+        return None if mode.differs else [forward_ad.unpack_dual(x).tangent for x in outputs]
 
 
 class _SameAsBackward(TorchFunctionMode):

@@ -338,8 +338,10 @@ def test_a_second_run_has_the_mask_of_an_eager_first_one():
 @each_host
 def test_an_impure_function_raises_where_it_runs_again(host):
     count, generator = itertools.count(2), torch.Generator()
+    rewound = jax.checkpoint(gb.wrap(lambda x: x * torch.rand(1, generator=generator), "torch"))
+    y, gradient = evaluate(host, output_and_gradient(rewound), jnp.asarray(x32))
+    close(gradient, y / X)
     for f in (
-        gb.wrap(lambda x: x * torch.rand(1, generator=generator), "torch"),
         gb.wrap(lambda x: x * next(count), "torch", out_shapes=(3,)),
         gb.wrap(lambda x: x * next(count), "numpy"),
     ):

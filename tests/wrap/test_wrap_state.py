@@ -18,6 +18,7 @@ from wrap_routes import Tally, array, grad, raises
 
 import gradbridge as gb
 from gradbridge.adapters._calls.snapshots import Snapshot
+from gradbridge.adapters._torch import tangents
 
 each_guest = pytest.mark.parametrize("guest", ["torch", "numpy"])
 LEVEL = 1.0
@@ -417,4 +418,4 @@ def test_an_interrupt_leaves_no_mode_switched(make):
         if not interrupted(step, point):
             break
         assert modes() == before
-    assert point > 50
+    assert point > 50 and not tangents._level._is_owned()
