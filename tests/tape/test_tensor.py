@@ -250,6 +250,7 @@ def test_a_capsule_says_whether_it_holds_a_copy(library, copy):
 
 
 def test_the_consumers_stream_reaches_the_library_even_if_it_is_none():
-    with mock.patch.object(torch.Tensor, "__dlpack__") as export:
+    capsule = torch.ones(2).__dlpack__()
+    with mock.patch.object(torch.Tensor, "__dlpack__", return_value=capsule) as export:
         gb.tensor(torch.ones(2)).__dlpack__(stream=None)
     assert export.call_args.kwargs == {"stream": None}
