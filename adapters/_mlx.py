@@ -100,6 +100,16 @@ class MLXAdapter(HostAdapter):
         is_traced = ("Copy" in ops or _is_tracer(array)) and ops[-1:] != ["StopGradient"]
         return "an array inside mx.grad or another transformation" if is_traced else None
 
+    def refuse_unmarked(self, array: mx.array) -> None:
+        """A computed primal that an inner mx.grad has unmarked looks just like a constant."""
+        is_floating = mx.issubdtype(array.dtype, mx.inexact)
+        if is_floating and _in_transformation() and _ops_behind(array)[-1:] != ["StopGradient"]:
+            raise BridgeTypeError(
+                "Inside mx.grad or another transformation, MLX does not show whether this array is "
+                "being differentiated. To keep its gradient, use gb.wrap. If it is a constant, "
+                "pass mx.stop_gradient of it, or convert it outside."
+            )
+
     def detach(self, array: mx.array) -> mx.array:
         return mx.stop_gradient(array) if _in_transformation() else array.__copy__()
 

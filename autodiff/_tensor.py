@@ -395,6 +395,7 @@ def tensor(array: Array, *, requires_grad: bool = False, copy: bool | None = Tru
         array, copy = np.array(array), False
     adapter = owner_of(array)
     refuse_recording(array, adapter)
+    adapter.refuse_unmarked(array)
     result = borrow(array, adapter)
     if copy or (copy is None and result._guards is BORROWED):
         result = Tensor(Move(result._data, adapter, copy=True, quiet=True).array, adapter)

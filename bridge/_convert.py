@@ -79,6 +79,7 @@ def convert(
             if stochastic and source is target and stochastic.can_trace(leaf, on):
                 return stochastic.traced(leaf)
             refuse_recording(leaf, source)
+            source.refuse_unmarked(leaf)
         elif type(leaf) is Tensor:
             if leaf.requires_grad and MODES.get().grad:
                 raise BridgeTypeError(

@@ -31,6 +31,9 @@ class AutogradRole(ArrayRole):
         """What to call the array if it is a stand-in inside a transformation, else None."""
         return None
 
+    def refuse_unmarked(self, array: Array) -> None:
+        """Raise if the array might be a stand-in that `traced` misses. Its values are to leave."""
+
     def detach(self, array: Array) -> Array:
         """The same array or stand-in, cut off from the library's own differentiation."""
         return array

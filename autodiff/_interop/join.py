@@ -58,6 +58,7 @@ def enter(array: Operand) -> Tensor:
     """A Tensor over a library's array. If that is recording, the gradient goes on to it."""
     adapter = owner_of(array)
     (refuse_recording if adapter.autograd is None else refuse_traced)(array, adapter)
+    adapter.refuse_unmarked(array)
     tensor, modes = borrow(array, adapter), MODES.get()
     if modes.grad and adapter.autograd is not None and adapter.recording(array):
         node = tensor._node = Entry(tensor._data, adapter)

@@ -293,10 +293,20 @@ def test_an_inner_gradient_of_mlx_does_not_let_the_outer_ones_array_out():
         return (inner * mx.array(gb.convert(leaving(x), "numpy"))).sum()
 
     for leaving in (lambda x: x), (lambda x: x * data):
-        with pytest.raises(gb.BridgeError, match=r"gb\.wrap"):
-            mx.grad(functools.partial(loss, leaving=leaving))(mx.ones(1))
-    close(mx.grad(lambda x: loss(x, lambda _: data))(mx.ones(1)), [2])
+        for x in mx.ones(1), mx.array([3.0]):  # only the first has a graph that shows its mark
+            with pytest.raises(gb.BridgeError, match=r"gb\.wrap"):
+                mx.grad(functools.partial(loss, leaving=leaving))(x)
+    close(mx.grad(lambda x: loss(x, lambda _: mx.stop_gradient(data)))(mx.ones(1)), [2])
     close(mx.grad(lambda x: loss(x, mx.stop_gradient))(mx.full(1, 3.0)), [3])
+
+
+def test_nor_does_it_let_that_array_over_a_bridge():
+    def loss(x):
+        inner = mx.grad(lambda y: (y * x).sum())(mx.ones(1))
+        return inner.sum() * gb.AutodiffBridge("mlx", "numpy").into_target(x).item()
+
+    with pytest.raises(gb.BridgeError, match=r"gb\.wrap"):
+        mx.grad(loss)(mx.array([3.0]))
 
 
 def test_an_mlx_array_that_is_assigned_to_after_the_call():

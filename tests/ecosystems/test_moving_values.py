@@ -185,7 +185,8 @@ def test_an_array_that_its_library_records_is_refused(ecosystem):
             with pytest.raises(gb.BridgeError, match=r"gb\.wrap"):
                 leave(x * x)
         close(gb.convert(stop(x), "torch"), [1, 2])
-        close(gb.convert(constant * 2, "torch"), [2, 2])
+        doubled = stop(constant * 2) if ecosystem == "mlx" else constant * 2
+        close(gb.convert(doubled, "torch"), [2, 2])
         half = gb.AutodiffBridge(
             ecosystem, gb.Backend(ecosystem, dtype="float16")
         )  # its own, so recorded
@@ -198,7 +199,7 @@ def test_converting_after_an_inner_gradient_of_mlx_keeps_the_outer_graph():
     def loss(x):
         doubled = x * 2
         slope = mx.grad(lambda y: (y * y * doubled).sum())(x)
-        close(gb.convert(doubled, "numpy"), [2, 4])  # MLX no longer shows that it is a tracer
+        close(gb.convert(mx.stop_gradient(doubled), "numpy"), [2, 4])
         return (doubled * slope).sum()
 
     close(mx.grad(loss)(mx.array([1.0, 2.0])), [24, 96])

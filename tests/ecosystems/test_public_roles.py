@@ -46,6 +46,7 @@ def once_only(self, fn, primals, vjp=MLXAdapter.vjp):
 )
 def test_a_lost_gradient_fails_the_check(monkeypatch, method, broken, complaint):
     monkeypatch.setattr(MLXAdapter, method, broken)
+    monkeypatch.delattr(MLXAdapter, "refuse_unmarked")  # which would make up for `traced`
     with pytest.raises(AssertionError, match=complaint):
         check_adapter("mlx")
 
