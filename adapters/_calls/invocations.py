@@ -31,7 +31,10 @@ class Invocation:
         replays: The function has already run on that state, so it must not change it again.
     """
 
-    __slots__ = ("call", "guest", "outputs", "replays", "result", "snapshot", "substitutes")
+    __slots__ = (
+        "__weakref__",  # which `jax.checkpoint` needs of a function
+        "call", "guest", "outputs", "replays", "result", "snapshot", "substitutes",
+    )  # fmt: skip
     is_trial = False
 
     def __init__(

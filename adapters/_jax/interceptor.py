@@ -129,8 +129,7 @@ class JaxInterceptor(private.Forwarding, private.Trace):
 
 
 def current_trace() -> private.Trace:
-    with take_current_trace() as trace:
-        return trace
+    return private.current_trace()
 
 
 def is_part_of_jax(function: DebugInfo) -> bool:

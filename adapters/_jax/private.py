@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 from jax.extend import linear_util
-from jax.extend.core import Primitive, take_current_trace
+from jax.extend.core import Primitive
 
 from gradbridge.adapters._contract.private import PrivateNames
 from gradbridge.adapters._contract.types import Array, Function, NativeDType, Shape
@@ -19,6 +19,7 @@ _FEATURES = {
     "moving a tree into JAX": {"put_on": "jax._src.interpreters.pxla.batched_device_put"},
     _BLOCKS: {
         "Trace": "jax.core.Trace",
+        "_trace_state": "jax._src.core.trace_ctx",
         "_eval_trace": "jax._src.core.eval_trace",
         "_Staged": "jax._src.interpreters.partial_eval.DynamicJaxprTracer",
         "_Linearized": "jax._src.interpreters.ad.LinearizeTracer",
@@ -165,10 +166,15 @@ def is_staging() -> bool:
 @NAMES.needed_by("gb.wrap")
 def outermost_trace() -> "weakref.ref[object]":
     """A weak reference to the first transformation that was entered, which ends last."""
-    with take_current_trace() as trace:
-        while hasattr(parent := getattr(trace, "parent_trace", None), "parent_trace"):
-            trace = parent
-        return weakref.ref(trace)
+    trace = current_trace()
+    while hasattr(parent := getattr(trace, "parent_trace", None), "parent_trace"):
+        trace = parent
+    return weakref.ref(trace)
+
+
+def current_trace() -> Any:
+    """Read in place: `take_current_trace` unsets it meanwhile, and a Ctrl-C could leave it so."""
+    return _own._trace_state.trace
 
 
 @NAMES.needed_by("gb.wrap")

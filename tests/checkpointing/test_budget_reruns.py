@@ -167,6 +167,7 @@ def test_one_module_that_is_called_many_times():
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_torchscript_is_not_run_again():
     model = Stack(lambda: torch.jit.trace(nn.BatchNorm1d(64), X.repeat(1, 4)), depth=2)
     before = model.blocks[0].extra.num_batches_tracked.clone()

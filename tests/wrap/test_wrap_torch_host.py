@@ -345,3 +345,10 @@ def test_forward_mode_through_a_jax_backward_that_clips_raises():
     close(torch.func.jvp(gb.wrap(lambda x: clipped(x) * 1.5, "jax"), (x,), (x,))[1], x * 1.5)
     with pytest.raises(RuntimeError, match="not linear in its gradient"):
         torch.func.jvp(gb.wrap(lambda x: clipped(x) * 3, "jax"), (x,), (x,))
+
+
+def test_a_jitted_guest_keeps_no_elementwise_result():
+    x = torch.tensor([0.5], requires_grad=True)
+    y = gb.wrap(jax.jit(lambda x: jnp.tanh(x) * x), "jax")(x)
+    assert not y.grad_fn.job.runner.forward.pullback.residuals
+    close(torch.autograd.grad(y, x)[0], [np.tanh(0.5) + 0.5 / np.cosh(0.5) ** 2], 1e-6)
