@@ -56,10 +56,11 @@ class _CrossingModel:
 
     def __init__(self, pure: PureModel, library: str) -> None:
         self._pure, self._library, self.name = pure, library, pure.name
-        self._wrapped = wrap(pure.compile(), library)
+        # In a tuple, since torch 2.11's compiler takes an attribute with `__get__` for a method.
+        self._wrapped = (wrap(pure.compile(), library),)
 
     def __call__(self, *args: Tree) -> Tree:
-        return self._wrapped(*args)
+        return self._wrapped[0](*args)
 
     def signature(self) -> inspect.Signature:
         return self._pure.signature()
