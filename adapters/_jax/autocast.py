@@ -33,7 +33,6 @@ from gradbridge.adapters._jax.interceptor import (
     WeakArrayMap,
     as_list,
     cached_per_jaxpr,
-    current_trace,
     is_part_of_jax,
 )
 
@@ -104,10 +103,10 @@ def autocasting(settings: Settings) -> contextlib.AbstractContextManager[object]
 
 @contextlib.contextmanager
 def _intercepted(options: _CastOptions) -> Iterator[None]:
-    trace = Autocasting(current_trace(), options)
+    trace = Autocasting(private.current_trace(), options)
     with source_info_util.extend_name_stack(_UNDECIDED), trace.pushed():
         yield
-        if options.settings.watched and current_trace() is trace:
+        if options.settings.watched and private.current_trace() is trace:
             trace.report_escapes()
 
 

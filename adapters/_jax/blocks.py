@@ -9,7 +9,7 @@ from gradbridge.adapters._contract.block_stack import BlockStack
 from gradbridge.adapters._contract.blocks import Undo
 from gradbridge.adapters._jax import private
 from gradbridge.adapters._jax.autocast import autocasting
-from gradbridge.adapters._jax.interceptor import SETTINGS, JaxInterceptor, current_trace
+from gradbridge.adapters._jax.interceptor import SETTINGS, JaxInterceptor
 from gradbridge.adapters._jax.replay import Replaying
 
 
@@ -26,7 +26,7 @@ class _BlockEntry:
         Autocast always lies above "balanced", so that "balanced" sees the casts and can redo them.
         """
         settings, enter = SETTINGS.value._replace(**self.changes), self.applied.enter_context
-        trace, replaying = current_trace(), None
+        trace, replaying = private.current_trace(), None
         while isinstance(trace, JaxInterceptor):
             trace, replaying = trace.parent_trace, trace
         enter(SETTINGS(settings))

@@ -128,10 +128,6 @@ class JaxInterceptor(private.Forwarding, private.Trace):
         return self.ended
 
 
-def current_trace() -> private.Trace:
-    return private.current_trace()
-
-
 def is_part_of_jax(function: DebugInfo) -> bool:
     """Whether JAX defines the function, as it does the jitted ones that make up `jax.numpy`."""
     return (function.func_filename or "").startswith(_JAX_FOLDER)

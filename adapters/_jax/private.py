@@ -172,7 +172,7 @@ def outermost_trace() -> "weakref.ref[object]":
     return weakref.ref(trace)
 
 
-def current_trace() -> Any:
+def current_trace() -> "jax.core.Trace":
     """Read in place: `take_current_trace` unsets it meanwhile, and a Ctrl-C could leave it so."""
     return _own._trace_state.trace
 

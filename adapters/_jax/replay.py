@@ -36,7 +36,6 @@ from gradbridge.adapters._jax.interceptor import (
     WeakArrayMap,
     as_list,
     cached_per_jaxpr,
-    current_trace,
     is_part_of_jax,
 )
 from gradbridge.adapters._jax.recipes import (
@@ -186,7 +185,7 @@ def cast(array: jax.Array, dtype: NativeDType) -> jax.Array:
     If "balanced" is around `jax.grad` or `jit`, its interceptor lies below that transformation's
     trace and cannot choose the residuals. So this pushes another, for the rest of the function.
     """
-    trace = current_trace()
+    trace = private.current_trace()
     is_outside = private.is_transforming(trace) and not isinstance(trace, JaxInterceptor)
     if SETTINGS.value.balanced and is_outside:
         # There is nothing to undo: the transformation puts back the trace that it found.
