@@ -137,6 +137,14 @@ class StaticArgument(NamedTuple):
     value: Hashable
 
 
+# What a call of a `PureModel` returns: its output, and four dicts by the arrays' names.
+# - The running statistics that it has assigned to.
+# - The other buffers that it has assigned to.
+# - For each parameter that it has assigned to, whether the values are still the same.
+# - None for each statistic that the output, or one of the other buffers, was computed from.
+ModelResult: TypeAlias = tuple[Tree, State, State, State, State]
+
+
 class PureModel(Protocol):
     """A model without its arrays, which `as_module` hands to another library. It can be pickled."""
 
@@ -145,16 +153,14 @@ class PureModel(Protocol):
     def signature(self) -> inspect.Signature:
         """The parameters of the model's call."""
 
+    def unbound(self, method: object) -> Hashable:
+        """A static value for `method=`, in place of a bound method or a layer of the model."""
+
     def compile(self) -> Function:
         """The jitted function `(training, static, seed, params, buffers, args, kwargs)`.
 
         `static` has each `StaticArgument` as a plain tuple, and None stands in its place among the
-        arguments. `seed` is two int32. The function returns the output and three dicts, which name
-        only the arrays that the model has assigned to:
-
-        - the new statistics, which have no gradient;
-        - the other new buffers;
-        - for each parameter, whether its values are still the same.
+        arguments. `seed` is two int32. The function returns a `ModelResult`.
         """
 
     def restore(self, params: State, buffers: State, training: bool) -> Tree:
@@ -182,7 +188,7 @@ class Models(abc.ABC):
         """The module as a pure function, for `wrap_module`. None if that is not supported."""
         return None
 
-    def split(self, model: object, variables: Tree) -> SplitModel | None:
+    def split(self, model: object, variables: Tree, vmap: bool | None) -> SplitModel | None:
         """The model's code and arrays, for `as_module`. None if that is not supported."""
         return None
 

@@ -1,4 +1,4 @@
-"""Calling a Flax or Equinox model: which method, which arguments, and on one example or a batch."""
+"""Calling a Flax or Equinox model: its signature, the arguments that are filled in, and errors."""
 
 import contextlib
 import inspect
@@ -11,31 +11,11 @@ import numpy as np
 
 from gradbridge.adapters._arrays.objects import ABSENT
 from gradbridge.adapters._arrays.rebuilders import is_equal
-from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Function, Tree
 
 Args = Sequence[Tree]
 Kwargs = dict[str, Tree]
-
-_ODD_SIZE = 1009  # a batch size that no layer's shape matches by chance
-
-
-def chosen_method(model: Any, kwargs: Kwargs) -> tuple[Function, Kwargs]:
-    """The bound method that `method=` names, and the other keywords.
-
-    A model whose own `__call__` has a parameter of that name gets the keyword instead.
-    """
-    if callable(model) and "method" in inspect.signature(model.__call__).parameters:
-        return model.__call__, kwargs
-    method = kwargs.get("method") or "__call__"
-    found = getattr(model, method, None) if isinstance(method, str) else method.__get__(model)
-    if not callable(found):
-        raise BridgeValueError(
-            f"{type(model).__name__} has no method {method!r}. Pass the name of one as method=."
-        )
-    # A layer that is an attribute serves as a method too.
-    found = found if hasattr(found, "__func__") or inspect.isroutine(found) else found.__call__
-    return found, {name: each for name, each in kwargs.items() if name != "method"}
 
 
 def signature_of(
@@ -112,46 +92,3 @@ def is_key(leaf: object) -> bool:
 
 def is_numeric(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray) and not is_key(leaf)
-
-
-def call_on_batch(
-    as_written: Function, probe: Function, mapped: Function, arrays: Tree, key: jax.Array
-) -> Tree:
-    """Call an Equinox model, which does not declare whether it takes one example or a batch.
-
-    A model that accepts a batch of any size runs as written. Any other is mapped, if it can be.
-
-    Args:
-        as_written: Calls the model on `arrays` and `key`.
-        probe: The same, but it fails where a layer for one example takes a batch only by chance.
-        mapped: `as_written` under `jax.vmap`.
-        arrays: The arguments that have a leading axis.
-        key: The random key.
-    """
-    odd = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_ODD_SIZE, *x.shape[1:]), x.dtype), arrays)
-    if _accepts(probe, odd, key):
-        return as_written(arrays, key)
-    try:
-        result = mapped(arrays, key)
-    except Exception:  # a single example; if this fails too, the traceback shows both errors
-        return as_written(arrays, key)
-    if _accepts(as_written, arrays, key):
-        # Both ways fit. Mapping is right for a square layer that is given a square batch, and then
-        # no example needs broadcasting. Any other case is ambiguous.
-        shapes = [x.shape for x in jax.tree.leaves(arrays)]
-        with jax.numpy_rank_promotion("raise"):
-            if min(map(len, shapes)) < 2 or not _accepts(mapped, arrays, key):
-                raise BridgeValueError(
-                    f"The model takes arguments of the shapes {shapes} both as they are and as a "
-                    "batch of examples, with different results. Give each a leading axis of size "
-                    "1 to pass them as they are, or call jax.vmap in the model to map it."
-                )
-    return result
-
-
-def _accepts(function: Function, arrays: Tree, key: jax.Array) -> bool:
-    try:
-        jax.eval_shape(function, arrays, key)
-    except Exception:  # if the model itself is at fault, the real call will raise again
-        return False
-    return True

@@ -17,18 +17,17 @@ from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueErr
 from gradbridge.adapters._contract.models import Attribute
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Function, Tree
+from gradbridge.adapters._jax.model_batches import call_on_batch, with_strict_layers
 from gradbridge.adapters._jax.model_calls import (
     Args,
     Kwargs,
-    call_on_batch,
-    chosen_method,
     is_numeric,
-    lost_state,
     refusing_changes,
     signature_of,
     unfilled,
     with_state,
 )
+from gradbridge.adapters._jax.model_methods import chosen_method
 from gradbridge.adapters._jax.pytrees import step_of
 
 KeyPath = tuple[Hashable, ...]  # as `jax.tree.leaves_with_path` gives it
@@ -46,7 +45,7 @@ class Slot:
 
     name: str
     is_param: bool
-    is_statistic: bool = False  # its library declares that no gradient flows through its updates
+    is_statistic: bool = False  # a running statistic, which the module updates in place
     is_sown: bool = False  # it is an extra output, and no state
     key_impl: str | None = None  # set if the array is the bits of a typed random key
 
@@ -55,10 +54,20 @@ class ModelKind(abc.ABC):
     """One library's models. Each is packed into one pytree, together with all of its state."""
 
     package: str
+    has_ties = False  # a layer that stands at two places of a model stays one layer
 
     @property
     def library(self) -> Any:
         return importlib.import_module(self.package)
+
+    def with_vmap(self, vmap: bool) -> "ModelKind":
+        """The kind of a model for which `as_module` was given this option."""
+        if vmap:
+            raise BridgeTypeError(
+                "vmap=True is for an Equinox model. A Flax model runs as it is written, so call "
+                "nnx.vmap or nn.vmap in it."
+            )
+        return self
 
     @abc.abstractmethod
     def pack(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
@@ -86,6 +95,7 @@ class ModelKind(abc.ABC):
 @stored
 class Nnx(ModelKind):
     package = "flax.nnx"
+    has_ties = True
 
     def pack(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
         if variables is not None:
@@ -184,10 +194,11 @@ class Linen(ModelKind):
         # The collection is part of a name only where it must be.
         names = [_dotted(path[1:] if uses[_dotted(path[1:])] == 1 else path) for path in paths]
         slots: list[Slot | None] = [None]
-        for name, (collection, *_, last) in zip(names, paths, strict=True):
-            kind = step_of(collection)
-            is_sown = kind == "intermediates" or type(last) is jax.tree_util.SequenceKey
-            slots.append(Slot(name, kind == "params", kind == "batch_stats", is_sown))
+        for name, path in zip(names, paths, strict=True):
+            kind = step_of(path[0])
+            slots.append(
+                Slot(name, kind == "params", kind == "batch_stats", kind == "intermediates")
+            )
         return slots
 
     def signature(self, tree: Tree) -> inspect.Signature:
@@ -197,7 +208,11 @@ class Linen(ModelKind):
         self, tree: Tree, training: bool, key: jax.Array, args: Args, kwargs: Kwargs
     ) -> tuple[Tree, Tree]:
         model, variables = self.unpack(tree, training)
-        method = chosen_method(model, kwargs)[0]  # `apply` takes the keyword itself
+        # The layers that `setup` makes exist only in a model that is bound to its variables.
+        is_own = type(name := kwargs.get("method")) is not tuple and (
+            not isinstance(name, str) or inspect.isfunction(getattr(type(model), name, None))
+        )
+        method = chosen_method(model if is_own else model.bind(variables), kwargs)[0]
         offered = {
             name: x for name, x in _mode(training).items() if name not in _field_flags(model)
         }
@@ -210,9 +225,21 @@ class Linen(ModelKind):
         streams = ["params", "dropout"] if training else ["params"]
         rngs = dict(zip(streams, jax.random.split(key), strict=False))
 
+        sown: set[KeyPath] = set()
+
+        def sow(layer: Any, col: str, name: str, *args: Tree, **kwargs: Tree) -> Tree:
+            sown.add((col, *layer.path, name))
+            return type(layer).sow(layer, col, name, *args, **kwargs)
+
+        def run_method(bound: Any) -> Tree:
+            vars(bound)["sow"] = functools.partial(sow, bound)
+            method, others = chosen_method(bound, kwargs)
+            return method(*args, **others, **flags)
+
         def in_mode(run: Function, args: Args, kwargs: Kwargs, context: Any) -> Tree:
             """Pass a layer the mode as an argument. Flax refuses that if its field is also set."""
             layer = context.module
+            vars(layer)["sow"] = functools.partial(sow, layer)
             if context.method_name != "__call__" or caller_set_mode:
                 return run(*args, **kwargs)
             bound = inspect.signature(context.orig_method).bind_partial(*args, **kwargs)
@@ -224,18 +251,8 @@ class Linen(ModelKind):
             return run(*bound.args, **bound.kwargs)
 
         with self.library.intercept_methods(in_mode):
-            out, new = model.apply(variables, *args, **kwargs, **flags, rngs=rngs, mutable=mutable)
-        self._refuse_filled(model, variables, new)
-        return out, (tree[0], {**variables, **new})
-
-    def _refuse_filled(self, model: object, before: Tree, after: Tree) -> None:
-        """Raise if a variable that was None now has arrays. A tuple of them would pass for sown."""
-        filled = {
-            path[:size] for path, _ in jax.tree.leaves_with_path(after) for size in range(len(path))
-        }
-        for path, leaf in jax.tree.leaves_with_path(before, lambda x: x is None):
-            if leaf is None and path in filled:
-                raise lost_state(type(model).__name__, f"made the new variable {_dotted(path[1:])}")
+            out, new = model.apply(variables, method=run_method, rngs=rngs, mutable=mutable)
+        return out, (tree[0], _without_sown({**variables, **new}, variables, sown))
 
     def unpack(self, tree: Tree, training: bool) -> Tree:
         model, variables = tree[0].value, tree[1]
@@ -254,6 +271,12 @@ class Linen(ModelKind):
 @stored
 class Equinox(ModelKind):
     package = "equinox"
+    _vmap: bool | None = None  # whether its models take one example, if the user has said
+
+    def with_vmap(self, vmap: bool) -> ModelKind:
+        kind = Equinox()
+        kind._vmap = vmap
+        return kind
 
     def pack(self, model: Any, variables: Tree) -> tuple[Tree, bool]:
         nn = self.library.nn
@@ -289,7 +312,9 @@ class Equinox(ModelKind):
         self, tree: Tree, training: bool, key: jax.Array, args: Args, kwargs: Kwargs
     ) -> tuple[Tree, Tree]:
         model, state = self._in_mode(tree[0], training), tree[1]
-        probed_method = chosen_method(self._with_strict_layers(model), kwargs)[0]
+        nn = self.library.nn
+        strict_model = with_strict_layers(model, (nn.Linear, nn.GRUCell, nn.LSTMCell))
+        strict_method = chosen_method(strict_model, kwargs)[0]
         method, kwargs = chosen_method(model, kwargs)
         arrays, rest = self.library.partition((args, kwargs), lambda x: np.ndim(x) > 0)
         offered = _mode_arguments(method, training, self._eval_flags(model))
@@ -306,7 +331,7 @@ class Equinox(ModelKind):
             flags = unfilled(method, args, kwargs, offered | {"key": key})
             return self._without_state(method(*args, **kwargs, **flags))
 
-        as_written, probe = functools.partial(run, method), functools.partial(run, probed_method)
+        as_written, strict = functools.partial(run, method), functools.partial(run, strict_method)
 
         def mapped(arrays: Tree, key: jax.Array) -> tuple[Tree, Tree]:
             keys = jax.random.split(key, len(jax.tree.leaves(arrays)[0]))
@@ -316,7 +341,10 @@ class Equinox(ModelKind):
         with refusing_changes(
             model, lambda x: {_dotted(k): v for k, v in jax.tree.leaves_with_path(x)}
         ):
-            out, updated = call_on_batch(as_written, probe, mapped, arrays, key)
+            if self._vmap is None:
+                out, updated = call_on_batch(as_written, strict, mapped, arrays, key)
+            else:
+                out, updated = (mapped if self._vmap else as_written)(arrays, key)
         return out, (tree[0], state if updated is None else updated)
 
     def unpack(self, tree: Tree, training: bool) -> Tree:
@@ -331,24 +359,6 @@ class Equinox(ModelKind):
             return result, None
         rest = tuple(x for x in parts if x is not state)
         return rest[0] if len(rest) == 1 else rest, state
-
-    def _with_strict_layers(self, model: Tree) -> Tree:
-        """A copy whose `Linear` layers refuse a square matrix, which they take only by chance.
-
-        Without this, a model of one sequence would seem to take a batch of sequences whenever their
-        length equals its width.
-        """
-        linear = self.library.nn.Linear
-        subclass = _strict_subclass(linear)
-
-        def strict(layer: object) -> object:
-            if type(layer) is not linear:
-                return layer
-            copy: object = object.__new__(subclass)
-            vars(copy).update(vars(layer))
-            return copy
-
-        return jax.tree.map(strict, model, is_leaf=lambda x: type(x) is linear)
 
     def _eval_flags(self, model: Tree) -> list[bool]:
         """For each layer that has a mode, whether it is in eval mode."""
@@ -378,14 +388,14 @@ class _Opaque:
         self.value = value
 
 
-@functools.cache
-def _strict_subclass(linear: Any) -> type:
-    def call(self: object, x: jax.Array, **kwargs: Tree) -> jax.Array:
-        if np.ndim(x) > 1 and x.shape[-1] == x.shape[-2]:
-            raise ValueError("eqx.nn.Linear takes one vector.")
-        return linear.__call__(self, x, **kwargs)
-
-    return type(linear)(linear.__name__, (linear,), {"__call__": call, "__module__": __name__})
+def _without_sown(after: Tree, before: Tree, sown: set[KeyPath], path: KeyPath = ()) -> Tree:
+    """linen's variables, without what `sow` has added at these paths. A sum that it keeps stays."""
+    if path in sown:
+        return after if jax.tree.structure(after) == jax.tree.structure(before) else before
+    if not any(each[: len(path)] == path for each in sown):
+        return after
+    before = before or {}
+    return {k: _without_sown(x, before.get(k), sown, (*path, k)) for k, x in after.items()}
 
 
 def _mode_arguments(method: Function, training: bool, layers_in_eval: list[bool]) -> Kwargs:

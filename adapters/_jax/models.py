@@ -1,10 +1,12 @@
 """A Flax or Equinox model as its arrays, by name, and a jitted pure function of them."""
 
 import dataclasses
+import functools
 import inspect
+import itertools
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +15,29 @@ import numpy as np
 from gradbridge.adapters._arrays.objects import is_code
 from gradbridge.adapters._calls.snapshots import Snapshot
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._contract.models import Models, SplitModel, State, StaticArgument
+from gradbridge.adapters._contract.models import (
+    ModelResult,
+    Models,
+    SplitModel,
+    State,
+    StaticArgument,
+)
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Function, Tree, TreeLeaf
+from gradbridge.adapters._jax import private
 from gradbridge.adapters._jax.model_calls import is_key, is_numeric, lost_state
 from gradbridge.adapters._jax.model_kinds import KINDS, ModelKind, Slot
+from gradbridge.adapters._jax.model_methods import LayerPaths
 
 
 class JaxModels(Models):
     def owns(self, model: object) -> bool:
         return _kind_of(model) is not None
 
-    def split(self, model: object, variables: Tree) -> SplitModel:
+    def split(self, model: object, variables: Tree, vmap: bool | None) -> SplitModel:
         kind = _kind_of(model)
         assert kind is not None
+        kind = kind if vmap is None else kind.with_vmap(vmap)
         tree, training = kind.pack(model, variables)
         params: State = {}
         buffers: State = {}
@@ -41,7 +52,8 @@ class JaxModels(Models):
             (params if is_param else buffers)[slot.name] = array
             if not is_numeric(leaf):
                 optional.add(slot.name)
-        pure = JaxModel(type(model).__name__, kind, tree)
+        layers = LayerPaths(model, kind.library.Module, ties=kind.has_ties)
+        pure = JaxModel(type(model).__name__, kind, tree, layers)
         return SplitModel(pure, params, buffers, training, frozenset(optional))
 
 
@@ -49,8 +61,10 @@ class JaxModels(Models):
 class JaxModel:
     """A `PureModel`: the model's pytree, with a `Slot` in place of each array."""
 
-    def __init__(self, name: str, kind: ModelKind, tree: Tree) -> None:
-        self.name, self._kind = name, kind
+    _layers = LayerPaths()  # for a pickle from 0.2.0
+
+    def __init__(self, name: str, kind: ModelKind, tree: Tree, layers: LayerPaths) -> None:
+        self.name, self._kind, self._layers = name, kind, layers
         leaves, treedef = jax.tree.flatten(tree)
         pairs = zip(kind.slots(tree), leaves, strict=True)
         self._tree = treedef.unflatten(_slot_or_leaf(slot, leaf) for slot, leaf in pairs)
@@ -59,8 +73,12 @@ class JaxModel:
         blank = jax.tree.map(lambda x: np.zeros(()) if type(x) is Slot else x, self._tree)
         return self._kind.signature(blank)
 
+    def unbound(self, method: object) -> Hashable:
+        return self._layers.unbound(method, self.name)
+
     def compile(self) -> Function:
-        def forward(
+        @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+        def run(
             training: bool,
             static: tuple[StaticArgument, ...],
             seed: jax.Array,
@@ -86,6 +104,23 @@ class JaxModel:
                 raise lost_state(self.name, "changed a static object that it holds")
             return out, *self._updates(before, tree, buffers)
 
+        def forward(
+            training: bool,
+            static: tuple[StaticArgument, ...],
+            seed: jax.Array,
+            params: State,
+            buffers: State,
+            *arguments: Tree,
+        ) -> ModelResult:
+            def run_on(some: State) -> tuple[Tree, State, State, State]:
+                return run(training, static, seed, params, buffers | some, *arguments)
+
+            names = (
+                x.name for x in jax.tree.leaves(self._tree) if type(x) is Slot and x.is_statistic
+            )
+            read = _read_by(lambda some: run_on(some)[::2], {name: buffers[name] for name in names})
+            return *run_on({}), dict.fromkeys(read)
+
         forward.__name__ = self.name
         return jax.jit(forward, static_argnums=(0, 1))
 
@@ -106,7 +141,7 @@ class JaxModel:
         return jax.tree.map(filled, self._tree)
 
     def _updates(self, before: State, tree: Tree, buffers: State) -> tuple[State, State, State]:
-        """What a call has assigned to, as `PureModel.compile` describes it."""
+        """What a call has assigned to, as a `ModelResult` has it."""
         statistics, state, unchanged, missing = {}, {}, {}, set(before)
         for slot, leaf in _slots_and_arrays(self._kind, tree):
             missing.discard(name := slot.name)
@@ -118,7 +153,7 @@ class JaxModel:
                 # `nnx.scan` and its kin assign every parameter, so only the values can tell.
                 unchanged[name] = jnp.array_equal(leaf, before[name], equal_nan=True)
             elif slot.is_statistic:
-                statistics[name] = jax.lax.stop_gradient(_as_array(leaf))
+                statistics[name] = _as_array(leaf)
             else:
                 state[name] = _as_array(leaf)
         if missing:
@@ -137,6 +172,15 @@ class JaxModel:
 def _kind_of(model: object) -> ModelKind | None:
     imported = (kind for kind in KINDS if sys.modules.get(kind.package))
     return next((kind for kind in imported if isinstance(model, kind.library.Module)), None)
+
+
+def _read_by(function: Function, arrays: State) -> list[str]:
+    """The names of the arrays on which the result of `function(arrays)` depends."""
+    if not arrays:
+        return []
+    jaxpr = jax.make_jaxpr(function)(arrays).jaxpr
+    _, used = private.without_dead_code(jaxpr, [True] * len(jaxpr.outvars))
+    return list(itertools.compress(sorted(arrays), used))
 
 
 def _slots_and_arrays(kind: ModelKind, tree: Tree) -> Iterator[tuple[Slot, TreeLeaf]]:

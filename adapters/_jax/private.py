@@ -25,6 +25,7 @@ _FEATURES = {
         "_Linearized": "jax._src.interpreters.ad.LinearizeTracer",
         "_Batched": "jax._src.interpreters.batching.BatchTracer",
     },
+    "gb.as_module": {"without_dead_code": "jax.interpreters.partial_eval.dce_jaxpr"},
     "sharing a GPU": {"has_started": "jax._src.xla_bridge.backends_are_initialized"},
     "gb.wrap": {
         "Zero": "jax.interpreters.ad.Zero",

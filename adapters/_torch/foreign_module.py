@@ -15,10 +15,11 @@ from gradbridge.adapters._contract.models import PureModel, SplitModel, State
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Tree
 from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.foreign_statistics import TrackedStatistics
 
 Path = tuple[str, ...]
 _STATIC_TYPES = bool, int, float, complex, str, enum.Enum, types.FunctionType
-_DERIVED = ("_call", "_layout")  # attributes that a copy or a pickle leaves out
+_DERIVED = ("_call", "_layout", "_statistics")  # attributes that a copy or a pickle leaves out
 
 
 class _Layout(NamedTuple):
@@ -60,8 +61,8 @@ class ForeignModule(torch.nn.Module):
     def forward(self, /, *args: Tree, **kwargs: Tree) -> Tree:
         parts = self._checked_parts()
         params, buffers = _read(parts, self._layout.parameters), _read(parts, self._layout.buffers)
-        if "method" in kwargs:  # a bound one would run on the original model
-            kwargs["method"] = getattr(kwargs["method"], "__func__", kwargs["method"])
+        if callable(method := kwargs.get("method")) and not _is_static(method):
+            kwargs["method"] = self._pure.unbound(method)
         places = [*enumerate(args), *kwargs.items()]
         static = tuple((k, _type_name(x), x) for k, x in places if _is_static(x))
         args = tuple(None if _is_static(x) else x for x in args)
@@ -71,21 +72,34 @@ class ForeignModule(torch.nn.Module):
         seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device)
         # Backward may read the buffers as they were before this call updated them.
         before = {name: each.clone() for name, each in buffers.items()}
-        given = self.training, static, seed, params, before, args, kwargs
-        out, statistics, state, unchanged = self._call(*given)
+        is_eager = not torch.compiler.is_compiling()
+        tracked = self._statistics.current(buffers) if is_eager else {}
+
+        def arguments(statistics: State) -> tuple[Tree, ...]:
+            return self.training, static, seed, params, before | statistics, args, kwargs
+
+        out, statistics, state, unchanged, read = self._call(*arguments({}))
         if unchanged:
             self._refuse_written(unchanged)
-        if state and not torch.compiler.is_compiling():
-            self._refuse_checkpoint(state, buffers)
-        for name, new in statistics.items():
+        if is_eager and (state or (read and statistics)):
+            self._refuse_checkpoint(
+                state | {k: statistics[k] for k in read if k in statistics}, buffers
+            )
+        if tracked and (read or private.transforming()):
+            out, statistics, state, *_ = self._call(*arguments(tracked))
+        for name, new in (statistics | state).items():
             number, attribute = self._layout.buffers[name]
-            if _fits(new, buffers[name]) and not buffers[name].requires_grad:
+            if name in state or buffers[name].requires_grad:
+                _assign(parts[number], attribute, buffers[name], new)
+            elif _fits(new, buffers[name]):
                 buffers[name].copy_(new.detach())  # as torch's own BatchNorm does
             else:
-                _assign(parts[number], attribute, buffers[name], new.detach())
-        for name, new in state.items():
-            number, attribute = self._layout.buffers[name]
-            _assign(parts[number], attribute, buffers[name], new)
+                buffers[name] = _assign(parts[number], attribute, buffers[name], new.detach())
+        if statistics and is_eager and torch.is_grad_enabled():
+            constants = {k: x for k, x in statistics.items() if not buffers[k].requires_grad}
+            self._statistics.record(
+                self._call, arguments(tracked), constants, buffers, was_read=bool(read)
+            )
         return out
 
     def unwrap(self) -> Tree:
@@ -174,7 +188,7 @@ class ForeignModule(torch.nn.Module):
         return part, path
 
     def _build_derived(self) -> None:
-        """Set the layout, the compiled call and the class, which copies and pickles leave out."""
+        """Set the class and the `_DERIVED` attributes, which copies and pickles leave out."""
         numbers: dict[Path, int] = {(): 0}
         for path in (*self._parameter_paths.values(), *self._buffer_paths.values()):
             for size in range(len(path)):
@@ -185,7 +199,7 @@ class ForeignModule(torch.nn.Module):
 
         parts = [(numbers[path[:-1]], path[-1]) for path in numbers if path]
         self._layout = _Layout(parts, placed(self._parameter_paths), placed(self._buffer_paths))
-        self._call = self._pure.compile()
+        self._call, self._statistics = self._pure.compile(), TrackedStatistics()
         self.__class__ = _class_for(self._pure)
 
     def _load_from_state_dict(self, state: State, prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -244,7 +258,7 @@ def _recompute_weights(part: torch.nn.Module) -> int:
     return len(hooks)
 
 
-def _assign(part: torch.nn.Module, name: str, old: torch.Tensor, new: torch.Tensor) -> None:
+def _assign(part: torch.nn.Module, name: str, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """Replace a buffer's tensor. The old one stays as it is, since a user may reset to it later."""
     assigned = new.to(old.dtype if _fits(new, old) else new.dtype, copy=True)
     setattr(part, name, assigned)
@@ -253,6 +267,7 @@ def _assign(part: torch.nn.Module, name: str, old: torch.Tensor, new: torch.Tens
             _detach_after_backward, weakref.ref(part), name, weakref.ref(assigned)
         )
         new.grad_fn.register_prehook(end)
+    return assigned
 
 
 def _fits(new: torch.Tensor, old: torch.Tensor) -> bool:

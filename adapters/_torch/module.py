@@ -20,9 +20,9 @@ from gradbridge.adapters._contract.types import Tree
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.audit import ON_STAND_INS
 from gradbridge.adapters._torch.module_copies import HOOKS, Template, attributes_of, dotted
-from gradbridge.adapters._torch.module_state import StatefulCopy, is_inexact
+from gradbridge.adapters._torch.module_state import StatefulCopy
 from gradbridge.adapters._torch.module_views import View, find_views
-from gradbridge.adapters._torch.parameters import recording_writes
+from gradbridge.adapters._torch.parameters import is_inexact, recording_writes
 
 
 class Container(NamedTuple):

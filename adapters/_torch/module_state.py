@@ -25,7 +25,7 @@ from gradbridge.adapters._torch.module_copies import (
     dotted,
 )
 from gradbridge.adapters._torch.module_views import with_strides_of
-from gradbridge.adapters._torch.parameters import versions
+from gradbridge.adapters._torch.parameters import is_inexact, versions
 
 IN_PLACE = "[:]"
 _DEFAULT_REMEDY = "Keep state in tensors and numbers, and draw from torch's default generator."
@@ -211,10 +211,6 @@ class StatefulCopy(ModuleCopy):
 def _clone_like(given: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
     """A copy that the module may update in place. A host may have changed an integer's width."""
     return given.clone() if is_inexact(given) else given.to(own.dtype, copy=True)
-
-
-def is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _unpacked(value: Tree) -> Tree:

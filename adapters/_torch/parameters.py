@@ -61,6 +61,10 @@ def recording_writes(tensors: Mapping[str, torch.Tensor]) -> Iterator[list[str]]
             written.append(name)
 
 
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def versions(tensors: Collection[torch.Tensor]) -> list[int]:
     """How often each was written in place. Under `vmap`, only the whole batch counts that."""
     plain = map(torch.func.debug_unwrap, tensors) if private.transforming() else tensors

@@ -1,6 +1,7 @@
 """`as_module`: a Flax or Equinox model, as a module of torch."""
 
 import inspect
+from collections.abc import Hashable
 from typing import Any, Self
 
 from gradbridge._convert import convert
@@ -15,7 +16,7 @@ from gradbridge.adapters._contract.types import Function, Tree
 _HOST = "torch"
 
 
-def as_module(model: object, variables: Tree = None) -> Any:
+def as_module(model: object, variables: Tree = None, *, vmap: bool | None = None) -> Any:
     """A Flax NNX, Flax linen or Equinox model as an ordinary `torch.nn.Module`.
 
     The module owns copies of the model's arrays, as parameters and buffers that are named by their
@@ -24,8 +25,10 @@ def as_module(model: object, variables: Tree = None) -> Any:
     gives back what was passed here, with the trained weights.
 
     Args:
-        model: The model. An Equinox model that takes one example is mapped over the batch.
+        model: The model.
         variables: What a linen model's `init` returned, or an Equinox model's `eqx.nn.State`.
+        vmap: Whether an Equinox model takes one example, and so is mapped over the first axis. By
+            default it is mapped if it cannot take the arguments as they are.
 
     Example:
         >>> from flax import nnx
@@ -37,7 +40,7 @@ def as_module(model: object, variables: Tree = None) -> Any:
         (3, 2)
     """
     library, models = library_of_model(model)
-    if models is None or (split := models.split(model, variables)) is None:
+    if models is None or (split := models.split(model, variables, vmap)) is None:
         raise BridgeTypeError(
             "as_module takes a Flax NNX, Flax linen or Equinox model, but was given a "
             f"{type(model).__name__}. Use gb.wrap for a plain function, and gb.wrap_module for a "
@@ -64,6 +67,9 @@ class _CrossingModel:
 
     def signature(self) -> inspect.Signature:
         return self._pure.signature()
+
+    def unbound(self, method: object) -> Hashable:
+        return self._pure.unbound(method)
 
     def compile(self) -> Function:
         return self

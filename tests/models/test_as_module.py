@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import equinox as eqx
 import flax.linen as nn
@@ -173,14 +174,36 @@ def test_an_equinox_model_of_one_example_takes_a_batch_too(shape):
     close(module(x), x @ module.weight.T + module.bias)
 
 
+class Tokenwise(eqx.Module):
+    layer: object
+
+    def __call__(self, *sequences):
+        return jax.vmap(self.layer)(*sequences)
+
+
+def test_an_equinox_cell_is_mapped_over_a_sequence_as_long_as_it_is_wide():
+    model = Tokenwise(eqx.nn.GRUCell(3, 3, use_bias=False, key=KEY))
+    x = torch.randn(2, 3, 3)
+    close(gb.as_module(model)(x, -x), jax.vmap(model)(x.numpy(), -x.numpy()))
+
+
+@pytest.mark.parametrize("vmap", [None, False, True])
+def test_sizes_that_match_by_chance_never_decide_whether_an_equinox_model_is_mapped(vmap):
+    """One program is a layer over a sequence, or a graph's convolution over a batch of graphs."""
+    weights = jnp.asarray(X[:3])
+    model = Tokenwise(lambda x: weights @ x @ weights)
+    module, x = gb.as_module(model, vmap=vmap), torch.randn(2, 3, 3)
+    if vmap is None:
+        with pytest.raises(gb.BridgeError, match="Pass vmap=True"):
+            module(x)
+        close(module(longer := torch.randn(2, 4, 3)), jax.vmap(model)(longer.numpy()))
+    else:
+        module = pickle.loads(pickle.dumps(module))
+        close(module(x), (jax.vmap(model) if vmap else model)(x.numpy()))
+
+
 @pytest.mark.parametrize("batch", [2, 3])
 def test_an_equinox_model_of_a_sequence_as_long_as_it_is_wide_is_mapped(batch):
-    class Tokenwise(eqx.Module):
-        layer: eqx.nn.Linear
-
-        def __call__(self, tokens):
-            return jax.vmap(self.layer)(tokens)
-
     module, x = gb.as_module(Tokenwise(eqx.nn.Linear(3, 3, key=KEY))), torch.randn(batch, 3, 3)
     expected = x @ module.layer.weight.T + module.layer.bias
     close(module(x), expected), close(module(x[0]), expected[0])
@@ -245,8 +268,28 @@ def test_the_callers_flag_wins_and_other_methods_can_be_called():
     module = gb.as_module(Coder(), {})
     close(module(BATCH), 2 * X), close(module(BATCH, False, 2), X**2)
     close(module.eval()(BATCH, train=True), 2 * X)
-    for method in "encode", Coder.encode:
+    for method in "encode", Coder.encode, Coder().encode:
         close(module(BATCH, "code", method=method)["code"], X)
+
+
+@each_kind
+def test_a_method_that_is_bound_to_a_layer_runs_on_that_layer(kind):
+    if kind == "linen":
+        model = nn.Sequential([nn.Dense(3), nn.Sequential([nn.Dense(2)])])
+        module = gb.as_module(model, model.init(KEY, X))
+    elif kind == "nnx":
+        first, last = (nnx.Linear(3, n, rngs=nnx.Rngs(0)) for n in (3, 2))
+        module = gb.as_module(model := nnx.Sequential(first, nnx.Sequential(last)))
+    else:
+        first, last = (eqx.nn.Linear(3, n, key=KEY) for n in (3, 2))
+        module = gb.as_module(model := eqx.nn.Sequential([first, eqx.nn.Sequential([last])]))
+    kernel, bias = sorted(list(module.parameters())[2:], key=lambda x: -x.ndim)
+    kernel.data.mul_(2)  # so that the original model would give another result
+    expected = BATCH @ (kernel.T if kind == "equinox" else kernel) + bias
+    for method in model.layers[1].__call__, model.layers[1], "layers.1.layers.0":
+        close(module(BATCH, method=method), expected)
+    with pytest.raises(gb.BridgeError, match="has no one place in this Sequential"):
+        module(BATCH, method=copy.copy(model.layers[1]).__call__)
 
 
 @pytest.mark.parametrize("kind", ["nnx", "equinox"])
@@ -331,6 +374,7 @@ def test_misuse():
         "gb.as_module for a Flax": lambda: gb.wrap_module(model),
         "model.init returned": lambda: gb.as_module(model),
         "by collection": lambda: gb.as_module(model, variables["params"]),
+        "is for an Equinox model": lambda: gb.as_module(model, variables, vmap=True),
         "model alone": lambda: gb.as_module(*build("nnx"), variables),
         "make_with_state": lambda: gb.as_module(build("equinox")[0]),
         "parameter bias": lambda: gb.as_module(Drifting(3, 3, rngs=nnx.Rngs(0)))(BATCH),

@@ -12,6 +12,7 @@ import pytest
 import torch
 from flax import nnx
 from libraries import close
+from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 import gradbridge as gb
@@ -105,15 +106,37 @@ def test_torchs_checkpoint_raises_for_state_but_not_for_statistics(use_reentrant
     assert module.bias.grad == 1
 
 
-def test_a_linen_variable_that_was_none_raises_when_it_gets_a_tuple():
+@pytest.mark.parametrize("start", [None, (), (jnp.ones(1),), [jnp.ones(1)]], ids=str)
+def test_a_linen_variable_that_grows_raises(start):
     class Recurrent(nn.Module):
         @nn.compact
         def __call__(self, x):
-            self.variable("memory", "carry", lambda: None).value = (x, x)
+            carry = self.variable("memory", "carry", lambda: None)
+            carry.value = (*(carry.value or ()), x)
             return x
 
     with pytest.raises(gb.BridgeError, match="made the new variable carry"):
-        gb.as_module(Recurrent(), {"memory": {"carry": None}})(ONE)
+        gb.as_module(Recurrent(), {"memory": {"carry": start}})(ONE)
+
+
+def test_what_linen_sows_is_dropped_unless_it_is_reduced():
+    class Sowing(nn.Module):
+        @nn.compact
+        def __call__(self, x, _=None):
+            self.sow("losses", "each", x)
+            self.sow("losses", "total", x, reduce_fn=jnp.add, init_fn=lambda: 0)
+            return 2 * x, None
+
+    class Outer(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.remat(Sowing)(name="first")(x)[0]
+            return nn.scan(Sowing, {"losses": 0}, length=2)(name="rest")(x, None)[0]
+
+    module = gb.as_module(Outer(), Outer().init(jax.random.key(0), jnp.ones(1)))
+    assert module(ONE) == module(ONE) == 8
+    sown = module.unwrap()[1]["losses"]["first"]
+    assert len(sown["each"]) == 1 and sown["total"] == 3
 
 
 @pytest.mark.parametrize("kind", ["nnx", "linen", "equinox"])
@@ -124,6 +147,73 @@ def test_statistics_have_no_graph_and_stay_in_place(kind):
     assert all(
         x is y and not x.requires_grad for x, y in zip(module.buffers(), before, strict=True)
     )
+
+
+def normed(kind):
+    """A module with a BatchNorm, and the same in JAX as a function of its batches and modes."""
+    if kind == "nnx":
+        model = nnx.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(0))
+
+        def plain(batches, modes):
+            own = nnx.clone(model)
+            return [own(x, use_running_average=not m) for x, m in zip(batches, modes, strict=True)]
+
+        return gb.as_module(model), plain
+    model, start = eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", momentum=0.5, mode="ema")
+
+    def plain(batches, modes):
+        state, outs = jax.tree.map(lambda x: x, start), []
+        for x, training in zip(batches, modes, strict=True):
+            layer = eqx.nn.inference_mode(model, not training)
+            out, state = jax.vmap(layer, (0, None), (0, None), axis_name="batch")(x, state)
+            outs.append(out)
+        return outs
+
+    return gb.as_module(model, start), plain
+
+
+@pytest.mark.parametrize("kind", ["nnx", "equinox"])
+def test_statistics_carry_a_gradient_between_calls_as_in_jax(kind):
+    (module, plain), modes = normed(kind), (True, True, False)
+    batches = torch.tensor(jax_models.X).view(3, 2, 3)
+    expected = jax.jit(jax.grad(lambda x: sum((y**3).sum() for y in plain(x, modes))))(
+        batches.numpy()
+    )
+
+    def loss(batches, buffers):
+        pairs = zip(batches, modes, strict=True)
+        return sum((functional_call(module.train(m), buffers, x) ** 3).sum() for x, m in pairs)
+
+    close(
+        torch.func.grad(loss)(batches, copy.deepcopy(dict(module.named_buffers()))), expected, 1e-3
+    )
+    leaves = [x.clone().requires_grad_() for x in batches]
+    outs = [module.train(training)(x) for x, training in zip(leaves, modes, strict=True)]
+    for out in outs:  # each frees its own graph
+        (out**3).sum().backward()
+    close(found := torch.stack([x.grad for x in leaves]), expected, 1e-3)
+    module(leaves[2]).sum().backward()  # a new step, which starts from constants
+    close(leaves[0].grad, found[0], 0)
+
+
+def test_statistics_that_are_set_stepped_past_or_too_old_pass_no_gradient_on():
+    module, x = normed("nnx")[0], torch.tensor(jax_models.X, requires_grad=True)
+    for cut in lambda: module.scale.mul_(2), lambda: module.load_state_dict(module.state_dict()):
+        module.train()(x)
+        with torch.no_grad():
+            cut()
+        module.eval()(x.detach()).sum().backward()
+        assert x.grad is None
+    for _ in range(65):
+        module.train()(x)
+    out = module.eval()(x)
+    with pytest.raises(gb.BridgeError, match="over 64 calls"):
+        out.sum().backward()
+
+
+def test_torchs_checkpoint_raises_for_statistics_that_the_output_reads():
+    with pytest.raises(gb.BridgeError, match="changed its state ema_"):
+        checkpoint(normed("equinox")[0], torch.tensor(jax_models.X), use_reentrant=False)
 
 
 def test_numbers_keys_and_growing_arrays_in_variables_are_carried():

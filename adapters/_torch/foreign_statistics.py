@@ -1,0 +1,152 @@
+"""The gradient of a foreign model's running statistics, from one call to the next.
+
+JAX differentiates through them: a BatchNorm in eval mode depends on the batches that it has seen.
+But torch's tools expect statistics without a graph, and a call that only updates them must not be
+tied to the graph of the call before. So the buffers stay constants, and a tracked copy of each is
+kept aside for a call whose output reads them. Its backward runs the earlier calls again.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import torch
+
+from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._contract import autocast
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.models import State
+from gradbridge.adapters._contract.types import Function, Tree
+from gradbridge.adapters._torch import private, watch
+from gradbridge.adapters._torch.parameters import is_inexact, versions
+from gradbridge.adapters._torch.types import Context
+
+# The most calls in a row whose arguments are kept although no output has read their statistics.
+# Without a limit, a loop that never runs a backward would fill the memory.
+_MOST_UNREAD = 64
+
+
+class TrackedStatistics:
+    """A module's statistics with their gradient, until a backward or an optimizer ends the step."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._tracked: State = {}
+        self._buffers: dict[str, tuple[torch.Tensor, list[int]]] = {}  # each with its version
+        self._weights: watch.Weights | None = None
+        self._unread = 0
+
+    def current(self, buffers: State) -> State:
+        """The tracked copies of those buffers that nobody has set since the last call."""
+        if self._weights is None or not torch.is_grad_enabled():
+            return {}
+        try:
+            self._weights.check()
+        except BridgeRuntimeError:  # an optimizer has stepped
+            self.clear()
+        return {
+            name: self._tracked[name]
+            for name, (buffer, version) in self._buffers.items()
+            if buffers[name] is buffer and versions([buffer]) == version
+        }
+
+    def record(
+        self, call: Function, arguments: Tree, new: State, buffers: State, *, was_read: bool
+    ) -> None:
+        """Note that `call(*arguments)` gave the `new` statistics, which `buffers` now hold."""
+        leaves, structure = trees.flatten(arguments, refused=None)
+        tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+        names = [name for name in new if is_inexact(buffers[name])]
+        if private.transforming():  # no backward frees a graph there, so the call's own serves
+            tracked = {name: new[name] for name in names}
+        elif not any(x.requires_grad for x in tensors) or private.current_graph_task_id() != -1:
+            return
+        elif self._unread >= _MOST_UNREAD:
+            tracked = {name: _forgotten(buffers[name]) for name in names}
+        else:
+
+            def rerun(*given: torch.Tensor) -> list[torch.Tensor]:
+                rest = iter(given)
+                replaced = [next(rest) if isinstance(x, torch.Tensor) else x for x in leaves]
+                statistics = call(*structure.unflatten(replaced))[1]
+                return [statistics[name] for name in names]
+
+            values = [buffers[name] for name in names]
+            found = _Rerun.apply(rerun, values, self._end_of_step(), *tensors)
+            tracked = dict(zip(names, found, strict=True))
+        for node in {each.grad_fn for each in new.values()} - {None}:
+            node.register_prehook(self._end_of_step())
+        self._tracked |= tracked
+        self._buffers |= {name: (buffers[name], versions([buffers[name]])) for name in tracked}
+        self._weights, self._unread = watch.Weights(tensors), 0 if was_read else self._unread + 1
+
+    def _end_of_step(self) -> Callable[..., None]:
+        return functools.partial(_clear_unless_retained, weakref.ref(self))
+
+
+def _clear_unless_retained(statistics: "weakref.ref[TrackedStatistics]", *_: object) -> None:
+    if (found := statistics()) is not None and not private.graph_task_keeps_graph():
+        found.clear()
+
+
+class _Rerun(torch.autograd.Function):
+    """Gives `values` the gradient of `rerun(*tensors)`.
+
+    It keeps the tensors itself, so any number of backwards may pass through it.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Context,
+        rerun: Function,
+        values: Sequence[torch.Tensor],
+        on_backward: Callable[[], None],
+        *tensors: torch.Tensor,
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.rerun, ctx.on_backward, ctx.autocast = rerun, on_backward, autocast.current()
+        ctx.tensors, ctx.versions, ctx.weights = tensors, versions(tensors), watch.Weights(tensors)
+        return tuple(each.clone() for each in values)
+
+    @staticmethod
+    def backward(ctx: Context, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        ctx.on_backward()
+        ctx.weights.check()
+        if versions(ctx.tensors) != ctx.versions:
+            raise BridgeRuntimeError(
+                "This gradient flows through running statistics to an earlier call, one of whose "
+                "arguments has been changed in place since. Pass that call a clone(), or make it "
+                "under torch.no_grad()."
+            )
+        is_recorded = torch.is_grad_enabled()
+        with torch.enable_grad(), autocast.entered(ctx.autocast):
+            given = [x.view_as(x) if x.requires_grad else x for x in ctx.tensors]
+            pairs = zip(ctx.rerun(*given), grads, strict=True)
+            used = [
+                (x, grad.to(x.dtype)) for x, grad in pairs if grad is not None and x.requires_grad
+            ]
+        found: Sequence[torch.Tensor | None] = ()
+        if used:
+            roots, seeds = zip(*used, strict=True)
+            wanted = [x for x in given if x.requires_grad]
+            found = private.gradients(roots, seeds, wanted, is_recorded, is_recorded)
+        rest = iter(found)
+        return None, None, None, *(next(rest, None) if x.requires_grad else None for x in given)
+
+
+def _forgotten(buffer: torch.Tensor) -> torch.Tensor:
+    """A tracked copy of a statistic whose earlier calls were dropped, which refuses a gradient."""
+
+    def refuse(_: torch.Tensor) -> NoReturn:
+        raise BridgeRuntimeError(
+            f"This gradient flows through running statistics that over {_MOST_UNREAD} calls have "
+            "updated since the last backward, and those calls are not kept. Make them under "
+            "torch.no_grad(), so that the statistics are constants."
+        )
+
+    tracked = buffer.clone().requires_grad_().clone()
+    tracked.register_hook(refuse)
+    return tracked
