@@ -49,7 +49,8 @@ class SciPySparse(SparseKind):
             matrix = self._from_coordinates(parts)
         wanted = layout.scipy_class.partition("_")[0]
         if not wanted or not hasattr(self.library(), f"{wanted}_matrix"):
-            wanted = "csr" if layout.format == "csr" and is_matrix else matrix.format
+            is_kept = layout.format in ("csr", "csc") and is_matrix
+            wanted = layout.format if is_kept else matrix.format
         if wanted != matrix.format:
             layout.check_may_copy(f"the {wanted} format")
         return matrix.asformat(wanted)
@@ -102,4 +103,4 @@ def _has_padding(parts: SparseParts) -> bool:
     layout, values, (starts, minor) = parts
     if not layout.is_padded or not len(values):
         return False
-    return bool(starts[-1] != len(values) or minor.max() >= layout.shape[1] or minor.min() < 0)
+    return bool(starts[-1] != len(values) or minor.max() >= layout.minor_size or minor.min() < 0)

@@ -1,7 +1,7 @@
 """A library's sparse arrays: how each is taken apart into dense ones, and built again."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from gradbridge.adapters._contract.errors import BridgeBufferError
@@ -32,10 +32,16 @@ class SparseLayout(NamedTuple):
     is_padded: bool = False  # an entry may lie out of bounds, and then stands for nothing
     scipy_class: str = ""  # the name of its class, if it came from SciPy
     must_share: bool = False  # the values may not be copied
+    treedef: Hashable = None  # how JAX builds it again, if it is one of JAX's older classes
 
     @property
     def sparse_shape(self) -> Shape:
         return self.shape[self.batch_axes : len(self.shape) - self.dense_axes]
+
+    @property
+    def minor_size(self) -> int:
+        """In "csr" or "csc", the length of the axis that each entry's own index counts along."""
+        return self.sparse_shape[self.format != "csc"]
 
     @property
     def is_canonical(self) -> bool:

@@ -1,8 +1,9 @@
-"""JAX's sparse arrays, BCOO and BCSR. Everything here can be traced."""
+"""JAX's sparse arrays: BCOO, BCSR, and the older COO, CSR and CSC. All of this can be traced."""
 
 import functools
 import importlib
 import sys
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +19,13 @@ _MODULE = "jax.experimental.sparse"  # slow to import
 class JaxSparse(SparseKind):
     def owns(self, value: object) -> bool:
         sparse = sys.modules.get(_MODULE)
-        return sparse is not None and isinstance(value, sparse.BCOO | sparse.BCSR)
+        return sparse is not None and isinstance(
+            value, sparse.BCOO | sparse.BCSR | sparse.COO | sparse.CSR | sparse.CSC
+        )
 
     def take_apart(self, array: SparseArray) -> SparseParts:
+        if not hasattr(array, "n_batch"):
+            return _parts_of_older(array)
         is_csr = hasattr(array, "indptr")
         layout = SparseLayout(
             "csr" if is_csr else "coo",
@@ -37,6 +42,8 @@ class JaxSparse(SparseKind):
 
     def build(self, parts: SparseParts) -> SparseArray:
         (layout, values, indices), sparse = parts, importlib.import_module(_MODULE)
+        if isinstance(layout.treedef, jax.tree_util.PyTreeDef):
+            return layout.treedef.unflatten([values, *_swapped(layout.format, indices)])
         # To JAX, sorted means by rows, which the entries of a sorted "csc" or "bsr" are not.
         is_sorted = layout.is_sorted and layout.format in ("coo", "csr")
         known = {"indices_sorted": is_sorted, "unique_indices": layout.is_unique}
@@ -55,6 +62,20 @@ class JaxSparse(SparseKind):
                 len(stacked), *layout.shape[len(layout.shape) - layout.dense_axes :]
             )
         return sparse.BCOO((values, stacked), shape=layout.shape, **known)
+
+
+def _parts_of_older(array: SparseArray) -> SparseParts:
+    """A COO, CSR or CSC matrix. It keeps its class for as long as it stays in JAX."""
+    (values, *indices), treedef = jax.tree.flatten(array)
+    sparse = sys.modules[_MODULE]
+    format = next(x for x in ("coo", "csr", "csc") if isinstance(array, getattr(sparse, x.upper())))
+    layout = SparseLayout(format, tuple(array.shape), is_padded=True, treedef=treedef)
+    return SparseParts(layout, values, _swapped(format, indices))
+
+
+def _swapped(format: str, indices: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Between the order of JAX's leaves and that of `SparseParts`, which has `indptr` first."""
+    return indices if format == "coo" else indices[::-1]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -145,7 +145,7 @@ def _is_canonical(parts: SparseParts) -> bool:
         return False
     if layout.is_padded and minor.numel():
         low, high = torch.aminmax(minor)
-        if low < 0 or high >= layout.sparse_shape[1] or (starts[..., -1] != count).any():
+        if low < 0 or high >= layout.minor_size or (starts[..., -1] != count).any():
             return False
     if layout.is_canonical:
         return True
@@ -161,7 +161,7 @@ def _made_canonical(parts: SparseParts) -> SparseParts:
     found = sparse_formats.entry_indices(parts, _XP, torch.int64, values.device)
     values, found = sparse_formats.without_padding(parts, values, found)
     step, rows = -1 if layout.format == "csc" else 1, len(starts) - 1
-    width = max(layout.sparse_shape[::step][1], 1)
+    width = max(layout.minor_size, 1)
     keys = sparse_formats.linear_keys(found[::step], (rows, width))
     keys, places = torch.unique(keys, return_inverse=True)
     values = values.new_zeros((len(keys), *values.shape[1:])).index_add(0, places, values)

@@ -219,3 +219,23 @@ def test_tensorflow_as_host_and_guest():
 
     for run in slopes, tf.function(slopes):
         close(run(own.values).numpy(), SLOPES[PATTERN])
+
+
+@pytest.mark.parametrize("name", ["COO", "CSR", "CSC"])
+def test_the_older_classes_of_jax(name):
+    values = DENSE[:, :3].T if name == "CSR" else DENSE[:, :3]
+    x = np.arange(1, values.shape[1] + 1, dtype="float32")
+    matrix = getattr(jsparse, name).fromdense(values, nse=7)  # two of which are padding
+    for target in "numpy", "torch":
+        moved = gb.convert(matrix, target)
+        assert format_of(moved) == name.lower()
+        np.testing.assert_array_equal(dense(moved), values)
+
+    columns = np.nonzero(values.T)[0] if name == "CSC" else np.nonzero(values)[1]
+    in_torch = gb.wrap(lambda a: (a @ torch.tensor(x)).sum(), "torch")
+    for found in (
+        gb.grad(lambda a: (a @ jnp.asarray(x)).sum())(matrix),
+        jax.grad(in_torch, allow_int=True)(matrix),
+    ):
+        assert jax.tree.structure(found) == jax.tree.structure(matrix)
+        np.testing.assert_array_equal(found.data[:5], x[columns])
