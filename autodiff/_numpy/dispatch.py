@@ -31,6 +31,7 @@ from gradbridge.autodiff._writes.views import with_numpys_layout, with_numpys_me
 _UFUNC_MODULES = ("numpy", "scipy.special", "cupy", "cupyx.scipy.special")
 _NO_EFFECT: dict[str, Any] = {"where": True, "casting": "same_kind", "order": "K", "subok": True}
 _DECORATE = "Decorate the function with gb.differentiable"
+_REWRITE = "Say it with the functions of gb.xp, call detach()"
 _by_ufunc: dict[Any, Function] = {}
 
 
@@ -61,6 +62,7 @@ def array_ufunc(self: Tensor | None, ufunc: Any, method: str, *args: Any, **kwar
             getattr(ufunc, method), what, args, kwargs, elementwise=elementwise
         )
     given = {key: each for key, each in kwargs.items() if not _is(each, _NO_EFFECT.get(key))}
+    remedy = _REWRITE
     if (name := _name_of(ufunc)) and (function := ufuncs.method_of(name, method)):
         if "axis" in kwargs:  # None is not the default here
             given["axis"] = kwargs["axis"]
@@ -69,7 +71,9 @@ def array_ufunc(self: Tensor | None, ufunc: Any, method: str, *args: Any, **kwar
                 function = with_numpys_layout(function, getattr(ufunc, method))
             return independent(function(*args, **given), args)
         what = f"{what} with {min(unknown)}="
-    return _on_values(getattr(ufunc, method), args, kwargs, what)
+    elif isinstance(ufunc, np.ufunc) and vars(np).get(ufunc.__name__) is not ufunc:
+        remedy = f"{_DECORATE}, which covers most of scipy.special and Numba's ufuncs"
+    return _on_values(getattr(ufunc, method), args, kwargs, what, remedy=remedy)
 
 
 def _can_take_results(out: object) -> bool:
@@ -220,6 +224,7 @@ def _on_values(
     *,
     loses: bool = True,
     host: bool = True,
+    remedy: str = _REWRITE,
 ) -> Any:
     """Run a function that has no derivative on plain arrays, or raise if that drops a gradient.
 
@@ -239,7 +244,7 @@ def _on_values(
             )
         if _writes_to_first(function):
             raise unsupported(f"{what} into a plain array", _DECORATE)
-        raise unsupported(what, "Say it with the functions of gb.xp, call detach()")
+        raise unsupported(what, remedy)
 
     def plain(leaf: TreeLeaf) -> Any:
         if type(leaf) is not Tensor:

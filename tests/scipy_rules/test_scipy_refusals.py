@@ -237,3 +237,9 @@ def test_issparse_answers_before_any_other_sparse_call():
         print(replacement(issparse)(gb.tensor(np.ones(2), requires_grad=True)))
     """)
     assert printed == "False\n"
+
+
+def test_a_special_function_without_the_decorator_names_it():
+    with pytest.raises(gb.BridgeError, match=r"j0 has no derivative here.*gb\.differentiable"):
+        gb.grad(special.j0)(1.0)
+    np.testing.assert_allclose(gb.grad(gb.differentiable(special.j0))(1.0), -special.j1(1.0))
