@@ -100,7 +100,7 @@ class Op:
             self._read_signature(forward)
         # A bit for each operand that can get a gradient; -1 has them all.
         self.differentiable = -1 if joint else sum(1 << self.operands.index(x) for x in self._rules)
-        self.decides = name in JUMPING_OPS or not self.differentiable
+        self.decides = (self.is_elementwise and name in JUMPING_OPS) or not self.differentiable
         self.forwards: dict[Adapter, Function] = _Cache(self._forward_for)
         self.plans: dict[int, Plan] = _Cache(self._plan_for)  # by a bit per tracked operand
 

@@ -20,7 +20,7 @@ from gradbridge.autodiff._scipy.branches import observing
 from gradbridge.autodiff._scipy.values import SciPyValue, StandIn, each_leaf, is_tracked, plain
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._writes.buffers import read
-from gradbridge.autodiff._writes.calls import as_value
+from gradbridge.autodiff._writes.calls import kept_for_later
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class SolverCallback:
                 return value.copy()
             if inspect.isfunction(value) and hasattr(value, "frozen"):  # from gb.differentiable
                 return value.frozen()
-            return as_value(value)
+            return kept_for_later(value)
 
         return SolverCallback(*each_leaf(copied, (self.function, self.args)))
 

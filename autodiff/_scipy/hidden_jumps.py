@@ -1,89 +1,136 @@
 """Refusing an ODE whose rate jumps with no decision behind it, as `v / sqrt(v * v)` does.
 
-The tape cannot see such a jump, so this looks at the rate's values along each step. The sixth
-difference of seven evenly spaced values all but cancels a smooth change, and is at least as large
-as a jump between any two of them. An interval with a large one is halved until the cause shows.
+Only a singular op can cause that, at a pole or a branch cut. The graph of the rate shows which of
+those the callback runs, and `singularities.py` reads from each a value that is large or jumps at
+that point, however little it moves the rate. A callback without any needs no search.
+
+The sixth difference of seven evenly spaced values all but cancels a smooth change, and is at least
+as large as a jump between any two of them. Each interval in which that is large, for such a
+value and for the rate, is halved until the cause shows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.autodiff._scipy.search import Sample, SwitchSearch
 
-_SMALLEST = 1e-4  # the smallest jump that is looked for, relative to the size of the rate
 _SIXTH_DIFFERENCE = np.array([1, -6, 15, -20, 15, -6, 1])
+_ROUGH = 1e-4  # the sixth difference that marks a pole or a cut, relative to the op's value
 _HALVINGS = 34
 _STEADY = 12  # a jump keeps half of its height over so many halvings, and a cusp does not
+_MOST_INTERVALS = 8  # of one length. Where noise makes all of them rough, the roughest are kept.
+
+
+class _Interval(NamedTuple):
+    samples: Sequence[Sample]  # seven, evenly spaced
+    heights: Sequence[float]  # of it and each interval around it: the rate's largest single change
 
 
 def refuse_hidden_jump(
-    search: SwitchSearch,
-    rate: Callable[[float, np.ndarray], np.ndarray],
-    start: Sample,
-    end: Sample,
-    state_at: Callable[[float], np.ndarray],
+    search: SwitchSearch, start: Sample, end: Sample, state_at: Callable[[float], np.ndarray]
 ) -> None:
     """Raise if the rate jumps between two samples that took the same branches."""
-    size = np.maximum(np.abs(start.rate), np.abs(end.rate)) + np.abs(start.y) / search.span
-    size = size + (1e-6 * size.max(initial=0) or 1)  # or a rate that is only rounding would jump
-
-    def scaled_rate(t: float) -> np.ndarray:
-        return rate(t, state_at(t)) / size
-
-    with np.errstate(all="ignore"):
-        bracket = _locate_jump(scaled_rate, start.t, end.t)
-    if bracket is None:
+    if not start.singular.values.size and not start.singular.is_opaque:
         return
-    low, high = bracket
-    try:  # a schedule of constants shows its decisions only to a tracked time
-        near, far = (search.sample(t, state_at(t), tracked_time=True) for t in bracket)
-        explained = not near.branches.agrees_with(far.branches)
+    size = np.maximum(np.abs(start.rate), np.abs(end.rate)) + np.abs(start.y) / search.span
+    size = np.nan_to_num(size, nan=0)
+    size = size + (1e-6 * size.max(initial=0) or 1)  # or a rate that is only rounding would jump
+    with np.errstate(all="ignore"):
+        jumps = _JumpSearch(search, state_at, size).between(start, end)
+    for near, far in jumps:
+        if not _is_explained(search, near, far, size):
+            raise BridgeRuntimeError(
+                f"The callback of {search.name} jumps at t={near.t:.3g} with no comparison to show "
+                "why, as where it divides by a value that passes 0. The gradient would miss how "
+                "that moves. Write the jump with np.sign or <."
+            )
+
+
+def _is_explained(search: SwitchSearch, near: Sample, far: Sample, size: np.ndarray) -> bool:
+    """Whether a schedule makes the jump. That shows its decisions only to a tracked time."""
+    try:
+        before, after = (search.sample(x.t, x.y, tracked_time=True) for x in (near, far))
     except Exception:  # the callback refuses a tracked time, so a jump in time alone cannot move
-        by_state = np.abs(rate(high, state_at(low)) / size - scaled_rate(high)).max()
-        explained = by_state < np.abs(scaled_rate(high) - scaled_rate(low)).max() / 2
-    if not explained:
-        raise BridgeRuntimeError(
-            f"The callback of {search.name} jumps at t={low:.3g} with no comparison to show why, "
-            "as where it divides by a value that passes 0. The gradient would miss how that moves. "
-            "Write the jump with np.sign or <."
-        )
+        by_state = np.abs((search.sample(far.t, near.y).rate - far.rate) / size).max()
+        return bool(by_state < np.abs((far.rate - near.rate) / size).max() / 2)
+    return not before.branches.agrees_with(after.branches)
 
 
-def _locate_jump(
-    function: Callable[[float], np.ndarray], start: float, end: float
-) -> tuple[float, float] | None:
-    """Two close times between which the function jumps, or None if no jump shows."""
-    shortest = 100 * np.spacing(max(abs(start), abs(end)))
-    times = np.linspace(start, end, 7)
-    values = np.array([_beside_nan(function, t, shortest / 25) for t in times])
-    heights = []  # after each halving, the largest change between two neighbours
-    for _ in range(_HALVINGS):
-        if not _roughness(values) > _SMALLEST:  # it is smooth, or NaN beyond its domain
-            return None
-        heights.append(np.abs(np.diff(values, axis=0)).max())
-        if abs(times[-1] - times[0]) < shortest:
-            break
-        middles = (times[:-1] + times[1:]) / 2
-        between = np.array([_beside_nan(function, t, shortest / 25) for t in middles])
-        times, values = _interleaved(times, middles), _interleaved(values, between)
-        half = slice(7) if _roughness(values[:7]) > _roughness(values[6:]) else slice(6, None)
-        times, values = times[half], values[half]
-    if heights[-1] < max(_SMALLEST, heights[-_STEADY:][0] / 2) or len(heights) < 2:
-        return None
-    return float(times[0]), float(times[-1])
+class _JumpSearch:
+    """Finds the jumps within one step. `size` is that of each component of the rate."""
 
+    def __init__(
+        self, search: SwitchSearch, state_at: Callable[[float], np.ndarray], size: np.ndarray
+    ) -> None:
+        self._search, self._state_at, self._size = search, state_at, size
 
-def _beside_nan(function: Callable[[float], np.ndarray], t: float, nudge: float) -> np.ndarray:
-    """The function at `t`, or just after it if `t` is the very point where it is 0 / 0."""
-    value = function(t)
-    return function(t + nudge) if np.isnan(value).any() else value
+    def between(self, start: Sample, end: Sample) -> list[tuple[Sample, Sample]]:
+        """For each jump, a sample just before it and one just after."""
+        shortest = 100 * np.spacing(max(abs(start.t), abs(end.t)))
+        nudge, times = shortest / 25, np.linspace(start.t, end.t, 7)
+        known = {0: start, 3: self._sample(times[3], nudge), 6: end}
+        first = start.singular
+        if not first.is_opaque and all(
+            np.array_equal(each.singular.values, first.values) for each in known.values()
+        ):
+            return []  # it only divides by a parameter
+        known = {at: x for at, x in known.items() if not np.isnan(x.rate).any()}
+        samples = [known.get(at) or self._sample(t, nudge) for at, t in enumerate(times)]
+        intervals = self._rough([_Interval(samples, [])])
+        for _ in range(_HALVINGS):
+            if (
+                not intervals
+                or abs(intervals[0].samples[6].t - intervals[0].samples[0].t) < shortest
+            ):
+                break
+            intervals = self._rough([x for each in intervals for x in self._halves(each, nudge)])
+        return [
+            (samples[0], samples[6])
+            for samples, heights in intervals
+            if len(heights) > 1 and heights[-1] > heights[-_STEADY:][0] / 2
+        ]
 
+    def _sample(self, t: float, nudge: float) -> Sample:
+        """The callback at `t`, or just after it if `t` is the very point where it is 0 / 0."""
+        sample = self._search.sample(t, self._state_at(t))
+        if np.isnan(sample.rate).any():
+            return self._search.sample(t + nudge, self._state_at(t + nudge))
+        return sample
 
-def _roughness(values: np.ndarray) -> float:
-    return np.abs(_SIXTH_DIFFERENCE @ values).max(initial=0)
+    def _halves(self, interval: _Interval, nudge: float) -> list[_Interval]:
+        samples = [interval.samples[0]]
+        for each in interval.samples[1:]:
+            samples += self._sample((samples[-1].t + each.t) / 2, nudge), each
+        return [_Interval(half, interval.heights) for half in (samples[:7], samples[6:])]
 
+    def _rough(self, intervals: list[_Interval]) -> list[_Interval]:
+        """The intervals that may hold a jump, each with its own height added."""
+        found: list[tuple[float, _Interval]] = []
+        for samples, heights in intervals:
+            rates = np.array([each.rate for each in samples]) / self._size
+            roughness = np.abs(_SIXTH_DIFFERENCE @ rates).max(initial=0)
+            height = np.abs(np.diff(rates, axis=0)).max(initial=0)
+            # Both are NaN beyond the callback's domain.
+            if min(roughness, height) > samples[0].singular.rounding and self._is_singular(samples):
+                found.append((roughness, _Interval(samples, [*heights, height])))
+        found.sort(key=lambda each: -each[0])
+        return [interval for _, interval in found[:_MOST_INTERVALS]]
 
-def _interleaved(outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
-    return np.insert(outer, range(1, len(outer)), inner, axis=0)
+    def _is_singular(self, samples: Sequence[Sample]) -> bool:
+        """Whether a singular op may have a pole or a jump among the samples."""
+        smallest, first = max(_ROUGH, samples[0].singular.rounding), samples[0].singular
+        is_aligned = all(x.singular.values.shape == first.values.shape for x in samples)
+        if first.is_opaque or not is_aligned:
+            rates = np.array([each.rate for each in samples]) / self._size
+            if np.abs(_SIXTH_DIFFERENCE @ rates).max() > smallest:
+                return np.abs(np.diff(rates, axis=0)).max() > smallest
+            if not is_aligned:
+                return False
+        values = np.array([each.singular.values for each in samples])
+        is_finite = np.isfinite(values)
+        if np.any(is_finite.any(0) & ~is_finite.all(0)):  # a sample lies on the pole
+            return True
+        return bool(np.any(np.abs(_SIXTH_DIFFERENCE @ values) > smallest * np.abs(values).max(0)))

@@ -106,10 +106,10 @@ class PiecewiseSolution:
             if may_drop and jump is not None and abs(jump - first.t) > _EARLY * solver.step_size:
                 return first, jump
             for near, far in changes:
-                refuse_hidden_jump(self._search, self._rate, first, near, state_at)
+                refuse_hidden_jump(self._search, first, near, state_at)
                 self._add_border(near, far)
                 first = far
-            refuse_hidden_jump(self._search, self._rate, first, last, state_at)
+            refuse_hidden_jump(self._search, first, last, state_at)
             self._times.append(last.t)
             self._interpolants.append(state_at)
             if jump is not None:

@@ -9,7 +9,10 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine import backward
+from gradbridge.autodiff._engine.graph import clock
+from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._scipy.branches import Branches, Flip, flips_between, with_branches
+from gradbridge.autodiff._scipy.singularities import Singularities, singularities_of
 from gradbridge.autodiff._scipy.values import plain
 from gradbridge.autodiff._tensor import Operand, Tensor
 
@@ -18,6 +21,7 @@ _BRACKET = 1e-11  # the width to which a change is located
 _WINDOW = 1e-4  # the shortest interval that is split on suspicion of a flip and its return
 _CROWDED = 1e-6  # two changes this close may be rounding noise
 
+_COARSEST = 1e-2  # no larger relative change of the rate counts as rounding
 _SUSPICIONS = 30  # intervals that are split on suspicion, between one change and the next
 _MOST_CROWDED = 1000  # changes in a row
 
@@ -29,6 +33,7 @@ class Sample(NamedTuple):
     y: np.ndarray
     rate: np.ndarray
     branches: Branches
+    singular: Singularities
 
 
 def variable(value: np.ndarray | np.generic) -> Tensor:
@@ -61,8 +66,10 @@ class SwitchSearch:
 
         def at(time: Operand) -> Sample:
             state = variable(y) if self._tracked_state else y.copy()
-            rate, branches = with_branches(lambda: self.function(time, state), forced)
-            return Sample(t, y, np.array(plain(rate)).ravel(), branches)
+            since = clock()
+            rate, branches = with_branches(lambda: array_of(self.function(time, state)), forced)
+            singular = singularities_of(rate._node if type(rate) is Tensor else None, since)
+            return Sample(t, y, np.array(plain(rate)).ravel(), branches, singular)
 
         if tracked_time:
             return at(variable(np.float64(t)))
@@ -83,7 +90,8 @@ class SwitchSearch:
 
     def have_one_rate(self, first: Sample, second: Sample) -> bool:
         """Whether two samples' rates differ by no more than rounding, or than a kink explains."""
-        rounding = max(1e-9, 100 * np.finfo(np.result_type(first.rate, first.y, 1.0)).eps)
+        rounding = 100 * np.finfo(np.result_type(first.rate, first.y, 1.0)).eps
+        rounding = max(min(rounding, _COARSEST), first.singular.rounding)
         size = np.maximum(self._largest_rate, np.abs(first.rate)) + np.abs(first.y) / self.span
         return bool(np.all(np.abs(first.rate - second.rate) <= rounding * size))
 

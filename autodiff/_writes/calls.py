@@ -69,6 +69,15 @@ def as_value(leaf: TreeLeaf) -> TreeLeaf:
     return leaf._snapshot() if type(leaf) is Tensor else leaf
 
 
+def kept_for_later(leaf: TreeLeaf) -> TreeLeaf:
+    """`as_value`, but a scalar that cannot change stays itself.
+
+    It may stand for a Python number, which a copy would not: beside float32 it would give float64.
+    """
+    is_fixed = type(leaf) is Tensor and isinstance(leaf._data, np.generic) and not leaf._is_leaf
+    return leaf if is_fixed else as_value(leaf)
+
+
 def is_inside() -> bool:
     """Whether the calling code runs in a function that we called."""
     return current_scope() is not None

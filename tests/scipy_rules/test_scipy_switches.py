@@ -326,9 +326,45 @@ def test_a_root_at_a_kink_is_no_jump():
     np.testing.assert_allclose(grad(root, 0.3), 1)
 
 
+STEP = gb.primitive(np.sign, lambda grad, out, x: 0 * grad)
+
+
 def hidden(jump, time):
     """A rate whose smooth change over a step is far larger than its jump."""
     return lambda t, y: (np.cos(t) - y) * (1 + jump(t - 0.73 * time))
+
+
+@pytest.mark.parametrize(
+    "jump",
+    [
+        lambda v: 1e-7 * v / np.sqrt(v * v),
+        lambda v: 1e-7 * v * (v * v) ** -0.5,
+        lambda v: 1e-7 * np.arctan(np.tan(v + np.pi / 2)),
+        lambda v: 1e-7 * np.sqrt(1j * v - 1).imag,
+        lambda v: 1e-3 * v / np.sqrt(v * v) + 50 * np.maximum(v - 0.02, 0),
+        lambda v: 1e-3 * STEP(v) + 50 * np.maximum(v - 0.02, 0),
+    ],
+)
+def test_a_jump_without_a_comparison_is_refused_if_tiny_or_beside_a_kink(jump):
+    with pytest.raises(gb.BridgeError, match="no comparison"):
+        grad(lambda k: last_of(hidden(jump, k), span=(0, 1), rtol=1e-3), 1.0)
+
+
+@pytest.mark.parametrize(
+    ("rate", "tolerance"),
+    [
+        (lambda t, y, k: -k * y.astype("float32"), 2e-4),
+        (lambda t, y, k: -k * (y.astype("float32") + 900 - 900), 1e-3),
+        (lambda t, y, k: -k * y * y / abs(y.astype("float32")), 2e-4),
+        (lambda t, y, k: (-k * y).astype("float16"), 3e-3),
+    ],
+)
+def test_a_rate_in_less_precision(rate, tolerance):
+    for decay in (
+        lambda k: last_of(rate, args=(k,), rtol=1e-4),
+        lambda k: last_of(lambda t, y: rate(t, y, k), rtol=1e-4),
+    ):
+        np.testing.assert_allclose(grad(decay, 0.7), -2 * np.exp(-1.4), tolerance)
 
 
 @pytest.mark.parametrize(

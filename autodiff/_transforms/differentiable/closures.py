@@ -10,7 +10,7 @@ from gradbridge.autodiff._transforms.differentiable import packages, source
 from gradbridge.autodiff._transforms.differentiable.session import Value
 from gradbridge.autodiff._transforms.differentiable.values import map_nested
 from gradbridge.autodiff._writes.buffers import read
-from gradbridge.autodiff._writes.calls import as_value
+from gradbridge.autodiff._writes.calls import kept_for_later
 
 
 def frozen(value: Value, copies: dict[int, Value]) -> Value:
@@ -18,7 +18,7 @@ def frozen(value: Value, copies: dict[int, Value]) -> Value:
     if type(value) is not FunctionType or not packages.is_user_module(
         value.__globals__.get("__name__")
     ):
-        return map_nested(lambda each: as_value(read(each)), value)
+        return map_nested(lambda each: kept_for_later(read(each)), value)
     if id(value) not in copies:
         cells = tuple(CellType() for _ in value.__closure__ or ())
         copy = source.copy_of(value, value.__code__, cells)
