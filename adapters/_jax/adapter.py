@@ -282,7 +282,7 @@ class JaxAdapter(AutogradAdapter):
             if autocast.current() is None:
                 return forward(*args, **kwargs)
             # The tape has its own, which its rules know about.
-            with Block(functools.partial(self.autocast, None)):
+            with autocast.entered(None):
                 return forward(*args, **kwargs)
 
         return outside_autocast

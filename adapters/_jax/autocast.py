@@ -19,7 +19,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxprs_in_params, set_current_trace
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Primitive,
+    jaxprs_in_params,
+    set_current_trace,
+)
 
 from gradbridge.adapters._contract.events import Site
 from gradbridge.adapters._jax import overflow, primitives, private
@@ -61,7 +68,7 @@ _READS_UNROUNDED = frozenset.union(
 _UNDECIDED, _DECIDED = "gb_autocast", "gb_decided"
 
 
-class _CastOptions(NamedTuple):
+class CastOptions(NamedTuple):
     """All that decides how an interceptor treats an op, and so the key of a rewritten jaxpr."""
 
     settings: Settings
@@ -98,31 +105,45 @@ def autocasting(settings: Settings) -> contextlib.AbstractContextManager[object]
     """A block that applies the policy on top of the current trace, or that suspends the policy."""
     if settings.autocast == "suspended":
         return source_info_util.extend_name_stack(_DECIDED)
-    return _intercepted(_CastOptions(settings))
+    return intercepted(CastOptions(settings))
 
 
 @contextlib.contextmanager
-def _intercepted(options: _CastOptions) -> Iterator[None]:
-    trace = Autocasting(private.current_trace(), options)
+def intercepted(options: CastOptions, kind: "type[Autocasting] | None" = None) -> Iterator[None]:
+    trace = (kind or Autocasting)(private.current_trace(), options)
     with source_info_util.extend_name_stack(_UNDECIDED), trace.pushed():
         yield
         if options.settings.watched and private.current_trace() is trace:
             trace.report_escapes()
 
 
+def is_decided() -> bool:
+    """Whether an inner block has dealt with the current op."""
+    scopes = str(source_info_util.current_name_stack())
+    return scopes.rfind(_DECIDED) > scopes.rfind(_UNDECIDED)
+
+
+def is_marked(eqn: JaxprEqn) -> bool:
+    """Whether the op was traced inside a block."""
+    return _DECIDED in str(eqn.source_info.name_stack)
+
+
 class Autocasting(JaxInterceptor):
     """Casts the operands and the results of each primitive, as the policy says."""
 
-    def __init__(self, parent_trace: private.Trace, options: _CastOptions) -> None:
+    def __init__(self, parent_trace: private.Trace, options: CastOptions) -> None:
         super().__init__(parent_trace)
-        self._options, self._half = options, jnp.dtype(options.settings.autocast)
-        self._watched = options.settings.watched
+        self._options, self._watched = options, options.settings.watched
         self._unrounded = WeakArrayMap[_Unrounded]()  # by the half-precision result
         self._lineages = WeakArrayMap[_Lineage]()  # by the float32 value
 
+    @property
+    def options(self) -> CastOptions:
+        """How to treat the current op."""
+        return self._options
+
     def is_bypassed(self) -> bool:
-        scopes = str(source_info_util.current_name_stack())
-        return self.ended or scopes.rfind(_DECIDED) > scopes.rfind(_UNDECIDED)
+        return self.ended or is_decided()
 
     @contextlib.contextmanager
     def in_parent_trace(self) -> Iterator[None]:
@@ -199,7 +220,8 @@ class Autocasting(JaxInterceptor):
         declared = params["preferred_element_type"] or jnp.promote_types(*dtypes)
         op = "convolve" if primitive.name == "conv_general_dilated" else "matmul"
         # Operands that are in half precision already come here only to be watched.
-        half, rounded_to = (self._half, self._half) if _FLOAT32 in dtypes else (None, declared)
+        low = jnp.dtype(self.options.settings.autocast)
+        half, rounded_to = (low, low) if _FLOAT32 in dtypes else (None, declared)
         operands = [self._cast(x, half or _dtype(x), "cast") for x in args[:2]]
         if self._watched:  # the same numbers, by way of float32, where an overflow can be seen
             operands = [self._cast(x, _FLOAT32, op) for x in operands]
@@ -293,10 +315,10 @@ class Autocasting(JaxInterceptor):
 
     # Nested jaxprs and custom rules, which JAX may run after the block has ended
 
-    def _nested_options(self, *, lowers_products: bool = True) -> _CastOptions:
+    def _nested_options(self, *, lowers_products: bool = True) -> CastOptions:
         """The options for a nested function. "balanced" sees the call as a whole, from outside."""
-        return _CastOptions(
-            self._options.settings._replace(balanced=False),
+        return CastOptions(
+            self.options.settings._replace(balanced=False, by_task=False),
             self._options.lowers_products and lowers_products,
             self._site("").line if self._watched else "",
         )
@@ -312,8 +334,8 @@ class Autocasting(JaxInterceptor):
         return process(*(private.wrapped(each, _call_intercepted, options) for each in functions))
 
 
-def _call_intercepted(function: Callable[..., T], options: _CastOptions, *args: object) -> T:
-    with SETTINGS(options.settings), _intercepted(options):
+def _call_intercepted(function: Callable[..., T], options: CastOptions, *args: object) -> T:
+    with SETTINGS(options.settings), intercepted(options):
         return function(*args)
 
 
@@ -344,12 +366,12 @@ def _is_affected(jaxpr: Jaxpr) -> bool:
 
 
 @cached_per_jaxpr
-def _rewrites(jaxpr: Jaxpr | ClosedJaxpr) -> dict[_CastOptions, Jaxpr | ClosedJaxpr]:
+def _rewrites(jaxpr: Jaxpr | ClosedJaxpr) -> dict[CastOptions, Jaxpr | ClosedJaxpr]:
     """The jaxpr's rewritten forms. JAX would compile again if a second call got a new object."""
     return {}
 
 
-def _rewritten(param: object, options: _CastOptions) -> object:
+def _rewritten(param: object, options: CastOptions) -> object:
     """A primitive's parameter, with the policy applied to each jaxpr that it holds."""
     if isinstance(param, tuple) and any(isinstance(x, Jaxpr | ClosedJaxpr) for x in param):
         return getattr(param, "_make", tuple)(_rewritten(each, options) for each in param)

@@ -7,8 +7,8 @@ from jax.extend.core import set_current_trace
 
 from gradbridge.adapters._contract.block_stack import BlockStack
 from gradbridge.adapters._contract.blocks import Undo
-from gradbridge.adapters._jax import private
-from gradbridge.adapters._jax.autocast import autocasting
+from gradbridge.adapters._jax import private, tasks
+from gradbridge.adapters._jax.autocast import CastOptions, autocasting, intercepted
 from gradbridge.adapters._jax.interceptor import SETTINGS, JaxInterceptor
 from gradbridge.adapters._jax.replay import Replaying
 
@@ -18,6 +18,7 @@ class _BlockEntry:
 
     def __init__(self, changes: dict[str, object]) -> None:
         self.changes, self.ended = changes, False
+        self.autocast_of_task = tasks.setting_of_task()
         self.applied = contextlib.ExitStack()
 
     def apply(self) -> None:
@@ -29,11 +30,20 @@ class _BlockEntry:
         trace, replaying = private.current_trace(), None
         while isinstance(trace, JaxInterceptor):
             trace, replaying = trace.parent_trace, trace
+        is_transforming = private.is_transforming(trace)
+        if settings.by_task and "autocast" not in self.changes:  # the thread's may be another's
+            settings = settings._replace(autocast=self.autocast_of_task)
+        if is_transforming:  # no other task can run before the transformation has ended
+            settings = settings._replace(by_task=False)
+        elif settings.autocast not in (None, "suspended") and tasks.in_event_loop():
+            settings = settings._replace(by_task=True)
         enter(SETTINGS(settings))
         enter(set_current_trace(trace))
-        if settings.balanced and private.is_transforming(trace):
+        if settings.balanced and is_transforming:
             enter(Replaying(trace, replaying).pushed())
-        if settings.autocast is not None:
+        if settings.by_task and not is_transforming:
+            enter(intercepted(CastOptions(settings), tasks.AutocastingByTask))
+        elif settings.autocast is not None:
             enter(autocasting(settings))
 
     def withdraw(self) -> None:

@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     autocast: str | None = None  # "float16", "bfloat16" or "suspended"
     balanced: bool = False  # `gb.checkpointing("balanced")` is on
     watched: bool = False  # `gb.trace` is on, so casts report the values that they lose
+    by_task: bool = False  # the block is in an event loop, so other tasks may run under it
 
 
 # A user context is part of jit's cache key, so a function is compiled once for each setting.
