@@ -28,7 +28,7 @@ from gradbridge.adapters._contract.types import (
     Shape,
 )
 from gradbridge.adapters._cupy_sparse import CuPySparse
-from gradbridge.adapters._saving.link import Event, Link, NativeStream
+from gradbridge.adapters._saving.link import Link
 
 _LACKS = {*dtypes.EXTENDED, "float128", "complex256"} - {"bfloat16"}
 _CHUNK, _STAGING = 4 << 20, 64 << 20  # bytes
@@ -52,14 +52,14 @@ class CuPyLink(Link):
         with cupy.cuda.Device(index):
             self.side = cupy.cuda.Stream(non_blocking=True)
 
-    def current(self) -> NativeStream:
+    def current(self) -> cupy.cuda.Stream:
         return cupy.cuda.get_current_stream(self._index)
 
-    def record(self, stream: NativeStream) -> Event:
+    def record(self, stream: cupy.cuda.Stream) -> cupy.cuda.Event:
         with cupy.cuda.Device(self._index):
             return _mark(stream)
 
-    def wait(self, stream: NativeStream, event: Event) -> None:
+    def wait(self, stream: cupy.cuda.Stream, event: cupy.cuda.Event) -> None:
         with cupy.cuda.Device(self._index):  # the null stream is the current GPU's
             stream.wait_event(event)
 
@@ -69,7 +69,7 @@ class CuPyLink(Link):
         except (MemoryError, RuntimeError):
             return None
 
-    def empty(self, nbytes: int, stream: NativeStream) -> Array:
+    def empty(self, nbytes: int, stream: cupy.cuda.Stream) -> Array:
         handle = cuda.handle_of(stream.ptr)
         with cupy.cuda.Device(self._index), CuPyStreams().using(self._index, handle):
             return cupy.empty((nbytes,), np.uint8)

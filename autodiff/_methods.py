@@ -41,7 +41,7 @@ class _Late:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         function = self._adapt(late(self._path))
         setattr(ArrayMethods, self._name, function)
         return function.__get__(instance, owner)
@@ -65,8 +65,8 @@ def _binary(name: str, symbol: str) -> tuple[Any, Any, Any]:
 
 
 def _equality(name: str) -> Any:
-    def adapt(function: Any) -> Any:
-        def compare(self: Any, other: Array) -> Any:
+    def adapt(function: object) -> Any:
+        def compare(self: object, other: Array) -> Any:
             known = isinstance(other, ArrayMethods | numbers.Number | list | tuple)
             return function(self, other) if known or adapter_of(other) else NotImplemented
 
@@ -75,10 +75,10 @@ def _equality(name: str) -> Any:
     return _Late(f"xp.{name}", adapt)
 
 
-def _numpy(function: Any) -> Callable[..., Any]:
+def _numpy(function: object) -> Callable[..., Any]:
     """The method that takes the arguments of NumPy's function."""
 
-    def method(*args: Any, **kwargs: Any) -> Any:
+    def method(*args: object, **kwargs: object) -> Any:
         return late("_numpy.dispatch.call")(function, args, kwargs)
 
     method.__name__ = method.__qualname__ = function.__name__
@@ -233,7 +233,7 @@ class ArrayMethods:
         """`x.at[key].set(values)` and `x.at[key].add(values)` return an updated Tensor."""
         return late("_ops.indexing.At")(self)
 
-    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Self:
+    def reshape(self, *shape: object, order: str = "C", copy: bool | None = None) -> Self:
         """The same elements in another shape, given as a tuple or as several numbers."""
         return late("_numpy.shapes.reshape")(self, _packed(shape), order, copy)
 
@@ -249,7 +249,7 @@ class ArrayMethods:
         """Another Tensor over the same memory."""
         return self[...]
 
-    def transpose(self, *axes: Any) -> Self:
+    def transpose(self, *axes: object) -> Self:
         """The axes in the given order, or else reversed."""
         return late("xp.permute_dims")(self, _packed(axes) if axes else None)
 
@@ -291,7 +291,7 @@ class ArrayMethods:
     fill, sort = _Late("_writes.functions.fill"), _Late("_writes.functions.sort")
     partition = _Late("_writes.functions.partition")
 
-    def resize(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def resize(self, *args: object, **kwargs: object) -> NoReturn:
         """Refused: use `np.resize` or `reshape`."""
         raise BridgeTypeError(
             "resize would change the size of a Tensor's memory under its views. Use np.resize, "

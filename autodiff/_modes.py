@@ -81,7 +81,7 @@ def _in_force(modes: Modes) -> Modes:
     return modes
 
 
-def _change(undo: Undo, **changes: Any) -> None:
+def _change(undo: Undo, **changes: object) -> None:
     layer = _Layer(changes, MODES.get())
     undo.append(layer.end)
     MODES.set(layer)
@@ -108,7 +108,7 @@ class Mode(Block[None]):
                 "would not reach it. Use a with block inside it."
             )
 
-        def decorated(*args: Any, **kwargs: Any) -> Any:
+        def decorated(*args: object, **kwargs: object) -> Any:
             with self:
                 return function(*args, **kwargs)
 

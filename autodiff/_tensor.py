@@ -5,6 +5,7 @@ import numbers
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from gradbridge.adapters._arrays import capsules, dtypes, unknown
 from gradbridge.adapters._arrays.move import Move
@@ -16,7 +17,7 @@ from gradbridge.adapters._contract.errors import (
 )
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
-from gradbridge.adapters._contract.types import Array, DTypeLike
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._call_site import called_by_user
 from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.graph import Leaf, Node, clock
@@ -225,14 +226,16 @@ class Tensor(ArrayMethods):
             )
         return self.data
 
-    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         host = Move(self._leaving("a plain array"), NUMPY, copy=None if copy else copy).array
         host = NUMPY.freeze(host)
         if not copy and MODES.get().grad:
             host = self._exported(host)
         return np.asarray(host, dtype, copy=copy)
 
-    def __dlpack__(self, *, stream: Any = None, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(
+        self, *, stream: object = None, copy: bool | None = None, **options: object
+    ) -> Any:
         data, adapter = self._leaving("a DLPack capsule"), self._adapter
         options = {key: each for key, each in options.items() if each is not None}
         # A stream of None is the legacy stream. Left out, torch would not synchronise at all.
@@ -247,7 +250,7 @@ class Tensor(ArrayMethods):
         return self._adapter.to_dlpack(self._checked()).__dlpack_device__()
 
     @classmethod
-    def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    def __torch_function__(cls, function: object, *args: object, **kwargs: object) -> NoReturn:
         """Refuse torch's functions, whose own error would be "must be Tensor, not Tensor"."""
         raise BridgeTypeError(
             f"torch's {getattr(function, '__name__', 'function')} was given a gb.Tensor. Move that "
@@ -312,7 +315,9 @@ _SCALAR_CLASSES = {
     "complex": _scalar_class(numbers.Complex),
 }
 
-Operand: TypeAlias = Tensor | Array  # or a number. An op gives a Tensor if it is given one.
+# What an op returns: a Tensor if it is given one, and else a plain array. A checker holds code to
+# the methods of Tensor, and still lets the result pass for any library's array.
+Result: TypeAlias = Tensor | Array
 
 
 def _restore(data: Array, requires_grad: bool, grad: Array) -> Tensor:
@@ -344,7 +349,7 @@ def borrow(array: Array, adapter: Adapter) -> Tensor:
     return Tensor(data, adapter, None, BORROWED if guard is None else (guard,))
 
 
-def data_of(array: Operand) -> Array:
+def data_of(array: object) -> Array:
     """A Tensor's raw array, without a check of its guards. Any other value is returned itself."""
     return array._data if type(array) is Tensor else array
 

@@ -14,7 +14,8 @@ from gradbridge.adapters._contract.models import NodeParts
 from gradbridge.adapters._contract.registry import compiler
 from gradbridge.adapters._contract.types import DeviceLike, Tree, TreeLeaf
 from gradbridge.autodiff._interop.crossing import cross
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand
 
 
 @dataclass(frozen=True, init=False)
@@ -183,7 +184,7 @@ def _dtype_if_array(leaf: TreeLeaf, side: Backend, direction: str) -> str | None
     )
 
 
-def _like_per_leaf(tree: Tree, like: Tree) -> list[Operand]:
+def _like_per_leaf(tree: Tree, like: Tree) -> list[Result]:
     """What `like` has for each leaf of the tree, or no items if `like` is one array or None."""
     if like is None or trees.is_array(like) or trees.is_sparse(like) or not nodes.is_node(like):
         return []

@@ -19,7 +19,8 @@ from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.hosts import AutogradAdapter
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.types import Array
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand
 
 X = np.array([1.0, 2.0], "float32")
 WEIGHTS = np.array([3.0, -0.5], "float32")
@@ -32,10 +33,10 @@ class Arithmetic(NamedTuple):
     own_add: Callable[[Array, Array], Array] = operator.add
     own_multiply: Callable[[Array, Array], Array] = operator.mul
 
-    def add(self, x: Operand, y: Operand) -> Operand:
+    def add(self, x: Tensor | Array, y: Tensor | Array) -> Result:
         return self.own_add(x, y) if self._is_own(x) else x + y
 
-    def times(self, x: Operand, *others: Operand) -> Operand:
+    def times(self, x: Tensor | Array, *others: Operand) -> Result:
         for each in others:
             x = self.own_multiply(x, each) if self._is_own(x) else x * each
         return x
@@ -63,7 +64,7 @@ def gradient(host: gb.Backend, fn: Callable[[Operand], Operand], order: int = 1)
     x, weights, ones = gb.convert((X, WEIGHTS, np.ones_like(X)), host)
     own = own_autograd(host)
 
-    def derivative(fn: Callable[[Operand], Operand], seed: Array) -> Callable[[Operand], Operand]:
+    def derivative(fn: Callable[[Operand], Operand], seed: Array) -> Callable[[Result], Result]:
         if own is None:
             return lambda x: gb.vjp(fn, x)[1](seed)[0]
         return lambda x: own.fit(own.vjp(lambda x: [fn(x)], [x], [0])[1]([seed])[0], x)

@@ -4,7 +4,7 @@ import numpy as np
 
 import gradbridge as gb
 from gradbridge.adapters._contract import registry
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._types import Operand
 
 
 def available() -> tuple[list[gb.Backend], dict[str, str]]:

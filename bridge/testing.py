@@ -15,7 +15,8 @@ from gradbridge import _role_checks, _round_trips
 from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.types import Array
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand
 
 __all__ = ["check_adapter"]
 
@@ -154,7 +155,7 @@ def _routes_are_right(backend: gb.Backend) -> None:
 def _the_tape_works(backend: gb.Backend) -> None:
     """the tape must give NumPy's gradient on it, under both strategies:"""
 
-    def loss(x: Operand, w: Operand) -> Operand:
+    def loss(x: Tensor | Array, w: Tensor | Array) -> Result:
         hidden = gb.xp.tanh(x @ w + w[0, :]) * 2.0
         return gb.xp.mean(hidden * hidden) + gb.xp.sum(gb.xp.exp(gb.xp.reshape(x, (-1,))[1:]))
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from gradbridge.adapters._contract.types import DTypeLike, NativeDType
+from gradbridge.adapters._contract.types import NativeDType
 
 Kind = Literal["bool", "integer", "real", "complex"]
 
@@ -59,7 +59,7 @@ def numpy_dtype(name: str) -> NativeDType:
     return None if scalar is None else np.dtype(scalar)
 
 
-def numpy_name(dtype: DTypeLike) -> str | None:
+def numpy_name(dtype: NativeDType) -> str | None:
     """The name of a NumPy dtype or scalar type, or None if it is not a number that we know."""
     try:
         return _name_of(np.dtype(dtype))

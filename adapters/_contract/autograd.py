@@ -55,6 +55,6 @@ class AutogradRole(ArrayRole):
     def offer(self, array: Array, remake: Callable[[], Any], nbytes: int) -> None:
         """Let the library's autograd keep `remake`, which pins `nbytes`, in place of `array`."""
 
-    def ranks(self, group: Any) -> "Ranks | None":
+    def ranks(self, group: object) -> "Ranks | None":
         """The processes of a group, or of the default one, if the library has connected any."""
         return None

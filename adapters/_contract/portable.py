@@ -20,7 +20,7 @@ def stored(named: F) -> F:
     return named
 
 
-def portable(function: F, make: Function, fn: Function, /, *args: Any, **options: Any) -> F:
+def portable(function: F, make: Function, fn: Function, /, *args: object, **options: object) -> F:
     """`function`, which `make(fn, *args, **options)` has built, under the name and help of `fn`.
 
     A copy or a pickle of the result holds that call, and none of what `function` closes over.
@@ -56,7 +56,7 @@ class Portable(CompilablePartial):
         if _is_named(self):
             return self
 
-        def copied(value: Any) -> Any:  # the other arguments are settings, which never change
+        def copied(value: object) -> Any:  # the other arguments are settings, which never change
             return copy.deepcopy(value, memo) if callable(value) and not _is_named(value) else value
 
         twins = list(map(copied, args))
@@ -94,10 +94,10 @@ class Portable(CompilablePartial):
 class _Name(str):
     """Stands for the function that it names, and unpickles as that."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return pkgutil.resolve_name(self)(*args, **kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (str(self),)
 
 
@@ -118,7 +118,7 @@ def _behind(proxy: Function, name: str) -> Function:
     return named if getattr(named, "_proxy", None) is proxy else proxy
 
 
-def _is_named(value: Any) -> bool:
+def _is_named(value: object) -> bool:
     name = getattr(value, "__qualname__", None)
     return name is not None and _named(getattr(value, "__module__", ""), name) is value
 

@@ -14,7 +14,7 @@ Array: TypeAlias = Any
 
 NativeDType: TypeAlias = Any  # a library's own dtype object
 NativeDevice: TypeAlias = object  # a library's own device object
-DTypeLike: TypeAlias = str | NativeDType
+DTypeLike: TypeAlias = object  # a name, or any library's dtype object; `parse_dtype` reads it
 DeviceLike: TypeAlias = str | NativeDevice
 
 Tree: TypeAlias = Any  # an array, or any nesting of containers

@@ -66,7 +66,7 @@ class Forwarding:
         return getattr(self.parent_trace, name)
 
 
-def wrapped(function: Any, wrapper: Function, setting: Hashable) -> Any:
+def wrapped(function: object, wrapper: Function, setting: Hashable) -> Any:
     """A function that JAX gave a trace, turned into `wrapper(function, setting, *args)`."""
     if isinstance(function, linear_util.WrappedFun):
         return linear_util.transformation2(wrapper)(function, setting)
@@ -87,7 +87,7 @@ def lines_of(source: Any) -> list[str]:
     return [f"{frame.file_name}:{frame.line_num}" for frame in frames]
 
 
-def is_transforming(trace: Any) -> bool:
+def is_transforming(trace: object) -> bool:
     """Whether the trace belongs to a transformation, and so will be replaced when that ends."""
     return trace is not _own._eval_trace
 
@@ -206,7 +206,7 @@ def define_callback(primitive: Primitive, callback: Function) -> None:
     """
     interpreters = jax.interpreters
 
-    def lower(context: Any, cue: Any, **params: Any) -> Any:
+    def lower(context: Any, cue: object, **params: object) -> Any:
         effect, types = ordered_effect(), (context.avals_in, context.avals_out)
         token = context.tokens_in.get(effect) if (in_order := params["in_order"]) else None
 
@@ -222,7 +222,7 @@ def define_callback(primitive: Primitive, callback: Function) -> None:
             context.set_tokens_out(context.tokens_in.update_tokens(tokens))
         return results
 
-    def partial_eval(trace: Any, cue: Any, **params: Any) -> Any:
+    def partial_eval(trace: Any, cue: object, **params: object) -> Any:
         frames = (frame for frame, _ in traceback.walk_stack(None))
         # By name, since JAX 0.12 has no such pass.
         if any(frame.f_code.co_name == "_scan_known_hoisting" for frame in frames):
@@ -245,7 +245,7 @@ def view_on_gpu(array: Array, device: jax.Device) -> jax.Array:
     return _own._from_capsule(array.__dlpack__(stream=stream), device, stream, None)
 
 
-def lacks_forward_mode(jaxpr: Any) -> bool:
+def lacks_forward_mode(jaxpr: object) -> bool:
     """Whether a traced `jvp` holds the placeholder that a `custom_vjp` leaves in it."""
     return _own._custom_lin.name in str(jaxpr)
 

@@ -39,7 +39,7 @@ class JaxPytrees(Pytrees):
     def is_statistic(self, node: object) -> bool:
         return (nnx := _nnx()) is not None and isinstance(node, nnx.BatchStat)
 
-    def bridged(self, state: Any, moved: Any, *, stays: bool) -> object:
+    def bridged(self, state: object, moved: Any, *, stays: bool) -> object:
         pairs = zip(tree_util.tree_leaves(state), tree_util.tree_leaves(moved), strict=True)
         is_uncast = stays and all(a is b or a.dtype == b.dtype for a, b in pairs)
         if is_uncast or (stays and self.is_statistic(state)):
@@ -87,7 +87,7 @@ def _refuse_update(variable: object, value: object) -> NoReturn:
     )
 
 
-def step_of(key: Any) -> Hashable:
+def step_of(key: object) -> Hashable:
     """One of the keys of a JAX path, as a step of ours."""
     if isinstance(key, tree_util.GetAttrKey):
         return Attribute(key.name)

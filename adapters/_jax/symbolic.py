@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Protocol
 
 from jax.export import is_symbolic_dim
 
@@ -19,7 +19,13 @@ from gradbridge.adapters._calls.types import Spec
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._jax import private
 
-Size: TypeAlias = Any  # an integer, or one of JAX's expressions
+
+class Size(Protocol):
+    """The length of an axis: an integer, or one of JAX's symbolic expressions."""
+
+    def __add__(self, other: int, /) -> "Size": ...
+    def __mul__(self, other: int, /) -> "Size": ...
+    def __floordiv__(self, other: int, /) -> "Size": ...
 
 
 def is_symbolic(specs: Sequence[Spec]) -> bool:
@@ -36,7 +42,9 @@ def outline_of(guest: Guest, call: Call, specs: Sequence[Spec]) -> Outline:
         for values in trials
     ]
     products = list(map(math.prod, itertools.combinations_with_replacement(sizes, 2)))
-    candidates = {x: [private.evaluated(x, each) for each in trials] for x in [*sizes, *products]}
+    candidates: dict[Size, list[int]] = {
+        x: [private.evaluated(x, each) for each in trials] for x in [*sizes, *products]
+    }
     outputs = []
     for found in zip(*(each.outputs for each in outlines), strict=True):
         axes = zip(*(each.shape for each in found), strict=True)

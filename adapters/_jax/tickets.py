@@ -52,7 +52,7 @@ def _type(awaited: Any, *, seeds: Guest | None, in_order: bool) -> tuple[Any, se
 
 
 def _batch(
-    awaited: Sequence[jax.Array], axes: Sequence[int], **params: Any
+    awaited: Sequence[jax.Array], axes: Sequence[int], **params: object
 ) -> tuple[jax.Array, int]:
     return _ticket.bind(awaited[0], **params), axes[0]
 

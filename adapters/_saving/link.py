@@ -1,13 +1,13 @@
 """What a library supplies so that its arrays can be offloaded from one GPU."""
 
 import abc
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from gradbridge.adapters._contract.types import Array
 
-NativeStream: TypeAlias = Any
-Event: TypeAlias = Any
-Pinned: TypeAlias = Any  # a flat array of bytes in pinned host memory
+# A library's own objects, which other code only passes back to its Link.
+NativeStream: TypeAlias = object
+Event: TypeAlias = object
 
 
 class Link(abc.ABC):
@@ -28,17 +28,17 @@ class Link(abc.ABC):
         """Have the stream's later work wait for the event."""
 
     @abc.abstractmethod
-    def pin(self, nbytes: int) -> Pinned | None:
-        """New pinned memory, or None if the system will pin no more."""
+    def pin(self, nbytes: int) -> Array | None:
+        """A flat array of bytes in pinned host memory, or None if the system will pin no more."""
 
     @abc.abstractmethod
     def empty(self, nbytes: int, stream: NativeStream) -> Array:
         """A flat array of bytes, allocated for this stream."""
 
     @abc.abstractmethod
-    def download(self, device: Array, host: Pinned) -> None:
+    def download(self, device: Array, host: Array) -> None:
         """Queue, on the side stream, a copy between two flat arrays of as many bytes."""
 
     @abc.abstractmethod
-    def upload(self, host: Pinned, device: Array) -> None:
+    def upload(self, host: Array, device: Array) -> None:
         """The reverse of `download`."""

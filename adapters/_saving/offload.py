@@ -16,7 +16,7 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.types import Array
 from gradbridge.adapters._saving.host_limits import host_limits
-from gradbridge.adapters._saving.link import Event, Link, Pinned
+from gradbridge.adapters._saving.link import Event, Link
 
 PAGE = 8 << 20  # bytes. With one size, any page serves any array.
 WINDOW = 4  # how many of the newest arrays stay on the GPU, and how many are reloaded ahead
@@ -31,13 +31,13 @@ class HostPool:
 
     def __init__(self, link: Link, budget: int) -> None:
         self.link, self._pages_left = link, budget // PAGE
-        self._free: collections.deque[Pinned] = collections.deque()
+        self._free: collections.deque[Array] = collections.deque()
 
-    def take(self, nbytes: int) -> list[Pinned] | None:
+    def take(self, nbytes: int) -> list[Array] | None:
         missing = -(-nbytes // PAGE) - len(self._free)
         if missing > 0 and (missing > self._pages_left or not _host_can_spare(missing * PAGE)):
             return None
-        pages: list[Pinned] = []
+        pages: list[Array] = []
         while len(pages) * PAGE < nbytes:
             if (page := self._page()) is None:
                 self.give_back(pages)
@@ -45,7 +45,7 @@ class HostPool:
             pages.append(page)
         return pages
 
-    def _page(self) -> Pinned | None:
+    def _page(self) -> Array | None:
         try:
             return self._free.pop()
         except IndexError:
@@ -53,7 +53,7 @@ class HostPool:
             self._pages_left = 0 if page is None else self._pages_left - 1
             return page
 
-    def give_back(self, pages: list[Pinned]) -> None:
+    def give_back(self, pages: list[Array]) -> None:
         self._free.extend(pages)
 
 
@@ -100,7 +100,7 @@ class Offloaded:
         offloader: Offloader,
         serial: int,
         pool: HostPool,
-        pages: list[Pinned],
+        pages: list[Array],
         data: Array,
         guards: Sequence[Guard],
     ) -> None:

@@ -22,13 +22,13 @@ def in_compiler(_array: object = np.empty(0)) -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
-def trace(call: Compilable, key: str, args: Any, kwargs: Any) -> Any:
+def trace(call: Compilable, key: str, args: object, kwargs: object) -> Any:
     from gradbridge.adapters._torch import dynamo
 
     return dynamo.trace(call, key, args, kwargs)
 
 
-def eagerly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def eagerly(function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     """End the compiler's graph, and make a call that it must not read."""
     from gradbridge.adapters._torch import dynamo
 

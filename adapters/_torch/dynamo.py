@@ -24,14 +24,14 @@ _EDITS = (
 class _Constant:
     """A value that a graph cannot carry. It travels in a tree's structure, and comes out bare."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
 
 _trees.register_pytree_node(_Constant, lambda each: ([], each.value), lambda _, value: value)
 
 
-def trace(call: Compilable, key: str, args: Any, kwargs: Any) -> Any:
+def trace(call: Compilable, key: str, args: object, kwargs: object) -> Any:
     """The call in the graph if it can be. Otherwise the graph breaks, and it is made eagerly."""
     leaves = _trees.tree_leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -82,7 +82,7 @@ def _hide_the_tape() -> None:
 
 
 @private.nonstrict_trace
-def _as_one_node(key: str, arguments: Any) -> Any:
+def _as_one_node(key: str, arguments: object) -> Any:
     """`result, None`, or else `None, message`. Dynamo would replace a raised error by its own."""
     # Numbers are static, so a symbolic one is fixed to its value.
     arguments = _trees.tree_map_only(tuple(_NUMBERS), lambda x: _NUMBERS[type(x)](x), arguments)
@@ -98,7 +98,9 @@ def _as_one_node(key: str, arguments: Any) -> Any:
     return _trees.tree_map(lambda x: x if isinstance(x, torch.Tensor) else _Constant(x), outcome)
 
 
-def _natively(call: Compilable, key: str, given: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
+def _natively(
+    call: Compilable, key: str, given: list[torch.Tensor], args: object, kwargs: object
+) -> Any:
     """A torch function is left for the compiler to read, with the parameters it closes over."""
     if not torch.compiler.is_dynamo_compiling():  # it has given up on this frame
         return _outside(call, args, kwargs)

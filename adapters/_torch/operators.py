@@ -99,7 +99,7 @@ def info_for(op: Operator) -> OperatorInfo | None:
     )  # fmt: skip
 
 
-def _tensors(argument: Any) -> Iterator[torch.Tensor]:
+def _tensors(argument: object) -> Iterator[torch.Tensor]:
     if isinstance(argument, torch.Tensor):
         yield argument
         argument = private.inner_tensors(argument)

@@ -312,7 +312,7 @@ def backward_graph(function: Any) -> tuple[list[Any], list[Any]]:
     return list(module.graph.nodes), inputs[function.num_symints_saved_for_bw :]
 
 
-def reinterpret(tensor: torch.Tensor, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
+def reinterpret(tensor: torch.Tensor, dtype: torch.dtype, *geometry: object) -> torch.Tensor:
     """Any view (offset, shape, strides) of the tensor's storage, sharing its version counter."""
     with _own._no_modes():
         view = alias(tensor)
@@ -497,7 +497,7 @@ def refuse_functionalize(name: str) -> None:
         )
 
 
-def plain_apply(function: Any) -> Any:
+def plain_apply(function: object) -> Any:
     """`apply` of an `autograd.Function`, without its provisions for `torch.func`."""
     return super(torch.autograd.Function, function).apply
 

@@ -31,7 +31,7 @@ class _Registered(NamedTuple):
         return hash(self.build)
 
 
-def _step_of(key: Any) -> Hashable:
+def _step_of(key: object) -> Hashable:
     if isinstance(key, private.pytree.GetAttrKey):
         return Attribute(key.name)
     return key.idx if isinstance(key, private.pytree.SequenceKey) else getattr(key, "key", key)

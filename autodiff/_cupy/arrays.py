@@ -19,16 +19,16 @@ from gradbridge.autodiff._writes.assign import open_for_writes
 from gradbridge.autodiff._writes.memory import written_view
 
 
-def raw_values(value: SciPyValue) -> SciPyValue:
+def raw_values(value: object) -> SciPyValue:
     """The value with the present array of each Tensor, still on its device. None may be written."""
     return each_leaf(lambda x: x.detach()._data if type(x) is Tensor else x, value)
 
 
-def beside(like: Tensor, value: SciPyValue) -> SciPyValue:
+def beside(like: Tensor, value: object) -> SciPyValue:
     """The value with each of NumPy's arrays, raw or as a Tensor, on the device of `like`."""
     adapter, device = like._adapter, like._adapter.device_of(like._data)
 
-    def moved(leaf: SciPyValue) -> SciPyValue:
+    def moved(leaf: object) -> SciPyValue:
         if type(leaf) is Tensor and leaf._adapter is NUMPY:
             return transfer(leaf, adapter, device, None)
         return Move(leaf, adapter, device).array if isinstance(leaf, np.ndarray) else leaf
@@ -36,7 +36,7 @@ def beside(like: Tensor, value: SciPyValue) -> SciPyValue:
     return value if adapter is NUMPY else each_leaf(moved, value)
 
 
-def as_buffer(array: SciPyValue) -> SciPyValue:
+def as_buffer(array: object) -> SciPyValue:
     """A new floating array as a Tensor, if a tracked value could come to be written to it."""
     modes, owner = MODES.get(), adapter_of(array)
     if owner is None or not modes.grad or (modes.functional_depth is None and not any_leaves()):
@@ -44,20 +44,20 @@ def as_buffer(array: SciPyValue) -> SciPyValue:
     return Tensor(array, owner) if owner.dtype_of(array) in INEXACT else array
 
 
-def call_on_memory(function: Function, args: SciPyValue, kwargs: SciPyValue) -> SciPyValue:
+def call_on_memory(function: Function, args: object, kwargs: object) -> SciPyValue:
     """Call CuPy's own code with no gradient at stake. A kernel may write to any of its arrays."""
     lent = [x for x in tensors_in((args, kwargs)) if _may_be_written(x)]
     for tensor in lent:
         open_for_writes(tensor)
         tensor._alias.memory.changed(None)
 
-    def lowered(leaf: SciPyValue) -> SciPyValue:
+    def lowered(leaf: object) -> SciPyValue:
         if type(leaf) is not Tensor:
             return leaf
         is_lent = any(leaf is each for each in lent)
         return leaf._data if is_lent else leaf._adapter.copy_in_order(leaf._checked())
 
-    def raised(leaf: SciPyValue) -> SciPyValue:
+    def raised(leaf: object) -> SciPyValue:
         for tensor in lent:
             if leaf is tensor._data:
                 return tensor

@@ -84,7 +84,7 @@ def _function_for(callee: Function) -> Function | None:
 
 
 def _array_method(
-    method: Function, array: Array, /, *args: SciPyValue, **kwargs: SciPyValue
+    method: Function, array: Array, /, *args: SciPyValue, **kwargs: object
 ) -> SciPyValue:
     """A method of a plain array, which is given Tensors."""
     name = method.__name__
@@ -106,7 +106,7 @@ def _numpys(callee: Function) -> Function | None:
     return None
 
 
-def _as_ufunc(ufunc: np.ufunc, *args: SciPyValue, **kwargs: SciPyValue) -> SciPyValue:
+def _as_ufunc(ufunc: np.ufunc, *args: object, **kwargs: object) -> SciPyValue:
     if len(args) > ufunc.nin:
         args, kwargs["out"] = args[: ufunc.nin], args[ufunc.nin :]
     if kwargs.get("out") is None:
@@ -114,9 +114,7 @@ def _as_ufunc(ufunc: np.ufunc, *args: SciPyValue, **kwargs: SciPyValue) -> SciPy
     return dispatch.array_ufunc(None, ufunc, "__call__", *args, **kwargs)
 
 
-def _as_numpy(
-    callee: Function, twin: Function, /, *args: SciPyValue, **kwargs: SciPyValue
-) -> SciPyValue:
+def _as_numpy(callee: Function, twin: Function, /, *args: object, **kwargs: object) -> SciPyValue:
     """CuPy has other names for some required parameters, and another order for some options."""
     try:
         bound = inspect.signature(callee).bind(*args, **kwargs)
@@ -137,7 +135,7 @@ def _as_numpy(
     return dispatch.call(twin, tuple(required), options)
 
 
-def _on_values(callee: Function, /, *args: SciPyValue, **kwargs: SciPyValue) -> SciPyValue:
+def _on_values(callee: Function, /, *args: object, **kwargs: object) -> SciPyValue:
     """A function whose result has no gradient, such as a truth or an index."""
     result = callee(*arrays.raw_values(args), **arrays.raw_values(kwargs))
     return decided(name_of(callee), args, kwargs, result)
@@ -162,14 +160,14 @@ def _array(
     return x.copy(order or "K") if copy else x
 
 
-def _to_host(a: Tensor, *args: SciPyValue, **kwargs: SciPyValue) -> SciPyValue:
+def _to_host(a: Tensor, *args: object, **kwargs: object) -> SciPyValue:
     if args or kwargs:
         raise unsupported("cupy.asnumpy with options", "Pass only the array")
     a = array_of(a)
     return transfer(a, NUMPY, None, None) if is_tracked(a) else Move(a.data, NUMPY, copy=True).array
 
 
-def _scatter_add(a: SciPyValue, slices: SciPyValue, value: SciPyValue) -> None:
+def _scatter_add(a: object, slices: object, value: object) -> None:
     dispatch.array_ufunc(None, np.add, "at", a, slices, value)
 
 

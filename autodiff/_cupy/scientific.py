@@ -67,7 +67,7 @@ def call(
     args, kwargs = each_leaf(_downloaded, (args, kwargs))
     result = in_scipy(*args, **kwargs)
 
-    def checked(leaf: SciPyValue) -> SciPyValue:
+    def checked(leaf: object) -> SciPyValue:
         if isinstance(leaf, StandIn) or _scipy.belongs(leaf):
             raise unsupported(f"{name_of(callee)}, which returns an object,", "Use SciPy's own")
         return leaf

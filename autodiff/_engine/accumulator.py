@@ -8,7 +8,8 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array, Index
 from gradbridge.autodiff._engine.graph import Ghost, Node, Read, Write
 from gradbridge.autodiff._engine.places import Place, Window, is_row_major
-from gradbridge.autodiff._tensor import Operand, Tensor, data_of
+from gradbridge.autodiff._tensor import Result, Tensor, data_of
+from gradbridge.autodiff._types import Operand
 
 
 class Accumulator:
@@ -25,7 +26,7 @@ class Accumulator:
         self._row_major = False
 
     @classmethod
-    def empty(cls, ghost: Ghost, like: Operand, *, recorded: bool) -> "Accumulator":
+    def empty(cls, ghost: Ghost, like: Operand | None, *, recorded: bool) -> "Accumulator":
         """No gradient yet. `like` is on the right device."""
         adapter = ghost.adapter
         if adapter is NUMPY:
@@ -65,7 +66,7 @@ class Accumulator:
         else:
             adapter.add_at(flat, (adapter.from_host(window.positions(key), ghost.device),), grad)
 
-    def extract(self, place: Place) -> Operand:
+    def extract(self, place: Place) -> Result:
         """A copy of the gradient at a place."""
         adapter = self._ghost.adapter
         part = self._view(place)[place.key]
@@ -79,7 +80,7 @@ class Accumulator:
         if self._node is not None:
             self._node = Write(self._ghost, self._node, None, place, adds=False)
 
-    def value(self) -> Operand:
+    def value(self) -> Result:
         """The sum so far, after which the Accumulator must not change."""
         return Tensor(self.array, self._ghost.adapter, self._node) if self._recorded else self.array
 

@@ -9,19 +9,21 @@ from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.kernels import Guard
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine import operands
 from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._modes import MODES
-from gradbridge.autodiff._tensor import BORROWED, SCALARS, Operand, Tensor, borrow, refuse_recording
+from gradbridge.autodiff._tensor import BORROWED, SCALARS, Result, Tensor, borrow, refuse_recording
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.memory import is_written, link, written_view
 
 _PLAIN = SCALARS | {np.ndarray, np.float32, np.float64}
 
 
-def apply(op: Op, args: Sequence[Operand], static: dict[str, Any]) -> Operand:
+def apply(op: Op, args: Sequence[Tensor | Array], static: dict[str, Any]) -> Result:
     """Call an op. `args` are its operands, and `static` its arguments that have no gradient."""
     adapter, guarded = None, False
     values = []
@@ -66,7 +68,7 @@ def apply(op: Op, args: Sequence[Operand], static: dict[str, Any]) -> Operand:
     return record(op, args, static, out, adapter, guards, modes)
 
 
-def _apply_to_others(op: Op, args: Sequence[Operand], static: dict[str, Any]) -> Operand:
+def _apply_to_others(op: Op, args: Sequence[Operand], static: dict[str, Any]) -> Result:
     """Call an op whose operands are not just Tensors and Python numbers."""
     lead = None
     adapter: Adapter = NUMPY
@@ -90,7 +92,7 @@ def _apply_to_others(op: Op, args: Sequence[Operand], static: dict[str, Any]) ->
     return op.forwards[adapter](*args, **static)
 
 
-def _in_numpy(op: Op, args: Sequence[Operand], static: dict[str, Any], adapter: Adapter) -> Operand:
+def _in_numpy(op: Op, args: Sequence[Operand], static: dict[str, Any], adapter: Adapter) -> Result:
     """Call an op in NumPy, for a library whose adapter has no arithmetic of its own."""
     device = next(adapter.device_of(x._data) for x in args if type(x) is Tensor)
 

@@ -23,7 +23,8 @@ from gradbridge.autodiff._engine.passes import Pass
 from gradbridge.autodiff._engine.sums import within
 from gradbridge.autodiff._engine.usage import MaskedGrad
 from gradbridge.autodiff._interop import join
-from gradbridge.autodiff._tensor import Operand, Tensor, borrow
+from gradbridge.autodiff._tensor import Result, Tensor, borrow
+from gradbridge.autodiff._types import Operand
 
 _Seed: TypeAlias = tuple[Node, Operand, Callable[[], Array] | None]  # as `Pass.add` takes them
 
@@ -67,7 +68,7 @@ def walk(roots: Sequence[Node], inputs: Sequence[Node] | None = None) -> Walk:
     return Walk(nodes, entry, reaches_others)
 
 
-def backward(root: Tensor, grad: Operand, *, retain_graph: bool) -> None:
+def backward(root: Tensor, grad: Operand | None, *, retain_graph: bool) -> None:
     """`Tensor.backward`."""
     if root._node is None:
         raise BridgeRuntimeError(
@@ -90,7 +91,7 @@ def gradients(
     route: Walk | None = None,
     one_hot: bool = False,
     used: Sequence[Array] | None = None,
-) -> list[Operand]:
+) -> list[Result]:
     """The gradient of each tracked input, or None if it has none. No `.grad` is written.
 
     `grads` has an array, a Tensor or None per output. The results are independent raw arrays or,
@@ -185,7 +186,7 @@ def _schedule(backward_pass: Pass, route: Walk, ends: list[Node] | None) -> list
     return nodes
 
 
-def _seed(grad: Operand, node: Node, create_graph: bool) -> Operand:
+def _seed(grad: Tensor | Array, node: Node, create_graph: bool) -> Result:
     """Check the gradient that a caller gave for an output, and move it to that output's place."""
     data = grad._data if type(grad) is Tensor and not grad._guards else grad
     in_numpy = type(data) is np.ndarray and node.adapter is NUMPY and not create_graph

@@ -12,6 +12,7 @@ import numpy as np
 from gradbridge.adapters._arrays.dtypes import INEXACT, NARROW
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import NUMPY
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine import findings
 from gradbridge.autodiff._engine.graph import OpNode, clock
 from gradbridge.autodiff._engine.op import OUT, Op
@@ -19,13 +20,13 @@ from gradbridge.autodiff._engine.operands import as_operand_of
 from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.replay import announce_stored, is_free
 from gradbridge.autodiff._modes import MODES
-from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
+from gradbridge.autodiff._tensor import BORROWED, Result, Tensor
 
 _UNCHECKED = frozenset(BORROWED)
 _new: Any = object.__new__
 
 
-def for_two_arrays(op: Op, general: Callable[..., Operand]) -> Callable[..., Operand]:
+def for_two_arrays(op: Op, general: Callable[..., Result]) -> Callable[..., Result]:
     """The op's function of two Tensors, or of a Tensor and an `np.ndarray`.
 
     It calls `general` for any other library, dtype or mode.
@@ -35,7 +36,7 @@ def for_two_arrays(op: Op, general: Callable[..., Operand]) -> Callable[..., Ope
     plans, forwards = op.plans, op.forwards if op.is_elementwise else {NUMPY: np.matmul}
     dtypes = INEXACT if op.is_elementwise else INEXACT - NARROW
 
-    def function(x: Operand, y: Operand) -> Operand:
+    def function(x: Tensor | Array, y: Tensor | Array) -> Result:
         if type(x) is Tensor:
             first, left, guarded = x._known_node or x._node, x._data, x._guards
         else:

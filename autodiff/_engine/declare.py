@@ -19,7 +19,8 @@ from gradbridge.adapters._contract.types import Function, Namespace
 from gradbridge.autodiff._engine.apply import apply
 from gradbridge.autodiff._engine.op import Op, Sparsity
 from gradbridge.autodiff._engine.unary import with_short_path
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result
+from gradbridge.autodiff._types import Operand
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,11 +38,11 @@ class _Flags(TypedDict, total=False):
 
 
 class Unary(Protocol):
-    def __call__(self, x: Operand, /) -> Operand: ...
+    def __call__(self, x: Operand, /) -> Result: ...
 
 
 class Binary(Protocol):
-    def __call__(self, x: Operand, y: Operand, /) -> Operand: ...
+    def __call__(self, x: Operand, y: Operand, /) -> Result: ...
 
 
 def op(
@@ -102,7 +103,7 @@ def elementwise(
     fresh: bool = False,
     view: bool = False,
     sparsity: Sparsity | None = None,
-    **rules: Any,
+    **rules: object,
 ) -> Function:
     """Declare the library's own function `name`, with a rule or None for each operand in turn."""
     flags: dict[str, Any] = {"wide": wide, "fresh": fresh, "view": view}
@@ -121,7 +122,7 @@ def _register(declared: Op) -> Function:
     count, declared.is_built_in = len(declared.operands), True
     declared.autocast = POLICY.get(declared.name)
 
-    def function(*args: Any, **static: Any) -> Any:
+    def function(*args: object, **static: object) -> Any:
         if static or len(args) != count:
             args = declared.bind(args, static)
         return apply(declared, args, static)

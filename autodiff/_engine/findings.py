@@ -17,7 +17,8 @@ from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.graph import Node, OpNode
 from gradbridge.autodiff._engine.op import Op
-from gradbridge.autodiff._tensor import Operand, data_of
+from gradbridge.autodiff._tensor import data_of
+from gradbridge.autodiff._types import Operand
 
 LINES: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()  # of each forward call
 _rule = threading.local()  # `clean`: the gradient that the running rule was given had no NaN

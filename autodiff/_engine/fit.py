@@ -5,14 +5,16 @@ from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import owner_of
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine import findings
 from gradbridge.autodiff._engine.generic import cast, dtype_of, namespace_of, shape_of
 from gradbridge.autodiff._engine.graph import Ghost, OpNode
 from gradbridge.autodiff._engine.transfer import TRANSFER, transfer
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand
 
 
-def fit(grad: Operand, owned: bool, node: OpNode, parent: Ghost) -> tuple[Operand, bool]:
+def fit(grad: Operand, owned: bool, node: OpNode, parent: Ghost) -> tuple[Result, bool]:
     """What `node`'s rule gave, as a gradient for `parent`, and whether the pass owns that."""
     if shape_of(grad) != parent.shape:
         grad, owned = unbroadcast(grad, parent.shape, node.plan.op.name), True
@@ -30,7 +32,7 @@ def fit(grad: Operand, owned: bool, node: OpNode, parent: Ghost) -> tuple[Operan
 
 def carry(
     grad: Operand, owned: bool, to: Ghost, unshared: str | None = None
-) -> tuple[Operand, bool]:
+) -> tuple[Result, bool]:
     """The reverse of a transfer: a gradient of any library, moved to where `to` lives."""
     grad, owned = _real_part(grad, owned, to)
     if type(grad) is Tensor:
@@ -44,13 +46,13 @@ def carry(
     return move.array, owned or move.copied is not None
 
 
-def _real_part(grad: Operand, owned: bool, of: Ghost) -> tuple[Operand, bool]:
+def _real_part(grad: Operand, owned: bool, of: Ghost) -> tuple[Result, bool]:
     if KIND[dtype_of(grad)] == "complex" != KIND[of.dtype_name]:
         return namespace_of(grad).real(grad), False
     return grad, owned
 
 
-def unbroadcast(grad: Operand, shape: tuple[int, ...], op: str) -> Operand:
+def unbroadcast(grad: Tensor | Array, shape: tuple[int, ...], op: str) -> Result:
     """Sum a gradient over the axes along which an operand of this shape was broadcast."""
     extra = len(grad.shape) - len(shape)
     if extra < 0 or any(n not in (1, m) for n, m in zip(shape, grad.shape[extra:], strict=True)):

@@ -8,10 +8,11 @@ from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Namespace, NativeDevice, Shape
 from gradbridge.autodiff._engine.transfer import transfer
-from gradbridge.autodiff._tensor import Operand, Tensor, data_of
+from gradbridge.autodiff._tensor import Result, Tensor, data_of
+from gradbridge.autodiff._types import Operand
 
 
-def dtype_of(array: Operand) -> str:
+def dtype_of(array: object) -> str:
     data = array._data if type(array) is Tensor else array
     return (NUMPY if type(data) is np.ndarray else owner_of(data)).dtype_of(data)
 
@@ -29,7 +30,7 @@ def namespace_of(array: Operand) -> Namespace:
     return array.__array_namespace__() if type(array) is Tensor else owner_of(array).xp
 
 
-def cast(array: Operand, dtype: str, *, only_from: Container[str] = KIND) -> Operand:
+def cast(array: Operand, dtype: str, *, only_from: Container[str] = KIND) -> Result:
     """A raw array or a Tensor in this dtype; itself if it has it, or has none of `only_from`."""
     found = dtype_of(array)
     if found == dtype or found not in only_from:

@@ -9,14 +9,15 @@ from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.graph import Ghost, Node, OpNode
 from gradbridge.autodiff._engine.replay import Recipe
 from gradbridge.autodiff._engine.saved import Saved
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result
+from gradbridge.autodiff._types import Operand
 
 
 class Seed(NamedTuple):
     """A gradient that did not come from one of the journal's nodes."""
 
     target: Ghost
-    grad: Operand
+    grad: Result
     used: Callable[[], Array] | None  # gives the mask of its used elements, unless all are
 
 
@@ -30,7 +31,7 @@ class Journal:
         self.waiting, self.owned = waiting, owned  # the pass's gradients when the journal began
         self.seeds: list[Seed] = []  # the gradients that came later from outside the pass
         self.nodes: list[Node] = []  # in order, with some that have not run yet
-        self.results: dict[Node, list[Operand]] = {}  # of the rules that must run only once
+        self.results: dict[Node, list[Result]] = {}  # of the rules that must run only once
         # For a pass that is itself recorded: from the node of each product of a gradient and a
         # slope, to the op that has this slope and the position of its operand.
         self.products: dict[Node | None, tuple[Node, int]] = {}

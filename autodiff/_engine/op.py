@@ -189,7 +189,7 @@ class _Cache(dict[K, V]):
         return self.setdefault(key, self._make(key))
 
 
-def _in_float32(forward: Function, adapter: Adapter, *values: Array, **static: Any) -> Any:
+def _in_float32(forward: Function, adapter: Adapter, *values: Array, **static: object) -> Any:
     """Run a forward on half-precision operands in float32, and round its result once."""
     dtypes = [adapter.dtype_of(each) if hasattr(each, "dtype") else None for each in values]
     if NARROW.isdisjoint(dtypes):

@@ -11,8 +11,10 @@ from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._methods import ArrayMethods
-from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor, borrow, refuse_recording
+from gradbridge.autodiff._tensor import SCALARS, Result, Tensor, borrow, refuse_recording
+from gradbridge.autodiff._types import Operand
 
 _PLAIN = SCALARS | {str}
 
@@ -28,7 +30,7 @@ def holds_tensor(x: object) -> bool:
     return type(x) is Tensor or (isinstance(x, list | tuple) and any(map(holds_tensor, x)))
 
 
-def array_of(x: Operand) -> Operand:
+def array_of(x: Operand) -> Result:
     """An array or a Tensor as it is. A list or a number becomes one: a Tensor if it holds any."""
     if type(x) is Tensor or adapter_of(x) is not None:
         return x
@@ -39,10 +41,10 @@ def array_of(x: Operand) -> Operand:
     return Tensor._stack(x) if holds_tensor(x) else np.asarray(x)
 
 
-def as_arrays(args: Sequence[object], op: str) -> list[Operand]:
+def as_arrays(args: Sequence[object], op: str) -> list[Result]:
     """The operands, with lists made into arrays, and subclasses of numbers into numbers."""
 
-    def as_array(arg: Operand) -> Operand:
+    def as_array(arg: Tensor | Array) -> Result:
         if type(arg) is Tensor or type(arg) in SCALARS or adapter_of(arg) is not None:
             return arg
         if isinstance(arg, list | tuple | range | ArrayMethods):
@@ -61,7 +63,7 @@ def as_arrays(args: Sequence[object], op: str) -> list[Operand]:
     return [as_array(arg) for arg in args]
 
 
-def as_operand_of(arg: Operand, lead: Tensor, op: str) -> Operand:
+def as_operand_of(arg: Operand | None, lead: Tensor, op: str) -> Result:
     """An operand as a Tensor of `lead`'s library. NumPy arrays serve as constants anywhere."""
     if type(arg) is Tensor or type(arg) in SCALARS:
         return arg
@@ -84,12 +86,12 @@ def as_operand_of(arg: Operand, lead: Tensor, op: str) -> Operand:
     return Tensor(Move(arg, adapter, device, dtype, unshared="a constant operand").array, adapter)
 
 
-def unwrap(static: Any, op: str) -> Any:
+def unwrap(static: object, op: str) -> Any:
     """Static arguments with raw arrays in place of Tensors. None of them gets a gradient."""
     if type(static) is dict and _PLAIN.issuperset(map(type, static.values())):
         return static
 
-    def raw(value: Operand) -> Any:
+    def raw(value: object) -> Any:
         if type(value) is Tensor:
             return value._leaving(f"a static argument of {op}")
         if owner := adapter_of(value):
@@ -99,10 +101,10 @@ def unwrap(static: Any, op: str) -> Any:
     return _map(raw, static)
 
 
-def snapshot(static: Any) -> Any:
+def snapshot(static: object) -> Any:
     """A static value as it is now, safe from later edits to its arrays, lists and dicts."""
 
-    def copied(value: Operand) -> Any:
+    def copied(value: object) -> Any:
         owner = adapter_of(value)
         return value if owner is None or owner.constant(value) else owner.clone(value)
 

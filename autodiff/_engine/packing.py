@@ -16,7 +16,8 @@ from gradbridge.autodiff._engine.graph import OpNode
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.operands import snapshot
 from gradbridge.autodiff._engine.replay import Recipe, Stored, announce_stored, source_of
-from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
+from gradbridge.autodiff._tensor import BORROWED, Tensor
+from gradbridge.autodiff._types import Operand
 
 # The derivative of `max` compares its input with its result, that of `log` divides by its input,
 # and that of `sin` needs its phase. A small error ruins each, as it does a small probability whose

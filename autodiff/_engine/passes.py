@@ -36,7 +36,8 @@ from gradbridge.autodiff._engine.saved import Saved, read, widened
 from gradbridge.autodiff._engine.sums import ANYWHERE, ROUTES, Patch, Sums, within
 from gradbridge.autodiff._engine.usage import Marks, has_nan, is_captured, zero_unused
 from gradbridge.autodiff._modes import MODES, Modes
-from gradbridge.autodiff._tensor import Operand, Tensor, data_of
+from gradbridge.autodiff._tensor import Result, Tensor, data_of
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.scope import CURRENT
 
 RULE_MODES = Modes(grad=False), Modes(grad=True)  # by whether the pass is itself recorded
@@ -57,7 +58,7 @@ class Pass(Sums):
         self._replays = Replays()
         self._journal: Journal | None = None
         self._marks: Marks | None = None
-        self._results: dict[Node, list[Operand]] = {}  # of the rules that must not run twice
+        self._results: dict[Node, list[Result]] = {}  # of the rules that must not run twice
         # For second derivatives; see `_with_masks`. `_masks` collects the mask of each gradient, by
         # op and operand. `_unused` has the masks of the recorded pass that this one differentiates.
         self._masks: dict[tuple[Node, int], Array] | None = None
@@ -223,12 +224,12 @@ class Pass(Sums):
                 journal.keep(node)
             node.release()
 
-    def _take_all(self, node: OpNode) -> tuple[Operand, ...] | None:
+    def _take_all(self, node: OpNode) -> tuple[Result, ...] | None:
         """The gradient of each of the node's outputs, or None if no output has one."""
         grads = tuple(self.take(output)[0] for output in node.outputs or ())
         return grads if any(each is not None for each in grads) else None
 
-    def _send(self, node: OpNode, parent: Node, grad: Operand, owned: bool) -> None:
+    def _send(self, node: OpNode, parent: Node, grad: Tensor | Array, owned: bool) -> None:
         """Fit what a rule of `node` returned to its `parent`, and add it to the parent's sum."""
         if grad is None:
             return
@@ -319,7 +320,7 @@ class Pass(Sums):
         if suspect:
             self.use_masks(upto)
 
-    def _in_kind(self, grad: Operand) -> Operand:
+    def _in_kind(self, grad: Operand) -> Result:
         """A gradient from the journal as a raw array, unless this pass is itself recorded."""
         return grad._checked() if type(grad) is Tensor and not self.create_graph else grad
 
@@ -346,7 +347,7 @@ class Pass(Sums):
                 if self._masks is not None:
                     self._masks[node, index] = each.used
 
-    def _rules_or_results(self, node: OpNode, *args: Any) -> list[Operand]:
+    def _rules_or_results(self, node: OpNode, *args: Any) -> list[Result]:
         if node in self._results:
             return list(map(self._in_kind, self._results[node]))
         return run_rules(node, *args)

@@ -15,7 +15,8 @@ from gradbridge.autodiff._engine.graph import Ghost, Node, OpNode, OutputNode
 from gradbridge.autodiff._engine.op import OUT, Op
 from gradbridge.autodiff._engine.operands import snapshot
 from gradbridge.autodiff._modes import MODES, Modes
-from gradbridge.autodiff._tensor import BORROWED, SCALARS, Operand, Tensor
+from gradbridge.autodiff._tensor import BORROWED, SCALARS, Result, Tensor
+from gradbridge.autodiff._types import Operand
 
 
 def record(
@@ -114,7 +115,7 @@ def _attached(name: str, nested: bool) -> Op:
 
     def opaque(
         grad: tuple[Operand, ...], ghosts: Sequence[Ghost | None], backward: Function
-    ) -> Sequence[Operand]:
+    ) -> Sequence[Result]:
         return backward(grad, ghosts)
 
     def with_masks(
@@ -122,7 +123,7 @@ def _attached(name: str, nested: bool) -> Op:
         ghosts: Sequence[Ghost | None],
         used: tuple[Array, ...] | None,
         backward: Function,
-    ) -> Sequence[Operand]:
+    ) -> Sequence[Result]:
         return backward(grad, ghosts, used)
 
     op = Op(name, given, {}, joint=with_masks if nested else opaque)

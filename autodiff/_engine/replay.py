@@ -19,7 +19,8 @@ from gradbridge.autodiff._engine.graph import Leaf, OpNode
 from gradbridge.autodiff._engine.op import Op
 from gradbridge.autodiff._engine.operands import snapshot
 from gradbridge.autodiff._modes import MODES
-from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
+from gradbridge.autodiff._tensor import BORROWED, Tensor
+from gradbridge.autodiff._types import Operand
 
 _UNTRACKED_DEPTH = 8  # no backward frees these recipes, so a loop must not chain them for ever
 _clock = itertools.count().__next__

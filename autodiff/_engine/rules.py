@@ -3,17 +3,23 @@
 from collections.abc import Sequence
 
 from gradbridge.adapters._arrays.dtypes import KIND
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.generic import dtype_of, namespace_of
 from gradbridge.autodiff._engine.graph import Node, OpNode
 from gradbridge.autodiff._engine.saved import Saved
-from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Result, Tensor
+from gradbridge.autodiff._types import Operand
 
 _COMPLEX = frozenset(name for name, kind in KIND.items() if kind == "complex")
 
 
 def run_rules(
-    node: OpNode, saved: Saved, grad: Operand, parents: Sequence[Node | None], used: Operand = None
-) -> list[Operand]:
+    node: OpNode,
+    saved: Saved,
+    grad: Operand,
+    parents: Sequence[Node | None],
+    used: Operand | None = None,
+) -> list[Result]:
     """The gradient for each parent, or None. It is not yet fitted, and `grad` is left unchanged.
 
     `Pass._differentiate` has a faster form of this, which reuses the memory of `grad`.
@@ -22,7 +28,7 @@ def run_rules(
         given = {**saved, "grad": grad, "used": used, "ghosts": tuple(parents), "node": node}
         grads = node.adapter.placed(joint.call)(given)
         return [parent and each for parent, each in zip(parents, grads, strict=True)]
-    found: list[Operand] = [None] * len(parents)
+    found: list[Result] = [None] * len(parents)
     for index, rule in node.plan.rules:
         if parents[index] is None:
             continue
@@ -36,7 +42,7 @@ def run_rules(
     return found
 
 
-def times_slope(grad: Operand, slope: Operand, node: OpNode, owned: bool) -> Operand:
+def times_slope(grad: Tensor | Array, slope: Tensor | Array, node: OpNode, owned: bool) -> Result:
     """The gradient times a slope or a tuple of factors. An `owned` gradient is changed in place."""
     if slope is None:  # zero, even where the gradient is not finite
         return namespace_of(grad).zeros_like(grad)

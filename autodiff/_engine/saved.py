@@ -8,7 +8,8 @@ from gradbridge.autodiff._engine.generic import cast
 from gradbridge.autodiff._engine.graph import Node, OpNode, OutputNode
 from gradbridge.autodiff._engine.op import OUT
 from gradbridge.autodiff._engine.replay import Recipe, Replays
-from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Result, Tensor
+from gradbridge.autodiff._types import Operand
 
 Saved = dict[str, Any]
 
@@ -33,22 +34,22 @@ def widened(node: OpNode, saved: Saved, grad: Operand) -> tuple[Saved, Any]:
     return saved | {name: _widen(saved[name]) for name, _ in node.plan.arrays}, _widen(grad)
 
 
-def _widen(value: Operand) -> Operand:
+def _widen(value: Tensor | Array) -> Result:
     if type(value) is tuple:
         return tuple(map(_widen, value))
     return value if type(value) in SCALARS else cast(value, "float32", only_from=NARROW)
 
 
-def _filled(value: Operand, replayed: dict[Recipe, Any]) -> Any:
+def _filled(value: object, replayed: dict[Recipe, Any]) -> Any:
     if type(value) is tuple:
         return tuple(_filled(each, replayed) for each in value)
     return replayed[value] if type(value) is Recipe else value
 
 
-def _tracked(value: Operand, node: OpNode, index: int) -> Operand:
+def _tracked(value: Operand | None, node: OpNode, index: int) -> Result:
     """A saved operand or result, back in its place in the graph."""
 
-    def tensor(data: Array, place: Node | None) -> Operand:
+    def tensor(data: Array, place: Node | None) -> Result:
         return data if type(data) in SCALARS else Tensor(data, node.adapter, place, node.guards)
 
     if type(value) is not tuple:

@@ -11,7 +11,8 @@ from gradbridge.autodiff._engine.accumulator import Accumulator
 from gradbridge.autodiff._engine.graph import Ghost, Node, OutputNode, Read, Write
 from gradbridge.autodiff._engine.places import WHOLE, Place
 from gradbridge.autodiff._engine.replay import Recipe, Stored
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand
 
 ANYWHERE = contextlib.nullcontext()
 
@@ -28,7 +29,7 @@ class Patch(NamedTuple):
     """
 
     place: Place
-    values: Operand
+    values: Result
 
 
 class Sums:
@@ -66,7 +67,7 @@ class Sums:
         if owned:
             self._owned.add(target)
 
-    def take(self, target: Ghost) -> tuple[Operand, bool]:
+    def take(self, target: Ghost) -> tuple[Result, bool]:
         """The summed gradient, or None, and whether it is owned."""
         grad = self._grads.pop(target, None)
         return (grad.value(), True) if type(grad) is Accumulator else (grad, target in self._owned)
@@ -90,7 +91,7 @@ class Sums:
     def _wants(self, node: Node | None) -> TypeGuard[Node]:
         return node is not None and (self.wanted is None or node in self.wanted)
 
-    def _accumulator(self, target: Node, like: Operand) -> Accumulator:
+    def _accumulator(self, target: Node, like: Operand | None) -> Accumulator:
         """The target's gradient so far, in a form that can be changed in place."""
         held = self._grads.get(target)
         if type(held) is Accumulator:

@@ -40,7 +40,7 @@ def with_short_path(op: Op, general: Function) -> Function:
     numbers_after = _NUMBERS if count == 2 and first.slope is not None else ()
     numbers_before = _NUMBERS if second.slope is not None else ()
 
-    def function(a: Any = _ABSENT, b: Any = _ABSENT, /, *more: Any, **static: Any) -> Any:
+    def function(a: Any = _ABSENT, b: Any = _ABSENT, /, *more: object, **static: object) -> Any:
         if (kind := type(b)) in numbers_after:
             plan, x, number = first, a, b
         elif b is _ABSENT and count == 1:

@@ -23,7 +23,8 @@ from gradbridge.autodiff._engine.graph import Ghost, Node, OpNode
 from gradbridge.autodiff._engine.rules import run_rules
 from gradbridge.autodiff._engine.saved import Saved
 from gradbridge.autodiff._engine.sums import ROUTES, Patch, Sums, within
-from gradbridge.autodiff._tensor import Operand, Tensor, data_of
+from gradbridge.autodiff._tensor import Result, Tensor, data_of
+from gradbridge.autodiff._types import Operand
 
 _NUMPYS, _BLAS_TYPES = (np.ndarray, np.generic), frozenset("fdFD")
 
@@ -31,7 +32,7 @@ _NUMPYS, _BLAS_TYPES = (np.ndarray, np.generic), frozenset("fdFD")
 class MaskedGrad(NamedTuple):
     """A gradient, and a mask that broadcasts to it: the elements that the result uses."""
 
-    grad: Operand
+    grad: Result
     used: Array
 
 
@@ -54,7 +55,7 @@ def is_captured(node: Ghost) -> bool:
     return node.scope is not None and cuda.capturer() is not None
 
 
-def zero_unused(grad: Operand, used: Array) -> Operand:
+def zero_unused(grad: Operand, used: Array) -> Result:
     """The gradient, with exactly zero for each element that is not used."""
     return namespace_of(grad).where(used, grad, 0)
 
@@ -87,7 +88,7 @@ class Marks(Sums):
         saved: Saved,
         grad: Operand,
         parents: Sequence[Node | None],
-        run: Callable[..., list[Operand]],
+        run: Callable[..., list[Result]],
     ) -> list[MaskedGrad | None]:
         """Pass on a call's marks. Returns each parent's gradient from the used elements alone.
 
@@ -198,7 +199,7 @@ _MASKS: dict[str, Callable[[OpNode, Saved, list[Array]], Any]] = {
 
 def _products(
     node: OpNode, saved: Saved, grad: Operand, parents: Sequence[Node | None], used: Array
-) -> list[Operand]:
+) -> list[Result]:
     """The gradients of a bilinear op, in which an infinite or NaN factor counts only where used.
 
     The rules run three times: on flags, to count such factors in each element's used products; as

@@ -8,10 +8,11 @@ from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._modes import MODES, refuse_lost_modes
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand
 
 
-def cross(array: Operand, target: Adapter, device: str | None, dtype: str | None) -> Operand:
+def cross(array: Operand, target: Adapter, device: str | None, dtype: str | None) -> Result:
     """A raw array or a Tensor, as the target library's differentiable array."""
     refuse_lost_modes(MODES.get())
     autocast.carry_into_reruns()
@@ -24,7 +25,7 @@ def cross(array: Operand, target: Adapter, device: str | None, dtype: str | None
     return transfer(array, target, device, dtype)
 
 
-def _stay(array: Operand, adapter: Adapter, device: str | None, dtype: str | None) -> Operand:
+def _stay(array: Operand, adapter: Adapter, device: str | None, dtype: str | None) -> Result:
     """The move as one of the library's own differentiable ops, or None if it has none."""
     place = destination(array, adapter, adapter, device, dtype)
     moved = adapter.move_natively(array if MODES.get().grad else adapter.detach(array), *place)

@@ -30,12 +30,12 @@ from gradbridge.autodiff._engine.sums import within
 from gradbridge.autodiff._modes import MODES, changed
 from gradbridge.autodiff._tensor import (
     BORROWED,
-    Operand,
     Tensor,
     borrow,
     refuse_recording,
     refuse_traced,
 )
+from gradbridge.autodiff._types import Operand
 
 T = TypeVar("T")
 

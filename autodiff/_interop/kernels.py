@@ -26,8 +26,9 @@ from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
 from gradbridge.autodiff._interop.roles import TapeGuest
 from gradbridge.autodiff._modes import MODES, Modes
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
 from gradbridge.autodiff._transforms.primitive import Parts, Unread, parts_of, primitive
+from gradbridge.autodiff._types import Operand
 
 _KERNEL = "as a kernel"  # its key in a function's cache
 _IN_A_RULE = Modes(grad=False)
@@ -77,7 +78,7 @@ class KernelGuest(TapeGuest):
     def borrower(self, call: Call) -> Adapter:
         return self.adapter
 
-    def shield(self, array: Operand) -> Operand:
+    def shield(self, array: Operand) -> Result:
         return self.adapter.freeze(array)
 
     def run(

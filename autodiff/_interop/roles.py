@@ -25,7 +25,8 @@ from gradbridge.autodiff._engine.graph import Entry, Node
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._interop import join
-from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor
+from gradbridge.autodiff._tensor import BORROWED, Result, Tensor
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.calls import run_inside
 
 _DEFAULT_MODES = dataclasses.asdict(_modes.Modes())
@@ -74,18 +75,18 @@ class TapeGuest(Guest):
     def values(self, array: Operand) -> Array:
         return _raw(array)
 
-    def cast(self, array: Operand, dtype: str) -> Operand:
+    def cast(self, array: Operand, dtype: str) -> Result:
         return fit.cast(array, dtype)
 
-    def fit(self, array: Operand, like: Operand) -> Operand:
+    def fit(self, array: Operand, like: Operand) -> Result:
         if array is None:
             return self._tensor(self.adapter.xp.zeros_like(_raw(like)))
         return super().fit(array, like)
 
-    def constant(self, values: np.ndarray, like: Operand) -> Operand:
+    def constant(self, values: np.ndarray, like: Operand) -> Result:
         return self._tensor(super().constant(values, like))
 
-    def shield(self, array: Operand) -> Operand:
+    def shield(self, array: Operand) -> Result:
         return array if type(array) is Tensor else self.adapter.clone(array)
 
     def version(self, array: Operand) -> Hashable:
@@ -220,7 +221,7 @@ def _saved_bytes(outputs: Sequence[Tensor]) -> int:
     return sum({id(x): getattr(x, "nbytes", 0) for x in (*arrays, *map(_raw, outputs))}.values())
 
 
-def _closes_over(outputs: Sequence[Tensor], start: Any, inputs: Sequence[Operand] = ()) -> bool:
+def _closes_over(outputs: Sequence[Tensor], start: Any, inputs: Sequence[Tensor] = ()) -> bool:
     """Whether the outputs depend on a tracked value that was there before the node `start`."""
     roots = [each._node for each in outputs if each._node is not None]
     route = walk(roots)

@@ -16,7 +16,7 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.sparse import SparseArray, SparseKind, SparseLayout, SparseParts
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._ops.indexing import scatter_add
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Tensor
 
 _STAND_INS = "gradbridge.autodiff._scipy.sparse.matrix"  # which imports SciPy
 
@@ -30,7 +30,7 @@ class TrackedSparse:
         self.parts, self.shape, self.data = parts, parts.layout.shape, parts.values
         self.format, self.dtype, self.ndim = parts.layout.format, self.data.dtype, len(self.shape)
 
-    def __matmul__(self, dense: Operand) -> Tensor:
+    def __matmul__(self, dense: Tensor | Array) -> Tensor:
         if self.ndim != 2 or len(dense.shape) not in (1, 2) or dense.shape[0] != self.shape[1]:
             raise BridgeValueError(
                 f"Cannot multiply a tracked sparse array of shape {self.shape} by one of shape "

@@ -22,7 +22,8 @@ from gradbridge.autodiff._numpy import ufuncs
 from gradbridge.autodiff._numpy.table import FUNCTIONS, WITHOUT_GRADIENT
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._ops.logic import where
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes import functions as writes
 from gradbridge.autodiff._writes.permissions import check_writable, is_writable
 from gradbridge.autodiff._writes.results import independent, returning_new
@@ -35,7 +36,7 @@ _REWRITE = "Say it with the functions of gb.xp, call detach()"
 _by_ufunc: dict[Any, Function] = {}
 
 
-def _name_of(ufunc: Any) -> str | None:
+def _name_of(ufunc: object) -> str | None:
     """The ufunc's name in `UFUNCS`, or None. This also caches our function in `_by_ufunc`.
 
     The ufunc is found by identity, since a user's own may have any name.

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradbridge.adapters._arrays import trees
-from gradbridge.adapters._contract.types import Tree
+from gradbridge.adapters._contract.types import Array, Tree
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._engine.operands import array_of
@@ -18,7 +18,8 @@ from gradbridge.autodiff._numpy.table import numpy
 from gradbridge.autodiff._ops.arrays import constant, floating, is_array, on_host
 from gradbridge.autodiff._ops.indexing import scatter_add
 from gradbridge.autodiff._ops.shapes import along, ravel
-from gradbridge.autodiff._tensor import Operand, is_tracked
+from gradbridge.autodiff._tensor import Tensor, is_tracked
+from gradbridge.autodiff._types import Operand, Shaped
 
 
 def _plain(*arguments: Tree) -> Tree:
@@ -30,7 +31,7 @@ def _is_tracked(arguments: Tree) -> bool:
 
 
 @numpy
-def bincount(x: Operand, weights: Operand = None, minlength: int = 0) -> Operand:
+def bincount(x: Operand, weights: Operand | None = None, minlength: int = 0) -> Shaped:
     counts = np.bincount(on_host(x), minlength=minlength)
     if weights is None:
         return counts
@@ -38,11 +39,11 @@ def bincount(x: Operand, weights: Operand = None, minlength: int = 0) -> Operand
     return scatter_add(weights, (constant(on_host(x).astype(int), weights),), counts.shape)
 
 
-def _edges(found: np.ndarray, samples: Operand, bins: Operand, limits: Tree) -> Operand:
+def _edges(found: np.ndarray, samples: Shaped, bins: Operand | str, limits: Tree) -> Shaped:
     """The edges that NumPy `found`, with the gradient of what they came from."""
     if np.ndim(_plain(bins)[0]):
         return array_of(bins) if _is_tracked(bins) else found
-    if not _is_tracked(samples if limits is None else limits) or not samples.size:
+    if not _is_tracked(samples if limits is None else limits) or 0 in samples.shape:
         return found
     low, high = (xp.min(samples), xp.max(samples)) if limits is None else limits
     margin = 0.5 if low == high else 0.0
@@ -53,12 +54,12 @@ def _totals(
     counts: np.ndarray,
     columns: Sequence[Operand],
     edges: Sequence[Operand],
-    weights: Operand,
+    weights: Operand | None,
     density: bool | None,
-) -> Operand:
+) -> Shaped:
     """NumPy's `counts`, with the gradient of the weights, and as a density if that is wanted."""
-    totals: Operand = decided("np.histogram", (*columns, *edges), {}, counts)
-    if _is_tracked(weights):
+    totals: Shaped = decided("np.histogram", (*columns, *edges), {}, counts)
+    if weights is not None and _is_tracked(weights):
         cells = np.zeros(1, int)
         for column, ends in zip(map(on_host, columns), map(on_host, edges), strict=True):
             at = np.searchsorted(ends[:-1], column, "right") - 1  # the last bin has both its edges
@@ -75,8 +76,8 @@ def _totals(
 
 @numpy
 def histogram_bin_edges(
-    a: Operand, bins: Operand = 10, range: Tree = None, weights: Operand = None
-) -> Operand:
+    a: Operand, bins: Operand | str = 10, range: Tree = None, weights: Operand | None = None
+) -> Shaped:
     found = np.histogram_bin_edges(*_plain(a, bins, range, weights))
     return _edges(found, array_of(a), bins, range)
 
@@ -84,11 +85,11 @@ def histogram_bin_edges(
 @numpy
 def histogram(
     a: Operand,
-    bins: Operand = 10,
+    bins: Operand | str = 10,
     range: Tree = None,
     density: bool | None = None,
-    weights: Operand = None,
-) -> tuple[Operand, Operand]:
+    weights: Operand | None = None,
+) -> tuple[Shaped, Shaped]:
     counts, found = np.histogram(*_plain(a, bins, range, False, weights))
     edges = _edges(found, ravel(a), bins, range)
     return _totals(counts, [ravel(a)], [edges], weights, density), edges
@@ -96,12 +97,12 @@ def histogram(
 
 @numpy
 def histogramdd(
-    sample: Operand,
+    sample: Tensor | Array,
     bins: Tree = 10,
     range: Tree = None,
     density: bool | None = None,
-    weights: Operand = None,
-) -> tuple[Operand, list[Operand]]:
+    weights: Operand | None = None,
+) -> tuple[Shaped, list[Shaped]]:
     counts, found = np.histogramdd(*_plain(sample, bins, range, False, weights))
     rows = sample.T if is_array(sample) else xp.stack(sample)  # a list has one array for each axis
     columns = xp.unstack(xp.reshape(rows, (len(found), -1)))
@@ -118,8 +119,8 @@ def histogram2d(
     bins: Tree = 10,
     range: Tree = None,
     density: bool | None = None,
-    weights: Operand = None,
-) -> tuple[Operand, ...]:
+    weights: Operand | None = None,
+) -> tuple[Shaped, ...]:
     shared = np.iterable(bins) and len(list(bins)) > 2  # edges that serve both axes
     totals, edges = histogramdd([x, y], [bins, bins] if shared else bins, range, density, weights)
     return totals, *edges

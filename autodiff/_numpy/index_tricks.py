@@ -7,20 +7,20 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.operands import holds_tensor, unwrap
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._ops.joining import arrays_of
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._types import Shaped
 
 
-def r_(key: Index) -> Operand:
+def r_(key: Index) -> Shaped:
     """`np.r_[key]`"""
     return _joined(key, 0, 1, -1)
 
 
-def c_(key: Index) -> Operand:
+def c_(key: Index) -> Shaped:
     """`np.c_[key]`"""
     return _joined(key, -1, 2, 0)
 
 
-def _joined(key: Index, *defaults: int) -> Operand:
+def _joined(key: Index, *defaults: int) -> Shaped:
     items, settings = list(key) if isinstance(key, tuple) else [key], []
     if items and isinstance(items[0], str):
         if (directive := items.pop(0)) in ("r", "c"):
@@ -31,7 +31,7 @@ def _joined(key: Index, *defaults: int) -> Operand:
     return xp.concat([_widened(each, ndim, place) for each in arrays], axis)
 
 
-def _steps(steps: slice) -> Operand:
+def _steps(steps: slice) -> Shaped:
     """An imaginary step is a count of points, of which the last is the stop."""
     if isinstance(steps.step, complex) and holds_tensor([steps.start, steps.stop]):
         return xp.linspace(
@@ -40,7 +40,7 @@ def _steps(steps: slice) -> Operand:
     return np.r_[slice(*unwrap((steps.start, steps.stop, steps.step), "np.r_"))]
 
 
-def _widened(x: Operand, ndim: int, place: int) -> Operand:
+def _widened(x: Shaped, ndim: int, place: int) -> Shaped:
     """`x` with at least `ndim` axes, among which its own start at `place`."""
     extra = max(ndim - x.ndim, 0)
     before = min(place if place >= 0 else place + extra + 1, extra) if extra else 0

@@ -1,6 +1,7 @@
 """NumPy's products and linear algebra, where they are not simply those of `gb.xp`."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,20 +13,20 @@ from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops import indexing
 from gradbridge.autodiff._ops.arithmetic import squared_magnitude
 from gradbridge.autodiff._ops.arrays import floating, is_complex, library
-from gradbridge.autodiff._ops.decompositions import EigResult, hermitian_of
+from gradbridge.autodiff._ops.decompositions import EigResult, SVDResult, hermitian_of
 from gradbridge.autodiff._ops.shapes import ravel
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._types import Operand, Shaped
 
 
 @numpy
-def inner(a: Operand, b: Operand) -> Operand:
+def inner(a: Operand, b: Operand) -> Shaped:
     return (
         xp.tensordot(a, b, (-1, -1)) if array_of(a).ndim and array_of(b).ndim else xp.multiply(a, b)
     )
 
 
 @numpy
-def kron(a: Operand, b: Operand) -> Operand:
+def kron(a: Operand, b: Operand) -> Shaped:
     a, b = array_of(a), array_of(b)
     left, right = ((1,) * (max(a.ndim, b.ndim) - x.ndim) + tuple(x.shape) for x in (a, b))
     a = xp.reshape(a, [each for size in left for each in (size, 1)])
@@ -36,22 +37,24 @@ def kron(a: Operand, b: Operand) -> Operand:
 @numpy
 def trace(
     a: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike = None
-) -> Operand:
+) -> Shaped:
     return xp.sum(indexing.diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
-def _svd(a: Operand, full_matrices: bool = True, compute_uv: bool = True) -> Operand:
+def _svd(a: Operand, full_matrices: bool = True, compute_uv: bool = True) -> Shaped | SVDResult:
     return xp.linalg.svd(a, full_matrices) if compute_uv else xp.linalg.svdvals(a)
 
 
 def _pinv(
-    a: Operand, rcond: Operand = None, hermitian: bool = False, rtol: Operand = 1e-15
-) -> Operand:
+    a: Operand, rcond: Operand | None = None, hermitian: bool = False, rtol: Operand = 1e-15
+) -> Shaped:
     a = hermitian_of(a, upper=False) if hermitian else a
     return xp.linalg.pinv(a, rtol=rtol if rcond is None else rcond)
 
 
-def _lstsq(a: Operand, b: Operand, rcond: float | None = None) -> tuple[Operand, ...]:
+def _lstsq(
+    a: Operand, b: Operand, rcond: float | None = None
+) -> tuple[Shaped, Shaped, int, Shaped]:
     a, b = floating(a), floating(b)
     if rcond is not None and rcond < 0:
         rcond = float(xp.finfo(a).eps)
@@ -62,7 +65,7 @@ def _lstsq(a: Operand, b: Operand, rcond: float | None = None) -> tuple[Operand,
     return solution, residuals if determined else residuals[:0], rank, xp.linalg.svdvals(a)
 
 
-def _cond(x: Operand, p: float | str | None = None) -> Operand:
+def _cond(x: Operand, p: float | str | None = None) -> Shaped:
     if p is not None and p not in (2, -2):
         return xp.linalg.matrix_norm(x, ord=p) * xp.linalg.matrix_norm(xp.linalg.inv(x), ord=p)
     values = xp.linalg.svdvals(x)
@@ -72,7 +75,7 @@ def _cond(x: Operand, p: float | str | None = None) -> Operand:
     return xp.where(largest == 0, math.inf, ratio)
 
 
-def _multi_dot(arrays: Operand) -> Operand:
+def _multi_dot(arrays: Sequence[Operand]) -> Shaped:
     """As an einsum, which finds a good order."""
     terms = [(array_of(x), [at, at + 1]) for at, x in enumerate(arrays)]
     (first, left), (last, right) = terms[0], terms[-1]
@@ -80,18 +83,18 @@ def _multi_dot(arrays: Operand) -> Operand:
     return xp.einsum(*(part for term in terms for part in term))
 
 
-def _tensorsolve(a: Operand, b: Operand) -> Operand:
+def _tensorsolve(a: Operand, b: Operand) -> Shaped:
     a, b = array_of(a), array_of(b)
     solution = xp.linalg.solve(xp.reshape(a, (math.prod(b.shape), -1)), ravel(b))
     return xp.reshape(solution, a.shape[b.ndim :])
 
 
-def _tensorinv(a: Operand, ind: int = 2) -> Operand:
+def _tensorinv(a: Operand, ind: int = 2) -> Shaped:
     rows, columns = (a := array_of(a)).shape[:ind], a.shape[ind:]
     return xp.reshape(xp.linalg.inv(xp.reshape(a, (math.prod(rows), -1))), (*columns, *rows))
 
 
-def _as_numpy_types_them(a: Operand, *results: Operand) -> list[Operand]:
+def _as_numpy_types_them(a: Operand, *results: Shaped) -> list[Shaped]:
     """Some releases of NumPy give real results for a real matrix that has real eigenvalues."""
     if is_complex(a := array_of(a)) or library(a) is not NUMPY or xp.any(xp.imag(results[0])):
         return list(results)
@@ -106,7 +109,7 @@ def cross(
     axisb: int = -1,
     axisc: int = -1,
     axis: int | None = None,
-) -> Operand:
+) -> Shaped:
     """A vector of length 2 lies in the plane. Two such give only the third component."""
     if axis is not None:
         axisa = axisb = axisc = axis

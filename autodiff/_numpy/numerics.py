@@ -24,22 +24,22 @@ from gradbridge.autodiff._ops.arrays import (
 from gradbridge.autodiff._ops.joining import arrays_of
 from gradbridge.autodiff._ops.polynomials import horner
 from gradbridge.autodiff._ops.reductions import count_of
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._types import Operand, Shaped
 
 
 @numpy
 def clip(
     a: Operand,
-    a_min: Operand = None,
-    a_max: Operand = None,
-    min: Operand = None,
-    max: Operand = None,
-) -> Operand:
+    a_min: Operand | None = None,
+    a_max: Operand | None = None,
+    min: Operand | None = None,
+    max: Operand | None = None,
+) -> Shaped:
     return xp.clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
 
 
 @numpy
-def round(a: Operand, decimals: int = 0) -> Operand:
+def round(a: Operand, decimals: int = 0) -> Shaped:
     if not decimals:
         return xp.round(a)
     a, scale = array_of(a), 10.0 ** abs(decimals)
@@ -49,12 +49,12 @@ def round(a: Operand, decimals: int = 0) -> Operand:
 
 
 @numpy
-def angle(z: Operand, deg: bool = False) -> Operand:
+def angle(z: Operand, deg: bool = False) -> Shaped:
     return elementary.angle(z) * (180 / math.pi) if deg else elementary.angle(z)
 
 
 @numpy
-def sinc(x: Operand) -> Operand:
+def sinc(x: Operand) -> Shaped:
     y = floating(x) * math.pi
     near = abs(y) < 0.1  # where the quotient's derivatives would cancel, its series serves
     far, square = xp.where(near, 1, y), xp.square(xp.where(near, y, 0))
@@ -64,8 +64,8 @@ def sinc(x: Operand) -> Operand:
 
 @numpy
 def nan_to_num(
-    x: Operand, nan: float = 0.0, posinf: Operand = None, neginf: Operand = None
-) -> Operand:
+    x: Operand, nan: float = 0.0, posinf: Operand | None = None, neginf: Operand | None = None
+) -> Shaped:
     if dtype_of(x := array_of(x)) not in INEXACT:
         return x
     if is_complex(x):
@@ -78,14 +78,14 @@ def nan_to_num(
 
 
 @numpy
-def real_if_close(a: Operand, tol: float = 100) -> Operand:
+def real_if_close(a: Operand, tol: float = 100) -> Shaped:
     if not is_complex(a := array_of(a)):
         return a
     limit = tol * float(xp.finfo(a).eps) if tol > 1 else tol
     return xp.real(a) if xp.all(abs(xp.imag(a)) < limit) else a
 
 
-def _beyond_the_reals(function: Function, x: Operand) -> Operand:
+def _beyond_the_reals(function: Function, x: Operand) -> Shaped:
     """As in `np.emath`, where one number outside the domain makes the whole result complex."""
     if not is_complex(x := floating(x)):
         outside = abs(x) > 1 if function in (xp.asin, xp.acos, xp.atanh) else x < 0
@@ -93,11 +93,11 @@ def _beyond_the_reals(function: Function, x: Operand) -> Operand:
     return function(x)
 
 
-def _logn(n: Operand, x: Operand) -> Operand:
+def _logn(n: Operand, x: Operand) -> Shaped:
     return _beyond_the_reals(xp.log, x) / _beyond_the_reals(xp.log, n)
 
 
-def _power(x: Operand, p: Operand) -> Operand:
+def _power(x: Operand, p: Operand) -> Shaped:
     return _beyond_the_reals(lambda base: xp.pow(base, p), x)
 
 
@@ -110,7 +110,7 @@ def linspace(
     retstep: bool = False,
     dtype: DTypeLike = None,
     axis: int = 0,
-) -> Operand:
+) -> Shaped | tuple[Shaped, Shaped | float]:
     points = xp.moveaxis(xp.linspace(start, stop, num, dtype=dtype, endpoint=endpoint), 0, axis)
     steps = num - 1 if endpoint else num
     if not retstep:
@@ -121,14 +121,14 @@ def linspace(
 @numpy
 def logspace(
     start: Operand, stop: Operand, num: int = 50, endpoint: bool = True, base: Operand = 10.0
-) -> Operand:
+) -> Shaped:
     if array_of(base).ndim:
         raise unsupported("np.logspace with several bases", "Raise them to np.linspace")
     return base ** xp.linspace(start, stop, num, endpoint=endpoint)
 
 
 @numpy
-def geomspace(start: Operand, stop: Operand, num: int = 50, endpoint: bool = True) -> Operand:
+def geomspace(start: Operand, stop: Operand, num: int = 50, endpoint: bool = True) -> Shaped:
     start, stop = arrays_of([start, stop])
     if xp.any(start == 0) or xp.any(stop == 0):
         raise BridgeValueError("A geometric sequence cannot include zero. Pass other ends.")
@@ -137,7 +137,7 @@ def geomspace(start: Operand, stop: Operand, num: int = 50, endpoint: bool = Tru
 
 
 @numpy
-def rollaxis(a: Operand, axis: int, start: int = 0) -> Operand:
+def rollaxis(a: Operand, axis: int, start: int = 0) -> Shaped:
     ndim = array_of(a).ndim
     (axis,), start = axes_of(axis, ndim), start + ndim if start < 0 else start
     if not 0 <= start <= ndim:
@@ -146,7 +146,7 @@ def rollaxis(a: Operand, axis: int, start: int = 0) -> Operand:
 
 
 @numpy
-def take(a: Operand, indices: Operand, axis: int | None = None, mode: str = "raise") -> Operand:
+def take(a: Operand, indices: Operand, axis: int | None = None, mode: str = "raise") -> Shaped:
     if mode not in ("raise", "wrap", "clip"):
         raise BridgeValueError(f'take has no mode {mode!r}. Pass "raise", "wrap" or "clip".')
     if mode != "raise":
@@ -156,7 +156,7 @@ def take(a: Operand, indices: Operand, axis: int | None = None, mode: str = "rai
 
 
 @numpy
-def trim_zeros(filt: Operand, trim: str = "fb") -> Operand:
+def trim_zeros(filt: Operand, trim: str = "fb") -> Shaped:
     values = on_host(filt)
     shape, places = np.trim_zeros(values, trim).shape, np.argwhere(values)  # type: ignore[arg-type]
     starts = places.min(0) if len(places) and "f" in trim.lower() else [0] * values.ndim

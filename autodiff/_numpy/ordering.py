@@ -13,23 +13,23 @@ from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops.arrays import axes_of, constant, floating, on_host, to_dtype
 from gradbridge.autodiff._ops.reductions import with_reduced_axes
 from gradbridge.autodiff._ops.shapes import along, merge_last, ravel
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._types import Operand, Shaped
 
 
 @numpy
-def sort(a: Operand, axis: int | None = -1, kind: object = None, stable: object = None) -> Operand:
+def sort(a: Operand, axis: int | None = -1, kind: object = None, stable: object = None) -> Shaped:
     return xp.sort(a, axis)
 
 
 @numpy
 def argsort(
     a: Operand, axis: int | None = -1, kind: object = None, stable: object = None
-) -> Operand:
+) -> Shaped:
     return xp.argsort(a, axis)
 
 
 @numpy
-def partition(a: Operand, kth: Operand, axis: int | None = -1) -> Operand:
+def partition(a: Operand, kth: Operand, axis: int | None = -1) -> Shaped:
     """In the order of NumPy's own result, which need not be that of its `argpartition`."""
     values = on_host(a)
     arranged = np.partition(values, on_host(kth), axis)
@@ -57,7 +57,7 @@ def _quantile(
     *,
     skips_nan: bool,
     is_median: bool = False,
-) -> Operand:
+) -> Shaped:
     a, q = floating(a), array_of(q if method == "linear" else unwrap(q, f"quantile by {method}"))
     if not np.all((0 <= (levels := on_host(q))) & (levels <= 1)):  # noqa: SIM300
         raise BridgeValueError(f"There is no quantile {levels}. Pass values from 0 to 1.")
@@ -93,11 +93,11 @@ def _percentile(
     keepdims: bool = False,
     *,
     skips_nan: bool,
-) -> Operand:
+) -> Shaped:
     return _quantile(a, array_of(q) / 100, axis, method, keepdims, skips_nan=skips_nan)
 
 
-def _median(a: Operand, axis: Axes = None, keepdims: bool = False, *, skips_nan: bool) -> Operand:
+def _median(a: Operand, axis: Axes = None, keepdims: bool = False, *, skips_nan: bool) -> Shaped:
     return _quantile(a, 0.5, axis, "linear", keepdims, skips_nan=skips_nan, is_median=True)
 
 

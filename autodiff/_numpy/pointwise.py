@@ -6,19 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._contract.types import Axes, Function
+from gradbridge.adapters._contract.types import Array, Axes, Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy.table import numpy
 from gradbridge.autodiff._ops.arrays import axes_of, on_host, to_dtype
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand, Shaped
 
 
 @numpy
 def piecewise(
     x: Operand, condlist: Operand, funclist: Sequence[Function | Operand], *args: object
-) -> Operand:
+) -> Shaped:
     """Each function sees only its own elements, so one that is NaN elsewhere does no harm."""
     x, conditions = array_of(x), on_host(condlist).astype(bool)
     if not conditions.ndim or (conditions.ndim == 1 and x.ndim):
@@ -41,7 +42,7 @@ def piecewise(
 
 
 @numpy
-def apply_over_axes(func: Function, a: Operand, axes: Axes) -> Operand:
+def apply_over_axes(func: Function, a: Operand, axes: Axes) -> Shaped:
     a = array_of(a)
     for axis in axes_of(axes, a.ndim):
         result = func(a, axis)
@@ -50,10 +51,10 @@ def apply_over_axes(func: Function, a: Operand, axes: Axes) -> Operand:
 
 
 def vectorized(
-    settings: np.vectorize, function: Function, /, *args: Operand, **kwargs: Operand
-) -> Operand:
+    settings: np.vectorize, function: Function, /, *args: Shaped, **kwargs: Shaped
+) -> Shaped | tuple[Shaped, ...]:
     """A call of an `np.vectorize` object, with `function` in the place of its own."""
-    given: dict[int | str, Operand] = dict(enumerate(args)) | kwargs  # by position or by name
+    given: dict[int | str, Shaped] = dict(enumerate(args)) | kwargs  # by position or by name
     arrays = {key: array_of(x) for key, x in given.items() if key not in settings.excluded}
     groups = re.findall(r"\((.*?)\)", (settings.signature or "").partition("->")[0])
     cores = [len(re.findall(r"\w+", group)) for group in groups] or [0] * len(arrays)
@@ -61,21 +62,21 @@ def vectorized(
     shape = np.broadcast_shapes(*(x.shape[: splits[key]] for key, x in arrays.items()))
     arrays = {key: xp.broadcast_to(x, shape + x.shape[splits[key] :]) for key, x in arrays.items()}
 
-    def run(function: Function, changed: dict[int | str, Operand]) -> Operand:
+    def run(function: Function, changed: dict[int | str, Operand]) -> Result:
         now = given | changed
         return function(*(now[at] for at in range(len(args))), **{key: now[key] for key in kwargs})
 
     if 0 in shape:  # nothing is called, so there is no gradient to lose
         return run(settings, {key: on_host(x) for key, x in arrays.items()})
 
-    def element(x: Operand, at: tuple[int, ...]) -> Operand:
+    def element(x: Tensor | Array, at: tuple[int, ...]) -> Operand:
         return x[at] if type(x) is Tensor or settings.signature else x[at].item()
 
-    def call(at: tuple[int, ...]) -> tuple[Operand, ...]:
+    def call(at: tuple[int, ...]) -> tuple[Shaped, ...]:
         result = run(function, {key: element(x, at) for key, x in arrays.items()})
         return result if isinstance(result, tuple) else (result,)
 
-    def joined(index: int, results: Sequence[Operand]) -> Operand:
+    def joined(index: int, results: Sequence[Operand]) -> Shaped:
         # As in NumPy, the first result sets the dtype of all, unless `otypes` does.
         first = array_of(results[0])
         dtype = np.dtype(settings.otypes[index]) if settings.otypes else dtype_of(first)

@@ -13,17 +13,17 @@ from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops import polynomials
 from gradbridge.autodiff._ops.arrays import constant, floating, on_host, unsupported
 from gradbridge.autodiff._ops.shapes import along, ravel
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._types import Operand, Shaped
 
 
 @numpy
-def polyval(p: Operand, x: Operand) -> Operand:
+def polyval(p: Operand, x: Operand) -> Shaped:
     terms = p if isinstance(p, list | tuple) else xp.unstack(getattr(p, "coeffs", p))
     return polynomials.horner(terms, array_of(x))
 
 
 @numpy
-def vander(x: Operand, N: int | None = None, increasing: bool = False) -> Operand:
+def vander(x: Operand, N: int | None = None, increasing: bool = False) -> Shaped:
     x = array_of(x)
     powers = range(len(x) if N is None else N)
     return xp.stack([x**power for power in (powers if increasing else reversed(powers))], 1)
@@ -31,8 +31,8 @@ def vander(x: Operand, N: int | None = None, increasing: bool = False) -> Operan
 
 @numpy
 def polyfit(
-    x: Operand, y: Operand, deg: int, rcond: float | None = None, w: Operand = None
-) -> Operand:
+    x: Operand, y: Operand, deg: int, rcond: float | None = None, w: Operand | None = None
+) -> Shaped:
     powers, y = vander(floating(x), deg + 1), floating(y)
     if w is not None:
         powers, y = powers * along(floating(w), 0, 2), y * along(floating(w), 0, y.ndim)
@@ -48,12 +48,12 @@ def _order(m: int) -> range:
 
 
 @numpy
-def polyder(p: Operand, m: int = 1) -> Operand:
+def polyder(p: Operand, m: int = 1) -> Shaped:
     return functools.reduce(lambda p, _: polynomials.derivative(p), _order(m), array_of(p))
 
 
 @numpy
-def polyint(p: Operand, m: int = 1, k: Operand = None) -> Operand:
+def polyint(p: Operand, m: int = 1, k: Operand | None = None) -> Shaped:
     p, constants = floating(p), ravel(0.0 if k is None else k)
     for step in _order(m):
         powers = constant(np.arange(len(p), 0, -1), p, dtype_of(p))
@@ -61,13 +61,13 @@ def polyint(p: Operand, m: int = 1, k: Operand = None) -> Operand:
     return p
 
 
-def _aligned(*polynomials: Operand) -> list[Operand]:
+def _aligned(*polynomials: Operand) -> list[Shaped]:
     vectors = [ravel(each) for each in polynomials]
     return [xp.pad(each, (max(map(len, vectors)) - len(each), 0)) for each in vectors]
 
 
 @numpy
-def poly(seq_of_zeros: Operand) -> Operand:
+def poly(seq_of_zeros: Operand) -> Shaped:
     zeros = floating(seq_of_zeros)
     zeros = xp.linalg.eigvals(zeros) if zeros.ndim == 2 else ravel(zeros)
     p = constant([1], zeros, dtype_of(zeros))
@@ -78,7 +78,7 @@ def poly(seq_of_zeros: Operand) -> Operand:
 
 
 @numpy
-def polymul(a1: Operand, a2: Operand) -> Operand:
+def polymul(a1: Operand, a2: Operand) -> Shaped:
     """NumPy drops leading zeros first. Those that are tracked could not then get a gradient."""
     factors = [ravel(each) for each in (a1, a2)]
     if any(

@@ -16,14 +16,14 @@ from gradbridge.autodiff._ops.arithmetic import squared_magnitude
 from gradbridge.autodiff._ops.arrays import floating, to_dtype, zero_of
 from gradbridge.autodiff._ops.logic import nonzero_or_one
 from gradbridge.autodiff._ops.reductions import count_of
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._types import Operand, Shaped
 
 
 def _only(a: Operand, where: Operand, neutral: Operand) -> Operand:
     return a if where is True else xp.where(where, a, neutral)
 
 
-def _count(a: Operand, where: Operand, axis: Axes, keepdims: bool) -> Operand:
+def _count(a: Operand, where: Operand, axis: Axes, keepdims: bool) -> Shaped:
     return xp.sum(_only(xp.ones_like(xp.real(a)), where, 0), axis, keepdims=keepdims)
 
 
@@ -33,9 +33,9 @@ def sum(
     axis: Axes = None,
     dtype: DTypeLike = None,
     keepdims: bool = False,
-    initial: Operand = None,
+    initial: Operand | None = None,
     where: Operand = True,
-) -> Operand:
+) -> Shaped:
     a = a if where is True else xp.where(where, a, zero_of(array_of(a)))
     total = xp.sum(a, axis, dtype, keepdims=keepdims)
     return total if initial is None else total + initial
@@ -47,9 +47,9 @@ def prod(
     axis: Axes = None,
     dtype: DTypeLike = None,
     keepdims: bool = False,
-    initial: Operand = None,
+    initial: Operand | None = None,
     where: Operand = True,
-) -> Operand:
+) -> Shaped:
     total = xp.prod(_only(a, where, 1), axis, dtype, keepdims=keepdims)
     return total if initial is None else total * initial
 
@@ -59,9 +59,9 @@ def _extreme(reduce: Function, pair: Function) -> Function:
         a: Operand,
         axis: Axes = None,
         keepdims: bool = False,
-        initial: Operand = None,
+        initial: Operand | None = None,
         where: Operand = True,
-    ) -> Operand:
+    ) -> Shaped:
         if initial is None:
             if where is not True:
                 raise BridgeValueError(f"{reduce.__name__} with where= needs initial=. Pass one.")
@@ -78,17 +78,17 @@ FUNCTIONS.update(max=max, amax=max, min=min, amin=min)
 
 
 @numpy
-def all(a: Operand, axis: Axes = None, keepdims: bool = False, where: Operand = True) -> Operand:
+def all(a: Operand, axis: Axes = None, keepdims: bool = False, where: Operand = True) -> Shaped:
     return xp.all(_only(a, where, True), axis, keepdims=keepdims)
 
 
 @numpy
-def any(a: Operand, axis: Axes = None, keepdims: bool = False, where: Operand = True) -> Operand:
+def any(a: Operand, axis: Axes = None, keepdims: bool = False, where: Operand = True) -> Shaped:
     return xp.any(_only(a, where, False), axis, keepdims=keepdims)
 
 
 @numpy
-def ptp(a: Operand, axis: Axes = None, keepdims: bool = False) -> Operand:
+def ptp(a: Operand, axis: Axes = None, keepdims: bool = False) -> Shaped:
     return xp.max(a, axis, keepdims=keepdims) - xp.min(a, axis, keepdims=keepdims)
 
 
@@ -99,7 +99,7 @@ def mean(
     dtype: DTypeLike = None,
     keepdims: bool = False,
     where: Operand = True,
-) -> Operand:
+) -> Shaped:
     if where is True:
         return xp.mean(a, axis, dtype, keepdims=keepdims)
     a = to_dtype(floating(a), dtype)
@@ -115,7 +115,7 @@ def var(
     keepdims: bool = False,
     where: Operand = True,
     correction: float = 0,
-) -> Operand:
+) -> Shaped:
     a, ddof = to_dtype(floating(a), dtype), ddof or correction
     if where is True:
         return xp.var(a, axis, correction=ddof, keepdims=keepdims)
@@ -133,7 +133,7 @@ def std(
     keepdims: bool = False,
     where: Operand = True,
     correction: float = 0,
-) -> Operand:
+) -> Shaped:
     if where is True:
         a = to_dtype(floating(a), dtype)
         return xp.std(a, axis, correction=ddof or correction, keepdims=keepdims)
@@ -141,57 +141,57 @@ def std(
     return xp.where(variance == 0, 0, xp.sqrt(nonzero_or_one(variance)))
 
 
-def _without_nan(a: Operand, neutral: float) -> Operand:
+def _without_nan(a: Operand, neutral: float) -> Shaped:
     return xp.where(xp.isnan(a), neutral, a) if dtype_of(a := array_of(a)) in INEXACT else a
 
 
 @numpy
 def nansum(
     a: Operand, axis: Axes = None, dtype: DTypeLike = None, keepdims: bool = False
-) -> Operand:
+) -> Shaped:
     return sum(_without_nan(a, 0), axis, dtype, keepdims)
 
 
 @numpy
 def nanprod(
     a: Operand, axis: Axes = None, dtype: DTypeLike = None, keepdims: bool = False
-) -> Operand:
+) -> Shaped:
     return prod(_without_nan(a, 1), axis, dtype, keepdims)
 
 
 @numpy
-def nancumsum(a: Operand, axis: int | None = None, dtype: DTypeLike = None) -> Operand:
+def nancumsum(a: Operand, axis: int | None = None, dtype: DTypeLike = None) -> Shaped:
     return xp.cumulative_sum(_without_nan(a, 0), axis, dtype)
 
 
 @numpy
-def nancumprod(a: Operand, axis: int | None = None, dtype: DTypeLike = None) -> Operand:
+def nancumprod(a: Operand, axis: int | None = None, dtype: DTypeLike = None) -> Shaped:
     return xp.cumulative_prod(_without_nan(a, 1), axis, dtype)
 
 
 @numpy
 def nanmean(
     a: Operand, axis: Axes = None, dtype: DTypeLike = None, keepdims: bool = False
-) -> Operand:
+) -> Shaped:
     return mean(a, axis, dtype, keepdims, ~xp.isnan(a))
 
 
 @numpy
-def nanvar(a: Operand, axis: Axes = None, ddof: float = 0, keepdims: bool = False) -> Operand:
+def nanvar(a: Operand, axis: Axes = None, ddof: float = 0, keepdims: bool = False) -> Shaped:
     return var(a, axis, None, ddof, keepdims, ~xp.isnan(a))
 
 
 @numpy
-def nanstd(a: Operand, axis: Axes = None, ddof: float = 0, keepdims: bool = False) -> Operand:
+def nanstd(a: Operand, axis: Axes = None, ddof: float = 0, keepdims: bool = False) -> Shaped:
     return std(a, axis, None, ddof, keepdims, ~xp.isnan(a))
 
 
 @numpy
-def nanmax(a: Operand, axis: Axes = None, keepdims: bool = False) -> Operand:
+def nanmax(a: Operand, axis: Axes = None, keepdims: bool = False) -> Shaped:
     largest = xp.max(_without_nan(floating(a), -math.inf), axis, keepdims=keepdims)
     return xp.where(xp.all(xp.isnan(a), axis, keepdims=keepdims), math.nan, largest)
 
 
 @numpy
-def nanmin(a: Operand, axis: Axes = None, keepdims: bool = False) -> Operand:
+def nanmin(a: Operand, axis: Axes = None, keepdims: bool = False) -> Shaped:
     return -nanmax(-floating(a), axis, keepdims)

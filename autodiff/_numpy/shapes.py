@@ -10,7 +10,7 @@ import numpy as np
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.adapters._contract.types import DeviceLike, DTypeLike, Function, ShapeLike
+from gradbridge.adapters._contract.types import Array, DeviceLike, DTypeLike, Function, ShapeLike
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.generic import dtype_of, native_device
 from gradbridge.autodiff._engine.operands import array_of
@@ -19,12 +19,13 @@ from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops import indexing
 from gradbridge.autodiff._ops.arrays import is_array, library, on_host, raw, to_dtype, unsupported
 from gradbridge.autodiff._ops.shapes import as_shape, clone
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._types import Operand, Shaped
 from gradbridge.autodiff._writes.permissions import is_scalar, is_writable
 
 
 @numpy
-def reshape(a: Operand, shape: Any = None, order: str = "C", copy: bool | None = None) -> Operand:
+def reshape(a: Operand, shape: Any = None, order: str = "C", copy: bool | None = None) -> Shaped:
     if order == "A":
         order = "F" if _memory_order(array_of(a), order) else "C"
     if order == "F":
@@ -38,7 +39,7 @@ def reshape(a: Operand, shape: Any = None, order: str = "C", copy: bool | None =
 
 
 @numpy
-def ravel(a: Operand, order: str = "C") -> Operand:
+def ravel(a: Operand, order: str = "C") -> Shaped:
     a = array_of(a)
     if order == "K":
         a, order = xp.permute_dims(a, _memory_order(a, order) or range(a.ndim)), "C"
@@ -50,7 +51,7 @@ def _is_compact(x: Operand) -> bool:
     return not library(x).has_views or is_row_major(raw(x), library(x))
 
 
-def _memory_order(x: Operand, order: str) -> list[int] | None:
+def _memory_order(x: Shaped, order: str) -> list[int] | None:
     """The axes from slowest to fastest, for a copy in this order. None stands for row-major."""
     if x.ndim < 2 or order == "C" or library(x) is not NUMPY:
         return None
@@ -62,7 +63,7 @@ def _memory_order(x: Operand, order: str) -> list[int] | None:
     return sorted(range(x.ndim), key=lambda axis: -abs(raw(x).strides[axis]))
 
 
-def _in_order(copier: Function, x: Operand, order: str) -> Operand:
+def _in_order(copier: Function, x: Tensor | Array, order: str) -> Shaped:
     """Copy `x` with a function that gives row-major results, but in the layout of this `order`."""
     if (axes := _memory_order(x, order)) is None:
         result = copier(x)
@@ -73,25 +74,23 @@ def _in_order(copier: Function, x: Operand, order: str) -> Operand:
 
 
 @numpy
-def copy(a: Operand, order: str = "K") -> Operand:
+def copy(a: Operand, order: str = "K") -> Shaped:
     return _in_order(clone, array_of(a), order)
 
 
 @numpy
-def astype(
-    x: Operand, dtype: DTypeLike, *, copy: bool = True, device: DeviceLike = None
-) -> Operand:
+def astype(x: Shaped, dtype: DTypeLike, *, copy: bool = True, device: DeviceLike = None) -> Shaped:
     result = _in_order(lambda each: xp.astype(each, dtype, copy=copy, device=device), x, "K")
     return x if not copy and result.dtype == x.dtype and device is None else result
 
 
-def _at_least(ndim: int, x: Operand) -> Operand:
+def _at_least(ndim: int, x: Operand) -> Shaped:
     x = array_of(x)
     shape = (1,) * (min(ndim, 2) - x.ndim) + tuple(x.shape)
     return xp.reshape(x, shape + (1,) * (ndim - len(shape)))
 
 
-def _each_at_least(ndim: int, *arrays: Operand) -> Any:
+def _each_at_least(ndim: int, *arrays: Operand) -> Shaped | tuple[Shaped, ...]:
     results = tuple(_at_least(ndim, each) for each in arrays)
     return results[0] if len(results) == 1 else results
 
@@ -100,46 +99,46 @@ FUNCTIONS.update({f"atleast_{n}d": functools.partial(_each_at_least, n) for n in
 
 
 @numpy
-def concatenate(arrays: Operand, axis: int | None = 0, dtype: DTypeLike = None) -> Operand:
+def concatenate(arrays: Iterable[Operand], axis: int | None = 0, dtype: DTypeLike = None) -> Shaped:
     return to_dtype(xp.concat(arrays, axis), dtype)
 
 
 @numpy
-def stack(arrays: Operand, axis: int = 0, dtype: DTypeLike = None) -> Operand:
+def stack(arrays: Iterable[Operand], axis: int = 0, dtype: DTypeLike = None) -> Shaped:
     return to_dtype(xp.stack(arrays, axis), dtype)
 
 
 @numpy
-def vstack(tup: Iterable[Operand], dtype: DTypeLike = None) -> Operand:
+def vstack(tup: Iterable[Operand], dtype: DTypeLike = None) -> Shaped:
     return concatenate([_at_least(2, each) for each in tup], 0, dtype)
 
 
 @numpy
-def hstack(tup: Iterable[Operand], dtype: DTypeLike = None) -> Operand:
+def hstack(tup: Iterable[Operand], dtype: DTypeLike = None) -> Shaped:
     arrays = [_at_least(1, each) for each in tup]
     return concatenate(arrays, 0 if arrays[0].ndim == 1 else 1, dtype)
 
 
 @numpy
-def dstack(tup: Iterable[Operand]) -> Operand:
+def dstack(tup: Iterable[Operand]) -> Shaped:
     return xp.concat([_at_least(3, each) for each in tup], 2)
 
 
 @numpy
-def column_stack(tup: Iterable[Operand]) -> Operand:
+def column_stack(tup: Iterable[Operand]) -> Shaped:
     arrays = map(array_of, tup)
     return xp.concat([x if x.ndim > 1 else _at_least(2, x).mT for x in arrays], 1)
 
 
 @numpy
-def append(arr: Operand, values: Operand, axis: int | None = None) -> Operand:
+def append(arr: Operand, values: Operand, axis: int | None = None) -> Shaped:
     return xp.concat([arr, values], axis)
 
 
 @numpy
 def array_split(
     ary: Operand, indices_or_sections: int | Sequence[int], axis: int = 0
-) -> list[Operand]:
+) -> list[Shaped]:
     x = array_of(ary)
     runs = np.array_split(np.arange(x.shape[axis]), on_host(indices_or_sections).tolist())
     parts = (slice(run[0], run[-1] + 1) if run.size else slice(0, 0) for run in runs)
@@ -147,7 +146,7 @@ def array_split(
 
 
 @numpy
-def split(ary: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Operand]:
+def split(ary: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Shaped]:
     parts = array_split(ary, indices_or_sections, axis)
     if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
         raise BridgeValueError(
@@ -157,14 +156,14 @@ def split(ary: Operand, indices_or_sections: int | Sequence[int], axis: int = 0)
 
 
 @numpy
-def diag(v: Operand, k: int = 0) -> Operand:
+def diag(v: Operand, k: int = 0) -> Shaped:
     if (v := array_of(v)).ndim not in (1, 2):
         raise BridgeValueError(f"diag was given {v.ndim} dimensions. Pass a vector or a matrix.")
     return indexing.diagonal_matrix(v, k) if v.ndim == 1 else indexing.diagonal(v, k)
 
 
 @numpy
-def where(condition: Operand, *values: Operand) -> Operand:
+def where(condition: Operand, *values: Operand) -> Shaped | tuple[Shaped, ...]:
     return xp.where(condition, *values) if values else xp.nonzero(condition)
 
 
@@ -178,7 +177,7 @@ def select(
 
 
 @numpy
-def apply_along_axis(func1d: Function, axis: int, arr: Operand, *args: Any) -> Operand:
+def apply_along_axis(func1d: Function, axis: int, arr: Operand, *args: object) -> Shaped:
     lanes = xp.moveaxis(arr, axis, -1)
     batch, axis = lanes.shape[:-1], axis % lanes.ndim
     results = xp.stack([func1d(lanes[at], *args) for at in np.ndindex(batch)])
@@ -191,7 +190,7 @@ def apply_along_axis(func1d: Function, axis: int, arr: Operand, *args: Any) -> O
 @numpy
 def full_like(
     a: Operand, fill_value: Operand, dtype: DTypeLike = None, shape: ShapeLike | None = None
-) -> Operand:
+) -> Shaped:
     a = array_of(a)
     like = a if shape is None else xp.zeros(shape, a.dtype, device=native_device(a))
     return xp.full_like(like, fill_value, dtype)
@@ -214,14 +213,14 @@ FUNCTIONS.update(
 )
 
 
-def _selected(move: Function, *operands: Operand) -> Operand:
+def _selected(move: Function, *operands: Operand) -> Shaped:
     """Apply a function that only moves the elements of arrays, or of nested lists of them.
 
     NumPy runs it on the elements' positions, and its result says which of them to take.
     """
     found: list[Any] = []
 
-    def numbered(operand: Operand) -> Operand:
+    def numbered(operand: Tensor | Array) -> Operand:
         if type(operand) is list:
             return [numbered(each) for each in operand]
         start, shape = sum(math.prod(np.shape(each)) for each in found), np.shape(operand)
@@ -233,14 +232,14 @@ def _selected(move: Function, *operands: Operand) -> Operand:
 
 
 @numpy
-def insert(arr: Operand, obj: Operand, values: Operand, axis: int | None = None) -> Operand:
+def insert(arr: Operand, obj: Operand | slice, values: Operand, axis: int | None = None) -> Shaped:
     arr = array_of(arr)
     joined = _selected(lambda x, y: np.insert(x, _plain(obj), y, axis), arr, array_of(values))
     return to_dtype(joined, dtype_of(arr) if dtype_of(arr) in INEXACT else None)
 
 
 @numpy
-def delete(arr: Operand, obj: Operand, axis: int | None = None) -> Operand:
+def delete(arr: Operand, obj: Operand | slice, axis: int | None = None) -> Shaped:
     return _selected(lambda x: np.delete(x, _plain(obj), axis), array_of(arr))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._contract.types import Axes
+from gradbridge.adapters._contract.types import Array, Axes
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.decisions import OBSERVER
 from gradbridge.autodiff._engine.generic import dtype_of
@@ -25,14 +25,15 @@ from gradbridge.autodiff._ops.indexing import index_axis
 from gradbridge.autodiff._ops.logic import nonzero_or_one
 from gradbridge.autodiff._ops.products import convolve_valid
 from gradbridge.autodiff._ops.shapes import along, ravel
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand, Shaped
 
 _HEAD, _TAIL = slice(None, -1), slice(1, None)
 
 
-def _convolved(long: Operand, short: Operand, mode: str) -> Operand:
+def _convolved(long: Shaped, short: Shaped, mode: str) -> Shaped:
     count = short.shape[0]
-    widths = {"full": count - 1, "same": (count // 2, (count - 1) // 2), "valid": 0}
+    widths = {"full": (count - 1,) * 2, "same": (count // 2, (count - 1) // 2), "valid": (0, 0)}
     if mode not in widths or (long.ndim, short.ndim) != (1, 1) or not count:
         raise BridgeValueError(
             f"Cannot convolve shapes {long.shape} and {short.shape} in mode {mode!r}. Pass two "
@@ -53,13 +54,13 @@ def _convolved(long: Operand, short: Operand, mode: str) -> Operand:
 
 
 @numpy
-def convolve(a: Operand, v: Operand, mode: str = "full") -> Operand:
+def convolve(a: Operand, v: Operand, mode: str = "full") -> Shaped:
     a, v = array_of(a), array_of(v)
     return _convolved(v, a, mode) if len(v) > len(a) else _convolved(a, v, mode)
 
 
 @numpy
-def correlate(a: Operand, v: Operand, mode: str = "valid") -> Operand:
+def correlate(a: Operand, v: Operand, mode: str = "valid") -> Shaped:
     a, v = array_of(a), xp.conj(v)
     if len(v) > len(a):
         return xp.flip(_convolved(v, xp.flip(a), mode))
@@ -67,15 +68,15 @@ def correlate(a: Operand, v: Operand, mode: str = "valid") -> Operand:
 
 
 @numpy
-def ediff1d(ary: Operand, to_end: Operand = None, to_begin: Operand = None) -> Operand:
+def ediff1d(ary: Operand, to_end: Operand | None = None, to_begin: Operand | None = None) -> Shaped:
     parts = to_begin, xp.diff(ravel(ary)), to_end
     return xp.concat([each for each in parts if each is not None], None)
 
 
 @numpy
 def unwrap(
-    p: Operand, discont: Operand = None, axis: int = -1, period: Operand = 2 * math.pi
-) -> Operand:
+    p: Operand, discont: Operand | None = None, axis: int = -1, period: Shaped | float = 2 * math.pi
+) -> Shaped:
     steps, half = xp.diff(p := array_of(p), axis=axis), period / 2
     wrapped = (steps + half) % period - half
     wrapped = xp.where((wrapped == -half) & (steps > 0), half, wrapped)
@@ -85,7 +86,7 @@ def unwrap(
 
 
 @numpy
-def trapezoid(y: Operand, x: Operand = None, dx: Operand = 1.0, axis: int = -1) -> Operand:
+def trapezoid(y: Operand, x: Operand | None = None, dx: Operand = 1.0, axis: int = -1) -> Shaped:
     y = array_of(y)
     if x is not None:
         x = array_of(x)
@@ -94,7 +95,9 @@ def trapezoid(y: Operand, x: Operand = None, dx: Operand = 1.0, axis: int = -1) 
 
 
 @numpy
-def gradient(f: Operand, *spacings: Operand, axis: Axes = None, edge_order: int = 1) -> Operand:
+def gradient(
+    f: Operand, *spacings: Operand, axis: Axes = None, edge_order: int = 1
+) -> Shaped | tuple[Shaped, ...]:
     f = floating(f)
     axes = axes_of(axis, f.ndim)
     if len(spacings) < 2:
@@ -105,7 +108,7 @@ def gradient(f: Operand, *spacings: Operand, axis: Axes = None, edge_order: int 
     return results[0] if len(results) == 1 else results
 
 
-def _slopes(f: Operand, spacing: Operand, edge_order: int) -> Operand:
+def _slopes(f: Shaped, spacing: Tensor | Array, edge_order: int) -> Shaped:
     """Along the last axis, the slopes of the parabolas through three neighbours."""
     if edge_order not in (1, 2) or f.shape[-1] <= edge_order:
         raise BridgeValueError(
@@ -126,7 +129,7 @@ def _slopes(f: Operand, spacing: Operand, edge_order: int) -> Operand:
     return xp.concat([first, inner, last], -1)
 
 
-def _steps(points: Operand, f: Operand) -> Operand:
+def _steps(points: Shaped, f: Shaped) -> Result:
     """The steps between the points, or one number if they are constant and all alike."""
     if len(points) != f.shape[-1]:
         raise BridgeValueError(
@@ -142,10 +145,10 @@ def _interp(
     x: Operand,
     knots: Operand,
     values: Operand,
-    left: Operand = None,
-    right: Operand = None,
-    period: Operand = None,
-) -> Operand:
+    left: Operand | None = None,
+    right: Operand | None = None,
+    period: Tensor | Array = None,
+) -> Shaped:
     x, knots, values = floating(x), floating(knots), floating(values)
     if knots.ndim != 1 or knots.shape != values.shape:
         raise BridgeValueError(

@@ -8,17 +8,17 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy.table import numpy
 from gradbridge.autodiff._ops.arrays import axes_of, floating, is_complex, raw
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._types import Operand, Shaped
 
 
 @numpy
 def average(
     a: Operand,
     axis: Axes = None,
-    weights: Operand = None,
+    weights: Operand | None = None,
     returned: bool = False,
     keepdims: bool = False,
-) -> Operand:
+) -> Shaped | tuple[Shaped, Shaped]:
     if weights is None and not returned:
         return xp.mean(a, axis, keepdims=keepdims)
     a = array_of(a)
@@ -39,14 +39,14 @@ def average(
 @numpy
 def cov(
     m: Operand,
-    y: Operand = None,
+    y: Operand | None = None,
     rowvar: bool = True,
     bias: bool = False,
     ddof: int | None = None,
-    fweights: Operand = None,
-    aweights: Operand = None,
-) -> Operand:
-    def rows(x: Operand) -> Operand:
+    fweights: Operand | None = None,
+    aweights: Operand | None = None,
+) -> Shaped:
+    def rows(x: Shaped) -> Shaped:
         return x[None, :] if x.ndim == 1 else x if rowvar else x.mT
 
     x = xp.concat([rows(floating(each)) for each in (m, y) if each is not None])
@@ -61,7 +61,7 @@ def cov(
 
 
 @numpy
-def corrcoef(x: Operand, y: Operand = None, rowvar: bool = True) -> Operand:
+def corrcoef(x: Operand, y: Operand | None = None, rowvar: bool = True) -> Shaped:
     c = cov(x, y, rowvar)
     if not c.ndim:
         return c / c

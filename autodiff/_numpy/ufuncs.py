@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,8 @@ from gradbridge.autodiff._ops.arrays import (
     to_dtype,
 )
 from gradbridge.autodiff._ops.indexing import scatter_add
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result
+from gradbridge.autodiff._types import Operand, Shaped
 
 _LOG_2 = math.log(2)
 _SAME_NAME = """
@@ -35,12 +35,12 @@ _SAME_NAME = """
 """
 
 
-def _fmod(x: Operand, y: Operand) -> Operand:
+def _fmod(x: Shaped | float, y: Shaped | float) -> Shaped:
     rest = xp.remainder(xp.where(x < 0, -x, x) if is_array(x) else abs(x), abs(y))
     return xp.where(x < 0, -rest, rest)
 
 
-def _ldexp(x: Operand, n: Operand) -> Operand:
+def _ldexp(x: Operand, n: Operand) -> Shaped:
     """In three steps, since the power of 2 alone may be out of range where the product is not."""
     x = floating(x)
     reach = 3 * (int(xp.finfo(x).maxexp) - 2)
@@ -50,12 +50,12 @@ def _ldexp(x: Operand, n: Operand) -> Operand:
     return x
 
 
-def _frexp(x: Operand) -> tuple[Operand, np.ndarray]:
+def _frexp(x: Operand) -> tuple[Shaped, np.ndarray]:
     powers = decided("np.frexp", (x,), {}, np.frexp(on_host(x))[1])
     return _ldexp(x, -powers), powers
 
 
-def _double(x: Operand) -> Operand:
+def _double(x: Operand) -> Shaped:
     return to_dtype(x, "complex128" if is_complex(x) else default_float(x))
 
 
@@ -122,7 +122,7 @@ _REDUCE: dict[str, Function] = {
 }
 
 
-def _scan(function: Function, x: Operand, axis: int) -> Operand:
+def _scan(function: Function, x: Operand, axis: int) -> Shaped:
     """The running results of an associative function, whose reach doubles at each step."""
     x, reach = xp.moveaxis(x, axis, 0), 1
     while reach < len(x):
@@ -136,7 +136,7 @@ _ACCUMULATE: dict[str, Function] = {"add": xp.cumulative_sum, "multiply": xp.cum
 }
 
 
-def _add_reduceat(x: Operand, indices: Operand, /, axis: int = 0) -> Operand:
+def _add_reduceat(x: Operand, indices: Operand, /, axis: int = 0) -> Shaped:
     x, starts = xp.moveaxis(x, axis, 0), on_host(indices).astype(int)
     if not ((starts >= 0) & (starts < len(x))).all():
         raise IndexError(f"add.reduceat was given an index outside of 0 to {len(x) - 1}.")
@@ -155,20 +155,20 @@ def method_of(name: str, method: str) -> Function | None:
     """A method of the ufunc with this name, which takes the keywords that we support."""
     function = UFUNCS[name]
 
-    def call(*operands: Operand, dtype: DTypeLike = None) -> Any:
+    def call(*operands: Operand, dtype: DTypeLike = None) -> Result:
         return function(*(to_dtype(x, dtype) if is_array(x) else x for x in operands))
 
-    def outer(x: Operand, y: Operand, /, dtype: DTypeLike = None) -> Operand:
+    def outer(x: Operand, y: Operand, /, dtype: DTypeLike = None) -> Shaped:
         x, y = array_of(x), array_of(y)
         return call(xp.reshape(x, (*x.shape, *[1] * y.ndim)), y, dtype=dtype)
 
     def reduce(
         x: Operand, /, axis: Axes = 0, dtype: DTypeLike = None, keepdims: bool = False
-    ) -> Operand:
+    ) -> Shaped:
         x = to_dtype(array_of(x), dtype)
         return _REDUCE[name](x, axis if x.ndim else None, keepdims=keepdims)
 
-    def accumulate(x: Operand, /, axis: int = 0, dtype: DTypeLike = None) -> Operand:
+    def accumulate(x: Operand, /, axis: int = 0, dtype: DTypeLike = None) -> Shaped:
         return to_dtype(_ACCUMULATE[name](to_dtype(array_of(x), dtype), axis), dtype)
 
     methods: dict[str, Function | None] = {

@@ -14,7 +14,8 @@ from gradbridge.autodiff._ops.elementary import exp
 from gradbridge.autodiff._ops.logic import masked
 from gradbridge.autodiff._ops.reductions import count_of, sum, with_reduced_axes
 from gradbridge.autodiff._ops.special import ndtr
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result
+from gradbridge.autodiff._types import Operand, Shaped
 
 
 # A NaN passes its gradient on, as in torch, so that it is not hidden.
@@ -24,13 +25,13 @@ from gradbridge.autodiff._tensor import Operand
     fresh=True,
     sparsity="selection",
 )
-def relu(xp: Namespace, x: Array, /) -> Operand:
+def relu(xp: Namespace, x: Array, /) -> Result:
     """`max(x, 0)`. Its slope at 0 is 0."""
     return xp.maximum(x, 0)
 
 
 @op(x=lambda out: (1 - out, out), memory_bound=True, wide=True)
-def sigmoid(xp: Namespace, x: Array, /) -> Operand:
+def sigmoid(xp: Namespace, x: Array, /) -> Result:
     """`1 / (1 + exp(-x))`, which SciPy calls `expit`."""
     x = floating(x)
     if native := owner_of(x).kernel("sigmoid"):
@@ -44,25 +45,25 @@ def sigmoid(xp: Namespace, x: Array, /) -> Operand:
 
 
 @op(x=lambda x: sigmoid(x), memory_bound=True, wide=True)
-def softplus(xp: Namespace, x: Array, /) -> Operand:
+def softplus(xp: Namespace, x: Array, /) -> Result:
     """`log(1 + exp(x))`, without overflow."""
     x = floating(x)
     return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
 
 
 @op(x=lambda x: sigmoid(-x), memory_bound=True, wide=True)
-def log_sigmoid(xp: Namespace, x: Array, /) -> Operand:
+def log_sigmoid(xp: Namespace, x: Array, /) -> Result:
     """`log(sigmoid(x))`, accurate in both tails."""
     return -softplus(-x)
 
 
-def _gated_slope(gate: Operand, inner: Operand) -> Operand:
+def _gated_slope(gate: Shaped, inner: Shaped) -> Shaped:
     """The slope of x * sigmoid(u), given sigmoid(u) and x * du/dx."""
     return gate * (1 + inner * (1 - gate))
 
 
 @op(x=lambda x: _gated_slope(sigmoid(x), x), memory_bound=True, wide=True)
-def silu(xp: Namespace, x: Array, /) -> Operand:
+def silu(xp: Namespace, x: Array, /) -> Result:
     """`x * sigmoid(x)`, also known as swish."""
     return x * sigmoid(x)
 
@@ -72,7 +73,7 @@ _CUBIC = 0.044715 * _LINEAR
 _SATURATED = 40.0  # beyond this, both of gelu's gates are exactly 0 or 1
 
 
-def _gelu_gate(x: Operand, approximate: str) -> Operand:
+def _gelu_gate(x: Shaped, approximate: str) -> Shaped:
     if approximate == "none":
         return ndtr(x)
     if approximate != "tanh":
@@ -81,7 +82,7 @@ def _gelu_gate(x: Operand, approximate: str) -> Operand:
     return sigmoid(x * (_LINEAR + _CUBIC * x * x))  # (1 + tanh(u)) / 2, without its cancellation
 
 
-def _gelu_slope(x: Operand, approximate: str) -> Operand:
+def _gelu_slope(x: Operand, approximate: str) -> Shaped:
     x = clip(x, -_SATURATED, _SATURATED)
     gate = _gelu_gate(x, approximate)
     if approximate == "none":
@@ -90,12 +91,12 @@ def _gelu_slope(x: Operand, approximate: str) -> Operand:
 
 
 @op(x=_gelu_slope, memory_bound=True, wide=True)
-def gelu(xp: Namespace, x: Array, /, *, approximate: str = "none") -> Operand:
+def gelu(xp: Namespace, x: Array, /, *, approximate: str = "none") -> Result:
     """`x` times the normal distribution function; with `approximate="tanh"`, GPT-2's form."""
     return x * _gelu_gate(floating(x), approximate)
 
 
-def _peak(xp: Namespace, x: Array, axis: Axes) -> Operand:
+def _peak(xp: Namespace, x: Array, axis: Axes) -> Shaped | int:
     """What to subtract before `exp`, so that it neither overflows nor all underflows."""
     if not count_of(x.shape, axis):
         return 0
@@ -103,13 +104,13 @@ def _peak(xp: Namespace, x: Array, axis: Axes) -> Operand:
     return xp.where(xp.isfinite(peak), peak, 0)
 
 
-def _softmax_vjp(grad: Operand, out: Operand, axis: Axes) -> Operand:
+def _softmax_vjp(grad: Shaped, out: Shaped, axis: Axes) -> Shaped:
     out = conj(out)
     return out * (grad - sum(grad * out, axis, keepdims=True))
 
 
 @op(x=_softmax_vjp, memory_bound=True, wide=True, fresh=True, sparsity="lanes")
-def softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
+def softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Result:
     """`exp(x)`, scaled to sum to 1 over `axis`."""
     x = floating(x)
     powers = xp.exp(x - _peak(xp, x, axis))
@@ -124,7 +125,7 @@ def softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
     fresh=True,
     sparsity="lanes",
 )
-def log_softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
+def log_softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Result:
     """`log(softmax(x, axis))`, without underflow."""
     x = floating(x)
     shifted = x - _peak(xp, x, axis)
@@ -134,7 +135,7 @@ def log_softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Operand:
 
 
 @op(x=_softmax_vjp, wide=True, fresh=True, sparsity="lanes")
-def shares(xp: Namespace, x: Array, /, axis: Axes) -> Operand:
+def shares(xp: Namespace, x: Array, /, axis: Axes) -> Result:
     """`softmax`, but the largest elements share alike also if they are infinite."""
     if not count_of(x.shape, axis):
         return xp.zeros_like(x)
@@ -150,7 +151,7 @@ def shares(xp: Namespace, x: Array, /, axis: Axes) -> Operand:
     fresh=True,
     sparsity="lanes",
 )
-def logsumexp(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
+def logsumexp(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Result:
     """`log(sum(exp(x), axis))`, without overflow."""
     x = floating(x)
     peak = _peak(xp, x, axis)

@@ -5,7 +5,8 @@ from gradbridge.autodiff._engine.declare import elementwise, op
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import is_complex, library, raw
 from gradbridge.autodiff._ops.logic import isnan, masked, nonzero_or_one, signbit, where
-from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Result, Tensor
+from gradbridge.autodiff._types import Operand, Shaped
 
 add = elementwise("add", x=1, y=1, wide=False)
 subtract = elementwise("subtract", x=1, y=-1, wide=False)
@@ -29,7 +30,7 @@ _real = elementwise("real", x=lambda grad: grad, wide=False, view=True)
 _imag = elementwise("imag", x=lambda grad: grad * 1j, wide=False, view=True)
 
 
-def conj(x: Operand, /) -> Operand:
+def conj(x: Tensor | Array, /) -> Result:
     """The complex conjugate. A real `x` is returned itself, which suits rules, as none writes."""
     if type(x) in SCALARS:
         return x.conjugate()
@@ -37,13 +38,13 @@ def conj(x: Operand, /) -> Operand:
     return _conj(x) if is_complex(x) else x
 
 
-def real(x: Operand, /) -> Operand:
+def real(x: Operand, /) -> Result:
     """The real part. A real `x` is returned itself."""
     x = array_of(x)
     return _real(x) if is_complex(x) else x
 
 
-def imag(x: Operand, /) -> Operand:
+def imag(x: Operand, /) -> Result:
     """The imaginary part, which for a real `x` is zeros."""
     x = array_of(x)
     if is_complex(x):
@@ -52,7 +53,7 @@ def imag(x: Operand, /) -> Operand:
     return Tensor(zeros, x._adapter) if type(x) is Tensor else zeros
 
 
-def squared_magnitude(x: Operand) -> Operand:
+def squared_magnitude(x: Operand) -> Result:
     """`abs(x) ** 2`, smooth at zero."""
     return square(real(x)) + square(imag(x)) if is_complex(x) else square(x)
 
@@ -61,7 +62,7 @@ abs = elementwise("abs", x=lambda grad, x: grad * sign(x), wide=False, fresh=Tru
 _sign = elementwise("sign", x=0, wide=False)
 
 
-def sign(x: Operand, /) -> Operand:
+def sign(x: Operand, /) -> Result:
     """`x / abs(x)`, and 0 where `x` is 0."""
     x = array_of(x)
     return where(x == 0, 0, x / nonzero_or_one(abs(x))) if is_complex(x) else _sign(x)
@@ -83,7 +84,7 @@ copysign = elementwise(
 # Kinks
 
 
-def _unless_beaten(grad: Operand, beaten: Operand, tied: Operand) -> Operand:
+def _unless_beaten(grad: Shaped, beaten: Array, tied: Array) -> Shaped:
     """The gradient of one side of a maximum or minimum: none where it lost, and half at a tie."""
     return masked(where(tied, grad / 2, grad), ~beaten)
 
@@ -106,27 +107,29 @@ minimum = elementwise(
 )
 
 
-def fmax(x: Operand, y: Operand, /) -> Operand:
+def fmax(x: Shaped | float, y: Shaped | float, /) -> Result:
     return where(isnan(array_of(y)), x, where(x >= y, x, y))
 
 
-def fmin(x: Operand, y: Operand, /) -> Operand:
+def fmin(x: Shaped | float, y: Shaped | float, /) -> Result:
     return where(isnan(array_of(y)), x, where(x <= y, x, y))
 
 
 # A NaN is the result wherever it stands, so it gets the gradient: no comparison with it holds.
 
 
-def _to_unclipped(grad: Operand, x: Operand, low: Operand, high: Operand) -> Operand:
+def _to_unclipped(
+    grad: Shaped, x: Shaped, low: Shaped | float | None, high: Shaped | float | None
+) -> Shaped:
     grad = grad if low is None else masked(grad, ~(x < low))
     return grad if high is None else masked(grad, ~(x > high))
 
 
-def _to_lower_bound(grad: Operand, x: Operand, low: Operand, high: Operand) -> Operand:
+def _to_lower_bound(grad: Shaped, x: Shaped, low: Shaped, high: Shaped | float | None) -> Shaped:
     return where((x < low if high is None else (x < low) & (low <= high)) | isnan(low), grad, 0)
 
 
-def _to_upper_bound(grad: Operand, x: Operand, low: Operand, high: Operand) -> Operand:
+def _to_upper_bound(grad: Shaped, x: Shaped, low: Shaped | float | None, high: Shaped) -> Shaped:
     return where((x > high if low is None else (x > high) | (low > high)) | isnan(high), grad, 0)
 
 
@@ -137,13 +140,13 @@ def _to_upper_bound(grad: Operand, x: Operand, low: Operand, high: Operand) -> O
     memory_bound=True,
     sparsity="selection",
 )
-def _clip(xp: Namespace, x: Array, low: Array, high: Array, /) -> Operand:
+def _clip(xp: Namespace, x: Array, low: Array, high: Array, /) -> Result:
     if low is None and high is None:
         return library(x).clone(x)
     x = x if low is None else xp.maximum(x, low)
     return x if high is None else xp.minimum(x, high)
 
 
-def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Operand:
+def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Result:
     """`x` limited to the range from `min` to `max`. On a bound, `x` gets the gradient."""
     return _clip(x, min, max)

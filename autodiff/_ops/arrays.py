@@ -12,7 +12,8 @@ from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, Axes, DTypeLike
 from gradbridge.autodiff._engine.generic import cast, dtype_of, native_device
 from gradbridge.autodiff._engine.operands import array_of
-from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Result, Tensor
+from gradbridge.autodiff._types import Operand, Shaped
 
 
 def unsupported(what: str, instead: str = "Use another function of gb.xp") -> BridgeTypeError:
@@ -27,11 +28,11 @@ def raw(x: Operand) -> Array:
     return x._checked() if type(x) is Tensor else x
 
 
-def library(x: Operand) -> Adapter:
+def library(x: object) -> Adapter:
     return x._adapter if type(x) is Tensor else NUMPY if type(x) is np.ndarray else owner_of(x)
 
 
-def is_array(x: Operand) -> bool:
+def is_array(x: object) -> bool:
     return type(x) is Tensor or adapter_of(x) is not None
 
 
@@ -56,13 +57,13 @@ def positions(count: int, like: Operand) -> Array:
     return library(like).xp.arange(count, device=native_device(like))
 
 
-def identity(like: Operand) -> Array:
+def identity(like: Shaped) -> Array:
     """A raw boolean mask of the diagonal of `like`'s last two axes."""
     rows, columns = (positions(size, like) for size in like.shape[-2:])
     return library(like).xp.equal(rows[:, None], columns)
 
 
-def to_dtype(x: Operand, dtype: DTypeLike) -> Operand:
+def to_dtype(x: Operand, dtype: DTypeLike) -> Result:
     """`x` in a dtype of any spelling. None keeps its own."""
     name = parse_dtype(dtype)
     return x if name is None else cast(x, str(name))
@@ -72,13 +73,13 @@ def default_float(x: Operand) -> str:
     return "float64" if library(x).holds("float64") else "float32"
 
 
-def floating(x: Operand) -> Operand:
+def floating(x: Operand) -> Result:
     """An array with integers and booleans cast to floats, as NumPy's statistics do."""
     x = array_of(x)
     return x if dtype_of(x) in INEXACT else cast(x, default_float(x))
 
 
-def paired(x: Operand, y: Operand) -> tuple[Operand, Operand]:
+def paired(x: Operand, y: Operand) -> tuple[Result, Result]:
     """Two arrays, or an array and a number, as arrays of one floating dtype."""
     x, y = (z if type(z) in SCALARS else floating(z) for z in (x, y))
     like = floating(y if type(x) in SCALARS else x)

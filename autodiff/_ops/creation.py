@@ -12,7 +12,7 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.backend import parse_device, parse_dtype
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.adapters._contract.types import DeviceLike, DTypeLike, ShapeLike
+from gradbridge.adapters._contract.types import Array, DeviceLike, DTypeLike, ShapeLike
 from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.operands import array_of, holds_tensor, unwrap
 from gradbridge.autodiff._engine.transfer import transfer
@@ -27,7 +27,8 @@ from gradbridge.autodiff._ops.arrays import (
 )
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.shapes import broadcast_to, clone
-from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor, tensor
+from gradbridge.autodiff._tensor import SCALARS, Result, Tensor, tensor
+from gradbridge.autodiff._types import Operand, Shaped
 
 
 def _named_by(dtype: DTypeLike, device: DeviceLike) -> Adapter | None:
@@ -50,7 +51,7 @@ def _name(dtype: DTypeLike) -> str | None:
     return None if name is None else str(name)
 
 
-def _new(host: Any, dtype: DTypeLike, device: DeviceLike) -> Tensor:
+def _new(host: np.ndarray, dtype: DTypeLike, device: DeviceLike) -> Tensor:
     """A Tensor of values that NumPy has just made from Python's numbers."""
     adapter, name = _named_by(dtype, device) or NUMPY, _name(dtype)
     if name is None and (found := dtype_of(host)) in ("float64", "complex128"):
@@ -58,7 +59,7 @@ def _new(host: Any, dtype: DTypeLike, device: DeviceLike) -> Tensor:
     return Tensor(Move(host, adapter, _place(adapter, device), name, quiet=True).array, adapter)
 
 
-def _moved(x: Operand, dtype: DTypeLike, device: DeviceLike) -> Operand:
+def _moved(x: Operand, dtype: DTypeLike, device: DeviceLike) -> Shaped:
     """`x` itself, if it has this dtype and device."""
     x = to_dtype(x, dtype)
     if device is None or (place := _place(library(x), device)) == library(x).device_of(raw(x)):
@@ -70,7 +71,7 @@ def _moved(x: Operand, dtype: DTypeLike, device: DeviceLike) -> Operand:
 
 def astype(
     x: Operand, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceLike = None
-) -> Operand:
+) -> Result:
     """`x` in another dtype. With `copy=False`, an `x` that has it already is returned itself."""
     moved = _moved(x := array_of(x), dtype, device)
     return clone(x) if copy and moved is x else moved
@@ -78,7 +79,7 @@ def astype(
 
 def asarray(
     obj: Operand, /, dtype: DTypeLike = None, *, device: DeviceLike = None, copy: bool | None = None
-) -> Operand:
+) -> Result:
     """A Tensor of anything. Lists may hold Tensors, whose gradients flow through it.
 
     With `copy=False` it shares the memory of `obj`, or else raises `ValueError`.
@@ -113,7 +114,7 @@ def _shared(obj: Operand, dtype: DTypeLike, device: DeviceLike) -> Tensor:
     return shared
 
 
-def from_dlpack(x: Operand, /, *, device: DeviceLike = None, copy: bool | None = None) -> Operand:
+def from_dlpack(x: Operand, /, *, device: DeviceLike = None, copy: bool | None = None) -> Result:
     """A Tensor of any object that has `__dlpack__`."""
     array = x if is_array(x) else adopt(x, _named_by(None, device) or NUMPY, copy)
     return asarray(array, device=device, copy=copy)
@@ -121,17 +122,17 @@ def from_dlpack(x: Operand, /, *, device: DeviceLike = None, copy: bool | None =
 
 def full(
     shape: ShapeLike, fill_value: Operand, dtype: DTypeLike = None, *, device: DeviceLike = None
-) -> Operand:
+) -> Result:
     """A Tensor of this shape, filled with a number, or with a Tensor that gets its gradient."""
     return clone(broadcast_to(asarray(fill_value, dtype, device=device), shape))
 
 
-def zeros(shape: ShapeLike, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Operand:
+def zeros(shape: ShapeLike, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Result:
     """A Tensor of zeros, by default of a floating dtype."""
     return full(shape, 0.0, dtype, device=device)
 
 
-def ones(shape: ShapeLike, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Operand:
+def ones(shape: ShapeLike, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Result:
     """A Tensor of ones, by default of a floating dtype."""
     return full(shape, 1.0, dtype, device=device)
 
@@ -144,7 +145,7 @@ def eye(
     dtype: DTypeLike = None,
     *,
     device: DeviceLike = None,
-) -> Operand:
+) -> Result:
     """A matrix of zeros with ones on diagonal `k`. It is square unless `n_cols` is given."""
     return _new(np.eye(n_rows, n_cols, k), dtype, device)
 
@@ -152,26 +153,26 @@ def eye(
 def arange(
     start: Operand,
     /,
-    stop: Operand = None,
+    stop: Operand | None = None,
     step: Operand = 1,
     dtype: DTypeLike = None,
     *,
     device: DeviceLike = None,
-) -> Operand:
+) -> Result:
     """The values from `start` up to but without `stop`, `step` apart. They have no gradient."""
     return _new(np.arange(*unwrap((start, stop, step), "arange")), dtype, device)
 
 
 def linspace(
-    start: Operand,
-    stop: Operand,
+    start: Tensor | Array,
+    stop: Tensor | Array,
     /,
     num: int = 50,
     *,
     dtype: DTypeLike = None,
     device: DeviceLike = None,
     endpoint: bool = True,
-) -> Operand:
+) -> Result:
     """`num` evenly spaced points. `start` and `stop` may be Tensors, and get their gradients."""
     if not holds_tensor([start, stop]):
         return _new(np.linspace(start, stop, num, endpoint), dtype, device)
@@ -186,21 +187,21 @@ def linspace(
 
 def fftfreq(
     n: int, /, d: float = 1.0, *, dtype: DTypeLike = None, device: DeviceLike = None
-) -> Operand:
+) -> Result:
     """The frequency of each term of `fft`, for `n` samples that are `d` apart."""
     return _new(np.fft.fftfreq(n), dtype, device) / d
 
 
 def rfftfreq(
     n: int, /, d: float = 1.0, *, dtype: DTypeLike = None, device: DeviceLike = None
-) -> Operand:
+) -> Result:
     """The frequency of each term of `rfft`, for `n` samples that are `d` apart."""
     return _new(np.fft.rfftfreq(n), dtype, device) / d
 
 
 def full_like(
     x: Operand, /, fill_value: Operand, dtype: DTypeLike = None, *, device: DeviceLike = None
-) -> Operand:
+) -> Result:
     """A plain array, if `x` is one and `fill_value` is a number. Otherwise a Tensor."""
     x = array_of(x)
     adapter, name = library(x), _name(dtype) or dtype_of(x)
@@ -215,12 +216,12 @@ def full_like(
     return _moved(Tensor(filled, adapter) if type(x) is Tensor else filled, None, device)
 
 
-def zeros_like(x: Operand, /, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Operand:
+def zeros_like(x: Operand, /, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Result:
     """Zeros with the shape and, by default, the dtype and device of `x`."""
     return full_like(x, 0, dtype, device=device)
 
 
-def ones_like(x: Operand, /, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Operand:
+def ones_like(x: Operand, /, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Result:
     """Ones with the shape and, by default, the dtype and device of `x`."""
     return full_like(x, 1, dtype, device=device)
 

@@ -1,7 +1,7 @@
 """Matrix decompositions. Their rules follow the conventions of torch.linalg."""
 
 import math
-from typing import Any, Literal, NamedTuple, overload
+from typing import Literal, NamedTuple, overload
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY
@@ -26,32 +26,33 @@ from gradbridge.autodiff._ops.reductions import any, max
 from gradbridge.autodiff._ops.repeated import Spectrum
 from gradbridge.autodiff._ops.shapes import tril
 from gradbridge.autodiff._ops.solves import diagonal, linalg_op, solve
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand, Shaped
 
 
 class EigResult(NamedTuple):
-    eigenvalues: Operand
-    eigenvectors: Operand
+    eigenvalues: Result
+    eigenvectors: Result
 
 
 class QRResult(NamedTuple):
-    Q: Operand
-    R: Operand
+    Q: Result
+    R: Result
 
 
 class SVDResult(NamedTuple):
-    U: Operand
-    S: Operand
-    Vh: Operand
+    U: Result
+    S: Result
+    Vh: Result
 
 
-def _mirrored(x: Operand) -> Operand:
+def _mirrored(x: Shaped) -> Shaped:
     """The Hermitian matrix that the lower triangle stands for."""
     below = tril(x, -1)
     return where(identity(x), real(x), below + adjoint(below))
 
 
-def hermitian_of(x: Operand, *, upper: bool) -> Operand:
+def hermitian_of(x: Operand, *, upper: bool) -> Result:
     """The matrix that LAPACK sees, which reads one triangle.
 
     A matrix that is Hermitian already, up to rounding, is left as it is, and so gets a Hermitian
@@ -68,28 +69,28 @@ def hermitian_of(x: Operand, *, upper: bool) -> Operand:
     return _mirrored(x) if any(max(abs(difference), matrix) > rounding) else x
 
 
-def _right_solve(x: Operand, divisor: Operand) -> Operand:
+def _right_solve(x: Shaped, divisor: Shaped) -> Shaped:
     """`x @ inv(divisor)`"""
     return solve(divisor.mT, x.mT).mT
 
 
-def _cholesky_vjp(grad: Operand, out: Operand) -> Operand:
+def _cholesky_vjp(grad: Shaped, out: Shaped) -> Shaped:
     upper = adjoint(out)
     return _right_solve(solve(upper, _mirrored(upper @ grad) * 0.5), out)
 
 
 @linalg_op(x=_cholesky_vjp)
-def _cholesky(xp: Namespace, x: Array, /) -> Operand:
+def _cholesky(xp: Namespace, x: Array, /) -> Result:
     return xp.linalg.cholesky(x)
 
 
-def cholesky(x: Operand, /, *, upper: bool = False) -> Operand:
+def cholesky(x: Operand, /, *, upper: bool = False) -> Result:
     """The lower triangular `L` with `x = L @ L^H`, or with `upper=True` its adjoint."""
     lower = _cholesky(hermitian_of(x, upper=upper))
     return adjoint(lower) if upper else lower
 
 
-def _refuse_phase(turns: Operand, products: Operand, name: str) -> None:
+def _refuse_phase(turns: Operand, products: Shaped, name: str) -> None:
     """`turns` is how the result changes with the phase of each vector, which is arbitrary."""
     if math.prod(products.shape):
         tolerance = max(abs(raw(products))) * 1e-2 + float(finfo(turns).eps) ** 0.5
@@ -100,7 +101,7 @@ def _refuse_phase(turns: Operand, products: Operand, name: str) -> None:
             )
 
 
-def _eigh_vjp(grad: Operand, out: Operand) -> Operand:
+def _eigh_vjp(grad: tuple[Result, Result], out: tuple[Shaped, Shaped]) -> Shaped:
     (grad_values, grad_vectors), (values, vectors) = grad, out
     if grad_vectors is None:
         return (vectors * grad_values[..., None, :]) @ adjoint(vectors)
@@ -130,7 +131,7 @@ def eigh(x: Operand, /, UPLO: str = "L") -> EigResult:
     return EigResult(*_eigh(adjoint(x) if upper else x, upper, type(x) is Tensor))
 
 
-def eigvalsh(x: Operand, /, UPLO: str = "L") -> Operand:
+def eigvalsh(x: Operand, /, UPLO: str = "L") -> Result:
     """The ascending eigenvalues of a Hermitian matrix, from one triangle."""
     return eigh(x, UPLO).eigenvalues
 
@@ -146,7 +147,7 @@ def _refuse_defective(vectors: Operand, spectrum: Spectrum, times: int) -> None:
         )
 
 
-def _eig_vjp(grad: Operand, out: Operand) -> Operand:
+def _eig_vjp(grad: tuple[Shaped | None, Shaped | None], out: tuple[Shaped, Shaped]) -> Shaped:
     (grad_values, grad_vectors), (values, vectors) = grad, out
     back, spectrum = adjoint(vectors), Spectrum(values)
     _refuse_defective(vectors, spectrum, 1 if grad_vectors is None else 2)
@@ -176,12 +177,14 @@ def eig(x: Operand, /) -> EigResult:
     return EigResult(*_eig(x, holds_tensor(x)))
 
 
-def eigvals(x: Operand, /) -> Operand:
+def eigvals(x: Operand, /) -> Result:
     """The eigenvalues of a square matrix, in no particular order."""
     return eig(x).eigenvalues
 
 
-def _leading_columns(grad: Operand, out: Operand, count: int, remedy: str) -> tuple[Any, Any]:
+def _leading_columns(
+    grad: Shaped | None, out: Shaped, count: int, remedy: str
+) -> tuple[Shaped, Shaped]:
     """A factor's gradient and the factor, without the columns that only complete a basis."""
     if out.shape[-1] > count:
         if grad is not None and any(raw(grad)[..., count:] != 0):
@@ -193,12 +196,12 @@ def _leading_columns(grad: Operand, out: Operand, count: int, remedy: str) -> tu
     return zeros_like(out) if grad is None else grad, out
 
 
-def _over(x: Operand, values: Operand) -> Operand:
+def _over(x: Operand, values: Operand) -> Shaped:
     """`x / values`, but 0 for the unused vectors of a singular value of 0."""
     return x / where((x == 0) & (values == 0), 1, values)
 
 
-def _svd_vjp(grad: Operand, out: Operand) -> Operand:
+def _svd_vjp(grad: tuple[Result, ...], out: tuple[Shaped, ...]) -> Shaped:
     (grad_u, grad_values, grad_vh), (u, values, vh) = grad, out
     count, across = values.shape[-1], values[..., None, :]
     if grad_u is None and grad_vh is None:
@@ -244,12 +247,12 @@ def svd(x: Operand, /, full_matrices: bool = True) -> SVDResult:
     return SVDResult(*_svd(x, full_matrices, holds_tensor(x)))
 
 
-def svdvals(x: Operand, /) -> Operand:
+def svdvals(x: Operand, /) -> Result:
     """The singular values, in descending order."""
     return svd(x, False).S
 
 
-def _qr_vjp(grad: Operand, out: Operand) -> Operand:
+def _qr_vjp(grad: tuple[Shaped | None, Shaped | None], out: tuple[Shaped, Shaped]) -> Shaped:
     (grad_q, grad_r), (q, r) = grad, out
     count = min(r.shape[-2:])
     grad_q, q = _leading_columns(grad_q, q, count, 'mode="reduced"')
@@ -270,8 +273,8 @@ def _qr(xp: Namespace, x: Array, /, mode: str) -> tuple[Array, ...]:
 @overload
 def qr(x: Operand, /, mode: Literal["reduced", "complete"] = "reduced") -> QRResult: ...
 @overload
-def qr(x: Operand, /, mode: Literal["r"]) -> Operand: ...
-def qr(x: Operand, /, mode: str = "reduced") -> QRResult | Operand:
+def qr(x: Operand, /, mode: Literal["r"]) -> Result: ...
+def qr(x: Operand, /, mode: str = "reduced") -> QRResult | Result:
     """The orthonormal `Q` and triangular `R` with `x = Q @ R`, or with `mode="r"` only `R`."""
     if mode not in ("reduced", "complete", "r"):
         raise unsupported(f"qr with mode={mode!r}", 'Pass "reduced", "complete" or "r"')

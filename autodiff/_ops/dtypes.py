@@ -11,7 +11,8 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import DTypeLike, NativeDType
 from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._ops.arrays import is_array, library, raw
-from gradbridge.autodiff._tensor import SCALARS, Operand
+from gradbridge.autodiff._tensor import SCALARS
+from gradbridge.autodiff._types import Operand
 
 
 class DType(str):
@@ -32,12 +33,12 @@ class DType(str):
         return not self == other
 
 
-def name_of(thing: DTypeLike | Operand) -> str:
+def name_of(thing: object) -> str:
     """The name of a dtype, or of an array's."""
     return dtype_of(thing) if is_array(thing) else str(parse_dtype(thing))
 
 
-def _limits(function: str, thing: DTypeLike | Operand) -> Any:
+def _limits(function: str, thing: object) -> Any:
     name = name_of(thing)
     if name in EXTENDED:
         import ml_dtypes
@@ -69,7 +70,7 @@ def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> bool:
     return np.isdtype(np.dtype(_STANDS_FOR.get(KIND[name], name)), kind)
 
 
-def result_type(*arrays_and_dtypes: DTypeLike | Operand) -> NativeDType:
+def result_type(*arrays_and_dtypes: object) -> NativeDType:
     """The promoted dtype, by the rules of the first array's library, or else NumPy's."""
     adapter = next((library(each) for each in arrays_and_dtypes if is_array(each)), NUMPY)
 

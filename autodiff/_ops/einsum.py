@@ -17,14 +17,15 @@ from gradbridge.autodiff._ops.joining import arrays_of
 from gradbridge.autodiff._ops.products import matmul
 from gradbridge.autodiff._ops.reductions import sum
 from gradbridge.autodiff._ops.shapes import permute_dims, reshape, squeeze
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result
+from gradbridge.autodiff._types import Operand, Shaped
 
 Term = tuple[Any, str]  # an array, and a letter for each of its axes
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in NumPy's order
 
 
-def einsum(*operands: Operand, optimize: object = True) -> Operand:
+def einsum(*operands: Operand, optimize: object = True) -> Result:
     """As `np.einsum`. The order of the products is always optimised."""
     terms, output = _parse(operands)
     sizes: dict[str, int] = {}
@@ -113,7 +114,7 @@ def _summed(term: Term, needed: str) -> Term:
     return sum(x, axes) if axes else x, "".join(label for label in labels if label in needed)
 
 
-def _arranged(term: Term, order: Iterable[str]) -> Operand:
+def _arranged(term: Term, order: Iterable[str]) -> Shaped:
     return permute_dims(term[0], [term[1].index(label) for label in order])
 
 
@@ -124,7 +125,7 @@ def _contracted(left: Term, right: Term, needed: str) -> Term:
     batch, inner = [x for x in shared if x in needed], [x for x in shared if x not in needed]
     rows, columns = ([x for x in term[1] if x not in shared] for term in (left, right))
 
-    def matrices(term: Term, down: list[str], across: list[str]) -> Operand:
+    def matrices(term: Term, down: list[str], across: list[str]) -> Result:
         groups = [*batch, down, across]
         shape = [math.prod(sizes[label] for label in group) for group in groups]
         return reshape(_arranged(term, batch + down + across), shape)

@@ -12,10 +12,13 @@ from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._ops.arithmetic import abs, imag, real
 from gradbridge.autodiff._ops.arrays import floating, is_complex
 from gradbridge.autodiff._ops.logic import nonzero_or_one, where
-from gradbridge.autodiff._tensor import SCALARS, Operand
+from gradbridge.autodiff._tensor import SCALARS, Result, Tensor
+from gradbridge.autodiff._types import Operand, Shaped
+
+_Slope = Shaped | tuple[Shaped, Shaped | complex] | None  # a tuple has factors to apply in turn
 
 
-def _one_minus_square(out: Operand) -> Operand:
+def _one_minus_square(out: Shaped) -> Shaped:
     square = out * out
     # NumPy reuses a temporary by itself only on the left of a subtraction.
     return np.subtract(1, square, square) if type(square) is np.ndarray else 1 - square
@@ -30,14 +33,14 @@ log10 = elementwise("log10", x=lambda x: (1 / math.log(10)) / x)
 sqrt = elementwise("sqrt", x=lambda out: 0.5 / out)
 
 
-def _by_base(x: Operand, y: Operand) -> Operand:
+def _by_base(x: Shaped, y: Tensor | Array) -> _Slope:
     if type(y) in SCALARS:
         return (x, 2) if y == 2 else (x ** (y - 1), y) if y else None
     y = y if dtype_of(y) in INEXACT else cast(y, dtype_of(x))
     return y * x ** where((x == 0) & (y == 0), 1, y - 1)
 
 
-def _by_exponent(x: Operand, out: Operand) -> Operand:
+def _by_exponent(x: Tensor | Array, out: Shaped) -> _Slope:
     if type(x) in SCALARS:
         with np.errstate(invalid="ignore"):  # a negative base gives NaN, as an array's would
             return out, np.log(complex(x or 1) if is_complex(out) else float(x or 1)).item()
@@ -45,7 +48,7 @@ def _by_exponent(x: Operand, out: Operand) -> Operand:
     return out, log(where((x == 0) & (abs(out) <= 1), 1, x))
 
 
-def _other_leg(x: Operand) -> Operand:
+def _other_leg(x: Shaped) -> Shaped:
     return sqrt((1 - x) * (1 + x))
 
 
@@ -78,7 +81,7 @@ hypot: Binary = elementwise(
 )
 
 
-def _over_squared_radius(side: Operand, x: Operand, y: Operand) -> Operand:
+def _over_squared_radius(side: Operand, x: Operand, y: Operand) -> Shaped:
     radius = nonzero_or_one(hypot(x, y))
     return side / radius / radius
 
@@ -90,7 +93,7 @@ atan2 = elementwise(
 )
 
 
-def _share(x: Operand, y: Operand) -> Operand:
+def _share(x: Shaped, y: Shaped | float) -> Shaped:
     """exp(x) / (exp(x) + exp(y)), which is a half where both are the same infinity."""
     same = (x == y) & ((x == math.inf) | (x == -math.inf))
     with np.errstate(invalid="ignore"):
@@ -100,13 +103,13 @@ def _share(x: Operand, y: Operand) -> Operand:
 logaddexp = elementwise("logaddexp", x=lambda x, y: _share(x, y), y=lambda x, y: _share(y, x))
 
 
-def angle(z: Operand, /) -> Operand:
+def angle(z: Operand, /) -> Result:
     z = floating(z)
     return atan2(imag(z), real(z))
 
 
 @op(x=lambda out: 1 / (3 * out * out), memory_bound=True, wide=True)
-def cbrt(xp: Namespace, x: Array, /) -> Operand:
+def cbrt(xp: Namespace, x: Array, /) -> Result:
     if native := owner_of(x := floating(x)).kernel("cbrt"):
         return native(x)
     return xp.sign(x) * xp.abs(x) ** (1 / 3)

@@ -11,7 +11,8 @@ from gradbridge.autodiff._ops.arrays import floating, is_array, paired
 from gradbridge.autodiff._ops.dtypes import finfo
 from gradbridge.autodiff._ops.elementary import log, log1p
 from gradbridge.autodiff._ops.logic import isnan, where
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result
+from gradbridge.autodiff._types import Operand, Shaped
 
 _quiet = np.errstate(all="ignore")  # as SciPy's functions are
 
@@ -21,37 +22,37 @@ def _times(logarithm: Function, x: Array, y: Array) -> Array:
     return where((x == 0) & ~isnan(y), 0, x * logarithm(y))
 
 
-def _ratio(x: Operand, y: Operand) -> Operand:
+def _ratio(x: Operand, y: Operand) -> Shaped:
     """`x / y`, and 0 where both are."""
     return x / where((x == 0) & (y == 0), 1, y)
 
 
-def _of(logarithm: Function, y: Operand) -> Operand:
+def _of(logarithm: Function, y: Operand) -> Shaped | float:
     return logarithm(y) if is_array(y) else logarithm(np.asarray(y)).item()
 
 
 @op(x=lambda y: _of(log, y), y=lambda x, y: _ratio(x, y), memory_bound=True, wide=True)
 @_quiet
-def xlogy(xp: Namespace, x: Array, y: Array, /) -> Operand:
+def xlogy(xp: Namespace, x: Array, y: Array, /) -> Result:
     """`x * log(y)`, and 0 where `x` is."""
     return _times(log, x, y)
 
 
 @op(x=lambda y: _of(log1p, y), y=lambda x, y: _ratio(x, 1 + y), memory_bound=True, wide=True)
 @_quiet
-def xlog1py(xp: Namespace, x: Array, y: Array, /) -> Operand:
+def xlog1py(xp: Namespace, x: Array, y: Array, /) -> Result:
     """`x * log1p(y)`, and 0 where `x` is."""
     return _times(log1p, x, y)
 
 
 @op(x=lambda x: -1 - log(x), memory_bound=True, wide=True)
-def entr(xp: Namespace, x: Array, /) -> Operand:
+def entr(xp: Namespace, x: Array, /) -> Result:
     """`-x * log(x)`, which is 0 at 0 and `-inf` below."""
     x = floating(x)
     return where(x < 0, -math.inf, 0 - xlogy(x, x))
 
 
-def _log_ratio(x: Operand, y: Operand) -> Operand:
+def _log_ratio(x: Operand, y: Operand) -> Shaped:
     """`log(x / y)`, also where the quotient is near 1, or would overflow."""
     x, y = paired(x, y)
     near = (x > y / 2) & (y > x / 2)
@@ -67,7 +68,7 @@ def _log_ratio(x: Operand, y: Operand) -> Operand:
     wide=True,
 )
 @_quiet
-def rel_entr(xp: Namespace, x: Array, y: Array, /) -> Operand:
+def rel_entr(xp: Namespace, x: Array, y: Array, /) -> Result:
     """`x * log(x / y)`, which is 0 where `x` is, and `inf` for a negative `x` or `y`."""
     x, y = paired(x, y)
     outside = where((x == 0) & (y >= 0), xp.zeros_like(x), math.inf)
@@ -76,25 +77,25 @@ def rel_entr(xp: Namespace, x: Array, y: Array, /) -> Operand:
 
 @op(x=lambda x: 1 / (x * (1 - x)), memory_bound=True, wide=True)
 @_quiet
-def logit(xp: Namespace, x: Array, /) -> Operand:
+def logit(xp: Namespace, x: Array, /) -> Result:
     """`log(x / (1 - x))`, the inverse of `sigmoid`."""
     x = floating(x)
     middle = 2 * xp.atanh(2 * x - 1)
     return where((x > 0.25) & (x < 0.75), middle, xp.log(x) - xp.log1p(-x))
 
 
-def _expit_slope(x: Operand, out: Operand) -> tuple[Operand, Operand]:
+def _expit_slope(x: Shaped, out: Shaped) -> tuple[Shaped, Shaped]:
     """`1 - out` is cheaper than a second exponential, and has 12 digits while `x` is below 8."""
     moderate = type(x) is np.ndarray and x.dtype == np.float64 and x.max(initial=0) < 8
     return 1 - out if moderate else expit(-x), out
 
 
 @op(x=_expit_slope, memory_bound=True, wide=True)
-def expit(xp: Namespace, x: Array, /) -> Operand:
+def expit(xp: Namespace, x: Array, /) -> Result:
     """`sigmoid`, with a slope that stays accurate where the result has rounded to 1."""
     return sigmoid(x)
 
 
 @op(x=lambda x: expit(-x), memory_bound=True, wide=True)
-def log_expit(xp: Namespace, x: Array, /) -> Operand:
+def log_expit(xp: Namespace, x: Array, /) -> Result:
     return log_sigmoid(x)

@@ -6,7 +6,8 @@ from gradbridge.autodiff._ops.arrays import paired
 from gradbridge.autodiff._ops.elementary import expm1, log1p
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.special import digamma, kernel
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result
+from gradbridge.autodiff._types import Operand, Shaped
 
 # digamma(x) approaches log(x) less these multiples of x ** -power. From 10 on, that is exact.
 _ASYMPTOTE = {1: 1 / 2, 2: 1 / 12, 4: -1 / 120, 6: 1 / 252, 8: -1 / 240, 10: 1 / 132}
@@ -14,7 +15,7 @@ _ASYMPTOTE |= {12: -691 / 32760, 14: 1 / 12}
 _FAR = 10
 
 
-def _betaln_slope(x: Operand, y: Operand) -> Operand:
+def _betaln_slope(x: Operand, y: Operand) -> Shaped:
     """`digamma(x) - digamma(x + y)`, with the terms that would cancel subtracted pair by pair."""
     x, y = paired(x, y)
     positive = (x > 0) & (x + y > 0)
@@ -27,13 +28,13 @@ def _betaln_slope(x: Operand, y: Operand) -> Operand:
 
 
 @op(x=lambda x, out: (out, digamma(x)), memory_bound=True, wide=True)
-def gamma(xp: Namespace, x: Array, /) -> Operand:
+def gamma(xp: Namespace, x: Array, /) -> Result:
     """The gamma function of a real `x`."""
     return kernel("gamma", x)
 
 
 @op(x=_betaln_slope, y=lambda x, y: _betaln_slope(y, x), memory_bound=True, wide=True)
-def betaln(xp: Namespace, x: Array, y: Array, /) -> Operand:
+def betaln(xp: Namespace, x: Array, y: Array, /) -> Result:
     """`log(abs(beta(x, y)))`"""
     x, y = paired(x, y)
     return kernel("betaln", y, x)
@@ -45,7 +46,7 @@ def betaln(xp: Namespace, x: Array, y: Array, /) -> Operand:
     memory_bound=True,
     wide=True,
 )
-def beta(xp: Namespace, x: Array, y: Array, /) -> Operand:
+def beta(xp: Namespace, x: Array, y: Array, /) -> Result:
     """`gamma(x) * gamma(y) / gamma(x + y)`"""
     x, y = paired(x, y)
     return kernel("beta", y, x)

@@ -23,39 +23,40 @@ from gradbridge.autodiff._ops.arrays import axes_of, constant, library, position
 from gradbridge.autodiff._ops.keys import is_basic, leading_indices, read_key
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.shapes import along, broadcast_to, flip, moveaxis, ravel, reshape
-from gradbridge.autodiff._tensor import BORROWED, SCALARS, Operand, Tensor
+from gradbridge.autodiff._tensor import BORROWED, SCALARS, Result, Tensor
+from gradbridge.autodiff._types import Operand, Shaped
 from gradbridge.autodiff._writes.memory import is_written, link
 
 _ALL = slice(None)
 
 
-def _to_selected(grad: Operand, ghost: Ghost, key: Index) -> Operand:
+def _to_selected(grad: Shaped, ghost: Ghost, key: Index) -> Shaped | Patch:
     if ghost.adapter.writes_in_place:
         return Patch(Place(None, key), grad)
     return embed(grad, key, tuple(ghost.shape))
 
 
-def _to_gathered(grad: Operand, ghost: Ghost, indices: tuple[Array, ...]) -> Operand:
+def _to_gathered(grad: Shaped, ghost: Ghost, indices: tuple[Array, ...]) -> Shaped | Patch:
     if ghost.adapter.writes_in_place and ghost.dtype_name not in NARROW:  # or sum in float32
         return Patch(Place(None, indices, gathers=True), grad)
     return scatter_add(grad, indices, tuple(ghost.shape))
 
 
 @op(x=_to_selected, memory_bound=True, view=True, sparsity="selection")
-def select(xp: Namespace, x: Array, /, key: Index) -> Operand:
+def select(xp: Namespace, x: Array, /, key: Index) -> Result:
     """`x[key]`, for a basic key that the library takes as it is."""
     return x[key]
 
 
 @op(x=lambda grad, key: select(grad, key), memory_bound=True)
-def embed(xp: Namespace, x: Array, /, key: Index, shape: tuple[int, ...]) -> Operand:
+def embed(xp: Namespace, x: Array, /, key: Index, shape: tuple[int, ...]) -> Result:
     """Zeros of this shape, with `x` at a basic key."""
     key = key if type(key) is tuple else (key,)
     return owner_of(x).set_at(owner_of(x).zeros(shape, x), key, x)
 
 
 @op(x=_to_gathered, fresh=True, sparsity="selection")
-def gather(xp: Namespace, x: Array, /, indices: tuple[Array, ...]) -> Operand:
+def gather(xp: Namespace, x: Array, /, indices: tuple[Array, ...]) -> Result:
     """`x[indices]`, for integer arrays that index the leading axes."""
     return owner_of(x).get_at(x, indices)
 
@@ -63,12 +64,12 @@ def gather(xp: Namespace, x: Array, /, indices: tuple[Array, ...]) -> Operand:
 @op(x=lambda grad, indices: gather(grad, indices), wide=True)
 def scatter_add(
     xp: Namespace, x: Array, /, indices: tuple[Array, ...], shape: tuple[int, ...]
-) -> Operand:
+) -> Result:
     """Zeros of this shape, with `x` added at the indices, which may repeat."""
     return owner_of(x).add_at(owner_of(x).zeros(shape, x), indices, x)
 
 
-def getitem(x: Operand, key: Index) -> Operand:
+def getitem(x: Shaped, key: Index) -> Result:
     """`x[key]` as NumPy reads it, on every library."""
     if (x._adapter if type(x) is Tensor else library(x)) is NUMPY:
         if is_basic(key):  # the commonest keys need no reading
@@ -110,7 +111,7 @@ def _read(x: Tensor, key: Index) -> Tensor:
     return link(result, x) if type(data) is type(x._data) is np.ndarray else result
 
 
-def _gathered(x: Operand, indices: tuple[Array, ...]) -> Operand:
+def _gathered(x: Operand, indices: tuple[Array, ...]) -> Shaped:
     """`gather`. From a view of written memory, it costs only what it reads."""
     if type(x) is not Tensor or not is_written(x) or dtype_of(x) in NARROW:
         return gather(x, indices)
@@ -129,12 +130,12 @@ def selects_all(basic: tuple[int | slice | None, ...], shape: tuple[int, ...]) -
     )
 
 
-def index_axis(x: Operand, item: Index, axis: int) -> Operand:
+def index_axis(x: Shaped, item: Index, axis: int) -> Result:
     """`x` with one axis indexed."""
     return getitem(x, (*[_ALL] * axes_of(axis, x.ndim)[0], item))
 
 
-def take(x: Operand, indices: Operand, /, axis: int | None = None) -> Operand:
+def take(x: Operand, indices: Operand, /, axis: int | None = None) -> Result:
     """The elements at `indices` along `axis`, or in the flattened array."""
     x = array_of(x)
     if dtype_of(indices := array_of(indices)) == "bool" or 0 in indices.shape:
@@ -142,7 +143,7 @@ def take(x: Operand, indices: Operand, /, axis: int | None = None) -> Operand:
     return getitem(ravel(x), indices) if axis is None else index_axis(x, indices, axis)
 
 
-def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> Operand:
+def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> Result:
     """From each lane along `axis`, the elements at the same lane of `indices`."""
     x, indices = array_of(x), array_of(indices)
     if axis is None:
@@ -157,7 +158,7 @@ def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> O
     return getitem(x, tuple(key))
 
 
-def diagonal(a: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Operand:
+def diagonal(a: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Result:
     x = moveaxis(a, (axis1, axis2), (-2, -1))
     *batch, rows, columns = x.shape
     start = offset if offset >= 0 else -offset * columns
@@ -166,7 +167,7 @@ def diagonal(a: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Ope
     return getitem(reshape(x, (*batch, rows * columns)), (..., steps))
 
 
-def diagonal_matrix(x: Operand, offset: int = 0) -> Operand:
+def diagonal_matrix(x: Shaped, offset: int = 0) -> Result:
     """Square matrices with the last axis of `x` on a diagonal."""
     *batch, count = x.shape
     size = count + abs(offset)
@@ -178,29 +179,29 @@ def diagonal_matrix(x: Operand, offset: int = 0) -> Operand:
 class At:
     """`x.at[key].set(values)` and `x.at[key].add(values)` return an updated `x`."""
 
-    def __init__(self, x: Operand, key: Index = ...) -> None:
+    def __init__(self, x: Tensor, key: Index = ...) -> None:
         self._x, self._key = x, key
 
     def __getitem__(self, key: Index) -> "At":
         return At(self._x, key)
 
-    def add(self, values: Operand) -> Operand:
+    def add(self, values: Operand) -> Result:
         """Add `values` at the key. An element that is named twice gets both."""
         return self._x + self._placed(self._fitted(values), last_only=False)
 
-    def set(self, values: Operand) -> Operand:
+    def set(self, values: Operand) -> Result:
         """Replace the elements at the key. An element that is named twice gets the last value."""
         written = self._placed(constant(1, self._x, "float32"), last_only=False)
         return where(written, self._placed(self._fitted(values), last_only=True), self._x)
 
-    def _fitted(self, values: Operand) -> Operand:
+    def _fitted(self, values: Operand) -> Shaped:
         """The values in the array's library and dtype."""
         values = as_operand_of(array_of(values), self._x, "at")
         if type(values) in SCALARS:
             values = constant(values, self._x, dtype_of(self._x))
         return cast(values, dtype_of(self._x))
 
-    def _placed(self, values: Operand, *, last_only: bool) -> Operand:
+    def _placed(self, values: Shaped, *, last_only: bool) -> Shaped:
         """Zeros of the array's shape, with the values added at the key."""
         x, size = self._x, math.prod(self._x.shape)
         basic, flips, arrays, _ = read_key(self._key, x)
@@ -223,7 +224,7 @@ def last_of_each(numbers: Array, xp: Namespace) -> Array:
     return xp.concat([order[:-1][xp.not_equal(ordered[1:], ordered[:-1])], order[-1:]])
 
 
-def stretched(values: Operand, shape: tuple[int, ...]) -> Operand:
+def stretched(values: Shaped, shape: tuple[int, ...]) -> Result:
     """Broadcast as an assignment does, which also drops leading axes of length 1."""
     while values.ndim > len(shape) and values.shape[0] == 1:
         values = reshape(values, values.shape[1:])

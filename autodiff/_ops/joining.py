@@ -15,15 +15,16 @@ from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import axes_of, constant, is_complex, on_host, unsupported
 from gradbridge.autodiff._ops.indexing import index_axis, take
 from gradbridge.autodiff._ops.shapes import as_shape, broadcast_to, clone, ravel, reshape
-from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Result, Tensor
+from gradbridge.autodiff._types import Operand, Shaped
 
 
-def arrays_of(items: Iterable[Operand]) -> list[Operand]:
+def arrays_of(items: Iterable[Operand]) -> list[Result]:
     """Each item as an array. A bare number takes the dtype of the floating arrays beside it."""
     items = [each if type(each) in SCALARS else array_of(each) for each in items]
     lead = next((each for each in items if type(each) is Tensor), None)
 
-    def as_array(item: Index) -> Operand:
+    def as_array(item: Index) -> Result:
         if type(item) not in SCALARS:
             return np.asarray(item) if isinstance(item, np.generic) else item
         if lead is None or dtype_of(lead) not in INEXACT or is_complex(item) > is_complex(lead):
@@ -34,8 +35,8 @@ def arrays_of(items: Iterable[Operand]) -> list[Operand]:
 
 
 def _pieces(
-    grad: Operand, ghosts: Sequence[Ghost | None], items: Iterable[int | slice], axis: int
-) -> list[Operand]:
+    grad: Shaped, ghosts: Sequence[Ghost | None], items: Iterable[int | slice], axis: int
+) -> list[Shaped | None]:
     pairs = zip(ghosts, items, strict=True)
     return [None if ghost is None else index_axis(grad, item, axis) for ghost, item in pairs]
 
@@ -48,11 +49,11 @@ def _slices(sizes: Iterable[int]) -> Iterable[slice]:
     joint=lambda grad, ghosts, axis, sizes: _pieces(grad, ghosts, _slices(sizes), axis),
     memory_bound=True,
 )
-def _concat(xp: Namespace, *arrays: Array, axis: int, sizes: tuple[int, ...]) -> Operand:
+def _concat(xp: Namespace, *arrays: Array, axis: int, sizes: tuple[int, ...]) -> Result:
     return xp.concat(arrays, axis=axis)
 
 
-def concat(arrays: Iterable[Operand], /, axis: int | None = 0) -> Operand:
+def concat(arrays: Iterable[Operand], /, axis: int | None = 0) -> Result:
     """The arrays, joined along an axis that they have, or flattened if that is None."""
     arrays = _some(arrays)
     if axis is None:
@@ -65,33 +66,33 @@ def concat(arrays: Iterable[Operand], /, axis: int | None = 0) -> Operand:
     joint=lambda grad, ghosts, axis: _pieces(grad, ghosts, range(len(ghosts)), axis),
     memory_bound=True,
 )
-def _stack(xp: Namespace, *arrays: Array, axis: int) -> Operand:
+def _stack(xp: Namespace, *arrays: Array, axis: int) -> Result:
     return xp.stack(arrays, axis=axis)
 
 
-def stack(arrays: Iterable[Operand], /, axis: int = 0) -> Operand:
+def stack(arrays: Iterable[Operand], /, axis: int = 0) -> Result:
     """Arrays of one shape, joined along a new axis."""
     return _stack(*_some(arrays), axis=axis)
 
 
-def _some(arrays: Iterable[Operand]) -> list[Operand]:
+def _some(arrays: Iterable[Operand]) -> list[Shaped]:
     if not (found := arrays_of(arrays)):
         raise BridgeValueError("There is nothing to join. Pass at least one array.")
     return found
 
 
-def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Operand, ...]:
+def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Result, ...]:
     """The slices of `x` along `axis`: the inverse of `stack`."""
     x = array_of(x)
     return tuple(index_axis(x, index, axis) for index in range(x.shape[axis]))
 
 
 @op(x=lambda grad, shift, axis: _roll(grad, -shift, axis), memory_bound=True)
-def _roll(xp: Namespace, x: Array, /, shift: int, axis: int) -> Operand:
+def _roll(xp: Namespace, x: Array, /, shift: int, axis: int) -> Result:
     return xp.roll(x, shift, axis=axis)
 
 
-def roll(x: Operand, /, shift: int | Sequence[int], axis: Axes = None) -> Operand:
+def roll(x: Operand, /, shift: int | Sequence[int], axis: Axes = None) -> Result:
     """The elements moved `shift` places along `axis`. What leaves one end enters at the other."""
     x = array_of(x)
     if axis is None:
@@ -101,13 +102,13 @@ def roll(x: Operand, /, shift: int | Sequence[int], axis: Axes = None) -> Operan
     return x
 
 
-def _stretch(x: Operand, pairs: list[tuple[int, int]], repeats: list[tuple[int, int]]) -> Operand:
+def _stretch(x: Operand, pairs: list[tuple[int, int]], repeats: list[tuple[int, int]]) -> Shaped:
     """Split each axis into a pair of lengths, broadcast those to another pair, and merge them."""
     spread = broadcast_to(reshape(x, sum(pairs, ())), sum(repeats, ()))
     return reshape(clone(spread), [outer * inner for outer, inner in repeats])
 
 
-def tile(x: Operand, repetitions: ShapeLike, /) -> Operand:
+def tile(x: Operand, repetitions: ShapeLike, /) -> Result:
     """The whole of `x`, repeated along each axis as often as `repetitions` says."""
     x, counts = array_of(x), as_shape(repetitions)
     shape = (1,) * (len(counts) - x.ndim) + tuple(x.shape)
@@ -115,7 +116,7 @@ def tile(x: Operand, repetitions: ShapeLike, /) -> Operand:
     return _stretch(x, [(1, size) for size in shape], list(zip(counts, shape, strict=True)))
 
 
-def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Operand:
+def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Result:
     """Each element along `axis`, repeated by one count or by a count of its own."""
     x, counts = array_of(x), on_host(repeats)
     if axis is None:
@@ -130,7 +131,7 @@ def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Operand:
 
 def pad(
     x: Operand, /, pad_width: Operand, mode: str = "constant", *, constant_values: Operand = 0
-) -> Operand:
+) -> Result:
     """As `np.pad`, in the modes "constant", "edge", "reflect", "symmetric" and "wrap"."""
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise unsupported(f"pad with mode={mode!r}", "Use a mode that repeats elements")
@@ -148,7 +149,7 @@ def pad(
     return clone(x) if x is given else x
 
 
-def _border(x: Operand, fill: Operand, axis: int, width: int) -> Operand:
+def _border(x: Shaped, fill: Operand, axis: int, width: int) -> Shaped:
     fill = (
         cast(fill, dtype_of(x)) if type(fill) is Tensor else constant(on_host(fill), x, dtype_of(x))
     )

@@ -12,7 +12,7 @@ from gradbridge.adapters._contract.types import Index
 from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import constant, is_array, library, on_host, raw
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._types import Operand, Shaped
 
 _BASIC = frozenset({int, slice, type(None), type(...)})
 _BASIC_IN_NUMPY = _BASIC | {np.int32, np.int64}
@@ -43,7 +43,7 @@ def leading_indices(key: Index, ndim: int) -> tuple[np.ndarray, ...] | None:
     return items if plain and len(items) <= ndim else None
 
 
-def read_key(key: Index, x: Operand) -> Key:
+def read_key(key: Index, x: Shaped) -> Key:
     """Split any index that NumPy takes for `x` into the steps of a `Key`."""
     items = [_item(each, x) for each in (key if isinstance(key, tuple) else (key,))]
     advanced = not _BASIC.issuperset(map(type, items))
@@ -115,7 +115,7 @@ def _without_ellipsis(items: list[Any], ndim: int) -> list[Any]:
     return [*items[:at], *[slice(None)] * spare, *items[at + 1 :]]
 
 
-def _integers(item: Index, axis: int, x: Operand) -> list[Any]:
+def _integers(item: Index, axis: int, x: Shaped) -> list[Any]:
     """An index array or a mask, as integer arrays of `x`'s library."""
     owner, target = library(item), library(x)
     if dtype_of(item) == "bool":
@@ -132,7 +132,7 @@ def _integers(item: Index, axis: int, x: Operand) -> list[Any]:
     return arrays if owner is target else [constant(each, x) for each in arrays]
 
 
-def _check_bounds(low: int, high: int, axis: int, x: Operand) -> None:
+def _check_bounds(low: int, high: int, axis: int, x: Shaped) -> None:
     size = x.shape[axis]
     if low < -size or high >= size:
         raise BridgeIndexError(

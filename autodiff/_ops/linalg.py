@@ -28,10 +28,11 @@ from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._ops.reductions import all, any, products_of_others, sum
 from gradbridge.autodiff._ops.shapes import broadcast_to, moveaxis
 from gradbridge.autodiff._ops.solves import diagonal, inv, linalg_op
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand, Shaped
 
 
-def _pinv_vjp(grad: Operand, x: Operand, out: Operand) -> Operand:
+def _pinv_vjp(grad: Shaped, x: Operand, out: Shaped) -> Shaped:
     """This holds while the rank stays the same, and only zeros were cut."""
     back, flipped = adjoint(out), adjoint(grad)
     left, right = flipped @ (out @ back), (back @ out) @ flipped
@@ -39,18 +40,18 @@ def _pinv_vjp(grad: Operand, x: Operand, out: Operand) -> Operand:
 
 
 @linalg_op(x=_pinv_vjp, fresh=True)
-def _pinv(xp: Namespace, x: Array, /, rtol: Array) -> Operand:
+def _pinv(xp: Namespace, x: Array, /, rtol: Array) -> Result:
     return xp.linalg.pinv(x, rtol=rtol)
 
 
-def _tolerances(rtol: Operand, x: Operand) -> Array:
+def _tolerances(rtol: Tensor | Array, x: Operand) -> Array:
     """None, a number, or one for each matrix as a raw array beside `x`."""
     if rtol is None or not np.ndim(rtol := unwrap(rtol, "a matrix's rank")):
         return rtol if rtol is None else float(rtol)
     return constant(on_host(rtol), x, str(finfo(x).dtype))
 
 
-def pinv(x: Operand, /, *, rtol: Operand = None) -> Operand:
+def pinv(x: Operand, /, *, rtol: Operand | None = None) -> Result:
     """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero.
 
     `rtol` is one number, or an array with one for each matrix.
@@ -67,12 +68,12 @@ def pinv(x: Operand, /, *, rtol: Operand = None) -> Operand:
 
 
 @linalg_op()
-def matrix_rank(xp: Namespace, x: Array, /, *, rtol: Operand = None) -> Operand:
+def matrix_rank(xp: Namespace, x: Array, /, *, rtol: Operand | None = None) -> Result:
     """How many singular values exceed `rtol` times the largest. It has no gradient."""
     return xp.linalg.matrix_rank(x := floating(x), rtol=_tolerances(rtol, x))
 
 
-def _cofactors_vjp(grad: Operand, x: Operand) -> Operand:
+def _cofactors_vjp(grad: Shaped, x: Shaped) -> Shaped:
     """Between the singular vectors, det's Hessian has the products of all but two values."""
     u, values, vh = svd(x)
     ones = identity(x)
@@ -83,21 +84,21 @@ def _cofactors_vjp(grad: Operand, x: Operand) -> Operand:
 
 
 @linalg_op(x=_cofactors_vjp, fresh=True)
-def cofactors(xp: Namespace, x: Array, /) -> Operand:
+def cofactors(xp: Namespace, x: Array, /) -> Result:
     """`det(x) * inv(x).mT`, also where there is no inverse."""
     u, values, vh = svd(x)
     products = (u * products_of_others(values)[..., None, :]) @ vh
     return (det(u) * det(vh))[..., None, None] * conj(products)
 
 
-def _is_ill_conditioned(x: Operand, out: Operand) -> bool:
+def _is_ill_conditioned(x: Operand, out: Shaped) -> bool:
     if not all(isfinite(raw(out))):
         return False
     values = svdvals(raw(x))
     return bool(any(values[..., -1:] < values[..., :1] * float(finfo(x).eps) ** (1 / 3)))
 
 
-def _det_vjp(grad: Operand, x: Operand, out: Operand) -> Operand:
+def _det_vjp(grad: Shaped, x: Operand, out: Shaped) -> Shaped:
     # A singular matrix has no inverse, and near one the inverse's own derivatives cancel.
     if any(out == 0) or (type(x) is Tensor and _is_ill_conditioned(x, out)):
         return grad[..., None, None] * conj(cofactors(x))
@@ -105,17 +106,19 @@ def _det_vjp(grad: Operand, x: Operand, out: Operand) -> Operand:
 
 
 @linalg_op(x=_det_vjp, fresh=True)
-def det(xp: Namespace, x: Array, /) -> Operand:
+def det(xp: Namespace, x: Array, /) -> Result:
     """The determinant. It has derivatives also where the matrix is singular."""
     return xp.linalg.det(floating(x))
 
 
 class SlogdetResult(NamedTuple):
-    sign: Operand
-    logabsdet: Operand
+    sign: Result
+    logabsdet: Result
 
 
-def _slogdet_vjp(grad: Operand, x: Operand, out: Operand) -> Operand:
+def _slogdet_vjp(
+    grad: tuple[Shaped | None, Shaped | None], x: Operand, out: tuple[Shaped, Shaped]
+) -> Shaped | None:
     grad_sign, total = grad
     if grad_sign is not None and is_complex(x):
         turn = imag(grad_sign * conj(out[0])) * 1j
@@ -133,7 +136,7 @@ def slogdet(x: Operand, /) -> SlogdetResult:
     return SlogdetResult(*_slogdet(x))
 
 
-def matrix_power(x: Operand, n: int, /) -> Operand:
+def matrix_power(x: Operand, n: int, /) -> Result:
     """A square matrix to a whole power, which may be negative."""
     x = array_of(x)
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
@@ -148,12 +151,12 @@ def matrix_power(x: Operand, n: int, /) -> Operand:
     return half @ half @ x if n % 2 else half @ half
 
 
-def trace(x: Operand, /, *, offset: int = 0, dtype: DTypeLike = None) -> Operand:
+def trace(x: Operand, /, *, offset: int = 0, dtype: DTypeLike = None) -> Result:
     """The sum of a diagonal of the last two axes."""
     return sum(diagonal(x, offset=offset), -1, dtype)
 
 
-def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Operand:
+def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Result:
     """The cross product of vectors of length 3 that lie along `axis`."""
     x, y = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     if (x.shape[-1], y.shape[-1]) != (3, 3):

@@ -4,7 +4,8 @@ from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine.declare import elementwise, op
 from gradbridge.autodiff._engine.generic import native_device
-from gradbridge.autodiff._tensor import SCALARS, Operand
+from gradbridge.autodiff._tensor import SCALARS, Result
+from gradbridge.autodiff._types import Operand
 
 equal = elementwise("equal", x=None, y=None)
 not_equal = elementwise("not_equal", x=None, y=None)
@@ -38,7 +39,7 @@ bitwise_right_shift = elementwise("bitwise_right_shift", x=None, y=None)
     fresh=True,
     sparsity="selection",
 )
-def where(xp: Namespace, condition: Array, x: Array, y: Array, /) -> Operand:
+def where(xp: Namespace, condition: Array, x: Array, y: Array, /) -> Result:
     """`x` where the condition holds, and `y` elsewhere. The other gets a gradient of exactly 0."""
     like = next((each for each in (condition, x, y) if type(each) not in SCALARS), None)
     if like is None:
@@ -53,11 +54,11 @@ def where(xp: Namespace, condition: Array, x: Array, y: Array, /) -> Operand:
 
 
 @op(x=lambda grad, keep: masked(grad, keep), memory_bound=True, fresh=True, sparsity="selection")
-def masked(xp: Namespace, x: Array, keep: Array, /) -> Operand:
+def masked(xp: Namespace, x: Array, keep: Array, /) -> Result:
     """`where(keep, x, 0)`, which some libraries can do faster."""
     return owner_of(x).masked(x, keep)
 
 
-def nonzero_or_one(x: Operand) -> Operand:
+def nonzero_or_one(x: Operand) -> Result:
     """A divisor that is safe where the quotient is going to be masked, or is 0 anyway."""
     return where(x == 0, 1, x)

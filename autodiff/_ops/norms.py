@@ -11,10 +11,11 @@ from gradbridge.autodiff._ops.decompositions import svdvals
 from gradbridge.autodiff._ops.logic import nonzero_or_one, where
 from gradbridge.autodiff._ops.reductions import max, min, sum, with_reduced_axes
 from gradbridge.autodiff._ops.shapes import moveaxis
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result
+from gradbridge.autodiff._types import Operand, Shaped
 
 
-def _norm_vjp(grad: Operand, x: Operand, out: Operand, axis: Axes, ord: float) -> Operand:
+def _norm_vjp(grad: Shaped, x: Shaped, out: Shaped, axis: Axes, ord: float) -> Shaped:
     grad, out = (
         with_reduced_axes(where(out == 0, 0, grad), x.shape, axis),
         with_reduced_axes(out, x.shape, axis),
@@ -25,7 +26,7 @@ def _norm_vjp(grad: Operand, x: Operand, out: Operand, axis: Axes, ord: float) -
 
 
 @op(x=_norm_vjp, wide=True, fresh=True, sparsity="lanes")
-def _p_norm(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool, ord: float) -> Operand:
+def _p_norm(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool, ord: float) -> Result:
     if ord == 2:
         return xp.sqrt(xp.sum(squared_magnitude(x), axis=axis, keepdims=keepdims))
     return xp.sum(xp.abs(x) ** ord, axis=axis, keepdims=keepdims) ** (1 / ord)
@@ -33,7 +34,7 @@ def _p_norm(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool, ord: float) 
 
 def vector_norm(
     x: Operand, /, *, axis: Axes = None, keepdims: bool = False, ord: float | str = 2
-) -> Operand:
+) -> Result:
     """`sum(abs(x) ** ord, axis) ** (1 / ord)`, or its limit. Order 0 counts what is not zero."""
     x = floating(x)
     if isinstance(ord, str):
@@ -45,7 +46,7 @@ def vector_norm(
     return _p_norm(x, axis, keepdims, ord)
 
 
-def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: float | str = "fro") -> Operand:
+def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: float | str = "fro") -> Result:
     """A norm over the last two axes, of order "fro", "nuc", 1, 2, inf or a negative of those."""
     x = floating(x)
     if ord in ("fro", "f"):
@@ -64,7 +65,7 @@ def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: float | str = "fr
 
 def norm(
     x: Operand, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False
-) -> Operand:
+) -> Result:
     """`vector_norm` over one axis or `matrix_norm` over two, as `np.linalg.norm` chooses."""
     x = floating(x)
     axes = axes_of(axis, x.ndim)

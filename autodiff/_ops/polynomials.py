@@ -15,18 +15,19 @@ from gradbridge.autodiff._ops.creation import zeros_like
 from gradbridge.autodiff._ops.dtypes import finfo
 from gradbridge.autodiff._ops.joining import stack, unstack
 from gradbridge.autodiff._ops.reductions import sum
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result
+from gradbridge.autodiff._types import Operand, Shaped
 
 
-def horner(terms: Iterable[Operand], x: Operand) -> Operand:
+def horner(terms: Iterable[Operand], x: Operand) -> Result:
     return functools.reduce(lambda total, term: total * x + term, terms, zeros_like(x))
 
 
-def derivative(p: Operand) -> Operand:
+def derivative(p: Shaped) -> Result:
     return p[:-1] * constant(np.arange(p.shape[0] - 1, 0, -1), p, dtype_of(p))
 
 
-def _roots_vjp(grad: Operand, p: Operand, out: Operand) -> Operand:
+def _roots_vjp(grad: Shaped, p: Shaped, out: Shaped) -> Shaped:
     slopes = horner(unstack(derivative(p)), out)
     terms = np.polyval(np.abs(on_host(derivative(p))), np.abs(on_host(out)))
     if (np.abs(on_host(slopes)) <= terms * float(finfo(p).eps) ** 0.5 * 8).any():
@@ -39,6 +40,6 @@ def _roots_vjp(grad: Operand, p: Operand, out: Operand) -> Operand:
 
 
 @op(p=_roots_vjp, wide=True, fresh=True)
-def roots(xp: Namespace, p: Array, /) -> Operand:
+def roots(xp: Namespace, p: Array, /) -> Result:
     """NumPy's own, found on the host. They are real if all of them can be."""
     return constant(np.roots(on_host(p)), p)

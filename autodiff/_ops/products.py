@@ -25,39 +25,40 @@ from gradbridge.autodiff._ops.shapes import (
     ravel,
     reshape,
 )
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result
+from gradbridge.autodiff._types import Operand, Shaped
 
 
-def conjugate(x: Operand, /) -> Operand:
+def conjugate(x: Operand, /) -> Result:
     """The complex conjugate, which for a real `x` is a copy."""
     return clone(x) if is_array(x) and not is_complex(x) else conj(x)
 
 
-def _conj(x: Operand) -> Operand:
+def _conj(x: Shaped) -> Shaped:
     return conj(x) if is_complex(x) else x
 
 
-def adjoint(x: Operand) -> Operand:
+def adjoint(x: Shaped) -> Result:
     return _conj(x).mT
 
 
-def _product(x: Operand, y: Operand) -> Operand:
+def _product(x: Shaped, y: Shaped) -> Shaped:
     """`matmul`, by the quicker operator where neither promotion nor half precision needs the op."""
     return x @ y if x.dtype is y.dtype and dtype_of(x) not in NARROW else matmul(x, y)
 
 
-def _rows(x: Operand) -> Operand:
+def _rows(x: Shaped) -> Shaped:
     return x if x.ndim == 2 else reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def _are_plain_matrices(grad: Operand, other: Operand, ghost: Ghost) -> bool:
+def _are_plain_matrices(grad: Shaped, other: Operand, ghost: Ghost) -> bool:
     """Whether all are real NumPy arrays of one dtype, without a batch. Small ones are common."""
     if type(grad) is not np.ndarray or type(other) is not np.ndarray or other.ndim != 2:
         return False
     return grad.dtype is other.dtype and grad.dtype.char in "fd" and len(ghost.shape) <= 2
 
 
-def _to_left(grad: Operand, y: Operand, ghost: Ghost) -> Operand:
+def _to_left(grad: Shaped, y: Shaped, ghost: Ghost) -> Shaped:
     if _are_plain_matrices(grad, y, ghost):
         return grad @ y.T
     if y.ndim == 1:
@@ -67,7 +68,7 @@ def _to_left(grad: Operand, y: Operand, ghost: Ghost) -> Operand:
     return _product(grad, adjoint(y))
 
 
-def _to_right(grad: Operand, x: Operand, ghost: Ghost) -> Operand:
+def _to_right(grad: Shaped, x: Shaped, ghost: Ghost) -> Shaped:
     if _are_plain_matrices(grad, x, ghost):
         return x.T @ grad
     if ghost.ndim == x.ndim == 1:
@@ -82,14 +83,14 @@ def _to_right(grad: Operand, x: Operand, ghost: Ghost) -> Operand:
 
 
 @op(x=_to_left, y=_to_right, fresh=True, sparsity="bilinear")
-def matmul(xp: Namespace, x: Array, y: Array, /) -> Operand:
+def matmul(xp: Namespace, x: Array, y: Array, /) -> Result:
     """The matrix product `x @ y`, broadcast over the leading axes."""
     return xp.matmul(x, y)
 
 
 def tensordot(
     x1: Operand, x2: Operand, /, axes: int | tuple[Axes, Axes] | list[Axes] = 2
-) -> Operand:
+) -> Result:
     """Products summed over the last `axes` of `x1` and the first of `x2`, or over listed pairs."""
     x, y = array_of(x1), array_of(x2)
     left, right = axes if isinstance(axes, tuple | list) else (range(-axes, 0), range(axes))
@@ -103,7 +104,7 @@ def tensordot(
     return reshape(matmul(_rows(x), matrix_transpose(_rows(y))), (*x.shape[:-1], *y.shape[:-1]))
 
 
-def dot(a: Operand, b: Operand) -> Operand:
+def dot(a: Operand, b: Operand) -> Result:
     """As `np.dot`."""
     x, y = array_of(a), array_of(b)
     if not x.ndim or not y.ndim:
@@ -111,13 +112,13 @@ def dot(a: Operand, b: Operand) -> Operand:
     return matmul(x, y) if y.ndim <= 2 else tensordot(x, y, (-1, -2))
 
 
-def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Operand:
+def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Result:
     """`sum(conj(x1) * x2, axis)`, broadcast over the other axes."""
     rows, columns = moveaxis(conj(x1), axis, -1), moveaxis(x2, axis, -1)
     return matmul(expand_dims(rows, -2), expand_dims(columns, -1))[..., 0, 0]
 
 
-def outer(a: Operand, b: Operand) -> Operand:
+def outer(a: Operand, b: Operand) -> Result:
     """The matrix of each element of `a` times each element of `b`."""
     return expand_dims(ravel(a), 1) * ravel(b)
 
@@ -127,7 +128,7 @@ def outer(a: Operand, b: Operand) -> Operand:
     y=lambda grad, x: flip(convolve_valid(conj(x), flip(grad))),
     sparsity="bilinear",
 )
-def convolve_valid(xp: Namespace, x: Array, y: Array, /) -> Operand:
+def convolve_valid(xp: Namespace, x: Array, y: Array, /) -> Result:
     """`np.convolve(x, y, "valid")`, where `x` is the longer."""
     if native := owner_of(x).kernel("convolve"):
         return native(x, y, "valid")

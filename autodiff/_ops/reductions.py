@@ -1,7 +1,6 @@
 """Reductions over axes, and their running forms."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -25,12 +24,13 @@ from gradbridge.autodiff._ops.shapes import (
     ravel,
     reshape,
 )
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result
+from gradbridge.autodiff._types import Operand, Shaped
 
 _HEAD, _TAIL = slice(None, -1), slice(1, None)
 
 
-def with_reduced_axes(reduced: Operand, shape: tuple[int, ...], axis: Axes) -> Operand:
+def with_reduced_axes(reduced: Shaped, shape: tuple[int, ...], axis: Axes) -> Result:
     """What was reduced from `shape`, with the reduced axes back at length 1."""
     if reduced.ndim == len(shape):
         return reduced
@@ -43,7 +43,7 @@ def count_of(shape: tuple[int, ...], axis: Axes) -> int:
     return math.prod(shape[at] for at in axes_of(axis, len(shape)))
 
 
-def _spread(grad: Operand, ghost: Ghost, axis: Axes) -> Operand:
+def _spread(grad: Shaped, ghost: Ghost, axis: Axes) -> Shaped:
     """The gradient of a sum: that of the result, broadcast over the axes that were reduced."""
     if axis is None and isinstance(grad, np.ndarray | np.generic) and grad.dtype is ghost.dtype:
         # Nearly every backward starts here, and np.broadcast_to takes ten times as long.
@@ -54,41 +54,41 @@ def _spread(grad: Operand, ghost: Ghost, axis: Axes) -> Operand:
     )
 
 
-def _in_dtype(function: Function, x: Operand, dtype: DTypeLike, *args: Any) -> Operand:
+def _in_dtype(function: Function, x: Operand, dtype: DTypeLike, *args: object) -> Shaped:
     if dtype is None:
         return function(x, *args)
     return to_dtype(function(to_dtype(array_of(x), dtype), *args), dtype)
 
 
 @op(x=_spread, wide=True)
-def _sum(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Operand:
+def _sum(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Result:
     return xp.sum(x, axis=axis, keepdims=keepdims)
 
 
 def sum(
     x: Operand, /, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False
-) -> Operand:
+) -> Result:
     """The sum over `axis`, or of all elements. Half precision is added up in float32."""
     return _in_dtype(_sum, x, dtype, axis, keepdims)
 
 
-def _share(grad: Operand, ghost: Ghost, axis: Axes) -> Operand:
+def _share(grad: Shaped, ghost: Ghost, axis: Axes) -> Shaped:
     return _spread(grad / (count_of(ghost.shape, axis) or 1), ghost, axis)
 
 
 @op(x=_share, wide=True)
-def _mean(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Operand:
+def _mean(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Result:
     return xp.mean(x, axis=axis, keepdims=keepdims)
 
 
 def mean(
     x: Operand, /, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False
-) -> Operand:
+) -> Result:
     """The mean over `axis`, or of all elements."""
     return _in_dtype(_mean, floating(x), dtype, axis, keepdims)
 
 
-def _to_extremes(grad: Operand, x: Operand, out: Operand, axis: Axes) -> Operand:
+def _to_extremes(grad: Shaped, x: Shaped, out: Shaped, axis: Axes) -> Shaped:
     """Equal shares for the elements that tie for the result."""
     winners = (x == with_reduced_axes(out, x.shape, axis)) | isnan(x)
     count = _sum(cast(winners, "float32"), axis, True)
@@ -96,41 +96,41 @@ def _to_extremes(grad: Operand, x: Operand, out: Operand, axis: Axes) -> Operand
 
 
 @op(x=_to_extremes, wide=True, fresh=True, sparsity="selection")
-def max(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
+def max(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Result:
     """The largest element over `axis`, or of all. Elements that tie share the gradient."""
     return xp.max(x, axis=axis, keepdims=keepdims)
 
 
 @op(x=_to_extremes, wide=True, fresh=True, sparsity="selection")
-def min(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
+def min(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Result:
     """The smallest element over `axis`, or of all. Elements that tie share the gradient."""
     return xp.min(x, axis=axis, keepdims=keepdims)
 
 
-def _freedom(x: Operand, axis: Axes, correction: float) -> float:
+def _freedom(x: Shaped, axis: Axes, correction: float) -> float:
     """One over the degrees of freedom."""
     left = count_of(x.shape, axis) - correction
     return 1 / left if left > 0 else math.inf
 
 
-def _to_deviations(grad: Operand, x: Operand, axis: Axes, correction: float) -> Operand:
+def _to_deviations(grad: Shaped, x: Shaped, axis: Axes, correction: float) -> Shaped:
     scale = with_reduced_axes(grad, x.shape, axis) * (2 * _freedom(x, axis, correction))
     return scale * (x - _mean(x, axis, True))
 
 
-def _variance(x: Operand, axis: Axes, correction: float, keepdims: bool) -> Operand:
+def _variance(x: Shaped, axis: Axes, correction: float, keepdims: bool) -> Shaped:
     squares = squared_magnitude(x - _mean(x, axis, True))
     return _sum(squares, axis, keepdims) * _freedom(x, axis, correction)
 
 
 @op(x=_to_deviations, wide=True, fresh=True, sparsity="lanes")
-def _var(xp: Namespace, x: Array, /, axis: Axes, correction: float, keepdims: bool) -> Operand:
+def _var(xp: Namespace, x: Array, /, axis: Axes, correction: float, keepdims: bool) -> Result:
     return _variance(x, axis, correction, keepdims)
 
 
 def var(
     x: Operand, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
-) -> Operand:
+) -> Result:
     """The variance over `axis`: the squared deviations, over their count less `correction`."""
     return _var(floating(x), axis, correction, keepdims)
 
@@ -143,25 +143,25 @@ def var(
     fresh=True,
     sparsity="lanes",
 )
-def _std(xp: Namespace, x: Array, /, axis: Axes, correction: float, keepdims: bool) -> Operand:
+def _std(xp: Namespace, x: Array, /, axis: Axes, correction: float, keepdims: bool) -> Result:
     return xp.sqrt(_variance(x, axis, correction, keepdims))
 
 
 def std(
     x: Operand, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
-) -> Operand:
+) -> Result:
     """The square root of `var`. Where it is 0, so is its gradient."""
     return _std(floating(x), axis, correction, keepdims)
 
 
 @op()
-def all(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
+def all(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Result:
     """Whether every element over `axis` is true."""
     return xp.all(x, axis=axis, keepdims=keepdims)
 
 
 @op()
-def any(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
+def any(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Result:
     """Whether some element over `axis` is true."""
     return xp.any(x, axis=axis, keepdims=keepdims)
 
@@ -169,18 +169,18 @@ def any(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False
 # Products. Their rules do not divide by an element that could be zero.
 
 
-def products_of_others(x: Operand) -> Operand:
+def products_of_others(x: Shaped) -> Result:
     """For each element, the product of all the others along the last axis."""
     if not x.shape[-1]:
         return x
 
-    def before(x: Operand) -> Operand:
+    def before(x: Shaped) -> Result:
         return _with_initial(_cumulative_prod(index_axis(x, _HEAD, -1), -1), -1, 1)
 
     return before(x) * flip(before(flip(x, -1)), -1)
 
 
-def _to_factors(grad: Operand, x: Operand, axis: Axes) -> Operand:
+def _to_factors(grad: Shaped, x: Shaped, axis: Axes) -> Shaped:
     axes = axes_of(axis, x.ndim)
     last = range(x.ndim - len(axes), x.ndim)
     others = reshape(products_of_others(merge_last(x, axes)), moveaxis(x, axes, last).shape)
@@ -188,13 +188,13 @@ def _to_factors(grad: Operand, x: Operand, axis: Axes) -> Operand:
 
 
 @op(x=_to_factors, wide=True, fresh=True, sparsity="lanes")
-def _prod(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Operand:
+def _prod(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Result:
     return xp.prod(x, axis=axis, keepdims=keepdims)
 
 
 def prod(
     x: Operand, /, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False
-) -> Operand:
+) -> Result:
     """The product over `axis`, or of all elements. Its gradient is exact also at zeros."""
     return _in_dtype(_prod, x, dtype, axis, keepdims)
 
@@ -202,28 +202,30 @@ def prod(
 # Running forms
 
 
-def _sums_from_end(grad: Operand, axis: int) -> Operand:
+def _sums_from_end(grad: Shaped, axis: int) -> Shaped:
     return flip(_cumulative_sum(flip(grad, axis), axis), axis)
 
 
 @op(x=_sums_from_end, wide=True)
-def _cumulative_sum(xp: Namespace, x: Array, /, axis: int) -> Operand:
+def _cumulative_sum(xp: Namespace, x: Array, /, axis: int) -> Result:
     return xp.cumulative_sum(x, axis=axis)
 
 
-def _to_used_factors(grad: Operand, x: Operand, out: Operand, axis: int, used: Array) -> Operand:
+def _to_used_factors(
+    grad: Shaped, x: Operand, out: Shaped, axis: int, used: Array
+) -> Shaped | MaskedGrad:
     if used is None:
         return _to_running_factors(grad, x, out, axis)
     used = _sums_from_end(cast(used, "int32"), axis) > 0  # a factor goes into every later product
     return MaskedGrad(_to_running_factors(grad, where(used, x, 1), where(used, out, 1), axis), used)
 
 
-def _to_running_factors(grad: Operand, x: Operand, out: Operand, axis: int) -> Operand:
+def _to_running_factors(grad: Shaped, x: Operand, out: Shaped, axis: int) -> Shaped:
     x, out = conj(x), conj(out)
     if not any(out == 0):
         return _sums_from_end(grad * out, axis) / x
 
-    def ahead(y: Operand, steps: int) -> Operand:
+    def ahead(y: Shaped, steps: int) -> Result:
         return _padded(index_axis(y, slice(steps, None), axis), axis, (0, steps), 0)
 
     # Solve later[i] = grad[i] + x[i + 1] * later[i + 1] by doubling the reach at each step.
@@ -235,23 +237,23 @@ def _to_running_factors(grad: Operand, x: Operand, out: Operand, axis: int) -> O
 
 
 @op(x=_to_used_factors, wide=True)
-def _cumulative_prod(xp: Namespace, x: Array, /, axis: int) -> Operand:
+def _cumulative_prod(xp: Namespace, x: Array, /, axis: int) -> Result:
     return xp.cumulative_prod(x, axis=axis)
 
 
-def _padded(x: Operand, axis: int, pair: tuple[int, int], fill: int) -> Operand:
+def _padded(x: Shaped, axis: int, pair: tuple[int, int], fill: int) -> Shaped:
     widths = [(0, 0)] * x.ndim
     widths[axis] = pair
     return pad(x, widths, constant_values=fill)
 
 
-def _with_initial(x: Operand, axis: int, initial: int) -> Operand:
+def _with_initial(x: Shaped, axis: int, initial: int) -> Shaped:
     return _padded(x, axis, (1, 0), initial)
 
 
 def _running(
     function: Function, x: Operand, axis: int | None, dtype: DTypeLike, initial: int | None
-) -> Operand:
+) -> Shaped:
     if axis is None:
         x, axis = ravel(x), 0
     out = _in_dtype(function, x, dtype, axis)
@@ -265,7 +267,7 @@ def cumulative_sum(
     dtype: DTypeLike = None,
     *,
     include_initial: bool = False,
-) -> Operand:
+) -> Result:
     """The running sums along `axis`. With `include_initial`, they start with 0."""
     return _running(_cumulative_sum, x, axis, dtype, 0 if include_initial else None)
 
@@ -277,14 +279,19 @@ def cumulative_prod(
     dtype: DTypeLike = None,
     *,
     include_initial: bool = False,
-) -> Operand:
+) -> Result:
     """The running products along `axis`. With `include_initial`, they start with 1."""
     return _running(_cumulative_prod, x, axis, dtype, 1 if include_initial else None)
 
 
 def diff(
-    x: Operand, /, n: int = 1, axis: int = -1, prepend: Operand = None, append: Operand = None
-) -> Operand:
+    x: Operand,
+    /,
+    n: int = 1,
+    axis: int = -1,
+    prepend: Operand | None = None,
+    append: Operand | None = None,
+) -> Result:
     """The differences of neighbours along `axis`, taken `n` times, after joining on any ends."""
     if n < 0:
         raise BridgeValueError(f"There is no difference of order {n}. Pass n=0 or more.")

@@ -23,7 +23,8 @@ from gradbridge.autodiff._ops.arrays import constant, is_complex, library, on_ho
 from gradbridge.autodiff._ops.dtypes import finfo
 from gradbridge.autodiff._ops.logic import where
 from gradbridge.autodiff._ops.products import adjoint
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand, Shaped
 
 _ORDERS = 4  # of derivatives, whose rounding is estimated
 
@@ -41,7 +42,7 @@ def refuse() -> NoReturn:
 def _unknown(x: Tensor, order: int = 1) -> Tensor:
     """Zeros that stand for the terms left out. Their derivative of this order by `x` raises."""
 
-    def backward(grads: tuple[Operand, ...], ghosts: object) -> list[Operand]:
+    def backward(grads: tuple[Operand, ...], ghosts: object) -> list[Result]:
         if order == 1:
             refuse()
         return [grads[0] * _unknown(x, order - 1) if type(grads[0]) is Tensor else None]
@@ -50,7 +51,7 @@ def _unknown(x: Tensor, order: int = 1) -> Tensor:
     return attach("a repeated value", [x], [zeros], library(x), backward)[0]
 
 
-def _up_to(order: int | None, gradient: Operand, values: Operand) -> Operand:
+def _up_to(order: int | None, gradient: Shaped, values: Operand) -> Shaped:
     """The gradient, changed so that its derivative of this order raises.
 
     The marker is a factor, since forward mode would drop a summand that is constant in the
@@ -76,7 +77,7 @@ class Spectrum:
         np.einsum("...ii->...i", self.gaps)[...] = np.nan  # no value is close to itself
         self.repeated = self.gaps <= self.rounding[..., None]
 
-    def free(self, u: Operand, v: Operand) -> np.ndarray:
+    def free(self, u: Shaped, v: Shaped) -> np.ndarray:
         """Which singular values are zeros whose left and right vectors can turn separately."""
         null = self.values <= self.rounding
         if u.shape[-2] == v.shape[-2] and not is_complex(u):
@@ -113,8 +114,8 @@ class Spectrum:
         return (upper - upper.conj().T) * pairs
 
     def over_gaps(
-        self, x: Operand, values: Operand, grad_values: Operand, *grad_vectors: Operand
-    ) -> Operand:
+        self, x: Shaped, values: Shaped, grad_values: Shaped | None, *grad_vectors: Shaped
+    ) -> Result:
         """`x[i, j] / (values[j] - values[i])`, and 0 where those values are the same."""
         same = constant(self.repeated | np.eye(x.shape[-1], dtype=bool), x)
         out = where(same, 0, x / where(same, 1, values[..., None, :] - values[..., None]))
@@ -128,8 +129,8 @@ class Spectrum:
         return out + _unknown(x) if type(x) is Tensor and self.repeated.any() else out
 
     def near_zeros(
-        self, total: Operand, values: Operand, grad_values: Operand, *grad_vectors: Operand
-    ) -> Operand:
+        self, total: Shaped, values: Operand, grad_values: Shaped | None, *grad_vectors: Shaped
+    ) -> Result:
         """The gradient of `svd`, where its rule has divided by the singular values themselves."""
         if not self._any_small(self.values[..., None, :], total):
             return total
@@ -144,7 +145,7 @@ class Spectrum:
         limit = self.scale[..., None] * (8 * self.eps / self.tolerance) ** power
         return bool((divisors <= limit).any())
 
-    def _on_host(self, grad_values: Operand) -> np.ndarray:
+    def _on_host(self, grad_values: Shaped | None) -> np.ndarray:
         return np.zeros_like(self.values) if grad_values is None else on_host(grad_values)
 
     def _check_repeated(self, slopes: np.ndarray, pulls: np.ndarray) -> None:
@@ -185,8 +186,8 @@ class Spectrum:
         return None
 
     def at_zeros(
-        self, total: Operand, free: np.ndarray, grad_values: Operand, *grad_vectors: Operand
-    ) -> Operand:
+        self, total: Operand, free: np.ndarray, grad_values: Shaped | None, *grad_vectors: Shaped
+    ) -> Result:
         """The gradient of `svd`, if the vectors of the `free` values have no part in it.
 
         Their gradient must vanish with the value. If it has vanished, so must the value's own.
@@ -205,7 +206,7 @@ def _beside(host: np.ndarray, like: Array) -> Array:
     return constant(host, like, dtype_of(like))
 
 
-def _pulls(grad_vectors: tuple[Operand, ...]) -> np.ndarray:
+def _pulls(grad_vectors: tuple[Shaped, ...]) -> np.ndarray:
     """The size of each vector's gradient, summed over the sides."""
     return np.sum([np.abs(on_host(each)).max(-2) for each in grad_vectors], 0)
 

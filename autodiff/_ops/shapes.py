@@ -15,7 +15,8 @@ from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arithmetic import add
 from gradbridge.autodiff._ops.arrays import axes_of, positions, zero_of
 from gradbridge.autodiff._ops.logic import greater_equal, less_equal, where
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand, Shaped
 
 
 def as_shape(shape: ShapeLike) -> tuple[int, ...]:
@@ -26,18 +27,18 @@ def as_shape(shape: ShapeLike) -> tuple[int, ...]:
 
 
 @op(x=1, memory_bound=True)
-def clone(xp: Namespace, x: Array, /) -> Operand:
+def clone(xp: Namespace, x: Array, /) -> Result:
     """A copy, which a new `data` for a leaf, or an edit of shared memory, leaves alone."""
     adapter = owner_of(x)
     return adapter.clone(adapter.values(x))
 
 
 @op(x=lambda grad, ghost: _reshape(grad, tuple(ghost.shape)), memory_bound=True, view=True)
-def _reshape(xp: Namespace, x: Array, /, shape: tuple[int, ...]) -> Operand:
+def _reshape(xp: Namespace, x: Array, /, shape: tuple[int, ...]) -> Result:
     return xp.reshape(x, shape)
 
 
-def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Operand:
+def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Result:
     """The same elements in row-major order, in a shape of which one length may be -1."""
     x, shape = clone(x) if copy else array_of(x), as_shape(shape)
     return x if shape == x.shape else _reshape(x, shape)
@@ -48,11 +49,11 @@ def _inverse(axes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @op(x=lambda grad, axes: _permute_dims(grad, _inverse(axes)), memory_bound=True, view=True)
-def _permute_dims(xp: Namespace, x: Array, /, axes: tuple[int, ...]) -> Operand:
+def _permute_dims(xp: Namespace, x: Array, /, axes: tuple[int, ...]) -> Result:
     return xp.permute_dims(x, axes)
 
 
-def permute_dims(x: Operand, /, axes: Sequence[int] | None = None) -> Operand:
+def permute_dims(x: Operand, /, axes: Sequence[int] | None = None) -> Result:
     """`x` with its axes in the order of `axes`, or else reversed."""
     x = array_of(x)
     if axes is None and x.ndim == 2:
@@ -63,17 +64,17 @@ def permute_dims(x: Operand, /, axes: Sequence[int] | None = None) -> Operand:
 
 
 @op(x=lambda grad: matrix_transpose(grad), memory_bound=True, view=True)
-def matrix_transpose(xp: Namespace, x: Array, /) -> Operand:
+def matrix_transpose(xp: Namespace, x: Array, /) -> Result:
     """`x` with its last two axes swapped."""
     return x.mT
 
 
 @op(x=lambda grad: grad, memory_bound=True, view=True)
-def _broadcast_to(xp: Namespace, x: Array, /, shape: tuple[int, ...]) -> Operand:
+def _broadcast_to(xp: Namespace, x: Array, /, shape: tuple[int, ...]) -> Result:
     return xp.broadcast_to(x, shape)
 
 
-def broadcast_to(x: Operand, /, shape: ShapeLike) -> Operand:
+def broadcast_to(x: Operand, /, shape: ShapeLike) -> Result:
     """`x`, repeated along new leading axes and axes of length 1 to fill `shape`."""
     x, shape = array_of(x), as_shape(shape)
     if shape == x.shape:
@@ -84,25 +85,25 @@ def broadcast_to(x: Operand, /, shape: ShapeLike) -> Operand:
     return result
 
 
-def broadcast_arrays(*arrays: Operand) -> tuple[Operand, ...]:
+def broadcast_arrays(*arrays: Operand) -> tuple[Result, ...]:
     """The arrays, each broadcast to the shape that they have in common."""
-    arrays = tuple(map(array_of, arrays))
-    shape = np.broadcast_shapes(*(each.shape for each in arrays))
-    return tuple(broadcast_to(each, shape) for each in arrays)
+    shaped = list(map(array_of, arrays))
+    shape = np.broadcast_shapes(*(each.shape for each in shaped))
+    return tuple(broadcast_to(each, shape) for each in shaped)
 
 
 @op(x=lambda grad, axis: flip(grad, axis), memory_bound=True, view=True)
-def flip(xp: Namespace, x: Array, /, axis: Axes = None) -> Operand:
+def flip(xp: Namespace, x: Array, /, axis: Axes = None) -> Result:
     """The elements in reverse order along `axis`, or along every axis."""
     return xp.flip(x, axis=axes_of(axis, x.ndim))
 
 
-def ravel(x: Operand) -> Operand:
+def ravel(x: Operand) -> Result:
     x = array_of(x)
     return reshape(x, (math.prod(x.shape),))
 
 
-def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Operand:
+def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Result:
     """`x` with a new axis of length 1 at each position in `axis`."""
     x, axis = array_of(x), as_shape(axis)
     ndim, sizes = x.ndim + len(axis), iter(x.shape)
@@ -110,7 +111,7 @@ def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Operand:
     return reshape(x, [1 if index in new else next(sizes) for index in range(ndim)])
 
 
-def squeeze(x: Operand, /, axis: Axes = None) -> Operand:
+def squeeze(x: Operand, /, axis: Axes = None) -> Result:
     """`x` without these axes of length 1, or without all such axes."""
     x = array_of(x)
     ones = {index for index, size in enumerate(x.shape) if size == 1}
@@ -122,7 +123,7 @@ def squeeze(x: Operand, /, axis: Axes = None) -> Operand:
     return reshape(x, [size for index, size in enumerate(x.shape) if index not in gone])
 
 
-def moveaxis(x: Operand, source: ShapeLike, destination: ShapeLike) -> Operand:
+def moveaxis(x: Operand, source: ShapeLike, destination: ShapeLike) -> Result:
     """`x` with the `source` axes at the `destination` positions, and the others in order."""
     x = array_of(x)
     moved = dict(zip(axes_of(destination, x.ndim), axes_of(source, x.ndim), strict=True))
@@ -130,25 +131,25 @@ def moveaxis(x: Operand, source: ShapeLike, destination: ShapeLike) -> Operand:
     return permute_dims(x, [moved[at] if at in moved else next(rest) for at in range(x.ndim)])
 
 
-def swapaxes(a: Operand, axis1: int, axis2: int) -> Operand:
+def swapaxes(a: Operand, axis1: int, axis2: int) -> Result:
     order = list(range(array_of(a).ndim))
     order[axis1], order[axis2] = order[axis2], order[axis1]
     return permute_dims(a, order)
 
 
-def merge_last(x: Operand, axes: Sequence[int]) -> Operand:
+def merge_last(x: Shaped, axes: Sequence[int]) -> Result:
     """`x` with these axes moved to the end, and merged into one."""
     rest = [axis for axis in range(x.ndim) if axis not in axes]
     shape = [*(x.shape[axis] for axis in rest), math.prod(x.shape[axis] for axis in axes)]
     return reshape(permute_dims(x, [*rest, *axes]), shape)
 
 
-def along(values: Operand, axis: int, ndim: int) -> Operand:
+def along(values: Shaped, axis: int, ndim: int) -> Result:
     """A vector, shaped to broadcast along one of `ndim` axes."""
     return reshape(values, (*values.shape, *[1] * (ndim - 1 - axis % ndim)))
 
 
-def meshgrid(*arrays: Operand, indexing: str = "xy", sparse: bool = False) -> tuple[Operand, ...]:
+def meshgrid(*arrays: Operand, indexing: str = "xy", sparse: bool = False) -> tuple[Result, ...]:
     """A grid of coordinates for each vector. With "xy", the first two axes are swapped."""
     if indexing not in ("xy", "ij"):
         raise BridgeValueError(f'There is no indexing {indexing!r}. Pass "xy" or "ij".')
@@ -162,18 +163,18 @@ def meshgrid(*arrays: Operand, indexing: str = "xy", sparse: bool = False) -> tu
     return tuple(map(clone, grids if sparse else broadcast_arrays(*grids)))
 
 
-def _triangle(x: Operand, k: int, compare: Function) -> Operand:
+def _triangle(x: Operand, k: int, compare: Function) -> Shaped:
     x = array_of(x)
     x = x if x.ndim > 1 else broadcast_to(x, (*x.shape, *x.shape))
     rows, columns = (positions(size, x) for size in x.shape[-2:])
     return where(compare(columns, add(rows, k)[:, None]), x, zero_of(x))
 
 
-def tril(x: Operand, /, k: int = 0) -> Operand:
+def tril(x: Operand, /, k: int = 0) -> Result:
     """The last two axes, with zeros above diagonal `k`."""
     return _triangle(x, k, less_equal)
 
 
-def triu(x: Operand, /, k: int = 0) -> Operand:
+def triu(x: Operand, /, k: int = 0) -> Result:
     """The last two axes, with zeros below diagonal `k`."""
     return _triangle(x, k, greater_equal)

@@ -10,17 +10,18 @@ from gradbridge.autodiff._ops.arrays import is_array, library, zero_of
 from gradbridge.autodiff._ops.indexing import take, take_along_axis
 from gradbridge.autodiff._ops.reductions import sum
 from gradbridge.autodiff._ops.shapes import ravel
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand, Shaped
 
 
-def _ordered(x: Operand) -> Operand:
+def _ordered(x: Operand) -> Shaped:
     return cast(x, "uint8", only_from=("bool",))  # only NumPy and its like order booleans
 
 
 @op()
 def argmax(
     xp: Namespace, x: Array, /, axis: int | None = None, *, keepdims: bool = False
-) -> Operand:
+) -> Result:
     """The index of the first largest element along `axis`, or in the flattened array."""
     return xp.argmax(_ordered(x), axis=axis, keepdims=keepdims)
 
@@ -28,7 +29,7 @@ def argmax(
 @op()
 def argmin(
     xp: Namespace, x: Array, /, axis: int | None = None, *, keepdims: bool = False
-) -> Operand:
+) -> Result:
     """The index of the first smallest element along `axis`, or in the flattened array."""
     return xp.argmin(_ordered(x), axis=axis, keepdims=keepdims)
 
@@ -42,7 +43,7 @@ def argsort(
     *,
     descending: bool = False,
     stable: bool = True,
-) -> Operand:
+) -> Result:
     """The indices that sort `x`. Always stable, so that every library breaks ties alike."""
     x, axis = (ravel(x), 0) if axis is None else (x, axis)
     return xp.argsort(_ordered(x), axis=axis, descending=descending, stable=True)
@@ -50,18 +51,18 @@ def argsort(
 
 def sort(
     x: Operand, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
-) -> Operand:
+) -> Result:
     """The elements in order along `axis`. It is always stable, and each keeps its gradient."""
     return take_along_axis(x, argsort(x, axis, descending=descending), axis)
 
 
 @op()
-def nonzero(xp: Namespace, x: Array, /) -> tuple[Operand, ...]:
+def nonzero(xp: Namespace, x: Array, /) -> tuple[Result, ...]:
     """The indices of the elements that are not zero, as one array for each axis."""
     return tuple(xp.nonzero(x))
 
 
-def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Operand:
+def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Result:
     """How many elements over `axis` are not zero."""
     x = array_of(x)
     counter = "int64" if library(x).holds("int64") else "int32"
@@ -69,19 +70,19 @@ def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -
 
 
 @op()
-def _searchsorted(xp: Namespace, ordered: Array, x: Array, /, side: str) -> Operand:
+def _searchsorted(xp: Namespace, ordered: Array, x: Array, /, side: str) -> Result:
     return xp.searchsorted(ordered, x, side=side)
 
 
 def searchsorted(
-    x1: Operand, x2: Operand, /, side: str = "left", sorter: Operand = None
-) -> Operand:
+    x1: Operand, x2: Operand, /, side: str = "left", sorter: Operand | None = None
+) -> Result:
     """The indices at which to insert `x2` into the ascending `x1`, to keep that in order."""
     return _searchsorted(x1 if sorter is None else take(x1, sorter), x2, side)
 
 
 @op()
-def isin(xp: Namespace, x: Array, members: Array, /, *, invert: bool = False) -> Operand:
+def isin(xp: Namespace, x: Array, members: Array, /, *, invert: bool = False) -> Result:
     """Whether each element of `x` is among `members`, or with `invert` is not."""
     return xp.isin(x, members, invert=invert)
 
@@ -90,23 +91,23 @@ def isin(xp: Namespace, x: Array, members: Array, /, *, invert: bool = False) ->
 
 
 class UniqueAllResult(NamedTuple):
-    values: Operand
-    indices: Operand
-    inverse_indices: Operand
-    counts: Operand
+    values: Result
+    indices: Result
+    inverse_indices: Result
+    counts: Result
 
 
 class UniqueCountsResult(NamedTuple):
-    values: Operand
-    counts: Operand
+    values: Result
+    counts: Result
 
 
 class UniqueInverseResult(NamedTuple):
-    values: Operand
-    inverse_indices: Operand
+    values: Result
+    inverse_indices: Result
 
 
-def _unique(name: str, x: Operand) -> list[Operand]:
+def _unique(name: str, x: Operand) -> list[Shaped]:
     adapter = library(x := array_of(x))
     found = getattr(adapter.xp, name)(unwrap(x, name))
     parts = [found] if is_array(found) else found
@@ -128,6 +129,6 @@ def unique_inverse(x: Operand, /) -> UniqueInverseResult:
     return UniqueInverseResult(*_unique("unique_inverse", x))
 
 
-def unique_values(x: Operand, /) -> Operand:
+def unique_values(x: Operand, /) -> Result:
     """The distinct elements. They have no derivative, so `x` must not be recording."""
     return _unique("unique_values", x)[0]

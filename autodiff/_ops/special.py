@@ -13,7 +13,8 @@ from gradbridge.autodiff._ops.arithmetic import clip, real
 from gradbridge.autodiff._ops.arrays import constant, floating, is_complex, on_host, unsupported
 from gradbridge.autodiff._ops.elementary import exp
 from gradbridge.autodiff._ops.logic import where
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result
+from gradbridge.autodiff._types import Operand, Shaped
 
 _ROOT_2, _ROOT_PI = math.sqrt(2), math.sqrt(math.pi)
 FAR = 12.0
@@ -49,37 +50,37 @@ def kernel(name: str, x: Operand, *leading: int | Array) -> Array:
 
 
 def _special(name: str, doc: str, slope: Function) -> Unary:
-    def forward(xp: Namespace, x: Array, /) -> Operand:
+    def forward(xp: Namespace, x: Array, /) -> Result:
         return kernel(name, x)
 
     forward.__name__, forward.__qualname__, forward.__doc__ = name, name, doc
     return op(x=slope, memory_bound=True, wide=True)(forward)
 
 
-def bell(x: Operand) -> Operand:
+def bell(x: Shaped) -> Result:
     """exp(-x ** 2), without squaring what is far too large to matter."""
     x = x if is_complex(x) else clip(x, -40.0, 40.0)
     return exp(-(x * x))
 
 
-def bell_tail(step: Operand) -> Operand:
+def bell_tail(step: Shaped) -> Result:
     """The asymptotic series of `2 x dawsn(x) - 1`, in `step = 1 / x ** 2`. It is exact from FAR on.
 
     The slopes of `erfcx`, `dawsn` and `wofz` are each such a difference, whose terms cancel.
     """
-    series: Operand = 1.0
+    series: Result = 1.0
     for k in range(9, 0, -1):
         series = 1 + (k + 0.5) * step * series
     return step * series / 2
 
 
-def _erfcx_slope(x: Operand, out: Operand) -> Operand:
+def _erfcx_slope(x: Shaped, out: Shaped) -> Shaped:
     far = (abs(x) > FAR) & (real(x) >= 0)
     series = bell_tail(-((1 / where(far, x, FAR)) ** 2)) * (2 / _ROOT_PI)
     return where(far, series, 2 * where(far, 0, x) * out - 2 / _ROOT_PI)
 
 
-def _log_ndtr_slope(x: Operand, out: Operand) -> Operand:
+def _log_ndtr_slope(x: Shaped, out: Shaped) -> Shaped:
     if is_complex(x):
         return exp(-x * x / 2 - out) / (_ROOT_2 * _ROOT_PI)
     # In the lower tail the density and the distribution both vanish, but their ratio is erfcx's.
@@ -100,9 +101,9 @@ digamma: Unary = _special("digamma", "The derivative of `gammaln`.", lambda x: p
 
 
 @op(x=lambda x, order: polygamma(x, order + 1), memory_bound=True, wide=True)
-def polygamma(xp: Namespace, x: Array, /, order: int) -> Operand:
+def polygamma(xp: Namespace, x: Array, /, order: int) -> Result:
     return kernel("polygamma", x, order)
 
 
-def ndtr(x: Operand, /) -> Operand:
+def ndtr(x: Shaped, /) -> Result:
     return erfc(x * (-1 / _ROOT_2)) * 0.5  # 1 + erf would cancel in the lower tail

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 from gradbridge.adapters._contract.types import Function
@@ -11,18 +12,18 @@ from gradbridge.autodiff._ops.arrays import floating, raw
 from gradbridge.autodiff._scipy.elementwise import ELEMENTWISE, elementwise
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op
 from gradbridge.autodiff._scipy.registry import SciPyCall
-from gradbridge.autodiff._scipy.values import SciPyValue
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense
+from gradbridge.autodiff._types import Operand
 
 _FAR = 40  # from here on, and from the square of the order, 14 asymptotic terms are exact
 
 
-def _of_order(function: Function, v: Operand, x: Operand, sign: int) -> Operand:
+def _of_order(function: Function, v: Dense | int, x: Operand, sign: int) -> Dense:
     """The recurrence that gives the slope of every Bessel function."""
     return (function(v - 1.0, x) + sign * function(v + 1.0, x)) * 0.5
 
 
-def _scaled_slope(v: Operand, x: Operand, out: Operand, sign: int, near_slope: Function) -> Operand:
+def _scaled_slope(v: Operand, x: Operand, out: Dense, sign: int, near_slope: Function) -> Dense:
     """The slope of `ive`, for a `sign` of -1, or of `kve`, for +1.
 
     For a large x the recurrence cancels. There the function is a series in 1 / x, over `sqrt(x)`.
@@ -31,7 +32,7 @@ def _scaled_slope(v: Operand, x: Operand, out: Operand, sign: int, near_slope: F
         return near_slope(x)
     near, x, v = xp.where(far, 1.0, x), xp.where(far, x, _FAR), np.where(far, raw(v), 0.0)
     step = 1 / x if sign > 0 else -1 / abs(x)
-    term: Operand = 1.0
+    term: Dense | float = 1.0
     total, weighted = term, term / 2
     for k in range(1, 15):
         term = term * step * ((4 * v * v - (2 * k - 1) ** 2) / (8 * k))
@@ -39,19 +40,19 @@ def _scaled_slope(v: Operand, x: Operand, out: Operand, sign: int, near_slope: F
     return xp.where(far, -out * (weighted / total / x), near_slope(near))
 
 
-def _ive_slope(v: Operand, x: Operand, out: Operand) -> Operand:
+def _ive_slope(v: Dense | int, x: Operand, out: Dense) -> Dense:
     return _scaled_slope(v, x, out, -1, lambda x: _of_order(ive, v, x, 1) - xp.sign(x) * out)
 
 
-def _kve_slope(v: Operand, x: Operand, out: Operand) -> Operand:
+def _kve_slope(v: Dense | int, x: Operand, out: Dense) -> Dense:
     return _scaled_slope(v, x, out, 1, lambda x: out - _of_order(kve, v, x, 1))
 
 
-def _i0e_slope(x: Operand, out: Operand) -> Operand:
+def _i0e_slope(x: Operand, out: Dense) -> Dense:
     return _scaled_slope(0, x, out, -1, lambda x: i1e(x) - xp.sign(x) * out)
 
 
-def _k0e_slope(x: Operand, out: Operand) -> Operand:
+def _k0e_slope(x: Operand, out: Dense) -> Dense:
     return _scaled_slope(0, x, out, 1, lambda x: out - k1e(x))
 
 
@@ -83,7 +84,7 @@ k1e = elementwise("k1e", x=lambda x, out: _kve_slope(1, x, out))
 _SPHERICAL = {"jn": (1, -1), "yn": (1, -1), "in": (1, 1), "kn": (-1, -1)}
 
 
-def _spherical_slope(n: Operand, z: Operand, kind: str) -> Operand:
+def _spherical_slope(n: Dense, z: Operand, kind: str) -> Dense:
     below, above = (_spherical(order, z, kind=kind) for order in (abs(n - 1), n + 1))
     signs = _SPHERICAL[kind]
     return (signs[0] * n * below + signs[1] * (n + 1) * above) / (2 * n + 1)
@@ -95,13 +96,13 @@ def _spherical(n: np.ndarray, z: np.ndarray, /, kind: str) -> np.ndarray:
 
 
 @formula("special", "spherical_jn spherical_yn spherical_in spherical_kn")
-def _spherical_bessel(call: SciPyCall, z: Operand, /, n: SciPyValue, derivative: bool) -> Operand:
+def _spherical_bessel(call: SciPyCall, z: Operand, /, n: ArrayLike, derivative: bool) -> Dense:
     function = _spherical_slope if derivative else _spherical
     return function(np.asarray(n, int), floating(z), kind=call.function.__name__[-2:])
 
 
 @formula("special", "jvp yvp ivp kvp")
-def _bessel_derivative(call: SciPyCall, z: Operand, /, v: SciPyValue, n: int) -> Operand:
+def _bessel_derivative(call: SciPyCall, z: Operand, /, v: ArrayLike, n: int) -> Dense | float:
     kind = call.function.__name__[:2]
     overall, sign = {"jv": (1, -1), "yv": (1, -1), "iv": (1, 1), "kv": (-1, 1)}[kind]
     terms = (

@@ -18,8 +18,9 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _modes
 from gradbridge.autodiff._engine.decisions import OBSERVER, Observer
 from gradbridge.autodiff._engine.generic import dtype_of
-from gradbridge.autodiff._scipy.values import SciPyValue, plain
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._scipy.values import Dense, SciPyValue, plain
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.calls import as_value
 
 
@@ -71,16 +72,16 @@ def _outcome(name: str, operands: Sequence[SciPyValue], result: SciPyValue) -> n
         return np.array(hash(repr(result)))
 
 
-def _from_integer(x: Operand, old: np.ndarray, new: np.ndarray, below: SciPyValue) -> Operand:
+def _from_integer(x: Operand, old: np.ndarray, new: np.ndarray, below: SciPyValue) -> Dense:
     """For a step function that has the value `old` from `old - below` to `old - below + 1`."""
     return x - (old - below + (new > old))
 
 
-def _from_edge(edges: Operand, x: Operand, old: np.ndarray, new: np.ndarray) -> Operand:
+def _from_edge(edges: Dense, x: Dense, old: np.ndarray, new: np.ndarray) -> Dense:
     return x - np.take(edges, old - (new < old))
 
 
-def _between_picks(x: Operand, old: np.ndarray, new: np.ndarray, axis: int | None) -> Operand:
+def _between_picks(x: Dense, old: np.ndarray, new: np.ndarray, axis: int | None) -> Dense:
     x, axis = (np.ravel(x), 0) if axis is None else (x, axis)
     shape = [-1 if each == axis % x.ndim else size for each, size in enumerate(x.shape)]
     first, second = (np.take_along_axis(x, each.reshape(shape), axis) for each in (old, new))
@@ -135,7 +136,7 @@ class Flip(NamedTuple):
     def is_tracked(self) -> bool:
         return any(type(each) is Tensor and each.requires_grad for each in self.before.operands)
 
-    def gaps(self, operands: Sequence[Operand]) -> Operand:
+    def gaps(self, operands: Sequence[Operand]) -> Dense:
         """For each element, a smooth function of the decision's operands that is 0 at the flip."""
         old, new = self.before.outcome, self.after.outcome
         with np.errstate(all="ignore"):

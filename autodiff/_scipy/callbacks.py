@@ -30,13 +30,13 @@ class SolverCallback:
     function: Function
     args: tuple[SciPyValue, ...]
 
-    def __call__(self, *first: SciPyValue) -> SciPyValue:
+    def __call__(self, *first: object) -> SciPyValue:
         return self.function(*first, *self.args)
 
     def frozen(self) -> "SolverCallback":
         """A copy with the present closure and arguments, which may change before backward."""
 
-        def copied(value: SciPyValue) -> SciPyValue:
+        def copied(value: object) -> SciPyValue:
             if type(value := read(value)) is np.ndarray:
                 return value.copy()
             if inspect.isfunction(value) and hasattr(value, "frozen"):  # from gb.differentiable
@@ -70,7 +70,7 @@ def _like(callback: Function) -> Function:
     return (lambda wrapper: wrapper) if isinstance(callback, StandIn) else functools.wraps(callback)
 
 
-def with_args(callback: SciPyValue, args: tuple[SciPyValue, ...]) -> SciPyValue:
+def with_args(callback: object, args: tuple[SciPyValue, ...]) -> SciPyValue:
     """An option that may be a callback, with `args` and with the attributes that an event has."""
     if not callable(callback) or not args:
         return callback
@@ -89,7 +89,7 @@ class InputWatch:
         self.inputs: dict[Node, None] = {}  # in the order of their first use
         self._followed = weakref.WeakSet[Node]()
 
-    def plain(self, callback: SciPyValue, *, seen_outside: bool = False) -> SciPyValue:
+    def plain(self, callback: object, *, seen_outside: bool = False) -> SciPyValue:
         """The callback for SciPy to call, with Tensors taken out of its results.
 
         Unless they are `seen_outside`, its decisions are hidden from a solver around this one.
@@ -98,10 +98,10 @@ class InputWatch:
             return plain(callback)
 
         @_like(callback)
-        def watched(*args: SciPyValue) -> SciPyValue:
+        def watched(*args: object) -> SciPyValue:
             since, used = clock(), list[Node | None]()
 
-            def note(leaf: SciPyValue) -> SciPyValue:
+            def note(leaf: object) -> SciPyValue:
                 if type(leaf) is Tensor and is_tracked(leaf):
                     used.append(leaf._node)
                 return leaf

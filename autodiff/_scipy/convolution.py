@@ -6,20 +6,18 @@ from gradbridge.adapters._contract.types import Axes
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import axes_of, floating
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import SciPyValue
+from gradbridge.autodiff._scipy.values import Dense
 from gradbridge.autodiff._scipy.windows import convolved, extended
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._types import Operand
 
 
-def _kernel(call: SciPyCall, in2: Operand) -> Operand:
+def _kernel(call: SciPyCall, in2: Operand) -> Dense:
     correlates = call.function.__name__.startswith("correlate")
     return xp.flip(xp.conj(floating(in2))) if correlates else floating(in2)
 
 
 @rule("signal", "convolve correlate fftconvolve oaconvolve")
-def _convolve(
-    call: SciPyCall, in1: Operand, in2: Operand, /, axes: Axes, **_: SciPyValue
-) -> Operand:
+def _convolve(call: SciPyCall, in1: Operand, in2: Operand, /, axes: Axes, **_: object) -> Dense:
     """Each mode keeps the middle of the full result."""
     value, x, y = np.asarray(call()), floating(in1), _kernel(call, in2)
     if not value.ndim or not value.size:
@@ -35,7 +33,7 @@ def _convolve(
 @rule("signal", "convolve2d correlate2d")
 def _convolve2d(
     call: SciPyCall, in1: Operand, in2: Operand, fillvalue: Operand, /, mode: str, boundary: str
-) -> Operand:
+) -> Dense:
     value, x, y = call(), floating(in1), _kernel(call, in2)
     correlates = call.function.__name__ == "correlate2d"
     if correlates and mode == "valid" and y.size > x.size and np.iscomplexobj(value):

@@ -1,5 +1,7 @@
 """What `scipy.linalg` shares with `np.linalg`: the tape's own functions, under SciPy's options."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import linalg
 
@@ -10,8 +12,8 @@ from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._scipy.mechanisms import formula, with_checked_value
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.systems import hermitian
-from gradbridge.autodiff._scipy.values import SciPyValue, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, SciPyValue, plain
+from gradbridge.autodiff._types import Operand
 
 
 def _phases(ours: Operand, theirs: Operand) -> np.ndarray:
@@ -21,18 +23,18 @@ def _phases(ours: Operand, theirs: Operand) -> np.ndarray:
 
 
 @formula("linalg")
-def det(call: SciPyCall, a: Operand, /) -> Operand:
+def det(call: SciPyCall, a: Operand, /) -> Dense:
     return xp.linalg.det(floating(a))
 
 
 @formula("linalg")
 def norm(
     call: SciPyCall, a: Operand, /, ord: SciPyValue, axis: SciPyValue, keepdims: bool
-) -> Operand:
+) -> Dense:
     return np.linalg.norm(floating(a), ord, axis, keepdims)
 
 
-def _pseudo_inverse(a: Operand, rank: SciPyValue) -> Operand:
+def _pseudo_inverse(a: Dense, rank: SciPyValue) -> Dense:
     """With the singular values that SciPy kept, by a threshold between those and the others."""
     if a.ndim > 2:
         return xp.stack([_pseudo_inverse(*each) for each in zip(a, rank, strict=True)])
@@ -44,15 +46,17 @@ def _pseudo_inverse(a: Operand, rank: SciPyValue) -> Operand:
 
 @formula("linalg", "pinv pinvh")
 def _pinv(
-    call: SciPyCall, a: Operand, /, lower: bool | None, return_rank: bool, **_: SciPyValue
-) -> SciPyValue:
+    call: SciPyCall, a: Operand, /, lower: bool | None, return_rank: bool, **_: object
+) -> Dense | tuple[Dense, None]:
     a = floating(a) if lower is None else hermitian(floating(a), lower=lower)
     out = _pseudo_inverse(a, call(return_rank=True)[1])
     return (out, None) if return_rank else out
 
 
 @rule("linalg")
-def lstsq(call: SciPyCall, a: Operand, b: Operand, /, **_: SciPyValue) -> SciPyValue:
+def lstsq(
+    call: SciPyCall, a: Operand, b: Operand, /, **_: object
+) -> tuple[Dense | int | None, ...]:
     value, a, b = call(), floating(a), floating(b)
     if a.ndim > 2 or b.ndim > 2:
         raise call.refusal("for a stack of matrices", "Loop over them")
@@ -64,14 +68,14 @@ def lstsq(call: SciPyCall, a: Operand, b: Operand, /, **_: SciPyValue) -> SciPyV
 
 
 @formula("linalg")
-def svdvals(call: SciPyCall, a: Operand, /) -> Operand:
+def svdvals(call: SciPyCall, a: Operand, /) -> Dense:
     return xp.linalg.svdvals(floating(a))
 
 
 @rule("linalg")
 def svd(
-    call: SciPyCall, a: Operand, /, full_matrices: bool, compute_uv: bool, **_: SciPyValue
-) -> SciPyValue:
+    call: SciPyCall, a: Operand, /, full_matrices: bool, compute_uv: bool, **_: object
+) -> Dense | tuple[Dense, Dense, Dense]:
     value, a = call(), floating(a)
     if not compute_uv:
         return with_checked_value(call, value, xp.linalg.svdvals(a))
@@ -86,7 +90,9 @@ def svd(
 
 
 @rule("linalg")
-def qr(call: SciPyCall, a: Operand, /, mode: str, pivoting: bool, lwork: int | None) -> SciPyValue:
+def qr(
+    call: SciPyCall, a: Operand, /, mode: str, pivoting: bool, lwork: int | None
+) -> Dense | tuple[Dense, ...]:
     value, a = call(), floating(a)
     if mode == "raw":
         raise call.refusal('with mode="raw"', 'Pass "economic"')
@@ -104,14 +110,14 @@ def qr(call: SciPyCall, a: Operand, /, mode: str, pivoting: bool, lwork: int | N
 def _eigh(
     call: SciPyCall,
     a: Operand,
-    b: Operand,
+    b: Operand | None,
     /,
     lower: bool,
     type: int,
-    subset_by_index: SciPyValue,
-    subset_by_value: SciPyValue,
-    **_: SciPyValue,
-) -> SciPyValue:
+    subset_by_index: Sequence[float] | None,
+    subset_by_value: Sequence[float] | None,
+    **_: object,
+) -> Dense | tuple[Dense, Dense]:
     value, a = call(), hermitian(floating(a), lower=lower)
     if b is None:
         values, vectors = xp.linalg.eigh(a)
@@ -130,7 +136,7 @@ def _eigh(
     return (values, vectors * _phases(vectors, value[1])) if isinstance(value, tuple) else values
 
 
-def _with_infinite_values(call: SciPyCall, value: np.ndarray, a: Operand, b: Operand) -> Operand:
+def _with_infinite_values(call: SciPyCall, value: np.ndarray, a: Operand, b: Operand) -> Dense:
     """For a singular `b`, from the eigenvalues `1 / (value - shift)` of a standard problem."""
     finite, scale = np.isfinite(value), np.abs(plain(a)).max() / (np.abs(plain(b)).max() or 1)
     shift = min(
@@ -146,7 +152,9 @@ def _with_infinite_values(call: SciPyCall, value: np.ndarray, a: Operand, b: Ope
 
 
 @rule("linalg", "eig eigvals")
-def _eig(call: SciPyCall, a: Operand, b: Operand, /, right: bool | None) -> SciPyValue:
+def _eig(
+    call: SciPyCall, a: Operand, b: Operand | None, /, right: bool | None
+) -> Dense | tuple[Dense, Dense]:
     value, a = call(), floating(a)
     if b is not None and right:
         raise call.refusal("for the vectors of a generalised problem", "Pass solve(b, a) alone")

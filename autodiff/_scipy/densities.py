@@ -12,7 +12,8 @@ import numpy as np
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating, raw
 from gradbridge.autodiff._ops.gamma import betaln
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense
+from gradbridge.autodiff._types import Operand
 
 LOG_ROOT_2PI = math.log(2 * math.pi) / 2
 _HUGE = 1e3  # a parameter from which on the terms of a log density cancel, and a series is exact
@@ -21,15 +22,15 @@ _HUGE = 1e3  # a parameter from which on the terms of a log density cancel, and 
 class Power(NamedTuple):
     """A factor `x ** exponent` or, if it is `mirrored`, `(1 - x) ** exponent`."""
 
-    x: Operand
-    exponent: Operand
+    x: Dense
+    exponent: Dense
     mirrored: bool = False
 
     @property
-    def base(self) -> Operand:
+    def base(self) -> Dense:
         return 1 - self.x if self.mirrored else self.x
 
-    def log(self, unless: np.ndarray | bool = False) -> Operand:
+    def log(self, unless: np.ndarray | bool = False) -> Dense:
         """The logarithm. 0 ** 0 counts as 1, with a slope of 0 in the base."""
         unless = unless | ((raw(self.exponent) == 0) & (raw(self.base) == 0))
         x = xp.where(unless, float(not self.mirrored), self.x) if np.any(unless) else self.x
@@ -39,13 +40,13 @@ class Power(NamedTuple):
 class Density(NamedTuple):
     """`exp(rest)` times some powers."""
 
-    rest: Operand
+    rest: Dense
     powers: tuple[Power, ...] = ()
 
-    def log(self) -> Operand:
+    def log(self) -> Dense:
         return sum((each.log() for each in self.powers), self.rest)
 
-    def value(self) -> Operand:
+    def value(self) -> Dense:
         """A low power of a base near 0 is taken as it is: its logarithm would lose its slopes."""
         log, factors = self.rest, []
         for power in self.powers:
@@ -60,16 +61,16 @@ class Density(NamedTuple):
         return self._replace(rest=self.rest + log)
 
 
-def normal(z: Operand) -> Density:
+def normal(z: Dense) -> Density:
     return Density(z * (z / -2) - LOG_ROOT_2PI)
 
 
-def _stirling_error(a: Operand) -> Operand:
+def _stirling_error(a: Dense) -> Dense:
     """`gammaln(a)` less `(a - 1 / 2) log(a) - a + log(2 pi) / 2`, for a huge `a`."""
     return (1 / 12 - (1 / a) ** 2 / 360) / a
 
 
-def _deviance(count: Operand, expected: Operand) -> Operand:
+def _deviance(count: Dense, expected: Dense) -> Dense:
     """`count * log(count / expected) + expected - count`, where the two are near each other."""
     excess = (expected - count) / count
     return count * (excess - xp.log1p(excess))
@@ -108,7 +109,7 @@ def beta(x: Operand, a: Operand, b: Operand) -> Density:
     return _except(huge, spread - deviance - errors - LOG_ROOT_2PI, density)
 
 
-def log1p_square(z: Operand) -> Operand:
+def log1p_square(z: Dense) -> Dense:
     """`log(1 + z * z)`, without overflow."""
     if not np.any(far := abs(raw(z)) > 1e50):
         return xp.log1p(z * z)

@@ -1,5 +1,7 @@
 """`scipy.spatial.distance`. Where two points coincide, their distance has a gradient of zero."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from scipy.spatial import distance
 
@@ -8,14 +10,15 @@ from gradbridge.autodiff._ops.arrays import floating, is_complex
 from gradbridge.autodiff._ops.indexing import scatter_add
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged
 from gradbridge.autodiff._scipy.registry import SciPyCall
-from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked, plain
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._scipy.values import Dense, SciPyValue, is_tracked, plain
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._types import Operand
 
 _POWERS = {"euclidean": 2, "seuclidean": 2, "mahalanobis": 2, "cityblock": 1, "chebyshev": np.inf}
 _METRICS = (*_POWERS, "sqeuclidean", "minkowski", "cosine", "correlation")
 
 
-def _to_points(weights: Operand, x: Operand, y: Operand, squares: Operand) -> Operand:
+def _to_points(weights: Dense, x: Dense, y: Dense, squares: Operand) -> Dense:
     """The sums of `2 * weights[i, j] * (x[i] - y[j])`, without an array of all the differences.
 
     That way cancels for a pair that is close, beside its distance from the centre. So those few
@@ -42,14 +45,14 @@ def _squares(x: np.ndarray, y: np.ndarray, /) -> np.ndarray:
     return distance.cdist(x, y, "sqeuclidean")
 
 
-def _root(total: Operand, power: float) -> Operand:
+def _root(total: Operand, power: float) -> Dense:
     zero = plain(total) <= 0
     return xp.where(zero, 0.0, xp.where(zero, 1.0, total) ** (1 / power))
 
 
 def _all_pairs(
-    call: SciPyCall, x: Operand, y: Operand, metric: str, options: SciPyValue
-) -> Operand:
+    call: SciPyCall, x: Dense, y: Dense, metric: str, options: Mapping[str, SciPyValue]
+) -> Dense:
     if metric not in _METRICS:
         raise call.refusal(f"with metric={metric!r}", f"Pass one of {', '.join(_METRICS)}")
     if is_complex(x) or is_complex(y):
@@ -77,21 +80,24 @@ def _all_pairs(
         if metric == "mahalanobis":
             return _root(xp.sum(gaps @ floating(options["VI"]) * gaps, -1), 2)
         if power == np.inf:
-            return xp.max(abs(gaps) * (True if w is None else plain(w) > 0), -1)
-        terms = (
-            gaps * gaps if power == 2 else abs(gaps) if power == 1 else _root(abs(gaps), 1 / power)
-        )
+            return xp.max(xp.abs(gaps) * (True if w is None else plain(w) > 0), -1)
+        if power == 2:
+            terms = gaps * gaps
+        else:
+            terms = xp.abs(gaps) if power == 1 else _root(xp.abs(gaps), 1 / power)
         total = xp.sum(terms if w is None else terms * w, -1)
     return total if metric == "sqeuclidean" else _root(total, power)
 
 
 @formula("spatial.distance")
-def cdist(call: SciPyCall, XA: Operand, XB: Operand, kwargs: SciPyValue, /, metric: str) -> Operand:
+def cdist(
+    call: SciPyCall, XA: Operand, XB: Operand, kwargs: Mapping[str, object], /, metric: str
+) -> Dense:
     return _all_pairs(call, floating(XA), floating(XB), metric, kwargs)
 
 
 @formula("spatial.distance")
-def pdist(call: SciPyCall, X: Operand, kwargs: SciPyValue, /, metric: str) -> Operand:
+def pdist(call: SciPyCall, X: Operand, kwargs: Mapping[str, object], /, metric: str) -> Dense:
     x = floating(X)
     return _all_pairs(call, x, x, metric, kwargs)[np.triu_indices(len(x), 1)]
 
@@ -99,12 +105,14 @@ def pdist(call: SciPyCall, X: Operand, kwargs: SciPyValue, /, metric: str) -> Op
 @formula(
     "spatial.distance", "euclidean sqeuclidean cityblock chebyshev minkowski cosine correlation"
 )
-def _one_pair(call: SciPyCall, u: Operand, v: Operand, w: Operand, /, p: float | None) -> Operand:
+def _one_pair(
+    call: SciPyCall, u: Operand, v: Operand, w: Operand | None, /, p: float | None
+) -> Dense:
     options = {"w": w} if p is None else {"w": w, "p": p}
     u, v = xp.broadcast_arrays(floating(u), floating(v))
     return _all_pairs(call, u[None], v[None], call.function.__name__, options)
 
 
 @formula("spatial.distance")
-def squareform(call: SciPyCall, X: Operand, /, force: str, checks: bool) -> Operand:
+def squareform(call: SciPyCall, X: Operand, /, force: str, checks: bool) -> Dense:
     return rearranged(lambda labels: distance.squareform(labels, force, checks=False), X)

@@ -13,8 +13,8 @@ from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import is_complex, unsupported
 from gradbridge.autodiff._scipy.mechanisms import host_op
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import is_tracked
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, is_tracked
+from gradbridge.autodiff._types import Operand
 
 ELEMENTWISE: dict[str, Function] = {}
 
@@ -26,7 +26,7 @@ def elementwise(name: str, *, holomorphic: bool = True, **slopes: Slope) -> Func
     def forward(*operands: Operand) -> np.ndarray:
         return function(*operands)
 
-    def run(*operands: Operand) -> Operand:
+    def run(*operands: Operand) -> Dense:
         for (key, slope), each in zip(slopes.items(), operands, strict=True):
             if slope is None and is_tracked(each):
                 raise unsupported(f"{path} with a tracked {key}", "Detach it")
@@ -34,7 +34,7 @@ def elementwise(name: str, *, holomorphic: bool = True, **slopes: Slope) -> Func
             raise unsupported(f"{path} of a complex number", "Pass a real one")
         return declared(*operands)
 
-    def body(call: SciPyCall, *operands: Operand) -> Operand:
+    def body(call: SciPyCall, *operands: Operand) -> Dense:
         return run(*operands)
 
     forward.__name__ = name

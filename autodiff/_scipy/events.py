@@ -15,8 +15,8 @@ from gradbridge.autodiff._scipy.path import PiecewiseSolution
 from gradbridge.autodiff._scipy.search import SwitchSearch, variable
 from gradbridge.autodiff._scipy.switches import gaps_of, surfaces
 from gradbridge.autodiff._scipy.systems import System, implicit, outer
-from gradbridge.autodiff._scipy.values import SciPyObject, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, SciPyObject, plain
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.calls import as_value
 
 _NEAR = 1e-10  # of the span. SciPy locates an event far more closely.
@@ -61,7 +61,7 @@ def _arrivals(path: PiecewiseSolution, event: Function, times: np.ndarray) -> np
 
 def _occurrence(
     flow: TrackedSolve, event: Function, t: float, state: Operand, slope: np.ndarray
-) -> tuple[Operand, Operand]:
+) -> tuple[Dense, Dense]:
     """The time and the state of one event. `state` has its derivative at a fixed time."""
     name, y = flow.watch.name, np.array(plain(state))
     try:

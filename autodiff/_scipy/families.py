@@ -21,7 +21,8 @@ from gradbridge.autodiff._scipy.densities import (
     student,
 )
 from gradbridge.autodiff._scipy.special import betainccinv, betaincinv
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense
+from gradbridge.autodiff._types import Operand
 
 _LOG_2 = math.log(2)
 
@@ -49,7 +50,7 @@ def _symmetric(log_cdf: Function) -> dict[str, Function]:
 def _above_zero(function: Function, at_zero: float) -> Function:
     """A function of a positive point, which is flat at 0 to every order."""
 
-    def guarded(z: Operand, *shapes: Operand) -> Operand:
+    def guarded(z: Operand, *shapes: Operand) -> Dense:
         zero = raw(z) == 0
         return xp.where(zero, at_zero, function(xp.where(zero, 1.0, z), *shapes))
 
@@ -60,12 +61,12 @@ def _vanishing(log_density: Function) -> Function:
     return lambda *operands: Density(_above_zero(log_density, -np.inf)(*operands))
 
 
-def _laplace_log_cdf(z: Operand) -> Operand:
+def _laplace_log_cdf(z: Operand) -> Dense:
     low = raw(z) < 0
     return xp.where(low, z, xp.log1p(xp.exp(-xp.where(low, 0.0, z)) / -2))
 
 
-def _weibull_log_cdf(z: Operand, c: Operand) -> Operand:
+def _weibull_log_cdf(z: Dense, c: Dense) -> Dense:
     """`log(1 - exp(-z ** c))`, with `c * log(z)` taken out of it where that is nearly all."""
     hazard = z**c
     small = raw(hazard) < 1e-2
@@ -74,11 +75,11 @@ def _weibull_log_cdf(z: Operand, c: Operand) -> Operand:
     return xp.where(small, series, xp.log1p(-xp.exp(-far)))
 
 
-def _binomial(k: Operand, n: Operand, p: Operand) -> Density:
+def _binomial(k: Dense, n: Dense, p: Operand) -> Density:
     return beta(p, k + 1, n - k + 1).times_exp(-xp.log1p(n))
 
 
-def _negative_binomial(k: Operand, n: Operand, p: Operand) -> Density:
+def _negative_binomial(k: Dense, n: Dense, p: Operand) -> Density:
     return beta(p, n + 1, k + 1).times_exp(-xp.log1p(k / n) - xp.log1p(n + k))
 
 

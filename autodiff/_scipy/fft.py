@@ -14,8 +14,8 @@ from gradbridge.autodiff._ops.arrays import axes_of, floating
 from gradbridge.autodiff._ops.shapes import along
 from gradbridge.autodiff._scipy.mechanisms import linear, resized
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import SciPyValue
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense
+from gradbridge.autodiff._types import Operand
 
 _OTHER_WAY = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}
 # The ends that orthogonalize=True scales by a square root of 2: of the input, and of the output.
@@ -29,23 +29,23 @@ _ENDS = {
 INVERSE_TYPE = {1: 1, 2: 3, 3: 2, 4: 4}
 
 
-def listed(value: SciPyValue) -> list[int] | None:
+def listed(value: Axes) -> list[int] | None:
     """SciPy takes one size or axis for a sequence of them."""
     return None if value is None else np.atleast_1d(value).tolist()
 
 
 @rule("fft", "fft ifft rfft irfft hfft ihfft")
-def one_axis(call: SciPyCall, x: Operand, /, n: int | None, axis: int, norm: str | None) -> Operand:
+def one_axis(call: SciPyCall, x: Operand, /, n: int | None, axis: int, norm: str | None) -> Dense:
     return getattr(fourier, call.function.__name__)(x, n, axis, norm)
 
 
 @rule("fft", "fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn")
-def _many_axes(call: SciPyCall, x: Operand, /, s: Axes, axes: Axes, norm: str | None) -> Operand:
+def _many_axes(call: SciPyCall, x: Operand, /, s: Axes, axes: Axes, norm: str | None) -> Dense:
     return getattr(fourier, call.function.__name__)(x, listed(s), listed(axes), norm)
 
 
 @rule("fft", "hfft2 hfftn ihfft2 ihfftn")
-def _hermitian(call: SciPyCall, x: Operand, /, s: Axes, axes: Axes, norm: str | None) -> Operand:
+def _hermitian(call: SciPyCall, x: Operand, /, s: Axes, axes: Axes, norm: str | None) -> Dense:
     options = listed(s), listed(axes), _OTHER_WAY.get(norm, norm)
     if call.function.__name__.startswith("i"):
         return xp.conj(fourier.rfftn(x, *options))
@@ -53,7 +53,7 @@ def _hermitian(call: SciPyCall, x: Operand, /, s: Axes, axes: Axes, norm: str | 
 
 
 @rule("fft", "fftshift ifftshift")
-def _shift(call: SciPyCall, x: Operand, /, axes: Axes) -> Operand:
+def _shift(call: SciPyCall, x: Operand, /, axes: Axes) -> Dense:
     return getattr(fourier, call.function.__name__)(x, axes)
 
 
@@ -73,7 +73,7 @@ def real_transform(
     axes: Sequence[int],
     norm: str | None,
     orthogonalize: bool | None = None,
-) -> Operand:
+) -> Dense:
     """`value` as `dctn` or `dstn` of `x`. If orthogonal, its adjoint is its inverse."""
     orthogonal = norm == "ortho" if orthogonalize is None else orthogonalize
     first, last = ([], []) if orthogonal else _ENDS.get((family, type), ([], []))
@@ -109,7 +109,7 @@ def _cosine_or_sine(
     axes: Axes,
     norm: str | None,
     orthogonalize: bool | None,
-) -> Operand:
+) -> Dense:
     value, name = call(), call.function.__name__
     if orthogonalize is not None and np.iscomplexobj(value):
         raise call.refusal("of complex numbers with orthogonalize=")

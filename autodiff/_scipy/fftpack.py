@@ -16,18 +16,19 @@ from gradbridge.autodiff._scipy.fft import (
 )
 from gradbridge.autodiff._scipy.mechanisms import linear, resized
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense
+from gradbridge.autodiff._types import Operand
 
 rule("fftpack", "fft ifft")(one_axis)
 
 
 @rule("fftpack", "fft2 ifft2 fftn ifftn")
-def _many_axes(call: SciPyCall, x: Operand, /, shape: Axes, axes: Axes) -> Operand:
+def _many_axes(call: SciPyCall, x: Operand, /, shape: Axes, axes: Axes) -> Dense:
     return getattr(fourier, call.function.__name__)(x, listed(shape), listed(axes))
 
 
 @rule("fftpack", "rfft irfft")
-def _packed(call: SciPyCall, x: Operand, /, n: int | None, axis: int) -> Operand:
+def _packed(call: SciPyCall, x: Operand, /, n: int | None, axis: int) -> Dense:
     """The spectrum is packed into as many real numbers. The rows of that map are orthogonal."""
     value = call()
     size = value.shape[axis]
@@ -55,7 +56,7 @@ def _cosine_or_sine(
     shape: Axes,
     axes: Axes,
     norm: str | None,
-) -> Operand:
+) -> Dense:
     value, name = call(), call.function.__name__
     type = INVERSE_TYPE[type] if name.startswith("i") else type  # and it is not normalised
     chosen = transformed_axes(value.ndim, axis, shape, axes)

@@ -16,32 +16,32 @@ from gradbridge.autodiff._scipy.mechanisms import (
     with_checked_value,
 )
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, SciPyValue, is_tracked, plain
+from gradbridge.autodiff._types import Operand
 
 _ONE = np.ones(1, np.float32)
 _BLOCK = 2**14  # samples, few enough to stay in the cache for every lag
 
 
-def _backwards(b: Operand, a: Operand, x: Operand) -> Operand:
+def _backwards(b: Operand, a: Operand, x: Operand) -> Dense:
     """The adjoint of a filter: the conjugate filter, run from the last sample to the first."""
     return xp.flip(_filtered(xp.conj(b), xp.conj(a), xp.flip(x, -1), None), -1)
 
 
 def _filter_vjp(
-    grad: Operand,
+    grad: Dense,
     ghosts: tuple[Ghost | None, ...],
-    b: Operand,
-    a: Operand,
+    b: Dense,
+    a: Dense,
     x: Operand,
-    out: Operand,
-) -> list[Operand]:
+    out: Dense,
+) -> list[Dense | None]:
     """The output solves `a * y = b * x + start`, with convolutions for the products."""
     wanted = [each is not None for each in ghosts]
     if wanted == [False, False, True, False]:
         return [None, None, _backwards(b, a, grad), None]
     inner = _backwards(_ONE, a, grad).copy()  # in the order of the samples, for the sums below
-    grad_x: Operand = None
+    grad_x: Dense | None = None
     if wanted[2] and type(inner) is type(b) is np.ndarray and inner.ndim == 1 and inner.size:
         grad_x = np.correlate(inner, b, "full")[len(b) - 1 :]  # much faster than feedback
     elif wanted[2]:
@@ -76,17 +76,19 @@ def _lags(late: np.ndarray, early: np.ndarray, /, count: int) -> np.ndarray:
     return sums
 
 
-def _leading(x: Operand, count: int, start: int = 0) -> Operand:
+def _leading(x: Dense, count: int, start: int = 0) -> Dense:
     return resized(x, [0] * (x.ndim - 1) + [start], [*x.shape[:-1], count])
 
 
-def _run(b: Operand, a: Operand, x: Operand, state: Operand, value: Operand = None) -> Operand:
+def _run(
+    b: Operand, a: Dense, x: Dense, state: Dense | None, value: Operand | None = None
+) -> Dense:
     if state is not None:
         state = xp.broadcast_to(state * a[0], (*x.shape[:-1], state.shape[-1]))
     return _filtered(b, a, x, state, value=value)
 
 
-def _final_state(b: Operand, a: Operand, x: Operand, y: Operand, state: Operand) -> Operand:
+def _final_state(b: Operand, a: Dense, x: Dense, y: Dense, state: Dense) -> Dense:
     """What the last samples, and what is left of the first state, add to the samples to come."""
     order, size = state.shape[-1], x.shape[-1]
     spills = [
@@ -96,28 +98,30 @@ def _final_state(b: Operand, a: Operand, x: Operand, y: Operand, state: Operand)
     return (spills[0] - spills[1])[..., order:] / a[0] + _leading(state, order, size)
 
 
-def _taps(*coefficients: Operand) -> list[Operand]:
+def _taps(*coefficients: Operand) -> list[Dense]:
     return [xp.reshape(floating(each), -1) for each in coefficients]
 
 
 @rule("signal")
 def lfilter(
-    call: SciPyCall, b: Operand, a: Operand, x: Operand, zi: Operand, /, axis: int
-) -> SciPyValue:
+    call: SciPyCall, b: Operand, a: Operand, x: Operand, zi: Operand | None, /, axis: int
+) -> Dense | tuple[Dense, Dense]:
     value, (b, a), x = call(), _taps(b, a), floating(x)
     if zi is None and x.ndim == 1:  # a view of a long signal would be copied when it is kept
         return _run(b, a, x, None, value)
     x = xp.moveaxis(x, axis, -1)
     state = None if zi is None else xp.moveaxis(floating(zi), axis, -1)
     y = _run(b, a, x, state, np.moveaxis(value if zi is None else value[0], axis, -1))
-    if zi is None:
+    if state is None:
         return xp.moveaxis(y, -1, axis)
     final = xp.moveaxis(_final_state(b, a, x, y, state), -1, axis)
     return xp.moveaxis(y, -1, axis), with_checked_value(call, value[1], final)
 
 
 @rule("signal")
-def sosfilt(call: SciPyCall, sos: Operand, x: Operand, zi: Operand, /, axis: int) -> SciPyValue:
+def sosfilt(
+    call: SciPyCall, sos: Operand, x: Operand, zi: Operand | None, /, axis: int
+) -> Dense | tuple[Dense, Dense]:
     value, x = call(sos=np.array(plain(sos))), floating(x)  # it takes no read-only array
     if zi is None and not is_tracked(sos):
         again = call.for_later("x")
@@ -131,17 +135,17 @@ def sosfilt(call: SciPyCall, sos: Operand, x: Operand, zi: Operand, /, axis: int
     for index, section in enumerate(_sections(sos)):
         state = None if zi is None else xp.moveaxis(floating(zi)[index], axis, -1)
         x, before = _run(*section, x, state), x
-        if zi is not None:
+        if state is not None:
             finals.append(xp.moveaxis(_final_state(*section, before, x, state), -1, axis))
     y = xp.moveaxis(x, -1, axis)
     return with_checked_value(call, value, y if zi is None else (y, xp.stack(finals)))
 
 
-def _sections(sos: Operand) -> list[tuple[Operand, Operand]]:
+def _sections(sos: Operand) -> list[tuple[Dense, Dense]]:
     return [(row[:3], row[3:]) for row in xp.reshape(floating(sos), (-1, 6))]
 
 
-def _steady_state(b: Operand, a: Operand) -> Operand:
+def _steady_state(b: Dense, a: Dense) -> Dense:
     """The state that a constant input of 1 settles in."""
     size = max(len(b), len(a))
     b, a = (_leading(each / a[0], size) for each in (b, a))
@@ -149,22 +153,22 @@ def _steady_state(b: Operand, a: Operand) -> Operand:
 
 
 @formula("signal")
-def lfilter_zi(call: SciPyCall, b: Operand, a: Operand, /) -> Operand:
+def lfilter_zi(call: SciPyCall, b: Operand, a: Operand, /) -> Dense:
     return _steady_state(*_taps(b, a))
 
 
 @rule("signal", "filtfilt sosfiltfilt")
 def _there_and_back(
     call: SciPyCall,
-    b: Operand,
-    a: Operand,
-    sos: Operand,
+    b: SciPyValue,
+    a: SciPyValue,
+    sos: Operand | None,
     x: Operand,
     /,
     axis: int,
     padtype: str | None,
     padlen: int | None,
-) -> Operand:
+) -> Dense:
     value = call() if sos is None else call(sos=np.array(plain(sos)))
     sections = [_taps(b, a)] if sos is None else _sections(sos)
     if sos is None:

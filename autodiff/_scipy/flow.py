@@ -17,6 +17,7 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _modes
+from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._scipy.branches import observing
@@ -27,8 +28,9 @@ from gradbridge.autodiff._scipy.no_derivative import first_order, refused_if_use
 from gradbridge.autodiff._scipy.path import Border, PiecewiseSolution, Rate, unreliable
 from gradbridge.autodiff._scipy.probes import Probes
 from gradbridge.autodiff._scipy.search import Sample, SwitchSearch
-from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, plain
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._scipy.values import Dense, SciPyObject, SciPyValue, plain
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.calls import as_value, run_inside
 
 _LOOSEST = 1e-6  # the adjoint's relative tolerance, unless the solve's was tighter
@@ -45,8 +47,8 @@ class Problem(NamedTuple):
 
     callback: SolverCallback
     arranged: Function
-    span: tuple[Operand, Operand]
-    y0: Operand
+    span: tuple[Dense | float, Dense | float]
+    y0: Dense
     options: dict[str, SciPyValue]
 
     def rate_of(self, callback: SolverCallback) -> Rate:
@@ -149,7 +151,7 @@ class TrackedSolve:
             functools.partial(run, x) for x in (_Sensitivities.adjoint, _Sensitivities.tangent)
         )
 
-        def pull(grads: SciPyValue, ghosts: SciPyValue) -> list[Operand]:
+        def pull(grads: Sequence[Dense], ghosts: Sequence[Ghost | None]) -> list[Dense]:
             flat = linear(grads[0], forward=adjoint, adjoint=tangent)
             return split(first_order(self.watch.name, flat, inputs), inputs)
 

@@ -1,11 +1,14 @@
 """`interp1d` and `RegularGridInterpolator` of `scipy.interpolate`."""
 
+import functools
 import itertools
-import math
+import operator
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import interpolate
 
+from gradbridge.adapters._contract.types import Index
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.shapes import along
@@ -13,8 +16,8 @@ from gradbridge.autodiff._scipy.mechanisms import formula
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.splines import cubic_pieces, evaluated, placed
-from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, copied, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, SciPyObject, copied, plain
+from gradbridge.autodiff._types import Operand
 
 
 @rule("interpolate")
@@ -22,11 +25,11 @@ def interp1d(
     call: SciPyCall,
     x: Operand,
     y: Operand,
-    fill_value: SciPyValue,
+    fill_value: object,
     /,
     axis: int,
     assume_sorted: bool,
-    **_: SciPyValue,
+    **_: object,
 ) -> TrackedObject:
     x, y, fill_value = floating(x), floating(y), copied(fill_value)
     original, order = call(copy=True, fill_value=fill_value), np.argsort(plain(x), kind="stable")
@@ -37,7 +40,7 @@ def interp1d(
 
 
 @formula("interpolate", "interp1d.__call__")
-def _along_a_line(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Operand:
+def _along_a_line(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Dense:
     original = plain(self)
     if not isinstance(original, interpolate.interp1d):  # its relatives share this method
         raise call.refusal(f"for a {type(original).__name__}", "Use a CubicSpline")
@@ -63,7 +66,7 @@ def _along_a_line(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Operand:
     return placed(out, x.shape, self.axis)
 
 
-def _nearest_knot(knots: Operand, points: Operand, kind: str | int) -> Operand:
+def _nearest_knot(knots: Dense, points: Operand, kind: str | int) -> Dense:
     """Chosen on the tape, so that an ODE's solver sees where a schedule steps."""
     if kind == "next":
         return xp.searchsorted(knots[:-1], points, "left")
@@ -73,7 +76,7 @@ def _nearest_knot(knots: Operand, points: Operand, kind: str | int) -> Operand:
     return xp.searchsorted(middles, points, "left" if kind == "nearest" else "right")
 
 
-def _ascending(points: SciPyValue, values: Operand) -> tuple[tuple[Operand, ...], Operand]:
+def _ascending(points: Sequence[Operand], values: Operand) -> tuple[tuple[Dense, ...], Dense]:
     grid = [floating(each) for each in points]
     falling = tuple(axis for axis, each in enumerate(grid) if each[0] > each[-1])
     grid = [xp.flip(each) if axis in falling else each for axis, each in enumerate(grid)]
@@ -82,18 +85,18 @@ def _ascending(points: SciPyValue, values: Operand) -> tuple[tuple[Operand, ...]
 
 def _on_a_grid(
     call: SciPyCall,
-    grid: SciPyValue,
-    values: Operand,
-    xi: SciPyValue,
+    grid: Sequence[Dense],
+    values: Dense,
+    xi: Operand,
     method: str,
-    fill_value: Operand,
-) -> Operand:
+    fill_value: Operand | None,
+) -> Dense:
     if method not in ("linear", "nearest"):
         raise call.refusal(f"with method={method!r}", 'Pass "linear" or "nearest"')
     if isinstance(xi, tuple):
         xi = xp.stack(xp.broadcast_arrays(*map(floating, xi)), -1) if len(xi) > 1 else xi[0]
     points = xp.reshape(floating(xi), (-1, len(grid)))
-    corners: list[list[tuple[Operand, Operand]]] = []
+    corners: list[list[tuple[Index, Dense]]] = []
     outside = np.zeros(len(points), bool)
     for axis, knots in enumerate(grid):
         at, edges = points[:, axis], plain(knots)
@@ -106,10 +109,12 @@ def _on_a_grid(
         else:
             corners.append([(_nearest_knot(knots, at, "nearest"), 1 + 0 * share)])
     trailing = values.ndim - len(grid)
-    out: Operand = 0
-    for corner in itertools.product(*corners):
+
+    def weighted_corner(corner: Sequence[tuple[Index, Dense]]) -> Dense:
         places, shares = zip(*corner, strict=True)
-        out = out + values[places] * along(math.prod(shares), 0, 1 + trailing)
+        return values[places] * along(functools.reduce(operator.mul, shares), 0, 1 + trailing)
+
+    out = functools.reduce(operator.add, map(weighted_corner, itertools.product(*corners)))
     if not outside.any():
         return out
     return xp.where(along(outside, 0, 1 + trailing), fill_value, out)
@@ -117,7 +122,12 @@ def _on_a_grid(
 
 @rule("interpolate")
 def RegularGridInterpolator(
-    call: SciPyCall, points: SciPyValue, values: Operand, fill_value: Operand, /, **_: SciPyValue
+    call: SciPyCall,
+    points: Sequence[Operand],
+    values: Operand,
+    fill_value: Operand | None,
+    /,
+    **_: object,
 ) -> TrackedObject:
     points, fill_value = copied((points, fill_value))
     original = call(points=points, values=copied(values), fill_value=fill_value)
@@ -127,19 +137,19 @@ def RegularGridInterpolator(
 
 
 @formula("interpolate", "RegularGridInterpolator.__call__")
-def _at(call: SciPyCall, self: SciPyObject, xi: SciPyValue, /, method: str | None) -> Operand:
+def _at(call: SciPyCall, self: SciPyObject, xi: Operand, /, method: str | None) -> Dense:
     return _on_a_grid(call, self.grid, self.values, xi, method or self.method, self.fill_value)
 
 
 @formula("interpolate")
 def interpn(
     call: SciPyCall,
-    points: SciPyValue,
+    points: Sequence[Operand],
     values: Operand,
-    xi: SciPyValue,
-    fill_value: Operand,
+    xi: Operand,
+    fill_value: Operand | None,
     /,
     method: str,
     bounds_error: bool,
-) -> Operand:
+) -> Dense:
     return _on_a_grid(call, *_ascending(points, values), xi, method, fill_value)

@@ -1,14 +1,15 @@
 """`KDTree` and `cKDTree` of `scipy.spatial`. A query that only finds neighbours needs no slope."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.mechanisms import with_value
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, copied, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, SciPyObject, SciPyValue, copied, plain
+from gradbridge.autodiff._types import Operand
 
 
 def _of_both(methods: str) -> str:
@@ -24,7 +25,7 @@ def _tree(
     compact_nodes: bool = True,
     copy_data: bool = False,
     balanced_tree: bool = True,
-    boxsize: SciPyValue = None,
+    boxsize: ArrayLike | None = None,
 ) -> TrackedObject:
     """cKDTree is compiled and has no signature, so this one stands in for it."""
     data = floating(data)
@@ -40,18 +41,18 @@ def _neighbours(
     call: SciPyCall,
     self: SciPyObject,
     other: SciPyObject,
-    x: Operand,
+    x: Operand | None,
     r: Operand,
     /,
-    **_: SciPyValue,
+    **_: object,
 ) -> SciPyValue:
     return call.decision()
 
 
 @rule("spatial", _of_both("query"))
 def _nearest(
-    call: SciPyCall, self: SciPyObject, x: Operand, /, p: float, **_: SciPyValue
-) -> tuple[Operand, np.ndarray]:
+    call: SciPyCall, self: SciPyObject, x: Operand, /, p: float, **_: object
+) -> tuple[Dense, np.ndarray]:
     distances, indices = call()
     indices, x = call.decision(indices), floating(x)
     found = np.isfinite(distances)  # a neighbour that is missing has the index n

@@ -11,8 +11,9 @@ from gradbridge.autodiff._engine import backward
 from gradbridge.autodiff._engine.graph import clock
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._scipy.callbacks import InputWatch, changed, zeros_at
-from gradbridge.autodiff._scipy.values import is_tracked, plain
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._scipy.values import Dense, is_tracked, plain
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand
 
 
 class Linearised:
@@ -38,7 +39,7 @@ class Linearised:
                 raise changed(watch.name)
             self._earlier = list(map(zeros_at, earlier))
 
-    def _gradients(self, weights: Operand, create_graph: bool) -> list[Operand]:
+    def _gradients(self, weights: Operand, create_graph: bool) -> list[Result]:
         """The gradient of each input, for these weights on the output.
 
         A scratch array that each call fills again leads back through every earlier call. So the
@@ -78,7 +79,7 @@ class Linearised:
         return np.zeros_like(self.value) if found is None else np.asarray(found)
 
 
-def split(flat: Operand, like: Sequence[Operand]) -> list[Operand]:
+def split(flat: Dense, like: Sequence[Dense]) -> list[Dense]:
     """The pieces of a vector, in the shapes of some arrays."""
     ends = np.cumsum([each.size for each in like]).tolist()
     return [flat[end - x.size : end].reshape(x.shape) for x, end in zip(like, ends, strict=True)]

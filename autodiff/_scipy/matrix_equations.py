@@ -12,11 +12,11 @@ from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._scipy.mechanisms import host_op
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.systems import singular
-from gradbridge.autodiff._scipy.values import plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, plain
+from gradbridge.autodiff._types import Operand
 
 
-def matrices(x: Operand) -> Operand:
+def matrices(x: Operand) -> Dense:
     """A matrix or a stack of them. SciPy takes a number or a vector for one row."""
     x = floating(x)
     return x if x.ndim > 1 else xp.reshape(x, (1, -1))
@@ -32,7 +32,7 @@ def spectrum(a: Operand) -> np.ndarray:
     return np.linalg.eigvals(plain(a))
 
 
-def _sylvester_vjp(grad: Operand, a: Operand, b: Operand, out: Operand) -> tuple[Operand, ...]:
+def _sylvester_vjp(grad: Dense, a: Dense, b: Dense, out: Dense) -> tuple[Dense, ...]:
     to_q = sylvester(adjoint(a), adjoint(b), grad)
     return -to_q @ adjoint(out), -adjoint(out) @ to_q, to_q
 
@@ -45,7 +45,7 @@ def sylvester(a: np.ndarray, b: np.ndarray, q: np.ndarray, /) -> np.ndarray:
 
 def _checked_sylvester(
     call: SciPyCall, a: Operand, b: Operand, q: Operand, value: np.ndarray
-) -> Operand:
+) -> Dense:
     if np.iscomplexobj(value) and not (is_complex(a) and is_complex(b)):
         ours = sylvester(*plain((a, b, q)))
         if not np.allclose(value, ours, 0, 1e-3 * np.abs(ours).max(initial=0)):
@@ -55,7 +55,7 @@ def _checked_sylvester(
 
 
 @rule("linalg")
-def solve_sylvester(call: SciPyCall, a: Operand, b: Operand, q: Operand, /) -> Operand:
+def solve_sylvester(call: SciPyCall, a: Operand, b: Operand, q: Operand, /) -> Dense:
     value, a, b = call(), floating(a), floating(b)
     left, right = spectrum(a)[..., None], spectrum(b)[..., None, :]
     _refuse_singular(call.name, left + right, np.abs(left).max(initial=0))
@@ -63,14 +63,14 @@ def solve_sylvester(call: SciPyCall, a: Operand, b: Operand, q: Operand, /) -> O
 
 
 @rule("linalg", "solve_continuous_lyapunov solve_lyapunov")
-def _lyapunov(call: SciPyCall, a: Operand, q: Operand, /) -> Operand:
+def _lyapunov(call: SciPyCall, a: Operand, q: Operand, /) -> Dense:
     value, a = call(), matrices(a)
     values = spectrum(a)[..., None]
     _refuse_singular(call.name, values + adjoint(values), np.abs(values).max(initial=0))
     return _checked_sylvester(call, a, adjoint(a), matrices(q), value)
 
 
-def _stein_vjp(grad: Operand, a: Operand, out: Operand) -> tuple[Operand, ...]:
+def _stein_vjp(grad: Dense, a: Dense, out: Dense) -> tuple[Dense, ...]:
     to_q = _stein(adjoint(a), grad)
     return to_q @ a @ adjoint(out) + adjoint(to_q) @ a @ out, to_q
 
@@ -83,7 +83,7 @@ def _stein(a: np.ndarray, q: np.ndarray, /) -> np.ndarray:
 @rule("linalg")
 def solve_discrete_lyapunov(
     call: SciPyCall, a: Operand, q: Operand, /, method: str | None
-) -> Operand:
+) -> Dense:
     value, a = call(), floating(a)
     values = spectrum(a)[..., None]
     _refuse_singular(call.name, 1 - values * adjoint(values), 1.0)
@@ -91,8 +91,8 @@ def solve_discrete_lyapunov(
 
 
 def _closed_loop(
-    a: Operand, b: Operand, r: Operand, e: Operand, s: Operand, x: Operand, discrete: bool
-) -> tuple[Operand, Operand]:
+    a: Operand, b: Dense, r: Operand, e: Operand, s: Dense, x: Operand, discrete: bool
+) -> tuple[Dense, Dense]:
     """The optimal gain for the solution `x`, and the dynamics under it."""
     inner = adjoint(b) @ x
     if discrete:
@@ -103,15 +103,15 @@ def _closed_loop(
 
 
 def _riccati_vjp(
-    grad: Operand,
+    grad: Dense,
     a: Operand,
-    b: Operand,
+    b: Dense,
     r: Operand,
     e: Operand,
-    s: Operand,
-    out: Operand,
+    s: Dense,
+    out: Dense,
     discrete: bool,
-) -> tuple[Operand, ...]:
+) -> tuple[Dense, ...]:
     """The gain is optimal, so its own change has no first-order effect.
 
     With the gain fixed, the Riccati equation is a Lyapunov equation in the closed loop.
@@ -152,11 +152,11 @@ def _algebraic_riccati(
     b: Operand,
     q: Operand,
     r: Operand,
-    e: Operand,
-    s: Operand,
+    e: Operand | None,
+    s: Operand | None,
     /,
     balanced: bool,
-) -> Operand:
+) -> Dense:
     value, discrete = call(), call.function is linalg.solve_discrete_are
     a, b, q, r = map(matrices, (a, b, q, r))
     e = np.eye(a.shape[-1], dtype=a.dtype) if e is None else matrices(e)

@@ -11,11 +11,11 @@ from gradbridge.autodiff._scipy.matrix_equations import matrices, spectrum, sylv
 from gradbridge.autodiff._scipy.mechanisms import formula, host_op, rearranged, with_checked_value
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.systems import singular
-from gradbridge.autodiff._scipy.values import plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, plain
+from gradbridge.autodiff._types import Operand
 
 
-def _function_vjp(grad: Operand, a: Operand, function: Function) -> Operand:
+def _function_vjp(grad: Dense, a: Dense, function: Function) -> Dense:
     """f([[A, E], [0, A]]) has the derivative of f at A along E in its corner."""
     size, largest = a.shape[-1], np.abs(plain(grad)).max(initial=0)
     if not np.isfinite(largest):
@@ -33,7 +33,7 @@ def _matrix_function(a: np.ndarray, /, function: Function) -> np.ndarray:
 
 
 @rule("linalg", "expm logm sqrtm sinm cosm sinhm coshm")
-def _analytic(call: SciPyCall, A: Operand, /) -> Operand:
+def _analytic(call: SciPyCall, A: Operand, /) -> Dense:
     value, a = call(), matrices(A)
     if call.function in (linalg.logm, linalg.sqrtm):
         if np.any(np.linalg.matrix_rank(plain(a)) < a.shape[-1]):
@@ -63,12 +63,12 @@ def _sqrtm(a: np.ndarray, /) -> np.ndarray:
 
 
 @formula("linalg")
-def block_diag(call: SciPyCall, arrs: tuple[Operand, ...], /) -> Operand:
+def block_diag(call: SciPyCall, arrs: tuple[Operand, ...], /) -> Dense:
     return rearranged(call.function, *arrs)
 
 
 @formula("linalg", "toeplitz hankel circulant")
-def _from_edges(call: SciPyCall, c: Operand, r: Operand, /) -> Operand:
+def _from_edges(call: SciPyCall, c: Operand, r: Operand | None, /) -> Dense:
     c = floating(c)
     if r is None and call.function is linalg.toeplitz:
         r = xp.conj(c)

@@ -15,8 +15,9 @@ from gradbridge.autodiff._engine.declare import Slope
 from gradbridge.autodiff._engine.op import Op, Sparsity
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._scipy.registry import F, SciPyCall, rule
-from gradbridge.autodiff._scipy.values import SciPyValue, plain
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._scipy.values import Dense, SciPyValue, plain
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._types import Operand
 
 Map = Callable[[np.ndarray], np.ndarray]
 
@@ -89,7 +90,7 @@ def formula(module: str, names: str = "") -> Callable[[F], F]:
 
     def declare(body: F) -> F:
         @functools.wraps(body)
-        def checked(call: SciPyCall, *operands: SciPyValue, **options: SciPyValue) -> SciPyValue:
+        def checked(call: SciPyCall, *operands: object, **options: object) -> SciPyValue:
             value = call()  # first, so that bad arguments get SciPy's own errors
             with np.errstate(all="ignore"):
                 return with_checked_value(call, value, body(call, *operands, **options))
@@ -109,7 +110,7 @@ def linear(x: np.ndarray, /, forward: Map, adjoint: Map) -> np.ndarray:
     return forward(x)
 
 
-def labels_for(arrays: Sequence[Operand]) -> tuple[list[np.ndarray], Operand]:
+def labels_for(arrays: Sequence[Operand]) -> tuple[list[np.ndarray], Dense]:
     """Arrays of the same shapes that number all the elements from 1, and those elements.
 
     A function that only moves elements about, run on the labels, shows where each one goes.
@@ -123,18 +124,18 @@ def labels_for(arrays: Sequence[Operand]) -> tuple[list[np.ndarray], Operand]:
     return labels, xp.concat([np.zeros(1, bool), *(xp.reshape(each, -1) for each in arrays)])
 
 
-def picked(elements: Operand, labels: Operand) -> Operand:
+def picked(elements: Operand, labels: Operand) -> Dense:
     """The elements that these labels stand for. The label 0 stands for a zero."""
     return xp.take(elements, np.asarray(labels).real.astype(np.intp))
 
 
-def rearranged(function: Function, *arrays: Operand) -> Operand:
+def rearranged(function: Function, *arrays: Operand) -> Dense:
     """`function(*arrays)`, for a function that only moves and repeats elements, and adds zeros."""
     labels, elements = labels_for(arrays)
     return picked(elements, function(*labels))
 
 
-def resized(x: Operand, starts: Sequence[int], shape: Sequence[int]) -> Operand:
+def resized(x: Dense, starts: Sequence[int], shape: Sequence[int]) -> Dense:
     """The block of `x` with this corner and shape, with zeros where it reaches past `x`."""
     edges = [(at, at + n, size) for at, n, size in zip(starts, shape, x.shape, strict=True)]
     block = x[tuple(slice(max(start, 0), max(stop, 0)) for start, stop, _ in edges)]

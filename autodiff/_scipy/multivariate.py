@@ -14,11 +14,18 @@ from gradbridge.autodiff._scipy.mechanisms import with_checked_value
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import PATHS, SciPyCall, register
 from gradbridge.autodiff._scipy.systems import hermitian
-from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, copied, is_tracked, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import (
+    Dense,
+    SciPyObject,
+    SciPyValue,
+    copied,
+    is_tracked,
+    plain,
+)
+from gradbridge.autodiff._types import Operand
 
 
-def _covariance(cov: SciPyValue, size: int | None) -> Operand:
+def _covariance(cov: SciPyValue, size: int | None) -> Dense:
     """The matrix that a number or a diagonal stands for."""
     cov = floating(
         cov.covariance if isinstance(cov, stats.Covariance) else 1 if cov is None else cov
@@ -28,8 +35,8 @@ def _covariance(cov: SciPyValue, size: int | None) -> Operand:
 
 
 def _normal(
-    call: SciPyCall, x: Operand, mean: Operand, cov: SciPyValue, /, **_: SciPyValue
-) -> Operand:
+    call: SciPyCall, x: Operand | None, mean: Operand, cov: object, /, **_: object
+) -> Dense:
     mean = None if mean is None else xp.reshape(floating(mean), -1)
     matrix = hermitian(_covariance(cov, None if mean is None else len(mean)), lower=True)
     size = len(matrix)
@@ -37,7 +44,7 @@ def _normal(
     if np.linalg.matrix_rank(plain(matrix), hermitian=True) < size:
         raise call.refusal("with a singular covariance", "Add a little to its diagonal")
     constant = size * math.log(2 * math.pi) + xp.linalg.slogdet(matrix).logabsdet
-    if call.function.__name__ == "entropy":
+    if x is None:  # `entropy`, the one method that takes no point
         return (constant + size) / 2
     offsets = xp.reshape(floating(x), (-1, 1)) if size == 1 else floating(x)
     offsets = xp.reshape(offsets - mean, (-1, size))
@@ -45,7 +52,7 @@ def _normal(
     return _as_asked(call, -(constant + distances) / 2)
 
 
-def _dirichlet(call: SciPyCall, x: Operand, alpha: Operand, /, **_: SciPyValue) -> Operand:
+def _dirichlet(call: SciPyCall, x: Operand, alpha: Operand, /, **_: object) -> Dense:
     x, alpha = floating(x), floating(alpha)
     if len(x) < len(alpha):  # the last share is left out
         x = xp.concat([x, 1 - xp.sum(x, 0, keepdims=True)])
@@ -57,13 +64,11 @@ def _dirichlet(call: SciPyCall, x: Operand, alpha: Operand, /, **_: SciPyValue) 
     return _as_asked(call, normaliser + xp.sum(power.log(), -1))
 
 
-def _as_asked(call: SciPyCall, log_density: Operand) -> Operand:
+def _as_asked(call: SciPyCall, log_density: Dense) -> Dense:
     return xp.exp(log_density) if call.function.__name__ == "pdf" else log_density
 
 
-def _freeze_normal(
-    call: SciPyCall, mean: Operand, cov: SciPyValue, /, **_: SciPyValue
-) -> TrackedObject:
+def _freeze_normal(call: SciPyCall, mean: Operand, cov: object, /, **_: object) -> TrackedObject:
     cov = copied(cov)
     frozen = call(mean=copied(mean) if is_tracked(mean) else mean, cov=cov)
     mean = xp.reshape(floating(mean), -1) if is_tracked(mean) else frozen.mean
@@ -71,20 +76,18 @@ def _freeze_normal(
     return TrackedObject(frozen, "dim allow_singular", mean=mean, cov=cov)._built_on(mean)
 
 
-def _freeze_dirichlet(call: SciPyCall, alpha: Operand, /, **_: SciPyValue) -> TrackedObject:
+def _freeze_dirichlet(call: SciPyCall, alpha: Operand, /, **_: object) -> TrackedObject:
     alpha = floating(alpha)
     return TrackedObject(call(alpha=copied(alpha)), alpha=alpha)._built_on(alpha)
 
 
-def _declare(
-    name: str, methods: str, body: Function, freeze: Function, **example: SciPyValue
-) -> None:
+def _declare(name: str, methods: str, body: Function, freeze: Function, **example: object) -> None:
     """`example` has values for the parameters, which a frozen distribution has as attributes."""
 
-    def unfrozen(call: SciPyCall, *operands: SciPyValue, **options: SciPyValue) -> Operand:
+    def unfrozen(call: SciPyCall, *operands: object, **options: object) -> Dense:
         return with_checked_value(call, call(), body(call, *operands))
 
-    def frozen(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Operand:
+    def frozen(call: SciPyCall, self: SciPyObject, x: Operand | None, /) -> Dense:
         return unfrozen(call, x, *(getattr(self, key) for key in example))
 
     family, path = getattr(stats, name), f"scipy.stats.{name}"

@@ -9,20 +9,21 @@ from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._numpy.ufuncs import UFUNCS
 from gradbridge.autodiff._scipy.values import over_numpy
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand
 
 
-def logsumexp(a: Operand, axis: Axes = None, *, keepdims: bool = False) -> Operand:
+def logsumexp(a: Operand, axis: Axes = None, *, keepdims: bool = False) -> Result:
     """`log(sum(exp(a)))`, without overflow."""
     return xp.logsumexp(array_of(a), axis, keepdims=keepdims)
 
 
-def softmax(x: Operand, axis: Axes = None) -> Operand:
+def softmax(x: Operand, axis: Axes = None) -> Result:
     """`exp(x)` over its sum. As in SciPy, that is over all axes by default."""
     return xp.softmax(array_of(x), axis)
 
 
-def log_softmax(x: Operand, axis: Axes = None) -> Operand:
+def log_softmax(x: Operand, axis: Axes = None) -> Result:
     """The logarithm of `softmax`, without underflow."""
     return xp.log_softmax(array_of(x), axis)
 
@@ -35,7 +36,7 @@ _ON_ANY_DEVICE: dict[str, Function] = {
 
 
 def special_function(name: str) -> Function:
-    def on_the_host(*operands: Operand) -> Operand:
+    def on_the_host(*operands: Operand) -> Result:
         try:
             for family in "special", "bessel":
                 importlib.import_module(f"{__package__}.{family}")

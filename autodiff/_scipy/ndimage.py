@@ -7,15 +7,16 @@ over a gradient padded with zeros, and adds each margin back to the elements tha
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gradbridge.adapters._contract.types import Axes
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import axes_of, floating
 from gradbridge.autodiff._scipy.mechanisms import linear
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked
+from gradbridge.autodiff._scipy.values import Dense, is_tracked
 from gradbridge.autodiff._scipy.windows import convolved, extended, sources
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._types import Operand
 
 Modes = str | Sequence[str]
 
@@ -30,7 +31,7 @@ def _folded(x: np.ndarray, axis: int, width: int, mode: str) -> np.ndarray:
     return np.moveaxis(inside, 0, axis)
 
 
-def _filtered(call: SciPyCall, x: Operand, axes: Axes, reach: SciPyValue, mode: Modes) -> Operand:
+def _filtered(call: SciPyCall, x: Operand, axes: Axes, reach: ArrayLike, mode: Modes) -> Dense:
     """`reach` bounds how far the kernel extends from its centre, along each of the axes."""
     value, x = call(), floating(x)
     chosen, again = axes_of(axes, x.ndim), call.for_later("input")
@@ -61,15 +62,15 @@ def _gaussian(
     call: SciPyCall,
     input: Operand,
     /,
-    sigma: SciPyValue,
-    order: SciPyValue,
+    sigma: ArrayLike,
+    order: ArrayLike,
     mode: Modes,
     cval: float,
     truncate: float,
-    radius: SciPyValue,
+    radius: object,
     axis: int | None,
     axes: Axes,
-) -> Operand:
+) -> Dense:
     reach = np.where(np.equal(radius, None), np.multiply(truncate, sigma) + 0.5, radius)  # type: ignore[call-overload]
     return _filtered(call, input, axes if axis is None else axis, reach, mode)
 
@@ -79,21 +80,27 @@ def _uniform(
     call: SciPyCall,
     input: Operand,
     /,
-    size: SciPyValue,
+    size: int | Sequence[int],
     mode: Modes,
     cval: float,
-    origin: SciPyValue,
+    origin: int | Sequence[int],
     axis: int | None,
     axes: Axes,
-) -> Operand:
+) -> Dense:
     reach = np.floor_divide(size, 2) + np.abs(origin)
     return _filtered(call, input, axes if axis is None else axis, reach, mode)
 
 
 @rule("ndimage")
 def gaussian_laplace(
-    call: SciPyCall, input: Operand, /, sigma: SciPyValue, mode: Modes, cval: float, axes: Axes
-) -> Operand:
+    call: SciPyCall,
+    input: Operand,
+    /,
+    sigma: float | Sequence[float],
+    mode: Modes,
+    cval: float,
+    axes: Axes,
+) -> Dense:
     if not isinstance(mode, str):
         raise call.refusal("with a mode for each axis", "Pass one")
     # SciPy pairs the sigmas with `axes` only if that leaves some out. The widest reach serves all.
@@ -103,7 +110,7 @@ def gaussian_laplace(
 @rule("ndimage", "laplace sobel prewitt")
 def _stencil(
     call: SciPyCall, input: Operand, /, mode: Modes, cval: float, axis: int | None, axes: Axes
-) -> Operand:
+) -> Dense:
     return _filtered(call, input, axes, 1, mode)
 
 
@@ -115,10 +122,10 @@ def _weighted(
     /,
     mode: str,
     cval: float,
-    origin: SciPyValue,
+    origin: int | Sequence[int],
     axis: int | None,
     axes: Axes,
-) -> Operand:
+) -> Dense:
     x, weights = floating(input), floating(weights)
     chosen = axes_of(axes if axis is None else axis, x.ndim)
     if list(chosen) != sorted(chosen):

@@ -8,16 +8,17 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._scipy.mechanisms import linear
-from gradbridge.autodiff._scipy.values import SciPyValue
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._scipy.values import Dense
+from gradbridge.autodiff._tensor import Tensor
 
 
 def without_derivative(value: np.ndarray, inputs: Sequence[Tensor], message: str) -> Tensor:
     """A value that depends on the inputs, in a way that backward refuses to follow."""
 
-    def refuse(grads: SciPyValue, ghosts: SciPyValue) -> NoReturn:
+    def refuse(grads: Sequence[Dense], ghosts: Sequence[Ghost | None]) -> NoReturn:
         raise BridgeRuntimeError(message)
 
     return attach("no derivative", inputs, [np.asarray(value)], NUMPY, refuse)[0]
@@ -31,14 +32,14 @@ def refused_if_used(value: np.ndarray, inputs: Sequence[Tensor], message: str) -
             raise BridgeRuntimeError(message)
         return vector
 
-    def pull(grads: SciPyValue, ghosts: SciPyValue) -> list[Operand]:
+    def pull(grads: Sequence[Dense], ghosts: Sequence[Ghost | None]) -> list[Dense]:
         zero = xp.sum(xp.real(linear(grads[0], forward=only_zeros, adjoint=only_zeros)))
         return [xp.broadcast_to(zero, each.shape) for each in inputs]
 
     return attach("no derivative", inputs, [value], NUMPY, pull)[0]
 
 
-def first_order(name: str, grad: Operand, inputs: Sequence[Tensor]) -> Operand:
+def first_order(name: str, grad: Dense, inputs: Sequence[Tensor]) -> Dense:
     """A gradient that can be differentiated in the incoming gradient, but not in the inputs."""
     if type(grad) is not Tensor:
         return grad

@@ -5,8 +5,7 @@ from typing import Self
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._scipy.dispatch import call_rule
-from gradbridge.autodiff._scipy.values import CopiedArray, SciPyObject, SciPyValue, StandIn
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import CopiedArray, Dense, SciPyObject, SciPyValue, StandIn
 
 
 class TrackedObject(StandIn):
@@ -15,7 +14,7 @@ class TrackedObject(StandIn):
     The rules of its methods get this as `self`, and so serve it and a plain object alike.
     """
 
-    def __init__(self, original: SciPyObject, constants: str = "", **tracked: SciPyValue) -> None:
+    def __init__(self, original: SciPyObject, constants: str = "", **tracked: object) -> None:
         """`constants` names the attributes that do not depend on any tracked value."""
         vars(self).update(tracked, _original=original, _tracked=tracked, _shared=None)
         vars(self).update({name: getattr(original, name) for name in constants.split()})
@@ -28,7 +27,7 @@ class TrackedObject(StandIn):
             self._shared.refuse_if_written(self.__class__)
         return self._original
 
-    def _built_on(self, array: Operand) -> Self:
+    def _built_on(self, array: Dense) -> Self:
         """SciPy's object would see later writes to this argument, which the one here has copied."""
         vars(self)["_shared"] = CopiedArray(array)
         return self
@@ -46,7 +45,7 @@ class TrackedObject(StandIn):
             raise unsupported(what, "Use the values that it was made of")
         return lambda *args, **kwargs: call_rule(method, (self, *args), kwargs, attribute)
 
-    def __setattr__(self, name: str, value: SciPyValue) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise BridgeTypeError(
             f"A {self.__class__.__name__} made of tracked values cannot be changed. Make a new "
             f"one with that {name}."

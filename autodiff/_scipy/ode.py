@@ -21,13 +21,20 @@ from gradbridge.autodiff._scipy.flow import Problem, TrackedSolve
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.probes import Probes
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, each_leaf, is_tracked, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import (
+    Dense,
+    SciPyObject,
+    SciPyValue,
+    each_leaf,
+    is_tracked,
+    plain,
+)
+from gradbridge.autodiff._types import Operand
 
 _ODEINT_TOLERANCE = 1.49012e-8
 
 
-def _for_every_state(arranged: Function, callback: Function, t: float, y: Operand) -> Operand:
+def _for_every_state(arranged: Function, callback: Function, t: float, y: Dense) -> Dense:
     """Call a callback that returns one rate for all states, which SciPy would broadcast."""
     return xp.reshape(floating(arranged(callback, t, y)), -1) + np.zeros(len(y))
 
@@ -44,7 +51,7 @@ def solve_ivp(
     call: SciPyCall,
     t_span: SciPyValue,
     y0: Operand,
-    t_eval: Operand,
+    t_eval: Operand | None,
     args: SciPyValue,
     options: dict[str, SciPyValue],
     /,
@@ -114,7 +121,7 @@ def _terminal(events: list[Function], times: list[np.ndarray], start: float) -> 
 
 
 @rule("integrate", "OdeSolution.__call__")
-def _dense_output(call: SciPyCall, self: SciPyObject, t: Operand, /) -> Operand:
+def _dense_output(call: SciPyCall, self: SciPyObject, t: Operand, /) -> Dense:
     states, t = call(), floating(t)
     if not isinstance(self, TrackedObject):
         raise call.refusal("at a tracked time, for a solve of constants", "Use a CubicSpline")
@@ -141,7 +148,7 @@ def odeint(
     ml: int | None,
     mu: int | None,
     tfirst: bool,
-    **_: SciPyValue,
+    **_: object,
 ) -> SciPyValue:
     arranged = operator.call if tfirst else lambda f, t, y: f(y, t)
 

@@ -4,10 +4,11 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.mechanisms import formula
 from gradbridge.autodiff._scipy.registry import SciPyCall
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense
+from gradbridge.autodiff._types import Operand
 
 
-def _samples(y: Operand, x: Operand, dx: Operand, axis: int) -> tuple[Operand, Operand]:
+def _samples(y: Operand, x: Operand | None, dx: Operand, axis: int) -> tuple[Dense, Dense]:
     """The samples and the steps between them, along the last axis."""
     y = xp.moveaxis(floating(y), axis, -1)
     if x is None:
@@ -18,25 +19,25 @@ def _samples(y: Operand, x: Operand, dx: Operand, axis: int) -> tuple[Operand, O
     return y, xp.diff(x if x.ndim == 1 else xp.moveaxis(x, axis, -1))
 
 
-def _trapezia(y: Operand, steps: Operand) -> Operand:
+def _trapezia(y: Dense, steps: Operand) -> Dense:
     return steps * (y[..., 1:] + y[..., :-1]) / 2
 
 
 @formula("integrate")
-def trapezoid(call: SciPyCall, y: Operand, x: Operand, dx: Operand, /, axis: int) -> Operand:
+def trapezoid(call: SciPyCall, y: Operand, x: Operand | None, dx: Operand, /, axis: int) -> Dense:
     return xp.sum(_trapezia(*_samples(y, x, dx, axis)), -1)
 
 
 @formula("integrate")
 def cumulative_trapezoid(
-    call: SciPyCall, y: Operand, x: Operand, dx: Operand, /, axis: int, initial: float | None
-) -> Operand:
+    call: SciPyCall, y: Operand, x: Operand | None, dx: Operand, /, axis: int, initial: float | None
+) -> Dense:
     areas = _trapezia(*_samples(y, x, dx, axis))
     return xp.moveaxis(xp.cumulative_sum(areas, -1, include_initial=initial is not None), -1, axis)
 
 
 @formula("integrate")
-def simpson(call: SciPyCall, y: Operand, x: Operand, dx: Operand, /, axis: int) -> Operand:
+def simpson(call: SciPyCall, y: Operand, x: Operand | None, dx: Operand, /, axis: int) -> Dense:
     """Over each step, a parabola lacks its second divided difference times step**3 / 6."""
     y, steps = _samples(y, x, dx, axis)
     total, count = xp.sum(_trapezia(y, steps), -1), steps.shape[-1]

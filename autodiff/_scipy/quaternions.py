@@ -5,29 +5,29 @@ import functools
 import numpy as np
 
 from gradbridge.autodiff import xp
-from gradbridge.autodiff._scipy.values import plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, plain
+from gradbridge.autodiff._types import Operand
 
 CONJUGATE = np.array([-1.0, -1, -1, 1])
 _UNIT = np.eye(4)
 
 
-def product(p: Operand, q: Operand) -> Operand:
+def product(p: Operand, q: Operand) -> Dense:
     """The rotation that applies `q`, and then `p`."""
     p, q = xp.broadcast_arrays(p, q)
     u, a, v, b = p[..., :3], p[..., 3:], q[..., :3], q[..., 3:]
     return xp.concat([a * v + b * u + xp.linalg.cross(u, v), a * b - _dot(u, v)], -1)
 
 
-def _dot(u: Operand, v: Operand) -> Operand:
+def _dot(u: Dense, v: Dense) -> Dense:
     return xp.sum(u * v, -1, keepdims=True)
 
 
-def normalised(q: Operand) -> Operand:
+def normalised(q: Dense) -> Dense:
     return q / xp.sqrt(_dot(q, q))
 
 
-def signed_like(q: Operand, other: np.ndarray) -> Operand:
+def signed_like(q: Operand, other: np.ndarray) -> Dense:
     """Of the two quaternions of a rotation, the one that is nearer to `other`."""
     return q * np.where(_dot(plain(q), other) < 0, -1.0, 1.0)
 
@@ -38,23 +38,23 @@ _FORMS = xp.moveaxis(_TURNED_AXES[..., :3], -1, 0)
 _FORMS = (_FORMS + _FORMS.mT) / 2
 
 
-def to_matrix(q: Operand) -> Operand:
+def to_matrix(q: Dense) -> Dense:
     return xp.tensordot(q[..., None] * q[..., None, :], _FORMS, ((-2, -1), (2, 3)))
 
 
-def alignment(matrix: Operand) -> Operand:
+def alignment(matrix: Operand) -> Dense:
     """The quadratic form of `q` that is `sum(matrix * to_matrix(q))`."""
     return xp.tensordot(matrix, _FORMS, 2)
 
 
-def from_matrix(matrix: Operand) -> Operand:
+def from_matrix(matrix: Operand) -> Dense:
     """For a rotation, `alignment` plus the identity is `4 * outer(q, q)`. Take its largest row."""
     outer = alignment(matrix) + _UNIT
     largest = np.argmax(np.linalg.diagonal(plain(outer)), -1)
     return normalised(xp.sum(outer * _UNIT[largest][..., None], -2))
 
 
-def orthogonalised(matrix: Operand) -> Operand:
+def orthogonalised(matrix: Dense) -> Dense:
     """The nearest orthogonal matrix, by Newton's iteration. An SVD would have equal values."""
     converged = 0
     while converged < 3:  # the first two derivatives settle a step later each
@@ -64,7 +64,7 @@ def orthogonalised(matrix: Operand) -> Operand:
     return matrix
 
 
-def from_rotvec(vector: Operand) -> Operand:
+def from_rotvec(vector: Dense) -> Dense:
     """Near 0 by a series in the squared angle, since the angle itself has a kink there."""
     square = _dot(vector, vector)
     small = plain(square) < 1e-4
@@ -75,7 +75,7 @@ def from_rotvec(vector: Operand) -> Operand:
     return xp.concat([scale * vector, xp.where(small, cosine, xp.cos(angle / 2))], -1)
 
 
-def to_rotvec(q: Operand) -> Operand:
+def to_rotvec(q: Dense) -> Dense:
     """For a quaternion whose scalar part is not negative."""
     vector, scalar = q[..., :3], q[..., 3:]
     square = _dot(vector, vector)
@@ -89,7 +89,7 @@ def _axes(sequence: str) -> list[int]:
     return ["xyz".index(letter) for letter in sequence.lower()]
 
 
-def from_euler(sequence: str, angles: Operand) -> Operand:
+def from_euler(sequence: str, angles: Dense) -> Dense:
     """Capital letters are for axes that turn with the body."""
     halves = xp.unstack(angles[..., None] / 2, axis=-2)
     turns = [
@@ -99,7 +99,7 @@ def from_euler(sequence: str, angles: Operand) -> Operand:
     return functools.reduce(product, turns if sequence.isupper() else turns[::-1])
 
 
-def to_euler(sequence: str, q: Operand) -> tuple[Operand, Operand]:
+def to_euler(sequence: str, q: Dense) -> tuple[Dense, Dense]:
     """The angles, up to whole turns, and the sine of the middle one's distance from gimbal lock."""
     order = 1 if sequence.isupper() else -1
     i, j, last = _axes(sequence)[::order]

@@ -34,7 +34,7 @@ class SciPyCall:
     bound: inspect.BoundArguments  # only what the caller gave
     lower: Function = plain  # from arguments with Tensors to those that the function takes
 
-    def __call__(self, **changes: SciPyValue) -> SciPyValue:
+    def __call__(self, **changes: object) -> SciPyValue:
         arguments = self.lower(self.bound.arguments | changes)
         bound = inspect.BoundArguments(self.bound.signature, arguments)
         return self.function(*bound.args, **bound.kwargs)
@@ -45,7 +45,7 @@ class SciPyCall:
         bound = inspect.BoundArguments(self.bound.signature, snapshot(self.lower(kept)))
         return SciPyCall(self.name, self.function, bound, self.lower)
 
-    def decision(self, result: SciPyValue = None) -> SciPyValue:
+    def decision(self, result: object = None) -> SciPyValue:
         """Report a discrete result to an enclosing ODE's rule. By default, it is the call's own."""
         operands = tensors_in(self.bound.arguments)
         return decided(self.name, operands, {}, self() if result is None else result)
@@ -82,7 +82,7 @@ class SciPyRule:
         except ValueError:  # it is compiled
             return self._fallback
 
-    def _is_callback(self, value: SciPyValue) -> bool:
+    def _is_callback(self, value: object) -> bool:
         """A tracked spline, say, is called as it is."""
         return self.calls_back and callable(value)
 
@@ -161,6 +161,6 @@ def register(name: str, function: Function, body: Function, *, calls_back: bool 
     RULES.setdefault(function, SciPyRule(name, function, body, calls_back))
 
 
-def _is_default(value: SciPyValue, default: SciPyValue) -> bool:
+def _is_default(value: object, default: object) -> bool:
     simple = isinstance(value, int | float | str | np.number | np.bool_)
     return value is default or (simple and bool(value == default))

@@ -13,8 +13,8 @@ from scipy import sparse
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.mechanisms import linear
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import SciPyValue
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, SciPyValue
+from gradbridge.autodiff._types import Operand
 
 # How far a sample reaches, by the spline's order. A prefilter's tail is below rounding from there.
 _REACH = {0: 1, 1: 2, 2: 24, 3: 32, 4: 40, 5: 48}
@@ -49,7 +49,7 @@ def _resampled(
     cval: float,
     prefilter: bool,
     grid_mode: bool | None,
-) -> Operand:
+) -> Dense:
     value, x, again = call(), floating(input), call.for_later("input")
     if grid_mode and np.iscomplexobj(value):
         raise call.refusal("of complex numbers with grid_mode=, which SciPy ignores for them,")

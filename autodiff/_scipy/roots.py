@@ -18,8 +18,9 @@ from gradbridge.autodiff._scipy.no_derivative import without_derivative
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.search import variable
 from gradbridge.autodiff._scipy.systems import System, implicit, outer
-from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, SciPyValue, is_tracked, plain
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.calls import as_value
 
 _CALLBACKS = ("f", "fun", "func", "jac", "fprime", "fprime2")
@@ -29,9 +30,7 @@ _JACOBIANS = ("fjac", "r", "qtf", "jac", "cov_x")  # what a solver reports of it
 _SUCCEEDED, _STALLED = 1e-2, 1e-6
 
 
-def _solved(
-    call: SciPyCall, args: SciPyValue, *, bracketed: bool = False
-) -> tuple[SciPyValue, bool]:
+def _solved(call: SciPyCall, args: object, *, bracketed: bool = False) -> tuple[SciPyValue, bool]:
     """SciPy's result, and whether the callback used anything tracked."""
     watch, given = InputWatch(call.name), call.bound.arguments
     changes = {key: watch.plain(_bound(given[key], args)) for key in _CALLBACKS if key in given}
@@ -58,7 +57,7 @@ def _noting(callback: Function, tried: dict[float, float]) -> Function:
     return noting
 
 
-def _number(result: SciPyValue) -> float:
+def _number(result: object) -> float:
     """A callback's value, without the derivatives that it may return beside that."""
     return np.ravel(plain(result[0] if type(result) is tuple else result))[0].real
 
@@ -88,13 +87,13 @@ def _ends_at_jump(function: Function, tried: dict[float, float]) -> bool:
     return not branches.agrees_with(others) and abs(second - first) > abs(after - before) / 2
 
 
-def _bound(callback: SciPyValue, args: SciPyValue) -> SciPyValue:
+def _bound(callback: object, args: object) -> SciPyValue:
     return with_args(callback, args if isinstance(args, tuple) else (args,))
 
 
 def _tracked_root(
-    call: SciPyCall, function: Function, x: SciPyValue, start: SciPyValue, ok: bool
-) -> Operand:
+    call: SciPyCall, function: Function, x: SciPyValue, start: object, ok: bool
+) -> Dense:
     """SciPy's root `x` with its derivative. `ok` says whether SciPy reported success."""
     if np.iscomplexobj(x):
         raise call.refusal("for a complex root", "Solve for its real and imaginary parts")
@@ -144,10 +143,10 @@ def _not_converged(call: SciPyCall) -> BridgeRuntimeError:
     )
 
 
-def _guard_estimates(call: SciPyCall, report: dict[str, SciPyValue], root: Operand) -> None:
+def _guard_estimates(call: SciPyCall, report: dict[str, SciPyValue], root: Dense) -> None:
     for key in report.keys() & set(_JACOBIANS):
         message = f"The {key} that {call.name} reports has no derivative. Use gb.jacobian."
-        if isinstance(report[key], np.ndarray) and is_tracked(root):
+        if isinstance(report[key], np.ndarray) and type(root) is Tensor and is_tracked(root):
             report[key] = without_derivative(report[key], [root], message)
 
 
@@ -155,11 +154,11 @@ def _guard_estimates(call: SciPyCall, report: dict[str, SciPyValue], root: Opera
 def root(
     call: SciPyCall,
     x0: Operand,
-    args: SciPyValue,
+    args: object,
     /,
     fun: Function,
-    jac: SciPyValue,
-    **_: SciPyValue,
+    jac: object,
+    **_: object,
 ) -> SciPyValue:
     result, tracked = _solved(call, args)
     if tracked:
@@ -174,12 +173,12 @@ def root(
 def fsolve(
     call: SciPyCall,
     x0: Operand,
-    args: SciPyValue,
+    args: object,
     /,
     func: Function,
     full_output: bool,
     xtol: float,
-    **_: SciPyValue,
+    **_: object,
 ) -> SciPyValue:
     result, tracked = _solved(call, args)
     if not tracked:
@@ -194,19 +193,19 @@ def fsolve(
 @rule("optimize", "brentq brenth bisect ridder toms748 newton root_scalar", calls_back=True)
 def _of_one_variable(
     call: SciPyCall,
-    a: Operand,
-    b: Operand,
-    x0: Operand,
-    x1: Operand,
-    bracket: SciPyValue,
-    args: SciPyValue,
+    a: Operand | None,
+    b: Operand | None,
+    x0: Operand | None,
+    x1: Operand | None,
+    bracket: object,
+    args: object,
     /,
     f: Function | None,
     func: Function | None,
-    fprime: SciPyValue,
-    fprime2: SciPyValue,
+    fprime: object,
+    fprime2: object,
     disp: bool | None,
-    **_: SciPyValue,
+    **_: object,
 ) -> SciPyValue:
     result, tracked = _solved(call, args, bracketed=a is not None or bracket is not None)
     if not tracked:

@@ -15,8 +15,8 @@ from gradbridge.autodiff._scipy.dispatch import call_rule
 from gradbridge.autodiff._scipy.mechanisms import formula, with_checked_value
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, SciPyObject, SciPyValue, plain
+from gradbridge.autodiff._types import Operand
 
 _MODULE = "spatial.transform"
 _DEGREE = math.pi / 180
@@ -25,7 +25,7 @@ _DEGREE = math.pi / 180
 class TrackedRotation(TrackedObject):
     """Python looks special methods up on the real class, so they are spelled out here."""
 
-    def _special(self, name: str, *args: SciPyValue) -> Self:
+    def _special(self, name: str, *args: object) -> Self:
         return call_rule(getattr(Rotation, name), args, {}, getattr(self._original, name))
 
     def __mul__(self, other: SciPyObject) -> Self:
@@ -49,15 +49,15 @@ class TrackedRotation(TrackedObject):
         return (self[index] for index in range(len(self)))
 
 
-def _double(x: Operand) -> Operand:
+def _double(x: Operand) -> Dense:
     return to_dtype(floating(x), "float64")
 
 
-def _quaternion(rotation: SciPyObject) -> Operand:
+def _quaternion(rotation: SciPyObject) -> Dense:
     return rotation.quaternion if type(rotation) is TrackedRotation else rotation.as_quat()
 
 
-def _canonical(rotation: SciPyObject) -> Operand:
+def _canonical(rotation: SciPyObject) -> Dense:
     return quaternions.signed_like(_quaternion(rotation), plain(rotation).as_quat(canonical=True))
 
 
@@ -75,7 +75,7 @@ def _own(*operands: Operand) -> list[np.ndarray]:
 
 @rule(_MODULE, "Rotation Rotation.from_quat")
 def _from_quat(
-    call: SciPyCall, quat: Operand, /, scalar_first: bool, normalize: bool | None, **_: SciPyValue
+    call: SciPyCall, quat: Operand, /, scalar_first: bool, normalize: bool | None, **_: object
 ) -> TrackedRotation:
     original, q = call(quat=_own(quat)[0]), _double(quat)
     q = xp.roll(q, -1, -1) if scalar_first else q
@@ -137,7 +137,7 @@ def _inverse(call: SciPyCall, self: SciPyObject, /) -> TrackedRotation:
     return _tracked(call, call(), _quaternion(self) * quaternions.CONJUGATE)
 
 
-def _best(form: Operand) -> Operand:
+def _best(form: Operand) -> Dense:
     """The unit quaternion for which a quadratic form is largest."""
     return xp.linalg.eigh(form).eigenvectors[:, -1]
 
@@ -153,7 +153,7 @@ def _mean(call: SciPyCall, self: SciPyObject, weights: Operand, /) -> TrackedRot
 @rule(_MODULE, "Rotation.align_vectors")
 def _align_vectors(
     call: SciPyCall, a: Operand, b: Operand, weights: Operand, /
-) -> tuple[TrackedRotation, Operand]:
+) -> tuple[TrackedRotation, Dense]:
     given = {"a": a, "b": b} | ({} if weights is None else {"weights": weights})
     original, distance = call(**dict(zip(given, _own(*given.values()), strict=True)))
     a, b = (xp.reshape(_double(each), (-1, 3)) for each in (a, b))
@@ -167,7 +167,7 @@ def _align_vectors(
 
 
 @rule(_MODULE, "Rotation.apply")
-def _apply(call: SciPyCall, self: SciPyObject, vectors: Operand, /, inverse: bool) -> Operand:
+def _apply(call: SciPyCall, self: SciPyObject, vectors: Operand, /, inverse: bool) -> Dense:
     value, matrix = call(vectors=_own(vectors)[0]), quaternions.to_matrix(_quaternion(self))
     matrix = matrix if inverse else matrix.mT
     vectors = _double(vectors)
@@ -176,37 +176,35 @@ def _apply(call: SciPyCall, self: SciPyObject, vectors: Operand, /, inverse: boo
 
 
 @formula(_MODULE, "Rotation.as_quat")
-def _as_quat(call: SciPyCall, self: SciPyObject, /, canonical: bool, scalar_first: bool) -> Operand:
+def _as_quat(call: SciPyCall, self: SciPyObject, /, canonical: bool, scalar_first: bool) -> Dense:
     q = _canonical(self) if canonical else _quaternion(self)
     return xp.roll(q, 1, -1) if scalar_first else q
 
 
 @formula(_MODULE, "Rotation.as_matrix")
-def _as_matrix(call: SciPyCall, self: SciPyObject, /) -> Operand:
+def _as_matrix(call: SciPyCall, self: SciPyObject, /) -> Dense:
     return quaternions.to_matrix(_quaternion(self))
 
 
 @formula(_MODULE, "Rotation.as_rotvec")
-def _as_rotvec(call: SciPyCall, self: SciPyObject, /, degrees: bool) -> Operand:
+def _as_rotvec(call: SciPyCall, self: SciPyObject, /, degrees: bool) -> Dense:
     return quaternions.to_rotvec(_canonical(self)) / (_DEGREE if degrees else 1)
 
 
 @formula(_MODULE, "Rotation.as_mrp")
-def _as_mrp(call: SciPyCall, self: SciPyObject, /) -> Operand:
+def _as_mrp(call: SciPyCall, self: SciPyObject, /) -> Dense:
     q = _quaternion(self)
     q = xp.where(q[..., 3:] < 0, -q, q)
     return q[..., :3] / (1 + q[..., 3:])
 
 
 @formula(_MODULE, "Rotation.magnitude")
-def _magnitude(call: SciPyCall, self: SciPyObject, /) -> Operand:
+def _magnitude(call: SciPyCall, self: SciPyObject, /) -> Dense:
     return xp.linalg.vector_norm(quaternions.to_rotvec(_canonical(self)), axis=-1)
 
 
 @rule(_MODULE, "Rotation.as_euler")
-def _as_euler(
-    call: SciPyCall, self: SciPyObject, /, seq: str, degrees: bool, **_: SciPyValue
-) -> Operand:
+def _as_euler(call: SciPyCall, self: SciPyObject, /, seq: str, degrees: bool, **_: object) -> Dense:
     value, unit = call(), _DEGREE if degrees else 1
     angles, clearance = quaternions.to_euler(seq, _quaternion(self))
     if np.any(plain(clearance) < 1e-6):
@@ -217,6 +215,6 @@ def _as_euler(
 
 @rule(_MODULE, "Rotation.approx_equal")
 def _approx_equal(
-    call: SciPyCall, self: SciPyObject, other: SciPyObject, /, **_: SciPyValue
+    call: SciPyCall, self: SciPyObject, other: SciPyObject, /, **_: object
 ) -> np.ndarray:
     return call.decision()

@@ -14,7 +14,8 @@ from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._scipy.branches import Branches, Flip, flips_between, with_branches
 from gradbridge.autodiff._scipy.singularities import Singularities, singularities_of
 from gradbridge.autodiff._scipy.values import plain
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._types import Operand
 
 # These three are fractions of the solver's step.
 _BRACKET = 1e-11  # the width to which a change is located

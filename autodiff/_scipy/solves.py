@@ -4,6 +4,7 @@ import functools
 import weakref
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import linalg
 
 from gradbridge.adapters._contract.registry import NUMPY
@@ -21,8 +22,9 @@ from gradbridge.autodiff._scipy.systems import (
     solution,
     triangle,
 )
-from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked, plain
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._scipy.values import Dense, SciPyValue, is_tracked, plain
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._types import Operand
 
 _UNCHECKED = {"check_finite": False}  # a gradient may be infinite, as under a loss scaler
 
@@ -30,7 +32,7 @@ _UNCHECKED = {"check_finite": False}  # a gradient may be infinite, as under a l
 _FACTORS: "weakref.WeakKeyDictionary[Node, SciPyValue]" = weakref.WeakKeyDictionary()
 
 
-def structured(call: SciPyCall, a: Operand, assume_a: str | None, lower: bool) -> Operand:
+def structured(call: SciPyCall, a: Operand, assume_a: str | None, lower: bool) -> Dense:
     """The matrix that `solve` and `inv` take `a` for."""
     a = floating(a)
     a = a if a.ndim > 1 else xp.reshape(a, (1, 1))
@@ -47,7 +49,7 @@ def structured(call: SciPyCall, a: Operand, assume_a: str | None, lower: bool) -
 @rule("linalg")
 def solve(
     call: SciPyCall, a: Operand, b: Operand, /, lower: bool, assume_a: str | None, transposed: bool
-) -> Operand:
+) -> Dense:
     value, a, b = call(), structured(call, a, assume_a, lower), floating(b)
     if a.shape == (1, 1):  # SciPy divides by it, whatever the shape of b
         return with_checked_value(call, value, b / a[0, 0])
@@ -66,7 +68,7 @@ _GENERAL = System(
 
 
 @formula("linalg")
-def inv(call: SciPyCall, a: Operand, /, assume_a: str | None, lower: bool) -> Operand:
+def inv(call: SciPyCall, a: Operand, /, assume_a: str | None, lower: bool) -> Dense:
     return xp.linalg.inv(structured(call, a, assume_a, lower))
 
 
@@ -77,12 +79,12 @@ def _triangular(
     *,
     lower: bool,
     unit: bool = False,
-    value: Operand = None,
-) -> Operand:
+    value: Dense | None = None,
+) -> Dense:
     def solve(a: np.ndarray, b: np.ndarray, is_adjoint: bool) -> np.ndarray:
         return linalg.solve_triangular(a, b, 2 * is_adjoint, lower, unit, **_UNCHECKED)
 
-    def pull(left: Operand, right: Operand) -> Operand:
+    def pull(left: Operand, right: Dense) -> Dense:
         return triangle(outer(left, right), lower=lower, strict=unit)
 
     return solution(System("scipy.linalg.solve_triangular", solve, pull), a, b, trans, value)
@@ -91,11 +93,11 @@ def _triangular(
 @rule("linalg")
 def solve_triangular(
     call: SciPyCall, a: Operand, b: Operand, /, trans: int | str, lower: bool, unit_diagonal: bool
-) -> Operand:
+) -> Dense:
     return _triangular(floating(a), b, trans, lower=lower, unit=unit_diagonal, value=call())
 
 
-def _cholesky_vjp(grad: Operand, out: Operand, lower: bool, clean: bool) -> Operand:
+def _cholesky_vjp(grad: Dense, out: Dense, lower: bool, clean: bool) -> Dense:
     factor, grad_factor = (xp.tril(x if lower else adjoint(x)) for x in (out, grad))
     inner = hermitian(adjoint(factor) @ grad_factor, lower=True)
     for _ in range(2):
@@ -111,12 +113,12 @@ def _cholesky(a: np.ndarray, /, lower: bool, clean: bool) -> np.ndarray:
 
 
 @rule("linalg")
-def cholesky(call: SciPyCall, a: Operand, /, lower: bool) -> Operand:
+def cholesky(call: SciPyCall, a: Operand, /, lower: bool) -> Dense:
     return _factor(_cholesky(floating(a), lower=lower, clean=True, value=call()), bool(lower))
 
 
 @rule("linalg")
-def cho_factor(call: SciPyCall, a: Operand, /, lower: bool) -> tuple[Operand, SciPyValue]:
+def cho_factor(call: SciPyCall, a: Operand, /, lower: bool) -> tuple[Dense, SciPyValue]:
     value, flag = call()
     factor = _cholesky(floating(a), lower=lower, clean=_cho_factor_cleans(), value=value)
     return _factor(factor, bool(lower)), flag
@@ -128,13 +130,13 @@ def _cho_factor_cleans() -> bool:
     return not linalg.cho_factor(np.array([[2.0, 1.0], [1.0, 2.0]]))[0][1, 0]
 
 
-def _factor(factor: Tensor, how: SciPyValue) -> Tensor:
+def _factor(factor: Tensor, how: bool | np.ndarray) -> Tensor:
     """Note that this Tensor is a factor, so that `_factored` can find its matrix."""
     _FACTORS[factor._node] = how  # type: ignore[index]
     return factor
 
 
-def _factored(factor: Operand, how: SciPyValue) -> Tensor | None:
+def _factored(factor: Tensor, how: bool | np.ndarray) -> Tensor | None:
     """A Tensor with the factor's values and the node of its matrix, or None if that is unknown.
 
     A solve then sends its gradient straight to the matrix. By way of the factor, it would cost
@@ -150,7 +152,7 @@ def _factored(factor: Operand, how: SciPyValue) -> Tensor | None:
 
 
 @rule("linalg")
-def cho_solve(call: SciPyCall, c_and_lower: SciPyValue, b: Operand, /) -> Operand:
+def cho_solve(call: SciPyCall, c_and_lower: tuple[Operand, ArrayLike], b: Operand, /) -> Dense:
     value, c, flags = call(), floating(c_and_lower[0]), np.unique(c_and_lower[1])
     if len(flags) > 1:
         raise call.refusal("with both upper and lower factors", "Solve with each kind apart")
@@ -178,7 +180,7 @@ def _row_order(pivots: np.ndarray) -> np.ndarray:
     return order
 
 
-def _lu_vjp(grad: Operand, out: Operand, pivots: np.ndarray) -> Operand:
+def _lu_vjp(grad: Dense, out: Dense, pivots: np.ndarray) -> Dense:
     low, up = xp.tril(out, -1) + np.eye(len(out), dtype=out.dtype), xp.triu(out)
     inner = xp.tril(adjoint(low) @ xp.tril(grad, -1), -1) + xp.triu(xp.triu(grad) @ adjoint(up))
     inner = _triangular(out, inner, "C", lower=True, unit=True)
@@ -190,7 +192,7 @@ def _lu(a: np.ndarray, /, pivots: np.ndarray) -> np.ndarray:
     return linalg.lu_factor(a)[0]
 
 
-def _square(call: SciPyCall, a: Operand) -> Operand:
+def _square(call: SciPyCall, a: Operand) -> Dense:
     a = floating(a)
     if a.ndim != 2 or a.shape[0] != a.shape[1]:
         raise call.refusal(f"for shape {a.shape}", "Pass one square matrix")
@@ -198,13 +200,15 @@ def _square(call: SciPyCall, a: Operand) -> Operand:
 
 
 @rule("linalg")
-def lu_factor(call: SciPyCall, a: Operand, /) -> tuple[Operand, np.ndarray]:
+def lu_factor(call: SciPyCall, a: Operand, /) -> tuple[Dense, np.ndarray]:
     value, pivots = call()
     return _factor(_lu(_square(call, a), pivots=pivots, value=value), pivots.copy()), pivots
 
 
 @formula("linalg")
-def lu(call: SciPyCall, a: Operand, /, permute_l: bool, p_indices: bool) -> SciPyValue:
+def lu(
+    call: SciPyCall, a: Operand, /, permute_l: bool, p_indices: bool
+) -> tuple[Dense | None, ...]:
     value, pivots = linalg.lu_factor(plain(a := _square(call, a)))
     packed = _lu(a, pivots=pivots, value=value)
     low, up = xp.tril(packed, -1) + np.eye(len(a), dtype=a.dtype), xp.triu(packed)
@@ -212,7 +216,9 @@ def lu(call: SciPyCall, a: Operand, /, permute_l: bool, p_indices: bool) -> SciP
 
 
 @rule("linalg")
-def lu_solve(call: SciPyCall, lu_and_piv: SciPyValue, b: Operand, /, trans: int) -> Operand:
+def lu_solve(
+    call: SciPyCall, lu_and_piv: tuple[Operand, Operand], b: Operand, /, trans: int
+) -> Dense:
     value, packed, pivots = call(), floating(lu_and_piv[0]), np.array(plain(lu_and_piv[1]))
     matrix = _factored(packed, pivots) if is_tracked(packed) else packed
     if matrix is not None:
@@ -231,12 +237,12 @@ def lu_solve(call: SciPyCall, lu_and_piv: SciPyValue, b: Operand, /, trans: int)
     return with_checked_value(call, value, x[order.argsort()] if trans else x)
 
 
-def _shifted(x: Operand, by: int, axis: int) -> Operand:
+def _shifted(x: Dense, by: int, axis: int) -> Dense:
     """`x[i + by]` along an axis, with zeros past its ends."""
     return resized(x, [by * (at == axis % x.ndim) for at in range(x.ndim)], x.shape)
 
 
-def _flipped_bands(bands: Operand, upper: int) -> Operand:
+def _flipped_bands(bands: Operand, upper: int) -> Dense:
     """The bands of the adjoint. Row `upper + i - j` has the entry (i, j), in column j."""
     rows = [_shifted(row, upper - at, -1) for at, row in enumerate(xp.unstack(bands, axis=-2))]
     return xp.conj(xp.stack(rows[::-1], -2))
@@ -250,7 +256,7 @@ def _banded(name: str, below: int, above: int) -> System:
             )
         return linalg.solve_banded((below, above), bands, b, **_UNCHECKED)
 
-    def pull(left: Operand, right: Operand) -> Operand:
+    def pull(left: Dense, right: Operand) -> Dense:
         offsets = range(-above, below + 1)
         return xp.stack([xp.sum(_shifted(left, k, -2) * xp.conj(right), -1) for k in offsets], -2)
 
@@ -258,12 +264,12 @@ def _banded(name: str, below: int, above: int) -> System:
 
 
 @rule("linalg")
-def solve_banded(call: SciPyCall, ab: Operand, b: Operand, /, l_and_u: tuple[int, int]) -> Operand:
+def solve_banded(call: SciPyCall, ab: Operand, b: Operand, /, l_and_u: tuple[int, int]) -> Dense:
     return solution(_banded(call.name, *l_and_u), floating(ab), b, value=call())
 
 
 @rule("linalg")
-def solveh_banded(call: SciPyCall, ab: Operand, b: Operand, /, lower: bool) -> Operand:
+def solveh_banded(call: SciPyCall, ab: Operand, b: Operand, /, lower: bool) -> Dense:
     value, ab = call(), floating(ab)
     width = ab.shape[-2] - 1
     other = _flipped_bands(ab, 0 if lower else width)

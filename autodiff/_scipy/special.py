@@ -14,29 +14,27 @@ from gradbridge.autodiff._scipy import densities
 from gradbridge.autodiff._scipy.elementwise import elementwise
 from gradbridge.autodiff._scipy.mechanisms import formula
 from gradbridge.autodiff._scipy.registry import SciPyCall
-from gradbridge.autodiff._scipy.values import SciPyValue, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, plain
+from gradbridge.autodiff._types import Operand
 
 _ROOT_PI = math.sqrt(math.pi)
 
 
-def _gamma_density(a: Operand, x: Operand) -> Operand:
+def _gamma_density(a: Operand, x: Operand) -> Dense:
     endless = np.isinf(raw(x))
     return xp.where(endless, 0.0, densities.gamma(xp.where(endless, 1.0, x), a).value())
 
 
-def _beta_density(a: Operand, b: Operand, x: Operand) -> Operand:
+def _beta_density(a: Operand, b: Operand, x: Operand) -> Dense:
     return densities.beta(x, a, b).value()
 
 
-def _student_density(df: Operand, t: Operand) -> Operand:
+def _student_density(df: Operand, t: Operand) -> Dense:
     endless = np.isinf(raw(t))
     return xp.where(endless, 0.0, densities.student(xp.where(endless, 0.0, t), df).value())
 
 
-def _beta_quantile_slope(
-    a: Operand, b: Operand, p: Operand, out: Operand, other: Function
-) -> Operand:
+def _beta_quantile_slope(a: Operand, b: Operand, p: Operand, out: Dense, other: Function) -> Dense:
     """Near 1 the quantile has lost the digits of `1 - out`. The `other` inverse has those."""
     if not np.any(high := raw(out) > 0.999):
         return 1 / _beta_density(a, b, out)
@@ -44,7 +42,7 @@ def _beta_quantile_slope(
     return 1 / _beta_density(a, b, xp.where(high, other(a, b, xp.where(high, p, 0.5)), out))
 
 
-def _bell_slope(z: Operand, far: np.ndarray, weight: Operand) -> Operand:
+def _bell_slope(z: Operand, far: np.ndarray, weight: np.ndarray) -> Dense:
     """`weight` times the slope of `exp(-z * z)` in the `far` elements, unless that underflows."""
     felt = far & (weight != 0) & (abs(np.imag(raw(z))) > abs(np.real(raw(z))) - 30)
     z = xp.where(felt, z, 0.0)
@@ -56,7 +54,7 @@ def _side_of_axis(z: Operand) -> np.ndarray:
     return np.trunc(np.clip(np.imag(raw(z)), -1, 1))
 
 
-def _wofz_slope(z: Operand, out: Operand) -> Operand:
+def _wofz_slope(z: Operand, out: Dense) -> Dense:
     far = abs(raw(z)) > FAR
     direct = 2j / _ROOT_PI - 2 * xp.where(far, 0.0, z) * out
     if not np.any(far):
@@ -65,7 +63,7 @@ def _wofz_slope(z: Operand, out: Operand) -> Operand:
     return xp.where(far, series + _bell_slope(z, far, 1 - _side_of_axis(z)), direct)
 
 
-def _dawsn_slope(x: Operand, out: Operand) -> Operand:
+def _dawsn_slope(x: Operand, out: Dense) -> Dense:
     far = abs(raw(x)) > FAR
     direct = 1 - 2 * xp.where(far, 0.0, x) * out
     if not np.any(far):
@@ -76,7 +74,7 @@ def _dawsn_slope(x: Operand, out: Operand) -> Operand:
     return xp.where(far, series, direct)
 
 
-def _rgamma_slope(x: Operand, out: Operand) -> Operand:
+def _rgamma_slope(x: Dense, out: Dense) -> Dense:
     """Below a half by reflection, since digamma has poles where the function has zeros."""
     low = x < 0.5
     mirrored, angle = xp.where(low, 1 - x, x), math.pi * x
@@ -131,8 +129,8 @@ polygamma: Function = elementwise("polygamma", n=None, x=lambda n, x: polygamma(
 
 @formula("special")
 def logsumexp(
-    call: SciPyCall, a: Operand, b: Operand, /, axis: Axes, keepdims: bool, return_sign: bool
-) -> SciPyValue:
+    call: SciPyCall, a: Operand, b: Operand | None, /, axis: Axes, keepdims: bool, return_sign: bool
+) -> Dense | tuple[Dense, None]:
     a = floating(a)
     a = a if a.ndim else a[None]
     if return_sign and (is_complex(a) or (b is not None and is_complex(array_of(b)))):
@@ -151,21 +149,21 @@ def logsumexp(
 
 
 @formula("special")
-def softmax(call: SciPyCall, x: Operand, /, axis: Axes) -> Operand:
+def softmax(call: SciPyCall, x: Operand, /, axis: Axes) -> Dense:
     return xp.softmax(array_of(x), axis)
 
 
 @formula("special")
-def log_softmax(call: SciPyCall, x: Operand, /, axis: Axes) -> Operand:
+def log_softmax(call: SciPyCall, x: Operand, /, axis: Axes) -> Dense:
     return xp.log_softmax(array_of(x), axis)
 
 
 @formula("special")
-def multigammaln(call: SciPyCall, a: Operand, /, d: int) -> Operand:
+def multigammaln(call: SciPyCall, a: Operand, /, d: int) -> Dense | float:
     terms = sum(xp.gammaln(array_of(a) - j / 2) for j in range(int(d)))
     return terms + d * (d - 1) / 4 * math.log(math.pi)
 
 
 @formula("special")
-def softplus(call: SciPyCall, x: Operand, /) -> Operand:
+def softplus(call: SciPyCall, x: Operand, /) -> Dense:
     return -log_expit(-floating(x))

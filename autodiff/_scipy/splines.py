@@ -15,13 +15,13 @@ from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.sparse.entries import Entries, Pattern
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
-from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, copied, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, SciPyObject, SciPyValue, copied, plain
+from gradbridge.autodiff._types import Operand
 
 _NAMED_ENDS = {"clamped": (1, 0.0), "natural": (2, 0.0)}
 
 
-def cubic_pieces(x: Operand, y: Operand, ends: SciPyValue) -> Operand:
+def cubic_pieces(x: Dense, y: Dense, ends: SciPyValue) -> Dense:
     """The coefficients of the cubic spline through `y`, which runs along its first axis.
 
     The unknowns are the second derivatives at the knots. Each equation is a list of columns, their
@@ -59,7 +59,7 @@ def cubic_pieces(x: Operand, y: Operand, ends: SciPyValue) -> Operand:
     return xp.stack([(high - low) / (6 * spans), low / 2, slopes, y[:-1]])
 
 
-def _end(condition: SciPyValue, steps: Operand, chords: Operand, other: SciPyValue) -> SciPyValue:
+def _end(condition: SciPyValue, steps: Dense, chords: Dense, other: object) -> SciPyValue:
     """The equation at one end, with the knots counted, and the steps signed, from that end."""
     zero = 0 * chords[0]
     if isinstance(condition, str) and condition not in _NAMED_ENDS:  # not a knot
@@ -84,13 +84,13 @@ def _tracked(call: SciPyCall, spline: SciPyObject, c: Operand, x: Operand) -> Tr
 
 @rule("interpolate")
 def CubicSpline(
-    call: SciPyCall, x: Operand, y: Operand, bc_type: SciPyValue, /, axis: int, **_: SciPyValue
+    call: SciPyCall, x: Operand, y: Operand, bc_type: object, /, axis: int, **_: object
 ) -> TrackedObject:
     x, y = copied(floating(x)), xp.moveaxis(floating(y), axis, 0)
     return _tracked(call, call(x=x), cubic_pieces(x, y, bc_type), x)
 
 
-def _derived(c: Operand, order: int) -> Operand:
+def _derived(c: Dense, order: int) -> Dense:
     """The coefficients of a derivative."""
     if order >= len(c):
         return 0 * c[:1]
@@ -98,7 +98,7 @@ def _derived(c: Operand, order: int) -> Operand:
     return c[: len(c) - order] * along(np.array(factors), 0, c.ndim) if order else c
 
 
-def _integrated(c: Operand, knots: Operand) -> Operand:
+def _integrated(c: Dense, knots: Operand) -> Dense:
     """The coefficients of the integral from the first knot."""
     c = c / along(np.arange(len(c), 0.0, -1), 0, c.ndim)
     spans = along(xp.diff(knots), 0, c.ndim - 1)
@@ -106,14 +106,14 @@ def _integrated(c: Operand, knots: Operand) -> Operand:
     return xp.concat([c, areas[None, :-1]])
 
 
-def _horner(c: Operand, offsets: Operand) -> Operand:
+def _horner(c: Dense, offsets: Dense) -> Dense:
     total = c[0] + 0 * offsets
     for coefficient in c[1:]:
         total = total * offsets + coefficient
     return total
 
 
-def evaluated(c: Operand, knots: Operand, x: Operand, *, continuous: bool = True) -> Operand:
+def evaluated(c: Dense, knots: Dense, x: Dense, *, continuous: bool = True) -> Dense:
     """The polynomials at a vector of points. The pieces at the ends reach on for ever."""
     edges, points = knots[1:-1], x
     if continuous:  # then an ODE's solver need not see which piece is chosen
@@ -124,7 +124,7 @@ def evaluated(c: Operand, knots: Operand, x: Operand, *, continuous: bool = True
     return _horner(xp.take(c, pieces, 1), along(x - xp.take(knots, pieces), 0, c.ndim - 1))
 
 
-def placed(values: Operand, shape: tuple[int, ...], axis: int) -> Operand:
+def placed(values: Operand, shape: tuple[int, ...], axis: int) -> Dense:
     """Values at flattened points, with the points' own axes in the place of `axis`."""
     values = xp.moveaxis(values, 0, axis)
     return xp.reshape(values, (*values.shape[:axis], *shape, *values.shape[axis + 1 :]))
@@ -132,8 +132,8 @@ def placed(values: Operand, shape: tuple[int, ...], axis: int) -> Operand:
 
 @formula("interpolate", "PPoly.__call__")
 def _at(
-    call: SciPyCall, self: SciPyObject, x: Operand, /, nu: int, extrapolate: SciPyValue
-) -> Operand:
+    call: SciPyCall, self: SciPyObject, x: Operand, /, nu: int, extrapolate: bool | str | None
+) -> Dense:
     x, knots = floating(x), self.x
     points = xp.reshape(x, -1)
     if (self.extrapolate if extrapolate is None else extrapolate) == "periodic":
@@ -153,8 +153,8 @@ def _calculus(call: SciPyCall, self: SciPyObject, /, nu: int) -> TrackedObject:
 
 @formula("interpolate", "PPoly.integrate")
 def _integrate(
-    call: SciPyCall, self: SciPyObject, a: Operand, b: Operand, /, extrapolate: SciPyValue
-) -> Operand:
+    call: SciPyCall, self: SciPyObject, a: Operand, b: Operand, /, extrapolate: bool | str | None
+) -> Dense:
     c, knots, limits = _integrated(self.c, self.x), self.x, floating([a, b])
     if (self.extrapolate if extrapolate is None else extrapolate) != "periodic":
         return xp.diff(evaluated(c, knots, limits), axis=0)[0]

@@ -9,33 +9,34 @@ import numpy as np
 from scipy import stats
 
 from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._ops.arrays import floating, unsupported
 from gradbridge.autodiff._scipy.dispatch import replacement
 from gradbridge.autodiff._scipy.families import FAMILIES
 from gradbridge.autodiff._scipy.mechanisms import host_op, with_value
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import PATHS, SciPyCall, register
-from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, is_tracked, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, SciPyObject, is_tracked, plain
+from gradbridge.autodiff._types import Operand
 
 _DENSITY, _TAILS = ("pdf", "logpdf", "pmf", "logpmf"), ("cdf", "logcdf", "sf", "logsf")
 _QUANTILES = "ppf", "isf"
 _METHODS = (*_DENSITY, *_TAILS, *_QUANTILES)
 
 
-def _only(chosen: np.ndarray, *operands: Operand) -> list[Operand]:
+def _only(chosen: np.ndarray, *operands: Dense) -> list[Dense]:
     """The operands, with a harmless 0.5 for each element not chosen, which gets no gradient."""
     return [each if chosen.all() else xp.where(chosen, each, 0.5) for each in operands]
 
 
 def _tail_slopes(
-    grad: Operand,
-    ghosts: SciPyValue,
-    operands: SciPyValue,
-    out: Operand,
+    grad: Dense,
+    ghosts: Sequence[Ghost | None],
+    operands: Sequence[Dense],
+    out: Dense,
     dist: SciPyObject,
     kind: str,
-) -> list[Operand]:
+) -> list[Dense | None]:
     """The slope of a distribution function in the point is the density."""
     family, (z, *shapes) = FAMILIES[dist.name], operands
     grad = -grad if "sf" in kind else grad
@@ -60,16 +61,16 @@ def _tail(*operands: np.ndarray, dist: SciPyObject, kind: str) -> np.ndarray:
 
 
 def _quantile_slopes(
-    grad: Operand,
-    ghosts: SciPyValue,
-    operands: SciPyValue,
-    out: Operand,
+    grad: Dense,
+    ghosts: Sequence[Ghost | None],
+    operands: Sequence[Dense],
+    out: Dense,
     dist: SciPyObject,
     kind: str,
-) -> list[Operand]:
+) -> list[Dense | None]:
     """The slope of a quantile function is the reciprocal of the density."""
     family, (_, *shapes) = FAMILIES[dist.name], operands
-    grads: list[Operand] = [None] * len(operands)
+    grads: list[Dense | None] = [None] * len(operands)
     with np.errstate(all="ignore"):
         if ghosts[0] is not None:
             finite = np.isfinite(plain(out))
@@ -89,11 +90,11 @@ def _quantile(*operands: np.ndarray, dist: SciPyObject, kind: str) -> np.ndarray
 def _of_standard_point(
     dist: SciPyObject,
     kind: str,
-    z: Operand,
-    shapes: Sequence[Operand],
+    z: Dense,
+    shapes: Sequence[Dense],
     value: np.ndarray,
     finite: np.ndarray,
-) -> tuple[np.ndarray, Operand]:
+) -> tuple[np.ndarray, Dense]:
     """Where a density or a distribution function is not flat, and its expression there."""
     family, discrete = FAMILIES[dist.name], isinstance(dist, stats.rv_discrete)
     if discrete:
@@ -122,8 +123,8 @@ def _of_standard_point(
 
 
 def _parameters(
-    call: SciPyCall, dist: SciPyObject, args: SciPyValue, kwds: SciPyValue
-) -> dict[str, Operand]:
+    call: SciPyCall, dist: SciPyObject, args: Sequence[Operand], kwds: dict[str, Operand]
+) -> dict[str, Dense]:
     """The shape parameters, the location and the scale, by name."""
     if dist.name not in FAMILIES or type(dist) is not type(getattr(stats, dist.name)):
         raise unsupported(call.name, "Write out its density")
@@ -133,8 +134,12 @@ def _parameters(
 
 
 def _evaluate(
-    call: SciPyCall, dist: SciPyObject, x: Operand, args: SciPyValue, kwds: SciPyValue
-) -> Operand:
+    call: SciPyCall,
+    dist: SciPyObject,
+    x: Operand,
+    args: Sequence[Operand],
+    kwds: dict[str, Operand],
+) -> Dense:
     """The rule for every method: SciPy's value, with the derivatives of the family's formulas."""
     value, kind = np.asarray(call()), call.function.__name__
     call.name = f"scipy.stats.{dist.name}.{kind}"
@@ -177,26 +182,28 @@ def _evaluate(
 def _unfrozen(
     call: SciPyCall,
     self: SciPyObject,
-    x: Operand,
-    k: Operand,
-    q: Operand,
-    args: SciPyValue,
-    kwds: SciPyValue,
+    x: Operand | None,
+    k: Operand | None,
+    q: Operand | None,
+    args: Sequence[Operand],
+    kwds: dict[str, Operand],
     /,
-) -> Operand:
+) -> Dense:
     """SciPy calls the point x, k or q, by the method."""
     (point,) = (each for each in (x, k, q) if each is not None)
     return _evaluate(call, self, point, args, kwds)
 
 
 def _freeze(
-    call: SciPyCall, self: SciPyObject, args: SciPyValue, kwds: SciPyValue, /
+    call: SciPyCall, self: SciPyObject, args: Sequence[Operand], kwds: dict[str, Operand], /
 ) -> TrackedObject:
     """As in SciPy, it sees later writes to its parameters."""
     return TrackedObject(call(), "dist", args=args, kwds=kwds)
 
 
-def _frozen(call: SciPyCall, self: SciPyObject, x: Operand, k: Operand, q: Operand, /) -> Operand:
+def _frozen(
+    call: SciPyCall, self: SciPyObject, x: Operand | None, k: Operand | None, q: Operand | None, /
+) -> Dense:
     (point,) = (each for each in (x, k, q) if each is not None)
     return replacement(getattr(self.dist, call.function.__name__))(point, *self.args, **self.kwds)
 

@@ -18,7 +18,8 @@ from gradbridge.autodiff._scipy.branches import Flip, with_branches
 from gradbridge.autodiff._scipy.callbacks import InputWatch
 from gradbridge.autodiff._scipy.linearised import Linearised
 from gradbridge.autodiff._scipy.search import Sample, SwitchSearch
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense
+from gradbridge.autodiff._types import Operand
 
 
 class Jump(NamedTuple):
@@ -49,7 +50,7 @@ def surfaces(
 ) -> list[Surface]:
     """The gradient of each element of `function(t, y)`."""
 
-    def of_point(point: Operand) -> Operand:
+    def of_point(point: Dense) -> Dense:
         return function(xp.real(point[0]), xp.astype(point[1:], y.dtype))
 
     near = Linearised(of_point, np.append(np.float64(t), y), watch)
@@ -60,7 +61,7 @@ def surfaces(
 def gaps_of(function: Function, flips: Sequence[Flip]) -> Function:
     """From a callback, the function of `(t, y)` whose elements are zero where these flip."""
 
-    def gaps(t: Operand, y: Operand) -> Operand:
+    def gaps(t: Operand, y: Operand) -> Dense:
         branches = with_branches(lambda: function(t, y))[1]
         return xp.concat([flip.gaps(branches[flip.position].operands) for flip in flips])
 

@@ -12,7 +12,9 @@ from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._scipy.mechanisms import host_op
 from gradbridge.autodiff._scipy.no_derivative import first_order
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._types import Operand
 
 
 class System(NamedTuple):
@@ -27,18 +29,18 @@ class System(NamedTuple):
 
     name: str
     solve: Callable[[np.ndarray, np.ndarray, bool], np.ndarray]
-    pull: Callable[[Operand, Operand], Operand]
+    pull: Callable[[Dense, Dense], Dense]
 
 
 # `is_adjoint` says that the system to solve is that of A's adjoint.
 def _solution_vjp(
-    grad: Operand,
+    grad: Dense,
     ghosts: tuple[Ghost | None, ...],
     entries: Operand,
-    out: Operand,
+    out: Dense,
     system: System,
     is_adjoint: bool,
-) -> tuple[Operand, Operand]:
+) -> tuple[Dense | None, Dense]:
     grad_b = _solution(entries, grad, system=system, is_adjoint=not is_adjoint)
     if ghosts[0] is None:
         return None, grad_b
@@ -53,8 +55,8 @@ def _solution(
 
 
 def solution(
-    system: System, entries: Operand, b: Operand, trans: int | str = 0, value: Operand = None
-) -> Operand:
+    system: System, entries: Operand, b: Operand, trans: int | str = 0, value: Dense | None = None
+) -> Dense:
     """Solve for the columns of `b`, or for a vector. `trans` is as in LAPACK: N, T or C.
 
     `value` is the solution, if SciPy has computed that already.
@@ -70,7 +72,7 @@ def solution(
     return out
 
 
-def _residual_vjp(grad: Operand, out: Operand, system: System) -> Operand:
+def _residual_vjp(grad: Dense, out: Tensor, system: System) -> Dense:
     return first_order(system.name, solution(system, 0.0, -grad, "C"), [out])
 
 
@@ -79,7 +81,7 @@ def _implicit(residual: np.ndarray, /, found: np.ndarray, system: System) -> np.
     return found.flatten()
 
 
-def implicit(system: System, residual: Operand, found: np.ndarray) -> Operand:
+def implicit(system: System, residual: Operand, found: np.ndarray) -> Dense:
     """The root that SciPy found, as a vector, by the implicit function theorem.
 
     `residual` was recorded at the root, and `system` has its Jacobian there. A change that moves
@@ -88,11 +90,11 @@ def implicit(system: System, residual: Operand, found: np.ndarray) -> Operand:
     return _implicit(residual, found=found, system=system)
 
 
-def _column(value: Operand) -> Operand:
+def _column(value: Dense | None) -> Dense | None:
     return None if value is None else value[..., None]
 
 
-def _conjugate(value: Operand) -> Operand:
+def _conjugate(value: Dense | None) -> Dense | None:
     return None if value is None else xp.conj(value)
 
 
@@ -103,15 +105,15 @@ def singular(name: str) -> BridgeValueError:
     )
 
 
-def outer(left: Operand, right: Operand) -> Operand:
+def outer(left: Operand, right: Dense) -> Dense:
     return left @ adjoint(right)
 
 
-def triangle(x: Operand, *, lower: bool, strict: bool = False) -> Operand:
+def triangle(x: Operand, *, lower: bool, strict: bool = False) -> Dense:
     return xp.tril(x, -int(strict)) if lower else xp.triu(x, int(strict))
 
 
-def hermitian(x: Operand, *, lower: bool, conjugate: bool = True) -> Operand:
+def hermitian(x: Dense, *, lower: bool, conjugate: bool = True) -> Dense:
     """The matrix that one triangle stands for. LAPACK reads no more, so nor does the gradient."""
     off, diagonal = triangle(x, lower=lower, strict=True), np.eye(x.shape[-1], dtype=bool)
     if not conjugate:
@@ -119,7 +121,7 @@ def hermitian(x: Operand, *, lower: bool, conjugate: bool = True) -> Operand:
     return xp.where(diagonal, xp.real(x), off + adjoint(off))
 
 
-def hermitian_outer(left: Operand, right: Operand, *, lower: bool) -> Operand:
+def hermitian_outer(left: Operand, right: Operand, *, lower: bool) -> Dense:
     """`outer`, as the gradient for the triangle that `hermitian` reads."""
     left, right = xp.broadcast_arrays(left, right)
     both = outer(xp.concat([left, right], -1), xp.concat([right, left], -1))

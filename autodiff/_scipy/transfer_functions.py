@@ -6,16 +6,16 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.mechanisms import formula, resized, with_checked_value
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, plain
+from gradbridge.autodiff._types import Operand
 
 
-def _last(rows: Operand, count: int) -> Operand:
+def _last(rows: Dense, count: int) -> Dense:
     """The lowest powers' coefficients, with zeros in front if there are too few."""
     return resized(rows, [0, rows.shape[1] - count], [len(rows), count])
 
 
-def _monic(num: Operand, den: Operand) -> tuple[Operand, Operand]:
+def _monic(num: Operand, den: Operand) -> tuple[Dense, Dense]:
     """A row for each numerator, and the denominator, over its first coefficient that is not 0."""
     den = xp.reshape(floating(den), -1)
     den = den[np.flatnonzero(plain(den))[0] :]
@@ -23,13 +23,13 @@ def _monic(num: Operand, den: Operand) -> tuple[Operand, Operand]:
 
 
 @rule("signal")
-def normalize(call: SciPyCall, b: Operand, a: Operand, /) -> tuple[Operand, Operand]:
+def normalize(call: SciPyCall, b: Operand, a: Operand, /) -> tuple[Dense, Dense]:
     value, (rows, den) = call(), _monic(b, a)
     return with_checked_value(call, value, (_last(rows, value[0].shape[-1]), den))
 
 
 @formula("signal")
-def tf2ss(call: SciPyCall, num: Operand, den: Operand, /) -> tuple[Operand, ...]:
+def tf2ss(call: SciPyCall, num: Operand, den: Operand, /) -> tuple[Dense | None, ...]:
     """The controller canonical form. A leading coefficient that is 0 keeps its gradient."""
     rows, den = _monic(num, den)
     num = _last(rows, len(den))

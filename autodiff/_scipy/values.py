@@ -11,8 +11,10 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeE
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._modes import MODES
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Tensor
 
+# SciPy runs on the host, so a rule computes with NumPy's arrays and scalars, or Tensors of them.
+Dense: TypeAlias = Tensor | np.ndarray
 SciPyValue: TypeAlias = Any  # whatever a function of SciPy's takes or returns
 SciPyObject: TypeAlias = Any  # an instance of one of SciPy's classes
 
@@ -47,10 +49,10 @@ class MatrixResult(StandIn):
     without its gradient, so it gets this object, which has no arithmetic.
     """
 
-    def __init__(self, array: Operand) -> None:
+    def __init__(self, array: Dense) -> None:
         self.A = array
 
-    def _tensors(self) -> Operand:
+    def _tensors(self) -> Dense:
         return self.A
 
     def _plain(self) -> np.matrix:
@@ -68,7 +70,7 @@ class MatrixResult(StandIn):
 class CopiedArray:
     """An array that SciPy's object would share, and that its stand-in has copied."""
 
-    def __init__(self, array: Tensor | np.ndarray) -> None:
+    def __init__(self, array: Dense) -> None:
         self.array, self._values = array, np.array(plain(array))
 
     def refuse_if_written(self, kind: type) -> None:
@@ -79,7 +81,7 @@ class CopiedArray:
             )
 
 
-def is_tracked(value: SciPyValue) -> bool:
+def is_tracked(value: object) -> bool:
     """Whether a gradient is being recorded for anything in the value."""
     if type(value) is Tensor:
         return value.requires_grad and MODES.get().grad
@@ -90,11 +92,11 @@ def is_tracked(value: SciPyValue) -> bool:
     return isinstance(value, StandIn) and is_tracked(value._tensors())
 
 
-def tensors_in(value: SciPyValue) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     """The Tensors in the value, and those that its stand-ins were made of."""
     found: list[Tensor] = []
 
-    def note(leaf: SciPyValue) -> SciPyValue:
+    def note(leaf: object) -> SciPyValue:
         if isinstance(leaf, StandIn):
             found.extend(tensors_in(leaf._tensors()))
         elif type(leaf) is Tensor:
@@ -105,7 +107,7 @@ def tensors_in(value: SciPyValue) -> list[Tensor]:
     return found
 
 
-def each_leaf(function: Callable[[SciPyValue], SciPyValue], value: SciPyValue) -> SciPyValue:
+def each_leaf(function: Callable[[SciPyValue], SciPyValue], value: object) -> SciPyValue:
     """Map over tuples, lists and dicts. One in which nothing changes is returned itself."""
     if type(value) is dict:
         mapped = {key: each_leaf(function, each) for key, each in value.items()}
@@ -118,10 +120,10 @@ def each_leaf(function: Callable[[SciPyValue], SciPyValue], value: SciPyValue) -
     return getattr(value, "_make", type(value))(items)
 
 
-def plain(value: SciPyValue) -> SciPyValue:
+def plain(value: object) -> SciPyValue:
     """The value with read-only arrays for its Tensors, and SciPy's objects for its stand-ins."""
 
-    def lowered(leaf: SciPyValue) -> SciPyValue:
+    def lowered(leaf: object) -> SciPyValue:
         if type(leaf) is Tensor:
             array = leaf.detach().data if leaf._adapter is NUMPY else np.asarray(leaf.detach())
             return array if array.ndim else array[()]
@@ -130,15 +132,15 @@ def plain(value: SciPyValue) -> SciPyValue:
     return each_leaf(lowered, value)
 
 
-def copied(value: SciPyValue) -> SciPyValue:
+def copied(value: object) -> SciPyValue:
     """The value as it is now, safe from later writes to its arrays and Tensors."""
     return each_leaf(lambda x: x.copy() if isinstance(x, Tensor | np.ndarray) else x, value)
 
 
-def over_numpy(value: SciPyValue, name: str) -> SciPyValue:
+def over_numpy(value: object, name: str) -> SciPyValue:
     """The value with each Tensor over a NumPy array, for SciPy's function of this name."""
 
-    def moved(leaf: SciPyValue) -> SciPyValue:
+    def moved(leaf: object) -> SciPyValue:
         if type(leaf) is not Tensor or leaf._adapter is NUMPY:
             return leaf
         if (device := leaf._adapter.device_of(leaf._data)) != "cpu":

@@ -7,7 +7,8 @@ import numpy as np
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._scipy.mechanisms import host_op, resized
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense
+from gradbridge.autodiff._types import Operand
 
 # For each axis, the start and the length of a window. None is for an axis that is only broadcast.
 Window = Sequence[tuple[int, int] | None]
@@ -27,16 +28,17 @@ def sources(size: int, width: int, mode: str) -> np.ndarray | None:
     return np.pad(np.arange(size), width, _AS_IN_NUMPY[mode])  # type: ignore[call-overload]
 
 
-def extended(x: Operand, widths: Sequence[int], mode: str, fill: Operand) -> Operand:
+def extended(x: Dense, widths: Sequence[int], mode: str, fill: Operand) -> Dense:
     if mode not in _AS_IN_NUMPY:
         both = [(width, width) for width in widths]
         return xp.where(np.pad(np.ones(x.shape, bool), both), xp.pad(x, both), fill)
     for axis, width in enumerate(widths):
-        x = xp.take(x, sources(x.shape[axis], width, mode), axis) if width else x
+        if width and (repeated := sources(x.shape[axis], width, mode)) is not None:
+            x = xp.take(x, repeated, axis)
     return x
 
 
-def _to_factor(grad: Operand, ghost: Ghost, other: Operand, window: Window) -> Operand:
+def _to_factor(grad: Dense, ghost: Ghost, other: Dense, window: Window) -> Dense:
     axes = tuple(axis for axis, each in enumerate(window) if each)
     edges = zip(window, other.shape, ghost.shape, strict=True)
     back = [each and (length - 1 - each[0], size) for each, length, size in edges]
@@ -48,7 +50,7 @@ def _to_factor(grad: Operand, ghost: Ghost, other: Operand, window: Window) -> O
     y=lambda grad, ghost, x, window: _to_factor(grad, ghost, x, window),
     sparsity="bilinear",
 )
-def convolved(x: Operand, y: Operand, /, window: Window) -> np.ndarray:
+def convolved(x: Dense, y: Dense, /, window: Window) -> np.ndarray:
     """A window of the full convolution. The gradient of each factor is another such window."""
     from scipy import signal  # slow to import, and a plain filter of ndimage does not need it
 

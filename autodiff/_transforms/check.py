@@ -14,7 +14,7 @@ from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
 from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._modes import no_grad
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._transforms import derived
 from gradbridge.autodiff._transforms.grad import vjp
 from gradbridge.autodiff._transforms.numbers import in_double, placed_like, real_products
@@ -197,6 +197,6 @@ def _raw(leaf: TreeLeaf) -> Array:
     return np.asarray(leaf)[()] if type(leaf) in (float, complex) else leaf
 
 
-def _noise(array: Operand, rng: "np.random.Generator") -> np.ndarray:
+def _noise(array: Tensor | Array, rng: "np.random.Generator") -> np.ndarray:
     real, imaginary = rng.standard_normal((2, *array.shape))
     return real + 1j * imaginary if KIND[dtype_of(array)] == "complex" else real

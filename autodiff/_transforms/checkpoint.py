@@ -25,9 +25,10 @@ from gradbridge.autodiff._engine.graph import Entry, Ghost, Leaf, Node, OpNode, 
 from gradbridge.autodiff._engine.operands import snapshot
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._engine.transfer import TRANSFER
-from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor, is_tracked
+from gradbridge.autodiff._tensor import SCALARS, Result, Tensor, is_tracked
 from gradbridge.autodiff._transforms import fingerprint, global_random
 from gradbridge.autodiff._transforms.run import recording
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.calls import as_value, run_inside
 
 P = ParamSpec("P")
@@ -158,7 +159,7 @@ class _Segment:
         grads: Sequence[Operand],
         ghosts: Sequence[Ghost | None],
         used: Sequence[Array] | None,
-    ) -> list[Operand]:
+    ) -> list[Result]:
         recorded = _modes.MODES.get().grad
         with (
             autocast.entered(self._autocast),

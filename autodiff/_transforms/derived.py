@@ -22,8 +22,9 @@ from gradbridge.autodiff._engine import backward
 from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.graph import Node
 from gradbridge.autodiff._engine.record import attach
-from gradbridge.autodiff._tensor import Operand, Tensor, is_tracked
+from gradbridge.autodiff._tensor import Result, Tensor, is_tracked
 from gradbridge.autodiff._transforms.numbers import in_double
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.calls import as_value
 
 Record = Any  # an instance of a dataclass
@@ -236,7 +237,7 @@ def _cut_off(stored: Tree, sources: Sequence[Tensor], message: str) -> Tree:
     return trees.map_leaves(guarded, stored, refused=None)
 
 
-def _attached(inputs: list[Tensor], pull: Callable[[Operand], list[Operand]]) -> Tensor:
+def _attached(inputs: list[Tensor], pull: Callable[[Result], list[Result]]) -> Tensor:
     """The values of the first input, with this rule for the gradients of all."""
     data, adapter = inputs[0]._checked(), inputs[0]._adapter
     (result,) = attach("__post_init__", inputs, [data], adapter, lambda grads, _: pull(grads[0]))

@@ -22,9 +22,10 @@ from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.graph import OpNode
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._engine.transfer import TRANSFER
-from gradbridge.autodiff._tensor import Operand, Tensor, is_tracked
+from gradbridge.autodiff._tensor import Result, Tensor, is_tracked
 from gradbridge.autodiff._transforms.numbers import in_double, placed_like, real_products
 from gradbridge.autodiff._transforms.run import Run, is_floating
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.calls import as_value
 
 
@@ -61,7 +62,7 @@ def jvp(fn: Function, primals: Sequence[Tree], tangents: Sequence[Tree]) -> tupl
     )
 
 
-def _per_input(run: Run, tangents: Sequence[Tree]) -> list[Operand]:
+def _per_input(run: Run, tangents: Sequence[Tree]) -> list[Result]:
     try:
         given = trees.flatten_up_to(run.arguments, tuple(tangents), _same)
         given = sparse.without_patterns(run.arguments, given, run.leaves)
@@ -90,7 +91,7 @@ def _per_input(run: Run, tangents: Sequence[Tree]) -> list[Operand]:
     return found
 
 
-def _same(first: Operand, second: Operand) -> Operand:
+def _same(first: Operand, second: Operand) -> Result:
     """The tangent of a leaf that has two places in the primals."""
     if first is not second:
         raise ValueError("an object that occurs twice in the primals has two different tangents")
@@ -123,7 +124,7 @@ class Pushforward:
 
     def __call__(
         self, tangents: Sequence[Operand], *, recorded: bool, one_hot: bool = False
-    ) -> list[Operand]:
+    ) -> list[Result]:
         """Raw arrays or, if `recorded`, Tensors. None stands for zeros, on both sides."""
         pairs = [(g, t) for g, t in zip(self._grads, tangents, strict=True) if g is not None]
         found = backward.gradients(

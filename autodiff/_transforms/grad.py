@@ -6,9 +6,9 @@ from typing import Any, ParamSpec
 from gradbridge.adapters._arrays import sparse, trees
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.portable import portable
-from gradbridge.adapters._contract.types import Function, Tree
+from gradbridge.adapters._contract.types import Array, Function, Tree
 from gradbridge.autodiff._engine.backward import unit_seed
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
 from gradbridge.autodiff._transforms.run import Argnums, Run
 
 P = ParamSpec("P")
@@ -42,14 +42,14 @@ def vjp(fn: Function, *args: Tree) -> tuple[Tree, Callable[[Tree], tuple[Tree, .
     return run.value(), pullback
 
 
-def _total(first: Operand, second: Operand) -> Operand:
+def _total(first: Tensor | Array, second: Tensor | Array) -> Result:
     """The gradient of a leaf that has two places in the result."""
     return second if first is None else first if second is None else first + second
 
 
 def value_and_grad(
     fn: Callable[P, Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
-) -> Callable[P, tuple[Operand, Tree]]:
+) -> Callable[P, tuple[Result, Tree]]:
     """A function that returns the real scalar `fn(...)`, and its gradient, as `grad` does.
 
     With `has_aux`, it returns `(value, aux), gradient`. Without, it fits
@@ -62,7 +62,7 @@ def value_and_grad(
     """
     chosen = Argnums(argnums)
 
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[Operand, Tree]:
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Result, Tree]:
         run = Run(*chosen.split(fn, args, kwargs), has_aux=has_aux)
         gradient = chosen.pack(_of_a_scalar(run))
         return (run.value(), run.aux()) if has_aux else run.value(), gradient

@@ -19,11 +19,12 @@ from gradbridge.autodiff._engine.fit import carry
 from gradbridge.autodiff._engine.generic import dtype_of, namespace_of
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.usage import has_nan
-from gradbridge.autodiff._tensor import Operand, Tensor, is_tracked
+from gradbridge.autodiff._tensor import Result, Tensor, is_tracked
 from gradbridge.autodiff._transforms import diagonal
 from gradbridge.autodiff._transforms.forward import Pushforward
 from gradbridge.autodiff._transforms.numbers import placed_like
 from gradbridge.autodiff._transforms.run import Argnums, Run, is_floating
+from gradbridge.autodiff._types import Operand
 
 P = ParamSpec("P")
 Blocks: TypeAlias = dict[tuple[int, int], Operand]  # by output and input; a missing one is zero
@@ -175,7 +176,7 @@ def _one_hot(tensors: Sequence[Tensor], index: int, unit: complex = 1) -> Iterat
         yield seeds
 
 
-def _joined(parts: Sequence[Operand], axis: int, output: Tensor, x: Tensor) -> Operand:
+def _joined(parts: Sequence[Operand], axis: int, output: Tensor, x: Tensor) -> Result:
     """The rows or the columns of one block, any of which may be None, as that block."""
     some = next((each for each in parts if each is not None), None)
     if some is None:

@@ -7,10 +7,10 @@ from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.generic import dtype_of
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Tensor
 
 
-def in_double(array: Operand) -> np.ndarray:
+def in_double(array: Tensor | Array) -> np.ndarray:
     wide = "complex128" if KIND[dtype_of(array)] == "complex" else "float64"
     data = array._checked() if type(array) is Tensor else array
     return Move(data, NUMPY, quiet=True).array.astype(wide)

@@ -19,7 +19,8 @@ from gradbridge.autodiff._engine.generic import native_device
 from gradbridge.autodiff._engine.graph import Ghost, OpNode
 from gradbridge.autodiff._engine.op import Op, Rule
 from gradbridge.autodiff._engine.record import attach
-from gradbridge.autodiff._tensor import Operand, Tensor, borrow, refuse_recording
+from gradbridge.autodiff._tensor import Result, Tensor, borrow, refuse_recording
+from gradbridge.autodiff._types import Operand
 
 P = ParamSpec("P")
 
@@ -134,7 +135,7 @@ def primitive(
 class Unread:
     """What a `vjp` gets in place of a value that `reads=` left out. Using its values raises."""
 
-    def __init__(self, like: Operand, role: str) -> None:
+    def __init__(self, like: Tensor | Array, role: str) -> None:
         device = like.device if isinstance(like, Ghost) else native_device(like)
         self.shape, self.dtype, self.device = tuple(like.shape), like.dtype, device
         self.ndim, self.size, self._role = len(self.shape), math.prod(self.shape), role
@@ -167,7 +168,7 @@ def _merged(arrays: Sequence[Array], others: dict[int, Any]) -> list[Any]:
     return merged
 
 
-def _as_tensor(value: Operand) -> Operand:
+def _as_tensor(value: Operand) -> Result:
     """A Tensor of the vjp's own: its writes reach neither the pass nor what was saved."""
     if type(value) is Tensor:
         return value._snapshot()

@@ -19,7 +19,7 @@ from gradbridge.autodiff._engine.graph import Entry, Node
 from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._tensor import (
     BORROWED,
-    Operand,
+    Result,
     Tensor,
     borrow,
     is_tracked,
@@ -27,6 +27,7 @@ from gradbridge.autodiff._tensor import (
 )
 from gradbridge.autodiff._transforms import derived
 from gradbridge.autodiff._transforms.differentiable import stores
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.calls import as_value, run_inside
 from gradbridge.autodiff._writes.scope import current_scope
 
@@ -150,12 +151,12 @@ class Run:
 
     def pull(
         self,
-        seeds: Sequence[Operand],
+        seeds: Sequence[Operand | None],
         *,
         recorded: bool,
         retain_graph: bool = True,
         one_hot: bool = False,
-    ) -> list[Operand]:
+    ) -> list[Result]:
         """The gradient of each of `inputs`, or None, given one or None for each of `outputs`."""
         pairs = [pair for pair in zip(self.outputs, seeds, strict=True) if is_tracked(pair[0])]
         return backward.gradients(
@@ -168,7 +169,7 @@ class Run:
             one_hot=one_hot,
         )
 
-    def handed_out(self, derivative: Operand, like: Tensor, recorded: bool) -> Operand:
+    def handed_out(self, derivative: Operand | None, like: Tensor, recorded: bool) -> Result:
         """A derivative, raw or as a Tensor, as the caller gets it. None is zeros like `like`."""
         if type(derivative) is Tensor:
             return as_value(derivative)

@@ -21,7 +21,8 @@ from gradbridge.autodiff._ops.arithmetic import real
 from gradbridge.autodiff._ops.indexing import gather, last_of_each, select, selects_all, stretched
 from gradbridge.autodiff._ops.keys import is_basic, read_key
 from gradbridge.autodiff._ops.shapes import broadcast_to, flip, moveaxis, reshape
-from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Result, Tensor
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes import permissions
 from gradbridge.autodiff._writes.memory import alias_of, is_written, overlaps_itself
 
@@ -73,7 +74,7 @@ class Located(NamedTuple):
 
     view: Tensor
     indices: tuple[Array, ...]  # integer arrays of one shape for the leading axes, if any
-    values: Operand  # a number, or a Tensor of the selection's shape
+    values: Result  # a number, or a Tensor of the selection's shape
 
 
 def locate(x: Tensor, key: Index, values: Operand) -> Located:
@@ -111,7 +112,7 @@ def flat_indices(view: Tensor, indices: tuple[Array, ...]) -> Array:
 
 def some_of(
     indices: tuple[Array, ...], values: Operand, chosen: Array, x: Tensor
-) -> tuple[tuple[Array, ...], Operand]:
+) -> tuple[tuple[Array, ...], Result]:
     """The `chosen` ones of the flattened indices, and their values."""
     if type(values) is Tensor:
         shape = (math.prod(indices[0].shape), *values.shape[indices[0].ndim :])
@@ -121,7 +122,7 @@ def some_of(
 
 def _without_repeats(
     view: Tensor, indices: tuple[Array, ...], values: Operand
-) -> tuple[tuple[Array, ...], Operand]:
+) -> tuple[tuple[Array, ...], Result]:
     """An element that is named twice gets the last value, and only that gets a gradient."""
     if type(values) is not Tensor:
         return indices, values
@@ -132,7 +133,7 @@ def _without_repeats(
     return (indices, values) if last.shape == flat.shape else some_of(indices, values, last, view)
 
 
-def operand(values: Operand, x: Tensor) -> Operand:
+def operand(values: Operand, x: Tensor) -> Result:
     """A number, or a Tensor of `x`'s library."""
     if type(values) is not Tensor and type(values) not in SCALARS:
         values = operands.as_operand_of(
@@ -143,7 +144,7 @@ def operand(values: Operand, x: Tensor) -> Operand:
     return values
 
 
-def fitted(values: Operand, x: Tensor, shape: Shape | None) -> Operand:
+def fitted(values: Operand, x: Tensor, shape: Shape | None) -> Result:
     """The values as a number, or as a Tensor with `x`'s library, dtype and device, in `shape`."""
     if type(values := operand(values, x)) is not Tensor:
         return values

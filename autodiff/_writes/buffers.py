@@ -18,7 +18,7 @@ from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.graph import Ghost, Node
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
 from gradbridge.autodiff._writes.assign import open_for_writes
 from gradbridge.autodiff._writes.exports import PlainBase
 from gradbridge.autodiff._writes.memory import Alias, SharedMemory, overlaps_itself, written_view
@@ -126,7 +126,7 @@ def buffer_of(array: np.ndarray) -> Buffer | None:
     return None if claim is None else claim.buffer()
 
 
-def read(value: Operand) -> Operand:
+def read(value: object) -> Result:
     """The Tensor for a plain view of a buffer. Any other value is returned itself."""
     if CLAIMS and type(value) is np.ndarray and (buffer := buffer_of(value)):
         return buffer.tensor(value)

@@ -11,7 +11,8 @@ from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._methods import ArrayMethods
 from gradbridge.autodiff._ops.arrays import on_host
 from gradbridge.autodiff._ops.indexing import take
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes import permissions
 
 
@@ -75,7 +76,7 @@ class Flat(ArrayMethods):
     ) -> Any:
         return function(*map(_flattened, args), **{k: _flattened(x) for k, x in kwargs.items()})
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: object, method: str, *args: Any, **kwargs: Any) -> Any:
         return self.__array_function__(getattr(ufunc, method), (), args, kwargs)
 
 

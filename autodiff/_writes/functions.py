@@ -10,13 +10,14 @@ import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.adapters._contract.types import Function, Index
+from gradbridge.adapters._contract.types import Array, Function, Index
 from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops import products, shapes
 from gradbridge.autodiff._ops.arrays import constant, is_array, is_complex, on_host
 from gradbridge.autodiff._ops.indexing import getitem, take
-from gradbridge.autodiff._tensor import SCALARS, Operand, Tensor
+from gradbridge.autodiff._tensor import SCALARS, Result, Tensor
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes import assign, flat
 from gradbridge.autodiff._writes.permissions import check_writable, is_writable
 
@@ -30,7 +31,10 @@ def _writer(function: Function) -> Function:
 
 @_writer
 def copyto(
-    dst: Tensor, src: Operand, casting: "np._CastingKind" = "same_kind", where: Operand = True
+    dst: Tensor,
+    src: Tensor | Array,
+    casting: "np._CastingKind" = "same_kind",
+    where: Operand = True,
 ) -> None:
     if type(src) in SCALARS:
         np.copyto(np.empty((), dtype_of(dst)), src, casting)  # NumPy has rules for Python's numbers
@@ -127,13 +131,13 @@ def _positions(mask: Operand, x: Tensor) -> np.ndarray:
     return np.flatnonzero(mask)
 
 
-def _mask(where: Operand, x: Tensor) -> Operand:
+def _mask(where: Operand, x: Tensor) -> Result:
     if dtype_of(where := array_of(where)) != "bool":
         raise BridgeTypeError(f"where= has dtype {dtype_of(where)}. Pass booleans.")
     return shapes.broadcast_to(where, x.shape)
 
 
-def _masked(operand: Operand, mask: Operand) -> Operand:
+def _masked(operand: Operand, mask: Tensor | Array) -> Result:
     if type(operand) in SCALARS:
         return operand
     return getitem(shapes.broadcast_to(operand, mask.shape), mask)

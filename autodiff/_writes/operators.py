@@ -11,7 +11,8 @@ from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.unary import with_short_path
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._ops.arithmetic import negative
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes import permissions
 from gradbridge.autodiff._writes.assign import adopts_memory, check_cast, store, write
 from gradbridge.autodiff._writes.memory import is_written
@@ -22,7 +23,7 @@ def forward(function: Function) -> Function:
     """The method for `x + y`. An operand that opts out of NumPy's ufuncs gets its own turn."""
     op, function = OP_OF.get(function), returning_new(function)
 
-    def operator(x: Tensor, y: Operand) -> Operand:
+    def operator(x: Tensor, y: Operand) -> Result:
         if type(y) is not Tensor and _opts_out(y):
             return NotImplemented
         return function(x, y) if op is None else apply(op, (x, y), {})
@@ -40,7 +41,7 @@ def reflected(function: Function) -> Function:
     return lambda y, x: function(x, y)
 
 
-def augmented(binary: Callable[..., Tensor], symbol: str) -> Callable[[Tensor, Operand], Tensor]:
+def augmented(binary: Callable[..., Tensor], symbol: str) -> Callable[[Tensor, Result], Tensor]:
     """The in-place form of a binary operator, such as "+="."""
 
     def in_place(x: Tensor, y: Operand) -> Tensor:

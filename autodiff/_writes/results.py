@@ -16,12 +16,13 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array, Function
 from gradbridge.autodiff._engine.declare import OP_OF
 from gradbridge.autodiff._ops.shapes import clone, permute_dims
-from gradbridge.autodiff._tensor import BORROWED, Operand, Tensor, data_of
+from gradbridge.autodiff._tensor import BORROWED, Tensor, data_of
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.memory import alias_of, is_written, link, written_view
 from gradbridge.autodiff._writes.permissions import refuse_overlapping_arguments
 
 
-def independent(result: Any, given: Sequence[object], *, scalar: bool = True) -> Any:
+def independent(result: object, given: Sequence[object], *, scalar: bool = True) -> Any:
     """The result, cut loose so that a write to it reaches none of the `given` arguments.
 
     With `scalar`, a result without axes becomes one of NumPy's scalars.
@@ -80,7 +81,7 @@ def returning_new(function: Function) -> Function:
         return function
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: object) -> Any:
         result = function(*args, **kwargs)
         return independent(in_order_of(args[0], result) if len(args) == 1 else result, args)
 
@@ -88,7 +89,10 @@ def returning_new(function: Function) -> Function:
 
 
 def as_view(
-    x: Tensor, view_of: Callable[[Array], Array], compute: Callable[[], Operand], read_only: bool
+    x: Tensor,
+    view_of: Callable[[Array], Array],
+    compute: Callable[[], Tensor | Array],
+    read_only: bool,
 ) -> Tensor:
     """The Tensor for a view that NumPy makes of `x`, where our ops would make a copy.
 

@@ -42,7 +42,7 @@ _IN_ITS_ORDER = """
 _RUN_FOR_LAYOUT = "block cross histogram2d histogramdd linspace nanpercentile nanquantile select"
 
 
-def _on_values(function: Function, *args: Any, **kwargs: Any) -> Any:
+def _on_values(function: Function, *args: object, **kwargs: object) -> Any:
     return function(*args, **kwargs)
 
 
@@ -78,7 +78,7 @@ def _raw(value: Any) -> Any:
 def with_numpys_layout(target: Function, model: Function) -> Function:
     """The target, with each result laid out as the `model`'s is for the plain values."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         results = target(*args, **kwargs)
         first = results[0] if type(results) is tuple else results
         if type(first) is not Tensor or first._adapter is not NUMPY or first.ndim < 2:
@@ -103,11 +103,11 @@ def with_numpys_memory(target: Function, function: Function, path: str) -> Funct
     if path in _LAID_OUT_BY_NUMPY:
         target = with_numpys_layout(target, functools.partial(_LAID_OUT_BY_NUMPY[path], function))
 
-    def copying(*args: Any, **kwargs: Any) -> Any:
+    def copying(*args: object, **kwargs: object) -> Any:
         given = (*args, *kwargs.values()) if kwargs else args
         return independent(target(*args, **kwargs), given, scalar=scalar)
 
-    def in_order(*args: Any, **kwargs: Any) -> Any:
+    def in_order(*args: Any, **kwargs: object) -> Any:
         result = target(*args, **kwargs)
         if path != "tile" or result.size == getattr(args[0], "size", None):
             result = in_order_of(args[0], result)
@@ -120,14 +120,14 @@ def with_numpys_memory(target: Function, function: Function, path: str) -> Funct
     if path == "linalg.diagonal":  # which CuPy lacks
         function = lambda x, /, *, offset=0: x.diagonal(offset, -2, -1)  # noqa: E731
 
-    def viewing(*args: Any, **kwargs: Any) -> Any:
+    def viewing(*args: object, **kwargs: object) -> Any:
         compute = functools.partial(copying, *args, **kwargs)
         arrays = [each for each in args if type(each) is Tensor or isinstance(each, np.ndarray)]
         x = arrays[0] if len(arrays) == 1 else None
         if type(x) is not Tensor or not hasattr(x._data, "__array_function__"):
             return compute()
 
-        def on(data: Any) -> Any:
+        def on(data: object) -> Any:
             return function(*(data if each is x else each for each in args), **kwargs)
 
         if not _gives_a_view(on, x, path):

@@ -15,7 +15,8 @@ from gradbridge.adapters._contract import events, registry
 from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Array
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._tensor import Result
+from gradbridge.autodiff._types import Operand
 
 
 def trace(*modules: object) -> Block[Report]:
@@ -72,7 +73,7 @@ class _Reporter:
     def __init__(self) -> None:
         self.report = Report()
         self._lock = threading.Lock()
-        self._counted: weakref.WeakValueDictionary[int, Operand] = weakref.WeakValueDictionary()
+        self._counted: weakref.WeakValueDictionary[int, Result] = weakref.WeakValueDictionary()
 
     def crossed(
         self,
@@ -112,7 +113,7 @@ class _Reporter:
             fault = Fault(kind, site.direction, site.op, site.layer, site.line, count)
             self.report.faults.append(fault)
 
-    def stored(self, op: str, nbytes: int, key: int, array: Operand = None) -> None:
+    def stored(self, op: str, nbytes: int, key: int, array: Operand | None = None) -> None:
         with self._lock:
             if key in self._counted:
                 return

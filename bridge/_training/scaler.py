@@ -21,7 +21,8 @@ from gradbridge.adapters._contract.errors import (
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Leaf
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand
 
 # For each field of the state: what an error asks for, and the test of a valid value.
 _RULES = {
@@ -107,7 +108,7 @@ class LossScaler:
         self._applied = self.value
         return trees.map_leaves(self._scale_one, loss) if self._enabled else loss
 
-    def _scale_one(self, loss: Operand) -> Operand:
+    def _scale_one(self, loss: Operand) -> Result:
         loss = widened_loss(loss)
         # `jax.grad` traces the loss too, but only `jax.jit` traces a product of two constants.
         adapter = registry.adapter_of(loss)
@@ -252,7 +253,7 @@ def _checked(state: Mapping[str, object]) -> dict[str, float]:
     return checked
 
 
-def _as_number(value: Operand) -> float | None:
+def _as_number(value: Tensor | Array) -> float | None:
     """A real number or 0-d array as a float, or None. In float16, a range check overflows."""
     if type(value) is Tensor:
         value = value.data

@@ -10,8 +10,9 @@ from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueErr
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.adapters._contract.types import Array, Namespace, Tree, TreeLeaf
 from gradbridge.autodiff._engine.generic import cast, dtype_of, namespace_of
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
 from gradbridge.autodiff._transforms.run import is_floating
+from gradbridge.autodiff._types import Operand
 
 VERSION = 1  # of `state_dict`
 # A run of NaN losses, or of zero gradients, must not take the scale to where it cannot come back.
@@ -141,7 +142,7 @@ def _is_float0(grad: TreeLeaf) -> bool:
     return isinstance(grad, np.ndarray) and grad.dtype.names == ("float0",)
 
 
-def widened_loss(loss: Operand) -> Operand:
+def widened_loss(loss: Operand) -> Result:
     """The loss in at least float32, where multiplying it by the scale does not overflow."""
     if not is_floating(loss):
         raise BridgeTypeError(
@@ -151,11 +152,11 @@ def widened_loss(loss: Operand) -> Operand:
     return _widened(loss)
 
 
-def _widened(array: Operand) -> Operand:
+def _widened(array: Operand) -> Result:
     return _in_dtype(array, "float32") if dtype_of(array) in NARROW else array
 
 
-def _in_dtype(array: Operand, dtype: str) -> Operand:
+def _in_dtype(array: Operand, dtype: str) -> Result:
     """A cast that the array's own autograd or compiler follows."""
     if (adapter := adapter_of(array)) is not None and dtype != dtype_of(array):
         moved = adapter.move_natively(array, adapter.device_of(array), dtype)

@@ -26,7 +26,8 @@ from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._interop import join
 from gradbridge.autodiff._interop.crossing import cross
 from gradbridge.autodiff._interop.roles import TapeGuest, TapeHost
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand
 
 
 def is_possible(host: Host, guest: Guest, arrays: Sequence[Array]) -> bool:
@@ -105,7 +106,7 @@ def as_tensor(array: Operand) -> Tensor:
     return array if type(array) is Tensor else join.enter(array)
 
 
-def handed_out(tensor: Tensor, given_tensors: bool) -> Operand:
+def handed_out(tensor: Tensor, given_tensors: bool) -> Result:
     """A result for a caller who passed raw arrays is raw too, unless that would drop a gradient."""
     if given_tensors or tensor.requires_grad:
         return tensor

@@ -31,7 +31,8 @@ from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._interop import kernels
 from gradbridge.autodiff._interop.roles import TapeGuest, TapeHost
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
+from gradbridge.autodiff._types import Operand
 
 
 @functools.cache
@@ -163,7 +164,7 @@ def _constant(role: Guest, call: Call, numbered: tuple[int, TreeLeaf]) -> TreeLe
         return Move(array, guest, function.device, dtype, unshared=unshared).array
 
 
-def detached(array: Operand) -> Operand:
+def detached(array: Operand) -> Result:
     """A host's array or Tensor, dense or sparse, outside its graph."""
     if trees.is_sparse(array):
         leaves, structure = trees.flatten(array, opens_sparse=True)

@@ -5,11 +5,12 @@ import numpy as np
 from gradbridge._wrap.direct import library_of
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.generic import cast, dtype_of
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
 
 
-def to_store(new: Operand, old: Operand, keeps_dtype: bool) -> Operand:
+def to_store(new: Tensor | Array, old: Tensor | Array, keeps_dtype: bool) -> Result:
     """What replaces `old`, given the function's new value as an array of the host.
 
     An array that is tracked must stay in the host's graph. Any other goes to the library and the

@@ -17,7 +17,7 @@ from gradbridge.adapters._arrays import objects
 from gradbridge.adapters._calls.snapshots import Snapshot
 from gradbridge.adapters._contract.blocks import Undo
 from gradbridge.adapters._contract.edits import SMALL
-from gradbridge.adapters._torch import edits, private  # noqa: F401 (`edits` adds torch.Generator)
+from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.budget.copies import GENERATORS, MODULE_INTERNALS
 from gradbridge.adapters._torch.budget.sites import CallSite
 from gradbridge.adapters._torch.checkpointing.memory import plain_storage

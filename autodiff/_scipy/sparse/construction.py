@@ -1,19 +1,20 @@
 """Building sparse matrices of tracked values. SciPy lays out labels, and the values follow."""
 
 import numpy as np
+import numpy.typing as npt
 from scipy import sparse
 
-from gradbridge.adapters._contract.types import DTypeLike, Shape
+from gradbridge.adapters._contract.types import Shape
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._scipy.mechanisms import labels_for
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
 from gradbridge.autodiff._scipy.sparse.operators import CLASSES
-from gradbridge.autodiff._scipy.values import SciPyValue, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, SciPyValue, plain
+from gradbridge.autodiff._types import Operand
 
 
-def _typed(matrix: SparseTensor, dtype: DTypeLike) -> SparseTensor:
+def _typed(matrix: SparseTensor, dtype: npt.DTypeLike) -> SparseTensor:
     """SciPy has several ways to say that no dtype was given."""
     given = isinstance(dtype, str | type | np.dtype)
     return matrix.astype(dtype, copy=False) if given else matrix
@@ -25,9 +26,9 @@ def _construct(
     arg1: SciPyValue,
     /,
     shape: Shape | None,
-    dtype: DTypeLike,
+    dtype: npt.DTypeLike,
     copy: bool,
-    **_: SciPyValue,
+    **_: object,
 ) -> SparseTensor:
     format, kind = call.function.__name__.split("_")
     if sparse.issparse(arg1):
@@ -55,7 +56,7 @@ def _construct(
 
 @rule("sparse", "diags diags_array")
 def _diags(
-    call: SciPyCall, diagonals: SciPyValue, /, dtype: DTypeLike, **_: SciPyValue
+    call: SciPyCall, diagonals: SciPyValue, /, dtype: npt.DTypeLike, **_: object
 ) -> SparseTensor:
     ragged = isinstance(diagonals, list | tuple) and any(array_of(x).ndim for x in diagonals)
     labels, elements = labels_for(diagonals if ragged else [diagonals])
@@ -64,7 +65,7 @@ def _diags(
 
 
 @rule("sparse")
-def spdiags(call: SciPyCall, data: Operand, /, **_: SciPyValue) -> SparseTensor:
+def spdiags(call: SciPyCall, data: Operand, /, **_: object) -> SparseTensor:
     (labels,), elements = labels_for([data])
     matrix = SparseTensor.from_labels(laid_out := call(data=labels), elements, pruned=True)
     if matrix.format == "dia":
@@ -73,20 +74,20 @@ def spdiags(call: SciPyCall, data: Operand, /, **_: SciPyValue) -> SparseTensor:
 
 
 @rule("sparse", "tril triu")
-def _triangle(call: SciPyCall, A: SciPyValue, /, **_: SciPyValue) -> SparseTensor:
+def _triangle(call: SciPyCall, A: object, /, **_: object) -> SparseTensor:
     return SparseTensor.moved(lambda labels: call(A=labels), [SparseTensor.of(A)])
 
 
 @rule("sparse", "hstack vstack bmat block_array block_diag")
 def _blocks(
-    call: SciPyCall, blocks: SciPyValue, mats: SciPyValue, /, dtype: DTypeLike, **_: SciPyValue
+    call: SciPyCall, blocks: SciPyValue, mats: SciPyValue, /, dtype: npt.DTypeLike, **_: object
 ) -> SparseTensor:
     key, given = ("mats", mats) if blocks is None else ("blocks", blocks)
     depth = 2 if call.function.__name__ in ("bmat", "block_array") else 1
     rows = [list(row) for row in (given if depth == 2 else [given])]
     parts = [SparseTensor.of(each) for row in rows for each in row if each is not None]
 
-    def joined(*labels: SciPyValue) -> SciPyValue:
+    def joined(*labels: object) -> SciPyValue:
         queue = iter(labels)
         filled = [[None if each is None else next(queue) for each in row] for row in rows]
         return call(**{key: filled if depth == 2 else filled[0]}, dtype=None)
@@ -106,12 +107,12 @@ def _kronecker(
 
 
 @rule("sparse")
-def kron(call: SciPyCall, A: SciPyValue, B: SciPyValue, /, format: str | None) -> SparseTensor:
+def kron(call: SciPyCall, A: object, B: object, /, format: str | None) -> SparseTensor:
     return _kronecker(call, SparseTensor.of(A), SparseTensor.of(B), format)
 
 
 @rule("sparse")
-def kronsum(call: SciPyCall, A: SciPyValue, B: SciPyValue, /, format: str | None) -> SparseTensor:
+def kronsum(call: SciPyCall, A: object, B: object, /, format: str | None) -> SparseTensor:
     a, b = SparseTensor.of(A), SparseTensor.of(B)
     left, right = (SparseTensor.of(sparse.identity(x.shape[0], x.dtype)) for x in (b, a))
     total = _kronecker(call, left, a, None) + _kronecker(call, b, right, None)
@@ -120,7 +121,7 @@ def kronsum(call: SciPyCall, A: SciPyValue, B: SciPyValue, /, format: str | None
 
 
 @rule("sparse")
-def find(call: SciPyCall, A: SciPyValue, /) -> tuple[np.ndarray, np.ndarray, Operand]:
+def find(call: SciPyCall, A: object, /) -> tuple[np.ndarray, np.ndarray, Dense]:
     values = SparseTensor.of(A).entries.summed("C").values
     if not np.all(plain(values)):
         raise call.refusal("for a matrix with tracked zeros", "Use the data of its tocoo()")
@@ -129,5 +130,5 @@ def find(call: SciPyCall, A: SciPyValue, /) -> tuple[np.ndarray, np.ndarray, Ope
 
 
 @rule("sparse", "issparse isspmatrix isspmatrix_coo isspmatrix_csc isspmatrix_csr")
-def _is_of_class(call: SciPyCall, x: SciPyValue, /) -> bool:
+def _is_of_class(call: SciPyCall, x: object, /) -> bool:
     return call.function(x)

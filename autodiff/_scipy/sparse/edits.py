@@ -8,8 +8,7 @@ from scipy import sparse
 from gradbridge.adapters._contract.types import Index
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._scipy.sparse.entries import Entries
-from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, SciPyValue, is_tracked, plain
 
 
 class Draft:
@@ -22,10 +21,10 @@ class Draft:
     def __init__(self, entries: Entries) -> None:
         entries = entries.summed()
         self.labels, self.dtype = sparse.lil_array(entries.labels()), entries.values.dtype
-        self.piles: list[Operand] = [np.zeros(1, self.dtype), entries.values.copy()]
+        self.piles: list[Dense] = [np.zeros(1, self.dtype), entries.values.copy()]
         self._starts = [0, 1, 1 + len(entries.values)]
 
-    def labelled(self, new: Operand | Entries) -> SciPyValue:
+    def labelled(self, new: Dense | Entries) -> SciPyValue:
         """Keep some new values, and return what to assign to the labels in their place."""
         start = self._starts[-1]
         if isinstance(new, Entries):
@@ -40,7 +39,7 @@ class Draft:
         self._starts.append(start + len(values))
         return labels
 
-    def item(self, key: Index) -> Operand:
+    def item(self, key: Index) -> Dense:
         label = int(self.labels[key])
         pile = bisect.bisect(self._starts, label) - 1
         return self.piles[pile][label - self._starts[pile]]

@@ -14,8 +14,8 @@ from gradbridge.adapters._contract.types import Shape
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.indexing import scatter_add
 from gradbridge.autodiff._scipy.mechanisms import host_op, picked
-from gradbridge.autodiff._scipy.values import SciPyObject
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, SciPyObject
+from gradbridge.autodiff._types import Operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,14 +42,14 @@ class Pattern:
     def holding(self, values: np.ndarray) -> SciPyObject:
         return sparse.coo_array((values, self.coords), shape=self.shape, copy=True)
 
-    def sampled(self, left: Operand, right: Operand) -> Operand:
+    def sampled(self, left: Operand, right: Operand) -> Dense:
         """`left @ adjoint(right)`, at these places only."""
         rows, columns = self.coords
         return xp.sum(xp.take(left, rows, 0) * xp.take(xp.conj(right), columns, 0), -1)
 
 
 class Entries(NamedTuple):
-    values: Operand
+    values: Dense
     pattern: Pattern
 
     @classmethod
@@ -117,13 +117,13 @@ class Entries(NamedTuple):
         shape = tuple(np.multiply(self.pattern.shape, other.pattern.shape).tolist())
         return Entries(xp.reshape(self.values[:, None] * other.values, -1), Pattern(coords, shape))
 
-    def dot(self, dense: Operand) -> Operand:
+    def dot(self, dense: Dense) -> Dense:
         """The product with a dense vector or matrix."""
         if dense.ndim == 1:
             return self.dot(dense[:, None])[:, 0]
         return _product(self.values, dense, pattern=self.pattern)
 
-    def total(self, *axes: int) -> Operand:
+    def total(self, *axes: int) -> Dense:
         """The dense sums over all axes but these."""
         coords, shape = self.pattern.coords, self.pattern.shape
         return scatter_add(
@@ -131,7 +131,7 @@ class Entries(NamedTuple):
         )
 
 
-def _to_dense(grad: Operand, values: Operand, pattern: Pattern) -> Operand:
+def _to_dense(grad: Dense, values: Operand, pattern: Pattern) -> Dense:
     return _product(xp.conj(values), grad, pattern=pattern.T)
 
 

@@ -5,17 +5,19 @@ import math
 import operator
 
 import numpy as np
+import numpy.typing as npt
 from scipy import sparse
 
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._contract.types import Axes, DTypeLike, Function, Shape
+from gradbridge.adapters._contract.types import Axes, Function, Shape
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import axes_of, unsupported
 from gradbridge.autodiff._scipy.sparse.entries import Entries
 from gradbridge.autodiff._scipy.sparse.storage import ORDERS, SparseStorage
-from gradbridge.autodiff._scipy.values import SciPyValue, plain
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._scipy.values import Dense, MatrixResult, SciPyValue, plain
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._types import Operand
 
 
 def _comparison(name: str) -> Function:
@@ -30,7 +32,9 @@ class SparseTensor(SparseStorage):
         format = "csc" if self.format == "csc" else "csr"
         return SparseTensor(entries.summed(ORDERS[format]), format, is_spmatrix=self._is_spmatrix)
 
-    def sum(self, axis: Axes = None, dtype: DTypeLike = None, out: None = None) -> SciPyValue:
+    def sum(
+        self, axis: Axes = None, dtype: npt.DTypeLike | None = None, out: None = None
+    ) -> Dense | MatrixResult:
         if out is not None:
             raise unsupported("A sparse matrix's sum with out=", "Leave that out")
         entries = self.entries if dtype is None else self.astype(dtype).entries
@@ -40,11 +44,13 @@ class SparseTensor(SparseStorage):
         total = entries.total(*kept)
         return self._dense(xp.expand_dims(total, summed) if self._is_spmatrix else total)
 
-    def mean(self, axis: Axes = None, dtype: DTypeLike = None, out: None = None) -> SciPyValue:
+    def mean(
+        self, axis: Axes = None, dtype: npt.DTypeLike | None = None, out: None = None
+    ) -> Dense | MatrixResult:
         count = math.prod(self.shape[each] for each in axes_of(axis, self.ndim))
         return (self / count).sum(axis, dtype, out)
 
-    def trace(self, offset: int = 0) -> Operand:
+    def trace(self, offset: int = 0) -> Dense:
         return xp.sum(self.diagonal(offset))
 
     def conjugate(self, copy: bool = True) -> "SparseTensor":
@@ -63,7 +69,7 @@ class SparseTensor(SparseStorage):
     def __abs__(self) -> "SparseTensor":
         return self._like(self.entries.summed())._mapped(xp.abs)
 
-    def power(self, n: Operand) -> "SparseTensor":
+    def power(self, n: Dense | float) -> "SparseTensor":
         if np.ndim(n) or not n > 0:
             raise unsupported(f"A sparse matrix to the elementwise power {n}", "Pass one above 0")
         return self._like(self.entries.summed())._mapped(lambda values: values**n)
@@ -71,7 +77,7 @@ class SparseTensor(SparseStorage):
     def sqrt(self) -> "SparseTensor":
         return self.power(0.5)
 
-    def __pow__(self, n: Operand) -> "SparseTensor":
+    def __pow__(self, n: Dense | float) -> "SparseTensor":
         if not self._is_spmatrix:
             return self.power(n)
         if not isinstance(n, int | np.integer) or n < 1:
@@ -95,7 +101,7 @@ class SparseTensor(SparseStorage):
     def __mul__(self, other: SciPyValue) -> SciPyValue:
         return self @ other if self._is_spmatrix and not _is_scalar(other) else self.multiply(other)
 
-    def __rmul__(self, other: SciPyValue) -> SciPyValue:
+    def __rmul__(self, other: object) -> SciPyValue:
         if sparse.issparse(other):
             return SparseTensor.of(other) * self
         return (
@@ -104,7 +110,7 @@ class SparseTensor(SparseStorage):
             else self.multiply(other)
         )
 
-    def __truediv__(self, other: Operand) -> "SparseTensor":
+    def __truediv__(self, other: Dense | complex) -> "SparseTensor":
         if sparse.issparse(other):
             raise unsupported(
                 "Dividing by a sparse matrix, which gives a dense one,", "Use toarray()"
@@ -122,10 +128,10 @@ class SparseTensor(SparseStorage):
             self._state = result.entries
         return self
 
-    def __imul__(self, other: Operand) -> "SparseTensor":
+    def __imul__(self, other: SciPyValue) -> "SparseTensor":
         return self._scaled_in_place(operator.mul, other)
 
-    def __itruediv__(self, other: Operand) -> "SparseTensor":
+    def __itruediv__(self, other: Dense | complex) -> "SparseTensor":
         return self._scaled_in_place(operator.truediv, other)
 
     def __add__(self, other: SciPyValue) -> SciPyValue:
@@ -138,13 +144,13 @@ class SparseTensor(SparseStorage):
             raise unsupported("Adding a number to a sparse matrix", "Add a multiple of eye_array")
         return self.copy()
 
-    def __radd__(self, other: SciPyValue) -> SciPyValue:
+    def __radd__(self, other: object) -> SciPyValue:
         return SparseTensor.of(other) + self if sparse.issparse(other) else self + other
 
     def __sub__(self, other: SciPyValue) -> SciPyValue:
         return self + -(other if sparse.issparse(other) else array_of(other))
 
-    def __rsub__(self, other: SciPyValue) -> SciPyValue:
+    def __rsub__(self, other: object) -> SciPyValue:
         return (-self).__radd__(other)
 
     def __matmul__(self, other: SciPyValue) -> SciPyValue:
@@ -164,7 +170,7 @@ class SparseTensor(SparseStorage):
             return SparseTensor.of(other) @ self
         return (self.T @ array_of(other).T).T
 
-    def dot(self, other: SciPyValue) -> SciPyValue:
+    def dot(self, other: object) -> SciPyValue:
         return self * other if _is_scalar(other) else self @ other
 
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(

@@ -1,5 +1,6 @@
 """A `LinearOperator` whose `matvec` closes over tracked values, and the preconditioner `spilu`."""
 
+from collections.abc import Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -15,20 +16,21 @@ from gradbridge.autodiff._scipy.linearised import Linearised
 from gradbridge.autodiff._scipy.no_derivative import without_derivative
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
-from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, is_tracked, plain
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._scipy.values import Dense, SciPyObject, SciPyValue, is_tracked, plain
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.calls import run_inside
 
 
 class MatrixFree(TrackedObject):
     """An operator that is only a function. SciPy's own, beside it, computes plain values."""
 
-    def dot(self, x: Operand) -> Operand:
+    def dot(self, x: Operand) -> Dense:
         if (x := array_of(x)).ndim > 1:
             return xp.stack([self.dot(column) for column in x.T], 1)
         return xp.reshape(array_of(self.function(x)), self.shape[:1])
 
-    def _combined(self, *other: SciPyValue) -> NoReturn:
+    def _combined(self, *other: object) -> NoReturn:
         raise unsupported("Arithmetic with a tracked LinearOperator", "Do it inside one matvec")
 
     __add__ = __radd__ = __sub__ = __rsub__ = __rmul__ = __truediv__ = __neg__ = _combined
@@ -44,7 +46,9 @@ def _untracked(function: Function) -> Function:
 
 
 @rule("sparse.linalg", calls_back=True)
-def LinearOperator(call: SciPyCall, args: SciPyValue, kwargs: SciPyValue, /) -> SciPyObject:
+def LinearOperator(
+    call: SciPyCall, args: Sequence[SciPyValue], kwargs: dict[str, SciPyValue], /
+) -> SciPyObject:
     names = "shape", "matvec", "rmatvec", "matmat", "dtype", "rmatmat"
     given = dict(zip(names, args, strict=False)) | kwargs
     if not callable(function := given.get("matvec")) or len(given.get("shape", ())) != 2:
@@ -59,7 +63,7 @@ def LinearOperator(call: SciPyCall, args: SciPyValue, kwargs: SciPyValue, /) -> 
     return MatrixFree(original, "shape dtype ndim", function=function, probe=probe)
 
 
-def frozen(operator: SciPyValue) -> SciPyObject:
+def frozen(operator: object) -> SciPyObject:
     """A plain operator with today's values. The tape supplies the adjoint of a tracked one."""
     if isinstance(operator, MatrixFree):
         return _with_adjoint(operator.function, operator.shape, operator.dtype)
@@ -80,13 +84,13 @@ def _with_adjoint(function: Function, shape: Shape, dtype: np.dtype) -> SciPyObj
 
 
 @rule("sparse.linalg")
-def spilu(call: SciPyCall, A: SciPyValue, /, **_: SciPyValue) -> TrackedObject:
+def spilu(call: SciPyCall, A: SciPyValue, /, **_: object) -> TrackedObject:
     """It serves as a preconditioner, which needs no derivative in the matrix."""
     factors, values = call(), A._tensors()
     message = f"{call.name} has no derivative. Use it only as a preconditioner, or call splu."
     guard = without_derivative(np.zeros((), values.dtype), [values], message)
 
-    def solve(*args: SciPyValue, **kwargs: SciPyValue) -> Operand:
+    def solve(*args: object, **kwargs: object) -> Dense:
         return replacement(factors.solve)(*args, **kwargs) + guard
 
     return TrackedObject(factors, "shape", solve=solve, guard=guard)

@@ -18,7 +18,8 @@ from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
 from gradbridge.autodiff._scipy.sparse.sources import Sources
 from gradbridge.autodiff._scipy.sparse.storage import SHARING
 from gradbridge.autodiff._scipy.values import OWN_MATRICES, SciPyObject, SciPyValue
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._types import Operand
 
 CLASSES = [
     f"{format}_{kind}"
@@ -27,9 +28,7 @@ CLASSES = [
 ]
 
 
-def operate(
-    function: Function, left: SciPyValue, right: SciPyValue, *rest: SciPyValue
-) -> SciPyValue:
+def operate(function: Function, left: SciPyValue, right: object, *rest: object) -> SciPyValue:
     """`function` is from the `operator` module, and one operand at least is sparse."""
     if function is operator.setitem:
         return function(tracked_in_place(left), right, *rest)
@@ -99,11 +98,11 @@ def _with_layout_of(kind: Any) -> type:
     return abc.ABCMeta("SparseTensor", (type("Layout", (kind,), {}), SparseTensor), {})
 
 
-def _dot(call: SciPyCall, self: SciPyObject, other: SciPyValue, /) -> SciPyValue:
+def _dot(call: SciPyCall, self: SciPyObject, other: object, /) -> SciPyValue:
     return operate(operator.matmul if getattr(other, "ndim", 1) else operator.mul, self, other)
 
 
-def _multiply(call: SciPyCall, self: SciPyObject, other: SciPyValue, /) -> SparseTensor:
+def _multiply(call: SciPyCall, self: SciPyObject, other: object, /) -> SparseTensor:
     return SparseTensor.of(self).multiply(other)
 
 

@@ -13,8 +13,8 @@ from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
 from gradbridge.autodiff._scipy.sparse.matrix_free import MatrixFree, frozen
 from gradbridge.autodiff._scipy.systems import System, implicit, outer, singular, solution
-from gradbridge.autodiff._scipy.values import SciPyObject, SciPyValue, is_tracked, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import Dense, SciPyObject, SciPyValue, is_tracked, plain
+from gradbridge.autodiff._types import Operand
 
 _LARGEST_RESIDUAL = 1e-2  # relative to b. A solve that leaves more has met a singular matrix.
 
@@ -45,7 +45,7 @@ def _direct(
     return solve
 
 
-def _system(name: str, solve: Function, matrix: SciPyValue) -> tuple[System, Operand]:
+def _system(name: str, solve: Function, matrix: SciPyValue) -> tuple[System, Dense | float]:
     """The equations of any kind of matrix, and the entries that get its gradient."""
     if not is_tracked(matrix):
         return System(name, solve, outer), 0.0
@@ -57,8 +57,8 @@ def _system(name: str, solve: Function, matrix: SciPyValue) -> tuple[System, Ope
 
 @rule("sparse.linalg")
 def spsolve(
-    call: SciPyCall, A: SciPyValue, b: SciPyValue, /, permc_spec: str | None, **_: SciPyValue
-) -> Operand:
+    call: SciPyCall, A: object, b: SciPyValue, /, permc_spec: str | None, **_: object
+) -> Dense:
     if sparse.issparse(b) and b.shape[1:] not in ((), (1,)):
         raise call.refusal("for a sparse matrix of right-hand sides", "Pass b.toarray()")
     b = floating(b.toarray() if sparse.issparse(b) else b)
@@ -72,7 +72,7 @@ def spsolve(
 
 
 @rule("sparse.linalg")
-def splu(call: SciPyCall, A: SciPyValue, /, **_: SciPyValue) -> TrackedObject:
+def splu(call: SciPyCall, A: SciPyValue, /, **_: object) -> TrackedObject:
     A = A.copy()
     lu = _factorised(call, call)
     system, entries = _system(call.name, _direct(call.name, lu, sparse.csc_array(plain(A))), A)
@@ -80,12 +80,12 @@ def splu(call: SciPyCall, A: SciPyValue, /, **_: SciPyValue) -> TrackedObject:
 
 
 @rule("sparse.linalg")
-def factorized(call: SciPyCall, A: SciPyValue, /) -> Function:
+def factorized(call: SciPyCall, A: object, /) -> Function:
     return splu(SciPyCall(call.name, linalg.splu, call.bound), A).solve
 
 
 @rule("sparse.linalg", "SuperLU.solve")
-def _lu_solve(call: SciPyCall, self: SciPyObject, rhs: Operand, /, trans: str = "N") -> Operand:
+def _lu_solve(call: SciPyCall, self: SciPyObject, rhs: Operand, /, trans: str = "N") -> Dense:
     if isinstance(self, TrackedObject):
         return solution(self.system, self.entries, rhs, trans)
     return solution(*_system(call.name, _direct(call.name, self, None), None), rhs, trans)
@@ -93,8 +93,8 @@ def _lu_solve(call: SciPyCall, self: SciPyObject, rhs: Operand, /, trans: str = 
 
 @rule("sparse.linalg")
 def spsolve_triangular(
-    call: SciPyCall, A: SciPyValue, b: Operand, /, lower: bool, unit_diagonal: bool
-) -> Operand:
+    call: SciPyCall, A: object, b: Operand, /, lower: bool, unit_diagonal: bool
+) -> Dense:
     value, (values, pattern) = call(), SparseTensor.of(A).entries.summed()
     depth = (pattern.coords[0] - pattern.coords[1]) * (1 if lower else -1)
     if np.any(plain(values)[depth < 0]):
@@ -114,16 +114,16 @@ def spsolve_triangular(
 @rule("sparse.linalg", "cg minres bicgstab gmres lgmres")
 def _iterative(
     call: SciPyCall,
-    A: SciPyValue,
+    A: object,
     b: Operand,
-    x0: Operand,
-    M: SciPyValue,
+    x0: Operand | None,
+    M: object,
     /,
     rtol: float,
     atol: float | None,
     shift: float | None,
-    **_: SciPyValue,
-) -> tuple[Operand, int]:
+    **_: object,
+) -> tuple[Dense, int]:
     """The start and the preconditioner do not change the solution, and so get no gradient."""
     value = _converged(call, "", *call())
     matrix, b, start = frozen(A), xp.reshape(floating(b), -1), value.copy()
@@ -179,7 +179,7 @@ def _converged(call: SciPyCall, which: str, x: np.ndarray, info: int) -> np.ndar
 
 
 @rule("sparse.linalg")
-def norm(call: SciPyCall, x: SparseTensor, /, ord: SciPyValue) -> Operand:
+def norm(call: SciPyCall, x: SparseTensor, /, ord: float | str | None) -> Dense:
     if ord not in (None, "fro"):
         raise call.refusal(f"with ord={ord!r}", 'Pass "fro"')
     return xp.linalg.vector_norm(x.entries.summed().values)

@@ -26,7 +26,7 @@ class Sources(NamedTuple):
         cls,
         model: SciPyObject,
         labels: np.ndarray,
-        data: SciPyValue,
+        data: object,
         indices: SciPyValue,
         *,
         can_view: bool,

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn, Self, cast
 
 import numpy as np
+import numpy.typing as npt
 from scipy import sparse
 
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._contract.types import DTypeLike, Function, Index, ShapeLike
+from gradbridge.adapters._contract.types import Function, Index, ShapeLike
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import unsupported
@@ -17,8 +18,15 @@ from gradbridge.autodiff._scipy.mechanisms import picked
 from gradbridge.autodiff._scipy.sparse.edits import Draft
 from gradbridge.autodiff._scipy.sparse.entries import Entries, Pattern
 from gradbridge.autodiff._scipy.sparse.sources import Sources
-from gradbridge.autodiff._scipy.values import MatrixResult, SciPyObject, SciPyValue, StandIn, plain
-from gradbridge.autodiff._tensor import Operand
+from gradbridge.autodiff._scipy.values import (
+    Dense,
+    MatrixResult,
+    SciPyObject,
+    SciPyValue,
+    StandIn,
+    plain,
+)
+from gradbridge.autodiff._types import Operand
 
 ORDERS = {"csr": "C", "csc": "F"}
 SHARING = "csr", "csc", "coo"  # these have `data`, and a transpose shares it
@@ -31,7 +39,7 @@ def _converter(format: str) -> Function:
 def _moving(name: str) -> Function:
     """A method of SciPy's that only moves entries about."""
 
-    def method(self: "SparseStorage", *args: SciPyValue, **kwargs: SciPyValue) -> SciPyValue:
+    def method(self: "SparseStorage", *args: object, **kwargs: object) -> SciPyValue:
         args, kwargs = plain((args, kwargs))
         return self.moved(lambda labels: getattr(labels, name)(*args, **kwargs), [self])
 
@@ -99,7 +107,7 @@ class SparseStorage(StandIn):
         return cls(entries, labels.format, is_spmatrix=is_spmatrix, pruned=pruned)
 
     def share_as(
-        self, model: SciPyObject, labels: np.ndarray, data: SciPyValue, indices: SciPyValue
+        self, model: SciPyObject, labels: np.ndarray, data: object, indices: object
     ) -> None:
         """Share the constructor's arguments as SciPy's own matrix would. See `Sources.like`."""
         self._sources = Sources.like(model, labels, data, indices, can_view=self.format in SHARING)
@@ -146,7 +154,7 @@ class SparseStorage(StandIn):
         self._twins = [weakref.ref(twin), *twin._twins[1:]]
         return twin
 
-    def _dense(self, result: Operand) -> SciPyValue:
+    def _dense(self, result: Dense) -> Dense | MatrixResult:
         return MatrixResult(result) if self._is_spmatrix else result
 
     def _stored(self, name: str, *formats: str) -> Entries:
@@ -160,7 +168,7 @@ class SparseStorage(StandIn):
         return self.entries
 
     @property
-    def data(self) -> Operand:
+    def data(self) -> Dense:
         return self._stored("data", *SHARING).values
 
     @data.setter
@@ -236,19 +244,19 @@ class SparseStorage(StandIn):
 
     __copy__ = copy
 
-    def __deepcopy__(self, memo: SciPyValue) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self.copy()
 
-    def astype(self, dtype: DTypeLike, casting: str = "unsafe", copy: bool = True) -> Self:
+    def astype(self, dtype: npt.DTypeLike, casting: str = "unsafe", copy: bool = True) -> Self:
         if not copy and np.dtype(dtype) == self.dtype:
             return self
         return self._mapped(lambda values: xp.astype(values, dtype))
 
-    def toarray(self, order: str | None = None) -> Operand:
+    def toarray(self, order: str | None = None) -> Dense:
         dense = self.entries.total(*range(self.ndim))
         return dense.copy("F") if order == "F" else dense
 
-    def todense(self, order: str | None = None) -> SciPyValue:
+    def todense(self, order: str | None = None) -> Dense | MatrixResult:
         return self._dense(self.toarray(order))
 
     def nonzero(self) -> tuple[np.ndarray, ...]:
@@ -315,7 +323,7 @@ class SparseStorage(StandIn):
         if draft.labels.nnz > np.count_nonzero(labels):
             self._state, self._sources = draft, Sources()
 
-    def __setitem__(self, key: Index, new: SciPyValue) -> None:
+    def __setitem__(self, key: Index, new: object) -> None:
         self._assign(new, lambda labels, given: labels.__setitem__(plain(key), given))
 
     def setdiag(self, values: Operand, k: int = 0) -> None:

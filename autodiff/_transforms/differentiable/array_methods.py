@@ -4,10 +4,11 @@ import functools
 from types import MethodType
 
 import numpy as np
+import numpy.typing as npt
 from numpy._core import _methods as reductions
 
 from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.adapters._contract.types import DTypeLike, Function
+from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine.decisions import decided
 from gradbridge.autodiff._ops.arrays import unsupported
 from gradbridge.autodiff._tensor import Tensor
@@ -46,7 +47,7 @@ def _is_class(kind: Value) -> bool:
     return isinstance(kind, type) and issubclass(kind, np.ndarray)
 
 
-def view(x: Value, dtype: DTypeLike = None, type: Value = None) -> Value:
+def view(x: Value, dtype: npt.DTypeLike | None = None, type: Value = None) -> Value:
     """`x.view(...)`, which is how an instance of a subclass comes to hold tracked values."""
     if _is_class(dtype):
         dtype, type = None, dtype
@@ -62,7 +63,7 @@ def view(x: Value, dtype: DTypeLike = None, type: Value = None) -> Value:
 
 def astype(
     x: Tensor,
-    dtype: DTypeLike,
+    dtype: npt.DTypeLike,
     order: str = "K",
     casting: str = "unsafe",
     subok: bool = True,
@@ -85,7 +86,7 @@ def compress(x: Tensor, condition: Value, *args: Value, **kwargs: Value) -> Tens
     return np.compress(condition, x, *args, **kwargs)  # type: ignore[return-value]
 
 
-def _to_array(x: Tensor, dtype: DTypeLike = None, copy: bool | None = None) -> Value:
+def _to_array(x: Tensor, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Value:
     return numpy_calls.call(np.array, x, dtype, copy=copy)
 
 

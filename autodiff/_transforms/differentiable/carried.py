@@ -16,9 +16,10 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.autodiff._engine import backward
 from gradbridge.autodiff._engine.record import attach
-from gradbridge.autodiff._tensor import Operand, Tensor
+from gradbridge.autodiff._tensor import Result, Tensor
 from gradbridge.autodiff._transforms.differentiable.session import SESSION, Session, Value
 from gradbridge.autodiff._transforms.differentiable.values import holds_tracked
+from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.buffers import CLAIMS, Buffer, new_buffer
 
 
@@ -96,7 +97,7 @@ def watch_outliving(session: Session, result: Value) -> Value:
     if not claims:
         return result
 
-    def pull(grads: Sequence[Operand], ghosts: Sequence[object]) -> Sequence[Operand]:
+    def pull(grads: Sequence[Operand], ghosts: Sequence[object]) -> Sequence[Result]:
         for each in claims:
             each.end()
         return grads

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from gradbridge.adapters._contract.types import DTypeLike, Function, Shape, ShapeLike
+from gradbridge.adapters._contract.types import Function, NativeDType, Shape, ShapeLike
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._numpy import strides
 from gradbridge.autodiff._ops.arrays import unsupported
@@ -32,7 +32,7 @@ from gradbridge.autodiff._writes.buffers import plain_view
 
 def _array(
     object: Value,
-    dtype: DTypeLike = None,
+    dtype: NativeDType = None,
     *,
     copy: bool | None = True,
     order: str | None = "K",
@@ -80,7 +80,7 @@ def _without_gradient(
     return note_cast(source, np.array(values_of(source), dtype, order=order, ndmin=ndmin))
 
 
-def _asarray(a: Value, dtype: DTypeLike = None, order: str | None = None, **more: Value) -> Value:
+def _asarray(a: Value, dtype: NativeDType = None, order: str | None = None, **more: Value) -> Value:
     return _array(a, dtype, order=order, copy=more.pop("copy", None), **more)
 
 
@@ -89,13 +89,15 @@ def _checked_finite(a: Value, *args: Value, **kwargs: Value) -> Value:
     return _asarray(a, *args, **kwargs)
 
 
-def _require(a: Value, dtype: DTypeLike = None, requirements: Value = None) -> Value:
+def _require(a: Value, dtype: NativeDType = None, requirements: Value = None) -> Value:
     values = np.require(old := values_of(a), dtype, [x for x in requirements or () if x[0] != "W"])
     order = "F" if values.flags.f_contiguous and not values.flags.c_contiguous else "C"
     return a if values is old else _array(a, dtype, order=order)
 
 
-def _full(shape: ShapeLike, fill_value: Value, dtype: DTypeLike = None, order: str = "C") -> Value:
+def _full(
+    shape: ShapeLike, fill_value: Value, dtype: NativeDType = None, order: str = "C"
+) -> Value:
     return _array(np.broadcast_to(stacked(fill_value), values_of(shape)), dtype, order=order)
 
 
@@ -108,7 +110,7 @@ def _full_like(a: Value, fill_value: Value, *args: Value, **kwargs: Value) -> Va
     return target
 
 
-def _arange(*args: Value, dtype: DTypeLike = None, **named: Value) -> Value:
+def _arange(*args: Value, dtype: NativeDType = None, **named: Value) -> Value:
     """`np.arange`, with a gradient for the start and the step. The stop only sets the length."""
     values = np.arange(*values_of(args), dtype=dtype, **values_of(named))
     names = ["stop"] if len(args) == 1 and "stop" not in named else ["start", "stop", "step"]
@@ -175,7 +177,7 @@ CONSTRUCTORS: dict[Function, Function] = {
 }
 
 
-def _fromiter(iter: Value, dtype: DTypeLike, count: int = -1) -> Value:
+def _fromiter(iter: Value, dtype: NativeDType, count: int = -1) -> Value:
     items = list(itertools.islice(iterated(iter), count if count >= 0 else None))
     if (kind := np.dtype(dtype).kind) in "fc":
         items = subclasses.as_numbers(items, kind)

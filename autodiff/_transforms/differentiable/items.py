@@ -87,7 +87,7 @@ def store(assign: Function, container: Value, key: object, value: object) -> Non
         stores.note_item(container, key)
 
 
-def set_elements(array: Value, key: object, value: object) -> None:
+def set_elements(array: Value, key: object, value: Value) -> None:
     """`array[key] = value`, for a Tensor, a plain array, or the `flat` of one."""
     if is_scalar(array):
         plain(array)[key] = value  # raises the plain call's error, which a handler may expect
