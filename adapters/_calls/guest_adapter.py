@@ -83,6 +83,13 @@ class GuestAdapter(AutogradAdapter):
     def detach(self, array: Array) -> Array:
         """The same values, cut off from the library's differentiation."""
 
+    def evaluate(self, fn: Callable[..., list[Array]], inputs: Sequence[Array]) -> list[Array]:
+        """`fn(*inputs)`, for a call that is not differentiated.
+
+        An output must be `traced` only if it depends on a traced array that `fn` closes over.
+        """
+        return fn(*inputs)
+
     def zeros(self, shape: Shape, like: Array) -> Array:
         zeros = np.zeros(shape, NUMPY.native_dtype(self.dtype_of(like)))
         return Move(zeros, self, self.device_of(like), constant=True, quiet=True).array
@@ -131,43 +138,51 @@ class GuestAdapter(AutogradAdapter):
         return VjpGuest(self)
 
 
+def floating_among(adapter: Adapter, arrays: Sequence[Array]) -> list[int]:
+    """The positions of the floating arrays."""
+    return [i for i, dtype in enumerate(map(adapter.dtype_of, arrays)) if dtype in INEXACT]
+
+
 class VjpGuest(Guest):
     """The guest's role, built from the methods of a `GuestAdapter`."""
 
     adapter: GuestAdapter
 
     def vjp(
-        self, fn: Flat, inputs: Sequence[Array], wrt: Sequence[int]
+        self, fn: Flat, inputs: Sequence[Array], wrt: Sequence[int], *, detaches: bool = False
     ) -> tuple[list[Array], Pullback]:
+        """With `detaches`, the gradients leave the library, and nothing differentiates them."""
         adapter = self.adapter
         if not adapter.higher_order and any(map(adapter.traced, inputs)):
             raise self._first_order_only()
         results: list[list[Array]] = []  # a pullback that runs `fn` again adds to these
+        floating: list[int] = []
 
         def floating_outputs(*primals: Array) -> list[Array]:
             results.append(outputs := fn(*with_replaced(inputs, wrt, primals)))
-            return [each for each in outputs if self.dtype_of(each) in INEXACT]
+            floating[:] = floating_among(adapter, outputs)
+            return list(map(outputs.__getitem__, floating))
 
-        values, pullback = adapter.vjp(floating_outputs, [inputs[i] for i in wrt])
-        first = results.pop()
-        floating = [i for i, each in enumerate(first) if self.dtype_of(each) in INEXACT]
-        outputs = with_replaced(first, floating, values)
+        values, pullback = adapter.vjp(floating_outputs, list(map(inputs.__getitem__, wrt)))
+        outputs, dtype_of = with_replaced(results.pop(), floating, values), adapter.dtype_of
 
         def pull(_: object, cotangents: Sequence[Array], keep: bool) -> Sequence[Array]:
-            if all(cotangents[i] is None for i in floating):
-                return [None] * len(wrt)
-            if not adapter.higher_order and any(
-                x is not None and adapter.traced(x) for x in cotangents
-            ):
-                raise self._first_order_only()
-            pairs = ((cotangents[i], outputs[i]) for i in floating)
-            grads = pullback([None if x is None else self.fit(x, like) for x, like in pairs])
+            seeds, is_used = [], False
+            for i in floating:
+                if (seed := cotangents[i]) is not None:
+                    if not adapter.higher_order and adapter.traced(seed):
+                        raise self._first_order_only()
+                    if dtype_of(seed) != (dtype := dtype_of(outputs[i])):
+                        seed = self.cast(seed, dtype)
+                    is_used = True
+                seeds.append(seed)
+            grads = pullback(seeds) if is_used else [None] * len(wrt)
             while results:
                 if not all(map(agree, outputs, results.pop())):
                     raise not_repeated(f"A function of {adapter.name}")
-            return grads
+            return self._detached(grads) if detaches else grads
 
-        return outputs, Pullback(pull)
+        return outputs, Pullback(pull, copies_cotangents=adapter.copies_cotangents)
 
     def jvp(
         self, fn: Flat, inputs: Sequence[Array], wrt: Sequence[int], tangents: Sequence[Array]
@@ -223,7 +238,8 @@ class VjpGuest(Guest):
 
     def precision(self, call: Call) -> AbstractContextManager[object]:
         """Raise for a floating dtype that the library lacks, rather than narrow it silently."""
-        for dtype in map(call.wanted, call.dtypes):
+        changes = call.function.dtype is not None  # or else floating dtypes arrive as they are
+        for dtype in map(call.wanted, call.dtypes) if changes else call.dtypes:
             if dtype in INEXACT and not self.adapter.holds(dtype):
                 self.adapter.admit(dtype, None, asked=True)
         return NOTHING
@@ -236,17 +252,14 @@ class VjpGuest(Guest):
         The function's own outputs stay attached. If one depends on a recording array that the
         function closes over, the caller can then see that, and raise.
         """
-        outputs, pullback = super().launch(call, step, fn, inputs, wrt)
+        if wrt:
+            outputs, pullback = self.vjp(fn, inputs, wrt, detaches=True)
+        else:
+            outputs, pullback = self.adapter.evaluate(fn, inputs), None
+        return self._detached(outputs) if step.derivatives else outputs, pullback
 
-        def detached(arrays: Sequence[Array]) -> list[Array]:
-            return [None if each is None else self.adapter.detach(each) for each in arrays]
-
-        def pull(_: object, cotangents: Sequence[Array], keep: bool) -> list[Array]:
-            assert pullback is not None
-            return detached(pullback(cotangents, keep))
-
-        detaching = pullback and Pullback(pull, copies_cotangents=self.adapter.copies_cotangents)
-        return detached(outputs) if step.derivatives else outputs, detaching
+    def _detached(self, arrays: Sequence[Array]) -> list[Array]:
+        return [None if each is None else self.adapter.detach(each) for each in arrays]
 
     def _example_of(self, batch: Array) -> Spec:
         return Spec(self.shape_of(batch)[1:], self.dtype_of(batch), self.adapter.device_of(batch))

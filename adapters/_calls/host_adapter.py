@@ -15,7 +15,7 @@ from gradbridge.adapters._calls import callbacks
 from gradbridge.adapters._calls.callbacks import Declared
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.eager import EagerCall
-from gradbridge.adapters._calls.guest_adapter import GuestAdapter
+from gradbridge.adapters._calls.guest_adapter import GuestAdapter, floating_among
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.hosts import Host
 from gradbridge.adapters._calls.skeletons import Skeleton
@@ -94,7 +94,11 @@ class AttachingHost(Host):
                 VALUE, list(map(adapter.clone, arrays)) if is_native else arrays, wrt
             )
             outputs = list(map(adapter.snapshot, outputs))  # the caller may write to what it gets
-            declared = [callbacks.declared(adapter, each) for each in outputs]
+            if not wrt:
+                return outputs, eager.result
+            # A derivative may be staged, though the call was not.
+            shapes, dtypes = map(adapter.shape_of, outputs), map(adapter.dtype_of, outputs)
+            declared: list[Declared] = list(zip(map(tuple, shapes), dtypes, strict=True))
             attached = _Attaching(adapter, eager, declared).outputs(VALUE, arrays, wrt, outputs)
             return attached, eager.result
         if is_native:  # only a scaled stage comes here
@@ -124,8 +128,7 @@ class _Attaching(NamedTuple):
     ) -> list[Array]:
         """The outputs of a step, in the library's graph."""
         adapter = self.adapter
-        floating = [i for i, x in enumerate(outputs) if wrt and adapter.dtype_of(x) in INEXACT]
-        if not floating:
+        if not (floating := wrt and floating_among(adapter, outputs)):
             return outputs
 
         def vjp(cotangents: Sequence[Array]) -> Sequence[Array]:
@@ -144,17 +147,18 @@ class _Attaching(NamedTuple):
             )
             return self._derivative(*derived)
 
-        found = adapter.attach([arrays[i] for i in wrt], [outputs[i] for i in floating], vjp, jvp)
-        return with_replaced(outputs, floating, found)
+        inputs, values = map(arrays.__getitem__, wrt), map(outputs.__getitem__, floating)
+        return with_replaced(outputs, floating, adapter.attach([*inputs], [*values], vjp, jvp))
 
     def _derivative(self, step: Step, arrays: list[Array]) -> list[Array]:
-        adapter, last = self.adapter, step.derivatives[-1]
-        origins = list(map(step.origin, range(len(last.outputs if last.forward else last.wrt))))
+        adapter = self.adapter
         if step.graphs is not None:
             step.graphs.has_backward = True
         if adapter.staging():
             # This may be another program than the forward's, and the next order sees only this.
             arrays = list(map(adapter.snapshot, arrays))
+            last = step.derivatives[-1]
+            origins = map(step.origin, range(len(last.outputs if last.forward else last.wrt)))
             declared = [
                 callbacks.declared(adapter, arrays[i]) if like_input else self.declared[i]
                 for like_input, i in origins
@@ -163,10 +167,11 @@ class _Attaching(NamedTuple):
             outputs = list(adapter.callback(run, arrays, declared))
         else:
             outputs = self.runner.run(*callbacks.without_zeros(step, arrays, adapter.is_zero))
-        if wrt := _differentiated(adapter, step.split(arrays)[0]):
-            # A gradient that is absent here may still have a derivative.
-            pairs = zip(outputs, origins, strict=True)
-            outputs = [adapter.zeros_like(arrays[i]) if x is None else x for x, (_, i) in pairs]
+        if not (wrt := _differentiated(adapter, step.split(arrays)[0])):
+            return outputs
+        for i, output in enumerate(outputs):
+            if output is None:  # a gradient that is absent here may still have a derivative
+                outputs[i] = adapter.zeros_like(arrays[step.origin(i)[1]])
         return self.outputs(step, arrays, wrt, outputs)
 
     def _present(self, positions: list[int], arrays: Sequence[Array]) -> dict[int, Array]:
@@ -179,5 +184,5 @@ class _Attaching(NamedTuple):
 
 
 def _differentiated(adapter: HostAdapter, arrays: Sequence[Array]) -> list[int]:
-    floating = (i for i, each in enumerate(arrays) if adapter.dtype_of(each) in INEXACT)
-    return [i for i in floating if adapter.needs_gradient(arrays[i])]
+    dtype_of, needs_gradient = adapter.dtype_of, adapter.needs_gradient
+    return [i for i, x in enumerate(arrays) if dtype_of(x) in INEXACT and needs_gradient(x)]

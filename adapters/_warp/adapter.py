@@ -36,7 +36,7 @@ class WarpAdapter(HostAdapter):
         return memory.DTYPES.get(name)
 
     def dtype_of(self, array: wp.array) -> str:
-        if (name := memory.NAMES.get(memory.scalar_type(array.dtype))) is None:
+        if (name := memory.dtype_name(array.dtype)) is None:
             raise BridgeTypeError(
                 "A Warp array of structs holds no numbers that other libraries can read. Put each "
                 "field in an array of its own."
@@ -129,7 +129,7 @@ class WarpAdapter(HostAdapter):
         return bool(array.requires_grad) and memory.is_floating(array)
 
     def traced(self, array: wp.array) -> str | None:
-        is_traced = self.recording(array) and tape.active() is not None
+        is_traced = array.requires_grad and tape.active() is not None and self.recording(array)
         return "a Warp array with requires_grad, inside a tape" if is_traced else None
 
     def detach(self, array: wp.array) -> wp.array:
@@ -145,7 +145,7 @@ class WarpAdapter(HostAdapter):
         element, axes = getattr(annotation, "dtype", Any), getattr(annotation, "ndim", Any)
         if not type(annotation).__module__.startswith("warp.") or element is Any:
             return array
-        if (dtype := memory.NAMES.get(memory.scalar_type(element))) is None:
+        if (dtype := memory.dtype_name(element)) is None:
             return array
         shape, inner = memory.shape_of(array), memory.element_shape(element)
         outer = shape[: len(shape) - len(inner)]
@@ -193,22 +193,32 @@ class WarpAdapter(HostAdapter):
         outputs = guest_tape.run(fn)
         return list(map(memory.detached, outputs)), functools.partial(guest_tape.pull, outputs)
 
+    def evaluate(
+        self, fn: Callable[..., list[wp.array]], inputs: Sequence[wp.array]
+    ) -> list[wp.array]:
+        if (outer := tape.active()) is None:
+            return fn(*inputs)
+        guest_tape = tape.GuestTape([])
+        outputs = guest_tape.run(functools.partial(fn, *inputs))
+        is_tied = guest_tape.uses_gradients_of(outer, outputs)
+        return outputs if is_tied else list(map(memory.detached, outputs))
+
     def attach(
         self, inputs: list[wp.array], outputs: list[wp.array], vjp: LinearMap, jvp: LinearMap
     ) -> Sequence[wp.array]:
         def backward() -> None:
-            with tape.recording_on(None):
-                cotangents = list(map(memory.gradient_of, outputs))
-                for array, grad in zip(inputs, vjp(cotangents), strict=True):
-                    if grad is not None:
-                        memory.accumulate(array.grad, grad)
-                for output in outputs:  # a kernel's adjoint clears its outputs' gradients too
-                    if not output.retain_grad:
-                        output.grad.zero_()
+            cotangents = list(map(memory.gradient_of, outputs))
+            for array, grad in zip(inputs, vjp(cotangents), strict=True):
+                if grad is not None:
+                    memory.accumulate(array.grad, grad)
+            for output in outputs:  # a kernel's adjoint clears its outputs' gradients too
+                if not output.retain_grad:
+                    output.grad.zero_()
 
         for output in outputs:
             output.requires_grad = True
-        tape.active().record_func(backward, [*inputs, *outputs])  # type: ignore[union-attr]
+        unrecorded = functools.partial(tape.recorded_on, None, backward)
+        tape.active().record_func(unrecorded, [*inputs, *outputs])  # type: ignore[union-attr]
         return outputs
 
     def _linked_to_source(self, copy: wp.array, source: wp.array) -> wp.array:

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import warp as wp
+from warp._src.codegen import Struct
 
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.types import Array, Shape
@@ -22,7 +23,7 @@ from gradbridge.adapters._contract.types import Array, Shape
 _INTEGERS = (f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 DTYPES: dict[str, type] = {name: getattr(wp, name) for name in ("bool", *_INTEGERS, *_FLOATS)}
-NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _MOST_AXES = 4
 _FULL_SHAPE = "_gradbridge_shape"  # an attribute of the arrays whose shape Warp cannot spell
 _CHECKSUM_THREADS = 1 << 14
@@ -32,17 +33,31 @@ def scalar_type(dtype: type) -> type:
     return getattr(dtype, "_wp_scalar_type_", dtype)
 
 
+@functools.cache
+def dtype_name(dtype: type) -> str | None:
+    """The name of a type's scalars, or None for a struct."""
+    return _NAMES.get(scalar_type(dtype))
+
+
 def element_shape(dtype: type) -> Shape:
     return getattr(dtype, "_shape_", ())
 
 
 def is_floating(array: wp.array) -> bool:
-    return NAMES.get(scalar_type(array.dtype)) in _FLOATS
+    return dtype_name(array.dtype) in _FLOATS
+
+
+def can_have_gradient(array: wp.array) -> bool:
+    return is_floating(array) or isinstance(array.dtype, Struct)
 
 
 def shape_of(array: wp.array) -> Shape:
     marked = getattr(array, _FULL_SHAPE, None)
     return (*array.shape, *element_shape(array.dtype)) if marked is None else marked
+
+
+def nbytes_of(array: wp.array) -> int:
+    return array.size * wp.types.type_size_in_bytes(array.dtype)
 
 
 def root_of(array: wp.array) -> wp.array:
@@ -62,9 +77,9 @@ def is_made_from_address(root: wp.array) -> bool:
     return root.deleter is None and not hasattr(root, "_gradbridge_owner")
 
 
-def starts_in(array: wp.array, other: wp.array) -> bool:
-    """Whether the first element of `array` lies in the memory of `other`."""
-    return bool(array.size and other.size) and 0 <= array.ptr - other.ptr < other.capacity
+def holds(array: wp.array, address: int) -> bool:
+    """Whether the address lies in the array's memory."""
+    return bool(array.size) and 0 <= address - array.ptr < array.capacity
 
 
 # Making arrays
@@ -106,22 +121,44 @@ def reshaped(array: wp.array, shape: Shape, element: type | None = None, row: in
     return view
 
 
-def alias(array: wp.array, ptr: int | None = None, owner: object = None) -> wp.array:
-    """An array of the same layout that has no gradient, and is a root of its own.
-
-    It uses the same memory, or else that at `ptr`, which `owner` keeps alive.
-    """
-    twin = wp.array(
-        ptr=(array.ptr or 0) if ptr is None else ptr,
-        dtype=array.dtype,
-        shape=array.shape,
-        strides=array.strides,
-        device=array.device,
-    )
-    twin._gradbridge_owner = array if owner is None else owner
-    if hasattr(array, _FULL_SHAPE):
-        setattr(twin, _FULL_SHAPE, shape_of(array))
+def alias(array: wp.array) -> wp.array:
+    """An array over the same memory that has no gradient, and is a root of its own."""
+    twin = _with_attributes(vars(array), array.ptr, array)
+    twin.requires_grad = False
     return twin
+
+
+def _with_attributes(attributes: dict[str, object], address: int, owner: object) -> wp.array:
+    """An array with another's attributes. Warp's constructor takes eight times as long."""
+    array = object.__new__(wp.array)
+    vars(array).update(attributes, ptr=address, deleter=None, _ref=None, _gradbridge_owner=owner)
+    return array
+
+
+def alias_at(address: int, like: wp.array, owner: object) -> wp.array:
+    """An array with the layout of `like`, over other memory, which `owner` keeps alive."""
+    twin = wp.array(
+        ptr=address, dtype=like.dtype, shape=like.shape, strides=like.strides, device=like.device
+    )
+    twin._gradbridge_owner = owner
+    if hasattr(like, _FULL_SHAPE):
+        setattr(twin, _FULL_SHAPE, shape_of(like))
+    return twin
+
+
+def give_gradient(array: wp.array) -> None:
+    """`array.requires_grad = True`, which in host memory can be done much faster."""
+    if array.is_contiguous and array.device.is_cpu:
+        zeros = np.zeros(nbytes_of(array), np.uint8)
+        attributes = _host_attributes(array.shape, array.dtype)
+        array.grad = _with_attributes(attributes, zeros.__array_interface__["data"][0], zeros)
+    else:
+        array.requires_grad = True
+
+
+@functools.lru_cache(1024)
+def _host_attributes(shape: Shape, dtype: type) -> dict[str, object]:
+    return vars(wp.array(ptr=0, shape=shape, dtype=dtype, device="cpu"))
 
 
 def detached(array: wp.array) -> wp.array:
@@ -131,7 +168,7 @@ def detached(array: wp.array) -> wp.array:
 def gradient_of(array: wp.array) -> wp.array:
     """The array's `grad`, with the array's full shape."""
     is_marked = hasattr(array, _FULL_SHAPE)
-    return alias(array, array.grad.ptr or 0, array.grad) if is_marked else array.grad
+    return alias_at(array.grad.ptr or 0, array, array.grad) if is_marked else array.grad
 
 
 def clone(array: wp.array, device: wp.Device | str | None = None) -> wp.array:
@@ -150,7 +187,7 @@ def compact(array: wp.array) -> wp.array:
 def on_host(array: wp.array) -> np.ndarray:
     """A view of an array in host memory, or a download of any other."""
     host = np.asarray(array if array.device.is_cpu else _downloaded(array))
-    if scalar_type(array.dtype) is wp.bfloat16:
+    if dtype_name(array.dtype) == "bfloat16":
         import ml_dtypes
 
         host = host.view(ml_dtypes.bfloat16)
@@ -165,15 +202,13 @@ def _downloaded(array: wp.array) -> wp.array:
 
 def over_host(host: np.ndarray) -> wp.array:
     """An array over row-major host memory."""
-    address = host.__array_interface__["data"][0]
-    array = laid_out(host.shape, _warp_dtype(host.dtype), ptr=address, device="cpu")
-    array._gradbridge_owner = host
-    return array
+    attributes = _attributes_for(host.shape, host.dtype)
+    return _with_attributes(attributes, host.__array_interface__["data"][0], host)
 
 
-@functools.cache
-def _warp_dtype(dtype: np.dtype) -> type:
-    return DTYPES[dtype.name]
+@functools.lru_cache(1024)
+def _attributes_for(shape: Shape, dtype: np.dtype) -> dict[str, object]:
+    return vars(laid_out(shape, DTYPES[dtype.name], ptr=0, device="cpu"))
 
 
 class _DLTensor(ctypes.Structure):
@@ -241,6 +276,17 @@ def cast_by_kernel(result: wp.array, array: wp.array) -> None:
     wp.launch(_cast, size, flat, device=array.device, record_tape=False)
 
 
+def assign(array: wp.array, values: wp.array) -> None:
+    """`array[...] = values`, for arrays of one full shape and scalar type."""
+    if not (array.is_contiguous and values.is_contiguous and array.device is values.device):
+        array.zero_()
+        accumulate(array, values)
+    elif not array.device.is_cpu:
+        wp.copy(array, reshaped(values, shape_of(values), array.dtype))
+    elif array.size:
+        ctypes.memmove(array.ptr, values.ptr, nbytes_of(array))
+
+
 def accumulate(total: wp.array, part: wp.array) -> None:
     """`total += part`, for arrays of one full shape, in any dtype and on any device."""
     if part.device != total.device:
@@ -279,14 +325,15 @@ def overlap(first: wp.array, second: wp.array) -> bool:
 class Checksum:
     """A hash of an array's present bytes. On a GPU, only reading `value` waits for the device."""
 
-    __slots__ = ("_value",)
+    __slots__ = ("_value", "array")
 
     def __init__(self, array: wp.array, *, by_kernel: bool = False) -> None:
+        self.array = array
         self._value: int | wp.array = 0
         if not array.size:
             return
         array = compact(array)
-        nbytes = array.size * wp.types.type_size_in_bytes(array.dtype)
+        nbytes = nbytes_of(array)
         if array.device.is_cpu and not by_kernel:
             self._value = zlib.crc32((ctypes.c_char * nbytes).from_address(array.ptr))
             return

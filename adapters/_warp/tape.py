@@ -9,27 +9,34 @@ A root is an array that is no view of another. A fault is the message of an erro
 raises only if a used output depends on the operation at fault.
 """
 
-import contextlib
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import warp as wp
 from warp._src import context  # Warp has no public way to find the active tape, or to pause it
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
-from gradbridge.adapters._contract.types import Array
-from gradbridge.adapters._warp import access, hooks, memory, stale_values
+from gradbridge.adapters._contract.types import Array, Function
+from gradbridge.adapters._warp import memory
+from gradbridge.adapters._warp.interception import Interception
+from gradbridge.adapters._warp.launches import NEW_ARRAYS, Launch, missing_adjoint
+
+T = TypeVar("T")
 
 _lock = threading.RLock()  # Warp has one active tape for all threads
 # For each root, the run that last wrote it with a gradient.
 _writers: "weakref.WeakKeyDictionary[wp.array, _TapeStatus]" = weakref.WeakKeyDictionary()
-_NEW_ARRAYS = "Give each step new arrays to write, or its own rows of one array, as in x[t + 1]."
 _SHARED_MEMORY = (
     "The Warp function uses an array that was made from the address of another, which has a "
     "gradient that it does not share. Make it by slicing, reshape or view, or for a constant by "
     "wp.clone(x, requires_grad=False)."
+)
+_IN_STRUCTS = (
+    "A kernel reads an array through an array of structs, which was filled before that array had "
+    "a gradient, so the gradient would be lost. Make the array with requires_grad=True."
 )
 _NOT_COMPUTED = (
     "The Warp function returned an array that no recorded launch or copy has written, as one that "
@@ -49,20 +56,20 @@ _FROM_AN_EARLIER_CALL = (
 def active() -> wp.Tape | None:
     """The tape that records this thread's launches."""
     tape = context.runtime.tape
-    return None if isinstance(tape, GuestTape) and not tape.is_on_this_thread() else tape
+    return None if isinstance(tape, GuestTape) and tape.thread != threading.get_ident() else tape
 
 
 def _active_guest() -> "GuestTape | None":
-    return tape if isinstance(tape := active(), GuestTape) else None
+    tape = context.runtime.tape
+    return tape if isinstance(tape, GuestTape) and tape.thread == threading.get_ident() else None
 
 
-@contextlib.contextmanager
-def recording_on(tape: wp.Tape | None) -> Iterator[None]:
-    """A block in which this tape, or none, stands in for the active one."""
+def recorded_on(tape: wp.Tape | None, fn: Callable[..., T], *args: object) -> T:
+    """`fn(*args)`, with this tape, or none, in place of the active one."""
     with _lock:
         outer, context.runtime.tape = context.runtime.tape, tape
         try:
-            yield
+            return fn(*args)
         finally:
             context.runtime.tape = outer
 
@@ -87,14 +94,13 @@ class _TapeStatus:
 
 
 class _TapeEntry(NamedTuple):
-    """A launch or a function on the tape, with the roots that it reads and writes."""
+    """A launch, a function or a fault on the tape, with the roots that it reads and writes."""
 
-    recorded: list[Array] | Callable[[], None] | None  # an item of `wp.Tape.launches`
-    sources: Sequence[wp.array] | None  # None if it may reach any array, as through a mesh's id
+    recorded: list[Array] | Callable[[], None] | str  # an item of `wp.Tape.launches`, or a fault
+    sources: Sequence[wp.array] | None  # None if they may be any
     targets: Sequence[wp.array] | None
-    checksums: Sequence[tuple[str, wp.array, memory.Checksum]] = ()  # of each array that it read
-    fault: str | None = None
-    kernel_name: str = ""
+    launch: Launch | None = None
+    checksums: Sequence[memory.Checksum] = ()  # of each array that the launch has read
 
 
 class GuestTape(wp.Tape):
@@ -102,34 +108,43 @@ class GuestTape(wp.Tape):
 
     def __init__(self, primals: Sequence[wp.array]) -> None:
         super().__init__()
-        hooks.install(_active_guest)
-        self._thread = threading.get_ident()
-        self._entries: list[_TapeEntry] = []
-        self._written: dict[wp.array, None] = {}  # whose gradients each backward starts from zero
-        self._tracked: set[wp.array] = set()  # the roots of those
-        self._computed: set[wp.array] = set()  # the roots that a recorded operation has written
-        self._exported: set[wp.array] = set()  # the roots that NumPy could have written
-        self._status = _TapeStatus()
+        self.thread = threading.get_ident()
         self.leaves = [memory.alias(memory.compact(each)) for each in primals]
         self.unused_leaves = set(self.leaves)  # `snapshot` hands each out once, uncopied
+        self._entries: list[_TapeEntry] = []
+        self._written: set[wp.array] = set(self.leaves)  # each backward starts these from zero
+        self._tracked = set(self.leaves)  # the roots of the written arrays that have a gradient
+        self._computed = set(self.leaves)  # the roots that a recorded operation has written
+        self._inherited: set[wp.array] = set()  # the roots that were read before any such write
+        self._exported: set[wp.array] = set()  # the roots that NumPy could have written
+        self._new: set[int] = set()  # the id of each array that was made during the run
+        self._copy: _TapeEntry | None = (
+            None  # of the `wp.copy` that is running, but for its adjoint
+        )
+        self._status = _TapeStatus()
         for leaf in self.leaves:
-            self._note_write(leaf, differentiated=True)
-
-    def is_on_this_thread(self) -> bool:
-        return self._thread == threading.get_ident()
+            memory.give_gradient(leaf)
+            _writers[leaf] = self._status
 
     def run(self, fn: Callable[..., list[wp.array]]) -> list[wp.array]:
         try:
-            with recording_on(self):
-                outputs = fn(*self.leaves)
+            with _lock, _interception():
+                outputs = recorded_on(self, fn, *self.leaves)
         except ValueError as error:
             if "read-only" in str(error):
                 error.add_note(_READ_ONLY)
             raise
-        self._status.awaits_backward = True
+        self._status.awaits_backward = bool(self.leaves)
         return outputs
 
-    # Recording
+    def uses_gradients_of(self, outer: wp.Tape, outputs: Iterable[wp.array]) -> bool:
+        """Whether the run has used the values of an older array that the outer tape can reach."""
+        roots = self._inherited | set(map(memory.root_of, outputs)).difference(self._computed)
+        if older := {each for each in self._tracked if id(each) not in self._new}:
+            roots |= older & _roots_on(outer)  # the run may have only added to those
+        return any(each.grad is not None and id(each) not in self._new for each in roots)
+
+    # What Warp tells its tape
 
     def record_launch(
         self,
@@ -141,169 +156,206 @@ class GuestTape(wp.Tape):
         *rest: object,
         **options: object,
     ) -> None:
-        if not self.is_on_this_thread():
+        if self.thread != threading.get_ident():
             return
-        values = [*inputs, *outputs]
-        given, has_ids = _arrays_of(kernel, values)
-        arrays = {name: memory.storage_of(x) for name, x in given.items()}
-        reads, writes, unsure = access.access_of(
-            kernel, tuple((name, x.ndim) for name, x in given.items())
-        )
-        read = {name: x for name, x in arrays.items() if name in reads or name in unsure}
-        written = {name: x for name, x in arrays.items() if name in writes or name in unsure}
-        has_adjoint = kernel.options.get(
-            "enable_backward", kernel.module.options["enable_backward"]
-        )
-        reads_gradient = any(list(map(self._note_read, read.values()))) or has_ids
-        differentiated = reads_gradient and has_adjoint is not False
-        for array in written.values():
-            self._note_write(array, differentiated=differentiated)
-        super().record_launch(
-            kernel, dim, max_blocks, list(map(_snapshot, values)), [], *rest, **options
-        )
-        checksums, fault = [], None
+        launch = Launch(kernel, [*inputs, *outputs])
+        with_gradient = [name for name, array in launch.read if self._note_read(array)]
+        differentiated = bool(with_gradient or launch.hidden) and launch.has_adjoint()
+        targets = [self._note_write(array, differentiated) for _, array in launch.written]
+        checksums = []
         if differentiated:
-            checksums = [(name, x, memory.Checksum(x)) for name, x in read.items()]
-            fault = _in_place_fault(kernel, read, written, unsure - reads - writes)
-            self._check_adjoint(kernel, given, written)
-        sources = None if has_ids else list(map(memory.root_of, read.values()))
-        targets = list(map(memory.root_of, written.values()))
-        recorded = self.launches.pop()
-        self._entries.append(_TapeEntry(recorded, sources, targets, checksums, fault, kernel.key))
+            checksums = [memory.Checksum(array) for _, array in launch.read]
+            for fault, output in launch.faults(with_gradient):
+                self._record_fault(fault, None if output is None else [memory.root_of(output)])
+            if launch.meshes or launch.hidden:
+                self._join_hidden(launch, targets)
+        arguments = launch.frozen_arguments()
+        super().record_launch(kernel, dim, max_blocks, arguments, [], *rest, **options)
+        sources = None if launch.hidden else [memory.root_of(array) for _, array in launch.read]
+        self._entries.append(_TapeEntry(self.launches.pop(), sources, targets, launch, checksums))
 
-    def _check_adjoint(
-        self, kernel: wp.Kernel, given: dict[str, Array], written: dict[str, wp.array]
-    ) -> None:
-        """Record a fault for each output of a launch whose adjoint Warp gets wrong."""
-        with_gradient = tuple(name for name, x in given.items() if self.has_gradient(x))
-        if any(isinstance(given[name], wp.indexedarray) for name in with_gradient):
-            for array in written.values():
-                self.record_missing_adjoint("A kernel's access to an indexed array", array)
-        for name, source in stale_values.wrong_outputs(kernel, tuple(given), with_gradient).items():
-            if name in written:
-                self._record_fault(
-                    f"Warp's gradient of {name} in the kernel {kernel.key} would be wrong: "
-                    f"`{source}` needs a value from a dynamic loop or an atomic operation, which "
-                    "Warp does not repeat in backward. Store that value in an array and go on in a "
-                    "second kernel, or loop over a constant range of at most max_unroll steps.",
-                    written[name],
-                )
+    def _join_hidden(self, launch: Launch, targets: list[wp.array]) -> None:
+        """A mesh or a struct has the address of an array's gradient only if that came first."""
+        launch.update_meshes()
+        if any(memory.holds(x, at) for at in launch.hidden_addresses() for x in self._tracked):
+            self._record_fault(_IN_STRUCTS, targets)
 
     def record_func(self, backward: Callable[[], None], arrays: Sequence[wp.array]) -> None:
-        if self.is_on_this_thread():
-            for array in arrays:
-                self._note_write(array, differentiated=True)
-            self._entries.append(_TapeEntry(backward, None, None))
+        if self.thread != threading.get_ident():
+            return
+        if self._copy is not None:
+            self._entries.append(self._copy._replace(recorded=backward))
+            return
+        self._inherited |= set(map(memory.root_of, arrays)) - self._computed
+        for array in arrays:
+            self._note_write(array, True)
+        self._entries.append(_TapeEntry(backward, None, None))
 
     def record_copy(self, backward: Callable[[], None], copy: wp.array, source: wp.array) -> None:
         has_gradient = self._note_read(source)
-        self._note_write(copy, differentiated=has_gradient)
+        target = self._note_write(copy, has_gradient)
         if has_gradient:
-            roots = [memory.root_of(source)], [memory.root_of(copy)]
-            self._entries.append(_TapeEntry(backward, *roots))
+            self._entries.append(_TapeEntry(backward, [memory.root_of(source)], [target]))
 
-    def copy(self, dest: wp.array, src: wp.array, *args: object, **options: object) -> None:
-        """`wp.copy`, which by itself is recorded only between two arrays that have gradients."""
-        if not (isinstance(dest, wp.array) and isinstance(src, wp.array)):  # an indexed array
-            self.record_missing_adjoint("A copy to or from an indexed array", dest)
-            return wp.copy(dest, src, *args, **options)
-        self._note_write(dest, differentiated=self._note_read(src))
+    # What it does not tell. `native` is Warp's own function, which each of these stands in for.
+
+    def on_copy(
+        self, native: Function, dest: wp.array, src: wp.array, *args: object, **options: object
+    ) -> None:
+        if not (self.has_gradient(src) or self.has_gradient(dest)):
+            return native(dest, src, *args, **options)
+        if not (isinstance(dest, wp.array) and isinstance(src, wp.array)):
+            self._record_missing_adjoint("A copy to or from an indexed array", dest)
+            return native(dest, src, *args, **options)
+        target = self._note_write(dest, self._note_read(src))
         if dest.grad is not None and src.grad is None:  # the old values must lose their gradient
             src = memory.alias(src)
-            src.requires_grad = True
-        count = len(self._entries)
-        wp.copy(dest, src, *args, **options)
-        if len(self._entries) == count + 1:
-            roots = [memory.root_of(src)], [memory.root_of(dest)]
-            self._entries[-1] = _TapeEntry(self._entries[-1].recorded, *roots)
+            memory.give_gradient(src)
+        outer, self._copy = self._copy, _TapeEntry("", [memory.root_of(src)], [target])
+        try:
+            native(dest, src, *args, **options)
+        finally:
+            self._copy = outer
 
-    def record_fill(self, array: wp.array) -> None:
+    def on_clone(
+        self,
+        native: Function,
+        src: wp.array,
+        device: object = None,
+        requires_grad: bool | None = None,
+        *args: object,
+        **options: object,
+    ) -> wp.array:
+        clone = functools.partial(native, src, device, requires_grad, *args, **options)
+        return recorded_on(None, clone) if requires_grad is False else clone()
+
+    def on_new(
+        self,
+        native: Function,
+        array: wp.array,
+        data: object = None,
+        *args: object,
+        **options: object,
+    ) -> None:
+        native(array, data, *args, **options)
+        self._new.add(id(array))
+        is_copy = isinstance(data, wp.array) and options.get("requires_grad") is not False
+        if is_copy and self.has_gradient(data):
+            self._record_missing_adjoint("wp.array(x), unlike wp.clone(x),", array)
+
+    def on_fill(self, native: Function, array: wp.array, *args: object, **options: object) -> None:
+        native(array, *args, **options)
         if (root := memory.root_of(array)) in self._tracked and self.has_gradient(array):
             self._entries.append(_TapeEntry(array.grad.zero_, [], [root]))
-        elif array.size == root.size:  # nothing is left of what an earlier call wrote
-            _writers.pop(root, None)
+        elif root.grad is not None and array.size == root.size:
+            _writers.pop(root, None)  # nothing is left of what an earlier call wrote
 
-    def record_export(self, array: wp.array) -> bool:
-        """Note that NumPy gets a view of the array, and return whether that may be writeable."""
-        if (root := memory.root_of(array)).grad is not None:
+    def on_export(self, native: Function, array: wp.array) -> dict[str, object]:
+        described, root = native(array), memory.root_of(array)
+        if root.grad is not None:
             self._exported.add(root)
-        return root not in self._tracked
+        if self.leaves and root in self._tracked:
+            return {**described, "data": (described["data"][0], True)}  # True is read-only
+        return described
 
-    def record_missing_adjoint(self, what: str, target: object) -> None:
-        """Note that an operation without an adjoint has written `target`. With none, raise now."""
-        fault = (
-            f"{what} has no adjoint in Warp, so the gradient would be lost there. Compute that in "
-            "a kernel on plain arrays, or outside the wrapped function."
-        )
-        if not isinstance(target := memory.storage_of(target), wp.array):
-            raise BridgeRuntimeError(fault)
-        self._note_write(target, differentiated=True)
-        self._record_fault(fault, target)
+    def on_utility(self, native: Function, *args: object, **options: object) -> object:
+        """A sum, a scan or a sort of `wp.utils`, none of which has an adjoint."""
+        if not any(map(self.has_gradient, (*args, *options.values()))):
+            return native(*args, **options)
+        what, position = f"wp.utils.{native.__name__}", _OUTPUT_POSITIONS.get(native.__name__)
+        if position is None:  # it sorts in place
+            raise BridgeRuntimeError(missing_adjoint(what))
+        result = recorded_on(None, functools.partial(native, *args, **options))
+        out = args[position] if args[position:] else options.get("out", options.get("out_array"))
+        if isinstance(target := result if out is None else out, wp.array):  # and no Python number
+            self._record_missing_adjoint(what, target)
+        return result
+
+    # Bookkeeping
 
     def has_gradient(self, array: object) -> bool:
         """Whether this is an array whose memory has a gradient.
 
         A view that was made before its base had a gradient gets its part of that gradient here.
         """
-        if not isinstance(array := memory.storage_of(array), wp.array):
-            return False
-        base = array._ref
-        if array.grad is None and self.has_gradient(base) and memory.is_floating(array):
+        if not isinstance(array, wp.array):
+            return isinstance(array, wp.indexedarray) and self.has_gradient(array.data)
+        if array.grad is not None:
+            return True
+        if self.has_gradient(base := array._ref) and memory.can_have_gradient(array):
             offset = (array.ptr or 0) - (base.ptr or 0)
-            array.grad = memory.alias(array, (base.grad.ptr or 0) + offset, base.grad)
-        return array.grad is not None
+            array.grad = memory.alias_at((base.grad.ptr or 0) + offset, array, base.grad)
+            return True
+        return False
 
-    def _record_fault(self, fault: str, *targets: wp.array) -> None:
-        self._entries.append(_TapeEntry(None, [], list(map(memory.root_of, targets)), fault=fault))
+    def _record_fault(self, fault: str, roots: Sequence[wp.array] | None) -> None:
+        self._entries.append(_TapeEntry(fault, [], roots))
+
+    def _record_missing_adjoint(self, what: str, target: wp.array | wp.indexedarray) -> None:
+        root = self._note_write(memory.storage_of(target), True)
+        self._record_fault(missing_adjoint(what), [root])
 
     def _note_read(self, array: wp.array) -> bool:
         """Record the faults of reading this array, and return whether it has a gradient."""
-        root = memory.root_of(array)
-        if self._shared_with(root):
-            self._record_fault(_SHARED_MEMORY, root)
-        writer = None if root in self._computed else _writers.get(root)
-        if writer is not None and writer.awaits_backward:
-            self._record_fault(_FROM_AN_EARLIER_CALL, root)
-        return self.has_gradient(array)
-
-    def _note_write(self, array: wp.array, *, differentiated: bool) -> None:
-        self._computed.add(root := memory.root_of(array))
-        if shared := self._shared_with(root):
-            self._record_fault(_SHARED_MEMORY, *shared)
-        if differentiated and root.grad is None and memory.is_floating(array):
-            root.requires_grad = True
+        if (root := memory.root_of(array)) not in self._computed:
+            self._inherited.add(root)
+            if root.grad is not None and (writer := _writers.get(root)) and writer.awaits_backward:
+                self._record_fault(_FROM_AN_EARLIER_CALL, [root])
         if self.has_gradient(array):
-            self._written[array] = None
+            return True
+        if self._shared_with(root):
+            self._record_fault(_SHARED_MEMORY, [root])
+        return False
+
+    def _note_write(self, array: wp.array, differentiated: bool) -> wp.array:
+        """Give the array a gradient if its new values have one, and return its root."""
+        self._computed.add(root := memory.root_of(array))
+        if root.grad is None:
+            if shared := self._shared_with(root):
+                self._record_fault(_SHARED_MEMORY, shared)
+            if differentiated and memory.can_have_gradient(array):
+                memory.give_gradient(root)
+        if self.has_gradient(array):
+            self._written.add(array)
             self._tracked.add(root)
             _writers[root] = self._status
+        return root
 
     def _shared_with(self, root: wp.array) -> list[wp.array]:
         """The tracked roots whose memory this root uses, without being a view of them."""
-        if root.grad is not None or not memory.is_made_from_address(root):
+        if not (root.size and memory.is_made_from_address(root)):
             return []
-        return [each for each in self._tracked if memory.starts_in(root, each)]
+        return [each for each in self._tracked if memory.holds(each, root.ptr)]
 
     # Backward
 
     def pull(self, outputs: Sequence[wp.array], cotangents: Sequence[wp.array]) -> list[wp.array]:
         """The leaves' gradients, in memory that the next `pull` of this tape reuses."""
         seeds = [(y, x) for y, x in zip(outputs, cotangents, strict=True) if x is not None]
-        entries = self._leading_to({memory.root_of(output) for output, _ in seeds})
         self._status.awaits_backward = False
-        with recording_on(None):
-            _check(entries)
-            for array in self._written:
-                array.grad.zero_()
-            for output, cotangent in seeds:
-                root, has_gradient = memory.root_of(output), self.has_gradient(output)
-                if root not in self._computed and (root in self._exported or not has_gradient):
-                    raise BridgeRuntimeError(_NOT_COMPUTED)
-                if has_gradient:
-                    memory.accumulate(output.grad, cotangent)
-            plain = wp.Tape()
-            plain.launches = [each.recorded for each in entries]
-            plain.backward()
+        recorded_on(None, self._backward_from, seeds)
         return list(map(memory.gradient_of, self.leaves))
+
+    def _backward_from(self, seeds: list[tuple[wp.array, wp.array]]) -> None:
+        entries = self._leading_to({memory.root_of(output) for output, _ in seeds})
+        _check(entries)
+        first_seeds, other_seeds = {}, []  # the first of a whole array replaces its gradient
+        for output, cotangent in seeds:
+            root, has_gradient = memory.root_of(output), self.has_gradient(output)
+            if root not in self._computed and (root in self._exported or not has_gradient):
+                raise BridgeRuntimeError(_NOT_COMPUTED)
+            if output is root and root in self._written and root not in first_seeds:
+                first_seeds[root] = cotangent
+            elif has_gradient:
+                other_seeds.append((output, cotangent))
+        for array in self._written.difference(first_seeds):
+            array.grad.zero_()
+        for output, cotangent in first_seeds.items():
+            memory.assign(output.grad, cotangent)
+        for output, cotangent in other_seeds:
+            memory.accumulate(output.grad, cotangent)
+        self.launches = [each.recorded for each in entries]
+        self.backward()
 
     def _leading_to(self, roots: set[wp.array]) -> list[_TapeEntry]:
         """The entries on which these arrays depend."""
@@ -318,50 +370,44 @@ class GuestTape(wp.Tape):
         return found[::-1]
 
 
-def _arrays_of(kernel: wp.Kernel, values: list[Array]) -> tuple[dict[str, Array], bool]:
-    """A launch's arrays by name, and whether it also takes the id of an object, such as a mesh."""
-    arrays, has_ids = {}, False
-    for name, declared, value in access.flattened(kernel.adj.args, values):
-        has_ids = has_ids or getattr(declared, "dtype", declared) is wp.uint64
-        if isinstance(memory.storage_of(value), wp.array):
-            arrays[name] = value
-    return arrays, has_ids
+_OUTPUT_POSITIONS = {"array_sum": 1, "array_inner": 2, "array_scan": 1}
 
 
-def _snapshot(value: Array) -> Array:
-    """An argument as it is now. The caller may go on to reuse a struct or a vector."""
-    if not access.is_struct(value):
-        return type(value).from_buffer_copy(value) if hasattr(value, "_wp_scalar_type_") else value
-    copy = value._cls()
-    for name in value._cls.vars:
-        setattr(copy, name, _snapshot(getattr(value, name)))
-    return copy
+@functools.cache
+def _interception() -> Interception:
+    utilities = (*_OUTPUT_POSITIONS, "radix_sort_pairs", "segmented_sort_pairs")
+    handlers: dict[Function, Function] = {
+        wp.copy: GuestTape.on_copy,
+        wp.clone: GuestTape.on_clone,
+        wp.array.__init__: GuestTape.on_new,
+        wp.array.zero_: GuestTape.on_fill,
+        wp.array.fill_: GuestTape.on_fill,
+        wp.array.__array_interface__.fget: GuestTape.on_export,
+        **{getattr(wp.utils, name): GuestTape.on_utility for name in utilities},
+    }
+    return Interception(_active_guest, handlers)
 
 
-def _in_place_fault(
-    kernel: wp.Kernel, read: dict[str, wp.array], written: dict[str, wp.array], unsure: set[str]
-) -> str | None:
-    """The fault of a kernel that writes what it reads. Two `unsure` arrays are no evidence."""
-    for target, new in written.items():
-        for source, old in read.items():
-            if not (target in unsure and source in unsure) and memory.overlap(new, old):
-                return (
-                    f"The kernel {kernel.key} reads {source} and writes {target}, which are the "
-                    f"same memory, so the values that its gradient needs are gone. {_NEW_ARRAYS}"
-                )
-    return None
+def _roots_on(tape: wp.Tape) -> set[wp.array]:
+    """The roots of the arrays to which a tape's backward may give a gradient."""
+    if isinstance(tape, GuestTape):
+        return tape._tracked
+    launches = (Launch(x[0], [*x[3], *x[4]]) for x in tape.launches if not callable(x))
+    arrays = [*tape.gradients, *(x for launch in launches for x in launch.arrays.values())]
+    return {memory.root_of(each) for each in arrays if isinstance(each, wp.array)}
 
 
 def _check(entries: Sequence[_TapeEntry]) -> None:
     """Raise unless every launch can be differentiated, on the values that it has read."""
-    arrays = dict.fromkeys(array for entry in entries for _, array, _ in entry.checksums)
-    now = {array: memory.Checksum(array) for array in arrays}
-    for entry in entries:
-        if entry.fault is not None:
-            raise BridgeRuntimeError(entry.fault)
-        for name, array, then in entry.checksums:
-            if then.value != now[array].value:
+    now = {then.array: None for entry in entries for then in entry.checksums}
+    checksums = {array: memory.Checksum(array) for array in now}  # all, before any is waited for
+    for recorded, _, _, launch, earlier in entries:
+        if isinstance(recorded, str):
+            raise BridgeRuntimeError(recorded)
+        for index, then in enumerate(earlier):
+            if launch and then.value != checksums[then.array].value:
+                kernel, name = launch.kernel.key, launch.read[index][0]
                 raise BridgeRuntimeError(
-                    f"The array that the kernel {entry.kernel_name} read as {name} has been "
-                    f"overwritten since, so its gradient would be wrong. {_NEW_ARRAYS}"
+                    f"The array that the kernel {kernel} read as {name} has been overwritten "
+                    f"since, so its gradient would be wrong. {NEW_ARRAYS}"
                 )

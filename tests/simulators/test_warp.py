@@ -10,6 +10,7 @@ import pytest
 import torch
 import warp as wp
 import warp_kernels as kernels
+from warp import copy as imported_copy
 from warp_kernels import launched
 
 import gradbridge as gb
@@ -132,6 +133,34 @@ def through_copies_of_older_views(x):
     return launched(kernels.sine, wp.clone(second))
 
 
+def through_an_imported_name(x):
+    imported_copy(plain := wp.zeros(3), without_any(x))
+    return plain
+
+
+def through_local_structs(x):
+    for _ in range(3):
+        wp.launch(kernels.advance_packed, 3, [x, x := wp.zeros(3)])
+    return x
+
+
+def states_of(before, after):
+    state = kernels.State()
+    state.before, state.after = before, after
+    return wp.array([state], dtype=kernels.State)
+
+
+def through_an_array_of_structs(x, requires_grad=True):
+    states = states_of(hidden := wp.zeros(3, requires_grad=requires_grad), hidden)
+    wp.launch(kernels.sine, 3, [launched(kernels.sine, x), hidden])
+    return launched(kernels.sine_of_first, states, like=x)
+
+
+def through_particles(x):
+    wp.launch(kernels.to_particles, 3, [without_any(x), particles := wp.zeros(3, kernels.Particle)])
+    return launched(kernels.heights, particles)
+
+
 BUFFERS = [wp.zeros(3, device="cpu") for _ in range(3)]
 
 
@@ -150,6 +179,10 @@ def through_lasting_buffers(x):
         through_copies_of_older_views,
         through_one_struct,
         through_one_list,
+        through_particles,
+        through_an_imported_name,
+        through_local_structs,
+        through_an_array_of_structs,
         through_lasting_buffers,
     ],
 )
@@ -199,8 +232,8 @@ def test_loops_that_warp_differentiates_are_not_refused():
 
 
 def test_a_cotangent_is_lent_and_left_unchanged(monkeypatch):
-    seen, accumulate, cotangent = [], memory.accumulate, torch.ones(3)
-    monkeypatch.setattr(memory, "accumulate", lambda a, b: seen.append(b.ptr) or accumulate(a, b))
+    seen, assign, cotangent = [], memory.assign, torch.ones(3)
+    monkeypatch.setattr(memory, "assign", lambda a, b: seen.append(b.ptr) or assign(a, b))
     (grad,) = torch.autograd.grad(gb.wrap(without_any, "warp")(x := leaf()), x, cotangent)
     torch.testing.assert_close(3 * grad, gradient(three_sines))
     assert seen == [cotangent.data_ptr()]
@@ -210,12 +243,42 @@ def test_a_cotangent_is_lent_and_left_unchanged(monkeypatch):
 def test_a_mesh_passes_the_gradient_of_its_points():
     def height(points: wp.array[wp.vec3]):
         mesh, out = wp.Mesh(points, wp.array([0, 1, 2], dtype=int)), wp.zeros(1)
-        height.mesh = mesh
         wp.launch(kernels.corner_heights, 1, [mesh.id, out])
         return launched(kernels.plus, out, out)
 
     gb.wrap(height, "warp")(points := leaf(np.eye(3, dtype="float32"))).backward()
     assert points.grad[:, 2].tolist() == [0, 2, 0]
+
+
+def test_a_mesh_that_is_older_than_its_gradient():
+    mesh = wp.Mesh(wp.array(np.eye(3), dtype=wp.vec3), wp.array([0, 1, 2], dtype=int))
+
+    @gb.wrap("warp")
+    def heights(points: wp.array[wp.vec3]):
+        mesh.points.assign(points)
+        outputs = [wp.zeros(1) for _ in range(3)]
+        wp.launch(kernels.mesh_heights, 1, [wp.array([mesh.id], dtype=wp.uint64)], outputs)
+        return outputs
+
+    total, squared, evaluated = heights(points := leaf(np.eye(3, dtype="float32")))
+    total.backward(retain_graph=True)
+    assert points.grad[:, 2].tolist() == [1, 1, 0]
+    with pytest.raises(gb.BridgeError, match="needs a value from a dynamic loop"):
+        squared.backward(retain_graph=True)
+    with pytest.raises(gb.BridgeError, match="gives the mesh no gradient"):
+        evaluated.backward(retain_graph=True)
+    mesh.points.zero_()
+    with pytest.raises(gb.BridgeError, match="read as the mesh has been overwritten"):
+        total.backward()
+
+
+def test_a_numpy_argument_of_a_kernel_may_be_edited():
+    def fn(x):
+        out = launched(kernels.product, x, weights := X.copy())
+        weights[:] = 0
+        return out
+
+    agree(fn, lambda x: x * torch.tensor(X))
 
 
 def test_a_detached_copy_and_a_custom_adjoint_are_honoured():
@@ -237,6 +300,8 @@ def test_a_closed_over_parameter_gets_its_gradient():
     weights = wp.array(X + 1, requires_grad=True)
     gradient(gb.wrap(lambda x: launched(kernels.product, x, weights), "warp"))
     np.testing.assert_allclose(weights.grad.numpy(), 3 * X)
+    gradient(gb.wrap(lambda x: launched(kernels.product, x, wp.clone(weights)), "warp"))
+    np.testing.assert_allclose(weights.grad.numpy(), 6 * X)
 
 
 def test_a_write_to_an_argument_stays_in_the_guest():
@@ -288,6 +353,16 @@ def indexed(x):
     return launched(kernels.sine, x[wp.array([2, 0, 0], dtype=int)].contiguous())
 
 
+def in_place_by_an_alias(x):
+    wp.launch(kernels.either_in_place, 3, [x, wp.zeros(3), True])
+    return x
+
+
+def into_an_array_of_structs(x):
+    wp.launch(kernels.advance_first, 3, [states_of(x, out := wp.zeros_like(x))])
+    return out
+
+
 def summed(x):
     wp.utils.array_sum(launched(kernels.sine, x), out=(out := wp.zeros(1)))
     return out
@@ -300,6 +375,11 @@ def summed(x):
         (in_place, "square_in_place reads x and writes x"),
         (rows_in_place, "reads rows and writes rows"),
         (lambda x: wp.launch(kernels.sine, 3, [x, x]) or x, "reads x and writes out"),
+        (in_place_by_an_alias, "either_in_place reads x and writes x"),
+        (lambda x: wp.launch(kernels.advance_packed, 3, [x, x]) or x, "reads before and writes"),
+        (into_an_array_of_structs, "to states.after, where that gradient would be lost"),
+        (lambda x: through_an_array_of_structs(x, False), "through an array of structs"),
+        (output_of(kernels.components, 0, 1, wp.ones(1, wp.vec2, "cpu")), r"`sums\[0\] \* sums"),
         (edited_through_numpy, "overwritten"),
         (summed, "array_sum has no adjoint"),
         (lambda x: wp.array(x.numpy() ** 2), "no recorded launch"),
@@ -346,15 +426,19 @@ def test_a_gradient_through_a_buffer_from_an_earlier_call_raises():
     assert gradient(reset).tolist() == [6, 6, 6]
 
 
-def test_a_failed_call_leaves_no_trace():
+def test_warp_is_left_as_it_was_even_by_a_failed_call():
     def fails(x):
         wp.launch(kernels.sine, 3, [x, BUFFERS[0]])
         raise KeyError
 
     with pytest.raises(KeyError):
         gb.wrap(fails, "warp")(leaf())
-    with wp.Tape():
-        assert BUFFERS[0].numpy().flags.writeable
+    assert not wp.config.enable_array_function_overrides
+    members = [
+        getattr(each, "fget", each) for each in (*vars(wp.array).values(), wp.copy, wp.clone)
+    ]
+    files = [each.__code__.co_filename for each in members if hasattr(each, "__code__")]
+    assert all(each.startswith(wp.__path__[0]) for each in files)
 
 
 def test_threads_do_not_share_a_tape():
@@ -383,6 +467,23 @@ def test_a_function_inside_a_tape(guest):
     for count in (1, 2):
         tape.backward(grads={out: wp.full(3, 3.0)})
         np.testing.assert_allclose(x.grad.numpy(), count * gradient(three_sines), rtol=1e-5)
+
+
+def test_a_plain_call_inside_a_tape_raises_only_if_the_tape_would_lose_a_gradient():
+    x, lasting, weights = torch.tensor(X), *(wp.array(X, requires_grad=True) for _ in range(2))
+    into_lasting = gb.wrap(
+        lambda x: wp.launch(kernels.add_squares, 3, [x, lasting]) or lasting, "warp"
+    )
+    with wp.Tape() as tape:
+        fresh = lambda x: launched(kernels.plus, x, wp.ones(3, requires_grad=True))  # noqa: E731
+        torch.testing.assert_close(gb.wrap(fresh, "warp")(x), x + 1)
+        assert into_lasting(x)[0] == 5.75
+        assert not tape.launches
+        with pytest.raises(gb.BridgeError, match="closes over"):
+            gb.wrap(lambda x: launched(kernels.product, x, weights), "warp")(x)
+        wp.launch(kernels.sine, 3, [weights, lasting])
+        with pytest.raises(gb.BridgeError, match="closes over"):
+            into_lasting(x)
 
 
 def test_a_torch_network_inside_a_tape():

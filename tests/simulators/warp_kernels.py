@@ -133,6 +133,72 @@ def appended(x: Floats, count: wp.array[int], out: Floats):
     out[slot] = x[wp.tid()]
 
 
+@wp.kernel
+def either_in_place(x: Floats, y: Floats, first: bool):
+    i = wp.tid()
+    chosen = wp.where(first, x, y)
+    chosen[i] = chosen[i] * chosen[i]
+
+
+@wp.func
+def packed(before: Floats, after: Floats):
+    state = State()
+    state.before = before
+    state.after = after
+    return state
+
+
+@wp.kernel
+def advance_packed(before: Floats, after: Floats):
+    store_sine(packed(before, after), wp.tid())
+
+
+@wp.kernel
+def advance_first(states: wp.array[State]):
+    store_sine(states[0], wp.tid())
+
+
+@wp.kernel
+def sine_of_first(states: wp.array[State], out: Floats):
+    i = wp.tid()
+    out[i] = wp.sin(states[0].before[i])
+
+
+@wp.kernel
+def components(x: Floats, start: wp.array[wp.vec2], out: Floats):
+    sums = start[0]
+    for j in range(x.shape[0]):
+        sums[0] += x[j]
+    out[0] = sums[0] * sums[0]
+
+
+@wp.kernel
+def mesh_heights(meshes: wp.array[wp.uint64], out: Floats, squared: Floats, evaluated: Floats):
+    total = wp.float32(0.0)
+    for j in range(wp.tid() + 2):
+        total += wp.mesh_get(meshes[0]).points[j][2]
+    out[0] = total
+    squared[0] = total * total
+    evaluated[0] = wp.mesh_eval_position(meshes[0], 0, 0.5, 0.25)[2]
+
+
+@wp.struct
+class Particle:
+    height: float
+
+
+@wp.kernel
+def to_particles(x: Floats, out: wp.array[Particle]):
+    particle = Particle()
+    particle.height = x[wp.tid()]
+    out[wp.tid()] = particle
+
+
+@wp.kernel
+def heights(particles: wp.array[Particle], out: Floats):
+    out[wp.tid()] = particles[wp.tid()].height
+
+
 def launched(kernel, *inputs, like=None, **options):
     """The new array that the kernel has written, which has no requires_grad unless it is asked."""
     like = inputs[0] if like is None else like
