@@ -51,9 +51,9 @@ class Pytrees(abc.ABC):
         """Whether this is a part of a model that the model updates as it runs."""
         return False
 
-    def is_statistic(self, node: object) -> bool:
-        """Whether this is a running statistic, whose small steps half precision would lose."""
-        return False
+    def uncast_parts(self, node: object) -> Sequence[Tree]:
+        """The node or those of its children that are a model's state, which must not be rounded."""
+        return ()
 
     def bridged(self, state: object, moved: object, *, stays: bool) -> object:
         """What a bridge's copy of a model has for this state, so that no update is lost in silence.
@@ -102,6 +102,13 @@ class Number(NamedTuple):
         return struct.unpack("<d", struct.pack("<2i", *(each.item() for each in self.array)))[0]
 
 
+class Uncast(NamedTuple):
+    """An array among the arguments of `apply` that `dtype=` does not apply to."""
+
+    array: Array
+    dtype: str  # the one that the module gets it in
+
+
 class StatelessModule(Protocol):
     """A module as a function without state, which `wrap_module` hands to another library."""
 
@@ -111,6 +118,7 @@ class StatelessModule(Protocol):
     frozen: frozenset[str]  # the parameters that its owner does not train
     shared_objects: list[object]  # its classes, functions and other objects that no call copies
     statistics: frozenset[str]  # the buffers for which its library has no gradient
+    uncast: dict[str, str]  # the dtypes of the arrays that keep theirs when the module is cast
 
     def __call__(
         self,

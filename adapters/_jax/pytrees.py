@@ -1,8 +1,9 @@
 """JAX's registry of pytrees, and its typed random keys."""
 
 import contextlib
+import dataclasses
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -36,13 +37,20 @@ class JaxPytrees(Pytrees):
             nnx is not None and isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)
         )
 
-    def is_statistic(self, node: object) -> bool:
-        return (nnx := _nnx()) is not None and isinstance(node, nnx.BatchStat)
+    def uncast_parts(self, node: object) -> Sequence[object]:
+        if isinstance(node, Mapping) and "batch_stats" in node:  # linen's variables
+            return [node["batch_stats"]]
+        if self.is_state(node):  # a cache only holds results, and must have their dtype
+            return () if isinstance(node, _nnx().Cache) else [node]
+        if dataclasses.is_dataclass(node) and hasattr(node, "batch_stats"):  # as a TrainState has
+            return [node.batch_stats]
+        equinox = sys.modules.get("equinox")
+        return [node] if equinox is not None and isinstance(node, equinox.nn.State) else ()
 
     def bridged(self, state: object, moved: Any, *, stays: bool) -> object:
         pairs = zip(tree_util.tree_leaves(state), tree_util.tree_leaves(moved), strict=True)
         is_uncast = stays and all(a is b or a.dtype == b.dtype for a, b in pairs)
-        if is_uncast or (stays and self.is_statistic(state)):
+        if is_uncast or (stays and isinstance(state, _nnx().BatchStat)):
             return state
         if not moved.has_metadata("on_set_value"):
             moved.set_metadata("on_set_value", _refuse_update)

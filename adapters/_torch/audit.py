@@ -16,6 +16,8 @@ from gradbridge.adapters._torch.types import Operator
 
 # True while a trial runs on made-up values, because the real arguments are not known yet.
 ON_STAND_INS = ContextVar("gradbridge stand-ins", default=False)
+# True while `apply` runs, if a trial without values has shown that it only reads its arguments.
+ONLY_READS = ContextVar("gradbridge only reads", default=False)
 
 
 class Audit(Draws):

@@ -21,7 +21,7 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._torch import batching, draws, norms, private
 from gradbridge.adapters._torch import tangents as forward_mode
-from gradbridge.adapters._torch.audit import ON_STAND_INS, Audit
+from gradbridge.adapters._torch.audit import ON_STAND_INS, ONLY_READS, Audit
 from gradbridge.adapters._torch.survey import differentiable, survey, tracked
 
 # Set while a step runs whose norms are written out: how many times its function is differentiated.
@@ -152,6 +152,9 @@ class TorchGuest(Guest):
         self, call: Call, step: Step, fn: Flat, inputs: Sequence[torch.Tensor], wrt: Sequence[int]
     ) -> tuple[list[torch.Tensor], Pullback | None]:
         order = len(step.derivatives) + bool(wrt)
+        if order < 2 and call.function.takes_key:
+            (context := copy_context()).run(ONLY_READS.set, call.traits.only_reads_inputs)
+            return context.run(self._launch, call, step, fn, inputs, wrt)
         if order < 2:
             return self._launch(call, step, fn, inputs, wrt)
 

@@ -1,5 +1,6 @@
 """A torch module as a pure function of its parameters and its state."""
 
+import contextlib
 import copy
 import types
 import weakref
@@ -8,7 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradbridge.adapters._arrays import dtypes
 from gradbridge.adapters._arrays.objects import Reach, is_code
+from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.errors import (
     BridgeRuntimeError,
     BridgeTypeError,
@@ -18,11 +21,15 @@ from gradbridge.adapters._contract.models import State
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Tree
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.audit import ON_STAND_INS
+from gradbridge.adapters._torch.audit import ON_STAND_INS, ONLY_READS
 from gradbridge.adapters._torch.module_copies import HOOKS, Template, attributes_of, dotted
-from gradbridge.adapters._torch.module_state import StatefulCopy
-from gradbridge.adapters._torch.module_views import View, find_views
+from gradbridge.adapters._torch.module_norms import TrackedStatisticsAllowed
+from gradbridge.adapters._torch.module_overlaps import Placement
+from gradbridge.adapters._torch.module_state import IN_PLACE, StatefulCopy
+from gradbridge.adapters._torch.module_views import View, find_overlaps, find_views, with_strides_of
 from gradbridge.adapters._torch.parameters import is_inexact, recording_writes
+
+_RUNNING = "running_mean", "running_var"
 
 
 class Container(NamedTuple):
@@ -49,7 +56,9 @@ class PureModule:
         views = find_views(module, tensors)
         # `deepcopy` refuses a tensor with a graph, such as the weight that weight_norm computes.
         # Its stand-in needs a gradient, so that backward refuses one that is not computed anew.
-        memo = {id(x): x.detach().requires_grad_() for x in tensors if not x.is_leaf}
+        memo: dict[int, Any] = {
+            id(x): x.detach().requires_grad_() for x in tensors if not x.is_leaf
+        }
         # Only the shape and strides of a view are used, and `deepcopy` may change its strides.
         memo |= {id(view.tensor): view.tensor.detach() for view in views}
         sparse = (x for x in (*tensors, *_tensors(module)) if x.layout is not torch.strided)
@@ -59,36 +68,59 @@ class PureModule:
         captured = _captured(module, [x for x in data.leaves.values() if callable(x)])
         shared = {key: x.value for key, x in data.holders.items() if key in captured.holders}
         memo |= shared
+        stand_ins, overlaps = find_overlaps(
+            module, views, data.leaves.values(), captured.leaves.values()
+        )
+        memo |= stand_ins
         twin = copy.deepcopy(module, memo)
         views = [x._replace(tensor=memo[id(x.tensor)]) for x in views]
+        overlaps = [(memo[id(x)], placement) for x, placement in overlaps]
         frozen = frozenset(name for name, x in module.named_parameters() if not x.requires_grad)
-        self._set_up(twin, list(shared.values()), views, frozen)
+        self._set_up(twin, list(shared.values()), views, overlaps, frozen)
 
     def _set_up(
         self,
         module: torch.nn.Module,
         shared: Sequence[object],
         views: Sequence[View],
+        overlaps: Sequence[tuple[torch.Tensor, Placement]],
         frozen: frozenset[str],
     ) -> None:
-        self._template = template = Template(module, shared, views)
+        self._template = template = Template(module, shared, views, overlaps)
         self.__name__, self.frozen = type(module).__name__, frozen.intersection(template.parameters)
         self.parameters = {name: each.detach() for name, each in template.parameters.items()}
         self.buffers = template.buffers
         classes = {type(each): None for each in template.parts.values()}
         self.shared_objects = [*classes, *shared, *filter(is_code, template.reach.leaves.values())]
-        gradient_free = {
-            dotted(path, name): part.training and name.startswith("running")
-            for path, part in template.parts.items()
-            for name in private.buffers_without_gradient(part)
-        }
-        self.statistics = frozenset(gradient_free.keys() & self.buffers.keys())
-        # In training, a norm layer's output does not depend on its running statistics.
-        self._write_only = [name for name in self.statistics if gradient_free[name]]
+        self._find_statistics()
         # A closure could still reach the template's own parameters. As they need a gradient that
         # they cannot get, backward then raises.
         for each in template.parameters.values():
             each.requires_grad_(is_inexact(each))
+
+    def _find_statistics(self) -> None:
+        template, gradient_free = self._template, set[str]()
+        dtype_name = registry.named("torch").dtype_name
+        plain = {
+            template.paths[id(x)] + IN_PLACE: dtype_name(x.dtype) for x in template.plain_tensors
+        }
+        self.uncast = {
+            name: dtype for name, dtype in plain.items() if dtype in dtypes.INEXACT and dtype
+        }
+        self._running: list[str] = []  # the running statistics of all norm layers
+        for path, part in template.parts.items():
+            names = [dotted(path, name) for name in private.buffers_without_gradient(part)]
+            names = [name for name in names if name in self.buffers]
+            running = [name for name in names if name.endswith(_RUNNING)]
+            self._running += running
+            # Any other forward than torch's own may give them a gradient, or mix up dtypes.
+            if names and getattr(part.forward, "__module__", "").startswith("torch.nn."):
+                gradient_free.update(names)
+                # The kernel takes float32 statistics beside a narrower input, if its weights match.
+                affine = [dotted(path, name) for name, _ in part.named_parameters(recurse=False)]
+                if running and self.buffers[running[0]].dtype is torch.float32:
+                    self.uncast |= dict.fromkeys([*running, *affine], "float32")
+        self.statistics = frozenset(gradient_free)
 
     def __call__(
         self,
@@ -104,7 +136,8 @@ class PureModule:
             name: _checked_parameter(name, params.get(name, buffers.get(name)), own) for name in own
         }
         state = {name: each for name, each in buffers.items() if name not in own}
-        state |= {name: state[name].detach() for name in self._write_only}
+        for name in self._template.bases.intersection(own):
+            weights[name] = with_strides_of(own[name], weights[name])
         # Shape inference passes zeros, and a flag of zeros would make the module initialise itself
         # again. So that run gets the buffers' real values.
         if ON_STAND_INS.get():
@@ -117,8 +150,13 @@ class PureModule:
             else ()
         )
         instance = StatefulCopy(self._template, weights, state, {id(x): twin for x, twin in pairs})
-        with recording_writes(weights) as written:
+        with contextlib.ExitStack() as stack:
+            written = stack.enter_context(recording_writes(weights, by_value=not ONLY_READS.get()))
+            torn = stack.enter_context(recording_writes(instance.ties.guarded, by_value=True))
+            if any(_is_tracked(state[name]) for name in self._running):
+                stack.enter_context(private.contained(TrackedStatisticsAllowed()))
             out = instance.module(*args, **kwargs)
+        instance.refuse_written(torn)
         for name in params.keys() & written:
             raise BridgeRuntimeError(
                 f"{self.__name__} wrote to its parameter {name} in its forward, but apply returns "
@@ -126,20 +164,29 @@ class PureModule:
                 "freeze the parameter and pass trainable_only=True. If only the first call does "
                 "so, make that call before wrapping the module."
             )
-        return out, instance.state() | {name: weights[name] for name in written}
+        updated = instance.state()
+        for name in self.statistics:
+            if _is_tracked(updated[name]) and not _is_tracked(state[name]):
+                raise BridgeRuntimeError(
+                    f"{self.__name__} gave {name} a gradient in its forward. torch's own layer "
+                    "takes that buffer for a constant, so the next call would lose the gradient. "
+                    "Detach the new value, or keep it in a buffer of your own."
+                )
+        return out, updated | {name: weights[name] for name in written}
 
     def __getstate__(self) -> dict[str, Any]:
         template = self._template
         views = list(map(tuple, template.views))
         found = {"_module": template.module, "_shared": template.shared, "frozen": self.frozen}
-        return found | {"views": views}
+        return found | {"views": views, "overlaps": [(x, *at) for x, at in template.overlaps]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         parts = list(state["_module"].modules())
         views = [View(*each) for each in state.get("views", ())]
         # A pickle from 0.2.0 gives a view by the number of its module and its attribute's name.
         views += [View(vars(parts[i])[name], *rest) for i, name, *rest in state.get("_views", ())]
-        self._set_up(state["_module"], state["_shared"], views, state["frozen"])
+        overlaps = [(x, Placement(*at)) for x, *at in state.get("overlaps", ())]
+        self._set_up(state["_module"], state["_shared"], views, overlaps, state["frozen"])
 
 
 def _check_supported(module: torch.nn.Module) -> None:
@@ -197,6 +244,10 @@ def _sparse_copy(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(clone, tensor.requires_grad)
     return clone.requires_grad_(tensor.requires_grad)
+
+
+def _is_tracked(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
 
 
 def _tensors(module: torch.nn.Module) -> Iterator[torch.Tensor]:

@@ -27,7 +27,8 @@ from gradbridge.adapters._calls import saved_values
 from gradbridge.adapters._calls.replicas import Replica
 from gradbridge.adapters._contract.models import Attribute
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.module_views import View, with_strides_of
+from gradbridge.adapters._torch.module_overlaps import Placement
+from gradbridge.adapters._torch.module_views import View
 from gradbridge.adapters._torch.parameters import ParameterTable
 
 _TORCH_ATTRIBUTES = frozenset(vars(torch.nn.Module()))  # the attributes that every module has
@@ -66,12 +67,17 @@ class Template:
         module: The module.
         shared: Objects among its attributes that every copy shares.
         views: The tensors that are made anew from each copy's tensors.
+        overlaps: The other tensors that share memory.
     """
 
     def __init__(
-        self, module: torch.nn.Module, shared: Sequence[object], views: Sequence[View]
+        self,
+        module: torch.nn.Module,
+        shared: Sequence[object],
+        views: Sequence[View],
+        overlaps: Sequence[tuple[torch.Tensor, Placement]],
     ) -> None:
-        self.module, self.shared, self.views = module, shared, views
+        self.module, self.shared, self.views, self.overlaps = module, shared, views, overlaps
         self.parts = dict(module.named_modules())
         rebuilt = {id(each.tensor) for each in views}
         self.parameters = {k: x for k, x in module.named_parameters() if id(x) not in rebuilt}
@@ -105,8 +111,13 @@ class Template:
         self.aliased = {
             name
             for name, x in self.buffers.items()
-            if uses[id(x)] > 1 or id(x) in self.reach.leaves or name in self.bases
+            if uses[id(x)] > 1
+            or id(x) in self.reach.leaves
+            or name in self.bases
+            or any(x is each for each, _ in overlaps)
         }
+        several = _at_several_places(values, self.reach)
+        self.at_several_places = {path for key, path in self.paths.items() if key in several}
 
     def _name_objects(self, attributes: Mapping[str, Mapping[str, object]]) -> dict[int, str]:
         """By `id`, a unique path such as `cell.counts` for each container and plain tensor."""
@@ -162,10 +173,8 @@ class ModuleCopy:
         self.parts = dict(zip(template.parts, map(object.__new__, classes), strict=True))
         swaps.update(zip(map(id, template.parts.values()), self.parts.values(), strict=True))
         for view in template.views:
-            like = (template.parameters if view.base in template.parameters else template.buffers)[
-                view.base
-            ]
-            swaps[id(view.tensor)] = view.rebuilt_on(with_strides_of(like, swaps[id(like)]))
+            base = template.parameters.get(view.base, template.buffers.get(view.base))
+            swaps[id(view.tensor)] = view.rebuilt_on(swaps[id(base)])
         self._replica = replica = Replica(template.reach, {}, template.mutable, swaps)
         # Hook options are keyed by the hook's unique id, so all submodules can share one dict.
         options: dict[str, Any] = {
@@ -259,6 +268,18 @@ def _copyable(values: list[object], members: Iterable[object], shared: Iterable[
 
     found = Reach([values], is_leaf=lambda x: x is not values and is_leaf(x))
     found.holders.pop(id(values), None)
+    return found
+
+
+def _at_several_places(values: list[object], reach: Reach) -> set[int]:
+    """The `id` of each object to which more than one path leads from the values."""
+    held = (x for holder in reach.holders.values() for x in holder.contents.values())
+    uses = collections.Counter(map(id, [*values, *held]))
+    pending, found = [key for key, count in uses.items() if count > 1], set[int]()
+    while pending:
+        if (key := pending.pop()) not in found and key in reach.holders:
+            pending += map(id, reach.holders[key].contents.values())
+        found.add(key)
     return found
 
 

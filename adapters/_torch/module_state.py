@@ -5,8 +5,9 @@ it, it stands for the contents of a tensor or a container that was changed in pl
 """
 
 import collections
+import itertools
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ import torch
 from gradbridge.adapters._arrays import nodes, objects, trees
 from gradbridge.adapters._arrays.objects import ABSENT, Contents, Reach
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
-from gradbridge.adapters._contract.models import Attribute, Number, State
+from gradbridge.adapters._contract.models import Attribute, NodeParts, Number, State
 from gradbridge.adapters._contract.types import Tree, TreeLeaf
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.module_copies import (
@@ -24,8 +25,10 @@ from gradbridge.adapters._torch.module_copies import (
     WatchedContainer,
     dotted,
 )
+from gradbridge.adapters._torch.module_overlaps import Tensors
+from gradbridge.adapters._torch.module_ties import Ties
 from gradbridge.adapters._torch.module_views import with_strides_of
-from gradbridge.adapters._torch.parameters import is_inexact, versions
+from gradbridge.adapters._torch.parameters import has_same_values, is_inexact, versions
 
 IN_PLACE = "[:]"
 _DEFAULT_REMEDY = "Keep state in tensors and numbers, and draw from torch's default generator."
@@ -38,25 +41,38 @@ class StatefulCopy(ModuleCopy):
     def __init__(
         self, template: Template, params: State, state: State, swaps: dict[int, Any]
     ) -> None:
-        self._params, self._given = params, state
-        tensors = swaps | {id(template.parameters[name]): each for name, each in params.items()}
-        rest = dict(state)
-        self._originals: dict[str, torch.Tensor] = {}  # what each buffer is before any assignment
-        for name, own in template.buffers.items():
+        self._params, self._given, self.ties = params, state, Ties(state)
+        rest = dict(self.ties.values)
+        # Each of the template's buffers and plain tensors, by the name that its values go under.
+        own: Tensors = {}
+        for name, buffer in template.buffers.items():
             # After an assignment, the buffer's old tensor may live on under its other names.
             was_assigned = name + IN_PLACE in state or not torch.is_tensor(state[name])
-            given = rest.pop(name + IN_PLACE, own) if was_assigned else rest.pop(name)
-            if name in template.bases:
-                given = with_strides_of(own, given)
-            tensors[id(own)] = self._originals[name] = _clone_like(given, own)
-        self._plain_tensors: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-        for own in template.plain_tensors:
-            name = template.paths[id(own)] + IN_PLACE
-            tensors[id(own)] = _clone_like(rest.pop(name, own), own)
-            self._plain_tensors[name] = own, tensors[id(own)]
+            own[name + IN_PLACE if was_assigned else name] = buffer
+        own |= {template.paths[id(x)] + IN_PLACE: x for x in template.plain_tensors}
+        clones = {}
+        for name, tensor in own.items():
+            given = rest.pop(name, tensor)
+            if name.removesuffix(IN_PLACE) in template.bases:
+                given = with_strides_of(tensor, given)
+            clones[name] = _clone_like(given, tensor)
+        assigned = {name: _unpacked(value) for name, value in rest.items()}
+        names = {id(x): name for name, x in own.items()} if template.overlaps else {}
+        initial = {names[id(x)]: placement for x, placement in template.overlaps}
+        clones, assigned = self.ties.restore(clones, assigned, initial)
+        tensors = swaps | {id(template.parameters[name]): each for name, each in params.items()}
+        tensors |= {id(own[name]): each for name, each in clones.items()}
+        # What each buffer is before any assignment.
+        self._originals = {name: tensors[id(x)] for name, x in template.buffers.items()}
+        # Each plain tensor, with its values and its version at the start.
+        self._plain_tensors = {
+            name: (x, x.detach().clone() if name in self.ties.placed else own[name], versions([x]))
+            for name, x in clones.items()
+            if name.removesuffix(IN_PLACE) not in template.buffers
+        }
         super().__init__(template, tensors)
-        for name, value in rest.items():
-            self._restore(name, _unpacked(value))
+        for name, value in assigned.items():
+            self._restore(name, value)
 
     def _restore(self, name: str, value: Tree) -> None:
         """Put back an attribute, an item or a container's contents that an earlier call changed."""
@@ -89,22 +105,46 @@ class StatefulCopy(ModuleCopy):
                 saved.roll_back()
                 raise self._cannot_carry(f"changed a {type(saved.value).__name__}")
         found: State = {}
+        own: Tensors = {}  # the template's tensors that the module still holds
+        assigned: State = {}
         for name, original in self._originals.items():
             path, _, step = name.rpartition(".")
-            found[name] = now = vars(self.parts[path])["_buffers"].get(step)
-            if now is not original:
-                found[name] = self._packed(name, now)
-                if name in self.template.aliased:
-                    found[name + IN_PLACE] = original
-        for name, (own, clone) in self._plain_tensors.items():
-            if name in self._given or any(versions([clone])) or not _is_equal(own, clone):
-                self._refuse_shared_memory(name, own)
-                found[name] = clone
+            if (now := vars(self.parts[path])["_buffers"].get(step)) is original:
+                found[name] = own[name] = now
+                continue
+            assigned[name] = now
+            if name in self.template.aliased:
+                found[name + IN_PLACE] = own[name + IN_PLACE] = original
         containers = list(self.changed_containers())
         changes = dict(each for container in containers for each in self._changes(container))
         if any(container.kind in HOOKS for container in containers):
             changes = self._without_hook_flags(containers, changes)
-        return found | {name: self._packed(name, value) for name, value in changes.items()}
+        assigned |= changes
+        for name, (clone, start, version) in self._plain_tensors.items():
+            if name in self._given or versions([clone]) != version or not _is_equal(start, clone):
+                found[name] = clone
+            if not (assigned and self._was_replaced(name, assigned)):
+                own[name] = clone
+        packed = {name: self._packed(name, value) for name, value in assigned.items()}
+        self._refuse_shared_containers(assigned)
+        return found | packed | self.ties.placements(own, packed)
+
+    def _was_replaced(self, name: str, assigned: State) -> bool:
+        """Whether something else now stands at the only place of this plain tensor."""
+        paths = itertools.accumulate(name.removesuffix(IN_PLACE).split("."), dotted)
+        is_replaced = any(path in assigned or path + IN_PLACE in assigned for path in paths)
+        return is_replaced and name.removesuffix(IN_PLACE) not in self.template.at_several_places
+
+    def _refuse_shared_containers(self, assigned: State) -> None:
+        """Raise if one new list, dict or object stands at two places, as it would return as two."""
+        seen: dict[int, object] = {}
+        for name, value in assigned.items():
+            opened: list[tuple[Tree, NodeParts]] = []
+            trees.flatten(value, refused=None, ties=False, opened=opened)
+            for node in (node for node, _ in opened if not isinstance(node, tuple)):
+                if id(node) in seen:
+                    raise self._cannot_carry(f"made {name} refer to another part of itself")
+                seen[id(node)] = node
 
     def _changes(self, container: WatchedContainer) -> Iterator[tuple[str, object]]:
         """A container's entries that are state: those that this call or an earlier one changed."""
@@ -187,16 +227,11 @@ class StatefulCopy(ModuleCopy):
             nodes.register_result_classes(value, None)
         return trees.map_leaves(packed, tuple(value) if type(value) is torch.Size else value)
 
-    def _refuse_shared_memory(self, name: str, written: torch.Tensor) -> None:
-        """Raise if another plain tensor should see this write, as clones share no memory."""
-        others = (
-            x for x in self.template.plain_tensors if x is not written and private.has_storage(x)
-        )
-        if private.has_storage(written) and any(
-            x.untyped_storage() is written.untyped_storage() for x in others
-        ):
-            what = f"wrote to {name}, whose memory another attribute shares,"
-            raise self._cannot_carry(what, "Register it as a buffer in")
+    def refuse_written(self, guarded: Iterable[str]) -> None:
+        """Raise for any of these tensors, whose write another should have seen."""
+        for name in guarded:
+            what = f"wrote to {name}, whose memory is shared under another dtype or layout,"
+            raise self._cannot_carry(what, "Give it memory of its own in")
 
     def _cannot_carry(self, what: str, remedy: str = "") -> BridgeRuntimeError:
         """The error for a change that cannot be returned. `remedy` continues with `__init__`."""
@@ -242,4 +277,4 @@ def _is_same(old: Any, new: Any) -> bool:
 
 def _is_equal(own: torch.Tensor, clone: torch.Tensor) -> bool:
     """Compare values, as a write through `.data` or by BatchNorm's kernel leaves no other trace."""
-    return own.layout is not torch.strided or own.is_meta or torch.equal(own, clone)
+    return own.layout is not torch.strided or own.is_meta or has_same_values(own, clone)

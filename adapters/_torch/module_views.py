@@ -2,15 +2,20 @@
 
 `apply` is given a separate array for each name, so shared memory would come apart. Instead only
 the tensor that spans the memory has a name, and each call makes the others anew as views of it.
+Where none spans it, see `module_overlaps.py`.
 """
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, NoReturn
 
 import torch
 
+from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._torch import private
+from gradbridge.adapters._contract.portable import stored
+from gradbridge.adapters._contract.types import Tree
+from gradbridge.adapters._torch import module_overlaps, private
+from gradbridge.adapters._torch.module_overlaps import Placement
 
 
 class View(NamedTuple):
@@ -61,6 +66,78 @@ def find_views(module: torch.nn.Module, attributes: Iterable[torch.Tensor]) -> l
         offset = (tensor.data_ptr() - base.data_ptr()) // base.element_size()
         views.append(View(tensor, name_of[id(base)], offset, is_tracked))
     return views
+
+
+@stored
+class OutOfDate:
+    """Stands for an attribute that held a parameter's values, and that cannot follow new ones."""
+
+    def __init__(self, parameter: str) -> None:
+        self._parameter = parameter
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise BridgeValueError(
+            "The forward uses an attribute that shares memory with the parameter "
+            f"{self._parameter}, and would not follow the params that apply is given. Compute it "
+            "from the parameter in forward, or give it memory of its own."
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or name in ("requires_grad", "grad_fn"):  # asked of any object
+            raise AttributeError(name)
+        self._refuse()
+
+    @classmethod
+    def __torch_function__(
+        cls, function: object, types: object, args: Tree = (), kwargs: Tree = None
+    ) -> NoReturn:
+        leaves = trees.flatten((args, kwargs), refused=None, opens_objects=False)[0]
+        next(each for each in leaves if type(each) is cls)._refuse()
+
+    __array__ = __getitem__ = __setitem__ = __len__ = __neg__ = __pow__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
+
+
+def find_overlaps(
+    module: torch.nn.Module,
+    views: Sequence[View],
+    attributes: Iterable[object],
+    captured: Iterable[object],
+) -> tuple[dict[int, OutOfDate], list[tuple[torch.Tensor, Placement]]]:
+    """What shares memory in any other way than as one of the `views`.
+
+    Returns by `id` a stand-in for each attribute that overlaps a parameter, and the placement of
+    each other tensor. Raises if a parameter overlaps another, a buffer or what a closure holds.
+    """
+    parameters = dict(module.named_parameters())
+    named: dict[str, object] = {**parameters, **dict(module.named_buffers())}
+    held = {f"a {type(x).__name__} in a closure (#{i})": x for i, x in enumerate(captured)}
+    unique: dict[int, tuple[str, object]] = {}
+    for name, value in (*named.items(), *held.items(), *((f"#{id(x)}", x) for x in attributes)):
+        unique.setdefault(id(value), (name, value))
+    rebuilt = {id(each.tensor) for each in views} - set(map(id, held.values()))
+    values = dict(each for key, each in unique.items() if key not in rebuilt)
+    extents = {name: module_overlaps.extent_on_device(x) for name, x in values.items()}
+    pairs, stand_ins = list(module_overlaps.overlapping(extents)), {}
+    for pair in (each for each in pairs if not parameters.keys().isdisjoint(each)):
+        parameter, other = sorted(pair, key=lambda name: name not in parameters)
+        if other in named or other in held:
+            raise BridgeValueError(
+                f"The parameter {parameter} shares memory with {other.partition(' (#')[0]}, which "
+                "apply cannot make anew from params. Give one of them memory of its own with "
+                "clone(), or make the whole memory one parameter and slice it in forward."
+            )
+        stand_ins[id(values[other])] = OutOfDate(parameter)
+    rest = (x for x in pairs if stand_ins.keys().isdisjoint(id(values[name]) for name in x))
+    placed = []
+    for group, names in enumerate(module_overlaps.connected(rest), 1):
+        # No copy of the module can replace what a closure holds.
+        members = [None if name in held else values[name] for name in names]
+        starts = [extent.start for name in names if (extent := extents[name])]
+        found = module_overlaps.placements(group, members, starts)
+        placed += [x for x in zip(members, found, strict=True) if isinstance(x[0], torch.Tensor)]
+    return stand_ins, placed
 
 
 def with_strides_of(like: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ Under `wrap_module`, the first would be lost and the second would give a zero gr
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -36,13 +37,14 @@ class ParameterTable(dict[str, torch.Tensor]):
 
 
 @contextlib.contextmanager
-def recording_writes(tensors: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
+def recording_writes(tensors: Mapping[str, torch.Tensor], *, by_value: bool) -> Iterator[list[str]]:
     """Yields a list, which after the block has the names of the tensors that were written.
 
     A write through `tensor.data` leaves the tensor's version unchanged, since the alias has its own
-    counter. So during the block each tensor has a subclass that records those aliases. That costs
-    far less than comparing values, and never waits for a GPU.
+    counter. So during the block each tensor has a subclass that records those aliases, which also
+    works in a trial without values. `by_value` finds any other write too, such as NumPy's.
     """
+    backups = {name: _backups(x) for name, x in tensors.items()} if by_value else {}
     written: list[str] = []
     classes: list[tuple[torch.Tensor, type]] = [(x, type(x)) for x in tensors.values()]
     before = versions(tensors.values())
@@ -57,8 +59,46 @@ def recording_writes(tensors: Mapping[str, torch.Tensor]) -> Iterator[list[str]]
         tensors.items(), before, versions(tensors.values()), strict=True
     ):
         aliases = vars(tensor).pop(_ALIASES, ())
-        if new != old or (aliases and any(x is None or any(versions([x])) for x in aliases)):
+        is_counted = new != old or (
+            aliases and any(x is None or any(versions([x])) for x in aliases)
+        )
+        if is_counted or (by_value and any(itertools.starmap(_differs, backups[name]))):
             written.append(name)
+
+
+def _backups(tensor: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """The dense tensors that hold this one's values, each with a copy.
+
+    A copy of torch's own memory is lazy. It is made only if something asks for the right to write.
+    """
+    plain = torch.func.debug_unwrap(tensor)
+    with private.unobserved():
+        parts = [x for x in private.inner_tensors(plain) or [plain] if _has_values(x)]
+        return [
+            (x, private.bare_lazy_clone(x) if x.untyped_storage().resizable() else x.clone())
+            for x in parts
+        ]
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return is_plain and private.has_storage(tensor) and not tensor.is_meta
+
+
+def _differs(tensor: torch.Tensor, backup: torch.Tensor) -> bool:
+    if private.address(tensor) == private.address(backup):  # so on a GPU nothing waits
+        return False
+    with private.unobserved():
+        return not has_same_values(tensor, backup)
+
+
+def has_same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """`torch.equal`, except that NaN equals NaN."""
+    if first.shape != second.shape:
+        return False
+    return torch.equal(first, second) or bool(
+        ((first == second) | (first.isnan() & second.isnan())).all()
+    )
 
 
 def is_inexact(tensor: torch.Tensor) -> bool:

@@ -8,7 +8,7 @@ from gradbridge.adapters._calls.calls import WrappedFunction
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.replicas import Replica
 from gradbridge.adapters._contract import registry
-from gradbridge.adapters._contract.models import Attribute, NodeParts
+from gradbridge.adapters._contract.models import Attribute, NodeParts, Uncast
 from gradbridge.adapters._contract.types import Array, Tree, TreeLeaf
 
 _STATIC = Attribute("static")
@@ -45,14 +45,13 @@ def flatten(
 
 
 def statistics(arguments: Tree, leaves: Sequence[TreeLeaf]) -> frozenset[int]:
-    """The indices of those of the arguments' leaves that are a model's running statistics."""
+    """The indices of those of the arguments' leaves that are a model's state, and stay uncast."""
     libraries = [each.pytrees for each in registry.in_use() if each.pytrees is not None]
-
-    def is_statistic(node: object) -> bool:
-        return any(each.is_statistic(node) for each in libraries)
-
-    found = filter(is_statistic, trees.flatten(arguments, refused=None, is_leaf=is_statistic)[0])
-    arrays = set(map(id, trees.flatten(list(found), refused=None)[0]))
+    opened: list[tuple[Tree, NodeParts]] = []
+    trees.flatten(arguments, refused=None, opened=opened)
+    found = [node for node, _ in opened if type(node) is Uncast]
+    found += (part for node, _ in opened for each in libraries for part in each.uncast_parts(node))
+    arrays = set(map(id, trees.flatten(found, refused=None)[0]))
     return frozenset(index for index, leaf in enumerate(leaves) if id(leaf) in arrays)
 
 

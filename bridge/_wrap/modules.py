@@ -4,7 +4,7 @@ from collections.abc import Mapping, Set
 from typing import Self
 
 from gradbridge._convert import convert
-from gradbridge._wrap import dispatch
+from gradbridge._wrap import dispatch, module_dtypes
 from gradbridge._wrap.functions import placed
 from gradbridge.adapters._arrays import dtypes, nodes
 from gradbridge.adapters._calls.calls import WrappedFunction
@@ -14,9 +14,6 @@ from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueErr
 from gradbridge.adapters._contract.models import Models, State, StatelessModule
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Array, DTypeLike, Function, Tree
-from gradbridge.autodiff._engine.generic import dtype_of, namespace_of
-from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.run import is_floating
 
 
 def wrap_module(
@@ -86,14 +83,19 @@ class _Apply:
         self._without_gradient = pure.statistics | moved
         # `forward` closes over these objects, so that `wrap` includes them in its snapshots.
         pytrees, shared_objects = registry.named(host).pytrees, pure.shared_objects
+        library, dtype, uncast = registry.named(guest.library), guest.dtype, pure.uncast
+        is_narrowed = dtype in dtypes.NARROW
 
         def forward(*args: Tree, **kwargs: Tree) -> Tree:
+            if is_narrowed:
+                args = *(module_dtypes.recast(each, library) for each in args[:2]), *args[2:]
             out, buffers = pure(shared_objects, *args, **kwargs)
             nodes.register_result_classes((out, buffers), pytrees)
-            return out, buffers
+            return out, buffers | module_dtypes.dtype_notes(
+                buffers, dtype, uncast
+            ) if is_narrowed else buffers
 
         self.__name__ = forward.__name__ = pure.__name__
-        library = registry.named(guest.library)
         self._function = WrappedFunction(forward, library, dtype=guest.dtype, takes_key=True)
 
     def __call__(
@@ -106,10 +108,24 @@ class _Apply:
         for name in self._frozen:
             given = state if name in frozen_buffers else weights
             given[name] = dispatch.detached(given[name])
-        out, updated = dispatch.outcome(self._function, (weights, state, *args), kwargs, key)
-        if (dtype := self._guest.dtype) is not None:
+        dtype, arrays = self._guest.dtype, (weights, state)
+        if dtype in dtypes.NARROW:
+            arrays = (
+                module_dtypes.marked(weights, self._pure.uncast),
+                module_dtypes.marked(state, self._pure.uncast),
+            )
+        out, updated = dispatch.outcome(self._function, (*arrays, *args), kwargs, key)
+        if dtype is not None:
+            uncast = (
+                self._pure.uncast | module_dtypes.noted_dtypes(updated)
+                if dtype in dtypes.NARROW
+                else {}
+            )
             updated = {
-                name: _restore_precision(x, state.get(name), dtype) for name, x in updated.items()
+                name: x
+                if name in uncast
+                else module_dtypes.restore_precision(x, state.get(name), dtype)
+                for name, x in updated.items()
             }
         # A tracing host would take these for differentiable, and ask the next call for a gradient
         # that torch does not have.
@@ -135,30 +151,3 @@ def _check_names(what: str, given: State, names: Set[str], *, exactly: bool) -> 
             f"The {what} lack {sorted(names - given.keys())} and have the unknown names "
             f"{sorted(given.keys() - names)}. Pass all the names that wrap_module returned."
         )
-
-
-def _restore_precision(new: Tree, old: Tree, dtype: str) -> Tree:
-    """A buffer that was computed in the narrower `dtype`, cast back to the dtype of `old`.
-
-    An element that the module did not change gets its full precision back. Otherwise every call
-    would round a constant buffer.
-    """
-    if not (is_floating(new) and is_floating(old)) or new.shape != old.shape:
-        return new
-    if not dtypes.applies(dtype, dtype_of(new)):
-        return new
-    found, before = (dispatch.detached(each) for each in (new, old))
-    found, before = (each.data if type(each) is Tensor else each for each in (found, before))
-    host = registry.owner_of(found)
-    xp, before = host.xp, host.xp.asarray(before)
-    # A dtype of 64 bits rounds nothing, and JAX may have none.
-    rounded = before if dtype in dtypes.NARROWER else xp.astype(before, host.native_dtype(dtype))
-    rounded = xp.astype(rounded, before.dtype)
-    is_unchanged, is_finite = found == xp.astype(rounded, found.dtype), xp.isfinite(rounded)
-    zeros = xp.zeros_like(before)
-    digits = xp.where(is_unchanged & is_finite, before - xp.where(is_finite, rounded, zeros), zeros)
-    # Adding the lost digits keeps the gradient of `new`, also where it is equal by chance.
-    tracked = namespace_of(new)
-    return tracked.where(
-        is_unchanged & ~is_finite, before, tracked.astype(new, before.dtype) + digits
-    )

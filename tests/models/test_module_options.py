@@ -148,11 +148,32 @@ def test_dtype_is_where_it_computes_and_not_what_it_keeps(host):
     out, updated = (jax.jit(apply) if host == "jax" else apply)(
         params, buffers, gb.convert(X, host)
     )
-    half = copy.deepcopy(module).bfloat16()
+    half = copy.deepcopy(module)
+    half[1].bfloat16()
     close(out, half(torch.tensor(X).bfloat16()).float(), 0)
     close(updated["2.running_var"], half[2].running_var.float(), 0)
     close(updated["0.running_mean"], module[0].running_mean, 0)
     assert out.dtype == params["1.weight"].dtype == updated["2.running_var"].dtype
+
+
+@pytest.mark.parametrize("host", ["jax", "numpy"])
+def test_dtype_does_not_round_state_that_the_module_keeps_in_another(host):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.written += 1
+            self.pair = (
+                super().forward(x if self.pair[0] is None else self.pair[0]),
+                self.pair[1] + 1,
+            )
+            return self.pair[0]
+
+    module = Counting(3, 3)
+    module.written, module.pair = torch.tensor(1000.0), (None, torch.tensor(1000.0))
+    apply, params, buffers = gb.wrap_module(module, host, dtype="bfloat16")
+    for _ in range(3):
+        out, buffers = (jax.jit(apply) if host == "jax" else apply)(params, buffers, X)
+        close(out, module.bfloat16()(torch.tensor(X).bfloat16()).float(), 0)
+    assert buffers["written[:]"] == buffers["pair"][1] == 1003
 
 
 def test_dtype_gives_gradients_in_the_parameters_own():

@@ -6,6 +6,7 @@ import enum
 import pickle
 import types
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,6 +50,10 @@ class Stateful(nn.Module):
         self.window = collections.deque([torch.ones(2)], maxlen=2)
         self.memory, self.by_size = types.SimpleNamespace(last=torch.ones(2)), {}
         self.slotted, self.totals = Slotted(torch.ones(2)), (self.total,)
+        if writes_one_of_two_overlapping_windows in rules:
+            line = torch.arange(5.0)
+            self.register_buffer("left", line[:3]), self.register_buffer("right", line[2:])
+            self.across = line[1::2]
 
     def forward(self, x):
         return sum(rule(self, self.weight * x) for rule in self.rules)
@@ -131,11 +136,34 @@ def keeps_a_distribution(self, x):
     return self.normal.loc
 
 
+def keeps_one_tensor_at_three_places(self, x):
+    if not hasattr(self, "one"):
+        self.one = self.assigned = x * 1
+        self.listed = [self.one]
+    self.one.add_(x)
+    return self.listed[0] * 2 + self.assigned * (self.one is self.listed[0])
+
+
+def keeps_views_and_a_detached_alias(self, x):
+    if not hasattr(self, "grid"):
+        self.grid = torch.stack([x, 2 * x])
+        self.column, self.constant, self.start = self.grid[:, 1], self.grid.detach()[0], self.mean
+    self.column += x
+    self.start += 1
+    return self.grid.sum(0) + self.constant + self.mean
+
+
+def writes_one_of_two_overlapping_windows(self, x):
+    self.left[1:] += x
+    return self.right[:2] * 2 + self.across
+
+
 RULES = [
     *(assigns_a_buffer, writes_a_buffer_that_has_a_view, replaces_a_buffer_that_has_other_names),
     *(fills_a_buffer, assigns_a_tensor, writes_a_tensor_that_is_also_in_a_tuple, keeps_a_tuple),
     *(writes_through_data, counts, warms_up, starts_from_its_first_input, appends, fills_objects),
-    keeps_a_distribution,
+    *(keeps_a_distribution, keeps_one_tensor_at_three_places, keeps_views_and_a_detached_alias),
+    writes_one_of_two_overlapping_windows,
 ]
 
 
@@ -195,6 +223,51 @@ def test_the_state_is_all_in_the_buffers_under_plain_names():
         apply(params, buffers | {"nowhere.hidden": jnp.ones(2)}, STEPS[0])
 
 
+def test_replacing_one_place_of_a_shared_tensor_unties_it_as_in_torch():
+    module = Stateful(keeps_one_tensor_at_three_places)
+    apply, params, buffers = gb.wrap_module(module, "numpy")
+    buffers = apply(params, buffers, STEPS[0])[1] | {"assigned": STEPS[2]}
+    module(torch.tensor(STEPS[0]))
+    module.assigned = torch.tensor(STEPS[2])
+    for x in STEPS:
+        out, buffers = apply(params, buffers, x)
+        close(out, module(torch.tensor(x)))
+
+
+class Renormed(nn.BatchNorm1d):
+    def forward(self, x):
+        self.running_mean = (self.running_mean + x) / 2
+        return (x - self.running_mean) * self.weight
+
+
+class Activated(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(torch.stack([x, x * x, -x])).tanh()[0] * x
+
+
+@pytest.mark.parametrize("layer", [Renormed(2), Activated(2), Activated(2).eval()], ids=str)
+def test_the_statistics_of_a_norm_with_its_own_forward_have_the_gradient_of_torchs(layer):
+    check_against_torch(layer, "jax.jit")
+
+
+def test_the_statistics_of_a_norm_in_eval_mode_can_be_differentiated_for():
+    apply, params, buffers = gb.wrap_module(nn.BatchNorm1d(2, eps=1e-9).eval(), "numpy")
+    params["weight"] *= 3
+
+    def loss(mean, var):
+        return apply(params, buffers | {"running_mean": mean, "running_var": var}, STEPS)[0].sum()
+
+    for_mean, for_var = gb.grad(loss, (0, 1))(np.ones(2, "float32"), np.full(2, 4, "float32"))
+    close(for_mean, [-4.5] * 2), close(for_var, -3 / 16 * (STEPS - 1).sum(0))
+
+
+def test_a_gradient_that_torchs_own_norm_would_lose_raises():
+    module = Stateful(lambda self, x: setattr(self.norm, "running_mean", x) or x)
+    module.norm = nn.BatchNorm1d(2)
+    with pytest.raises(gb.BridgeError, match=r"gave norm\.running_mean a gradient"):
+        check_against_torch(module, "numpy")
+
+
 def test_a_scan_differentiates_through_state_and_past_statistics():
     frozen = nn.BatchNorm1d(2).eval()
     module = nn.Sequential(Stateful(assigns_a_tensor), nn.BatchNorm1d(2), frozen)
@@ -238,6 +311,16 @@ def halves_its_weight(self, x):
     return x
 
 
+def writes_its_weight_through_numpy(self, x):
+    self.weight.detach().numpy()[0] = 7
+    return x
+
+
+def writes_bits(self, x):
+    self.bits += 1
+    return x
+
+
 def draws_from_its_own_generator(self, x):
     return x * self.generator.random()
 
@@ -256,6 +339,9 @@ UNCARRIED = {
     "a Generator": lambda self, x: x * torch.rand(2, generator=self.torchs),
     "wrote to its parameter weight": clamps_its_weight,
     "parameter weight": halves_its_weight,
+    "its parameter weight": writes_its_weight_through_numpy,
+    "wrote to bits": writes_bits,
+    "made two refer": lambda self, x: vars(self).update(one=(both := [x]), two=both) or x,
 }
 
 
@@ -263,7 +349,7 @@ UNCARRIED = {
 def test_state_that_cannot_be_carried_raises(message):
     module = Stateful(UNCARRIED[message])
     module.table, module.generator = np.zeros(2), np.random.default_rng(0)
-    module.torchs = torch.Generator()
+    module.torchs, module.bits = torch.Generator(), module.mean.view(torch.int32)
     apply, params, buffers = gb.wrap_module(module)
     for run in apply, jax.jit(apply):
         with pytest.raises(Exception, match=f"{message}.* in its forward"):
@@ -271,7 +357,9 @@ def test_state_that_cannot_be_carried_raises(message):
     close(params["weight"], [0.5, -1.5], 0)
 
 
-@pytest.mark.parametrize("rule", [clamps_its_weight, halves_its_weight])
+@pytest.mark.parametrize(
+    "rule", [clamps_its_weight, halves_its_weight, writes_its_weight_through_numpy]
+)
 def test_a_frozen_parameter_among_the_buffers_may_be_written(rule):
     module = Stateful(rule).requires_grad_(False)
     apply, params, buffers = gb.wrap_module(module, trainable_only=True)
@@ -361,6 +449,36 @@ def test_a_parameter_inside_a_buffer_raises():
     module.weight = nn.Parameter(module.flat[:2])
     with pytest.raises(gb.BridgeError, match="weight lies in the memory of flat"):
         gb.wrap_module(module)
+
+
+def test_a_parameter_that_is_only_read_through_numpy_is_not_written():
+    check_against_torch(Stateful(lambda self, x: x * self.weight.detach().numpy().sum()), "numpy")
+
+
+def test_a_parameter_that_overlaps_another_or_a_closure_raises():
+    module, flat = nn.Module(), torch.ones(2, 4)
+    module.first, module.second = nn.Parameter(flat[:, :2]), nn.Parameter(flat[:, 2:])
+    assert len(gb.wrap_module(module)[1]) == 2  # they only interleave
+    module.second = nn.Parameter(flat[:, 1:])
+    with pytest.raises(gb.BridgeError, match="first shares memory with second"):
+        gb.wrap_module(module)
+    module.second, module.scale = None, lambda x: x * flat
+    with pytest.raises(gb.BridgeError, match="first shares memory with a Tensor in a closure"):
+        gb.wrap_module(module)
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor.detach, torch.Tensor.numpy])
+def test_an_attribute_that_overlaps_a_parameter_raises_only_if_it_is_used(kind):
+    def wrapped(rule):
+        module, flat = Stateful(rule), torch.ones(3)
+        module.weight, module.flat = nn.Parameter(flat[:2]), kind(flat)
+        apply, *state = pickle.loads(cloudpickle.dumps(gb.wrap_module(module, "numpy")))
+        return apply(*state, STEPS[0])[0]
+
+    close(wrapped(lambda self, x: x), STEPS[0])
+    for use in lambda x, y: x * y, lambda x, y: y.sum(), lambda x, y: torch.as_tensor(y):
+        with pytest.raises(gb.BridgeError, match="shares memory with the parameter weight"):
+            wrapped(lambda self, x, use=use: use(x, self.flat))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -275,6 +276,19 @@ def test_running_statistics_are_not_rounded_to_the_functions_dtype(route):
     x = gb.convert(x, host, dtype="bfloat16" if route == "torch half" else None)
     (nnx.jit(run) if route == "nnx.jit" else run)(model, x)
     close(model.var.get_value(), [0.999], 1e-6)  # which is 1 in bfloat16
+
+
+def test_no_state_that_a_model_library_declares_is_rounded_to_the_functions_dtype():
+    def run(variable, linen, state, cache):
+        assert cache[...].dtype == linen["params"].dtype == jnp.bfloat16
+        variable[...] += 1
+        return linen["batch_stats"] + 1, state.get(index) + 1
+
+    start = jnp.full(1, 1001.0)
+    index, state = eqx.nn.make_with_state(eqx.nn.StateIndex)(start + 0)
+    variable, linen = nnx.Variable(start + 0), {"params": start, "batch_stats": start + 0}
+    found = gb.wrap(run, "jax", dtype="bfloat16")(variable, linen, state, nnx.Cache(start))
+    assert variable[...] == found[0] == found[1] == 1002
 
 
 def test_an_nnx_model_in_half_precision_and_under_jit():
