@@ -75,7 +75,7 @@ class TrackedStatistics:
                 return [statistics[name] for name in names]
 
             values = [buffers[name] for name in names]
-            found = _Rerun.apply(rerun, values, self._end_of_step(), *tensors)
+            found = _EarlierCall.apply(rerun, values, self._end_of_step(), *tensors)
             tracked = dict(zip(names, found, strict=True))
         for node in {each.grad_fn for each in new.values()} - {None}:
             node.register_prehook(self._end_of_step())
@@ -92,7 +92,7 @@ def _clear_unless_retained(statistics: "weakref.ref[TrackedStatistics]", *_: obj
         found.clear()
 
 
-class _Rerun(torch.autograd.Function):
+class _EarlierCall(torch.autograd.Function):
     """Gives `values` the gradient of `rerun(*tensors)`.
 
     It keeps the tensors itself, so any number of backwards may pass through it.
