@@ -1,8 +1,9 @@
-"""JAX code inside a foreign step inside a JAX program.
+"""JAX code that runs inside a wrapped function, which itself runs inside a compiled JAX program.
 
-XLA runs a device's programs in turn, on a fixed number of threads. One that starts in a callback
-would wait for the program that called back, which waits for it. So inside a callback, JAX's CPU is
-that of a spare client, with a queue and threads of its own: one client for each level of nesting.
+XLA runs a device's programs in turn, on a fixed number of threads. A program that starts in a
+callback would wait for the program that called back, which is waiting for it. So inside a callback,
+JAX computes on a *spare* CPU device: that of another client, with its own queue and threads. There
+is one spare for each level of nesting.
 """
 
 from collections.abc import Callable
@@ -36,6 +37,7 @@ def spare_device() -> NativeDevice:
 
 
 def refuse(device: str) -> BridgeRuntimeError:
+    """The error for nested JAX code on a device that has no spare, where it could deadlock."""
     return BridgeRuntimeError(
         f"A wrapped function that runs inside a compiled JAX program uses JAX on {device}, where "
         "that could wait forever for the program around it. Call the JAX part outside the wrapped "

@@ -1,4 +1,4 @@
-"""Casts that tell `gb.trace` what they lose, also from inside a compiled program."""
+"""Casts that tell `gb.trace` which values overflow or underflow, also inside a compiled program."""
 
 import functools
 import sys
@@ -43,7 +43,10 @@ def site_of(op: str, line: str) -> Site:
 
 
 def watched_cast(array: jax.Array, dtype: np.dtype, site: Site) -> jax.Array:
-    """A cast that reports its losses. If it widens, its backward narrows, and reports then."""
+    """A cast that reports what it loses.
+
+    A cast that widens does so in backward, where it narrows.
+    """
     source = jax.typeof(array).dtype
     if dtype.name in events.SHORT_RANGE and source.itemsize > dtype.itemsize:
         report(array, dtype, site)

@@ -9,7 +9,7 @@ from gradbridge.adapters._contract.types import Pool
 from gradbridge.adapters._jax import private
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-_CHOICES = (
+_USER_SETTINGS = (
     _PREALLOCATE,
     "XLA_PYTHON_CLIENT_ALLOCATOR",
     "XLA_PYTHON_CLIENT_MEM_FRACTION",
@@ -20,7 +20,7 @@ _started_on_demand = threading.Event()
 
 def start() -> None:
     """Start JAX, if it has not started. Unless the user has chosen, it allocates on demand."""
-    if private.has_started() or any(map(os.environ.get, _CHOICES)):
+    if private.has_started() or any(map(os.environ.get, _USER_SETTINGS)):
         return
     os.environ[_PREALLOCATE] = "false"  # JAX's own client options, if any, override it
     try:
@@ -31,13 +31,11 @@ def start() -> None:
 
 
 def pools() -> list[Pool]:
+    """The memory that JAX holds on each GPU, and how to make it hold less."""
     if not private.has_started():
         return []
-    on_demand = _started_on_demand.is_set() or os.environ.get(_PREALLOCATE) in (
-        "false",
-        "False",
-        "0",
-    )
+    is_switched_off = os.environ.get(_PREALLOCATE) in ("false", "False", "0")
+    on_demand = _started_on_demand.is_set() or is_switched_off
     remedy = "" if on_demand else f"Set {_PREALLOCATE}=false before JAX starts."
     return [
         Pool(

@@ -52,7 +52,7 @@ _own = sys.modules[__name__]  # a bare global would not be bound on demand
 
 
 class Forwarding:
-    """For a `Trace` with no tracers, which leaves to the trace below what it does not define."""
+    """A mixin for a `Trace` without tracers. What it does not define is its parent trace's."""
 
     @NAMES.needed_by(_BLOCKS)
     def __init__(self, parent_trace: Any) -> None:
@@ -75,7 +75,7 @@ def wrapped(function: object, wrapper: Function, setting: Hashable) -> Any:
 
 @NAMES.needed_by(_BLOCKS)
 def forget_run(rule: Any) -> None:
-    """`custom_jvp` expects either its function or its rule to have run, but not both."""
+    """Forget that a `custom_jvp` rule has run, as JAX fails if the function has run too."""
     for store in filter(lambda each: each is not None, rule.stores):
         store.reset()
 
@@ -120,7 +120,13 @@ def define_rules(
     prune: Function | None = None,
     checkpoint: Function | None = None,
 ) -> None:
-    """`lower` has a JAX function per platform, and under None the one for all others."""
+    """Register a primitive's rule for each of JAX's transformations.
+
+    Args:
+        lower: A JAX function for each platform, and under None the one for all others.
+        prune: The rule for dead-code elimination.
+        checkpoint: The rule for partial evaluation under `jax.checkpoint`.
+    """
     interpreters = jax.interpreters
     for table, rule in (
         (interpreters.batching.primitive_batchers, batch),
@@ -180,7 +186,7 @@ def current_trace() -> "jax.core.Trace":
 
 @NAMES.needed_by("gb.wrap")
 def is_constant(output: jax.Array, differentiated: jax.Array) -> bool:
-    """Whether `jax.vjp` has found an output independent of its inputs, such as this one."""
+    """Whether `output` is constant in the `jax.vjp` that is tracing `differentiated`."""
     if not isinstance(differentiated, _own._LinearizeTracer):
         return False
     if not isinstance(output, jax.core.Tracer):
@@ -191,7 +197,7 @@ def is_constant(output: jax.Array, differentiated: jax.Array) -> bool:
 
 @functools.cache
 def ordered_effect() -> object:
-    """An effect that keeps its place among its kind, under every transformation and sharding."""
+    """An effect whose ops keep their order, under any transformation or sharding."""
     effect = type("InOrder", (_own._OrderedEffect,), {"__str__": lambda _: "gradbridge"})
     _own._shardable_effects.add_type(effect)
     return effect()
@@ -199,22 +205,23 @@ def ordered_effect() -> object:
 
 @NAMES.needed_by("gb.wrap")
 def define_callback(primitive: Primitive, callback: Function) -> None:
-    """Lower a primitive with an effect to `callback(shape, **params)`, which is never hoisted.
+    """Lower a primitive with an effect to `callback(shape, **params)`, run at each step of a loop.
 
-    The gradient of a `scan` computes once, outside the loop, whatever depends on no step. It does
-    so even for an op with an effect, unless that claims there to have an unknown input.
+    The primitive has one operand, whose shape the callback gets. The gradient of a `scan` hoists
+    whatever depends on no step out of the loop, even an op with an effect. So during that pass, the
+    operand is declared unknown.
     """
     interpreters = jax.interpreters
 
-    def lower(context: Any, cue: object, **params: object) -> Any:
+    def lower(context: Any, operand: object, **params: object) -> Any:
         effect, types = ordered_effect(), (context.avals_in, context.avals_out)
         token = context.tokens_in.get(effect) if (in_order := params["in_order"]) else None
 
-        def run(cue: Array) -> tuple[Array]:
-            return (callback(cue.shape, **params),)
+        def run(operand: Array) -> tuple[Array]:
+            return (callback(operand.shape, **params),)
 
         results, token, _ = _own._emit_callback(
-            context, run, token, [cue], *types, has_side_effect=True, returns_token=in_order,
+            context, run, token, [operand], *types, has_side_effect=True, returns_token=in_order,
             sharding=_own._callback_sharding(context.module_context.axis_context, None, types[1]),
         )  # fmt: skip
         if in_order:
@@ -222,12 +229,12 @@ def define_callback(primitive: Primitive, callback: Function) -> None:
             context.set_tokens_out(context.tokens_in.update_tokens(tokens))
         return results
 
-    def partial_eval(trace: Any, cue: object, **params: object) -> Any:
+    def partial_eval(trace: Any, operand: object, **params: object) -> Any:
         frames = (frame for frame, _ in traceback.walk_stack(None))
         # By name, since JAX 0.12 has no such pass.
         if any(frame.f_code.co_name == "_scan_known_hoisting" for frame in frames):
-            cue = trace.instantiate_const(cue)
-        return trace.default_process_primitive(primitive, [cue], params)
+            operand = trace.instantiate_const(operand)
+        return trace.default_process_primitive(primitive, [operand], params)
 
     interpreters.mlir.register_lowering(primitive, lower, cacheable=False)
     interpreters.partial_eval.custom_partial_eval_rules[primitive] = partial_eval
@@ -272,5 +279,5 @@ def variables_of(size: Any) -> set[str]:
 
 @NAMES.needed_by("symbolic sizes")
 def evaluated(size: Any, values: Mapping[str, int]) -> int:
-    """A symbolic size, for these values of its variables."""
+    """A symbolic size as an integer, for these values of its variables."""
     return int(size._evaluate(values))

@@ -73,6 +73,8 @@ class JaxPytrees(Pytrees):
 
 
 class _KeyType(NamedTuple):
+    """Rebuilds a typed random key from its bits."""
+
     implementation: Any
 
     def unflatten(self, children: Sequence[jax.Array]) -> jax.Array:
@@ -80,6 +82,7 @@ class _KeyType(NamedTuple):
 
 
 def _nnx() -> Any:
+    """Flax's NNX module, or None if the user has not imported it."""
     return sys.modules.get("flax.nnx")
 
 
@@ -88,6 +91,7 @@ def _as_tuple(hooks: object) -> tuple[object, ...]:
 
 
 def _refuse_update(variable: object, value: object) -> NoReturn:
+    """A hook for an NNX variable in a bridge's copy of a model, where an update would be lost."""
     raise BridgeTypeError(
         f"The model updates a {type(variable).__name__} in a bridge's copy of it, so the original "
         "would never see that. Pass the model itself to a function from gb.wrap, which takes "
@@ -96,7 +100,7 @@ def _refuse_update(variable: object, value: object) -> NoReturn:
 
 
 def step_of(key: object) -> Hashable:
-    """One of the keys of a JAX path, as a step of ours."""
+    """An entry of a JAX key path, as a step of our own paths: an index, a key or an `Attribute`."""
     if isinstance(key, tree_util.GetAttrKey):
         return Attribute(key.name)
     return key.idx if isinstance(key, tree_util.SequenceKey) else getattr(key, "key", key)

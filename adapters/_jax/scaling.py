@@ -1,4 +1,4 @@
-"""A stage as one `custom_vjp`, whose backward is its own pullback between two scalings."""
+"""A scaled stage in JAX: a `custom_vjp` that scales the gradient around its pullback."""
 
 import functools
 from collections.abc import Sequence
@@ -15,6 +15,10 @@ from gradbridge.adapters._jax import private
 
 
 def scale_stage(stage: Flat, arrays: Sequence[jax.Array], *, native: bool) -> list[jax.Array]:
+    """Call the stage so that its backward runs on scaled gradients.
+
+    `native` says that it is JAX code.
+    """
     if native:  # what it closes over becomes an argument, and is unscaled like the others
         stage, closed_over = jax.closure_convert(stage, *arrays)
         arrays = [*arrays, *closed_over]
@@ -24,16 +28,19 @@ def scale_stage(stage: Flat, arrays: Sequence[jax.Array], *, native: bool) -> li
         outputs, pullback = jax.vjp(
             lambda *chosen: stage(*with_replaced(values, wrt, chosen)), *(values[i] for i in wrt)
         )
-        return outputs, jax.tree_util.Partial(functools.partial(_pull, len(values), wrt), pullback)
+        return outputs, jax.tree_util.Partial(
+            functools.partial(_scaled_pullback, len(values), wrt), pullback
+        )
 
     scaled = jax.custom_vjp(lambda *arrays: stage(*arrays))
     scaled.defvjp(forward, lambda pull, grads: pull(grads), symbolic_zeros=True)
     return scaled(*arrays)
 
 
-def _pull(
+def _scaled_pullback(
     arity: int, wrt: list[int], pullback: Function, grads: Sequence[jax.Array]
 ) -> tuple[jax.Array, ...]:
+    """The gradient of each of the `arity` arguments, of which those in `wrt` are differentiated."""
     used = [i for i, x in enumerate(grads) if type(x) is not SymbolicZero and x.dtype != jax.float0]
     if not used:
         return (None,) * arity
@@ -41,14 +48,15 @@ def _pull(
     zeros = [private.Zero(x.aval if type(x) is SymbolicZero else jax.typeof(x)) for x in grads]
     given = [grads[i] for i in used]
     found = rescaled(named("jax"), lambda x: pullback(with_replaced(zeros, used, x)), given)
-    return tuple(with_replaced([None] * arity, wrt, list(map(_sealed, found))))
+    return tuple(with_replaced([None] * arity, wrt, list(map(_first_order_only, found))))
 
 
 @jax.custom_jvp
-def _sealed(grad: jax.Array) -> jax.Array:
+def _first_order_only(grad: jax.Array) -> jax.Array:
+    """The identity, which raises if it is differentiated."""
     return grad
 
 
-@_sealed.defjvp
+@_first_order_only.defjvp
 def _(primals: object, tangents: object) -> NoReturn:
     raise first_order_only()

@@ -1,7 +1,8 @@
-"""The name of several devices at once, which remembers how an array is spread over them.
+"""A device name for a sharded array, which also remembers how the array is spread over its devices.
 
-Every route notes where an argument was as a device's name, and sends results and gradients back to
-that name. So a name that carries its sharding brings them back sharded, on all routes.
+Every route notes the name of an argument's device, and sends results and gradients back to that
+name. So a name that carries its sharding brings them back sharded, with no further code in any
+route.
 """
 
 from typing import Self
@@ -14,7 +15,10 @@ from gradbridge.adapters._contract.types import Shape
 
 
 class ShardedDevice(str):
-    """Such as "cpu+cpu:1". `shape` is that of the array it came from, or None if it was given."""
+    """A name such as "cpu+cpu:1".
+
+    `shape` is that of the array that had this sharding, or None if the user passed it as `device=`.
+    """
 
     sharding: Sharding
     shape: Shape | None

@@ -1,7 +1,8 @@
-"""The shapes of a call's outputs when its arguments have symbolic sizes, as Keras's batch has.
+"""The shapes of a wrapped call's outputs when its arguments have symbolic sizes, as in Keras.
 
-No guest can run on such arrays. So the function has trials at several sizes, and each size of its
-outputs is written in terms of the arguments'. Every real run is still checked against its shapes.
+No guest can run on such arrays. So the function gets a trial at three concrete sizes, and each
+length of its outputs is fitted as a linear function of a symbolic size, or of a product of two.
+That is a guess, so every real run is checked against the shapes that it gives.
 """
 
 import itertools
@@ -33,6 +34,7 @@ def is_symbolic(specs: Sequence[Spec]) -> bool:
 
 
 def outline_of(guest: Guest, call: Call, specs: Sequence[Spec]) -> Outline:
+    """`shape_inference.outline_of`, for arguments with symbolic sizes."""
     sizes = list(dict.fromkeys(n for spec in specs for n in spec.shape if is_symbolic_dim(n)))
     names = sorted({name for size in sizes for name in private.variables_of(size)})
     # Multiples of 8 suit most strides, and no variable is a linear function of another.

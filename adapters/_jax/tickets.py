@@ -17,9 +17,9 @@ from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._contract.types import Shape
 from gradbridge.adapters._jax import private
 
-# Its one input is a number whose value is ignored: the ticket just has to wait for it.
-# Not `io_callback` itself, which `jax.checkpoint` and a batched `cond` refuse. A draw too many does
-# no harm, and `checkpoint` keeps the result of whatever has an effect.
+# The primitive's one input is a number whose value is ignored: the ticket just has to wait for it.
+# `io_callback` would not do, as `jax.checkpoint` and a batched `cond` refuse it. Both are safe
+# here: an extra ticket does no harm, and `checkpoint` keeps the result of whatever has an effect.
 _ticket = Primitive("gradbridge_ticket")
 
 
@@ -27,26 +27,27 @@ def draw(arrays: Sequence[jax.Array], seeds: Guest | None, in_order: bool) -> ja
     """A ticket that waits for the arrays, so that each step and each example gets its own.
 
     Args:
-        seeds: The guest whose global generator it comes from, if it is to be a seed.
-        in_order: It also waits for the tickets in order that stand before it in the program.
+        seeds: If the ticket is to be a seed, the guest whose global generator draws it.
+        in_order: The ticket also waits for each earlier one in the program that has this flag.
     """
     firsts = (jnp.ravel(jax.lax.stop_gradient(x))[:1].real.astype("float32") for x in arrays)
     return _ticket.bind(sum(each.sum() for each in firsts), seeds=seeds, in_order=in_order)
 
 
-def _values(shape: Shape, *, seeds: Guest | None, in_order: bool) -> np.ndarray:
+def _ticket_values(shape: Shape, *, seeds: Guest | None, in_order: bool) -> np.ndarray:
+    """A ticket for each element of `shape`, which has the axes of any enclosing `vmap`."""
     if seeds is None:
         return np.zeros((*shape, 2), np.uint32)
     return np.array([seeds.new_seed() for _ in np.ndindex(shape)], np.uint32).reshape(*shape, 2)
 
 
 @_ticket.def_impl
-def _now(awaited: jax.Array, **params: Any) -> jax.Array:
-    return jnp.asarray(_values(awaited.shape, **params))
+def _draw_eagerly(awaited: jax.Array, **params: Any) -> jax.Array:
+    return jnp.asarray(_ticket_values(awaited.shape, **params))
 
 
 @_ticket.def_effectful_abstract_eval
-def _type(awaited: Any, *, seeds: Guest | None, in_order: bool) -> tuple[Any, set[object]]:
+def _abstract_eval(awaited: Any, *, seeds: Guest | None, in_order: bool) -> tuple[Any, set[object]]:
     effect = private.ordered_effect() if in_order else private.mild_effect
     return private.array_type((*awaited.shape, 2), np.dtype(np.uint32), [awaited]), {effect}
 
@@ -58,4 +59,4 @@ def _batch(
 
 
 private.define_rules(_ticket, batch=_batch, lower={})
-private.define_callback(_ticket, _values)
+private.define_callback(_ticket, _ticket_values)

@@ -1,4 +1,4 @@
-"""A trial run of a torch function, which shows what it writes, keeps, draws and allocates."""
+"""Watching a trial run of a torch function, for what it writes, keeps, draws and allocates."""
 
 import logging
 import threading
@@ -46,7 +46,7 @@ class Audit(Draws):
         super().__exit__(*error)
 
     def _is_from_another_thread(self, record: logging.LogRecord) -> bool:
-        """A log filter. torch logs an error if an op fails on fake tensors, but we then retry."""
+        """Filter out torch's log of an op that fails on fake tensors, since we then retry."""
         return record.thread != self._thread
 
     def kept_inputs(self) -> bool:

@@ -1,7 +1,8 @@
-"""When `torch.vmap` may stand for a loop whose gradient is wanted.
+"""Deciding whether `torch.vmap` may replace a loop over examples whose gradient is wanted.
 
-A batched tensor says that it needs no gradient, to Python and to torch's own kernels, which then
-skip hooks or take shortcuts. So only functions that are known to take none are batched.
+A batched tensor claims to need no gradient, to Python and to torch's own kernels, which then skip
+hooks or take shortcuts. So a function is batched only if all its ops are *plain*: known to do
+neither.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,7 +28,7 @@ PLAIN = frozenset(
     zeros_like ones_like
     """.split()  # noqa: SIM905
 )
-HOOKING = frozenset({"register_hook", "grad_fn"})
+HOOKING = frozenset({"register_hook", "grad_fn"})  # the ways to put a hook on a gradient
 
 
 class NotPlain(Exception):
@@ -35,9 +36,10 @@ class NotPlain(Exception):
 
 
 class OnlyPlain(TorchFunctionMode):
-    """Stops a function at the first thing that might go otherwise in a loop.
+    """Stops a batched function at the first op whose result might differ from a loop's.
 
-    That is any op that fails, and for a gradient, a hook or a batched op that is not plain.
+    That is any op that fails. If a gradient is wanted, it is also a hook, or an op on batched
+    tensors that is not in `PLAIN`. `stopped` stays set even if the function catches the exception.
     """
 
     def __init__(self, for_gradient: bool) -> None:

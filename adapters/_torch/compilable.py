@@ -9,6 +9,8 @@ from gradbridge.adapters._contract.types import Array, Tree
 
 
 class Compilable(Protocol):
+    """What `dynamo.py` needs of a wrapped function. `bridge/_wrap/` supplies it."""
+
     function: Any  # its `WrappedFunction`, which cannot be imported from this low a layer
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree: ...
@@ -27,7 +29,7 @@ calls: weakref.WeakValueDictionary[str, Compilable] = weakref.WeakValueDictionar
 
 
 def register(call: Compilable) -> str:
-    """A name that no graph in a compiler's disk cache can have used."""
+    """Enter a call in `calls`, under a random name that no graph in a disk cache can have used."""
     key = os.urandom(12).hex()
     calls[key] = call
     return key

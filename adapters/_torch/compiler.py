@@ -1,6 +1,7 @@
-"""Our entry points under `torch.compile`. Every call asks here first, so this imports no torch.
+"""The entry points for code that may be running under `torch.compile`.
 
-The compiler reads these functions too, so they do nothing that it cannot follow.
+Every wrapped call asks `in_compiler` first, so this file must not import torch. The compiler reads
+these functions too, so they do nothing that it cannot trace.
 """
 
 import sys
@@ -23,6 +24,7 @@ def in_compiler(_array: object = np.empty(0)) -> bool:
 
 
 def trace(call: Compilable, key: str, args: object, kwargs: object) -> Any:
+    """Put a wrapped call into the graph that the compiler is building."""
     from gradbridge.adapters._torch import dynamo
 
     return dynamo.trace(call, key, args, kwargs)

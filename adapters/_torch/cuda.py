@@ -120,6 +120,7 @@ def _pinned_like(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _needs_staging(tensor: torch.Tensor, smallest: int) -> bool:
+    """Whether to upload the tensor through chunks of pinned memory, which pays if it is large."""
     return tensor.nbytes >= smallest and _is_flat(tensor) and not tensor.is_pinned()
 
 

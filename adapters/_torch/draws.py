@@ -32,7 +32,10 @@ class Generators(NamedTuple):
 
 
 class Draws(private.TorchDispatchMode):
-    """Serves random operators inside `drawing_from`, and refuses them outside it."""
+    """A dispatch mode that gives random operators a private generator inside `drawing_from`.
+
+    Outside such a block, it refuses them. `drew` says whether any has run.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,9 +55,14 @@ class Draws(private.TorchDispatchMode):
     def run(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         info = info_for(op)
         with info.undisturbed() if info else contextlib.nullcontext():
-            return self._draw(op, args, kwargs) if _draws(op, args, kwargs) else op(*args, **kwargs)
+            return (
+                self._draw(op, args, kwargs)
+                if _is_random(op, args, kwargs)
+                else op(*args, **kwargs)
+            )
 
     def _draw(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a random operator on the private generator of its device."""
         if self._source is None:
             raise Changed(
                 f"The wrapped torch code drew random numbers ({op}) that backward could not draw "
@@ -113,26 +121,26 @@ def _generator(device: torch.device, source: int | Generators) -> torch.Generato
 
 
 @functools.cache
-def _names(op: Operator) -> list[str]:
+def _argument_names(op: Operator) -> list[str]:
     return [name for _, name, _ in private.arguments(op) or ()]
 
 
-def _draws(op: Operator, args: Any, kwargs: dict[str, Any]) -> bool:
+def _is_random(op: Operator, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the operator draws from a global generator."""
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()) or "backward" in op.name():
         return False
-    given = dict(zip(_names(op), args, strict=False)) | kwargs
-    switches = [given.get(name, 0) for name in _SWITCHES if name in _names(op)]
+    given = dict(zip(_argument_names(op), args, strict=False)) | kwargs
+    switches = [given.get(name, 0) for name in _SWITCHES if name in _argument_names(op)]
     return given.get("generator") is None and all(each is None or each for each in switches)
 
 
 @functools.cache
 def _with_generator(op: Operator) -> Any:
     """The operator, or the overload of it, that also takes `generator=`."""
-    wanted = {*_names(op), "generator"}
+    wanted = {*_argument_names(op), "generator"}
     overloads = [op, *(getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())]
     same = (each for each in overloads if private.same_but_for_generator(op, each))
-    return next((each for each in same if set(_names(each)) == wanted), None)
+    return next((each for each in same if set(_argument_names(each)) == wanted), None)
 
 
 @contextlib.contextmanager

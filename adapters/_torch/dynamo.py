@@ -1,4 +1,8 @@
-"""A wrapped function as `torch.compile` reads it: one node, which the later stages trace into."""
+"""A wrapped function as Dynamo, the front end of `torch.compile`, reads it.
+
+A foreign function becomes one opaque node, which the compiler's later stages trace into. A torch
+function is left for Dynamo to read.
+"""
 
 import functools
 import pkgutil
@@ -36,7 +40,7 @@ def trace(call: Compilable, key: str, args: object, kwargs: object) -> Any:
     leaves = _trees.tree_leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if not tensors or not torch.compiler.is_dynamo_compiling():
-        return _outside(call, args, kwargs)
+        return _call_uncompiled(call, args, kwargs)
     function = call.function
     # A graph carries only tensors and plain constants. Any other object may hold tensors that the
     # compiler cannot see, and so cannot cast or move.
@@ -44,7 +48,7 @@ def trace(call: Compilable, key: str, args: object, kwargs: object) -> Any:
     sees_all = all(plain or callable(leaf) for plain, leaf in zip(carried, leaves, strict=True))
     can_place = sees_all or (function.dtype is None and function.device is None)
     if function.guest.name == "torch" and can_place and not function.scaled:
-        return _natively(call, key, tensors, args, kwargs)
+        return _trace_torch_guest(call, key, tensors, args, kwargs)
     failure = "A wrapped function is compiled only with tensors, numbers, strings and None."
     if all(carried):
         arguments = _trees.tree_map(lambda x: _Constant(x) if x is None else x, (args, kwargs))
@@ -55,16 +59,17 @@ def trace(call: Compilable, key: str, args: object, kwargs: object) -> Any:
     # dead code, such as "eager", would run the node that has just failed.
     for reason in [failure]:
         _graph_break(msg=reason)  # which raises with this reason under `fullgraph=True`
-    return _outside(call, args, kwargs)
+    return _call_uncompiled(call, args, kwargs)
 
 
 @torch.compiler.disable
-def _outside(call: Any, args: Any, kwargs: Any) -> Any:
+def _call_uncompiled(call: Any, args: Any, kwargs: Any) -> Any:
     return call(args, kwargs)
 
 
 @torch.compiler.disable
 def eagerly(function: Any, args: Any, kwargs: Any) -> Any:
+    """Call a function outside the graph, with the compiler kept out of our own code."""
     _hide_the_tape()
     return function(*args, **kwargs)
 
@@ -83,7 +88,10 @@ def _hide_the_tape() -> None:
 
 @private.nonstrict_trace
 def _as_one_node(key: str, arguments: object) -> Any:
-    """`result, None`, or else `None, message`. Dynamo would replace a raised error by its own."""
+    """Make the call as one node. Returns `result, None`, or `None, message` if it failed.
+
+    Dynamo would replace a raised error by its own, so the error travels as a value.
+    """
     # Numbers are static, so a symbolic one is fixed to its value.
     arguments = _trees.tree_map_only(tuple(_NUMBERS), lambda x: _NUMBERS[type(x)](x), arguments)
     try:
@@ -98,12 +106,12 @@ def _as_one_node(key: str, arguments: object) -> Any:
     return _trees.tree_map(lambda x: x if isinstance(x, torch.Tensor) else _Constant(x), outcome)
 
 
-def _natively(
+def _trace_torch_guest(
     call: Compilable, key: str, given: list[torch.Tensor], args: object, kwargs: object
 ) -> Any:
-    """A torch function is left for the compiler to read, with the parameters it closes over."""
+    """Let the compiler read a torch function itself, with the parameters that it closes over."""
     if not torch.compiler.is_dynamo_compiling():  # it has given up on this frame
-        return _outside(call, args, kwargs)
+        return _call_uncompiled(call, args, kwargs)
 
     def moved(tree: Tree, leaving: bool) -> Tree:
         return _trees.tree_map_only(torch.Tensor, lambda x: _move(key, given, x, leaving), tree)

@@ -10,11 +10,15 @@ from gradbridge.adapters._calls import saved_values
 from gradbridge.adapters._contract.edits import SMALL
 from gradbridge.adapters._torch import private
 
-_PART = 2**24  # words
+_PART = 2**24  # the words in each piece of a GPU checksum, which needs a temporary of that size
 
 
 def mark(tensor: torch.Tensor, thorough: bool) -> Hashable:
-    """A write through `.data` or NumPy is not counted, so only the contents can show it."""
+    """A value that changes when the tensor is edited.
+
+    A write through `.data` or NumPy bumps no version, so only a checksum shows it. That is taken
+    for a small CPU tensor, or for any if `thorough`.
+    """
     version = 0 if tensor.is_inference() else private.version(tensor)
     if not _is_plain(tensor):
         return version
@@ -23,6 +27,7 @@ def mark(tensor: torch.Tensor, thorough: bool) -> Hashable:
 
 
 def backup(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A copy from which an edit can be undone, or None for a tensor that is large or unusual."""
     if not _is_plain(tensor) or tensor.nbytes > SMALL:
         return None
     with private.unobserved():
@@ -38,7 +43,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _checksum(tensor: torch.Tensor) -> int:
-    """Of the memory from the tensor's first element to its last."""
+    """A checksum of the memory from the tensor's first element to its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     length = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
     if tensor.is_cpu:  # read in place, since `numpy()` would forbid resizing its storage for good
@@ -48,12 +53,12 @@ def _checksum(tensor: torch.Tensor) -> int:
         start, count = tensor.storage_offset() * tensor.itemsize, length * tensor.itemsize
         bits = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), start, [count])
         words = bits if (start | count) % 4 else bits.view(torch.int32)
-        # A sum of running sums depends on the order of the words too. Each part has a temporary.
+        # A sum of running sums depends on the order of the words too.
         return sum(int(x.cumsum(0, dtype=torch.int32).sum()) for x in words.split(_PART))
 
 
 class OwnGenerators:
-    """The `Editable` for a `torch.Generator`."""
+    """Detects and undoes draws from a user's own `torch.Generator`. It is an `Editable`."""
 
     def edit_mark(self, value: torch.Generator, *, thorough: bool) -> Hashable:
         with private.unobserved():

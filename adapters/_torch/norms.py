@@ -1,7 +1,8 @@
-"""torch's fused norms, for derivatives of higher order.
+"""torch's fused norms, written out in plain ops for derivatives of higher order.
 
-Their kernels save statistics that their later derivatives take for constants. So third derivatives
-are wrong, as are second ones over forward mode or of `weight_norm`. In plain ops all are right.
+The fused kernels save statistics that their later derivatives take for constants. So third
+derivatives are wrong, as are second ones over forward mode or of `weight_norm`. Where a norm cannot
+be replaced, such a derivative is refused.
 """
 
 import functools
@@ -32,6 +33,7 @@ def _standardized(x: torch.Tensor, axes: Sequence[int], eps: float) -> torch.Ten
 def _affine(
     y: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, trailing: int
 ) -> torch.Tensor:
+    """`y * weight + bias`, where those are broadcast over the last `trailing` axes."""
     axes = (..., *[None] * trailing)
     y = y if weight is None else y * weight[axes]
     return y if bias is None else y + bias[axes]
@@ -61,7 +63,7 @@ def _group_norm(
     return _affine(groups.reshape(input.shape), weight, bias, input.ndim - 2)
 
 
-def _by_channel(
+def _batch_or_instance_norm(
     over_batch: bool,
     input: torch.Tensor,
     running_mean: Any = None,
@@ -90,8 +92,8 @@ _WRITTEN_OUT: dict[object, Callable[..., torch.Tensor]] = {
     torch.layer_norm: _layer_norm,
     functional.group_norm: _group_norm,
     torch.group_norm: _group_norm,
-    functional.batch_norm: functools.partial(_by_channel, True),
-    functional.instance_norm: functools.partial(_by_channel, False),
+    functional.batch_norm: functools.partial(_batch_or_instance_norm, True),
+    functional.instance_norm: functools.partial(_batch_or_instance_norm, False),
 }
 
 
@@ -122,15 +124,17 @@ def refuse_later(nodes: Iterable[Any]) -> None:
     """Have the nodes raise when the last backward that they get right is itself recorded."""
     for node in nodes:
         if (right := _RIGHT_UP_TO.get(type(node).__name__)) is not None:
-            _allow(node, right, node.name())
+            _refuse_after(node, right, node.name())
 
 
-def _allow(node: Any, orders: int, name: str) -> None:
+def _refuse_after(node: Any, orders: int, name: str) -> None:
+    """Have the node, and those that its backward records, raise after so many orders."""
+
     def after(results: Sequence[torch.Tensor | None], _: object) -> None:
         if torch.is_grad_enabled() and orders == 1:
             raise _refusal(name)
         for each in {x.grad_fn for x in results if x is not None} - {None}:
-            _allow(each, orders - 1, name)
+            _refuse_after(each, orders - 1, name)
 
     node.register_hook(after)
 

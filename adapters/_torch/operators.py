@@ -39,23 +39,36 @@ _WITH_OUT = {
 
 @dataclass(slots=True, frozen=True)
 class OperatorInfo:
+    """What the dispatch modes need to know of one operator.
+
+    Attributes:
+        call: The fastest way to run it.
+        replayable: It is memory-bound and deterministic, so its result may get a recipe.
+        in_place: Its result is its first argument, overwritten.
+        writes: The position and the name of each argument that it writes.
+        undisturbed: Makes a context in which its kernel acts as it does without a dispatch mode.
+        disturbed: It needs that context, or it writes.
+        takes_out: `call` accepts `out=`.
+        has_statistics: It is a batch norm, whose fourth and fifth arguments are running statistics.
+    """
+
     name: str
     call: Callable[..., Any]
     replayable: bool = False
-    in_place: bool = False  # the result is the first argument, overwritten
+    in_place: bool = False
     writes: tuple[tuple[int, str], ...] = ()
-    # A context in which the kernel acts as it does without a mode, and whether it can matter.
     undisturbed: Callable[[], Any] = contextlib.nullcontext
     disturbed: bool = False
     takes_out: bool = False
     has_statistics: bool = False
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
+        """The tensors that a call with these arguments writes."""
         for position, name in self.writes:
             yield from _tensors(args[position] if position < len(args) else kwargs.get(name))
 
     def isolated(self, args: Sequence[Any]) -> Sequence[Any]:
-        """The arguments, with copies of any running statistics, which change unversioned."""
+        """A batch norm's arguments, with copies of the running statistics, which it may update."""
         # Leaving them out would not do even in training, since their dtype picks the kernel.
         statistics = (None if each is None else each.clone() for each in args[3:5])
         return [*args[:3], *statistics, *args[5:]]
@@ -72,7 +85,7 @@ def info_for(op: Operator) -> OperatorInfo | None:
     if built_in and (op.is_view or name in _INERT):
         return None
     declared = [position for position, _, written in arguments if written]
-    # The schemas of collectives and of batch norms do not own up to their writes.
+    # The schemas of collectives and of batch norms do not declare their writes.
     writes = tuple(
         (position, argument)
         for position, argument, written in arguments
@@ -100,6 +113,7 @@ def info_for(op: Operator) -> OperatorInfo | None:
 
 
 def _tensors(argument: object) -> Iterator[torch.Tensor]:
+    """The tensors in an argument, with those inside a sparse tensor or a wrapper subclass."""
     if isinstance(argument, torch.Tensor):
         yield argument
         argument = private.inner_tensors(argument)

@@ -10,7 +10,10 @@ from gradbridge.adapters._torch import compiler
 
 
 class CompilablePartial(functools.partial[Any]):
-    """A partial adds no Python frame to a call. This one also binds as a method."""
+    """A partial that also binds as a method.
+
+    Unlike a closure, it adds no Python frame to a call.
+    """
 
     __slots__ = ()
     __wrapped__: Function

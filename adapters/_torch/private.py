@@ -130,7 +130,7 @@ _own = sys.modules[__name__]  # a bare global would not be bound on demand
 
 
 def checkpoint_frames() -> tuple[int, int]:
-    """torch.utils.checkpoint's frames on the stack: recorded reentrant forwards, and others."""
+    """Count torch.utils.checkpoint's open frames: recorded reentrant forwards, and others."""
     reentrant = others = 0
     frame: Any = sys._getframe(1)
     while frame is not None:
@@ -260,7 +260,10 @@ def _set_export_modes(wanted: Sequence[object]) -> None:
 
 
 def light_dispatch_mode() -> type:
-    """The base of a mode that sees no compiled code, and is `never_compiled` by its own care."""
+    """A base class for a dispatch mode that ignores compiled code and has no per-op wrapper.
+
+    A subclass must mark its own methods `never_compiled`.
+    """
 
     class LightDispatchMode(_own.TorchDispatchMode):  # type: ignore[name-defined]
         supports_higher_order_operators = True
@@ -286,9 +289,10 @@ def bare(op: Operator) -> Operator:
 
 
 def saver(frame: FrameType) -> tuple[bool, type | None, Sequence[object]]:
-    """Whether it is torch.utils.checkpoint that calls a pack hook from this frame.
+    """Who is saving a tensor, given the frame that called the pack hook.
 
-    If it is a compiled function, then also its `autograd.Function` and that function's inputs.
+    Returns whether it is torch.utils.checkpoint. For a compiled function, it also returns the
+    `autograd.Function` and its inputs, and otherwise None and `()`.
     """
     module, function = frame.f_globals.get("__name__"), None
     if module == "torch.autograd.function":
@@ -379,10 +383,14 @@ _AUTOCASTS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS")
 
 @NAMES.needed_by("gb.checkpointing")
 def kernel_features(op: Operator, *, versions: bool, autocast_as: str | None) -> Callable[[], Any]:
-    """How to give back to an operator's kernel what torch switches off under a dispatch mode.
+    """A maker of contexts that give a kernel back what torch switches off under a dispatch mode.
 
-    Kernels call other operators, and count on lazy conjugation being honoured there. Some count
-    on those to bump versions, or to autocast, unless the operator `autocast_as` has done so.
+    Kernels call other operators, and count on those to honour lazy conjugation.
+
+    Args:
+        versions: The inner operators must also bump versions, unless `op` does so itself.
+        autocast_as: If given, they must also autocast, unless the operator of this name has a rule
+            for autocast.
     """
     versions = versions and not _own._has_kernel(op.name(), _own._VERSIONING)
     always = _key_set([*_LAZY_VIEWS, *["ADInplaceOrView"] * versions])
@@ -409,7 +417,7 @@ def transforming() -> bool:
 
 
 def contained(block: AbstractContextManager[object]) -> Block[None]:
-    """One of torch's context managers, which then no Ctrl-C can leave half entered or half left."""
+    """Wrap one of torch's context managers, so that no Ctrl-C can leave it half entered or left."""
 
     def start(undo: Undo) -> None:
         state = modes(), _own._count_function_modes(), _own._transform_depth(), _in_forward_mode()
@@ -572,7 +580,7 @@ def assert_async(condition: torch.Tensor, message: str) -> None:
 
 
 def tensor_of(module: torch.nn.Module, name: str) -> torch.Tensor:
-    """The same for a tensor, which pruning or a parametrization may have made an attribute."""
+    """A fast `getattr` for a parameter, which pruning may have turned into a plain attribute."""
     found = module._parameters.get(name)
     return getattr(module, name) if found is None else found
 

@@ -21,6 +21,8 @@ class TorchPytrees(Pytrees):
 
 
 class _Registered(NamedTuple):
+    """Rebuilds a node with the function and the context that torch's registry gave."""
+
     build: Callable[[Iterable[Tree], Any], Tree]
     context: Any
 

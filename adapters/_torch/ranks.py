@@ -1,4 +1,7 @@
-"""A group of torch.distributed. `gradbridge.adapters._contract.ranks` has the contract."""
+"""A process group of torch.distributed, over which gradients are averaged.
+
+See `_contract/ranks.py`.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,7 @@
-"""A guest's residuals as torch's saved tensors, for checkpointing and offloading hooks to see."""
+"""Storing a guest's residuals, the arrays that its pullback keeps, as torch's saved tensors.
+
+torch's hooks for checkpointing and offloading then see them, and can free or move them.
+"""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -14,7 +17,7 @@ Origins: TypeAlias = Sequence[tuple[int, str]]  # each one's position, and its d
 
 
 def handed_over(eager: EagerCall) -> tuple[EagerCall, Origins, list[torch.Tensor]]:
-    """The call without its residuals, where those stood, and a tensor over each."""
+    """Take the residuals out of a call. Returns the rest, their origins, and a tensor over each."""
     guest, host, pullback = eager.call.function.guest, eager.call.host, eager.forward.pullback
     assert pullback is not None
     origins, tensors = [], []

@@ -1,8 +1,10 @@
-"""A stage whose gradient is scaled on its way in, and unscaled on its way out.
+"""A scaled stage in torch: its gradient is scaled up on the way in, and down on the way out.
 
-In eager code the stage is one node, which runs a pass of its own. A transformation or a compiler
-cannot follow that, so there it stands between two nodes. A token joins those, and its gradient is
-the factor. Nothing is kept between backward calls, and nothing waits for the GPU.
+In eager code the stage is one node, `_StageAsOneNode`, which runs a backward of its own. A
+transformation or a compiler cannot trace that, so there the stage stands between `_Unscale`, at its
+inputs, and `_Scale`, at its outputs. A dummy tensor, the *token*, runs from the first to the
+second, and its gradient carries the scale factor back. Nothing is kept between backward calls, and
+nothing waits for the GPU.
 """
 
 from collections.abc import Sequence
@@ -32,7 +34,8 @@ def scale_stage(
     given = [tensors[i] for i in wrt]
     token = torch.zeros(1, dtype=torch.float32, device=max(tensors, key=torch.numel).device)
     token, *entered = (_Gate if eager else _Unscale).apply(token, *given)
-    # Between two nodes, nothing could tell a gradient that has come round the second.
+    # A tracked value that the stage stores somewhere would bypass `_Scale`, and be unscaled
+    # wrongly.
     before = call.snapshot() if not eager and call.function.guest is call.host else None
     outputs = stage(*with_replaced(tensors, wrt, entered))
     if before is not None and escapes.since(call, before):
@@ -41,11 +44,12 @@ def scale_stage(
         return outputs
     results = [outputs[i] for i in of]
     if eager:
-        return with_replaced(outputs, of, _Whole.apply((token, entered, results), *given))
+        return with_replaced(outputs, of, _StageAsOneNode.apply((token, entered, results), *given))
     return with_replaced(outputs, of, _Scale.apply(token, *results)[1:])
 
 
 def _refuse_closures(results: Sequence[torch.Tensor], token: torch.Tensor) -> None:
+    """Raise if the results depend on a tracked tensor that is no argument of the stage."""
     for each in results:
         if each.requires_grad and (each.is_leaf or TorchAutograd().reaches_leaves(each, [token])):
             raise closures.error("an array")
@@ -56,7 +60,7 @@ def _dense(grads: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _differentiated(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Inside torch.func, a tensor does not show whether it needs a gradient."""
+    """The positions of the tensors that may need a gradient. Inside torch.func, any float may."""
     hidden = private.transforming()
     floating = (x.is_floating_point() or x.is_complex() for x in tensors)
     return [
@@ -67,6 +71,8 @@ def _differentiated(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 
 class _Identity(torch.autograd.Function):
+    """The identity, whose derivative raises. It marks a scaled gradient as first order only."""
+
     @staticmethod
     def forward(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(each.detach() for each in tensors)  # or they would be views, and read-only
@@ -89,6 +95,11 @@ class _Identity(torch.autograd.Function):
 
 
 class _Scale(_Identity):
+    """At the stage's outputs.
+
+    Backward chooses the factor, and sends it on as the token's gradient.
+    """
+
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[torch.Tensor, ...], outputs: object) -> None:
         ctx.set_materialize_grads(False)
@@ -104,6 +115,8 @@ class _Scale(_Identity):
 
 
 class _Unscale(_Identity):
+    """At the stage's inputs. Backward divides by the factor."""
+
     @staticmethod
     def backward(
         ctx: Context, factor: torch.Tensor, *grads: torch.Tensor
@@ -115,14 +128,19 @@ class _Unscale(_Identity):
 
 
 class _Gate(_Identity):
-    """The stage's own pass ends here, so only a gradient that went round `_Whole` gets further."""
+    """Stands at an eager stage's inputs.
+
+    Only a gradient that bypassed the stage's node gets here.
+    """
 
     @staticmethod
     def backward(ctx: Context, *grads: torch.Tensor) -> NoReturn:
         raise escapes.left_by_the_side()
 
 
-class _Whole(torch.autograd.Function):
+class _StageAsOneNode(torch.autograd.Function):
+    """Hides the stage's graph from torch's engine, and runs its backward on scaled gradients."""
+
     @staticmethod
     def forward(ctx: Context, inside: Any, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.token, entered, results = inside

@@ -24,17 +24,23 @@ def tracked(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Survey(NamedTuple):
+    """The graph of one run of a function."""
+
     nodes: list[Any]
-    strays: list[torch.Tensor]  # the leaves that are not ours
+    strays: list[torch.Tensor]  # the leaves that `tracked` did not make
     custom: list[Any]  # the nodes of custom Functions
 
     def closes_over(self, fn: Flat, inputs: Sequence[torch.Tensor]) -> bool:
-        """The function may track its inputs, or new leaves, which are other objects on each run."""
+        """Whether the function uses a tracked tensor that it was not given. It may run `fn` again.
+
+        A stray leaf may also be an input, or be made by the function. The latter is a new object on
+        each run.
+        """
         suspects = set(map(id, self.strays)) - set(map(id, inputs)) if self.strays else None
         return bool(suspects and suspects.intersection(map(id, survey(fn(*inputs)).strays)))
 
     def refuse_reentrant(self) -> None:
-        """torch refuses such a node only if it lies on the way to an input."""
+        """Raise for a reentrant checkpoint. torch does so only on the way to an input."""
         if any(node.name() == "CheckpointFunctionBackward" for node in self.custom):
             raise BridgeRuntimeError(
                 "A reentrant torch.utils.checkpoint hides the tensors that it uses, so they would "
@@ -68,7 +74,10 @@ def survey(outputs: Sequence[torch.Tensor], inputs: Iterable[torch.Tensor] = ())
 
 @contextlib.contextmanager
 def differentiable(nodes: Sequence[Any]) -> Iterator[None]:
-    """Refuse a custom backward that leaves the graph. torch would take its derivative for zero."""
+    """A block in which these nodes raise if their backward is not recorded.
+
+    torch would silently take the derivative of such a custom backward for zero.
+    """
 
     def check(name: str, results: Sequence[Any], given: Sequence[Any]) -> None:
         if not any(each is not None and each.requires_grad for each in given):

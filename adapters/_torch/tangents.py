@@ -1,4 +1,7 @@
-"""torch's own forward mode, wherever that is the transpose of what its backward would give."""
+"""Forward mode by torch's own dual tensors, where that agrees with what backward would give.
+
+Wherever it might not, `push` gives up, and its caller uses the double-backward trick.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -22,7 +25,7 @@ _DIFFERENT = {
     *("as_strided_scatter", "scatter_reduce", "scatter_reduce_", "triangular_solve"),  # wrong
 }
 _level = shared_lock()  # torch has one level of forward mode for all threads
-_PATIENCE = 20  # seconds, since the thread that has it may be waiting for this one
+_LOCK_TIMEOUT = 20  # seconds; the thread that has the level may be waiting for this one
 
 
 def push(
@@ -35,21 +38,23 @@ def push(
         if not is_claimed or private.transforming():
             return None
         try:
-            return _pushed(fn, inputs, wrt, tangents)
+            return _push_duals(fn, inputs, wrt, tangents)
         except Exception:  # an op has no forward mode; a real fault will recur
             return None
 
 
 def _claim_level(undo: Undo) -> bool:
+    """Take the lock on torch's forward mode for a block. False if that timed out."""
+
     def release() -> None:
         with contextlib.suppress(RuntimeError):  # this thread does not have it
             _level.release()
 
     undo.append(release)
-    return _level.acquire(timeout=_PATIENCE)
+    return _level.acquire(timeout=_LOCK_TIMEOUT)
 
 
-def _pushed(
+def _push_duals(
     fn: Flat, inputs: Sequence[torch.Tensor], wrt: Sequence[int], tangents: Sequence[torch.Tensor]
 ) -> list[torch.Tensor | None] | None:
     with private.dual_level():

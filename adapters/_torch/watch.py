@@ -1,4 +1,8 @@
-"""Whether a tensor's memory still holds what it held, and whether it will go on holding it."""
+"""Detecting writes to a tensor that backward will read, and telling weights from activations.
+
+A tensor is *transient* if its memory will be freed and refilled before backward, as FSDP does with
+the weights that it gathers.
+"""
 
 import functools
 import sys
@@ -36,11 +40,12 @@ class _Steps:
         register_optimizer_step_post_hook(self._after_hooks)
 
     def _before_hooks(self, optimizer: Optimizer, *_: object) -> None:
-        """The optimizer's own hooks may yet give it gradients, so we queue up behind them."""
+        """Add `_before_step` as the optimizer's last hook, as the others may make gradients."""
         if optimizer not in self._hooks:
             self._hooks[optimizer] = optimizer.register_step_pre_hook(self._before_step)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        """Note the parameters that the step is going to write."""
         closure = any(map(callable, (*args[1:], *kwargs.values())))  # it may make any gradient
         self._due.setdefault(optimizer, set()).update(
             id(each)
@@ -119,7 +124,7 @@ def _changed(tensor: torch.Tensor) -> BridgeRuntimeError:
 
 
 def watching(tensor: torch.Tensor) -> Watch:
-    """A watch on any kind of tensor. It pins no graph."""
+    """A `Watch` on any kind of tensor, which does not keep the tensor's graph alive."""
     storage = tensor.untyped_storage() if private.has_storage(tensor) else None
     return Watch(private.alias(tensor), storage)
 

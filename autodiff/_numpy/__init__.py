@@ -1,4 +1,7 @@
-"""NumPy's, SciPy's and CuPy's own functions, on Tensors. Importing a family fills the table."""
+"""NumPy's functions, and the ufuncs of SciPy and CuPy, on Tensors. Start with `dispatch.py`.
+
+Each other file implements a family of them with ops, and registers those in `table.py` on import.
+"""
 
 from gradbridge.autodiff._numpy import (
     dispatch,

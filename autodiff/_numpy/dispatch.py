@@ -30,10 +30,11 @@ from gradbridge.autodiff._writes.results import independent, returning_new
 from gradbridge.autodiff._writes.views import with_numpys_layout, with_numpys_memory
 
 _UFUNC_MODULES = ("numpy", "scipy.special", "cupy", "cupyx.scipy.special")
+# The keywords of a ufunc that change nothing at these values, which are their defaults.
 _NO_EFFECT: dict[str, Any] = {"where": True, "casting": "same_kind", "order": "K", "subok": True}
 _DECORATE = "Decorate the function with gb.differentiable"
 _REWRITE = "Say it with the functions of gb.xp, call detach()"
-_by_ufunc: dict[Any, Function] = {}
+_by_ufunc: dict[object, Function] = {}  # our function for each ufunc that has been called
 
 
 def _name_of(ufunc: object) -> str | None:
@@ -50,6 +51,7 @@ def _name_of(ufunc: object) -> str | None:
 
 
 def array_ufunc(self: Tensor | None, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    """`Tensor.__array_ufunc__`: a call of a ufunc, or of a method such as `np.add.reduce`."""
     if not kwargs and method == "__call__" and (function := _by_ufunc.get(ufunc)):
         return function(*args)
     if not kwargs and method == "__call__" and _name_of(ufunc):  # at the ufunc's first call
@@ -62,7 +64,9 @@ def array_ufunc(self: Tensor | None, ufunc: Any, method: str, *args: Any, **kwar
         return writes.ufunc_into(
             getattr(ufunc, method), what, args, kwargs, elementwise=elementwise
         )
-    given = {key: each for key, each in kwargs.items() if not _is(each, _NO_EFFECT.get(key))}
+    given = {
+        key: each for key, each in kwargs.items() if not _is_default(each, _NO_EFFECT.get(key))
+    }
     remedy = _REWRITE
     if (name := _name_of(ufunc)) and (function := ufuncs.method_of(name, method)):
         if "axis" in kwargs:  # None is not the default here
@@ -84,6 +88,7 @@ def _can_take_results(out: object) -> bool:
 
 
 def cupy_elementwise(self: Tensor, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    """CuPy's counterpart of `__array_ufunc__`. Arguments after the kernel's inputs are outputs."""
     if _can_take_results(args[kernel.nin :]):
         args, kwargs = args[: kernel.nin], {**kwargs, "out": args[kernel.nin :]}
     if _can_take_results(kwargs.get("out")):
@@ -105,6 +110,7 @@ def cupy_elementwise(self: Tensor, kernel: Any, *args: Any, **kwargs: Any) -> An
 
 
 def cupy_reduction(self: Tensor, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    """CuPy's hook for its reduction kernels, none of which has a derivative here."""
     return _on_values(kernel, (self, *args), kwargs, f"CuPy's {kernel.name}", host=False)
 
 
@@ -115,6 +121,7 @@ def array_function(
     args: tuple[Operand, ...],
     kwargs: dict[str, Operand],
 ) -> Any:
+    """`Tensor.__array_function__`: a call of any of NumPy's functions that is no ufunc."""
     return call(function, args, kwargs)
 
 
@@ -129,11 +136,13 @@ class _Signature(NamedTuple):
 
 
 def path_of(function: Function) -> str:
+    """A function's name below `numpy`, such as "linalg.norm", which is its key in `FUNCTIONS`."""
     return f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
 
 
 @functools.cache
-def _route(function: Function) -> _Signature | None:
+def _signature_of(function: Function) -> _Signature | None:
+    """How to call our version of one of NumPy's functions, or None if we have none."""
     target = FUNCTIONS.get(path_of(function)) if function.__module__.startswith("numpy") else None
     if target is None:
         return None
@@ -154,8 +163,8 @@ def _route(function: Function) -> _Signature | None:
 
 
 def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """One of NumPy's functions, given its own arguments."""
-    if (route := _route(function)) is None:
+    """Call our version of one of NumPy's functions, with the arguments that NumPy's was given."""
+    if (signature := _signature_of(function)) is None:
         path = path_of(function)
         if writer := writes.WRITERS.get(function):
             written = args[0] if args else kwargs.get(next(iter(_parameters(writer))))
@@ -163,19 +172,21 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
                 check_writable(written, f"np.{path}")
                 return writer(*args, **kwargs)
         if _can_take_results(kwargs.get("out")):
-            return _into(kwargs.pop("out"), function, args, kwargs)
-        return _on_values(function, args, kwargs, f"np.{path}", loses=path not in WITHOUT_GRADIENT)
-    target, names, leading, defaults, keywords = route
+            return _call_with_out(kwargs.pop("out"), function, args, kwargs)
+        return _on_values(
+            function, args, kwargs, f"np.{path}", has_gradient=path not in WITHOUT_GRADIENT
+        )
+    target, names, leading, defaults, keywords = signature
     if not kwargs and len(args) <= leading:
         return target(*args)
     if _can_take_results(kwargs.get("out")):
-        return _into(kwargs.pop("out"), function, args, kwargs)
+        return _call_with_out(kwargs.pop("out"), function, args, kwargs)
     if "out" in names[: len(args)] and _can_take_results(out := args[at := names.index("out")]):
-        return _into(out, function, (*args[:at], None, *args[at + 1 :]), kwargs)
+        return _call_with_out(out, function, (*args[:at], None, *args[at + 1 :]), kwargs)
     if function is np.nan_to_num and _can_take_results(args[:1]):
         given = dict(zip(names[1:], args[1:], strict=False), **kwargs)
         if not given.pop("copy", True):
-            return _into(args[0], function, args[:1], given)
+            return _call_with_out(args[0], function, args[:1], given)
     if any(extra is not None for extra in args[max(leading, len(names)) :]):  # None is `out`
         raise BridgeTypeError(f"{function.__name__} takes only {', '.join(names)} by position.")
     given = dict(zip(names[leading:], args[leading:], strict=False), **kwargs)
@@ -184,12 +195,15 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     operands = [*args[:leading], *(given.pop(x) for x in names[len(args) : leading] if x in given)]
     for key in given.keys() - keywords:
         value = given.pop(key)
-        if not _is(value, defaults.get(key)) and not (key == "where" and value is True):
+        if not _is_default(value, defaults.get(key)) and not (key == "where" and value is True):
             return _on_values(function, args, kwargs, f"np.{path_of(function)} with {key}=")
     return target(*operands, **{key: x for key, x in given.items() if x is not np._NoValue})
 
 
-def _into(out: Tensor, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def _call_with_out(
+    out: Tensor, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor:
+    """Call the function without its `out=`, and write the result into that Tensor."""
     return writes.function_into(out, function(*args, **kwargs), f"np.{path_of(function)}")
 
 
@@ -199,17 +213,20 @@ def _parameters(function: Function) -> Mapping[str, inspect.Parameter]:
 
 @functools.cache
 def _keywords(function: Function) -> frozenset[str]:
+    """The names of the parameters that the function takes by keyword."""
     parameters = _parameters(function).values()
     return frozenset(
         x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)
     )
 
 
-def _is(value: object, default: object) -> bool:
+def _is_default(value: object, default: object) -> bool:
+    """Compares only values of one type, so that an array is never compared elementwise."""
     return value is default or (type(value) is type(default) and value == default)
 
 
 def _writes_to_first(function: Function) -> bool:
+    """Whether the function writes to its first argument, as `np.copyto` and `np.add.at` do."""
     return function in writes.WRITERS or getattr(function, "__name__", None) == "at"
 
 
@@ -223,7 +240,7 @@ def _on_values(
     kwargs: dict[str, Operand],
     what: str,
     *,
-    loses: bool = True,
+    has_gradient: bool = True,
     host: bool = True,
     remedy: str = _REWRITE,
 ) -> Any:
@@ -231,11 +248,11 @@ def _on_values(
 
     Args:
         what: The call, for the error's message.
-        loses: The result has a gradient in principle, unlike a truth or an index.
-        host: Pass NumPy's arrays, and not each Tensor's own.
+        has_gradient: The result has a gradient in principle, unlike a mask or an index.
+        host: Pass the values as NumPy arrays, and not as arrays of each Tensor's library.
     """
     leaves, structure = trees.flatten((tuple(args), kwargs))
-    if (loses and _is_recording(leaves)) or holds_tensor(kwargs.get("out")):
+    if (has_gradient and _is_recording(leaves)) or holds_tensor(kwargs.get("out")):
         if kwargs.get("out") is not None:
             raise BridgeTypeError(
                 f"{what} would write into a plain array or an immutable Tensor, which cannot "
@@ -254,4 +271,4 @@ def _on_values(
 
     plain_args, kwargs = structure.unflatten(map(plain, leaves))
     result = function(*plain_args, **kwargs)
-    return result if loses else decided(what, args, kwargs, result)
+    return result if has_gradient else decided(what, args, kwargs, result)

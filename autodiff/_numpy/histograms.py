@@ -1,7 +1,7 @@
-"""Counting into bins. NumPy picks the bins, on the host.
+"""Histograms and `bincount`. NumPy picks the bins, on the host.
 
-A count is a step function of the samples, so they get a gradient only through the bins' edges,
-where their smallest and largest set those.
+A count is a step function of the samples. So a sample gets a gradient only if it sets the range of
+the bins, as the smallest and the largest do by default. Weights get theirs as usual.
 """
 
 import math
@@ -22,7 +22,7 @@ from gradbridge.autodiff._tensor import Tensor, is_tracked
 from gradbridge.autodiff._types import Operand, Shaped
 
 
-def _plain(*arguments: Tree) -> Tree:
+def _on_host(*arguments: Tree) -> Tree:
     return trees.map_leaves(lambda x: on_host(x) if is_array(x) else x, arguments)
 
 
@@ -39,9 +39,9 @@ def bincount(x: Operand, weights: Operand | None = None, minlength: int = 0) -> 
     return scatter_add(weights, (constant(on_host(x).astype(int), weights),), counts.shape)
 
 
-def _edges(found: np.ndarray, samples: Shaped, bins: Operand | str, limits: Tree) -> Shaped:
-    """The edges that NumPy `found`, with the gradient of what they came from."""
-    if np.ndim(_plain(bins)[0]):
+def _tracked_edges(found: np.ndarray, samples: Shaped, bins: Operand | str, limits: Tree) -> Shaped:
+    """The edges that NumPy `found`, with the gradient of whichever arguments set them."""
+    if np.ndim(_on_host(bins)[0]):
         return array_of(bins) if _is_tracked(bins) else found
     if not _is_tracked(samples if limits is None else limits) or 0 in samples.shape:
         return found
@@ -50,14 +50,17 @@ def _edges(found: np.ndarray, samples: Shaped, bins: Operand | str, limits: Tree
     return xp.linspace(low - margin, high + margin, len(found), dtype=found.dtype)
 
 
-def _totals(
+def _tracked_counts(
     counts: np.ndarray,
     columns: Sequence[Operand],
     edges: Sequence[Operand],
     weights: Operand | None,
     density: bool | None,
 ) -> Shaped:
-    """NumPy's `counts`, with the gradient of the weights, and as a density if that is wanted."""
+    """NumPy's `counts`, with the gradient of the weights, and as a density if that is wanted.
+
+    `columns` and `edges` have the samples and the edges along each axis.
+    """
     totals: Shaped = decided("np.histogram", (*columns, *edges), {}, counts)
     if weights is not None and _is_tracked(weights):
         cells = np.zeros(1, int)
@@ -78,8 +81,8 @@ def _totals(
 def histogram_bin_edges(
     a: Operand, bins: Operand | str = 10, range: Tree = None, weights: Operand | None = None
 ) -> Shaped:
-    found = np.histogram_bin_edges(*_plain(a, bins, range, weights))
-    return _edges(found, array_of(a), bins, range)
+    found = np.histogram_bin_edges(*_on_host(a, bins, range, weights))
+    return _tracked_edges(found, array_of(a), bins, range)
 
 
 @numpy
@@ -90,9 +93,9 @@ def histogram(
     density: bool | None = None,
     weights: Operand | None = None,
 ) -> tuple[Shaped, Shaped]:
-    counts, found = np.histogram(*_plain(a, bins, range, False, weights))
-    edges = _edges(found, ravel(a), bins, range)
-    return _totals(counts, [ravel(a)], [edges], weights, density), edges
+    counts, found = np.histogram(*_on_host(a, bins, range, False, weights))
+    edges = _tracked_edges(found, ravel(a), bins, range)
+    return _tracked_counts(counts, [ravel(a)], [edges], weights, density), edges
 
 
 @numpy
@@ -103,13 +106,13 @@ def histogramdd(
     density: bool | None = None,
     weights: Operand | None = None,
 ) -> tuple[Shaped, list[Shaped]]:
-    counts, found = np.histogramdd(*_plain(sample, bins, range, False, weights))
+    counts, found = np.histogramdd(*_on_host(sample, bins, range, False, weights))
     rows = sample.T if is_array(sample) else xp.stack(sample)  # a list has one array for each axis
     columns = xp.unstack(xp.reshape(rows, (len(found), -1)))
     bins = bins if np.iterable(bins) else [bins] * len(found)
     limits = [None] * len(found) if range is None else range
-    edges = list(map(_edges, found, columns, bins, limits))
-    return _totals(counts, columns, edges, weights, density), edges
+    edges = list(map(_tracked_edges, found, columns, bins, limits))
+    return _tracked_counts(counts, columns, edges, weights, density), edges
 
 
 @numpy

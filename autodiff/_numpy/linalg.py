@@ -76,7 +76,7 @@ def _cond(x: Operand, p: float | str | None = None) -> Shaped:
 
 
 def _multi_dot(arrays: Sequence[Operand]) -> Shaped:
-    """As an einsum, which finds a good order."""
+    """As an einsum, which chooses a cheap order for the products."""
     terms = [(array_of(x), [at, at + 1]) for at, x in enumerate(arrays)]
     (first, left), (last, right) = terms[0], terms[-1]
     terms[0], terms[-1] = (first, left[2 - first.ndim :]), (last, right[: last.ndim])
@@ -94,7 +94,7 @@ def _tensorinv(a: Operand, ind: int = 2) -> Shaped:
     return xp.reshape(xp.linalg.inv(xp.reshape(a, (math.prod(rows), -1))), (*columns, *rows))
 
 
-def _as_numpy_types_them(a: Operand, *results: Shaped) -> list[Shaped]:
+def _real_if_numpy_would_be(a: Operand, *results: Shaped) -> list[Shaped]:
     """Some releases of NumPy give real results for a real matrix that has real eigenvalues."""
     if is_complex(a := array_of(a)) or library(a) is not NUMPY or xp.any(xp.imag(results[0])):
         return list(results)
@@ -110,7 +110,7 @@ def cross(
     axisc: int = -1,
     axis: int | None = None,
 ) -> Shaped:
-    """A vector of length 2 lies in the plane. Two such give only the third component."""
+    """A vector of length 2 counts as lying in the xy plane. Two such give only the z component."""
     if axis is not None:
         axisa = axisb = axisc = axis
     x, y = xp.moveaxis(a, axisa, -1), xp.moveaxis(b, axisb, -1)
@@ -126,8 +126,8 @@ FUNCTIONS.update(
     {
         "vdot": lambda a, b: xp.vecdot(ravel(a), ravel(b)),
         "linalg.cond": _cond,
-        "linalg.eig": lambda a: EigResult(*_as_numpy_types_them(a, *xp.linalg.eig(a))),
-        "linalg.eigvals": lambda a: _as_numpy_types_them(a, xp.linalg.eigvals(a))[0],
+        "linalg.eig": lambda a: EigResult(*_real_if_numpy_would_be(a, *xp.linalg.eig(a))),
+        "linalg.eigvals": lambda a: _real_if_numpy_would_be(a, xp.linalg.eigvals(a))[0],
         "linalg.lstsq": _lstsq,
         "linalg.multi_dot": _multi_dot,
         "linalg.pinv": _pinv,

@@ -1,4 +1,4 @@
-"""NumPy's elementwise composites, its sequences, and the odd rearrangement."""
+"""NumPy's elementwise functions that are no ufuncs, `np.emath`, spaced sequences, and `take`."""
 
 import functools
 import math
@@ -85,8 +85,8 @@ def real_if_close(a: Operand, tol: float = 100) -> Shaped:
     return xp.real(a) if xp.all(abs(xp.imag(a)) < limit) else a
 
 
-def _beyond_the_reals(function: Function, x: Operand) -> Shaped:
-    """As in `np.emath`, where one number outside the domain makes the whole result complex."""
+def _as_in_emath(function: Function, x: Operand) -> Shaped:
+    """As in `np.emath`, one number outside its real domain makes all complex."""
     if not is_complex(x := floating(x)):
         outside = abs(x) > 1 if function in (xp.asin, xp.acos, xp.atanh) else x < 0
         x = x + 0j if xp.any(outside) else x
@@ -94,11 +94,11 @@ def _beyond_the_reals(function: Function, x: Operand) -> Shaped:
 
 
 def _logn(n: Operand, x: Operand) -> Shaped:
-    return _beyond_the_reals(xp.log, x) / _beyond_the_reals(xp.log, n)
+    return _as_in_emath(xp.log, x) / _as_in_emath(xp.log, n)
 
 
 def _power(x: Operand, p: Operand) -> Shaped:
-    return _beyond_the_reals(lambda base: xp.pow(base, p), x)
+    return _as_in_emath(lambda base: xp.pow(base, p), x)
 
 
 @numpy
@@ -166,7 +166,7 @@ def trim_zeros(filt: Operand, trim: str = "fb") -> Shaped:
 FUNCTIONS.update(around=round, fix=xp.trunc)
 FUNCTIONS.update({"lib.scimath.logn": _logn, "lib.scimath.power": _power})
 FUNCTIONS.update(
-    (f"lib.scimath.{name}", functools.partial(_beyond_the_reals, function))
+    (f"lib.scimath.{name}", functools.partial(_as_in_emath, function))
     for name, function in {
         "sqrt": xp.sqrt, "log": xp.log, "log2": xp.log2, "log10": xp.log10,
         "arcsin": xp.asin, "arccos": xp.acos, "arctanh": xp.atanh,

@@ -10,7 +10,13 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.operands import array_of, holds_tensor, unwrap
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
-from gradbridge.autodiff._ops.arrays import axes_of, constant, floating, on_host, to_dtype
+from gradbridge.autodiff._ops.arrays import (
+    axes_of,
+    constant_like,
+    floating,
+    on_host,
+    to_dtype,
+)
 from gradbridge.autodiff._ops.reductions import with_reduced_axes
 from gradbridge.autodiff._ops.shapes import along, merge_last, ravel
 from gradbridge.autodiff._types import Operand, Shaped
@@ -30,7 +36,7 @@ def argsort(
 
 @numpy
 def partition(a: Operand, kth: Operand, axis: int | None = -1) -> Shaped:
-    """In the order of NumPy's own result, which need not be that of its `argpartition`."""
+    """The elements stand exactly as in NumPy's result, which `np.argpartition` need not match."""
     values = on_host(a)
     arranged = np.partition(values, on_host(kth), axis)
     ranks = np.argsort(np.argsort(arranged, axis, stable=True), axis)
@@ -38,8 +44,8 @@ def partition(a: Operand, kth: Operand, axis: int | None = -1) -> Shaped:
     return xp.take_along_axis(a, sources, axis)
 
 
-def _places(counts: np.ndarray, q: np.ndarray, method: str) -> np.ndarray:
-    """Where each quantile lies among so many sorted values: at an index, or between two."""
+def _quantile_positions(counts: np.ndarray, q: np.ndarray, method: str) -> np.ndarray:
+    """The fractional index of each quantile `q` in a sorted lane of each of these lengths."""
     last = np.maximum(counts - 1, 0)
     if method == "linear":
         return q.reshape(-1, *[1] * counts.ndim) * last
@@ -58,6 +64,7 @@ def _quantile(
     skips_nan: bool,
     is_median: bool = False,
 ) -> Shaped:
+    """Every quantile, percentile and median: sort, and interpolate between two neighbours."""
     a, q = floating(a), array_of(q if method == "linear" else unwrap(q, f"quantile by {method}"))
     if not np.all((0 <= (levels := on_host(q))) & (levels <= 1)):  # noqa: SIM300
         raise BridgeValueError(f"There is no quantile {levels}. Pass values from 0 to 1.")
@@ -67,12 +74,12 @@ def _quantile(
     largest, counts = ordered[-1, ...], np.full([1] * (a.ndim and ordered.ndim - 1), len(ordered))
     if skips_nan:
         counts = on_host(xp.count_nonzero(~xp.isnan(ordered), 0))
-    places = _places(counts, levels, method)
+    places = _quantile_positions(counts, levels, method)
     below, above = (
         xp.take_along_axis(ordered, f(places).astype(int), 0) for f in (np.floor, np.ceil)
     )
-    share = constant(places % 1, a, dtype_of(a))
-    if holds_tensor(q) and q.requires_grad:  # on a data point, the slope is that of the next piece
+    share = constant_like(places % 1, a)
+    if holds_tensor(q) and q.requires_grad:  # on a data point, take the next piece's slope
         last = np.maximum(counts - 1, 0)
         start = np.minimum(places.astype(int), np.maximum(last - 1, 0))
         below, above = (xp.take_along_axis(ordered, at, 0) for at in (start, start + (last > 0)))

@@ -1,4 +1,4 @@
-"""NumPy's ways to apply the user's own function to parts of an array."""
+"""`piecewise`, `apply_over_axes` and `vectorize`, which call a user's function."""
 
 import re
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ def apply_over_axes(func: Function, a: Operand, axes: Axes) -> Shaped:
 def vectorized(
     settings: np.vectorize, function: Function, /, *args: Shaped, **kwargs: Shaped
 ) -> Shaped | tuple[Shaped, ...]:
-    """A call of an `np.vectorize` object, with `function` in the place of its own."""
+    """Call an `np.vectorize` object, `settings`, with `function` in place of its own."""
     given: dict[int | str, Shaped] = dict(enumerate(args)) | kwargs  # by position or by name
     arrays = {key: array_of(x) for key, x in given.items() if key not in settings.excluded}
     groups = re.findall(r"\((.*?)\)", (settings.signature or "").partition("->")[0])

@@ -6,12 +6,11 @@ import numpy as np
 
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.autodiff import xp
-from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy.signals import convolve
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops import polynomials
-from gradbridge.autodiff._ops.arrays import constant, floating, on_host, unsupported
+from gradbridge.autodiff._ops.arrays import constant_like, floating, on_host, unsupported
 from gradbridge.autodiff._ops.shapes import along, ravel
 from gradbridge.autodiff._types import Operand, Shaped
 
@@ -41,7 +40,8 @@ def polyfit(
     return fitted / along(scale, 0, fitted.ndim)
 
 
-def _order(m: int) -> range:
+def _repetitions(m: int) -> range:
+    """One step for each order of a derivative or an integral."""
     if m < 0:
         raise BridgeValueError(f"There is no derivative or integral of order {m}. Pass 0 or more.")
     return range(m)
@@ -49,19 +49,20 @@ def _order(m: int) -> range:
 
 @numpy
 def polyder(p: Operand, m: int = 1) -> Shaped:
-    return functools.reduce(lambda p, _: polynomials.derivative(p), _order(m), array_of(p))
+    return functools.reduce(lambda p, _: polynomials.derivative(p), _repetitions(m), array_of(p))
 
 
 @numpy
 def polyint(p: Operand, m: int = 1, k: Operand | None = None) -> Shaped:
     p, constants = floating(p), ravel(0.0 if k is None else k)
-    for step in _order(m):
-        powers = constant(np.arange(len(p), 0, -1), p, dtype_of(p))
+    for step in _repetitions(m):
+        powers = constant_like(np.arange(len(p), 0, -1), p)
         p = xp.concat([p / powers, constants[step if len(constants) > 1 else 0, None]])
     return p
 
 
 def _aligned(*polynomials: Operand) -> list[Shaped]:
+    """The coefficients, with zeros in front so that all have one length."""
     vectors = [ravel(each) for each in polynomials]
     return [xp.pad(each, (max(map(len, vectors)) - len(each), 0)) for each in vectors]
 
@@ -70,7 +71,7 @@ def _aligned(*polynomials: Operand) -> list[Shaped]:
 def poly(seq_of_zeros: Operand) -> Shaped:
     zeros = floating(seq_of_zeros)
     zeros = xp.linalg.eigvals(zeros) if zeros.ndim == 2 else ravel(zeros)
-    p = constant([1], zeros, dtype_of(zeros))
+    p = constant_like([1], zeros)
     for zero in zeros:
         p = xp.pad(p, (0, 1)) - zero * xp.pad(p, (1, 0))
     values = on_host(zeros)
@@ -79,7 +80,7 @@ def poly(seq_of_zeros: Operand) -> Shaped:
 
 @numpy
 def polymul(a1: Operand, a2: Operand) -> Shaped:
-    """NumPy drops leading zeros first. Those that are tracked could not then get a gradient."""
+    """NumPy first drops leading zeros. A tracked one would lose its gradient, so it is refused."""
     factors = [ravel(each) for each in (a1, a2)]
     if any(
         each[0] == 0 and len(each) > 1 and getattr(each, "requires_grad", 0) for each in factors

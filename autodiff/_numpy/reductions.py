@@ -1,6 +1,6 @@
-"""NumPy's reductions, with their `where=` and `initial=`, and those that pass over NaN.
+"""NumPy's reductions, with their `where=` and `initial=`, and those that ignore NaN.
 
-What a reduction leaves out gets the gradient zero.
+An element that a reduction leaves out gets the gradient zero.
 """
 
 import math
@@ -19,12 +19,14 @@ from gradbridge.autodiff._ops.reductions import count_of
 from gradbridge.autodiff._types import Operand, Shaped
 
 
-def _only(a: Operand, where: Operand, neutral: Operand) -> Operand:
+def _masked(a: Operand, where: Operand, neutral: Operand) -> Operand:
+    """`a`, with the reduction's `neutral` element wherever `where=` is false."""
     return a if where is True else xp.where(where, a, neutral)
 
 
 def _count(a: Operand, where: Operand, axis: Axes, keepdims: bool) -> Shaped:
-    return xp.sum(_only(xp.ones_like(xp.real(a)), where, 0), axis, keepdims=keepdims)
+    """How many elements `where=` lets into each result."""
+    return xp.sum(_masked(xp.ones_like(xp.real(a)), where, 0), axis, keepdims=keepdims)
 
 
 @numpy
@@ -50,11 +52,13 @@ def prod(
     initial: Operand | None = None,
     where: Operand = True,
 ) -> Shaped:
-    total = xp.prod(_only(a, where, 1), axis, dtype, keepdims=keepdims)
+    total = xp.prod(_masked(a, where, 1), axis, dtype, keepdims=keepdims)
     return total if initial is None else total * initial
 
 
-def _extreme(reduce: Function, pair: Function) -> Function:
+def _with_initial_and_where(reduce: Function, pair: Function) -> Function:
+    """Make `np.max` or `np.min` from its reduction, and its elementwise form `pair`."""
+
     def extreme(
         a: Operand,
         axis: Axes = None,
@@ -68,23 +72,23 @@ def _extreme(reduce: Function, pair: Function) -> Function:
             return reduce(a, axis, keepdims=keepdims)
         if not count_of((a := array_of(a)).shape, axis):
             return xp.sum(a, axis, keepdims=keepdims) + initial
-        return pair(reduce(_only(a, where, initial), axis, keepdims=keepdims), initial)
+        return pair(reduce(_masked(a, where, initial), axis, keepdims=keepdims), initial)
 
     return extreme
 
 
-max, min = _extreme(xp.max, xp.maximum), _extreme(xp.min, xp.minimum)
+max, min = _with_initial_and_where(xp.max, xp.maximum), _with_initial_and_where(xp.min, xp.minimum)
 FUNCTIONS.update(max=max, amax=max, min=min, amin=min)
 
 
 @numpy
 def all(a: Operand, axis: Axes = None, keepdims: bool = False, where: Operand = True) -> Shaped:
-    return xp.all(_only(a, where, True), axis, keepdims=keepdims)
+    return xp.all(_masked(a, where, True), axis, keepdims=keepdims)
 
 
 @numpy
 def any(a: Operand, axis: Axes = None, keepdims: bool = False, where: Operand = True) -> Shaped:
-    return xp.any(_only(a, where, False), axis, keepdims=keepdims)
+    return xp.any(_masked(a, where, False), axis, keepdims=keepdims)
 
 
 @numpy
@@ -119,7 +123,7 @@ def var(
     a, ddof = to_dtype(floating(a), dtype), ddof or correction
     if where is True:
         return xp.var(a, axis, correction=ddof, keepdims=keepdims)
-    squares = squared_magnitude(_only(a - mean(a, axis, None, True, where), where, 0))
+    squares = squared_magnitude(_masked(a - mean(a, axis, None, True, where), where, 0))
     freedom = xp.clip(_count(a, where, axis, keepdims) - ddof, 0)
     return xp.sum(squares, axis, keepdims=keepdims) / freedom
 

@@ -34,7 +34,7 @@ def reshape(a: Operand, shape: Any = None, order: str = "C", copy: bool | None =
         raise unsupported(f"order={order!r}", 'Pass "C", "F" or "A"')
     result = xp.reshape(a, shape, copy=copy)
     if result is a and type(a) is Tensor and is_writable(a):
-        return a[...]  # whose shape can be set apart
+        return a[...]  # a new view, so that setting its `shape` leaves that of `a` alone
     return result
 
 
@@ -48,6 +48,7 @@ def ravel(a: Operand, order: str = "C") -> Shaped:
 
 
 def _is_compact(x: Operand) -> bool:
+    """Whether `x` lies row by row in its memory, as the result of `np.ravel` must."""
     return not library(x).has_views or is_row_major(raw(x), library(x))
 
 
@@ -63,8 +64,8 @@ def _memory_order(x: Shaped, order: str) -> list[int] | None:
     return sorted(range(x.ndim), key=lambda axis: -abs(raw(x).strides[axis]))
 
 
-def _in_order(copier: Function, x: Tensor | Array, order: str) -> Shaped:
-    """Copy `x` with a function that gives row-major results, but in the layout of this `order`."""
+def _copy_in_order(copier: Function, x: Tensor | Array, order: str) -> Shaped:
+    """Copy `x` into the memory layout that NumPy's `order=` asks for. `copier` gives row-major."""
     if (axes := _memory_order(x, order)) is None:
         result = copier(x)
         if type(result) is Tensor and result is not x and is_scalar(x):
@@ -75,27 +76,28 @@ def _in_order(copier: Function, x: Tensor | Array, order: str) -> Shaped:
 
 @numpy
 def copy(a: Operand, order: str = "K") -> Shaped:
-    return _in_order(clone, array_of(a), order)
+    return _copy_in_order(clone, array_of(a), order)
 
 
 @numpy
 def astype(x: Shaped, dtype: DTypeLike, *, copy: bool = True, device: DeviceLike = None) -> Shaped:
-    result = _in_order(lambda each: xp.astype(each, dtype, copy=copy, device=device), x, "K")
+    result = _copy_in_order(lambda each: xp.astype(each, dtype, copy=copy, device=device), x, "K")
     return x if not copy and result.dtype == x.dtype and device is None else result
 
 
 def _at_least(ndim: int, x: Operand) -> Shaped:
+    """`x` with at least `ndim` axes, which are added where `np.atleast_3d` and its kin add them."""
     x = array_of(x)
     shape = (1,) * (min(ndim, 2) - x.ndim) + tuple(x.shape)
     return xp.reshape(x, shape + (1,) * (ndim - len(shape)))
 
 
-def _each_at_least(ndim: int, *arrays: Operand) -> Shaped | tuple[Shaped, ...]:
+def _atleast_nd(ndim: int, *arrays: Operand) -> Shaped | tuple[Shaped, ...]:
     results = tuple(_at_least(ndim, each) for each in arrays)
     return results[0] if len(results) == 1 else results
 
 
-FUNCTIONS.update({f"atleast_{n}d": functools.partial(_each_at_least, n) for n in (1, 2, 3)})
+FUNCTIONS.update({f"atleast_{n}d": functools.partial(_atleast_nd, n) for n in (1, 2, 3)})
 
 
 @numpy
@@ -184,7 +186,7 @@ def apply_along_axis(func1d: Function, axis: int, arr: Operand, *args: object) -
     results = xp.reshape(results, batch + results.shape[1:])
     count = results.ndim - len(batch)
     moved = xp.moveaxis(results, range(len(batch), results.ndim), range(axis, axis + count))
-    return moved._snapshot() if type(moved) is Tensor else moved  # in this layout, as NumPy's is
+    return moved._snapshot() if type(moved) is Tensor else moved  # no view, as in NumPy
 
 
 @numpy
@@ -213,10 +215,11 @@ FUNCTIONS.update(
 )
 
 
-def _selected(move: Function, *operands: Operand) -> Shaped:
+def _rearranged(move: Function, *operands: Operand) -> Shaped:
     """Apply a function that only moves the elements of arrays, or of nested lists of them.
 
-    NumPy runs it on the elements' positions, and its result says which of them to take.
+    NumPy runs `move` on arrays of the elements' positions. The result says which elements to take,
+    and `take` has the gradient.
     """
     found: list[Any] = []
 
@@ -234,30 +237,32 @@ def _selected(move: Function, *operands: Operand) -> Shaped:
 @numpy
 def insert(arr: Operand, obj: Operand | slice, values: Operand, axis: int | None = None) -> Shaped:
     arr = array_of(arr)
-    joined = _selected(lambda x, y: np.insert(x, _plain(obj), y, axis), arr, array_of(values))
+    joined = _rearranged(
+        lambda x, y: np.insert(x, _index_on_host(obj), y, axis), arr, array_of(values)
+    )
     return to_dtype(joined, dtype_of(arr) if dtype_of(arr) in INEXACT else None)
 
 
 @numpy
 def delete(arr: Operand, obj: Operand | slice, axis: int | None = None) -> Shaped:
-    return _selected(lambda x: np.delete(x, _plain(obj), axis), array_of(arr))
+    return _rearranged(lambda x: np.delete(x, _index_on_host(obj), axis), array_of(arr))
 
 
-def _plain(index: Any) -> Any:
+def _index_on_host(index: Any) -> Any:
     return on_host(index) if is_array(index) else index
 
 
 FUNCTIONS.update(
     {
-        "block": lambda arrays: _selected(np.block, arrays),
-        "choose": lambda a, choices: _selected(lambda x: np.choose(on_host(a), x), list(choices)),
+        "block": lambda arrays: _rearranged(np.block, arrays),
+        "choose": lambda a, choices: _rearranged(lambda x: np.choose(on_host(a), x), list(choices)),
         "compress": lambda condition, a, axis=None: xp.take(
             a, np.flatnonzero(on_host(condition)), axis
         ),
         "extract": lambda condition, arr: xp.take(arr, np.flatnonzero(on_host(condition))),
-        "resize": lambda a, new_shape: _selected(lambda x: np.resize(x, new_shape), a),
-        "rot90": lambda m, k=1, axes=(0, 1): _selected(lambda x: np.rot90(x, k, axes), m),
-        "lib.stride_tricks.sliding_window_view": lambda x, window_shape, axis=None: _selected(
+        "resize": lambda a, new_shape: _rearranged(lambda x: np.resize(x, new_shape), a),
+        "rot90": lambda m, k=1, axes=(0, 1): _rearranged(lambda x: np.rot90(x, k, axes), m),
+        "lib.stride_tricks.sliding_window_view": lambda x, window_shape, axis=None: _rearranged(
             lambda each: np.lib.stride_tricks.sliding_window_view(each, window_shape, axis), x
         ),
     }

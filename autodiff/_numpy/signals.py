@@ -21,17 +21,16 @@ from gradbridge.autodiff._ops.arrays import (
     raw,
     to_dtype,
 )
-from gradbridge.autodiff._ops.indexing import index_axis
+from gradbridge.autodiff._ops.indexing import ALL_BUT_FIRST, ALL_BUT_LAST, index_axis
 from gradbridge.autodiff._ops.logic import nonzero_or_one
 from gradbridge.autodiff._ops.products import convolve_valid
 from gradbridge.autodiff._ops.shapes import along, ravel
 from gradbridge.autodiff._tensor import Result, Tensor
 from gradbridge.autodiff._types import Operand, Shaped
 
-_HEAD, _TAIL = slice(None, -1), slice(1, None)
-
 
 def _convolved(long: Shaped, short: Shaped, mode: str) -> Shaped:
+    """`np.convolve`, as the "valid" convolution of the longer vector, padded for the mode."""
     count = short.shape[0]
     widths = {"full": (count - 1,) * 2, "same": (count // 2, (count - 1) // 2), "valid": (0, 0)}
     if mode not in widths or (long.ndim, short.ndim) != (1, 1) or not count:
@@ -91,7 +90,10 @@ def trapezoid(y: Operand, x: Operand | None = None, dx: Operand = 1.0, axis: int
     if x is not None:
         x = array_of(x)
         dx = along(xp.diff(x), axis, y.ndim) if x.ndim == 1 else xp.diff(x, axis=axis)
-    return xp.sum(dx * (index_axis(y, _HEAD, axis) + index_axis(y, _TAIL, axis)), axis) / 2
+    return (
+        xp.sum(dx * (index_axis(y, ALL_BUT_LAST, axis) + index_axis(y, ALL_BUT_FIRST, axis)), axis)
+        / 2
+    )
 
 
 @numpy
@@ -103,19 +105,22 @@ def gradient(
     if len(spacings) < 2:
         spacings = (spacings or (1.0,)) * len(axes)
     pairs = zip(axes, spacings, strict=True)
-    slopes = [_slopes(xp.moveaxis(f, at, -1), spacing, edge_order) for at, spacing in pairs]
+    slopes = [
+        _slopes_along_last_axis(xp.moveaxis(f, at, -1), spacing, edge_order)
+        for at, spacing in pairs
+    ]
     results = tuple(xp.moveaxis(each, -1, at) for each, at in zip(slopes, axes, strict=True))
     return results[0] if len(results) == 1 else results
 
 
-def _slopes(f: Shaped, spacing: Tensor | Array, edge_order: int) -> Shaped:
-    """Along the last axis, the slopes of the parabolas through three neighbours."""
+def _slopes_along_last_axis(f: Shaped, spacing: Tensor | Array, edge_order: int) -> Shaped:
+    """`np.gradient` along the last axis: the slope of the parabola through three neighbours."""
     if edge_order not in (1, 2) or f.shape[-1] <= edge_order:
         raise BridgeValueError(
             f"There is no gradient of {f.shape[-1]} points with edge_order={edge_order}. Pass an "
             "order of 1 or 2, and more points than that."
         )
-    steps = spacing if not array_of(spacing).ndim else _steps(array_of(spacing), f)
+    steps = spacing if not array_of(spacing).ndim else _spacings(array_of(spacing), f)
     chords = xp.diff(f) / steps
     share = steps[:-1] / (steps[:-1] + steps[1:]) if np.ndim(steps) else 0.5
     bends = xp.diff(chords)
@@ -129,8 +134,8 @@ def _slopes(f: Shaped, spacing: Tensor | Array, edge_order: int) -> Shaped:
     return xp.concat([first, inner, last], -1)
 
 
-def _steps(points: Shaped, f: Shaped) -> Result:
-    """The steps between the points, or one number if they are constant and all alike."""
+def _spacings(points: Shaped, f: Shaped) -> Result:
+    """The steps between the points, or one number if they are untracked and all alike."""
     if len(points) != f.shape[-1]:
         raise BridgeValueError(
             f"gradient was given {len(points)} points for {f.shape[-1]} values. Pass one for each."
@@ -161,9 +166,10 @@ def _interp(
         x, knots, values = x % period, xp.take(knots, order), xp.take(values, order)
         knots = xp.concat([knots[-1:] - period, knots, knots[:1] + period])
         values = xp.pad(values, 1, "wrap")
-    # Between distinct knots the line is continuous, so a solver need not see its piece chosen.
-    hidden = OBSERVER.get() is not None and xp.all(xp.diff(raw(knots)) != 0)
-    ordered, sought = (raw(knots), raw(x)) if hidden else (knots, x)
+    # An ODE's rule looks for a jump wherever a decision on Tensors changes. With distinct knots
+    # there is no jump, so the piece is then chosen on raw arrays, which that rule does not see.
+    is_continuous = OBSERVER.get() is not None and xp.all(xp.diff(raw(knots)) != 0)
+    ordered, sought = (raw(knots), raw(x)) if is_continuous else (knots, x)
     above = xp.clip(xp.searchsorted(ordered, sought, "right"), 1, len(knots) - 1)
     start, end, low, high = (xp.take(y, at) for y in (knots, values) for at in (above - 1, above))
     start = xp.where(start == -xp.inf, end, start)  # an endless first piece is flat, as in NumPy

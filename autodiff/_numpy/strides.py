@@ -20,7 +20,10 @@ def as_strided(
     subok: bool = False,
     writeable: bool = True,
 ) -> Tensor:
-    """A view of a Tensor over NumPy. Of overlapping windows, only those that are read cost time."""
+    """A strided view of a Tensor over NumPy.
+
+    Overlapping windows cost time only when they are read.
+    """
     if x._adapter is not NUMPY:
         raise unsupported(f"as_strided on {x._adapter.name}", "Use sliding_window_view")
 
@@ -53,7 +56,7 @@ def _steps_along_axes(view: np.ndarray, data: np.ndarray) -> bool:
 
 
 def _positions(view: np.ndarray, data: np.ndarray) -> np.ndarray:
-    """Which element of the flattened data each element of the view is."""
+    """For each element of the view, its index in the flattened `data`."""
     own, wanted = (Window(0, x.shape, x.strides, None).positions(...) for x in (data, view))
     own = own.ravel()
     order = np.argsort(own)

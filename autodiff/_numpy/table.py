@@ -1,7 +1,7 @@
-"""Our function for each of NumPy's, by its path, such as "linalg.norm".
+"""The table of our versions of NumPy's functions, by path, such as "linalg.norm".
 
-Ours gets by position the arguments that NumPy requires, and the others by NumPy's names. It need
-not take them all: `dispatch` refuses any other that is not at its default.
+`dispatch.py` passes our version the arguments that NumPy requires by position, and the others by
+NumPy's names. Our version need not take them all: any other that is not at its default is refused.
 """
 
 from gradbridge.adapters._contract.types import Function
@@ -43,7 +43,7 @@ FUNCTIONS: dict[str, Function] = {
     "isrealobj": lambda x: not is_complex(array_of(x)),
 }
 
-# Their results are booleans, counts or places, so NumPy may run them on any Tensor's values.
+# These give masks, counts, indices or text, so NumPy may run them on a tracked Tensor's values.
 WITHOUT_GRADIENT = frozenset(
     """
     allclose argpartition argwhere array_equal array_equiv array2string digitize flatnonzero isclose

@@ -8,12 +8,12 @@ import numpy as np
 from gradbridge.adapters._contract.types import Axes, DTypeLike, Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.decisions import decided
-from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._numpy import reductions
 from gradbridge.autodiff._ops import arithmetic, elementary, entropy, gamma, special
 from gradbridge.autodiff._ops.arrays import (
     constant,
+    constant_like,
     default_float,
     floating,
     is_array,
@@ -36,17 +36,18 @@ _SAME_NAME = """
 
 
 def _fmod(x: Shaped | float, y: Shaped | float) -> Shaped:
+    """The remainder with the sign of `x`, as in C."""
     rest = xp.remainder(xp.where(x < 0, -x, x) if is_array(x) else abs(x), abs(y))
     return xp.where(x < 0, -rest, rest)
 
 
 def _ldexp(x: Operand, n: Operand) -> Shaped:
-    """In three steps, since the power of 2 alone may be out of range where the product is not."""
+    """`x * 2 ** n` in three steps, since the power alone may overflow though the product fits."""
     x = floating(x)
     reach = 3 * (int(xp.finfo(x).maxexp) - 2)
     n = np.clip(on_host(n), -reach, reach)
     for step in range(3):
-        x = x * constant(np.exp2((n + step) // 3, dtype=float), x, dtype_of(x))
+        x = x * constant_like(np.exp2((n + step) // 3, dtype=float), x)
     return x
 
 
@@ -55,7 +56,7 @@ def _frexp(x: Operand) -> tuple[Shaped, np.ndarray]:
     return _ldexp(x, -powers), powers
 
 
-def _double(x: Operand) -> Shaped:
+def _in_double_precision(x: Operand) -> Shaped:
     return to_dtype(x, "complex128" if is_complex(x) else default_float(x))
 
 
@@ -78,7 +79,9 @@ UFUNCS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME.sp
     "fmax": arithmetic.fmax,
     "fmin": arithmetic.fmin,
     "cbrt": elementary.cbrt,
-    "float_power": lambda x, y: xp.pow(*(_double(z) if is_array(z) else z for z in (x, y))),
+    "float_power": lambda x, y: xp.pow(
+        *(_in_double_precision(z) if is_array(z) else z for z in (x, y))
+    ),
     "ldexp": _ldexp,
     "frexp": _frexp,
     "modf": lambda x: (xp.where(xp.isinf(x), 0, x - xp.trunc(x)), xp.trunc(x)),
@@ -123,7 +126,7 @@ _REDUCE: dict[str, Function] = {
 
 
 def _scan(function: Function, x: Operand, axis: int) -> Shaped:
-    """The running results of an associative function, whose reach doubles at each step."""
+    """`ufunc.accumulate` for an associative function, in a logarithmic number of steps."""
     x, reach = xp.moveaxis(x, axis, 0), 1
     while reach < len(x):
         x, reach = xp.concat([x[:reach], function(x[:-reach], x[reach:])]), 2 * reach
@@ -137,6 +140,7 @@ _ACCUMULATE: dict[str, Function] = {"add": xp.cumulative_sum, "multiply": xp.cum
 
 
 def _add_reduceat(x: Operand, indices: Operand, /, axis: int = 0) -> Shaped:
+    """`np.add.reduceat`: gather the elements of each segment, and add them into its total."""
     x, starts = xp.moveaxis(x, axis, 0), on_host(indices).astype(int)
     if not ((starts >= 0) & (starts < len(x))).all():
         raise IndexError(f"add.reduceat was given an index outside of 0 to {len(x) - 1}.")
@@ -152,7 +156,7 @@ def _add_reduceat(x: Operand, indices: Operand, /, axis: int = 0) -> Shaped:
 
 @functools.cache
 def method_of(name: str, method: str) -> Function | None:
-    """A method of the ufunc with this name, which takes the keywords that we support."""
+    """Our version of a ufunc's method, such as "reduce" of "add", or None if we have none."""
     function = UFUNCS[name]
 
     def call(*operands: Operand, dtype: DTypeLike = None) -> Result:

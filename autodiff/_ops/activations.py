@@ -18,7 +18,7 @@ from gradbridge.autodiff._tensor import Result
 from gradbridge.autodiff._types import Operand, Shaped
 
 
-# A NaN passes its gradient on, as in torch, so that it is not hidden.
+# The mask is `~(out <= 0)`, and not `out > 0`, so that a NaN passes its gradient on, as in torch.
 @op(
     x=lambda grad, out: masked(grad, ~(out <= 0)),
     memory_bound=True,
@@ -68,12 +68,14 @@ def silu(xp: Namespace, x: Array, /) -> Result:
     return x * sigmoid(x)
 
 
+# The tanh form of gelu is `x * sigmoid(_LINEAR * x + _CUBIC * x ** 3)`.
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
 _SATURATED = 40.0  # beyond this, both of gelu's gates are exactly 0 or 1
 
 
 def _gelu_gate(x: Shaped, approximate: str) -> Shaped:
+    """What gelu multiplies `x` by: the normal distribution function, or its estimate."""
     if approximate == "none":
         return ndtr(x)
     if approximate != "tanh":
@@ -96,8 +98,8 @@ def gelu(xp: Namespace, x: Array, /, *, approximate: str = "none") -> Result:
     return x * _gelu_gate(floating(x), approximate)
 
 
-def _peak(xp: Namespace, x: Array, axis: Axes) -> Shaped | int:
-    """What to subtract before `exp`, so that it neither overflows nor all underflows."""
+def _finite_max(xp: Namespace, x: Array, axis: Axes) -> Shaped | int:
+    """The maximum, or 0 where that is not finite. Subtracting it keeps `exp` within range."""
     if not count_of(x.shape, axis):
         return 0
     peak = xp.max(real(x), axis=axis, keepdims=True)
@@ -113,7 +115,7 @@ def _softmax_vjp(grad: Shaped, out: Shaped, axis: Axes) -> Shaped:
 def softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Result:
     """`exp(x)`, scaled to sum to 1 over `axis`."""
     x = floating(x)
-    powers = xp.exp(x - _peak(xp, x, axis))
+    powers = xp.exp(x - _finite_max(xp, x, axis))
     powers /= xp.sum(powers, axis=axis, keepdims=True)
     return powers
 
@@ -128,7 +130,7 @@ def softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Result:
 def log_softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Result:
     """`log(softmax(x, axis))`, without underflow."""
     x = floating(x)
-    shifted = x - _peak(xp, x, axis)
+    shifted = x - _finite_max(xp, x, axis)
     with np.errstate(divide="ignore"):  # of an empty axis
         shifted -= xp.log(xp.sum(xp.exp(shifted), axis=axis, keepdims=True))
     return shifted
@@ -136,7 +138,7 @@ def log_softmax(xp: Namespace, x: Array, /, axis: Axes = -1) -> Result:
 
 @op(x=_softmax_vjp, wide=True, fresh=True, sparsity="lanes")
 def shares(xp: Namespace, x: Array, /, axis: Axes) -> Result:
-    """`softmax`, but the largest elements share alike also if they are infinite."""
+    """The slope of `logsumexp`: `softmax`, but infinite maxima share alike, without NaN."""
     if not count_of(x.shape, axis):
         return xp.zeros_like(x)
     peak = xp.max(real(x), axis=axis, keepdims=True)
@@ -154,8 +156,8 @@ def shares(xp: Namespace, x: Array, /, axis: Axes) -> Result:
 def logsumexp(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Result:
     """`log(sum(exp(x), axis))`, without overflow."""
     x = floating(x)
-    peak = _peak(xp, x, axis)
-    # The peak's own 1 stays out of the sum, where it would swallow the small terms.
+    peak = _finite_max(xp, x, axis)
+    # A maximum's term is exactly 1, which would swallow the small terms. So `log1p` adds it.
     ones = xp.astype(x == peak, x.dtype)
     rest = xp.sum(xp.exp(x - peak) - ones, axis=axis, keepdims=True)
     with np.errstate(divide="ignore"):  # the logarithm of an empty sum is -inf

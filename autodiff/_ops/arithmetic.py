@@ -20,7 +20,7 @@ divide = elementwise(
     fresh=True,
 )
 square = elementwise("square", x=lambda x: (x, 2))
-# In this order, and from the output, a small gradient times a huge slope does not overflow.
+# The gradient is multiplied by one factor at a time, since `-out * out` alone may overflow.
 reciprocal = elementwise("reciprocal", x=lambda out: (-out, out))
 
 # Complex numbers
@@ -31,7 +31,10 @@ _imag = elementwise("imag", x=lambda grad: grad * 1j, wide=False, view=True)
 
 
 def conj(x: Tensor | Array, /) -> Result:
-    """The complex conjugate. A real `x` is returned itself, which suits rules, as none writes."""
+    """The complex conjugate.
+
+    A real `x` is returned uncopied, so the caller must not write to it.
+    """
     if type(x) in SCALARS:
         return x.conjugate()
     x = array_of(x)
@@ -68,7 +71,7 @@ def sign(x: Operand, /) -> Result:
     return where(x == 0, 0, x / nonzero_or_one(abs(x))) if is_complex(x) else _sign(x)
 
 
-# Steps
+# Functions with jumps
 
 ceil = elementwise("ceil", x=0, wide=False)
 floor = elementwise("floor", x=0, wide=False)
@@ -81,26 +84,26 @@ copysign = elementwise(
     "copysign", x=lambda grad, x, out: where(signbit(out), -grad, grad) * sign(x), y=0, wide=False
 )
 
-# Kinks
+# Functions with kinks
 
 
-def _unless_beaten(grad: Shaped, beaten: Array, tied: Array) -> Shaped:
-    """The gradient of one side of a maximum or minimum: none where it lost, and half at a tie."""
-    return masked(where(tied, grad / 2, grad), ~beaten)
+def _extremum_grad(grad: Shaped, lost: Array, tied: Array) -> Shaped:
+    """One operand's gradient in `maximum` or `minimum`: 0 where it lost, and half at a tie."""
+    return masked(where(tied, grad / 2, grad), ~lost)
 
 
 maximum = elementwise(
     "maximum",
-    x=lambda grad, x, y: _unless_beaten(grad, x < y, x == y),
-    y=lambda grad, x, y: _unless_beaten(grad, y < x, x == y),
+    x=lambda grad, x, y: _extremum_grad(grad, x < y, x == y),
+    y=lambda grad, x, y: _extremum_grad(grad, y < x, x == y),
     wide=False,
     fresh=True,
     sparsity="selection",
 )
 minimum = elementwise(
     "minimum",
-    x=lambda grad, x, y: _unless_beaten(grad, x > y, x == y),
-    y=lambda grad, x, y: _unless_beaten(grad, y > x, x == y),
+    x=lambda grad, x, y: _extremum_grad(grad, x > y, x == y),
+    y=lambda grad, x, y: _extremum_grad(grad, y > x, x == y),
     wide=False,
     fresh=True,
     sparsity="selection",
@@ -108,35 +111,37 @@ minimum = elementwise(
 
 
 def fmax(x: Shaped | float, y: Shaped | float, /) -> Result:
+    """`maximum`, except that a NaN loses to any number. At a tie, `x` gets the gradient."""
     return where(isnan(array_of(y)), x, where(x >= y, x, y))
 
 
 def fmin(x: Shaped | float, y: Shaped | float, /) -> Result:
+    """`minimum`, except that a NaN loses to any number. At a tie, `x` gets the gradient."""
     return where(isnan(array_of(y)), x, where(x <= y, x, y))
 
 
-# A NaN is the result wherever it stands, so it gets the gradient: no comparison with it holds.
+# The rules of `clip`. An operand that is NaN becomes the result, and so gets the gradient.
 
 
-def _to_unclipped(
+def _clip_x_grad(
     grad: Shaped, x: Shaped, low: Shaped | float | None, high: Shaped | float | None
 ) -> Shaped:
     grad = grad if low is None else masked(grad, ~(x < low))
     return grad if high is None else masked(grad, ~(x > high))
 
 
-def _to_lower_bound(grad: Shaped, x: Shaped, low: Shaped, high: Shaped | float | None) -> Shaped:
+def _clip_low_grad(grad: Shaped, x: Shaped, low: Shaped, high: Shaped | float | None) -> Shaped:
     return where((x < low if high is None else (x < low) & (low <= high)) | isnan(low), grad, 0)
 
 
-def _to_upper_bound(grad: Shaped, x: Shaped, low: Shaped | float | None, high: Shaped) -> Shaped:
+def _clip_high_grad(grad: Shaped, x: Shaped, low: Shaped | float | None, high: Shaped) -> Shaped:
     return where((x > high if low is None else (x > high) | (low > high)) | isnan(high), grad, 0)
 
 
 @op(
-    x=_to_unclipped,
-    low=_to_lower_bound,
-    high=_to_upper_bound,
+    x=_clip_x_grad,
+    low=_clip_low_grad,
+    high=_clip_high_grad,
     memory_bound=True,
     sparsity="selection",
 )

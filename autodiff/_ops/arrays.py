@@ -24,11 +24,15 @@ def unsupported(what: str, instead: str = "Use another function of gb.xp") -> Br
 
 
 def raw(x: Operand) -> Array:
-    """The raw array, with its guards checked, for a decision or a result that has no gradient."""
+    """A Tensor's own array, for a computation that has no gradient. Other values pass unchanged.
+
+    It raises if the Tensor shares memory that its owner has since written to.
+    """
     return x._checked() if type(x) is Tensor else x
 
 
 def library(x: object) -> Adapter:
+    """The adapter of the library that holds the values."""
     return x._adapter if type(x) is Tensor else NUMPY if type(x) is np.ndarray else owner_of(x)
 
 
@@ -52,6 +56,11 @@ def constant(values: Operand, like: Operand, dtype: str | None = None) -> Array:
     return Move(np.asarray(values), adapter, device, dtype, quiet=True).array
 
 
+def constant_like(values: Operand, like: Operand) -> Array:
+    """Host values as a raw array of `like`'s library, device and dtype."""
+    return constant(values, like, dtype_of(like))
+
+
 def positions(count: int, like: Operand) -> Array:
     """`arange(count)` as a raw array of `like`'s library and device."""
     return library(like).xp.arange(count, device=native_device(like))
@@ -70,6 +79,10 @@ def to_dtype(x: Operand, dtype: DTypeLike) -> Result:
 
 
 def default_float(x: Operand) -> str:
+    """The widest floating dtype that `x`'s library allows now.
+
+    JAX may have float64 switched off.
+    """
     return "float64" if library(x).holds("float64") else "float32"
 
 

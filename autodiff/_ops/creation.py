@@ -18,6 +18,7 @@ from gradbridge.autodiff._engine.operands import array_of, holds_tensor, unwrap
 from gradbridge.autodiff._engine.transfer import transfer
 from gradbridge.autodiff._ops.arrays import (
     constant,
+    constant_like,
     floating,
     is_array,
     library,
@@ -31,8 +32,11 @@ from gradbridge.autodiff._tensor import SCALARS, Result, Tensor, tensor
 from gradbridge.autodiff._types import Operand, Shaped
 
 
-def _named_by(dtype: DTypeLike, device: DeviceLike) -> Adapter | None:
-    """The library whose own device or dtype object this is. NumPy's serve every library."""
+def _library_of_options(dtype: DTypeLike, device: DeviceLike) -> Adapter | None:
+    """The library that a `dtype=` or `device=` object belongs to, such as torch for `torch.int8`.
+
+    None for a name or a NumPy dtype, since those serve every library.
+    """
     others = [adapter for adapter in registry.in_use() if adapter is not NUMPY]
     for adapter in others if device is not None else ():
         if adapter.device_name(device):
@@ -41,28 +45,36 @@ def _named_by(dtype: DTypeLike, device: DeviceLike) -> Adapter | None:
     return next((each for each in others if each.dtype_name(dtype)), None) if foreign else None
 
 
-def _place(adapter: Adapter, device: DeviceLike) -> str | None:
+def _device_name(adapter: Adapter, device: DeviceLike) -> str | None:
+    """The full name of a `device=` argument in this library, or None if none was given."""
     name = parse_device(device)
     return None if name is None else adapter.resolve(name)
 
 
-def _name(dtype: DTypeLike) -> str | None:
+def _dtype_name(dtype: DTypeLike) -> str | None:
     name = parse_dtype(dtype)
     return None if name is None else str(name)
 
 
-def _new(host: np.ndarray, dtype: DTypeLike, device: DeviceLike) -> Tensor:
-    """A Tensor of values that NumPy has just made from Python's numbers."""
-    adapter, name = _named_by(dtype, device) or NUMPY, _name(dtype)
+def _from_numpy(host: np.ndarray, dtype: DTypeLike, device: DeviceLike) -> Tensor:
+    """A Tensor of values that NumPy has made from Python's numbers, with the caller's options.
+
+    Without a `dtype`, floats get the default dtype of their library, which in torch is float32.
+    """
+    adapter, name = _library_of_options(dtype, device) or NUMPY, _dtype_name(dtype)
     if name is None and (found := dtype_of(host)) in ("float64", "complex128"):
         name = dtype_of(adapter.xp.asarray(0.0 if found == "float64" else 0j))  # its default
-    return Tensor(Move(host, adapter, _place(adapter, device), name, quiet=True).array, adapter)
+    return Tensor(
+        Move(host, adapter, _device_name(adapter, device), name, quiet=True).array, adapter
+    )
 
 
-def _moved(x: Operand, dtype: DTypeLike, device: DeviceLike) -> Shaped:
-    """`x` itself, if it has this dtype and device."""
+def _cast_and_move(x: Operand, dtype: DTypeLike, device: DeviceLike) -> Shaped:
+    """`x` in this dtype and on this device, or `x` itself if nothing has to change."""
     x = to_dtype(x, dtype)
-    if device is None or (place := _place(library(x), device)) == library(x).device_of(raw(x)):
+    if device is None or (place := _device_name(library(x), device)) == library(x).device_of(
+        raw(x)
+    ):
         return x
     if type(x) is Tensor:
         return transfer(x, x._adapter, place, None)
@@ -73,7 +85,7 @@ def astype(
     x: Operand, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceLike = None
 ) -> Result:
     """`x` in another dtype. With `copy=False`, an `x` that has it already is returned itself."""
-    moved = _moved(x := array_of(x), dtype, device)
+    moved = _cast_and_move(x := array_of(x), dtype, device)
     return clone(x) if copy and moved is x else moved
 
 
@@ -85,17 +97,18 @@ def asarray(
     With `copy=False` it shares the memory of `obj`, or else raises `ValueError`.
     """
     if copy is False:
-        return _shared(obj, dtype, device)
+        return _without_copy(obj, dtype, device)
     if holds_tensor(obj):
         return astype(obj, dtype, copy=bool(copy), device=device)
     owner = registry.adapter_of(obj)
-    if owner is None or (owner is NUMPY and _named_by(dtype, device)):
+    if owner is None or (owner is NUMPY and _library_of_options(dtype, device)):
         unknown.refuse_recording(obj)
-        return _new(np.array(obj), dtype or (owner and dtype_of(obj)), device)
-    return _moved(tensor(obj, copy=copy), dtype, device)
+        return _from_numpy(np.array(obj), dtype or (owner and dtype_of(obj)), device)
+    return _cast_and_move(tensor(obj, copy=copy), dtype, device)
 
 
-def _shared(obj: Operand, dtype: DTypeLike, device: DeviceLike) -> Tensor:
+def _without_copy(obj: Operand, dtype: DTypeLike, device: DeviceLike) -> Tensor:
+    """`asarray` with `copy=False`."""
     refusal = BridgeValueError(
         f"This {type(obj).__name__} cannot become a Tensor of that dtype and device without a "
         "copy. Leave copy= unset to allow one."
@@ -104,19 +117,19 @@ def _shared(obj: Operand, dtype: DTypeLike, device: DeviceLike) -> Tensor:
         raise refusal
     try:
         x = obj if is_array(obj) else np.asarray(obj, copy=False)
-        if registry.adapter_of(x) is NUMPY and (target := _named_by(dtype, device)):
-            x = Move(x, target, _place(target, device), copy=False, quiet=True).array
+        if registry.adapter_of(x) is NUMPY and (target := _library_of_options(dtype, device)):
+            x = Move(x, target, _device_name(target, device), copy=False, quiet=True).array
     except (BufferError, ValueError) as error:
         raise refusal from error
     shared = x if type(x) is Tensor else tensor(x, copy=False)
-    if _moved(shared, dtype, device) is not shared:
+    if _cast_and_move(shared, dtype, device) is not shared:
         raise refusal
     return shared
 
 
 def from_dlpack(x: Operand, /, *, device: DeviceLike = None, copy: bool | None = None) -> Result:
     """A Tensor of any object that has `__dlpack__`."""
-    array = x if is_array(x) else adopt(x, _named_by(None, device) or NUMPY, copy)
+    array = x if is_array(x) else adopt(x, _library_of_options(None, device) or NUMPY, copy)
     return asarray(array, device=device, copy=copy)
 
 
@@ -147,7 +160,7 @@ def eye(
     device: DeviceLike = None,
 ) -> Result:
     """A matrix of zeros with ones on diagonal `k`. It is square unless `n_cols` is given."""
-    return _new(np.eye(n_rows, n_cols, k), dtype, device)
+    return _from_numpy(np.eye(n_rows, n_cols, k), dtype, device)
 
 
 def arange(
@@ -160,7 +173,7 @@ def arange(
     device: DeviceLike = None,
 ) -> Result:
     """The values from `start` up to but without `stop`, `step` apart. They have no gradient."""
-    return _new(np.arange(*unwrap((start, stop, step), "arange")), dtype, device)
+    return _from_numpy(np.arange(*unwrap((start, stop, step), "arange")), dtype, device)
 
 
 def linspace(
@@ -175,28 +188,28 @@ def linspace(
 ) -> Result:
     """`num` evenly spaced points. `start` and `stop` may be Tensors, and get their gradients."""
     if not holds_tensor([start, stop]):
-        return _new(np.linspace(start, stop, num, endpoint), dtype, device)
+        return _from_numpy(np.linspace(start, stop, num, endpoint), dtype, device)
     start, stop = (end if type(end) in SCALARS else array_of(end) for end in (start, stop))
     span, steps = floating(stop - start), max(num - 1 if endpoint else num, 1)
     step = cast(span, "float32", only_from=NARROW) / steps
     counts = np.arange(num).reshape(-1, *[1] * span.ndim)
-    points = step * constant(counts, step, dtype_of(step)) + start  # rounded as NumPy's are
+    points = step * constant_like(counts, step) + start  # rounded as NumPy's are
     points = where(constant(counts == steps, step), stop, points)
-    return _moved(points, dtype or dtype_of(span), device)
+    return _cast_and_move(points, dtype or dtype_of(span), device)
 
 
 def fftfreq(
     n: int, /, d: float = 1.0, *, dtype: DTypeLike = None, device: DeviceLike = None
 ) -> Result:
     """The frequency of each term of `fft`, for `n` samples that are `d` apart."""
-    return _new(np.fft.fftfreq(n), dtype, device) / d
+    return _from_numpy(np.fft.fftfreq(n), dtype, device) / d
 
 
 def rfftfreq(
     n: int, /, d: float = 1.0, *, dtype: DTypeLike = None, device: DeviceLike = None
 ) -> Result:
     """The frequency of each term of `rfft`, for `n` samples that are `d` apart."""
-    return _new(np.fft.rfftfreq(n), dtype, device) / d
+    return _from_numpy(np.fft.rfftfreq(n), dtype, device) / d
 
 
 def full_like(
@@ -204,7 +217,7 @@ def full_like(
 ) -> Result:
     """A plain array, if `x` is one and `fill_value` is a number. Otherwise a Tensor."""
     x = array_of(x)
-    adapter, name = library(x), _name(dtype) or dtype_of(x)
+    adapter, name = library(x), _dtype_name(dtype) or dtype_of(x)
     if type(fill_value) not in SCALARS:
         fill = array_of(fill_value)
         if type(fill) is not Tensor:
@@ -213,7 +226,7 @@ def full_like(
     kind = {"bool": bool, "integer": int}.get(KIND[name])
     fill = fill_value if kind is None else kind(fill_value)
     filled = adapter.xp.full_like(raw(x), fill, dtype=adapter.native_dtype(name))
-    return _moved(Tensor(filled, adapter) if type(x) is Tensor else filled, None, device)
+    return _cast_and_move(Tensor(filled, adapter) if type(x) is Tensor else filled, None, device)
 
 
 def zeros_like(x: Operand, /, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Result:
@@ -227,5 +240,5 @@ def ones_like(x: Operand, /, dtype: DTypeLike = None, *, device: DeviceLike = No
 
 
 def namespace_info() -> Any:
-    """NumPy's, since a new Tensor is NumPy's by default."""
+    """The standard's `__array_namespace_info__`. It is NumPy's, as a new Tensor is by default."""
     return NUMPY.xp.__array_namespace_info__()

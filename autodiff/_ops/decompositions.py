@@ -1,4 +1,9 @@
-"""Matrix decompositions. Their rules follow the conventions of torch.linalg."""
+"""Matrix decompositions. Their rules follow the conventions of torch.linalg.
+
+The rules of `eigh`, `eig` and `svd` divide by the gaps between values. `repeated.py` handles gaps
+that vanish, and explains why a forward that is being recorded *perturbs* the vectors of such
+values.
+"""
 
 import math
 from typing import Literal, NamedTuple, overload
@@ -20,7 +25,7 @@ from gradbridge.autodiff._ops.arrays import (
 from gradbridge.autodiff._ops.creation import zeros_like
 from gradbridge.autodiff._ops.dtypes import finfo
 from gradbridge.autodiff._ops.indexing import diagonal_matrix, embed
-from gradbridge.autodiff._ops.logic import nonzero_or_one, where
+from gradbridge.autodiff._ops.logic import nonzero_or_one, quotient_or_zero, where
 from gradbridge.autodiff._ops.products import adjoint
 from gradbridge.autodiff._ops.reductions import any, max
 from gradbridge.autodiff._ops.repeated import Spectrum
@@ -46,14 +51,14 @@ class SVDResult(NamedTuple):
     Vh: Result
 
 
-def _mirrored(x: Shaped) -> Shaped:
+def _from_lower_triangle(x: Shaped) -> Shaped:
     """The Hermitian matrix that the lower triangle stands for."""
     below = tril(x, -1)
     return where(identity(x), real(x), below + adjoint(below))
 
 
 def hermitian_of(x: Operand, *, upper: bool) -> Result:
-    """The matrix that LAPACK sees, which reads one triangle.
+    """The Hermitian matrix that LAPACK takes `x` for, since LAPACK reads only one triangle.
 
     A matrix that is Hermitian already, up to rounding, is left as it is, and so gets a Hermitian
     gradient as in torch. Any other gets the exact gradient, which lies in the triangle.
@@ -66,7 +71,7 @@ def hermitian_of(x: Operand, *, upper: bool) -> Result:
     if not math.prod(x.shape) or not any(difference := values - adjoint(values)):
         return x
     rounding = max(abs(values), matrix) * float(finfo(x).eps) ** (2 / 3)
-    return _mirrored(x) if any(max(abs(difference), matrix) > rounding) else x
+    return _from_lower_triangle(x) if any(max(abs(difference), matrix) > rounding) else x
 
 
 def _right_solve(x: Shaped, divisor: Shaped) -> Shaped:
@@ -76,7 +81,7 @@ def _right_solve(x: Shaped, divisor: Shaped) -> Shaped:
 
 def _cholesky_vjp(grad: Shaped, out: Shaped) -> Shaped:
     upper = adjoint(out)
-    return _right_solve(solve(upper, _mirrored(upper @ grad) * 0.5), out)
+    return _right_solve(solve(upper, _from_lower_triangle(upper @ grad) * 0.5), out)
 
 
 @linalg_op(x=_cholesky_vjp)
@@ -90,11 +95,18 @@ def cholesky(x: Operand, /, *, upper: bool = False) -> Result:
     return adjoint(lower) if upper else lower
 
 
-def _refuse_phase(turns: Operand, products: Shaped, name: str) -> None:
-    """`turns` is how the result changes with the phase of each vector, which is arbitrary."""
+def _refuse_phase_dependence(phase_grads: Operand, products: Shaped, name: str) -> None:
+    """Raise if the loss depends on the complex phases of the vectors, which are arbitrary.
+
+    Args:
+        phase_grads: The loss's derivative with respect to each vector's phase.
+        products: The vectors' gradients in the basis of the vectors, which set the scale of
+            rounding.
+        name: The decomposition, for the message.
+    """
     if math.prod(products.shape):
-        tolerance = max(abs(raw(products))) * 1e-2 + float(finfo(turns).eps) ** 0.5
-        if any(abs(raw(turns)) > tolerance):
+        tolerance = max(abs(raw(products))) * 1e-2 + float(finfo(phase_grads).eps) ** 0.5
+        if any(abs(raw(phase_grads)) > tolerance):
             raise BridgeRuntimeError(
                 f"The result depends on the complex phases of the vectors from {name}, which are "
                 "arbitrary, so it has no gradient. Use them in a form such as abs(v) or v @ v^H."
@@ -107,18 +119,18 @@ def _eigh_vjp(grad: tuple[Result, Result], out: tuple[Shaped, Shaped]) -> Shaped
         return (vectors * grad_values[..., None, :]) @ adjoint(vectors)
     products = adjoint(vectors) @ grad_vectors
     if is_complex(vectors):
-        _refuse_phase(imag(diagonal(products)), products, "eigh")
-    turns = (products - adjoint(products)) * 0.5
-    inner = Spectrum(values).over_gaps(turns, values, grad_values, grad_vectors)
+        _refuse_phase_dependence(imag(diagonal(products)), products, "eigh")
+    skew = (products - adjoint(products)) * 0.5
+    inner = Spectrum(values).divide_by_gaps(skew, values, grad_values, grad_vectors)
     inner = inner if grad_values is None else inner + diagonal_matrix(grad_values)
     return vectors @ inner @ adjoint(vectors)
 
 
 @linalg_op(x=_eigh_vjp, fresh=True)
-def _eigh(xp: Namespace, x: Array, /, upper: bool, turn: bool) -> tuple[Array, Array]:
-    # The triangle decides the vectors' signs, and the standard cannot name one.
+def _eigh(xp: Namespace, x: Array, /, upper: bool, perturb: bool) -> tuple[Array, Array]:
+    # The vectors' signs depend on which triangle is read. Only NumPy's `eigh` takes `UPLO`.
     values, vectors = xp.linalg.eigh(x, UPLO="U") if upper else xp.linalg.eigh(x)
-    return values, Spectrum(values).turned(vectors) if turn else vectors
+    return values, Spectrum(values).perturb_repeated(vectors) if perturb else vectors
 
 
 def eigh(x: Operand, /, UPLO: str = "L") -> EigResult:
@@ -136,10 +148,16 @@ def eigvalsh(x: Operand, /, UPLO: str = "L") -> Result:
     return eigh(x, UPLO).eigenvalues
 
 
-def _refuse_defective(vectors: Operand, spectrum: Spectrum, times: int) -> None:
-    """Raise if the vectors' condition number, to the power `times`, would swamp the gradient."""
+def _refuse_defective(vectors: Operand, spectrum: Spectrum, divisions: int) -> None:
+    """Raise if the eigenvectors are so nearly dependent that rounding would swamp the gradient.
+
+    `divisions` is how often the rule divides by them, and so magnifies errors by their condition
+    number.
+    """
     lengths = on_host(svdvals(raw(vectors)))
-    if ((lengths[..., -1:] / lengths[..., :1]) ** times < spectrum.eps / spectrum.tolerance).any():
+    if (
+        (lengths[..., -1:] / lengths[..., :1]) ** divisions < spectrum.eps / spectrum.tolerance
+    ).any():
         raise BridgeRuntimeError(
             "The eigenvectors are linearly dependent, or too nearly so, as in a Jordan block, so "
             "eig has no derivative here. Use trace, det or matrix_power, or give the whole matrix "
@@ -154,21 +172,21 @@ def _eig_vjp(grad: tuple[Shaped | None, Shaped | None], out: tuple[Shaped, Shape
     inner = 0 if grad_values is None else diagonal_matrix(grad_values)
     if grad_vectors is not None:
         products = back @ grad_vectors
-        _refuse_phase(imag(diagonal(products)), products, "eig")
+        _refuse_phase_dependence(imag(diagonal(products)), products, "eig")
         stretch = back @ (vectors * real(diagonal(products))[..., None, :])  # each has length 1
-        inner = inner + spectrum.over_gaps(
+        inner = inner + spectrum.divide_by_gaps(
             products - stretch, conj(values), grad_values, grad_vectors
         )
     return solve(back, inner @ back)
 
 
 @linalg_op(x=_eig_vjp, fresh=True)
-def _eig(xp: Namespace, x: Array, /, turn: bool) -> tuple[Array, Array]:
+def _eig(xp: Namespace, x: Array, /, perturb: bool) -> tuple[Array, Array]:
     if not hasattr(xp.linalg, "eig"):
         raise unsupported(f"eig, which {xp.__name__} lacks,", "Move the matrix to NumPy")
     values, vectors = xp.linalg.eig(floating(x))
-    if turn and (turned := Spectrum(values).turned(vectors)) is not vectors:
-        vectors = turned / xp.linalg.vector_norm(turned, axis=-2, keepdims=True)
+    if perturb and (perturbed := Spectrum(values).perturb_repeated(vectors)) is not vectors:
+        vectors = perturbed / xp.linalg.vector_norm(perturbed, axis=-2, keepdims=True)
     return values, vectors
 
 
@@ -185,7 +203,11 @@ def eigvals(x: Operand, /) -> Result:
 def _leading_columns(
     grad: Shaped | None, out: Shaped, count: int, remedy: str
 ) -> tuple[Shaped, Shaped]:
-    """A factor's gradient and the factor, without the columns that only complete a basis."""
+    """A factor's gradient and the factor, both cut to their first `count` columns.
+
+    The other columns only complete a basis, and are arbitrary. So a gradient for them is refused,
+    with `remedy` as the option that leaves them out.
+    """
     if out.shape[-1] > count:
         if grad is not None and any(raw(grad)[..., count:] != 0):
             raise BridgeRuntimeError(
@@ -194,11 +216,6 @@ def _leading_columns(
             )
         grad, out = None if grad is None else grad[..., :count], out[..., :count]
     return zeros_like(out) if grad is None else grad, out
-
-
-def _over(x: Operand, values: Operand) -> Shaped:
-    """`x / values`, but 0 for the unused vectors of a singular value of 0."""
-    return x / where((x == 0) & (values == 0), 1, values)
 
 
 def _svd_vjp(grad: tuple[Result, ...], out: tuple[Shaped, ...]) -> Shaped:
@@ -212,33 +229,40 @@ def _svd_vjp(grad: tuple[Result, ...], out: tuple[Shaped, ...]) -> Shaped:
     left, right = adjoint(u) @ grad_u, adjoint(v) @ grad_v
     mixing = (left - adjoint(left)) * across + values[..., None] * (right - adjoint(right))
     spectrum, sums = Spectrum(values), nonzero_or_one(across + values[..., None])
-    inner = spectrum.over_gaps(mixing / sums, values, grad_values, grad_u, grad_v)
+    inner = spectrum.divide_by_gaps(mixing / sums, values, grad_values, grad_u, grad_v)
     if grad_values is not None:
         inner = inner + diagonal_matrix(grad_values)
     if is_complex(u):
-        _refuse_phase(imag(diagonal(left + right)), abs(left) + abs(right), "svd")
-        inner = inner + diagonal_matrix(_over(imag(diagonal(left - right)), values) * 0.5j)
+        _refuse_phase_dependence(imag(diagonal(left + right)), abs(left) + abs(right), "svd")
+        inner = inner + diagonal_matrix(
+            quotient_or_zero(imag(diagonal(left - right)), values) * 0.5j
+        )
     total = u @ inner
     if u.shape[-2] > count and grad[0] is not None:
-        total = total + _over(grad_u - u @ left, across)
+        total = total + quotient_or_zero(grad_u - u @ left, across)
     total = total @ adjoint(v)
     if v.shape[-2] > count and grad[2] is not None:
-        total = total + u @ adjoint(_over(grad_v - v @ right, across))
+        total = total + u @ adjoint(quotient_or_zero(grad_v - v @ right, across))
     if is_complex(u) or u.shape[-2] != v.shape[-2]:
-        total = spectrum.near_zeros(total, values, grad_values, grad_u, grad_v)
-    return spectrum.at_zeros(total, spectrum.free(u, v), grad_values, grad_u, grad_v)
+        total = spectrum.check_small_values(total, values, grad_values, grad_u, grad_v)
+    return spectrum.check_null_values(
+        total, spectrum.null_values(u, v), grad_values, grad_u, grad_v
+    )
 
 
 @linalg_op(x=_svd_vjp, fresh=True)
-def _svd(xp: Namespace, x: Array, /, full_matrices: bool, turn: bool) -> tuple[Array, ...]:
+def _svd(xp: Namespace, x: Array, /, full_matrices: bool, perturb: bool) -> tuple[Array, ...]:
     u, values, vh = xp.linalg.svd(floating(x), full_matrices=full_matrices)
-    if not turn:
+    if not perturb:
         return u, values, vh
     spectrum, v = Spectrum(values), adjoint(vh)
-    free = spectrum.free(u, v)
-    if not (free.any() or spectrum.repeated.any()):
+    null = spectrum.null_values(u, v)
+    if not (null.any() or spectrum.repeated.any()):
         return u, values, vh
-    u, v = (spectrum.freed(spectrum.turned(each), free, seed) for each, seed in ((u, 1), (v, 2)))
+    u, v = (
+        spectrum.perturb_null_space(spectrum.perturb_repeated(each), null, seed)
+        for each, seed in ((u, 1), (v, 2))
+    )
     return u, values, adjoint(v)
 
 
@@ -259,9 +283,9 @@ def _qr_vjp(grad: tuple[Shaped | None, Shaped | None], out: tuple[Shaped, Shaped
     grad_r, r = (zeros_like(r) if grad_r is None else grad_r)[..., :count, :], r[..., :count, :]
     inner = adjoint(q) @ grad_q - grad_r @ adjoint(r)
     if r.shape[-1] == count:
-        return _right_solve(grad_q - q @ _mirrored(adjoint(inner)), adjoint(r))
-    turn = tril(inner - adjoint(inner))
-    square = _right_solve(q @ where(identity(turn), turn * 0.5, turn), adjoint(r[..., :count]))
+        return _right_solve(grad_q - q @ _from_lower_triangle(adjoint(inner)), adjoint(r))
+    skew = tril(inner - adjoint(inner))
+    square = _right_solve(q @ where(identity(skew), skew * 0.5, skew), adjoint(r[..., :count]))
     return q @ grad_r + embed(square, (..., slice(0, count)), tuple(r.shape))
 
 

@@ -39,6 +39,7 @@ def name_of(thing: object) -> str:
 
 
 def _limits(function: str, thing: object) -> Any:
+    """NumPy's `finfo` or `iinfo`, by that name. ml_dtypes has those of bfloat16 and float8."""
     name = name_of(thing)
     if name in EXTENDED:
         import ml_dtypes
@@ -57,7 +58,8 @@ def iinfo(type: DTypeLike | Operand, /) -> np.iinfo:
     return _limits("iinfo", type)
 
 
-_STANDS_FOR = {"bool": "bool", "real": "float32", "complex": "complex64"}
+# `np.isdtype` does not know bfloat16 or float8, so it is asked about another dtype of their kind.
+_EXAMPLE_OF_KIND = {"bool": "bool", "real": "float32", "complex": "complex64"}
 
 
 def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> bool:
@@ -67,7 +69,7 @@ def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> bool:
     name = name_of(dtype)
     if type(kind) is not str or kind in KIND:
         return name == name_of(kind)
-    return np.isdtype(np.dtype(_STANDS_FOR.get(KIND[name], name)), kind)
+    return np.isdtype(np.dtype(_EXAMPLE_OF_KIND.get(KIND[name], name)), kind)
 
 
 def result_type(*arrays_and_dtypes: object) -> NativeDType:
@@ -84,5 +86,5 @@ def result_type(*arrays_and_dtypes: object) -> NativeDType:
 
 
 def can_cast(from_: DTypeLike | Operand, to: DTypeLike, /) -> bool:
-    """Whether NumPy takes a cast from this dtype, or this array's, to the other for safe."""
+    """Whether NumPy counts the cast from this dtype, or this array's, to the other as safe."""
     return np.can_cast(numpy_dtype(name_of(from_)), numpy_dtype(name_of(to)))

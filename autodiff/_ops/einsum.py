@@ -20,7 +20,7 @@ from gradbridge.autodiff._ops.shapes import permute_dims, reshape, squeeze
 from gradbridge.autodiff._tensor import Result
 from gradbridge.autodiff._types import Operand, Shaped
 
-Term = tuple[Any, str]  # an array, and a letter for each of its axes
+Term = tuple[Result, str]  # an array, and a letter for each of its axes
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in NumPy's order
 
@@ -35,11 +35,11 @@ def einsum(*operands: Operand, optimize: object = True) -> Result:
             if 1 not in (size, known) and size != known:
                 raise _invalid(f"subscript {label} has both length {known} and length {size}")
             sizes[label] = size if known == 1 else known
-    if any(dtype_of(x) not in INEXACT for x, _ in terms):  # or two masks would meet as booleans
+    if any(dtype_of(x) not in INEXACT for x, _ in terms):  # or masks would be summed as booleans
         dtype = result_type(*(x for x, _ in terms))
         terms = [(to_dtype(x, dtype), labels) for x, labels in terms]
     terms = [_simplified(term, sizes) for term in terms]
-    for chosen in _order(terms, output):
+    for chosen in _contraction_order(terms, output):
         group = [terms.pop(index) for index in sorted(chosen, reverse=True)]
         while len(group) > 1:
             left, right = group.pop(), group.pop()
@@ -100,7 +100,8 @@ def _simplified(term: Term, sizes: dict[str, int]) -> Term:
     return squeeze(x, short), "".join(x for axis, x in enumerate(labels) if axis not in short)
 
 
-def _order(terms: list[Term], output: str) -> list[tuple[int, ...]]:
+def _contraction_order(terms: list[Term], output: str) -> list[tuple[int, ...]]:
+    """Which terms to multiply at each step, as `np.einsum_path` gives that."""
     if len(terms) < 3:
         return [tuple(range(len(terms)))]
     subscripts = ",".join(labels for _, labels in terms) + "->" + output
@@ -109,16 +110,19 @@ def _order(terms: list[Term], output: str) -> list[tuple[int, ...]]:
 
 
 def _summed(term: Term, needed: str) -> Term:
+    """The term, summed over each axis whose letter is not `needed`."""
     x, labels = term
     axes = tuple(axis for axis, label in enumerate(labels) if label not in needed)
     return sum(x, axes) if axes else x, "".join(label for label in labels if label in needed)
 
 
 def _arranged(term: Term, order: Iterable[str]) -> Shaped:
+    """The term's array, with its axes in this order of their letters."""
     return permute_dims(term[0], [term[1].index(label) for label in order])
 
 
 def _contracted(left: Term, right: Term, needed: str) -> Term:
+    """Two terms' product as one batched `matmul`, summed over the letters that are not `needed`."""
     left, right = _summed(left, needed + right[1]), _summed(right, needed + left[1])
     sizes = dict(zip(left[1] + right[1], (*left[0].shape, *right[0].shape), strict=True))
     shared = [label for label in left[1] if label in right[1]]

@@ -19,8 +19,9 @@ _Slope = Shaped | tuple[Shaped, Shaped | complex] | None  # a tuple has factors 
 
 
 def _one_minus_square(out: Shaped) -> Shaped:
+    """The slope of `tanh`, with one temporary array where it can be."""
     square = out * out
-    # NumPy reuses a temporary by itself only on the left of a subtraction.
+    # NumPy would reuse the memory of `square` by itself only on the left of a subtraction.
     return np.subtract(1, square, square) if type(square) is np.ndarray else 1 - square
 
 
@@ -33,14 +34,16 @@ log10 = elementwise("log10", x=lambda x: (1 / math.log(10)) / x)
 sqrt = elementwise("sqrt", x=lambda out: 0.5 / out)
 
 
-def _by_base(x: Shaped, y: Tensor | Array) -> _Slope:
+def _pow_base_slope(x: Shaped, y: Tensor | Array) -> _Slope:
+    """`y * x ** (y - 1)`, but 0 where `y` is 0, even at `x == 0`."""
     if type(y) in SCALARS:
         return (x, 2) if y == 2 else (x ** (y - 1), y) if y else None
     y = y if dtype_of(y) in INEXACT else cast(y, dtype_of(x))
     return y * x ** where((x == 0) & (y == 0), 1, y - 1)
 
 
-def _by_exponent(x: Tensor | Array, out: Shaped) -> _Slope:
+def _pow_exponent_slope(x: Tensor | Array, out: Shaped) -> _Slope:
+    """`out * log(x)`, but 0 where `x` is 0 and the power is finite."""
     if type(x) in SCALARS:
         with np.errstate(invalid="ignore"):  # a negative base gives NaN, as an array's would
             return out, np.log(complex(x or 1) if is_complex(out) else float(x or 1)).item()
@@ -48,21 +51,23 @@ def _by_exponent(x: Tensor | Array, out: Shaped) -> _Slope:
     return out, log(where((x == 0) & (abs(out) <= 1), 1, x))
 
 
-def _other_leg(x: Shaped) -> Shaped:
+def _sqrt_one_minus_square(x: Shaped) -> Shaped:
+    """`sqrt(1 - x * x)`, factored so that it does not cancel near 1."""
     return sqrt((1 - x) * (1 + x))
 
 
-pow = elementwise("pow", x=_by_base, y=_by_exponent)
+pow = elementwise("pow", x=_pow_base_slope, y=_pow_exponent_slope)
 
 sin = elementwise("sin", x=lambda x: cos(x))
 cos: Unary = elementwise("cos", x=lambda x: -sin(x))
 tan = elementwise("tan", x=lambda out: 1 + out * out)
-# On a branch cut, only the result shows which side was taken, and so a complex slope uses that.
+# On a branch cut, only the result shows which side was taken. So a complex slope is computed from
+# the result.
 asin: Unary = elementwise(
-    "asin", x=lambda x: 1 / (cos(asin(x)) if is_complex(x) else _other_leg(x))
+    "asin", x=lambda x: 1 / (cos(asin(x)) if is_complex(x) else _sqrt_one_minus_square(x))
 )
 acos: Unary = elementwise(
-    "acos", x=lambda x: -1 / (sin(acos(x)) if is_complex(x) else _other_leg(x))
+    "acos", x=lambda x: -1 / (sin(acos(x)) if is_complex(x) else _sqrt_one_minus_square(x))
 )
 atan = elementwise("atan", x=lambda x: 1 / (1 + x * x))
 sinh = elementwise("sinh", x=lambda x: cosh(x))
@@ -82,6 +87,7 @@ hypot: Binary = elementwise(
 
 
 def _over_squared_radius(side: Operand, x: Operand, y: Operand) -> Shaped:
+    """`side / (x * x + y * y)`, without overflow, and 0 at the origin."""
     radius = nonzero_or_one(hypot(x, y))
     return side / radius / radius
 
@@ -93,14 +99,16 @@ atan2 = elementwise(
 )
 
 
-def _share(x: Shaped, y: Shaped | float) -> Shaped:
+def _logaddexp_slope(x: Shaped, y: Shaped | float) -> Shaped:
     """exp(x) / (exp(x) + exp(y)), which is a half where both are the same infinity."""
     same = (x == y) & ((x == math.inf) | (x == -math.inf))
     with np.errstate(invalid="ignore"):
         return exp(-logaddexp(where(same, 0, y - x), 0.0))
 
 
-logaddexp = elementwise("logaddexp", x=lambda x, y: _share(x, y), y=lambda x, y: _share(y, x))
+logaddexp = elementwise(
+    "logaddexp", x=lambda x, y: _logaddexp_slope(x, y), y=lambda x, y: _logaddexp_slope(y, x)
+)
 
 
 def angle(z: Operand, /) -> Result:

@@ -10,39 +10,49 @@ from gradbridge.autodiff._ops.activations import log_sigmoid, sigmoid
 from gradbridge.autodiff._ops.arrays import floating, is_array, paired
 from gradbridge.autodiff._ops.dtypes import finfo
 from gradbridge.autodiff._ops.elementary import log, log1p
-from gradbridge.autodiff._ops.logic import isnan, where
+from gradbridge.autodiff._ops.logic import isnan, quotient_or_zero, where
 from gradbridge.autodiff._tensor import Result
 from gradbridge.autodiff._types import Operand, Shaped
 
-_quiet = np.errstate(all="ignore")  # as SciPy's functions are
+_quiet = np.errstate(all="ignore")  # SciPy's functions give no warnings, so neither do these
 
 
-def _times(logarithm: Function, x: Array, y: Array) -> Array:
+def _times_logarithm(logarithm: Function, x: Array, y: Array) -> Array:
+    """`x * logarithm(y)`, and 0 where `x` is 0, unless `y` is NaN."""
     x, y = paired(x, y)
     return where((x == 0) & ~isnan(y), 0, x * logarithm(y))
 
 
-def _ratio(x: Operand, y: Operand) -> Shaped:
-    """`x / y`, and 0 where both are."""
-    return x / where((x == 0) & (y == 0), 1, y)
+def _log_of_operand(logarithm: Function, y: Operand) -> Shaped | float:
+    """`logarithm(y)`.
 
-
-def _of(logarithm: Function, y: Operand) -> Shaped | float:
+    A Python number stays one, so that it does not promote the gradient's dtype.
+    """
     return logarithm(y) if is_array(y) else logarithm(np.asarray(y)).item()
 
 
-@op(x=lambda y: _of(log, y), y=lambda x, y: _ratio(x, y), memory_bound=True, wide=True)
+@op(
+    x=lambda y: _log_of_operand(log, y),
+    y=lambda x, y: quotient_or_zero(x, y),
+    memory_bound=True,
+    wide=True,
+)
 @_quiet
 def xlogy(xp: Namespace, x: Array, y: Array, /) -> Result:
     """`x * log(y)`, and 0 where `x` is."""
-    return _times(log, x, y)
+    return _times_logarithm(log, x, y)
 
 
-@op(x=lambda y: _of(log1p, y), y=lambda x, y: _ratio(x, 1 + y), memory_bound=True, wide=True)
+@op(
+    x=lambda y: _log_of_operand(log1p, y),
+    y=lambda x, y: quotient_or_zero(x, 1 + y),
+    memory_bound=True,
+    wide=True,
+)
 @_quiet
 def xlog1py(xp: Namespace, x: Array, y: Array, /) -> Result:
     """`x * log1p(y)`, and 0 where `x` is."""
-    return _times(log1p, x, y)
+    return _times_logarithm(log1p, x, y)
 
 
 @op(x=lambda x: -1 - log(x), memory_bound=True, wide=True)
@@ -63,7 +73,7 @@ def _log_ratio(x: Operand, y: Operand) -> Shaped:
 
 @op(
     x=lambda x, y: where((x == 0) & (y == 0), math.inf, _log_ratio(x, y) + 1),
-    y=lambda x, y: -_ratio(x, y),
+    y=lambda x, y: -quotient_or_zero(x, y),
     memory_bound=True,
     wide=True,
 )
@@ -85,7 +95,11 @@ def logit(xp: Namespace, x: Array, /) -> Result:
 
 
 def _expit_slope(x: Shaped, out: Shaped) -> tuple[Shaped, Shaped]:
-    """`1 - out` is cheaper than a second exponential, and has 12 digits while `x` is below 8."""
+    """The factors `1 - out` and `out`.
+
+    The first cancels for a large `x`, and is then computed as `expit(-x)`. In float64 and below 8,
+    the subtraction still has 12 digits, and saves an exponential.
+    """
     moderate = type(x) is np.ndarray and x.dtype == np.float64 and x.max(initial=0) < 8
     return 1 - out if moderate else expit(-x), out
 

@@ -1,7 +1,8 @@
 """Indexing, and updates that return a new array.
 
-Four ops do it all. `select` and `embed` are each other's derivatives, for basic keys. So are
-`gather` and `scatter_add`, for index arrays.
+There are four ops. `select` and `embed` are each other's derivatives, for *basic* keys, which in
+NumPy's sense have only integers and slices. So are `gather` and `scatter_add`, for index arrays.
+`keys.py` reduces every other key to those.
 """
 
 import math
@@ -28,21 +29,23 @@ from gradbridge.autodiff._types import Operand, Shaped
 from gradbridge.autodiff._writes.memory import is_written, link
 
 _ALL = slice(None)
+ALL_BUT_LAST, ALL_BUT_FIRST = slice(None, -1), slice(1, None)
 
 
-def _to_selected(grad: Shaped, ghost: Ghost, key: Index) -> Shaped | Patch:
+def _select_vjp(grad: Shaped, ghost: Ghost, key: Index) -> Shaped | Patch:
+    """A `Patch` has backward add the gradient in place, which saves an array of zeros."""
     if ghost.adapter.writes_in_place:
         return Patch(Place(None, key), grad)
     return embed(grad, key, tuple(ghost.shape))
 
 
-def _to_gathered(grad: Shaped, ghost: Ghost, indices: tuple[Array, ...]) -> Shaped | Patch:
-    if ghost.adapter.writes_in_place and ghost.dtype_name not in NARROW:  # or sum in float32
+def _gather_vjp(grad: Shaped, ghost: Ghost, indices: tuple[Array, ...]) -> Shaped | Patch:
+    if ghost.adapter.writes_in_place and ghost.dtype_name not in NARROW:  # those sum in float32
         return Patch(Place(None, indices, gathers=True), grad)
     return scatter_add(grad, indices, tuple(ghost.shape))
 
 
-@op(x=_to_selected, memory_bound=True, view=True, sparsity="selection")
+@op(x=_select_vjp, memory_bound=True, view=True, sparsity="selection")
 def select(xp: Namespace, x: Array, /, key: Index) -> Result:
     """`x[key]`, for a basic key that the library takes as it is."""
     return x[key]
@@ -55,7 +58,7 @@ def embed(xp: Namespace, x: Array, /, key: Index, shape: tuple[int, ...]) -> Res
     return owner_of(x).set_at(owner_of(x).zeros(shape, x), key, x)
 
 
-@op(x=_to_gathered, fresh=True, sparsity="selection")
+@op(x=_gather_vjp, fresh=True, sparsity="selection")
 def gather(xp: Namespace, x: Array, /, indices: tuple[Array, ...]) -> Result:
     """`x[indices]`, for integer arrays that index the leading axes."""
     return owner_of(x).get_at(x, indices)
@@ -72,10 +75,10 @@ def scatter_add(
 def getitem(x: Shaped, key: Index) -> Result:
     """`x[key]` as NumPy reads it, on every library."""
     if (x._adapter if type(x) is Tensor else library(x)) is NUMPY:
-        if is_basic(key):  # the commonest keys need no reading
-            return _read(x, key) if type(x) is Tensor else x[key]
+        if is_basic(key):  # the commonest keys skip `read_key`
+            return _select_in_numpy(x, key) if type(x) is Tensor else x[key]
         if indices := leading_indices(key, x.ndim):
-            return _gathered(x, indices)
+            return _gather_without_copy(x, indices)
     basic, flips, arrays, place = read_key(key, x)
     if not arrays or not selects_all(basic, x.shape):
         x = select(x, basic)
@@ -85,13 +88,17 @@ def getitem(x: Shaped, key: Index) -> Result:
         return x
     if max(arrays) >= len(arrays):
         x = moveaxis(x, list(arrays), range(len(arrays)))
-    picked = _gathered(x, tuple(arrays.values()))
+    picked = _gather_without_copy(x, tuple(arrays.values()))
     count = picked.ndim - x.ndim + len(arrays)
     return moveaxis(picked, range(count), range(place, place + count)) if place else picked
 
 
-def _read(x: Tensor, key: Index) -> Tensor:
-    """A fast path of `select`, for NumPy. Reading written memory copies none of it."""
+def _select_in_numpy(x: Tensor, key: Index) -> Tensor:
+    """A fast path of `select` for a Tensor over NumPy, which records its node directly.
+
+    If the Tensor's memory has been written, the result is a view of that memory, and nothing is
+    copied.
+    """
     modes, alias = MODES.get(), x._alias
     if alias is not None and alias.memory.written:
         data, whole = x._data[key], alias.memory.node
@@ -111,8 +118,8 @@ def _read(x: Tensor, key: Index) -> Tensor:
     return link(result, x) if type(data) is type(x._data) is np.ndarray else result
 
 
-def _gathered(x: Operand, indices: tuple[Array, ...]) -> Shaped:
-    """`gather`. From a view of written memory, it costs only what it reads."""
+def _gather_without_copy(x: Operand, indices: tuple[Array, ...]) -> Shaped:
+    """`gather`, but an `x` that views written memory is not first copied for backward."""
     if type(x) is not Tensor or not is_written(x) or dtype_of(x) in NARROW:
         return gather(x, indices)
     if x._alias.read_only and x._adapter is not NUMPY:  # its elements may repeat
@@ -125,6 +132,7 @@ def _gathered(x: Operand, indices: tuple[Array, ...]) -> Shaped:
 
 
 def selects_all(basic: tuple[int | slice | None, ...], shape: tuple[int, ...]) -> bool:
+    """Whether a basic key takes the whole of an array of this shape."""
     return len(basic) == len(shape) and all(
         each in (_ALL, slice(0, size, 1)) for each, size in zip(basic, shape, strict=True)
     )
@@ -159,6 +167,7 @@ def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> R
 
 
 def diagonal(a: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Result:
+    """As `np.diagonal`. It is a strided slice of the two axes, merged into one."""
     x = moveaxis(a, (axis1, axis2), (-2, -1))
     *batch, rows, columns = x.shape
     start = offset if offset >= 0 else -offset * columns
@@ -187,22 +196,25 @@ class At:
 
     def add(self, values: Operand) -> Result:
         """Add `values` at the key. An element that is named twice gets both."""
-        return self._x + self._placed(self._fitted(values), last_only=False)
+        return self._x + self._scattered(self._converted(values), last_only=False)
 
     def set(self, values: Operand) -> Result:
         """Replace the elements at the key. An element that is named twice gets the last value."""
-        written = self._placed(constant(1, self._x, "float32"), last_only=False)
-        return where(written, self._placed(self._fitted(values), last_only=True), self._x)
+        written = self._scattered(constant(1, self._x, "float32"), last_only=False)
+        return where(written, self._scattered(self._converted(values), last_only=True), self._x)
 
-    def _fitted(self, values: Operand) -> Shaped:
+    def _converted(self, values: Operand) -> Shaped:
         """The values in the array's library and dtype."""
         values = as_operand_of(array_of(values), self._x, "at")
         if type(values) in SCALARS:
             values = constant(values, self._x, dtype_of(self._x))
         return cast(values, dtype_of(self._x))
 
-    def _placed(self, values: Shaped, *, last_only: bool) -> Shaped:
-        """Zeros of the array's shape, with the values added at the key."""
+    def _scattered(self, values: Shaped, *, last_only: bool) -> Shaped:
+        """Zeros of the array's shape, with the values added at the key.
+
+        With `last_only`, an element that the key names twice gets only its last value.
+        """
         x, size = self._x, math.prod(self._x.shape)
         basic, flips, arrays, _ = read_key(self._key, x)
         if not arrays:
@@ -218,7 +230,7 @@ class At:
 
 
 def last_of_each(numbers: Array, xp: Namespace) -> Array:
-    """Where each distinct number stands last in a raw vector that is not empty."""
+    """The index of the last occurrence of each distinct number, in a non-empty raw vector."""
     order = xp.argsort(numbers, stable=True)
     ordered = xp.take(numbers, order)
     return xp.concat([order[:-1][xp.not_equal(ordered[1:], ordered[:-1])], order[-1:]])

@@ -12,7 +12,13 @@ from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._engine.operands import array_of
-from gradbridge.autodiff._ops.arrays import axes_of, constant, is_complex, on_host, unsupported
+from gradbridge.autodiff._ops.arrays import (
+    axes_of,
+    constant_like,
+    is_complex,
+    on_host,
+    unsupported,
+)
 from gradbridge.autodiff._ops.indexing import index_axis, take
 from gradbridge.autodiff._ops.shapes import as_shape, broadcast_to, clone, ravel, reshape
 from gradbridge.autodiff._tensor import SCALARS, Result, Tensor
@@ -29,24 +35,26 @@ def arrays_of(items: Iterable[Operand]) -> list[Result]:
             return np.asarray(item) if isinstance(item, np.generic) else item
         if lead is None or dtype_of(lead) not in INEXACT or is_complex(item) > is_complex(lead):
             return np.asarray(item)
-        return constant(item, lead, dtype_of(lead))
+        return constant_like(item, lead)
 
     return [as_array(each) for each in items]
 
 
-def _pieces(
+def _split_grad(
     grad: Shaped, ghosts: Sequence[Ghost | None], items: Iterable[int | slice], axis: int
 ) -> list[Shaped | None]:
+    """The part of the gradient at each index along `axis`; None where none is needed."""
     pairs = zip(ghosts, items, strict=True)
     return [None if ghost is None else index_axis(grad, item, axis) for ghost, item in pairs]
 
 
 def _slices(sizes: Iterable[int]) -> Iterable[slice]:
+    """Consecutive slices of these lengths."""
     return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0)))
 
 
 @op(
-    joint=lambda grad, ghosts, axis, sizes: _pieces(grad, ghosts, _slices(sizes), axis),
+    joint=lambda grad, ghosts, axis, sizes: _split_grad(grad, ghosts, _slices(sizes), axis),
     memory_bound=True,
 )
 def _concat(xp: Namespace, *arrays: Array, axis: int, sizes: tuple[int, ...]) -> Result:
@@ -55,7 +63,7 @@ def _concat(xp: Namespace, *arrays: Array, axis: int, sizes: tuple[int, ...]) ->
 
 def concat(arrays: Iterable[Operand], /, axis: int | None = 0) -> Result:
     """The arrays, joined along an axis that they have, or flattened if that is None."""
-    arrays = _some(arrays)
+    arrays = _arrays_to_join(arrays)
     if axis is None:
         arrays, axis = [ravel(each) for each in arrays], 0
     sizes = tuple(each.shape[axes_of(axis, each.ndim)[0]] for each in arrays)
@@ -63,7 +71,7 @@ def concat(arrays: Iterable[Operand], /, axis: int | None = 0) -> Result:
 
 
 @op(
-    joint=lambda grad, ghosts, axis: _pieces(grad, ghosts, range(len(ghosts)), axis),
+    joint=lambda grad, ghosts, axis: _split_grad(grad, ghosts, range(len(ghosts)), axis),
     memory_bound=True,
 )
 def _stack(xp: Namespace, *arrays: Array, axis: int) -> Result:
@@ -72,10 +80,10 @@ def _stack(xp: Namespace, *arrays: Array, axis: int) -> Result:
 
 def stack(arrays: Iterable[Operand], /, axis: int = 0) -> Result:
     """Arrays of one shape, joined along a new axis."""
-    return _stack(*_some(arrays), axis=axis)
+    return _stack(*_arrays_to_join(arrays), axis=axis)
 
 
-def _some(arrays: Iterable[Operand]) -> list[Shaped]:
+def _arrays_to_join(arrays: Iterable[Operand]) -> list[Shaped]:
     if not (found := arrays_of(arrays)):
         raise BridgeValueError("There is nothing to join. Pass at least one array.")
     return found
@@ -102,8 +110,14 @@ def roll(x: Operand, /, shift: int | Sequence[int], axis: Axes = None) -> Result
     return x
 
 
-def _stretch(x: Operand, pairs: list[tuple[int, int]], repeats: list[tuple[int, int]]) -> Shaped:
-    """Split each axis into a pair of lengths, broadcast those to another pair, and merge them."""
+def _repeat_by_broadcast(
+    x: Operand, pairs: list[tuple[int, int]], repeats: list[tuple[int, int]]
+) -> Shaped:
+    """Repeat `x` by a broadcast, whose gradient is a plain sum.
+
+    Each axis is split into two with the lengths in `pairs`, of which one is 1. Those are broadcast
+    to the lengths in `repeats`, and merged again.
+    """
     spread = broadcast_to(reshape(x, sum(pairs, ())), sum(repeats, ()))
     return reshape(clone(spread), [outer * inner for outer, inner in repeats])
 
@@ -113,7 +127,9 @@ def tile(x: Operand, repetitions: ShapeLike, /) -> Result:
     x, counts = array_of(x), as_shape(repetitions)
     shape = (1,) * (len(counts) - x.ndim) + tuple(x.shape)
     counts = (1,) * (x.ndim - len(counts)) + counts
-    return _stretch(x, [(1, size) for size in shape], list(zip(counts, shape, strict=True)))
+    return _repeat_by_broadcast(
+        x, [(1, size) for size in shape], list(zip(counts, shape, strict=True))
+    )
 
 
 def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Result:
@@ -126,7 +142,7 @@ def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Result:
     pairs = [(size, 1) for size in x.shape]
     stretched = pairs.copy()
     stretched[axis] = x.shape[axis], int(counts)
-    return _stretch(x, pairs, stretched)
+    return _repeat_by_broadcast(x, pairs, stretched)
 
 
 def pad(
@@ -150,7 +166,6 @@ def pad(
 
 
 def _border(x: Shaped, fill: Operand, axis: int, width: int) -> Shaped:
-    fill = (
-        cast(fill, dtype_of(x)) if type(fill) is Tensor else constant(on_host(fill), x, dtype_of(x))
-    )
+    """A block of `fill` that is `width` long on `axis`, and like `x` on the other axes."""
+    fill = cast(fill, dtype_of(x)) if type(fill) is Tensor else constant_like(on_host(fill), x)
     return broadcast_to(fill, (*x.shape[:axis], width, *x.shape[axis + 1 :]))

@@ -1,4 +1,4 @@
-"""Reading NumPy's index expressions into the few forms that every library takes."""
+"""Reducing NumPy's index expressions, or *keys*, to the few forms that every library takes."""
 
 import operator
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from gradbridge.adapters._arrays.dtypes import KIND
 from gradbridge.adapters._contract.errors import BridgeIndexError
 from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.adapters._contract.types import Index
+from gradbridge.adapters._contract.types import Array, Index
 from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._ops.arrays import constant, is_array, library, on_host, raw
@@ -21,16 +21,15 @@ _BASIC_IN_NUMPY = _BASIC | {np.int32, np.int64}
 class Key(NamedTuple):
     """An index expression as three steps that every library can take: slice, flip, and gather."""
 
-    basic: tuple[
-        int | slice | None, ...
-    ]  # an item for every axis; slices are in bounds and step forwards
-    flips: tuple[int, ...]  # the axes of that result to reverse
-    arrays: dict[int, Any]  # the raw integer array that indexes each of these axes of it
+    # An item for every axis. Slices are in bounds, and step forwards.
+    basic: tuple[int | slice | None, ...]
+    flips: tuple[int, ...]  # the axes of the sliced array to reverse
+    arrays: dict[int, Array]  # by axis of the sliced array, the raw integer array that indexes it
     place: int  # where the arrays' broadcast shape stands in the result
 
 
 def is_basic(key: Index) -> bool:
-    """Whether NumPy takes the key for a view, or one element. Rarer such keys go unrecognised."""
+    """A quick test for a key of only integers and slices. It may miss one with rarer types."""
     if type(key) is tuple:
         return _BASIC_IN_NUMPY.issuperset(map(type, key))
     return type(key) in _BASIC_IN_NUMPY
@@ -45,15 +44,18 @@ def leading_indices(key: Index, ndim: int) -> tuple[np.ndarray, ...] | None:
 
 def read_key(key: Index, x: Shaped) -> Key:
     """Split any index that NumPy takes for `x` into the steps of a `Key`."""
-    items = [_item(each, x) for each in (key if isinstance(key, tuple) else (key,))]
+    items = [_normalized_item(each, x) for each in (key if isinstance(key, tuple) else (key,))]
     advanced = not _BASIC.issuperset(map(type, items))
-    # Beside an array, an integer counts as one. If those are not adjacent, their axes come first.
-    marks = [at for at, each in enumerate(items) if type(each) is int or type(each) not in _BASIC]
-    adjacent = advanced and marks[-1] - marks[0] == len(marks) - 1
+    # NumPy's rule: once a key has an array, its integers count as arrays too. The axes that the
+    # arrays give stand in their place if the arrays are adjacent, and otherwise come first.
+    array_positions = [
+        at for at, each in enumerate(items) if type(each) is int or type(each) not in _BASIC
+    ]
+    adjacent = advanced and array_positions[-1] - array_positions[0] == len(array_positions) - 1
 
     basic: list[int | slice | None] = []
     flips: list[int] = []
-    arrays: dict[int, Any] = {}
+    arrays: dict[int, Array] = {}
     axis = out = 0  # the next axis of `x`, and of the result of `basic`
     place = None
     for item in _without_ellipsis(items, x.ndim):
@@ -71,14 +73,14 @@ def read_key(key: Index, x: Shaped) -> Key:
             _check_bounds(item, item, axis, x)
             basic.append(item)
         else:
-            arrays.update(enumerate(_integers(item, axis, x), out))
-            basic += [slice(None)] * _width(item) if _width(item) else [None]
-        axis += _width(item)
-        out += 0 if type(item) is int else _width(item) or 1
+            arrays.update(enumerate(_index_arrays(item, axis, x), out))
+            basic += [slice(None)] * _axes_consumed(item) if _axes_consumed(item) else [None]
+        axis += _axes_consumed(item)
+        out += 0 if type(item) is int else _axes_consumed(item) or 1
     return Key(tuple(basic), tuple(flips), arrays, place or 0)
 
 
-def _item(item: Index, x: Operand) -> Any:
+def _normalized_item(item: Index, x: Operand) -> Any:
     """One index as an integer, a slice, None, an ellipsis, or a raw array."""
     if type(item) in _BASIC:
         return item
@@ -97,7 +99,7 @@ def _item(item: Index, x: Operand) -> Any:
     return array if library(array) is library(x) else on_host(array)
 
 
-def _width(item: Index) -> int:
+def _axes_consumed(item: Index) -> int:
     """How many axes an index consumes."""
     if item is None or item is ...:
         return 0
@@ -105,7 +107,8 @@ def _width(item: Index) -> int:
 
 
 def _without_ellipsis(items: list[Any], ndim: int) -> list[Any]:
-    spare = ndim - sum(map(_width, items))
+    """The items, with full slices in place of an ellipsis, or for the axes left over."""
+    spare = ndim - sum(map(_axes_consumed, items))
     at, *more = [at for at, each in enumerate(items) if each is ...] or [len(items)]
     if spare < 0 or more:
         raise BridgeIndexError(
@@ -115,7 +118,7 @@ def _without_ellipsis(items: list[Any], ndim: int) -> list[Any]:
     return [*items[:at], *[slice(None)] * spare, *items[at + 1 :]]
 
 
-def _integers(item: Index, axis: int, x: Shaped) -> list[Any]:
+def _index_arrays(item: Index, axis: int, x: Shaped) -> list[Array]:
     """An index array or a mask, as integer arrays of `x`'s library."""
     owner, target = library(item), library(x)
     if dtype_of(item) == "bool":

@@ -33,7 +33,7 @@ from gradbridge.autodiff._types import Operand, Shaped
 
 
 def _pinv_vjp(grad: Shaped, x: Operand, out: Shaped) -> Shaped:
-    """This holds while the rank stays the same, and only zeros were cut."""
+    """Valid while the rank stays the same, and only singular values of 0 were dropped."""
     back, flipped = adjoint(out), adjoint(grad)
     left, right = flipped @ (out @ back), (back @ out) @ flipped
     return left - x @ (out @ left) + right - (right @ out) @ x - back @ grad @ back
@@ -45,7 +45,7 @@ def _pinv(xp: Namespace, x: Array, /, rtol: Array) -> Result:
 
 
 def _tolerances(rtol: Tensor | Array, x: Operand) -> Array:
-    """None, a number, or one for each matrix as a raw array beside `x`."""
+    """The argument `rtol` as None, a number, or a raw array on the device of `x`."""
     if rtol is None or not np.ndim(rtol := unwrap(rtol, "a matrix's rank")):
         return rtol if rtol is None else float(rtol)
     return constant(on_host(rtol), x, str(finfo(x).dtype))
@@ -61,7 +61,8 @@ def pinv(x: Operand, /, *, rtol: Operand | None = None) -> Result:
     if rtol is not None and (on_host(rtol) > rounding).any():
         u, values, vh = svd(x, False)
         cut = values <= values[..., :1] * (rtol[..., None] if is_array(rtol) else rtol)
-        if any(cut & (values > rounding * values[..., :1])):  # what is cut turns what is kept
+        # `_pinv_vjp` would miss how a dropped value that is not 0 moves the vectors that are kept.
+        if any(cut & (values > rounding * values[..., :1])):
             inverses = where(cut, 0, 1 / where(cut, 1, values))
             return (adjoint(vh) * inverses[..., None, :]) @ adjoint(u)
     return _pinv(x, rtol)
@@ -74,7 +75,10 @@ def matrix_rank(xp: Namespace, x: Array, /, *, rtol: Operand | None = None) -> R
 
 
 def _cofactors_vjp(grad: Shaped, x: Shaped) -> Shaped:
-    """Between the singular vectors, det's Hessian has the products of all but two values."""
+    """The determinant's second derivative, which in the basis of the singular vectors is simple.
+
+    Its entry (i, j) there is the product of all singular values but those two.
+    """
     u, values, vh = svd(x)
     ones = identity(x)
     pairs = where(ones, 0, products_of_others(where(ones, 1, values[..., None, :])))
@@ -92,6 +96,7 @@ def cofactors(xp: Namespace, x: Array, /) -> Result:
 
 
 def _is_ill_conditioned(x: Operand, out: Shaped) -> bool:
+    """Whether `x`, whose determinant is `out`, is too near to singular for derivatives of `inv`."""
     if not all(isfinite(raw(out))):
         return False
     values = svdvals(raw(x))
@@ -121,8 +126,8 @@ def _slogdet_vjp(
 ) -> Shaped | None:
     grad_sign, total = grad
     if grad_sign is not None and is_complex(x):
-        turn = imag(grad_sign * conj(out[0])) * 1j
-        total = turn if total is None else total + turn
+        by_phase = imag(grad_sign * conj(out[0])) * 1j
+        total = by_phase if total is None else total + by_phase
     return None if total is None else total[..., None, None] * adjoint(inv(x))
 
 

@@ -59,6 +59,11 @@ def masked(xp: Namespace, x: Array, keep: Array, /) -> Result:
     return owner_of(x).masked(x, keep)
 
 
+def quotient_or_zero(x: Operand, y: Operand) -> Result:
+    """`x / y`, but 0 where both are 0."""
+    return x / where((x == 0) & (y == 0), 1, y)
+
+
 def nonzero_or_one(x: Operand) -> Result:
     """A divisor that is safe where the quotient is going to be masked, or is 0 anyway."""
     return where(x == 0, 1, x)

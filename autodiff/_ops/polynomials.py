@@ -8,9 +8,8 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Array, Namespace
 from gradbridge.autodiff._engine.declare import op
-from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._ops.arithmetic import conj
-from gradbridge.autodiff._ops.arrays import constant, on_host
+from gradbridge.autodiff._ops.arrays import constant, constant_like, on_host
 from gradbridge.autodiff._ops.creation import zeros_like
 from gradbridge.autodiff._ops.dtypes import finfo
 from gradbridge.autodiff._ops.joining import stack, unstack
@@ -20,14 +19,17 @@ from gradbridge.autodiff._types import Operand, Shaped
 
 
 def horner(terms: Iterable[Operand], x: Operand) -> Result:
+    """The polynomial with these coefficients at `x`, by Horner's scheme."""
     return functools.reduce(lambda total, term: total * x + term, terms, zeros_like(x))
 
 
 def derivative(p: Shaped) -> Result:
-    return p[:-1] * constant(np.arange(p.shape[0] - 1, 0, -1), p, dtype_of(p))
+    """The coefficients of the polynomial's derivative."""
+    return p[:-1] * constant_like(np.arange(p.shape[0] - 1, 0, -1), p)
 
 
 def _roots_vjp(grad: Shaped, p: Shaped, out: Shaped) -> Shaped:
+    """By the implicit function theorem, which needs a nonzero slope at each root."""
     slopes = horner(unstack(derivative(p)), out)
     terms = np.polyval(np.abs(on_host(derivative(p))), np.abs(on_host(out)))
     if (np.abs(on_host(slopes)) <= terms * float(finfo(p).eps) ** 0.5 * 8).any():
@@ -41,5 +43,5 @@ def _roots_vjp(grad: Shaped, p: Shaped, out: Shaped) -> Shaped:
 
 @op(p=_roots_vjp, wide=True, fresh=True)
 def roots(xp: Namespace, p: Array, /) -> Result:
-    """NumPy's own, found on the host. They are real if all of them can be."""
+    """`np.roots`, computed on the host. The result has a real dtype if every root is real."""
     return constant(np.roots(on_host(p)), p)

@@ -34,12 +34,14 @@ def conjugate(x: Operand, /) -> Result:
     return clone(x) if is_array(x) and not is_complex(x) else conj(x)
 
 
-def _conj(x: Shaped) -> Shaped:
+def _conj_of_array(x: Shaped) -> Shaped:
+    """`conj` without its handling of numbers and lists, for the rules of `matmul`."""
     return conj(x) if is_complex(x) else x
 
 
 def adjoint(x: Shaped) -> Result:
-    return _conj(x).mT
+    """The conjugate transpose of the last two axes."""
+    return _conj_of_array(x).mT
 
 
 def _product(x: Shaped, y: Shaped) -> Shaped:
@@ -47,42 +49,43 @@ def _product(x: Shaped, y: Shaped) -> Shaped:
     return x @ y if x.dtype is y.dtype and dtype_of(x) not in NARROW else matmul(x, y)
 
 
-def _rows(x: Shaped) -> Shaped:
+def _as_matrix(x: Shaped) -> Shaped:
+    """`x` with all axes but the last merged into one."""
     return x if x.ndim == 2 else reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def _are_plain_matrices(grad: Shaped, other: Operand, ghost: Ghost) -> bool:
-    """Whether all are real NumPy arrays of one dtype, without a batch. Small ones are common."""
+    """Whether a rule of `matmul` can use NumPy's `@` directly. Small matrices need that speed."""
     if type(grad) is not np.ndarray or type(other) is not np.ndarray or other.ndim != 2:
         return False
     return grad.dtype is other.dtype and grad.dtype.char in "fd" and len(ghost.shape) <= 2
 
 
-def _to_left(grad: Shaped, y: Shaped, ghost: Ghost) -> Shaped:
+def _matmul_left_grad(grad: Shaped, y: Shaped, ghost: Ghost) -> Shaped:
     if _are_plain_matrices(grad, y, ghost):
         return grad @ y.T
     if y.ndim == 1:
-        return grad[..., None] * _conj(y)
+        return grad[..., None] * _conj_of_array(y)
     if ghost.ndim == 1:
         return _product(conj(y), grad[..., None])[..., 0]
     return _product(grad, adjoint(y))
 
 
-def _to_right(grad: Shaped, x: Shaped, ghost: Ghost) -> Shaped:
+def _matmul_right_grad(grad: Shaped, x: Shaped, ghost: Ghost) -> Shaped:
     if _are_plain_matrices(grad, x, ghost):
         return x.T @ grad
     if ghost.ndim == x.ndim == 1:
-        return grad * _conj(x)
+        return grad * _conj_of_array(x)
     if ghost.ndim == 1:
-        return _product(ravel(grad), conj(_rows(x)))
+        return _product(ravel(grad), conj(_as_matrix(x)))
     if x.ndim == 1:
-        return _conj(x)[:, None] * grad[..., None, :]
+        return _conj_of_array(x)[:, None] * grad[..., None, :]
     if ghost.ndim == 2:  # one product over the whole batch, not one for each and then a sum
-        return _product(adjoint(_rows(x)), _rows(grad))
+        return _product(adjoint(_as_matrix(x)), _as_matrix(grad))
     return _product(adjoint(x), grad)
 
 
-@op(x=_to_left, y=_to_right, fresh=True, sparsity="bilinear")
+@op(x=_matmul_left_grad, y=_matmul_right_grad, fresh=True, sparsity="bilinear")
 def matmul(xp: Namespace, x: Array, y: Array, /) -> Result:
     """The matrix product `x @ y`, broadcast over the leading axes."""
     return xp.matmul(x, y)
@@ -101,7 +104,9 @@ def tensordot(
             f"{tuple(y.shape)}. Contract axes of equal lengths."
         )
     x, y = merge_last(x, left), merge_last(y, right)
-    return reshape(matmul(_rows(x), matrix_transpose(_rows(y))), (*x.shape[:-1], *y.shape[:-1]))
+    return reshape(
+        matmul(_as_matrix(x), matrix_transpose(_as_matrix(y))), (*x.shape[:-1], *y.shape[:-1])
+    )
 
 
 def dot(a: Operand, b: Operand) -> Result:

@@ -13,7 +13,7 @@ from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._engine.usage import MaskedGrad
 from gradbridge.autodiff._ops.arithmetic import conj, squared_magnitude
 from gradbridge.autodiff._ops.arrays import axes_of, floating, to_dtype
-from gradbridge.autodiff._ops.indexing import index_axis
+from gradbridge.autodiff._ops.indexing import ALL_BUT_FIRST, ALL_BUT_LAST, index_axis
 from gradbridge.autodiff._ops.joining import arrays_of, concat, pad
 from gradbridge.autodiff._ops.logic import isnan, nonzero_or_one, where
 from gradbridge.autodiff._ops.shapes import (
@@ -26,8 +26,6 @@ from gradbridge.autodiff._ops.shapes import (
 )
 from gradbridge.autodiff._tensor import Result
 from gradbridge.autodiff._types import Operand, Shaped
-
-_HEAD, _TAIL = slice(None, -1), slice(1, None)
 
 
 def with_reduced_axes(reduced: Shaped, shape: tuple[int, ...], axis: Axes) -> Result:
@@ -43,7 +41,7 @@ def count_of(shape: tuple[int, ...], axis: Axes) -> int:
     return math.prod(shape[at] for at in axes_of(axis, len(shape)))
 
 
-def _spread(grad: Shaped, ghost: Ghost, axis: Axes) -> Shaped:
+def _sum_vjp(grad: Shaped, ghost: Ghost, axis: Axes) -> Shaped:
     """The gradient of a sum: that of the result, broadcast over the axes that were reduced."""
     if axis is None and isinstance(grad, np.ndarray | np.generic) and grad.dtype is ghost.dtype:
         # Nearly every backward starts here, and np.broadcast_to takes ten times as long.
@@ -55,12 +53,13 @@ def _spread(grad: Shaped, ghost: Ghost, axis: Axes) -> Shaped:
 
 
 def _in_dtype(function: Function, x: Operand, dtype: DTypeLike, *args: object) -> Shaped:
+    """Run a reduction with NumPy's `dtype=`, which casts both its operand and its result."""
     if dtype is None:
         return function(x, *args)
     return to_dtype(function(to_dtype(array_of(x), dtype), *args), dtype)
 
 
-@op(x=_spread, wide=True)
+@op(x=_sum_vjp, wide=True)
 def _sum(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Result:
     return xp.sum(x, axis=axis, keepdims=keepdims)
 
@@ -72,11 +71,11 @@ def sum(
     return _in_dtype(_sum, x, dtype, axis, keepdims)
 
 
-def _share(grad: Shaped, ghost: Ghost, axis: Axes) -> Shaped:
-    return _spread(grad / (count_of(ghost.shape, axis) or 1), ghost, axis)
+def _mean_vjp(grad: Shaped, ghost: Ghost, axis: Axes) -> Shaped:
+    return _sum_vjp(grad / (count_of(ghost.shape, axis) or 1), ghost, axis)
 
 
-@op(x=_share, wide=True)
+@op(x=_mean_vjp, wide=True)
 def _mean(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Result:
     return xp.mean(x, axis=axis, keepdims=keepdims)
 
@@ -88,42 +87,44 @@ def mean(
     return _in_dtype(_mean, floating(x), dtype, axis, keepdims)
 
 
-def _to_extremes(grad: Shaped, x: Shaped, out: Shaped, axis: Axes) -> Shaped:
-    """Equal shares for the elements that tie for the result."""
+def _extremum_vjp(grad: Shaped, x: Shaped, out: Shaped, axis: Axes) -> Shaped:
+    """The elements that tie for a maximum or minimum get equal shares of its gradient."""
     winners = (x == with_reduced_axes(out, x.shape, axis)) | isnan(x)
     count = _sum(cast(winners, "float32"), axis, True)
     return where(winners, with_reduced_axes(grad, x.shape, axis) / cast(count, dtype_of(grad)), 0)
 
 
-@op(x=_to_extremes, wide=True, fresh=True, sparsity="selection")
+@op(x=_extremum_vjp, wide=True, fresh=True, sparsity="selection")
 def max(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Result:
     """The largest element over `axis`, or of all. Elements that tie share the gradient."""
     return xp.max(x, axis=axis, keepdims=keepdims)
 
 
-@op(x=_to_extremes, wide=True, fresh=True, sparsity="selection")
+@op(x=_extremum_vjp, wide=True, fresh=True, sparsity="selection")
 def min(xp: Namespace, x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Result:
     """The smallest element over `axis`, or of all. Elements that tie share the gradient."""
     return xp.min(x, axis=axis, keepdims=keepdims)
 
 
-def _freedom(x: Shaped, axis: Axes, correction: float) -> float:
-    """One over the degrees of freedom."""
+def _inverse_degrees_of_freedom(x: Shaped, axis: Axes, correction: float) -> float:
+    """`1 / (count - correction)`, or infinity if too few elements are left."""
     left = count_of(x.shape, axis) - correction
     return 1 / left if left > 0 else math.inf
 
 
-def _to_deviations(grad: Shaped, x: Shaped, axis: Axes, correction: float) -> Shaped:
-    scale = with_reduced_axes(grad, x.shape, axis) * (2 * _freedom(x, axis, correction))
+def _var_vjp(grad: Shaped, x: Shaped, axis: Axes, correction: float) -> Shaped:
+    scale = with_reduced_axes(grad, x.shape, axis) * (
+        2 * _inverse_degrees_of_freedom(x, axis, correction)
+    )
     return scale * (x - _mean(x, axis, True))
 
 
 def _variance(x: Shaped, axis: Axes, correction: float, keepdims: bool) -> Shaped:
     squares = squared_magnitude(x - _mean(x, axis, True))
-    return _sum(squares, axis, keepdims) * _freedom(x, axis, correction)
+    return _sum(squares, axis, keepdims) * _inverse_degrees_of_freedom(x, axis, correction)
 
 
-@op(x=_to_deviations, wide=True, fresh=True, sparsity="lanes")
+@op(x=_var_vjp, wide=True, fresh=True, sparsity="lanes")
 def _var(xp: Namespace, x: Array, /, axis: Axes, correction: float, keepdims: bool) -> Result:
     return _variance(x, axis, correction, keepdims)
 
@@ -136,7 +137,7 @@ def var(
 
 
 @op(
-    x=lambda grad, x, out, axis, correction: _to_deviations(
+    x=lambda grad, x, out, axis, correction: _var_vjp(
         where(out == 0, 0, grad / (2 * nonzero_or_one(out))), x, axis, correction
     ),
     wide=True,
@@ -175,19 +176,19 @@ def products_of_others(x: Shaped) -> Result:
         return x
 
     def before(x: Shaped) -> Result:
-        return _with_initial(_cumulative_prod(index_axis(x, _HEAD, -1), -1), -1, 1)
+        return _with_initial(_cumulative_prod(index_axis(x, ALL_BUT_LAST, -1), -1), -1, 1)
 
     return before(x) * flip(before(flip(x, -1)), -1)
 
 
-def _to_factors(grad: Shaped, x: Shaped, axis: Axes) -> Shaped:
+def _prod_vjp(grad: Shaped, x: Shaped, axis: Axes) -> Shaped:
     axes = axes_of(axis, x.ndim)
     last = range(x.ndim - len(axes), x.ndim)
     others = reshape(products_of_others(merge_last(x, axes)), moveaxis(x, axes, last).shape)
     return with_reduced_axes(grad, x.shape, axis) * conj(moveaxis(others, last, axes))
 
 
-@op(x=_to_factors, wide=True, fresh=True, sparsity="lanes")
+@op(x=_prod_vjp, wide=True, fresh=True, sparsity="lanes")
 def _prod(xp: Namespace, x: Array, /, axis: Axes, keepdims: bool) -> Result:
     return xp.prod(x, axis=axis, keepdims=keepdims)
 
@@ -199,7 +200,7 @@ def prod(
     return _in_dtype(_prod, x, dtype, axis, keepdims)
 
 
-# Running forms
+# Cumulative sums and products
 
 
 def _sums_from_end(grad: Shaped, axis: int) -> Shaped:
@@ -211,16 +212,20 @@ def _cumulative_sum(xp: Namespace, x: Array, /, axis: int) -> Result:
     return xp.cumulative_sum(x, axis=axis)
 
 
-def _to_used_factors(
+def _cumulative_prod_vjp(
     grad: Shaped, x: Operand, out: Shaped, axis: int, used: Array
 ) -> Shaped | MaskedGrad:
+    """`used` marks the results that the loss uses, or is None. Factors of no such result get 0."""
     if used is None:
-        return _to_running_factors(grad, x, out, axis)
+        return _cumulative_prod_grad(grad, x, out, axis)
     used = _sums_from_end(cast(used, "int32"), axis) > 0  # a factor goes into every later product
-    return MaskedGrad(_to_running_factors(grad, where(used, x, 1), where(used, out, 1), axis), used)
+    return MaskedGrad(
+        _cumulative_prod_grad(grad, where(used, x, 1), where(used, out, 1), axis), used
+    )
 
 
-def _to_running_factors(grad: Shaped, x: Operand, out: Shaped, axis: int) -> Shaped:
+def _cumulative_prod_grad(grad: Shaped, x: Operand, out: Shaped, axis: int) -> Shaped:
+    """The gradient of every factor. It divides by `x` only if no product is 0."""
     x, out = conj(x), conj(out)
     if not any(out == 0):
         return _sums_from_end(grad * out, axis) / x
@@ -233,10 +238,10 @@ def _to_running_factors(grad: Shaped, x: Operand, out: Shaped, axis: int) -> Sha
     while reach < x.shape[axis]:
         later, factors = later + factors * ahead(later, reach), factors * ahead(factors, reach)
         reach *= 2
-    return later * _with_initial(index_axis(out, _HEAD, axis), axis, 1)
+    return later * _with_initial(index_axis(out, ALL_BUT_LAST, axis), axis, 1)
 
 
-@op(x=_to_used_factors, wide=True)
+@op(x=_cumulative_prod_vjp, wide=True)
 def _cumulative_prod(xp: Namespace, x: Array, /, axis: int) -> Result:
     return xp.cumulative_prod(x, axis=axis)
 
@@ -248,12 +253,14 @@ def _padded(x: Shaped, axis: int, pair: tuple[int, int], fill: int) -> Shaped:
 
 
 def _with_initial(x: Shaped, axis: int, initial: int) -> Shaped:
+    """`x` with the number `initial` put before it along `axis`."""
     return _padded(x, axis, (1, 0), initial)
 
 
-def _running(
+def _accumulate(
     function: Function, x: Operand, axis: int | None, dtype: DTypeLike, initial: int | None
 ) -> Shaped:
+    """Call a cumulative op with the standard's options. An `axis` of None flattens `x`."""
     if axis is None:
         x, axis = ravel(x), 0
     out = _in_dtype(function, x, dtype, axis)
@@ -269,7 +276,7 @@ def cumulative_sum(
     include_initial: bool = False,
 ) -> Result:
     """The running sums along `axis`. With `include_initial`, they start with 0."""
-    return _running(_cumulative_sum, x, axis, dtype, 0 if include_initial else None)
+    return _accumulate(_cumulative_sum, x, axis, dtype, 0 if include_initial else None)
 
 
 def cumulative_prod(
@@ -281,7 +288,7 @@ def cumulative_prod(
     include_initial: bool = False,
 ) -> Result:
     """The running products along `axis`. With `include_initial`, they start with 1."""
-    return _running(_cumulative_prod, x, axis, dtype, 1 if include_initial else None)
+    return _accumulate(_cumulative_prod, x, axis, dtype, 1 if include_initial else None)
 
 
 def diff(
@@ -302,6 +309,6 @@ def diff(
         parts = arrays_of(each for each in (prepend, x, append) if each is not None)
         x = concat([each if each.ndim else broadcast_to(each, edge) for each in parts], axis)
     for _ in range(n):
-        later, earlier = index_axis(x, _TAIL, axis), index_axis(x, _HEAD, axis)
+        later, earlier = index_axis(x, ALL_BUT_FIRST, axis), index_axis(x, ALL_BUT_LAST, axis)
         x = later != earlier if dtype_of(x) == "bool" else later - earlier
     return x

@@ -28,7 +28,7 @@ def as_shape(shape: ShapeLike) -> tuple[int, ...]:
 
 @op(x=1, memory_bound=True)
 def clone(xp: Namespace, x: Array, /) -> Result:
-    """A copy, which a new `data` for a leaf, or an edit of shared memory, leaves alone."""
+    """A copy in new memory, so that no later change to the original reaches it."""
     adapter = owner_of(x)
     return adapter.clone(adapter.values(x))
 
@@ -44,11 +44,15 @@ def reshape(x: Operand, /, shape: ShapeLike, *, copy: bool | None = None) -> Res
     return x if shape == x.shape else _reshape(x, shape)
 
 
-def _inverse(axes: tuple[int, ...]) -> tuple[int, ...]:
+def _inverse_permutation(axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
-@op(x=lambda grad, axes: _permute_dims(grad, _inverse(axes)), memory_bound=True, view=True)
+@op(
+    x=lambda grad, axes: _permute_dims(grad, _inverse_permutation(axes)),
+    memory_bound=True,
+    view=True,
+)
 def _permute_dims(xp: Namespace, x: Array, /, axes: tuple[int, ...]) -> Result:
     return xp.permute_dims(x, axes)
 
@@ -164,6 +168,7 @@ def meshgrid(*arrays: Operand, indexing: str = "xy", sparse: bool = False) -> tu
 
 
 def _triangle(x: Operand, k: int, compare: Function) -> Shaped:
+    """`x`, with zeros wherever `compare(column, row + k)` is false."""
     x = array_of(x)
     x = x if x.ndim > 1 else broadcast_to(x, (*x.shape, *x.shape))
     rows, columns = (positions(size, x) for size in x.shape[-2:])

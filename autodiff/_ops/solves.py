@@ -24,6 +24,7 @@ linalg_op = functools.partial(op, wide=True, sparsity="matrices")
 def _solve_vjp(
     grad: Shaped, ghosts: Sequence[Ghost | None], a: Shaped, out: Shaped, used: Array
 ) -> tuple[Shaped | MaskedGrad | None, Shaped | MaskedGrad]:
+    """The gradients of `a` and `b`. `used` marks the elements of `out` that the loss uses."""
     grad_b = _solve(adjoint(a), grad)
     if used is None:
         return None if ghosts[0] is None else matmul(-grad_b, adjoint(out)), grad_b

@@ -14,8 +14,8 @@ from gradbridge.autodiff._tensor import Result, Tensor
 from gradbridge.autodiff._types import Operand, Shaped
 
 
-def _ordered(x: Operand) -> Shaped:
-    return cast(x, "uint8", only_from=("bool",))  # only NumPy and its like order booleans
+def _sortable(x: Operand) -> Shaped:
+    return cast(x, "uint8", only_from=("bool",))  # torch cannot order booleans
 
 
 @op()
@@ -23,7 +23,7 @@ def argmax(
     xp: Namespace, x: Array, /, axis: int | None = None, *, keepdims: bool = False
 ) -> Result:
     """The index of the first largest element along `axis`, or in the flattened array."""
-    return xp.argmax(_ordered(x), axis=axis, keepdims=keepdims)
+    return xp.argmax(_sortable(x), axis=axis, keepdims=keepdims)
 
 
 @op()
@@ -31,7 +31,7 @@ def argmin(
     xp: Namespace, x: Array, /, axis: int | None = None, *, keepdims: bool = False
 ) -> Result:
     """The index of the first smallest element along `axis`, or in the flattened array."""
-    return xp.argmin(_ordered(x), axis=axis, keepdims=keepdims)
+    return xp.argmin(_sortable(x), axis=axis, keepdims=keepdims)
 
 
 @op()
@@ -46,7 +46,7 @@ def argsort(
 ) -> Result:
     """The indices that sort `x`. Always stable, so that every library breaks ties alike."""
     x, axis = (ravel(x), 0) if axis is None else (x, axis)
-    return xp.argsort(_ordered(x), axis=axis, descending=descending, stable=True)
+    return xp.argsort(_sortable(x), axis=axis, descending=descending, stable=True)
 
 
 def sort(
@@ -108,6 +108,7 @@ class UniqueInverseResult(NamedTuple):
 
 
 def _unique(name: str, x: Operand) -> list[Shaped]:
+    """The results of the library's `unique_*` function of this name, as Tensors if `x` is one."""
     adapter = library(x := array_of(x))
     found = getattr(adapter.xp, name)(unwrap(x, name))
     parts = [found] if is_array(found) else found
@@ -115,7 +116,7 @@ def _unique(name: str, x: Operand) -> list[Shaped]:
 
 
 def unique_all(x: Operand, /) -> UniqueAllResult:
-    """`unique_values`, where each first stands, which each element is, and how many each has."""
+    """`unique_values`, their first indices, each element's index among them, and the counts."""
     return UniqueAllResult(*_unique("unique_all", x))
 
 

@@ -1,4 +1,8 @@
-"""A solver's callback: giving SciPy plain values, and finding the tracked values that it uses."""
+"""The callbacks of solvers, such as an ODE's rate or the function whose root is sought.
+
+SciPy must get plain values from a callback. Yet the solution depends on every tracked value that
+the callback uses, however it reaches them. `InputWatch` finds those in the graphs of its results.
+"""
 
 import functools
 import gc
@@ -34,7 +38,7 @@ class SolverCallback:
         return self.function(*first, *self.args)
 
     def frozen(self) -> "SolverCallback":
-        """A copy with the present closure and arguments, which may change before backward."""
+        """A copy with the present values of the closure and arguments, for backward."""
 
         def copied(value: object) -> SciPyValue:
             if type(value := read(value)) is np.ndarray:
@@ -65,23 +69,27 @@ class SolverCallback:
         return False
 
 
-def _like(callback: Function) -> Function:
-    """A decorator that passes on a function's attributes, and not the parts of a spline."""
+def _with_attributes_of(callback: Function) -> Function:
+    """`functools.wraps`, to keep an event's `terminal`, unless it is a tracked spline."""
     return (lambda wrapper: wrapper) if isinstance(callback, StandIn) else functools.wraps(callback)
 
 
 def with_args(callback: object, args: tuple[SciPyValue, ...]) -> SciPyValue:
-    """An option that may be a callback, with `args` and with the attributes that an event has."""
+    """The callback with SciPy's `args=` appended to each call.
+
+    Any other option is returned itself.
+    """
     if not callable(callback) or not args:
         return callback
-    return _like(callback)(lambda *first: callback(*first, *args))
+    return _with_attributes_of(callback)(lambda *first: callback(*first, *args))
 
 
 class InputWatch:
     """Finds the tracked values that some callbacks use, in the graphs of their results.
 
-    Whatever was recorded before this was made is an input, however the callback got at it: as an
-    argument, a closed-over variable, a global or an attribute. So is what only decides a branch.
+    A node that was recorded before this object was made is an *input*, whether the callback reached
+    it as an argument, a closed-over variable, a global or an attribute. A tracked value that only
+    decides a branch is an input too.
     """
 
     def __init__(self, name: str) -> None:
@@ -90,14 +98,15 @@ class InputWatch:
         self._followed = weakref.WeakSet[Node]()
 
     def plain(self, callback: object, *, seen_outside: bool = False) -> SciPyValue:
-        """The callback for SciPy to call, with Tensors taken out of its results.
+        """Wrap a callback for SciPy: note the inputs that each call uses, and return plain arrays.
 
-        Unless they are `seen_outside`, its decisions are hidden from a solver around this one.
+        With `seen_outside`, an enclosing solver also observes the callback's decisions, such as its
+        comparisons. Otherwise they are hidden from that solver.
         """
         if not callable(callback):
             return plain(callback)
 
-        @_like(callback)
+        @_with_attributes_of(callback)
         def watched(*args: object) -> SciPyValue:
             since, used = clock(), list[Node | None]()
 
@@ -115,13 +124,13 @@ class InputWatch:
             outer = OBSERVER.get() if seen_outside else None
             with observing(observer):
                 result = each_leaf(note, callback(*args))
-            self._follow(used, since)
+            self._add_inputs(used, since)
             return each_leaf(lambda x: plain(x).copy() if type(x) is Tensor else plain(x), result)
 
         return watched
 
-    def _follow(self, results: list[Node | None], since: int) -> None:
-        """Add the inputs of one call, with those behind what earlier calls left in a cache."""
+    def _add_inputs(self, results: list[Node | None], since: int) -> None:
+        """Add the inputs behind one call's results, and behind earlier results that it reused."""
         ends = [(results, since)]
         while ends:
             inputs, earlier = self.reached(*ends.pop())
@@ -130,7 +139,11 @@ class InputWatch:
             self._followed.update(earlier)
 
     def reached(self, results: Sequence[Node | None], since: int) -> tuple[list[Node], list[Node]]:
-        """The inputs of one call, and what it used of earlier calls, such as a buffer."""
+        """Walk back from the results of a call that began at the clock's time `since`.
+
+        Returns the inputs that it reaches, and the nodes from earlier calls, such as a reused
+        buffer's.
+        """
         inputs, earlier, seen, stack = [], [], set(), list(results)
         while stack:
             if (node := stack.pop()) in seen or node is None:
@@ -152,7 +165,7 @@ class InputWatch:
         return inputs, earlier
 
     def tensors(self) -> list[Tensor]:
-        """The inputs' places in the graph. Their values are not needed, and are zeros."""
+        """A Tensor at each input's node, to ask backward for its gradient. The values are zeros."""
         if foreign := {node.adapter.name for node in self.inputs} - {NUMPY.name}:
             raise unsupported(
                 f"{self.name} with a callback that uses a Tensor of {min(foreign)}",

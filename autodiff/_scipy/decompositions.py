@@ -1,4 +1,8 @@
-"""What `scipy.linalg` shares with `np.linalg`: the tape's own functions, under SciPy's options."""
+"""The decompositions of `scipy.linalg`, as the tape's own ops under SciPy's options.
+
+Vectors are fixed only up to their signs or phases, and SciPy may choose others than NumPy. Each
+rule turns the tape's results into SciPy's.
+"""
 
 from collections.abc import Sequence
 
@@ -17,7 +21,7 @@ from gradbridge.autodiff._types import Operand
 
 
 def _phases(ours: Operand, theirs: Operand) -> np.ndarray:
-    """The factor that turns each of our columns into SciPy's. Their drivers may differ in sign."""
+    """The factor of magnitude 1 that turns each of the tape's vectors into SciPy's."""
     overlap = np.sum(np.conj(plain(ours)) * theirs, -2, keepdims=True)
     return np.sign(np.where(overlap == 0, 1, overlap))
 
@@ -35,7 +39,7 @@ def norm(
 
 
 def _pseudo_inverse(a: Dense, rank: SciPyValue) -> Dense:
-    """With the singular values that SciPy kept, by a threshold between those and the others."""
+    """The pseudo-inverse from the `rank` largest singular values, as SciPy kept those."""
     if a.ndim > 2:
         return xp.stack([_pseudo_inverse(*each) for each in zip(a, rank, strict=True)])
     values = np.append(linalg.svdvals(plain(a)), [0])
@@ -124,8 +128,8 @@ def _eigh(
     else:  # with b = L L^H, each of the three types becomes a standard problem
         low = xp.linalg.cholesky(hermitian(floating(b), lower=lower))
         back = adjoint(xp.linalg.inv(low))
-        turn = back if type == 1 else low
-        values, vectors = xp.linalg.eigh(adjoint(turn) @ a @ turn)
+        basis = back if type == 1 else low
+        values, vectors = xp.linalg.eigh(adjoint(basis) @ a @ basis)
         vectors = (low if type == 3 else back) @ vectors
     found = value[0] if isinstance(value, tuple) else value
     start = 0 if subset_by_index is None else int(subset_by_index[0])
@@ -136,8 +140,13 @@ def _eigh(
     return (values, vectors * _phases(vectors, value[1])) if isinstance(value, tuple) else values
 
 
-def _with_infinite_values(call: SciPyCall, value: np.ndarray, a: Operand, b: Operand) -> Dense:
-    """For a singular `b`, from the eigenvalues `1 / (value - shift)` of a standard problem."""
+def _eigenvalues_for_singular_b(
+    call: SciPyCall, value: np.ndarray, a: Operand, b: Operand
+) -> Dense:
+    """The generalised eigenvalues where `b` has no inverse, so that some of them are infinite.
+
+    They follow from the eigenvalues `1 / (value - shift)` of `inv(a - shift * b) @ b`.
+    """
     finite, scale = np.isfinite(value), np.abs(plain(a)).max() / (np.abs(plain(b)).max() or 1)
     shift = min(
         (scale or 1) * np.array([0, 0.7, -1.1, 1.9]),
@@ -159,7 +168,7 @@ def _eig(
     if b is not None and right:
         raise call.refusal("for the vectors of a generalised problem", "Pass solve(b, a) alone")
     if b is not None and np.any(np.linalg.cond(plain(floating(b))) > 1e8):
-        return _with_infinite_values(call, value, a, floating(b))
+        return _eigenvalues_for_singular_b(call, value, a, floating(b))
     values, vectors = xp.linalg.eig(a if b is None else xp.linalg.solve(floating(b), a))
     found = value[0] if right else value
     distances = np.abs(found[..., None] - plain(values)[..., None, :])

@@ -16,7 +16,9 @@ from gradbridge.autodiff._scipy.values import Dense
 from gradbridge.autodiff._types import Operand
 
 LOG_ROOT_2PI = math.log(2 * math.pi) / 2
-_HUGE = 1e3  # a parameter from which on the terms of a log density cancel, and a series is exact
+# Above this value of a parameter, the terms of a log density cancel, and Stirling's series is
+# exact.
+_HUGE = 1e3
 
 
 class Power(NamedTuple):
@@ -31,14 +33,17 @@ class Power(NamedTuple):
         return 1 - self.x if self.mirrored else self.x
 
     def log(self, unless: np.ndarray | bool = False) -> Dense:
-        """The logarithm. 0 ** 0 counts as 1, with a slope of 0 in the base."""
+        """The factor's logarithm, but 0 in the elements of `unless`.
+
+        0 ** 0 counts as a constant 1.
+        """
         unless = unless | ((raw(self.exponent) == 0) & (raw(self.base) == 0))
         x = xp.where(unless, float(not self.mirrored), self.x) if np.any(unless) else self.x
         return self.exponent * (xp.log1p(-x) if self.mirrored else xp.log(x))
 
 
 class Density(NamedTuple):
-    """`exp(rest)` times some powers."""
+    """A density as `exp(rest)` times some `powers`, which are kept apart as they may be 0."""
 
     rest: Dense
     powers: tuple[Power, ...] = ()
@@ -47,7 +52,10 @@ class Density(NamedTuple):
         return sum((each.log() for each in self.powers), self.rest)
 
     def value(self) -> Dense:
-        """A low power of a base near 0 is taken as it is: its logarithm would lose its slopes."""
+        """The density.
+
+        A low power of a base near 0 is a plain factor, as `log` has no slope at 0.
+        """
         log, factors = self.rest, []
         for power in self.powers:
             base, exponent = raw(power.base), raw(power.exponent)
@@ -77,26 +85,29 @@ def _deviance(count: Dense, expected: Dense) -> Dense:
 
 
 def _near(x: Operand, y: Operand) -> np.ndarray:
+    """Where `x` is within half of `y`."""
     return abs(raw(x) - raw(y)) < raw(y) / 2
 
 
-def _except(chosen: np.ndarray, log: Operand, density: Density) -> Density:
-    """The density, but with this logarithm in the chosen elements."""
+def _with_log_where(chosen: np.ndarray, log: Operand, density: Density) -> Density:
+    """The density, with its logarithm replaced by `log` in the `chosen` elements."""
     powers = (x._replace(exponent=xp.where(chosen, 0.0, x.exponent)) for x in density.powers)
     return Density(xp.where(chosen, log, density.rest), tuple(powers))
 
 
 def gamma(x: Operand, a: Operand) -> Density:
+    """The density of the gamma distribution with shape `a`."""
     x, a = floating(x), floating(a)
     density = Density(-x - xp.gammaln(a), (Power(x, a - 1),))
     if not np.any(huge := (raw(a) > _HUGE) & _near(x, a)):
         return density
     x, a = (xp.where(huge, each, _HUGE) for each in (x, a))
     log = xp.log(a) / 2 - xp.log(x) - _deviance(a, x) - _stirling_error(a) - LOG_ROOT_2PI
-    return _except(huge, log, density)
+    return _with_log_where(huge, log, density)
 
 
 def beta(x: Operand, a: Operand, b: Operand) -> Density:
+    """The density of the beta distribution."""
     x, a, b = map(floating, (x, a, b))
     density = Density(-betaln(a, b), (Power(x, a - 1), Power(x, b - 1, mirrored=True)))
     huge = (raw(a) > _HUGE) & (raw(b) > _HUGE)
@@ -106,7 +117,7 @@ def beta(x: Operand, a: Operand, b: Operand) -> Density:
     spread = (xp.log(a) + xp.log(b) - xp.log(a + b)) / 2 - xp.log(x) - xp.log1p(-x)
     errors = _stirling_error(a) + _stirling_error(b) - _stirling_error(a + b)
     deviance = _deviance(a, (a + b) * x) + _deviance(b, (a + b) * (1 - x))
-    return _except(huge, spread - deviance - errors - LOG_ROOT_2PI, density)
+    return _with_log_where(huge, spread - deviance - errors - LOG_ROOT_2PI, density)
 
 
 def log1p_square(z: Dense) -> Dense:
@@ -118,7 +129,7 @@ def log1p_square(z: Dense) -> Dense:
 
 
 def student(t: Operand, df: Operand) -> Density:
-    """With many degrees of freedom it is a series in their reciprocal, which holds at infinity."""
+    """The density of Student's t. For a huge `df` it is a series in `1 / df`, valid at infinity."""
     t, df = floating(t), floating(df)
     many = raw(df) > _HUGE
     few, step = xp.where(many, 1.0, df), 1 / xp.where(many, df, _HUGE)

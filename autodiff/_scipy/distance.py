@@ -18,34 +18,36 @@ _POWERS = {"euclidean": 2, "seuclidean": 2, "mahalanobis": 2, "cityblock": 1, "c
 _METRICS = (*_POWERS, "sqeuclidean", "minkowski", "cosine", "correlation")
 
 
-def _to_points(weights: Dense, x: Dense, y: Dense, squares: Operand) -> Dense:
-    """The sums of `2 * weights[i, j] * (x[i] - y[j])`, without an array of all the differences.
+def _squared_distances_grad(weights: Dense, x: Dense, y: Dense, squares: Operand) -> Dense:
+    """The gradient of `x`: the sum over j of `2 * weights[i, j] * (x[i] - y[j])`.
 
-    That way cancels for a pair that is close, beside its distance from the centre. So those few
-    differences are taken one by one.
+    A matrix product gives it without an array of all the differences. But that cancels for two
+    points that are close together and far from the centre, so those few pairs are subtracted
+    directly.
     """
     centre = plain(y).mean(0, float) if len(y) else 0
     radii = np.sum(np.square(plain(x) - centre), 1, keepdims=True)
     close = np.ascontiguousarray(plain(squares) < 1e-8 * radii)
     rows, columns = np.unravel_index(np.flatnonzero(close), close.shape)
     if type(weights) is not Tensor:  # as for the diagonal of pdist, there is often nothing to do
-        felt = weights[rows, columns] != 0
-        rows, columns = rows[felt], columns[felt]
-    pulls = weights[rows, columns][:, None] * (x[rows] - y[columns])
+        weighted = weights[rows, columns] != 0
+        rows, columns = rows[weighted], columns[weighted]
+    close_terms = weights[rows, columns][:, None] * (x[rows] - y[columns])
     weights = xp.where(close, 0.0, weights) if len(rows) else weights
     far = xp.sum(weights, 1, keepdims=True) * (x - centre) - weights @ (y - centre)
-    return 2 * (far + scatter_add(pulls, (rows,), x.shape))
+    return 2 * (far + scatter_add(close_terms, (rows,), x.shape))
 
 
 @host_op(
-    x=lambda grad, x, y, out: _to_points(grad, x, y, out),
-    y=lambda grad, x, y, out: _to_points(grad.T, y, x, out.T),
+    x=lambda grad, x, y, out: _squared_distances_grad(grad, x, y, out),
+    y=lambda grad, x, y, out: _squared_distances_grad(grad.T, y, x, out.T),
 )
 def _squares(x: np.ndarray, y: np.ndarray, /) -> np.ndarray:
     return distance.cdist(x, y, "sqeuclidean")
 
 
 def _root(total: Operand, power: float) -> Dense:
+    """`total ** (1 / power)`, with a gradient of 0 where `total` is 0."""
     zero = plain(total) <= 0
     return xp.where(zero, 0.0, xp.where(zero, 1.0, total) ** (1 / power))
 
@@ -53,6 +55,10 @@ def _root(total: Operand, power: float) -> Dense:
 def _all_pairs(
     call: SciPyCall, x: Dense, y: Dense, metric: str, options: Mapping[str, SciPyValue]
 ) -> Dense:
+    """The distance between each row of `x` and each row of `y`.
+
+    `options` are the metric's keywords.
+    """
     if metric not in _METRICS:
         raise call.refusal(f"with metric={metric!r}", f"Pass one of {', '.join(_METRICS)}")
     if is_complex(x) or is_complex(y):

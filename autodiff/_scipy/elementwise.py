@@ -16,11 +16,17 @@ from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Dense, is_tracked
 from gradbridge.autodiff._types import Operand
 
-ELEMENTWISE: dict[str, Function] = {}
+ELEMENTWISE: dict[str, Function] = {}  # each function that `elementwise` has made, by name
 
 
 def elementwise(name: str, *, holomorphic: bool = True, **slopes: Slope) -> Function:
-    """SciPy's function as an op, with a slope for each argument in turn, or None to refuse it."""
+    """Declare an op and a rule for `scipy.special.<name>`, and return the op's function.
+
+    Args:
+        holomorphic: The slopes hold for complex arguments too. Otherwise those are refused.
+        slopes: For each argument in turn, its slope as `declare.op` takes it, or None to refuse a
+            tracked value there.
+    """
     function, path = getattr(special, name), f"scipy.special.{name}"
 
     def forward(*operands: Operand) -> np.ndarray:
@@ -38,16 +44,17 @@ def elementwise(name: str, *, holomorphic: bool = True, **slopes: Slope) -> Func
         return run(*operands)
 
     forward.__name__ = name
-    declared = host_op(joint=None, sparsity=None, **slopes)(_taking(slopes, forward))
+    declared = host_op(joint=None, sparsity=None, **slopes)(_with_parameters(slopes, forward))
     names: Iterable[str] = slopes
     with contextlib.suppress(ValueError):  # before NumPy 2.4, a ufunc has no signature
         names = list(inspect.signature(function).parameters)[: len(slopes)]
-    rule("special", name)(_taking(["call", *names], body))
+    rule("special", name)(_with_parameters(["call", *names], body))
     ELEMENTWISE[name] = run
     return run
 
 
-def _taking(names: Iterable[str], function: Function) -> Function:
+def _with_parameters(names: Iterable[str], function: Function) -> Function:
+    """Give a function of `*args` a signature, from which ops and rules read the names."""
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return function

@@ -1,4 +1,4 @@
-"""The distributions of one variable in `scipy.stats`, each in its standard form."""
+"""The distributions of one variable in `scipy.stats`, each with location 0 and scale 1."""
 
 import math
 from collections.abc import Mapping
@@ -28,13 +28,20 @@ _LOG_2 = math.log(2)
 
 
 class Family(NamedTuple):
-    """Functions of a point of the support, and of the shape parameters.
+    """One distribution's formulas.
+
+    Each takes a point of the support, and then the shape parameters.
 
     Attributes:
-        by_shape: The slope of the distribution function in the last shape, over the density.
-        cdf_density: For a discrete distribution, what `by_shape` multiplies in its place.
-        closed_forms: By method, up to a constant. They serve where the density over the probability
-            would cancel, as it does in the logarithm of a tail that falls exponentially.
+        density: Gives a `Density`. For a discrete distribution, that is the probability mass.
+        by_shape: The derivative of the distribution function with respect to the last shape
+            parameter, divided by the density. None if it is unknown, and a tracked shape is then
+            refused.
+        cdf_density: For a discrete distribution, what `by_shape` was divided by, if that is not
+            `density`.
+        closed_forms: Formulas for methods such as "logsf", by name. Only their derivatives are
+            used, so they may be off by a constant. They serve where the general rule, the density
+            over the probability, would cancel.
     """
 
     density: Function
@@ -44,11 +51,12 @@ class Family(NamedTuple):
 
 
 def _symmetric(log_cdf: Function) -> dict[str, Function]:
+    """The closed forms of a distribution that is symmetric about 0."""
     return {"logcdf": log_cdf, "logsf": lambda z: log_cdf(-z)}
 
 
 def _above_zero(function: Function, at_zero: float) -> Function:
-    """A function of a positive point, which is flat at 0 to every order."""
+    """Extend a function of positive points to 0, where it is `at_zero` and all its slopes are 0."""
 
     def guarded(z: Operand, *shapes: Operand) -> Dense:
         zero = raw(z) == 0
@@ -58,6 +66,7 @@ def _above_zero(function: Function, at_zero: float) -> Function:
 
 
 def _vanishing(log_density: Function) -> Function:
+    """A `Family.density` from its logarithm, for a density that is flat and 0 at the point 0."""
     return lambda *operands: Density(_above_zero(log_density, -np.inf)(*operands))
 
 
@@ -67,7 +76,7 @@ def _laplace_log_cdf(z: Operand) -> Dense:
 
 
 def _weibull_log_cdf(z: Dense, c: Dense) -> Dense:
-    """`log(1 - exp(-z ** c))`, with `c * log(z)` taken out of it where that is nearly all."""
+    """`log(1 - exp(-z ** c))`. For a small `z ** c`, it is `c * log(z)` plus a series."""
     hazard = z**c
     small = raw(hazard) < 1e-2
     near, far = xp.where(small, hazard, 0.0), xp.where(small, 1.0, hazard)

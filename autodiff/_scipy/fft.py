@@ -1,4 +1,4 @@
-"""`scipy.fft`. The Fourier transforms are the tape's own, and the real ones are linear maps."""
+"""`scipy.fft`. Fourier transforms use the tape's ops, and cosine and sine transforms `linear`."""
 
 import functools
 import math
@@ -17,7 +17,6 @@ from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Dense
 from gradbridge.autodiff._types import Operand
 
-_OTHER_WAY = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}
 # The ends that orthogonalize=True scales by a square root of 2: of the input, and of the output.
 _ENDS = {
     ("dct", 1): ([0, -1], [0, -1]),
@@ -26,11 +25,11 @@ _ENDS = {
     ("dst", 2): ([], [-1]),
     ("dst", 3): ([-1], []),
 }
-INVERSE_TYPE = {1: 1, 2: 3, 3: 2, 4: 4}
+INVERSE_TYPE = {1: 1, 2: 3, 3: 2, 4: 4}  # the type of cosine or sine transform that undoes each
 
 
 def listed(value: Axes) -> list[int] | None:
-    """SciPy takes one size or axis for a sequence of them."""
+    """A size or an axis as a list of one, since SciPy takes either in place of a sequence."""
     return None if value is None else np.atleast_1d(value).tolist()
 
 
@@ -46,7 +45,7 @@ def _many_axes(call: SciPyCall, x: Operand, /, s: Axes, axes: Axes, norm: str | 
 
 @rule("fft", "hfft2 hfftn ihfft2 ihfftn")
 def _hermitian(call: SciPyCall, x: Operand, /, s: Axes, axes: Axes, norm: str | None) -> Dense:
-    options = listed(s), listed(axes), _OTHER_WAY.get(norm, norm)
+    options = listed(s), listed(axes), fourier.ADJOINT_NORM.get(norm, norm)
     if call.function.__name__.startswith("i"):
         return xp.conj(fourier.rfftn(x, *options))
     return fourier.irfftn(xp.conj(x), *options)
@@ -74,7 +73,11 @@ def real_transform(
     norm: str | None,
     orthogonalize: bool | None = None,
 ) -> Dense:
-    """`value` as `dctn` or `dstn` of `x`. If orthogonal, its adjoint is its inverse."""
+    """Give SciPy's `value` the derivative of `dctn(x)` or `dstn(x)`, as `family` says.
+
+    The adjoint of an orthogonal transform is its inverse. Any other differs from an orthogonal one
+    only in the scale of its ends.
+    """
     orthogonal = norm == "ortho" if orthogonalize is None else orthogonalize
     first, last = ([], []) if orthogonal else _ENDS.get((family, type), ([], []))
     there, back = (getattr(fft, f"{prefix}{family}n") for prefix in ("", "i"))
@@ -83,7 +86,7 @@ def real_transform(
         if np.iscomplexobj(grad):  # for which SciPy ignores orthogonalize=
             return adjoint(grad.real) + 1j * adjoint(grad.imag)
         grad = _scaled_ends(grad, last, axes, math.sqrt(2))
-        grad = back(grad, type, axes=axes, norm=_OTHER_WAY[norm], orthogonalize=True)
+        grad = back(grad, type, axes=axes, norm=fourier.ADJOINT_NORM[norm], orthogonalize=True)
         return _scaled_ends(grad, first, axes, math.sqrt(0.5))
 
     forward = functools.partial(there, type=type, axes=axes, norm=norm, orthogonalize=orthogonal)
@@ -92,6 +95,7 @@ def real_transform(
 
 
 def transformed_axes(ndim: int, axis: int | None, sizes: Axes, axes: Axes) -> Shape:
+    """The axes that a transform runs over, from whichever of the three arguments it has."""
     if axis is None and axes is None and sizes is not None:
         axes = range(-np.size(sizes), 0)
     return axes_of(listed(axes) if axis is None else axis, ndim)
@@ -114,6 +118,6 @@ def _cosine_or_sine(
     if orthogonalize is not None and np.iscomplexobj(value):
         raise call.refusal("of complex numbers with orthogonalize=")
     if name.startswith("i"):
-        type, norm = INVERSE_TYPE[type], _OTHER_WAY[norm]
+        type, norm = INVERSE_TYPE[type], fourier.ADJOINT_NORM[norm]
     chosen = transformed_axes(value.ndim, axis, s, axes)
     return real_transform(value, x, name.lstrip("i")[:3], type, chosen, norm, orthogonalize)

@@ -28,8 +28,11 @@ def _many_axes(call: SciPyCall, x: Operand, /, shape: Axes, axes: Axes) -> Dense
 
 
 @rule("fftpack", "rfft irfft")
-def _packed(call: SciPyCall, x: Operand, /, n: int | None, axis: int) -> Dense:
-    """The spectrum is packed into as many real numbers. The rows of that map are orthogonal."""
+def _packed_real_fft(call: SciPyCall, x: Operand, /, n: int | None, axis: int) -> Dense:
+    """fftpack packs the spectrum of n real numbers into n real numbers.
+
+    The rows of that linear map are orthogonal, so its adjoint is its inverse with each row scaled.
+    """
     value = call()
     size = value.shape[axis]
     lengths = np.full(size, size / 2, value.dtype)  # of the rows, squared
@@ -58,6 +61,6 @@ def _cosine_or_sine(
     norm: str | None,
 ) -> Dense:
     value, name = call(), call.function.__name__
-    type = INVERSE_TYPE[type] if name.startswith("i") else type  # and it is not normalised
+    type = INVERSE_TYPE[type] if name.startswith("i") else type  # fftpack does not rescale it
     chosen = transformed_axes(value.ndim, axis, shape, axes)
     return real_transform(value, x, name.lstrip("i")[:3], type, chosen, norm)

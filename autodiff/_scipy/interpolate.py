@@ -40,7 +40,7 @@ def interp1d(
 
 
 @formula("interpolate", "interp1d.__call__")
-def _along_a_line(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Dense:
+def _interp1d_call(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Dense:
     original = plain(self)
     if not isinstance(original, interpolate.interp1d):  # its relatives share this method
         raise call.refusal(f"for a {type(original).__name__}", "Use a CubicSpline")
@@ -67,7 +67,7 @@ def _along_a_line(call: SciPyCall, self: SciPyObject, x: Operand, /) -> Dense:
 
 
 def _nearest_knot(knots: Dense, points: Operand, kind: str | int) -> Dense:
-    """Chosen on the tape, so that an ODE's solver sees where a schedule steps."""
+    """The index of each point's knot. It is found on the tape, so an ODE's rule sees each jump."""
     if kind == "next":
         return xp.searchsorted(knots[:-1], points, "left")
     if kind in ("previous", 0):
@@ -77,13 +77,14 @@ def _nearest_knot(knots: Dense, points: Operand, kind: str | int) -> Dense:
 
 
 def _ascending(points: Sequence[Operand], values: Operand) -> tuple[tuple[Dense, ...], Dense]:
+    """The grid and its values, flipped along each axis whose points descend."""
     grid = [floating(each) for each in points]
     falling = tuple(axis for axis, each in enumerate(grid) if each[0] > each[-1])
     grid = [xp.flip(each) if axis in falling else each for axis, each in enumerate(grid)]
     return tuple(grid), xp.flip(floating(values), falling)
 
 
-def _on_a_grid(
+def _interpolate_on_grid(
     call: SciPyCall,
     grid: Sequence[Dense],
     values: Dense,
@@ -91,6 +92,7 @@ def _on_a_grid(
     method: str,
     fill_value: Operand | None,
 ) -> Dense:
+    """Each point's value: a weighted sum over the corners of its cell, or the nearest corner's."""
     if method not in ("linear", "nearest"):
         raise call.refusal(f"with method={method!r}", 'Pass "linear" or "nearest"')
     if isinstance(xi, tuple):
@@ -100,7 +102,7 @@ def _on_a_grid(
     outside = np.zeros(len(points), bool)
     for axis, knots in enumerate(grid):
         at, edges = points[:, axis], plain(knots)
-        if fill_value is not None:  # on the tape, as the value may jump here
+        if fill_value is not None:  # compared on the tape, so an ODE's rule sees the jump
             outside |= plain((at < knots[0]) | (at > knots[-1]))
         low = np.searchsorted(edges[1:-1], plain(at), "right")
         share = (at - knots[low]) / (knots[low + 1] - knots[low]) if len(edges) > 1 else 0 * at
@@ -137,8 +139,12 @@ def RegularGridInterpolator(
 
 
 @formula("interpolate", "RegularGridInterpolator.__call__")
-def _at(call: SciPyCall, self: SciPyObject, xi: Operand, /, method: str | None) -> Dense:
-    return _on_a_grid(call, self.grid, self.values, xi, method or self.method, self.fill_value)
+def _grid_interpolator_call(
+    call: SciPyCall, self: SciPyObject, xi: Operand, /, method: str | None
+) -> Dense:
+    return _interpolate_on_grid(
+        call, self.grid, self.values, xi, method or self.method, self.fill_value
+    )
 
 
 @formula("interpolate")
@@ -152,4 +158,4 @@ def interpn(
     method: str,
     bounds_error: bool,
 ) -> Dense:
-    return _on_a_grid(call, *_ascending(points, values), xi, method, fill_value)
+    return _interpolate_on_grid(call, *_ascending(points, values), xi, method, fill_value)

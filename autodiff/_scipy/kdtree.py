@@ -1,4 +1,4 @@
-"""`KDTree` and `cKDTree` of `scipy.spatial`. A query that only finds neighbours needs no slope."""
+"""`KDTree` and `cKDTree` of `scipy.spatial`. Distances have gradients, and indices need none."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +12,8 @@ from gradbridge.autodiff._scipy.values import Dense, SciPyObject, SciPyValue, co
 from gradbridge.autodiff._types import Operand
 
 
-def _of_both(methods: str) -> str:
+def _in_both_classes(methods: str) -> str:
+    """The names of these methods in both classes, as `rule` takes them."""
     return " ".join(f"{kind}.{name}" for kind in ("KDTree", "cKDTree") for name in methods.split())
 
 
@@ -27,7 +28,7 @@ def _tree(
     balanced_tree: bool = True,
     boxsize: ArrayLike | None = None,
 ) -> TrackedObject:
-    """cKDTree is compiled and has no signature, so this one stands in for it."""
+    """The parameters repeat SciPy's defaults, since cKDTree is compiled and has no signature."""
     data = floating(data)
     original = call(data=copied(data))
     constants = "n m size leafsize indices boxsize"
@@ -36,7 +37,7 @@ def _tree(
     return TrackedObject(original, constants, data=data)._built_on(data)
 
 
-@rule("spatial", _of_both("query_ball_point query_ball_tree query_pairs count_neighbors"))
+@rule("spatial", _in_both_classes("query_ball_point query_ball_tree query_pairs count_neighbors"))
 def _neighbours(
     call: SciPyCall,
     self: SciPyObject,
@@ -49,10 +50,11 @@ def _neighbours(
     return call.decision()
 
 
-@rule("spatial", _of_both("query"))
+@rule("spatial", _in_both_classes("query"))
 def _nearest(
     call: SciPyCall, self: SciPyObject, x: Operand, /, p: float, **_: object
 ) -> tuple[Dense, np.ndarray]:
+    """SciPy finds the neighbours, and the distances to those are computed again with ops."""
     distances, indices = call()
     indices, x = call.decision(indices), floating(x)
     found = np.isfinite(distances)  # a neighbour that is missing has the index n

@@ -19,8 +19,9 @@ from gradbridge.autodiff._types import Operand
 class Linearised:
     """A function at one point: its value, and products with its Jacobian and with the adjoint.
 
-    If the function may store what it computes, give the point a past on the tape: a leaf of our own
-    would look like someone else's recording.
+    With a `watch`, the Jacobian also covers the tracked values that the function uses. If the
+    function may store what it computes, pass a `point` that is tracked already. A new leaf that
+    stayed in the function's state would later look like a value that the user is tracking.
     """
 
     def __init__(self, function: Function, point: Operand, watch: InputWatch | None = None) -> None:
@@ -57,14 +58,14 @@ class Linearised:
         return found[: len(self._inputs)]
 
     def pull(self, weights: np.ndarray) -> np.ndarray:
-        """The gradients of the point and of the watched inputs, in one vector."""
+        """The gradients of the point and of the watched inputs, joined in one vector."""
         weights = weights if np.iscomplexobj(self.value) else weights.real
         found = self._gradients(weights, False) if self._tracked else [None] * len(self._inputs)
         pairs = zip(found, self._inputs, strict=True)
         return np.concatenate([np.zeros(x.size) if g is None else g.ravel() for g, x in pairs])
 
     def push(self, tangents: np.ndarray) -> np.ndarray:
-        """The adjoint of `pull`, which is its own derivative in the weights."""
+        """The Jacobian-vector product, by the double-backward trick on `pull`."""
         if not self._tracked:
             return np.zeros_like(self.value)
         self._earlier = []

@@ -22,13 +22,14 @@ def matrices(x: Operand) -> Dense:
     return x if x.ndim > 1 else xp.reshape(x, (1, -1))
 
 
-def _refuse_singular(name: str, pairs: np.ndarray, scale: float) -> None:
-    """`pairs` has the eigenvalues of the equation. SciPy perturbs those that are zero."""
-    if np.abs(pairs).min(initial=np.inf) <= 100 * np.finfo(pairs.dtype).eps * scale:
+def _refuse_singular(name: str, eigenvalues: np.ndarray, scale: float) -> None:
+    """Raise if one of the equation's `eigenvalues` is 0. SciPy would only perturb it."""
+    if np.abs(eigenvalues).min(initial=np.inf) <= 100 * np.finfo(eigenvalues.dtype).eps * scale:
         raise singular(name)
 
 
 def spectrum(a: Operand) -> np.ndarray:
+    """The eigenvalues, without a gradient."""
     return np.linalg.eigvals(plain(a))
 
 
@@ -39,6 +40,7 @@ def _sylvester_vjp(grad: Dense, a: Dense, b: Dense, out: Dense) -> tuple[Dense, 
 
 @host_op(joint=_sylvester_vjp)
 def sylvester(a: np.ndarray, b: np.ndarray, q: np.ndarray, /) -> np.ndarray:
+    """Solve `a @ x + x @ b = q`."""
     dtype = np.result_type(a, b, q)
     return linalg.solve_sylvester(a.astype(dtype), b.astype(dtype), q.astype(dtype))
 
@@ -46,6 +48,7 @@ def sylvester(a: np.ndarray, b: np.ndarray, q: np.ndarray, /) -> np.ndarray:
 def _checked_sylvester(
     call: SciPyCall, a: Operand, b: Operand, q: Operand, value: np.ndarray
 ) -> Dense:
+    """`sylvester` with SciPy's `value`, unless that is wrong, as for some mixed dtypes."""
     if np.iscomplexobj(value) and not (is_complex(a) and is_complex(b)):
         ours = sylvester(*plain((a, b, q)))
         if not np.allclose(value, ours, 0, 1e-3 * np.abs(ours).max(initial=0)):
@@ -77,6 +80,7 @@ def _stein_vjp(grad: Dense, a: Dense, out: Dense) -> tuple[Dense, ...]:
 
 @host_op(joint=_stein_vjp)
 def _stein(a: np.ndarray, q: np.ndarray, /) -> np.ndarray:
+    """Solve the Stein, or discrete Lyapunov, equation `x = a @ x @ adjoint(a) + q`."""
     return linalg.solve_discrete_lyapunov(a.astype(np.result_type(a, q)), q)
 
 
@@ -112,9 +116,10 @@ def _riccati_vjp(
     out: Dense,
     discrete: bool,
 ) -> tuple[Dense, ...]:
-    """The gain is optimal, so its own change has no first-order effect.
+    """The gradients of `a`, `b`, `q`, `r`, `e` and `s`, from one Lyapunov equation.
 
-    With the gain fixed, the Riccati equation is a Lyapunov equation in the closed loop.
+    The gain is optimal, so its own change has no first-order effect. With the gain fixed, the
+    Riccati equation is a Lyapunov equation in the closed loop.
     """
     gain, closed = _closed_loop(a, b, r, e, s, out, discrete)
     inverse = xp.linalg.inv(e)

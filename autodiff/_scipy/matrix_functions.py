@@ -16,7 +16,7 @@ from gradbridge.autodiff._types import Operand
 
 
 def _function_vjp(grad: Dense, a: Dense, function: Function) -> Dense:
-    """f([[A, E], [0, A]]) has the derivative of f at A along E in its corner."""
+    """The upper right block of `f([[A, E], [0, A]])` is the derivative of f at A along E."""
     size, largest = a.shape[-1], np.abs(plain(grad)).max(initial=0)
     if not np.isfinite(largest):
         return grad * np.nan
@@ -42,14 +42,14 @@ def _analytic(call: SciPyCall, A: Operand, /) -> Dense:
             return with_checked_value(call, value, xp.sqrt(a))
         if call.function is linalg.sqrtm:
             return _sqrtm(a, value=np.reshape(value, a.shape))
-        if _on_the_cut(spectrum(a)):
+        if _is_on_branch_cut(spectrum(a)):
             detail = "with an eigenvalue on the negative real axis, where it jumps,"
             raise call.refusal(detail, "Take 2 * logm(sqrtm(A))")
     return _matrix_function(a, function=call.function, value=np.reshape(value, a.shape))
 
 
-def _on_the_cut(values: np.ndarray) -> bool:
-    """Which eigenvalues lie on the negative real axis, or as near to it as rounding could put them.
+def _is_on_branch_cut(values: np.ndarray) -> bool:
+    """Whether an eigenvalue is on the negative real axis, or within rounding of it.
 
     The block matrix of the derivative has each eigenvalue twice, and rounding splits such a pair.
     """
@@ -68,7 +68,7 @@ def block_diag(call: SciPyCall, arrs: tuple[Operand, ...], /) -> Dense:
 
 
 @formula("linalg", "toeplitz hankel circulant")
-def _from_edges(call: SciPyCall, c: Operand, r: Operand | None, /) -> Dense:
+def _from_column_and_row(call: SciPyCall, c: Operand, r: Operand | None, /) -> Dense:
     c = floating(c)
     if r is None and call.function is linalg.toeplitz:
         r = xp.conj(c)

@@ -1,4 +1,9 @@
-"""The few ways in which a value from SciPy gets its derivative."""
+"""The few ways in which a value that SciPy has computed gets its derivative.
+
+`host_op` declares an op with its own rules. `formula`, `with_checked_value` and `with_value` take
+the derivative from an equivalent expression in ops. `linear` needs only a linear map's adjoint, and
+`rearranged` serves a function that only moves elements. Linear solves are in `systems.py`.
+"""
 
 import functools
 import inspect
@@ -51,11 +56,15 @@ def host_op(
 
 @host_op(x=1)
 def _scipy_value(x: np.ndarray, /) -> np.ndarray:
+    """The identity. Called with `value=`, it gives those values the derivative of `x`."""
     return x
 
 
 def with_checked_value(call: SciPyCall, value: SciPyValue, expression: SciPyValue) -> SciPyValue:
-    """SciPy's value, with the derivatives of our own expression for it. The two must agree."""
+    """SciPy's value, with the derivatives of our own expression for it. The two must agree.
+
+    Both may be tuples. A part of the expression that is no Tensor, such as None, has no gradient.
+    """
     if isinstance(expression, tuple):
         pairs = zip(value, expression, strict=True)
         return type(value)(with_checked_value(call, *pair) for pair in pairs)
@@ -77,7 +86,7 @@ def with_value(value: SciPyValue, expression: Operand) -> SciPyValue:
 
 
 def _agree(value: np.ndarray, ours: np.ndarray) -> bool:
-    """Loosely: this is to catch an option that changes the function, and not rounding."""
+    """A loose comparison, to catch an option of SciPy's that our expression does not follow."""
     finite = np.isfinite(value)
     if not finite.all():
         value, ours = value[finite], ours[finite]
@@ -106,14 +115,19 @@ def formula(module: str, names: str = "") -> Callable[[F], F]:
     sparsity="linear",
 )
 def linear(x: np.ndarray, /, forward: Map, adjoint: Map) -> np.ndarray:
-    """A linear map and its adjoint, which is its derivative to every order."""
+    """Apply the linear map `forward`.
+
+    Its derivatives of every order need only it and its `adjoint`.
+    """
     return forward(x)
 
 
 def labels_for(arrays: Sequence[Operand]) -> tuple[list[np.ndarray], Dense]:
-    """Arrays of the same shapes that number all the elements from 1, and those elements.
+    """*Labels* for the arrays' elements, and a vector that has each element at its label.
 
-    A function that only moves elements about, run on the labels, shows where each one goes.
+    The labels are float arrays of the same shapes, which number all the elements from 1. A function
+    that only moves elements about, run on the labels, shows where each one goes. 0 stands for a
+    zero.
     """
     arrays = [array_of(each) for each in arrays]
     ends = np.cumsum([1, *(each.size for each in arrays)])

@@ -26,7 +26,7 @@ from gradbridge.autodiff._types import Operand
 
 
 def _covariance(cov: SciPyValue, size: int | None) -> Dense:
-    """The matrix that a number or a diagonal stands for."""
+    """The covariance matrix for SciPy's `cov`, which may also be None, a number or a diagonal."""
     cov = floating(
         cov.covariance if isinstance(cov, stats.Covariance) else 1 if cov is None else cov
     )
@@ -49,7 +49,7 @@ def _normal(
     offsets = xp.reshape(floating(x), (-1, 1)) if size == 1 else floating(x)
     offsets = xp.reshape(offsets - mean, (-1, size))
     distances = xp.sum(offsets * xp.linalg.solve(matrix, offsets.T).T, -1)
-    return _as_asked(call, -(constant + distances) / 2)
+    return _density_or_log(call, -(constant + distances) / 2)
 
 
 def _dirichlet(call: SciPyCall, x: Operand, alpha: Operand, /, **_: object) -> Dense:
@@ -61,10 +61,11 @@ def _dirichlet(call: SciPyCall, x: Operand, alpha: Operand, /, **_: object) -> D
     if call.function.__name__ == "pdf" and not plain(x).all():  # a share of 0 has no logarithm
         factors = Density(xp.zeros_like(x.T), (power,)).value()
         return xp.exp(normaliser) * xp.prod(factors, -1)
-    return _as_asked(call, normaliser + xp.sum(power.log(), -1))
+    return _density_or_log(call, normaliser + xp.sum(power.log(), -1))
 
 
-def _as_asked(call: SciPyCall, log_density: Dense) -> Dense:
+def _density_or_log(call: SciPyCall, log_density: Dense) -> Dense:
+    """The density if the call is to `pdf`, and otherwise its logarithm."""
     return xp.exp(log_density) if call.function.__name__ == "pdf" else log_density
 
 
@@ -82,7 +83,14 @@ def _freeze_dirichlet(call: SciPyCall, alpha: Operand, /, **_: object) -> Tracke
 
 
 def _declare(name: str, methods: str, body: Function, freeze: Function, **example: object) -> None:
-    """`example` has values for the parameters, which a frozen distribution has as attributes."""
+    """Register the rules of one distribution, for its methods both unfrozen and frozen.
+
+    Args:
+        body: The formula for all of `methods`. It takes the point, and then the parameters.
+        freeze: The rule that makes a frozen distribution.
+        example: Valid parameters, by the names under which a frozen distribution has them. SciPy's
+            frozen class is private, so it is found by making an instance.
+    """
 
     def unfrozen(call: SciPyCall, *operands: object, **options: object) -> Dense:
         return with_checked_value(call, call(), body(call, *operands))

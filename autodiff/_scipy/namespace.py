@@ -36,6 +36,8 @@ _ON_ANY_DEVICE: dict[str, Function] = {
 
 
 def special_function(name: str) -> Function:
+    """Make `gb.xp.special.<name>`: the tape's op if it has one, or else SciPy's, on the host."""
+
     def on_the_host(*operands: Operand) -> Result:
         try:
             for family in "special", "bessel":

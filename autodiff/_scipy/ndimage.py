@@ -18,11 +18,14 @@ from gradbridge.autodiff._scipy.values import Dense, is_tracked
 from gradbridge.autodiff._scipy.windows import convolved, extended, sources
 from gradbridge.autodiff._types import Operand
 
-Modes = str | Sequence[str]
+BoundaryModes = str | Sequence[str]  # such as "reflect": one for all axes, or one for each
 
 
-def _folded(x: np.ndarray, axis: int, width: int, mode: str) -> np.ndarray:
-    """The adjoint of extending an axis. It writes to `x`."""
+def _fold_margins(x: np.ndarray, axis: int, width: int, mode: str) -> np.ndarray:
+    """The adjoint of extending an axis: add each margin to the elements it repeats.
+
+    Writes to `x`.
+    """
     x = np.moveaxis(x, axis, 0)
     inside = x[width:-width]
     if (repeats := sources(len(inside), width, mode)) is not None:
@@ -31,8 +34,13 @@ def _folded(x: np.ndarray, axis: int, width: int, mode: str) -> np.ndarray:
     return np.moveaxis(inside, 0, axis)
 
 
-def _filtered(call: SciPyCall, x: Operand, axes: Axes, reach: ArrayLike, mode: Modes) -> Dense:
-    """`reach` bounds how far the kernel extends from its centre, along each of the axes."""
+def _linear_filter(
+    call: SciPyCall, x: Operand, axes: Axes, reach: ArrayLike, mode: BoundaryModes
+) -> Dense:
+    """The rule for any filter with constant weights. Its adjoint calls the same function of SciPy.
+
+    `reach` bounds how far the kernel extends from its centre, along each of the axes.
+    """
     value, x = call(), floating(x)
     chosen, again = axes_of(axes, x.ndim), call.for_later("input")
     modes = [mode] * len(chosen) if isinstance(mode, str) else mode
@@ -51,7 +59,7 @@ def _filtered(call: SciPyCall, x: Operand, axes: Axes, reach: ArrayLike, mode: M
         mirrored = np.pad(np.flip(grad).conj(), widths) if grad.ndim else grad.conj()
         out = np.flip(again(input=mirrored, mode="constant", cval=0.0).conj())
         for margin in margins:
-            out = _folded(out, *margin)
+            out = _fold_margins(out, *margin)
         return out
 
     return linear(x, forward=lambda x: again(input=x, cval=0.0), adjoint=adjoint, value=value)
@@ -64,7 +72,7 @@ def _gaussian(
     /,
     sigma: ArrayLike,
     order: ArrayLike,
-    mode: Modes,
+    mode: BoundaryModes,
     cval: float,
     truncate: float,
     radius: object,
@@ -72,7 +80,7 @@ def _gaussian(
     axes: Axes,
 ) -> Dense:
     reach = np.where(np.equal(radius, None), np.multiply(truncate, sigma) + 0.5, radius)  # type: ignore[call-overload]
-    return _filtered(call, input, axes if axis is None else axis, reach, mode)
+    return _linear_filter(call, input, axes if axis is None else axis, reach, mode)
 
 
 @rule("ndimage", "uniform_filter uniform_filter1d")
@@ -81,14 +89,14 @@ def _uniform(
     input: Operand,
     /,
     size: int | Sequence[int],
-    mode: Modes,
+    mode: BoundaryModes,
     cval: float,
     origin: int | Sequence[int],
     axis: int | None,
     axes: Axes,
 ) -> Dense:
     reach = np.floor_divide(size, 2) + np.abs(origin)
-    return _filtered(call, input, axes if axis is None else axis, reach, mode)
+    return _linear_filter(call, input, axes if axis is None else axis, reach, mode)
 
 
 @rule("ndimage")
@@ -97,21 +105,27 @@ def gaussian_laplace(
     input: Operand,
     /,
     sigma: float | Sequence[float],
-    mode: Modes,
+    mode: BoundaryModes,
     cval: float,
     axes: Axes,
 ) -> Dense:
     if not isinstance(mode, str):
         raise call.refusal("with a mode for each axis", "Pass one")
     # SciPy pairs the sigmas with `axes` only if that leaves some out. The widest reach serves all.
-    return _filtered(call, input, axes, 4 * np.max(sigma, initial=0) + 0.5, mode)
+    return _linear_filter(call, input, axes, 4 * np.max(sigma, initial=0) + 0.5, mode)
 
 
 @rule("ndimage", "laplace sobel prewitt")
 def _stencil(
-    call: SciPyCall, input: Operand, /, mode: Modes, cval: float, axis: int | None, axes: Axes
+    call: SciPyCall,
+    input: Operand,
+    /,
+    mode: BoundaryModes,
+    cval: float,
+    axis: int | None,
+    axes: Axes,
 ) -> Dense:
-    return _filtered(call, input, axes, 1, mode)
+    return _linear_filter(call, input, axes, 1, mode)
 
 
 @rule("ndimage", "convolve correlate convolve1d correlate1d")
@@ -131,7 +145,9 @@ def _weighted(
     if list(chosen) != sorted(chosen):
         raise call.refusal("with axes out of order", "Sort them")
     if not is_tracked(weights):
-        return _filtered(call, x, chosen, np.floor_divide(weights.shape, 2) + np.abs(origin), mode)
+        return _linear_filter(
+            call, x, chosen, np.floor_divide(weights.shape, 2) + np.abs(origin), mode
+        )
     value, shape, shifts = call(), np.ones(x.ndim, int), np.zeros(x.ndim, int)
     shape[list(chosen)], shifts[list(chosen)] = weights.shape, origin
     kernel, centres = xp.reshape(weights, shape.tolist()), shape // 2 + shifts

@@ -16,7 +16,7 @@ from gradbridge.autodiff._tensor import Tensor
 
 
 def without_derivative(value: np.ndarray, inputs: Sequence[Tensor], message: str) -> Tensor:
-    """A value that depends on the inputs, in a way that backward refuses to follow."""
+    """A tracked value that depends on the inputs. A backward that reaches it raises `message`."""
 
     def refuse(grads: Sequence[Dense], ghosts: Sequence[Ghost | None]) -> NoReturn:
         raise BridgeRuntimeError(message)
@@ -25,7 +25,7 @@ def without_derivative(value: np.ndarray, inputs: Sequence[Tensor], message: str
 
 
 def refused_if_used(value: np.ndarray, inputs: Sequence[Tensor], message: str) -> Tensor:
-    """As `without_derivative`, but zeros pass, such as those for a buffer that was filled again."""
+    """As `without_derivative`, but a gradient of zeros passes, as from an overwritten buffer."""
 
     def only_zeros(vector: np.ndarray) -> np.ndarray:
         if np.any(vector):
@@ -40,7 +40,10 @@ def refused_if_used(value: np.ndarray, inputs: Sequence[Tensor], message: str) -
 
 
 def first_order(name: str, grad: Dense, inputs: Sequence[Tensor]) -> Dense:
-    """A gradient that can be differentiated in the incoming gradient, but not in the inputs."""
+    """A rule's result `grad`, changed so that its derivative with respect to `inputs` raises.
+
+    It can still be differentiated with respect to the incoming gradient, as forward mode needs.
+    """
     if type(grad) is not Tensor:
         return grad
     message = f"{name} has no second derivative here. Take differences of its gradient."

@@ -9,13 +9,14 @@ from gradbridge.autodiff._scipy.values import CopiedArray, Dense, SciPyObject, S
 
 
 class TrackedObject(StandIn):
-    """SciPy's object, beside the Tensors that some of its attributes stand for.
+    """Stands in for an object of SciPy's: it holds a plain one, and Tensors for some attributes.
 
-    The rules of its methods get this as `self`, and so serve it and a plain object alike.
+    It claims the plain object's class, so `isinstance` works. Its methods go to their rules, which
+    get it as `self`, and so read the attributes of a tracked and a plain object in the same way.
     """
 
     def __init__(self, original: SciPyObject, constants: str = "", **tracked: object) -> None:
-        """`constants` names the attributes that do not depend on any tracked value."""
+        """`tracked` has the tracked attributes. `constants` names those to copy from `original`."""
         vars(self).update(tracked, _original=original, _tracked=tracked, _shared=None)
         vars(self).update({name: getattr(original, name) for name in constants.split()})
 
@@ -28,7 +29,7 @@ class TrackedObject(StandIn):
         return self._original
 
     def _built_on(self, array: Dense) -> Self:
-        """SciPy's object would see later writes to this argument, which the one here has copied."""
+        """Refuse any use after a write to `array`, which SciPy's object would have shared."""
         vars(self)["_shared"] = CopiedArray(array)
         return self
 

@@ -1,4 +1,8 @@
-"""What is kept for backward of the calls that SciPy made to an ODE's callback."""
+"""A record of the calls that SciPy made to an ODE's callback during the solve.
+
+Backward calls the callback again. It repeats some of these calls first, to detect that the callback
+has changed since.
+"""
 
 from typing import NamedTuple
 
@@ -8,7 +12,9 @@ from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._scipy.values import SciPyValue
 
 _PROBED = 8  # one call in so many is kept, to be compared in backward
-_MEMO_BYTES = 2**18  # of states. A small system has its time in the calls, and all of it fits.
+# Every call's result is kept until the states add up to this. That covers a small system, whose
+# time goes into the calls.
+_MEMO_BYTES = 2**18
 
 
 class Probe(NamedTuple):
@@ -44,7 +50,10 @@ class Probes(list[Probe]):
         return probed
 
     def memoised(self, rate: Function) -> Function:
-        """A second solve takes the first one's steps, up to any jump, so it reuses the rates."""
+        """`rate`, but reusing the recorded results.
+
+        A second solve repeats the first one's steps.
+        """
 
         def lookup(t: float, y: np.ndarray) -> np.ndarray:
             known = self._memo.get((t, y.tobytes()))

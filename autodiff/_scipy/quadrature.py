@@ -19,30 +19,30 @@ def _samples(y: Operand, x: Operand | None, dx: Operand, axis: int) -> tuple[Den
     return y, xp.diff(x if x.ndim == 1 else xp.moveaxis(x, axis, -1))
 
 
-def _trapezia(y: Dense, steps: Operand) -> Dense:
+def _trapezoid_areas(y: Dense, steps: Operand) -> Dense:
     return steps * (y[..., 1:] + y[..., :-1]) / 2
 
 
 @formula("integrate")
 def trapezoid(call: SciPyCall, y: Operand, x: Operand | None, dx: Operand, /, axis: int) -> Dense:
-    return xp.sum(_trapezia(*_samples(y, x, dx, axis)), -1)
+    return xp.sum(_trapezoid_areas(*_samples(y, x, dx, axis)), -1)
 
 
 @formula("integrate")
 def cumulative_trapezoid(
     call: SciPyCall, y: Operand, x: Operand | None, dx: Operand, /, axis: int, initial: float | None
 ) -> Dense:
-    areas = _trapezia(*_samples(y, x, dx, axis))
+    areas = _trapezoid_areas(*_samples(y, x, dx, axis))
     return xp.moveaxis(xp.cumulative_sum(areas, -1, include_initial=initial is not None), -1, axis)
 
 
 @formula("integrate")
 def simpson(call: SciPyCall, y: Operand, x: Operand | None, dx: Operand, /, axis: int) -> Dense:
-    """Over each step, a parabola lacks its second divided difference times step**3 / 6."""
+    """The trapezoid rule, less each step's second divided difference times `step ** 3 / 6`."""
     y, steps = _samples(y, x, dx, axis)
-    total, count = xp.sum(_trapezia(y, steps), -1), steps.shape[-1]
+    total, count = xp.sum(_trapezoid_areas(y, steps), -1), steps.shape[-1]
     if count < 2:
         return total
     bends = xp.diff(xp.diff(y) / steps) / (steps[..., 1:] + steps[..., :-1])
-    parabolas = [min(step - step % 2, count - 2) for step in range(count)]  # an odd last step too
+    parabolas = [min(step - step % 2, count - 2) for step in range(count)]  # one for each step
     return total - xp.sum(xp.take(bends, parabolas, -1) * steps**3, -1) / 6

@@ -28,7 +28,7 @@ def normalised(q: Dense) -> Dense:
 
 
 def signed_like(q: Operand, other: np.ndarray) -> Dense:
-    """Of the two quaternions of a rotation, the one that is nearer to `other`."""
+    """Whichever of `q` and `-q`, which are the same rotation, is nearer to `other`."""
     return q * np.where(_dot(plain(q), other) < 0, -1.0, 1.0)
 
 
@@ -43,7 +43,7 @@ def to_matrix(q: Dense) -> Dense:
 
 
 def alignment(matrix: Operand) -> Dense:
-    """The quadratic form of `q` that is `sum(matrix * to_matrix(q))`."""
+    """The symmetric 4 by 4 matrix K for which `q @ K @ q` is `sum(matrix * to_matrix(q))`."""
     return xp.tensordot(matrix, _FORMS, 2)
 
 
@@ -55,7 +55,10 @@ def from_matrix(matrix: Operand) -> Dense:
 
 
 def orthogonalised(matrix: Dense) -> Dense:
-    """The nearest orthogonal matrix, by Newton's iteration. An SVD would have equal values."""
+    """The nearest orthogonal matrix, by Newton's iteration.
+
+    An SVD would have no derivative here, since a rotation's singular values are all equal.
+    """
     converged = 0
     while converged < 3:  # the first two derivatives settle a step later each
         size = np.cbrt(np.abs(np.linalg.det(plain(matrix))))[..., None, None]
@@ -65,7 +68,7 @@ def orthogonalised(matrix: Dense) -> Dense:
 
 
 def from_rotvec(vector: Dense) -> Dense:
-    """Near 0 by a series in the squared angle, since the angle itself has a kink there."""
+    """The quaternion of a rotation vector. Near 0 it is a series, as the angle has a kink there."""
     square = _dot(vector, vector)
     small = plain(square) < 1e-4
     angle = xp.sqrt(xp.where(small, 1.0, square))
@@ -76,7 +79,7 @@ def from_rotvec(vector: Dense) -> Dense:
 
 
 def to_rotvec(q: Dense) -> Dense:
-    """For a quaternion whose scalar part is not negative."""
+    """The rotation vector of a quaternion whose scalar part is not negative."""
     vector, scalar = q[..., :3], q[..., 3:]
     square = _dot(vector, vector)
     small = plain(square) < 1e-4
@@ -90,7 +93,10 @@ def _axes(sequence: str) -> list[int]:
 
 
 def from_euler(sequence: str, angles: Dense) -> Dense:
-    """Capital letters are for axes that turn with the body."""
+    """The quaternion of Euler angles.
+
+    Capital letters in `sequence` are axes that turn with the body.
+    """
     halves = xp.unstack(angles[..., None] / 2, axis=-2)
     turns = [
         xp.sin(half) * _UNIT[axis] + xp.cos(half) * _UNIT[3]

@@ -18,7 +18,8 @@ from gradbridge.autodiff._scipy.values import SciPyValue, is_tracked, plain, ten
 
 F = TypeVar("F", bound=Function)
 
-_NO_EFFECT = ("check_finite", "workers")  # on a derivative
+_NO_EFFECT = ("check_finite", "workers")  # options that no derivative depends on
+# What a rule gets for SciPy's `*args` or `**kwargs` if the caller gave none.
 _EMPTY: dict[int, SciPyValue] = {
     inspect.Parameter.VAR_POSITIONAL: (),
     inspect.Parameter.VAR_KEYWORD: {},
@@ -27,7 +28,11 @@ _EMPTY: dict[int, SciPyValue] = {
 
 @dataclass
 class SciPyCall:
-    """One call of a function of SciPy's. Calling this runs it on plain values."""
+    """One call of a function of SciPy's.
+
+    `call()` runs that function on plain values, and `call(x=...)` does so with an argument
+    replaced.
+    """
 
     name: str
     function: Function
@@ -40,17 +45,21 @@ class SciPyCall:
         return self.function(*bound.args, **bound.kwargs)
 
     def for_later(self, *without: str) -> "SciPyCall":
-        """This call for backward to repeat: some arguments dropped, and the others copied."""
+        """A copy of this call for backward to repeat, with arrays copied and `without` left out."""
         kept = {key: x for key, x in self.bound.arguments.items() if key not in without}
         bound = inspect.BoundArguments(self.bound.signature, snapshot(self.lower(kept)))
         return SciPyCall(self.name, self.function, bound, self.lower)
 
     def decision(self, result: object = None) -> SciPyValue:
-        """Report a discrete result to an enclosing ODE's rule. By default, it is the call's own."""
+        """Report a discrete result, by default the call's own, to an enclosing ODE's rule."""
         operands = tensors_in(self.bound.arguments)
         return decided(self.name, operands, {}, self() if result is None else result)
 
     def refusal(self, detail: str, instead: str = "Leave that out") -> BridgeTypeError:
+        """The error for a call without a derivative.
+
+        `detail` says which, and `instead` is the remedy.
+        """
         return unsupported(f"{self.name} {detail}", instead)
 
 
@@ -83,7 +92,7 @@ class SciPyRule:
             return self._fallback
 
     def _is_callback(self, value: object) -> bool:
-        """A tracked spline, say, is called as it is."""
+        """Whether an argument is a solver's callback. It may be tracked, as a spline can be."""
         return self.calls_back and callable(value)
 
     def run(self, args: tuple[SciPyValue, ...], kwargs: dict[str, SciPyValue]) -> SciPyValue:
@@ -94,7 +103,7 @@ class SciPyRule:
         call, given = SciPyCall(self.name, self.function, bound, self.lower), bound.arguments
         parameters, options = self._signature.parameters, [each.name for each in self._options]
         for key, value in list(given.items()):
-            if key.startswith("overwrite"):  # a permission, and backward may need the array
+            if key.startswith("overwrite"):  # SciPy need not, and backward may read the array
                 given[key] = False
             elif key not in self._operands and not self._is_callback(value) and is_tracked(value):
                 raise call.refusal(f"with a tracked {key}", "Detach it")

@@ -1,7 +1,7 @@
 """`zoom` and `shift` of `scipy.ndimage`. Each is a banded linear map along every axis in turn.
 
-SciPy has many boundary rules, so the bands are not derived here. They are read off its own results
-for a few combs of ones.
+SciPy has many boundary rules, so the matrix of that map is not derived here, but measured. SciPy is
+run on a few *combs*: vectors of zeros with ones so far apart that their responses do not overlap.
 """
 
 import functools
@@ -16,7 +16,7 @@ from gradbridge.autodiff._scipy.registry import SciPyCall, rule
 from gradbridge.autodiff._scipy.values import Dense, SciPyValue
 from gradbridge.autodiff._types import Operand
 
-# How far a sample reaches, by the spline's order. A prefilter's tail is below rounding from there.
+# By the spline's order, the distance beyond which a sample's weight is below rounding.
 _REACH = {0: 1, 1: 2, 2: 24, 3: 32, 4: 40, 5: 48}
 
 

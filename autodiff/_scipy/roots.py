@@ -1,7 +1,8 @@
 """The root finders of `scipy.optimize`, by the implicit function theorem.
 
-The callback is recorded once more, at the root, and one op takes its residual to the root. The
-start has no effect.
+SciPy finds the root on plain values. The callback then runs once more, at the root and on the tape.
+One op, `implicit`, turns a change of that residual into a change of the root. The starting point
+has no effect on the root, and so gets no gradient.
 """
 
 import numpy as np
@@ -30,15 +31,19 @@ _JACOBIANS = ("fjac", "r", "qtf", "jac", "cov_x")  # what a solver reports of it
 _SUCCEEDED, _STALLED = 1e-2, 1e-6
 
 
-def _solved(call: SciPyCall, args: object, *, bracketed: bool = False) -> tuple[SciPyValue, bool]:
-    """SciPy's result, and whether the callback used anything tracked."""
+def _solve_plainly(
+    call: SciPyCall, args: object, *, bracketed: bool = False
+) -> tuple[SciPyValue, bool]:
+    """Run SciPy's solver. Returns its result, and whether the callback used anything tracked."""
     watch, given = InputWatch(call.name), call.bound.arguments
-    changes = {key: watch.plain(_bound(given[key], args)) for key in _CALLBACKS if key in given}
+    changes = {
+        key: watch.plain(_with_scipy_args(given[key], args)) for key in _CALLBACKS if key in given
+    }
     tried: dict[float, float] = {}
     if bracketed:
-        changes["f"] = _noting(changes["f"], tried)
+        changes["f"] = _recording_values(changes["f"], tried)
     result = call(**changes, args=())
-    if watch.inputs and tried and _ends_at_jump(_bound(given["f"], args), tried):
+    if watch.inputs and tried and _ends_at_jump(_with_scipy_args(given["f"], args), tried):
         raise BridgeRuntimeError(
             f"{call.name} did not converge to a root, but to a point where its callback jumps past "
             "zero, and the gradient would miss how that moves. Smooth the jump, as with tanh, or "
@@ -47,27 +52,32 @@ def _solved(call: SciPyCall, args: object, *, bracketed: bool = False) -> tuple[
     return result, bool(watch.inputs)
 
 
-def _noting(callback: Function, tried: dict[float, float]) -> Function:
+def _recording_values(callback: Function, tried: dict[float, float]) -> Function:
+    """The callback, which also stores in `tried` its value at each point."""
+
     def noting(x: float) -> SciPyValue:
         result = callback(x)
         if np.isrealobj(x) and not np.ndim(x):
-            tried[float(x)] = _number(result)
+            tried[float(x)] = _scalar_value(result)
         return result
 
     return noting
 
 
-def _number(result: object) -> float:
+def _scalar_value(result: object) -> float:
     """A callback's value, without the derivatives that it may return beside that."""
     return np.ravel(plain(result[0] if type(result) is tuple else result))[0].real
 
 
 def _ends_at_jump(function: Function, tried: dict[float, float]) -> bool:
-    """Whether the function passes zero by a jump, in the last bracket among these of its values."""
+    """Whether a bracketing solver has closed in on a jump past zero, and not on a root.
+
+    `tried` has the function's value at each point that the solver tried.
+    """
 
     def sample(x: float) -> tuple[float, Branches]:
         result, branches = with_branches(lambda: function(variable(np.float64(x))))
-        return _number(result), branches
+        return _scalar_value(result), branches
 
     points, values = np.array(sorted(tried.items())).T
     crossings = np.flatnonzero(np.diff(values > 0))
@@ -87,7 +97,8 @@ def _ends_at_jump(function: Function, tried: dict[float, float]) -> bool:
     return not branches.agrees_with(others) and abs(second - first) > abs(after - before) / 2
 
 
-def _bound(callback: object, args: object) -> SciPyValue:
+def _with_scipy_args(callback: object, args: object) -> SciPyValue:
+    """`with_args`, for solvers that also take one argument in place of a tuple."""
     return with_args(callback, args if isinstance(args, tuple) else (args,))
 
 
@@ -143,7 +154,8 @@ def _not_converged(call: SciPyCall) -> BridgeRuntimeError:
     )
 
 
-def _guard_estimates(call: SciPyCall, report: dict[str, SciPyValue], root: Dense) -> None:
+def _refuse_grads_of_estimates(call: SciPyCall, report: dict[str, SciPyValue], root: Dense) -> None:
+    """Make the Jacobians in a solver's report raise in backward, since they depend on the root."""
     for key in report.keys() & set(_JACOBIANS):
         message = f"The {key} that {call.name} reports has no derivative. Use gb.jacobian."
         if isinstance(report[key], np.ndarray) and type(root) is Tensor and is_tracked(root):
@@ -160,12 +172,12 @@ def root(
     jac: object,
     **_: object,
 ) -> SciPyValue:
-    result, tracked = _solved(call, args)
+    result, tracked = _solve_plainly(call, args)
     if tracked:
-        both = _bound(fun, args)
+        both = _with_scipy_args(fun, args)
         function = (lambda x: both(x)[0]) if jac and not callable(jac) else both
         result.x = _tracked_root(call, function, result.x, x0, result.success)
-        _guard_estimates(call, result, result.x)
+        _refuse_grads_of_estimates(call, result, result.x)
     return result
 
 
@@ -180,13 +192,13 @@ def fsolve(
     xtol: float,
     **_: object,
 ) -> SciPyValue:
-    result, tracked = _solved(call, args)
+    result, tracked = _solve_plainly(call, args)
     if not tracked:
         return result
-    if not full_output:  # and so no word on success, but a loose tolerance asks for little
-        return _tracked_root(call, _bound(func, args), result, x0, xtol > _STALLED / 10)
-    x = _tracked_root(call, _bound(func, args), result[0], x0, result[2] == 1)
-    _guard_estimates(call, result[1], x)
+    if not full_output:  # SciPy then reports no success. Assume it if `xtol` is loose.
+        return _tracked_root(call, _with_scipy_args(func, args), result, x0, xtol > _STALLED / 10)
+    x = _tracked_root(call, _with_scipy_args(func, args), result[0], x0, result[2] == 1)
+    _refuse_grads_of_estimates(call, result[1], x)
     return x, *result[1:]
 
 
@@ -207,10 +219,10 @@ def _of_one_variable(
     disp: bool | None,
     **_: object,
 ) -> SciPyValue:
-    result, tracked = _solved(call, args, bracketed=a is not None or bracket is not None)
+    result, tracked = _solve_plainly(call, args, bracketed=a is not None or bracket is not None)
     if not tracked:
         return result
-    all_of = _bound(f or func, args)
+    all_of = _with_scipy_args(f or func, args)
     function = (lambda x: all_of(x)[0]) if fprime is True or fprime2 is True else all_of
     starts = np.hstack([np.ravel(each) for each in plain((a, b, x0, bracket)) if each is not None])
     if np.size(plain(x0)) > 1:  # newton solves many equations at once

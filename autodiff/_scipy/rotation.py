@@ -23,21 +23,24 @@ _DEGREE = math.pi / 180
 
 
 class TrackedRotation(TrackedObject):
-    """Python looks special methods up on the real class, so they are spelled out here."""
+    """A `Rotation` of tracked values.
 
-    def _special(self, name: str, *args: object) -> Self:
+    Its operators are listed, as `__getattr__` cannot serve those.
+    """
+
+    def _call_operator(self, name: str, *args: object) -> Self:
         return call_rule(getattr(Rotation, name), args, {}, getattr(self._original, name))
 
     def __mul__(self, other: SciPyObject) -> Self:
         if not isinstance(other, Rotation):
             return NotImplemented
-        return self._special("__mul__", self, other)
+        return self._call_operator("__mul__", self, other)
 
     def __pow__(self, n: Operand) -> Self:
-        return self._special("__pow__", self, n)
+        return self._call_operator("__pow__", self, n)
 
     def __getitem__(self, indexer: Index) -> Self:
-        return self._special("__getitem__", self, indexer)
+        return self._call_operator("__getitem__", self, indexer)
 
     def __len__(self) -> int:
         return len(self._original)
@@ -49,7 +52,7 @@ class TrackedRotation(TrackedObject):
         return (self[index] for index in range(len(self)))
 
 
-def _double(x: Operand) -> Dense:
+def _in_float64(x: Operand) -> Dense:
     return to_dtype(floating(x), "float64")
 
 
@@ -58,17 +61,19 @@ def _quaternion(rotation: SciPyObject) -> Dense:
 
 
 def _canonical(rotation: SciPyObject) -> Dense:
+    """The rotation's quaternion, with the sign that SciPy calls canonical."""
     return quaternions.signed_like(_quaternion(rotation), plain(rotation).as_quat(canonical=True))
 
 
 def _tracked(call: SciPyCall, original: SciPyObject, q: Operand) -> TrackedRotation:
+    """SciPy's rotation `original`, with the derivatives of the quaternions `q`."""
     value = original.as_quat()
     q = with_checked_value(call, value, quaternions.signed_like(xp.reshape(q, value.shape), value))
     constants = "single shape" if hasattr(original, "shape") else "single"
     return TrackedRotation(original, constants, quaternion=q)
 
 
-def _own(*operands: Operand) -> list[np.ndarray]:
+def _writable_copies(*operands: Operand) -> list[np.ndarray]:
     """Copies for SciPy's compiled code, which takes no read-only array."""
     return [np.array(plain(floating(each))) for each in operands]
 
@@ -77,34 +82,34 @@ def _own(*operands: Operand) -> list[np.ndarray]:
 def _from_quat(
     call: SciPyCall, quat: Operand, /, scalar_first: bool, normalize: bool | None, **_: object
 ) -> TrackedRotation:
-    original, q = call(quat=_own(quat)[0]), _double(quat)
+    original, q = call(quat=_writable_copies(quat)[0]), _in_float64(quat)
     q = xp.roll(q, -1, -1) if scalar_first else q
     return _tracked(call, original, q if normalize is False else quaternions.normalised(q))
 
 
 @rule(_MODULE, "Rotation.from_rotvec")
 def _from_rotvec(call: SciPyCall, rotvec: Operand, /, degrees: bool) -> TrackedRotation:
-    original, vector = call(rotvec=_own(rotvec)[0]), _double(rotvec)
+    original, vector = call(rotvec=_writable_copies(rotvec)[0]), _in_float64(rotvec)
     return _tracked(call, original, quaternions.from_rotvec(vector * (_DEGREE if degrees else 1)))
 
 
 @rule(_MODULE, "Rotation.from_euler")
 def _from_euler(call: SciPyCall, angles: Operand, /, seq: str, degrees: bool) -> TrackedRotation:
-    original = call(angles=_own(angles)[0])
-    angles = xp.reshape(_double(angles), (-1, len(seq))) * (_DEGREE if degrees else 1)
+    original = call(angles=_writable_copies(angles)[0])
+    angles = xp.reshape(_in_float64(angles), (-1, len(seq))) * (_DEGREE if degrees else 1)
     return _tracked(call, original, quaternions.from_euler(seq, angles))
 
 
 @rule(_MODULE, "Rotation.from_matrix")
 def _from_matrix(call: SciPyCall, matrix: Operand, /, assume_valid: bool) -> TrackedRotation:
-    original, matrix = call(matrix=_own(matrix)[0]), _double(matrix)
+    original, matrix = call(matrix=_writable_copies(matrix)[0]), _in_float64(matrix)
     matrix = matrix if assume_valid else quaternions.orthogonalised(matrix)
     return _tracked(call, original, quaternions.from_matrix(matrix))
 
 
 @rule(_MODULE, "Rotation.from_mrp")
 def _from_mrp(call: SciPyCall, mrp: Operand, /) -> TrackedRotation:
-    original, mrp = call(mrp=_own(mrp)[0]), _double(mrp)
+    original, mrp = call(mrp=_writable_copies(mrp)[0]), _in_float64(mrp)
     square = xp.sum(mrp * mrp, -1, keepdims=True)
     return _tracked(call, original, xp.concat([2 * mrp, 1 - square], -1) / (1 + square))
 
@@ -137,17 +142,21 @@ def _inverse(call: SciPyCall, self: SciPyObject, /) -> TrackedRotation:
     return _tracked(call, call(), _quaternion(self) * quaternions.CONJUGATE)
 
 
-def _best(form: Operand) -> Dense:
+def _maximising_quaternion(form: Operand) -> Dense:
     """The unit quaternion for which a quadratic form is largest."""
     return xp.linalg.eigh(form).eigenvectors[:, -1]
 
 
 @rule(_MODULE, "Rotation.mean")
 def _mean(call: SciPyCall, self: SciPyObject, weights: Operand, /) -> TrackedRotation:
-    original = call() if weights is None else call(weights=_own(weights)[0])
+    original = call() if weights is None else call(weights=_writable_copies(weights)[0])
     q = _quaternion(self)
-    weighted = q if weights is None else q * _double(weights)[..., None]
-    return _tracked(call, original, _best(xp.reshape(weighted, (-1, 4)).T @ xp.reshape(q, (-1, 4))))
+    weighted = q if weights is None else q * _in_float64(weights)[..., None]
+    return _tracked(
+        call,
+        original,
+        _maximising_quaternion(xp.reshape(weighted, (-1, 4)).T @ xp.reshape(q, (-1, 4))),
+    )
 
 
 @rule(_MODULE, "Rotation.align_vectors")
@@ -155,12 +164,14 @@ def _align_vectors(
     call: SciPyCall, a: Operand, b: Operand, weights: Operand, /
 ) -> tuple[TrackedRotation, Dense]:
     given = {"a": a, "b": b} | ({} if weights is None else {"weights": weights})
-    original, distance = call(**dict(zip(given, _own(*given.values()), strict=True)))
-    a, b = (xp.reshape(_double(each), (-1, 3)) for each in (a, b))
-    weights = xp.reshape(_double(1.0 if weights is None else weights), (-1, 1))
+    original, distance = call(**dict(zip(given, _writable_copies(*given.values()), strict=True)))
+    a, b = (xp.reshape(_in_float64(each), (-1, 3)) for each in (a, b))
+    weights = xp.reshape(_in_float64(1.0 if weights is None else weights), (-1, 1))
     if len(a) < 2 or not np.isfinite(plain(weights)).all():
         raise call.refusal("with one pair or an infinite weight", "Pass more, with finite weights")
-    rotation = _tracked(call, original, _best(quaternions.alignment((weights * a).T @ b)))
+    rotation = _tracked(
+        call, original, _maximising_quaternion(quaternions.alignment((weights * a).T @ b))
+    )
     misses = a - b @ quaternions.to_matrix(_quaternion(rotation)).T
     square = xp.sum(weights * misses * misses)
     return rotation, with_checked_value(call, distance, xp.sqrt(square) if distance else 0 * square)
@@ -168,9 +179,12 @@ def _align_vectors(
 
 @rule(_MODULE, "Rotation.apply")
 def _apply(call: SciPyCall, self: SciPyObject, vectors: Operand, /, inverse: bool) -> Dense:
-    value, matrix = call(vectors=_own(vectors)[0]), quaternions.to_matrix(_quaternion(self))
+    value, matrix = (
+        call(vectors=_writable_copies(vectors)[0]),
+        quaternions.to_matrix(_quaternion(self)),
+    )
     matrix = matrix if inverse else matrix.mT
-    vectors = _double(vectors)
+    vectors = _in_float64(vectors)
     turned = vectors @ matrix if matrix.ndim == 2 else (vectors[..., None, :] @ matrix)[..., 0, :]
     return with_checked_value(call, value, turned)
 

@@ -28,12 +28,12 @@ from gradbridge.autodiff._types import Operand
 
 _UNCHECKED = {"check_finite": False}  # a gradient may be infinite, as under a loss scaler
 
-# The node of each factor that came straight from a factorisation, with its `lower` or its pivots.
+# For each Cholesky or LU factor on the tape, by its node: the `lower` or the pivots that it has.
 _FACTORS: "weakref.WeakKeyDictionary[Node, SciPyValue]" = weakref.WeakKeyDictionary()
 
 
 def structured(call: SciPyCall, a: Operand, assume_a: str | None, lower: bool) -> Dense:
-    """The matrix that `solve` and `inv` take `a` for."""
+    """The matrix that `solve` and `inv` take `a` for, as they read only what `assume_a` says."""
     a = floating(a)
     a = a if a.ndim > 1 else xp.reshape(a, (1, 1))
     if assume_a in (None, "gen", "general"):
@@ -72,7 +72,7 @@ def inv(call: SciPyCall, a: Operand, /, assume_a: str | None, lower: bool) -> De
     return xp.linalg.inv(structured(call, a, assume_a, lower))
 
 
-def _triangular(
+def _solve_triangular(
     a: Operand,
     b: Operand,
     trans: int | str,
@@ -94,34 +94,37 @@ def _triangular(
 def solve_triangular(
     call: SciPyCall, a: Operand, b: Operand, /, trans: int | str, lower: bool, unit_diagonal: bool
 ) -> Dense:
-    return _triangular(floating(a), b, trans, lower=lower, unit=unit_diagonal, value=call())
+    return _solve_triangular(floating(a), b, trans, lower=lower, unit=unit_diagonal, value=call())
 
 
 def _cholesky_vjp(grad: Dense, out: Dense, lower: bool, clean: bool) -> Dense:
     factor, grad_factor = (xp.tril(x if lower else adjoint(x)) for x in (out, grad))
     inner = hermitian(adjoint(factor) @ grad_factor, lower=True)
     for _ in range(2):
-        inner = adjoint(_triangular(factor, inner, "C", lower=True))
+        inner = adjoint(_solve_triangular(factor, inner, "C", lower=True))
     total = triangle(inner, lower=lower) * (1 - np.eye(out.shape[-1], dtype=out.dtype) / 2)
     return total if clean else total + triangle(grad, lower=not lower, strict=True)
 
 
 @host_op(a=_cholesky_vjp, sparsity="matrices")
 def _cholesky(a: np.ndarray, /, lower: bool, clean: bool) -> np.ndarray:
-    """Unless it is `clean`, the other triangle is that of `a`."""
+    """The Cholesky factor.
+
+    Its other triangle is zeros if it is `clean`, and otherwise that of `a`.
+    """
     return linalg.cholesky(a, lower) if clean else linalg.cho_factor(a, lower)[0]
 
 
 @rule("linalg")
 def cholesky(call: SciPyCall, a: Operand, /, lower: bool) -> Dense:
-    return _factor(_cholesky(floating(a), lower=lower, clean=True, value=call()), bool(lower))
+    return _note_factor(_cholesky(floating(a), lower=lower, clean=True, value=call()), bool(lower))
 
 
 @rule("linalg")
 def cho_factor(call: SciPyCall, a: Operand, /, lower: bool) -> tuple[Dense, SciPyValue]:
     value, flag = call()
     factor = _cholesky(floating(a), lower=lower, clean=_cho_factor_cleans(), value=value)
-    return _factor(factor, bool(lower)), flag
+    return _note_factor(factor, bool(lower)), flag
 
 
 @functools.cache
@@ -130,13 +133,13 @@ def _cho_factor_cleans() -> bool:
     return not linalg.cho_factor(np.array([[2.0, 1.0], [1.0, 2.0]]))[0][1, 0]
 
 
-def _factor(factor: Tensor, how: bool | np.ndarray) -> Tensor:
-    """Note that this Tensor is a factor, so that `_factored` can find its matrix."""
+def _note_factor(factor: Tensor, how: bool | np.ndarray) -> Tensor:
+    """Note that this Tensor is a factor, so that `_matrix_behind` can find its matrix."""
     _FACTORS[factor._node] = how  # type: ignore[index]
     return factor
 
 
-def _factored(factor: Tensor, how: bool | np.ndarray) -> Tensor | None:
+def _matrix_behind(factor: Tensor, how: bool | np.ndarray) -> Tensor | None:
     """A Tensor with the factor's values and the node of its matrix, or None if that is unknown.
 
     A solve then sends its gradient straight to the matrix. By way of the factor, it would cost
@@ -157,12 +160,12 @@ def cho_solve(call: SciPyCall, c_and_lower: tuple[Operand, ArrayLike], b: Operan
     if len(flags) > 1:
         raise call.refusal("with both upper and lower factors", "Solve with each kind apart")
     lower = bool(flags[0])
-    matrix = _factored(c, lower) if is_tracked(c) else c
+    matrix = _matrix_behind(c, lower) if is_tracked(c) else c
     if matrix is None:
-        half = _triangular(c, b, "N" if lower else "C", lower=lower)
+        half = _solve_triangular(c, b, "N" if lower else "C", lower=lower)
         half = half[..., None] if floating(b).ndim == 1 else half
         return with_checked_value(
-            call, value, _triangular(c, half, "C" if lower else "N", lower=lower)
+            call, value, _solve_triangular(c, half, "C" if lower else "N", lower=lower)
         )
     system = System(
         call.name,
@@ -183,8 +186,10 @@ def _row_order(pivots: np.ndarray) -> np.ndarray:
 def _lu_vjp(grad: Dense, out: Dense, pivots: np.ndarray) -> Dense:
     low, up = xp.tril(out, -1) + np.eye(len(out), dtype=out.dtype), xp.triu(out)
     inner = xp.tril(adjoint(low) @ xp.tril(grad, -1), -1) + xp.triu(xp.triu(grad) @ adjoint(up))
-    inner = _triangular(out, inner, "C", lower=True, unit=True)
-    return adjoint(_triangular(out, adjoint(inner), "N", lower=False))[_row_order(pivots).argsort()]
+    inner = _solve_triangular(out, inner, "C", lower=True, unit=True)
+    return adjoint(_solve_triangular(out, adjoint(inner), "N", lower=False))[
+        _row_order(pivots).argsort()
+    ]
 
 
 @host_op(a=_lu_vjp)
@@ -202,7 +207,7 @@ def _square(call: SciPyCall, a: Operand) -> Dense:
 @rule("linalg")
 def lu_factor(call: SciPyCall, a: Operand, /) -> tuple[Dense, np.ndarray]:
     value, pivots = call()
-    return _factor(_lu(_square(call, a), pivots=pivots, value=value), pivots.copy()), pivots
+    return _note_factor(_lu(_square(call, a), pivots=pivots, value=value), pivots.copy()), pivots
 
 
 @formula("linalg")
@@ -220,7 +225,7 @@ def lu_solve(
     call: SciPyCall, lu_and_piv: tuple[Operand, Operand], b: Operand, /, trans: int
 ) -> Dense:
     value, packed, pivots = call(), floating(lu_and_piv[0]), np.array(plain(lu_and_piv[1]))
-    matrix = _factored(packed, pivots) if is_tracked(packed) else packed
+    matrix = _matrix_behind(packed, pivots) if is_tracked(packed) else packed
     if matrix is not None:
         system = System(
             call.name,
@@ -233,26 +238,28 @@ def lu_solve(
     packed, order = _square(call, packed), _row_order(pivots)
     x = floating(b) if trans else floating(b)[order]
     for lower in (False, True) if trans else (True, False):
-        x = _triangular(packed, x, trans, lower=lower, unit=lower)
+        x = _solve_triangular(packed, x, trans, lower=lower, unit=lower)
     return with_checked_value(call, value, x[order.argsort()] if trans else x)
 
 
 def _shifted(x: Dense, by: int, axis: int) -> Dense:
-    """`x[i + by]` along an axis, with zeros past its ends."""
+    """The array of `x[i + by]` along an axis, with zeros past its ends."""
     return resized(x, [by * (at == axis % x.ndim) for at in range(x.ndim)], x.shape)
 
 
-def _flipped_bands(bands: Operand, upper: int) -> Dense:
-    """The bands of the adjoint. Row `upper + i - j` has the entry (i, j), in column j."""
+def _adjoint_bands(bands: Operand, upper: int) -> Dense:
+    """The adjoint of a banded matrix, which stores entry (i, j) at (upper + i - j, j)."""
     rows = [_shifted(row, upper - at, -1) for at, row in enumerate(xp.unstack(bands, axis=-2))]
     return xp.conj(xp.stack(rows[::-1], -2))
 
 
-def _banded(name: str, below: int, above: int) -> System:
+def _banded_system(name: str, below: int, above: int) -> System:
+    """The equations of a matrix with so many bands below and above its diagonal."""
+
     def solve(bands: np.ndarray, b: np.ndarray, is_adjoint: bool) -> np.ndarray:
         if is_adjoint:
             return linalg.solve_banded(
-                (above, below), _flipped_bands(bands, above), b, **_UNCHECKED
+                (above, below), _adjoint_bands(bands, above), b, **_UNCHECKED
             )
         return linalg.solve_banded((below, above), bands, b, **_UNCHECKED)
 
@@ -265,14 +272,14 @@ def _banded(name: str, below: int, above: int) -> System:
 
 @rule("linalg")
 def solve_banded(call: SciPyCall, ab: Operand, b: Operand, /, l_and_u: tuple[int, int]) -> Dense:
-    return solution(_banded(call.name, *l_and_u), floating(ab), b, value=call())
+    return solution(_banded_system(call.name, *l_and_u), floating(ab), b, value=call())
 
 
 @rule("linalg")
 def solveh_banded(call: SciPyCall, ab: Operand, b: Operand, /, lower: bool) -> Dense:
     value, ab = call(), floating(ab)
     width = ab.shape[-2] - 1
-    other = _flipped_bands(ab, 0 if lower else width)
+    other = _adjoint_bands(ab, 0 if lower else width)
     above, below = (other, ab) if lower else (ab, other)
     bands = xp.concat([above[..., :-1, :], xp.real(below[..., :1, :]), below[..., 1:, :]], -2)
-    return solution(_banded(call.name, width, width), bands, b, value=value)
+    return solution(_banded_system(call.name, width, width), bands, b, value=value)

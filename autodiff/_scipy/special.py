@@ -21,8 +21,8 @@ _ROOT_PI = math.sqrt(math.pi)
 
 
 def _gamma_density(a: Operand, x: Operand) -> Dense:
-    endless = np.isinf(raw(x))
-    return xp.where(endless, 0.0, densities.gamma(xp.where(endless, 1.0, x), a).value())
+    infinite = np.isinf(raw(x))
+    return xp.where(infinite, 0.0, densities.gamma(xp.where(infinite, 1.0, x), a).value())
 
 
 def _beta_density(a: Operand, b: Operand, x: Operand) -> Dense:
@@ -30,12 +30,16 @@ def _beta_density(a: Operand, b: Operand, x: Operand) -> Dense:
 
 
 def _student_density(df: Operand, t: Operand) -> Dense:
-    endless = np.isinf(raw(t))
-    return xp.where(endless, 0.0, densities.student(xp.where(endless, 0.0, t), df).value())
+    infinite = np.isinf(raw(t))
+    return xp.where(infinite, 0.0, densities.student(xp.where(infinite, 0.0, t), df).value())
 
 
 def _beta_quantile_slope(a: Operand, b: Operand, p: Operand, out: Dense, other: Function) -> Dense:
-    """Near 1 the quantile has lost the digits of `1 - out`. The `other` inverse has those."""
+    """One over the density at the quantile `out`.
+
+    Near 1, the quantile has lost the digits of `1 - out`. That difference is then computed
+    directly, by the complementary inverse `other` with `a` and `b` swapped.
+    """
     if not np.any(high := raw(out) > 0.999):
         return 1 / _beta_density(a, b, out)
     a, b = np.where(high, raw(b), raw(a)), np.where(high, raw(a), raw(b))
@@ -44,8 +48,8 @@ def _beta_quantile_slope(a: Operand, b: Operand, p: Operand, out: Dense, other: 
 
 def _bell_slope(z: Operand, far: np.ndarray, weight: np.ndarray) -> Dense:
     """`weight` times the slope of `exp(-z * z)` in the `far` elements, unless that underflows."""
-    felt = far & (weight != 0) & (abs(np.imag(raw(z))) > abs(np.real(raw(z))) - 30)
-    z = xp.where(felt, z, 0.0)
+    matters = far & (weight != 0) & (abs(np.imag(raw(z))) > abs(np.real(raw(z))) - 30)
+    z = xp.where(matters, z, 0.0)
     return -2 * weight * z * xp.exp(-z * z)
 
 

@@ -8,6 +8,7 @@ from scipy.sparse import linalg
 
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._ops.arrays import floating
+from gradbridge.autodiff._ops.polynomials import horner
 from gradbridge.autodiff._ops.shapes import along
 from gradbridge.autodiff._scipy.dispatch import replacement
 from gradbridge.autodiff._scipy.mechanisms import formula, with_checked_value
@@ -18,7 +19,8 @@ from gradbridge.autodiff._scipy.sparse.matrix import SparseTensor
 from gradbridge.autodiff._scipy.values import Dense, SciPyObject, SciPyValue, copied, plain
 from gradbridge.autodiff._types import Operand
 
-_NAMED_ENDS = {"clamped": (1, 0.0), "natural": (2, 0.0)}
+# Each is the order of a derivative, and its value at the end.
+_NAMED_END_CONDITIONS = {"clamped": (1, 0.0), "natural": (2, 0.0)}
 
 
 def cubic_pieces(x: Dense, y: Dense, ends: SciPyValue) -> Dense:
@@ -32,8 +34,8 @@ def cubic_pieces(x: Dense, y: Dense, ends: SciPyValue) -> Dense:
     chords = xp.diff(y, axis=0) / spans
     left, right = (ends, ends) if isinstance(ends, str) else ends
     first, last = (
-        _end(left, steps, chords, right),
-        _end(right, -xp.flip(steps), xp.flip(chords, 0), left),
+        _end_equation(left, steps, chords, right),
+        _end_equation(right, -xp.flip(steps), xp.flip(chords, 0), left),
     )
     if isinstance(ends, str) and ends == "periodic":
         first = (
@@ -59,10 +61,13 @@ def cubic_pieces(x: Dense, y: Dense, ends: SciPyValue) -> Dense:
     return xp.stack([(high - low) / (6 * spans), low / 2, slopes, y[:-1]])
 
 
-def _end(condition: SciPyValue, steps: Dense, chords: Dense, other: object) -> SciPyValue:
-    """The equation at one end, with the knots counted, and the steps signed, from that end."""
+def _end_equation(condition: SciPyValue, steps: Dense, chords: Dense, other: object) -> SciPyValue:
+    """The equation for the boundary `condition` at one end. `other` is that of the other end.
+
+    Its columns count the knots from this end, and `steps` and `chords` start there too.
+    """
     zero = 0 * chords[0]
-    if isinstance(condition, str) and condition not in _NAMED_ENDS:  # not a knot
+    if isinstance(condition, str) and condition not in _NAMED_END_CONDITIONS:  # "not-a-knot"
         both = isinstance(other, str) and other == condition
         if len(steps) == 1:
             condition = 1, chords[0]
@@ -70,13 +75,14 @@ def _end(condition: SciPyValue, steps: Dense, chords: Dense, other: object) -> S
             return [0, 1], [1.0, -1.0], zero
         else:
             return [0, 1, 2], [steps[1], -steps[0] - steps[1], steps[0]], zero
-    order, given = _NAMED_ENDS[condition] if isinstance(condition, str) else condition
+    order, given = _NAMED_END_CONDITIONS[condition] if isinstance(condition, str) else condition
     if order == 1:
         return [0, 1], [2 * steps[0], steps[0]], 6 * (chords[0] - floating(given))
     return [0], [1.0], zero + floating(given)
 
 
 def _tracked(call: SciPyCall, spline: SciPyObject, c: Operand, x: Operand) -> TrackedObject:
+    """SciPy's piecewise polynomial, with the derivatives of coefficients `c` and knots `x`."""
     return TrackedObject(
         spline, "axis extrapolate", c=with_checked_value(call, spline.c.copy(), c), x=x
     )
@@ -90,38 +96,31 @@ def CubicSpline(
     return _tracked(call, call(x=x), cubic_pieces(x, y, bc_type), x)
 
 
-def _derived(c: Dense, order: int) -> Dense:
-    """The coefficients of a derivative."""
+def _derivative_coefficients(c: Dense, order: int) -> Dense:
+    """The coefficients of each piece's derivative of this order."""
     if order >= len(c):
         return 0 * c[:1]
     factors = [float(math.perm(power, order)) for power in range(len(c) - 1, order - 1, -1)]
     return c[: len(c) - order] * along(np.array(factors), 0, c.ndim) if order else c
 
 
-def _integrated(c: Dense, knots: Operand) -> Dense:
+def _integral_coefficients(c: Dense, knots: Operand) -> Dense:
     """The coefficients of the integral from the first knot."""
     c = c / along(np.arange(len(c), 0.0, -1), 0, c.ndim)
     spans = along(xp.diff(knots), 0, c.ndim - 1)
-    areas = xp.cumulative_sum(_horner(c, spans) * spans, 0, include_initial=True)
+    areas = xp.cumulative_sum(horner(c, spans) * spans, 0, include_initial=True)
     return xp.concat([c, areas[None, :-1]])
 
 
-def _horner(c: Dense, offsets: Dense) -> Dense:
-    total = c[0] + 0 * offsets
-    for coefficient in c[1:]:
-        total = total * offsets + coefficient
-    return total
-
-
 def evaluated(c: Dense, knots: Dense, x: Dense, *, continuous: bool = True) -> Dense:
-    """The polynomials at a vector of points. The pieces at the ends reach on for ever."""
+    """The piecewise polynomial at a vector of points. The first and last pieces extrapolate."""
     edges, points = knots[1:-1], x
-    if continuous:  # then an ODE's solver need not see which piece is chosen
+    if continuous:  # no jump, so hide the choice of a piece from an enclosing ODE's rule
         edges, points = plain((edges, points))
     if plain(knots)[-1] < plain(knots)[0]:
         edges, points = -edges, -points
     pieces = xp.searchsorted(edges, points, "right")
-    return _horner(xp.take(c, pieces, 1), along(x - xp.take(knots, pieces), 0, c.ndim - 1))
+    return horner(xp.take(c, pieces, 1), along(x - xp.take(knots, pieces), 0, c.ndim - 1))
 
 
 def placed(values: Operand, shape: tuple[int, ...], axis: int) -> Dense:
@@ -131,7 +130,7 @@ def placed(values: Operand, shape: tuple[int, ...], axis: int) -> Dense:
 
 
 @formula("interpolate", "PPoly.__call__")
-def _at(
+def _piecewise_call(
     call: SciPyCall, self: SciPyObject, x: Operand, /, nu: int, extrapolate: bool | str | None
 ) -> Dense:
     x, knots = floating(x), self.x
@@ -139,23 +138,23 @@ def _at(
     if (self.extrapolate if extrapolate is None else extrapolate) == "periodic":
         points = knots[0] + (points - knots[0]) % (knots[-1] - knots[0])
     continuous = nu == 0 and isinstance(self, interpolate.CubicHermiteSpline) and len(self.c) > 3
-    values = evaluated(_derived(self.c, nu), knots, points, continuous=continuous)
+    values = evaluated(_derivative_coefficients(self.c, nu), knots, points, continuous=continuous)
     return placed(values, x.shape, self.axis)
 
 
 @rule("interpolate", "PPoly.derivative PPoly.antiderivative")
-def _calculus(call: SciPyCall, self: SciPyObject, /, nu: int) -> TrackedObject:
+def _derivative_or_antiderivative(call: SciPyCall, self: SciPyObject, /, nu: int) -> TrackedObject:
     c, order = self.c, nu if call.function is interpolate.PPoly.derivative else -nu
     for _ in range(-order):
-        c = _integrated(c, self.x)
-    return _tracked(call, call(), _derived(c, max(order, 0)), self.x)
+        c = _integral_coefficients(c, self.x)
+    return _tracked(call, call(), _derivative_coefficients(c, max(order, 0)), self.x)
 
 
 @formula("interpolate", "PPoly.integrate")
 def _integrate(
     call: SciPyCall, self: SciPyObject, a: Operand, b: Operand, /, extrapolate: bool | str | None
 ) -> Dense:
-    c, knots, limits = _integrated(self.c, self.x), self.x, floating([a, b])
+    c, knots, limits = _integral_coefficients(self.c, self.x), self.x, floating([a, b])
     if (self.extrapolate if extrapolate is None else extrapolate) != "periodic":
         return xp.diff(evaluated(c, knots, limits), axis=0)[0]
     turns = np.floor(plain((limits - knots[0]) / (knots[-1] - knots[0])))

@@ -1,6 +1,9 @@
 """The methods of the distributions of one variable in `scipy.stats`, frozen or not.
 
-`families.py` gives each in its standard form. Location, scale, support and inverses follow here.
+SciPy computes each value. Its derivatives come from the formulas in `families.py`, which are for
+location 0 and scale 1. This file adds the location, the scale, the edges of the support, and
+quantiles. Throughout, `kind` is the method's name, such as "logcdf", and `z` is `(x - loc) /
+scale`.
 """
 
 from collections.abc import Sequence
@@ -12,7 +15,7 @@ from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.graph import Ghost
 from gradbridge.autodiff._ops.arrays import floating, unsupported
 from gradbridge.autodiff._scipy.dispatch import replacement
-from gradbridge.autodiff._scipy.families import FAMILIES
+from gradbridge.autodiff._scipy.families import FAMILIES, Family
 from gradbridge.autodiff._scipy.mechanisms import host_op, with_value
 from gradbridge.autodiff._scipy.objects import TrackedObject
 from gradbridge.autodiff._scipy.registry import PATHS, SciPyCall, register
@@ -24,12 +27,26 @@ _QUANTILES = "ppf", "isf"
 _METHODS = (*_DENSITY, *_TAILS, *_QUANTILES)
 
 
-def _only(chosen: np.ndarray, *operands: Dense) -> list[Dense]:
-    """The operands, with a harmless 0.5 for each element not chosen, which gets no gradient."""
+def _only_where(chosen: np.ndarray, *operands: Dense) -> list[Dense]:
+    """The operands, with a constant 0.5 outside `chosen`. That is valid for every parameter."""
     return [each if chosen.all() else xp.where(chosen, each, 0.5) for each in operands]
 
 
-def _tail_slopes(
+def _tail_slope(family: Family, kind: str, operands: Sequence[Dense], out: Dense) -> Dense:
+    """The slope of a distribution function, or of its logarithm, whose value is `out`."""
+    density = family.cdf_density or family.density
+    if not kind.startswith("log"):
+        slope = density(*operands).value()
+    else:  # the density over the probability, in logarithms where both may underflow
+        small = np.asarray(plain(out) < -1)
+        *far, far_out = _only_where(small, *operands, out)
+        *near, near_out = _only_where(~small, *operands, out)
+        ratio = xp.exp(density(*far).log() - far_out)
+        slope = xp.where(small, ratio, density(*near).value() / xp.exp(near_out))
+    return -slope if "sf" in kind else slope
+
+
+def _scipy_method_vjp(
     grad: Dense,
     ghosts: Sequence[Ghost | None],
     operands: Sequence[Dense],
@@ -37,57 +54,35 @@ def _tail_slopes(
     dist: SciPyObject,
     kind: str,
 ) -> list[Dense | None]:
-    """The slope of a distribution function in the point is the density."""
-    family, (z, *shapes) = FAMILIES[dist.name], operands
-    grad = -grad if "sf" in kind else grad
-    with np.errstate(all="ignore"):
-        density = family.cdf_density or family.density
-        if not kind.startswith("log"):
-            slope = density(*operands).value()
-        else:  # over the probability, in logarithms where both may underflow
-            small = np.asarray(plain(out) < -1)
-            (*far, far_out), (*near, near_out) = (_only(x, *operands, out) for x in (small, ~small))
-            ratio = xp.exp(density(*far).log() - far_out)
-            slope = xp.where(small, ratio, density(*near).value() / xp.exp(near_out))
-        grads = [grad * slope if ghosts[0] is not None else None, *[None] * len(shapes)]
-        if family.by_shape and ghosts[-1] is not None:
-            grads[-1] = grad * (slope * family.by_shape(z, *shapes))
-    return grads
-
-
-@host_op(joint=_tail_slopes, sparsity="elementwise")
-def _tail(*operands: np.ndarray, dist: SciPyObject, kind: str) -> np.ndarray:
-    return getattr(dist, kind)(*operands)
-
-
-def _quantile_slopes(
-    grad: Dense,
-    ghosts: Sequence[Ghost | None],
-    operands: Sequence[Dense],
-    out: Dense,
-    dist: SciPyObject,
-    kind: str,
-) -> list[Dense | None]:
-    """The slope of a quantile function is the reciprocal of the density."""
-    family, (_, *shapes) = FAMILIES[dist.name], operands
+    """The gradients of the point and of the last shape parameter. No other may be tracked."""
+    family, (point, *shapes) = FAMILIES[dist.name], operands
+    by_shape = family.by_shape if ghosts[-1] is not None else None
     grads: list[Dense | None] = [None] * len(operands)
     with np.errstate(all="ignore"):
-        if ghosts[0] is not None:
+        if kind in _TAILS:
+            slope = _tail_slope(family, kind, operands, out)
+            if ghosts[0] is not None:
+                grads[0] = grad * slope
+            if by_shape:
+                grads[-1] = grad * (slope * by_shape(point, *shapes))
+            return grads
+        if ghosts[0] is not None:  # a quantile's slope is the reciprocal of the density there
             finite = np.isfinite(plain(out))
-            density = xp.where(finite, family.density(*_only(finite, out, *shapes)).value(), 0.0)
-            grads[0] = (grad if kind == "ppf" else -grad) / density
-        if family.by_shape and ghosts[-1] is not None:  # the support's edges stay where they are
+            density = family.density(*_only_where(finite, out, *shapes)).value()
+            grads[0] = (grad if kind == "ppf" else -grad) / xp.where(finite, density, 0.0)
+        if by_shape:  # the support's edges stay where they are
             moves = (plain(out) > dist.a) & (plain(out) < dist.b)
-            grads[-1] = -grad * xp.where(moves, family.by_shape(*_only(moves, out, *shapes)), 0.0)
+            grads[-1] = -grad * xp.where(moves, by_shape(*_only_where(moves, out, *shapes)), 0.0)
     return grads
 
 
-@host_op(joint=_quantile_slopes, sparsity="elementwise")
-def _quantile(*operands: np.ndarray, dist: SciPyObject, kind: str) -> np.ndarray:
+@host_op(joint=_scipy_method_vjp, sparsity="elementwise")
+def _scipy_method(*operands: np.ndarray, dist: SciPyObject, kind: str) -> np.ndarray:
+    """SciPy's own distribution or quantile function, of a point and the shape parameters."""
     return getattr(dist, kind)(*operands)
 
 
-def _of_standard_point(
+def _in_standard_form(
     dist: SciPyObject,
     kind: str,
     z: Dense,
@@ -95,7 +90,7 @@ def _of_standard_point(
     value: np.ndarray,
     finite: np.ndarray,
 ) -> tuple[np.ndarray, Dense]:
-    """Where a density or a distribution function is not flat, and its expression there."""
+    """A density or a distribution function at `z`: where it is not flat, and its formula."""
     family, discrete = FAMILIES[dist.name], isinstance(dist, stats.rv_discrete)
     if discrete:
         (low, high), z, exact = dist.support(*plain(shapes)), plain(xp.floor(z)), plain(z)
@@ -111,15 +106,15 @@ def _of_standard_point(
     if kind in _TAILS and not discrete and np.any(edge := np.isin(plain(z), (dist.a, dist.b))):
         inside = inside & ~(edge & np.isinf(dist.pdf(*plain((z, *shapes)))))  # take the flat side
     if discrete:
-        z, shapes = np.where(inside, z, 0), _only(inside, *shapes)
+        z, shapes = np.where(inside, z, 0), _only_where(inside, *shapes)
     else:
-        z, *shapes = _only(inside, z, *shapes)
+        z, *shapes = _only_where(inside, z, *shapes)
     if kind in _DENSITY:
         density = family.density(z, *shapes)
         return inside, density.log() if kind.startswith("log") else density.value()
     if closed_form := family.closed_forms.get(kind):
         return inside, closed_form(z, *shapes)
-    return inside, _tail(z, *shapes, dist=dist, kind=kind)
+    return inside, _scipy_method(z, *shapes, dist=dist, kind=kind)
 
 
 def _parameters(
@@ -158,24 +153,24 @@ def _evaluate(
     defined = ~np.isnan(value)
     with np.errstate(all="ignore"):
         if kind in _QUANTILES:
-            q, *shapes, loc, scale = _only(defined, *given)
+            q, *shapes, loc, scale = _only_where(defined, *given)
             closed_form = family.closed_forms.get(kind)
             z = (
                 closed_form(q, *shapes)
                 if closed_form
-                else _quantile(q, *shapes, dist=dist, kind=kind)
+                else _scipy_method(q, *shapes, dist=dist, kind=kind)
             )
             out = loc + scale * z
         else:
             x, *shapes, loc, scale = given
             finite = defined & np.isfinite(plain(x) - plain(loc))  # not the edge of an open bin
-            x, loc, scale = _only(finite, x, loc, scale)
-            inside, out = _of_standard_point(dist, kind, (x - loc) / scale, shapes, value, finite)
+            x, loc, scale = _only_where(finite, x, loc, scale)
+            inside, out = _in_standard_form(dist, kind, (x - loc) / scale, shapes, value, finite)
             if kind in _DENSITY:
                 out = out - xp.log(scale) if kind.startswith("log") else out / scale
-            (out,) = _only(inside, out)
+            (out,) = _only_where(inside, out)
         if not defined.all():  # a NaN has a NaN gradient, for every argument
-            out = out + sum(_only(~defined, *given)) * np.where(defined, 0, np.nan)
+            out = out + sum(_only_where(~defined, *given)) * np.where(defined, 0, np.nan)
         return with_value(value[()], out)
 
 
@@ -189,7 +184,7 @@ def _unfrozen(
     kwds: dict[str, Operand],
     /,
 ) -> Dense:
-    """SciPy calls the point x, k or q, by the method."""
+    """The rule for a method such as `norm.pdf`. SciPy names the point x, k or q, by the method."""
     (point,) = (each for each in (x, k, q) if each is not None)
     return _evaluate(call, self, point, args, kwds)
 
@@ -197,13 +192,17 @@ def _unfrozen(
 def _freeze(
     call: SciPyCall, self: SciPyObject, args: Sequence[Operand], kwds: dict[str, Operand], /
 ) -> TrackedObject:
-    """As in SciPy, it sees later writes to its parameters."""
+    """A frozen distribution.
+
+    It keeps its parameters uncopied, so it sees later writes, as SciPy's.
+    """
     return TrackedObject(call(), "dist", args=args, kwds=kwds)
 
 
 def _frozen(
     call: SciPyCall, self: SciPyObject, x: Operand | None, k: Operand | None, q: Operand | None, /
 ) -> Dense:
+    """The rule for a frozen distribution's method, which calls the unfrozen one."""
     (point,) = (each for each in (x, k, q) if each is not None)
     return replacement(getattr(self.dist, call.function.__name__))(point, *self.args, **self.kwds)
 

@@ -10,13 +10,13 @@ from gradbridge.autodiff._scipy.values import Dense, plain
 from gradbridge.autodiff._types import Operand
 
 
-def _last(rows: Dense, count: int) -> Dense:
-    """The lowest powers' coefficients, with zeros in front if there are too few."""
+def _lowest_powers(rows: Dense, count: int) -> Dense:
+    """The last `count` coefficients of each row, with zeros in front if there are too few."""
     return resized(rows, [0, rows.shape[1] - count], [len(rows), count])
 
 
 def _monic(num: Operand, den: Operand) -> tuple[Dense, Dense]:
-    """A row for each numerator, and the denominator, over its first coefficient that is not 0."""
+    """The numerators as rows, and the denominator, over its first nonzero coefficient."""
     den = xp.reshape(floating(den), -1)
     den = den[np.flatnonzero(plain(den))[0] :]
     return np.atleast_2d(floating(num)) / den[0], den / den[0]
@@ -25,14 +25,14 @@ def _monic(num: Operand, den: Operand) -> tuple[Dense, Dense]:
 @rule("signal")
 def normalize(call: SciPyCall, b: Operand, a: Operand, /) -> tuple[Dense, Dense]:
     value, (rows, den) = call(), _monic(b, a)
-    return with_checked_value(call, value, (_last(rows, value[0].shape[-1]), den))
+    return with_checked_value(call, value, (_lowest_powers(rows, value[0].shape[-1]), den))
 
 
 @formula("signal")
 def tf2ss(call: SciPyCall, num: Operand, den: Operand, /) -> tuple[Dense | None, ...]:
     """The controller canonical form. A leading coefficient that is 0 keeps its gradient."""
     rows, den = _monic(num, den)
-    num = _last(rows, len(den))
+    num = _lowest_powers(rows, len(den))
     direct, states = num[:, :1], len(den) - 1
     if not states:
         return None, None, None, direct

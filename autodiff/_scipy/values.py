@@ -45,7 +45,7 @@ class StandIn(abc.ABC):
 class MatrixResult(StandIn):
     """A tracked result that SciPy would give as an `np.matrix`, as from `csr_matrix.todense()`.
 
-    `gb.differentiable` turns it into a real one. Code that is not followed would use such a matrix
+    `gb.differentiable` turns it into a real `np.matrix`. Any other code would use such a matrix
     without its gradient, so it gets this object, which has no arithmetic.
     """
 
@@ -68,7 +68,7 @@ class MatrixResult(StandIn):
 
 
 class CopiedArray:
-    """An array that SciPy's object would share, and that its stand-in has copied."""
+    """Detects a write to an array that SciPy's object would share, but a stand-in has copied."""
 
     def __init__(self, array: Dense) -> None:
         self.array, self._values = array, np.array(plain(array))
@@ -138,7 +138,7 @@ def copied(value: object) -> SciPyValue:
 
 
 def over_numpy(value: object, name: str) -> SciPyValue:
-    """The value with each Tensor over a NumPy array, for SciPy's function of this name."""
+    """The value with each Tensor moved to NumPy, for SciPy's function of this name."""
 
     def moved(leaf: object) -> SciPyValue:
         if type(leaf) is not Tensor or leaf._adapter is NUMPY:

@@ -1,4 +1,4 @@
-"""One op for every convolution, and the ways to extend an array past its edges."""
+"""One op for every convolution, and SciPy's ways to extend an array past its edges."""
 
 from collections.abc import Sequence
 
@@ -10,10 +10,12 @@ from gradbridge.autodiff._scipy.mechanisms import host_op, resized
 from gradbridge.autodiff._scipy.values import Dense
 from gradbridge.autodiff._types import Operand
 
-# For each axis, the start and the length of a window. None is for an axis that is only broadcast.
-Window = Sequence[tuple[int, int] | None]
+# The part of a full convolution that is wanted: for each axis, its start and its length. None is
+# for an axis that is only broadcast.
+OutputWindow = Sequence[tuple[int, int] | None]
 
-_AS_IN_NUMPY = {
+# The mode of `np.pad` for each of SciPy's boundary modes that repeats elements.
+_PAD_MODES = {
     **dict.fromkeys(("reflect", "grid-mirror", "symm", "symmetric"), "symmetric"),
     **dict.fromkeys(("wrap", "grid-wrap", "circular"), "wrap"),
     "mirror": "reflect",
@@ -23,13 +25,14 @@ _AS_IN_NUMPY = {
 
 def sources(size: int, width: int, mode: str) -> np.ndarray | None:
     """Which element each place of an extended axis repeats. None if the extension is a constant."""
-    if mode not in _AS_IN_NUMPY:
+    if mode not in _PAD_MODES:
         return None
-    return np.pad(np.arange(size), width, _AS_IN_NUMPY[mode])  # type: ignore[call-overload]
+    return np.pad(np.arange(size), width, _PAD_MODES[mode])  # type: ignore[call-overload]
 
 
 def extended(x: Dense, widths: Sequence[int], mode: str, fill: Operand) -> Dense:
-    if mode not in _AS_IN_NUMPY:
+    """`x` with a margin at both ends of each axis, in one of SciPy's boundary modes."""
+    if mode not in _PAD_MODES:
         both = [(width, width) for width in widths]
         return xp.where(np.pad(np.ones(x.shape, bool), both), xp.pad(x, both), fill)
     for axis, width in enumerate(widths):
@@ -38,7 +41,8 @@ def extended(x: Dense, widths: Sequence[int], mode: str, fill: Operand) -> Dense
     return x
 
 
-def _to_factor(grad: Dense, ghost: Ghost, other: Dense, window: Window) -> Dense:
+def _convolution_grad(grad: Dense, ghost: Ghost, other: Dense, window: OutputWindow) -> Dense:
+    """The gradient of one factor, which is a window of `grad` correlated with the `other`."""
     axes = tuple(axis for axis, each in enumerate(window) if each)
     edges = zip(window, other.shape, ghost.shape, strict=True)
     back = [each and (length - 1 - each[0], size) for each, length, size in edges]
@@ -46,11 +50,11 @@ def _to_factor(grad: Dense, ghost: Ghost, other: Dense, window: Window) -> Dense
 
 
 @host_op(
-    x=lambda grad, ghost, y, window: _to_factor(grad, ghost, y, window),
-    y=lambda grad, ghost, x, window: _to_factor(grad, ghost, x, window),
+    x=lambda grad, ghost, y, window: _convolution_grad(grad, ghost, y, window),
+    y=lambda grad, ghost, x, window: _convolution_grad(grad, ghost, x, window),
     sparsity="bilinear",
 )
-def convolved(x: Dense, y: Dense, /, window: Window) -> np.ndarray:
+def convolved(x: Dense, y: Dense, /, window: OutputWindow) -> np.ndarray:
     """A window of the full convolution. The gradient of each factor is another such window."""
     from scipy import signal  # slow to import, and a plain filter of ndimage does not need it
 

@@ -1,4 +1,7 @@
-"""`scipy.special` for Tensors. SciPy's array API mode looks its functions up here."""
+"""`scipy.special` for Tensors. SciPy's array API mode looks its functions up here.
+
+Each function is made at its first use, by `_scipy/namespace.py`, so that `gb.xp` needs no SciPy.
+"""
 
 # ruff: noqa: F822 (each name is made when it is first asked for)
 

@@ -1,7 +1,8 @@
-"""Which of a compiled function's saved tensors may be approximated, as its backward graph shows.
+"""Which saved tensors of a `torch.compile`d function may be stored in int8.
 
-No mode sees a compiled function's operators. But its backward says what is done with each saved
-tensor, and one that reaches any use that is not known to tolerate an error stays exact.
+No dispatch mode sees a compiled function's operators. But its backward graph shows what is done
+with each saved tensor. A tensor stays exact if it reaches any op that is not known to tolerate an
+error.
 """
 
 import weakref
@@ -22,7 +23,8 @@ _TOLERANT = {
     "native_layer_norm_backward", "native_group_norm_backward", "native_batch_norm_backward",
     "_softmax_backward_data", "_fused_rms_norm_backward",
 }  # fmt: skip
-# Where each takes the values and the result. Its other inputs go into an exponential.
+# The positions of attention's values and of its result, which tolerate errors. Its other inputs go
+# into an exponential.
 _ATTENTION = {
     "_scaled_dot_product_flash_attention_backward": (3, 4),
     "_scaled_dot_product_flash_attention_for_cpu_backward": (3, 4),
@@ -57,6 +59,7 @@ def _needed_exactly(nodes: Sequence[Node]) -> set[Node]:
 
 
 def _sensitive_inputs(node: Node) -> Sequence[Any]:
+    """The inputs in which a small error could change the node's result by much."""
     name, args = _name(node), node.args
     if node.op == "output" or name in _TOLERANT or getattr(node.target, "is_view", False):
         return ()
@@ -91,6 +94,7 @@ def _is_gaussian_exponent(node: object) -> bool:
 
 
 def _call(node: object) -> tuple[object, ...]:
+    """A node as its operator's name and then its arguments, to match against a pattern."""
     return (_name(node), *node.args) if isinstance(node, Node) else ("",)
 
 

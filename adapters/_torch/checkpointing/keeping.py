@@ -41,7 +41,10 @@ def keep_or_copy(
     wanted: Precision,
     copy_out: bool = False,
 ) -> SavedView:
-    """`keep`. With `copy_out`, the tensor leaves its storage, to have its own precision."""
+    """As `keep`. `copy_out` first copies the tensor out of a storage that it shares with others.
+
+    A storage is packed as a whole, so only a copy can have a precision of its own.
+    """
     if copy_out and value.recipe is None and not value.holds:
         with private.unobserved():
             tensor = tensor.clone()
@@ -52,7 +55,10 @@ def keep_or_copy(
 def keep(
     tensor: torch.Tensor, value: StorageValue, policy: Policy, wanted: Precision | None
 ) -> SavedView:
-    """Hold a value that autograd saves. `wanted` is None if no open block compresses."""
+    """Hold a tensor that autograd saves: by its recipe if that is cheaper, or else as it is.
+
+    `wanted` is the precision that backward needs, or None if no open block compresses.
+    """
     exact = None
     if wanted is not None:
         if wanted is Precision.SIGN:

@@ -1,4 +1,7 @@
-"""Compressing and offloading what torch stores. A packed value's recipe is to unpack it."""
+"""Compressing and offloading the tensors that torch stores for backward.
+
+A packed value has a recipe like any other (see `values.py`), whose one step is to unpack it.
+"""
 
 import dataclasses
 import operator
@@ -33,7 +36,10 @@ IMPOSSIBLE: dict[StorageValue, bool] = {}
 
 
 def exactness(value: StorageValue, wanted: Precision) -> dict[StorageValue, bool]:
-    """Whether each value that a hold on this one would add must be exact, or `IMPOSSIBLE`."""
+    """The values that holding this one would add, each with whether it must be stored exactly.
+
+    `IMPOSSIBLE` if the replay has to be exact, but one of its sources is rounded already.
+    """
     found: dict[StorageValue, bool] = {}
     stack = [(value, wanted is not Precision.APPROXIMATE)]
     while stack:
@@ -58,6 +64,7 @@ def _dtype(operand: ValueView) -> torch.dtype:
 
 
 def has_masks(stored: list[StorageValue]) -> bool:
+    """Whether any of the values is a boolean tensor, which can be packed into bits without loss."""
     for value in stored:
         if value.memory is not None and value.memory.tensor.dtype is torch.bool:
             return True
@@ -87,6 +94,7 @@ def store(
 def _pack(
     value: StorageValue, memory: WatchedMemory, saved: ValueView, policy: Policy, exact: bool
 ) -> None:
+    """Replace a value's memory by a packed copy, if a codec or offloading applies to it."""
     tensor, adapter = memory.tensor, registry.owner_of(memory.tensor)
     if not _is_worth_packing(tensor):
         return
@@ -99,7 +107,7 @@ def _pack(
         codec = int8_codec(tensor)
     if codec is None and not (policy.offloader and host_pool(adapter, tensor)):
         return
-    recipe = _packed(tensor, codec, policy, memory)
+    recipe = _packed_recipe(tensor, codec, policy, memory)
     if recipe.packed is None or not recipe.packed.independent:
         return
     value.recipe, value.memory = recipe, None
@@ -141,7 +149,7 @@ def _can_be_grouped(tensor: torch.Tensor) -> bool:
     return not any(edge % codecs.GROUP for edge in edges)
 
 
-def _packed(
+def _packed_recipe(
     tensor: torch.Tensor, codec: codecs.Codec | None, policy: Policy, *guards: WatchedMemory
 ) -> TorchRecipe:
     """The recipe of a packed copy of the tensor's whole storage."""
@@ -161,27 +169,27 @@ def packed_input(memory: WatchedMemory, policy: Policy) -> Packed | None:
     if not _is_worth_packing(tensor):
         return None
     codec = int8_codec(tensor) if policy.compress and _can_be_grouped(tensor) else None
-    packed = _packed(tensor, codec, policy, memory).packed
+    packed = _packed_recipe(tensor, codec, policy, memory).packed
     return packed if packed is not None and packed.independent else None
 
 
 def signs(tensor: torch.Tensor, policy: Policy) -> StorageValue | None:
-    """A value that has ones where a ReLU's result is not zero, which is all its derivative asks."""
+    """A ReLU's result as one bit per element, zero or not: that is all that its backward reads."""
     if not _is_worth_packing(tensor):
         return None
     value = StorageValue(tensor.untyped_storage().nbytes())
-    value.recipe = _packed(tensor, codecs.BITS, policy)
+    value.recipe = _packed_recipe(tensor, codecs.BITS, policy)
     value.price = value.recipe.pinned
     return value
 
 
 def drawn_mask(tensor: torch.Tensor) -> TorchRecipe | None:
-    """The recipe of a tensor that `bernoulli_` has just filled, as the CPU's dropout does."""
+    """A recipe of bits for a mask that `bernoulli_` has just drawn, as the CPU's dropout does."""
     policy = current_policy()
     if policy is None or not _is_worth_packing(tensor) or tensor.is_conj() or tensor.is_neg():
         return None
     if tensor.nbytes != tensor.untyped_storage().nbytes():
         return None
-    recipe = _packed(tensor, codecs.BITS, policy)
+    recipe = _packed_recipe(tensor, codecs.BITS, policy)
     recipe.info = dataclasses.replace(recipe.info, name="bernoulli_")
     return recipe

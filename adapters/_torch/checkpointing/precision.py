@@ -21,7 +21,9 @@ from gradbridge.adapters._torch.checkpointing.memory import plain_storage
 from gradbridge.adapters._torch.operators import OperatorInfo
 from gradbridge.adapters._torch.watch import is_weight, watching
 
+# A small error in the inputs of these stays small, both in the result and in the derivative.
 _SMOOTH = {"mul", "addcmul", "tanh", "softplus", "gelu", "silu", "mish", "glu"}
+# The derivatives of these tolerate a small error in what they read.
 _TOLERANT = _SMOOTH | {
     "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm", "convolution", "_safe_softmax",
     "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d",
@@ -29,6 +31,7 @@ _TOLERANT = _SMOOTH | {
 _SAVE_THEIR_RESULT = "tanh", "_softmax", "_safe_softmax", "_scaled_dot_product"
 # Their slopes jump, and a rounding moves values across the kink.
 _KINKED = {"relu", "elu", "leaky_relu", "_prelu_kernel", "hardtanh", "hardsigmoid", "hardswish"}
+# These may be replayed from approximate inputs.
 _ERROR_PRESERVING = _SMOOTH | _KINKED | {
     "add", "sub", "rsub", "neg", "sigmoid", "clone", "_to_copy", "cat", "stack", "constant_pad_nd",
     "masked_fill", "where",
@@ -59,7 +62,7 @@ def keeps_errors_small(info: OperatorInfo, args: Sequence[Any], strides: Sequenc
     return (
         name in _ERROR_PRESERVING
         or _is_power(name, args)
-        or (name == "div" and _by_number(args[1:]))
+        or (name == "div" and _starts_with_number(args[1:]))
     )
 
 
@@ -72,10 +75,10 @@ def _scales_neighbours_alike(norm: str, args: Sequence[Any], strides: Sequence[i
 
 
 def _is_power(name: str, args: Sequence[Any]) -> bool:
-    return name == "pow" and _by_number(args[1:]) and args[1] >= 1
+    return name == "pow" and _starts_with_number(args[1:]) and args[1] >= 1
 
 
-def _by_number(args: Sequence[Any]) -> bool:
+def _starts_with_number(args: Sequence[Any]) -> bool:
     return type(args[0]) in (int, float)
 
 
@@ -147,13 +150,14 @@ class SaveClassifier:
             approximate = tensor.requires_grad and not is_cast_weight(tensor)
             return [keep(Precision.APPROXIMATE if approximate else Precision.EXACT)]
         if self._last and self._last[0] == node and self._last[1]() is tensor:
-            precision, self._last = self._last[2], None  # a second saver is someone else
+            precision, self._last = self._last[2], None  # a second save is another op's
             return [keep(precision)]
         self._node, self._inputs = node, inputs
         self._pending.append(_Save(tensor, keep, [watching(tensor)], function))
         return self._pending[-1].box
 
     def before(self, info: OperatorInfo, args: Sequence[Any]) -> None:
+        """The recorder calls this before an operator runs, when its inputs have just been saved."""
         if not self._pending:
             return
         same_node = private.next_sequence_number() == self._node
@@ -165,6 +169,7 @@ class SaveClassifier:
             self.flush()
 
     def after(self, info: OperatorInfo, args: Sequence[Any], result: object) -> None:
+        """The recorder calls this after an operator, just before its result may be saved."""
         self._last = None
         if not isinstance(result, torch.Tensor) or (storage := plain_storage(result)) is None:
             return
@@ -183,7 +188,15 @@ class SaveClassifier:
     def flush(
         self, tolerated: Sequence[Any] = (), in_place: bool = False, copy_out: Sequence[Any] = ()
     ) -> None:
-        """Keep the pending tensors. An operator that is about to run tolerates these arguments."""
+        """Hold the pending tensors, now that their precision is known.
+
+        Args:
+            tolerated: The arguments that the derivative of the coming operator may read
+                approximately.
+            in_place: That operator overwrites its first argument, of which autograd has saved a
+                clone.
+            copy_out: The arguments to copy out of their shared storage. See `keep_or_copy`.
+        """
         pending, inputs, self._pending, self._inputs = self._pending, self._inputs, [], ()
         weights = [x for x in inputs if isinstance(x, torch.Tensor) and is_made_of_weights(x)]
         for position, (tensor, keep, box, function) in enumerate(pending):

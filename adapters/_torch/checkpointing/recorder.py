@@ -1,8 +1,9 @@
 """The recorder, by which backward redoes cheap ops instead of having their results stored.
 
 A dispatch mode notes how each memory-bound result was made. When autograd saves a tensor, a hook
-keeps that recipe in its place if the recipe holds fewer bytes. Both run for nearly every op of a
-model, so they make few calls, and leave all that they can to the rarer paths.
+keeps that recipe in its place if the recipe holds fewer bytes. `values.py` defines the terms. The
+mode and the hook run for nearly every op of a model, so their common paths make as few calls as
+they can.
 """
 
 import collections
@@ -78,9 +79,13 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
         kwargs, classifier, recipe = kwargs or _NO_KEYWORDS, self.classifier, None
         if classifier is not None:
             classifier.before(info, args)
-        if info.replayable and self._replays(info):
+        if info.replayable and self._may_replay(info):
             recipe = self._recipe_for(info, args, kwargs)
-        result = self._call(call, info, args, kwargs) if info.disturbed else call(*args, **kwargs)
+        result = (
+            self._call_undisturbed(call, info, args, kwargs)
+            if info.disturbed
+            else call(*args, **kwargs)
+        )
         first = result[0] if type(result) is tuple and result else result
         if recipe is not None and type(first) is torch.Tensor and not first.is_inference():
             recipe.layout = layout_of(first)
@@ -89,16 +94,20 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
             classifier.after(info, args, first)
         return result
 
-    def _call(self, call: Operator, info: OperatorInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call_undisturbed(
+        self, call: Operator, info: OperatorInfo, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Run an operator that writes, or whose kernel needs what a dispatch mode switches off."""
         with info.undisturbed():
             for tensor in info.written(args, kwargs) if info.writes else ():
                 self._before_write(tensor)
             result = call(*args, **kwargs)
-        if info.name == "bernoulli_" and self._replays(info):
+        if info.name == "bernoulli_" and self._may_replay(info):
             self.offer(result, packing.drawn_mask(result))
         return result
 
-    def _replays(self, info: OperatorInfo) -> bool:
+    def _may_replay(self, info: OperatorInfo) -> bool:
+        """Whether the present modes allow a recipe for this operator's result."""
         policy = current_policy()
         if policy is None or not (policy.balanced and torch.is_grad_enabled() and self.in_charge()):
             return False
@@ -133,7 +142,7 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
         noted = self._with_operands(info.isolated(args) if info.has_statistics else args, operands)
         if noted is None or not operands:
             return None
-        if info.in_place and not _survives_its_write(operands):
+        if info.in_place and not _can_replay_in_place(operands):
             return None
         if "device" in kwargs:
             if kwargs["device"] != args[0].device and operands[0].value.price:
@@ -160,7 +169,7 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
         return noted
 
     def _operand(self, tensor: torch.Tensor, value: StorageValue) -> ValueView | None:
-        """A tensor that may be a weight, or has no recipe, as an operand."""
+        """A tensor that is a leaf or has no recipe, as an operand that holds a snapshot of it."""
         weight, storage = is_weight(tensor), tensor.untyped_storage()
         if value.recipe is not None and not weight:
             return ValueView(value, layout_of(tensor))
@@ -208,6 +217,7 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
             self._remember(result, recipe)
 
     def _before_write(self, tensor: torch.Tensor) -> None:
+        """Forget the value of a storage that is about to be written."""
         if not private.has_storage(tensor) or private.is_functorch_tensor(tensor):
             return
         storage = tensor.untyped_storage()
@@ -220,6 +230,7 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
 
     @private.never_compiled
     def pack(self, tensor: torch.Tensor) -> SavedView | Watch | list[Any]:
+        """The saved-tensor hook: what autograd is to keep in place of the tensor."""
         policy = current_policy()
         if policy is None or (value := self._value_of(tensor)) is None:
             return watching(tensor)
@@ -235,6 +246,7 @@ class Recorder(private.light_dispatch_mode()):  # type: ignore[misc]
 
     @private.never_compiled
     def unpack(self, saved: SavedView | Watch | list[Any]) -> torch.Tensor:
+        """The other saved-tensor hook: the tensor again, replayed or unpacked if need be."""
         kept: Any = saved[0] if type(saved) is list else saved
         where: Any = kept.where if type(kept) is SavedView else kept
         if type(where) is not tuple:
@@ -260,7 +272,7 @@ def _same_cast(recipe: TorchRecipe, readers: set[StorageValue]) -> StorageValue 
     return None
 
 
-def _survives_its_write(operands: list[ValueView]) -> bool:
+def _can_replay_in_place(operands: list[ValueView]) -> bool:
     """Whether an in-place op's target can be made again, and no other operand overlaps it."""
     first, *others = operands
     return not isinstance(first.where, WatchedMemory) and all(

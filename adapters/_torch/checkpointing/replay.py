@@ -51,6 +51,7 @@ class Replay:
         return memory
 
     def _make(self, wanted: StorageValue) -> WatchedMemory:
+        """Run the recipe of `wanted`, after those of the sources that it lacks."""
         stack, waiting = [wanted], self._waiting
         reusable: set[StorageValue] = set()  # results with one reader, which may overwrite them
         while True:
@@ -102,6 +103,7 @@ class Replay:
     def _run(
         self, recipe: TorchRecipe, reusable: set[StorageValue], cast: TorchRecipe | None
     ) -> torch.Tensor:
+        """Run one recipe, in a `reusable` operand's memory if it can, and in `cast`'s dtype."""
         info, args, out = recipe.info, recipe.args.copy(), None
         for position, argument in enumerate(args):
             if type(argument) is ValueView:
@@ -134,7 +136,10 @@ class Replay:
 
 
 def _fused_cast(recipe: TorchRecipe, reader: StorageValue) -> TorchRecipe | None:
-    """The reader's recipe, if it only rounds a float32 sum or product, as its kernel can too."""
+    """The reader's recipe, if that only casts this float32 sum or product to half precision.
+
+    The kernel can then write the half result directly, with the same rounding.
+    """
     cast: Any = reader.recipe
     fuses = (
         cast.info.name == "_to_copy"
@@ -155,6 +160,7 @@ _keeping: weakref.WeakValueDictionary[int, Replay] = weakref.WeakValueDictionary
 
 
 def current_replay() -> Replay:
+    """The `Replay` of the backward that is running on this thread."""
     task = private.current_graph_task_id()
     if task < 0:  # someone is looking at a node's saved tensors
         return Replay(keeps_graph=True)

@@ -61,6 +61,10 @@ def unmark_unless_shared(key: StorageKey) -> None:
 
 
 def _release(key: StorageKey, snapshot: int, watched: bool) -> None:
+    """Forget a snapshot.
+
+    After the last one, unmark its storage, unless the recorder watches that.
+    """
     if _snapshots_of and (others := _snapshots_of.get(key)):  # the table is None when Python exits
         others.discard(snapshot)
         if not others:

@@ -1,4 +1,4 @@
-"""The int8 codec as two Triton kernels, each of which makes one pass. Its format is unchanged."""
+"""The int8 codec of `_saving/codecs.py`, as two Triton kernels that each make one pass on a GPU."""
 
 import torch
 import triton

@@ -32,7 +32,10 @@ class ValueView:
 
 
 class TorchRecipe:
-    """A recipe. `args` has each of the `operands` in the place of its tensor."""
+    """The op call that made a value.
+
+    `args` has each of the `operands` in the place of its tensor.
+    """
 
     __slots__ = ("args", "info", "kwargs", "layout", "operands", "packed", "pinned")
 
@@ -81,7 +84,7 @@ class StorageValue:
 
 
 def cost(value: StorageValue) -> float:
-    """The bytes that holding the value would add to what is held; infinite if it is lost."""
+    """The bytes that holding the value would add; infinite if one of its sources has been freed."""
     total, seen, stack = 0.0, {value}, [value]
     while stack:
         value = stack.pop()

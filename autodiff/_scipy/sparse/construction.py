@@ -1,4 +1,8 @@
-"""Building sparse matrices of tracked values. SciPy lays out labels, and the values follow."""
+"""Building sparse matrices of tracked values.
+
+SciPy's own constructor runs on labels that number the values (see `labels_for`), which shows where
+each value goes.
+"""
 
 import numpy as np
 import numpy.typing as npt
@@ -14,8 +18,8 @@ from gradbridge.autodiff._scipy.values import Dense, SciPyValue, plain
 from gradbridge.autodiff._types import Operand
 
 
-def _typed(matrix: SparseTensor, dtype: npt.DTypeLike) -> SparseTensor:
-    """SciPy has several ways to say that no dtype was given."""
+def _in_dtype(matrix: SparseTensor, dtype: npt.DTypeLike) -> SparseTensor:
+    """The matrix in this dtype. Anything that is no dtype is one of SciPy's ways to give none."""
     given = isinstance(dtype, str | type | np.dtype)
     return matrix.astype(dtype, copy=False) if given else matrix
 
@@ -30,6 +34,7 @@ def _construct(
     copy: bool,
     **_: object,
 ) -> SparseTensor:
+    """The constructor of every sparse class, from a sparse or dense matrix or a tuple of arrays."""
     format, kind = call.function.__name__.split("_")
     if sparse.issparse(arg1):
         call.function(sparse.coo_array(arg1.shape), shape=shape)  # SciPy checks the shape
@@ -51,7 +56,7 @@ def _construct(
             matrix.share_as(laid_out, labels, arg1[0], indices)
     matrix = matrix.asformat(format)
     matrix._is_spmatrix = kind == "matrix"
-    return _typed(matrix, dtype)
+    return _in_dtype(matrix, dtype)
 
 
 @rule("sparse", "diags diags_array")
@@ -61,7 +66,7 @@ def _diags(
     ragged = isinstance(diagonals, list | tuple) and any(array_of(x).ndim for x in diagonals)
     labels, elements = labels_for(diagonals if ragged else [diagonals])
     laid_out = call(diagonals=labels if ragged else labels[0], dtype=float)
-    return _typed(SparseTensor.from_labels(laid_out, elements, pruned=True), dtype)
+    return _in_dtype(SparseTensor.from_labels(laid_out, elements, pruned=True), dtype)
 
 
 @rule("sparse")
@@ -92,7 +97,7 @@ def _blocks(
         filled = [[None if each is None else next(queue) for each in row] for row in rows]
         return call(**{key: filled if depth == 2 else filled[0]}, dtype=None)
 
-    return _typed(SparseTensor.moved(joined, parts), dtype)
+    return _in_dtype(SparseTensor.moved(joined, parts), dtype)
 
 
 def _kronecker(

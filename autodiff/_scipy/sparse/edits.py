@@ -15,13 +15,13 @@ class Draft:
     """A matrix that is being assigned to.
 
     SciPy makes the assignments in a matrix of labels, as `labels_for` describes them. The values
-    that the labels stand for are only appended to `piles`, and are put in order by `finished`.
+    that the labels stand for are only appended to `chunks`, and are put in order by `finished`.
     """
 
     def __init__(self, entries: Entries) -> None:
         entries = entries.summed()
         self.labels, self.dtype = sparse.lil_array(entries.labels()), entries.values.dtype
-        self.piles: list[Dense] = [np.zeros(1, self.dtype), entries.values.copy()]
+        self.chunks: list[Dense] = [np.zeros(1, self.dtype), entries.values.copy()]
         self._starts = [0, 1, 1 + len(entries.values)]
 
     def labelled(self, new: Dense | Entries) -> SciPyValue:
@@ -35,14 +35,15 @@ class Draft:
             labels = np.arange(start, start + new.size, dtype=float).reshape(new.shape)
             if not is_tracked(new):  # a constant zero is not stored, so `A[i] = 0` stays sparse
                 labels = labels * (plain(new) != 0)
-        self.piles.append(xp.astype(values, self.dtype))
+        self.chunks.append(xp.astype(values, self.dtype))
         self._starts.append(start + len(values))
         return labels
 
     def item(self, key: Index) -> Dense:
+        """The value of one element, without finishing the matrix."""
         label = int(self.labels[key])
-        pile = bisect.bisect(self._starts, label) - 1
-        return self.piles[pile][label - self._starts[pile]]
+        chunk = bisect.bisect(self._starts, label) - 1
+        return self.chunks[chunk][label - self._starts[chunk]]
 
     def finished(self) -> Entries:
-        return Entries.from_labels(self.labels, xp.concat(self.piles))
+        return Entries.from_labels(self.labels, xp.concat(self.chunks))

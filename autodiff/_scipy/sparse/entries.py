@@ -31,7 +31,7 @@ class Pattern:
         return Pattern(self.coords[::-1], self.shape[::-1], self.distinct)
 
     def keys(self, order: str = "C") -> np.ndarray:
-        """As `np.ravel_multi_index`, without its checks."""
+        """Each entry's index in the flattened matrix, by rows ("C") or by columns ("F")."""
         step = 1 if order == "C" else -1
         coords, shape = self.coords[::step], self.shape[::step]
         keys = np.asarray(coords[0], np.int64)
@@ -40,6 +40,7 @@ class Pattern:
         return keys
 
     def holding(self, values: np.ndarray) -> SciPyObject:
+        """SciPy's COO array with these plain values at these places."""
         return sparse.coo_array((values, self.coords), shape=self.shape, copy=True)
 
     def sampled(self, left: Operand, right: Operand) -> Dense:
@@ -49,26 +50,29 @@ class Pattern:
 
 
 class Entries(NamedTuple):
+    """A sparse matrix as a vector of values, which may be tracked, and the place of each."""
+
     values: Dense
     pattern: Pattern
 
     @classmethod
     def of(cls, matrix: SciPyObject) -> "Entries":
-        """Those of a matrix of SciPy's own, copied."""
+        """A copy of the entries of a plain SciPy matrix."""
         coo = matrix.tocoo(copy=True)
         return cls(coo.data, Pattern(tuple(coo.coords), coo.shape))
 
     @classmethod
     def from_labels(cls, labels: SciPyObject, elements: Operand) -> "Entries":
-        """See `labels_for`."""
+        """The `elements` that a SciPy matrix of labels stands for. See `labels_for`."""
         values, pattern = cls.of(labels)
         return cls(picked(elements, values), pattern)
 
     def labels(self, start: int = 1) -> SciPyObject:
+        """A SciPy matrix of this pattern, whose values number the entries from `start`."""
         return self.pattern.holding(np.arange(start, start + len(self.values), dtype=float))
 
     def summed(self, order: str | None = None) -> "Entries":
-        """With each place once, sorted by rows ("C") or by columns ("F") if that is asked for."""
+        """The entries with duplicates added up, sorted by rows ("C") or columns ("F") if asked."""
         values, pattern = self
         if order is None and pattern.distinct:
             return self
@@ -99,7 +103,7 @@ class Entries(NamedTuple):
         return Entries(ours[here] * theirs[there], Pattern(coords, pattern.shape, True))
 
     def matmul(self, other: "Entries") -> "Entries":
-        """A term for each pair of entries that meet, which leaves the sums to `summed`."""
+        """The matrix product, with an entry for each term. `summed` adds up those at one place."""
         (ours, left), (theirs, right) = self.summed(), other.summed("C")
         (rows, inner), (meets, columns) = left.coords, right.coords
         lengths = np.bincount(meets, minlength=right.shape[0])
@@ -131,13 +135,13 @@ class Entries(NamedTuple):
         )
 
 
-def _to_dense(grad: Dense, values: Operand, pattern: Pattern) -> Dense:
+def _dense_factor_grad(grad: Dense, values: Operand, pattern: Pattern) -> Dense:
     return _product(xp.conj(values), grad, pattern=pattern.T)
 
 
 @host_op(
     values=lambda grad, dense, pattern: pattern.sampled(grad, dense),
-    dense=_to_dense,
+    dense=_dense_factor_grad,
     sparsity="bilinear",
 )
 def _product(values: np.ndarray, dense: np.ndarray, /, pattern: Pattern) -> np.ndarray:

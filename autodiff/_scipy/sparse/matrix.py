@@ -21,6 +21,7 @@ from gradbridge.autodiff._types import Operand
 
 
 def _comparison(name: str) -> Function:
+    """A comparison operator. Its result has no gradient, so SciPy computes it on plain values."""
     return lambda self, other: getattr(operator, name)(self._plain(), plain(other))
 
 
@@ -118,6 +119,7 @@ class SparseTensor(SparseStorage):
         return self.multiply(1 / other if _is_scalar(other) else 1 / array_of(other))
 
     def _scaled_in_place(self, scale: Function, other: Operand) -> "SparseTensor":
+        """`*=` or `/=`. As in SciPy, only scaling by a number happens in place."""
         result = scale(self, other)
         if not _is_scalar(other):
             return result

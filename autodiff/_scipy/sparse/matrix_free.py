@@ -23,7 +23,7 @@ from gradbridge.autodiff._writes.calls import run_inside
 
 
 class MatrixFree(TrackedObject):
-    """An operator that is only a function. SciPy's own, beside it, computes plain values."""
+    """A `LinearOperator` whose function uses tracked values, beside SciPy's own for plain ones."""
 
     def dot(self, x: Operand) -> Dense:
         if (x := array_of(x)).ndim > 1:
@@ -64,7 +64,10 @@ def LinearOperator(
 
 
 def frozen(operator: object) -> SciPyObject:
-    """A plain operator with today's values. The tape supplies the adjoint of a tracked one."""
+    """A plain operator with the present values, for backward.
+
+    The tape gives a tracked one's adjoint.
+    """
     if isinstance(operator, MatrixFree):
         return _with_adjoint(operator.function, operator.shape, operator.dtype)
     operator = plain(operator)
@@ -72,6 +75,7 @@ def frozen(operator: object) -> SciPyObject:
 
 
 def _with_adjoint(function: Function, shape: Shape, dtype: np.dtype) -> SciPyObject:
+    """A plain `LinearOperator` for a copy of the function, whose `rmatvec` is its gradient."""
     callback = SolverCallback(function, ()).frozen()
 
     def adjoint(x: np.ndarray) -> np.ndarray:

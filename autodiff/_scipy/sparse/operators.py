@@ -29,7 +29,7 @@ CLASSES = [
 
 
 def operate(function: Function, left: SciPyValue, right: object, *rest: object) -> SciPyValue:
-    """`function` is from the `operator` module, and one operand at least is sparse."""
+    """Apply a function of the `operator` module to operands of which at least one is sparse."""
     if function is operator.setitem:
         return function(tracked_in_place(left), right, *rest)
     name = function.__name__.strip("_")
@@ -54,9 +54,9 @@ def operate(function: Function, left: SciPyValue, right: object, *rest: object) 
 
 
 def tracked_in_place(matrix: SciPyObject, data: Tensor | None = None) -> SciPyObject:
-    """The same object, now a SparseTensor, so that every name for it sees what is written.
+    """Turn SciPy's matrix itself into a SparseTensor, so that every reference to it sees writes.
 
-    `data` is what stands for its attribute of that name, if that has been written to.
+    `data` is the Tensor for the matrix's `data` array, if tracked values have been written to that.
     """
     if isinstance(matrix, SparseTensor):
         return matrix
@@ -92,7 +92,10 @@ def _shares_data(matrix: SciPyObject) -> bool:
 
 @functools.cache
 def _with_layout_of(kind: Any) -> type:
-    """Python changes an object's class only to one that gets its __dict__ from the same base."""
+    """A subclass of SparseTensor that an instance of `kind` can take as its `__class__`.
+
+    Python allows that only between classes that get their `__dict__` from the same base.
+    """
     while kind.__dictoffset__:
         kind = kind.__base__
     return abc.ABCMeta("SparseTensor", (type("Layout", (kind,), {}), SparseTensor), {})

@@ -20,6 +20,7 @@ _LARGEST_RESIDUAL = 1e-2  # relative to b. A solve that leaves more has met a si
 
 
 def _factorised(call: SciPyCall, factorise: Function) -> SciPyObject:
+    """Call `factorise`, with our error in place of SuperLU's for a singular matrix."""
     try:
         return factorise()
     except RuntimeError as error:
@@ -28,10 +29,13 @@ def _factorised(call: SciPyCall, factorise: Function) -> SciPyObject:
         raise singular(call.name) from None
 
 
-def _direct(
+def _lu_solver(
     name: str, lu: SciPyObject, matrix: SciPyObject, *, transposed: bool = False
 ) -> Function:
-    """A system's `solve`, by the factors of the matrix or of its transpose."""
+    """A `System.solve` from SuperLU's factors of the matrix, or of its transpose if `transposed`.
+
+    If `matrix` is given, each solution is checked against it.
+    """
 
     def solve(_: np.ndarray, b: np.ndarray, is_adjoint: bool) -> np.ndarray:
         b = b.conj() if is_adjoint else b
@@ -67,7 +71,7 @@ def spsolve(
     dtype = np.result_type(getattr(matrix, "dtype", float), b.dtype)
     matrix = (sparse.csr_array if by_rows else sparse.csc_array)(matrix, dtype=dtype, copy=True)
     lu = _factorised(call, lambda: linalg.splu(matrix.T if by_rows else matrix, permc_spec))
-    system, entries = _system(call.name, _direct(call.name, lu, matrix, transposed=by_rows), A)
+    system, entries = _system(call.name, _lu_solver(call.name, lu, matrix, transposed=by_rows), A)
     return solution(system, entries, b[:, 0] if b.shape[1:] == (1,) else b)
 
 
@@ -75,7 +79,7 @@ def spsolve(
 def splu(call: SciPyCall, A: SciPyValue, /, **_: object) -> TrackedObject:
     A = A.copy()
     lu = _factorised(call, call)
-    system, entries = _system(call.name, _direct(call.name, lu, sparse.csc_array(plain(A))), A)
+    system, entries = _system(call.name, _lu_solver(call.name, lu, sparse.csc_array(plain(A))), A)
     return TrackedObject(lu, "shape perm_r perm_c", system=system, entries=entries)
 
 
@@ -88,7 +92,7 @@ def factorized(call: SciPyCall, A: object, /) -> Function:
 def _lu_solve(call: SciPyCall, self: SciPyObject, rhs: Operand, /, trans: str = "N") -> Dense:
     if isinstance(self, TrackedObject):
         return solution(self.system, self.entries, rhs, trans)
-    return solution(*_system(call.name, _direct(call.name, self, None), None), rhs, trans)
+    return solution(*_system(call.name, _lu_solver(call.name, self, None), None), rhs, trans)
 
 
 @rule("sparse.linalg")
@@ -161,7 +165,7 @@ def _iterative(
 
 
 def _adjoint(operator: SciPyObject) -> SciPyObject:
-    """None if it has none."""
+    """The adjoint of a `LinearOperator`, or None if it has no `rmatvec`."""
     try:
         operator.rmatvec(np.zeros(operator.shape[0], operator.dtype))
     except NotImplementedError:
@@ -170,6 +174,10 @@ def _adjoint(operator: SciPyObject) -> SciPyObject:
 
 
 def _converged(call: SciPyCall, which: str, x: np.ndarray, info: int) -> np.ndarray:
+    """Return `x`, or raise if SciPy's `info` says that the solve failed.
+
+    `which` goes in the message.
+    """
     if info:
         raise BridgeRuntimeError(
             f"{call.name}{which} did not converge (info={info}), so the result has no derivative. "

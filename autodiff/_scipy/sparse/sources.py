@@ -71,7 +71,7 @@ class Sources(NamedTuple):
         return Sources(copied=CopiedArray(self.viewed), indices=self.indices)
 
     def scaled(self, scale: Callable[[SciPyValue], SciPyValue]) -> "Sources":
-        """Pass `matrix *= number` on to the array whose values were copied."""
+        """Apply `matrix *= number` to the caller's array too, which SciPy would share."""
         if self.copied is None:
             return self
         array = self.copied.array

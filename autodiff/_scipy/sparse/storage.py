@@ -1,4 +1,8 @@
-"""The half of a tracked sparse matrix that stores entries: formats, indexing and assignment."""
+"""How a tracked sparse matrix stores its entries: formats, indexing and assignment.
+
+`matrix.py` adds the arithmetic. Much here mirrors which of SciPy's matrices share their values, so
+that a write reaches the same matrices as in the plain call, or else is refused.
+"""
 
 import inspect
 import weakref
@@ -36,8 +40,8 @@ def _converter(format: str) -> Function:
     return lambda self, copy=False: self.asformat(format, copy)
 
 
-def _moving(name: str) -> Function:
-    """A method of SciPy's that only moves entries about."""
+def _rearranging_method(name: str) -> Function:
+    """Our version of a method of SciPy's that only moves entries about."""
 
     def method(self: "SparseStorage", *args: object, **kwargs: object) -> SciPyValue:
         args, kwargs = plain((args, kwargs))
@@ -60,7 +64,7 @@ class SparseStorage(StandIn):
         self._state: Entries | Draft = entries
         self.format, self.shape, self._is_spmatrix = format, entries.pattern.shape, is_spmatrix
         self.ndim, self._pruned = len(self.shape), pruned
-        self._twins: list[weakref.ref[SparseStorage]] = []  # the matrices that share its values
+        self._sharers: list[weakref.ref[SparseStorage]] = []  # the matrices that share its values
         self._sources = Sources()
 
     @classmethod
@@ -96,6 +100,7 @@ class SparseStorage(StandIn):
 
     @classmethod
     def from_labels(cls, labels: SciPyValue, elements: Operand, *, pruned: bool) -> SciPyValue:
+        """The tracked result for what SciPy made of labels: a matrix or a number."""
         if isinstance(labels, np.matrix):
             return MatrixResult(picked(elements, labels))
         if not sparse.issparse(labels):
@@ -127,7 +132,7 @@ class SparseStorage(StandIn):
         return self._state
 
     def _tensors(self) -> SciPyValue:
-        return self._state.piles if isinstance(self._state, Draft) else self._state.values
+        return self._state.chunks if isinstance(self._state, Draft) else self._state.values
 
     def _plain(self) -> SciPyObject:
         return self.__class__(self.entries.pattern.holding(plain(self.entries.values)))
@@ -142,22 +147,28 @@ class SparseStorage(StandIn):
         )
 
     def _mapped(self, function: Function) -> Self:
+        """The same matrix, with a function applied to its vector of values."""
         return self._like(Entries(function(self.entries.values), self.entries.pattern))
 
     def sharing(self, entries: Entries, format: str) -> Self:
         """A matrix of the same values, which sees writes to them where SciPy's would."""
-        twin = self._like(entries, format)
+        sharer = self._like(entries, format)
         if format not in SHARING:
-            return twin.copy()
-        twin._sources = self._sources
-        twin._twins = [weakref.ref(self), *(each for each in self._twins if each() is not None)]
-        self._twins = [weakref.ref(twin), *twin._twins[1:]]
-        return twin
+            return sharer.copy()
+        sharer._sources = self._sources
+        sharer._sharers = [
+            weakref.ref(self),
+            *(each for each in self._sharers if each() is not None),
+        ]
+        self._sharers = [weakref.ref(sharer), *sharer._sharers[1:]]
+        return sharer
 
     def _dense(self, result: Dense) -> Dense | MatrixResult:
+        """A dense result, which for a `*_matrix` class is an `np.matrix`."""
         return MatrixResult(result) if self._is_spmatrix else result
 
-    def _stored(self, name: str, *formats: str) -> Entries:
+    def _entries_for_attribute(self, name: str, *formats: str) -> Entries:
+        """The entries, to read the attribute `name`, which only these formats have."""
         if self.format not in formats:
             raise unsupported(f"{name} of a tracked {self.format} matrix", f"Call to{formats[0]}()")
         if self._pruned and not np.all(plain(self.entries.values)):
@@ -169,29 +180,34 @@ class SparseStorage(StandIn):
 
     @property
     def data(self) -> Dense:
-        return self._stored("data", *SHARING).values
+        return self._entries_for_attribute("data", *SHARING).values
 
     @data.setter
     def data(self, values: Operand) -> None:
-        old, pattern = self._stored("data", *SHARING)
+        old, pattern = self._entries_for_attribute("data", *SHARING)
         self._state, self._pruned = Entries(xp.reshape(array_of(values), old.shape), pattern), False
         self._sources = self._sources.with_own_values()
 
     dtype = property(lambda self: self.entries.values.dtype)
-    nnz = size = property(lambda self: len(self._stored("nnz", self.format).values))
+    nnz = size = property(lambda self: len(self._entries_for_attribute("nnz", self.format).values))
     coords = property(
-        lambda self: tuple(map(_read_only, self._stored("coords", "coo").pattern.coords))
+        lambda self: tuple(
+            map(_read_only, self._entries_for_attribute("coords", "coo").pattern.coords)
+        )
     )
     row, col = property(lambda self: self.coords[-2]), property(lambda self: self.coords[-1])
 
     @property
     def indices(self) -> np.ndarray:
-        coords = self._stored("indices", "csr", "csc").pattern.coords
+        coords = self._entries_for_attribute("indices", "csr", "csc").pattern.coords
         return _read_only(coords[self.format == "csr"])
 
     @property
     def indptr(self) -> np.ndarray:
-        coords, major = self._stored("indptr", "csr", "csc").pattern.coords, self.format == "csc"
+        coords, major = (
+            self._entries_for_attribute("indptr", "csr", "csc").pattern.coords,
+            self.format == "csc",
+        )
         return _read_only(np.searchsorted(coords[major], np.arange(self.shape[major] + 1)))
 
     def asformat(self, format: str | None, copy: bool = False) -> Self:
@@ -232,7 +248,7 @@ class SparseStorage(StandIn):
             self._rearrange(self.copy().entries)
 
     def _rearrange(self, entries: Entries) -> None:
-        """Take entries that SciPy would make in new arrays for COO, and else in the old ones."""
+        """Replace the entries by rearranged ones. SciPy does that in place, except for COO."""
         if self.format == "coo":
             entries, self._sources = entries._replace(values=entries.values.copy()), Sources()
         elif entries.values is not self.entries.values:
@@ -276,7 +292,7 @@ class SparseStorage(StandIn):
         if sparse.coo_array(self.shape).reshape(*shape).shape == self.shape:
             return self.copy() if copy else self
         if self.format == "lil":
-            return _moving("reshape")(self, *shape, order=order)
+            return _rearranging_method("reshape")(self, *shape, order=order)
         return self._with_coords(lambda labels: labels.reshape(*shape, order=order), copy)
 
     def _with_coords(self, move: Function, copy: bool) -> Self:
@@ -285,18 +301,18 @@ class SparseStorage(StandIn):
         moved = move(coo.entries.labels())
         return coo.sharing(Entries(coo.entries.values, Pattern(moved.coords, moved.shape)), "coo")
 
-    T, diagonal = property(transpose), _moving("diagonal")
-    getrow, getcol = _moving("getrow"), _moving("getcol")
+    T, diagonal = property(transpose), _rearranging_method("diagonal")
+    getrow, getcol = _rearranging_method("getrow"), _rearranging_method("getcol")
 
     def __getitem__(self, key: Index) -> SciPyValue:
         single = type(key) is tuple and all(isinstance(each, int | np.integer) for each in key)
         if single and isinstance(self._state, Draft):
             return self._state.item(key)
-        return _moving("__getitem__")(self, key)
+        return _rearranging_method("__getitem__")(self, key)
 
     def _assign(self, new: SciPyValue, assign: Callable[[SciPyObject, SciPyValue], None]) -> None:
         """Have `assign(labels, new_labels)` make an assignment to the labels of a `Draft`."""
-        if any(each() is not None for each in self._twins) or self._sources.copied is not None:
+        if any(each() is not None for each in self._sharers) or self._sources.copied is not None:
             raise unsupported(
                 "Assigning to a sparse matrix that shares its values, as with its transpose,",
                 "Assign to its copy()",
@@ -319,7 +335,7 @@ class SparseStorage(StandIn):
             self._state, self._sources = draft, self._sources.with_copied_values()
             return
         labels = sparse.csr_array(draft.labels)[before.pattern.coords]
-        before.values[...] = picked(xp.concat(draft.piles), labels)
+        before.values[...] = picked(xp.concat(draft.chunks), labels)
         if draft.labels.nnz > np.count_nonzero(labels):
             self._state, self._sources = draft, Sources()
 
