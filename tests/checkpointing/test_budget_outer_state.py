@@ -1,6 +1,7 @@
 """A rerun sees hooks, globals and closures as they were, or raises if it cannot."""
 
 import contextvars
+import functools
 import gc
 import itertools
 import random
@@ -9,12 +10,12 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from budget_checks import Apply, Residual, Stack, X, on_x, peak_of, settled
+from budget_checks import Apply, Residual, Stack, X, assert_like_plain, on_x, peak_of, settled
 from replay_checks import assert_same_bits
 from torch import nn
 
 import gradbridge as gb
-from gradbridge.adapters._torch.budget import samples
+from gradbridge.adapters._torch.budget import fingerprints
 
 BUDGET = "1MB"  # more than the least, and less than the plain peak
 steps = 0
@@ -221,7 +222,7 @@ UNREWINDABLE = {"an iterator": counted, "an unseeded mask": lambda: Stack(block=
 @pytest.mark.parametrize("build", UNREWINDABLE.values(), ids=UNREWINDABLE)
 @pytest.mark.parametrize("deferred", [False, True], ids=["at once", "at the end, as on a GPU"])
 def test_state_that_cannot_be_rewound_raises(build, deferred, monkeypatch):
-    monkeypatch.setattr(samples, "_is_ready", lambda _: not deferred)
+    monkeypatch.setattr(fingerprints, "_is_ready", lambda _: not deferred)
     gb.memory_budget(model := build(), BUDGET)
     with pytest.raises(gb.BridgeError, match=r"ran blocks\.\d again in backward.*other values"):
         on_x(model).backward()
@@ -241,3 +242,42 @@ def test_a_settled_step_raises_too_and_so_does_a_second_backward(later, how):
     for _ in range(2):
         with pytest.raises(gb.BridgeError, match=how):
             loss.backward(retain_graph=True)
+
+
+def one_value(x, count):
+    return x.index_put((torch.tensor(301), torch.tensor(5)), x.new_tensor(count / 8)).cos()
+
+
+def on_an_early_branch(x, count):
+    return (x * count).cos() + functools.reduce(lambda h, _: h.sin(), range(8), x)
+
+
+SUBTLE = {
+    "one value": one_value,
+    "one value in bfloat16": lambda x, count: one_value(x.bfloat16(), count).float(),
+    "an early branch": on_an_early_branch,
+    "an order": lambda x, count: x.sin().cos()[torch.arange(len(x)).roll(count)],
+    "a matrix": lambda x, count: x.sin().cos() @ torch.eye(x.shape[1]).roll(count, 0),
+}
+
+
+@pytest.mark.parametrize("change", SUBTLE.values(), ids=SUBTLE)
+def test_so_does_a_change_that_a_sample_would_miss(change):
+    counter = itertools.count(1)
+
+    class Block(Residual):
+        def forward(self, x):
+            return change(super().forward(x), next(counter))
+
+    gb.memory_budget(model := Stack(block=Block), BUDGET)
+    with pytest.raises(gb.BridgeError, match="other values"):
+        on_x(model).backward()
+
+
+def test_a_module_with_ctc_loss_whose_workspace_is_partly_unwritten():
+    def with_loss(_, x):
+        lengths = torch.arange(57, 65), torch.arange(1, 9)
+        targets = torch.arange(1, 65).view(8, 8) % 63 + 1
+        return x + nn.functional.ctc_loss(x.view(64, 8, 64).log_softmax(2), targets, *lengths)
+
+    assert_like_plain(Stack(lambda: Apply(with_loss)), on_x)

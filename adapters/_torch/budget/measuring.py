@@ -12,7 +12,7 @@ import torch
 
 from gradbridge.adapters._contract.blocks import Block, Undo
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.budget import least_memory, samples, techniques
+from gradbridge.adapters._torch.budget import fingerprints, least_memory, techniques
 from gradbridge.adapters._torch.budget.backward import MeasuredBackward
 from gradbridge.adapters._torch.budget.copies import tensors_in
 from gradbridge.adapters._torch.budget.ledger import Ledger, Lifetime, Timing, total_bytes
@@ -100,7 +100,7 @@ class MeasuredForward:
         self._running.append((call, self._prepare(call, forward, arguments)))
         outer, timing, start = ledger.where, ledger.timing, ledger.meter.now()
         ledger.where, ledger.timing = site.path, timing and not site.compiled
-        ledger.rerun_bytes += call.held
+        ledger.rerun_bytes += (copied := call.held)
         try:
             result = forward(*args, **kwargs)
             if site.compiled:  # no mode sees its kernels
@@ -108,7 +108,7 @@ class MeasuredForward:
             self._finish(*self._running[-1], tensors_in(result))
         finally:
             ledger.where, ledger.timing = outer, timing
-            ledger.rerun_bytes -= call.held
+            ledger.rerun_bytes -= copied
             self._running.pop()
             self._running[-1][0].parts += call.parts
         return result
@@ -119,7 +119,7 @@ class MeasuredForward:
             return None
         rerun = Rerun(site, forward, arguments, self._ledger.meter.device)
         call.overhead = rerun.overhead
-        call.held = sum(x.nbytes for x in rerun.state.copied()) + samples.NBYTES
+        call.held = sum(x.nbytes for x in rerun.state.copied())
         given = {at: x for at, x in by_place(*arguments).items() if isinstance(x, torch.Tensor)}
         call.inputs = set(map(self._lifetime, rerun.state.shared()))
         call.writable = set(map(self._lifetime, rerun.state.copied()))
@@ -161,6 +161,7 @@ class MeasuredForward:
         if not rerun.finish():
             return
         call.overhead += host_time() - began
+        call.held += len(call.saves) * fingerprints.nbytes_on(ledger.meter.device)
         record.calls.append(call)
         record.pinned |= call.inputs
         saves = record.saves[call.saves.start :]

@@ -4,10 +4,11 @@
 effects. Here the tensors are dropped after the call, when its size and its writes are known.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -16,21 +17,27 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._saving.packed import Packed
 from gradbridge.adapters._saving.policy import Policy
 from gradbridge.adapters._torch import private
-from gradbridge.adapters._torch.budget import samples
+from gradbridge.adapters._torch.budget import fingerprints
+from gradbridge.adapters._torch.budget.copies import tensors_in
+from gradbridge.adapters._torch.budget.fingerprints import Fingerprints
 from gradbridge.adapters._torch.budget.global_settings import GlobalSettings
 from gradbridge.adapters._torch.budget.meters import host_time
 from gradbridge.adapters._torch.budget.outer_state import OuterState
 from gradbridge.adapters._torch.budget.sites import Arguments, CallSite, Forward
 from gradbridge.adapters._torch.budget.state import CallState
+from gradbridge.adapters._torch.operators import info_for
+from gradbridge.adapters._torch.types import Operator
+from gradbridge.adapters._torch.watch import is_weight
 
 T = TypeVar("T")
+_LAST = 3  # a factor among so many of a call's last tensors may reach no other that it saves
 _rerunning = shared_lock()  # a rerun swaps attributes and globals that other calls may share
 
 
 class SavedSlot:
     """What autograd keeps in place of a tensor. A `Rerun` can empty it, and fill it again."""
 
-    __slots__ = ("__weakref__", "leaf", "rerun", "spec", "tensor", "version")
+    __slots__ = ("__weakref__", "is_weight", "leaf", "rerun", "spec", "tensor", "version")
 
     def __init__(self, tensor: torch.Tensor, alias: torch.Tensor) -> None:
         """`alias` shares the tensor's memory and version counter, but not its graph."""
@@ -39,6 +46,7 @@ class SavedSlot:
         self.rerun: Rerun | None = None
         base = private.base(tensor)
         self.leaf = weakref.ref(base) if base.is_leaf else None  # None for an activation
+        self.is_weight = self.leaf is not None and is_weight(base)
 
     def is_intact(self) -> bool:
         return self.tensor is None or private.version(self.tensor) == self.version
@@ -85,6 +93,21 @@ def start_hooks(
     private.push_hooks(pack, unpack)
 
 
+class _IdleMode(private.light_dispatch_mode()):  # type: ignore[misc]
+    """A dispatch mode that does nothing. Under any mode, `ctc_loss` saves other tensors."""
+
+    def start(self, undo: Undo) -> None:
+        undo.append(functools.partial(private.set_modes, private.modes()))
+        private.push_mode(self)
+
+    @private.never_compiled
+    def __torch_dispatch__(
+        self, op: Operator, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with contextlib.nullcontext() if (info := info_for(op)) is None else info.undisturbed():
+            return op(*args, **kwargs or {})
+
+
 class _Refilled(Exception):
     """Ends a rerun at its last saved tensor, which often spares the module's last matmul."""
 
@@ -97,8 +120,12 @@ class Rerun:
     ) -> None:
         self._path, self.forward, self._device = site.path, forward, device
         self._slots: Sequence[weakref.ref[SavedSlot]] = ()
-        self._sampled: list[int] = []  # the positions of the slots that `_sample` is taken from
-        self._sample: torch.Tensor | None = None
+        # A rerun must save the `_exact` tensors again. The `_doubtful` ones have no graph, and may
+        # be a kernel's workspace. So if one of those differs, the call's `_results` decide.
+        self._exact: Fingerprints | None = None
+        self._doubtful: Fingerprints | None = None
+        self._results: Fingerprints | None = None
+        self._had_mode = bool(private.modes())
         self._failure = ""  # how a rerun differed from the first run
         began = host_time()
         self._settings = GlobalSettings(device)  # outside `unobserved`, which hides autocast
@@ -118,38 +145,47 @@ class Rerun:
         self._slots = list(slots)
         alive = {at: slot for at, each in enumerate(self._slots) if (slot := each()) is not None}
         with private.unobserved():
-            self._take_sample(alive, results)
+            self._take_fingerprints(alive, results)
         for slot in alive.values():
             slot.tensor, slot.rerun = None, self
 
-    def _take_sample(self, slots: dict[int, SavedSlot], results: list[torch.Tensor]) -> None:
-        final = len(self._slots) - samples.LAST  # from here on, a leaf may reach no activation
-        candidates = {}
+    def _take_fingerprints(self, slots: dict[int, SavedSlot], results: list[torch.Tensor]) -> None:
+        exact: dict[int, torch.Tensor] = {}
+        doubtful: dict[int, torch.Tensor] = {}
+        positions = {id(slot): position for position, slot in slots.items()}
+        # A call inside this one has dropped its tensors already.
+        for inner in {slot.rerun for slot in slots.values() if slot.rerun is not None}:
+            for rows, known in (exact, inner._exact), (doubtful, inner._doubtful):
+                for each in known.positions if known else ():
+                    if known and (position := positions.get(id(inner._slots[each]()))) is not None:
+                        rows[position] = known.row(each)
+        seen: set[tuple[int, int]] = set()  # several ops may save one tensor
         for position, slot in slots.items():
-            if slot.rerun is not None:  # a call inside this one has dropped the tensor already
-                if (row := slot.rerun._sample_of(slot)) is not None:
-                    candidates[position] = row
-            elif (tensor := slot.tensor) is not None and (
-                slot.leaf is None or (position >= final and samples.could_scale(tensor, results))
-            ):
-                candidates[position] = tensor
-        self._sampled = [
-            x for x in samples.choose(candidates, self._device) if slots[x].is_intact()
-        ]
-        if self._sampled:
-            self._sample = samples.take([candidates[position] for position in self._sampled])
-
-    def _sample_of(self, slot: SavedSlot) -> torch.Tensor | None:
-        for row, position in enumerate(self._sampled):
-            if self._sample is not None and self._slots[position]() is slot:
-                return self._sample[row]
-        return None
+            tensor = slot.tensor
+            if slot.rerun is not None or tensor is None or slot.is_weight or not slot.is_intact():
+                continue
+            if not fingerprints.can_take(tensor, self._device):
+                continue
+            if (memory := (private.address(tensor), tensor.nbytes)) in seen:
+                continue
+            is_last = position >= len(self._slots) - _LAST
+            if slot.leaf is None or (is_last and fingerprints.could_scale(tensor, results)):
+                exact[position] = fingerprints.take(tensor)
+            elif tensor.is_cpu:  # a GPU could not say in time whether the rerun has to go on
+                doubtful[position] = fingerprints.take(tensor)
+            else:
+                continue
+            seen.add(memory)
+        self._exact = Fingerprints(exact) if exact else None
+        taken = (x for x in enumerate(results) if fingerprints.can_take(x[1], self._device))
+        if doubtful and (rows := {at: fingerprints.take(each) for at, each in taken}):
+            self._doubtful, self._results = Fingerprints(doubtful), Fingerprints(rows)
 
     def pack_inputs(self, policy: Policy) -> dict[int | str, Packed]:
         """Compress or offload the activations that the call was given, by position or keyword."""
         packed = self.state.pack(policy)
         if any(each.compressed for each in packed.values()):
-            self._sample = None  # a rerun from rounded inputs is meant to differ
+            self._exact = self._doubtful = None  # a rerun from rounded inputs is meant to differ
         return packed
 
     def restored(self, *, last: bool = False) -> Block[Arguments]:
@@ -169,9 +205,11 @@ class Rerun:
         if self._failure:
             self._fail(self._failure)
         saved: list[torch.Tensor] = []
+        is_in_doubt, results = False, None
 
         @private.never_compiled
         def pack(tensor: torch.Tensor) -> torch.Tensor:
+            nonlocal is_in_doubt
             alias = tensor.detach()
             if len(saved) < len(self._slots):
                 saved.append(alias)
@@ -179,24 +217,31 @@ class Rerun:
                     if slot.spec != (spec := _spec_of(alias)):
                         self._fail(f"it saved {spec} where it had saved {slot.spec}")
                     slot.refill(tensor, alias)
-            if len(saved) == len(self._slots):
-                raise _Refilled
+            if len(saved) == len(self._slots) and not is_in_doubt:
+                is_in_doubt = self._doubtful is not None and bool(self._doubtful.changed_in(saved))
+                if not is_in_doubt:
+                    raise _Refilled
             return alias
 
-        hooks = Block(functools.partial(start_hooks, pack, _as_it_is))
-        with _rerunning, self.restored(last=not _graph_is_kept()) as (args, kwargs), hooks:
+        def start(undo: Undo) -> None:
+            if self._had_mode and not private.modes():
+                _IdleMode().start(undo)
+            start_hooks(pack, _as_it_is, undo)
+
+        with _rerunning, self.restored(last=not _graph_is_kept()) as (args, kwargs), Block(start):
             try:
-                self.forward(*args, **kwargs)
+                results = tensors_in(self.forward(*args, **kwargs))
             except Exception:
                 # After the last save it is `_Refilled`, which TorchScript wraps in another error.
-                if self._failure or len(saved) < len(self._slots):
+                if self._failure or is_in_doubt or len(saved) < len(self._slots):
                     raise
             if len(saved) < len(self._slots):
                 self._fail("it saved fewer tensors")
-            if self._sample is not None:
-                again = [saved[position] for position in self._sampled]
-                fail = functools.partial(self._fail, "it computed other values")
-                samples.compare(self._sample, again, fail)
+            fail = functools.partial(self._fail, "it computed other values")
+            if self._exact is not None:
+                fingerprints.check(self._exact.changed_in(saved), fail)
+            if is_in_doubt and self._results is not None and results is not None:
+                fingerprints.check(self._results.changed_in(results), fail)
         saved.clear()  # the graph of the rerun, if anything has kept it, refers to `pack`
 
     def _fail(self, how: str) -> NoReturn:
