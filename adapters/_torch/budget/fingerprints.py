@@ -1,9 +1,9 @@
 """Checking that a rerun saved the values that the first run did, by a fingerprint of each tensor.
 
 This catches a dependence on state that cannot be rewound, such as a clock, an iterator or an
-unseeded generator. On a CPU a fingerprint is sums that cover every value. A GPU's atomic additions round
-differently in each run, which would hide a change to a few values in any case, so there it is a
-sample.
+unseeded generator. On a CPU a fingerprint is a few sums that cover every value. A GPU's atomic
+additions round differently in each run, which would hide a change to a few values in any case, so
+there it is a sample.
 """
 
 import functools
