@@ -40,7 +40,7 @@ _ADDED_AS = {"bfloat16": "float32", "int64": "uint64"} | dict.fromkeys(
 
 
 class _Borrowed(cupy.cuda.UnownedMemory):
-    """A block of another library's allocator."""
+    """GPU memory from another library's allocator. Holding `block` keeps it allocated."""
 
     lender: cuda.Streams
     block: object
@@ -57,7 +57,7 @@ class CuPyLink(Link):
 
     def record(self, stream: cupy.cuda.Stream) -> cupy.cuda.Event:
         with cupy.cuda.Device(self._index):
-            return _mark(stream)
+            return _record_event(stream)
 
     def wait(self, stream: cupy.cuda.Stream, event: cupy.cuda.Event) -> None:
         with cupy.cuda.Device(self._index):  # the null stream is the current GPU's
@@ -106,11 +106,11 @@ class CuPyStreams(cuda.Streams):
 
     def order(self, index: int, first: int, then: int) -> None:
         with cupy.cuda.Device(index):
-            _stream(index, then).wait_event(_mark(_stream(index, first)))
+            _stream(index, then).wait_event(_record_event(_stream(index, first)))
 
     def drain(self, index: int, handle: int) -> None:
         cupy.cuda.Device(index).use()  # for good: going back to GPU 0 would start a context there
-        _mark(_stream(index, handle), block=True).synchronize()
+        _record_event(_stream(index, handle), block=True).synchronize()
 
     def is_on(self, index: int, handle: int) -> bool:
         if cupy.cuda.runtime.getDevice() != index:
@@ -263,11 +263,11 @@ class CuPyAdapter(Adapter):
         """CuPy copies on the destination's stream, and leaves it to us to order the source's."""
         with array.device:
             array = array if array.flags.c_contiguous else array.copy()
-            written = _mark(cupy.cuda.get_current_stream())
+            written = _record_event(cupy.cuda.get_current_stream())
         with _device(device):
             cupy.cuda.get_current_stream().wait_event(written)
             moved = array.copy()
-            read = _mark(cupy.cuda.get_current_stream())
+            read = _record_event(cupy.cuda.get_current_stream())
         with array.device:
             cupy.cuda.get_current_stream().wait_event(read)
         return moved
@@ -328,6 +328,8 @@ class _Placed:
 
 
 def _placed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, made to run on its operands' GPU in place of the current one."""
+
     def on_their_gpu(*args: Any, **keywords: Any) -> Any:
         operands = (x for arg in args for x in (arg if type(arg) in (list, tuple) else [arg]))
         found = {each.device.id for each in operands if isinstance(each, cupy.ndarray)}
@@ -359,7 +361,10 @@ def _pinned_like(array: Array) -> np.ndarray | None:
 
 
 def _staged_upload(host: np.ndarray) -> Array:
-    """Threads fill pinned chunks while the GPU reads those before. CuPy's own way is far slower."""
+    """Upload through pinned chunks, which threads fill while the GPU reads the earlier ones.
+
+    That is far faster than CuPy's own upload of pageable memory.
+    """
     result, stream = cupy.empty(host.shape, host.dtype), cupy.cuda.get_current_stream()
     source, target = host.reshape(-1).view(np.uint8), result.reshape(-1).view(np.uint8)
     staging = cupyx.empty_pinned(min(source.size, _STAGING), np.uint8)
@@ -396,5 +401,5 @@ def _stream(index: int, handle: int) -> Any:
     return cupy.cuda.Stream.from_external(foreign)
 
 
-def _mark(stream: Any, *, block: bool = False) -> Any:
+def _record_event(stream: Any, *, block: bool = False) -> Any:
     return stream.record(cupy.cuda.Event(block=block, disable_timing=True))

@@ -1,4 +1,4 @@
-"""What only a library with an autograd of its own has to say."""
+"""The adapter's role for a library with an autograd of its own. Every member has a default."""
 
 import contextlib
 from collections.abc import Callable
@@ -20,19 +20,19 @@ class BudgetPlan(Protocol):
 
 class AutogradRole(ArrayRole):
     autograd: Autograd | None = None  # set if its arrays carry a graph of their own
-    index_dtype = "int32"  # what it makes of int32 from a host of `wrap` that has no wider integers
-    takes_recording_arrays = False  # its ops read another library's, and drop their gradient
+    index_dtype = "int32"  # what int32 becomes, from a `wrap` host without wider integers
+    takes_recording_arrays = False  # its ops take others' arrays, and drop their gradient
 
     def recording(self, array: Array) -> bool:
         """Whether the library is now recording gradients for this array."""
         return False
 
     def traced(self, array: Array) -> str | None:
-        """What to call the array if it is a stand-in inside a transformation, else None."""
+        """A description for errors, if the array is a transformation's tracer, and else None."""
         return None
 
     def refuse_unmarked(self, array: Array) -> None:
-        """Raise if the array might be a stand-in that `traced` misses. Its values are to leave."""
+        """Raise if the array may be a tracer that `traced` misses. Called before an export."""
 
     def detach(self, array: Array) -> Array:
         """The same array or stand-in, cut off from the library's own differentiation."""

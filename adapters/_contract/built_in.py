@@ -1,4 +1,4 @@
-"""The libraries, besides NumPy, whose adapters come with gradbridge: where each class is."""
+"""The module and the class of each built-in adapter, other than NumPy's, which is always loaded."""
 
 BUILT_IN = {
     "torch": ("gradbridge.adapters._torch.adapter", "TorchAdapter"),

@@ -1,4 +1,4 @@
-"""Which classes a cache may hold on to."""
+"""Helpers for caching by class, without keeping short-lived classes alive."""
 
 import functools
 import sys

@@ -1,6 +1,6 @@
-"""How to tell that an array was edited in place, and to undo that. Every member has a default.
+"""The adapter's role in detecting and undoing in-place edits. Every member has a default.
 
-`wrap` asks this of the arrays that a function closes over, where it runs the function again.
+`wrap` needs this for the arrays that a function closes over, if it runs the function again.
 """
 
 import zlib
@@ -41,7 +41,7 @@ class EditRole(KernelRole):
 
 
 def checksum(host: np.ndarray) -> int:
-    """Of the bytes of a NumPy array. What broadcasting repeats is read once."""
+    """A checksum of a NumPy array's bytes. What broadcasting repeats is read once."""
     once = host[(*(slice(None) if stride else slice(1) for stride in host.strides), ...)]
     if once.nbytes <= SMALL or once.dtype.hasobject:
         return zlib.crc32(once.tobytes())

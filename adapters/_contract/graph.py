@@ -22,6 +22,8 @@ class Sweep:
 
 
 class Autograd(Protocol):
+    """What the tape needs of such a library's autograd. Only torch's adapter supplies one."""
+
     def enabled(self) -> bool:
         """Whether the library's grad mode is on."""
 

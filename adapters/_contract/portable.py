@@ -1,4 +1,4 @@
-"""Functions of our making, which can be pickled and copied wherever the user's own function can."""
+"""Making the functions that gradbridge returns picklable, wherever the user's own function is."""
 
 import copy
 import functools
@@ -53,11 +53,15 @@ class Portable(CompilablePartial):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Function:
         make, args, options = self._recipe
-        if _is_named(self):
+        if _is_importable(self):
             return self
 
         def copied(value: object) -> Any:  # the other arguments are settings, which never change
-            return copy.deepcopy(value, memo) if callable(value) and not _is_named(value) else value
+            return (
+                copy.deepcopy(value, memo)
+                if callable(value) and not _is_importable(value)
+                else value
+            )
 
         twins = list(map(copied, args))
         if all(map(operator.is_, twins, args)):
@@ -65,7 +69,7 @@ class Portable(CompilablePartial):
         return memo.get(id(self)) or make(*twins, **options)  # an argument may lead back here
 
     def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
-        if not _is_named(self):
+        if not _is_importable(self):
             make, args, options = self._recipe
             if type(make) is types.FunctionType:
                 make = _Name(f"gradbridge:{make.__name__}")
@@ -92,7 +96,7 @@ class Portable(CompilablePartial):
 
 
 class _Name(str):
-    """Stands for the function that it names, and unpickles as that."""
+    """A function's dotted path, which can be called and which unpickles as that function."""
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         return pkgutil.resolve_name(self)(*args, **kwargs)
@@ -106,7 +110,11 @@ def _by_name(value: Any) -> Any:
 
     Its own pickle would fail: the plain function inside it has lost its name to the decorated one.
     """
-    if type(value) is types.FunctionType or not _is_named(value) or value.__module__ == "__main__":
+    if (
+        type(value) is types.FunctionType
+        or not _is_importable(value)
+        or value.__module__ == "__main__"
+    ):
         return value
     return _Name(f"{value.__module__}:{value.__qualname__}")
 
@@ -114,16 +122,17 @@ def _by_name(value: Any) -> Any:
 @stored
 def _behind(proxy: Function, name: str) -> Function:
     """The function that a proxy stands for, if that came by name, or else the proxy itself."""
-    named = _named("__main__", name)
+    named = _look_up("__main__", name)
     return named if getattr(named, "_proxy", None) is proxy else proxy
 
 
-def _is_named(value: object) -> bool:
+def _is_importable(value: object) -> bool:
+    """Whether the value's module and qualified name lead back to it, as pickle requires."""
     name = getattr(value, "__qualname__", None)
-    return name is not None and _named(getattr(value, "__module__", ""), name) is value
+    return name is not None and _look_up(getattr(value, "__module__", ""), name) is value
 
 
-def _named(module: str, name: str) -> Any:
+def _look_up(module: str, name: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, part, None)

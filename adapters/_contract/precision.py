@@ -1,4 +1,4 @@
-"""What only a library with an autograd of its own has to say about low precision."""
+"""The adapter's role in autocast, and in reporting overflows. Every member has a default."""
 
 from contextlib import AbstractContextManager
 

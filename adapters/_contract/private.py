@@ -10,7 +10,14 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 
 
 class PrivateNames:
-    """`bind` serves as the `__getattr__` of a module. `features` has each name's dotted path."""
+    """The lazy attributes of an adapter's `private.py`, whose `__getattr__` is `bind`.
+
+    Args:
+        module: The name of that module.
+        library: The library's name, for errors.
+        tested: Its tested versions, for errors.
+        features: For each feature of ours, the names that it needs, with their dotted paths.
+    """
 
     def __init__(
         self, module: str, library: str, tested: str, features: dict[str, dict[str, str]]

@@ -1,4 +1,4 @@
-"""What only a library that runs on CUDA has to say."""
+"""The adapter's role for a library that runs on CUDA. Every member has a default."""
 
 import contextlib
 from collections.abc import Callable

@@ -11,10 +11,10 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.types import Array, NativeDType
 
 SMALLEST = 4096  # elements; below this, compressing costs more time than it is worth
-GROUP = 32
+GROUP = 32  # neighbouring elements that share one scale
 FLOATS = ("bfloat16", "float16", "float32", "float64")
-# Codes up to this one are fractions of the group's largest magnitude. Those beyond it keep exact
-# what would swamp a scale: the dtype's own extremes, with which attention is masked, and worse.
+# Codes up to `LEVELS` are fractions of the group's largest magnitude. The other three stand for
+# values that would swamp a scale: the dtype's largest, which masks attention, infinity and NaN.
 LEVELS = 125
 EXTREME, INFINITE, NAN = 126, 127, -128
 
@@ -46,6 +46,7 @@ def _quantize(adapter: Adapter, flat: Array) -> tuple[Array, Array]:
 
 
 def _levels(adapter: Adapter, values: Array, scale: Array) -> Array:
+    """The values as whole numbers from `-LEVELS` to `LEVELS`, where `scale` is the largest."""
     return adapter.xp.round(values / adapter.xp.where(scale > 0, scale, 1.0) * LEVELS)
 
 

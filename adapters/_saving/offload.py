@@ -1,8 +1,9 @@
-"""Stored arrays that wait in pinned host memory, while their GPU goes on computing.
+"""Offloading: stored arrays wait in pinned host memory, while their GPU goes on computing.
 
-Every copy is on a link's one side stream, which orders each reuse of host memory. GPU memory is let
-go only once its own stream has been made to wait for the copy, so no allocator can reuse it early.
-The host never waits. A stream that outruns the link is held up, which bounds the peak.
+Every copy runs on the one side stream of a `Link`, which so orders each reuse of host memory. GPU
+memory is freed only after its own stream has been made to wait for the copy, so no allocator can
+reuse it early. The host never waits. If the kernels get ahead of the copies they are held up, which
+bounds the peak.
 """
 
 import collections
@@ -34,6 +35,7 @@ class HostPool:
         self._free: collections.deque[Array] = collections.deque()
 
     def take(self, nbytes: int) -> list[Array] | None:
+        """Enough pages for so many bytes, or None if the pool cannot have them."""
         missing = -(-nbytes // PAGE) - len(self._free)
         if missing > 0 and (missing > self._pages_left or not _host_can_spare(missing * PAGE)):
             return None
@@ -63,7 +65,7 @@ def _host_can_spare(nbytes: int) -> bool:
 
 @functools.cache
 def pool_of(link: Link, gpus: int) -> HostPool:
-    """The GPUs share half of the host's memory, whether one process drives them or one each."""
+    """A link's pool. The GPUs share half of the host's memory, even from separate processes."""
     return HostPool(link, min(each.total for each in host_limits()) // 2 // gpus)
 
 
@@ -87,6 +89,7 @@ class Offloader:
             return offloaded
 
     def reload_before(self, serial: int) -> None:
+        """Start to upload the arrays that backward will want after this one."""
         for earlier in range(serial - 1, serial - 1 - WINDOW, -1):
             if (offloaded := self._arrays.get(earlier)) is not None:
                 offloaded.reload()

@@ -31,10 +31,10 @@ def parse_size(size: object) -> int:
     return int(nbytes)
 
 
-def format_size(nbytes: int, *, up: bool = False) -> str:
+def format_size(nbytes: int, *, decimals: int = 2, up: bool = False) -> str:
     """A size such as "1.50 MiB". With `up` it is rounded up, so that it can serve as a budget."""
     power = min(max(nbytes.bit_length() - 1, 0) // 10, len(_PREFIXES))
     if not power:
         return f"{nbytes} B"
-    hundredths = (math.ceil if up else round)(nbytes * 100 / 1024**power)
-    return f"{hundredths / 100:.2f} {_PREFIXES[power - 1]}iB"
+    steps = (math.ceil if up else round)(nbytes * 10**decimals / 1024**power)
+    return f"{steps / 10**decimals:.{decimals}f} {_PREFIXES[power - 1]}iB"

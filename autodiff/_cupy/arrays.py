@@ -37,7 +37,7 @@ def beside(like: Tensor, value: object) -> SciPyValue:
 
 
 def as_buffer(array: object) -> SciPyValue:
-    """A new floating array as a Tensor, if a tracked value could come to be written to it."""
+    """A new floating array as a Tensor, if anything is tracked that might be written to it."""
     modes, owner = MODES.get(), adapter_of(array)
     if owner is None or not modes.grad or (modes.functional_depth is None and not any_leaves()):
         return array
@@ -46,19 +46,19 @@ def as_buffer(array: object) -> SciPyValue:
 
 def call_on_memory(function: Function, args: object, kwargs: object) -> SciPyValue:
     """Call CuPy's own code with no gradient at stake. A kernel may write to any of its arrays."""
-    lent = [x for x in tensors_in((args, kwargs)) if _may_be_written(x)]
-    for tensor in lent:
+    writable = [x for x in tensors_in((args, kwargs)) if _may_be_written(x)]
+    for tensor in writable:
         open_for_writes(tensor)
         tensor._alias.memory.changed(None)
 
     def lowered(leaf: object) -> SciPyValue:
         if type(leaf) is not Tensor:
             return leaf
-        is_lent = any(leaf is each for each in lent)
-        return leaf._data if is_lent else leaf._adapter.copy_in_order(leaf._checked())
+        is_writable = any(leaf is each for each in writable)
+        return leaf._data if is_writable else leaf._adapter.copy_in_order(leaf._checked())
 
     def raised(leaf: object) -> SciPyValue:
-        for tensor in lent:
+        for tensor in writable:
             if leaf is tensor._data:
                 return tensor
             if tensor._adapter.owns(leaf) and tensor._adapter.lies_in(leaf, tensor._data):
@@ -68,7 +68,9 @@ def call_on_memory(function: Function, args: object, kwargs: object) -> SciPyVal
     args, kwargs = each_leaf(lowered, (args, kwargs))
     result = function(*args, **kwargs)
     if isinstance(function, type) and hasattr(result, "__weakref__"):
-        for tensor in lent:  # a sparse matrix, say, would read later writes without their gradient
+        for (
+            tensor
+        ) in writable:  # a sparse matrix, say, would read later writes without their gradient
             tensor._alias.memory.exports += (weakref.ref(result),)
     return each_leaf(raised, result)
 

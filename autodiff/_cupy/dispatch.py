@@ -69,14 +69,14 @@ def _function_for(callee: Function) -> Function | None:
     if registry.adapter_of(owner) is not None:
         return functools.partial(_array_method, callee, owner)
     if owner is not None and name in _UFUNC_METHODS:
-        ufunc = _numpys(owner)
+        ufunc = _numpy_namesake(owner)
         return None if ufunc is None else functools.partial(dispatch.array_ufunc, None, ufunc, name)
     for path in paths_of(callee):
         if path in _OWN:
             return _OWN[path]
         if path.removeprefix("cupy.") in WITHOUT_GRADIENT or path in _OF_VALUES:
             return functools.partial(_on_values, callee)
-    if isinstance(twin := _numpys(callee), np.ufunc):
+    if isinstance(twin := _numpy_namesake(callee), np.ufunc):
         return functools.partial(_as_ufunc, twin)
     if twin is not None:
         return functools.partial(_as_numpy, callee, twin)
@@ -96,7 +96,7 @@ def _array_method(
     return arrays.call_on_memory(method, args, kwargs)
 
 
-def _numpys(callee: Function) -> Function | None:
+def _numpy_namesake(callee: Function) -> Function | None:
     """NumPy's function of the same name, if the tape has that."""
     for path in paths_of(callee):
         package, _, name = path.partition(".")
@@ -115,7 +115,10 @@ def _as_ufunc(ufunc: np.ufunc, *args: object, **kwargs: object) -> SciPyValue:
 
 
 def _as_numpy(callee: Function, twin: Function, /, *args: object, **kwargs: object) -> SciPyValue:
-    """CuPy has other names for some required parameters, and another order for some options."""
+    """Call our version of NumPy's `twin` with the arguments of CuPy's function.
+
+    CuPy has other names for some required parameters, and another order for some options.
+    """
     try:
         bound = inspect.signature(callee).bind(*args, **kwargs)
     except ValueError:  # it is compiled
@@ -151,6 +154,7 @@ def _array(
     *,
     blocking: bool = False,
 ) -> Tensor:
+    """`cupy.array` of a Tensor, or of a list that holds Tensors."""
     x = array_of(obj)
     if x._adapter is NUMPY:
         gpu = registry.named("cupy")
@@ -173,6 +177,7 @@ def _scatter_add(a: object, slices: object, value: object) -> None:
 
 # These only look at their arguments.
 _OF_VALUES = {"cupy.get_array_module", "cupyx.scipy.get_array_module"}
+# CuPy's functions that need a version of their own, since NumPy's namesake will not do.
 _OWN: dict[str, Function] = {
     "cupy.array": _array,
     "cupy.asarray": lambda a, dtype=None, order=None, **_: _array(a, dtype, False),

@@ -16,7 +16,10 @@ def belongs(thing: object) -> bool:
 
 @functools.lru_cache(1024)
 def paths_of(function: Function) -> tuple[str, ...]:
-    """Each name, such as "cupy.linalg.solve". A ufunc knows none, and `max` calls itself `amax`."""
+    """A function's public names, such as "cupy.linalg.solve", found by searching the modules.
+
+    `__name__` would not do: a ufunc has none, and `max` calls itself `amax`.
+    """
     return tuple(
         f"{path}.{name}"
         for path, module in sorted(sys.modules.copy().items())
@@ -27,6 +30,6 @@ def paths_of(function: Function) -> tuple[str, ...]:
 
 
 def name_of(function: Function) -> str:
-    """For messages."""
+    """The function's shortest public name, for messages."""
     own = getattr(function, "name", None) or getattr(function, "__name__", type(function).__name__)
     return min(paths_of(function), key=len, default=f"CuPy's {own}")

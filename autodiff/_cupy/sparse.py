@@ -18,7 +18,7 @@ def is_sparse(thing: object) -> bool:
 
 
 def operate(function: Function, left: SciPyValue, right: SciPyValue) -> SciPyValue:
-    """`function` is from the `operator` module. One operand is sparse, and the other a Tensor."""
+    """Apply a function of the `operator` module to a sparse matrix and a Tensor."""
     matrix, dense = (left, right) if is_sparse(left) else (right, left)
     is_matrix = isinstance(matrix, sys.modules["cupyx.scipy.sparse"].spmatrix)
     is_product = function is operator.matmul or (function is operator.mul and is_matrix)

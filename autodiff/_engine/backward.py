@@ -95,11 +95,12 @@ def gradients(
     """The gradient of each tracked input, or None if it has none. No `.grad` is written.
 
     `grads` has an array, a Tensor or None per output. The results are independent raw arrays or,
-    with `create_graph`, Tensors. No input may be computed from another: `argument` sees to that.
+    with `create_graph`, Tensors. No input may be computed from another, which holds for those that
+    `argument` has made.
 
     Args:
         route: The `walk` from the outputs to the inputs, if the caller has it already.
-        one_hot: A zero in `grads`, which are raw, means that the element is not used.
+        one_hot: `grads` are raw arrays, in which a zero means that the element is not used.
         used: The mask of each output's used elements. Each gradient is then a `MaskedGrad`.
     """
     seeds: list[_Seed] = []
@@ -161,12 +162,14 @@ def unit_seed(output: Tensor, remedy: str) -> Tensor:
 
 
 def _run(backward_pass: Pass, route: Walk, seeds: list[_Seed], ends: list[Node] | None) -> None:
+    """Run a pass on the tape, or hand it to torch's engine if it reaches torch's graph."""
     join.running(backward_pass, _start, backward_pass, route, seeds, ends)
     if route.entry is not None:
         join.run_in_library(route.entry, backward_pass, [seed[0] for seed in seeds], ends)
 
 
 def _start(backward_pass: Pass, route: Walk, seeds: list[_Seed], ends: list[Node] | None) -> None:
+    """Add the seeds, and run the nodes unless torch's engine is going to."""
     for node, grad, used in seeds:
         with within(node):
             backward_pass.add(node, _seed(grad, node, backward_pass.create_graph), False, used)

@@ -1,8 +1,8 @@
-"""The points at which a floating value decides something discrete: a truth, an index or a step.
+"""*Decisions*: the points at which a float gives a discrete result, such as a mask or an index.
 
-A derivative sees only slopes, so it misses how such a decision moves. That matters inside a
-solver's callback, where the solution moves with it. A solver's rule therefore sets an observer,
-and every way from a Tensor to a discrete result reports through `decided`.
+A derivative does not see how a decision would change with its operands. That matters inside a
+solver's callback, since the solution moves with it. A solver's rule therefore sets an observer, and
+every way from a Tensor to a discrete result reports to it through `decided`.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -33,15 +33,15 @@ def computed(
 ) -> str:
     """Report a NaN or a loss of range in an op's result. Returns the user's line for the op."""
     line = events.users_line()
-    if events.IN_BACKWARD.get():  # part of a rule, which answers for its own result
+    if events.IN_BACKWARD.get():  # part of a rule, whose result is checked as a whole
         return line
     # A cast's NaN is an overflow, which its crossing reports.
-    if op.name != "transfer" and (count := _nans(out)) and not _nans(tuple(args)):
+    if op.name != "transfer" and (count := _count_nans(out)) and not _count_nans(tuple(args)):
         for listener in tuple(events.listeners):
             listener.made_nan(events.Site("forward", op.name, line), count)
     if op.is_built_in and type(out) is not tuple and adapter.dtype_of(out) in events.SHORT_RANGE:
         values = [data_of(each) for each in args]
-        widened = [adapter.cast(x, "float32") if _is_short(x) else x for x in values]
+        widened = [adapter.cast(x, "float32") if _has_short_range(x) else x for x in values]
         with np.errstate(all="ignore"):
             exact = op.forwards[adapter](*widened, **static)
         for listener in tuple(events.listeners):
@@ -51,12 +51,12 @@ def computed(
 
 def received(grad: Operand) -> None:
     """Note whether the gradient that a node's rules are about to get is free of NaN."""
-    _rule.clean = not _nans(grad)
+    _rule.clean = not _count_nans(grad)
 
 
 def sent(node: OpNode, grad: Operand) -> None:
     """Report a rule that was given a gradient without NaN, and returned `grad` with one."""
-    if getattr(_rule, "clean", False) and (count := _nans(grad)):
+    if getattr(_rule, "clean", False) and (count := _count_nans(grad)):
         _rule.clean = False
         for listener in tuple(events.listeners):
             listener.made_nan(_site(node), count)
@@ -73,17 +73,18 @@ def _site(node: OpNode) -> events.Site:
     return events.Site("backward", node.plan.op.name, LINES.get(node, ""))
 
 
-def _is_short(value: Array) -> bool:
+def _has_short_range(value: Array) -> bool:
+    """Whether this is an array of float16 or float8, which overflow easily."""
     return (owner := adapter_of(value)) is not None and owner.dtype_of(value) in events.SHORT_RANGE
 
 
-def _nans(value: Operand) -> int:
+def _count_nans(value: Operand) -> int:
     if isinstance(value, tuple):
-        return sum(map(_nans, value))
+        return sum(map(_count_nans, value))
     data = data_of(value)
     if (owner := adapter_of(data)) is None:
         return int(isinstance(data, float | complex) and data != data)
     if owner.dtype_of(data) not in INEXACT:
         return 0
-    data = owner.cast(data, "float32") if _is_short(data) else data
+    data = owner.cast(data, "float32") if _has_short_range(data) else data
     return int(owner.xp.count_nonzero(owner.xp.isnan(data)))

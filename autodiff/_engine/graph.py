@@ -92,7 +92,7 @@ class OpNode(Node):
 
     __slots__ = ("guards", "holds", "line", "outputs", "plan", "replays", "result", "saved")
 
-    line: str | None  # the user's, on a transfer that was traced
+    line: str | None  # for a transfer under `gb.trace`, the user's line that made it
 
     def __init__(
         self, data: Array, adapter: Adapter, parents: Sequence[Node | None], plan: Plan
@@ -103,9 +103,8 @@ class OpNode(Node):
         self.holds = False
         self.guards: tuple[Guard, ...] = ()
         self.replays: tuple[Any, ...] = ()  # the recipes among the saved values
-        self.outputs: tuple[Ghost, ...] | None = (
-            None  # if there are several, each has an OutputNode
-        )
+        # Set only for a call with several outputs, each of which has an OutputNode.
+        self.outputs: tuple[Ghost, ...] | None = None
         self.result: Any = None  # a weak reference to the resulting Tensor, if that has a recipe
 
     def release(self) -> None:

@@ -78,6 +78,7 @@ def keep(node: OpNode, tensor: Tensor, policy: Policy) -> Recipe | None:
 
 
 def _codec(stored: Stored, approximate: bool, policy: Policy) -> codecs.Codec | None:
+    """The codec for a stored value, or None if it must stay as it is."""
     dtype = stored.adapter.dtype_of(stored.data)
     if dtype == "bool" and policy.compress:
         return codecs.BITS
@@ -87,6 +88,7 @@ def _codec(stored: Stored, approximate: bool, policy: Policy) -> codecs.Codec | 
 
 
 def _pack(op: str, stored: Stored, codec: codecs.Codec | None, policy: Policy) -> None:
+    """Replace a stored value's array by a packed copy, if that saves enough memory."""
     adapter, data, guards = stored.adapter, stored.read(), stored.guards
     size = adapter.nbytes(data) // data.dtype.itemsize
     # Another layout could change the order of a sum, and so the bits.
@@ -112,6 +114,7 @@ def _is_made_of_weights(source: Stored | Recipe) -> bool:
 
 
 def _is_whole_view(result: Tensor, base: Tensor) -> bool:
+    """Whether the result is the same memory as `base`, in another shape or order."""
     alike = (result._adapter, result.size, _dtype(result)) == (
         base._adapter,
         base.size,

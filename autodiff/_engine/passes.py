@@ -86,10 +86,10 @@ class Pass(Sums):
             if self._journal is not None and self._journal.products:
                 with within(target):
                     self._grads[target] = self._with_masks(self.take(target)[0], self._journal)
-        return ANYWHERE if target.scope is None else self._here(target)
+        return ANYWHERE if target.scope is None else self._on_callers_stream(target)
 
     @contextlib.contextmanager
-    def _here(self, target: Ghost) -> Iterator[None]:
+    def _on_callers_stream(self, target: Ghost) -> Iterator[None]:
         grad = self._grads[target]  # held until its own stream has waited for this one
         if type(grad) is Accumulator:
             grad = self._grads[target] = grad.value()
@@ -135,7 +135,7 @@ class Pass(Sums):
             elif (
                 (node.plan.op if kind is OpNode else kind).leaves_out
                 and self._marks is None
-                and _may_hide_a_slope(node)
+                and _leaves_out_computed_elements(node)
             ):
                 self._begin_journal(node, nodes)
             step = _STEPS.get(kind, Pass._hand_on) if self._marks is None else Pass._step_with_marks
@@ -277,7 +277,7 @@ class Pass(Sums):
             MODES.set(RULE_MODES[self.create_graph])
             for target, grad, used in (*waiting, *journal.seeds):
                 with within(target):
-                    self.add(target, self._in_kind(grad), False, used)
+                    self.add(target, self._as_this_pass_takes(grad), False, used)
             self.run([node for node in done if type(node) is not Leaf])
 
         with journal.unfreed(), np.errstate(all="ignore"):
@@ -320,7 +320,7 @@ class Pass(Sums):
         if suspect:
             self.use_masks(upto)
 
-    def _in_kind(self, grad: Operand) -> Result:
+    def _as_this_pass_takes(self, grad: Operand) -> Result:
         """A gradient from the journal as a raw array, unless this pass is itself recorded."""
         return grad._checked() if type(grad) is Tensor and not self.create_graph else grad
 
@@ -349,7 +349,7 @@ class Pass(Sums):
 
     def _rules_or_results(self, node: OpNode, *args: Any) -> list[Result]:
         if node in self._results:
-            return list(map(self._in_kind, self._results[node]))
+            return list(map(self._as_this_pass_takes, self._results[node]))
         return run_rules(node, *args)
 
     def _with_masks(self, grad: Tensor, journal: Journal) -> Tensor:
@@ -370,7 +370,7 @@ _STEPS: dict[type, Callable[[Pass, Any], None]] = ROUTES | {
 }
 
 
-def _may_hide_a_slope(node: Any) -> bool:
+def _leaves_out_computed_elements(node: Any) -> bool:
     """Whether a node that can leave elements out does so, and of a value that some op computed.
 
     A leaf has no slope that could be NaN, and a view of a whole array leaves nothing out.

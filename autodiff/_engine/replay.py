@@ -167,6 +167,7 @@ class Replays:
         self._waiting: dict[Recipe, tuple[Any, set[weakref.ref[object]]]] = {}
 
     def fetch(self, wanted: Sequence[Recipe], reader: object) -> dict[Recipe, Array]:
+        """The values of these recipes, replayed in the order of forward, for one reader."""
         missing: set[Recipe] = set()
         stack = list(wanted)
         while stack:
@@ -179,6 +180,7 @@ class Replays:
         return self._take(wanted, reader)
 
     def _take(self, recipes: Sequence[Recipe], reader: object) -> dict[Recipe, Array]:
+        """Hand replayed values to a reader, and drop each one that has no reader left."""
         values = {recipe: self._waiting[recipe][0] for recipe in recipes}
         for recipe in values:
             unread = self._waiting[recipe][1]

@@ -23,7 +23,7 @@ def read(node: OpNode, saved: Saved, replays: Replays, *, as_tensors: bool) -> S
         guard.check()
     if node.replays:
         values = replays.fetch(node.replays, node)
-        saved = saved | {name: _filled(saved[name], values) for name, _ in node.plan.arrays}
+        saved = saved | {name: _with_replayed(saved[name], values) for name, _ in node.plan.arrays}
     if as_tensors:
         saved = saved | {name: _tracked(saved[name], node, i) for name, i in node.plan.arrays}
     return saved
@@ -40,9 +40,9 @@ def _widen(value: Tensor | Array) -> Result:
     return value if type(value) in SCALARS else cast(value, "float32", only_from=NARROW)
 
 
-def _filled(value: object, replayed: dict[Recipe, Any]) -> Any:
+def _with_replayed(value: object, replayed: dict[Recipe, Any]) -> Any:
     if type(value) is tuple:
-        return tuple(_filled(each, replayed) for each in value)
+        return tuple(_with_replayed(each, replayed) for each in value)
     return replayed[value] if type(value) is Recipe else value
 
 

@@ -18,6 +18,7 @@ from gradbridge.autodiff._tensor import BORROWED, Tensor
 def _replay(
     xp: Namespace, x: Array, /, place: tuple[Any, ...], constant: bool, line: str | None
 ) -> Array:
+    """The op's forward. `transfer` makes the first move itself, so only a replay calls this."""
     with events.origin("replay", line):
         return Move(x, *place, constant=constant).array
 

@@ -1,9 +1,9 @@
-"""Which elements of each value the result uses.
+"""Which elements of each value the loss uses, so that the others send no gradient.
 
 The gradient of an unused element is zero, and zero times an infinite or NaN slope is NaN. The
 gradient itself cannot show that the element is unused, since a used one may get zero too. So a
-second array, the *marks*, travels beside it: NaN where the result uses the element, and else 0.
-NaN survives every sum, cast and linear map, and so marks take the same routes as gradients do.
+second array, the *marks*, travels beside it: NaN where the loss uses the element, and else 0. NaN
+survives every sum, cast and linear map, and so marks take the same routes as gradients do.
 """
 
 import math
@@ -170,6 +170,7 @@ def _marks_for(used: Array, target: Ghost) -> Array:
 
 
 def _of_lanes(node: OpNode, saved: Saved, masks: list[Array]) -> Array:
+    """An operand's element is used if any result of its lane is."""
     (used,), (operand,), axis = masks, node.parents, saved["axis"]
     xp, shape = namespace_of(used), operand.shape  # type: ignore[union-attr]
     if used.ndim == len(shape):
@@ -179,6 +180,7 @@ def _of_lanes(node: OpNode, saved: Saved, masks: list[Array]) -> Array:
 
 
 def _of_matrices(node: OpNode, saved: Saved, masks: list[Array]) -> Array:
+    """An operand's element is used if any result of its matrix is."""
     xp, batch = node.adapter.xp, node.parents[0].shape[:-2]  # type: ignore[union-attr]
     rows = [xp.reshape(x, (*batch, 1, math.prod(x.shape[len(batch) :]))) for x in masks]
     return xp.any(xp.concat(rows, axis=-1), axis=-1, keepdims=True)

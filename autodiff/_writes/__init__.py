@@ -1,1 +1,1 @@
-"""Writes and views with the semantics of the library's arrays."""
+"""Assignment to Tensors, and views that share it. Start with `memory.py`, and then `assign.py`."""

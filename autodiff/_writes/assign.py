@@ -3,7 +3,7 @@
 import math
 import warnings
 import weakref
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from gradbridge.autodiff._engine import operands
 from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Write
 from gradbridge.autodiff._engine.places import Place
+from gradbridge.autodiff._engine.sums import ANYWHERE
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._ops.arithmetic import real
 from gradbridge.autodiff._ops.indexing import gather, last_of_each, select, selects_all, stretched
@@ -27,7 +28,6 @@ from gradbridge.autodiff._writes import permissions
 from gradbridge.autodiff._writes.memory import alias_of, is_written, overlaps_itself
 
 _ALL = slice(None)
-_ANYWHERE = nullcontext()
 _RANK = {"bool": 0, "integer": 1, "real": 2, "complex": 3}  # a "same_kind" cast never lowers it
 
 
@@ -52,7 +52,7 @@ def setitem(x: Tensor, key: Index, values: Operand) -> None:
 def on_device(x: Tensor) -> AbstractContextManager[object]:
     """A block in which the library's own operators run on the Tensor's device."""
     scope = x._adapter.scope(x._data)
-    return _ANYWHERE if scope is None else scope()
+    return ANYWHERE if scope is None else scope()
 
 
 def _is_at(values: Operand, x: Tensor, target: Array) -> bool:
@@ -103,7 +103,7 @@ def locate(x: Tensor, key: Index, values: Operand) -> Located:
 
 
 def flat_indices(view: Tensor, indices: tuple[Array, ...]) -> Array:
-    """One number for each place that the indices name."""
+    """One number for each element that the indices name, which shows where they repeat."""
     flat = 0
     for index, length in zip(indices, view.shape, strict=False):
         flat = flat * length + view._adapter.xp.reshape(index, (-1,)) % max(length, 1)
@@ -207,13 +207,13 @@ def open_for_writes(x: Tensor) -> None:
         return
     permissions.refuse_overlapping_arguments(x)
     adapter = x._adapter
-    if _is_alone(x) and overlaps_itself(x._data, adapter):
+    if _has_no_views(x) and overlaps_itself(x._data, adapter):
         x._data, x._guards, x._alias = adapter.clone(x._checked()), (), None
     with on_device(x):
         alias_of(x).memory.move(x)
 
 
-def _is_alone(x: Tensor) -> bool:
+def _has_no_views(x: Tensor) -> bool:
     return x._alias is None or not x._alias.memory.is_shared(x)
 
 
@@ -227,7 +227,7 @@ def replace(x: Tensor, values: Operand) -> None:
 
 def adopts_memory(x: Tensor, values: Operand) -> bool:
     """Give `x` the memory of `values`, if nobody could tell that from a write."""
-    if type(values) is not Tensor or values._guards or (x._alias and not _is_alone(x)):
+    if type(values) is not Tensor or values._guards or (x._alias and not _has_no_views(x)):
         return False
     old, new, adapter = x._data, values._data, x._adapter
     if type(old) is not type(new) or old.shape != new.shape or old.dtype != new.dtype:

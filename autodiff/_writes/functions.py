@@ -25,6 +25,7 @@ WRITERS: dict[Function, Function] = {}  # by NumPy's function, which changes its
 
 
 def _writer(function: Function) -> Function:
+    """Register a function as our version of NumPy's of the same name."""
     WRITERS[getattr(np, function.__name__)] = function
     return function
 
@@ -124,6 +125,7 @@ def partition(x: Tensor, *args: Any, **kwargs: Any) -> None:
 
 
 def _positions(mask: Operand, x: Tensor) -> np.ndarray:
+    """The row-major positions in `x` at which a mask of any shape is true."""
     if (mask := on_host(mask)).size != x.size:
         raise BridgeValueError(
             f"The mask has {mask.size} elements and the array has {x.size}. Give it one for each."
@@ -132,6 +134,7 @@ def _positions(mask: Operand, x: Tensor) -> np.ndarray:
 
 
 def _mask(where: Operand, x: Tensor) -> Result:
+    """A `where=` argument, checked and broadcast to the shape of `x`."""
     if dtype_of(where := array_of(where)) != "bool":
         raise BridgeTypeError(f"where= has dtype {dtype_of(where)}. Pass booleans.")
     return shapes.broadcast_to(where, x.shape)

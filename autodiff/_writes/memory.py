@@ -25,20 +25,8 @@ class SharedMemory:
     """One allocation, and the node of its present contents."""
 
     __slots__ = (
-        "_first",
-        "_itemsize",
-        "_limit",
-        "_start",
-        "_views",
-        "argument",
-        "created_at",
-        "exports",
-        "ghost",
-        "is_leaf",
-        "node",
-        "places",
-        "since",
-        "written",
+        "_first", "_itemsize", "_limit", "_start", "_views", "argument", "created_at", "exports",
+        "ghost", "is_leaf", "node", "places", "since", "written",
     )  # fmt: skip
 
     def __init__(self, base: Tensor) -> None:
@@ -112,6 +100,7 @@ class SharedMemory:
             self._first, self._start = None, self._start + NUMPY.address(array)
 
     def window_of(self, view: Array) -> Window:
+        """Where a raw view lies in this memory."""
         adapter, size = self.ghost.adapter, self._itemsize
         start = self._start if self._first is None else self._start + adapter.address(self._first)
         offset, inside = divmod(adapter.address(view) - start, size)

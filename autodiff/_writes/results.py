@@ -23,7 +23,7 @@ from gradbridge.autodiff._writes.permissions import refuse_overlapping_arguments
 
 
 def independent(result: object, given: Sequence[object], *, scalar: bool = True) -> Any:
-    """The result, cut loose so that a write to it reaches none of the `given` arguments.
+    """The result, with memory of its own, so that no write to it reaches the `given` arguments.
 
     With `scalar`, a result without axes becomes one of NumPy's scalars.
     """

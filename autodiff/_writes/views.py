@@ -47,7 +47,7 @@ def _on_values(function: Function, *args: object, **kwargs: object) -> Any:
 
 
 def _on_corners(einsum: Function, *args: Any, **kwargs: Any) -> Any:
-    """Two elements along each axis have the strides of all, and cost nothing to multiply."""
+    """Run `einsum` on two elements along each axis, which shows the layout at almost no cost."""
     if kwargs.get("optimize"):  # the order of the products depends on the true sizes
         kwargs["optimize"] = np.einsum_path(*args, optimize=kwargs["optimize"])[0]
     corners = (x[(slice(2),) * x.ndim] if isinstance(x, np.ndarray) else x for x in args)
@@ -139,6 +139,7 @@ def with_numpys_memory(target: Function, function: Function, path: str) -> Funct
 
 
 def _gives_a_view(on: Callable[[Any], Any], x: Tensor, path: str) -> bool:
+    """Whether NumPy's function, which `on` applies to a raw array, returns a view of `x`."""
     if path != "einsum":
         return x.ndim == 2 or path != "diag"
     corner = x._data[(*[slice(1)] * x.ndim, ...)]  # so that a sum is not computed twice

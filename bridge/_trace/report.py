@@ -1,10 +1,12 @@
-"""What `trace` heard, as a table, as HTML and as a Mermaid chart."""
+"""The report of `gb.trace`, which prints as a table, as HTML and as a Mermaid chart."""
 
 import html
 import os
 import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from gradbridge.adapters._saving.sizes import format_size
 
 _COLUMNS = ("pass", "source", "target", "shape", "count", "bytes", "memory", "line")
 
@@ -217,10 +219,7 @@ class Report:
 
 
 def _size(nbytes: int) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if nbytes >= size:
-            return f"{nbytes / size:.1f} {unit}"
-    return f"{nbytes} B"
+    return format_size(nbytes, decimals=1)
 
 
 def _mermaid_text(text: str) -> str:

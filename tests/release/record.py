@@ -1,6 +1,7 @@
 """Record what a release stores and promises: `python tests/release/record.py COMMIT`.
 
 Run it once per release, with that release installed. The tests hold every later one to its files.
+The folders of `stored/` are named by commit: 9f27a4d is version 0.1.0, and c3f81bf is 0.2.0.
 """
 
 import importlib
