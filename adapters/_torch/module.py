@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import itertools
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -92,6 +93,8 @@ class PureModule:
         self.buffers = template.buffers
         classes = {type(each): None for each in template.parts.values()}
         self.shared_objects = [*classes, *shared, *filter(is_code, template.reach.leaves.values())]
+        self._shapes = [each.shape for each in self.parameters.values()]
+        self._integers = [name for name, each in self.parameters.items() if not is_inexact(each)]
         self._find_statistics()
         # A closure could still reach the template's own parameters. As they need a gradient that
         # they cannot get, backward then raises.
@@ -132,9 +135,7 @@ class PureModule:
         **kwargs: Tree,
     ) -> tuple[Tree, State]:
         own = self._template.parameters
-        weights = {
-            name: _checked_parameter(name, params.get(name, buffers.get(name)), own) for name in own
-        }
+        weights = self._checked_weights({**buffers, **params})
         state = {name: each for name, each in buffers.items() if name not in own}
         for name in self._template.bases.intersection(own):
             weights[name] = with_strides_of(own[name], weights[name])
@@ -152,7 +153,9 @@ class PureModule:
         instance = StatefulCopy(self._template, weights, state, {id(x): twin for x, twin in pairs})
         with contextlib.ExitStack() as stack:
             written = stack.enter_context(recording_writes(weights, by_value=not ONLY_READS.get()))
-            torn = stack.enter_context(recording_writes(instance.ties.guarded, by_value=True))
+            torn: list[str] = []
+            if guarded := instance.ties.guarded:
+                torn = stack.enter_context(recording_writes(guarded, by_value=True))
             if any(_is_tracked(state[name]) for name in self._running):
                 stack.enter_context(private.contained(TrackedStatisticsAllowed()))
             out = instance.module(*args, **kwargs)
@@ -173,6 +176,22 @@ class PureModule:
                     "Detach the new value, or keep it in a buffer of your own."
                 )
         return out, updated | {name: weights[name] for name in written}
+
+    def _checked_weights(self, given: State) -> dict[str, torch.Tensor]:
+        """The tensor given for each parameter. A host may have changed an integer's width."""
+        own = self._template.parameters
+        weights = dict(zip(own, map(given.__getitem__, own), strict=True))
+        shapes = map(getattr, weights.values(), itertools.repeat("shape"), itertools.repeat(None))
+        if list(shapes) != self._shapes:
+            name = next(k for k, x in own.items() if getattr(weights[k], "shape", None) != x.shape)
+            wrong = weights[name]
+            found = tuple(wrong.shape) if torch.is_tensor(wrong) else type(wrong).__name__
+            raise BridgeValueError(
+                f"params[{name!r}] is {found}, but the module's has shape "
+                f"{tuple(own[name].shape)}. Pass an array of that shape, and map over several with "
+                "vmap."
+            )
+        return weights | {name: weights[name].to(own[name].dtype) for name in self._integers}
 
     def __getstate__(self) -> dict[str, Any]:
         template = self._template
@@ -253,15 +272,3 @@ def _is_tracked(value: object) -> bool:
 def _tensors(module: torch.nn.Module) -> Iterator[torch.Tensor]:
     yield from module.parameters()
     yield from module.buffers()
-
-
-def _checked_parameter(name: str, given: object, own: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """The tensor given for a parameter, checked. A host may have changed an integer's width."""
-    like = own[name]
-    if not isinstance(given, torch.Tensor) or given.shape != like.shape:
-        found = tuple(given.shape) if isinstance(given, torch.Tensor) else type(given).__name__
-        raise BridgeValueError(
-            f"params[{name!r}] is {found}, but the module's has shape {tuple(like.shape)}. "
-            "Pass an array of that shape, and map over several with vmap."
-        )
-    return given if like.requires_grad else given.to(like.dtype)

@@ -10,7 +10,7 @@ import gc
 import itertools
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,7 +29,7 @@ from gradbridge.adapters._contract.models import Attribute
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.module_overlaps import Placement
 from gradbridge.adapters._torch.module_views import View
-from gradbridge.adapters._torch.parameters import ParameterTable
+from gradbridge.adapters._torch.parameters import ParameterTable, exhaust
 
 _TORCH_ATTRIBUTES = frozenset(vars(torch.nn.Module()))  # the attributes that every module has
 # The dicts of forward and backward hooks, and those of their options, such as `with_kwargs`.
@@ -43,21 +43,57 @@ _TABLES: dict[str, Callable[..., dict[Any, Any]]] = {
 }
 
 
-class CopyPlan(NamedTuple):
-    """How one submodule is copied."""
+class CopyPlan:
+    """How all submodules are copied, as columns that a few loops in C run through.
 
-    source: dict[str, Any]  # its `__dict__`
-    replaced: list[str]  # the attributes that hold a tensor, a submodule or a mutable object
-    filled: list[str]  # the tables that have entries
-    empty: list[str]  # the other tables, except for those of hook options
-    classes: list[Callable[[], dict[Any, Any]]]  # the class of each empty table
+    A copy's *dicts* are the `__dict__` of each submodule, then each new table, then the tables of
+    hook options. Those are keyed by a hook's unique id, so all submodules share one of each.
+    """
 
-    @classmethod
-    def of(cls, source: dict[str, Any], copied: Collection[int]) -> Self:
-        replaced = [name for name, each in source.items() if id(each) in copied]
-        empty = [name for name in _TABLES if not source[name] and name not in _HOOK_OPTIONS]
-        filled = [name for name in _TABLES if source[name]]
-        return cls(source, replaced, filled, empty, [_TABLES[name] for name in empty])
+    def __init__(self, parts: Collection[torch.nn.Module], copied: Collection[int]) -> None:
+        self._sources = sources = [each.__dict__ for each in parts]
+        tables = [
+            (number, name)
+            for number, source in enumerate(sources)
+            for name in _TABLES
+            if source[name] or name not in _HOOK_OPTIONS
+        ]
+        # The tables with entries come first, so that the others can be checked all at once.
+        tables.sort(key=lambda each: not sources[each[0]][each[1]])
+        self._classes = [_TABLES[name] for _, name in tables] + [_TABLES[x] for x in _HOOK_OPTIONS]
+        links = [(number, name, at) for at, (number, name) in enumerate(tables, len(sources))]
+        for at, name in enumerate(_HOOK_OPTIONS, len(sources) + len(tables)):
+            links += [(number, name, at) for number, x in enumerate(sources) if not x[name]]
+        filled = [sources[number][name] for number, name in tables if sources[number][name]]
+        self.filled = slice(len(sources) + len(filled))  # the dicts that start with entries
+        self.empty = slice(self.filled.stop, len(sources) + len(tables))
+        self.keys = list(itertools.chain(*sources, *filled))
+        numbered = enumerate(filled, len(sources))
+        entries = [(at, key, x) for at, table in numbered for key, x in table.items()]
+        entries += [
+            (at, name, x)
+            for at, each in enumerate(sources)
+            for name, x in each.items()
+            if id(x) in copied
+        ]
+        # Each is the number of a dict, a key, and another dict's number or the template's value.
+        holders, self._link_names, linked = _columns(links)
+        self._holders, self._linked = operator.itemgetter(*holders), operator.itemgetter(*linked)
+        self._entries = _columns(entries)
+
+    def dicts(
+        self, copy_of: Callable[[Sequence[object]], Iterable[object]]
+    ) -> list[dict[Any, Any]]:
+        """A copy's dicts. `copy_of` gives what takes the place of each of some objects."""
+        dicts = [*map(dict.copy, self._sources), *map(operator.call, self._classes)]
+        exhaust(map(operator.setitem, self._holders(dicts), self._link_names, self._linked(dicts)))
+        holders, keys, values = self._entries
+        exhaust(map(operator.setitem, map(dicts.__getitem__, holders), keys, copy_of(values)))
+        return dicts
+
+
+def _columns(rows: Sequence[tuple[int, Hashable, object]]) -> list[list[Any]]:
+    return [[row[column] for row in rows] for column in range(3)]
 
 
 class Template:
@@ -103,7 +139,8 @@ class Template:
         ]
         self.paths = self._name_objects(attributes)
         copied = {*self.reach.holders, *self.reach.leaves, *fixed}
-        self.plans = [CopyPlan.of(vars(part), copied) for part in self.parts.values()]
+        self.plan = CopyPlan(self.parts.values(), copied)
+        self.classes = list(map(type, self.parts.values()))
         slots = (x for part in self.parts.values() for x in vars(part)["_buffers"].values())
         uses = collections.Counter(map(id, slots))
         self.bases = {each.base for each in views}
@@ -168,35 +205,21 @@ class ModuleCopy:
 
     def __init__(self, template: Template, swaps: dict[int, Any]) -> None:
         self.template = template
-        classes = (swaps.get(id(type(x)), type(x)) for x in template.parts.values())
+        classes = map(swaps.get, map(id, template.classes), template.classes)
         self.parts: dict[str, torch.nn.Module]
         self.parts = dict(zip(template.parts, map(object.__new__, classes), strict=True))
         swaps.update(zip(map(id, template.parts.values()), self.parts.values(), strict=True))
         for view in template.views:
             base = template.parameters.get(view.base, template.buffers.get(view.base))
             swaps[id(view.tensor)] = view.rebuilt_on(swaps[id(base)])
-        self._replica = replica = Replica(template.reach, {}, template.mutable, swaps)
-        # Hook options are keyed by the hook's unique id, so all submodules can share one dict.
-        options: dict[str, Any] = {
-            name: collections.OrderedDict[int, bool]() for name in _HOOK_OPTIONS
-        }
-        self._filled: list[dict[str, Any]] = []  # each part's attributes, and its tables' entries
-        self._empty: list[dict[str, Any]] = []
-        for twin, (source, replaced, filled, empty, kinds) in zip(
-            self.parts.values(), template.plans, strict=True
-        ):
-            self._filled.append(own := source | options)
-            object.__setattr__(twin, "__dict__", own)
-            for name in replaced:
-                own[name] = replica.of(own[name])
-            for name in filled:
-                own[name] = self._table(name, source)
-                self._filled.append(own[name])
-            self._empty += (tables := list(map(operator.call, kinds)))
-            own.update(zip(empty, tables, strict=False))
-        # All values and all keys, which `changed_containers` compares in one pass each.
+        self._swaps = swaps
+        self._replica = replica = Replica(
+            template.reach, {}, template.mutable, swaps if template.reach.holders else {}
+        )
+        dicts = template.plan.dicts(self._copies_of)
+        exhaust(map(object.__setattr__, self.parts.values(), itertools.repeat("__dict__"), dicts))
+        self._filled, self._empty = dicts[template.plan.filled], dicts[template.plan.empty]
         self._values = gc.get_referents(*self._filled)
-        self._keys = list(itertools.chain.from_iterable(self._filled))
         self.module = self.parts[""]
         self.holders = {
             path: WatchedContainer(path, "", *holder)
@@ -204,29 +227,35 @@ class ModuleCopy:
             if not isinstance(original, tuple) and (path := template.paths[id(original)])
         }
 
-    def _table(self, name: str, source: Mapping[str, Any]) -> dict[Any, Any]:
-        """One of a part's tables, as a new copy has it."""
-        entries = source[name]
-        return _TABLES[name](zip(entries, map(self._replica.of, entries.values()), strict=False))
+    def _copies_of(self, values: Collection[object]) -> Iterable[object]:
+        """What this copy has in the place of each of the template's objects."""
+        if self.template.reach.holders:
+            return map(self._replica.of, values)
+        return map(self._swaps.get, map(id, values), values)
 
     def changed_containers(self) -> Iterator[WatchedContainer]:
         """Each container whose contents the forward may have changed."""
         yield from self.holders.values()
         # Most forwards change no attribute or table. A few loops that run in C show that quickly.
-        same_keys = list(itertools.chain.from_iterable(self._filled)) == self._keys
+        same_keys = list(itertools.chain.from_iterable(self._filled)) == self.template.plan.keys
         is_same = same_keys and all(
             map(operator.is_, gc.get_referents(*self._filled), self._values)
         )
         if is_same and not any(self._empty):
             return
-        for (path, twin), plan in zip(self.parts.items(), self.template.plans, strict=True):
+        for (path, twin), part in zip(
+            self.parts.items(), self.template.parts.values(), strict=True
+        ):
             own: dict[Any, Any] = vars(twin)
-            before: Contents = {name: self._replica.of(each) for name, each in plan.source.items()}
+            source = vars(part)
+            before: Contents = dict(zip(source, self._copies_of(source.values()), strict=True))
             before |= {name: own[name] for name in _TABLES}
             if differences(before, own):
                 yield WatchedContainer(path, "__dict__", own, before)
-            for name in (name for name in _TABLES if own[name] or name in plan.filled):
-                before = dict(self._table(name, plan.source))
+            for name in (name for name in _TABLES if own[name] or source[name]):
+                before = dict(
+                    zip(source[name], self._copies_of(source[name].values()), strict=True)
+                )
                 if differences(before, dict(own[name])):
                     yield WatchedContainer(path, name, own[name], before)
 

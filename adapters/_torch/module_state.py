@@ -36,7 +36,10 @@ _VALUE_TYPES = (*objects.SCALARS, torch.device, torch.dtype)  # compared by valu
 
 
 class StatefulCopy(ModuleCopy):
-    """A copy of a module that starts from some state, and reports the state that it ends with."""
+    """A copy of a module that starts from some state, and reports the state that it ends with.
+
+    `params` must be in the order of the template's.
+    """
 
     def __init__(
         self, template: Template, params: State, state: State, swaps: dict[int, Any]
@@ -60,7 +63,9 @@ class StatefulCopy(ModuleCopy):
         names = {id(x): name for name, x in own.items()} if template.overlaps else {}
         initial = {names[id(x)]: placement for x, placement in template.overlaps}
         clones, assigned = self.ties.restore(clones, assigned, initial)
-        tensors = swaps | {id(template.parameters[name]): each for name, each in params.items()}
+        tensors = swaps | dict(
+            zip(map(id, template.parameters.values()), params.values(), strict=True)
+        )
         tensors |= {id(own[name]): each for name, each in clones.items()}
         # What each buffer is before any assignment.
         self._originals = {name: tensors[id(x)] for name, x in template.buffers.items()}

@@ -1,12 +1,13 @@
 """`wrap_module`: a torch module, as a pure function of any other library."""
 
+import itertools
 from collections.abc import Mapping, Set
 from typing import Self
 
 from gradbridge._convert import convert
 from gradbridge._wrap import dispatch, module_dtypes
 from gradbridge._wrap.functions import placed
-from gradbridge.adapters._arrays import dtypes, nodes
+from gradbridge.adapters._arrays import dtypes, nodes, trees
 from gradbridge.adapters._calls.calls import WrappedFunction
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.backend import Backend, as_backend
@@ -90,7 +91,8 @@ class _Apply:
             if is_narrowed:
                 args = *(module_dtypes.recast(each, library) for each in args[:2]), *args[2:]
             out, buffers = pure(shared_objects, *args, **kwargs)
-            nodes.register_result_classes((out, buffers), pytrees)
+            for each in itertools.filterfalse(trees.is_array, (out, *buffers.values())):
+                nodes.register_result_classes(each, pytrees)
             return out, buffers | module_dtypes.dtype_notes(
                 buffers, dtype, uncast
             ) if is_narrowed else buffers
