@@ -15,6 +15,8 @@ from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Array, DTypeLike, Namespace, NativeDType, Shape
 from gradbridge.adapters._scipy_sparse import SciPySparse
 
+_PLAIN = frozenset({np.ndarray})
+
 
 class NumPyAdapter(Adapter):
     name = "numpy"
@@ -86,7 +88,8 @@ class NumPyAdapter(Adapter):
         return array if type(array) is np.ndarray else None
 
     def peek_all(self, arrays: Sequence[Array]) -> list[np.ndarray | None]:
-        return [each if type(each) is np.ndarray else None for each in arrays]
+        is_plain = _PLAIN.issuperset(map(type, arrays))
+        return list(arrays if is_plain else map(self.peek, arrays))
 
     def kernel(self, name: str) -> Callable[..., Any] | None:
         return getattr(np, name, None) or _special(name)

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Array, Shape
 from gradbridge.adapters._saving.link import Link
@@ -98,7 +99,7 @@ class Streams(abc.ABC):
         self, lender: "Streams", index: int, handle: int
     ) -> AbstractContextManager[object]:
         """A block in which this thread's new arrays on that stream lie in the lender's blocks."""
-        return contextlib.nullcontext()
+        return NOTHING
 
     def block_of(self, array: Array, lender: "Streams") -> object | None:
         """The lender's block that a row-major array fills, if there is one."""
@@ -128,7 +129,8 @@ class Scope:
     def __call__(self) -> Iterator[None]:
         streams, index, handle = self.streams, self.index, self.stream.handle
         with streams.device(index):
-            others, memory = set(), _NOTHING
+            others = set()
+            memory: AbstractContextManager[object] = NOTHING
             if (lender := capturer()) is None:
                 others.add(streams.current(index).handle)
                 if len(_scopes) > 1:
@@ -151,7 +153,6 @@ class Scope:
                     streams.order(index, handle, other)
 
 
-_NOTHING: AbstractContextManager[object] = contextlib.nullcontext()
 _scopes: weakref.WeakValueDictionary[tuple[Streams, int, int], Scope] = (
     weakref.WeakValueDictionary()
 )

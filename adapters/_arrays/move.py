@@ -1,7 +1,8 @@
 """Moving one array's values to another library, device or dtype."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, Shape
 
 SMALL = 2**14  # bytes
-MANY = 4  # arrays, from which on it pays to choose one route for all
 
 
 def device_in(here: str, source: Adapter, target: Adapter, device: str | None) -> str:
@@ -118,7 +118,7 @@ class Move:
         view = source.peek(array) if to_cpu else None
         if view is None or view.dtype is not dtypes.numpy_dtype(dtype):
             return False
-        self.array = lent_view(view, target)
+        self.array = _lent_view(view, target)
         if self.array is not None and _is_copied(view, target):
             self.copied = "read-only memory"
         return self.array is not None
@@ -136,9 +136,7 @@ class Move:
         view = source.peek(array) if to_cpu and source.device_of(array) == "cpu" else None
         if view is None or view.dtype is not dtypes.numpy_dtype(dtype):
             return False
-        if not target.imports_by_copy or target.import_obstacle(view):
-            view = host_memory.aligned_copy(view)
-        self.array, self.copied = target.from_host(view, "cpu"), unshared
+        self.array, self.copied = _copied_view(view, target), unshared
         return True
 
     def _go(self, target: Adapter, device: str | None, dtype: str | None) -> None:
@@ -270,9 +268,41 @@ def shape_of(array: Array) -> Shape:
     return tuple(owner_of(array).shape_of(array))
 
 
-def lent_view(view: np.ndarray, target: Adapter) -> Array:
+def move_all(
+    arrays: Sequence[Array],
+    target: Adapter,
+    between: tuple[str, str],
+    stays: Callable[[str], bool],
+    *,
+    unshared: str | None = None,
+    casts: bool = False,
+) -> list[Array]:
+    """A `Move` of each array that is ordinary, on "cpu" and keeps its dtype, and None for the rest.
+
+    This takes a fraction of the time of a `Move`, since one route is chosen for all. The arrays are
+    lent, unless `unshared` gives a reason to copy them. `stays` says whether a dtype is kept.
+    Unless the caller `casts`, it is not asked about the dtypes that the target always has.
+    """
+    source = adapter_of(arrays[-1]) or adapter_of(arrays[0]) if arrays else None
+    if source is None or (unshared and source is target) or (kept := _always_held(target)) is None:
+        return [None] * len(arrays)
+    moved = views = source.peek_all(arrays)
+    if casts or not kept.issuperset(map(id, map(getattr, views, *_DTYPE_OR_NONE))):
+        kept = _kept(views, stays)
+        moved = views = [None if x is None or id(x.dtype) not in kept else x for x in views]
+    if unshared or target is not NUMPY:
+        moved = list(map(_copied_view if unshared else _lent_view, views, itertools.repeat(target)))
+    if listeners:
+        _announce_all(zip(arrays, views, moved, strict=True), target, between, unshared)
+    return moved
+
+
+_DTYPE_OR_NONE = itertools.repeat("dtype"), itertools.repeat(None)  # arguments of `getattr`
+
+
+def _lent_view(view: np.ndarray | None, target: Adapter) -> Array:
     """The target's array for host memory that is safe to share, or None if it cannot take that."""
-    if target is NUMPY:
+    if view is None or target is NUMPY:
         return view
     if _is_copied(view, target):
         return target.from_host(view.copy(), "cpu")
@@ -283,44 +313,43 @@ def lent_view(view: np.ndarray, target: Adapter) -> Array:
 
 def _is_copied(view: np.ndarray, target: Adapter) -> bool:
     """Copying a small read-only array costs less than taking the flag off."""
-    return not (target.honours_read_only or view.flags.writeable) and view.nbytes <= SMALL
+    return not (view.flags.writeable or target.honours_read_only) and view.nbytes <= SMALL
 
 
-def lent_all(
-    arrays: Sequence[Array],
+def _copied_view(view: np.ndarray | None, target: Adapter) -> Array:
+    """The target's array with these values, in memory of its own."""
+    if view is None:
+        return None
+    if not target.imports_by_copy or target.import_obstacle(view):
+        view = host_memory.aligned_copy(view)
+    return target.from_host(view, "cpu")
+
+
+def _announce_all(
+    moves: Iterable[tuple[Array, np.ndarray | None, Array]],
     target: Adapter,
     between: tuple[str, str],
-    stays: Callable[[str], bool] | None = None,
-) -> list[Array]:
-    """A lent `Move` of each array that is ordinary and on "cpu", and None for any other.
-
-    `stays` tells the dtypes that may cross in this way. By default, those that every library has.
-    Many arrays are read together, as arrays of the last one's library.
-    """
-    if not _has_cpu(target):
-        return [None] * len(arrays)
-    if len(arrays) < MANY:
-        views = [None if each is None else owner_of(each).peek(each) for each in arrays]
-    else:
-        views = (adapter_of(arrays[-1]) or NUMPY).peek_all(arrays)
-    usual = _everywhere() if stays is None else _chosen(views, stays)
-    lent = [None if x is None or id(x.dtype) not in usual else lent_view(x, target) for x in views]
-    for listener in tuple(listeners):
-        for array, view, result in zip(arrays, views, lent, strict=True):
-            if view is not None and result is not None:
-                copied = "read-only memory" if _is_copied(view, target) else None
+    unshared: str | None,
+) -> None:
+    for array, view, result in moves:
+        if view is not None and result is not None:
+            copied = unshared or ("read-only memory" if _is_copied(view, target) else None)
+            for listener in tuple(listeners):
                 listener.crossed(array, result, copied, between)
-    return lent
 
 
 @functools.cache
-def _everywhere() -> set[int]:
-    """The `id` of each NumPy dtype that every library has."""
-    names = dtypes.KIND.keys() - {*dtypes.NARROWER, *dtypes.EXTENDED}
-    return {id(dtypes.numpy_dtype(name)) for name in names}
+def _always_held(adapter: Adapter) -> set[int] | None:
+    """The `id` of None, and of each NumPy dtype that the library has under every setting.
+
+    None if the library has no "cpu".
+    """
+    names = filter(adapter.holds, dtypes.KIND.keys() - {*dtypes.NARROWER, *dtypes.EXTENDED})
+    return {id(None), *map(id, map(dtypes.numpy_dtype, names))} if _has_cpu(adapter) else None
 
 
-def _chosen(views: Sequence[np.ndarray | None], stays: Callable[[str], bool]) -> set[int]:
+def _kept(views: Sequence[np.ndarray | None], stays: Callable[[str], bool]) -> set[int]:
+    """The `id` of each of the views' dtypes that stays as it is."""
     names = map(dtypes.numpy_name, {each.dtype for each in views if each is not None})
     return {id(dtypes.numpy_dtype(name)) for name in names if name and stays(name)}
 

@@ -61,7 +61,7 @@ def stage(
         shape = tuple(None if unsure or len(sizes) > 1 else sizes.pop() for sizes in axes)
         outputs.append((shape, trials[0].dtype))
     state = traced_state(call.snapshot(), is_deferred=True)
-    call = call._replace(outline=outlines[0]._replace(traits=Traits()))  # other sizes may differ
+    call = call.outlined(outlines[0]._replace(traits=Traits()))  # other sizes may differ
     return StagedCall(guest, call, state, scales=True), outlines[0].result, outputs
 
 
@@ -92,9 +92,7 @@ def _derivative(
     runner: EagerCall | StagedCall, step: Step, expected: Sequence[Declared], *values: np.ndarray
 ) -> list[np.ndarray]:
     step, arrays = without_zeros(step, _arrived(runner.call, values))
-    found = enumerate(runner.run(step, arrays))
-    host = runner.call.host
-    outputs = [host.zeros_like(arrays[step.origin(i)[1]]) if x is None else x for i, x in found]
+    outputs = step.with_zeros(runner.run(step, arrays), arrays, runner.call.host.zeros_like)
     return _leaving(outputs, expected)
 
 

@@ -21,7 +21,6 @@ from gradbridge.adapters._contract.types import Array, Function, Tree
 Lifetime: TypeAlias = Callable[[], object]
 
 _CACHED = 256
-_UNKNOWN = Traits()
 
 
 class Changed(BridgeRuntimeError):
@@ -81,6 +80,7 @@ class Call(NamedTuple):
     autocast: "autocast.Setting" = None
     line: str | None = None  # the user's, if `gb.trace` is listening
     outline: Outline | None = None  # set if the call is staged
+    traits: Traits = Traits()  # the outline's, or else those that assume nothing
     seeded: bool = False  # the last of its inputs is a seed for random numbers
     generators: object = None  # the state of the guest's generators, for a rerun to draw from
     runs_as_asked: bool = True  # the host neither skips nor merges the runs in its program
@@ -90,9 +90,9 @@ class Call(NamedTuple):
     def __repr__(self) -> str:
         return f"{self.function.guest.name}:{self.function.name}"
 
-    @property
-    def traits(self) -> Traits:
-        return _UNKNOWN if self.outline is None else self.outline.traits
+    def outlined(self, outline: Outline | None) -> "Call":
+        """This call as a program stages it, or with None, as if no trial had shown anything."""
+        return self._replace(outline=outline, traits=outline.traits if outline else Traits())
 
     # The function's state
 

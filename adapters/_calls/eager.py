@@ -14,8 +14,8 @@ from gradbridge.adapters._calls.placement import home_of
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.steps import Step
 from gradbridge.adapters._calls.transit import Transit
-from gradbridge.adapters._calls.types import Place, Pullback
-from gradbridge.adapters._contract.events import origin
+from gradbridge.adapters._calls.types import NOTHING, Place, Pullback
+from gradbridge.adapters._contract.events import listeners, origin
 from gradbridge.adapters._contract.types import Array
 
 
@@ -28,8 +28,8 @@ class EagerCall:
     """
 
     __slots__ = (
-        "_first_arrays", "_may_rerun", "_scales", "_views", "call", "forward", "guest", "home",
-        "places", "result",
+        "_first_arrays", "_may_rerun", "_scales", "_transit", "_views", "call", "forward", "guest",
+        "home", "places", "result",
     )  # fmt: skip
     forward: Forward
     home: str
@@ -91,11 +91,12 @@ class EagerCall:
         transit = Transit(guest, call, self.home)
         with transit.block:
             with guest.scope(call):
-                inputs = transit.enter_all(arrays)
+                inputs = transit.enter(arrays)
                 outputs, self.result, self.forward = runs.first_run(
                     guest, call, step, inputs, tuple(wrt), snapshot
                 )
-            results = transit.leave_all(outputs)
+            results = transit.leave(outputs)
+        self._transit = transit if transit.is_on_cpu else None
         self._first_arrays = ((), ()) if call.function.compiled else (inputs, outputs)
         if transit.loan and (pullback := self.forward.pullback) and pullback.reads:
             self._views = transit.loan.views([arrays[i] for i in pullback.reads])
@@ -103,8 +104,7 @@ class EagerCall:
 
     def _derivative(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
         guest, call = self.guest, self.call
-        transit = Transit(guest, call, self.home)
-        pullback = self.forward.pullback
+        transit, pullback = self._transit or Transit(guest, call, self.home), self.forward.pullback
         only_read = (
             pullback is not None
             and pullback.copies_cotangents
@@ -114,21 +114,22 @@ class EagerCall:
         def inputs(positions: Sequence[int]) -> list[Array]:
             lent = self._still_lent(positions, arrays) if self._views and transit.loan else []
             rest = positions[len(lent) :]
-            return lent + transit.enter([arrays[i] for i in rest], rest, only_read=only_read)
+            return lent + transit.enter(
+                list(map(arrays.__getitem__, rest)), rest, only_read=only_read
+            )
 
-        with origin(step.direction, call.line), transit.block:
+        with origin(step.direction, call.line) if listeners else NOTHING, transit.block:
             with guest.scope(call):
                 results = runs.derivative(guest, call, step, inputs, self.forward, self._original)
-            places = [self._place(*step.origin(i), arrays) for i in range(len(results))]
-            return transit.leave_all(results, places)
+            return transit.leave(results, self._places_of(step, arrays))
 
-    def _place(self, like_input: bool, i: int, arrays: Sequence[Array]) -> Place | None:
-        """Where the result of a derivative belongs, if that is where one of its inputs is."""
-        if not like_input:
-            return None
-        if i < len(self.places):
-            return self.places[i]
-        return self.call.host.device_of(arrays[i]), self.call.host.dtype_of(arrays[i])
+    def _places_of(self, step: Step, arrays: Sequence[Array]) -> list[Place]:
+        """Where the results of a derivative belong, if that is where some of its inputs are."""
+        like_inputs, positions = step.origins()
+        host, places = self.call.host, self.places
+        if like_inputs and len(step.derivatives) > 1:
+            places = places + [(host.device_of(x), host.dtype_of(x)) for x in arrays[len(places) :]]
+        return list(map(places.__getitem__, positions)) if like_inputs else []
 
     def _still_lent(self, positions: Sequence[int], arrays: Sequence[Array]) -> list[Array]:
         """The guest's views of the inputs that come first, if the host has not moved those."""

@@ -92,21 +92,18 @@ class Invocation:
 
     def _on_its_state(self, *arrays: Array) -> Tree:
         call, snapshot = self.call, self.snapshot
+        structure, leaves, slots = call.arguments
+        given = arrays if structure is None else with_replaced(leaves, slots, arrays)
         if snapshot is None or not (self.replays or snapshot.differs):
-            return self._invoke(call.function.fn, call.arguments, arrays)
+            return invoke(self.guest, call, call.function.fn, structure, given)
 
-        def invoke(roots: Sequence[Any]) -> Tree:
-            leaves = with_replaced(call.arguments.leaves, call.object_slots(), roots[1:])
-            return self._invoke(roots[0], call.arguments._replace(leaves=tuple(leaves)), arrays)
+        def on_roots(roots: Sequence[Any]) -> Tree:
+            with_objects = with_replaced(given, call.object_slots(), roots[1:])
+            return invoke(self.guest, call, roots[0], structure, with_objects)
 
         if self.replays:
-            return snapshot.replay(invoke, call.function.name, self.substitutes)
-        return snapshot.run(invoke, call.function.name)
-
-    def _invoke(self, fn: Function, arguments: Skeleton, arrays: Sequence[Array]) -> Tree:
-        structure, leaves, slots = arguments
-        given = arrays if structure is None else with_replaced(leaves, slots, arrays)
-        return invoke(self.guest, self.call, fn, structure, given)
+            return snapshot.replay(on_roots, call.function.name, self.substitutes)
+        return snapshot.run(on_roots, call.function.name)
 
     def _flatten(self, result: Tree) -> tuple[Skeleton, list[Array]]:
         guest, name = self.guest, self.call.function.name

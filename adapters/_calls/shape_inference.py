@@ -62,10 +62,10 @@ def _tried_out(
     arrays: Sequence[Array] | None,
     snapshot: Snapshot | None,
 ) -> tuple[Skeleton, list[Spec], Traits]:
-    call = call._replace(outline=None, seeded=False)
+    call = call.outlined(None)._replace(seeded=False)
     trial = _Trial(guest, call, snapshot and snapshot.thorough(), has_values=bool(arrays))
     with guest.scope(call):
-        inputs = arrays and Transit(guest, call, "cpu", on_stream=True).enter_all(arrays)
+        inputs = arrays and Transit(guest, call, "cpu", on_stream=True).enter(arrays)
         try:
             found, traits = guest.try_out(trial, call.crossed(specs), inputs)
         except Exception as error:

@@ -65,23 +65,17 @@ class StagedCall:
         with transit.block:
             with self.guest.scope(self.call):
                 outputs, result, key = self.forward(step, arrays, transit, {})
-            return [*map(transit.leave, outputs), *([] if key is None else [key])], result
+            return [*transit.leave(outputs), *([] if key is None else [key])], result
 
     def _run_derivative(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
-        host, transit, found = self.call.host, self._transit(arrays), []
+        host, transit = self.call.host, self._transit(arrays)
+        like_inputs, positions = step.origins()
+        likes = [arrays[i] for i in positions if like_inputs]
         with transit.block:
             with self.guest.scope(self.call):
                 results = self.derivative(step, arrays, lambda array: array, transit, {})
-            for index, result in enumerate(results):
-                like_input, i = step.origin(index)
-                place = (
-                    (host.device_of(arrays[i]), host.dtype_of(arrays[i])) if like_input else None
-                )
-                is_zero = result is None
-                found.append(
-                    host.zeros_like(arrays[i]) if is_zero else transit.leave(result, place)
-                )
-        return found
+            found = transit.leave(results, [(host.device_of(x), host.dtype_of(x)) for x in likes])
+            return step.with_zeros(found, arrays, host.zeros_like)
 
     def _transit(self, arrays: Sequence[Array]) -> Transit:
         devices = list(map(self.call.host.device_of, arrays[: len(self.call.dtypes)]))
@@ -100,7 +94,7 @@ class StagedCall:
         guest, call, graphs = self.guest, self.call, step.graphs
         snapshot = call.snapshot() if self.state is None else self.state.snapshot()
         if graphs is None:
-            inputs = transit.enter_all(arrays)
+            inputs = transit.enter(arrays)
             return *runs.first_run(guest, call, step, inputs, (), snapshot)[:2], None
         leading = step.leading(list(map(shape_of, arrays))) if step.batches else ()
         key = graphs.new_key(leading, 0 if snapshot is None else snapshot.serial)
@@ -115,7 +109,7 @@ class StagedCall:
                 if lends:
                     arrays[i] = owner_of(arrays[i]).clone(arrays[i])
             graphs.make_room(copied)
-        inputs = transit.enter_all(arrays)
+        inputs = transit.enter(arrays)
         outputs, result, forward = runs.first_run(guest, call, step, inputs, step.tracked, snapshot)
         if stores and (pullback := forward.pullback) is not None:
             if not graphs.is_sized:
@@ -148,7 +142,9 @@ class StagedCall:
         entered: list[Array] = []
 
         def inputs(positions: Sequence[int]) -> list[Array]:
-            entered[:] = transit.enter([view(given[i]) for i in positions], positions)
+            entered[:] = transit.enter(
+                list(map(view, map(given.__getitem__, positions))), positions
+            )
             return entered
 
         def original() -> runs.Original:

@@ -10,7 +10,9 @@ derivatives end with its *evidence*, which is the differentiated outputs and tha
 that has to run the function again compares the new outputs with the evidence.
 """
 
+import operator
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import NamedTuple
 
 from gradbridge.adapters._calls.saved_graphs import KEY_DTYPE, KEY_SIZE, SavedGraphs
@@ -29,6 +31,9 @@ class Derivative(NamedTuple):
     arity: int
     wrt: tuple[int, ...]
     outputs: tuple[int, ...]
+
+
+_is_forward = operator.attrgetter("forward")
 
 
 class Step(NamedTuple):
@@ -74,7 +79,7 @@ class Step(NamedTuple):
     @property
     def direction(self) -> str:
         """What `gb.trace` is told, by a host that has no backward pass to be in."""
-        return "forward" if all(each.forward for each in self.derivatives) else "backward"
+        return "forward" if all(map(_is_forward, self.derivatives)) else "backward"
 
     def evidence(self, outputs: Sequence[Array], of: Sequence[int]) -> list[Array]:
         """What a derivative of the outputs `of` this keyed step takes last."""
@@ -122,6 +127,26 @@ class Step(NamedTuple):
                 return True, derivative.wrt[output]
             output = derivative.outputs[output]
         return False, output
+
+    def origins(self) -> tuple[bool, Sequence[int]]:
+        """What a derivative's outputs are shaped like: the inputs or the call's outputs, and which.
+
+        The flag is true for inputs.
+        """
+        *earlier, (is_forward, _, wrt, chosen) = self.derivatives
+        if not (is_forward and earlier):
+            return not is_forward, chosen if is_forward else wrt
+        like_inputs, positions = self._replace(derivatives=tuple(earlier)).origins()
+        return like_inputs, [positions[i] for i in chosen]
+
+    def with_zeros(
+        self, outputs: list[Array], inputs: Sequence[Array], zeros_like: Callable[[Array], Array]
+    ) -> list[Array]:
+        """The step's outputs, with zeros for each gradient that is None."""
+        if NoneType not in map(type, outputs):
+            return outputs
+        pairs = zip(outputs, self.origins()[1], strict=True)
+        return [zeros_like(inputs[i]) if each is None else each for each, i in pairs]
 
     def shapes(
         self, inputs: Sequence[Spec], of_call: Callable[[list[Spec]], Sequence[Spec]]

@@ -1,9 +1,9 @@
 """The values that pass between the core of `wrap`, its hosts and its guests."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from gradbridge.adapters._contract.blocks import NOTHING as NOTHING
 from gradbridge.adapters._contract.types import Array, Shape
 
 T = TypeVar("T")
@@ -12,8 +12,6 @@ Flat: TypeAlias = Callable[..., list[Array]]  # takes arrays one by one, and ret
 LinearMap: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]  # None stands for zeros
 PartialShape: TypeAlias = tuple[int | None, ...]  # None for a size that varies from run to run
 Place: TypeAlias = tuple[str, str]  # a device and a dtype
-
-NOTHING = contextlib.nullcontext()
 
 
 class Spec(NamedTuple):

@@ -11,13 +11,22 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, cast
 
 T = TypeVar("T")
 P = ParamSpec("P")
 Undo: TypeAlias = list[Callable[[], object]]
 # `get_ident`, in a form that torch.compile stops at without a warning.
 _thread = iter(threading.get_ident, None).__next__
+
+
+class _Nothing:
+    """`contextlib.nullcontext` without Python frames, since a small call enters a dozen of them."""
+
+    __enter__ = __exit__ = staticmethod("".format)  # takes any arguments, and returns a false value
+
+
+NOTHING = cast(AbstractContextManager[None], _Nothing())
 
 
 class _Visit:

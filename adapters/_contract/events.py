@@ -11,7 +11,7 @@ from types import FrameType
 from typing import NamedTuple, Protocol
 
 from gradbridge.adapters._arrays.dtypes import NARROW
-from gradbridge.adapters._contract.blocks import Block, Undo
+from gradbridge.adapters._contract.blocks import NOTHING, Block, Undo
 from gradbridge.adapters._contract.built_in import BUILT_IN
 from gradbridge.adapters._contract.types import Array
 
@@ -90,10 +90,7 @@ def users_line() -> str:
 
 def origin(direction: str, line: str | None) -> contextlib.AbstractContextManager[None]:
     """Credit the block's crossings to the forward crossing that was made on `line`, if known."""
-    return Block(functools.partial(_set_origin, direction, line or "")) if listeners else _NOTHING
-
-
-_NOTHING = contextlib.nullcontext()
+    return Block(functools.partial(_set_origin, direction, line or "")) if listeners else NOTHING
 
 
 def _set_origin(direction: str, line: str, undo: Undo) -> None:

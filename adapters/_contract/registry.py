@@ -30,6 +30,8 @@ _MODULES = {"mlx": "mlx.core"}  # where importing the package does not yet load 
 NUMPY = NumPyAdapter()
 _adapters: dict[str, Adapter] = {"numpy": NUMPY}
 _by_type: dict[type, Adapter | None] = {}
+# The built-in libraries that `in_use` has not yet found imported, by their modules.
+_awaited = {_MODULES.get(name, name): name for name in BUILT_IN}
 _lock = threading.RLock()
 on_load: list[Callable[[Adapter], None]] = []  # each is told of an adapter that has just loaded
 
@@ -126,9 +128,11 @@ def named(name: str) -> Adapter:
 
 def in_use() -> list[Adapter]:
     """The registered adapters, and those of the built-in libraries that the program imported."""
-    for name in BUILT_IN:
-        if name not in _adapters and _is_imported(name):
-            _load(name)
+    if any(map(sys.modules.get, _awaited)):
+        for module, name in list(_awaited.items()):
+            if sys.modules.get(module):
+                _load(name)
+                _awaited.pop(module, None)
     return list(_adapters.values())
 
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from gradbridge.adapters._arrays import dtypes, host_memory
-from gradbridge.adapters._arrays.move import Move, lent_all
+from gradbridge.adapters._arrays.move import Move, move_all
 from gradbridge.adapters._calls import shape_inference
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.staged import StagedCall
@@ -62,6 +62,10 @@ class _Callback:
     ) -> None:
         self._staged, self._step, self._outputs = staged, step, outputs
         self._direction = step.direction
+        self._between = staged.call.function.guest.name, staged.call.host.name
+        self._transit = functools.cache(
+            functools.partial(Transit, staged.guest, staged.call, on_stream=True)
+        )
         self._spare = nesting.spare_device()
         own = inputs[: step.derivatives[0].arity] if step.derivatives else inputs
         sizes = [each.size * each.dtype.itemsize for each in own]
@@ -100,7 +104,7 @@ class _Callback:
         """Write the step's results into `outputs`. `view` gives a buffer as `holder`'s array."""
         staged, step, call = self._staged, self._step, self._staged.call
         with events.origin(self._direction, call.line), staged.guest.scope(call):
-            transit, addresses = Transit(staged.guest, call, device, on_stream=True), {}
+            transit, addresses = self._transit(device), {}
             arrays = [] if step.derivatives else list(map(view, inputs))
             for i in self._large:
                 addresses[i] = _address(arrays[i] if arrays else view(inputs[i]), holder)
@@ -114,8 +118,7 @@ class _Callback:
                     _write_key(view(outputs[-1]), key, holder, device)
             lent: Iterable[Array] = itertools.repeat(None)
             if holder is NUMPY:
-                between = call.function.guest.name, call.host.name
-                lent = lent_all(results, NUMPY, between, self._is_wanted)
+                lent = move_all(results, NUMPY, self._between, self._is_wanted)
             for output, result, ready in zip(map(view, outputs), results, lent, strict=False):
                 if ready is None or ready.shape != output.shape or ready.dtype != output.dtype:
                     ready = 0 if result is None else _fitted(call, result, output, holder, device)

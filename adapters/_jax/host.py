@@ -62,7 +62,7 @@ class JaxHost(Host):
             outputs, result = first.first_run(step, values)
             specs = tuple(Spec(x.shape, self.adapter.dtype_of(x)) for x in outputs[:-1])
             outputs = _with_key_tied(step, outputs)
-        staged = StagedCall(guest, call._replace(outline=Outline(result, specs, Traits())), None)
+        staged = StagedCall(guest, call.outlined(Outline(result, specs, Traits())), None)
         found = finished.bind(*arrays, *outputs, staged=staged, step=step)
         return found[:-1], result
 
@@ -92,10 +92,8 @@ class JaxHost(Host):
             )
         if needs_seed or in_order:
             arrays = [*arrays, tickets.draw(arrays, guest if needs_seed else None, in_order)]
-        call = call._replace(
-            outline=outline, seeded=call.seeded or needs_seed, runs_as_asked=in_order
-        )
-        staged = StagedCall(guest, call, state)
+        call = call._replace(seeded=call.seeded or needs_seed, runs_as_asked=in_order)
+        staged = StagedCall(guest, call.outlined(outline), state)
         # A key gives a call that has only effects an output, without which it would be dropped.
         step = VALUE if outline.outputs or not traits.has_effects else staged.keyed(VALUE, ())
         outputs = foreign.bind(*private.varying_alike(arrays), staged=staged, step=step)

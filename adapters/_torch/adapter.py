@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -35,6 +36,7 @@ _DTYPES = {
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _INTEGER_OF_WIDTH = {1: "uint8", 2: "int16", 4: "int32"}
 _E4M3FN_OVERFLOW = 464  # the last value that rounds down to the largest, 448
+_is_cpu, _numpy = operator.attrgetter("is_cpu"), operator.methodcaller("numpy", force=True)
 
 
 class TorchAdapter(AutogradAdapter):
@@ -139,7 +141,7 @@ class TorchAdapter(AutogradAdapter):
 
     def from_host(self, host: np.ndarray, device: str) -> torch.Tensor:
         if host.dtype.isbuiltin == 1:
-            array = torch.from_numpy(host_memory.unlocked(host))
+            array = torch.from_numpy(host if host.flags.writeable else host_memory.unlocked(host))
         else:
             bits = host_memory.unlocked(host.view(_INTEGER_OF_WIDTH.get(host.itemsize, "int64")))
             array = torch.from_numpy(bits).view(_DTYPES[host.dtype.name])
@@ -267,12 +269,10 @@ class TorchAdapter(AutogradAdapter):
 
     def peek_all(self, arrays: Sequence[torch.Tensor]) -> list[np.ndarray | None]:
         try:
-            if not watch.any_is_transient() and all(x.is_cpu for x in arrays):
-                views = [each.numpy(force=True) for each in arrays]
-                pointers = map(torch.Tensor.data_ptr, arrays)
-                return [
-                    x if at or not x.size else None for x, at in zip(views, pointers, strict=True)
-                ]
+            if all(map(_is_cpu, arrays)) and not watch.any_is_transient():
+                views = list(map(_numpy, arrays))
+                if all(map(torch.Tensor.data_ptr, arrays)):  # some gradients of zeros have none
+                    return views
         except (AttributeError, TypeError, RuntimeError):  # one of them is unusual
             pass
         return super().peek_all(arrays)

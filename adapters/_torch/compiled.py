@@ -40,7 +40,7 @@ def stage(guest: Guest, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[St
         _refuse_shared_state(call.function.name, snapshot, outline.traits)
     # Under make_fx and torch.export, the caller's Python has really run, as it has under jax.jit.
     state = traced_state(snapshot, is_deferred=not is_compile)
-    return StagedCall(guest, call._replace(outline=outline), state), outline.result
+    return StagedCall(guest, call.outlined(outline), state), outline.result
 
 
 def _refuse_shared_state(name: str, snapshot: Snapshot, traits: Traits) -> None:

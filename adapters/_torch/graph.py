@@ -70,6 +70,9 @@ class TapeNode(torch.autograd.Function):
         return None, None, *[found] * (len(ctx.needs_input_grad) - 2)
 
 
+_record = private.plain_apply(TapeNode)
+
+
 def _link(callback: tuple[Any, ...], value: Any, *inputs: torch.Tensor) -> torch.Tensor:
     """A node from `inputs` to `value`, or to a new token if that is None.
 
@@ -77,7 +80,8 @@ def _link(callback: tuple[Any, ...], value: Any, *inputs: torch.Tensor) -> torch
     alive. It is one flat tuple, since a long graph has many, and the collector visits each object.
     """
     if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-        return TapeNode.apply(callback, [_token() if value is None else value], *inputs)
+        apply = TapeNode.apply if private.transforming() else _record  # the first only refuses
+        return apply(callback, [_token() if value is None else value], *inputs)
     with torch.inference_mode(False):  # which turns grad mode on as well
         return _link(callback, value, *inputs)
 

@@ -1,7 +1,6 @@
 """torch as the guest of `wrap`: how a torch function is differentiated."""
 
 import contextlib
-import contextvars
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -34,7 +33,7 @@ class TorchGuest(Guest):
         self, fn: Flat, inputs: Sequence[torch.Tensor], wrt: Sequence[int]
     ) -> tuple[list[torch.Tensor], Pullback]:
         nested = any(map(_requires_grad, inputs))
-        chosen = [tracked(inputs[i]) for i in wrt]
+        chosen = list(map(tracked, map(inputs.__getitem__, wrt)))
         given = with_replaced(inputs, wrt, chosen)
         outputs = fn(*given)
         custom = _vetted(outputs, fn, given)
@@ -163,7 +162,7 @@ class TorchGuest(Guest):
             with private.contained(norms.WrittenOut()):
                 return self._launch(call, step, fn, inputs, wrt)
 
-        return contextvars.copy_context().run(written_out)
+        return copy_context().run(written_out)
 
     def _launch(
         self, call: Call, step: Step, fn: Flat, inputs: Sequence[torch.Tensor], wrt: Sequence[int]
@@ -238,9 +237,10 @@ def _vetted(
 ) -> list[torch.Tensor]:
     """Refuse a graph whose derivative would be wrong, and return its custom Functions."""
     found = survey(outputs)
-    if found.closes_over(fn, inputs):
+    if found.strays and found.closes_over(fn, inputs):
         raise closures.error("a torch tensor")
-    found.refuse_reentrant()
+    if found.custom:
+        found.refuse_reentrant()
     if order := _ORDER.get():
         norms.refuse_order(found.nodes, order)
     return found.custom

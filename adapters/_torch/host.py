@@ -4,6 +4,7 @@ Its backward, jvp and vmap apply it again, to a derived step. A plain first-orde
 graph to join, so it just runs its step.
 """
 
+import itertools
 from collections.abc import Sequence
 from types import ModuleType
 from typing import TypeAlias
@@ -61,10 +62,10 @@ class Job:
         if isinstance(runner, StagedCall):
             self.outputs = _compiled().run(runner, step, tensors)
             return
-        self.outputs = runner.run(step, tensors, self.wrt)
-        for index, output in enumerate(self.outputs if step.derivatives else ()):
-            if output is None:
-                self.outputs[index] = torch.zeros_like(tensors[step.origin(index)[1]])
+        outputs = runner.run(step, tensors, self.wrt)
+        self.outputs = (
+            step.with_zeros(outputs, tensors, torch.zeros_like) if step.derivatives else outputs
+        )
 
     def take(self) -> tuple[torch.Tensor, ...]:
         """The outputs, which must not stay here: their graph holds this job."""
@@ -116,20 +117,22 @@ class Foreign(torch.autograd.Function):
         if not private.graph_task_keeps_graph():
             ctx.job = None
         runner, arity = job.runner, len(needs) - 1
-        wrt = [i - 1 for i, needed in enumerate(needs) if needed]
+        wrt = list(itertools.compress(range(arity), needs[1:]))
         given = [_plain(grads[i], ctx.transformable) for i in used]
         if ctx.weights is not None:
             ctx.weights.check()
         if ctx.transformable or torch.is_grad_enabled() or private.transforming():
             saved = _saved(ctx)
-            runner = residuals.taken_back(runner, ctx.handed_over, saved)
+            if ctx.handed_over:
+                runner = residuals.taken_back(runner, ctx.handed_over, saved)
             derived = job.step.differentiated(False, wrt, used, saved[:arity], saved[arity:], given)
             found: Sequence[torch.Tensor | None] = apply(runner, *derived)
         else:
             step = job.step.derived(False, arity, wrt, used)
             # An input that nothing reads may have been edited since, so torch is not asked for it.
             saved = ctx.saved_tensors if ctx.handed_over or runner.reads(step) else [None] * arity
-            runner = residuals.taken_back(runner, ctx.handed_over, saved)
+            if ctx.handed_over:
+                runner = residuals.taken_back(runner, ctx.handed_over, saved)
             found = runner.run(step, [*saved[:arity], *given])
         return None, *with_replaced([None] * arity, wrt, found)
 

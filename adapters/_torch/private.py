@@ -38,6 +38,7 @@ _FEATURES = {
         "sparse_indices": "torch.Tensor._indices",
         "_base": "torch.Tensor._base.__get__",
         "_jit_tracing": "torch._C._is_tracing",
+        "_count_modes": "torch._C._len_torch_dispatch_stack",
         "_mode_at": "torch._C._get_dispatch_mode",
         "_PROXY": "torch._C._TorchDispatchModeKey.PROXY",
         "_forward_level": "torch.autograd.forward_ad._current_level",
@@ -60,7 +61,6 @@ _FEATURES = {
         "pop_hooks": "torch._C._autograd._pop_saved_tensors_default_hooks",
         "push_mode": "torch._C._push_on_torch_dispatch_stack",
         "pop_mode": "torch._C._pop_torch_dispatch_stack",
-        "_count_modes": "torch._C._len_torch_dispatch_stack",
         "_mode_number": "torch._C._get_dispatch_stack_at",
         "_eval_frame": "torch._C._dynamo.eval_frame",
         "_Operator": "torch._ops.OpOverload",
@@ -169,7 +169,8 @@ def rerun_attribute(checkpoint: object) -> str:
 
 def is_tracing() -> bool:
     """Whether torch.jit.trace or make_fx is recording this thread's ops as a program."""
-    return _own._jit_tracing() or _own._mode_at(_own._PROXY) is not None
+    has_modes = _own._count_modes() > 0  # which is far quicker to ask
+    return _own._jit_tracing() or (has_modes and _own._mode_at(_own._PROXY) is not None)
 
 
 def waited_for(tensor: torch.Tensor) -> torch.Tensor:
@@ -618,7 +619,7 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 
 def faking() -> bool:
     """Whether a compiler is tracing this code on tensors without values."""
-    return _own._mode_at(_own._FAKE) is not None
+    return _own._count_modes() > 0 and _own._mode_at(_own._FAKE) is not None
 
 
 @NAMES.needed_by("running under torch.compile")

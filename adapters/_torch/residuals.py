@@ -31,8 +31,6 @@ def handed_over(eager: EagerCall) -> tuple[EagerCall, Origins, list[torch.Tensor
 
 def taken_back(eager: EagerCall, origins: Origins, saved: Sequence[torch.Tensor]) -> EagerCall:
     """The call with its residuals again, which are the last of the saved tensors."""
-    if not origins:
-        return eager
     call, pullback = eager.call, eager.forward.pullback
     assert pullback is not None
     with on_hosts_stream(call, eager.home), eager.guest.scope(call):

@@ -36,7 +36,7 @@ class Survey(NamedTuple):
         A stray leaf may also be an input, or be made by the function. The latter is a new object on
         each run.
         """
-        suspects = set(map(id, self.strays)) - set(map(id, inputs)) if self.strays else None
+        suspects = set(map(id, self.strays)) - set(map(id, inputs))
         return bool(suspects and suspects.intersection(map(id, survey(fn(*inputs)).strays)))
 
     def refuse_reentrant(self) -> None:
@@ -50,18 +50,19 @@ class Survey(NamedTuple):
 
 def survey(outputs: Sequence[torch.Tensor], inputs: Iterable[torch.Tensor] = ()) -> Survey:
     """The graph behind the outputs, back to these inputs or else to its leaves."""
-    leaves, nodes, custom = [], [], []
+    strays, nodes, custom = [], [], []
     seen = {None, *(each.grad_fn for each in inputs)} if inputs else {None}
     for each in outputs:
         if (node := each.grad_fn) not in seen:
             seen.add(node)
             nodes.append(node)
-        elif node is None and each.requires_grad:
-            leaves.append(each)
+        elif node is None and each.requires_grad and not hasattr(each, _OURS):
+            strays.append(each)
     accumulate, function = private.AccumulateGrad, private.CustomNode
     for node in nodes:
         if type(node) is accumulate:
-            leaves.append(node.variable)
+            if not hasattr(leaf := node.variable, _OURS):
+                strays.append(leaf)
             continue
         if isinstance(node, function):
             custom.append(node)
@@ -69,7 +70,7 @@ def survey(outputs: Sequence[torch.Tensor], inputs: Iterable[torch.Tensor] = ())
             if parent not in seen:
                 seen.add(parent)
                 nodes.append(parent)
-    return Survey(nodes, [leaf for leaf in leaves if not hasattr(leaf, _OURS)], custom)
+    return Survey(nodes, strays, custom)
 
 
 @contextlib.contextmanager

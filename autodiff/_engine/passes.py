@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import NARROW
+from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.types import Array, Namespace
@@ -33,7 +34,7 @@ from gradbridge.autodiff._engine.record import record
 from gradbridge.autodiff._engine.replay import Replays
 from gradbridge.autodiff._engine.rules import run_rules, times_slope
 from gradbridge.autodiff._engine.saved import Saved, read, widened
-from gradbridge.autodiff._engine.sums import ANYWHERE, ROUTES, Patch, Sums, within
+from gradbridge.autodiff._engine.sums import ROUTES, Patch, Sums, within
 from gradbridge.autodiff._engine.usage import Marks, has_nan, is_captured, zero_unused
 from gradbridge.autodiff._modes import MODES, Modes
 from gradbridge.autodiff._tensor import Result, Tensor, data_of
@@ -80,13 +81,13 @@ class Pass(Sums):
     def handing_out(self, target: Ghost) -> contextlib.AbstractContextManager[None]:
         """The block in which to take a gradient for a caller, who may be on another stream."""
         if target not in self._grads:
-            return ANYWHERE
+            return NOTHING
         if self._journal is not None:
             self._rerun_if_nan(target, None)
             if self._journal is not None and self._journal.products:
                 with within(target):
                     self._grads[target] = self._with_masks(self.take(target)[0], self._journal)
-        return ANYWHERE if target.scope is None else self._on_callers_stream(target)
+        return NOTHING if target.scope is None else self._on_callers_stream(target)
 
     @contextlib.contextmanager
     def _on_callers_stream(self, target: Ghost) -> Iterator[None]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
+from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.types import Array
 from gradbridge.autodiff._engine.accumulator import Accumulator
 from gradbridge.autodiff._engine.graph import Ghost, Node, OutputNode, Read, Write
@@ -14,12 +15,10 @@ from gradbridge.autodiff._engine.replay import Recipe, Stored
 from gradbridge.autodiff._tensor import Result, Tensor
 from gradbridge.autodiff._types import Operand
 
-ANYWHERE = contextlib.nullcontext()
-
 
 def within(node: Ghost | Stored | Recipe) -> contextlib.AbstractContextManager[object]:
     """A block that runs on the device and stream of a node, or of a value that was kept."""
-    return ANYWHERE if node.scope is None else node.scope()
+    return NOTHING if node.scope is None else node.scope()
 
 
 class Patch(NamedTuple):

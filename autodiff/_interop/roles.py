@@ -154,10 +154,7 @@ class TapeHost(Host):
         if wrt:
             tensors = [_kept(each) for each in tensors]
         arrays = [each._checked() for each in tensors]
-        outputs = [
-            adapter.zeros_like(arrays[step.origin(i)[1]]) if each is None else each
-            for i, each in enumerate(eager.run(step, arrays, wrt))
-        ]
+        outputs = step.with_zeros(eager.run(step, arrays, wrt), arrays, adapter.zeros_like)
         results = [Tensor(each, adapter) for each in outputs]
         if not wrt or not outputs:
             return results

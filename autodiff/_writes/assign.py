@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import KIND
+from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array, Index, Shape
@@ -16,7 +17,6 @@ from gradbridge.autodiff._engine import operands
 from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Write
 from gradbridge.autodiff._engine.places import Place
-from gradbridge.autodiff._engine.sums import ANYWHERE
 from gradbridge.autodiff._modes import MODES
 from gradbridge.autodiff._ops.arithmetic import real
 from gradbridge.autodiff._ops.indexing import gather, last_of_each, select, selects_all, stretched
@@ -52,7 +52,7 @@ def setitem(x: Tensor, key: Index, values: Operand) -> None:
 def on_device(x: Tensor) -> AbstractContextManager[object]:
     """A block in which the library's own operators run on the Tensor's device."""
     scope = x._adapter.scope(x._data)
-    return ANYWHERE if scope is None else scope()
+    return NOTHING if scope is None else scope()
 
 
 def _is_at(values: Operand, x: Tensor, target: Array) -> bool:

@@ -308,16 +308,18 @@ def test_trace_hears_both_directions(host, guest):
 
 @pytest.mark.parametrize(("host", "guest"), [("torch", "jax.jit"), ("jax.jit", "torch")])
 def test_trace_does_not_change_the_moves_that_it_hears(host, guest, monkeypatch):
-    moves, lent_view = [], move.lent_view
+    moves = []
 
-    def noted(view, target):
-        moves.append((view.shape, target.name))
-        return lent_view(view, target)
+    def noted(arrays, target, *args, **kwargs):
+        moved = move.move_all(arrays, target, *args, **kwargs)
+        moves.extend((each.shape, target.name) for each in moved if each is not None)
+        return moved
 
     f = wrapped(guest, smooth)
     slope, x = grad(host, lambda x: f(x).sum()), array(host, X)
     slope(x)
-    monkeypatch.setattr(move, "lent_view", noted)
+    monkeypatch.setattr("gradbridge.adapters._calls.transit.move_all", noted)
+    monkeypatch.setattr("gradbridge.adapters._jax.callback.move_all", noted)
     slope(x)
     unheard = moves.copy()
     with gb.trace() as report:
