@@ -24,6 +24,7 @@ from gradbridge.autodiff._engine.graph import Node
 from gradbridge.autodiff._engine.record import attach
 from gradbridge.autodiff._tensor import Result, Tensor, is_tracked
 from gradbridge.autodiff._transforms.numbers import in_double
+from gradbridge.autodiff._transforms.overwritten import overwritten_fields
 from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.calls import as_value
 
@@ -144,7 +145,9 @@ def _replacements(node: Record, original: Record | None, derived: set[int]) -> d
 
     if isinstance(scratch, Exception):
         problem = f"may come from __post_init__, which cannot run again ({scratch!r})"
-        return {name: refused(name, problem) for name in state if name not in arguments}
+        tracked = [name for name, value in arguments.items() if _tracked_leaves(value)]
+        doubtful = state.keys() - arguments.keys() | overwritten_fields(type(node), tracked)
+        return {name: refused(name, problem) for name in doubtful}
 
     outer = _constructed(original) if _may_derive(original) else {}
     found = {}

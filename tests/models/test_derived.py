@@ -155,3 +155,62 @@ def test_a_field_that_is_computed_from_itself_and_another():
     assert (slopes.weights, slopes.gain) == (1, 4)
     with pytest.raises(gb.BridgeError, match=r"\.weights is not what"):  # its given value is gone
         gb.grad(lambda s: s.weights.sum())(Scaled(K, 2.0))
+
+
+@dataclasses.dataclass
+class Pair:
+    w: object
+    gain: object
+    mode: dataclasses.InitVar[str]
+
+
+class Converts(Pair):
+    def __post_init__(self, mode):
+        np.testing.assert_array_less(self.w, self.gain)
+        self.w, self.gain = np.asarray(self.w, mode), np.array(self.gain)
+        self.w = np.broadcast_to(self.w, self.gain.shape)
+        self.product = self.w * self.gain
+
+
+class Assigns(Pair):
+    def __post_init__(self, mode):
+        if mode == "float64":
+            factor = 2 * self.gain
+            self.w = self.w * factor
+
+
+class Frozen(Pair):
+    def __post_init__(self, mode):
+        object.__setattr__(self, "w", self.gain + 1)
+
+
+class InPlace(Pair):
+    def __post_init__(self, mode):
+        alias = self.w
+        alias *= self.gain
+
+
+class ByMethod(Assigns):
+    def __post_init__(self, mode):
+        self.set(self.gain)
+
+    def set(self, value):
+        np.add(value, 1, out=self.w)
+
+
+class Inherits(Assigns):
+    def __post_init__(self, mode):
+        super().__post_init__(mode)
+
+
+@pytest.mark.parametrize("cls", [Assigns, Frozen, InPlace, ByMethod, Inherits])
+def test_a_field_that_a_class_with_an_init_var_overwrites_raises_if_it_is_used(cls):
+    pair = cls(K.copy(), K + 1, "float64")
+    assert gb.grad(lambda p: p.gain.sum())(pair).gain == 1
+    with pytest.raises(gb.BridgeError, match=r"\.w may come from __post_init__"):
+        gb.grad(lambda p: p.w.sum())(pair)
+
+
+def test_one_that_it_only_converts_is_a_variable_of_its_own():
+    slopes = gb.grad(lambda p: (p.w * p.gain).sum())(Converts(K, K + 1, "float64"))
+    assert (slopes.w, slopes.gain) == (5, 4)
