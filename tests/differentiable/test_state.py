@@ -10,6 +10,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from plain_call import X, assert_right, central_differences
+from scipy.spatial import distance
 
 import gradbridge as gb
 
@@ -120,6 +121,8 @@ SAME = {
     "np.subtract": lambda a, b: np.abs(np.subtract(a, b)).sum() < 1e-9,
     "math.dist": lambda a, b: math.dist(a, b) < 1e-9,
     "squares": lambda a, b: sum((p - q) ** 2 for p, q in zip(a, b, strict=True)) < 1e-18,
+    "euclidean": lambda a, b: distance.euclidean(a, b) < 1e-12,
+    "cdist": lambda a, b: distance.cdist([a], [b + 1, b]).min() == 0,
     "equal texts": lambda a, b: str(a) == str(b),
     "hashes": lambda a, b: hash(tuple(a)) == hash(tuple(b)),
     "np.round": lambda a, b: np.array_equal(np.round(a, 8), np.round(b, 8)),
@@ -165,6 +168,19 @@ def test_and_a_hit_by_an_array_from_another_library():
     bridge = gb.AutodiffBridge(gb.Backend("torch"), gb.Backend("numpy"))
     with pytest.raises(gb.BridgeError, match="a cache"):
         gb.differentiable(sines)(bridge.into_target(leaf()))
+
+
+def test_and_a_hit_between_torchs_arrays():
+    last, x = {}, torch.tensor(X)
+
+    def sines(x):
+        if not last or abs(x - last["x"]).max() > 1e-12:
+            last.update(x=x * 1, value=np.sin(x).sum())
+        return last["value"]
+
+    assert_allclose(gb.grad(gb.differentiable(sines))(x), np.cos(X))
+    with pytest.raises(gb.BridgeError, match="a cache"):
+        gb.grad(gb.differentiable(sines))(x)
 
 
 def newton(x, y, tolerance):
@@ -298,3 +314,52 @@ def test_scratch_memory_serves_any_number_of_wrapped_calls():
         each.backward()
     expected = central_differences(lambda x: sum(Tank().mix(x * n) for n in (1, 2, 3)), X)
     assert_allclose(rates.grad, expected, rtol=1e-6)
+
+
+def test_a_comparison_that_has_passed_as_convergence_is_checked_again():
+    def roots(x, start):
+        return sum(newton(x, each, 1e-9).sum() for each in (np.ones(3), 2 * np.ones(3), start))
+
+    assert_allclose(gb.grad(gb.differentiable(roots))(X, X), 1.5 / np.sqrt(X), rtol=1e-6)
+    with pytest.raises(gb.BridgeError, match=r"start further away.*This was in \S*newton"):
+        gb.grad(gb.differentiable(roots))(X, np.sqrt(X + 1e-11))
+
+
+COARSE = {
+    "tolerance": lambda a, b: abs(a - b).max() < 1e-2,
+    "decimals": lambda a, b: np.array_equal(np.round(a, 2), np.round(b, 2)),
+    "integers": lambda a, b: np.array_equal((a * 7).astype(int), (b * 7).astype(int)),
+}
+
+
+@pytest.mark.parametrize("name", COARSE)
+def test_a_coarse_cache_is_flat_around_its_key_as_the_plain_call_is(name):
+    sines = cached_sines(COARSE[name])
+    sines(X + 1e-4)
+    assert_right(lambda x: sines(x) + x[0])
+
+
+@pytest.mark.parametrize("key", [str, lambda x: tuple(round(each, 8) for each in x)])
+def test_a_digest_that_the_same_call_has_stored_for_another_argument(key):
+    def loss(x, y):
+        table = {}
+        for each in x, y:
+            if key(each) not in table:
+                table[key(each)] = np.sin(each).sum()
+        return table[key(x)] + table[key(y)]
+
+    assert_right(lambda x: loss(x, x * 1))
+    with pytest.raises(gb.BridgeError, match="a cache"):
+        gb.grad(gb.differentiable(loss), (0, 1))(X, X)
+
+
+def test_a_backward_inside_the_call_comes_after_the_check():
+    @gb.differentiable
+    def step(x, start):
+        for _ in range(2):
+            (newton(x, start, 1e-9) + 0 * x).sum().backward()
+
+    step(x := gb.tensor(X, requires_grad=True), np.ones(3))
+    assert_allclose(x.grad, 1 / np.sqrt(X), rtol=1e-6)
+    with pytest.raises(gb.BridgeError, match="start further away"):
+        step(x, np.sqrt(X + 1e-11))

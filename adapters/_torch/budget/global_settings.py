@@ -1,4 +1,7 @@
-"""The libraries' settings that a forward depends on: the default generators, and autocast."""
+"""The libraries' settings that a forward depends on: the default generators, and autocast.
+
+A module that backward runs again must see them as they were at its first call.
+"""
 
 import ctypes
 import functools

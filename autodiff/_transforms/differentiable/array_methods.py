@@ -224,6 +224,8 @@ def _call_method(array: Value, name: str, /, *args: Value, **kwargs: Value) -> V
         target, args = read_all((target, args))
     if type(target) is not Tensor:
         return _of_plain(target, name, args, kwargs)
+    if name == "backward":  # which frees the graph that the check needs
+        caches.check_matched()
     if name == "any":
         caches.check_distance(target)
     if name in ("item", "tolist") or (name in _OF_TENSORS and over_numpy(target)):

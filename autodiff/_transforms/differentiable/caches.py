@@ -26,9 +26,8 @@ from gradbridge.autodiff._engine import backward
 from gradbridge.autodiff._engine.decisions import OBSERVER
 from gradbridge.autodiff._engine.graph import Node
 from gradbridge.autodiff._tensor import Tensor
-from gradbridge.autodiff._transforms.differentiable import source
-from gradbridge.autodiff._transforms.differentiable.refusals import HARMLESS_MATCH
-from gradbridge.autodiff._transforms.differentiable.session import SESSION, CallSite, Session, Value
+from gradbridge.autodiff._transforms.differentiable import refusals
+from gradbridge.autodiff._transforms.differentiable.session import SESSION, Session, Value
 from gradbridge.autodiff._transforms.differentiable.source import LITERALS
 from gradbridge.autodiff._transforms.differentiable.values import (
     holds_tracked,
@@ -112,7 +111,7 @@ def _is_constant(value: Value) -> bool:
 def _slopes_differ(left: Tensor, right: object) -> bool:
     """Whether the two have different derivatives, along one random direction."""
     tensors: list[Value] = [each for each in (left, right) if holds_tracked(each)]
-    sources = _sources([each._node for each in tensors])
+    sources = _sources([each._node for each in tensors], meet=len(tensors) > 1)
     weights = np.asarray(np.random.default_rng(0).uniform(1, 2, left.shape))
     with _modes.changed(grad=False):
         seeds = [sign * weights + 0 * x.detach() for sign, x in zip((1, -1), tensors, strict=False)]
@@ -122,14 +121,14 @@ def _slopes_differ(left: Tensor, right: object) -> bool:
     return any(each is not None and bool((abs(each) > scale).any()) for each in slopes)
 
 
-def _sources(roots: list[Node]) -> list[Node]:
-    """The nodes that the roots start from, or the one node in which the paths from two meet."""
+def _sources(roots: list[Node], *, meet: bool) -> list[Node]:
+    """The nodes that the roots start from. With `meet`, the one in which all paths meet, if any."""
     pending, seen = [(-each.order, each) for each in set(roots)], set(roots)
     heapq.heapify(pending)
     sources: list[Node] = []
     while pending:
         node = heapq.heappop(pending)[1]
-        if not any(node.parents) or (len(roots) > 1 and not pending and not sources):
+        if not any(node.parents) or (meet and not pending and not sources):
             sources.append(node)
             continue
         for parent in set(filter(None, node.parents)) - seen:
@@ -143,7 +142,7 @@ def _hit() -> BridgeTypeError:
         "A comparison finds a tracked value equal or very close to one with another gradient or "
         "none, so the code may take a result that it has kept for that. If this is a cache, empty "
         "it before each call. If it is an iteration, its start was too good for the gradient to "
-        f"converge: start further away, or fix the number of steps. {HARMLESS_MATCH}"
+        f"converge: start further away, or fix the number of steps. {refusals.HARMLESS_MATCH}"
     )
 
 
@@ -168,7 +167,12 @@ def check_digests(left: object, right: object) -> None:
     """For two equal plain values. Raise if one is a digest, and the other may be a stored key."""
     if (session := SESSION.get()) is None or not (digests := session.digests_by_id):
         return
-    if (id(left) in digests) != (id(right) in digests) and LITERALS.keys().isdisjoint(
+    if id(left) in digests and id(right) in digests:
+        first, second = (digests[id(each)][1] for each in (left, right))
+        is_pair = type(first) is type(second) is Tensor and first.shape == second.shape
+        if is_pair and first._node is not second._node and _slopes_differ(first, second):
+            raise _hit()
+    elif (id(left) in digests or id(right) in digests) and LITERALS.keys().isdisjoint(
         (id(left), id(right))
     ):
         raise _hit()
@@ -182,17 +186,18 @@ def check_digests(left: object, right: object) -> None:
 
 def note_difference(left: Value, right: Value, difference: Value) -> None:
     """Note a tracked difference between two values that are nearly equal."""
-    if type(difference) is not Tensor or difference._adapter is not NUMPY:
-        return
+    if type(difference) is not Tensor or (node := difference._node) is None or node.device != "cpu":
+        return  # reading a GPU's values would make each subtraction wait for it
     tracked, other = (left, right) if type(left) is Tensor else (right, left)
     gaps, values = difference._data, tracked._data
-    if gaps.shape != values.shape or not gaps.size:
+    if node.adapter is not NUMPY:
+        gaps, values = (node.adapter.peek(each) for each in (gaps, values))
+    if gaps is None or values is None or gaps.shape != values.shape or not gaps.size:
         return
     middle = gaps.size // 2  # one element rules out most subtractions, at little cost
     if abs(gaps.item(middle)) > _TOLERANCE * max(1, abs(values.item(middle))):
         return
-    session, node = SESSION.get(), difference._node
-    if session is None or node is None or np.shape(other) != gaps.shape:
+    if (session := SESSION.get()) is None or np.shape(other) != gaps.shape:
         return
     if _are_views_of_one(left, right) or _is_constant(other):
         return
@@ -200,6 +205,23 @@ def note_difference(left: Value, right: Value, difference: Value) -> None:
     if gap <= _TOLERANCE * size:
         is_exact_copy = not gap and not (holds_tracked(left) and holds_tracked(right))
         session.ties[node] = (_FLAT if is_exact_copy else _STEEP) * (size or 1)
+
+
+def note_distances(left: Value, right: Value, distances: Value) -> None:
+    """For SciPy's distance of two points, or its matrix for two sets. Note the nearest pair."""
+    if (session := SESSION.get()) is None or not holds_tracked(distances) or not distances.size:
+        return
+    if not (gaps := _on_host(distances)).min() <= _TOLERANCE:
+        return
+    left, right = (stacked(read_all(each)) for each in (left, right))
+    if gaps.ndim:
+        row, column = np.unravel_index(np.argmin(gaps), gaps.shape)
+        left, right = left[row], right[column]
+    note_difference(left, right, difference := np.subtract(left, right))
+    if type(difference) is Tensor and (tie := difference._node) in session.ties and tie:
+        limit = session.ties.pop(tie)  # the ties stand in the order of their age
+        session.ties |= {distances._node: limit, tie: limit}
+        session.differences[distances._node] = tie
 
 
 def _norm(values: np.ndarray) -> float:
@@ -219,24 +241,32 @@ def check_distance(distance: Value, tolerance: float | np.ndarray = 0) -> None:
     session = SESSION.get()
     if session is None or not session.ties or type(distance) is not Tensor:
         return
-    if not holds_tracked(distance) or not np.all((size := np.abs(_on_host(distance))) <= tolerance):
+    if not holds_tracked(distance) or (node := distance._node) is None:
         return
-    if (site := _comparison_site()) in session.convergence_tests:
+    if np.all(np.abs(_on_host(distance)) <= tolerance):
+        function = refusals.followed_function(traceback.walk_stack(sys._getframe()))
+        session.matched.update(dict.fromkeys(_last_ties(node, session), function))
+
+
+def check_matched() -> None:
+    """As a call ends, raise if a distance has passed a test only because two values tie.
+
+    One backward serves all the ties, since one for each step of a time loop would take quadratic
+    time. They are taken apart only if they move too far together.
+    """
+    if (session := SESSION.get()) is None or not session.matched:
         return
-    for tie in _last_ties(distance._node, session):
-        if _sensitivity(tie, session) > session.ties[tie]:
-            raise _hit()
-    if np.any(size):  # A backward at every step of a time loop would take quadratic time.
-        session.convergence_tests.add(site)
+    groups = [list(session.matched)]
+    while groups:
+        if _sensitivity(ties := groups.pop(), session) <= 1:
+            continue
+        if len(ties) == 1:
+            raise refusals.located(_hit(), session.matched[ties[0]])
+        groups += ties[len(ties) // 2 :], ties[: len(ties) // 2]
+    session.matched.clear()
 
 
-def _comparison_site() -> CallSite:
-    """The followed code that is running, with its callers, since a helper may serve many."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return tuple((id(x.f_code), x.f_lasti) for x in frames if source.is_rewritten(x.f_code))
-
-
-def _last_ties(root: Value, session: Session) -> Iterator[Node]:
+def _last_ties(root: Node, session: Session) -> Iterator[Node]:
     """The noted differences that lead to a node, except those that lead to another of them.
 
     The earlier ones belong to earlier steps of an iteration, whose derivative had not converged.
@@ -246,9 +276,9 @@ def _last_ties(root: Value, session: Session) -> Iterator[Node]:
     while undecided and (node := heapq.heappop(pending)[1]).order >= oldest:
         undecided -= not is_earlier[node]
         if node in session.ties and not is_earlier[node]:
-            yield node
+            yield session.differences.get(node, node)
         hides = is_earlier[node] or node in session.ties
-        for parent in filter(None, node.parents):
+        for parent in (x for x in node.parents if x is not None and x.order >= oldest):
             if parent not in is_earlier:
                 heapq.heappush(pending, (-parent.order, parent))
                 is_earlier[parent], undecided = False, undecided + 1
@@ -256,15 +286,18 @@ def _last_ties(root: Value, session: Session) -> Iterator[Node]:
                 is_earlier[parent], undecided = True, undecided - 1
 
 
-def _sensitivity(difference: Node, session: Session) -> float:
-    """About how far a difference moves if each argument of the call changes by its own size."""
-    random, sources = np.random.default_rng(0), _sources([difference])
-    seed = random.uniform(1, 2, difference.shape) * random.choice((-1, 1), difference.shape)
-    outputs, ends = (
-        [backward.placeholder_at(difference)],
-        list(map(backward.placeholder_at, sources)),
-    )
-    slopes = backward.gradients(outputs, [seed], ends, retain_graph=True, create_graph=False)
+def _sensitivity(ties: list[Node], session: Session) -> float:
+    """About how far the differences move if each argument of the call changes by its own size.
+
+    Each counts in units of its largest harmless slope.
+    """
+    random, sources = np.random.default_rng(0), _sources(ties, meet=False)
+    seeds = [
+        random.uniform(1, 2, x.shape) * random.choice((-1, 1), x.shape) / session.ties[x]
+        for x in ties
+    ]
+    outputs, ends = (list(map(backward.placeholder_at, each)) for each in (ties, sources))
+    slopes = backward.gradients(outputs, seeds, ends, retain_graph=True, create_graph=False)
     leaves = trees.flatten(session.inputs, refused=None)[0]
     sizes = {each._node: np.abs(_on_host(each)) for each in leaves if type(each) is Tensor}
     moves = (

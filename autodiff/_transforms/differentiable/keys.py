@@ -13,6 +13,7 @@ from types import FunctionType
 
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.autodiff._tensor import Tensor
+from gradbridge.autodiff._transforms.differentiable import caches
 from gradbridge.autodiff._transforms.differentiable.session import SESSION, Value
 from gradbridge.autodiff._transforms.differentiable.values import (
     ATOMS,
@@ -25,6 +26,7 @@ from gradbridge.autodiff._transforms.differentiable.values import (
     values_of,
 )
 from gradbridge.autodiff._writes.buffers import CLAIMS, buffer_of
+from gradbridge.autodiff._writes.calls import as_value
 
 
 def check_key(table: Collection[Value], key: object, *, storing: bool = False) -> None:
@@ -59,9 +61,9 @@ def is_keyed_by_buffer(key: object) -> bool:
 
 def digest(source: Value, result: Value) -> Value:
     """Note a text or a finely rounded number that stands for tracked values, as a key may."""
-    if (session := SESSION.get()) is not None and holds_tracked(read_all(source)):
+    if (session := SESSION.get()) is not None and holds_tracked(made_of := read_all(source)):
         session.digests[result] = values_of(source) if is_scalar(source) else None
-        session.digests_by_id[id(result)] = result
+        session.digests_by_id[id(result)] = result, as_value(made_of)
     return result
 
 
@@ -89,6 +91,9 @@ def _check_digest(table: Collection[Value], key: object, storing: bool) -> None:
             storing = True  # the table has this very object, and so is no cache of its values
         if storing:
             session.table_keys[id(table), key] = key
+        elif (stored := session.table_keys.get((id(table), key))) is not None and key in table:
+            for pair in zip(parts, stored if type(key) is tuple else (stored,), strict=True):
+                caches.check_digests(*pair)  # this call may have stored it for another argument
 
 
 def with_checked_keys(table: Collection[Value]) -> Collection[Value]:

@@ -3,6 +3,8 @@
 import re
 import sys
 import traceback
+from collections.abc import Iterable
+from types import FrameType
 
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError
 from gradbridge.adapters._contract.types import Function
@@ -80,15 +82,28 @@ def explain(error: BridgeError) -> None:
         return
     message = _DECORATOR_ADVICE.sub("", message)
     message = re.sub(r"(?<=\. )(?:write|give)\b", lambda word: word[0].title(), message)
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+    error.args = (message, *error.args[1:])
+    located(error, followed_function(reversed(list(traceback.walk_tb(error.__traceback__)))))
+
+
+def followed_function(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """The name of the first followed function of the user's among these frames."""
+    for frame, _ in frames:
         code, module = frame.f_code, frame.f_globals.get("__name__")
         if source.is_rewritten(code) and packages.is_user_module(module) and code.co_name[0] != "<":
-            name = _path(module, code.co_qualname)
-            if "rules={" in message:
-                message += f" This was in {name}, which a rule can replace as well."
-            elif message.endswith(HARMLESS_MATCH):
-                message += f" This was in {name}: rules={{{name}: gb.no_grad()({name})}} does so."
-            else:
-                message += f" This was in {name}. To replace that, pass {rules_line(name)}."
-            break
+            return _path(module, code.co_qualname)
+    return None
+
+
+def located(error: BridgeError, name: str | None) -> BridgeError:
+    """The refusal, which now says that the function of this name met it."""
+    if name is None:
+        return error
+    if "rules={" in (message := str(error.args[0])):
+        message += f" This was in {name}, which a rule can replace as well."
+    elif message.endswith(HARMLESS_MATCH):
+        message += f" This was in {name}: rules={{{name}: gb.no_grad()({name})}} does so."
+    else:
+        message += f" This was in {name}. To replace that, pass {rules_line(name)}."
     error.args = (message, *error.args[1:])
+    return error

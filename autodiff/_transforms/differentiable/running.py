@@ -10,6 +10,7 @@ from gradbridge.adapters._contract.errors import BridgeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._transforms.differentiable import (
+    caches,
     carried,
     closures,
     refusals,
@@ -95,6 +96,7 @@ def _in_new_session(
         result = [callee(fn)(*args, **kwargs)]  # boxed, so that `hand_over` can free the old one
         if session.thread_errors:
             raise session.thread_errors[0]
+        caches.check_matched()
         if session.buffers:
             hand_over(session, result, [_self_of(fn), *given], has_transform)
         elif CLAIMS:

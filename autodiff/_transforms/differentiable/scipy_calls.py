@@ -9,7 +9,13 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff import _scipy
-from gradbridge.autodiff._transforms.differentiable import boundary, overrides, refusals, subclasses
+from gradbridge.autodiff._transforms.differentiable import (
+    boundary,
+    caches,
+    overrides,
+    refusals,
+    subclasses,
+)
 from gradbridge.autodiff._transforms.differentiable.callbacks import with_callbacks
 from gradbridge.autodiff._transforms.differentiable.calls import (
     BY_TREATMENT,
@@ -29,6 +35,7 @@ from gradbridge.autodiff._transforms.differentiable.values import (
 from gradbridge.autodiff._writes.buffers import CLAIMS
 
 _SHARING = "csr", "csc", "coo"  # the formats whose rules know of a `data` that is a buffer
+_DISTANCES = "cdist", "euclidean", "sqeuclidean", "cityblock", "chebyshev", "minkowski"
 # The packages whose Python is followed where there is no rule. The solvers are left out, because
 # the derivative of their iterations need not be that of the solution.
 _FOLLOWED = tuple(
@@ -56,7 +63,10 @@ def _call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
             cause = refusals.refusal_in(blocker.__cause__) or blocker
             why = f"where {str(cause).partition('. ')[0]}"
             raise refusals.cannot_follow(function, why) from cause
-    return subclasses.with_matrix_class(with_callbacks(by_rule, *args, **kwargs), operands)
+    result = with_callbacks(by_rule, *args, **kwargs)
+    if args[1:] and getattr(function, "__name__", None) in _DISTANCES:
+        caches.note_distances(args[0], args[1], result)
+    return subclasses.with_matrix_class(result, operands)
 
 
 def _in_python(function: Value) -> Function | None:

@@ -14,7 +14,6 @@ from gradbridge.autodiff._writes.buffers import Buffers
 from gradbridge.autodiff._writes.scope import WriteScope
 
 Value: TypeAlias = Any  # whatever an expression of the user's gives
-CallSite: TypeAlias = tuple[tuple[int, int], ...]  # for each frame, its code's id and instruction
 
 
 class BoundMethod(Protocol):
@@ -61,12 +60,17 @@ class Session:
     table_keys: dict[tuple[int, Hashable], Hashable] = field(default_factory=dict)
     # Each digest, with the number that it was made of. None if that was an array.
     digests: dict[Hashable, Value] = field(default_factory=dict)
-    digests_by_id: dict[int, Hashable] = field(default_factory=dict)
+    # Each digest again, which keeps its id in use, with what it was made of.
+    digests_by_id: dict[int, tuple[Hashable, Value]] = field(default_factory=dict)
 
     # For `caches.py`. The differences of nearly equal values, each with its largest harmless slope.
     ties: dict[Node, float] = field(default_factory=dict)
+    differences: dict[Node, Node] = field(
+        default_factory=dict
+    )  # for a tie that is SciPy's distance
     roundings: set[Node] = field(default_factory=set)  # the results of a fine `np.round`
-    convergence_tests: set[CallSite] = field(default_factory=set)  # comparisons found harmless
+    # The ties that have passed a test of their size, each with the name of the function that asked.
+    matched: dict[Node, str | None] = field(default_factory=dict)
 
 
 SESSION: ContextVar[Session | None] = ContextVar("gradbridge differentiable", default=None)
