@@ -1,9 +1,10 @@
 """Both passes of a jitted function, each as one compiled program."""
 
 import contextlib
+import copy
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -17,6 +18,7 @@ from gradbridge.adapters._calls.invocations import Invocation
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.steps import Step
 from gradbridge.adapters._calls.types import Flat, Pullback, with_replaced
+from gradbridge.adapters._contract.types import Function
 from gradbridge.adapters._jax import packs, primitives, private
 
 # XLA fuses these into the backward program for less than it costs to write and read their results.
@@ -39,6 +41,7 @@ class _Traced:
         self.constants: Sequence[int] = ()  # the outputs that have no derivative
         self.reads: list[int] = []  # the inputs that are residuals
         self.rereads: list[int] = []  # the same, among the other arguments
+        self.unread: dict[int, jax.ShapeDtypeStruct] = {}  # the inputs that no output depends on
         self.backward: Any = None
 
 
@@ -63,13 +66,18 @@ def launch(
         casts,
         step.batches,
         step.derivatives,
-        *wrt,
     )
     programs = _programs.get(call.function.fn) or _programs.setdefault(call.function.fn, {})
-    if (forward := programs.get(key)) is None:
+    if (forward := programs.get((key, *wrt))) is None:
         if len(programs) >= _REMEMBERED:
             programs.clear()
-        forward = programs[key] = _compile(guest, call, step, static, tuple(wrt), on_host)
+        unread = programs.setdefault((key, None), set[int]())  # as the latest trace found them
+        compile_for = _compiler(guest, call, step, static, on_host, unread)
+        forward = programs[key, *wrt] = compile_for(tuple(wrt))
+        # Each step of a rollout tracks more of the state, though it reads few of those leaves.
+        if 0 < len(read := [i for i in wrt if i not in unread]) < len(wrt):
+            smaller = programs.setdefault((key, *read), compile_for(tuple(read)))
+            forward = programs[key, *wrt] = _widened(smaller, read, wrt, forward)
     outputs, residuals, traced = forward(others, *inputs)
     outputs = _received(outputs)
     if not wrt:
@@ -118,36 +126,85 @@ def _static_leaves(
     return found
 
 
-def _compile(
-    guest: Guest, call: Call, step: Step, static: Skeleton, wrt: tuple[int, ...], on_host: bool
-) -> Any:
+def _compiler(
+    guest: Guest, call: Call, step: Step, static: Skeleton, on_host: bool, unread: set[int]
+) -> Callable[[tuple[int, ...]], Function]:
+    """What makes the forward program for some inputs' gradients. Tracing one fills `unread`."""
     jitted, dtype = weakref.ref(call.function.fn), call.function.dtype
-    host, dtypes, autocast = call.host, call.dtypes, call.autocast
+    name, host, dtypes, autocast = call.function.name, call.host, call.dtypes, call.autocast
     step = Step(step.batches, step.derivatives)
 
-    def forward(others: Any, *inputs: jax.Array) -> tuple[_Results, list[Any], _Traced]:
+    def forward(
+        wrt: tuple[int, ...], others: Any, *inputs: jax.Array
+    ) -> tuple[_Results, list[Any], _Traced]:
         leaves = with_replaced(static.leaves, list(others), list(dict(others).values()))
         function = WrappedFunction(jitted(), guest.adapter, dtype=dtype, compiled=True)  # type: ignore[arg-type]
         arguments = static._replace(leaves=tuple(leaves))
         invocation = Invocation(guest, Call(function, host, arguments, dtypes, autocast))
         if not wrt:
             return _sent(invocation.of(step)(*inputs), on_host), [], _Traced(invocation.result)
-        outputs, pullback = _thrifty_vjp(guest, invocation.of(step), inputs, wrt)
+        jaxpr = jax.make_jaxpr(fn := invocation.of(step))(*inputs).jaxpr
+        # `jax.checkpoint` would repeat or refuse effects.
+        vjp = guest.vjp if jaxpr.effects else functools.partial(_thrifty_vjp, guest)
+        outputs, pullback = vjp(fn, inputs, wrt)
         traced = _Traced(invocation.result)
+        used = [True] * len(inputs) if jaxpr.effects else private.used_inputs(jaxpr)
+        blanks = (jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs)
+        traced.unread = {i: blank for i, blank in enumerate(blanks) if not used[i]}
+        unread.clear()
+        unread.update(traced.unread)
         traced.constants = pullback.constants
         residuals = _plan_backward(traced, pullback, jax.tree.leaves(others), inputs)
         return _sent(outputs, on_host), residuals, traced
 
-    forward.__name__ = call.function.name
-    return jax.jit(forward)
+    def compiled(wrt: tuple[int, ...]) -> Function:
+        vars(program := functools.partial(forward, wrt))["__name__"] = name
+        return jax.jit(program)
+
+    return compiled
+
+
+def _widened(smaller: Function, read: list[int], wrt: Sequence[int], whole: Function) -> Function:
+    """The forward program for `wrt`, from the one for those of them that the function has `read`.
+
+    For other shapes it may read others, and then runs `whole`, which is compiled only if it runs.
+    """
+    dropped = [i for i in wrt if i not in read]
+    order = [[*read, *dropped].index(i) for i in wrt]
+
+    @functools.cache
+    def with_zeros(traced: _Traced) -> _Traced:
+        blanks = tuple(traced.unread[i] for i in dropped)
+
+        def backward(saved: Sequence[Any], cotangents: Sequence[Any], keep: bool) -> list[Any]:
+            grads = traced.backward(saved, cotangents, keep)
+            on_host = type(grads[0]) is np.ndarray
+            grads += [np.zeros(x.shape, x.dtype) for x in blanks] if on_host else _zeros(blanks)
+            return list(map(grads.__getitem__, order))
+
+        widened = copy.copy(traced)
+        widened.backward = backward
+        return widened
+
+    def forward(*arguments: Any) -> tuple[_Results, list[Any], _Traced]:
+        outputs, residuals, traced = smaller(*arguments)
+        if all(map(traced.unread.__contains__, dropped)):
+            return outputs, residuals, with_zeros(traced)
+        return whole(*arguments)
+
+    return forward
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _zeros(blanks: tuple[jax.ShapeDtypeStruct, ...]) -> list[jax.Array]:
+    return list(map(jax.numpy.zeros_like, blanks))
 
 
 def _thrifty_vjp(guest: Guest, fn: Flat, inputs: jax.Array, wrt: Any) -> tuple[list[Any], Pullback]:
     """`vjp` that keeps no memory-bound result, for each function that `jax.checkpoint` can take."""
-    if not jax.make_jaxpr(fn)(*inputs).effects:  # it would repeat or refuse them
-        thrifty = jax.checkpoint(fn, policy=_is_worth_saving, prevent_cse=False)
-        with contextlib.suppress(Exception):  # as over complex residuals; a real fault will recur
-            return guest.vjp(thrifty, inputs, wrt)
+    thrifty = jax.checkpoint(fn, policy=_is_worth_saving, prevent_cse=False)
+    with contextlib.suppress(Exception):  # as over complex residuals; a real fault will recur
+        return guest.vjp(thrifty, inputs, wrt)
     return guest.vjp(fn, inputs, wrt)
 
 

@@ -178,8 +178,7 @@ def _read_by(function: Function, arrays: State) -> list[str]:
     """The names of the arrays on which the result of `function(arrays)` depends."""
     if not arrays:
         return []
-    jaxpr = jax.make_jaxpr(function)(arrays).jaxpr
-    _, used = private.without_dead_code(jaxpr, [True] * len(jaxpr.outvars))
+    used = private.used_inputs(jax.make_jaxpr(function)(arrays).jaxpr)
     return list(itertools.compress(sorted(arrays), used))
 
 

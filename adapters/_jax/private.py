@@ -25,7 +25,6 @@ _FEATURES = {
         "_Linearized": "jax._src.interpreters.ad.LinearizeTracer",
         "_Batched": "jax._src.interpreters.batching.BatchTracer",
     },
-    "gb.as_module": {"without_dead_code": "jax.interpreters.partial_eval.dce_jaxpr"},
     "sharing a GPU": {"has_started": "jax._src.xla_bridge.backends_are_initialized"},
     "gb.wrap": {
         "Zero": "jax.interpreters.ad.Zero",
@@ -43,6 +42,7 @@ _FEATURES = {
         "untraced": "jax.core.eval_context",
         "_make_cpu_client": "jaxlib.xla_client.make_cpu_client",
         "_from_capsule": "jaxlib._jax.dlpack_managed_tensor_to_buffer",
+        "_without_dead_code": "jax.interpreters.partial_eval.dce_jaxpr",
         "_custom_lin": "jax.extend.core.primitives.custom_lin_p",
     },
 }
@@ -250,6 +250,11 @@ def view_on_gpu(array: Array, device: jax.Device) -> jax.Array:
     """`jax.dlpack.from_dlpack` without the `jnp.asarray` that is most of its cost."""
     stream = device.get_stream_for_external_ready_events()
     return _own._from_capsule(array.__dlpack__(stream=stream), device, stream, None)
+
+
+def used_inputs(jaxpr: Any) -> list[bool]:
+    """For each input of a jaxpr, whether any of its outputs or effects depends on it."""
+    return _own._without_dead_code(jaxpr, [True] * len(jaxpr.outvars))[1]
 
 
 def lacks_forward_mode(jaxpr: object) -> bool:

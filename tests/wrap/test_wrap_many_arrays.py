@@ -78,3 +78,34 @@ def test_other_hosts_take_the_same_route(host):
     weights = gb.convert([np.full(2, 3, "float32") for _ in range(MANY)], host)
     slopes = gb.grad(gb.wrap(jax.jit(lambda tree: sum(x @ x for x in tree)), "jax"))(weights)
     assert {each[0].item() for each in gb.convert(slopes, "numpy")} == {6}
+
+
+@pytest.mark.usefixtures("quick_compiles")
+def test_tracked_leaves_that_a_jitted_function_never_reads_make_no_other_program():
+    @jax.jit
+    def step(x, speed, report):
+        return x * jnp.sin(speed) + (report if len(x) > 2 else 0), x * speed
+
+    def rollout(step, x, speed, report):
+        for _ in range(3):
+            x, report = step(x, speed, report)
+        return (x + report).sum()
+
+    def listen(event, seconds, fun_name="", **details):
+        compiled.extend([fun_name] * event.endswith("backend_compile_duration"))
+
+    for size, programs in (2, 1), (3, 3):  # for the longer arrays it does read its last argument
+        x, speed, report = (torch.full((size,), n, requires_grad=n < 3) for n in (1.0, 2.0, 3.0))
+        compiled = []
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            rollout(gb.wrap(step, "jax"), x, speed, report).backward()
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+        assert 0 < compiled.count("jit(step)") <= programs
+        given = [each.detach().numpy() for each in (x, speed, report)]
+        expected = jax.grad(rollout, (1, 2))(step, *given)
+        close(x.grad, expected[0]), close(speed.grad, expected[1])
+    leaves = [torch.ones(2, requires_grad=True) for _ in range(3)]
+    gb.wrap(step, "jax")(*leaves)[0].sum().backward()
+    assert leaves[2].grad.tolist() == [0, 0]
