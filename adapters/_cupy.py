@@ -145,7 +145,7 @@ class CuPyAdapter(Adapter):
     fast_casts = True
     writes_in_place = True
     has_views = True
-    packs_transfers = True
+    can_pack = packs_transfers = True
     sparse = CuPySparse()
     indexes_leading_axes = True
     streams = CuPyStreams()

@@ -20,6 +20,7 @@ _PLAIN = frozenset({np.ndarray})
 
 class NumPyAdapter(Adapter):
     name = "numpy"
+    can_pack = True
     # The tape reads both for every op, so they are getters that run in C.
     shape_of, native_dtype_of = map(operator.attrgetter, ("shape", "dtype"))  # type: ignore[assignment]
     honours_read_only = True

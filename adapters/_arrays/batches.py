@@ -5,9 +5,10 @@ crosses once. Between the host and a GPU, small arrays travel packed into larger
 transfers of one direction are queued before the one wait for them.
 """
 
+import collections
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from gradbridge.adapters._arrays import cuda, dtypes, host_memory, pinned
 from gradbridge.adapters._arrays.move import SMALL, Move, casts_after, destination, may_stay_tied
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.events import listeners
+from gradbridge.adapters._contract.registry import adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, TreeLeaf
 
 _PACK_BYTES = 16 << 20  # the most bytes in a pack, all of which one of its arrays keeps alive
@@ -191,6 +193,37 @@ def _upload(target: Adapter, hosts: Sequence[np.ndarray], device: str) -> Sequen
         parts = target.unpacked(array, [hosts[i].shape for i in pack]) if len(pack) > 1 else [array]
         found.update(zip(pack, parts, strict=True))
     return [found[i] for i in range(len(hosts))]
+
+
+def crossed_in_packs(
+    arrays: Sequence[Array],
+    routes: Iterable[Hashable],
+    cross: Callable[[Array, int], Array],
+) -> list[Array]:
+    """Copies of the small arrays, which have crossed in a few packs, and None for the others.
+
+    Args:
+        arrays: Of any libraries and devices. Some may be None.
+        routes: For each array, a value that differs if it goes another way. None leaves it out.
+        cross: `cross(pack, i)` moves a pack in the way that the array at `i` would go.
+    """
+    alike: dict[Hashable, dict[int, Array]] = collections.defaultdict(dict)
+    for i, (array, route) in enumerate(zip(arrays, routes, strict=False)):
+        source = None if array is None or route is None else adapter_of(array)
+        if source is not None and source.can_pack and not source.traced(array):
+            plain = source.values(array)
+            if plain.nbytes and not source.export_obstacle(plain):
+                alike[source, source.device_of(plain), route][i] = plain
+    found: list[Array] = [None] * len(arrays)
+    for members in alike.values():
+        indices, plains = list(members), list(members.values())
+        for group in (x for x in grouped(plains, [True] * len(plains)) if len(x) > 1):
+            parts = [plains[k] for k in group]
+            arrived = cross(owner_of(parts[0]).packed(parts), indices[group[0]])
+            copies = owner_of(arrived).unpacked(arrived, [tuple(x.shape) for x in parts])
+            for k, copy in zip(group, copies, strict=True):
+                found[indices[k]] = copy
+    return found
 
 
 def grouped(arrays: Sequence[Array], packable: Sequence[bool]) -> Iterator[list[int]]:

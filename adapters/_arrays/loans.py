@@ -6,15 +6,13 @@ for its results, and so for every read that they came from.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from gradbridge.adapters._arrays import batches, cuda, handover
+from gradbridge.adapters._arrays import cuda, handover
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.types import Array
-
-_MANY = 8  # the fewest arrays for which packing and splitting them saves time
 
 
 class Views(NamedTuple):
@@ -50,7 +48,6 @@ class Loan:
         "_host",
         "_index",
         "_lent",
-        "_packs",
         "_stream",
         "_streams",
     )
@@ -68,7 +65,6 @@ class Loan:
         self._host, self._streams, self._guest, self._device = host, streams, guest, device
         self._index, self._stream, self._captured = index, stream, captured
         self._lent: dict[int, Array] = {}  # the guest's views, by the ids of the host's arrays
-        self._packs: list[Array] = []  # kept, so that the pass reuses neither their ids nor memory
 
     def block(self) -> AbstractContextManager[object]:
         """The block in which the whole pass must run."""
@@ -94,42 +90,9 @@ class Loan:
         self._lent[id(array)] = view
         return view
 
-    def small_to_guest(self, arrays: Sequence[Array], stays: Callable[[str], bool]) -> list[Array]:
-        """The guest's copies of those small arrays whose dtype `stays`, and None for the others."""
-        found = self._in_packs(arrays, self._host, self._guest, self.to_guest, stays)
-        pairs = zip(arrays, found, strict=True)
-        self._lent.update((id(array), copy) for array, copy in pairs if copy is not None)
-        return found
-
-    def small_to_host(self, arrays: Sequence[Array], stays: Callable[[str], bool]) -> list[Array]:
-        """The host's copies of those small results whose dtype `stays`, and None for the others."""
-        return self._in_packs(arrays, self._guest, self._host, self.to_host, stays)
-
-    def _in_packs(
-        self,
-        arrays: Sequence[Array],
-        source: Adapter,
-        target: Adapter,
-        hand_over: Callable[[Array, str], Array],
-        stays: Callable[[str], bool],
-    ) -> list[Array]:
-        """Each hand-over to or from a guest without `streams` waits, so small arrays share one."""
-        found: list[Array] = [None] * len(arrays)
-        if self._guest.streams is not None or len(arrays) < _MANY:
-            return found
-        own = [i for i, x in enumerate(arrays) if source.owns(x) and not source.traced(x)]
-        plain = {i: source.exportable(arrays[i], self._device) for i in own}
-        own = [i for i in own if plain[i] is not None and plain[i].nbytes]
-        for group in batches.grouped([plain[i] for i in own], [True] * len(own)):
-            members = [plain[own[k]] for k in group]
-            if len(members) < 2 or not stays(dtype := source.dtype_of(members[0])):
-                continue
-            self._packs.append(pack := source.packed(members))
-            if (arrived := hand_over(pack, dtype)) is not None:
-                parts = target.unpacked(arrived, [tuple(each.shape) for each in members])
-                for k, part in zip(group, parts, strict=True):
-                    found[own[k]] = part
-        return found
+    def note_copy(self, array: Array, copy: Array) -> None:
+        """Note the guest's copy of one of the host's arrays, which came to it in a pack."""
+        self._lent[id(array)] = copy
 
     def views(self, arrays: Sequence[Array]) -> Views | None:
         """What `to_guest` made of these arrays, if it took them all."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from types import NoneType
 
+from gradbridge.adapters._arrays.batches import crossed_in_packs
 from gradbridge.adapters._arrays.dtypes import NARROWER
 from gradbridge.adapters._arrays.loans import Loan, loan_between
 from gradbridge.adapters._arrays.move import Move, move_all
@@ -19,12 +20,13 @@ from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Array
 
 _COULD_BE_CHANGED = "a function that could change its arguments, or keep them"
+_MANY = 8  # the fewest arrays for which packing and splitting them saves time
 
 
 class Transit:
     """One pass, forward or backward. All of it must run inside `block`.
 
-    Most arrays cross together, by `move_all` or in a loan's packs. The rest go one by one. On the
+    Most arrays cross together, by `move_all` or in packs. The rest go one by one. On the
     CPU a transit has no state, so it can serve any number of passes.
 
     Args:
@@ -33,8 +35,8 @@ class Transit:
     """
 
     __slots__ = (
-        "_call", "_changes_dtypes", "_guest", "_inward", "_outward", "block", "home", "is_on_cpu",
-        "loan",
+        "_call", "_changes_dtypes", "_guest", "_inward", "_outward", "_packs", "block", "home",
+        "is_on_cpu", "loan",
     )  # fmt: skip
 
     def __init__(self, guest: Guest, call: Call, home: str, *, on_stream: bool = False) -> None:
@@ -45,12 +47,14 @@ class Transit:
         self._outward = self._inward[::-1]
         self.loan: Loan | None = None  # for a fixed program on the GPU of its arguments
         self.block: AbstractContextManager[object] = NOTHING
+        self._packs = False  # small arrays share a crossing
         self.is_on_cpu = home == "cpu" and function.device is None
         if not (self.is_on_cpu or on_stream):
             stays = function.device is None or function.guest.resolve(function.device) == home
             if stays and function.compiled:
                 self.loan = loan_between(call.host, function.guest, home)
             self.block = self.loan.block() if self.loan else on_hosts_stream(call, home)
+            self._packs = _each_crossing_waits(call, home, stays=stays)
 
     def enter(
         self, arrays: Sequence[Array], positions: Sequence[int] = (), *, only_read: bool = False
@@ -72,8 +76,8 @@ class Transit:
                 unshared=None if borrower else _COULD_BE_CHANGED,
                 casts=self._changes_dtypes,
             )
-        elif borrower and self.loan and not listeners:
-            entered = self.loan.small_to_guest(arrays, self._enters_as_it_is)
+        elif self._packs and len(arrays) >= _MANY and not listeners:
+            entered = self._enter_in_packs(arrays, positions or range(len(arrays)), borrower)
         else:
             entered = [None] * len(arrays)
         if NoneType in map(type, entered):
@@ -81,6 +85,26 @@ class Transit:
                 if entered[i] is None and array is not None:
                     entered[i] = self._enter(array, positions[i] if positions else i, borrower)
         return entered
+
+    def _enter_in_packs(
+        self, arrays: Sequence[Array], positions: Sequence[int], borrower: Adapter | None
+    ) -> list[Array]:
+        call = self._call
+        routes = ((at < len(call.dtypes), call.leaf_at(at) in call.uncast) for at in positions)
+        copies = crossed_in_packs(
+            arrays, routes, lambda x, i: self._enter(x, positions[i], borrower)
+        )
+        for array, copy in zip(arrays, copies, strict=True):
+            if self.loan and copy is not None:
+                self.loan.note_copy(array, copy)
+        return copies
+
+    def _leave_in_packs(
+        self, arrays: Sequence[Array], places: Sequence[Place | None]
+    ) -> list[Array]:
+        devices = self._call.host.devices()  # a pack cannot be sharded as its arrays are
+        routes = (() if x is None else x if x[0] in devices else None for x in places)
+        return crossed_in_packs(arrays, routes, lambda pack, i: self._leave(pack, places[i]))
 
     def _enter(self, array: Array, position: int, borrower: Adapter | None) -> Array:
         call, loan, between = self._call, self.loan, self._inward
@@ -109,8 +133,8 @@ class Transit:
         ):
             stays, casts = self._leaves_as_it_is, self._changes_dtypes
             results = move_all(arrays, host, self._outward, stays, unshared=unshared, casts=casts)
-        elif self.loan and not listeners:
-            results = self.loan.small_to_host(arrays, self._leaves_as_it_is)
+        elif self._packs and len(arrays) >= _MANY and not listeners:
+            results = self._leave_in_packs(arrays, places or [None] * len(arrays))
         else:
             results = [None] * len(arrays)
         if places or NoneType in map(type, results):
@@ -145,6 +169,17 @@ class Transit:
         if call.function.compiled:  # nobody else has seen it
             return Move(array, call.host, device, wanted, lent=True, between=between).array
         return Move(array, call.host, device, wanted, unshared=_why_copied(source, call.host)).array
+
+
+def _each_crossing_waits(call: Call, home: str, *, stays: bool) -> bool:
+    """Whether packs would save waits: for a transfer, or for a library on a stream of its own."""
+    host, guest, device = call.host, call.function.guest, call.function.device
+    if stays and host.streams is not None and guest.streams is not None:
+        return False
+    is_whole = home in host.devices() and (
+        stays or guest.resolve(device or home) in guest.devices()
+    )
+    return is_whole and host.can_pack and guest.can_pack
 
 
 def _why_copied(source: Adapter, host: Adapter) -> str | None:

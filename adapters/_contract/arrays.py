@@ -30,6 +30,7 @@ class ArrayRole(abc.ABC):
     honours_read_only = False  # it never writes to memory that arrived read-only
     imports_by_copy = False  # `from_host` never shares memory
     fast_casts = False  # worth handing a cast to
+    can_pack = False  # `packed` and `unpacked` work on its arrays
     packs_transfers = False  # on a GPU, small arrays move faster when they are joined
 
     @property
@@ -191,6 +192,11 @@ class ArrayRole(abc.ABC):
         starts = [0, *itertools.accumulate(map(math.prod, shapes))]
         parts = zip(starts, starts[1:], shapes, strict=False)
         return [self.clone(flat[start:end].reshape(shape)) for start, end, shape in parts]
+
+    def copy_all(self, sources: Sequence[Array], targets: Sequence[Array]) -> None:
+        """Write each source into its target, which is like it. Override it to launch less."""
+        for source, target in zip(sources, targets, strict=True):
+            target[...] = source
 
     def from_dlpack(self, array: Array) -> Array:
         """An array that shares the accelerator memory of another library's array."""

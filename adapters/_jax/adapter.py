@@ -28,7 +28,7 @@ from gradbridge.adapters._contract.types import (
     Pool,
     Shape,
 )
-from gradbridge.adapters._jax import nesting, pool, private
+from gradbridge.adapters._jax import nesting, packs, pool, private
 from gradbridge.adapters._jax.pytrees import JaxPytrees
 from gradbridge.adapters._jax.shardings import ShardedDevice
 from gradbridge.adapters._jax.sparse import JaxSparse
@@ -44,6 +44,7 @@ class JaxAdapter(AutogradAdapter):
     honours_read_only = True
     indexes_leading_axes = True
     imports_strides = False
+    can_pack = True
     pytrees = JaxPytrees()
     sparse = JaxSparse()
 
@@ -204,6 +205,14 @@ class JaxAdapter(AutogradAdapter):
         put = private.put_on
         arrays = [put(types(x.shape, x.dtype), whole, [x], [place], commits) for x in hosts]
         return arrays if host_memory.is_host(device) else jax.block_until_ready(arrays)
+
+    def packed(self, arrays: Sequence[jax.Array]) -> jax.Array:
+        with _at_once():
+            return packs.joined(arrays)
+
+    def unpacked(self, flat: jax.Array, shapes: Sequence[Shape]) -> list[jax.Array]:
+        with _at_once():
+            return packs.split(flat, tuple(shapes))
 
     def from_dlpack(self, array: jax.Array) -> jax.Array:
         if nesting.current() is not None:

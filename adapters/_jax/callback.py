@@ -1,11 +1,11 @@
 """Running a step inside a compiled XLA program, on XLA's own buffers and stream."""
 
 import atexit
+import collections
 import contextlib
 import functools
-import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -116,24 +116,53 @@ class _Callback:
                 results, _, key = staged.forward(step, arrays, transit, addresses)
                 if key is not None:
                     _write_key(view(outputs[-1]), key, holder, device)
-            lent: Iterable[Array] = itertools.repeat(None)
-            if holder is NUMPY:
-                lent = move_all(results, NUMPY, self._between, self._is_wanted)
+            if holder is not NUMPY:
+                _write_all(call, results, list(map(view, outputs[: len(results)])), holder, device)
+                return
+            lent = move_all(results, NUMPY, self._between, self._is_wanted)
             for output, result, ready in zip(map(view, outputs), results, lent, strict=False):
                 if ready is None or ready.shape != output.shape or ready.dtype != output.dtype:
-                    ready = 0 if result is None else _fitted(call, result, output, holder, device)
+                    ready = 0 if result is None else _fitted(call, result, output)
                 output[...] = ready
 
 
-def _fitted(call: Call, result: Array, output: Array, holder: Adapter, device: str) -> Array:
-    """The result as `holder`'s array, to be copied to `output`. A cast is all that it may need."""
-    dtype = holder.dtype_of(output)
+def _write_all(
+    call: Call, results: Sequence[Array], outputs: Sequence[Array], holder: Adapter, device: str
+) -> None:
+    """Copy the results to their outputs on a GPU, with a kernel and at most one wait per dtype."""
+    groups = collections.defaultdict(list)
+    for result, output in zip(results, outputs, strict=True):
+        if result is None:
+            output[...] = 0
+            continue
+        found = shape_inference.check(call, result, output.shape, dtype := holder.dtype_of(output))
+        moved = Move(
+            result, holder, device, found, lent=True, between=(holder.name, call.host.name)
+        )
+        groups[found, dtype].append((moved.array, output))
+    for (found, dtype), pairs in groups.items():
+        sources, targets = zip(*pairs, strict=True)
+        if found != dtype and found not in dtypes.INEXACT:
+            _check_range(call, holder.packed(sources), found)
+        elif found != dtype:
+            sources = tuple(holder.cast(each, dtype) for each in sources)
+        holder.copy_all(sources, targets)
+
+
+def _check_range(call: Call, integers: Array, dtype: str) -> None:
+    """Raise unless the integers fit the narrower dtype that JAX has for them."""
+    with jax.enable_x64(False):
+        call.host.admit(dtype, integers, asked=False)
+
+
+def _fitted(call: Call, result: Array, output: np.ndarray) -> np.ndarray:
+    """The result in NumPy, to be copied to `output`. A cast is all that it may need."""
+    dtype = NUMPY.dtype_of(output)
     found = shape_inference.check(call, result, output.shape, dtype)
     if found != dtype and found not in dtypes.INEXACT:
-        with jax.enable_x64(False):
-            call.host.admit(found, result, asked=False)  # raises if an integer does not fit
+        _check_range(call, result, found)
     between = call.function.guest.name, call.host.name
-    return Move(result, holder, device, dtype, lent=True, between=between).array
+    return Move(result, NUMPY, "cpu", dtype, lent=True, between=between).array
 
 
 def _joins_xlas_stream(guest: Adapter) -> bool:

@@ -42,7 +42,7 @@ _is_cpu, _numpy = operator.attrgetter("is_cpu"), operator.methodcaller("numpy", 
 class TorchAdapter(AutogradAdapter):
     name = "torch"
     fast_casts = True
-    packs_transfers = True
+    can_pack = packs_transfers = True
     writes_in_place = True
     has_views = True
     indexes_leading_axes = True
@@ -155,6 +155,9 @@ class TorchAdapter(AutogradAdapter):
         parts = torch.split_with_sizes_copy(flat, list(map(math.prod, shapes)))  # in one kernel
         # Resized, since autograd restricts the writes to a view.
         return [part.resize_(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def copy_all(self, sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]) -> None:
+        private.copy_each(list(targets), list(sources))
 
     def compact(self, array: torch.Tensor) -> bool:
         return host_memory.is_compact(array.shape, array.stride(), 1, array.data_ptr())

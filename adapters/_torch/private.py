@@ -82,6 +82,7 @@ _FEATURES = {
         "address": "torch._C._data_address",  # unlike `data_ptr`, it copies no shared memory
     },
     "gb.wrap": {
+        "copy_each": "torch._foreach_copy_",  # in one kernel, if all have one dtype and layout
         "AccumulateGrad": "torch._C._functions.AccumulateGrad",
         "CustomNode": "torch.autograd.function.BackwardCFunction",
         "_transforms_active": "torch._C._are_functorch_transforms_active",

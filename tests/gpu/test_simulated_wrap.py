@@ -14,11 +14,11 @@ import gradbridge as gb
 from gradbridge._wrap import dispatch
 from gradbridge.adapters._arrays import cuda as streams
 from gradbridge.adapters._arrays import handover
-from gradbridge.adapters._arrays.loans import loan_between
 from gradbridge.adapters._calls.calls import Call, WrappedFunction
 from gradbridge.adapters._calls.eager import EagerCall
 from gradbridge.adapters._calls.skeletons import BARE
 from gradbridge.adapters._calls.steps import VALUE
+from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._torch.cuda import TorchStreams
 from gradbridge.autodiff._interop import kernels
@@ -219,22 +219,23 @@ def test_cupys_real_arrays_show_whether_their_memory_is_shared():
     assert adapter.owns_memory(array)
 
 
-@pytest.mark.parametrize("leaving", [False, True])
-def test_many_small_arrays_share_one_hand_over_with_a_guest_on_its_own_stream(cuda, leaving):
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("host", "guest"), [("one", "hidden"), ("hidden", "one"), ("one", "numpy")], ids=str
+)
+def test_many_small_arrays_share_one_crossing_wherever_each_would_wait(cuda, host, guest, compiled):
+    host, guest = registry.named(host), registry.named(guest)
+    function = WrappedFunction(abs, guest, compiled=compiled)
+    call = Call(function, host, BARE, ["float32"] * 10)
     with on_side_stream(cuda.one):
-        loan = loan_between(cuda.one, cuda.hidden, "cuda:0")
-        arrays = [pending(cuda.hidden if leaving else cuda.one) * i for i in range(10)]
+        arrays = [pending(host) * i for i in range(10)]
         cuda.log.clear()
-        with loan.block():
-            moved = (loan.small_to_host if leaving else loan.small_to_guest)([*arrays, None], bool)
-        assert len(set(events(cuda, "export"))) == 1 and moved.pop() is None
-        for i, each in enumerate(moved):
-            assert (cuda.one if leaving else cuda.hidden).owns(each)
-            assert_close(each, VALUES * i)
-        assert leaving or loan.views(arrays).arrays[3] is moved[3]
-
-
-def test_jax_packs_and_unpacks():
-    adapter, arrays = registry.named("jax"), [jax.numpy.ones(()), jax.numpy.asarray(VALUES)]
-    parts = adapter.unpacked(adapter.packed(arrays), [(), VALUES.shape])
-    assert [each.tolist() for each in parts] == [1, VALUES.tolist()]
+        transit = Transit(dispatch.guest_of(guest), call, "cuda:0")
+        with transit.block:
+            entered = transit.enter(arrays)
+            results = transit.leave([*(each * 2 for each in entered), None])
+        assert len(events(cuda, "stream waits", "host waits")) <= 4 and results.pop() is None
+        assert all(map(guest.owns, entered)) and all(map(host.owns, results))
+        for i, each in enumerate(results):
+            assert_close(each, VALUES * i * 2)
+        assert not transit.loan or transit.loan.views(arrays).arrays[3] is entered[3]

@@ -8,6 +8,8 @@ import torch
 from libraries import close
 
 import gradbridge as gb
+from gradbridge.adapters._arrays.host_memory import unlocked
+from gradbridge.adapters._jax import callback
 
 MANY = 12
 double = gb.wrap(jax.jit(lambda tree: [2 * each for each in tree]), "jax")
@@ -109,3 +111,45 @@ def test_tracked_leaves_that_a_jitted_function_never_reads_make_no_other_program
     leaves = [torch.ones(2, requires_grad=True) for _ in range(3)]
     gb.wrap(step, "jax")(*leaves)[0].sum().backward()
     assert leaves[2].grad.tolist() == [0, 0]
+
+
+def counting(values):
+    """Ten floating arrays and ten integer ones, in torch."""
+    return [(each * values[0]).sin() for each in values], [each.long() + 1 for each in values]
+
+
+def check_counting(wrapped, transform=lambda fn: fn):
+    arrays = [jnp.full((i % 3 + 1,) * (i % 3), i + 1.0) for i in range(10)]
+
+    def loss(arrays, run):
+        floats, integers = run(arrays)
+        return sum(each.sum() for each in floats), integers
+
+    grads, integers = transform(jax.grad(lambda x: loss(x, wrapped), has_aux=True))(arrays)
+    tensors = [torch.tensor(np.asarray(each), requires_grad=True) for each in arrays]
+    loss(tensors, counting)[0].backward()
+    for grad, integer, tensor in zip(grads, integers, tensors, strict=True):
+        close(grad, tensor.grad, 1e-5), close(integer, tensor.detach() + 1)
+        assert integer.dtype == jnp.int32 and grad.shape == tensor.shape
+    with pytest.raises(Exception, match="do not fit"):
+        jax.block_until_ready(transform(wrapped)([each * 2**30 for each in arrays]))
+
+
+@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.parametrize("dtype", [None, "float64"])
+def test_the_packs_in_which_arrays_go_to_another_device(dtype):
+    """A `device=` takes that route even if it names the CPU."""
+    check_counting(gb.wrap(counting, "torch", device="cpu", dtype=dtype))
+
+
+@pytest.mark.usefixtures("quick_compiles")
+def test_results_are_written_to_xlas_buffers_together_as_on_a_gpu(monkeypatch):
+    def as_on_device(self, _, outputs, *inputs):
+        adapter = self._staged.guest.adapter
+        self._fill(
+            outputs, inputs, adapter, "cpu", lambda x: torch.from_numpy(unlocked(np.asarray(x)))
+        )
+
+    monkeypatch.setattr(callback._Callback, "on_host", as_on_device)
+    monkeypatch.setattr(callback, "_SMALL", 0)
+    check_counting(gb.wrap(counting, "torch", dtype="float64"), jax.jit)
