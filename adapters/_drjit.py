@@ -49,6 +49,7 @@ class DrJitAdapter(HostAdapter):
     name = "drjit"
     immutable = True
     opaque_objects = True
+    queues_copies = True
 
     def owns(self, array: object) -> bool:
         return isinstance(array, dr.ArrayBase) and dr.is_jit_v(array)
@@ -88,10 +89,13 @@ class DrJitAdapter(HostAdapter):
     def native_device(self, array: dr.ArrayBase) -> dr.JitBackend:
         return dr.backend_v(array)
 
+    def device_of(self, array: dr.ArrayBase) -> str:
+        return _device_of(array.__class__)
+
     # Values
 
     def values(self, array: dr.ArrayBase) -> dr.ArrayBase:
-        return dr.detach(self._tensor(array))
+        return dr.detach(_tensor(array))
 
     freeze = values
 
@@ -106,7 +110,7 @@ class DrJitAdapter(HostAdapter):
         return host
 
     def peek(self, array: dr.ArrayBase) -> np.ndarray | None:
-        return self.to_host(array) if dr.backend_v(array) is dr.JitBackend.LLVM else None
+        return self.to_host(array) if _device_of(array.__class__) == "cpu" else None
 
     def import_obstacle(self, host: np.ndarray) -> str | None:
         is_plain = host.flags.c_contiguous and host.flags.aligned
@@ -125,27 +129,35 @@ class DrJitAdapter(HostAdapter):
         return self.move_natively(self.values(array), self.device_of(array), dtype)
 
     def clone(self, array: dr.ArrayBase) -> dr.ArrayBase:
-        if self.device_of(array) == "cpu":
+        if self.device_of(array) == "cpu":  # NumPy needs no kernel compiled
             return self.from_host(self.to_host(array).copy(), "cpu")
-        return self._copy_on_device(self.values(array))
+        dr.eval(copy := self.queue_copy(array))
+        return copy
 
-    def _copy_on_device(self, tensor: dr.ArrayBase) -> dr.ArrayBase:
-        """Dr.Jit has no call that copies, but a scatter into new memory is never optimised away."""
-        flat = tensor.array
-        copy = dr.empty(type(flat), len(flat))
-        dr.scatter(copy, flat, dr.arange(dr.uint32_array_t(type(flat)), len(flat)))
-        dr.eval(copy)
-        return type(tensor)(copy, tensor.shape)
+    def queue_copy(self, array: dr.ArrayBase) -> dr.ArrayBase:
+        """The copy is fused into the next kernel, where it takes a tenth of the time."""
+        if not len((tensor := self.values(array)).array):
+            return tensor
+        # Dr.Jit has no call that copies, but it cannot simplify a choice by an opaque condition.
+        always, never_chosen = _opaque_pair(tensor.array.__class__)
+        dr.detail.new_scope(dr.backend_v(tensor))  # or two copies of one array would be merged
+        copy = type(tensor)(dr.select(always, tensor.array, never_chosen), tensor.shape)
+        dr.schedule(copy)
+        return copy
+
+    def flush(self) -> None:
+        dr.eval()
+        dr.sync_thread()
 
     def to_device(self, array: dr.ArrayBase, device: str) -> dr.ArrayBase:
         return self.from_host(self.to_host(array).copy(), device)
 
     def finish(self, array: dr.ArrayBase) -> None:
-        dr.eval(array)
-        dr.sync_thread()
+        dr.schedule(array)
+        self.flush()
 
     def zeros(self, shape: Shape, like: dr.ArrayBase) -> dr.ArrayBase:
-        kind = type(self._tensor(like))
+        kind = type(_tensor(like))
         return kind(dr.zeros(dr.array_t(kind), math.prod(shape)), shape)
 
     def is_zero(self, array: dr.ArrayBase) -> bool:
@@ -190,7 +202,7 @@ class DrJitAdapter(HostAdapter):
                 f"A Dr.Jit {annotation.__name__} takes an array of shape ({wanted}), with the "
                 f"elements along the last axis, but this has shape {found[1]}. Transpose it."
             )
-        if _DEVICES[dr.backend_v(annotation)] != device:
+        if _device_of(annotation) != device:
             raise BridgeValueError(
                 f"The array is on {device}, but its annotation is of {annotation.__module__}. Pass "
                 "gb.wrap that backend's device=."
@@ -204,10 +216,10 @@ class DrJitAdapter(HostAdapter):
         return annotation(type(tensor)(tensor.array, shape))
 
     def stack(self, arrays: Sequence[dr.ArrayBase]) -> dr.ArrayBase:
-        return dr.stack(list(map(self._tensor, arrays)))
+        return dr.stack(list(map(_tensor, arrays)))
 
     def unstack(self, array: dr.ArrayBase) -> list[dr.ArrayBase]:
-        tensor = self._tensor(array)
+        tensor = _tensor(array)
         return [tensor[i] for i in range(len(tensor))]
 
     def move_natively(self, array: dr.ArrayBase, device: str, dtype: str) -> dr.ArrayBase:
@@ -223,7 +235,7 @@ class DrJitAdapter(HostAdapter):
             array = moved
         if dtype == self.dtype_of(array):
             return self.snapshot(array)
-        return _tensor_type(device, dtype)(self._tensor(array))
+        return _tensor_type(device, dtype)(_tensor(array))
 
     def vjp(
         self, fn: Callable[..., list[dr.ArrayBase]], primals: Sequence[dr.ArrayBase]
@@ -236,9 +248,9 @@ class DrJitAdapter(HostAdapter):
         with dr.resume_grad(), dr.scoped_set_flag(dr.JitFlag.KernelFreezing, False):
             dr.enable_grad(leaves)
             arguments = dr.custom(_Arguments, leaves, run)
-            outputs = list(map(self._tensor, fn(*map(dr.copy, arguments))))
+            outputs = list(map(_tensor, fn(*arguments)))
             probe = _EdgeProbe(backend)
-        dr.eval(outputs)
+        dr.schedule(outputs)  # so that one kernel computes them all
 
         def pullback(cotangents: Sequence[dr.ArrayBase]) -> Sequence[dr.ArrayBase]:
             dr.detail.new_scope(backend)
@@ -258,10 +270,16 @@ class DrJitAdapter(HostAdapter):
                 dr.clear_grad(leaves)
             if _reached.earlier_run:
                 raise BridgeRuntimeError(_FROM_AN_EARLIER_CALL)
-            dr.eval(grads)
+            dr.schedule(grads)
             return grads
 
         return dr.detach(outputs), pullback
+
+    def evaluate(
+        self, fn: Callable[..., list[dr.ArrayBase]], inputs: Sequence[dr.ArrayBase]
+    ) -> list[dr.ArrayBase]:
+        dr.schedule(outputs := fn(*inputs))
+        return outputs
 
     def attach(
         self,
@@ -270,17 +288,13 @@ class DrJitAdapter(HostAdapter):
         vjp: LinearMap,
         jvp: LinearMap,
     ) -> Sequence[dr.ArrayBase]:
-        return dr.custom(_ForeignOp, list(map(self._tensor, inputs)), lambda: (outputs, vjp, jvp))
+        return dr.custom(_ForeignOp, list(map(_tensor, inputs)), lambda: (outputs, vjp, jvp))
 
     def staging(self) -> bool:
         return dr.flag(dr.JitFlag.SymbolicScope) or dr.flag(dr.JitFlag.FreezingScope)
 
     def callback(self, fn: Callable[..., list[np.ndarray]], *_: object) -> Sequence[dr.ArrayBase]:
         raise BridgeValueError(_SYMBOLIC)
-
-    def _tensor(self, array: dr.ArrayBase) -> dr.ArrayBase:
-        """A new handle, as the differentiable tensor of the array's shape."""
-        return _tensor_type_of(array.__class__)(array)
 
 
 class _GuestRun:
@@ -352,6 +366,22 @@ class _EdgeProbe:
         return dr.grad(self._source)[0] == 0
 
 
+def _tensor(array: dr.ArrayBase) -> dr.ArrayBase:
+    """A new handle, as the differentiable tensor of the array's shape."""
+    return _tensor_type_of(array.__class__)(array)
+
+
+@functools.cache
+def _opaque_pair(kind: type[dr.ArrayBase]) -> tuple[dr.ArrayBase, dr.ArrayBase]:
+    """True, and a zero of this type, whose values Dr.Jit's compiler does not know."""
+    return dr.opaque(dr.mask_t(kind), True), dr.opaque(kind, dr.scalar_t(kind)(0))
+
+
+@functools.cache
+def _device_of(cls: type) -> str:
+    return _DEVICES[dr.backend_v(cls)]
+
+
 @functools.cache
 def _tensor_type(device: str, dtype: str) -> type[dr.ArrayBase]:
     module = importlib.import_module(f"drjit.{_BACKENDS[device].name.lower()}.ad")
@@ -360,7 +390,7 @@ def _tensor_type(device: str, dtype: str) -> type[dr.ArrayBase]:
 
 @functools.cache
 def _tensor_type_of(cls: type) -> type[dr.ArrayBase]:
-    return _tensor_type(_DEVICES[dr.backend_v(cls)], _dtype_name(cls))
+    return _tensor_type(_device_of(cls), _dtype_name(cls))
 
 
 @functools.cache

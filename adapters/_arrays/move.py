@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, Shape
 
 SMALL = 2**14  # bytes
+LARGE = 2**18  # bytes, from which on avoiding a copy is worth some bookkeeping
 
 
 def device_in(here: str, source: Adapter, target: Adapter, device: str | None) -> str:
@@ -276,12 +277,17 @@ def move_all(
     *,
     unshared: str | None = None,
     casts: bool = False,
+    exclusive: Collection[int] = (),
+    queue: Callable[[Array], Array] | None = None,
 ) -> list[Array]:
     """A `Move` of each array that is ordinary, on "cpu" and keeps its dtype, and None for the rest.
 
     This takes a fraction of the time of a `Move`, since one route is chosen for all. The arrays are
     lent, unless `unshared` gives a reason to copy them. `stays` says whether a dtype is kept.
     Unless the caller `casts`, it is not asked about the dtypes that the target always has.
+
+    Despite `unshared`, NumPy need not copy a large array if nothing else can reach it, as at the
+    positions `exclusive`, or if the target can `queue` a copy of its own.
     """
     source = adapter_of(arrays[-1]) or adapter_of(arrays[0]) if arrays else None
     if source is None or (unshared and source is target) or (kept := _always_held(target)) is None:
@@ -290,7 +296,9 @@ def move_all(
     if casts or not kept.issuperset(map(id, map(getattr, views, *_DTYPE_OR_NONE))):
         kept = _kept(views, stays)
         moved = views = [None if x is None or id(x.dtype) not in kept else x for x in views]
-    if unshared or target is not NUMPY:
+    if exclusive or queue:
+        moved = [_spared(x, target, i in exclusive, queue) for i, x in enumerate(views)]
+    elif unshared or target is not NUMPY:
         moved = list(map(_copied_view if unshared else _lent_view, views, itertools.repeat(target)))
     if listeners:
         _announce_all(zip(arrays, views, moved, strict=True), target, between, unshared)
@@ -323,6 +331,19 @@ def _copied_view(view: np.ndarray | None, target: Adapter) -> Array:
     if not target.imports_by_copy or target.import_obstacle(view):
         view = host_memory.aligned_copy(view)
     return target.from_host(view, "cpu")
+
+
+def _spared(
+    view: np.ndarray | None,
+    target: Adapter,
+    is_exclusive: bool,
+    queue: Callable[[Array], Array] | None,
+) -> Array:
+    """`_copied_view`, unless the memory can be handed over, or the target can queue the copy."""
+    is_spared = view is not None and view.nbytes >= LARGE and (is_exclusive or queue)
+    if not is_spared or (lent := _lent_view(view, target)) is None:
+        return _copied_view(view, target)
+    return queue(lent) if queue else lent
 
 
 def _announce_all(

@@ -12,12 +12,12 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
-from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._arrays.move import LARGE, Move
 from gradbridge.adapters._arrays.namespace import NumPyNamespace
 from gradbridge.adapters._calls.annotations import Annotations
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.comparison import agree, not_repeated
-from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.guests import CopyQueue, Guest
 from gradbridge.adapters._calls.hosts import AutogradAdapter
 from gradbridge.adapters._calls.steps import Step
 from gradbridge.adapters._calls.types import NOTHING, Flat, LinearMap, Pullback, Spec, with_replaced
@@ -47,6 +47,7 @@ class GuestAdapter(AutogradAdapter):
 
     higher_order = False  # `vjp` differentiates a function that calls `vjp` and its pullback
     copies_cotangents = False  # a pullback never writes, keeps or returns one, so none is copied
+    queues_copies = False  # it has `queue_copy`, and its arrays are immutable
 
     @functools.cached_property
     def xp(self) -> Namespace:
@@ -89,6 +90,13 @@ class GuestAdapter(AutogradAdapter):
         An output must be `traced` only if it depends on a traced array that `fn` closes over.
         """
         return fn(*inputs)
+
+    def queue_copy(self, array: Array) -> Array:
+        """A copy in new memory, which the library may put off until its next work, or `flush`."""
+        return self.clone(array)
+
+    def flush(self) -> None:
+        """Finish the copies that this thread has queued."""
 
     def zeros(self, shape: Shape, like: Array) -> Array:
         zeros = np.zeros(shape, NUMPY.native_dtype(self.dtype_of(like)))
@@ -147,6 +155,11 @@ class VjpGuest(Guest):
     """The guest's role, built from the methods of a `GuestAdapter`."""
 
     adapter: GuestAdapter
+
+    def __init__(self, adapter: GuestAdapter) -> None:
+        super().__init__(adapter)
+        if adapter.queues_copies:
+            self.copy_queue = CopyQueue(adapter.queue_copy, adapter.flush)
 
     def vjp(
         self, fn: Flat, inputs: Sequence[Array], wrt: Sequence[int], *, detaches: bool = False
@@ -211,6 +224,12 @@ class VjpGuest(Guest):
 
     def shield(self, array: Array) -> Array:
         return self.adapter.snapshot(array)
+
+    def exclusive(self, results: Sequence[Array]) -> dict[int, Array]:
+        if self.copy_queue is None:
+            return {}
+        copy, nbytes = self.copy_queue.copy, self.adapter.nbytes
+        return {i: copy(x) for i, x in enumerate(results) if x is not None and nbytes(x) >= LARGE}
 
     def run(
         self, fn: Function, leaves: Sequence[TreeLeaf], given: Sequence[TreeLeaf] | None = None

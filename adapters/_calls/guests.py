@@ -7,7 +7,7 @@ complex gradients follow torch's convention.
 import abc
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,26 @@ from gradbridge.adapters._contract.types import Array, Function, Namespace, Shap
 RESETS: list[Callable[[], AbstractContextManager[Any]]] = []
 
 
+class CopyQueue(NamedTuple):
+    """Copies that the library makes along with its next work, or else as this block ends.
+
+    Until then, the memory that they are made from must not change.
+    """
+
+    copy: Callable[[Array], Array]
+    flush: Callable[[], None]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.flush()
+
+
 class Guest(abc.ABC):
     """Any host works with any guest. Only `vjp` has no default."""
+
+    copy_queue: CopyQueue | None = None
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
@@ -181,6 +199,14 @@ class Guest(abc.ABC):
     def borrower(self, call: Call) -> Adapter | None:
         """If a call only reads its inputs, and only until it returns: whose arrays it takes."""
         return self.adapter if call.traits.only_reads_inputs else None
+
+    def exclusive(self, results: Sequence[Array]) -> dict[int, Array]:
+        """By position, the values of large results in memory that the function cannot reach.
+
+        Only those are named that cost less than a copy. Each is a new array, or the result itself
+        if nothing but this sequence refers to it, and the library's arrays can be written.
+        """
+        return {}
 
     def launch(
         self, call: Call, step: Step, fn: Flat, inputs: Sequence[Array], wrt: Sequence[int]

@@ -157,11 +157,10 @@ class _Attaching(NamedTuple):
         if adapter.staging():
             # This may be another program than the forward's, and the next order sees only this.
             arrays = list(map(adapter.snapshot, arrays))
-            last = step.derivatives[-1]
-            origins = map(step.origin, range(len(last.outputs if last.forward else last.wrt)))
+            like_inputs, positions = step.origins()
             declared = [
-                callbacks.declared(adapter, arrays[i]) if like_input else self.declared[i]
-                for like_input, i in origins
+                callbacks.declared(adapter, arrays[i]) if like_inputs else self.declared[i]
+                for i in positions
             ]
             run = callbacks.on_numpy(self.runner, step, declared)
             outputs = list(adapter.callback(run, arrays, declared))
@@ -169,10 +168,8 @@ class _Attaching(NamedTuple):
             outputs = self.runner.run(*callbacks.without_zeros(step, arrays, adapter.is_zero))
         if not (wrt := _differentiated(adapter, step.split(arrays)[0])):
             return outputs
-        for i, output in enumerate(outputs):
-            if output is None:  # a gradient that is absent here may still have a derivative
-                outputs[i] = adapter.zeros_like(arrays[step.origin(i)[1]])
-        return self.outputs(step, arrays, wrt, outputs)
+        # A gradient that is absent here may still have a derivative.
+        return self.outputs(step, arrays, wrt, step.with_zeros(outputs, arrays, adapter.zeros_like))
 
     def _present(self, positions: list[int], arrays: Sequence[Array]) -> dict[int, Array]:
         pairs = zip(positions, arrays, strict=True)

@@ -35,8 +35,8 @@ class Transit:
     """
 
     __slots__ = (
-        "_call", "_changes_dtypes", "_guest", "_inward", "_outward", "_packs", "block", "home",
-        "is_on_cpu", "loan",
+        "_call", "_changes_dtypes", "_guest", "_inward", "_outward", "_packs", "_queue", "block",
+        "home", "is_on_cpu", "loan",
     )  # fmt: skip
 
     def __init__(self, guest: Guest, call: Call, home: str, *, on_stream: bool = False) -> None:
@@ -49,7 +49,10 @@ class Transit:
         self.block: AbstractContextManager[object] = NOTHING
         self._packs = False  # small arrays share a crossing
         self.is_on_cpu = home == "cpu" and function.device is None
-        if not (self.is_on_cpu or on_stream):
+        self._queue = guest.copy_queue if self.is_on_cpu and not on_stream else None
+        if self._queue is not None:
+            self.block = self._queue
+        elif not (self.is_on_cpu or on_stream):
             stays = function.device is None or function.guest.resolve(function.device) == home
             if stays and function.compiled:
                 self.loan = loan_between(call.host, function.guest, home)
@@ -75,6 +78,7 @@ class Transit:
                 self._enters_as_it_is,
                 unshared=None if borrower else _COULD_BE_CHANGED,
                 casts=self._changes_dtypes,
+                queue=self._queue.copy if self._queue and not borrower else None,
             )
         elif self._packs and len(arrays) >= _MANY and not listeners:
             entered = self._enter_in_packs(arrays, positions or range(len(arrays)), borrower)
@@ -131,8 +135,18 @@ class Transit:
             call.function.compiled
             or (unshared and not any(map(guest.traced, filter(guest.owns, arrays))))
         ):
-            stays, casts = self._leaves_as_it_is, self._changes_dtypes
-            results = move_all(arrays, host, self._outward, stays, unshared=unshared, casts=casts)
+            # The caller goes on holding outputs, to compare them with a second run's.
+            may_hand_over = unshared and (places or host.immutable or guest.immutable)
+            own = may_hand_over and not listeners and self._guest.exclusive(arrays)
+            results = move_all(
+                [own.get(i, each) for i, each in enumerate(arrays)] if own else arrays,
+                host,
+                self._outward,
+                self._leaves_as_it_is,
+                unshared=unshared,
+                casts=self._changes_dtypes,
+                exclusive=own or (),
+            )
         elif self._packs and len(arrays) >= _MANY and not listeners:
             results = self._leave_in_packs(arrays, places or [None] * len(arrays))
         else:

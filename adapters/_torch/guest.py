@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
+from gradbridge.adapters._arrays.move import LARGE
 from gradbridge.adapters._calls import closures
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest
@@ -18,7 +19,7 @@ from gradbridge.adapters._calls.steps import Step
 from gradbridge.adapters._calls.types import NOTHING, Flat, Pullback, Spec, Traits, with_replaced
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
-from gradbridge.adapters._torch import batching, draws, norms, private
+from gradbridge.adapters._torch import batching, draws, norms, ownership, private
 from gradbridge.adapters._torch import tangents as forward_mode
 from gradbridge.adapters._torch.audit import ON_STAND_INS, ONLY_READS, Audit
 from gradbridge.adapters._torch.survey import differentiable, survey, tracked
@@ -123,6 +124,10 @@ class TorchGuest(Guest):
         # `shield` gives the function copies, so memory that outlives the call unchanged is enough.
         unchanged = call.host.immutable and call.outline is None
         return self.adapter if unchanged or call.traits.only_reads_inputs else None
+
+    def exclusive(self, results: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        large = [i for i, x in enumerate(results) if x is not None and x.nbytes >= LARGE]
+        return {i: results[i] for i in large if ownership.is_alone(results, i)} if large else {}
 
     def settings(self, call: Call) -> AbstractContextManager[Any]:
         """XLA calls back on the caller's thread or on its own, and no result may show which."""

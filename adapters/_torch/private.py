@@ -84,6 +84,9 @@ _FEATURES = {
     "gb.wrap": {
         "copy_each": "torch._foreach_copy_",  # in one kernel, if all have one dtype and layout
         "AccumulateGrad": "torch._C._functions.AccumulateGrad",
+        "_tensor_holders": "torch.Tensor._use_count",
+        "_storage_holders": "torch._C._storage_Use_Count",
+        "_storage_object": "torch.UntypedStorage._cdata.__get__",
         "CustomNode": "torch.autograd.function.BackwardCFunction",
         "_transforms_active": "torch._C._are_functorch_transforms_active",
         "_unwrap_if_dead": "torch._C._functorch.unwrap_if_dead",
@@ -203,6 +206,11 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.detach()
         with _own._no_modes():  # several times faster under one
             return tensor.detach()
+
+
+def count_holders(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[int, int]:
+    """How many references torch's C++ has to a tensor, and to its storage."""
+    return _own._tensor_holders(tensor), _own._storage_holders(_own._storage_object(storage))
 
 
 def lazy_clone(tensor: torch.Tensor) -> torch.Tensor:

@@ -118,9 +118,7 @@ class GuestTape(wp.Tape):
         self._inherited: set[wp.array] = set()  # the roots that were read before any such write
         self._exported: set[wp.array] = set()  # the roots that NumPy could have written
         self._new: set[int] = set()  # the id of each array that was made during the run
-        self._copy: _TapeEntry | None = (
-            None  # of the `wp.copy` that is running, but for its adjoint
-        )
+        self._copy: _TapeEntry | None = None  # for the `wp.copy` that is running
         self._status = _TapeStatus()
         for leaf in self.leaves:
             memory.give_gradient(leaf)
@@ -139,6 +137,8 @@ class GuestTape(wp.Tape):
 
     def uses_gradients_of(self, outer: wp.Tape, outputs: Iterable[wp.array]) -> bool:
         """Whether the run has used the values of an older array that the outer tape can reach."""
+        if any(each.launch and each.launch.hidden for each in self._entries):
+            return True
         roots = self._inherited | set(map(memory.root_of, outputs)).difference(self._computed)
         if older := {each for each in self._tracked if id(each) not in self._new}:
             roots |= older & _roots_on(outer)  # the run may have only added to those

@@ -1,5 +1,7 @@
 """What is particular to Dr.Jit: its many array types, and Dr.Jit as a host."""
 
+import itertools
+
 import drjit as dr
 import jax
 import numpy as np
@@ -142,8 +144,50 @@ def test_an_array_with_gradients_does_not_leave_without_them():
             way(tracked() * 2)
 
 
-def test_the_copy_that_a_gpu_makes():
-    source = TensorXf(np.stack([X, X]))
-    copy = registry.named("drjit")._copy_on_device(source)
-    close(copy, [X, X])
-    assert not np.shares_memory(copy.numpy(), source.numpy())
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "float32"])
+def test_a_queued_copy_has_memory_of_its_own(dtype):
+    adapter, values = registry.named("drjit"), np.arange(6).reshape(2, 3).astype(dtype)
+    source = adapter.from_host(values, "cpu")
+    for array in source, adapter.zeros((2, 3), source):
+        views = [each.numpy() for each in [array, *map(adapter.queue_copy, [array, array])]]
+        for first, second in itertools.combinations(views, 2):
+            np.testing.assert_array_equal(first, second, strict=True)
+            assert not np.shares_memory(first, second)
+
+
+LARGE = 2**16 + 3  # floats, whose copies Dr.Jit makes inside its kernels
+
+
+def test_no_edit_reaches_across_a_large_array():
+    weights, kept = tracked(np.full(LARGE, 2, "float32"), TensorXf), []
+
+    def fn(x, y):
+        kept.append(dr.detach(x) + 1)  # which is not yet computed when the call returns
+        return x * weights + y, dr.exp(y), y
+
+    x, y = (torch.zeros(LARGE, requires_grad=True) for _ in range(2))
+    outputs = gb.wrap(fn, "drjit")(given := x + 3, y)
+    cotangent = torch.ones(LARGE)
+    for each in given, *outputs:
+        each.detach().fill_(7)
+    for count in (1, 2):
+        grads = torch.autograd.grad(outputs, [x, y], [cotangent.fill_(1)] * 3, retain_graph=True)
+        close(grads, np.full((2, LARGE), [[2], [3]]))
+        for each in cotangent, *grads:
+            each.fill_(7)
+        close(weights.grad, 3 * count)
+    close(kept[0], 4)
+
+
+def test_a_large_argument_is_copied_even_if_the_call_fails():
+    kept, x = [], torch.ones(LARGE)
+    with pytest.raises(ZeroDivisionError):
+        gb.wrap(lambda x: kept.append(x) or 1 / 0, "drjit")(x)
+    x.zero_()
+    close(kept[0], 1)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_large_arrays_of_jax(transform):
+    sine, x = gb.wrap(dr.sin, "drjit"), jax.numpy.linspace(0, 1, LARGE)
+    close(transform(jax.grad(lambda x: sine(x).sum()))(x), np.cos(x))
