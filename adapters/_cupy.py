@@ -69,16 +69,16 @@ class CuPyLink(Link):
         except (MemoryError, RuntimeError):
             return None
 
-    def empty(self, nbytes: int, stream: cupy.cuda.Stream) -> Array:
+    def empty(self, nbytes: int, stream: cupy.cuda.Stream) -> cupy.ndarray:
         handle = cuda.handle_of(stream.ptr)
         with cupy.cuda.Device(self._index), CuPyStreams().using(self._index, handle):
             return cupy.empty((nbytes,), np.uint8)
 
-    def download(self, device: Array, host: np.ndarray) -> None:
+    def download(self, device: cupy.ndarray, host: np.ndarray) -> None:
         with cupy.cuda.Device(self._index):
             device.data.copy_to_host_async(host.ctypes.data, host.nbytes, self.side)
 
-    def upload(self, host: np.ndarray, device: Array) -> None:
+    def upload(self, host: np.ndarray, device: cupy.ndarray) -> None:
         with cupy.cuda.Device(self._index):
             device.data.copy_from_host_async(host.ctypes.data, host.nbytes, self.side)
 
@@ -133,7 +133,7 @@ class CuPyStreams(cuda.Streams):
 
         return cupy.cuda.using_allocator(allocate)
 
-    def block_of(self, array: Array, lender: cuda.Streams) -> object | None:
+    def block_of(self, array: cupy.ndarray, lender: cuda.Streams) -> object | None:
         memory = array.data.mem
         if type(memory) is not _Borrowed or memory.lender is not lender:
             return None
@@ -198,25 +198,25 @@ class CuPyAdapter(Adapter):
     def default_device(self, kind: str = "") -> str | None:
         return f"cuda:{cupy.cuda.runtime.getDevice()}" if "cuda:".startswith(kind) else None
 
-    def export_obstacle(self, array: Array) -> str | None:
+    def export_obstacle(self, array: cupy.ndarray) -> str | None:
         # CuPy would export these as huge strides, or round them down.
         if any(stride < 0 or stride % array.itemsize for stride in array.strides):
             return "strides that are negative or not whole elements"
         return "managed memory, which other libraries refuse" if _is_managed(array) else None
 
-    def compact(self, array: Array) -> bool:
+    def compact(self, array: cupy.ndarray) -> bool:
         return host_memory.is_compact(array.shape, array.strides, array.itemsize, array.data.ptr)
 
-    def owns_memory(self, array: Array) -> bool:
+    def owns_memory(self, array: cupy.ndarray) -> bool:
         if array.base is not None or type(array.data.mem) is not _Borrowed:
             return False
         # An array can also be built on another's pointer. One reference is the argument here.
         return sys.getrefcount(array.data) == sys.getrefcount(array.data.mem) == 2
 
-    def to_host(self, array: Array) -> np.ndarray:
+    def to_host(self, array: cupy.ndarray) -> np.ndarray:
         return self.to_host_all([array])[0]
 
-    def to_host_all(self, arrays: Sequence[Array]) -> list[np.ndarray]:
+    def to_host_all(self, arrays: Sequence[cupy.ndarray]) -> list[np.ndarray]:
         with arrays[0].device:
             # Made contiguous here, because get() would forget a stream that was chosen by use().
             flat = [each if each.flags.c_contiguous else each.copy() for each in arrays]
@@ -224,11 +224,11 @@ class CuPyAdapter(Adapter):
             cupy.cuda.get_current_stream().synchronize()
         return hosts
 
-    def from_host(self, host: np.ndarray, device: str) -> Array:
+    def from_host(self, host: np.ndarray, device: str) -> cupy.ndarray:
         return self.from_host_all([host], device)[0]
 
-    def from_host_all(self, hosts: Sequence[np.ndarray], device: str) -> list[Array]:
-        def start(host: np.ndarray) -> Array:
+    def from_host_all(self, hosts: Sequence[np.ndarray], device: str) -> list[cupy.ndarray]:
+        def start(host: np.ndarray) -> cupy.ndarray:
             if host.nbytes < 4 * _CHUNK or not host.flags.c_contiguous or _is_pinned(host):
                 return cupy.asarray(host, blocking=False)
             return _staged_upload(host)
@@ -241,25 +241,25 @@ class CuPyAdapter(Adapter):
     def from_dlpack(self, array: Array) -> Array:
         return cupy.from_dlpack(array)
 
-    def cast(self, array: Array, dtype: str) -> Array:
+    def cast(self, array: cupy.ndarray, dtype: str) -> cupy.ndarray:
         with array.device:
             return array.astype(self.native_dtype(dtype))
 
-    def edit_mark(self, array: Array, *, thorough: bool) -> Hashable:
+    def edit_mark(self, array: cupy.ndarray, *, thorough: bool) -> Hashable:
         """A sum of running sums, which depends on the order of the bytes too."""
         with array.device:
             bits = cupy.ascontiguousarray(array).reshape(-1).view(np.uint8)
             words = bits if bits.size % 4 else bits.view(np.uint32)
             return int(words.cumsum(dtype=np.uint32).sum())
 
-    def clone(self, array: Array) -> Array:
+    def clone(self, array: cupy.ndarray) -> cupy.ndarray:
         with array.device:
             if not _is_managed(array):
                 return array.copy()
             with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
                 return array.copy()
 
-    def to_device(self, array: Array, device: str) -> Array:
+    def to_device(self, array: cupy.ndarray, device: str) -> cupy.ndarray:
         """CuPy copies on the destination's stream, and leaves it to us to order the source's."""
         with array.device:
             array = array if array.flags.c_contiguous else array.copy()
@@ -272,7 +272,7 @@ class CuPyAdapter(Adapter):
             cupy.cuda.get_current_stream().wait_event(read)
         return moved
 
-    def finish(self, array: Array) -> None:
+    def finish(self, array: cupy.ndarray) -> None:
         with array.device:
             cupy.cuda.get_current_stream().synchronize()
 
@@ -282,7 +282,9 @@ class CuPyAdapter(Adapter):
             return lambda order, x: special.polygamma(cupy.full_like(x, order), x)
         return getattr(cupy, name, None) or getattr(special, name, None)
 
-    def add_at(self, array: Array, indices: tuple[Array, ...], values: Array) -> Array:
+    def add_at(
+        self, array: cupy.ndarray, indices: tuple[cupy.ndarray, ...], values: cupy.ndarray
+    ) -> cupy.ndarray:
         if array.dtype.kind == "c":  # CUDA adds atomically only to real numbers
             cupy.add.at(array.real, indices, values.real)
             cupy.add.at(array.imag, indices, values.imag)
@@ -294,15 +296,17 @@ class CuPyAdapter(Adapter):
             cupy.add.at(array, indices, values)
         return array
 
-    def address(self, array: Array) -> int:
+    def address(self, array: cupy.ndarray) -> int:
         return array.data.ptr
 
-    def strided(self, whole: Array, offset: int, shape: Shape, strides: tuple[int, ...]) -> Array:
+    def strided(
+        self, whole: cupy.ndarray, offset: int, shape: Shape, strides: tuple[int, ...]
+    ) -> cupy.ndarray:
         first = whole.reshape(-1)[max(offset, 0) :]  # an empty view's offset may lie anywhere
         steps = tuple(stride * whole.itemsize for stride in strides)
         return cupy.lib.stride_tricks.as_strided(first, shape, steps)
 
-    def buffer(self, array: Array) -> tuple[int, int]:
+    def buffer(self, array: cupy.ndarray) -> tuple[int, int]:
         # Memory that came through DLPack reports the sum of its axes' lengths for a size.
         whole = array if array.base is None else array.base
         return array.data.mem.ptr, max(array.data.mem.size, whole.nbytes, 1)
@@ -351,7 +355,7 @@ def _is_pinned(host: np.ndarray) -> bool:
     return found.type == cupy.cuda.runtime.memoryTypeHost
 
 
-def _pinned_like(array: Array) -> np.ndarray | None:
+def _pinned_like(array: cupy.ndarray) -> np.ndarray | None:
     """Pinned memory for the array to land in, if that pays."""
     if pinned.pays(array.nbytes):
         with contextlib.suppress(RuntimeError, MemoryError):  # the system will pin no more
@@ -360,7 +364,7 @@ def _pinned_like(array: Array) -> np.ndarray | None:
     return None
 
 
-def _staged_upload(host: np.ndarray) -> Array:
+def _staged_upload(host: np.ndarray) -> cupy.ndarray:
     """Upload through pinned chunks, which threads fill while the GPU reads the earlier ones.
 
     That is far faster than CuPy's own upload of pageable memory.
@@ -388,7 +392,7 @@ def _device(name: str) -> cupy.cuda.Device:
     return cupy.cuda.Device(int(name.removeprefix("cuda:")))
 
 
-def _is_managed(array: Array) -> bool:
+def _is_managed(array: cupy.ndarray) -> bool:
     return array.size > 0 and array.__dlpack_device__()[0] == _MANAGED
 
 

@@ -43,7 +43,7 @@ class NumPyAdapter(Adapter):
     def dtype_name(self, dtype: DTypeLike) -> str | None:
         return dtypes.numpy_name(dtype) if isinstance(dtype, np.dtype | type | str) else None
 
-    def device_of(self, array: Array) -> str:
+    def device_of(self, array: np.ndarray) -> str:
         return "cpu"
 
     def values(self, array: Array) -> Array:
@@ -56,20 +56,20 @@ class NumPyAdapter(Adapter):
             )
         return np.asarray(array)
 
-    def export_obstacle(self, array: Array) -> str | None:
+    def export_obstacle(self, array: np.ndarray) -> str | None:
         return None if array.dtype.isnative else "a foreign byte order"
 
     def read_only(self, array: Array) -> bool:
         # Not flags.writeable, which warns for the results of np.broadcast_arrays.
         return bool(array.__array_interface__["data"][1])
 
-    def to_host(self, array: Array) -> np.ndarray:
+    def to_host(self, array: np.ndarray) -> np.ndarray:
         return array
 
     def import_obstacle(self, host: np.ndarray) -> str | None:
         return None
 
-    def from_host(self, host: np.ndarray, device: str) -> Array:
+    def from_host(self, host: np.ndarray, device: str) -> np.ndarray:
         return host
 
     def from_dlpack(self, array: Array) -> Array:
@@ -82,7 +82,7 @@ class NumPyAdapter(Adapter):
         result = host_memory.aligned_copy(array, wanted)
         return result[()] if isinstance(array, np.generic) else result
 
-    def clone(self, array: Array) -> Array:
+    def clone(self, array: np.ndarray) -> np.ndarray:
         return host_memory.aligned_copy(array)
 
     def peek(self, array: Array) -> np.ndarray | None:
@@ -95,26 +95,30 @@ class NumPyAdapter(Adapter):
     def kernel(self, name: str) -> Callable[..., Any] | None:
         return getattr(np, name, None) or _special(name)
 
-    def masked(self, array: Array, keep: Array) -> Array:
+    def masked(self, array: np.ndarray, keep: np.ndarray) -> np.ndarray:
         if array.size < 1024 or array.itemsize > 8:
             return np.where(keep, array, 0)
         # np.where branches on each element, and on a random mask that is several times slower.
         return (array.view(f"i{array.itemsize}") * keep).view(array.dtype)
 
-    def add_at(self, array: Array, indices: tuple[Array, ...], values: Array) -> Array:
+    def add_at(
+        self, array: np.ndarray, indices: tuple[np.ndarray, ...], values: np.ndarray
+    ) -> np.ndarray:
         np.add.at(array, indices, values)
         return array
 
-    def address(self, array: Array) -> int:
+    def address(self, array: np.ndarray) -> int:
         return host_memory.address(array)
 
-    def strided(self, whole: Array, offset: int, shape: Shape, strides: tuple[int, ...]) -> Array:
+    def strided(
+        self, whole: np.ndarray, offset: int, shape: Shape, strides: tuple[int, ...]
+    ) -> np.ndarray:
         size = whole.itemsize
         if 0 in shape:  # its offset may lie anywhere
             return np.empty(shape, whole.dtype)
         return np.ndarray(shape, whole.dtype, whole, offset * size, [n * size for n in strides])
 
-    def copy_in_order(self, array: Array) -> Array:
+    def copy_in_order(self, array: np.ndarray) -> np.ndarray:
         return array.copy("K") if array.dtype.isnative else self.clone(array)
 
     def freeze(self, array: Array) -> Array:
@@ -128,7 +132,7 @@ class NumPyAdapter(Adapter):
         is_masked = isinstance(array, np.ma.MaskedArray)
         return checksum(np.asarray(array)), is_masked and checksum(np.ma.getmaskarray(array))
 
-    def backup(self, array: Array, *, thorough: bool) -> Array:
+    def backup(self, array: np.ndarray, *, thorough: bool) -> np.ndarray | None:
         return array.copy("K") if thorough or array.nbytes <= SMALL else None
 
     def constant(self, array: Array) -> bool:

@@ -81,6 +81,10 @@ class StochasticRounding:
         )
 
     def _on_host(self, array: np.ndarray) -> np.ndarray:
+        """Round a NumPy array in chunks.
+
+        The result keeps its dtype, for the caller to cast exactly.
+        """
         flat, salts = array.reshape(-1), self._salts(NUMPY, "cpu")
         result = np.empty_like(flat)
         with np.errstate(all="ignore"):
@@ -91,6 +95,7 @@ class StochasticRounding:
         return result.reshape(array.shape)
 
     def _on_device(self, array: Array, owner: Adapter) -> Array:
+        """As `_on_host`, with the ops of the array's own library, so that the bits are the same."""
         xp, flat = owner.xp, owner.xp.reshape(array, (-1,))
         traced = owner.traced(array)
         device = {} if traced else {"device": owner.native_device(array)}
@@ -111,6 +116,7 @@ class StochasticRounding:
 
 
 def _working_dtype(dtype: str) -> str:
+    """The dtype whose bits are rounded: float32 if that holds the values, and else float64."""
     return "float32" if dtype == "float32" or dtype in dtypes.NARROW else "float64"
 
 

@@ -23,7 +23,7 @@ TreeLeaf: TypeAlias = Any  # an array, or any other object that a tree does not 
 Shape: TypeAlias = tuple[int, ...]
 ShapeLike: TypeAlias = int | Sequence[int]
 Axes: TypeAlias = int | Sequence[int] | None
-Index: TypeAlias = Any  # whatever NumPy takes between brackets
+Index: TypeAlias = Any  # whatever NumPy takes between brackets; no narrower type suits its stubs
 
 Function: TypeAlias = Callable[..., Any]
 

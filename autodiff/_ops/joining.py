@@ -7,7 +7,7 @@ import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
 from gradbridge.adapters._contract.errors import BridgeValueError
-from gradbridge.adapters._contract.types import Array, Axes, Index, Namespace, ShapeLike
+from gradbridge.adapters._contract.types import Array, Axes, Namespace, ShapeLike
 from gradbridge.autodiff._engine.declare import op
 from gradbridge.autodiff._engine.generic import cast, dtype_of
 from gradbridge.autodiff._engine.graph import Ghost
@@ -30,7 +30,7 @@ def arrays_of(items: Iterable[Operand]) -> list[Result]:
     items = [each if type(each) in SCALARS else array_of(each) for each in items]
     lead = next((each for each in items if type(each) is Tensor), None)
 
-    def as_array(item: Index) -> Result:
+    def as_array(item: Operand) -> Result:
         if type(item) not in SCALARS:
             return np.asarray(item) if isinstance(item, np.generic) else item
         if lead is None or dtype_of(lead) not in INEXACT or is_complex(item) > is_complex(lead):

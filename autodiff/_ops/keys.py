@@ -80,7 +80,7 @@ def read_key(key: Index, x: Shaped) -> Key:
     return Key(tuple(basic), tuple(flips), arrays, place or 0)
 
 
-def _normalized_item(item: Index, x: Operand) -> Any:
+def _normalized_item(item: Index, x: Operand) -> int | slice | Array:
     """One index as an integer, a slice, None, an ellipsis, or a raw array."""
     if type(item) in _BASIC:
         return item
@@ -118,7 +118,7 @@ def _without_ellipsis(items: list[Any], ndim: int) -> list[Any]:
     return [*items[:at], *[slice(None)] * spare, *items[at + 1 :]]
 
 
-def _index_arrays(item: Index, axis: int, x: Shaped) -> list[Array]:
+def _index_arrays(item: Array, axis: int, x: Shaped) -> list[Array]:
     """An index array or a mask, as integer arrays of `x`'s library."""
     owner, target = library(item), library(x)
     if dtype_of(item) == "bool":

@@ -29,7 +29,7 @@ def _solve_vjp(
     if used is None:
         return None if ghosts[0] is None else matmul(-grad_b, adjoint(out)), grad_b
     xp = namespace_of(used)
-    columns = xp.any(used, axis=-2, keepdims=True)  # each is a system of its own
+    columns = xp.any(used, axis=-2, keepdims=True)  # each column of `b` is a system of its own
     grad_a = matmul(-grad_b, adjoint(zero_unused(out, columns)))
     return MaskedGrad(grad_a, xp.any(columns, axis=-1, keepdims=True)), MaskedGrad(grad_b, columns)
 

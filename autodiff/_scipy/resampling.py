@@ -25,9 +25,10 @@ def _matrix(
 ) -> sparse.csr_array:
     """The matrix of `resample`, for a vector of this size."""
     places, width = np.arange(size), min(2 * reach + 1, size)
-    # The teeth of one comb are a band's width apart, also around the ends.
+    # For each sample, the comb that has a 1 there. Ones are a band apart, even around the ends.
     combs = np.concatenate([np.arange(len(x)) for x in np.array_split(places, size // width)])
     responses = np.stack([resample(input=1.0 * (combs == x)) for x in range(combs.max() + 1)], 1)
+    # The sample that is nearest to each output, on which that row's band is centred.
     centres = resample(
         input=1.0 * places, order=0, mode=mode if "constant" not in mode else "nearest"
     )
@@ -55,7 +56,8 @@ def _resampled(
         raise call.refusal("of complex numbers with grid_mode=, which SciPy ignores for them,")
     key, shape = "zoom" if shift is None else "shift", x.shape
     amounts = np.broadcast_to(shift if zoom is None else zoom, x.ndim).astype(float)
-    if key == "zoom" and np.any(amounts != 1):  # SciPy only copies if every factor is 1
+    # SciPy just copies if every factor is 1. Where the whole call did not, nor may a single axis.
+    if key == "zoom" and np.any(amounts != 1):
         amounts = np.where(amounts == 1, 1 + 1e-12, amounts)
 
     def adjoint(grad: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from gradbridge.adapters._saving import codecs
 
 
 def int8_codec(tensor: torch.Tensor) -> codecs.Codec:
+    """The fastest int8 codec for the tensor. Triton's kernels lack float64."""
     return _fused() if tensor.is_cuda and tensor.dtype is not torch.float64 else codecs.INT8
 
 

@@ -87,6 +87,7 @@ def _triangle(call: SciPyCall, A: object, /, **_: object) -> SparseTensor:
 def _blocks(
     call: SciPyCall, blocks: SciPyValue, mats: SciPyValue, /, dtype: npt.DTypeLike, **_: object
 ) -> SparseTensor:
+    """Every function that joins matrices. SciPy calls its argument `blocks` or `mats`."""
     key, given = ("mats", mats) if blocks is None else ("blocks", blocks)
     depth = 2 if call.function.__name__ in ("bmat", "block_array") else 1
     rows = [list(row) for row in (given if depth == 2 else [given])]
