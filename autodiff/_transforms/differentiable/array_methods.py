@@ -43,7 +43,7 @@ from gradbridge.autodiff._transforms.differentiable.values import (
 from gradbridge.autodiff._writes.buffers import CLAIMS, plain_view, read
 
 
-def _is_class(kind: Value) -> bool:
+def _is_class(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, np.ndarray)
 
 
@@ -78,7 +78,7 @@ def astype(
     return result if laid_out else result.copy(order)
 
 
-def argpartition(x: Tensor, *args: Value, **kwargs: Value) -> np.ndarray:
+def argpartition(x: Tensor, *args: object, **kwargs: object) -> np.ndarray:
     return decided("int", (x,), {}, plain(x).argpartition(*args, **kwargs))
 
 
@@ -91,7 +91,7 @@ def _to_array(x: Tensor, dtype: npt.DTypeLike | None = None, copy: bool | None =
 
 
 def _array_wrap(
-    x: Value, array: Value, context: Value = None, return_scalar: bool = False
+    x: object, array: object, context: object = None, return_scalar: bool = False
 ) -> Value:
     if not subclasses.is_subclass_instance(x):
         return read(base_view(array))[()] if return_scalar else base_view(array)
@@ -99,7 +99,7 @@ def _array_wrap(
 
 
 def _array_function(
-    x: Value,
+    x: object,
     function: Function,
     kinds: tuple[type, ...],
     args: tuple[Value, ...],
@@ -110,7 +110,9 @@ def _array_function(
     return overrides.implementation(function, args, kwargs)
 
 
-def _array_ufunc(x: Value, ufunc: np.ufunc, method: str, /, *args: Value, **kwargs: Value) -> Value:
+def _array_ufunc(
+    x: object, ufunc: np.ufunc, method: str, /, *args: Value, **kwargs: Value
+) -> Value:
     if overrides.is_overridden((*args, *kwargs.get("out", ()))):
         return NotImplemented
     return overrides.ufunc_call(ufunc, method, *args, **kwargs)
@@ -121,7 +123,7 @@ def _with_ufunc(ufunc: np.ufunc, method: str = "__call__") -> Function:
 
 
 def _cumulative(ufunc: np.ufunc) -> Function:
-    def method(x: Value, axis: int | None = None, *args: Value, **kwargs: Value) -> Value:
+    def method(x: object, axis: int | None = None, *args: object, **kwargs: object) -> Value:
         lanes = _call_method(x, "ravel") if axis is None else x
         return overrides.ufunc_call(ufunc, "accumulate", lanes, axis or 0, *args, **kwargs)
 
@@ -197,7 +199,7 @@ class _Method:
     def __init__(self, name: str) -> None:
         self.__name__ = name
 
-    def __call__(self, x: Tensor, /, *args: Value, **kwargs: Value) -> Value:
+    def __call__(self, x: Tensor, /, *args: object, **kwargs: object) -> Value:
         return _call_method(x, self.__name__, *args, **kwargs)
 
 
@@ -263,7 +265,7 @@ def _of_plain(array: Value, name: str, args: tuple[Value, ...], kwargs: dict[str
 
 
 def _of_subclass(
-    array: Value, name: str, args: tuple[Value, ...], kwargs: dict[str, Value]
+    array: object, name: str, args: tuple[Value, ...], kwargs: dict[str, Value]
 ) -> Value:
     if name in _OF_SUBCLASSES:
         return _OF_SUBCLASSES[name](array, *args, **kwargs)

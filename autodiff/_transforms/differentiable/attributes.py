@@ -126,7 +126,7 @@ def _default_get(owner: Value, name: str) -> Value:
     return bind(found, owner, kind)
 
 
-def _compiled_property(descriptor: Value, owner: Value) -> Value:
+def _compiled_property(descriptor: Value, owner: object) -> Value:
     """Read the property, and refuse it if it may have computed its numbers from a buffer."""
     value = descriptor.__get__(owner)
     is_new_array = is_array(value) and value.dtype.kind in "fc" and read(value) is value
@@ -146,7 +146,7 @@ def _is_data_descriptor(found: object) -> bool:
     )
 
 
-def _inherited(parent: Value, name: str) -> Value:
+def _inherited(parent: object, name: str) -> Value:
     """`super().name`."""
     get = functools.partial(super.__getattribute__, parent)
     instance, kind = get("__self__"), get("__self_class__")
@@ -200,7 +200,7 @@ def _default_delete(owner: object, name: str, delete: Function) -> None:
         delete(owner, name)
 
 
-def _getattr(owner: Value, name: str, /, *default: Value) -> Value:
+def _getattr(owner: object, name: str, /, *default: object) -> Value:
     try:
         return attribute(owner, name)
     except AttributeError:
@@ -219,7 +219,7 @@ def _for_default_method(method: BoundMethod) -> Function | None:
     """For the methods of `object` and `type`, as reached by `super().__setattr__(...)`."""
     owner = method.__self__
 
-    def raw(_: Value, *args: Value) -> Value:
+    def raw(_: object, *args: object) -> Value:
         return method(*args)
 
     match method.__name__:

@@ -39,7 +39,7 @@ _LOWEST_ADDRESS = 1 << 20  # no array lies below this, so a smaller int is no po
 _WITHOUT_PARTS = (Tensor, type, ModuleType, CodeType, FrameType, np.generic, np.dtype)
 
 
-def call_unfollowed(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def call_unfollowed(function: Function, /, *args: object, **kwargs: object) -> Value:
     """Call compiled code, or a library's that is not rewritten."""
     args, kwargs = read_all((args, kwargs))
     check_no_buffer(function, [function, args, kwargs])
@@ -88,7 +88,7 @@ def _is_discrete(result: object) -> bool:
     return isinstance(result, int)
 
 
-def call_pure(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def call_pure(function: Function, /, *args: object, **kwargs: object) -> Value:
     """Call code without side effects. Only a floating result could have lost a gradient."""
     result = function(*args, **kwargs)
     holds_objects = is_array(result) and result.dtype.kind not in "fc"

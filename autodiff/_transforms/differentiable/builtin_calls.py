@@ -100,7 +100,7 @@ STAND_INS.update({eval: _evaluating(eval), exec: _evaluating(exec)})
 
 
 @stands_in_for(isinstance)
-def _isinstance(original: Function, value: object, kinds: Value) -> bool:
+def _isinstance(original: Function, value: object, kinds: object) -> bool:
     if type(value) is not Tensor:
         return original(value, kinds)
     asked = kinds if type(kinds) is tuple else getattr(kinds, "__args__", [kinds])
@@ -108,26 +108,26 @@ def _isinstance(original: Function, value: object, kinds: Value) -> bool:
 
 
 @stands_in_for(type)
-def _type(original: Function, /, *args: Value, **kwargs: Value) -> type:
+def _type(original: Function, /, *args: object, **kwargs: object) -> type:
     if len(args) != 1:
         return original(*args, **kwargs)
     return UNMARKED.get(kind := type_of(*args), kind)
 
 
 @stands_in_for(len, next, aiter, anext, operator.length_hint)
-def _by_protocol(original: Function, value: Value, /, *args: Value) -> Value:
+def _by_protocol(original: Function, value: object, /, *args: object) -> Value:
     return original(plain(value) if type(value) is Tensor else proxied(value), *args)
 
 
 @stands_in_for(hash)
-def _hash(original: Function, value: Value) -> int:
+def _hash(original: Function, value: object) -> int:
     return keys.digest(value, original(proxied(values_of(value))))
 
 
 # Text
 
 
-def printable(value: Value) -> Value:
+def printable(value: object) -> Value:
     """What to turn into text in the place of `value`."""
     if type(value) in ATOMS:
         return value
@@ -153,7 +153,7 @@ class _Printable:
 
 
 @stands_in_for(print, str, repr, ascii, format)
-def _as_text(original: Function, /, *args: Value, **kwargs: Value) -> Value:
+def _as_text(original: Function, /, *args: object, **kwargs: object) -> Value:
     return original(*map(printable, args), **kwargs)
 
 
@@ -194,7 +194,7 @@ def _for_getter(getter: Value) -> Function:
     """`operator.itemgetter` and its kin, which say what they do when they are pickled."""
     make, arguments = getter.__reduce__()
 
-    def get(value: Value) -> Value:
+    def get(value: object) -> Value:
         if type(getter) is operator.methodcaller:
             name, *rest = itertools.chain(getattr(make, "args", ()), arguments)
             return callee(attribute(value, name))(*rest, **getattr(make, "keywords", {}))

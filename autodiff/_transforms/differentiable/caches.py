@@ -46,7 +46,7 @@ FINE_DIGITS = 4  # a number that is rounded to this many decimals still identifi
 # Comparisons
 
 
-def check_match(left: object, right: object, outcome: Value, *, is_inverted: bool = False) -> None:
+def check_match(left: object, right: object, outcome: object, *, is_inverted: bool = False) -> None:
     """Raise if a test of equality holds everywhere, between values with different gradients."""
     session, outcome = SESSION.get(), _on_host(outcome)
     if session is None or not np.size(outcome):
@@ -93,7 +93,7 @@ def _are_views_of_one(left: object, right: object) -> bool:
     return bool(left._alias and right._alias and left._alias.memory is right._alias.memory)
 
 
-def _on_host(value: Value) -> Value:
+def _on_host(value: object) -> Value:
     """The plain values, in NumPy, whichever library holds them."""
     return value.detach()._on_host() if type(value) is Tensor else values_of(value)
 
@@ -207,7 +207,7 @@ def note_difference(left: Value, right: Value, difference: Value) -> None:
         session.ties[node] = (_FLAT if is_exact_copy else _STEEP) * (size or 1)
 
 
-def note_distances(left: Value, right: Value, distances: Value) -> None:
+def note_distances(left: object, right: object, distances: Value) -> None:
     """For SciPy's distance of two points, or its matrix for two sets. Note the nearest pair."""
     if (session := SESSION.get()) is None or not holds_tracked(distances) or not distances.size:
         return
@@ -236,7 +236,7 @@ def check_small(left: object, right: object) -> None:
                 check_distance(distance, tolerance)
 
 
-def check_distance(distance: Value, tolerance: float | np.ndarray = 0) -> None:
+def check_distance(distance: object, tolerance: float | np.ndarray = 0) -> None:
     """Raise if the distance is within the tolerance only because two values happen to tie."""
     session = SESSION.get()
     if session is None or not session.ties or type(distance) is not Tensor:

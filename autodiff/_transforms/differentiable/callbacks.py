@@ -30,6 +30,6 @@ def _given(value: Value) -> Value:
     return callback(value) if is_user_callable(value) else as_tensors(value)
 
 
-def with_callbacks(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def with_callbacks(function: Function, /, *args: object, **kwargs: object) -> Value:
     """Call a library's function that takes Tensors, and follow the callbacks that it is given."""
     return function(*map(_given, args), **{key: _given(each) for key, each in kwargs.items()})

@@ -116,7 +116,7 @@ def _for_pass_through(function: Function) -> Function:
     return lambda *args, **kwargs: function(*after_refresh(args), **kwargs)
 
 
-def _opaque(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def _opaque(function: Function, /, *args: object, **kwargs: object) -> Value:
     """Call unfollowed code, and follow the user's functions among its arguments."""
 
     def given(value: Value) -> Value:
@@ -134,7 +134,7 @@ class FollowedCallback:
     def __init__(self, function: Function) -> None:
         self._function = functools.update_wrapper(self, function, updated=()).__wrapped__
 
-    def __call__(self, *args: Value, **kwargs: Value) -> Value:
+    def __call__(self, *args: object, **kwargs: object) -> Value:
         result = read_all(callee(self._function)(*args, **kwargs))
         boundary.check_no_buffer(self._function, [result, args, kwargs], trusted=True)
         return result
@@ -153,7 +153,7 @@ def _has_rule(function: Function) -> bool:
         return False
 
 
-def _by_rule(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def _by_rule(function: Function, /, *args: object, **kwargs: object) -> Value:
     """Follow the rule, with that rule switched off, so that it can call the original function."""
     session: Value = SESSION.get()
     others = {key: each for key, each in session.rules.items() if key != function}

@@ -73,7 +73,7 @@ def check_result(session: Session, result: object) -> None:
             )
 
 
-def watch_outliving(session: Session, result: Value) -> Value:
+def watch_outliving(session: Session, result: object) -> Value:
     """Watch the buffers that outlive a wrapped call, until the result has had its backward."""
     claims = []
     for key, buffer in list(session.buffers.items()):
@@ -102,7 +102,7 @@ def watch_outliving(session: Session, result: Value) -> Value:
             each.end()
         return grads
 
-    def watched(leaf: Value) -> Value:
+    def watched(leaf: object) -> Value:
         if type(leaf) is not Tensor or not holds_tracked(leaf):
             return leaf
         return attach("carried", [leaf], [leaf._stable()], leaf._adapter, pull)[0]

@@ -46,7 +46,7 @@ _TRUSTED = Treatment.GRADBRIDGE, Treatment.PASS_THROUGH, Treatment.SCHEDULER
 _GIVE_ITERATORS = {"__iter__", "__reversed__", "__aiter__", "__await__", "__anext__"}
 
 
-def lookup(kind: type, name: str, default: Value = None) -> Value:
+def lookup(kind: type, name: str, default: object = None) -> Value:
     """What a class or its bases have under this name. No descriptor is run."""
     for each in kind.__mro__:
         if name in each.__dict__:
@@ -79,7 +79,7 @@ def is_followed(method: object) -> bool:
     return treatment(method.__globals__.get("__name__")) is Treatment.FOLLOWED
 
 
-def invoke(instance: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
+def invoke(instance: object, name: str, /, *args: object, **kwargs: object) -> Value:
     """Call a special method, which Python looks up on the class."""
     method = lookup(kind := type(instance := referent(instance)), name)
     if is_followed(method):
@@ -96,7 +96,7 @@ class Proxy:
 
     __slots__ = ("target",)
 
-    def __init__(self, target: Value) -> None:
+    def __init__(self, target: object) -> None:
         self.target = target
 
 

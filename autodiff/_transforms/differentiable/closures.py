@@ -13,7 +13,7 @@ from gradbridge.autodiff._writes.buffers import read
 from gradbridge.autodiff._writes.calls import kept_for_later
 
 
-def frozen(value: Value, copies: dict[int, Value]) -> Value:
+def frozen(value: object, copies: dict[int, Value]) -> Value:
     """A function whose closure keeps what it holds now, though the variables change later."""
     if type(value) is not FunctionType or not packages.is_user_module(
         value.__globals__.get("__name__")

@@ -31,14 +31,14 @@ from gradbridge.autodiff._writes.buffers import plain_view
 
 
 def _array(
-    object: Value,
+    object: object,
     dtype: NativeDType = None,
     *,
     copy: bool | None = True,
     order: str | None = "K",
     subok: bool = False,
     ndmin: int = 0,
-    like: Value = None,
+    like: object = None,
     device: str | None = None,
 ) -> Value:
     copy = None if copy is None or copy is np._CopyMode.IF_NEEDED else bool(copy)
@@ -80,23 +80,25 @@ def _without_gradient(
     return note_cast(source, np.array(values_of(source), dtype, order=order, ndmin=ndmin))
 
 
-def _asarray(a: Value, dtype: NativeDType = None, order: str | None = None, **more: Value) -> Value:
+def _asarray(
+    a: object, dtype: NativeDType = None, order: str | None = None, **more: Value
+) -> Value:
     return _array(a, dtype, order=order, copy=more.pop("copy", None), **more)
 
 
-def _checked_finite(a: Value, *args: Value, **kwargs: Value) -> Value:
+def _checked_finite(a: object, *args: Value, **kwargs: Value) -> Value:
     np.asarray_chkfinite(values_of(a))
     return _asarray(a, *args, **kwargs)
 
 
-def _require(a: Value, dtype: NativeDType = None, requirements: Value = None) -> Value:
+def _require(a: object, dtype: NativeDType = None, requirements: Value = None) -> Value:
     values = np.require(old := values_of(a), dtype, [x for x in requirements or () if x[0] != "W"])
     order = "F" if values.flags.f_contiguous and not values.flags.c_contiguous else "C"
     return a if values is old else _array(a, dtype, order=order)
 
 
 def _full(
-    shape: ShapeLike, fill_value: Value, dtype: NativeDType = None, order: str = "C"
+    shape: ShapeLike, fill_value: object, dtype: NativeDType = None, order: str = "C"
 ) -> Value:
     return _array(np.broadcast_to(stacked(fill_value), values_of(shape)), dtype, order=order)
 
@@ -121,7 +123,7 @@ def _arange(*args: Value, dtype: NativeDType = None, **named: Value) -> Value:
     return xp.astype(start + step * np.arange(len(values)), values.dtype)
 
 
-def _enumerated(arr: Value) -> Iterator[tuple[Shape, Value]]:
+def _enumerated(arr: object) -> Iterator[tuple[Shape, Value]]:
     array = _asarray(arr)
     return ((index, array[index]) for index in np.ndindex(array.shape))
 
@@ -129,7 +131,7 @@ def _enumerated(arr: Value) -> Iterator[tuple[Shape, Value]]:
 def _iterator(op: Value, *args: Value, **kwargs: Value) -> np.nditer:
     """`np.nditer` gives views of its operands' memory, so each Tensor is passed as a buffer."""
 
-    def operand(x: Value) -> Value:
+    def operand(x: object) -> Value:
         return plain_view(_asarray(x)[...], running_session().buffers) if type(x) is Tensor else x
 
     return np.nditer(map_nested(operand, op), *args, **kwargs)
@@ -154,7 +156,7 @@ def grid(key: Value, *, sparse: bool) -> Value:
     return grids if sparse else np.stack(grids)
 
 
-def cast(kind: type[np.generic], value: Value) -> Value:
+def cast(kind: type[np.generic], value: object) -> Value:
     result = _array(value, kind)
     return result if result.ndim else result[()]
 
@@ -177,7 +179,7 @@ CONSTRUCTORS: dict[Function, Function] = {
 }
 
 
-def _fromiter(iter: Value, dtype: NativeDType, count: int = -1) -> Value:
+def _fromiter(iter: object, dtype: NativeDType, count: int = -1) -> Value:
     items = list(itertools.islice(iterated(iter), count if count >= 0 else None))
     if (kind := np.dtype(dtype).kind) in "fc":
         items = subclasses.as_numbers(items, kind)

@@ -41,7 +41,7 @@ _KEYED_METHODS = {
 }
 
 
-def unpacked_mapping(mapping: Value) -> Value:
+def unpacked_mapping(mapping: object) -> Value:
     """What `**mapping` unpacks."""
     if type(mapping) is dict or not hasattr(type(mapping), "keys"):
         return mapping
@@ -62,7 +62,7 @@ def _set(original: Function, values: Iterable[Value] = (), /) -> Value:
     return original(by_value.values())
 
 
-def _pairs(given: Value) -> Value:
+def _pairs(given: object) -> Value:
     """A dict's argument: a mapping, or pairs."""
     return (
         unpacked_mapping(given) if hasattr(type(given), "keys") else map(iterated, iterated(given))
@@ -70,7 +70,7 @@ def _pairs(given: Value) -> Value:
 
 
 @stands_in_for(dict, collections.OrderedDict, collections.defaultdict, SimpleNamespace)
-def _table(original: Function, /, *args: Value, **kwargs: Value) -> Value:
+def _table(original: Function, /, *args: object, **kwargs: object) -> Value:
     skipped = int(original is collections.defaultdict)  # its first argument is the factory
     table = original(*args[:skipped], *map(_pairs, args[skipped:]), **kwargs)
     if original is SimpleNamespace:
@@ -95,7 +95,7 @@ def _for_sequence_method(method: BoundMethod) -> Function | None:
     if name == "append" and isinstance(owner, list):
         return functools.partial(_append, owner)
 
-    def call(*args: Value, **kwargs: Value) -> Value:
+    def call(*args: object, **kwargs: object) -> Value:
         if name in ("extend", "extendleft", "__iadd__", "__init__"):
             args = tuple(map(iterated, args))
         elif name == "sort":
@@ -129,7 +129,7 @@ def _for_table_method(method: BoundMethod) -> Function | None:
     if name == "__setitem__":
         return functools.partial(items.store, method, owner)
 
-    def call(*args: Value, **kwargs: Value) -> Value:
+    def call(*args: object, **kwargs: object) -> Value:
         if name in _KEYED_METHODS and args:
             keys.check_key(owner, after_refresh(args[0]))
         if name == "__getitem__" and not dict.__contains__(owner, args[0]):

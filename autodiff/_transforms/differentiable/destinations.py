@@ -21,7 +21,7 @@ MOVED_BUFFERS: weakref.WeakSet[Buffer] = (
 )  # the buffers that live in another library
 
 
-def note_private(result: Value) -> Value:
+def note_private(result: object) -> Value:
     """Note and return a newly allocated array, to which no unfollowed code has a reference yet."""
     if type(result) is np.ndarray and (session := SESSION.get()) is not None:
         session.private.add(id(result))
@@ -39,7 +39,7 @@ def running_session() -> Session:
     return session
 
 
-def destination(target: Value, source: Value) -> Value:
+def destination(target: object, source: object) -> Value:
     """What to write `source` to: a Tensor, unless `target` is an array that needs no gradient.
 
     A new buffer lives in the library, and on the device, of the first Tensor that it is given.
@@ -72,7 +72,7 @@ def _needs_a_move(value: object) -> bool:
     return adapter.has_views and adapter.device_of(value) != "cpu"
 
 
-def after_refresh(value: Value) -> Value:
+def after_refresh(value: object) -> Value:
     """`value`, for a container that calls its `__hash__`, `__eq__` or `__index__` unfollowed.
 
     Those may read plain arrays, so the buffers that live in another library are copied back first.

@@ -56,7 +56,7 @@ def _multivariate_normal(
 
 
 def _selection(
-    method: Function, items: Value, args: tuple[Value, ...], kwargs: dict[str, Value]
+    method: Function, items: object, args: tuple[Value, ...], kwargs: dict[str, Value]
 ) -> Value:
     if method.__name__ == "shuffle" and type(items) is not Tensor:
         return method(items)

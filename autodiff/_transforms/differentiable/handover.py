@@ -51,7 +51,7 @@ class _Handover:
         self._originals[tensor] = weakref.ref(array)
         return tensor
 
-    def to_array(self, value: Value) -> Value:
+    def to_array(self, value: object) -> Value:
         """Undo `to_tensor`, where the array is still alive."""
         original = self._originals.get(value) if type(value) is Tensor else None
         return value if original is None or original() is None else original()

@@ -86,7 +86,7 @@ class FollowedAccess:
     def __init__(self, owner: object, operation: str = "") -> None:
         _set_access(self, (owner, operation))
 
-    def __getitem__(self, key: Value) -> Value:
+    def __getitem__(self, key: object) -> Value:
         owner, operation = _access(self)
         value = items.get_item(owner, key)
         return _Update(value, operation) if operation else value
@@ -120,14 +120,14 @@ class _Update:
 
     __slots__ = ("_old", "_operation")
 
-    def __init__(self, old: Value, operation: str) -> None:
+    def __init__(self, old: object, operation: str) -> None:
         self._old, self._operation = old, operation
 
-    def __iadd__(self, value: Value) -> Value:
+    def __iadd__(self, value: object) -> Value:
         return in_place(self._operation, self._old, value)
 
 
-def match_subject(subject: Value, classes: str) -> Value:
+def match_subject(subject: object, classes: str) -> Value:
     """The subject of a `match`, whose patterns Python tests itself."""
     if (asked := _KINDS_OF_VALUE.search(classes)) and holds_tensor(subject):
         raise BridgeTypeError(

@@ -13,7 +13,7 @@ from gradbridge.autodiff._transforms.differentiable.session import Value
 _HEAP_TYPE = 1 << 9  # among a class's flags: it was made at run time
 
 
-def construct(kind: Value, /, *args: Value, **kwargs: Value) -> Value:
+def construct(kind: Value, /, *args: object, **kwargs: object) -> Value:
     """`type.__call__(kind, ...)`, with `__new__` and `__init__` followed."""
     if kind.__new__ is object.__new__:
         if kind.__init__ is object.__init__:
@@ -66,7 +66,7 @@ def _for_class(kind: Value) -> Function | None:
     return kind if issubclass(kind, BaseException) else None
 
 
-def _for_instance(instance: Value) -> Function | None:
+def _for_instance(instance: object) -> Function | None:
     call = lookup(type(instance), "__call__")
     if is_followed(call) or isinstance(call, staticmethod | functools.partial):
         return functools.partial(invoke, instance, "__call__")
@@ -77,7 +77,7 @@ def _for_dataclass_init(function: Value) -> Function | None:
     if not _is_dataclass_init(function):
         return None
 
-    def initialize(instance: Value, /, *args: Value, **kwargs: Value) -> None:
+    def initialize(instance: Value, /, *args: object, **kwargs: object) -> None:
         fields, post_init_args = _recorded_fields(function, args, kwargs)
         is_frozen = instance.__dataclass_params__.frozen
         for name, value in fields.items():

@@ -76,7 +76,7 @@ def set_item(container: Value, key: object, value: object) -> None:
         invoke(container, "__setitem__", key, value)
 
 
-def store(assign: Function, container: Value, key: object, value: object) -> None:
+def store(assign: Function, container: object, key: object, value: object) -> None:
     """`assign(key, value)`, which is the `__setitem__` of a dict, a list or a deque."""
     if isinstance(container, dict):
         keys.check_key(container, key, storing=True)
@@ -110,7 +110,7 @@ def set_elements(array: Value, key: object, value: Value) -> None:
     (target.flat if flat else target)[key] = value
 
 
-def _as_objects(target: np.ndarray, key: Value, value: Value) -> Value:
+def _as_objects(target: np.ndarray, key: object, value: object) -> Value:
     """What to assign to an array of objects. A Tensor is split, unless it goes in one element."""
     indices = key if type(key) is tuple else (key,)
     is_one = len(indices) == target.ndim and all(isinstance(x, int | np.integer) for x in indices)

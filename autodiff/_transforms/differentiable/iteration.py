@@ -72,7 +72,7 @@ BY_OWNER.update(dict.fromkeys(LAZY_ITERATORS, _for_unmarked_method))
 BY_OWNER.update(dict.fromkeys(UNMARKED, lambda method: method))
 
 
-def unpacked(value: Value, pattern: Pattern) -> Value:
+def unpacked(value: object, pattern: Pattern) -> Value:
     """What to assign to a target such as `a, (b, c)` in the place of `value`."""
     if type(pattern) is not tuple:
         return value
@@ -105,7 +105,7 @@ def looped(iterable: Iterable[Value], pattern: Pattern) -> Value:
     *(itertools.combinations, itertools.combinations_with_replacement, itertools.permutations),
     *(itertools.compress, getattr(itertools, "batched", zip)),
 )
-def _over_items(original: Function, /, *args: Value, **kwargs: Value) -> Value:
+def _over_items(original: Function, /, *args: object, **kwargs: object) -> Value:
     sources = {name: iterated(each) for name, each in kwargs.items() if name != "fillvalue"}
     return _MARKED.get(original, original)(*map(iterated, args), **kwargs | sources)
 
@@ -118,19 +118,19 @@ def _tee(
 
 
 @stands_in_for(tuple.__new__, frozenset.__new__)
-def _new_from_items(original: Function, kind: type, /, *args: Value) -> Value:
+def _new_from_items(original: Function, kind: type, /, *args: object) -> Value:
     return original(kind, *map(iterated, args))
 
 
 @stands_in_for(iter)
-def _iter(original: Function, value: Value, /, *sentinel: Value) -> Value:
+def _iter(original: Function, value: Value, /, *sentinel: object) -> Value:
     if sentinel:
         return _MARKED[itertools.chain](original(callee(value), *sentinel))
     return unproxied(original(iterated(value)))
 
 
 @stands_in_for(reversed)
-def _reversed(original: Function, sequence: Value) -> Iterator[Value]:
+def _reversed(original: Function, sequence: object) -> Iterator[Value]:
     if type(sequence) is np.ndarray and sequence.ndim:
         return iter(iterated(sequence[::-1]))
     return unproxied(_MARKED[original](proxied(sequence)))
@@ -142,7 +142,7 @@ def _of_truths(original: Function, values: Iterable[Value]) -> bool:
 
 
 @stands_in_for(map)
-def _map(original: Function, function: Function, /, *iterables: Value, **options: bool) -> Value:
+def _map(original: Function, function: Function, /, *iterables: object, **options: bool) -> Value:
     return _MARKED[original](callee(function), *map(iterated, iterables), **options)
 
 
@@ -153,7 +153,7 @@ def _starmap(original: Function, function: Function, rows: Iterable[Iterable[Val
 
 @stands_in_for(itertools.accumulate)
 def _accumulate(
-    original: Function, iterable: Iterable[Value], func: Function | None = None, **start: Value
+    original: Function, iterable: Iterable[Value], func: Function | None = None, **start: object
 ) -> Value:
     return _MARKED[original](iterated(iterable), callee(func or operator.add), **start)
 
@@ -164,8 +164,8 @@ def _reduce(
     function: Function,
     values: Iterable[Value],
     /,
-    *args: Value,
-    **kwargs: Value,
+    *args: object,
+    **kwargs: object,
 ) -> Value:
     return original(callee(function), iterated(values), *args, **kwargs)
 
@@ -182,7 +182,7 @@ def _groupby(original: Function, iterable: Iterable[Value], key: Value = None) -
 
 
 @stands_in_for(sum, math.prod)
-def _fold(original: Function, values: Iterable[Value], /, start: Value = MISSING) -> Value:
+def _fold(original: Function, values: Iterable[Value], /, start: object = MISSING) -> Value:
     values = list(iter(iterated(values)))  # without `iter`, `list` would ask for a length
     if start is MISSING:
         start = 0 if original is sum else 1
@@ -192,7 +192,7 @@ def _fold(original: Function, values: Iterable[Value], /, start: Value = MISSING
 
 
 @stands_in_for(min, max, sorted)
-def _ordering(original: Function, /, *args: Value, key: Value = None, **kwargs: Value) -> Value:
+def _ordering(original: Function, /, *args: object, key: object = None, **kwargs: object) -> Value:
     values = iterated(args[0]) if len(args) == 1 else args
     values = list(values if original is sorted else iter(values))  # only `sorted` calls `len`
     if key is None and ATOMS.issuperset(map(type, values)):

@@ -59,7 +59,7 @@ def is_keyed_by_buffer(key: object) -> bool:
     return any(is_array(x) and buffer_of(x) is not None for x in parts)
 
 
-def digest(source: Value, result: Value) -> Value:
+def digest(source: object, result: object) -> Value:
     """Note a text or a finely rounded number that stands for tracked values, as a key may."""
     if (session := SESSION.get()) is not None and holds_tracked(made_of := read_all(source)):
         session.digests[result] = values_of(source) if is_scalar(source) else None
@@ -114,7 +114,7 @@ def _has_only_scalars(key: object) -> bool:
     return holds(is_scalar, key) and not holds(lambda each: not is_scalar(each), key)
 
 
-def _equal_keys(value: Value) -> BridgeTypeError:
+def _equal_keys(value: object) -> BridgeTypeError:
     return BridgeTypeError(
         f"A tracked number is a key of a dict or set that has an equal key, {value}, with another "
         "gradient or none. Empty the dict, if it is a cache. If it only counts or "

@@ -45,7 +45,7 @@ _TRANSFORMS = {"grad", "value_and_grad", "vjp", "jvp", "jacobian", "hessian", "c
 # CuPy
 
 
-def _cupy_call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def _cupy_call(function: Function, /, *args: object, **kwargs: object) -> Value:
     args, kwargs = read_all((args, kwargs))
     boundary.check_no_buffer(function, [args, kwargs], trusted=True)
     return with_callbacks(_cupy.replacement(function), *args, **kwargs)
@@ -58,7 +58,7 @@ def _for_gradbridge(function: Function) -> Function:
     if getattr(function, "__name__", "") in _TRANSFORMS:
         return functools.partial(_transformed, function)
 
-    def call(*args: Value, **kwargs: Value) -> Value:
+    def call(*args: object, **kwargs: object) -> Value:
         result = function(*as_tensors(args), **as_tensors(kwargs))
         # The methods of a tracked sparse matrix are gradbridge's too.
         return subclasses.with_matrix_class(result, (getattr(function, "__self__", None), *args))
@@ -76,7 +76,7 @@ def _for_portable(function: Portable) -> Function:
     if getattr(make, "__name__", "") in _TRANSFORMS:
         return functools.partial(_transformed, make(callback(fn), *args, **options))
 
-    def call(*args: Value, **kwargs: Value) -> Value:
+    def call(*args: object, **kwargs: object) -> Value:
         args, kwargs = as_tensors((args, kwargs))
         boundary.check_no_buffer(function, [function, args, kwargs], trusted=True)
         return function(*args, **kwargs)
@@ -84,10 +84,10 @@ def _for_portable(function: Portable) -> Function:
     return call
 
 
-def _transformed(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def _transformed(function: Function, /, *args: object, **kwargs: object) -> Value:
     """Our transforms take any tree, so a buffer may lie in a dataclass."""
 
-    def opened(value: Value) -> Value:
+    def opened(value: object) -> Value:
         leaves, structure = trees.flatten(value)
         tensors = list(map(read, leaves))
         return value if all(map(operator.is_, tensors, leaves)) else structure.unflatten(tensors)
@@ -108,13 +108,13 @@ def _scheduling(function: Value, /, *args: Value, **kwargs: Value) -> Value:
     return function(*map(_task, args), **{key: _task(each) for key, each in kwargs.items()})
 
 
-def _task(value: Value) -> Value:
+def _task(value: object) -> Value:
     """Follow a function that a thread will run, and report its refusals, which it may drop."""
     if not callable(value) or isinstance(value, type | threading.Thread):
         return value
     failures, task = session.thread_errors if (session := SESSION.get()) else [], callback(value)
 
-    def reporting(*args: Value, **kwargs: Value) -> Value:
+    def reporting(*args: object, **kwargs: object) -> Value:
         try:
             return task(*args, **kwargs)
         except BridgeError as error:
@@ -132,10 +132,10 @@ def _for_logger_method(method: BoundMethod) -> Function | None:
     )
 
 
-def _drawing(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def _drawing(function: Function, /, *args: object, **kwargs: object) -> Value:
     """A plot has no gradient, and may keep what it is given."""
 
-    def kept(value: Value) -> Value:
+    def kept(value: object) -> Value:
         return plain(value.detach()) if type(value := read(value)) is Tensor else value
 
     return function(*map_nested(kept, args), **map_nested(kept, kwargs))

@@ -33,7 +33,7 @@ def _for_numba(function: Function) -> Function | None:
         is_decorator = module_of(function).endswith("decorators")
         return functools.partial(_decorating, function) if is_decorator else None
 
-    def call(*args: Value, **kwargs: Value) -> Value:
+    def call(*args: object, **kwargs: object) -> Value:
         if not holds_tensor(as_tensors((args, kwargs))):
             return function(*args, **kwargs)
         if hasattr(function, "py_func"):
@@ -43,7 +43,7 @@ def _for_numba(function: Function) -> Function | None:
     return call
 
 
-def _decorating(decorator: Function, /, *args: Value, **kwargs: Value) -> Value:
+def _decorating(decorator: Function, /, *args: object, **kwargs: object) -> Value:
     """Numba compiles bytecode, so it is given each function without the hooks."""
     given = (source.as_written(x) if type(x) is FunctionType else x for x in args)
     return decorator(*given, **kwargs)

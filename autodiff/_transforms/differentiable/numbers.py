@@ -53,7 +53,7 @@ def number(value: Value, kind: type) -> Value:
     return mark_as_number(scalar(value, wide if value._adapter.holds(wide) else dtype_of(value)))
 
 
-def item(tensor: Tensor, *index: Value) -> Value:
+def item(tensor: Tensor, *index: object) -> Value:
     value = plain(tensor).item(*index)
     if not holds_tracked(tensor):
         return value
@@ -94,7 +94,7 @@ def _is_tracked_double(value: object) -> bool:
     return type(value) is Tensor and type(value._data) is np.float64 and holds_tracked(value)
 
 
-def _as_number(value: Value, function: Function) -> Value:
+def _as_number(value: object, function: Function) -> Value:
     """An object's own `__float__`, which may well give a Tensor."""
     if type(value) not in BUILT_IN and type(value) not in (Tensor, np.ndarray):
         is_complex = function is complex or function.__module__ == "cmath"
@@ -104,7 +104,7 @@ def _as_number(value: Value, function: Function) -> Value:
     return value
 
 
-def _widened(value: Value, kind: type) -> Value:
+def _widened(value: object, kind: type) -> Value:
     if type(value) is Tensor and value.size == 1:
         return number(value, complex if np.iscomplexobj(value) else kind)
     return value
@@ -190,20 +190,22 @@ STAND_INS[complex] = _numeric(complex, lambda real, imag=0: real + 1j * imag)
 
 
 @stands_in_for(math.modf)
-def _modf(original: Function, x: Value) -> Value:
+def _modf(original: Function, x: object) -> Value:
     parts = original(plain(x))
     whole = decided("trunc", (read(x),), {}, parts[1])
     return (number(read(x) - whole, float), whole) if holds_tracked(read(x)) else parts
 
 
 @stands_in_for(math.frexp)
-def _frexp(original: Function, x: Value) -> Value:
+def _frexp(original: Function, x: object) -> Value:
     mantissa, exponent = original(plain(x))
     return STAND_INS[math.ldexp](x, -exponent) if holds_tracked(read(x)) else mantissa, exponent
 
 
 @stands_in_for(*_STATISTICS)
-def _statistic(original: Function, data: Iterable[Value], /, *args: Value, **more: Value) -> Value:
+def _statistic(
+    original: Function, data: Iterable[Value], /, *args: object, **more: object
+) -> Value:
     items = read_all(list(iterated(data)))
     if args or more or not holds_tracked(items):
         return original(items, *args, **more)
@@ -212,7 +214,7 @@ def _statistic(original: Function, data: Iterable[Value], /, *args: Value, **mor
 
 
 @stands_in_for(cmath.polar)
-def _polar(original: Function, z: Value) -> Value:
+def _polar(original: Function, z: object) -> Value:
     if not holds_tracked(z := read(z)):
         return original(z)
     return number(abs(z), float), STAND_INS[cmath.phase](z)

@@ -28,31 +28,31 @@ from gradbridge.autodiff._transforms.differentiable.values import (
 from gradbridge.autodiff._writes.calls import as_value
 
 
-def _vectorized(settings: np.vectorize, /, *args: Value, **kwargs: Value) -> Value:
+def _vectorized(settings: np.vectorize, /, *args: object, **kwargs: object) -> Value:
     if settings.pyfunc is np._NoValue:  # a decorator with options
         return settings(*args, **kwargs)
     function = callee(settings.pyfunc)
 
-    def element(*args: Value, **kwargs: Value) -> Value:
+    def element(*args: object, **kwargs: object) -> Value:
         return as_tensors(function(*args, **kwargs))
 
     return vectorized(settings, element, *read_all(as_array(args)), **read_all(kwargs))
 
 
 @stands_in_for(np.apply_over_axes, np.fromfunction, np.piecewise, np.polydiv)
-def _by_source(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def _by_source(function: Function, /, *args: object, **kwargs: object) -> Value:
     """Follow NumPy's own Python, which fills a plain array with values that may be tracked."""
     return follow_python(getattr(function, "_implementation", function))(*args, **kwargs)
 
 
 @stands_in_for(np.polyadd, np.polysub, np.polymul, np.polyder, np.polyint, np.polyval)
-def _on_polynomials(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def _on_polynomials(function: Function, /, *args: object, **kwargs: object) -> Value:
     """For an `np.poly1d`, NumPy's own Python is followed, so that the result is one too."""
     way = _by_source if np.poly1d in map(type, args) else overrides.function_call
     return way(function, *args, **kwargs)
 
 
-def _along_axis(func1d: Function, axis: int, arr: Value, *args: Value, **kwargs: Value) -> Value:
+def _along_axis(func1d: Function, axis: int, arr: object, *args: object, **kwargs: object) -> Value:
     """The callback may give Tensors for a plain array, so its results are collected first."""
     arr, function, results = stacked(read_all(as_array(arr))), callee(func1d), []
     lanes = np.moveaxis(arr, axis, -1)

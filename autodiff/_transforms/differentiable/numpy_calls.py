@@ -88,7 +88,7 @@ def _takes_values(function: Function) -> bool:
 def with_short_path(ufunc: np.ufunc, general: Function) -> Function:
     """A ufunc's stand-in, which leaves all but Tensors and numbers to `general`."""
 
-    def call(*args: Value, **kwargs: Value) -> Value:
+    def call(*args: object, **kwargs: object) -> Value:
         if kwargs or len(args) != ufunc.nin or not _OPERANDS.issuperset(map(type, args)):
             return general(*args, **kwargs)
         return with_plain_integers(ufunc(*args), args)

@@ -146,7 +146,7 @@ def _binary(node: str) -> Function:
 BINARY = {node: _binary(node) for node in _ARITHMETIC}
 
 
-def _with_number(apply: Function, left: Value, right: Value) -> Value:
+def _with_number(apply: Function, left: Value, right: object) -> Value:
     """One operand is a Tensor that stands for a Python number."""
     if not (is_python_number(left) and is_python_number(right)):
         return apply(_in_precision_of(left, right), _in_precision_of(right, left))
@@ -155,14 +155,14 @@ def _with_number(apply: Function, left: Value, right: Value) -> Value:
     return map_nested(mark_as_number, apply(left, right))
 
 
-def _in_precision_of(value: Value, other: Value) -> Value:
+def _in_precision_of(value: Value, other: object) -> Value:
     """A Python number takes the precision of the array that it meets."""
     if id(value) in PYTHON_NUMBERS and (real := _NARROW.get(dtype_of(other))) is not None:
         return value.astype("complex64" if np.iscomplexobj(value) else real)
     return value
 
 
-def _elementwise(node: str, left: Value, right: Value) -> Value:
+def _elementwise(node: str, left: object, right: object) -> Value:
     """NumPy's loop over an array of objects, with the operator of each element followed."""
     arrays = [numpy_calls.call(np.asarray, x, object) for x in (left, right)]
     if node == "MatMult":
@@ -172,7 +172,7 @@ def _elementwise(node: str, left: Value, right: Value) -> Value:
     return np.frompyfunc(BINARY[node], 2, 1)(*arrays)
 
 
-def _on_objects(node: str, op: _BinaryOperator, left: Value, right: Value) -> Value:
+def _on_objects(node: str, op: _BinaryOperator, left: object, right: object) -> Value:
     """An operator on any objects, by the same search for a special method that Python makes."""
     first, second = type_of(left), type_of(right)
     if first in (str, bytes) and node == "Mod":
@@ -204,7 +204,7 @@ def _on_objects(node: str, op: _BinaryOperator, left: Value, right: Value) -> Va
     )
 
 
-def _by_scipy(apply: Function, left: Value, right: Value) -> Value:
+def _by_scipy(apply: Function, left: object, right: object) -> Value:
     """An operator, one of whose operands is an object of SciPy's."""
     operands = subclasses.as_tensors((left, right))
     if any(isinstance(each, _scipy.StandIn) for each in operands):
@@ -218,7 +218,7 @@ def _joins_or_repeats(method: Value) -> bool:
     return is_compiled and method.__name__ in ("__add__", "__mul__", "__rmul__", "__iadd__")
 
 
-def _try_method(owner: Value, name: str, other: Value) -> Value:
+def _try_method(owner: object, name: str, other: object) -> Value:
     """`owner.name(other)`, followed, or NotImplemented if its class has no such method."""
     if owner is None or (method := lookup(type_of(owner), name)) is None:
         return NotImplemented
@@ -236,7 +236,7 @@ def _try_method(owner: Value, name: str, other: Value) -> Value:
     return invoke(owner, name, other)
 
 
-def array_operator(name: str, array: Value, other: Value, *modulus: None) -> Value:
+def array_operator(name: str, array: Value, other: object, *modulus: None) -> Value:
     """What the special method of this name does in `np.ndarray`, and in NumPy's scalars."""
     node, form = SPECIAL_METHODS[name]
     op = _COMPARISONS.get(node) or _ARITHMETIC[node]
@@ -270,7 +270,7 @@ def array_operator(name: str, array: Value, other: Value, *modulus: None) -> Val
     return overrides.wrapped(result, [other], None)
 
 
-def _defers_to(other: object, array: Value, *, in_place: bool) -> bool:
+def _defers_to(other: object, array: object, *, in_place: bool) -> bool:
     """Whether NumPy leaves an operator to the right operand's reflected method."""
     if type(other) in _OPERANDS or type(other) is type(array):
         return False
@@ -279,7 +279,7 @@ def _defers_to(other: object, array: Value, *, in_place: bool) -> bool:
     return subclasses.priority(other) > subclasses.priority(array)
 
 
-def in_place(node: str, target: Value, value: Value) -> Value:
+def in_place(node: str, target: Value, value: object) -> Value:
     """What `target += value` assigns."""
     op, kind = _ARITHMETIC[node], type(target)
     if kind in ATOMS or rebinds(target):
@@ -315,7 +315,7 @@ def unary(node: str, value: Value) -> Value:
     return mark_as_number(result) if id(value) in PYTHON_NUMBERS else note_private(result)
 
 
-def compare(node: str, left: Value, right: Value, is_final: bool = True) -> Value:
+def compare(node: str, left: object, right: object, is_final: bool = True) -> Value:
     """The hook for a comparison. It has no gradient, so it gives plain masks.
 
     `is_final` is False for one pair of items of two sequences, which alone is no hit in a cache.

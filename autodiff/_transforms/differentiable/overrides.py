@@ -82,7 +82,7 @@ def is_overridden(operands: Iterable[Value]) -> bool:
     return bool(_overriding(_direct_operands(operands), "__array_ufunc__"))
 
 
-def ufunc_call(ufunc: np.ufunc, method: str, /, *args: Value, **kwargs: Value) -> Value:
+def ufunc_call(ufunc: np.ufunc, method: str, /, *args: object, **kwargs: object) -> Value:
     """A ufunc, or one of its methods, on any objects."""
     function = ufunc if method == "__call__" else getattr(ufunc, method)
     if kwargs.get("out") is ...:  # which asks for an array in the place of a scalar
@@ -141,7 +141,7 @@ def _normalized(
     return args, kwargs | ({"out": outs} if any(each is not None for each in outs) else {})
 
 
-def wrapped(result: Value, inputs: Iterable[Value], context: Value) -> Value:
+def wrapped(result: Value, inputs: Iterable[Value], context: object) -> Value:
     """A new result, in the class of the input with the highest priority."""
     wrapping = [x for x in inputs if hasattr(type_of(x), "__array_wrap__")]
     best = max(
@@ -153,7 +153,7 @@ def wrapped(result: Value, inputs: Iterable[Value], context: Value) -> Value:
     return invoke(best, "__array_wrap__", result[...] if is_one else result, context, is_one)
 
 
-def function_call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def function_call(function: Function, /, *args: object, **kwargs: object) -> Value:
     """One of NumPy's functions that other classes can override."""
     if not kwargs and subclasses.PLAIN_TYPES.issuperset(map(type, args)):
         return numpy_calls.call(function, *args)
@@ -204,7 +204,7 @@ def _call_on_arrays(function: Function, args: tuple[Value, ...], kwargs: dict[st
     return numpy_calls.call(function, *map(as_array, args), **converted)
 
 
-def _without_protocol(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def _without_protocol(function: Function, /, *args: Value, **kwargs: object) -> Value:
     """A function or a class of NumPy's that has no protocol."""
     given = (*args, *kwargs.values())
     if ATOMS.issuperset(map(type, given)) and not getattr(function, "__closure__", None):

@@ -58,7 +58,7 @@ def _item(value: Value) -> Value:
 
 
 def _as_operator(
-    owner: Value, ufunc: np.ufunc, method: str, *inputs: Value, **kwargs: Value
+    owner: object, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object
 ) -> Value:
     """pandas answers `np.add(a, series)` with the operator's own method."""
     if method != "__call__" or kwargs or ufunc not in BY_UFUNC:

@@ -56,7 +56,7 @@ def callback(function: Function) -> Function:
 
     def bound(function: Function) -> Function:
         @functools.wraps(function)
-        def following(*args: Value, **kwargs: Value) -> Value:
+        def following(*args: object, **kwargs: object) -> Value:
             return _without_buffers(run(function, args, kwargs, {}, outer))
 
         following.frozen = lambda: bound(closures.frozen(function, {}))  # type: ignore[attr-defined]
@@ -66,7 +66,7 @@ def callback(function: Function) -> Function:
     return bound(function)
 
 
-def _without_buffers(result: Value) -> Value:
+def _without_buffers(result: object) -> Value:
     return subclasses.as_tensors(result) if CLAIMS else result
 
 

@@ -44,7 +44,7 @@ _FOLLOWED = tuple(
 )
 
 
-def _call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+def _call(function: Function, /, *args: object, **kwargs: object) -> Value:
     if isinstance(function, np.ufunc) and (
         overrides.is_overridden(args) or any(map(subclasses.is_subclass_instance, args))
     ):
@@ -91,7 +91,7 @@ def _is_sharing(value: Value) -> bool:
     return sparse is not None and sparse.issparse(value) and value.format in _SHARING
 
 
-def _as_operand(value: Value) -> Value:
+def _as_operand(value: object) -> Value:
     """The Tensor inside an object that acts as an array. SciPy gets any other as it is."""
     if type(value) in subclasses.PLAIN_TYPES or callable(value) or _scipy.belongs(value):
         return value

@@ -13,7 +13,7 @@ from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._writes.buffers import Buffers
 from gradbridge.autodiff._writes.scope import WriteScope
 
-Value: TypeAlias = Any  # whatever an expression of the user's gives
+Value: TypeAlias = Any  # whatever the user's code gives; `object` where we only pass it on
 
 
 class BoundMethod(Protocol):
@@ -22,7 +22,7 @@ class BoundMethod(Protocol):
     __self__: Value
     __name__: str
 
-    def __call__(self, *args: Value, **kwargs: Value) -> Value: ...
+    def __call__(self, *args: object, **kwargs: object) -> Value: ...
 
 
 class Stores(dict[tuple[int, Value], Value]):

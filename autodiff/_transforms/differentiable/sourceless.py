@@ -119,6 +119,6 @@ class _FollowedGlobal:
     def __getattr__(self, name: str) -> Value:
         return self.__substitute(getattr(self.__value, name))
 
-    def __call__(self, *args: Value, **kwargs: Value) -> Value:
+    def __call__(self, *args: object, **kwargs: object) -> Value:
         originals = [each.__value if type(each) is _FollowedGlobal else each for each in args]
         return self.__call(self.__value, originals, kwargs)

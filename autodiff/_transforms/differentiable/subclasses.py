@@ -68,7 +68,7 @@ def base_view(value: Value) -> Value:
     return np.ndarray.view(value, np.ndarray) if is_subclass_instance(value) else value
 
 
-def as_array(value: Value) -> Value:
+def as_array(value: object) -> Value:
     """Convert an array-like to plain arrays, Tensors and lists, and follow its own conversion."""
     kind = type(value := referent(value))
     if kind in PLAIN_TYPES:
@@ -88,11 +88,11 @@ def as_array(value: Value) -> Value:
     return value if (dtype := numba_dtype(value)) is None else dtype
 
 
-def as_numbers(value: Value, kind: str) -> Value:
+def as_numbers(value: object, kind: str) -> Value:
     """`as_array(value)`, with other objects converted for a dtype of the kind "f" or "c"."""
     names = ("__complex__", "__float__", "__index__")[kind == "f" :]
 
-    def number(each: Value) -> Value:
+    def number(each: object) -> Value:
         if type(each) is np.ndarray and each.dtype.kind == "O":
             return as_numbers(each.tolist(), kind)
         converts = any(is_followed(lookup(type(each), name)) for name in names)
@@ -101,7 +101,7 @@ def as_numbers(value: Value, kind: str) -> Value:
     return map_nested(number, as_array(value))
 
 
-def as_elements(value: Value, array: Value) -> Value:
+def as_elements(value: object, array: Value) -> Value:
     """What to assign to elements of an array in the place of `value`: a Tensor, if it holds any."""
     if type(value) in NUMBERS or type(value) is Tensor:
         return value
@@ -116,15 +116,15 @@ def as_elements(value: Value, array: Value) -> Value:
     return value
 
 
-def numba_dtype(value: Value) -> np.dtype | None:
+def numba_dtype(value: object) -> np.dtype | None:
     """Code for Numba may spell a dtype as `numba.float64`, which NumPy does not take."""
     return np.dtype(str(value)) if type(value).__module__ == "numba.core.types.scalars" else None
 
 
-def as_tensors(value: Value) -> Value:
+def as_tensors(value: object) -> Value:
     """Tensors for the buffers in lists, tuples and dicts, whichever class they have."""
 
-    def tensor(each: Value) -> Value:
+    def tensor(each: object) -> Value:
         base = base_view(each)
         return each if (found := read(base)) is base else found
 
@@ -136,7 +136,7 @@ def _is_sequence(kind: type) -> bool:
     return has_methods and not issubclass(kind, dict) and not hasattr(kind, "__array_interface__")
 
 
-def instance_of(kind: type, value: Value, parent: Value = None) -> Value:
+def instance_of(kind: type, value: object, parent: object = None) -> Value:
     """`value.view(kind)`, for a Tensor or a plain array. `__array_finalize__` is given `parent`."""
     if kind is np.ndarray:
         return value
@@ -158,7 +158,7 @@ def instance_of(kind: type, value: Value, parent: Value = None) -> Value:
     return instance
 
 
-def in_class_of(parent: Value, result: Value) -> Value:
+def in_class_of(parent: object, result: object) -> Value:
     """A method's result in the class of the array that it was called on, or a scalar."""
     if type(result) is tuple:
         return tuple(in_class_of(parent, each) for each in result)
@@ -167,7 +167,7 @@ def in_class_of(parent: Value, result: Value) -> Value:
     return result
 
 
-def with_matrix_class(result: Value, operands: tuple[Value, ...] = ()) -> Value:
+def with_matrix_class(result: object, operands: tuple[Value, ...] = ()) -> Value:
     """The result of a sparse matrix's method or operator, as an `np.matrix` if SciPy's is one."""
     if type(result) is MatrixResult:
         return instance_of(np.matrix, result.A)

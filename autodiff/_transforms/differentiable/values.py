@@ -50,7 +50,7 @@ def is_array(value: object) -> bool:
     return issubclass(type(value), np.ndarray)
 
 
-def element(tensor: Tensor, key: Value) -> Tensor:
+def element(tensor: Tensor, key: object) -> Tensor:
     """`tensor[key]`. One element is a copy, as in NumPy, though other libraries give a view."""
     result = tensor[key]
     is_view = tensor._adapter is not NUMPY and not result.ndim
@@ -106,7 +106,7 @@ def leaves_of(value: Value, seen: set[int] | None = None) -> Iterator[Value]:
             yield from leaves_of(each, seen)
 
 
-def read_all(value: Value) -> Value:
+def read_all(value: object) -> Value:
     """The value, with a Tensor for each buffer in its lists, tuples and dicts."""
     return map_nested(read, value) if CLAIMS else value
 
@@ -137,7 +137,7 @@ def _has_node(tensor: Tensor) -> bool:
     return tensor._node is not None
 
 
-def plain(value: Value) -> Value:
+def plain(value: object) -> Value:
     """What the plain call would have here, to look at or to print. It has no gradient."""
     if type(value := read(value)) is not Tensor:
         return value
@@ -147,12 +147,12 @@ def plain(value: Value) -> Value:
     return value._adapter.freeze(data)
 
 
-def values_of(value: Value) -> Value:
+def values_of(value: object) -> Value:
     """`plain`, for each item of nested lists, tuples and dicts."""
     return map_nested(plain, value)
 
 
-def note_cast(source: Value, result: Value) -> Value:
+def note_cast(source: object, result: object) -> Value:
     """Return the integers that `source` was cast to, and report that jump to a running solver."""
     return decided("int", (source,), {}, result) if holds_tensor(source) else result
 
