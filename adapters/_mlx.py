@@ -126,7 +126,8 @@ class MLXAdapter(HostAdapter):
 
         That serves one plain backward. Any other runs `fn` again, with the same random numbers.
         """
-        key, outputs = _random_key(), list[mx.array]()
+        key = _random_key()
+        outputs: list[mx.array] = []
         if _in_transformation():
             deferred = []
             outputs += map(self.snapshot, fn(*primals))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from gradbridge.adapters._arrays import edits, instances, nodes, objects, sparse, trees
 from gradbridge.adapters._arrays.edits import Edit, Edited, EditPlan, NewLeaf
-from gradbridge.adapters._arrays.leaf_kinds import LEAF_CLASSES, is_array, is_sparse
+from gradbridge.adapters._arrays.leaf_kinds import CONTAINERS, LEAF_CLASSES, is_array, is_sparse
 from gradbridge.adapters._arrays.objects import CLASS, DICT, SCALARS, Contents
 from gradbridge.adapters._arrays.structures import LEAF, Path, Structure
 from gradbridge.adapters._contract.registry import adapter_of
@@ -50,12 +50,13 @@ class ArgumentsCopy:
         for value, path, is_shared, owner in pending:  # which grows, breadth first
             if id(value) in self._holders or id(value) in self._arrays:
                 continue
-            if is_sparse(value):  # which has no version
-                self._has_sparse = True
-                continue
-            if is_array(value):
-                self._arrays[id(value)] = value, path, version(value)
-                continue
+            if type(value) not in CONTAINERS:
+                if is_sparse(value):  # which has no version
+                    self._has_sparse = True
+                    continue
+                if is_array(value):
+                    self._arrays[id(value)] = value, path, version(value)
+                    continue
             # A shared object that is no node counts as state, as if the function closed over it.
             is_shared = is_shared or id(value) in shared
             if is_shared and not nodes.is_node(value):
@@ -75,7 +76,7 @@ class ArgumentsCopy:
         unless an array in it was written in place. The write would then be lost, so it is copied.
         """
         changes, values, replaced = self._changes()
-        if not changes and (not keeps_identity or type(result) in LEAF_CLASSES):
+        if not changes and (not keeps_identity or self._is_all_new(result)):
             return result
         can_be_the_callers = functools.cache(self._can_be_the_callers)
 
@@ -107,6 +108,13 @@ class ArgumentsCopy:
                 alike = is_array(leaf) and is_array(old) and _dtype(leaf) == _dtype(old)
                 sources.append(NewLeaf(position, alike))
         return Edited(EditPlan(changes, structure, sources), outputs)
+
+    def _is_all_new(self, result: Tree) -> bool:
+        """Whether the result is a leaf, or a flat container of leaves that is no argument's."""
+        if type(result) not in CONTAINERS:
+            return type(result) in LEAF_CLASSES
+        items = result.values() if type(result) is dict else result
+        return id(result) not in self._holders and LEAF_CLASSES.issuperset(map(type, items))
 
     def _changes(self) -> tuple[list[Edit], list[list[Tree]], list[list[Tree]]]:
         """Each change, with the values that it assigns and the values that those replace."""

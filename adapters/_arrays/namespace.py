@@ -26,7 +26,7 @@ class NumPyNamespace:
         self._module: Namespace = NUMPY.xp
 
     def from_dlpack(self, array: object) -> Array:
-        if type(self._adapter).from_dlpack is Adapter.from_dlpack:  # which would come back here
+        if type(self._adapter).from_dlpack is Adapter.from_dlpack:  # the default calls `xp`
             raise BridgeTypeError(
                 f"The adapter of {self._adapter.name} has no way to make an array. Give it xp, "
                 "from_dlpack or from_host."
@@ -41,7 +41,7 @@ class NumPyNamespace:
             found, module = NumPyNamespace(self._adapter), found
             found._module = module
         elif name in KIND:
-            if type(self._adapter).native_dtype is Adapter.native_dtype:  # as above
+            if type(self._adapter).native_dtype is Adapter.native_dtype:  # it too calls `xp`
                 raise BridgeTypeError(
                     f"The adapter of {self._adapter.name} names no dtypes. Give it xp or "
                     "native_dtype."

@@ -60,11 +60,7 @@ class EagerCall:
     def reads(self, step: Step) -> bool:
         """Whether a derivative reads any input of the first run."""
         pullback = self.forward.pullback
-        return (
-            pullback is None
-            or bool(pullback.reads)
-            or not runs.has_pullback_for(self.forward, step)
-        )
+        return pullback is None or bool(pullback.reads) or not runs.serving(self.forward, step)
 
     def constants(self, step: Step) -> Sequence[int]:
         """The outputs that the host need not track, since no differentiated input reaches them.
@@ -104,23 +100,16 @@ class EagerCall:
 
     def _derivative(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
         guest, call = self.guest, self.call
-        transit, pullback = self._transit or Transit(guest, call, self.home), self.forward.pullback
-        only_read = (
-            pullback is not None
-            and pullback.copies_cotangents
-            and runs.has_pullback_for(self.forward, step)
-        )
-
-        def inputs(positions: Sequence[int]) -> list[Array]:
-            lent = self._still_lent(positions, arrays) if self._views and transit.loan else []
-            rest = positions[len(lent) :]
-            return lent + transit.enter(
-                list(map(arrays.__getitem__, rest)), rest, only_read=only_read
-            )
-
+        transit = self._transit or Transit(guest, call, self.home)
+        forward = runs.serving(self.forward, step)
+        pullback, positions = forward and forward.pullback, runs.needed_inputs(step, forward)
         with origin(step.direction, call.line) if listeners else NOTHING, transit.block:
             with guest.scope(call):
-                results = runs.derivative(guest, call, step, inputs, self.forward, self._original)
+                lent = self._still_lent(positions, arrays) if self._views and transit.loan else []
+                rest = positions[len(lent) :]
+                only_read = bool(pullback and pullback.copies_cotangents)
+                inputs = lent + transit.enter([arrays[i] for i in rest], rest, only_read)
+                results = runs.derivative(guest, call, step, inputs, forward or self._original())
             return transit.leave(results, self._places_of(step, arrays))
 
     def _places_of(self, step: Step, arrays: Sequence[Array]) -> list[Place]:

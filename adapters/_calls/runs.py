@@ -1,7 +1,7 @@
 """Running a step in the guest: the first run of a call, and then each of its derivatives."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,12 +30,6 @@ class Original(NamedTuple):
     snapshot: Snapshot | None
     generators: object = None
     ran: np.ndarray | None = None  # for a batch: the examples that have had a first run at all
-
-
-class Inputs(Protocol):
-    """The inputs of a derivative. Each crosses into the guest only if it is asked for."""
-
-    def __call__(self, positions: Sequence[int], /) -> list[Array]: ...
 
 
 def first_run(
@@ -67,52 +61,55 @@ def first_run(
     return outputs, invocation.result, forward
 
 
-def has_pullback_for(forward: Forward | None, step: Step) -> bool:
-    """Whether the step is a first derivative in reverse mode, of just that run."""
-    if forward is None or forward.pullback is None or len(step.derivatives) > 1:
-        return False
+def serving(forward: Forward, step: Step) -> Forward | None:
+    """`forward` if its pullback gives this derivative, and None if the function must run again.
+
+    A pullback gives only the first derivative in reverse mode, of just that run.
+    """
+    if forward.pullback is None or len(step.derivatives) > 1 or step.batches != forward.batches:
+        return None
     is_forward_mode, _, wrt, _ = step.derivatives[0]
     covered = wrt == forward.wrt or set(wrt).issubset(forward.wrt)
-    return covered and not is_forward_mode and step.batches == forward.batches
+    return forward if covered and not is_forward_mode else None
+
+
+def needed_inputs(step: Step, forward: Forward | None) -> Sequence[int]:
+    """The positions of the inputs that a derivative reads, given the run that is `serving` it."""
+    is_forward_mode, arity, wrt, of = step.derivatives[-1]
+    if forward is None or forward.pullback is None:
+        return range(arity + len(wrt if is_forward_mode else of))
+    return [*forward.pullback.reads, *range(arity, arity + len(of))]
 
 
 def derivative(
     guest: Guest,
     call: Call,
     step: Step,
-    inputs: Inputs,
-    forward: Forward | None,
-    original: Callable[[], Original],
-    *,
+    inputs: Sequence[Array],
+    first: Forward | Original,
     keep: bool = True,
 ) -> Sequence[Array]:
     """The outputs of a derived step, with None for zeros.
 
-    It uses the saved pullback where that serves, and else runs the function again.
-
     Args:
-        forward: What the first run left, if it is still there.
-        original: Gives the first run, for a second one to repeat.
+        inputs: Its `needed_inputs`, in the guest.
+        first: The run that is `serving` it, or else the run to repeat.
         keep: The pullback may be asked for again.
     """
-    if not has_pullback_for(forward, step):
-        del forward  # before its graph is built again
-        last = step.derivatives[-1]
-        count = last.arity + len(last.wrt if last.forward else last.outputs)
-        return _run_again(guest, call, step, inputs(range(count)), original())
-    assert forward is not None and forward.pullback is not None
-    pullback, (_, arity, wrt, of) = forward.pullback, step.derivatives[0]
-    entered = inputs([*pullback.reads, *range(arity, arity + len(of))])
-    read, given = entered[: len(pullback.reads)], entered[len(pullback.reads) :]
-    cotangents = with_replaced([None] * forward.outputs, of, given)
+    if isinstance(first, Original):
+        return _run_again(guest, call, step, inputs, first)
+    pullback, (_, _, wrt, of) = first.pullback, step.derivatives[0]
+    assert pullback is not None
+    count = len(pullback.reads)
+    cotangents = with_replaced([None] * first.outputs, of, inputs[count:])
     try:
         # Each op's backward has the precision of its forward, whichever block is open now.
         with NOTHING if autocast.current() is None else autocast.entered(None):
-            grads = pullback.function([*pullback.residuals, *read], cotangents, keep)
+            grads = pullback.function([*pullback.residuals, *inputs[:count]], cotangents, keep)
     except Exception as error:
         pools.explain(error)
         raise
-    return grads if wrt == forward.wrt else [grads[forward.wrt.index(i)] for i in wrt]
+    return grads if wrt == first.wrt else [grads[first.wrt.index(i)] for i in wrt]
 
 
 def _run_again(

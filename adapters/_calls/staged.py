@@ -134,30 +134,25 @@ class StagedCall:
         if step.graphs is not None:
             key = on_host(view(given[-1]))
             graph, keep = step.graphs.take(key, addresses)
-        forward = None if graph is None or graph.device != transit.home else graph.forward
-        saved_snapshot = None if graph is None else graph.forward.snapshot
-        generators = None if graph is None else graph.forward.generators
-        if not runs.has_pullback_for(forward, step):
-            graph = forward = None  # before it is built again
-        entered: list[Array] = []
+        forward = snapshot = generators = None
+        if graph is not None:
+            snapshot, generators = graph.forward.snapshot, graph.forward.generators
+            forward = runs.serving(graph.forward, step) if graph.device == transit.home else None
+            del graph  # one that does not serve is freed before it is built again
+        positions = runs.needed_inputs(step, forward)
+        inputs = transit.enter([view(given[i]) for i in positions], positions)
+        if forward is not None:
+            return runs.derivative(self.guest, self.call, step, inputs, forward, keep)
 
-        def inputs(positions: Sequence[int]) -> list[Array]:
-            entered[:] = transit.enter(
-                list(map(view, map(given.__getitem__, positions))), positions
-            )
-            return entered
-
-        def original() -> runs.Original:
-            first, plain = step.derivatives[0], Step(step.batches, tracked=step.tracked)
-            outputs = dict(zip(first.outputs, map(view, step.split(given)[1][:-1]), strict=False))
-            if key is None or step.graphs is None:  # the host transposes a function that is linear
-                return runs.Original(plain, entered[: first.arity], outputs, self.call.snapshot())
-            # A batched branch also runs its backward for the examples that took the other one.
+        first, plain = step.derivatives[0], Step(step.batches, tracked=step.tracked)
+        outputs = dict(zip(first.outputs, map(view, step.split(given)[1][:-1]), strict=False))
+        if key is None or step.graphs is None:  # the host transposes a function that is linear
+            snapshot, ran = self.call.snapshot(), None
+        else:  # a batched branch also runs its backward for the examples that took the other one
             ran = np.asarray(key[..., TAG] == step.graphs.tag)
-            snapshot = saved_snapshot or self._snapshot_of(key[..., SNAPSHOT][ran])
-            return runs.Original(plain, entered[: first.arity], outputs, snapshot, generators, ran)
-
-        return runs.derivative(self.guest, self.call, step, inputs, forward, original, keep=keep)
+            snapshot = snapshot or self._snapshot_of(key[..., SNAPSHOT][ran])
+        original = runs.Original(plain, inputs[: first.arity], outputs, snapshot, generators, ran)
+        return runs.derivative(self.guest, self.call, step, inputs, original)
 
     def _snapshot_of(self, serials: np.ndarray) -> snapshots.Snapshot | None:
         """The state on which the examples with these keys first ran."""

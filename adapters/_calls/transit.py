@@ -60,7 +60,7 @@ class Transit:
             self._packs = _each_crossing_waits(call, home, stays=stays)
 
     def enter(
-        self, arrays: Sequence[Array], positions: Sequence[int] = (), *, only_read: bool = False
+        self, arrays: Sequence[Array], positions: Sequence[int] = (), only_read: bool = False
     ) -> list[Array]:
         """The arrays in the guest.
 

@@ -79,7 +79,7 @@ def launch(
             smaller = programs.setdefault((key, *read), compile_for(tuple(read)))
             forward = programs[key, *wrt] = _widened(smaller, read, wrt, forward)
     outputs, residuals, traced = forward(others, *inputs)
-    outputs = _received(outputs)
+    outputs = _received(outputs, on_host)
     if not wrt:
         return outputs, None, traced.result
     if traced.rereads:
@@ -90,12 +90,18 @@ def launch(
 
 
 def _sent(results: Sequence[jax.Array], on_host: bool) -> _Results:
-    """A program that takes NumPy views gives NumPy views, which are quick to move."""
+    """The results as a program returns them. NumPy views of a pack's parts cost next to nothing."""
     return packs.packed(results) if on_host else (results, None)
 
 
-def _received(results: _Results) -> list[Any]:
+def _received(results: _Results, on_host: bool) -> list[Any]:
+    """A program that takes NumPy views gives NumPy views, which are quick to move."""
     arrays, packing = results
+    if on_host:
+        try:  # noqa: SIM105 (`suppress` would take as long as the rest)
+            arrays = list(map(np.asarray, arrays))
+        except jax.errors.TracerArrayConversionError:  # which `Transit` explains
+            pass
     return list(arrays) if packing is None else packing.unpacked(arrays)
 
 
@@ -230,13 +236,15 @@ def _plan_backward(
     constants = [None if id(each) in order else each for each in pullback.residuals]
     pull = pullback.function
 
-    @functools.partial(jax.jit, static_argnums=2)
-    def backward(saved: Sequence[Any], cotangents: Sequence[jax.Array], on_host: bool) -> _Results:
+    def backward(on_host: bool, saved: Sequence[Any], cotangents: Sequence[jax.Array]) -> _Results:
         residuals = [x if i is None else saved[i] for i, x in zip(sources, constants, strict=True)]
         return _sent(pull(residuals, cotangents, False), on_host)
 
+    programs = [jax.jit(functools.partial(backward, on_host)) for on_host in (False, True)]
+
     def run(saved: Sequence[Any], cotangents: Sequence[jax.Array], keep: bool) -> list[Any]:
-        return _received(backward(saved, cotangents, np.ndarray in map(type, cotangents)))
+        on_host = np.ndarray in map(type, cotangents)
+        return _received(programs[on_host](saved, cotangents), on_host)
 
     traced.backward = run
     return fresh

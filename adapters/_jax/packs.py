@@ -7,14 +7,12 @@ another one to compile, and would save far less.
 import collections
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from gradbridge.adapters._arrays.move import SMALL
 from gradbridge.adapters._contract.types import Shape
@@ -34,25 +32,22 @@ class Packing:
     """Where each result is among the arrays that a program returns."""
 
     parts: list[_Part | int]  # a number, for a result that is one of those arrays itself
-    has_packs: bool
 
     def unpacked(self, arrays: Sequence[Any]) -> list[Any]:
-        """The results, as NumPy views of those arrays."""
-        if not any(map(isinstance, arrays, itertools.repeat(jax.core.Tracer))):
-            arrays = list(map(np.asarray, arrays))
-        if not self.has_packs:
-            return list(arrays)
+        """The results, as parts of those arrays."""
         return [
             arrays[x] if isinstance(x, int) else arrays[x.pack][x.items].reshape(x.shape)
             for x in self.parts
         ]
 
 
-def packed(results: Sequence[jax.Array]) -> tuple[list[jax.Array], Packing]:
+def packed(results: Sequence[jax.Array]) -> tuple[Sequence[jax.Array], Packing | None]:
     """The results of a function that is being traced, with the small ones of each dtype joined."""
     small = [i for i, x in enumerate(results) if x.size * x.dtype.itemsize <= SMALL]
+    if len(small) <= _FEW:
+        return results, None
     groups = collections.defaultdict(list)
-    for i in small if len(small) > _FEW else ():
+    for i in small:
         groups[results[i].dtype].append(i)
     arrays, parts = list[jax.Array](), dict[int, _Part | int]()
     for group in groups.values():
@@ -68,7 +63,7 @@ def packed(results: Sequence[jax.Array]) -> tuple[list[jax.Array], Packing]:
     for i, result in enumerate(results):
         if parts.setdefault(i, len(arrays)) == len(arrays):
             arrays.append(result)
-    return arrays, Packing([parts[i] for i in range(len(results))], bool(groups))
+    return arrays, Packing([parts[i] for i in range(len(results))])
 
 
 @jax.jit

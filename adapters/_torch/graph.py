@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gradbridge.adapters._calls import closures
+from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.graph import Sweep
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.survey import survey
@@ -28,6 +29,16 @@ def _sweep() -> Sweep:
 
 def _token() -> torch.Tensor:
     return torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def dense_gradient(grad: torch.Tensor) -> torch.Tensor:
+    """A gradient that torch's backward has brought, in a form that can leave torch."""
+    if private.is_legacy_batched(grad):
+        raise BridgeTypeError(
+            "A batch of gradients from is_grads_batched=True or vectorize=True cannot leave torch. "
+            "Use torch.func.jacrev or torch.vmap around a wrapped function instead."
+        )
+    return grad if grad.layout is torch.strided else grad.to_dense()
 
 
 class _Exports(torch.overrides.TorchFunctionMode):
@@ -66,7 +77,7 @@ class TapeNode(torch.autograd.Function):
         if not takes_grad:
             found = function(_sweep())
         elif grad is not None:
-            function(_sweep(), grad if grad.layout is torch.strided else grad.to_dense())
+            function(_sweep(), dense_gradient(grad))
         return None, None, *[found] * (len(ctx.needs_input_grad) - 2)
 
 

@@ -21,6 +21,7 @@ from gradbridge.adapters._calls.steps import VALUE, Step
 from gradbridge.adapters._calls.types import Flat, with_replaced
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._torch import private, residuals, scaling, watch
+from gradbridge.adapters._torch.graph import dense_gradient
 from gradbridge.adapters._torch.types import Context
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
@@ -118,11 +119,13 @@ class Foreign(torch.autograd.Function):
             ctx.job = None
         runner, arity = job.runner, len(needs) - 1
         wrt = list(itertools.compress(range(arity), needs[1:]))
-        given = [_plain(grads[i], ctx.transformable) for i in used]
+        given = [dense_gradient(grads[i]) for i in used]
         if ctx.weights is not None:
             ctx.weights.check()
         if ctx.transformable or torch.is_grad_enabled() or private.transforming():
-            saved = _saved(ctx)
+            saved = ctx.saved_tensors
+            if ctx.transformable:  # the pullback of `torch.func.vjp` runs after that has ended
+                saved, given = (list(map(private.unwrap_if_dead, x)) for x in (saved, given))
             if ctx.handed_over:
                 runner = residuals.taken_back(runner, ctx.handed_over, saved)
             derived = job.step.differentiated(False, wrt, used, saved[:arity], saved[arity:], given)
@@ -188,12 +191,6 @@ def _transformable(job: Job, tensors: Tensors) -> tuple[torch.Tensor, ...]:
     return Transformable.apply(job, *tensors)
 
 
-def _saved(ctx: Context) -> Tensors:
-    """The pullback of `torch.func.vjp` is called after that has ended."""
-    saved = ctx.saved_tensors
-    return list(map(private.unwrap_if_dead, saved)) if ctx.transformable else saved
-
-
 def _is_being_traced() -> bool:
     return private.faking() or private.is_tracing()
 
@@ -207,7 +204,8 @@ def _compiled() -> ModuleType:
 def _save(ctx: Context, job: Job, tensors: Tensors, transformable: bool) -> None:
     ctx.set_materialize_grads(False)
     ctx.job, ctx.transformable, ctx.handed_over, ctx.weights = job, transformable, (), None
-    runner, handed = job.runner, list[torch.Tensor]()
+    runner = job.runner
+    handed: Tensors = ()
     if isinstance(runner, EagerCall) and not job.step.derivatives and runner.forward.pullback:
         if not transformable and private.top_hooks(True) is not None:
             job.runner, ctx.handed_over, handed = residuals.handed_over(runner)
@@ -219,13 +217,3 @@ def _save(ctx: Context, job: Job, tensors: Tensors, transformable: bool) -> None
 
 def _is_floating(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _plain(grad: torch.Tensor, transformable: bool) -> torch.Tensor:
-    if private.is_legacy_batched(grad):
-        raise BridgeRuntimeError(
-            "A wrapped function got a batch of gradients from is_grads_batched=True or "
-            "vectorize=True, which it cannot unpack. Use torch.func.jacrev or torch.vmap instead."
-        )
-    dense = grad if grad.layout is torch.strided else grad.to_dense()
-    return private.unwrap_if_dead(dense) if transformable else dense

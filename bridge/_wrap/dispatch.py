@@ -61,32 +61,35 @@ def outcome(
     else:
         leaves, structure = arguments.flatten(function, guest, args, kwargs)
         adapter, slots, dtypes = _hosted(leaves, function.guest)
-        if adapter is None:
+        if adapter is None:  # no argument holds an array
             return function.fn(*args, **kwargs)
         skeleton, arrays = Skeleton.of(structure, leaves, slots), [leaves[i] for i in slots]
         on_tape = Tensor in map(type, arrays)
+
     host = host_of(adapter, on_tape)
-    is_foreign = function.takes_key or (function.scaled and not host.scales_stages)
+    # A seed and a scaled gradient need a foreign step, even where the two could share a graph.
+    needs_step = function.takes_key or (function.scaled and not host.scales_stages)
+    # So does a lone `gb.primitive`, which is far quicker as one step than on the tape.
     kernel = None if on_tape or adapter.autograd is None else kernels.as_kernel(guest, function)
     if kernel and _are_operands(args, arrays, skeleton) and host.is_eager(arrays):
-        guest, function, is_foreign = kernel, kernel.function, True
-    this = new_call(function, adapter, skeleton, dtypes)
+        guest, function, needs_step = kernel, kernel.function, True
+    call = new_call(function, adapter, skeleton, dtypes)
     if function.dtype in NARROW and skeleton is not BARE:
-        this = this._replace(uncast=arguments.statistics((args, kwargs), leaves))
-    if not is_foreign and direct.is_possible(host, guest, arrays):
-        return direct.run(this, host, guest, arrays, on_tape)
+        call = call._replace(uncast=arguments.statistics((args, kwargs), leaves))
+    if not needs_step and direct.is_possible(host, guest, arrays):
+        return direct.run(call, host, guest, arrays, on_tape)
 
-    if not SCALARS.issuperset(map(type, skeleton.leaves)):
+    if skeleton is not BARE and not SCALARS.issuperset(map(type, skeleton.leaves)):
         constants = trees.mapped(
-            functools.partial(_constant, guest, this), enumerate(skeleton.leaves), structure
+            functools.partial(_constant, guest, call), enumerate(skeleton.leaves), structure
         )
-        this = this._replace(arguments=skeleton._replace(leaves=tuple(constants)))
+        call = call._replace(arguments=skeleton._replace(leaves=tuple(constants)))
     if key is not None:
-        arrays, this = [*arrays, seed_of(key, adapter)], this._replace(seeded=True)
+        arrays, call = [*arrays, seed_of(key, adapter)], call._replace(seeded=True)
     if type(host) is not TapeHost:
-        outputs, result = host.apply(guest, this, arrays)
+        outputs, result = host.apply(guest, call, arrays)
         return result.fill(outputs)
-    tensors, result = host.apply(guest, this, list(map(direct.as_tensor, arrays)))
+    tensors, result = host.apply(guest, call, list(map(direct.as_tensor, arrays)))
     return result.fill([direct.handed_out(each, on_tape) for each in tensors])
 
 
@@ -99,7 +102,7 @@ def _are_operands(args: Sequence[Any], arrays: Sequence[Array], skeleton: Skelet
 
 
 def _dtypes_if_all_arrays(args: Sequence[Any], adapter: Adapter) -> list[str] | None:
-    """The usual call needs no tree: its arguments are all numeric arrays of one type."""
+    """The dtypes, if all arguments are dense arrays of one class. Such a call needs no tree."""
     if len(args) > 1 and len(set(map(type, args))) > 1:
         return None
     if (kind := adapter.sparse) is not None and kind.shares_classes and any(map(kind.owns, args)):
@@ -124,7 +127,10 @@ def _hosted(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None, list
 
 
 def choose_host(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None, list[int]]:
-    """The host, and where its arrays are. Plain NumPy arrays, then the guest's, give way."""
+    """The host, and the indices of its arrays among the leaves.
+
+    Beside another library's arrays, NumPy's count as constants, and then the guest's do.
+    """
     found = {i: library for i, leaf in enumerate(leaves) if (library := library_of(leaf))}
     if any(not isinstance(leaves[i], np.generic) for i in found):  # else they are all there is
         found = {i: each for i, each in found.items() if not isinstance(leaves[i], np.generic)}

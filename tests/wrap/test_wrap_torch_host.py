@@ -127,9 +127,10 @@ def test_forward_mode_and_vmap_of_jax_that_has_neither():
     close(func.jvp(gb.wrap(jax.jit(square), "jax"), (x,), (torch.ones(3),))[1], 2 * X)
 
 
-def test_a_legacy_batch_of_gradients_raises():
+@pytest.mark.parametrize("guest", ["jax", "numpy"])
+def test_a_legacy_batch_of_gradients_raises(guest):
     with raises("jacrev"):
-        torch.autograd.functional.jacobian(wrapped("jax", smooth), leaf(), vectorize=True)
+        torch.autograd.functional.jacobian(wrapped(guest, smooth), leaf(), vectorize=True)
 
 
 @each_guest
