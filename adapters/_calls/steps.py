@@ -120,14 +120,6 @@ class Step(NamedTuple):
         ]
         return self._replace(batches=(*self.batches, tuple(wanted[:arity]))), arrays
 
-    def origin(self, output: int) -> tuple[bool, int]:
-        """What an output is shaped like: (True, i) for input i, (False, i) for call output i."""
-        for derivative in reversed(self.derivatives):
-            if not derivative.forward:
-                return True, derivative.wrt[output]
-            output = derivative.outputs[output]
-        return False, output
-
     def origins(self) -> tuple[bool, Sequence[int]]:
         """What a derivative's outputs are shaped like: the inputs or the call's outputs, and which.
 

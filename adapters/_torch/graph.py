@@ -36,7 +36,7 @@ def dense_gradient(grad: torch.Tensor) -> torch.Tensor:
     if private.is_legacy_batched(grad):
         raise BridgeTypeError(
             "A batch of gradients from is_grads_batched=True or vectorize=True cannot leave torch. "
-            "Use torch.func.jacrev or torch.vmap around a wrapped function instead."
+            "Use torch.func.jacrev or torch.vmap instead, on a function from gb.wrap."
         )
     return grad if grad.layout is torch.strided else grad.to_dense()
 
