@@ -22,7 +22,8 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 OLDEST_PYTHON, NEWEST_PYTHON = "3.11", "3.13"
 PYTEST = "-m", "pytest", "-q"
-IN_PARALLEL = "-n", "auto", "--maxprocesses", 4
+# With worksteal, a worker runs long stretches of neighbouring tests, which share compiled programs.
+IN_PARALLEL = "-n", "auto", "--maxprocesses", 4, "--dist", "worksteal"
 
 
 def interpreter(environment: Path) -> Path:

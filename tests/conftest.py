@@ -1,6 +1,5 @@
-import contextlib
-import functools
 import gc
+import importlib.metadata
 import os
 import sys
 
@@ -12,6 +11,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 from hypothesis import HealthCheck, settings
 
+# The libraries make millions of lasting objects, which frequent collections would visit in vain.
+gc.set_threshold(50_000)
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -22,11 +24,22 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The tests run thousands of tiny programs once each, and these options make XLA generate their
+# machine code several times sooner. Each has its quick value, and then XLA's default.
+CODE_GENERATION = {
+    "xla_backend_optimization_level": (0, 3),
+    "xla_cpu_parallel_codegen_split_count": (1, 32),
+}
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts at an unknown flag
+    CODE_GENERATION["xla_cpu_use_fusion_emitters"] = (False, True)
+QUICK_FLAGS = "".join(f" --{name}={quick}".lower() for name, (quick, _) in CODE_GENERATION.items())
+
 
 def pytest_configure(config):
     """The default tests mean the CPU, also on a machine where JAX would choose a GPU."""
     if "not gpu" in config.option.markexpr:
         os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+        os.environ["XLA_FLAGS"] += QUICK_FLAGS
     if "not tensorflow" in config.option.markexpr:
         sys.modules["tensorflow"] = None  # as if it were not installed: it takes long to load
     if "not simulators" in config.option.markexpr or config.option.markexpr == "tensorflow":
@@ -44,34 +57,24 @@ def pytest_make_collect_report(collector):
 
 
 @pytest.fixture
-def quick_compiles(monkeypatch):
-    """Make XLA compile several times sooner, for tests that run many tiny programs once each.
+def optimized_xla(monkeypatch):
+    """Make XLA compile as it does for users, in this process and in those that the test starts.
 
     Only `jit` takes compiler options, so they are added below it, where eager ops get them too.
     """
+    import jax
     from jax._src import compiler
 
-    def with_quick_options(*args, env_options_overrides=None, **kwargs):
-        overrides = options | dict(env_options_overrides or {})
+    jax.devices()  # XLA reads its flags once, as it starts
+
+    def with_defaults(*args, env_options_overrides=None, **kwargs):
+        overrides = defaults | dict(env_options_overrides or {})
         return original(*args, env_options_overrides=overrides, **kwargs)
 
-    options, original = quick_compiler_options(), compiler.get_compile_options
-    monkeypatch.setattr(compiler, "get_compile_options", with_quick_options)
-
-
-@functools.cache
-def quick_compiler_options():
-    import jax
-
-    options = {"xla_backend_optimization_level": 0}
-    for option in (
-        {"xla_cpu_use_fusion_emitters": False},
-        {"xla_cpu_parallel_codegen_split_count": 1},
-    ):
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # not every XLA has these
-            jax.jit(lambda x: -x, compiler_options=option)(1.0)
-            options |= option
-    return options
+    defaults = {name: default for name, (_, default) in CODE_GENERATION.items()}
+    original = compiler.get_compile_options
+    monkeypatch.setattr(compiler, "get_compile_options", with_defaults)
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].removesuffix(QUICK_FLAGS))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -105,8 +105,11 @@ def run_python(code, **options):
     """Run code in an interpreter of its own, which must survive. Returns what it printed."""
     code = textwrap.dedent(code)
     hidden = [x for x in ("tensorflow", "warp", "drjit") if sys.modules.get(x, True) is None]
-    code = f"import sys; sys.modules.update(dict.fromkeys({hidden}))\n{code}"  # as conftest.py has
-    command = [sys.executable, "-c", code]
+    as_in_conftest = (
+        f"import gc, sys; gc.set_threshold{gc.get_threshold()}; "
+        f"sys.modules.update(dict.fromkeys({hidden}))"
+    )
+    command = [sys.executable, "-c", f"{as_in_conftest}\n{code}"]
     result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

@@ -13,8 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 HALF, OFF = gb.amp.autocast("bfloat16"), gb.amp.autocast(None)
 NO_BLOCK = gb.checkpointing("none")  # another block and decorator, which leaves precision alone
 # bfloat16 rounds it to 1, and float16 does not. So the slope of x @ x shows the product's dtype.

@@ -12,8 +12,6 @@ import torch
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X = jnp.full((1, 1), 1 + 2**-8 + 2**-9 + 2**-12)  # each dtype rounds this in its own way
 BLOCKS = {
     "bfloat16": lambda: gb.amp.autocast("bfloat16"),

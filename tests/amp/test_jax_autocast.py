@@ -14,8 +14,6 @@ from libraries import pairings
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 HALF, OFF = gb.amp.autocast("bfloat16"), gb.amp.autocast(None)
 rng = np.random.default_rng(0)
 W, X = (jnp.asarray(rng.normal(size=shape) / 2, "float32") for shape in ((6, 6), (4, 6)))

@@ -10,8 +10,6 @@ import pytest
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 HALF = gb.amp.autocast("float16")
 X, W = jnp.full((2, 4), 200.0), jnp.full((4, 3), 100.0)
 PLACES = {

@@ -61,6 +61,7 @@ SAMPLE = SAMPLE.astype("float32")
 
 @pytest.mark.parametrize("dtype", DTYPES[:3])
 @pytest.mark.parametrize("source", [*LIBRARIES, STRICT])
+@pytest.mark.usefixtures("optimized_xla")
 def test_a_key_gives_the_same_bits_in_every_library(source, dtype):
     expected = read(rounded(SAMPLE, dtype, 7))
     for target in LIBRARIES:
@@ -70,6 +71,7 @@ def test_a_key_gives_the_same_bits_in_every_library(source, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3])
+@pytest.mark.usefixtures("optimized_xla")
 def test_the_route_for_device_memory_gives_those_bits_too(dtype):
     rounding = StochasticRounding("stochastic", 7, dtype)
     rounding._count = 1

@@ -13,8 +13,6 @@ from hypothesis import strategies as st
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BALANCED, HALF = gb.checkpointing("balanced"), gb.amp.autocast("bfloat16")
 ROWS = 64
 rng = np.random.default_rng(0)

@@ -10,8 +10,6 @@ import pytest
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BRIDGE = gb.AutodiffBridge(gb.Backend("jax", dtype="float32"), gb.Backend("jax", dtype="bfloat16"))
 down, up = BRIDGE.into_target, BRIDGE.from_target
 
@@ -81,6 +79,7 @@ def test_the_weight_is_kept_in_place_of_its_cast(fn):
 
 
 @pytest.mark.parametrize("model", [three_readers, rearranged])
+@pytest.mark.usefixtures("optimized_xla")
 def test_a_jitted_gradient_has_the_same_bits(model):
     # Left to itself, XLA may skip a rounding wherever it happens to fuse.
     exact = {"xla_allow_excess_precision": False}

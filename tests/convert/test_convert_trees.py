@@ -12,8 +12,6 @@ import gradbridge as gb
 from gradbridge.adapters._arrays import batches, host_memory
 from gradbridge.adapters._contract import registry
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def grid(dtype="float32"):
     return host_memory.aligned_copy(np.arange(6).reshape(2, 3).astype(dtype))

@@ -174,6 +174,7 @@ def test_float8_overflow_is_nan_on_every_route(source, target):
 
 @pytest.mark.parametrize(("source", "target"), ROUTES)
 @pytest.mark.parametrize(("dtype", "bits"), [("float16", 10), ("bfloat16", 7)])
+@pytest.mark.usefixtures("optimized_xla")
 def test_float64_narrows_within_one_unit_in_the_last_place(source, target, dtype, bits):
     values = 1 + np.arange(1, 64) * 2.0 ** -(bits + 1) + 2.0**-40  # just above ties
     with jax.enable_x64(True):

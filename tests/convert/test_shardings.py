@@ -13,8 +13,6 @@ from libraries import close
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X = np.arange(8, dtype="float32").reshape(4, 2) / 8
 
 

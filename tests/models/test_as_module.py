@@ -18,8 +18,6 @@ from libraries import close
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 each_kind = pytest.mark.parametrize("kind", ["nnx", "linen", "equinox"])
 KEY, BATCH = jax.random.key(0), torch.tensor(X)
 

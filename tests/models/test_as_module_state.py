@@ -17,8 +17,6 @@ from torch.utils.checkpoint import checkpoint
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 ONE = torch.ones(1)
 
 

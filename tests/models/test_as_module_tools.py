@@ -17,8 +17,6 @@ from torch.nn.utils import parametrizations, prune
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BATCH = torch.tensor(jax_models.X)
 
 

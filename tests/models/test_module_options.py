@@ -14,8 +14,6 @@ from torch import nn
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 IDS = torch.arange(1, 9).view(2, 4)
 X = np.random.default_rng(0).normal(size=(6, 3)).astype("float32")
 

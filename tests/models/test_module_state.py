@@ -21,8 +21,6 @@ from torch.utils.checkpoint import checkpoint
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 STEPS = np.array([[1.0, -2.0], [0.5, 3.0], [2.0, 1.0]], "float32")
 
 

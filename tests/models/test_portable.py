@@ -17,8 +17,6 @@ from libraries import close, run_python
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 V = np.array([1.0, 2.0])
 
 

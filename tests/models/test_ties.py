@@ -11,8 +11,6 @@ from libraries import close
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 V = np.array([1.0, 2.0], "float32")
 HALF = gb.AutodiffBridge(gb.Backend("jax", dtype="float32"), gb.Backend("jax", dtype="bfloat16"))
 

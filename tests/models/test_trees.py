@@ -21,8 +21,6 @@ from libraries import close
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @dataclasses.dataclass
 class Box:

@@ -21,6 +21,7 @@ def test_edge_weights_are_learned_through_a_sparse_solve():
     assert edge_weights.main() < 1e-2
 
 
+@pytest.mark.usefixtures("optimized_xla")
 def test_a_flax_model_trains_as_well_in_float16():
     (half, scaler), (full, _) = flax_float16.train("float16"), flax_float16.train("float32")
     assert half >= 0.95 and abs(half - full) <= 0.01

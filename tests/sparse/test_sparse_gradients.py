@@ -15,8 +15,6 @@ from sparse_kinds import DENSE, KINDS, dense, format_of, from_entries
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X = np.array([1, 2, 3, 4], "float32")
 PATTERN = DENSE != 0
 SLOPES = 2 * np.outer(DENSE @ X, X)  # of the sum of the squares of DENSE @ X

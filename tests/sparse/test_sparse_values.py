@@ -17,8 +17,6 @@ from sparse_kinds import DENSE, KINDS, dense, format_of, from_entries
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 TARGETS = ["numpy", "torch", "jax"]
 
 

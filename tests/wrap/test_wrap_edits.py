@@ -18,8 +18,6 @@ from wrap_routes import TORCH_XP, array, grad, namespace, raises, values, wrappe
 
 import gradbridge as gb
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X = np.array([0.5, -1.0])
 
 

@@ -29,6 +29,7 @@ def swing_in_torch(parameters, substeps=4):
     return torch.stack(angles[substeps - 1 :: substeps], 1)
 
 
+@pytest.mark.usefixtures("optimized_xla")
 def test_training_through_diffrax_matches_a_solver_in_torch():
     losses = ode_in_torch.main(steps=60)
     np.testing.assert_allclose(losses[:15], ode_in_torch.train(swing_in_torch, 15), rtol=2e-3)
@@ -53,6 +54,7 @@ def test_training_by_optax_matches_torch_given_the_same_masks():
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.usefixtures("optimized_xla")
 def test_the_module_learns_the_spirals():
     assert torch_module_in_jax.main(steps=60) > 0.97
 
@@ -72,6 +74,7 @@ def check_masked_language_model(model, ids, mask):
         np.testing.assert_allclose(grads[name], parameter.grad, rtol=1e-4, atol=1e-6, err_msg=name)
 
 
+@pytest.mark.usefixtures("optimized_xla")
 def test_a_small_distilbert_under_jit_gives_torchs_gradients():
     from transformers import DistilBertConfig, DistilBertForMaskedLM
 

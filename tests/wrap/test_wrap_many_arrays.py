@@ -82,7 +82,6 @@ def test_other_hosts_take_the_same_route(host):
     assert {each[0].item() for each in gb.convert(slopes, "numpy")} == {6}
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_tracked_leaves_that_a_jitted_function_never_reads_make_no_other_program():
     @jax.jit
     def step(x, speed, report):
@@ -135,14 +134,12 @@ def check_counting(wrapped, transform=lambda fn: fn):
         jax.block_until_ready(transform(wrapped)([each * 2**30 for each in arrays]))
 
 
-@pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("dtype", [None, "float64"])
 def test_the_packs_in_which_arrays_go_to_another_device(dtype):
     """A `device=` takes that route even if it names the CPU."""
     check_counting(gb.wrap(counting, "torch", device="cpu", dtype=dtype))
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_results_are_written_to_xlas_buffers_together_as_on_a_gpu(monkeypatch):
     def as_on_device(self, _, outputs, *inputs):
         adapter = self._staged.guest.adapter

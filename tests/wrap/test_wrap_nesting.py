@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from libraries import close, run_python
 from wrap_routes import X, raises
 
@@ -38,6 +39,7 @@ def test_an_array_that_is_pinned_to_the_outer_programs_device_is_refused():
         jax.jit(through_torch(lambda x: x * weight))(x32).block_until_ready()
 
 
+@pytest.mark.usefixtures("optimized_xla")
 def test_from_threads_and_with_calls_in_flight_at_exit():
     """In a process of its own, since a failure is a hang or an abort."""
     code = """
