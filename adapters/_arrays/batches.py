@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradbridge.adapters._arrays import cuda, dtypes, host_memory, pinned
-from gradbridge.adapters._arrays.move import SMALL, Move, casts_after, destination, may_stay_tied
+from gradbridge.adapters._arrays.move import Move, casts_after, destination, may_stay_tied
+from gradbridge.adapters._arrays.views import SMALL
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import adapter_of, owner_of

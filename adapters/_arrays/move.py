@@ -1,20 +1,13 @@
 """Moving one array's values to another library, device or dtype."""
 
-import functools
-import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
-
 import numpy as np
 
-from gradbridge.adapters._arrays import cuda, dlpack, dtypes, handover, host_memory, unknown
+from gradbridge.adapters._arrays import cuda, dlpack, dtypes, handover, host_memory, unknown, views
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeBufferError, BridgeTypeError
 from gradbridge.adapters._contract.events import listeners
-from gradbridge.adapters._contract.registry import NUMPY, adapter_of, owner_of
+from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Array, Shape
-
-SMALL = 2**14  # bytes
-LARGE = 2**18  # bytes, from which on avoiding a copy is worth some bookkeeping
 
 
 def device_in(here: str, source: Adapter, target: Adapter, device: str | None) -> str:
@@ -115,13 +108,12 @@ class Move:
         if source is target and source.streams is not None and source.dtype_of(array) == dtype:
             self.array = source.values(array)
             return device in (None, source.device_of(array))
-        to_cpu = device == "cpu" or (device is None and _has_cpu(target))
+        to_cpu = device == "cpu" or (device is None and views.has_cpu(target))
         view = source.peek(array) if to_cpu else None
         if view is None or view.dtype is not dtypes.numpy_dtype(dtype):
             return False
-        self.array = _lent_view(view, target)
-        if self.array is not None and _is_copied(view, target):
-            self.copied = "read-only memory"
+        self.array = views.lent(view, target)
+        self.copied = None if self.array is None else views.why_copied(view, target)
         return self.array is not None
 
     def _copy_of(
@@ -133,11 +125,11 @@ class Move:
             unshared = "read-only memory"
         if unshared is None or source is target or not target.holds(dtype):
             return False
-        to_cpu = device == "cpu" or (device is None and _has_cpu(target))
+        to_cpu = device == "cpu" or (device is None and views.has_cpu(target))
         view = source.peek(array) if to_cpu and source.device_of(array) == "cpu" else None
         if view is None or view.dtype is not dtypes.numpy_dtype(dtype):
             return False
-        self.array, self.copied = _copied_view(view, target), unshared
+        self.array, self.copied = views.copied(view, target), unshared
         return True
 
     def _go(self, target: Adapter, device: str | None, dtype: str | None) -> None:
@@ -267,117 +259,6 @@ def all_zeros(array: Array) -> bool:
 def shape_of(array: Array) -> Shape:
     """The shape of any library's array."""
     return tuple(owner_of(array).shape_of(array))
-
-
-def move_all(
-    arrays: Sequence[Array],
-    target: Adapter,
-    between: tuple[str, str],
-    stays: Callable[[str], bool],
-    *,
-    unshared: str | None = None,
-    casts: bool = False,
-    exclusive: Collection[int] = (),
-    queue: Callable[[Array], Array] | None = None,
-) -> list[Array]:
-    """A `Move` of each array that is ordinary, on "cpu" and keeps its dtype, and None for the rest.
-
-    This takes a fraction of the time of a `Move`, since one route is chosen for all. The arrays are
-    lent, unless `unshared` gives a reason to copy them. `stays` says whether a dtype is kept.
-    Unless the caller `casts`, it is not asked about the dtypes that the target always has.
-
-    Despite `unshared`, NumPy need not copy a large array if nothing else can reach it, as at the
-    positions `exclusive`, or if the target can `queue` a copy of its own.
-    """
-    source = adapter_of(arrays[-1]) or adapter_of(arrays[0]) if arrays else None
-    if source is None or (unshared and source is target) or (kept := _always_held(target)) is None:
-        return [None] * len(arrays)
-    moved = views = source.peek_all(arrays)
-    if casts or not kept.issuperset(map(id, map(getattr, views, *_DTYPE_OR_NONE))):
-        kept = _kept(views, stays)
-        moved = views = [None if x is None or id(x.dtype) not in kept else x for x in views]
-    if exclusive or queue:
-        moved = [_spared(x, target, i in exclusive, queue) for i, x in enumerate(views)]
-    elif unshared or target is not NUMPY:
-        moved = list(map(_copied_view if unshared else _lent_view, views, itertools.repeat(target)))
-    if listeners:
-        _announce_all(zip(arrays, views, moved, strict=True), target, between, unshared)
-    return moved
-
-
-_DTYPE_OR_NONE = itertools.repeat("dtype"), itertools.repeat(None)  # arguments of `getattr`
-
-
-def _lent_view(view: np.ndarray | None, target: Adapter) -> Array:
-    """The target's array for host memory that is safe to share, or None if it cannot take that."""
-    if view is None or target is NUMPY:
-        return view
-    if _is_copied(view, target):
-        return target.from_host(view.copy(), "cpu")
-    if target.imports_by_copy or target.import_obstacle(view) is not None:
-        return None
-    return target.from_host(view, "cpu")
-
-
-def _is_copied(view: np.ndarray, target: Adapter) -> bool:
-    """Copying a small read-only array costs less than taking the flag off."""
-    return not (view.flags.writeable or target.honours_read_only) and view.nbytes <= SMALL
-
-
-def _copied_view(view: np.ndarray | None, target: Adapter) -> Array:
-    """The target's array with these values, in memory of its own."""
-    if view is None:
-        return None
-    if not target.imports_by_copy or target.import_obstacle(view):
-        view = host_memory.aligned_copy(view)
-    return target.from_host(view, "cpu")
-
-
-def _spared(
-    view: np.ndarray | None,
-    target: Adapter,
-    is_exclusive: bool,
-    queue: Callable[[Array], Array] | None,
-) -> Array:
-    """`_copied_view`, unless the memory can be handed over, or the target can queue the copy."""
-    is_spared = view is not None and view.nbytes >= LARGE and (is_exclusive or queue)
-    if not is_spared or (lent := _lent_view(view, target)) is None:
-        return _copied_view(view, target)
-    return queue(lent) if queue else lent
-
-
-def _announce_all(
-    moves: Iterable[tuple[Array, np.ndarray | None, Array]],
-    target: Adapter,
-    between: tuple[str, str],
-    unshared: str | None,
-) -> None:
-    for array, view, result in moves:
-        if view is not None and result is not None:
-            copied = unshared or ("read-only memory" if _is_copied(view, target) else None)
-            for listener in tuple(listeners):
-                listener.crossed(array, result, copied, between)
-
-
-@functools.cache
-def _always_held(adapter: Adapter) -> set[int] | None:
-    """The `id` of None, and of each NumPy dtype that the library has under every setting.
-
-    None if the library has no "cpu".
-    """
-    names = filter(adapter.holds, dtypes.KIND.keys() - {*dtypes.NARROWER, *dtypes.EXTENDED})
-    return {id(None), *map(id, map(dtypes.numpy_dtype, names))} if _has_cpu(adapter) else None
-
-
-def _kept(views: Sequence[np.ndarray | None], stays: Callable[[str], bool]) -> set[int]:
-    """The `id` of each of the views' dtypes that stays as it is."""
-    names = map(dtypes.numpy_name, {each.dtype for each in views if each is not None})
-    return {id(dtypes.numpy_dtype(name)) for name in names if name and stays(name)}
-
-
-@functools.cache
-def _has_cpu(adapter: Adapter) -> bool:
-    return "cpu" in adapter.devices()
 
 
 def casts_after(

@@ -114,6 +114,15 @@ class Call(NamedTuple):
     # Dtypes and devices
 
     @property
+    def inward(self) -> tuple[str, str]:
+        """The libraries that an argument crosses between, as `gb.trace` names them."""
+        return self.host.name, self.function.guest.name
+
+    @property
+    def outward(self) -> tuple[str, str]:
+        return self.function.guest.name, self.host.name
+
+    @property
     def changes_dtypes(self) -> bool:
         """Whether any array may change its dtype, other than by a library that must narrow it."""
         return self.function.dtype is not None or ("int32" in self.dtypes and self._widens_indices)

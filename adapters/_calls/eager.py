@@ -8,12 +8,13 @@ from gradbridge.adapters._arrays import edits
 from gradbridge.adapters._arrays.loans import Views
 from gradbridge.adapters._calls import runs, scaling
 from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.cpu_transit import CpuTransit
 from gradbridge.adapters._calls.forwards import Forward
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.placement import home_of
+from gradbridge.adapters._calls.routes import transit_for
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._calls.types import NOTHING, Place, Pullback
 from gradbridge.adapters._contract.events import listeners, origin
 from gradbridge.adapters._contract.types import Array
@@ -84,7 +85,7 @@ class EagerCall:
         devices = list(map(call.host.device_of, arrays))
         self.home, self.places = home_of(devices), list(zip(devices, call.dtypes, strict=False))
         snapshot = call.snapshot() if wrt or self._may_rerun else None
-        transit = Transit(guest, call, self.home)
+        transit = transit_for(guest, call, self.home)
         with transit.block:
             with guest.scope(call):
                 inputs = transit.enter(arrays)
@@ -92,7 +93,7 @@ class EagerCall:
                     guest, call, step, inputs, tuple(wrt), snapshot
                 )
             results = transit.leave(outputs)
-        self._transit = transit if transit.is_on_cpu else None
+        self._transit = transit if type(transit) is CpuTransit else None
         self._first_arrays = ((), ()) if call.function.compiled else (inputs, outputs)
         if transit.loan and (pullback := self.forward.pullback) and pullback.reads:
             self._views = transit.loan.views([arrays[i] for i in pullback.reads])
@@ -100,7 +101,7 @@ class EagerCall:
 
     def _derivative(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
         guest, call = self.guest, self.call
-        transit = self._transit or Transit(guest, call, self.home)
+        transit = self._transit or transit_for(guest, call, self.home)
         forward = runs.serving(self.forward, step)
         pullback, positions = forward and forward.pullback, runs.needed_inputs(step, forward)
         with origin(step.direction, call.line) if listeners else NOTHING, transit.block:

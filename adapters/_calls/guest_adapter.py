@@ -12,8 +12,9 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
-from gradbridge.adapters._arrays.move import LARGE, Move
+from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._arrays.namespace import NumPyNamespace
+from gradbridge.adapters._arrays.views import LARGE
 from gradbridge.adapters._calls.annotations import Annotations
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.comparison import agree, not_repeated

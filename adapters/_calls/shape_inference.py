@@ -20,9 +20,9 @@ from gradbridge.adapters._calls.calls import Call, Changed, Outline
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.invocations import Invocation
 from gradbridge.adapters._calls.placement import home_of, promoted
+from gradbridge.adapters._calls.routes import transit_for
 from gradbridge.adapters._calls.skeletons import BARE, Skeleton
 from gradbridge.adapters._calls.snapshots import Snapshot
-from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._calls.types import PartialShape, Spec, Traits
 from gradbridge.adapters._contract.backend import parse_dtype
 from gradbridge.adapters._contract.errors import BridgeTypeError
@@ -65,7 +65,7 @@ def _tried_out(
     call = call.outlined(None)._replace(seeded=False)
     trial = _Trial(guest, call, snapshot and snapshot.thorough(), has_values=bool(arrays))
     with guest.scope(call):
-        inputs = arrays and Transit(guest, call, "cpu", on_stream=True).enter(arrays)
+        inputs = arrays and transit_for(guest, call, "cpu", on_stream=True).enter(arrays)
         try:
             found, traits = guest.try_out(trial, call.crossed(specs), inputs)
         except Exception as error:

@@ -12,6 +12,7 @@ from gradbridge.adapters._calls import runs, scaling, snapshots
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.placement import home_of
+from gradbridge.adapters._calls.routes import transit_for
 from gradbridge.adapters._calls.saved_graphs import SNAPSHOT, TAG, SavedGraph, SavedGraphs
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.steps import Step
@@ -79,7 +80,7 @@ class StagedCall:
 
     def _transit(self, arrays: Sequence[Array]) -> Transit:
         devices = list(map(self.call.host.device_of, arrays[: len(self.call.dtypes)]))
-        return Transit(self.guest, self.call, home_of(devices))
+        return transit_for(self.guest, self.call, home_of(devices))
 
     # On any arrays, within the guest's scope. The results are the guest's.
 

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from gradbridge.adapters._arrays import dtypes, host_memory
-from gradbridge.adapters._arrays.move import Move, move_all
+from gradbridge.adapters._arrays import dtypes, host_memory, views
+from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._calls import shape_inference
 from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.routes import transit_for
 from gradbridge.adapters._calls.staged import StagedCall
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._contract import events
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.registry import NUMPY
@@ -62,9 +62,8 @@ class _Callback:
     ) -> None:
         self._staged, self._step, self._outputs = staged, step, outputs
         self._direction = step.direction
-        self._between = staged.call.function.guest.name, staged.call.host.name
         self._transit = functools.cache(
-            functools.partial(Transit, staged.guest, staged.call, on_stream=True)
+            functools.partial(transit_for, staged.guest, staged.call, on_stream=True)
         )
         self._spare = nesting.spare_device()
         own = inputs[: step.derivatives[0].arity] if step.derivatives else inputs
@@ -119,11 +118,14 @@ class _Callback:
             if holder is not NUMPY:
                 _write_all(call, results, list(map(view, outputs[: len(results)])), holder, device)
                 return
-            lent = move_all(results, NUMPY, self._between, self._is_wanted)
+            lent = views.views_of(results, NUMPY, self._is_wanted)
+            if events.listeners:
+                views.announce(results, lent, lent, NUMPY, call.outward)
             for output, result, ready in zip(map(view, outputs), results, lent, strict=False):
                 if ready is None or ready.shape != output.shape or ready.dtype != output.dtype:
-                    ready = 0 if result is None else _fitted(call, result, output)
-                output[...] = ready
+                    output[...] = 0 if result is None else _fitted(call, result, output)
+                else:
+                    output[...] = ready
 
 
 def _write_all(
@@ -161,8 +163,7 @@ def _fitted(call: Call, result: Array, output: np.ndarray) -> np.ndarray:
     found = shape_inference.check(call, result, output.shape, dtype)
     if found != dtype and found not in dtypes.INEXACT:
         _check_range(call, result, found)
-    between = call.function.guest.name, call.host.name
-    return Move(result, NUMPY, "cpu", dtype, lent=True, between=between).array
+    return Move(result, NUMPY, "cpu", dtype, lent=True, between=call.outward).array
 
 
 def _joins_xlas_stream(guest: Adapter) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradbridge.adapters._arrays.move import SMALL
+from gradbridge.adapters._arrays.views import SMALL
 from gradbridge.adapters._contract.types import Shape
 
 _FEW = 8  # results, which are not worth a pack

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gradbridge.adapters._arrays.dtypes import INEXACT
-from gradbridge.adapters._arrays.move import LARGE
+from gradbridge.adapters._arrays.views import LARGE
 from gradbridge.adapters._calls import closures
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest

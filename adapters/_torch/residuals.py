@@ -9,8 +9,8 @@ from typing import TypeAlias
 import torch
 
 from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._calls.device_transit import on_hosts_stream
 from gradbridge.adapters._calls.eager import EagerCall
-from gradbridge.adapters._calls.transit import on_hosts_stream
 from gradbridge.adapters._calls.types import with_replaced
 
 Origins: TypeAlias = Sequence[tuple[int, str]]  # each one's position, and its device in the guest

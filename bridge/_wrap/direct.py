@@ -12,10 +12,10 @@ from gradbridge.adapters._arrays import dtypes, trees, unknown
 from gradbridge.adapters._arrays.objects import SCALARS
 from gradbridge.adapters._calls import closures, invocations
 from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.device_transit import on_hosts_stream
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.hosts import Host
 from gradbridge.adapters._calls.placement import asked, home_of
-from gradbridge.adapters._calls.transit import on_hosts_stream
 from gradbridge.adapters._calls.types import with_replaced
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeTypeError

@@ -16,9 +16,9 @@ from gradbridge.adapters._arrays import cuda as streams
 from gradbridge.adapters._arrays import handover
 from gradbridge.adapters._calls.calls import Call, WrappedFunction
 from gradbridge.adapters._calls.eager import EagerCall
+from gradbridge.adapters._calls.routes import transit_for
 from gradbridge.adapters._calls.skeletons import BARE
 from gradbridge.adapters._calls.steps import VALUE
-from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._torch.cuda import TorchStreams
 from gradbridge.autodiff._interop import kernels
@@ -230,7 +230,7 @@ def test_many_small_arrays_share_one_crossing_wherever_each_would_wait(cuda, hos
     with on_side_stream(cuda.one):
         arrays = [pending(host) * i for i in range(10)]
         cuda.log.clear()
-        transit = Transit(dispatch.guest_of(guest), call, "cuda:0")
+        transit = transit_for(dispatch.guest_of(guest), call, "cuda:0")
         with transit.block:
             entered = transit.enter(arrays)
             results = transit.leave([*(each * 2 for each in entered), None])

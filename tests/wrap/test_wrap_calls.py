@@ -31,7 +31,7 @@ from wrap_routes import (
 )
 
 import gradbridge as gb
-from gradbridge.adapters._arrays import move
+from gradbridge.adapters._arrays import views
 
 
 def test_as_a_decorator_of_functions_and_methods():
@@ -308,18 +308,17 @@ def test_trace_hears_both_directions(host, guest):
 
 @pytest.mark.parametrize(("host", "guest"), [("torch", "jax.jit"), ("jax.jit", "torch")])
 def test_trace_does_not_change_the_moves_that_it_hears(host, guest, monkeypatch):
-    moves = []
+    moves, views_of = [], views.views_of
 
-    def noted(arrays, target, *args, **kwargs):
-        moved = move.move_all(arrays, target, *args, **kwargs)
-        moves.extend((each.shape, target.name) for each in moved if each is not None)
-        return moved
+    def noted(arrays, target, *args):
+        found = views_of(arrays, target, *args)
+        moves.extend((each.shape, target.name) for each in found if each is not None)
+        return found
 
     f = wrapped(guest, smooth)
     slope, x = grad(host, lambda x: f(x).sum()), array(host, X)
     slope(x)
-    monkeypatch.setattr("gradbridge.adapters._calls.transit.move_all", noted)
-    monkeypatch.setattr("gradbridge.adapters._jax.callback.move_all", noted)
+    monkeypatch.setattr(views, "views_of", noted)
     slope(x)
     unheard = moves.copy()
     with gb.trace() as report:

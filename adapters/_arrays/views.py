@@ -1,0 +1,100 @@
+"""The quickest route between libraries: a NumPy view of an ordinary array on "cpu".
+
+Each function gives None for an array that needs more care, and takes None for one. `Move` handles
+those arrays, and uses this route itself where it can.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from gradbridge.adapters._arrays import dtypes, host_memory
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.events import listeners
+from gradbridge.adapters._contract.registry import NUMPY, adapter_of
+from gradbridge.adapters._contract.types import Array
+
+View: TypeAlias = np.ndarray | None
+
+SMALL = 2**14  # bytes, up to which a copy costs less than any bookkeeping
+LARGE = 2**18  # bytes, from which on avoiding a copy is worth some bookkeeping
+
+_DTYPE_OR_NONE = itertools.repeat("dtype"), itertools.repeat(None)  # arguments of `getattr`
+
+
+def views_of(
+    arrays: Sequence[Array], target: Adapter, stays: Callable[[str], bool], casts: bool = False
+) -> list[View]:
+    """A view of each of one library's arrays that will keep its dtype in `target`.
+
+    `stays` says whether a dtype is kept. Unless the caller `casts`, it is not asked about the
+    dtypes that the target always has.
+    """
+    source = adapter_of(arrays[-1]) or adapter_of(arrays[0]) if arrays else None
+    if source is None or (kept := _always_held(target)) is None:
+        return [None] * len(arrays)
+    views = source.peek_all(arrays)
+    if not casts and kept.issuperset(map(id, map(getattr, views, *_DTYPE_OR_NONE))):
+        return views
+    names = map(dtypes.numpy_name, {each.dtype for each in views if each is not None})
+    kept = {id(dtypes.numpy_dtype(name)) for name in names if name and stays(name)}
+    return [None if each is None or id(each.dtype) not in kept else each for each in views]
+
+
+def lent(view: View, target: Adapter) -> Array:
+    """The target's array for memory that is safe to share, or None if it cannot take that."""
+    if view is None or target is NUMPY:
+        return view
+    if why_copied(view, target):
+        return target.from_host(view.copy(), "cpu")
+    if target.imports_by_copy or target.import_obstacle(view) is not None:
+        return None
+    return target.from_host(view, "cpu")
+
+
+def why_copied(view: np.ndarray, target: Adapter) -> str | None:
+    """Why `lent` copies this view, if it does: that costs less than taking its flag off."""
+    is_shared = view.flags.writeable or target.honours_read_only or view.nbytes > SMALL
+    return None if is_shared else "read-only memory"
+
+
+def copied(view: View, target: Adapter) -> Array:
+    """The target's array with these values, in memory of its own."""
+    if view is None:
+        return None
+    if not target.imports_by_copy or target.import_obstacle(view):
+        view = host_memory.aligned_copy(view)
+    return target.from_host(view, "cpu")
+
+
+def announce(
+    arrays: Sequence[Array],
+    views: Sequence[View],
+    moved: Sequence[Array],
+    target: Adapter,
+    between: tuple[str, str],
+    unshared: str | None = None,
+) -> None:
+    """Tell `gb.trace` of those arrays that have moved through their views."""
+    for array, view, result in zip(arrays, views, moved, strict=True):
+        if view is not None and result is not None:
+            for listener in tuple(listeners):
+                listener.crossed(array, result, unshared or why_copied(view, target), between)
+
+
+@functools.cache
+def has_cpu(adapter: Adapter) -> bool:
+    return "cpu" in adapter.devices()
+
+
+@functools.cache
+def _always_held(adapter: Adapter) -> set[int] | None:
+    """The `id` of None, and of each NumPy dtype that the library has under every setting.
+
+    None if the library has no "cpu".
+    """
+    names = filter(adapter.holds, dtypes.KIND.keys() - {*dtypes.NARROWER, *dtypes.EXTENDED})
+    return {id(None), *map(id, map(dtypes.numpy_dtype, names))} if has_cpu(adapter) else None

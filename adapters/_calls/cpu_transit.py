@@ -1,0 +1,99 @@
+"""A transit on the CPU, where most arrays cross together, as NumPy views."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from types import NoneType
+
+from gradbridge.adapters._arrays import views
+from gradbridge.adapters._calls.calls import Call
+from gradbridge.adapters._calls.guests import Guest
+from gradbridge.adapters._calls.placement import held
+from gradbridge.adapters._calls.transit import COULD_BE_CHANGED, Transit, why_result_is_copied
+from gradbridge.adapters._calls.types import Place
+from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.events import listeners
+from gradbridge.adapters._contract.types import Array
+
+
+class CpuTransit(Transit):
+    """It has no state, so it can serve any number of passes.
+
+    Args:
+        may_queue: The pass runs inside `block`, so the guest may delay its copies until it ends.
+    """
+
+    __slots__ = ("_queue",)
+
+    def __init__(self, guest: Guest, call: Call, may_queue: bool) -> None:
+        self._queue = guest.copy_queue if may_queue else None
+        super().__init__(guest, call, "cpu", self._queue)
+
+    def enter(
+        self, arrays: Sequence[Array], positions: Sequence[int] = (), only_read: bool = False
+    ) -> list[Array]:
+        call = self._call
+        guest = call.function.guest
+        borrower = guest if only_read else self._guest.borrower(call)
+        if borrower is None and call.host is guest:
+            return super().enter(arrays, positions)
+        target = borrower or guest
+        found = views.views_of(arrays, target, self._enters_as_it_is, self._changes_dtypes)
+        if borrower is not None:
+            entered = list(map(views.lent, found, itertools.repeat(target)))
+        elif self._queue is None:
+            entered = list(map(views.copied, found, itertools.repeat(target)))
+        else:
+            entered = [_copied_unless_large(each, target, self._queue.copy) for each in found]
+        if listeners:
+            unshared = None if borrower else COULD_BE_CHANGED
+            views.announce(arrays, found, entered, target, call.inward, unshared)
+        if NoneType in map(type, entered):
+            self._enter_rest(arrays, positions, borrower, entered)
+        return entered
+
+    def leave(self, arrays: Sequence[Array], places: Sequence[Place] = ()) -> list[Array]:
+        call = self._call
+        host, guest, unshared = call.host, call.function.guest, None
+        if not call.function.compiled:  # whose results nobody else has seen
+            unshared = why_result_is_copied(guest, host)
+            if not unshared or host is guest or any(map(guest.traced, filter(guest.owns, arrays))):
+                return super().leave(arrays, places)
+        # The caller goes on holding outputs, to compare them with a second run's.
+        may_hand_over = unshared and not listeners and (places or host.immutable or guest.immutable)
+        own = self._guest.exclusive(arrays) if may_hand_over else None
+        given = [own.get(i, each) for i, each in enumerate(arrays)] if own else arrays
+        found = views.views_of(given, host, self._leaves_as_it_is, self._changes_dtypes)
+        if own:
+            results = [
+                _copied_unless_large(each, host, _as_it_is)
+                if i in own
+                else views.copied(each, host)
+                for i, each in enumerate(found)
+            ]
+        else:
+            results = list(
+                map(views.copied if unshared else views.lent, found, itertools.repeat(host))
+            )
+        if listeners:
+            views.announce(arrays, found, results, host, call.outward, unshared)
+        if places or NoneType in map(type, results):
+            self._leave_rest(arrays, places, results)
+        return results
+
+    def _enters_as_it_is(self, dtype: str) -> bool:
+        return self._call.crosses_as(dtype) == dtype == held(dtype, self._call.function.guest)
+
+    def _leaves_as_it_is(self, dtype: str) -> bool:
+        return self._call.returns_as(dtype) == dtype
+
+
+def _copied_unless_large(
+    view: views.View, target: Adapter, keep: Callable[[Array], Array]
+) -> Array:
+    """A copy by NumPy. A large array is lent to the target instead, which has to `keep` it."""
+    lent = views.lent(view, target) if view is not None and view.nbytes >= views.LARGE else None
+    return views.copied(view, target) if lent is None else keep(lent)
+
+
+def _as_it_is(array: Array) -> Array:
+    return array
