@@ -26,21 +26,7 @@ import gradbridge as gb
 
 DEVICE, SIZE, SHAPE = "cuda:0", 16 << 20, (4096, 1024)
 AS_PINNED = 1 / 0.9
-
-
-def finished(function):
-    def run():
-        result = function()
-        torch.cuda.synchronize()
-        return result
-
-    return run
-
-
-def compare(label, ours, baseline, at_most=None):
-    times = harness.interleaved({"ours": finished(ours), "baseline": finished(baseline)})
-    note = f"{times['ours'] * 1e3:.3f} ms against {times['baseline'] * 1e3:.3f} ms"
-    harness.report(label, times["ours"] / times["baseline"], at_most=at_most, note=note)
+compare = functools.partial(harness.compare, wait=lambda _: torch.cuda.synchronize())
 
 
 def moves():
@@ -100,7 +86,7 @@ def kernel():
     def gradients(route, steps):
         return torch.autograd.grad(route(steps), (x, rates), grad)
 
-    for steps, target in (512, 1.2), (1, 1.3):
+    for steps, target in (512, 1.2), (1, 1.15):
         by_hand = functools.partial(gradients, lambda n: ByHand.apply(x, rates, n), steps)
         for name, route in routes.items():
             ours = functools.partial(gradients, route, steps)
@@ -140,7 +126,7 @@ def jax_in_torch():
         for f in (gb.wrap(jax.jit(in_jax), "jax"), JaxByHand.apply)
     )
     torch.testing.assert_close(ours(), by_hand())
-    compare("jitted JAX in torch, 4M floats", ours, by_hand, 1.0)
+    compare("jitted JAX in torch, 4M floats", ours, by_hand, 0.8)
 
 
 def torch_in_jax():
@@ -158,7 +144,7 @@ def torch_in_jax():
     found = gb.convert(step(params, x)["layers.5.norm2.bias"], "torch")
     torch.testing.assert_close(found, alone()[-1], rtol=1e-3, atol=1e-6)
     label = "a 6-layer torch encoder under jax.jit"
-    compare(label, lambda: jax.block_until_ready(step(params, x)), alone, 1.15)
+    compare(label, lambda: jax.block_until_ready(step(params, x)), alone, 1.05)
 
 
 def tape():
@@ -179,6 +165,10 @@ def tape():
 
         torch.testing.assert_close(gb.convert(ours(), "torch"), eager(), rtol=1e-3, atol=1e-9)
         compare(f"the tape on CuPy, a chain on {size} floats", ours, eager, target)
+        # torch's elementwise kernels may reach more of the memory's bandwidth than CuPy's do.
+        in_cupy = functools.partial(chain, cupy, *ours.args)
+        in_torch = functools.partial(chain, torch, leaf.detach())
+        compare("  its forward alone, in plain CuPy over plain torch", in_cupy, in_torch)
 
 
 def checkpointing():

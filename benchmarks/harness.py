@@ -65,6 +65,22 @@ def report(label: str, figure: float, *, at_most: float | None = None, note: str
             print(json.dumps([label, float(figure), at_most, note]), file=figures)
 
 
+def compare(
+    label: str,
+    ours: Callable[[], object],
+    baseline: Callable[[], object],
+    at_most: float | None = None,
+    *,
+    wait: Callable[[object], object],
+    rounds: int = 21,
+) -> None:
+    """Report our time over the baseline's. `wait(result)` returns once a device has finished."""
+    runs = {"ours": lambda: wait(ours()), "baseline": lambda: wait(baseline())}
+    times = interleaved(runs, rounds=rounds)
+    note = f"{times['ours'] * 1e3:.3f} ms against {times['baseline'] * 1e3:.3f} ms"
+    report(label, times["ours"] / times["baseline"], at_most=at_most, note=note)
+
+
 def finish() -> None:
     """Exit, with a failure if any target was missed."""
     sys.exit(f"Missed: {'; '.join(_missed)}" if _missed else 0)
