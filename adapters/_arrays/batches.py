@@ -2,7 +2,8 @@
 
 The route is chosen once for all arrays of one library, device and dtype. Memory that occurs twice
 crosses once. Between the host and a GPU, small arrays travel packed into larger ones, and all
-transfers of one direction are queued before the one wait for them.
+transfers of one direction are queued before the one wait for them. Small arrays are also packed
+between two libraries on one GPU, if each would otherwise be copied and waited for.
 """
 
 import collections
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradbridge.adapters._arrays import cuda, dtypes, host_memory, pinned
+from gradbridge.adapters._arrays import cuda, dtypes, handover, host_memory, pinned
 from gradbridge.adapters._arrays.move import Move, casts_after, destination, may_stay_tied
 from gradbridge.adapters._arrays.views import SMALL
 from gradbridge.adapters._contract.adapter import Adapter
@@ -22,10 +23,11 @@ from gradbridge.adapters._contract.registry import adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, TreeLeaf
 
 _PACK_BYTES = 16 << 20  # the most bytes in a pack, all of which one of its arrays keeps alive
+MANY = 8  # the fewest arrays on a GPU for which packing and splitting them saves time
 
 
 class _Route(NamedTuple):
-    """How all arrays of one library, device and dtype reach the target, through host memory."""
+    """How all arrays of one library, device and dtype reach the target."""
 
     here: str  # the source's device
     there: str  # the target's
@@ -61,6 +63,7 @@ class Batch:
         self._seen: dict[Hashable, tuple[Array, Array]] = {}  # the source, kept alive, and result
         self._downloads: dict[tuple[Adapter, str], list[_Pending]] = {}
         self._arrivals: dict[str, list[_Pending]] = {}
+        self._on_one_gpu: list[_Pending] = []
 
     def add(self, array: Array, source: Adapter, dtype: str | None) -> TreeLeaf:
         """The array in the target, or a placeholder that `finished` replaces."""
@@ -91,7 +94,22 @@ class Batch:
             for each in waiting if self._copy else ():
                 if each.route.cast_after or host_memory.is_host(there):
                     target.finish(each.array)
+        if self._on_one_gpu:
+            self._cross_on_one_gpu(self._on_one_gpu)
         return [each.array if type(each) is _Pending else each for each in leaves]
+
+    def _cross_on_one_gpu(self, waiting: Sequence[_Pending]) -> None:
+        arrays, routes = [each.array for each in waiting], [each.route for each in waiting]
+
+        def cross(array: Array, i: int) -> Array:
+            dtype = routes[i].cast_before or routes[i].cast_after
+            return Move(array, self._target, self._device, dtype, copy=self._copy).array
+
+        packed = crossed_in_packs(arrays, routes, cross) if len(arrays) >= MANY else []
+        for i, (each, copy) in enumerate(itertools.zip_longest(waiting, packed)):
+            each.array = cross(arrays[i], i) if copy is None else copy
+            if copy is not None and self._copy:
+                self._target.finish(copy)
 
     def _start(self, array: Array, plain: Array, source: Adapter, dtype: str | None) -> TreeLeaf:
         """Queue the array on its route, or else move it now. `plain` is its `values`."""
@@ -106,6 +124,9 @@ class Batch:
             route = self._routes[key]
         if route is None or (view is not None and view.dtype is not route.dtype):
             return Move(array, target, self._device, dtype, copy=self._copy).array
+        if route.here == route.there != "cpu":
+            self._on_one_gpu.append(pending := _Pending(plain, route))
+            return pending
         pending = _Pending(
             source.cast(plain, route.cast_before) if route.cast_before else plain, route
         )
@@ -122,7 +143,7 @@ class Batch:
         return pending
 
     def _route_of(self, array: Array, source: Adapter, dtype: str | None) -> _Route | None:
-        """The way through host memory for all arrays like this one. None leaves each to `Move`."""
+        """The way for all arrays like this one. None leaves each to `Move`."""
         target, here, found = self._target, source.device_of(array), source.dtype_of(array)
         if not target.holds(dtype or found):  # integers that are narrowed are checked one by one
             return None
@@ -130,7 +151,11 @@ class Batch:
         on_cpu = here == there == "cpu"
         other = there if here == "cpu" else here
         is_transfer = "cpu" in (here, there) and cuda.index_of(other) is not None  # of one GPU
-        if not (is_transfer or (on_cpu and source is not target)):
+        gpu = cuda.index_of(here) if here == there else None
+        is_apart = (
+            gpu is not None and target.can_pack and not handover.together(source, target, gpu)
+        )
+        if not (is_transfer or ((on_cpu or is_apart) and source is not target)):
             return None
         after = wanted != found and casts_after(source, target, here, there, found, wanted)
         # A transfer gives new memory. So does a cast, but in an immutable source that is read-only.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from gradbridge.adapters._arrays.batches import crossed_in_packs
+from gradbridge.adapters._arrays.batches import MANY, crossed_in_packs
 from gradbridge.adapters._arrays.loans import loan_between
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest
@@ -13,8 +13,6 @@ from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.types import Array
-
-_MANY = 8  # the fewest arrays for which packing and splitting them saves time
 
 
 class DeviceTransit(Transit):
@@ -34,7 +32,7 @@ class DeviceTransit(Transit):
     def _enter_together(
         self, arrays: Sequence[Array], positions: Sequence[int], borrower: Adapter | None
     ) -> list[Array]:
-        if not self._packs or len(arrays) < _MANY or listeners:
+        if not self._packs or len(arrays) < MANY or listeners:
             return [None] * len(arrays)
         call, positions = self._call, positions or range(len(arrays))
         routes = ((at < len(call.dtypes), call.leaf_at(at) in call.uncast) for at in positions)
@@ -47,7 +45,7 @@ class DeviceTransit(Transit):
         return copies
 
     def _leave_together(self, arrays: Sequence[Array], places: Sequence[Place]) -> list[Array]:
-        if not self._packs or len(arrays) < _MANY or listeners:
+        if not self._packs or len(arrays) < MANY or listeners:
             return [None] * len(arrays)
         wanted: Sequence[Place | None] = places or [None] * len(arrays)
         devices = self._call.host.devices()  # a pack cannot be sharded as its arrays are

@@ -194,6 +194,24 @@ def test_the_narrower_dtype_travels(cuda, found, wanted):
     assert events(cuda, "upload", "download") == [("upload", 12), ("download", 12)]
 
 
+@pytest.mark.parametrize("options", [{}, {"copy": True}, {"dtype": "float16"}], ids=str)
+@pytest.mark.parametrize(("source", "target"), [("one", "hidden"), ("hidden", "one")])
+def test_a_trees_small_arrays_change_library_together(cuda, source, target, options):
+    source = cuda.named[source]
+    with on_side_stream(cuda.one):
+        tree = [pending(source) * i for i in range(12)]
+        tree += [tree[1].T, gb.convert(np.arange(3), source.name, device="cuda:0")]
+        cuda.log.clear()
+        moved = gb.convert(tree, target, **options)
+        assert len(events(cuda, "export")) <= 4  # a pack and the integers, and a wait for each
+        del tree
+        assert len({id(each.block) for each in moved}) == len(moved)
+        assert all(each.dtype == options.get("dtype", "float32") for each in moved[:-1])
+        expected = [*(VALUES * i for i in range(12)), VALUES.T, np.arange(3)]
+        for each, values in zip(moved, expected, strict=True):
+            np.testing.assert_allclose(gb.convert(each, "numpy"), values, rtol=1e-3)
+
+
 def test_a_tree_moves_in_few_transfers_with_one_wait(cuda):
     tree = [VALUES + i for i in range(40)] + [np.arange(3), np.int64(4), VALUES.T, np.ones(2**18)]
     there = gb.convert(tree, "one", device="cuda:1")
