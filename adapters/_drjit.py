@@ -102,11 +102,11 @@ class DrJitAdapter(HostAdapter):
     def to_dlpack(self, array: dr.ArrayBase) -> dr.ArrayBase:
         if self.staging():
             raise BridgeValueError(_SYMBOLIC)
-        return self.values(array)
+        return dr.detach(_tensor(array))
 
     def to_host(self, array: dr.ArrayBase) -> np.ndarray:
         host = self.to_dlpack(array).numpy()
-        host.flags.writeable = False
+        host.setflags(write=False)
         return host
 
     def peek(self, array: dr.ArrayBase) -> np.ndarray | None:
@@ -249,7 +249,7 @@ class DrJitAdapter(HostAdapter):
             dr.enable_grad(leaves)
             arguments = dr.custom(_Arguments, leaves, run)
             outputs = list(map(_tensor, fn(*arguments)))
-            probe = _EdgeProbe(backend)
+            probe = _EdgeProbe(self.device_of(primals[0]))
         dr.schedule(outputs)  # so that one kernel computes them all
 
         def pullback(cotangents: Sequence[dr.ArrayBase]) -> Sequence[dr.ArrayBase]:
@@ -270,7 +270,6 @@ class DrJitAdapter(HostAdapter):
                 dr.clear_grad(leaves)
             if _reached.earlier_run:
                 raise BridgeRuntimeError(_FROM_AN_EARLIER_CALL)
-            dr.schedule(grads)
             return grads
 
         return dr.detach(outputs), pullback
@@ -355,8 +354,8 @@ class _EdgeProbe:
     were made before the block began. Their gradients then read as zero.
     """
 
-    def __init__(self, backend: dr.JitBackend) -> None:
-        self._source = dr.array_t(_tensor_type(_DEVICES[backend], "float32"))(1)
+    def __init__(self, device: str) -> None:
+        self._source = dr.array_t(_tensor_type(device, "float32"))(1)
         dr.enable_grad(self._source)
         self._target = self._source * 2
 

@@ -2,7 +2,7 @@
 
 A step is the forward and backward of tanh(x) * x, on one core. Warp's glue is the autograd.Function
 of its manual, and Dr.Jit's is `dr.wrap`. Both share the host's memory and check nothing, so a write
-on either side changes the gradient. `wrap` copies each array that crosses.
+on either side changes the gradient. `wrap` keeps the two sides' memory apart.
 """
 
 import time

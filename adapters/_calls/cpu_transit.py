@@ -60,7 +60,7 @@ class CpuTransit(Transit):
                 return super().leave(arrays, places)
         # The caller goes on holding outputs, to compare them with a second run's.
         may_hand_over = unshared and not listeners and (places or host.immutable or guest.immutable)
-        own = self._guest.exclusive(arrays) if may_hand_over else None
+        own = self._guest.exclusive(arrays, are_gradients=bool(places)) if may_hand_over else None
         given = [own.get(i, each) for i, each in enumerate(arrays)] if own else arrays
         found = views.views_of(given, host, self._leaves_as_it_is, self._changes_dtypes)
         if own:

@@ -226,11 +226,12 @@ class VjpGuest(Guest):
     def shield(self, array: Array) -> Array:
         return self.adapter.snapshot(array)
 
-    def exclusive(self, results: Sequence[Array]) -> dict[int, Array]:
+    def exclusive(self, results: Sequence[Array], *, are_gradients: bool) -> dict[int, Array]:
         if self.copy_queue is None:
             return {}
         copy, nbytes = self.copy_queue.copy, self.adapter.nbytes
-        return {i: copy(x) for i, x in enumerate(results) if x is not None and nbytes(x) >= LARGE}
+        large = [(i, x) for i, x in enumerate(results) if x is not None and nbytes(x) >= LARGE]
+        return {i: x if are_gradients else copy(x) for i, x in large}  # see `_detached`
 
     def run(
         self, fn: Function, leaves: Sequence[TreeLeaf], given: Sequence[TreeLeaf] | None = None
@@ -279,7 +280,9 @@ class VjpGuest(Guest):
         return self._detached(outputs) if step.derivatives else outputs, pullback
 
     def _detached(self, arrays: Sequence[Array]) -> list[Array]:
-        return [None if each is None else self.adapter.detach(each) for each in arrays]
+        """Derivatives, to leave the library. A lazy one computes them straight into new memory."""
+        detach = self.copy_queue.copy if self.copy_queue else self.adapter.detach
+        return [None if each is None else detach(each) for each in arrays]
 
     def _example_of(self, batch: Array) -> Spec:
         return Spec(self.shape_of(batch)[1:], self.dtype_of(batch), self.adapter.device_of(batch))

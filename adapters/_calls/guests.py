@@ -200,11 +200,11 @@ class Guest(abc.ABC):
         """If a call only reads its inputs, and only until it returns: whose arrays it takes."""
         return self.adapter if call.traits.only_reads_inputs else None
 
-    def exclusive(self, results: Sequence[Array]) -> dict[int, Array]:
+    def exclusive(self, results: Sequence[Array], *, are_gradients: bool) -> dict[int, Array]:
         """By position, the values of large results in memory that the function cannot reach.
 
-        Only those are named that cost less than a copy. Each is a new array, or the result itself
-        if nothing but this sequence refers to it, and the library's arrays can be written.
+        Only those are named that cost less than a copy. The caller drops gradients at once, but it
+        goes on holding other results, to compare them with a second run's.
         """
         return {}
 

@@ -125,7 +125,9 @@ class TorchGuest(Guest):
         unchanged = call.host.immutable and call.outline is None
         return self.adapter if unchanged or call.traits.only_reads_inputs else None
 
-    def exclusive(self, results: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+    def exclusive(
+        self, results: Sequence[torch.Tensor], *, are_gradients: bool
+    ) -> dict[int, torch.Tensor]:
         large = [i for i, x in enumerate(results) if x is not None and x.nbytes >= LARGE]
         return {i: results[i] for i in large if ownership.is_alone(results, i)} if large else {}
 

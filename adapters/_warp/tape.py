@@ -112,8 +112,8 @@ class GuestTape(wp.Tape):
         self.leaves = [memory.alias(memory.compact(each)) for each in primals]
         self.unused_leaves = set(self.leaves)  # `snapshot` hands each out once, uncopied
         self._entries: list[_TapeEntry] = []
-        self._written: set[wp.array] = set(self.leaves)  # each backward starts these from zero
-        self._tracked = set(self.leaves)  # the roots of the written arrays that have a gradient
+        self._written: set[wp.array] = set()  # a backward must first clear their gradients
+        self._tracked = set(self.leaves)  # the roots that this run gives a gradient
         self._computed = set(self.leaves)  # the roots that a recorded operation has written
         self._inherited: set[wp.array] = set()  # the roots that were read before any such write
         self._exported: set[wp.array] = set()  # the roots that NumPy could have written
@@ -344,7 +344,7 @@ class GuestTape(wp.Tape):
             root, has_gradient = memory.root_of(output), self.has_gradient(output)
             if root not in self._computed and (root in self._exported or not has_gradient):
                 raise BridgeRuntimeError(_NOT_COMPUTED)
-            if output is root and root in self._written and root not in first_seeds:
+            if output is root and root in self._tracked and root not in first_seeds:
                 first_seeds[root] = cotangent
             elif has_gradient:
                 other_seeds.append((output, cotangent))
@@ -354,6 +354,7 @@ class GuestTape(wp.Tape):
             memory.assign(output.grad, cotangent)
         for output, cotangent in other_seeds:
             memory.accumulate(output.grad, cotangent)
+        self._written.update(self.leaves)  # whose gradients were new for the first backward
         self.launches = [each.recorded for each in entries]
         self.backward()
 

@@ -10,6 +10,8 @@ import pytest
 import torch
 import warp as wp
 import warp_kernels as kernels
+from hypothesis import given, reject, settings
+from hypothesis import strategies as st
 from warp import copy as imported_copy
 from warp_kernels import launched
 
@@ -214,6 +216,54 @@ def test_a_fill_through_an_older_view_ends_the_gradient():
         return out
 
     agree(fn, lambda x: x.sin() * torch.tensor([0, 1, 1]))
+
+
+STEPS = {  # each in Warp, and the new value of `c` in torch
+    "sine": (lambda a, b, c: wp.launch(kernels.sine, 3, [a, c]), lambda a, b, c: a.sin()),
+    "product": (lambda a, b, c: wp.launch(kernels.product, 3, [a, b, c]), lambda a, b, c: a * b),
+    "copy": (lambda a, b, c: c.assign(wp.clone(a)), lambda a, b, c: a),
+    "fill": (lambda a, b, c: c[:1].fill_(0.5), lambda a, b, c: c.index_fill(0, FIRST, 0.5)),
+    "add": (
+        lambda a, b, c: wp.launch(kernels.add_squares, 3, [a, c]),
+        lambda a, b, c: c.index_add(0, FIRST, (a * a).sum()[None]),
+    ),
+}
+FIRST, PLACES = torch.tensor([0]), st.integers(0, 6)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(st.sampled_from(list(STEPS)), PLACES, PLACES, PLACES), max_size=6),
+    st.booleans(),
+    st.booleans(),
+)
+def test_any_program_gets_the_right_gradient_or_raises(program, requires_grad, is_lasting):
+    def buffers():
+        rows = wp.ones((3, 3), requires_grad=requires_grad)
+        return [rows[0], rows[1], rows[2], wp.ones(3), wp.ones(3, requires_grad=True)]
+
+    def in_warp(x):
+        arrays = [x, wp.clone(x), *(lasting if is_lasting else buffers())]
+        for name, *places in program:
+            STEPS[name][0](*(arrays[i] for i in places))
+        return [arrays[0], *(arrays[places[-1]] for _, *places in program)]
+
+    def in_torch(x):
+        arrays = [x, x, *[torch.ones(3)] * 5]
+        for name, *places in program:
+            arrays[places[-1]] = STEPS[name][1](*(arrays[i] for i in places))
+        return [arrays[0], *(arrays[places[-1]] for _, *places in program)]
+
+    lasting, x = buffers(), leaf()
+    found, expected = (
+        sum(weight * each.sum() for weight, each in enumerate(fn(x), 1)) + 0 * x.sum()
+        for fn in (gb.wrap(in_warp, "warp"), in_torch)
+    )
+    try:
+        grads = [torch.autograd.grad(found, x, retain_graph=True) for _ in range(2)]
+    except gb.BridgeError:
+        reject()
+    torch.testing.assert_close(grads, [torch.autograd.grad(expected, x)] * 2, rtol=1e-4, atol=1e-4)
 
 
 def output_of(kernel, position, count, *others):
