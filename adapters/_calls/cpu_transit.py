@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from types import NoneType
 
 from gradbridge.adapters._arrays import views
+from gradbridge.adapters._calls import weight_views
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.placement import held
@@ -37,6 +38,10 @@ class CpuTransit(Transit):
         if borrower is None and call.host is guest:
             return super().enter(arrays, positions)
         target = borrower or guest
+        if len(arrays) >= weight_views.FEWEST and (entered := self._with_weights(arrays, target)):
+            if NoneType in map(type, entered):
+                self._enter_rest(arrays, positions, borrower, entered)
+            return entered
         found = views.views_of(arrays, target, self._enters_as_it_is, self._changes_dtypes)
         if borrower is not None:
             entered = list(map(views.lent, found, itertools.repeat(target)))
@@ -50,6 +55,18 @@ class CpuTransit(Transit):
         if NoneType in map(type, entered):
             self._enter_rest(arrays, positions, borrower, entered)
         return entered
+
+    def _with_weights(self, arrays: Sequence[Array], target: Adapter) -> list[Array]:
+        """The `lasting_views` and NumPy's, for a jitted guest that takes those; else nothing."""
+        call = self._call
+        if target is call.function.guest or self._changes_dtypes or listeners:
+            return []
+        if not (lasting := weight_views.lasting_views(call, arrays)):
+            return []
+        rest = list(itertools.filterfalse(lasting.__contains__, range(len(arrays))))
+        found = views.views_of([arrays[i] for i in rest], target, self._enters_as_it_is)
+        lasting.update(zip(rest, found, strict=True))
+        return list(map(lasting.__getitem__, range(len(arrays))))
 
     def leave(self, arrays: Sequence[Array], places: Sequence[Place] = ()) -> list[Array]:
         call = self._call

@@ -1,6 +1,6 @@
 """What the tape needs of a library beyond the array API standard. Every member has a default."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -103,6 +103,10 @@ class KernelRole(ArrayRole):
     def guard(self, array: Array) -> Guard | None:
         """A check for later writes to the array, or None if the library cannot see them."""
         return None
+
+    def weight_keys(self, arrays: Sequence[Array]) -> dict[int, Hashable]:
+        """By position, the address, layout and dtype of each of the arrays that is a weight."""
+        return {}
 
     def held_anyway(self, array: Array) -> bool:
         """Whether the library keeps the array alive through backward, as it does a weight."""

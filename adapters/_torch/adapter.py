@@ -35,6 +35,7 @@ _DTYPES = {
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _INTEGER_OF_WIDTH = {1: "uint8", 2: "int16", 4: "int32"}
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
 _E4M3FN_OVERFLOW = 464  # the last value that rounds down to the largest, 448
 _is_cpu, _numpy = operator.attrgetter("is_cpu"), operator.methodcaller("numpy", force=True)
 
@@ -231,6 +232,13 @@ class TorchAdapter(AutogradAdapter):
     def overwrite(self, array: torch.Tensor, backup: torch.Tensor) -> None:
         array.data.copy_(backup)
 
+    def weight_keys(self, arrays: Sequence[torch.Tensor]) -> dict[int, Hashable]:
+        positions = [i for i, cls in enumerate(map(type, arrays)) if cls is torch.nn.Parameter]
+        weights = list(map(arrays.__getitem__, positions))
+        layouts = map(torch.Tensor.stride, weights), map(_shape_and_dtype, weights)
+        keys = zip(map(torch.Tensor.data_ptr, weights), *layouts, strict=True)
+        return dict(zip(positions, keys, strict=True))
+
     def held_anyway(self, array: torch.Tensor) -> bool:
         return watch.held_anyway(array)
 
@@ -274,8 +282,13 @@ class TorchAdapter(AutogradAdapter):
         try:
             if all(map(_is_cpu, arrays)) and not watch.any_is_transient():
                 views = list(map(_numpy, arrays))
-                if all(map(torch.Tensor.data_ptr, arrays)):  # some gradients of zeros have none
+                addresses = list(map(torch.Tensor.data_ptr, arrays))
+                if all(addresses):
                     return views
+                # An empty tensor has none, and nor have some gradients of zeros.
+                return [
+                    x if at or not x.size else None for x, at in zip(views, addresses, strict=True)
+                ]
         except (AttributeError, TypeError, RuntimeError):  # one of them is unusual
             pass
         return super().peek_all(arrays)

@@ -46,8 +46,8 @@ _TABLES: dict[str, Callable[..., dict[Any, Any]]] = {
 class CopyPlan:
     """How all submodules are copied, as columns that a few loops in C run through.
 
-    A copy's *dicts* are the `__dict__` of each submodule, then each new table, then the tables of
-    hook options. Those are keyed by a hook's unique id, so all submodules share one of each.
+    A copy's *dicts* are the `__dict__` of each submodule, and then each new table. Hook options are
+    keyed by the hook's unique id, so all submodules that have none share one table of each kind.
     """
 
     def __init__(self, parts: Collection[torch.nn.Module], copied: Collection[int]) -> None:
@@ -60,13 +60,11 @@ class CopyPlan:
         ]
         # The tables with entries come first, so that the others can be checked all at once.
         tables.sort(key=lambda each: not sources[each[0]][each[1]])
-        self._classes = [_TABLES[name] for _, name in tables] + [_TABLES[x] for x in _HOOK_OPTIONS]
+        self._classes = [_TABLES[name] for _, name in tables]
         links = [(number, name, at) for at, (number, name) in enumerate(tables, len(sources))]
-        for at, name in enumerate(_HOOK_OPTIONS, len(sources) + len(tables)):
-            links += [(number, name, at) for number, x in enumerate(sources) if not x[name]]
         filled = [sources[number][name] for number, name in tables if sources[number][name]]
         self.filled = slice(len(sources) + len(filled))  # the dicts that start with entries
-        self.empty = slice(self.filled.stop, len(sources) + len(tables))
+        self.empty = slice(self.filled.stop, None)
         self.keys = list(itertools.chain(*sources, *filled))
         numbered = enumerate(filled, len(sources))
         entries = [(at, key, x) for at, table in numbered for key, x in table.items()]
@@ -85,7 +83,9 @@ class CopyPlan:
         self, copy_of: Callable[[Sequence[object]], Iterable[object]]
     ) -> list[dict[Any, Any]]:
         """A copy's dicts. `copy_of` gives what takes the place of each of some objects."""
-        dicts = [*map(dict.copy, self._sources), *map(operator.call, self._classes)]
+        shared = {name: _TABLES[name]() for name in _HOOK_OPTIONS}
+        dicts = list(map(operator.or_, self._sources, itertools.repeat(shared)))
+        dicts += map(operator.call, self._classes)
         exhaust(map(operator.setitem, self._holders(dicts), self._link_names, self._linked(dicts)))
         holders, keys, values = self._entries
         exhaust(map(operator.setitem, map(dicts.__getitem__, holders), keys, copy_of(values)))

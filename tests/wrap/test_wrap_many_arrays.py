@@ -150,3 +150,23 @@ def test_results_are_written_to_xlas_buffers_together_as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(callback._Callback, "on_host", as_on_device)
     monkeypatch.setattr(callback, "_SMALL", 0)
     check_counting(gb.wrap(counting, "torch", dtype="float64"), jax.jit)
+
+
+def test_a_jitted_guest_sees_whatever_happens_to_a_parameter_between_calls():
+    weights = [torch.nn.Parameter(torch.full((4, 4), float(i))) for i in range(MANY)]
+    same = gb.wrap(jax.jit(lambda tree: tree), "jax")
+    changes = [
+        lambda w: w.data.add_(torch.arange(4.0)),
+        lambda w: w.detach().numpy().__imul__(2),
+        lambda w: w.data.t_(),
+        lambda w: setattr(w, "data", w.data.T),
+        lambda w: setattr(w, "data", w.data.contiguous().view(2, 8)),
+        lambda w: setattr(w, "data", w.data[1]),
+        lambda w: w.share_memory_().data.neg_(),
+        lambda w: setattr(w, "data", w.data.double()),
+    ]
+    for change in changes:
+        results, before = same(weights), weights[1].detach().clone()
+        change(weights[1])
+        close(results[1], before, 0)
+        close(double(weights)[1], 2 * weights[1], 0)
