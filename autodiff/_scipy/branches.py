@@ -2,7 +2,7 @@
 
 The tape reports each such decision. Two calls with the same outcomes evaluate the same continuous
 expression. So a callback jumps only where an outcome changes, which is a *flip*, or at a
-singularity such as 0 / 0, which `hidden_jumps.py` looks for.
+singularity such as 0 / 0, which `roughness.py` looks for.
 """
 
 import contextlib

@@ -25,7 +25,7 @@ from gradbridge.autodiff._scipy.callbacks import InputWatch, SolverCallback, cha
 from gradbridge.autodiff._scipy.linearised import Linearised, split
 from gradbridge.autodiff._scipy.mechanisms import linear
 from gradbridge.autodiff._scipy.no_derivative import first_order, refused_if_used
-from gradbridge.autodiff._scipy.path import Border, PiecewiseSolution, Rate, unreliable
+from gradbridge.autodiff._scipy.path import LOOSEST, Border, PiecewiseSolution, Rate, unreliable
 from gradbridge.autodiff._scipy.probes import Probes
 from gradbridge.autodiff._scipy.search import Sample, SwitchSearch
 from gradbridge.autodiff._scipy.values import Dense, SciPyObject, SciPyValue, plain
@@ -33,7 +33,6 @@ from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._types import Operand
 from gradbridge.autodiff._writes.calls import as_value, run_inside
 
-_LOOSEST = 1e-6  # the adjoint's relative tolerance, unless the solve's was tighter
 _STRIDE = 4  # a step of the adjoint spans at most so many of the solve's, and so misses no pulse
 
 
@@ -179,10 +178,10 @@ class _Sensitivities:
         if not same or not _same(flow.pulled(function), flow.fingerprint):
             raise changed(name)
         self._path = path = flow.path()
-        share = 0.1 if path.borders else 0.01  # SciPy's own steps across a jump are that inexact
+        # SciPy's own steps are that inexact across a jump, or at a loose tolerance.
+        share = 0.1 if path.borders or path.stops.size or path.is_tighter else 0.01
         slack = share * np.abs(states).max(initial=0) + 100 * np.max(options["atol"])
-        if not np.allclose(path.solution(times), states, 0, slack):
-            raise unreliable(name)
+        self._is_reliable = np.isclose(path.solution(times), states, 0, slack).all(0)  # by time
         self._slope, self._mesh, self._forwards = path.slope, path.mesh, path.direction
         self._dtype = np.result_type(flow.y0, float, *(each.dtype for each in inputs))
         self._near = functools.lru_cache(4)(
@@ -190,9 +189,7 @@ class _Sensitivities:
         )
 
         rounding = max(np.finfo(x).eps for x in (flow.y0.dtype, *(x.dtype for x in inputs[3:])))
-        rtol = float(
-            np.clip(np.min(options["rtol"]), 100 * rounding, max(_LOOSEST, 100 * rounding))
-        )
+        rtol = float(np.clip(np.min(options["rtol"]), 100 * rounding, max(LOOSEST, 100 * rounding)))
         self._tolerances = {
             "rtol": rtol,
             "atol": max(min(np.min(options["atol"]), rtol / 1e3), 1e-16),
@@ -210,6 +207,8 @@ class _Sensitivities:
         if not 0 < scale < np.inf:  # the tolerances are for a gradient of size 1
             return np.full(len(grad_times) + 1 + len(state), scale and np.nan, self._dtype)
         used = np.flatnonzero(np.any(grad, 0))
+        if not self._is_reliable[used].all():
+            raise unreliable(self._flow.watch.name)
         used = used[np.argsort(-self._forwards * self._times[used])]
 
         def cross(border: Border) -> None:
@@ -230,6 +229,8 @@ class _Sensitivities:
 
     def tangent(self, flat: np.ndarray) -> np.ndarray:
         """Forward mode: from a change of the inputs, in one vector, to that of the states."""
+        if not self._is_reliable.all():
+            raise unreliable(self._flow.watch.name)
         out, scale = (
             np.zeros((self._size, len(self._times)), self._flow.y0.dtype),
             np.abs(flat).max(),
@@ -316,8 +317,13 @@ class _Sensitivities:
         return step
 
     def _longest_step(self, t: float, direction: float) -> float:
+        """A step may span only a few of the solve's, and pass none of the path's stops."""
         ahead = np.searchsorted(self._mesh, t) + int(direction) * (_STRIDE + 1)
         reach = abs(self._mesh[ahead] - t) if 0 <= ahead < len(self._mesh) else np.inf
+        stops = self._path.stops
+        beyond = np.searchsorted(stops, t + direction * 32 * np.spacing(abs(t))) - (direction < 0)
+        if 0 <= beyond < len(stops):
+            reach = min(reach, abs(stops[beyond] - t))
         return min(reach, self._flow.options["max_step"])
 
 

@@ -9,10 +9,9 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Function
 from gradbridge.autodiff._engine import backward
-from gradbridge.autodiff._engine.graph import clock
+from gradbridge.autodiff._engine.graph import Node, clock
 from gradbridge.autodiff._engine.operands import array_of
 from gradbridge.autodiff._scipy.branches import Branches, Flip, flips_between, with_branches
-from gradbridge.autodiff._scipy.singularities import Singularities, singularities_of
 from gradbridge.autodiff._scipy.values import plain
 from gradbridge.autodiff._tensor import Tensor
 from gradbridge.autodiff._types import Operand
@@ -22,7 +21,7 @@ _BRACKET = 1e-11  # the width to which a change is located
 _WINDOW = 1e-4  # the shortest interval that is split on suspicion of a flip and its return
 _CROWDED = 1e-6  # two changes this close may be rounding noise
 
-_COARSEST = 1e-2  # no larger relative change of the rate counts as rounding
+_ROUNDING = {"float32": 1e-5, "complex64": 1e-5, "float16": 1e-2}  # after a cast to each
 _SUSPICIONS = 30  # intervals that are split on suspicion, between one change and the next
 _MOST_CROWDED = 1000  # changes in a row
 
@@ -34,7 +33,7 @@ class Sample(NamedTuple):
     y: np.ndarray
     rate: np.ndarray
     branches: Branches
-    singular: Singularities
+    rounding: float  # the relative change of the rate that its casts to less precision explain
 
 
 def variable(value: np.ndarray | np.generic) -> Tensor:
@@ -69,8 +68,8 @@ class SwitchSearch:
             state = variable(y) if self._tracked_state else y.copy()
             since = clock()
             rate, branches = with_branches(lambda: array_of(self.function(time, state)), forced)
-            singular = singularities_of(rate._node if type(rate) is Tensor else None, since)
-            return Sample(t, y, np.array(plain(rate)).ravel(), branches, singular)
+            rounding = _rounding_in(rate._node if type(rate) is Tensor else None, since)
+            return Sample(t, y, np.array(plain(rate)).ravel(), branches, rounding)
 
         if tracked_time:
             return at(variable(np.float64(t)))
@@ -92,7 +91,7 @@ class SwitchSearch:
     def have_one_rate(self, first: Sample, second: Sample) -> bool:
         """Whether two samples' rates differ by no more than rounding, or than a kink explains."""
         rounding = 100 * np.finfo(np.result_type(first.rate, first.y, 1.0)).eps
-        rounding = max(min(rounding, _COARSEST), first.singular.rounding)
+        rounding = max(min(rounding, _ROUNDING["float16"]), first.rounding)
         size = np.maximum(self._largest_rate, np.abs(first.rate)) + np.abs(first.y) / self.span
         return bool(np.all(np.abs(first.rate - second.rate) <= rounding * size))
 
@@ -163,6 +162,20 @@ class SwitchSearch:
         with np.errstate(invalid="ignore"):
             sag = (first + last) / 2 - middle
             return bool(np.any(16 * sag > (np.sqrt(first) + np.sqrt(last)) ** 2))
+
+
+def _rounding_in(result: Node | None, since: int) -> float:
+    """`Sample.rounding`, from the part of a result's graph that was recorded after `since`."""
+    pending, seen, rounding = [result], set[Node](), 1e-9
+    while pending:
+        if (node := pending.pop()) is not None and node.order >= since and node not in seen:
+            seen.add(node)
+            pending += node.parents
+            if (name := node.dtype_name) in _ROUNDING and any(
+                each is not None and each.dtype_name != name for each in node.parents
+            ):
+                rounding = max(rounding, _ROUNDING[name])
+    return rounding
 
 
 def _secant(near: Sample, far: Sample, overshoot: float) -> float:

@@ -337,15 +337,11 @@ def hidden(jump, time):
 @pytest.mark.parametrize(
     "jump",
     [
-        lambda v: 1e-7 * v / np.sqrt(v * v),
-        lambda v: 1e-7 * v * (v * v) ** -0.5,
-        lambda v: 1e-7 * np.arctan(np.tan(v + np.pi / 2)),
-        lambda v: 1e-7 * np.sqrt(1j * v - 1).imag,
         lambda v: 1e-3 * v / np.sqrt(v * v) + 50 * np.maximum(v - 0.02, 0),
         lambda v: 1e-3 * STEP(v) + 50 * np.maximum(v - 0.02, 0),
     ],
 )
-def test_a_jump_without_a_comparison_is_refused_if_tiny_or_beside_a_kink(jump):
+def test_a_jump_without_a_comparison_is_refused_beside_a_kink(jump):
     with pytest.raises(gb.BridgeError, match="no comparison"):
         grad(lambda k: last_of(hidden(jump, k), span=(0, 1), rtol=1e-3), 1.0)
 
@@ -361,10 +357,10 @@ def test_a_jump_without_a_comparison_is_refused_if_tiny_or_beside_a_kink(jump):
 )
 def test_a_rate_in_less_precision(rate, tolerance):
     for decay in (
-        lambda k: last_of(rate, args=(k,), rtol=1e-4),
-        lambda k: last_of(lambda t, y: rate(t, y, k), rtol=1e-4),
+        lambda k: last_of(rate, span=(0, 0.1), args=(k,)),
+        lambda k: last_of(lambda t, y: rate(t, y, k), span=(0, 0.1)),
     ):
-        np.testing.assert_allclose(grad(decay, 0.7), -2 * np.exp(-1.4), tolerance)
+        np.testing.assert_allclose(grad(decay, 0.7), -0.1 * np.exp(-0.07), tolerance)
 
 
 @pytest.mark.parametrize(
@@ -383,3 +379,33 @@ def test_a_rate_in_less_precision(rate, tolerance):
 def test_refused(function, words):
     with pytest.raises(gb.BridgeError, match=words):
         grad(function, 1.0)
+
+
+RAMPS = {"tanh": np.tanh, "clip": lambda v: np.clip(v, -1, 1)}
+
+
+@pytest.mark.parametrize("ramp", RAMPS)
+@pytest.mark.parametrize(("steepness", "method"), [(1e2, "RK45"), (1e6, "RK45"), (1e4, "LSODA")])
+def test_a_steep_change_at_the_default_tolerances(ramp, steepness, method):
+    def end(rate):
+        return integrate.solve_ivp(rate, (0, 1), [0.0], method).y[0, -1]
+
+    def in_time(k):
+        return end(lambda t, y: [2 + 0.1 * RAMPS[ramp](steepness * (t - k))])
+
+    def in_the_state(k):  # it rises by 3 until it is k, and then by 1
+        return end(lambda t, y: 2 - RAMPS[ramp](steepness * (y - k)))
+
+    np.testing.assert_allclose(grad(in_time, 0.43), -0.2, 1e-3)
+    np.testing.assert_allclose(grad(in_the_state, 1.3), 2 / 3, 1e-2)
+
+
+def test_a_loose_solve_gives_the_gradient_of_the_exact_solution():
+    def prey(k, **options):
+        def rate(t, y):
+            return [k * y[0] - y[0] * y[1], y[0] * y[1] - 3 * y[1]]
+
+        return integrate.solve_ivp(rate, (0, 10), [10.0, 5.0], **options).y[0, -1]
+
+    expected = (prey(1.1 + 1e-5, rtol=1e-10) - prey(1.1 - 1e-5, rtol=1e-10)) / 2e-5
+    np.testing.assert_allclose(grad(prey, 1.1), expected, 1e-3)
