@@ -3,6 +3,9 @@
 A step is the forward and backward of tanh(x) * x, on one core. Warp's glue is the autograd.Function
 of its manual, and Dr.Jit's is `dr.wrap`. Both share the host's memory and check nothing, so a write
 on either side changes the gradient. `wrap` keeps the two sides' memory apart.
+
+On 8 floats, each adapter is also timed alone, with its checks and copies but without the core of
+`wrap`. That shows which of the two the time goes to.
 """
 
 import time
@@ -18,6 +21,7 @@ import warp as wp
 from drjit.llvm.ad import TensorXf
 
 import gradbridge as gb
+from gradbridge.adapters._contract import registry
 
 SIZES = {"8 floats": (8, 1.5), "4M floats": (4_000_000, 1.1)}
 wp.config.log_level = wp.LOG_WARNING
@@ -58,6 +62,41 @@ class WarpGlue(torch.autograd.Function):
         return wp.to_torch(ctx.x.grad)
 
 
+def copied_in(adapter, tensor):
+    return adapter.from_host(tensor.detach().numpy().copy(), "cpu")
+
+
+def copied_out(adapter, array):
+    return torch.from_numpy(adapter.to_host(array).copy())
+
+
+def guest_alone(fn, library):
+    adapter = registry.named(library)
+
+    class Alone(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            (out,), ctx.pullback = adapter.vjp(lambda x: [fn(x)], [copied_in(adapter, x)])
+            return copied_out(adapter, out)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return copied_out(adapter, ctx.pullback([copied_in(adapter, grad)])[0])
+
+    return Alone.apply
+
+
+def host_alone(x):
+    adapter = registry.named("drjit")
+    out = in_torch(leaf := copied_out(adapter, x).requires_grad_())
+
+    def vjp(cotangents):
+        (grad,) = torch.autograd.grad(out, leaf, copied_out(adapter, cotangents[0]))
+        return [copied_in(adapter, grad)]
+
+    return adapter.attach([x], [copied_in(adapter, out)], vjp, None)[0]
+
+
 def torch_step(fn, values):
     x, grad = torch.tensor(values, requires_grad=True), torch.ones(values.shape)
     return lambda: torch.autograd.grad(fn(x), x, grad)[0]
@@ -88,6 +127,11 @@ ROUTES = {
         dr.wrap("drjit", "torch")(in_torch),
     ),
 }
+ALONE = {
+    "Warp in torch": guest_alone(in_warp, "warp"),
+    "Dr.Jit in torch": guest_alone(in_drjit, "drjit"),
+    "torch in Dr.Jit": host_alone,
+}
 
 
 def main():
@@ -97,6 +141,8 @@ def main():
         expected = np.tanh(values) + values / np.cosh(values) ** 2
         for label, (step_of, ours, theirs) in ROUTES.items():
             steps = {"wrap": step_of(ours, values), "glue": step_of(theirs, values)}
+            if count == 8:
+                steps["alone"] = step_of(ALONE[label], values)
             for step in steps.values():
                 np.testing.assert_allclose(np.asarray(step()), expected, atol=1e-5)
             # As a host, dr.wrap leaks three arrays a step. New pages would slow it down.
@@ -105,6 +151,8 @@ def main():
             note = f"{seconds['wrap'] * 1e6:,.0f} us against {seconds['glue'] * 1e6:,.0f} us"
             ratio = seconds["wrap"] / seconds["glue"]
             harness.report(f"{label}, {size}", ratio, at_most=target, note=note)
+            if "alone" in steps:
+                harness.report("  the adapter alone", seconds["alone"] / seconds["glue"])
     harness.finish()
 
 
