@@ -16,14 +16,13 @@ import numpy as np
 
 from gradbridge.adapters._arrays import cuda, dtypes, handover, host_memory, pinned
 from gradbridge.adapters._arrays.move import Move, casts_after, destination, may_stay_tied
-from gradbridge.adapters._arrays.views import SMALL
+from gradbridge.adapters._arrays.views import MANY, SMALL
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, TreeLeaf
 
 _PACK_BYTES = 16 << 20  # the most bytes in a pack, all of which one of its arrays keeps alive
-MANY = 8  # the fewest arrays on a GPU for which packing and splitting them saves time
 
 
 class _Route(NamedTuple):

@@ -7,6 +7,8 @@ import collections
 import types
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping
+from functools import cached_property
+from typing import NamedTuple, cast
 
 from gradbridge.adapters._arrays import instances, objects, rebuilders, sparse
 from gradbridge.adapters._arrays.instances import attributes, is_dataclass_instance
@@ -118,7 +120,58 @@ def take_apart(node: Tree) -> NodeParts:
     if not fields or (data := _attribute_names(registered, state)) is None:
         return registered
     _field_splits(cls)[signature] = split = frozenset(data), frozenset(fields) - set(data)
-    return _instance_parts(node, *split)
+    parts = _instance_parts(node, *split)
+    _note_layout(node, signature, parts)
+    return parts
+
+
+class _Layout(NamedTuple):
+    """How a registered dataclass comes apart, if its attributes' names and classes decide that."""
+
+    children: tuple[str, ...]
+    steps: tuple[Attribute, ...]
+    static: list[str]
+    nested: list[str]  # the children that are neither arrays nor scalars
+
+
+@per_class
+def _layouts(cls: type) -> dict[Hashable, _Layout]:
+    return {}
+
+
+def _note_layout(node: Tree, signature: Hashable, parts: NodeParts) -> None:
+    """Note the layout of an object that holds an array itself, and no static object."""
+    cls, state = type(node), attributes(node)
+    rebuilder = cast(rebuilders.InstanceRebuilder, parts.rebuilder)
+    if any(instances.has_descriptor(cls, x) for x in (types.MemberDescriptorType, cached_property)):
+        return
+    arrays = [name for name, x in state.items() if is_array(x) and type(x) in LEAF_CLASSES]
+    nested = [name for name, x in state.items() if type(x) not in LEAF_CLASSES]
+    if arrays and rebuilder.static.keys().isdisjoint(nested):
+        steps = tuple(map(Attribute, rebuilder.names))
+        _layouts(cls)[signature] = _Layout(rebuilder.names, steps, list(rebuilder.static), nested)
+
+
+def known_parts(node: Tree) -> NodeParts | None:
+    """A shortcut for an object like one that was taken apart before, such as a simulator's state.
+
+    It holds arrays, and has no `self_reference`. Any other object gives None.
+    """
+    if (layout := _known_layout(node)) is None:
+        return None
+    value_of = vars(node).__getitem__
+    static = dict(zip(layout.static, map(value_of, layout.static), strict=True))
+    rebuilder = rebuilders.InstanceRebuilder(type(node), (), layout.children, (), static, False)
+    children = list(map(value_of, layout.children))
+    return NodeParts(children, layout.steps, rebuilder, list(static.values()))
+
+
+def _known_layout(node: Tree) -> _Layout | None:
+    if not (layouts := _layouts(type(node))):
+        return None
+    state = vars(node)
+    layout = layouts.get((*state, *map(type, state.values())))
+    return layout if layout and all(_known_layout(state[x]) for x in layout.nested) else None
 
 
 @per_class

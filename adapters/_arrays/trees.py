@@ -219,6 +219,8 @@ class _Flattening:
             return sparse.take_apart(node, kind)
         if is_array(node):
             return None
+        if self._opens_objects and (known := nodes.known_parts(node)) is not None:
+            return known
         if cls not in _ALWAYS_OPENED and not nodes.is_namedtuple(node):
             is_container = issubclass(cls, CONTAINERS) or cls in nodes.RESULT_CLASSES
             if not (is_container or self._opens_objects):

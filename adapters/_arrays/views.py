@@ -6,7 +6,9 @@ those arrays, and uses this route itself where it can.
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import TypeAlias
 
 import numpy as np
@@ -21,7 +23,9 @@ View: TypeAlias = np.ndarray | None
 
 SMALL = 2**14  # bytes, up to which a copy costs less than any bookkeeping
 LARGE = 2**18  # bytes, from which on avoiding a copy is worth some bookkeeping
+MANY = 8  # arrays, from which on it pays to handle them together
 
+_nbytes, _copy = operator.attrgetter("nbytes"), operator.methodcaller("copy")
 _DTYPE_OR_NONE = itertools.repeat("dtype"), itertools.repeat(None)  # arguments of `getattr`
 
 
@@ -53,6 +57,14 @@ def lent(view: View, target: Adapter) -> Array:
     if target.imports_by_copy or target.import_obstacle(view) is not None:
         return None
     return target.from_host(view, "cpu")
+
+
+def all_lent(views: Sequence[View], target: Adapter) -> list[Array]:
+    """`lent` of each. Many small arrays are all copied, which costs less than asking about each."""
+    is_many = len(views) >= MANY and not (target.honours_read_only or listeners)
+    if is_many and NoneType not in map(type, views) and max(map(_nbytes, views)) <= SMALL:
+        return target.from_host_all(list(map(_copy, views)), "cpu")
+    return list(map(lent, views, itertools.repeat(target)))
 
 
 def why_copied(view: np.ndarray, target: Adapter) -> str | None:

@@ -38,13 +38,13 @@ class CpuTransit(Transit):
         if borrower is None and call.host is guest:
             return super().enter(arrays, positions)
         target = borrower or guest
-        if len(arrays) >= weight_views.FEWEST and (entered := self._with_weights(arrays, target)):
+        if len(arrays) >= views.MANY and (entered := self._with_weights(arrays, target)):
             if NoneType in map(type, entered):
                 self._enter_rest(arrays, positions, borrower, entered)
             return entered
         found = views.views_of(arrays, target, self._enters_as_it_is, self._changes_dtypes)
         if borrower is not None:
-            entered = list(map(views.lent, found, itertools.repeat(target)))
+            entered = views.all_lent(found, target)
         elif self._queue is None:
             entered = list(map(views.copied, found, itertools.repeat(target)))
         else:
@@ -87,10 +87,10 @@ class CpuTransit(Transit):
                 else views.copied(each, host)
                 for i, each in enumerate(found)
             ]
+        elif unshared:
+            results = list(map(views.copied, found, itertools.repeat(host)))
         else:
-            results = list(
-                map(views.copied if unshared else views.lent, found, itertools.repeat(host))
-            )
+            results = views.all_lent(found, host)
         if listeners:
             views.announce(arrays, found, results, host, call.outward, unshared)
         if places or NoneType in map(type, results):

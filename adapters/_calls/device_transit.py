@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from gradbridge.adapters._arrays.batches import MANY, crossed_in_packs
+from gradbridge.adapters._arrays.batches import crossed_in_packs
 from gradbridge.adapters._arrays.loans import loan_between
+from gradbridge.adapters._arrays.views import MANY
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.transit import Transit

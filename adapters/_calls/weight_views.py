@@ -11,13 +11,14 @@ from gradbridge.adapters._arrays import host_memory, views
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._contract.types import Array
 
-FEWEST = 8  # arrays in a call, from which on looking for weights saves time
 _MOST = 1024  # views for one function. Each keeps at most `views.SMALL` bytes alive.
 
 
 def lasting_views(call: Call, arrays: Sequence[Array]) -> dict[int, Array]:
     """By position, the guest's array for each of the small weights among the arrays."""
     keys = call.host.weight_keys(arrays[:-1])  # the last must show the guest that it gets NumPy's
+    if not keys:
+        return {}
     known: dict[Hashable, Array] = call.function.cache.get(__name__, {})
     try:
         found = dict(zip(keys, map(known.__getitem__, keys.values()), strict=True))

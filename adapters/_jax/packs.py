@@ -8,8 +8,10 @@ import collections
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,25 +22,19 @@ from gradbridge.adapters._contract.types import Shape
 _FEW = 8  # results, which are not worth a pack
 
 
-class _Part(NamedTuple):
-    pack: int
-    items: slice
-    shape: Shape
-
-
 @jax.tree_util.register_static
 @dataclasses.dataclass(eq=False)
 class Packing:
     """Where each result is among the arrays that a program returns."""
 
-    parts: list[_Part | int]  # a number, for a result that is one of those arrays itself
+    sources: list[int]  # the array that holds it
+    items: list[slice | EllipsisType]  # its part of that array
+    shapes: list[Shape]
 
     def unpacked(self, arrays: Sequence[Any]) -> list[Any]:
         """The results, as parts of those arrays."""
-        return [
-            arrays[x] if isinstance(x, int) else arrays[x.pack][x.items].reshape(x.shape)
-            for x in self.parts
-        ]
+        parts = map(operator.getitem, map(arrays.__getitem__, self.sources), self.items)
+        return [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
 
 def packed(results: Sequence[jax.Array]) -> tuple[Sequence[jax.Array], Packing | None]:
@@ -49,21 +45,23 @@ def packed(results: Sequence[jax.Array]) -> tuple[Sequence[jax.Array], Packing |
     groups = collections.defaultdict(list)
     for i in small:
         groups[results[i].dtype].append(i)
-    arrays, parts = list[jax.Array](), dict[int, _Part | int]()
+    arrays: list[jax.Array] = []
+    sources, items = [-1] * len(results), list[slice | EllipsisType]([...] * len(results))
     for group in groups.values():
         start = 0
         for i in group:
             end = start + results[i].size
-            parts[i], start = _Part(len(arrays), slice(start, end), results[i].shape), end
+            sources[i], items[i], start = len(arrays), slice(start, end), end
         # Without the barrier, XLA fuses whatever computes them into one huge kernel.
         members = jax.lax.optimization_barrier(
             [results[i] for i in group if results[i].size] or [results[group[0]]]
         )
         arrays.append(joined(members))
     for i, result in enumerate(results):
-        if parts.setdefault(i, len(arrays)) == len(arrays):
+        if sources[i] < 0:
+            sources[i] = len(arrays)
             arrays.append(result)
-    return arrays, Packing([parts[i] for i in range(len(results))])
+    return arrays, Packing(sources, items, [x.shape for x in results])
 
 
 @jax.jit

@@ -35,6 +35,7 @@ _DTYPES = {
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _INTEGER_OF_WIDTH = {1: "uint8", 2: "int16", 4: "int32"}
+_is_builtin_and_writable = operator.attrgetter("dtype.isbuiltin", "flags.writeable")
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
 _E4M3FN_OVERFLOW = 464  # the last value that rounds down to the largest, 448
 _is_cpu, _numpy = operator.attrgetter("is_cpu"), operator.methodcaller("numpy", force=True)
@@ -149,7 +150,10 @@ class TorchAdapter(AutogradAdapter):
         return array if device == "cpu" else cuda.upload(array, device)
 
     def from_host_all(self, hosts: Sequence[np.ndarray], device: str) -> list[torch.Tensor]:
-        tensors = [self.from_host(each, "cpu") for each in hosts]
+        if set(map(_is_builtin_and_writable, hosts)) == {(1, True)}:
+            tensors = list(map(torch.from_numpy, hosts))
+        else:
+            tensors = [self.from_host(each, "cpu") for each in hosts]
         return tensors if device == "cpu" else cuda.upload_all(tensors, device)
 
     def unpacked(self, flat: torch.Tensor, shapes: Sequence[Shape]) -> list[torch.Tensor]:
@@ -233,6 +237,8 @@ class TorchAdapter(AutogradAdapter):
         array.data.copy_(backup)
 
     def weight_keys(self, arrays: Sequence[torch.Tensor]) -> dict[int, Hashable]:
+        if torch.nn.Parameter not in map(type, arrays):
+            return {}
         positions = [i for i, cls in enumerate(map(type, arrays)) if cls is torch.nn.Parameter]
         weights = list(map(arrays.__getitem__, positions))
         layouts = map(torch.Tensor.stride, weights), map(_shape_and_dtype, weights)

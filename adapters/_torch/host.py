@@ -101,7 +101,7 @@ class Foreign(torch.autograd.Function):
         _save(ctx, job, tensors, False)
         outputs = job.take()
         if constants := isinstance(job.runner, EagerCall) and job.runner.constants(job.step):
-            ctx.mark_non_differentiable(*(outputs[i] for i in constants))
+            ctx.mark_non_differentiable(*map(outputs.__getitem__, constants))
         return outputs
 
     @staticmethod
