@@ -11,6 +11,7 @@ from gradbridge.adapters._contract.types import DTypeLike, Function
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.generic import dtype_of
 from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._engine.slopes import check_dropped
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops import elementary
 from gradbridge.autodiff._ops.arrays import (
@@ -82,7 +83,10 @@ def real_if_close(a: Operand, tol: float = 100) -> Shaped:
     if not is_complex(a := array_of(a)):
         return a
     limit = tol * float(xp.finfo(a).eps) if tol > 1 else tol
-    return xp.real(a) if xp.all(abs(xp.imag(a)) < limit) else a
+    if not xp.all(abs(xp.imag(a)) < limit):
+        return a
+    check_dropped(xp.imag(a), on_host(a), "np.real_if_close")
+    return xp.real(a)
 
 
 def _as_in_emath(function: Function, x: Operand) -> Shaped:
@@ -160,7 +164,11 @@ def trim_zeros(filt: Operand, trim: str = "fb") -> Shaped:
     values = on_host(filt)
     shape, places = np.trim_zeros(values, trim).shape, np.argwhere(values)  # type: ignore[arg-type]
     starts = places.min(0) if len(places) and "f" in trim.lower() else [0] * values.ndim
-    return array_of(filt)[tuple(slice(at, at + n) for at, n in zip(starts, shape, strict=True))]
+    kept = tuple(slice(at, at + n) for at, n in zip(starts, shape, strict=True))
+    if shape != values.shape:
+        (is_dropped := np.ones(values.shape, bool))[kept] = False
+        check_dropped(array_of(filt)[is_dropped], values, "np.trim_zeros, which np.poly1d calls,")
+    return array_of(filt)[kept]
 
 
 FUNCTIONS.update(around=round, fix=xp.trunc)

@@ -7,10 +7,11 @@ import numpy as np
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.autodiff import xp
 from gradbridge.autodiff._engine.operands import array_of
+from gradbridge.autodiff._engine.slopes import check_dropped
 from gradbridge.autodiff._numpy.signals import convolve
 from gradbridge.autodiff._numpy.table import FUNCTIONS, numpy
 from gradbridge.autodiff._ops import polynomials
-from gradbridge.autodiff._ops.arrays import constant_like, floating, on_host, unsupported
+from gradbridge.autodiff._ops.arrays import constant_like, floating, on_host
 from gradbridge.autodiff._ops.shapes import along, ravel
 from gradbridge.autodiff._types import Operand, Shaped
 
@@ -80,13 +81,14 @@ def poly(seq_of_zeros: Operand) -> Shaped:
 
 @numpy
 def polymul(a1: Operand, a2: Operand) -> Shaped:
-    """NumPy first drops leading zeros. A tracked one would lose its gradient, so it is refused."""
-    factors = [ravel(each) for each in (a1, a2)]
-    if any(
-        each[0] == 0 and len(each) > 1 and getattr(each, "requires_grad", 0) for each in factors
-    ):
-        raise unsupported("np.polymul with a leading zero, which it drops,", "Use np.convolve")
-    return convolve(*(x[int(np.argmax(on_host(x) != 0)) if xp.any(x) else -1 :] for x in factors))
+    return convolve(*(_without_leading_zeros(ravel(each)) for each in (a1, a2)))
+
+
+def _without_leading_zeros(p: Shaped) -> Shaped:
+    values = on_host(p)
+    first = int(np.argmax(values != 0)) if values.any() else len(values) - 1
+    check_dropped(p[:first], values, "np.polymul, unlike np.convolve,")
+    return p[first:]
 
 
 FUNCTIONS.update(

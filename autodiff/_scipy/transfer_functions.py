@@ -3,6 +3,7 @@
 import numpy as np
 
 from gradbridge.autodiff import xp
+from gradbridge.autodiff._engine.slopes import check_dropped
 from gradbridge.autodiff._ops.arrays import floating
 from gradbridge.autodiff._scipy.mechanisms import formula, resized, with_checked_value
 from gradbridge.autodiff._scipy.registry import SciPyCall, rule
@@ -18,13 +19,16 @@ def _lowest_powers(rows: Dense, count: int) -> Dense:
 def _monic(num: Operand, den: Operand) -> tuple[Dense, Dense]:
     """The numerators as rows, and the denominator, over its first nonzero coefficient."""
     den = xp.reshape(floating(den), -1)
-    den = den[np.flatnonzero(plain(den))[0] :]
+    first = np.flatnonzero(plain(den))[0]
+    check_dropped(den[:first], plain(den), "scipy.signal.normalize")
+    den = den[first:]
     return np.atleast_2d(floating(num)) / den[0], den / den[0]
 
 
 @rule("signal")
 def normalize(call: SciPyCall, b: Operand, a: Operand, /) -> tuple[Dense, Dense]:
     value, (rows, den) = call(), _monic(b, a)
+    check_dropped(rows[:, : -value[0].shape[-1]], plain(rows), call.name)
     return with_checked_value(call, value, (_lowest_powers(rows, value[0].shape[-1]), den))
 
 

@@ -21,8 +21,7 @@ from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._contract.errors import BridgeTypeError
 from gradbridge.adapters._contract.registry import NUMPY
-from gradbridge.autodiff import _modes
-from gradbridge.autodiff._engine import backward
+from gradbridge.autodiff._engine import backward, slopes
 from gradbridge.autodiff._engine.decisions import OBSERVER
 from gradbridge.autodiff._engine.graph import Node
 from gradbridge.autodiff._tensor import Tensor
@@ -38,7 +37,6 @@ from gradbridge.autodiff._transforms.differentiable.values import (
 )
 
 _TOLERANCE = 1e-4  # a distance that is compared with no more than this is a test of equality
-_FLAT = 1e-7  # a relative slope below this is rounding, or what is left of an iteration
 _STEEP = 1e-2  # no iteration whose derivative has converged leaves a relative slope above this
 FINE_DIGITS = 4  # a number that is rounded to this many decimals still identifies its value
 
@@ -109,32 +107,8 @@ def _is_constant(value: Value) -> bool:
 
 
 def _slopes_differ(left: Tensor, right: object) -> bool:
-    """Whether the two have different derivatives, along one random direction."""
     tensors: list[Value] = [each for each in (left, right) if holds_tracked(each)]
-    sources = _sources([each._node for each in tensors], meet=len(tensors) > 1)
-    weights = np.asarray(np.random.default_rng(0).uniform(1, 2, left.shape))
-    with _modes.changed(grad=False):
-        seeds = [sign * weights + 0 * x.detach() for sign, x in zip((1, -1), tensors, strict=False)]
-    ends = list(map(backward.placeholder_at, sources))
-    slopes = backward.gradients(tensors, seeds, ends, retain_graph=True, create_graph=False)
-    scale = _FLAT * (float(np.abs(_on_host(left)).max()) or 1)
-    return any(each is not None and bool((abs(each) > scale).any()) for each in slopes)
-
-
-def _sources(roots: list[Node], *, meet: bool) -> list[Node]:
-    """The nodes that the roots start from. With `meet`, the one in which all paths meet, if any."""
-    pending, seen = [(-each.order, each) for each in set(roots)], set(roots)
-    heapq.heapify(pending)
-    sources: list[Node] = []
-    while pending:
-        node = heapq.heappop(pending)[1]
-        if not any(node.parents) or (meet and not pending and not sources):
-            sources.append(node)
-            continue
-        for parent in set(filter(None, node.parents)) - seen:
-            seen.add(parent)
-            heapq.heappush(pending, (-parent.order, parent))
-    return sources
+    return slopes.moves(tensors, float(np.abs(_on_host(left)).max()))
 
 
 def _hit() -> BridgeTypeError:
@@ -204,7 +178,7 @@ def note_difference(left: Value, right: Value, difference: Value) -> None:
     gap, size = _norm(gaps), _norm(values)
     if gap <= _TOLERANCE * size:
         is_exact_copy = not gap and not (holds_tracked(left) and holds_tracked(right))
-        session.ties[node] = (_FLAT if is_exact_copy else _STEEP) * (size or 1)
+        session.ties[node] = (slopes.FLAT if is_exact_copy else _STEEP) * (size or 1)
 
 
 def note_distances(left: object, right: object, distances: Value) -> None:
@@ -291,18 +265,18 @@ def _sensitivity(ties: list[Node], session: Session) -> float:
 
     Each counts in units of its largest harmless slope.
     """
-    random, sources = np.random.default_rng(0), _sources(ties, meet=False)
+    random, sources = np.random.default_rng(0), slopes.sources_of(ties, meet=False)
     seeds = [
         random.uniform(1, 2, x.shape) * random.choice((-1, 1), x.shape) / session.ties[x]
         for x in ties
     ]
     outputs, ends = (list(map(backward.placeholder_at, each)) for each in (ties, sources))
-    slopes = backward.gradients(outputs, seeds, ends, retain_graph=True, create_graph=False)
+    found = backward.gradients(outputs, seeds, ends, retain_graph=True, create_graph=False)
     leaves = trees.flatten(session.inputs, refused=None)[0]
     sizes = {each._node: np.abs(_on_host(each)) for each in leaves if type(each) is Tensor}
     moves = (
         Move(slope, NUMPY, quiet=True).array * np.where(size := sizes.get(node, 1), size, 1)
-        for node, slope in zip(sources, slopes, strict=True)
+        for node, slope in zip(sources, found, strict=True)
         if slope is not None
     )
     return math.hypot(*map(_norm, moves))

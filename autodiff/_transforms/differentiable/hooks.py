@@ -13,6 +13,7 @@ from gradbridge.autodiff._transforms.differentiable import memoized as memoized
 from gradbridge.autodiff._transforms.differentiable import numba_calls as numba_calls
 from gradbridge.autodiff._transforms.differentiable import numpy_callbacks as numpy_callbacks
 from gradbridge.autodiff._transforms.differentiable import pandas_calls as pandas_calls
+from gradbridge.autodiff._transforms.differentiable import polynomials as polynomials
 from gradbridge.autodiff._transforms.differentiable import scipy_calls as scipy_calls
 from gradbridge.autodiff._transforms.differentiable.attributes import attribute
 from gradbridge.autodiff._transforms.differentiable.builtin_calls import printable
