@@ -480,6 +480,7 @@ def test_an_attribute_that_overlaps_a_parameter_raises_only_if_it_is_used(kind):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_layer_raises():
     with pytest.raises(gb.BridgeError, match="scripted module"):
         gb.wrap_module(nn.Sequential(torch.jit.script(nn.Linear(1, 1))))
