@@ -1,4 +1,4 @@
-"""The adapter for Dr.Jit. It uses only the public adapter interface.
+"""The adapter for Dr.Jit. It plays the roles that any outside adapter can.
 
 A Dr.Jit array is a handle on values. A scatter points the handle at new values, and reuses the old
 memory if no other handle has it, so gradbridge holds handles of its own. Every kind of array
@@ -17,6 +17,7 @@ import drjit as dr
 import numpy as np
 
 from gradbridge.adapters import HostAdapter
+from gradbridge.adapters._arrays import host_memory
 from gradbridge.adapters._calls.types import LinearMap
 from gradbridge.adapters._contract.errors import (
     BridgeRuntimeError,
@@ -113,8 +114,7 @@ class DrJitAdapter(HostAdapter):
         return self.to_host(array) if _device_of(array.__class__) == "cpu" else None
 
     def import_obstacle(self, host: np.ndarray) -> str | None:
-        is_plain = host.flags.c_contiguous and host.flags.aligned
-        return None if is_plain else "a layout that is not compact and row-major"
+        return host_memory.layout_obstacle(host)
 
     def from_host(self, host: np.ndarray, device: str) -> dr.ArrayBase:
         kind = _tensor_type(device, _numpy_name(host.dtype))

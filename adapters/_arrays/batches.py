@@ -22,7 +22,7 @@ from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.registry import adapter_of, owner_of
 from gradbridge.adapters._contract.types import Array, TreeLeaf
 
-_PACK_BYTES = 16 << 20  # the most bytes in a pack, all of which one of its arrays keeps alive
+_PACK_BYTES = 16 << 20  # a pack is closed at this size, since one of its arrays keeps all alive
 
 
 class _Route(NamedTuple):
@@ -151,10 +151,10 @@ class Batch:
         other = there if here == "cpu" else here
         is_transfer = "cpu" in (here, there) and cuda.index_of(other) is not None  # of one GPU
         gpu = cuda.index_of(here) if here == there else None
-        is_apart = (
+        on_other_stream = (
             gpu is not None and target.can_pack and not handover.together(source, target, gpu)
         )
-        if not (is_transfer or ((on_cpu or is_apart) and source is not target)):
+        if not (is_transfer or ((on_cpu or on_other_stream) and source is not target)):
             return None
         after = wanted != found and casts_after(source, target, here, there, found, wanted)
         # A transfer gives new memory. So does a cast, but in an immutable source that is read-only.

@@ -5,7 +5,7 @@ import numpy as np
 from gradbridge.adapters._arrays import cuda, dlpack, dtypes, handover, host_memory, unknown, views
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeBufferError, BridgeTypeError
-from gradbridge.adapters._contract.events import listeners
+from gradbridge.adapters._contract.events import announce_crossing, listeners
 from gradbridge.adapters._contract.registry import NUMPY, owner_of
 from gradbridge.adapters._contract.types import Array, Shape
 
@@ -99,8 +99,7 @@ class Move:
             self._lent = lent or copy is False
             self._go(target, device, dtype)
         if listeners and not quiet:
-            for listener in tuple(listeners):
-                listener.crossed(array, self.array, self.copied, between)
+            announce_crossing(array, self.array, self.copied, between)
 
     def _lend(self, array: Array, target: Adapter, device: str | None, dtype: str) -> bool:
         """The usual loan, of an ordinary array that stays in place, in a fraction of the time."""

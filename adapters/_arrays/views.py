@@ -15,7 +15,7 @@ import numpy as np
 
 from gradbridge.adapters._arrays import dtypes, host_memory
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.events import listeners
+from gradbridge.adapters._contract.events import announce_crossing, listeners
 from gradbridge.adapters._contract.registry import NUMPY, adapter_of
 from gradbridge.adapters._contract.types import Array
 
@@ -38,14 +38,14 @@ def views_of(
     dtypes that the target always has.
     """
     source = adapter_of(arrays[-1]) or adapter_of(arrays[0]) if arrays else None
-    if source is None or (kept := _always_held(target)) is None:
+    if source is None or (always_held := _always_held(target)) is None:
         return [None] * len(arrays)
     views = source.peek_all(arrays)
-    if not casts and kept.issuperset(map(id, map(getattr, views, *_DTYPE_OR_NONE))):
+    if not casts and always_held.issuperset(map(id, map(getattr, views, *_DTYPE_OR_NONE))):
         return views
     names = map(dtypes.numpy_name, {each.dtype for each in views if each is not None})
-    kept = {id(dtypes.numpy_dtype(name)) for name in names if name and stays(name)}
-    return [None if each is None or id(each.dtype) not in kept else each for each in views]
+    unchanged = {id(dtypes.numpy_dtype(name)) for name in names if name and stays(name)}
+    return [None if each is None or id(each.dtype) not in unchanged else each for each in views]
 
 
 def lent(view: View, target: Adapter) -> Array:
@@ -68,7 +68,10 @@ def all_lent(views: Sequence[View], target: Adapter) -> list[Array]:
 
 
 def why_copied(view: np.ndarray, target: Adapter) -> str | None:
-    """Why `lent` copies this view, if it does: that costs less than taking its flag off."""
+    """Why `lent` copies this view, if it does.
+
+    A copy of a small read-only array costs less than a writable view of it.
+    """
     is_shared = view.flags.writeable or target.honours_read_only or view.nbytes > SMALL
     return None if is_shared else "read-only memory"
 
@@ -93,8 +96,7 @@ def announce(
     """Tell `gb.trace` of those arrays that have moved through their views."""
     for array, view, result in zip(arrays, views, moved, strict=True):
         if view is not None and result is not None:
-            for listener in tuple(listeners):
-                listener.crossed(array, result, unshared or why_copied(view, target), between)
+            announce_crossing(array, result, unshared or why_copied(view, target), between)
 
 
 @functools.cache

@@ -33,8 +33,7 @@ class CpuTransit(Transit):
         self, arrays: Sequence[Array], positions: Sequence[int] = (), only_read: bool = False
     ) -> list[Array]:
         call = self._call
-        guest = call.function.guest
-        borrower = guest if only_read else self._guest.borrower(call)
+        guest, borrower = call.function.guest, self._borrower(only_read)
         if borrower is None and call.host is guest:
             return super().enter(arrays, positions)
         target = borrower or guest
@@ -71,7 +70,7 @@ class CpuTransit(Transit):
     def leave(self, arrays: Sequence[Array], places: Sequence[Place] = ()) -> list[Array]:
         call = self._call
         host, guest, unshared = call.host, call.function.guest, None
-        if not call.function.compiled:  # whose results nobody else has seen
+        if not call.function.compiled:  # Python code may have kept its results
             unshared = why_result_is_copied(guest, host)
             if not unshared or host is guest or any(map(guest.traced, filter(guest.owns, arrays))):
                 return super().leave(arrays, places)
@@ -105,11 +104,11 @@ class CpuTransit(Transit):
 
 
 def _copied_unless_large(
-    view: views.View, target: Adapter, keep: Callable[[Array], Array]
+    view: views.View, target: Adapter, take_over: Callable[[Array], Array]
 ) -> Array:
-    """A copy by NumPy. A large array is lent to the target instead, which has to `keep` it."""
+    """A copy by NumPy. For a large array, what `take_over` makes of the target's view of it."""
     lent = views.lent(view, target) if view is not None and view.nbytes >= views.LARGE else None
-    return views.copied(view, target) if lent is None else keep(lent)
+    return views.copied(view, target) if lent is None else take_over(lent)
 
 
 def _as_it_is(array: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from itertools import repeat
 
 from gradbridge.adapters._arrays.batches import crossed_in_packs
 from gradbridge.adapters._arrays.loans import loan_between
@@ -10,7 +11,6 @@ from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.transit import Transit
 from gradbridge.adapters._calls.types import Place
-from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.types import Array
@@ -30,12 +30,14 @@ class DeviceTransit(Transit):
         super().__init__(guest, call, home, loan.block() if loan else on_hosts_stream(call, home))
         self.loan, self._packs = loan, _each_crossing_waits(call, home, stays=stays)
 
-    def _enter_together(
-        self, arrays: Sequence[Array], positions: Sequence[int], borrower: Adapter | None
+    def enter(
+        self, arrays: Sequence[Array], positions: Sequence[int] = (), only_read: bool = False
     ) -> list[Array]:
         if not self._packs or len(arrays) < MANY or listeners:
-            return [None] * len(arrays)
-        call, positions = self._call, positions or range(len(arrays))
+            return super().enter(arrays, positions, only_read)
+        call, borrower = self._call, self._borrower(only_read)
+        positions = positions or range(len(arrays))
+        # `dtype=` may cast an argument, but no cotangent and none of a model's statistics.
         routes = ((at < len(call.dtypes), call.leaf_at(at) in call.uncast) for at in positions)
         copies = crossed_in_packs(
             arrays, routes, lambda pack, i: self._enter(pack, positions[i], borrower)
@@ -43,15 +45,19 @@ class DeviceTransit(Transit):
         for array, copy in zip(arrays, copies, strict=True):
             if self.loan and copy is not None:
                 self.loan.note_copy(array, copy)
+        self._enter_rest(arrays, positions, borrower, copies)
         return copies
 
-    def _leave_together(self, arrays: Sequence[Array], places: Sequence[Place]) -> list[Array]:
+    def leave(self, arrays: Sequence[Array], places: Sequence[Place] = ()) -> list[Array]:
         if not self._packs or len(arrays) < MANY or listeners:
-            return [None] * len(arrays)
-        wanted: Sequence[Place | None] = places or [None] * len(arrays)
+            return super().leave(arrays, places)
         devices = self._call.host.devices()  # a pack cannot be sharded as its arrays are
-        routes = (() if x is None else x if x[0] in devices else None for x in wanted)
-        return crossed_in_packs(arrays, routes, lambda pack, i: self._leave(pack, wanted[i]))
+        routes = (x if x[0] in devices else None for x in places) if places else repeat("outputs")
+        results = crossed_in_packs(
+            arrays, routes, lambda pack, i: self._leave(pack, places[i] if places else None)
+        )
+        self._leave_rest(arrays, places, results)
+        return results
 
 
 def on_hosts_stream(call: Call, home: str) -> AbstractContextManager[object]:

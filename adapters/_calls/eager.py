@@ -25,7 +25,7 @@ class EagerCall:
 
     Args:
         may_rerun: A derivative may come even if no input of the first run needs a gradient.
-        scales: It scales the gradient of a scaled stage itself, since its host does not.
+        scales: It applies `scale_gradients=True` itself, since its host does not.
     """
 
     __slots__ = (
@@ -49,7 +49,7 @@ class EagerCall:
 
         Args:
             step: First the call itself, or a batch of it, and then any of its derivatives.
-            arrays: An input that `reads` does not list may be None.
+            arrays: The first run's inputs may be None, unless the step `needs_inputs`.
             wrt: For the first run, the inputs that a backward may come for.
         """
         if not step.derivatives:
@@ -58,10 +58,10 @@ class EagerCall:
             return scaling.derivative(self.call.host, step, arrays, self._derivative)
         return self._derivative(step, arrays)
 
-    def reads(self, step: Step) -> bool:
+    def needs_inputs(self, step: Step) -> bool:
         """Whether a derivative reads any input of the first run."""
         pullback = self.forward.pullback
-        return pullback is None or bool(pullback.reads) or not runs.serving(self.forward, step)
+        return pullback is None or bool(pullback.reads) or not runs.reusable(self.forward, step)
 
     def constants(self, step: Step) -> Sequence[int]:
         """The outputs that the host need not track, since no differentiated input reaches them.
@@ -102,7 +102,7 @@ class EagerCall:
     def _derivative(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
         guest, call = self.guest, self.call
         transit = self._transit or transit_for(guest, call, self.home)
-        forward = runs.serving(self.forward, step)
+        forward = runs.reusable(self.forward, step)
         pullback, positions = forward and forward.pullback, runs.needed_inputs(step, forward)
         with origin(step.direction, call.line) if listeners else NOTHING, transit.block:
             with guest.scope(call):

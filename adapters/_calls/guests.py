@@ -158,7 +158,7 @@ class Guest(abc.ABC):
         return array * self.constant(np.array(factor, np.float32), array)
 
     def shield(self, array: Array) -> Array:
-        """The array as a function may have it that could write to its arguments."""
+        """A version of the array to which the function may write without harm to the original."""
         return array
 
     def version(self, array: Array) -> Hashable:
@@ -197,7 +197,10 @@ class Guest(abc.ABC):
         return NOTHING
 
     def borrower(self, call: Call) -> Adapter | None:
-        """If a call only reads its inputs, and only until it returns: whose arrays it takes."""
+        """The library to which the call's inputs can be lent, or None if they must be copied.
+
+        They can be lent if the call only reads them, and only until it returns.
+        """
         return self.adapter if call.traits.only_reads_inputs else None
 
     def exclusive(self, results: Sequence[Array], *, are_gradients: bool) -> dict[int, Array]:

@@ -89,7 +89,7 @@ class AttachingHost(Host):
         wrt, is_native = _differentiated(adapter, arrays), call.function.guest is adapter
         if not adapter.staging():
             eager = EagerCall(guest, call)
-            # In a native stage, only a closure may then tie the outputs to the library's graph.
+            # A guest of the host's library gets copies, so only a closure can join their graphs.
             outputs = eager.run(
                 VALUE, list(map(adapter.clone, arrays)) if is_native else arrays, wrt
             )

@@ -61,7 +61,7 @@ def first_run(
     return outputs, invocation.result, forward
 
 
-def serving(forward: Forward, step: Step) -> Forward | None:
+def reusable(forward: Forward, step: Step) -> Forward | None:
     """`forward` if its pullback gives this derivative, and None if the function must run again.
 
     A pullback gives only the first derivative in reverse mode, of just that run.
@@ -74,7 +74,7 @@ def serving(forward: Forward, step: Step) -> Forward | None:
 
 
 def needed_inputs(step: Step, forward: Forward | None) -> Sequence[int]:
-    """The positions of the inputs that a derivative reads, given the run that is `serving` it."""
+    """The positions of the inputs that a derivative reads, given its `reusable` forward, if any."""
     is_forward_mode, arity, wrt, of = step.derivatives[-1]
     if forward is None or forward.pullback is None:
         return range(arity + len(wrt if is_forward_mode else of))
@@ -93,7 +93,7 @@ def derivative(
 
     Args:
         inputs: Its `needed_inputs`, in the guest.
-        first: The run that is `serving` it, or else the run to repeat.
+        first: Its `reusable` forward, or else the run to repeat.
         keep: The pullback may be asked for again.
     """
     if isinstance(first, Original):

@@ -26,11 +26,11 @@ _UNSEEN = 8 << 20  # bytes that a graph is taken to hold if nothing has measured
 
 
 class StagedCall:
-    """Runs the steps of one call for a program. Its fields are fixed, and hold nothing of that.
+    """Runs the steps of one call for a program. It is immutable, and keeps no program alive.
 
     Args:
         state: What the function's runs see. Without it, they see the function as it is.
-        scales: It scales the gradient of a scaled stage itself, since its host does not.
+        scales: It applies `scale_gradients=True` itself, since its host does not.
     """
 
     __slots__ = ("_scales", "call", "guest", "state")
@@ -138,7 +138,7 @@ class StagedCall:
         forward = snapshot = generators = None
         if graph is not None:
             snapshot, generators = graph.forward.snapshot, graph.forward.generators
-            forward = runs.serving(graph.forward, step) if graph.device == transit.home else None
+            forward = runs.reusable(graph.forward, step) if graph.device == transit.home else None
             del graph  # one that does not serve is freed before it is built again
         positions = runs.needed_inputs(step, forward)
         inputs = transit.enter([view(given[i]) for i in positions], positions)

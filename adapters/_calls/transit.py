@@ -18,7 +18,7 @@ from gradbridge.adapters._calls.types import Place
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.errors import BridgeTypeError
-from gradbridge.adapters._contract.events import listeners
+from gradbridge.adapters._contract.events import announce_crossing, listeners
 from gradbridge.adapters._contract.registry import owner_of
 from gradbridge.adapters._contract.types import Array
 
@@ -54,26 +54,18 @@ class Transit:
             positions: Where each stands among the step's inputs. By default, they are all there.
             only_read: The guest neither writes nor keeps them, whatever its function does.
         """
-        borrower = self._call.function.guest if only_read else self._guest.borrower(self._call)
-        entered = self._enter_together(arrays, positions, borrower)
-        self._enter_rest(arrays, positions, borrower, entered)
+        entered: list[Array] = [None] * len(arrays)
+        self._enter_rest(arrays, positions, self._borrower(only_read), entered)
         return entered
 
     def leave(self, arrays: Sequence[Array], places: Sequence[Place] = ()) -> list[Array]:
         """The guest's results in the host: in these places, or else where outputs belong."""
-        results = self._leave_together(arrays, places)
+        results: list[Array] = [None] * len(arrays)
         self._leave_rest(arrays, places, results)
         return results
 
-    def _enter_together(
-        self, arrays: Sequence[Array], positions: Sequence[int], borrower: Adapter | None
-    ) -> list[Array]:
-        """Those of the arrays that have a quicker route, in the guest, and None for the others."""
-        return [None] * len(arrays)
-
-    def _leave_together(self, arrays: Sequence[Array], places: Sequence[Place]) -> list[Array]:
-        """The same for the way back."""
-        return [None] * len(arrays)
+    def _borrower(self, only_read: bool) -> Adapter | None:
+        return self._call.function.guest if only_read else self._guest.borrower(self._call)
 
     def _enter_rest(
         self,
@@ -144,6 +136,5 @@ def why_result_is_copied(source: Adapter, host: Adapter) -> str | None:
 
 
 def _announced(array: Array, view: Array, between: tuple[str, str]) -> Array:
-    for listener in tuple(listeners):
-        listener.crossed(array, view, None, between)
+    announce_crossing(array, view, None, between)
     return view

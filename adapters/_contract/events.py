@@ -80,6 +80,14 @@ ORIGIN: ContextVar[tuple[str, str] | None] = ContextVar("gradbridge origin", def
 _LIBRARIES = {"gradbridge", "numpy", *BUILT_IN, "contextlib", "threading"}
 
 
+def announce_crossing(
+    before: Array, after: Array, copied_because: str | None, between: tuple[str, str] | None = None
+) -> None:
+    """Tell each listener that an array has `crossed`."""
+    for listener in tuple(listeners):
+        listener.crossed(before, after, copied_because, between)
+
+
 def users_line() -> str:
     """The innermost line on the stack that is not in gradbridge or an array library."""
     frame: FrameType | None = sys._getframe(1)

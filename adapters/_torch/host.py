@@ -84,11 +84,12 @@ def apply(runner: EagerCall | StagedCall, step: Step, tensors: Tensors) -> tuple
     job = Job(runner, step, wrt)
     if private.transforming():
         return _transformable(job, tensors)
-    # The guest runs with grad mode on, in which a tensor that it closes over refuses to be read.
     if recording or not runner.call.function.compiled:
         job.run(tensors)
     else:
-        with private.contained(torch.enable_grad()):  # or its values would be compiled in
+        # With grad mode on, a tracked tensor that the function closes over refuses to be read. Else
+        # its values would be compiled in, and a later call would lose its gradient.
+        with private.contained(torch.enable_grad()):
             job.run(tensors)
     return _record(job, *tensors) if wrt else job.take()
 
@@ -133,7 +134,11 @@ class Foreign(torch.autograd.Function):
         else:
             step = job.step.derived(False, arity, wrt, used)
             # An input that nothing reads may have been edited since, so torch is not asked for it.
-            saved = ctx.saved_tensors if ctx.handed_over or runner.reads(step) else [None] * arity
+            saved = (
+                ctx.saved_tensors
+                if ctx.handed_over or runner.needs_inputs(step)
+                else [None] * arity
+            )
             if ctx.handed_over:
                 runner = residuals.taken_back(runner, ctx.handed_over, saved)
             found = runner.run(step, [*saved[:arity], *given])

@@ -1,1 +1,1 @@
-"""The adapter for NVIDIA Warp. It uses only the public adapter interface."""
+"""The adapter for NVIDIA Warp. It plays the roles that any outside adapter can."""

@@ -356,9 +356,8 @@ class _Function:
         """
         kernel, results = self._kernel, [_Value(dynamic=True)]
         if is_custom := bool(function.custom_grad_func or function.custom_replay_func):
-            kernel = kernel._replace(
-                usage=kernel.usage._replace(wrong_because={})
-            )  # its author's care
+            # A gradient that the user has written is trusted, so faults in this body are dropped.
+            kernel = kernel._replace(usage=kernel.usage._replace(wrong_because={}))
         overloads = function, *function.user_overloads.values(), *function.user_templates.values()
         for adjoint in {each.adj for each in overloads} - kernel.callers:
             arguments = {

@@ -82,8 +82,8 @@ class Launch:
         usage = kernels.usage_of(self.kernel, (*with_gradient, *self.hidden - {MESH}))
         for target, new in self.written:
             for source, old in self.read:
-                is_evidence = source in usage.reads or target in usage.writes
-                if is_evidence and memory.overlap(new, old):
+                is_certain = source in usage.reads or target in usage.writes
+                if is_certain and memory.overlap(new, old):
                     message = (
                         f"The kernel {key} reads {source} and writes {target}, which are the same "
                         f"memory, so the values that its gradient needs are gone. {NEW_ARRAYS}"

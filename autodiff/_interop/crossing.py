@@ -48,5 +48,4 @@ def _announce(before: Array, after: Array, adapter: Adapter) -> None:
     reason = f"a move from {here} to {there}" if here != there else None
     if adapter.dtype_of(before) != adapter.dtype_of(after):
         reason = f"a cast to {adapter.dtype_of(after)}"
-    for listener in tuple(events.listeners):
-        listener.crossed(before, after, reason)
+    events.announce_crossing(before, after, reason)

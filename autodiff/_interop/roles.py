@@ -170,7 +170,7 @@ class TapeHost(Host):
             else:
                 read = (
                     [x._checked() for x in tensors]
-                    if eager.reads(derived)
+                    if eager.needs_inputs(derived)
                     else [None] * len(tensors)
                 )
                 found = eager.run(derived, [*read, *given])
