@@ -5,6 +5,8 @@ a registered one without leaves.
 """
 
 import collections
+import itertools
+import operator
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -26,6 +28,7 @@ Flattened = tuple[list[TreeLeaf], Structure]
 ArrayTest = Callable[[Array], bool]
 LeafTest = Callable[[object], bool]
 
+_MANY = 12  # children, from which on it pays to look at them together
 _ALWAYS_OPENED = (collections.OrderedDict, collections.defaultdict, collections.deque)
 
 
@@ -192,7 +195,11 @@ class _Flattening:
             leaves.append(node)
             return LEAF
         start, children = len(leaves), []
-        for child in parts.children:
+        rest = parts.children
+        if len(rest) > _MANY and (plain := _plain_leaves(rest := list(rest))):
+            leaves += rest[:plain]
+            children, rest = [LEAF] * plain, rest[plain:]
+        for child in rest:
             # Scalars and dense arrays are most of a tree, and are told without a call of `visit`.
             if (cls := type(child)) in LEAF_CLASSES and not (
                 cls in MAY_BE_SPARSE and MAY_BE_SPARSE[cls].owns(child)
@@ -234,6 +241,16 @@ class _Flattening:
         if (name := nodes.self_reference(node, parts)) is not None:
             rebuilder = _SelfReferring(rebuilder, f"{cls.__name__}.{name}")
         return NodeParts(parts.children, tuple(parts.steps), rebuilder, parts.static)
+
+
+def _plain_leaves(children: list[Tree]) -> int:
+    """How many children, from the first, are scalars and dense arrays. Its loops run in C."""
+    classes = list(itertools.takewhile(LEAF_CLASSES.__contains__, map(type, children)))
+    for cls in MAY_BE_SPARSE.keys() & classes:
+        own = itertools.compress(children, map(operator.is_, classes, itertools.repeat(cls)))
+        if MAY_BE_SPARSE[cls].owns_any(own):
+            return 0
+    return len(classes)
 
 
 class _SelfReferring(NamedTuple):

@@ -61,6 +61,8 @@ def lent(view: View, target: Adapter) -> Array:
 
 def all_lent(views: Sequence[View], target: Adapter) -> list[Array]:
     """`lent` of each. Many small arrays are all copied, which costs less than asking about each."""
+    if target is NUMPY:
+        return list(views)
     is_many = len(views) >= MANY and not (target.honours_read_only or listeners)
     if is_many and NoneType not in map(type, views) and max(map(_nbytes, views)) <= SMALL:
         return target.from_host_all(list(map(_copy, views)), "cpu")

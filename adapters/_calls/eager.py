@@ -82,7 +82,7 @@ class EagerCall:
 
     def _first_run(self, step: Step, arrays: Sequence[Array], wrt: Sequence[int]) -> list[Array]:
         guest, call = self.guest, self.call
-        devices = list(map(call.host.device_of, arrays))
+        devices = call.host.devices_of(arrays)
         self.home, self.places = home_of(devices), list(zip(devices, call.dtypes, strict=False))
         snapshot = call.snapshot() if wrt or self._may_rerun else None
         transit = transit_for(guest, call, self.home)

@@ -7,10 +7,12 @@ most of them together, and leave the rest to this. `routes.py` chooses among the
 import itertools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from types import NoneType
 
 from gradbridge.adapters._arrays.dtypes import NARROWER
 from gradbridge.adapters._arrays.loans import Loan
 from gradbridge.adapters._arrays.move import Move
+from gradbridge.adapters._arrays.views import MANY
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.placement import asked, held
@@ -84,6 +86,9 @@ class Transit:
     ) -> None:
         """Fill in the results that are missing, and replace those that are not in their places."""
         host = self._call.host
+        is_complete = len(places) >= MANY and NoneType not in map(type, results)
+        if is_complete and places == [*zip(itertools.repeat(self.home), host.dtypes_of(results))]:
+            return
         for i, (ready, place) in enumerate(itertools.zip_longest(results, places)):
             if ready is None or (place and place != (self.home, host.dtype_of(ready))):
                 results[i] = None if arrays[i] is None else self._leave(arrays[i], place)

@@ -95,6 +95,10 @@ class ArrayRole(abc.ABC):
         self._dtype_names[array.dtype] = name
         return name
 
+    def dtypes_of(self, arrays: Sequence[Array]) -> list[str]:
+        """`dtype_of` each. Override it to take less time for many."""
+        return list(map(self.dtype_of, arrays))
+
     def nbytes(self, array: Array) -> int:
         return math.prod(self.shape_of(array)) * dtypes.ITEMSIZE[self.dtype_of(array)]
 
@@ -114,6 +118,10 @@ class ArrayRole(abc.ABC):
 
     def device_of(self, array: Array) -> str:
         return self.device_name(self.native_device(array)) or "cpu"
+
+    def devices_of(self, arrays: Sequence[Array]) -> list[str]:
+        """`device_of` each. Override it to take less time for many."""
+        return list(map(self.device_of, arrays))
 
     def default_device(self, kind: str = "") -> str | None:
         """The current device, or the current one of a kind such as "cuda"."""

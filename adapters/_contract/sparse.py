@@ -1,7 +1,7 @@
 """A library's sparse arrays: how each is taken apart into dense ones, and built again."""
 
 import abc
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from gradbridge.adapters._contract.errors import BridgeBufferError
@@ -73,6 +73,10 @@ class SparseKind(abc.ABC):
     @abc.abstractmethod
     def owns(self, value: object) -> bool:
         """Whether this is one of the library's sparse arrays."""
+
+    def owns_any(self, arrays: Iterable[object]) -> bool:
+        """Whether any of these arrays of the library is sparse."""
+        return any(map(self.owns, arrays))
 
     @abc.abstractmethod
     def take_apart(self, array: SparseArray) -> SparseParts:

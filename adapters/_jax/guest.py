@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradbridge.adapters._arrays.dtypes import numpy_name
+from gradbridge.adapters._arrays.objects import SCALARS
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.skeletons import BARE, Skeleton
@@ -126,8 +127,9 @@ class JaxGuest(Guest):
         if call.function.dtype is None and call.arguments is BARE:
             wide = not _WIDE.isdisjoint(call.dtypes)
         else:
-            leaves = (x for x in call.arguments.leaves if x is not None)
-            others = [numpy_name(x.dtype) for x in leaves if self.owns(x)]
+            leaves = call.arguments.leaves
+            leaves = () if SCALARS.issuperset(map(type, leaves)) else leaves
+            others = [numpy_name(x.dtype) for x in leaves if x is not None and self.owns(x)]
             dtypes = map(call.wanted, set(call.dtypes))
             wide = not _WIDE.isdisjoint([call.function.dtype, *dtypes, *others])
         return Block(_enable_x64) if wide else NOTHING

@@ -36,6 +36,7 @@ _DTYPES = {
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _INTEGER_OF_WIDTH = {1: "uint8", 2: "int16", 4: "int32"}
 _is_builtin_and_writable = operator.attrgetter("dtype.isbuiltin", "flags.writeable")
+_dtype = operator.attrgetter("dtype")
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
 _E4M3FN_OVERFLOW = 464  # the last value that rounds down to the largest, 448
 _is_cpu, _numpy = operator.attrgetter("is_cpu"), operator.methodcaller("numpy", force=True)
@@ -83,6 +84,15 @@ class TorchAdapter(AutogradAdapter):
 
     def device_of(self, array: torch.Tensor) -> str:
         return "cpu" if array.is_cpu else str(array.device)
+
+    def devices_of(self, arrays: Sequence[torch.Tensor]) -> list[str]:
+        return ["cpu"] * len(arrays) if all(map(_is_cpu, arrays)) else super().devices_of(arrays)
+
+    def dtypes_of(self, arrays: Sequence[torch.Tensor]) -> list[str]:
+        try:
+            return list(map(_NAMES.__getitem__, map(_dtype, arrays)))
+        except KeyError:
+            return super().dtypes_of(arrays)  # which says why
 
     def default_device(self, kind: str = "") -> str | None:
         if kind == "cuda:" and "cuda:0" in self._devices:

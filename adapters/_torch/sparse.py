@@ -1,8 +1,9 @@
 """torch's sparse tensors: COO, CSR, CSC and BSR."""
 
+import operator
 import types
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -35,6 +36,9 @@ class TorchSparse(SparseKind):
 
     def owns(self, value: object) -> bool:
         return isinstance(value, torch.Tensor) and value.layout in _FORMATS
+
+    def owns_any(self, arrays: Iterable[object]) -> bool:
+        return not _FORMATS.keys().isdisjoint(map(operator.attrgetter("layout"), arrays))
 
     def take_apart(self, array: torch.Tensor) -> SparseParts:
         _refuse_traced(array)

@@ -6,6 +6,7 @@ it as a single foreign step.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,7 +64,7 @@ def outcome(
         adapter, slots, dtypes = _hosted(leaves, function.guest)
         if adapter is None:  # no argument holds an array
             return function.fn(*args, **kwargs)
-        skeleton, arrays = Skeleton.of(structure, leaves, slots), [leaves[i] for i in slots]
+        skeleton, arrays = Skeleton.of(structure, leaves, slots), [*map(leaves.__getitem__, slots)]
         on_tape = Tensor in map(type, arrays)
 
     host = host_of(adapter, on_tape)
@@ -119,9 +120,11 @@ def _hosted(leaves: Sequence[Any], guest: Adapter) -> tuple[Adapter | None, list
     owners = {cls: adapter_of(leaf) for cls, leaf in examples.items() if cls not in SCALARS}
     host, *others = set(owners.values()) or {None}
     if host is not None and host is not NUMPY and not others:
-        slots = [i for i, cls in enumerate(map(type, leaves)) if cls in owners]
+        slots = list(
+            itertools.compress(itertools.count(), map(owners.__contains__, map(type, leaves)))
+        )
         with contextlib.suppress(BridgeTypeError):  # at a random key
-            return host, slots, [host.dtype_of(leaves[i]) for i in slots]
+            return host, slots, host.dtypes_of(list(map(leaves.__getitem__, slots)))
     host, slots = choose_host(leaves, guest)
     return host, slots, [dtype_of(leaves[i]) for i in slots]
 
