@@ -4,6 +4,9 @@ import atexit
 import collections
 import contextlib
 import functools
+import itertools
+import math
+import operator
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -25,6 +28,7 @@ from gradbridge.adapters._contract.types import Array
 from gradbridge.adapters._jax import nesting, private
 
 _SMALL = 2**14  # bytes of host memory that are quicker to copy than to keep track of
+_shape = operator.attrgetter("shape")
 
 
 class XlaBuffer(Protocol):
@@ -72,6 +76,13 @@ class _Callback:
         self._is_wanted = {each.dtype.name for each in self._outputs}.__contains__
         self._large = [i for i, size in enumerate(sizes) if on_device or size > _SMALL]
         self._small = [i for i in range(len(own)) if i not in self._large and step.stores]
+        # Where each output would lie in one pack, if they are many and small, as gradients can be.
+        self._shapes = list(map(_shape, outputs))
+        ends = list(itertools.accumulate(map(math.prod, self._shapes), initial=0))
+        is_many = len(outputs) >= views.MANY and ends[-1] * outputs[0].dtype.itemsize <= views.LARGE
+        is_alike = len({each.dtype for each in outputs}) == 1
+        packs = is_many and is_alike and staged.call.function.guest.packs_transfers
+        self._parts = list(map(slice, ends, ends[1:])) if packs else []
 
     def on_host(self, _: object, outputs: Sequence[XlaBuffer], *inputs: XlaBuffer) -> None:
         nesting.run_apart(self._spare, self._fill, outputs, inputs, NUMPY, "cpu", np.asarray)
@@ -118,6 +129,10 @@ class _Callback:
             if holder is not NUMPY:
                 _write_all(call, results, list(map(view, outputs[: len(results)])), holder, device)
                 return
+            if self._parts and (pack := self._as_one(results)) is not None:
+                for output, part in zip(outputs, self._parts, strict=True):
+                    view(output).ravel()[...] = pack[part]
+                return
             lent = views.views_of(results, NUMPY, self._is_wanted)
             if events.listeners:
                 views.announce(results, lent, lent, NUMPY, call.outward)
@@ -126,6 +141,17 @@ class _Callback:
                     output[...] = 0 if result is None else _fitted(call, result, output)
                 else:
                     output[...] = ready
+
+    def _as_one(self, results: Sequence[Array]) -> views.View:
+        """The results end to end, if all are as expected. One view costs far less than many."""
+        guest = self._staged.call.function.guest
+        if events.listeners or len(set(map(type, results))) > 1 or not guest.owns(results[0]):
+            return None
+        found = list(map(_shape, results)), set(guest.dtypes_of(results))
+        if found != (self._shapes, {self._outputs[0].dtype.name}):
+            return None
+        is_on_cpu = set(guest.devices_of(results)) == {"cpu"}
+        return guest.peek(guest.packed(results)) if is_on_cpu else None
 
 
 def _write_all(

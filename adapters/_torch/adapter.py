@@ -166,6 +166,9 @@ class TorchAdapter(AutogradAdapter):
             tensors = [self.from_host(each, "cpu") for each in hosts]
         return tensors if device == "cpu" else cuda.upload_all(tensors, device)
 
+    def packed(self, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
+        return private.flattened(arrays) if len(arrays) > 1 else arrays[0].flatten().clone()
+
     def unpacked(self, flat: torch.Tensor, shapes: Sequence[Shape]) -> list[torch.Tensor]:
         parts = torch.split_with_sizes_copy(flat, list(map(math.prod, shapes)))  # in one kernel
         # Resized, since autograd restricts the writes to a view.

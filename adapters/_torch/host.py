@@ -52,11 +52,12 @@ class TorchHost(Host):
 class Job:
     """A step, what runs it, and its outputs. Not a tuple, which `torch.func` would take apart."""
 
-    __slots__ = ("outputs", "runner", "step", "wrt")
+    __slots__ = ("outputs", "recorded", "runner", "step", "wrt")
 
     def __init__(self, runner: EagerCall | StagedCall, step: Step, wrt: list[int]) -> None:
         self.runner, self.step, self.wrt = runner, step, wrt
         self.outputs: list[torch.Tensor] = []
+        self.recorded: list[int] | None = None  # the outputs that are in the graph, unless all are
 
     def run(self, tensors: Tensors) -> None:
         runner, step = self.runner, self.step
@@ -91,7 +92,14 @@ def apply(runner: EagerCall | StagedCall, step: Step, tensors: Tensors) -> tuple
         # its values would be compiled in, and a later call would lose its gradient.
         with private.contained(torch.enable_grad()):
             job.run(tensors)
-    return _record(job, *tensors) if wrt else job.take()
+    if not wrt:
+        return job.take()
+    if not (constants := runner.constants(step)):
+        return _record(job, *tensors)
+    outputs = job.take()
+    job.recorded = recorded = sorted(set(range(len(outputs))).difference(constants))
+    job.outputs = list(map(outputs.__getitem__, recorded))
+    return tuple(with_replaced(outputs, recorded, _record(job, *tensors) if recorded else ()))
 
 
 class Foreign(torch.autograd.Function):
@@ -100,10 +108,7 @@ class Foreign(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, job: Job, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         _save(ctx, job, tensors, False)
-        outputs = job.take()
-        if constants := isinstance(job.runner, EagerCall) and job.runner.constants(job.step):
-            ctx.mark_non_differentiable(*map(outputs.__getitem__, constants))
-        return outputs
+        return job.take()
 
     @staticmethod
     def backward(ctx: Context, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -121,6 +126,8 @@ class Foreign(torch.autograd.Function):
         runner, arity = job.runner, len(needs) - 1
         wrt = list(itertools.compress(range(arity), needs[1:]))
         given = [dense_gradient(grads[i]) for i in used]
+        if job.recorded is not None:
+            used = list(map(job.recorded.__getitem__, used))
         if ctx.weights is not None:
             ctx.weights.check()
         if ctx.transformable or torch.is_grad_enabled() or private.transforming():

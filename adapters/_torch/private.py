@@ -82,6 +82,7 @@ _FEATURES = {
         "address": "torch._C._data_address",  # unlike `data_ptr`, it copies no shared memory
     },
     "gb.wrap": {
+        "flattened": "torch._C._nn.flatten_dense_tensors",  # `cat` of each one's `flatten()`
         "copy_each": "torch._foreach_copy_",  # in one kernel, if all have one dtype and layout
         "AccumulateGrad": "torch._C._functions.AccumulateGrad",
         "_tensor_holders": "torch.Tensor._use_count",

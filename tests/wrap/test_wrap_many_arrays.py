@@ -170,3 +170,13 @@ def test_a_jitted_guest_sees_whatever_happens_to_a_parameter_between_calls():
         change(weights[1])
         close(results[1], before, 0)
         close(double(weights)[1], 2 * weights[1], 0)
+
+
+def test_many_gradients_of_any_layout_reach_xlas_buffers():
+    def total(arrays):
+        return (arrays[0].T * torch.arange(6.0).view(3, 2)).sum() + sum(x.sum() for x in arrays[1:])
+
+    arrays = [jnp.ones((2, 3)), jnp.ones(0), *[jnp.ones(())] * MANY, jnp.ones((2, 2))]
+    grads = jax.jit(jax.grad(gb.wrap(total, "torch")))(arrays)
+    close(grads[0], np.arange(6).reshape(3, 2).T)
+    assert all((x == y).all() for x, y in zip(grads[1:], arrays[1:], strict=True))
