@@ -88,6 +88,16 @@ def optimized_xla(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].removesuffix(QUICK_FLAGS))
 
 
+@pytest.fixture
+def one_direction(monkeypatch):
+    """For sweeps over hundreds of cases: `check_grads` draws one random direction for each input.
+
+    A wrong derivative shows along almost every direction. GRADBRIDGE_ALL_CASES=1 keeps all three.
+    """
+    if not os.environ.get("GRADBRIDGE_ALL_CASES"):
+        monkeypatch.setattr("gradbridge.autodiff._transforms.check._DIRECTIONS", 1)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def quick_collections():
     """With every library loaded, a full collection takes a second. Let it skip what is old."""

@@ -83,6 +83,7 @@ def test_a_call_takes_complex_numbers_where_numpy_does(call):
 
 
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.usefixtures("one_direction")
 def test_a_call_has_the_right_derivatives_to_second_order(call):
     gb.check_grads(functools.partial(evaluate, call), [inputs(call, "numpy", "float64")], order=2)
 

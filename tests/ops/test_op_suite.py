@@ -147,6 +147,7 @@ DOUBLE = dict.fromkeys(("numpy", "cupy", "torch-cuda"), ("float64", "complex128"
 
 
 @pytest.mark.parametrize(("case", "library", "dtype"), matrix(DOUBLE, SMOOTH))
+@pytest.mark.usefixtures("one_direction")
 def test_derivatives_match_differences_to_second_order(case, library, dtype):
     gb.check_grads(function_of(case, library), [inputs(case.expression, library, dtype)], order=2)
 

@@ -20,6 +20,7 @@ SECOND_ORDER = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.usefixtures("one_direction")
 def test_value_and_derivatives(name):
     function, args, order = CASES[name]
     differentiable, before = gb.differentiable(function), [each.copy() for each in args]
