@@ -22,12 +22,13 @@ import gradbridge as gb
 STRICT = "array_api_strict"
 LIBRARIES = ["numpy", "torch", "jax"]
 STRATEGIES = ["none", "balanced"]
+ALL_CASES = bool(os.environ.get("GRADBRIDGE_ALL_CASES"))
 
 
 def pairings(rows, columns):
     """Each row with one column, in turn. GRADBRIDGE_ALL_CASES=1 gives each row every column."""
     rows, columns = list(rows), list(columns)
-    if os.environ.get("GRADBRIDGE_ALL_CASES"):
+    if ALL_CASES:
         return list(itertools.product(rows, columns))
     count = max(len(rows), len(columns))
     return [(rows[i % len(rows)], columns[i % len(columns)]) for i in range(count)]
@@ -105,11 +106,13 @@ def run_python(code, **options):
     """Run code in an interpreter of its own, which must survive. Returns what it printed."""
     code = textwrap.dedent(code)
     hidden = [x for x in ("tensorflow", "warp", "drjit") if sys.modules.get(x, True) is None]
-    as_in_conftest = (
-        f"import gc, sys; gc.set_threshold{gc.get_threshold()}; "
-        f"sys.modules.update(dict.fromkeys({hidden}))"
-    )
-    command = [sys.executable, "-c", f"{as_in_conftest}\n{code}"]
+    setup = [
+        "import atexit, gc, sys",
+        f"sys.modules.update(dict.fromkeys({hidden}))",  # as conftest.py has
+        f"gc.set_threshold{gc.get_threshold()}",
+        "atexit.register(gc.freeze)",  # the collections at exit take a second
+    ]
+    command = [sys.executable, "-c", f"{'; '.join(setup)}\n{code}"]
     result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

@@ -7,7 +7,6 @@ import io
 import itertools
 import sys
 
-import peft
 import pytest
 import torch
 import transformers
@@ -257,6 +256,8 @@ def test_copies_and_pickles_have_no_budget_and_remove_leaves_nothing():
 
 @pytest.mark.parametrize("budget_first", [True, False])
 def test_lora(budget_first):
+    import peft  # takes seconds, which at the top of the file every worker would spend
+
     def lora(model):
         torch.manual_seed(0)
         options = {"target_modules": ["q_proj", "up_proj"], "init_lora_weights": False}

@@ -1,6 +1,8 @@
 """What each of two gloo ranks does for test_ranks.py, which starts this file."""
 
 import functools
+import gc
+import multiprocessing
 import pickle
 import sys
 import traceback
@@ -262,4 +264,11 @@ def main(folder, rank):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    # Imports take as long as the cases, so the second rank is forked after them.
+    gc.freeze()
+    folder = Path(sys.argv[1])
+    other = multiprocessing.get_context("fork").Process(target=main, args=(folder, 1), daemon=True)
+    other.start()
+    main(folder, 0)
+    other.join()
+    sys.exit(other.exitcode)

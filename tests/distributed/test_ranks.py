@@ -29,13 +29,7 @@ def on_both(tmp_path_factory):
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
     command = [sys.executable, rank_cases.__file__, str(folder)]
-    processes = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
-    try:
-        assert [process.wait(timeout=400) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+    subprocess.run(command, env=environment, timeout=400, check=True)
     ranks = [pickle.loads((folder / rank).read_bytes()) for rank in "01"]
 
     def results(case):

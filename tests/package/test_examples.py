@@ -8,7 +8,7 @@ import sparse_solve
 
 
 def test_the_hybrid_classifier_matches_pure_torch():
-    hybrid, pure = digits.main()
+    hybrid, pure = digits.main(epochs=12)
     assert hybrid >= 0.95
     assert abs(hybrid - pure) <= 0.01
 

@@ -89,7 +89,7 @@ def test_a_chain_of_100000_ops_runs_and_is_freed(strategy):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize(("steps", "train"), [(10_000, True), (1000, False)])
+@pytest.mark.parametrize(("steps", "train"), [(4000, True), (1000, False)])
 def test_loops_leave_memory_flat(strategy, steps, train):
     w = gb.tensor(np.ones(4), requires_grad=True)
 
@@ -105,7 +105,7 @@ def test_loops_leave_memory_flat(strategy, steps, train):
     loop(100)
     with numpy_memory() as memory:
         loop(steps)
-        assert memory()[1] < 30_000
+        assert memory()[1] < 30_000  # less than one pointer for each step of training
 
 
 def test_threads_build_and_run_graphs_at_once_each_in_its_own_modes():

@@ -44,7 +44,7 @@ def test_trees_in_and_out(size):
     args = {"w": np.array([[0.3, -0.2]]), "b": np.array([0.5, 2.0])}, 0.25
     found = gb.jacobian(lambda *x: f(np, *x), (0, 1))(*args)
     with jax.enable_x64(True):
-        expected = jax.jacrev(lambda *x: f(jnp, *x), (0, 1))(*args)
+        expected = jax.jit(jax.jacrev(lambda *x: f(jnp, *x), (0, 1)))(*args)
         assert jax.tree.structure(found) == jax.tree.structure(expected)
         jax.tree.map(lambda a, b: close(a, b, 1e-12), found, expected)
 

@@ -43,16 +43,18 @@ def test_an_array_that_is_pinned_to_the_outer_programs_device_is_refused():
 def test_from_threads_and_with_calls_in_flight_at_exit():
     """In a process of its own, since a failure is a hang or an abort."""
     code = """
-        import concurrent.futures, jax, jax.numpy as jnp, numpy as np, gradbridge as gb
+        import atexit, concurrent.futures, gc, jax, jax.numpy as jnp, numpy as np, gradbridge as gb
 
+        atexit.unregister(gc.freeze)  # exit as a user's program does
         native = lambda v: jnp.sin(v @ v)
         inner = gb.wrap(jax.jit(native), "jax")
         outer = gb.wrap(lambda v: inner(v) * 1, "torch")
         slope = lambda f: jax.jit(jax.grad(lambda v: sum(f(v * i @ v).sum() for i in (1, 2, 3))))
         step, x = slope(outer), jnp.eye(200) / 2
         with concurrent.futures.ThreadPoolExecutor(4) as pool:
+            reference = slope(native)
             for found in pool.map(lambda _: np.asarray(step(x)), range(12)):
-                np.testing.assert_allclose(found, slope(native)(x), 1e-4, 1e-4)
+                np.testing.assert_allclose(found, reference(x), 1e-4, 1e-4)
         in_flight = [step(x) for _ in range(5)]
         for _ in range(5):
             step(x)

@@ -13,7 +13,7 @@ import mlx.nn
 import numpy as np
 import pytest
 import torch
-from libraries import close
+from libraries import ALL_CASES, close
 from wrap_routes import Tally, array, grad, raises
 
 import gradbridge as gb
@@ -410,11 +410,14 @@ def jax_in_torch():
     return lambda: f(x)
 
 
-@pytest.mark.parametrize("make", [keyed_module, torch_in_mlx, jax_in_torch])
-def test_an_interrupt_leaves_no_mode_switched(make):
+@pytest.mark.parametrize(
+    ("make", "stride"),
+    [(keyed_module, 7), (torch_in_mlx, 7 if ALL_CASES else 23), (jax_in_torch, 7)],
+)
+def test_an_interrupt_leaves_no_mode_switched(make, stride):
     step, before = make(), modes()
     step()
-    for point in itertools.count(0, 7):
+    for point in itertools.count(0, stride):
         if not interrupted(step, point):
             break
         assert modes() == before
