@@ -56,7 +56,10 @@ class CpuTransit(Transit):
         return entered
 
     def _with_weights(self, arrays: Sequence[Array], target: Adapter) -> list[Array]:
-        """The `lasting_views` and NumPy's, for a jitted guest that takes those; else nothing."""
+        """For a jitted guest, its `lasting_views` of the weights and NumPy views of the rest.
+
+        The list is empty if there are no such weights, or the guest takes no NumPy views.
+        """
         call = self._call
         if target is call.function.guest or self._changes_dtypes or listeners:
             return []

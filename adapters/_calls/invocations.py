@@ -184,6 +184,12 @@ def _called(
         pools.explain(error)
         if isinstance(error, TypeError | RuntimeError):
             closures.blame(error, fn, guest.owns)
+            if call.uncast and not call.function.takes_key:
+                error.add_note(
+                    f"dtype={call.function.dtype!r} left the model's state uncast, so that its "
+                    "updates are not rounded away. If the function needs all in one dtype, use "
+                    "gb.amp.autocast instead, or cast the state before the call."
+                )
         raise
 
 

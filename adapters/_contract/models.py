@@ -182,7 +182,7 @@ class SplitModel(NamedTuple):
     params: State
     buffers: State
     training: bool
-    optional: frozenset[str]  # the arrays made of numbers or keys, which 0.2.0 did not save
+    unsaved_before: frozenset[str]  # those made of numbers or keys, which 0.2.0 did not save
 
 
 class Models(abc.ABC):

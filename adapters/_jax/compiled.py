@@ -56,12 +56,12 @@ def launch(
         types = tuple(map(type, static.leaves))  # 1, 1.0 and True are equal, but trace differently
     # With a dtype=, what the program casts depends on the arguments' own dtypes.
     casts = call.autocast, (dtype := call.function.dtype) and (dtype, tuple(call.dtypes))
-    on_host = type(inputs[-1]) is np.ndarray
+    in_numpy = type(inputs[-1]) is np.ndarray
     key = (
         static,
         types,
         call.host,
-        on_host,
+        in_numpy,
         len(call.dtypes),
         casts,
         step.batches,
@@ -72,14 +72,14 @@ def launch(
         if len(programs) >= _REMEMBERED:
             programs.clear()
         unread = programs.setdefault((key, None), set[int]())  # as the latest trace found them
-        compile_for = _compiler(guest, call, step, static, on_host, unread)
+        compile_for = _compiler(guest, call, step, static, in_numpy, unread)
         forward = programs[key, *wrt] = compile_for(tuple(wrt))
         # Each step of a rollout tracks more of the state, though it reads few of those leaves.
         if 0 < len(read := [i for i in wrt if i not in unread]) < len(wrt):
             smaller = programs.setdefault((key, *read), compile_for(tuple(read)))
             forward = programs[key, *wrt] = _widened(smaller, read, wrt, forward)
     outputs, residuals, traced = forward(others, *inputs)
-    outputs = _received(outputs, on_host)
+    outputs = _received(outputs, in_numpy)
     if not wrt:
         return outputs, None, traced.result
     if traced.rereads:
@@ -89,15 +89,15 @@ def launch(
     return outputs, pullback, traced.result
 
 
-def _sent(results: Sequence[jax.Array], on_host: bool) -> _Results:
+def _sent(results: Sequence[jax.Array], in_numpy: bool) -> _Results:
     """The results as a program returns them. NumPy views of a pack's parts cost next to nothing."""
-    return packs.packed(results) if on_host else (results, None)
+    return packs.packed(results) if in_numpy else (results, None)
 
 
-def _received(results: _Results, on_host: bool) -> list[Any]:
+def _received(results: _Results, in_numpy: bool) -> list[Any]:
     """A program that takes NumPy views gives NumPy views, which are quick to move."""
     arrays, packing = results
-    if on_host:
+    if in_numpy:
         try:  # noqa: SIM105 (`suppress` would take as long as the rest)
             arrays = list(map(np.asarray, arrays))
         except jax.errors.TracerArrayConversionError:  # which `Transit` explains
@@ -133,7 +133,7 @@ def _static_leaves(
 
 
 def _compiler(
-    guest: Guest, call: Call, step: Step, static: Skeleton, on_host: bool, unread: set[int]
+    guest: Guest, call: Call, step: Step, static: Skeleton, in_numpy: bool, unread: set[int]
 ) -> Callable[[tuple[int, ...]], Function]:
     """What makes the forward program for some inputs' gradients. Tracing one fills `unread`."""
     jitted, dtype = weakref.ref(call.function.fn), call.function.dtype
@@ -148,7 +148,7 @@ def _compiler(
         arguments = static._replace(leaves=tuple(leaves))
         invocation = Invocation(guest, Call(function, host, arguments, dtypes, autocast))
         if not wrt:
-            return _sent(invocation.of(step)(*inputs), on_host), [], _Traced(invocation.result)
+            return _sent(invocation.of(step)(*inputs), in_numpy), [], _Traced(invocation.result)
         jaxpr = jax.make_jaxpr(fn := invocation.of(step))(*inputs).jaxpr
         # `jax.checkpoint` would repeat or refuse effects.
         vjp = guest.vjp if jaxpr.effects else functools.partial(_thrifty_vjp, guest)
@@ -161,7 +161,7 @@ def _compiler(
         unread.update(traced.unread)
         traced.constants = pullback.constants
         residuals = _plan_backward(traced, pullback, jax.tree.leaves(others), inputs)
-        return _sent(outputs, on_host), residuals, traced
+        return _sent(outputs, in_numpy), residuals, traced
 
     def compiled(wrt: tuple[int, ...]) -> Function:
         vars(program := functools.partial(forward, wrt))["__name__"] = name
@@ -184,8 +184,8 @@ def _widened(smaller: Function, read: list[int], wrt: Sequence[int], whole: Func
 
         def backward(saved: Sequence[Any], cotangents: Sequence[Any], keep: bool) -> list[Any]:
             grads = traced.backward(saved, cotangents, keep)
-            on_host = type(grads[0]) is np.ndarray
-            grads += [np.zeros(x.shape, x.dtype) for x in blanks] if on_host else _zeros(blanks)
+            in_numpy = type(grads[0]) is np.ndarray
+            grads += [np.zeros(x.shape, x.dtype) for x in blanks] if in_numpy else _zeros(blanks)
             return list(map(grads.__getitem__, order))
 
         widened = copy.copy(traced)
@@ -206,7 +206,9 @@ def _zeros(blanks: tuple[jax.ShapeDtypeStruct, ...]) -> list[jax.Array]:
     return list(map(jax.numpy.zeros_like, blanks))
 
 
-def _thrifty_vjp(guest: Guest, fn: Flat, inputs: jax.Array, wrt: Any) -> tuple[list[Any], Pullback]:
+def _thrifty_vjp(
+    guest: Guest, fn: Flat, inputs: Sequence[jax.Array], wrt: Sequence[int]
+) -> tuple[list[Any], Pullback]:
     """`vjp` that keeps no memory-bound result, for each function that `jax.checkpoint` can take."""
     thrifty = jax.checkpoint(fn, policy=_is_worth_saving, prevent_cse=False)
     with contextlib.suppress(Exception):  # as over complex residuals; a real fault will recur
@@ -223,7 +225,7 @@ def _plan_backward(
 ) -> list[Any]:
     """Compile the pullback, and return the residuals that the forward program has to put out.
 
-    XLA would copy an argument or a constant in order to return it, so those go round.
+    XLA would copy an argument or a constant in order to return it, so backward gets those directly.
     """
     wanted = {id(each): each for each in pullback.residuals if isinstance(each, jax.core.Tracer)}
     traced.rereads = [i for i, each in enumerate(others) if id(each) in wanted]
@@ -236,15 +238,15 @@ def _plan_backward(
     constants = [None if id(each) in order else each for each in pullback.residuals]
     pull = pullback.function
 
-    def backward(on_host: bool, saved: Sequence[Any], cotangents: Sequence[jax.Array]) -> _Results:
+    def backward(in_numpy: bool, saved: Sequence[Any], cotangents: Sequence[jax.Array]) -> _Results:
         residuals = [x if i is None else saved[i] for i, x in zip(sources, constants, strict=True)]
-        return _sent(pull(residuals, cotangents, False), on_host)
+        return _sent(pull(residuals, cotangents, False), in_numpy)
 
-    programs = [jax.jit(functools.partial(backward, on_host)) for on_host in (False, True)]
+    programs = [jax.jit(functools.partial(backward, in_numpy)) for in_numpy in (False, True)]
 
     def run(saved: Sequence[Any], cotangents: Sequence[jax.Array], keep: bool) -> list[Any]:
-        on_host = np.ndarray in map(type, cotangents)
-        return _received(programs[on_host](saved, cotangents), on_host)
+        in_numpy = np.ndarray in map(type, cotangents)
+        return _received(programs[in_numpy](saved, cotangents), in_numpy)
 
     traced.backward = run
     return fresh

@@ -90,5 +90,5 @@ def is_key(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def is_numeric(leaf: object) -> bool:
+def is_numeric_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray) and not is_key(leaf)

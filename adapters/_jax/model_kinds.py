@@ -21,7 +21,7 @@ from gradbridge.adapters._jax.model_batches import call_on_batch, with_strict_la
 from gradbridge.adapters._jax.model_calls import (
     Args,
     Kwargs,
-    is_numeric,
+    is_numeric_array,
     refusing_changes,
     signature_of,
     unfilled,
@@ -295,7 +295,7 @@ class Equinox(ModelKind):
     def slots(self, tree: Tree) -> list[Slot | None]:
         model, state = tree
         fields = jax.tree.leaves_with_path(model)
-        slots = [Slot(_dotted(path), True) if is_numeric(x) else None for path, x in fields]
+        slots = [Slot(_dotted(path), True) if is_numeric_array(x) else None for path, x in fields]
         norms = _layers(model, (self.library.nn.BatchNorm, self.library.nn.SpectralNorm))
         of_norms = {tuple(path) for path, _ in norms}
         leaves, treedef = jax.tree.flatten(state)

@@ -36,7 +36,10 @@ class LayerPaths:
         owner, function = getattr(method, "__self__", method), getattr(method, "__func__", None)
         layer, path = self._paths.get(id(owner), (None, ""))
         if layer is not None and layer() is owner:
-            return path, function or "__call__"
+            name = "__call__" if function is None else function.__name__
+            if function is None or getattr(type(owner), name, None) is function:
+                return f"{path}.{name}" if path else name  # which a compiler takes, too
+            return path, function
         is_whole = type(owner).__name__ == model and not self._is_nested
         if function is not None and (is_whole or isinstance(owner, type)):
             return function

@@ -25,7 +25,7 @@ from gradbridge.adapters._contract.models import (
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Function, Tree, TreeLeaf
 from gradbridge.adapters._jax import private
-from gradbridge.adapters._jax.model_calls import is_key, is_numeric, lost_state
+from gradbridge.adapters._jax.model_calls import is_key, is_numeric_array, lost_state
 from gradbridge.adapters._jax.model_kinds import KINDS, ModelKind, Slot
 from gradbridge.adapters._jax.model_methods import LayerPaths
 
@@ -41,7 +41,7 @@ class JaxModels(Models):
         tree, training = kind.pack(model, variables)
         params: State = {}
         buffers: State = {}
-        optional = set()
+        unsaved_before = set()
         for slot, leaf in _slots_and_arrays(kind, tree):
             if slot.name in params or slot.name in buffers:
                 raise BridgeValueError(
@@ -50,11 +50,11 @@ class JaxModels(Models):
             array = _as_array(leaf)
             is_param = slot.is_param and jnp.issubdtype(array.dtype, jnp.inexact)
             (params if is_param else buffers)[slot.name] = array
-            if not is_numeric(leaf):
-                optional.add(slot.name)
+            if not is_numeric_array(leaf):
+                unsaved_before.add(slot.name)
         layers = LayerPaths(model, kind.library.Module, ties=kind.has_ties)
         pure = JaxModel(type(model).__name__, kind, tree, layers)
-        return SplitModel(pure, params, buffers, training, frozenset(optional))
+        return SplitModel(pure, params, buffers, training, frozenset(unsaved_before))
 
 
 @stored

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
-from gradbridge.adapters._contract.models import PureModel, SplitModel, State
+from gradbridge.adapters._contract.models import ModelResult, PureModel, SplitModel, State
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Tree
 from gradbridge.adapters._torch import private
@@ -54,7 +54,9 @@ class ForeignModule(torch.nn.Module):
             part, path = self._place_for(name)
             part.register_buffer(path[-1], array.clone())
             self._buffer_paths[name] = path
-        self._optional = frozenset(".".join(_attribute_names(name)) for name in model.optional)
+        self._optional = frozenset(
+            ".".join(_attribute_names(name)) for name in model.unsaved_before
+        )
         self.train(model.training)
         self._build_derived()
 
@@ -78,15 +80,18 @@ class ForeignModule(torch.nn.Module):
         def arguments(statistics: State) -> tuple[Tree, ...]:
             return self.training, static, seed, params, before | statistics, args, kwargs
 
-        out, statistics, state, unchanged, read = self._call(*arguments({}))
-        if unchanged:
-            self._refuse_written(unchanged)
-        if is_eager and (state or (read and statistics)):
-            self._refuse_checkpoint(
-                state | {k: statistics[k] for k in read if k in statistics}, buffers
-            )
-        if tracked and (read or private.transforming()):
-            out, statistics, state, *_ = self._call(*arguments(tracked))
+        result: ModelResult = self._call(*arguments({}))
+        _, statistics, state, is_unchanged, statistics_read = result
+        if is_unchanged:
+            self._refuse_written(is_unchanged)
+        carried = state | {name: statistics[name] for name in statistics_read if name in statistics}
+        if is_eager and carried:
+            self._refuse_checkpoint(carried, buffers)
+        # Only the call shows whether it reads the statistics. If it does, and earlier calls have
+        # given them a gradient, it is made again with the tracked ones.
+        if tracked and (statistics_read or private.transforming()):
+            result = self._call(*arguments(tracked))
+        out, statistics, state, *_ = result
         for name, new in (statistics | state).items():
             number, attribute = self._layout.buffers[name]
             if name in state or buffers[name].requires_grad:
@@ -96,10 +101,7 @@ class ForeignModule(torch.nn.Module):
             else:
                 buffers[name] = _assign(parts[number], attribute, buffers[name], new.detach())
         if statistics and is_eager and torch.is_grad_enabled():
-            constants = {k: x for k, x in statistics.items() if not buffers[k].requires_grad}
-            self._statistics.record(
-                self._call, arguments(tracked), constants, buffers, was_read=bool(read)
-            )
+            self._statistics.record(self._call, arguments(tracked), result, buffers, tracked)
         return out
 
     def unwrap(self) -> Tree:
@@ -180,6 +182,8 @@ class ForeignModule(torch.nn.Module):
             if not hasattr(part, step):
                 part.add_module(step, torch.nn.Module())
             part = getattr(part, step)
+            if not isinstance(part, torch.nn.Module):
+                break
         if hasattr(part, path[-1]) or not isinstance(part, torch.nn.Module):
             raise BridgeValueError(
                 f"Two parts of the model would both be named {name!r}, since torch separates "
@@ -227,8 +231,9 @@ def _blank() -> ForeignModule:
     return object.__new__(ForeignModule)
 
 
+_OWN = "_pure", "_parameter_paths", "_buffer_paths", *_DERIVED
 # The names that a model's layer or array cannot have in torch.
-_RESERVED = frozenset([*dir(torch.nn.Module()), *dir(ForeignModule), *_DERIVED, "_pure", ""])
+_RESERVED = frozenset([*dir(torch.nn.Module()), *dir(ForeignModule), *_OWN, ""])
 _classes: weakref.WeakKeyDictionary[PureModel, type[ForeignModule]] = weakref.WeakKeyDictionary()
 
 

@@ -16,7 +16,7 @@ import torch
 from gradbridge.adapters._arrays import trees
 from gradbridge.adapters._contract import autocast
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
-from gradbridge.adapters._contract.models import State
+from gradbridge.adapters._contract.models import ModelResult, State
 from gradbridge.adapters._contract.types import Function, Tree
 from gradbridge.adapters._torch import private, watch
 from gradbridge.adapters._torch.parameters import is_inexact, versions
@@ -54,16 +54,22 @@ class TrackedStatistics:
         }
 
     def record(
-        self, call: Function, arguments: Tree, new: State, buffers: State, *, was_read: bool
+        self, call: Function, arguments: Tree, result: ModelResult, buffers: State, earlier: State
     ) -> None:
-        """Note that `call(*arguments)` gave the `new` statistics, which `buffers` now hold."""
+        """Note that `call(*arguments)` gives this result, whose statistics `buffers` now hold.
+
+        `earlier` is what `current` gave before the call. The arguments include it.
+        """
+        out, new, _, _, read = result
+        names = [k for k in new if is_inexact(buffers[k]) and not buffers[k].requires_grad]
+        if not (private.transforming() or earlier):
+            names = [name for name in names if new[name].requires_grad]
+        if not names or private.current_graph_task_id() != -1:  # or backward is running it again
+            return
         leaves, structure = trees.flatten(arguments, refused=None)
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
-        names = [name for name in new if is_inexact(buffers[name])]
         if private.transforming():  # no backward frees a graph there, so the call's own serves
             tracked = {name: new[name] for name in names}
-        elif not any(x.requires_grad for x in tensors) or private.current_graph_task_id() != -1:
-            return
         elif self._unread >= _MOST_UNREAD:
             tracked = {name: _forgotten(buffers[name]) for name in names}
         else:
@@ -77,11 +83,12 @@ class TrackedStatistics:
             values = [buffers[name] for name in names]
             found = _EarlierCall.apply(rerun, values, self._end_of_step(), *tensors)
             tracked = dict(zip(names, found, strict=True))
-        for node in {each.grad_fn for each in new.values()} - {None}:
+        outputs = trees.flatten((out, new), refused=None)[0]
+        for node in {x.grad_fn for x in outputs if isinstance(x, torch.Tensor)} - {None}:
             node.register_prehook(self._end_of_step())
         self._tracked |= tracked
         self._buffers |= {name: (buffers[name], versions([buffers[name]])) for name in tracked}
-        self._weights, self._unread = watch.Weights(tensors), 0 if was_read else self._unread + 1
+        self._weights, self._unread = watch.Weights(tensors), 0 if read else self._unread + 1
 
     def _end_of_step(self) -> Callable[..., None]:
         return functools.partial(_clear_unless_retained, weakref.ref(self))

@@ -153,13 +153,13 @@ class PureModule:
         instance = StatefulCopy(self._template, weights, state, {id(x): twin for x, twin in pairs})
         with contextlib.ExitStack() as stack:
             written = stack.enter_context(recording_writes(weights, by_value=not ONLY_READS.get()))
-            torn: list[str] = []
+            written_aliases: list[str] = []
             if guarded := instance.ties.guarded:
-                torn = stack.enter_context(recording_writes(guarded, by_value=True))
+                written_aliases = stack.enter_context(recording_writes(guarded, by_value=True))
             if any(_is_tracked(state[name]) for name in self._running):
                 stack.enter_context(private.contained(TrackedStatisticsAllowed()))
             out = instance.module(*args, **kwargs)
-        instance.refuse_written(torn)
+        instance.refuse_written(written_aliases)
         for name in params.keys() & written:
             raise BridgeRuntimeError(
                 f"{self.__name__} wrote to its parameter {name} in its forward, but apply returns "

@@ -33,7 +33,9 @@ from gradbridge.adapters._torch.parameters import ParameterTable, exhaust
 
 _TORCH_ATTRIBUTES = frozenset(vars(torch.nn.Module()))  # the attributes that every module has
 # The dicts of forward and backward hooks, and those of their options, such as `with_kwargs`.
-HOOKS = sorted(name for name in _TORCH_ATTRIBUTES if "hooks" in name and "ward_" in name)
+HOOKS = sorted(
+    x for x in _TORCH_ATTRIBUTES if x.startswith(("_forward", "_backward")) and "hooks" in x
+)
 _HOOK_OPTIONS = [name for name in HOOKS if not name.endswith("hooks")]
 # A *table* is one of the dicts in which torch keeps a module's parameters, buffers, submodules or
 # hooks. Each copy needs its own, of these classes.

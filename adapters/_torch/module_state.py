@@ -148,7 +148,8 @@ class StatefulCopy(ModuleCopy):
             trees.flatten(value, refused=None, ties=False, opened=opened)
             for node in (node for node, _ in opened if not isinstance(node, tuple)):
                 if id(node) in seen:
-                    raise self._cannot_carry(f"made {name} refer to another part of itself")
+                    what = f"left a {type(node).__name__} both in {name} and at another place"
+                    raise self._cannot_carry(what, "Give each place a copy of its own.")
                 seen[id(node)] = node
 
     def _changes(self, container: WatchedContainer) -> Iterator[tuple[str, object]]:
@@ -186,11 +187,13 @@ class StatefulCopy(ModuleCopy):
         for key in keys:
             name = dotted(container.path, key)
             if container.kind not in ("__dict__", "_buffers"):
-                raise self._cannot_carry(f"set its parameter or submodule {name}", "Set it in")
+                raise self._cannot_carry(
+                    f"set its parameter or submodule {name}", "Set it in __init__."
+                )
             if key not in now:
-                raise self._cannot_carry(f"deleted {name}", "Set it to None, or leave it out of")
+                raise self._cannot_carry(f"deleted {name}", "Set it to None.")
             if container.kind == "_buffers" and key not in container.before:
-                raise self._cannot_carry(f"added the buffer {name}", "Register it, as None, in")
+                raise self._cannot_carry(f"added the buffer {name}", "Register it in __init__.")
         recomputed = private.recomputing_hooks(self.parts[container.path])
         buffers = self.template.buffers
         return [x for x in keys if x not in recomputed and dotted(container.path, x) not in buffers]
@@ -207,7 +210,7 @@ class StatefulCopy(ModuleCopy):
         )
         if not (only_added and new and all(each is True for each in new.values())):
             where = hooks[0].path or "itself"
-            raise self._cannot_carry(f"changed the hooks of {where}", "Register hooks in")
+            raise self._cannot_carry(f"changed the hooks of {where}", "Register hooks in __init__.")
         return {name: x for name, x in changes.items() if name not in new}
 
     def _packed(self, name: str, value: Tree) -> Tree:
@@ -236,11 +239,10 @@ class StatefulCopy(ModuleCopy):
         """Raise for any of these tensors, whose write another should have seen."""
         for name in guarded:
             what = f"wrote to {name}, whose memory is shared under another dtype or layout,"
-            raise self._cannot_carry(what, "Give it memory of its own in")
+            raise self._cannot_carry(what, "Give it memory of its own, with clone().")
 
-    def _cannot_carry(self, what: str, remedy: str = "") -> BridgeRuntimeError:
-        """The error for a change that cannot be returned. `remedy` continues with `__init__`."""
-        remedy = f"{remedy} __init__." if remedy else _DEFAULT_REMEDY
+    def _cannot_carry(self, what: str, remedy: str = _DEFAULT_REMEDY) -> BridgeRuntimeError:
+        """The error for a change that `apply` cannot return."""
         return BridgeRuntimeError(
             f"{type(self.module).__name__} {what} in its forward. That cannot be returned in "
             f"buffers, so the next call of apply would not see it. {remedy} If only the first call "

@@ -37,10 +37,10 @@ def find_views(module: torch.nn.Module, attributes: Iterable[torch.Tensor]) -> l
     """Those of the attributes, parameters and buffers that lie within a parameter or a buffer."""
     named = dict([*module.named_parameters(), *module.named_buffers()])
     name_of = {id(x): name for name, x in named.items()}
-    members = [x for x in named.values() if _is_dense(x)]
+    members = [x for x in named.values() if _is_plain_view(x)]
     # A base must come before its views: the larger tensor, and of two alike the trainable one.
     members.sort(key=lambda x: (-len(_addresses(x)), not _is_trainable(x), not _has_no_gaps(x)))
-    others = [x for x in attributes if _is_dense(x) and id(x) not in name_of]
+    others = [x for x in attributes if _is_plain_view(x) and id(x) not in name_of]
     bases: list[tuple[range, torch.Tensor]] = []
     views = []
     for tensor in (*members, *others):
@@ -95,6 +95,8 @@ class OutOfDate:
         next(each for each in leaves if type(each) is cls)._refuse()
 
     __array__ = __getitem__ = __setitem__ = __len__ = __neg__ = __pow__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __hash__ = object.__hash__
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
 
@@ -175,7 +177,8 @@ def _addresses(tensor: torch.Tensor) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def _is_plain_view(tensor: torch.Tensor) -> bool:
+    """Whether its shape, strides and address say all there is to know of it."""
     plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
     is_lazy = tensor.is_conj() or tensor.is_neg()  # its values are not those in its memory
     return plain and not is_lazy and tensor.layout is torch.strided and tensor.data_ptr() != 0

@@ -2,6 +2,7 @@
 
 import copy
 import types
+import weakref
 
 import equinox as eqx
 import flax.linen as nn
@@ -157,6 +158,18 @@ def normed(kind):
             return [own(x, use_running_average=not m) for x, m in zip(batches, modes, strict=True)]
 
         return gb.as_module(model), plain
+    if kind == "linen":
+        model = nn.BatchNorm(momentum=0.5)
+        start = model.init(jax.random.key(0), jnp.ones((2, 3)), False)
+
+        def plain(batches, modes):
+            variables, outs = start, []
+            for x, training in zip(batches, modes, strict=True):
+                out, new = model.apply(variables, x, not training, mutable="batch_stats")
+                variables, outs = variables | new, [*outs, out]
+            return outs
+
+        return gb.as_module(model, start), plain
     model, start = eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", momentum=0.5, mode="ema")
 
     def plain(batches, modes):
@@ -170,7 +183,7 @@ def normed(kind):
     return gb.as_module(model, start), plain
 
 
-@pytest.mark.parametrize("kind", ["nnx", "equinox"])
+@pytest.mark.parametrize("kind", ["nnx", "linen", "equinox"])
 def test_statistics_carry_a_gradient_between_calls_as_in_jax(kind):
     (module, plain), modes = normed(kind), (True, True, False)
     batches = torch.tensor(jax_models.X).view(3, 2, 3)
@@ -194,8 +207,18 @@ def test_statistics_carry_a_gradient_between_calls_as_in_jax(kind):
     close(leaves[0].grad, found[0], 0)
 
 
+def test_a_second_derivative_through_statistics():
+    (module, plain), x = normed("linen"), torch.tensor(jax_models.X, requires_grad=True)
+    first = jax.grad(lambda x: (plain([x, jnp.ones((1, 3))], [True, False])[1] ** 2).sum())
+    module(x)
+    loss = module.eval()(torch.ones(1, 3)).square().sum()
+    torch.autograd.grad(loss, x, create_graph=True)[0].square().sum().backward()
+    close(x.grad, jax.jit(jax.grad(lambda x: (first(x) ** 2).sum()))(jax_models.X), 1e-3)
+    assert x.grad.all()
+
+
 def test_statistics_that_are_set_stepped_past_or_too_old_pass_no_gradient_on():
-    module, x = normed("nnx")[0], torch.tensor(jax_models.X, requires_grad=True)
+    module, x = normed("linen")[0], torch.tensor(jax_models.X, requires_grad=True)
     for cut in lambda: module.scale.mul_(2), lambda: module.load_state_dict(module.state_dict()):
         module.train()(x)
         with torch.no_grad():
@@ -207,6 +230,15 @@ def test_statistics_that_are_set_stepped_past_or_too_old_pass_no_gradient_on():
     out = module.eval()(x)
     with pytest.raises(gb.BridgeError, match="over 64 calls"):
         out.sum().backward()
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_statistics_keep_no_argument_past_backward(is_tracked):
+    module, x = normed("linen")[0], torch.ones(2, 3, requires_grad=is_tracked)
+    module(torch.ones(2, 3, requires_grad=True))
+    module(x).sum().backward()
+    x = weakref.ref(x)
+    assert x() is None
 
 
 def test_torchs_checkpoint_raises_for_statistics_that_the_output_reads():

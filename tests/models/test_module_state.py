@@ -339,7 +339,7 @@ UNCARRIED = {
     "parameter weight": halves_its_weight,
     "its parameter weight": writes_its_weight_through_numpy,
     "wrote to bits": writes_bits,
-    "made two refer": lambda self, x: vars(self).update(one=(both := [x]), two=both) or x,
+    "a list both in two": lambda self, x: vars(self).update(one=(both := [x]), two=both) or x,
 }
 
 
@@ -474,7 +474,7 @@ def test_an_attribute_that_overlaps_a_parameter_raises_only_if_it_is_used(kind):
         return apply(*state, STEPS[0])[0]
 
     close(wrapped(lambda self, x: x), STEPS[0])
-    for use in lambda x, y: x * y, lambda x, y: y.sum(), lambda x, y: torch.as_tensor(y):
+    for use in lambda x, y: x * y, lambda x, y: y.sum(), lambda x, y: x * (y == 0):
         with pytest.raises(gb.BridgeError, match="shares memory with the parameter weight"):
             wrapped(lambda self, x, use=use: use(x, self.flat))
 
