@@ -9,6 +9,11 @@ forward kernel, but skips the atomic operations and the loops that it has not un
 that either one sets is therefore *stale* in backward. That is harmless while the variable is only
 added to, scaled by a constant or stored. It gives a wrong gradient as soon as a derivative, an
 index or a branch depends on its value.
+
+The adjoint kernel then runs such a loop's steps from the last to the first. So it meets a `break`
+or a `return` at the wrong step, and draws random numbers in the wrong order. Those steps also
+assign to their variables in place, so a value from before the loop is *overwritten* by the time
+that the code before the loop is differentiated.
 """
 
 import ast
@@ -43,11 +48,22 @@ _LINEAR = frozenset(
 )
 # Built-ins that compute from a mesh's points or velocities, and give those no gradient.
 _MESH_READERS = ("mesh_eval_", "mesh_get_point", "mesh_get_velocity")
+# Built-ins that advance the random state which is their first argument.
+_DRAWS = ("randf", "randi", "randn", "randu", "sample_", "poisson")
 _STALE = (
     "`{}` needs a value from a dynamic loop or an atomic operation, which Warp does not repeat in "
     "backward. Store that value in an array and go on in a second kernel, or loop over a constant "
     "range of at most max_unroll steps."
 )
+_OVERWRITTEN = (
+    "`{}` needs the value of a variable that a later dynamic loop assigns to, which Warp does not "
+    "restore in backward. Give the loop a variable of its own."
+)
+_LEFT_EARLY = (
+    "a dynamic loop is left by `{}`, which Warp's backward meets at the wrong step. Put the rest "
+    "of the loop's body under an `if`, or use `continue`."
+)
+_NO_ADJOINT = "`{}` has no adjoint. Store the value with an assignment."
 _NO_MESH_ADJOINT = "`{}` gives the mesh no gradient. Compute that from wp.mesh_get(id).points."
 
 
@@ -108,6 +124,10 @@ class _Value(NamedTuple):
     stale: bool = False  # the adjoint kernel sees another value than the forward kernel did
     fault: str = ""  # why its gradient is wrong, if it is
     views: frozenset[ArrayPart] = frozenset()  # all that it may stand for or hold, on any path
+    assignments: frozenset[ast.expr | str] = frozenset()  # the targets or parameters it came from
+    # These two hold for the expression itself, and not for what is computed from it.
+    overwritten: bool = False  # a later loop assigns to the variable that holds it
+    needed_by: str = ""  # the source of the operation that made it, if its adjoint reads it
 
     @property
     def elements(self) -> list[ArrayPart]:
@@ -132,12 +152,16 @@ class _Function:
         self._variables: dict[str, _Value] = {}
         self._assigned: list[str] = []  # the variable of each assignment so far
         self._returned = _Value()
-        self._stale_test = ""  # the source of a stale condition that decides whether we get here
+        self._fault_here = ""  # why backward may not get here when forward did, or the reverse
+        self._overwritten: set[ast.expr | str] = set()  # the assignments that a loop overwrites
 
     def call(self, arguments: dict[str, _Value]) -> _Value:
-        self._variables = arguments
         self._kernel.callers.add(self._adjoint)
-        self._run(self._adjoint.tree.body[0].body)
+        known = None
+        while known != self._overwritten:  # a loop tells of the statements before it
+            known, self._fault_here = set(self._overwritten), ""
+            self._variables = {name: self._held(name, x) for name, x in arguments.items()}
+            self._run(self._adjoint.tree.body[0].body)
         self._kernel.callers.remove(self._adjoint)
         return self._returned
 
@@ -176,19 +200,25 @@ class _Function:
             for each in target.elts:
                 self._assign(each, value)
         elif (place := self._locate(target)).elements:
-            self._store(target, place.elements, value, is_stale_place=place.stale)
+            self._store(place.elements, value, _lost_in(target, [place]))
         elif isinstance(target, ast.Name):
-            self._variables[target.id] = value
+            self._variables[target.id] = self._held(target, value)
             self._assigned.append(target.id)
         elif isinstance(target, ast.Subscript | ast.Attribute):  # of a local vector or struct
             part = _inside(value, target.attr) if isinstance(target, ast.Attribute) else value
             whole = [self._evaluate(target.value), place._replace(views=frozenset()), part]
             self._assign(target.value, _joined(whole))
 
-    def _store(
-        self, node: ast.expr, arrays: Iterable[ArrayPart], value: _Value, *, is_stale_place: bool
-    ) -> None:
-        reason = _STALE.format(ast.unparse(node)) if is_stale_place else self._guarded(value).fault
+    def _held(self, target: ast.expr | str, value: _Value) -> _Value:
+        """The value in the variable that this assignment or parameter gives it."""
+        if (overwritten := target in self._overwritten) and value.needed_by:
+            value = _spoiled(value, _OVERWRITTEN.format(value.needed_by))
+        return value._replace(
+            assignments=frozenset({target}), overwritten=overwritten, needed_by=""
+        )
+
+    def _store(self, arrays: Iterable[ArrayPart], value: _Value, place_fault: str) -> None:
+        reason = place_fault or self._guarded(value).fault
         for name in (UNKNOWN if each.axes == _ID else each.name for each in arrays):
             self._usage.writes.add(name)
             if value.active:
@@ -197,35 +227,58 @@ class _Function:
                     self._usage.wrong_because.setdefault(name, reason)
 
     def _guarded(self, value: _Value) -> _Value:
-        return _spoiled(value, self._stale_test) if self._stale_test else value
+        return _spoiled(value, self._fault_here)
 
     def _branch(self, node: ast.If) -> None:
-        outer_test, before, start = self._stale_test, dict(self._variables), len(self._assigned)
-        if is_stale := self._evaluate(node.test).stale:
-            self._stale_test = f"if {ast.unparse(node.test)}"
+        outer_fault, before, start = self._fault_here, dict(self._variables), len(self._assigned)
+        test = self._evaluate(node.test)
+        if fault := _lost_in(node.test, [test]):
+            self._fault_here = fault
         self._run(node.body)
         taken, self._variables = self._variables, before
         self._run(node.orelse)
         self._merge(taken)
-        if is_stale:
+        if fault:
             for name in self._assigned[start:]:
-                self._variables[name] = self._guarded(self._variables[name])._replace(stale=True)
+                value = self._guarded(self._variables[name])
+                self._variables[name] = value._replace(stale=value.stale or test.stale)
             if not _contains(node, (ast.Return, ast.Break, ast.Continue)):
-                self._stale_test = outer_test
+                self._fault_here = outer_fault
 
     def _loop(self, node: ast.For | ast.While) -> None:
         """Interpret the body again and again, until that teaches nothing new."""
         is_unrolled = isinstance(node, ast.For) and self._is_unrolled(node)
-        before, start = None, len(self._assigned)
+        outer_fault, at_entry, start = self._fault_here, dict(self._variables), len(self._assigned)
+        if keyword := "" if is_unrolled else self._early_exit(node):
+            self._fault_here = _LEFT_EARLY.format(keyword)
+        before = None
         while before != self._variables:
             before = dict(self._variables)
             steps = self._evaluate(node.iter if isinstance(node, ast.For) else node.test)
             if isinstance(node, ast.For):
-                self._assign(node.target, _Value(dynamic=not is_unrolled, stale=steps.stale))
+                counter = _Value(dynamic=not is_unrolled, stale=steps.stale)
+                self._variables[ast.unparse(node.target)] = counter
             self._run(node.body)
             self._merge(before)
             for name in () if is_unrolled else set(self._assigned[start:]):
-                self._variables[name] = self._variables[name]._replace(dynamic=True, stale=True)
+                earlier = at_entry.get(name, _Value()).assignments
+                self._overwritten |= earlier
+                value = self._guarded(self._variables[name]) if keyword else self._variables[name]
+                self._variables[name] = value._replace(
+                    dynamic=True, stale=True, assignments=earlier
+                )
+        if isinstance(node, ast.For) and not is_unrolled:
+            self._variables[ast.unparse(node.target)] = _Value(dynamic=True, stale=True)
+        if keyword == "break":
+            self._fault_here = outer_fault
+
+    def _early_exit(self, node: ast.For | ast.While) -> str:
+        """The statement that leaves a dynamic loop at another step in backward, if one does."""
+        if _contains(node, (ast.Return,)):
+            return "return"
+        # Only a range is reversed. A query or a `while` takes its steps in the same order again.
+        is_reversed = isinstance(node, ast.For) and ast.unparse(node.iter).startswith("range(")
+        return "break" if is_reversed and _breaks(node.body) else ""
 
     def _is_unrolled(self, node: ast.For) -> bool:
         """Warp's rule. A range of constants counts as short if its length is not known here."""
@@ -245,7 +298,8 @@ class _Function:
         """Join the variables of another path through the function."""
         for name, value in other.items():
             if (own := self._variables.get(name, value)) is not value:
-                value = _joined([value, own])
+                overwritten = value.overwritten or own.overwritten
+                value = _joined([value, own])._replace(overwritten=overwritten)
             self._variables[name] = value
 
     # Expressions
@@ -259,7 +313,7 @@ class _Function:
             return value
         self._usage.reads.update(each.name for each in elements)
         ids = {ArrayPart(each.name, _ID) for each in elements if each.has_ids}
-        return value._replace(views=value.views.difference(elements) | ids)
+        return value._replace(views=value.views.difference(elements) | ids, overwritten=False)
 
     def _locate(self, node: ast.expr) -> _Value:
         """Evaluate an expression, but for reading the element that it may stand for."""
@@ -267,14 +321,16 @@ class _Function:
             case ast.Name(name):
                 return self._variables.get(name, _Value())
             case ast.Attribute(whole, field):
-                return self._field(self._locate(whole), field)
+                return self._field(self._locate(whole)._replace(overwritten=False), field)
             case ast.Subscript(whole, index):
                 value, indices = self._locate(whole), getattr(index, "elts", [index])
                 count = sum(not isinstance(each, ast.Slice) for each in indices)
                 value = value._replace(views=frozenset(_indexed(x, count) for x in value.views))
-                if self._evaluate(index).stale:
-                    return _spoiled(value, ast.unparse(node))._replace(stale=True)
-                return value
+                positions = list(map(self._evaluate, indices))
+                return _spoiled(value, _lost_in(node, positions))._replace(
+                    stale=value.stale or any(each.stale for each in positions),
+                    overwritten=bool(value.elements) and any(x.overwritten for x in positions),
+                )
             case ast.BinOp(left, op, right):
                 return _arithmetic(node, op, self._evaluate(left), self._evaluate(right))
             case ast.IfExp(test, first, second):
@@ -309,13 +365,17 @@ class _Function:
             fields = [list(function.vars)[x] if isinstance(x, int) else str(x) for x in located]
             return _joined(map(_inside, operands, fields))
         if isinstance(function, wp.Function) and function.func is None:
-            return self._builtin(node, name, operands)
+            value = self._builtin(node, name, operands)
+            if name.startswith(_DRAWS) and node.args and not located[0].elements:
+                self._assign(node.args[0], operands[0]._replace(dynamic=True))
+            reads_result = any(each.require_original_output_arg for each in function.overloads)
+            return value._replace(needed_by=ast.unparse(node) if reads_result else "")
         if function is int or function in int_types:
             return value._replace(active=False, fault="")
         # What is left is a type such as wp.vec3, native code, or a function that is not known here.
         self._usage.unsure.update(UNKNOWN if x.axes == _ID else x.name for x in value.views)
         if isinstance(function, wp.Function):
-            value = _nonlinear(node, value._replace(dynamic=True))
+            value = _nonlinear(node, operands)._replace(dynamic=True)
         return value._replace(views=frozenset())
 
     def _builtin(self, node: ast.Call, name: str, operands: list[_Value]) -> _Value:
@@ -326,17 +386,19 @@ class _Function:
         for operand in operands[writes:]:
             self._usage.reads.update(each.name for each in operand.views if each.axes > 0)
         if writes:
-            is_stale_place = "atomic" in name and any(each.stale for each in operands[:-1])
-            stored = _joined(operands[1:])
-            self._store(node, operands[0].views, stored, is_stale_place=is_stale_place)
+            fault = _lost_in(node, operands[:-1]) if "atomic" in name else ""
+            if name in ("atomic_exch", "atomic_cas"):
+                fault = _NO_ADJOINT.format(ast.unparse(node))
+            self._store(operands[0].views, _joined(operands[1:]), fault)
             return _Value(dynamic=True, stale=True)
         if name in _LINEAR:
             return value
-        if name.startswith("mesh_") and "_next" not in name:  # that one takes a query, not an id
-            return self._from_mesh(node, name, operands[0], value._replace(dynamic=True))
         if name in _MULTILINEAR:
             return _product(node, operands)._replace(dynamic=True)
-        return _nonlinear(node, value._replace(dynamic=True))
+        value = _spoiled(value._replace(dynamic=True), _lost_in(node, operands))
+        if name.startswith("mesh_") and "_next" not in name:  # that one takes a query, not an id
+            return self._from_mesh(node, name, operands[0], value)
+        return value
 
     def _from_mesh(self, node: ast.Call, name: str, mesh_id: _Value, value: _Value) -> _Value:
         self._usage.mesh_ids.update({each.name for each in mesh_id.views} or {UNKNOWN})
@@ -345,7 +407,7 @@ class _Function:
             return self.viewing(value, [ArrayPart(MESH, 1, (x,)) for x in ("points", "velocities")])
         if name.startswith(_MESH_READERS) and MESH in self._kernel.with_gradient:
             return value._replace(active=True, fault=_NO_MESH_ADJOINT.format(ast.unparse(node)))
-        return _nonlinear(node, value)
+        return value
 
     def _inlined(
         self, node: ast.Call, function: wp.Function, given: dict[int | str | None, _Value]
@@ -362,7 +424,7 @@ class _Function:
         for adjoint in {each.adj for each in overloads} - kernel.callers:
             arguments = {
                 each.label: (x if is_reference(each.type) else self._loaded(x))._replace(
-                    dynamic=True
+                    dynamic=True, stale=x.stale or x.overwritten, needed_by=""
                 )
                 for position, each in enumerate(adjoint.args)
                 if (x := given.get(position) or given.get(each.label))
@@ -374,7 +436,7 @@ class _Function:
             return result
         is_active = result.active or operands.active
         result = result._replace(active=is_active, fault=operands.fault)
-        return _nonlinear(node, result) if function.custom_grad_func else result
+        return _spoiled(result, _lost_in(node, given.values()) if function.custom_grad_func else "")
 
     def _resolved(self, node: ast.expr) -> object:
         """The Python object that a literal or a global name stands for, or None."""
@@ -406,37 +468,45 @@ def _inside(value: _Value, field: str) -> _Value:
 
 def _joined(values: Iterable[_Value]) -> _Value:
     """A value that depends on all of these, linearly."""
-    dynamic, active, stale, fault, views = zip(_Value(), *values, strict=True)
-    first_fault = next(filter(None, fault), "")
-    return _Value(any(dynamic), any(active), any(stale), first_fault, frozenset().union(*views))
+    dynamic, active, stale, faults, views, assignments, *_ = zip(_Value(), *values, strict=True)
+    fault, union = next(filter(None, faults), ""), frozenset().union
+    return _Value(any(dynamic), any(active), any(stale), fault, union(*views), union(*assignments))
 
 
-def _spoiled(value: _Value, source: str) -> _Value:
-    """The value, whose gradient this source code has made wrong, if it has a gradient."""
-    return value._replace(fault=value.fault or _STALE.format(source)) if value.active else value
+def _spoiled(value: _Value, fault: str) -> _Value:
+    """The value with this reason for a wrong gradient, if it has a gradient."""
+    return value._replace(fault=value.fault or fault) if value.active else value
 
 
-def _nonlinear(node: ast.AST, value: _Value) -> _Value:
-    return _spoiled(value, ast.unparse(node)) if value.stale else value
+def _lost_in(node: ast.AST, needed: Iterable[_Value]) -> str:
+    """Why the adjoint of this expression is wrong, if it needs these values and one is lost."""
+    for value in needed:
+        if value.stale or value.overwritten:
+            return (_STALE if value.stale else _OVERWRITTEN).format(ast.unparse(node))
+    return ""
+
+
+def _nonlinear(node: ast.AST, operands: Sequence[_Value]) -> _Value:
+    return _spoiled(_joined(operands), _lost_in(node, operands))
 
 
 def _product(node: ast.AST, factors: Sequence[_Value]) -> _Value:
     pairs = ((a, b) for i, a in enumerate(factors) for j, b in enumerate(factors) if i != j)
-    needs_stale = any(a.stale and b.active for a, b in pairs)
-    return _spoiled(_joined(factors), ast.unparse(node)) if needs_stale else _joined(factors)
+    return _spoiled(_joined(factors), _lost_in(node, (a for a, b in pairs if b.active)))
 
 
 def _selected(node: ast.AST, test: _Value, *choices: _Value) -> _Value:
-    value = _joined([test, *choices])
-    return _nonlinear(node, value) if test.stale else value
+    return _spoiled(_joined([test, *choices]), _lost_in(node, [test]))
 
 
 def _arithmetic(node: ast.AST, op: ast.operator, left: _Value, right: _Value) -> _Value:
     if isinstance(op, ast.Add | ast.Sub):
         return _joined([left, right])
-    if isinstance(op, ast.Mult | ast.MatMult) or (isinstance(op, ast.Div) and not right.stale):
+    if isinstance(op, ast.Mult | ast.MatMult):
         return _product(node, [left, right])
-    return _nonlinear(node, _joined([left, right]))
+    is_scaling = isinstance(op, ast.Div) and not (right.stale or right.overwritten)
+    value = (_product if is_scaling else _nonlinear)(node, [left, right])
+    return value._replace(needed_by=ast.unparse(node) if right.active else "")
 
 
 def _contains(statement: ast.stmt, kinds: tuple[type[ast.stmt], ...]) -> bool:

@@ -4,7 +4,7 @@ import functools
 import gc
 import itertools
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import warp as wp
@@ -15,6 +15,8 @@ from gradbridge.adapters._warp import kernels, memory
 from gradbridge.adapters._warp.kernels import MESH, UNKNOWN
 
 NEW_ARRAYS = "Give each step new arrays to write, or its own rows of one array, as in x[t + 1]."
+
+MeshArray = tuple[wp.Mesh, str, wp.array]  # a mesh, "points" or "velocities", and that array
 
 _WITH_IDS = (wp.Mesh, wp.Bvh, wp.HashGrid, wp.Volume)
 _by_id: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictionary()
@@ -33,6 +35,7 @@ class Launch:
         self.arrays: dict[str, wp.array] = {}
         self.indexed: list[str] = []  # those of the arrays that it has as indexed arrays
         self.meshes: list[wp.Mesh] = []  # held, since the launch itself has only their ids
+        self.mesh_arrays: list[MeshArray] = []  # what those held at the launch
         for name, (position, fields) in _places_in(kernel).items():
             value = _field_of(values[position], fields) if fields else values[position]
             if isinstance(value, wp.array):
@@ -61,9 +64,9 @@ class Launch:
 
     def update_meshes(self) -> None:
         """Give each mesh its arrays again, if they may have got their gradients since."""
-        for mesh, field in itertools.product(self.meshes, ("points", "velocities")):
-            known, array = _gradients.setdefault(mesh, {}), getattr(mesh, field)
-            if array is not None and array.grad is not known.get(field):
+        for mesh, field, array in self.mesh_arrays:
+            known = _gradients.setdefault(mesh, {})
+            if array.grad is not known.get(field):
                 setattr(mesh, field, array)
                 known[field] = array.grad
 
@@ -113,8 +116,10 @@ class Launch:
             self.meshes = _meshes_with(None if UNKNOWN in usage.mesh_ids else ids)
             if self.meshes:
                 self.hidden.discard(MESH)
-        for mesh in self.meshes:
-            self.read += [(MESH, x) for x in (mesh.points, mesh.velocities) if x is not None]
+        for mesh, field in itertools.product(self.meshes, ("points", "velocities")):
+            if (array := getattr(mesh, field)) is not None:
+                self.mesh_arrays.append((mesh, field, array))
+                self.read.append((MESH, array))
         self.hidden = {x for x in self.hidden if x in (MESH, UNKNOWN) or self._is_in_structs(x)}
 
     def _argument(self, name: str) -> Array:
@@ -128,6 +133,13 @@ class Launch:
         if isinstance(value := memory.storage_of(self._argument(name)), wp.array):
             return memory.on_host(value)
         return np.asarray(0 if value is None else getattr(value, "value", value))
+
+
+def put_in_meshes(mesh_arrays: Iterable[MeshArray]) -> None:
+    """Assign each array that its mesh no longer holds. Warp then refits the mesh."""
+    for mesh, field, array in mesh_arrays:
+        if getattr(mesh, field) is not array:
+            setattr(mesh, field, array)
 
 
 def missing_adjoint(what: str) -> str:

@@ -294,9 +294,19 @@ def accumulate(total: wp.array, part: wp.array) -> None:
     if total.device.is_cpu:
         with np.errstate(all="ignore"):
             host = on_host(total)
-            np.add(host, on_host(part).reshape(host.shape), out=host, casting="unsafe")
+            _add_on_host(host, on_host(part).reshape(host.shape))
+    elif isinstance(total.dtype, Struct):  # which no kernel can add
+        accumulate(downloaded := _downloaded(total), part)
+        wp.copy(total, downloaded)
     else:
         accumulate_by_kernel(total, part)
+
+
+def _add_on_host(total: np.ndarray, part: np.ndarray) -> None:
+    if total.dtype.names is None:
+        np.add(total, part, out=total, casting="unsafe")
+    for field in total.dtype.names or ():
+        _add_on_host(total[field], part[field])
 
 
 def accumulate_by_kernel(total: wp.array, part: wp.array) -> None:

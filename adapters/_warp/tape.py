@@ -22,7 +22,7 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.types import Array, Function
 from gradbridge.adapters._warp import memory
 from gradbridge.adapters._warp.interception import Interception
-from gradbridge.adapters._warp.launches import NEW_ARRAYS, Launch, missing_adjoint
+from gradbridge.adapters._warp.launches import NEW_ARRAYS, Launch, missing_adjoint, put_in_meshes
 
 T = TypeVar("T")
 
@@ -30,8 +30,8 @@ _lock = threading.RLock()  # Warp has one active tape for all threads
 # For each root, the run that last wrote it with a gradient.
 _writers: "weakref.WeakKeyDictionary[wp.array, _TapeStatus]" = weakref.WeakKeyDictionary()
 _SHARED_MEMORY = (
-    "The Warp function uses an array that was made from the address of another, which has a "
-    "gradient that it does not share. Make it by slicing, reshape or view, or for a constant by "
+    "The Warp function uses an array that was made from the address of another, whose gradient "
+    "would be lost on that way. Make it by slicing, reshape or view, or for a constant by "
     "wp.clone(x, requires_grad=False)."
 )
 _IN_STRUCTS = (
@@ -211,7 +211,13 @@ class GuestTape(wp.Tape):
         if dest.grad is not None and src.grad is None:  # the old values must lose their gradient
             src = memory.alias(src)
             memory.give_gradient(src)
-        outer, self._copy = self._copy, _TapeEntry("", [memory.root_of(src)], [target])
+        entry = _TapeEntry("", [memory.root_of(src)], [target])
+        if dest.grad is not None and not _has_copy_adjoint(dest, src):
+            recorded_on(None, functools.partial(native, dest, src, *args, **options))
+            adjoint: Function = _copy_adjoint  # which takes the arguments of `wp.copy`
+            adjoint = functools.partial(adjoint, dest.grad, src.grad, *args, **options)
+            return self._entries.append(entry._replace(recorded=adjoint))
+        outer, self._copy = self._copy, entry
         try:
             native(dest, src, *args, **options)
         finally:
@@ -301,20 +307,17 @@ class GuestTape(wp.Tape):
             self._inherited.add(root)
             if root.grad is not None and (writer := _writers.get(root)) and writer.awaits_backward:
                 self._record_fault(_FROM_AN_EARLIER_CALL, [root])
-        if self.has_gradient(array):
-            return True
         if self._shared_with(root):
             self._record_fault(_SHARED_MEMORY, [root])
-        return False
+        return self.has_gradient(array)
 
     def _note_write(self, array: wp.array, differentiated: bool) -> wp.array:
         """Give the array a gradient if its new values have one, and return its root."""
         self._computed.add(root := memory.root_of(array))
-        if root.grad is None:
-            if shared := self._shared_with(root):
-                self._record_fault(_SHARED_MEMORY, shared)
-            if differentiated and memory.can_have_gradient(array):
-                memory.give_gradient(root)
+        if shared := self._shared_with(root):
+            self._record_fault(_SHARED_MEMORY, shared)
+        if root.grad is None and differentiated and memory.can_have_gradient(array):
+            memory.give_gradient(root)
         if self.has_gradient(array):
             self._written.add(array)
             self._tracked.add(root)
@@ -325,7 +328,7 @@ class GuestTape(wp.Tape):
         """The tracked roots whose memory this root uses, without being a view of them."""
         if not (root.size and memory.is_made_from_address(root)):
             return []
-        return [each for each in self._tracked if memory.holds(each, root.ptr)]
+        return [each for each in self._tracked if each is not root and memory.holds(each, root.ptr)]
 
     # Backward
 
@@ -342,8 +345,11 @@ class GuestTape(wp.Tape):
         first_seeds, other_seeds = {}, []  # the first of a whole array replaces its gradient
         for output, cotangent in seeds:
             root, has_gradient = memory.root_of(output), self.has_gradient(output)
-            if root not in self._computed and (root in self._exported or not has_gradient):
-                raise BridgeRuntimeError(_NOT_COMPUTED)
+            if root not in self._computed:
+                if root in self._exported or not has_gradient:
+                    raise BridgeRuntimeError(_NOT_COMPUTED)
+                if self._shared_with(root):
+                    raise BridgeRuntimeError(_SHARED_MEMORY)
             if output is root and root in self._tracked and root not in first_seeds:
                 first_seeds[root] = cotangent
             elif has_gradient:
@@ -355,8 +361,20 @@ class GuestTape(wp.Tape):
         for output, cotangent in other_seeds:
             memory.accumulate(output.grad, cotangent)
         self._written.update(self.leaves)  # whose gradients were new for the first backward
-        self.launches = [each.recorded for each in entries]
-        self.backward()
+        self._run_adjoints(entries)
+
+    def _run_adjoints(self, entries: Sequence[_TapeEntry]) -> None:
+        """A launch has only a mesh's id, so the mesh holds its arrays of then for each adjoint."""
+        self.launches, present = [], []
+        for entry in entries:
+            self.launches.append(entry.recorded)
+            if entry.launch and (earlier := entry.launch.mesh_arrays):
+                self.launches.append(functools.partial(put_in_meshes, earlier))
+                present += [(mesh, field, getattr(mesh, field)) for mesh, field, _ in earlier]
+        try:
+            self.backward()
+        finally:
+            put_in_meshes(present)
 
     def _leading_to(self, roots: set[wp.array]) -> list[_TapeEntry]:
         """The entries on which these arrays depend."""
@@ -387,6 +405,27 @@ def _interception() -> Interception:
         **{getattr(wp.utils, name): GuestTape.on_utility for name in utilities},
     }
     return Interception(_active_guest, handlers)
+
+
+def _has_copy_adjoint(dest: wp.array, src: wp.array) -> bool:
+    """For any other copy, Warp overwrites the source's gradient, where it should add to it."""
+    is_addable = memory.is_floating(src) and wp.types.types_equal(dest.dtype, src.dtype)
+    return is_addable and memory.root_of(dest) is not memory.root_of(src)
+
+
+def _copy_adjoint(
+    dest: wp.array,
+    src: wp.array,
+    dest_offset: int = 0,
+    src_offset: int = 0,
+    count: int = 0,
+    stream: wp.Stream | None = None,
+) -> None:
+    """Move the gradient of what `wp.copy` wrote to its source. `dest` and `src` are gradients."""
+    share, zeros = (wp.zeros(src.shape, src.dtype, src.device) for _ in range(2))
+    wp.copy(share, dest, src_offset, dest_offset, count or src.size)
+    wp.copy(dest, zeros, dest_offset, src_offset, count)
+    memory.accumulate(src, share)
 
 
 def _roots_on(tape: wp.Tape) -> set[wp.array]:

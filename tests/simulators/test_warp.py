@@ -279,6 +279,24 @@ def test_loops_that_warp_differentiates_are_not_refused():
     agree(output_of(kernels.scaled_sum, 0, 2, 3), lambda x: 2 * (x * x).mean()[None])
     agree(output_of(kernels.loops, 0, 4), lambda x: x.prod()[None])
     agree(output_of(kernels.loops, 1, 4), lambda x: x.sum().sin()[None])
+    agree(output_of(kernels.reversed_steps, 0, 6, 3), lambda x: x[:1] + 4 * x[0] ** 2 + 5 * x @ x)
+
+
+def test_a_copy_of_structs_adds_to_the_gradient_of_its_source():
+    def fn(x):
+        wp.launch(kernels.to_particles, 3, [x, particles := wp.zeros(3, kernels.Particle)])
+        both = [launched(kernels.heights, each) for each in (wp.clone(particles), particles)]
+        return launched(kernels.product, *both)
+
+    agree(fn, torch.square)
+
+
+def test_a_copy_within_one_array_moves_the_gradient():
+    def fn(x):
+        wp.copy(x, x, 0, 1, 2)
+        return launched(kernels.sine, x)
+
+    agree(fn, lambda x: x[[1, 2, 2]].sin())
 
 
 def test_a_cotangent_is_lent_and_left_unchanged(monkeypatch):
@@ -320,6 +338,21 @@ def test_a_mesh_that_is_older_than_its_gradient():
     mesh.points.zero_()
     with pytest.raises(gb.BridgeError, match="read as the mesh has been overwritten"):
         total.backward()
+
+
+def test_a_mesh_may_get_new_points_before_backward():
+    mesh = wp.Mesh(wp.array(np.eye(3), dtype=wp.vec3), wp.array([0, 1, 2], dtype=int))
+
+    @gb.wrap("warp")
+    def height(points: wp.array[wp.vec3]):
+        mesh.points = points
+        wp.launch(kernels.corner_heights, 1, [mesh.id, out := wp.zeros(1)])
+        return out
+
+    first, second = (leaf(np.eye(3, dtype="float32")) for _ in range(2))
+    loss, last = height(first) + 2 * height(second), mesh.points
+    loss.backward()
+    assert (first.grad[1, 2], second.grad[1, 2]) == (1, 2) and mesh.points is last
 
 
 def test_a_numpy_argument_of_a_kernel_may_be_edited():
@@ -399,6 +432,11 @@ def from_an_address(x):
     return launched(kernels.product, x, wp.array(ptr=x.ptr, dtype=float, shape=3))
 
 
+def with_both_addresses(x):
+    """What `wp.from_torch(wp.to_torch(x))` makes."""
+    return wp.array(ptr=x.ptr, dtype=float, shape=3, grad=x.grad)
+
+
 def indexed(x):
     return launched(kernels.sine, x[wp.array([2, 0, 0], dtype=int)].contiguous())
 
@@ -436,6 +474,13 @@ def summed(x):
         (computed_through_numpy, "no recorded launch"),
         (lambda x: launched(kernels.sine, wp.array(x, dtype=float)), "unlike wp.clone"),
         (from_an_address, "from the address of another"),
+        (with_both_addresses, "from the address of another"),
+        (lambda x: wp.clone(with_both_addresses(x)), "from the address of another"),
+        (output_of(kernels.reversed_steps, 1, 6, 3), r"`total \* total` needs the value of a"),
+        (output_of(kernels.reversed_steps, 2, 6, 3), r"`wp.exp\(x\[1\]\)` needs the value of a"),
+        (output_of(kernels.reversed_steps, 3, 6, 3), r"randf\(state\)` needs a value"),
+        (output_of(kernels.reversed_steps, 4, 6, 3), "left by `break`"),
+        (output_of(kernels.reversed_steps, 5, 6, 3), "left by `return`"),
         (indexed, "indexed array"),
         (output_of(kernels.scaled_sum, 1, 2, 3), r"`total \* total` needs a value from a dynamic"),
         (output_of(kernels.loops, 2, 4), "gradient of dynamic in the kernel loops"),

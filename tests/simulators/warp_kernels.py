@@ -182,6 +182,37 @@ def mesh_heights(meshes: wp.array[wp.uint64], out: Floats, squared: Floats, eval
     evaluated[0] = wp.mesh_eval_position(meshes[0], 0, 0.5, 0.25)[2]
 
 
+@wp.kernel
+def reversed_steps(
+    x: Floats, n: int, kept: Floats, squared: Floats, grown: Floats, drawn: Floats,
+    broken: Floats, returned: Floats,
+):  # fmt: skip
+    """Only `kept` has the right adjoint in Warp."""
+    total = x[0]
+    power = wp.exp(x[1])
+    state = wp.rand_init(1)
+    square, double = total * total, 2.0 * total
+    for j in range(n):
+        term = x[j]
+        total += term * term
+        power += term
+        drawn[0] += term * wp.randf(state)
+    for j in range(n):
+        term = 2.0 * x[j]
+        total += term * term
+    kept[0] = total + double * double
+    squared[0] = square
+    grown[0] = power
+    for j in range(8):
+        if j == n:
+            break
+        broken[0] += x[j]
+    for j in range(n):
+        if x[j] < 0.0:
+            returned[0] = x[j]
+            return
+
+
 @wp.struct
 class Particle:
     height: float
