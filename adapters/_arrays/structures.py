@@ -5,6 +5,9 @@ first place, and each later place holds a `Tie`. Tuples are never tied, since Py
 equal ones.
 """
 
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, cast
 
@@ -47,8 +50,11 @@ class Structure(NamedTuple):
         rebuilder = self.rebuilder
         if type(rebuilder) is Tie:
             return finished[-rebuilder.distance]
-        children = []
-        for each in self.children:
+        children, rest = [], self.children
+        if len(rest) > MANY_CHILDREN:  # the leaves that come first, in loops that run in C
+            count = len(list(itertools.takewhile(_is_leaf, rest)))
+            children, rest = list(itertools.islice(leaves, count)), rest[count:]
+        for each in rest:
             children.append(next(leaves) if each is LEAF else each._built(leaves, finished, build))
         node = self.rebuilt(children) if build is None else build(self, children)
         if self.can_be_tied:
@@ -81,6 +87,8 @@ class Structure(NamedTuple):
 
 
 LEAF = Structure(None, num_leaves=1)
+MANY_CHILDREN = 12  # above which it pays to handle a node's leaves together
+_is_leaf = functools.partial(operator.is_, LEAF)
 
 
 def joined(

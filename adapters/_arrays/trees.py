@@ -17,7 +17,7 @@ from gradbridge.adapters._arrays.leaf_kinds import is_array as is_array
 from gradbridge.adapters._arrays.leaf_kinds import is_key as is_key
 from gradbridge.adapters._arrays.leaf_kinds import is_sparse as is_sparse
 from gradbridge.adapters._arrays.leaf_kinds import is_tracked as is_tracked
-from gradbridge.adapters._arrays.structures import LEAF, Tie, joined
+from gradbridge.adapters._arrays.structures import LEAF, MANY_CHILDREN, Tie, joined
 from gradbridge.adapters._arrays.structures import Structure as Structure
 from gradbridge.adapters._contract.errors import BridgeError, BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.models import Attribute, NodeParts, Rebuilder
@@ -28,7 +28,6 @@ Flattened = tuple[list[TreeLeaf], Structure]
 ArrayTest = Callable[[Array], bool]
 LeafTest = Callable[[object], bool]
 
-_MANY = 12  # children, from which on it pays to look at them together
 _ALWAYS_OPENED = (collections.OrderedDict, collections.defaultdict, collections.deque)
 
 
@@ -196,7 +195,7 @@ class _Flattening:
             return LEAF
         start, children = len(leaves), []
         rest = parts.children
-        if len(rest) > _MANY and (plain := _plain_leaves(rest := list(rest))):
+        if len(rest) > MANY_CHILDREN and (plain := _plain_leaves(rest := list(rest))):
             leaves += rest[:plain]
             children, rest = [LEAF] * plain, rest[plain:]
         for child in rest:

@@ -302,7 +302,9 @@ class JaxAdapter(AutogradAdapter):
     def peek(self, array: jax.Array) -> np.ndarray | None:
         if isinstance(array, jax.core.Tracer) or array.is_deleted():
             return None
-        return np.asarray(array) if array.device is self._devices.get("cpu") else None
+        # The usual sharding is quicker to compare than the device is to find.
+        is_usual = array.sharding == self._whole_on.get("cpu")
+        return np.asarray(array) if is_usual or array.device is self._devices.get("cpu") else None
 
     def guest(self) -> Guest:
         from gradbridge.adapters._jax.guest import JaxGuest

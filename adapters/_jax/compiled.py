@@ -5,6 +5,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any, TypeAlias
 
 import jax
@@ -109,6 +110,8 @@ def _split(call: Call) -> tuple[Skeleton, dict[int, Any]]:
     """The arguments that the function's own jit holds static, and by position those it traces."""
     structure, leaves, slots = call.arguments
     positions, names = private.static_arguments(call.function.fn) or ((), ())
+    if set(map(type, leaves)) == {NoneType}:  # the usual tree, which has only arrays
+        return call.arguments, {}
     fixed = set[int]()
     if structure is not None and (positions or names):
         fixed = _static_leaves(structure, positions, names)

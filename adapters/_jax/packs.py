@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradbridge.adapters._arrays.views import SMALL
 from gradbridge.adapters._contract.types import Shape
@@ -34,7 +35,8 @@ class Packing:
     def unpacked(self, arrays: Sequence[Any]) -> list[Any]:
         """The results, as parts of those arrays."""
         parts = map(operator.getitem, map(arrays.__getitem__, self.sources), self.items)
-        return [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
+        reshape: Any = np.ndarray.reshape if type(arrays[0]) is np.ndarray else jnp.reshape
+        return list(map(reshape, parts, self.shapes))
 
 
 def packed(results: Sequence[jax.Array]) -> tuple[Sequence[jax.Array], Packing | None]:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import math
 import operator
 import sys
@@ -36,7 +37,7 @@ _DTYPES = {
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _INTEGER_OF_WIDTH = {1: "uint8", 2: "int16", 4: "int32"}
 _is_builtin_and_writable = operator.attrgetter("dtype.isbuiltin", "flags.writeable")
-_dtype = operator.attrgetter("dtype")
+_dtype, _size = operator.attrgetter("dtype"), operator.attrgetter("size")
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
 _E4M3FN_OVERFLOW = 464  # the last value that rounds down to the largest, 448
 _is_cpu, _numpy = operator.attrgetter("is_cpu"), operator.methodcaller("numpy", force=True)
@@ -305,9 +306,8 @@ class TorchAdapter(AutogradAdapter):
                 if all(addresses):
                     return views
                 # An empty tensor has none, and nor have some gradients of zeros.
-                return [
-                    x if at or not x.size else None for x, at in zip(views, addresses, strict=True)
-                ]
+                if not any(map(_size, itertools.compress(views, map(operator.not_, addresses)))):
+                    return views
         except (AttributeError, TypeError, RuntimeError):  # one of them is unusual
             pass
         return super().peek_all(arrays)

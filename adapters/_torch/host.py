@@ -5,6 +5,7 @@ graph to join, so it just runs its step.
 """
 
 import itertools
+import operator
 from collections.abc import Sequence
 from types import ModuleType
 from typing import TypeAlias
@@ -25,6 +26,7 @@ from gradbridge.adapters._torch.graph import dense_gradient
 from gradbridge.adapters._torch.types import Context
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class TorchHost(Host):
@@ -78,7 +80,9 @@ class Job:
 def apply(runner: EagerCall | StagedCall, step: Step, tensors: Tensors) -> tuple[torch.Tensor, ...]:
     """The step's outputs, in torch's graph."""
     recording = torch.is_grad_enabled()
-    wrt = [i for i, each in enumerate(tensors) if each.requires_grad] if recording else []
+    wrt = (
+        [*itertools.compress(itertools.count(), map(_requires_grad, tensors))] if recording else []
+    )
     if isinstance(runner, StagedCall):
         step = step if step.derivatives else runner.keyed(step, wrt)
         return _transformable(Job(runner, step, wrt), tensors)

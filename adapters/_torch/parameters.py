@@ -29,9 +29,10 @@ class ParameterTable(dict[str, torch.Tensor]):
     __slots__ = ()
 
     def __getitem__(self, name: str) -> torch.Tensor:
+        if torch.is_grad_enabled():
+            return dict.__getitem__(self, name)
         found = dict.__getitem__(self, name)
-        is_hidden = not torch.is_grad_enabled() and found is not None and found.requires_grad
-        if is_hidden and private.in_reentrant_checkpoint():
+        if found is not None and found.requires_grad and private.in_reentrant_checkpoint():
             raise BridgeRuntimeError(
                 f"A reentrant torch.utils.checkpoint hides that it uses the parameter {name!r}, "
                 "which would get no gradient here. Pass use_reentrant=False."
