@@ -119,7 +119,8 @@ class Template:
         self.parts = dict(module.named_modules())
         rebuilt = {id(each.tensor) for each in views}
         self.parameters = {k: x for k, x in module.named_parameters() if id(x) not in rebuilt}
-        self.buffers = {k: x for k, x in module.named_buffers() if id(x) not in rebuilt}
+        named = rebuilt.union(map(id, self.parameters.values()))
+        self.buffers = {k: x for k, x in module.named_buffers() if id(x) not in named}
         members = [*self.parts.values(), *self.parameters.values(), *self.buffers.values()]
         attributes = {path: attributes_of(part) for path, part in self.parts.items()}
         values = [each for found in attributes.values() for each in found.values()]

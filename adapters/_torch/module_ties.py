@@ -10,7 +10,7 @@ import torch
 
 from gradbridge.adapters._arrays.named_leaves import named_leaves
 from gradbridge.adapters._contract.models import State
-from gradbridge.adapters._torch import module_overlaps
+from gradbridge.adapters._torch import module_overlaps, private
 from gradbridge.adapters._torch.module_overlaps import Placement, Tensors, extent_in_storage
 
 _SHARED = " (shared)"
@@ -56,7 +56,11 @@ class Ties:
 
     def placements(self, own: Tensors, assigned: State) -> State:
         """An entry of the state for each tensor that is now tied otherwise than in the template."""
-        if not (self._given or assigned):
+        # Without an assignment, only `set_` or `a.data = b.data` can have made a tie.
+        storages = list(
+            map(torch.Tensor.untyped_storage, filter(private.has_storage, own.values()))
+        )
+        if not (self._given or assigned) and len(set(storages)) == len(storages):
             return {}
         new = {name: x for name, x in named_leaves(assigned)[0].items() if torch.is_tensor(x)}
         tensors = own | new
@@ -72,7 +76,9 @@ class Ties:
         # Zeros end a placement. Its name stays, so that a traced loop keeps its structure.
         found = {name: torch.zeros_like(numbers) for name, numbers in self._given.items()}
         for group, names in enumerate(module_overlaps.connected(pairs), 1):
-            if any(name in new or name in self._given for name in names):
+            origins = {self.placed[x].group if x in self.placed else 0 for x in names}
+            is_the_templates = len(origins) == 1 and min(origins) < 0
+            if not is_the_templates or any(x in new or x in self._given for x in names):
                 members, starts = [tensors[x] for x in names], [extents[x].start for x in names]
                 placed = module_overlaps.placements(group, members, starts)
                 if not apart.keys().isdisjoint(names):

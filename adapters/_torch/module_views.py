@@ -35,9 +35,9 @@ class View(NamedTuple):
 
 def find_views(module: torch.nn.Module, attributes: Iterable[torch.Tensor]) -> list[View]:
     """Those of the attributes, parameters and buffers that lie within a parameter or a buffer."""
-    named = dict([*module.named_parameters(), *module.named_buffers()])
-    name_of = {id(x): name for name, x in named.items()}
-    members = [x for x in named.values() if _is_plain_view(x)]
+    named = [*module.named_parameters(), *module.named_buffers()]
+    name_of = {id(x): name for name, x in reversed(named)}  # a parameter may be a buffer as well
+    members = [x for name, x in named if name_of[id(x)] == name and _is_plain_view(x)]
     # A base must come before its views: the larger tensor, and of two alike the trainable one.
     members.sort(key=lambda x: (-len(_addresses(x)), not _is_trainable(x), not _has_no_gaps(x)))
     others = [x for x in attributes if _is_plain_view(x) and id(x) not in name_of]

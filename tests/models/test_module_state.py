@@ -37,7 +37,7 @@ class Stateful(nn.Module):
     def __init__(self, *rules):
         super().__init__()
         self.rules, self.weight = rules, nn.Parameter(torch.tensor([0.5, -1.5]))
-        for name in ("assigned", "written", "replaced"):
+        for name in ("assigned", "written", "replaced", "pointer", "target"):
             self.register_buffer(name, torch.ones(2))
         self.register_buffer("late", None)
         self.register_buffer("twin", self.replaced)
@@ -151,6 +151,13 @@ def keeps_views_and_a_detached_alias(self, x):
     return self.grid.sum(0) + self.constant + self.mean
 
 
+def points_a_buffer_at_anothers_memory(self, x):
+    if self.target.sum() == 2:
+        self.pointer.data = self.target.data
+    self.target += 1
+    return x * self.pointer.clone()  # or torch itself would save memory that changes
+
+
 def writes_one_of_two_overlapping_windows(self, x):
     self.left[1:] += x
     return self.right[:2] * 2 + self.across
@@ -161,7 +168,7 @@ RULES = [
     *(fills_a_buffer, assigns_a_tensor, writes_a_tensor_that_is_also_in_a_tuple, keeps_a_tuple),
     *(writes_through_data, counts, warms_up, starts_from_its_first_input, appends, fills_objects),
     *(keeps_a_distribution, keeps_one_tensor_at_three_places, keeps_views_and_a_detached_alias),
-    writes_one_of_two_overlapping_windows,
+    *(writes_one_of_two_overlapping_windows, points_a_buffer_at_anothers_memory),
 ]
 
 
@@ -191,7 +198,8 @@ def check_against_torch(module, host, **options):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_each_kind_of_state_is_carried_with_its_gradient(rule):
-    check_against_torch(Stateful(rule), "jax.jit")
+    needs_values = rule is points_a_buffer_at_anothers_memory  # a trace would not see that tie
+    check_against_torch(Stateful(rule), "jax" if needs_values else "jax.jit")
 
 
 @settings(max_examples=8)
@@ -439,6 +447,12 @@ def test_parameters_that_share_memory_train_as_in_torch(view):
     apply = pickle.loads(pickle.dumps(apply))
     stepped = {name: params[name] - 0.5 * slopes[name] for name in params}
     close(apply(stepped, buffers, x.numpy())[0], module(x), 1e-4)
+
+
+def test_a_parameter_that_is_also_a_buffer_trains():
+    module = Stateful(lambda self, x: x * self.again)
+    module.register_buffer("again", module.weight)
+    check_against_torch(module, "numpy")
 
 
 def test_a_parameter_inside_a_buffer_raises():

@@ -28,7 +28,7 @@ def test_a_flax_model_trains_as_well_in_float16():
     assert scaler.value != 2**15
 
 
-@pytest.mark.download  # it needs MuJoCo, and compiles for a minute
+@pytest.mark.download  # it needs MuJoCo, and runs for over a minute
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_torch_policy_learns_through_mjx():
     import mjx_policy
