@@ -125,7 +125,7 @@ def take_apart(node: Tree) -> NodeParts:
     return parts
 
 
-class _Layout(NamedTuple):
+class _DataclassLayout(NamedTuple):
     """How a registered dataclass comes apart, if its attributes' names and classes decide that."""
 
     children: tuple[str, ...]
@@ -135,7 +135,7 @@ class _Layout(NamedTuple):
 
 
 @per_class
-def _layouts(cls: type) -> dict[Hashable, _Layout]:
+def _layouts(cls: type) -> dict[Hashable, _DataclassLayout]:
     return {}
 
 
@@ -149,7 +149,9 @@ def _note_layout(node: Tree, signature: Hashable, parts: NodeParts) -> None:
     nested = [name for name, x in state.items() if type(x) not in LEAF_CLASSES]
     if arrays and rebuilder.static.keys().isdisjoint(nested):
         steps = tuple(map(Attribute, rebuilder.names))
-        _layouts(cls)[signature] = _Layout(rebuilder.names, steps, list(rebuilder.static), nested)
+        _layouts(cls)[signature] = _DataclassLayout(
+            rebuilder.names, steps, list(rebuilder.static), nested
+        )
 
 
 def known_parts(node: Tree) -> NodeParts | None:
@@ -166,7 +168,7 @@ def known_parts(node: Tree) -> NodeParts | None:
     return NodeParts(children, layout.steps, rebuilder, list(static.values()))
 
 
-def _known_layout(node: Tree) -> _Layout | None:
+def _known_layout(node: Tree) -> _DataclassLayout | None:
     if not (layouts := _layouts(type(node))):
         return None
     state = vars(node)
