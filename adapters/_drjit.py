@@ -49,6 +49,7 @@ _SYMBOLIC = (
 class DrJitAdapter(HostAdapter):
     name = "drjit"
     immutable = True
+    borrows_memory = True
     opaque_objects = True
     queues_copies = True
 

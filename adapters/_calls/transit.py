@@ -135,7 +135,7 @@ class Transit:
 
 def why_result_is_copied(source: Adapter, host: Adapter) -> str | None:
     """Why the host may not share the memory of a result, if it may not."""
-    if not source.immutable:
+    if not source.immutable or source.borrows_memory:
         return "a result that the function could still hold"
     return None if host.honours_read_only else "read-only memory"
 

@@ -27,6 +27,7 @@ class ArrayRole(abc.ABC):
 
     name: str
     immutable = False  # its arrays promise never to change
+    borrows_memory = False  # though immutable, its constructors share memory that others write
     honours_read_only = False  # it never writes to memory that arrived read-only
     imports_by_copy = False  # `from_host` never shares memory
     fast_casts = False  # worth handing a cast to

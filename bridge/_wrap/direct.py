@@ -64,6 +64,8 @@ def run(call: Call, host: Host, guest: Guest, arrays: Sequence[Array], given_ten
         found = dtype_of(leaf)
         place = call.host, device, asked(found, call.returns_as(found))
         on_tape = type(host) is TapeHost
+        if on_tape and owner is guest.adapter and owner is not call.host:
+            leaf = guest.shield(leaf)  # the function may hold this memory, and write to it again
         moved = transfer(as_tensor(leaf), *place) if on_tape else cross(leaf, *place)
         return handed_out(moved, given_tensors) if type(moved) is Tensor else moved
 

@@ -25,6 +25,14 @@ def close(found, expected):
     np.testing.assert_allclose(np.asarray(found), expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("size", [16, 2**16])
+def test_a_result_over_another_librarys_memory_is_copied(size):
+    table = torch.ones(size)
+    result = gb.wrap(lambda x: TensorXf(table), "drjit")(jax.numpy.ones(1))
+    table.zero_()
+    close(result, 1)
+
+
 def test_arguments_arrive_as_annotated():
     def shade(points: Array3f, turn: Matrix3f, index: UInt32, gain: Float):
         moved = turn @ points * gain

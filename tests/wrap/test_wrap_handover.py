@@ -49,3 +49,9 @@ def test_what_the_function_holds_is_copied(holder):
         if tensor is not None:
             tensor.detach().zero_()
     np.testing.assert_array_equal(results, 3)
+
+
+def test_the_tape_gets_a_copy_of_a_buffer_that_the_function_reuses():
+    buffer = np.zeros(1)
+    noted = gb.wrap(lambda x: torch.from_numpy(buffer).copy_(x.detach()), "torch")
+    assert gb.grad(lambda x: (x * noted(x) + noted(5 * x)).sum())(np.array([2.0])) == 2
