@@ -16,7 +16,8 @@ def ranks(tmp_path_factory):
     """For each rank and case: the results of plain torch, and ours."""
     folder = tmp_path_factory.mktemp("ranks")
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback}
+    path = os.pathsep.join(sys.path)
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": path}
     command = [sys.executable, two_ranks.__file__, str(folder)]
     subprocess.run(command, env=environment, timeout=300, check=True)
     return [torch.load(folder / rank) for rank in "01"]

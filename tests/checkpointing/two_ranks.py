@@ -1,15 +1,12 @@
 """What each of two gloo ranks does for test_torch_distributed.py, which starts this file."""
 
 import functools
-import gc
-import multiprocessing
-import sys
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from budget_checks import peak_of
+from forking import run_two_ranks
 from replay_checks import Block, Spy, balanced, bf16, plain, score, transformer
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
@@ -139,13 +136,6 @@ def main(folder, rank):
 
 
 if __name__ == "__main__":
-    # Imports take longer than the training, so the second rank is forked after them.
-    import torch._dynamo
+    import torch._dynamo  # before the fork, so that it loads once
 
-    gc.freeze()
-    folder = Path(sys.argv[1])
-    other = multiprocessing.get_context("fork").Process(target=main, args=(folder, 1), daemon=True)
-    other.start()
-    main(folder, 0)
-    other.join()
-    sys.exit(other.exitcode)
+    run_two_ranks(main)

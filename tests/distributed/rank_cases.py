@@ -1,14 +1,10 @@
 """What each of two gloo ranks does for test_ranks.py, which starts this file."""
 
 import functools
-import gc
-import multiprocessing
 import pickle
-import sys
 import traceback
 import warnings
 from datetime import timedelta
-from pathlib import Path
 
 import data_parallel
 import jax
@@ -16,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 import torch.distributed as dist
+from forking import run_two_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -264,11 +261,4 @@ def main(folder, rank):
 
 
 if __name__ == "__main__":
-    # Imports take as long as the cases, so the second rank is forked after them.
-    gc.freeze()
-    folder = Path(sys.argv[1])
-    other = multiprocessing.get_context("fork").Process(target=main, args=(folder, 1), daemon=True)
-    other.start()
-    main(folder, 0)
-    other.join()
-    sys.exit(other.exitcode)
+    run_two_ranks(main)
