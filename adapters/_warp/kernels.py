@@ -13,7 +13,7 @@ index or a branch depends on its value.
 The adjoint kernel then runs such a loop's steps from the last to the first. So it meets a `break`
 or a `return` at the wrong step, and draws random numbers in the wrong order. Those steps also
 assign to their variables in place, so a value from before the loop is *overwritten* by the time
-that the code before the loop is differentiated.
+that the code before the loop is differentiated. So is a vector whose component is assigned later.
 """
 
 import ast
@@ -56,12 +56,18 @@ _STALE = (
     "range of at most max_unroll steps."
 )
 _OVERWRITTEN = (
-    "`{}` needs the value of a variable that a later dynamic loop assigns to, which Warp does not "
-    "restore in backward. Give the loop a variable of its own."
+    "`{}` needs the value of a variable that a later dynamic loop or an assignment to a component "
+    "changes in place, which Warp does not undo in backward. Give the new value a variable of its "
+    "own."
 )
 _LEFT_EARLY = (
     "a dynamic loop is left by `{}`, which Warp's backward meets at the wrong step. Put the rest "
     "of the loop's body under an `if`, or use `continue`."
+)
+_COMPONENT = (
+    "`{}` is assigned while it has a gradient, which Warp goes on passing to the old value. Make a "
+    "new vector or matrix, add by `v[0] += a`, or set "
+    "wp.config.enable_vector_component_overwrites before defining the kernel."
 )
 _NO_ADJOINT = "`{}` has no adjoint. Store the value with an assignment."
 _NO_MESH_ADJOINT = "`{}` gives the mesh no gradient. Compute that from wp.mesh_get(id).points."
@@ -105,12 +111,20 @@ def _views_in(declared: object, path: tuple[str, ...]) -> Iterator[ArrayPart]:
             yield from _views_in(variable.type, (*path, field))
 
 
+def _fields_in(declared: object) -> Iterator[str]:
+    element = declared.dtype if is_array(declared) else declared  # type: ignore[attr-defined]
+    for field, variable in element.vars.items() if isinstance(element, Struct) else ():
+        yield field
+        yield from _fields_in(variable.type)
+
+
 @functools.lru_cache(1024)
 def usage_of(kernel: wp.Kernel, with_gradient: tuple[str, ...]) -> Usage:
     """What the kernel does, if the arrays of these names have a gradient."""
     usage = Usage(set(), set(), set(), set(), set(), {})
     max_unroll = (kernel.module.options | kernel.options)["max_unroll"]
-    function = _Function(kernel.adj, _KernelState(usage, with_gradient, max_unroll, set()))
+    fields = {field for each in kernel.adj.args for field in _fields_in(each.type)}
+    function = _Function(kernel.adj, _KernelState(usage, with_gradient, max_unroll, set(), fields))
     pairs = zip(kernel.adj.args, views_of(kernel), strict=True)
     function.call({x.label: function.viewing(_Value(dynamic=True), views) for x, views in pairs})
     return usage
@@ -124,10 +138,12 @@ class _Value(NamedTuple):
     stale: bool = False  # the adjoint kernel sees another value than the forward kernel did
     fault: str = ""  # why its gradient is wrong, if it is
     views: frozenset[ArrayPart] = frozenset()  # all that it may stand for or hold, on any path
-    assignments: frozenset[ast.expr | str] = frozenset()  # the targets or parameters it came from
+    users: frozenset[ast.AST] = frozenset()  # of a variable: the nodes that need its value so far
+    # Of a variable that got its gradient component by component: the constant indices among those.
+    filled: frozenset[str] | None = None
     # These two hold for the expression itself, and not for what is computed from it.
-    overwritten: bool = False  # a later loop assigns to the variable that holds it
-    needed_by: str = ""  # the source of the operation that made it, if its adjoint reads it
+    overwritten: bool = False  # the variable that holds it is later changed in place
+    needed_by: ast.AST | None = None  # the operation that made it, if its adjoint reads it
 
     @property
     def elements(self) -> list[ArrayPart]:
@@ -142,6 +158,7 @@ class _KernelState(NamedTuple):
     with_gradient: tuple[str, ...]
     max_unroll: int
     callers: set[Adjoint]  # the functions being interpreted, as one overload may call another
+    struct_fields: set[str]  # of the structs so far. Any other attribute is a vector's component.
 
 
 class _Function:
@@ -153,14 +170,14 @@ class _Function:
         self._assigned: list[str] = []  # the variable of each assignment so far
         self._returned = _Value()
         self._fault_here = ""  # why backward may not get here when forward did, or the reverse
-        self._overwritten: set[ast.expr | str] = set()  # the assignments that a loop overwrites
+        self._overwritten: set[ast.AST] = set()  # the users of values that are later overwritten
 
     def call(self, arguments: dict[str, _Value]) -> _Value:
         self._kernel.callers.add(self._adjoint)
         known = None
-        while known != self._overwritten:  # a loop tells of the statements before it
+        while known != self._overwritten:  # a statement tells of those before it
             known, self._fault_here = set(self._overwritten), ""
-            self._variables = {name: self._held(name, x) for name, x in arguments.items()}
+            self._variables = {name: self._held(x) for name, x in arguments.items()}
             self._run(self._adjoint.tree.body[0].body)
         self._kernel.callers.remove(self._adjoint)
         return self._returned
@@ -185,7 +202,8 @@ class _Function:
                 case ast.AugAssign(target, op, value):
                     adds = isinstance(op, ast.Add | ast.Sub)
                     old = self._locate(target) if adds else self._evaluate(target)
-                    self._assign(target, _arithmetic(node, op, old, self._evaluate(value)))
+                    new = _arithmetic(node, op, old, self._evaluate(value))
+                    self._assign(target, new, adds=adds)
                 case ast.If():
                     self._branch(node)
                 case ast.For() | ast.While():
@@ -195,27 +213,48 @@ class _Function:
                 case ast.Expr(value):
                     self._evaluate(value)
 
-    def _assign(self, target: ast.expr, value: _Value) -> None:
+    def _assign(self, target: ast.expr, value: _Value, *, adds: bool = False) -> None:
         if isinstance(target, ast.Tuple):
             for each in target.elts:
                 self._assign(each, value)
         elif (place := self._locate(target)).elements:
             self._store(place.elements, value, _lost_in(target, [place]))
         elif isinstance(target, ast.Name):
-            self._variables[target.id] = self._held(target, value)
+            self._variables[target.id] = self._held(value)
             self._assigned.append(target.id)
         elif isinstance(target, ast.Subscript | ast.Attribute):  # of a local vector or struct
             part = _inside(value, target.attr) if isinstance(target, ast.Attribute) else value
             whole = [self._evaluate(target.value), place._replace(views=frozenset()), part]
-            self._assign(target.value, _joined(whole))
+            changed = self._changed(target, _joined(whole), adds=adds, is_active=value.active)
+            self._assign(target.value, changed)
 
-    def _held(self, target: ast.expr | str, value: _Value) -> _Value:
-        """The value in the variable that this assignment or parameter gives it."""
-        if (overwritten := target in self._overwritten) and value.needed_by:
-            value = _spoiled(value, _OVERWRITTEN.format(value.needed_by))
-        return value._replace(
-            assignments=frozenset({target}), overwritten=overwritten, needed_by=""
-        )
+    def _changed(
+        self, target: ast.Subscript | ast.Attribute, new: _Value, *, adds: bool, is_active: bool
+    ) -> _Value:
+        """`new`, as the value of a variable whose part `target` has been assigned in place."""
+        if not (
+            isinstance(target.value, ast.Name) and (old := self._variables.get(target.value.id))
+        ):
+            return new
+        is_field = isinstance(target, ast.Attribute) and target.attr in self._kernel.struct_fields
+        adds = adds and isinstance(target, ast.Subscript)  # Warp makes `v.x += a` an assignment
+        if wp.config.enable_vector_component_overwrites and not (is_field or adds):
+            return new
+        self._overwritten |= old.users
+        if is_field:
+            return new
+        filled, key = old.filled if old.active else frozenset(), _constant_index(target)
+        if not adds and (filled is None or key in filled):
+            new = _spoiled(new, _COMPONENT.format(ast.unparse(target)))
+        own = {key} if key and is_active else set()
+        return new._replace(filled=None if filled is None else filled | own)
+
+    def _held(self, value: _Value) -> _Value:
+        """The value in a variable of its own."""
+        if (maker := value.needed_by) and maker in self._overwritten:
+            value = _spoiled(value, _OVERWRITTEN.format(ast.unparse(maker)))
+        users = frozenset([maker] if maker else [])
+        return value._replace(users=users, overwritten=False, needed_by=None)
 
     def _store(self, arrays: Iterable[ArrayPart], value: _Value, place_fault: str) -> None:
         reason = place_fault or self._guarded(value).fault
@@ -249,27 +288,28 @@ class _Function:
         """Interpret the body again and again, until that teaches nothing new."""
         is_unrolled = isinstance(node, ast.For) and self._is_unrolled(node)
         outer_fault, at_entry, start = self._fault_here, dict(self._variables), len(self._assigned)
-        if keyword := "" if is_unrolled else self._early_exit(node):
-            self._fault_here = _LEFT_EARLY.format(keyword)
+        extent = node.iter if isinstance(node, ast.For) else node.test
+        keyword = "" if is_unrolled else self._early_exit(node)
+        fault = _STALE.format(ast.unparse(extent)) if self._evaluate(extent).stale else ""
+        if fault := _LEFT_EARLY.format(keyword) if keyword else fault:
+            self._fault_here = fault
         before = None
         while before != self._variables:
             before = dict(self._variables)
-            steps = self._evaluate(node.iter if isinstance(node, ast.For) else node.test)
+            steps = self._evaluate(extent)
             if isinstance(node, ast.For):
                 counter = _Value(dynamic=not is_unrolled, stale=steps.stale)
                 self._variables[ast.unparse(node.target)] = counter
             self._run(node.body)
             self._merge(before)
             for name in () if is_unrolled else set(self._assigned[start:]):
-                earlier = at_entry.get(name, _Value()).assignments
+                earlier = at_entry.get(name, _Value()).users
                 self._overwritten |= earlier
-                value = self._guarded(self._variables[name]) if keyword else self._variables[name]
-                self._variables[name] = value._replace(
-                    dynamic=True, stale=True, assignments=earlier
-                )
+                value = self._guarded(self._variables[name]) if fault else self._variables[name]
+                self._variables[name] = value._replace(dynamic=True, stale=True, users=earlier)
         if isinstance(node, ast.For) and not is_unrolled:
             self._variables[ast.unparse(node.target)] = _Value(dynamic=True, stale=True)
-        if keyword == "break":
+        if fault and keyword != "return":
             self._fault_here = outer_fault
 
     def _early_exit(self, node: ast.For | ast.While) -> str:
@@ -298,8 +338,9 @@ class _Function:
         """Join the variables of another path through the function."""
         for name, value in other.items():
             if (own := self._variables.get(name, value)) is not value:
-                overwritten = value.overwritten or own.overwritten
-                value = _joined([value, own])._replace(overwritten=overwritten)
+                parts = [each.filled if each.active else frozenset() for each in (value, own)]
+                filled = None if None in parts else frozenset().union(*filter(None, parts))
+                value = _joined([value, own])._replace(users=value.users | own.users, filled=filled)
             self._variables[name] = value
 
     # Expressions
@@ -319,7 +360,10 @@ class _Function:
         """Evaluate an expression, but for reading the element that it may stand for."""
         match node:
             case ast.Name(name):
-                return self._variables.get(name, _Value())
+                if (held := self._variables.get(name)) is None:
+                    return _Value()
+                self._variables[name] = held._replace(users=held.users | {node})
+                return held._replace(overwritten=node in self._overwritten)
             case ast.Attribute(whole, field):
                 return self._field(self._locate(whole)._replace(overwritten=False), field)
             case ast.Subscript(whole, index):
@@ -362,6 +406,7 @@ class _Function:
         if function in (len, type) or name == "len":  # which is a constant for a vector
             return _Value(dynamic=any(each.axes > 0 for each in value.views))
         if isinstance(function, Struct):
+            self._kernel.struct_fields.update(_fields_in(function))
             fields = [list(function.vars)[x] if isinstance(x, int) else str(x) for x in located]
             return _joined(map(_inside, operands, fields))
         if isinstance(function, wp.Function) and function.func is None:
@@ -369,7 +414,7 @@ class _Function:
             if name.startswith(_DRAWS) and node.args and not located[0].elements:
                 self._assign(node.args[0], operands[0]._replace(dynamic=True))
             reads_result = any(each.require_original_output_arg for each in function.overloads)
-            return value._replace(needed_by=ast.unparse(node) if reads_result else "")
+            return value._replace(needed_by=node if reads_result else None)
         if function is int or function in int_types:
             return value._replace(active=False, fault="")
         # What is left is a type such as wp.vec3, native code, or a function that is not known here.
@@ -424,7 +469,7 @@ class _Function:
         for adjoint in {each.adj for each in overloads} - kernel.callers:
             arguments = {
                 each.label: (x if is_reference(each.type) else self._loaded(x))._replace(
-                    dynamic=True, stale=x.stale or x.overwritten, needed_by=""
+                    dynamic=True, stale=x.stale or x.overwritten, needed_by=None
                 )
                 for position, each in enumerate(adjoint.args)
                 if (x := given.get(position) or given.get(each.label))
@@ -460,6 +505,13 @@ def _indexed(view: ArrayPart, count: int) -> ArrayPart:
     return view if view.fields or view.axes <= 0 else view._replace(axes=max(view.axes - count, 0))
 
 
+def _constant_index(target: ast.Subscript | ast.Attribute) -> str:
+    """Such as "0" for `v[0]` and for `v.x`, or "" if the index is computed."""
+    if isinstance(target, ast.Attribute):
+        return str("xyzw".index(target.attr)) if target.attr in "xyzw" else target.attr
+    return "" if _contains(target.slice, (ast.Name,)) else ast.unparse(target.slice)
+
+
 def _inside(value: _Value, field: str) -> _Value:
     """The value as this field of a struct."""
     views = (each._replace(fields=(field, *each.fields)) for each in value.views)
@@ -468,9 +520,9 @@ def _inside(value: _Value, field: str) -> _Value:
 
 def _joined(values: Iterable[_Value]) -> _Value:
     """A value that depends on all of these, linearly."""
-    dynamic, active, stale, faults, views, assignments, *_ = zip(_Value(), *values, strict=True)
-    fault, union = next(filter(None, faults), ""), frozenset().union
-    return _Value(any(dynamic), any(active), any(stale), fault, union(*views), union(*assignments))
+    dynamic, active, stale, faults, views, *_ = zip(_Value(), *values, strict=True)
+    first_fault = next(filter(None, faults), "")
+    return _Value(any(dynamic), any(active), any(stale), first_fault, frozenset().union(*views))
 
 
 def _spoiled(value: _Value, fault: str) -> _Value:
@@ -506,11 +558,11 @@ def _arithmetic(node: ast.AST, op: ast.operator, left: _Value, right: _Value) ->
         return _product(node, [left, right])
     is_scaling = isinstance(op, ast.Div) and not (right.stale or right.overwritten)
     value = (_product if is_scaling else _nonlinear)(node, [left, right])
-    return value._replace(needed_by=ast.unparse(node) if right.active else "")
+    return value._replace(needed_by=node if right.active else None)
 
 
-def _contains(statement: ast.stmt, kinds: tuple[type[ast.stmt], ...]) -> bool:
-    return any(isinstance(each, kinds) for each in ast.walk(statement))
+def _contains(node: ast.AST, kinds: tuple[type[ast.AST], ...]) -> bool:
+    return any(isinstance(each, kinds) for each in ast.walk(node))
 
 
 def _breaks(body: Sequence[ast.stmt]) -> bool:

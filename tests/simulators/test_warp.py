@@ -282,6 +282,11 @@ def test_loops_that_warp_differentiates_are_not_refused():
     agree(output_of(kernels.reversed_steps, 0, 6, 3), lambda x: x[:1] + 4 * x[0] ** 2 + 5 * x @ x)
 
 
+def test_a_vector_may_be_built_component_by_component():
+    built = output_of(kernels.assigned_components, 0, 5)
+    agree(built, lambda x: (x[:1] + x[1]) ** 2 + x[1:] @ x[1:])
+
+
 def test_a_copy_of_structs_adds_to_the_gradient_of_its_source():
     def fn(x):
         wp.launch(kernels.to_particles, 3, [x, particles := wp.zeros(3, kernels.Particle)])
@@ -481,6 +486,10 @@ def summed(x):
         (output_of(kernels.reversed_steps, 3, 6, 3), r"randf\(state\)` needs a value"),
         (output_of(kernels.reversed_steps, 4, 6, 3), "left by `break`"),
         (output_of(kernels.reversed_steps, 5, 6, 3), "left by `return`"),
+        (output_of(kernels.assigned_components, 1, 5), r"length\(pair\)` needs the value of a"),
+        (output_of(kernels.assigned_components, 2, 5), "`pair.y` is assigned while it has a"),
+        (output_of(kernels.assigned_components, 3, 5), "`other.x` is assigned while it has a"),
+        (output_of(kernels.assigned_components, 4, 5), r"`range\(count\)` needs a value"),
         (indexed, "indexed array"),
         (output_of(kernels.scaled_sum, 1, 2, 3), r"`total \* total` needs a value from a dynamic"),
         (output_of(kernels.loops, 2, 4), "gradient of dynamic in the kernel loops"),

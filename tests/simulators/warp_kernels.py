@@ -213,6 +213,31 @@ def reversed_steps(
             return
 
 
+@wp.kernel
+def assigned_components(
+    x: Floats, built: Floats, measured: Floats, replaced: Floats, twice: Floats, counted: Floats
+):
+    """Only `built` has the right adjoint in Warp."""
+    vector = wp.vec3()
+    for j in range(3):
+        vector[j] = x[j]
+    vector[0] += x[1]
+    built[0] = wp.length_sq(vector)
+    pair = wp.vec2(x[0], x[1])
+    measured[0] = wp.length(pair)
+    pair.y = 0.0
+    replaced[0] = wp.length(pair)
+    other = wp.vec2()
+    other[0] = x[0]
+    other.x += x[1]
+    twice[0] = other[0]
+    count = wp.int32(0)
+    for _ in range(x.shape[0]):
+        count += 1
+    for _ in range(count):
+        counted[0] += x[0]
+
+
 @wp.struct
 class Particle:
     height: float
