@@ -150,6 +150,9 @@ def _signature_of(function: Function) -> _Signature | None:
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:  # before NumPy 2.4, a function written in C has no signature
         parameters = list(inspect.signature(target).parameters.values())
+        if function in OUT_IS_THIRD:
+            out = inspect.Parameter("out", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None)
+            parameters.insert(2, out)
     placed = [each for each in parameters if each.kind < each.KEYWORD_ONLY]
     leading = [x for x in placed if x.default is x.empty or x.kind is x.POSITIONAL_ONLY]
     variadic = any(each.kind is each.VAR_POSITIONAL for each in placed)
