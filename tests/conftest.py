@@ -52,7 +52,7 @@ def skipped_if_unavailable(report, node):
     if "not gpu" not in node.config.option.markexpr:  # the default tests do need it
         reasons["No module named 'mlx"] = "needs MLX, which machines with CUDA often lack"
     for symptom, reason in reasons.items():
-        if report.failed and symptom in str(report.longrepr):
+        if report.failed and symptom in report.longreprtext + report.capstdout:
             report.outcome, report.longrepr = "skipped", (str(node.path), 0, f"Skipped: {reason}")
     return report
 

@@ -29,6 +29,8 @@ from gradbridge.autodiff._writes.permissions import check_writable, is_writable
 from gradbridge.autodiff._writes.results import independent, returning_new
 from gradbridge.autodiff._writes.views import with_numpys_layout, with_numpys_memory
 
+# The functions in C that take `out` by position, which no signature shows before NumPy 2.4.
+OUT_IS_THIRD = (np.dot, np.concatenate)
 _UFUNC_MODULES = ("numpy", "scipy.special", "cupy", "cupyx.scipy.special")
 # The keywords of a ufunc that change nothing at these values, which are their defaults.
 _NO_EFFECT: dict[str, Any] = {"where": True, "casting": "same_kind", "order": "K", "subok": True}

@@ -567,7 +567,8 @@ def out_by_position(x):
     np.dot(M, x, product)
     np.cumsum(product, 0, None, sums)
     nothing += x[:2]
-    return sums @ x
+    np.concatenate([x[1:], x[:1] ** 2], 0, product)
+    return (sums + product) @ x
 
 
 def dicts_with_tracked_keys(x):

@@ -220,7 +220,7 @@ def _place_of_out(function: Function) -> int:
     with contextlib.suppress(ValueError):  # it has no signature, or no `out`
         parameters = inspect.signature(function).parameters.values()
         return [each.name for each in parameters if each.kind < each.VAR_POSITIONAL].index("out")
-    return sys.maxsize
+    return 2 if function in dispatch.OUT_IS_THIRD else sys.maxsize
 
 
 def _ufunc(
