@@ -34,5 +34,6 @@ def _fills_own_memory(tensor: torch.Tensor) -> bool:
 def _references(tensors: Sequence[torch.Tensor], index: int) -> tuple[int, ...]:
     tensor = tensors[index]
     storage = tensor.untyped_storage()
-    in_python = sys.getrefcount(tensor), weakref.getweakrefcount(tensor), sys.getrefcount(storage)
-    return *in_python, *private.count_holders(tensor, storage)
+    strong = sys.getrefcount(tensor), sys.getrefcount(storage)
+    weak = weakref.getweakrefcount(tensor), weakref.getweakrefcount(storage)
+    return *strong, *weak, *private.count_holders(tensor, storage)

@@ -47,6 +47,10 @@ _READ_ONLY = (
     "While a Warp function is differentiated, numpy() of an array that has a gradient is "
     "read-only, because the tape would miss the write. Use a kernel, assign, fill_ or zero_."
 )
+_SWITCHED_OFF = (
+    "The Warp function turned off requires_grad of an array that it had used, which discards the "
+    "gradient of that use. For a constant, use wp.clone(x, requires_grad=False)."
+)
 _FROM_AN_EARLIER_CALL = (
     "The Warp function reads an array that an earlier call has computed from its arguments, which "
     "would not get this part of their gradient. Return that array, and pass it in again."
@@ -113,6 +117,7 @@ class GuestTape(wp.Tape):
         self.unused_leaves = set(self.leaves)  # `snapshot` hands each out once, uncopied
         self._entries: list[_TapeEntry] = []
         self._written: set[wp.array] = set()  # a backward must first clear their gradients
+        self._read: set[wp.array] = set()  # the arrays that were read while they had a gradient
         self._tracked = set(self.leaves)  # the roots that this run gives a gradient
         self._computed = set(self.leaves)  # the roots that a recorded operation has written
         self._inherited: set[wp.array] = set()  # the roots that were read before any such write
@@ -309,7 +314,9 @@ class GuestTape(wp.Tape):
                 self._record_fault(_FROM_AN_EARLIER_CALL, [root])
         if self._shared_with(root):
             self._record_fault(_SHARED_MEMORY, [root])
-        return self.has_gradient(array)
+        if has_gradient := self.has_gradient(array):
+            self._read.add(array)
+        return has_gradient
 
     def _note_write(self, array: wp.array, differentiated: bool) -> wp.array:
         """Give the array a gradient if its new values have one, and return its root."""
@@ -342,6 +349,8 @@ class GuestTape(wp.Tape):
     def _backward_from(self, seeds: list[tuple[wp.array, wp.array]]) -> None:
         entries = self._leading_to({memory.root_of(output) for output, _ in seeds})
         _check(entries)
+        if any(each.grad is None for each in (*self._read, *self._written)):
+            raise BridgeRuntimeError(_SWITCHED_OFF)
         first_seeds, other_seeds = {}, []  # the first of a whole array replaces its gradient
         for output, cotangent in seeds:
             root, has_gradient = memory.root_of(output), self.has_gradient(output)
@@ -360,7 +369,8 @@ class GuestTape(wp.Tape):
             memory.assign(output.grad, cotangent)
         for output, cotangent in other_seeds:
             memory.accumulate(output.grad, cotangent)
-        self._written.update(self.leaves)  # whose gradients were new for the first backward
+        # The leaves' gradients were new for the first backward.
+        self._written.update(filter(self.has_gradient, self.leaves))
         self._run_adjoints(entries)
 
     def _run_adjoints(self, entries: Sequence[_TapeEntry]) -> None:

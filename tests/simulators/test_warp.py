@@ -49,6 +49,17 @@ def three_sines(x):
     return x.sin().sin().sin()
 
 
+@pytest.mark.parametrize("switched_off", range(3))
+def test_requires_grad_that_is_turned_off_after_a_use_raises(switched_off):
+    def twice(x):
+        arrays = [x, middle := launched(kernels.sine, x), launched(kernels.sine, middle)]
+        arrays[switched_off].requires_grad = False
+        return arrays[-1]
+
+    with pytest.raises(gb.BridgeError, match="turned off requires_grad"):
+        gradient(gb.wrap(twice, "warp"))
+
+
 # Annotations
 
 

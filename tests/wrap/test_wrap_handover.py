@@ -41,6 +41,13 @@ def test_what_nobody_holds_is_handed_over():
     np.testing.assert_array_equal(results, 3)
 
 
+def test_memory_that_is_known_by_a_weak_reference_is_copied():
+    results, kept, _ = value_and_gradient(
+        lambda x: (weakref.ref(x.untyped_storage()), x.data_ptr())
+    )
+    assert results[0].unsafe_buffer_pointer() != kept[0][1]
+
+
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_what_the_function_holds_is_copied(holder):
     keep, find = HOLDERS[holder]
