@@ -15,7 +15,8 @@ from gradbridge.adapters._calls.placement import home_of
 from gradbridge.adapters._calls.routes import transit_for
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.types import NOTHING, Place, Pullback
+from gradbridge.adapters._calls.types import Place, Pullback
+from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.events import listeners, origin
 from gradbridge.adapters._contract.types import Array
 

@@ -21,9 +21,10 @@ from gradbridge.adapters._calls.comparison import agree, not_repeated
 from gradbridge.adapters._calls.guests import CopyQueue, Guest
 from gradbridge.adapters._calls.hosts import AutogradAdapter
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.types import NOTHING, Flat, LinearMap, Pullback, Spec, with_replaced
+from gradbridge.adapters._calls.types import Flat, LinearMap, Pullback, Spec, with_replaced
 from gradbridge.adapters._contract import registry
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import (

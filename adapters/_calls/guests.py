@@ -17,9 +17,10 @@ from gradbridge.adapters._calls import linearity
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.types import NOTHING, Flat, Pullback, Spec, Traits, with_replaced
+from gradbridge.adapters._calls.types import Flat, Pullback, Spec, Traits, with_replaced
 from gradbridge.adapters._contract import blocks
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array, Function, Namespace, Shape, Tree, TreeLeaf
 

@@ -16,8 +16,9 @@ from gradbridge.adapters._calls.invocations import Invocation
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.snapshots import Snapshot
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.types import NOTHING, with_replaced
+from gradbridge.adapters._calls.types import with_replaced
 from gradbridge.adapters._contract import autocast
+from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.types import Array
 
 

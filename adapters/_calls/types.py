@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from gradbridge.adapters._contract.blocks import NOTHING as NOTHING
 from gradbridge.adapters._contract.types import Array, Shape
 
 T = TypeVar("T")

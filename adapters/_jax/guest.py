@@ -16,9 +16,9 @@ from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.skeletons import BARE, Skeleton
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.types import NOTHING, Flat, Pullback, Spec, Traits, with_replaced
+from gradbridge.adapters._calls.types import Flat, Pullback, Spec, Traits, with_replaced
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.blocks import Block, Undo
+from gradbridge.adapters._contract.blocks import NOTHING, Block, Undo
 from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._jax import compiled, private
 

@@ -16,8 +16,9 @@ from gradbridge.adapters._calls import closures
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.types import NOTHING, Flat, Pullback, Spec, Traits, with_replaced
+from gradbridge.adapters._calls.types import Flat, Pullback, Spec, Traits, with_replaced
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._torch import batching, draws, norms, ownership, private
 from gradbridge.adapters._torch import tangents as forward_mode

@@ -20,8 +20,9 @@ from gradbridge.adapters._calls.invocations import Invocation
 from gradbridge.adapters._calls.placement import REAL_PART
 from gradbridge.adapters._calls.skeletons import BARE, Skeleton
 from gradbridge.adapters._calls.steps import VALUE, Step
-from gradbridge.adapters._calls.types import NOTHING, Pullback
+from gradbridge.adapters._calls.types import Pullback
 from gradbridge.adapters._contract.adapter import Adapter
+from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.registry import adapter_of
 from gradbridge.adapters._contract.types import Array, Function, Tree, TreeLeaf
 from gradbridge.autodiff._interop.roles import TapeGuest

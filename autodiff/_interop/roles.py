@@ -16,7 +16,8 @@ from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.hosts import Host
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.steps import VALUE, Step
-from gradbridge.adapters._calls.types import NOTHING, Flat, Pullback, Spec, Traits, with_replaced
+from gradbridge.adapters._calls.types import Flat, Pullback, Spec, Traits, with_replaced
+from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.types import Array, Function, Namespace, Shape, Tree, TreeLeaf
 from gradbridge.autodiff import _modes, xp
 from gradbridge.autodiff._engine import fit
