@@ -36,10 +36,12 @@ _ARRAYS = """
 _IN_ITS_ORDER = """
     copy delete empty_like fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.irfft
     fft.irfft2 fft.irfftn full_like gradient insert ones_like pad partition piecewise sort tile
-    unwrap zeros_like
+    zeros_like
 """
 # Only running NumPy's own function on the values shows the layout.
-_RUN_FOR_LAYOUT = "block cross histogram2d histogramdd linspace nanpercentile nanquantile select"
+_RUN_FOR_LAYOUT = """
+    block cross histogram2d histogramdd linspace nanpercentile nanquantile select unwrap
+"""
 
 
 def _on_values(function: Function, *args: object, **kwargs: object) -> Any:
