@@ -122,10 +122,12 @@ def _trace_torch_guest(
     after, now = _trees.tree_flatten(copy)
     # The compiler cannot resume inside a loop. So at this break it discards what it has traced,
     # and runs the whole frame eagerly. The error is for a frame that it has begun to run already.
-    for is_same in [structure == now, *(old is new for old, new in zip(before, after))]:  # noqa: B905
-        if not is_same:
-            _graph_break(msg=_EDITS)
-            raise BridgeRuntimeError(_EDITS)
+    # It knows a loop by a backward jump after the break, so nothing else may stand in the loop.
+    is_same = structure == now and all(old is new for old, new in zip(before, after))  # noqa: B905
+    for reason in [] if is_same else [_EDITS]:
+        _graph_break(msg=reason)
+    if not is_same:
+        raise BridgeRuntimeError(_EDITS)
     return moved(result, True)
 
 

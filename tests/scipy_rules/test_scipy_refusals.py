@@ -91,7 +91,7 @@ REFUSED = [
     (lambda x: special.struve(0, x), "scipy.special.struve has no derivative"),
     (lambda x: special.jv(x, 1.0), "jv with a tracked v"),
     (lambda x: special.gammainc(x, 1.0), "gammainc with a tracked a"),
-    (lambda x: special.j0(x, out=np.zeros(3)), "j0 with out="),
+    (lambda x: special.j0(x, out=np.zeros(3)), "j0.*out"),  # NumPy 2.3 words it otherwise
     (lambda x: special.ive(0, x * 1j), "ive of a complex number"),
     (lambda x: stats.gamma.cdf(1.0, x), "gamma.cdf with a tracked a"),
     (lambda x: stats.rice.pdf(x, 1.0), "scipy.stats.rice.pdf"),
