@@ -78,7 +78,8 @@ class TorchSparse(SparseKind):
             layout, values, indices = _made_canonical(parts)
         elif {each.dtype for each in indices} not in ({torch.int32}, {torch.int64}):
             indices = [each.long() for each in indices]
-        indices = [each.contiguous() for each in indices]
+        # NumPy gives an empty array strides of 0, which torch 2.11 refuses.
+        indices = [x.contiguous() if x.numel() else x.new_empty(x.shape) for x in indices]
         if _is_recording(values):
             return _FromValues.apply(values, layout, *indices)
         return _assembled(layout, values, indices)
