@@ -18,7 +18,7 @@ from gradbridge.autodiff._tensor import Tensor
 _STORED = {
     "_wrap.models": ["_CrossingModel"],
     "_wrap.modules": ["_Apply"],
-    "adapters._contract.models": ["Number"],
+    "adapters._contract.models": ["Number", "Text"],
     "adapters._contract.portable": ["_behind"],
     "adapters._jax.model_kinds": ["Equinox", "Linen", "Nnx", "Slot", "_Opaque"],
     "adapters._jax.model_methods": ["LayerPaths"],

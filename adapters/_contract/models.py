@@ -102,6 +102,19 @@ class Number(NamedTuple):
         return struct.unpack("<d", struct.pack("<2i", *(each.item() for each in self.array)))[0]
 
 
+@stored
+class Text(NamedTuple):
+    """A string among a module's state. `item()` gives it.
+
+    It is the key of a dict without leaves, so every host keeps it in its tree's structure.
+    """
+
+    as_key: dict[str, None]
+
+    def item(self) -> str:
+        return next(iter(self.as_key))
+
+
 class Uncast(NamedTuple):
     """An array among the arguments of `apply` that `dtype=` does not apply to."""
 

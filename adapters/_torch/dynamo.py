@@ -77,7 +77,8 @@ def eagerly(function: Any, args: Any, kwargs: Any) -> Any:
 @functools.cache
 def _hide_the_tape() -> None:
     """Keep the compiler out of our own code, whose NumPy calls it would rewrite in torch."""
-    shown = {f"{__package__}.{name}" for name in ("compiler", "dynamo", "partials", "private")}
+    traced = "compiler", "dynamo", "foreign_module", "partials", "private"
+    shown = {f"{__package__}.{name}" for name in traced}
     adapters = "gradbridge.adapters"
     for module in pkgutil.walk_packages(sys.modules[adapters].__path__, f"{adapters}."):
         if not module.ispkg and module.name not in shown:

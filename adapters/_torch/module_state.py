@@ -15,7 +15,7 @@ import torch
 from gradbridge.adapters._arrays import nodes, objects, trees
 from gradbridge.adapters._arrays.objects import ABSENT, Contents, Reach
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValueError
-from gradbridge.adapters._contract.models import Attribute, NodeParts, Number, State
+from gradbridge.adapters._contract.models import Attribute, NodeParts, Number, State, Text
 from gradbridge.adapters._contract.types import Tree, TreeLeaf
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.module_copies import (
@@ -31,7 +31,7 @@ from gradbridge.adapters._torch.module_views import with_strides_of
 from gradbridge.adapters._torch.parameters import has_same_values, is_inexact, versions
 
 IN_PLACE = "[:]"
-_DEFAULT_REMEDY = "Keep state in tensors and numbers, and draw from torch's default generator."
+_DEFAULT_REMEDY = "Keep state in tensors, numbers and strings, and use torch's default generator."
 _VALUE_TYPES = (*objects.SCALARS, torch.device, torch.dtype)  # compared by value, not identity
 
 
@@ -219,6 +219,8 @@ class StatefulCopy(ModuleCopy):
         def packed(leaf: TreeLeaf) -> TreeLeaf:
             if type(leaf) in (bool, int, float):
                 return Number(torch.tensor(Number.encoded(leaf)))
+            if type(leaf) is str:
+                return Text({leaf: None})
             if leaf is not None and not torch.is_tensor(leaf):
                 raise self._cannot_carry(f"put a {type(leaf).__name__} in {name}")
             return leaf
@@ -257,11 +259,15 @@ def _clone_like(given: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
 
 def _unpacked(value: Tree) -> Tree:
     def unpacked(leaf: TreeLeaf) -> TreeLeaf:
-        if type(leaf) is Number:
+        if _is_packed(leaf):
             return leaf.item()
         return leaf.clone() if torch.is_tensor(leaf) else leaf
 
-    return trees.map_leaves(unpacked, value, refused=None, is_leaf=lambda x: type(x) is Number)
+    return trees.map_leaves(unpacked, value, refused=None, is_leaf=_is_packed)
+
+
+def _is_packed(value: object) -> bool:
+    return type(value) in (Number, Text)
 
 
 def _has_own_name(container: WatchedContainer, key: Hashable) -> bool:

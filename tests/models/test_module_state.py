@@ -331,9 +331,30 @@ def draws_from_its_own_generator(self, x):
     return x * self.generator.random()
 
 
+def warms_up(self, x):
+    gain = {None: 1, "warm": 2, "hot": 3}[getattr(self, "mode", None)]
+    self.mode = "warm" if gain == 1 else "hot"
+    self.counts[gain] = self.counts["name"]
+    return gain * x
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_string_is_carried(transform):
+    apply, params, buffers = gb.wrap_module(Stateful(warms_up))
+
+    def loss(params, buffers):
+        out, buffers = apply(params, buffers, STEPS[0])
+        return out.sum(), buffers
+
+    step = transform(jax.grad(loss, has_aux=True))
+    for gain in 1, 2, 3:
+        grads, buffers = step(params, pickle.loads(pickle.dumps(buffers)))
+        close(grads["weight"], gain * STEPS[0])
+    assert buffers["mode"].item() == "hot"
+
+
 UNCARRIED = {
-    "put a str in mode": lambda self, x: setattr(self, "mode", "warm") or x,
-    "put a str in counts": lambda self, x: self.counts.update({1: 2}) or x,
+    "put a bytes in mode": lambda self, x: setattr(self, "mode", b"warm") or x,
     "deleted heat": lambda self, x: delattr(self, "heat") or x,
     "added the buffer new": lambda self, x: self.register_buffer("new", x) or x,
     "submodule extra": lambda self, x: self.add_module("extra", nn.Tanh()) or x,

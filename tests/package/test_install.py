@@ -1,5 +1,6 @@
 """The built distributions. These install from the package index, so they carry `download`."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -32,6 +33,15 @@ def test_the_wheel_installs_one_name(built):
     names = zipfile.ZipFile(next(built.glob("dist/*.whl"))).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"gradbridge"}
     assert "gradbridge/py.typed" in names
+
+
+def test_the_wheel_runs_the_readmes_examples(built, tmp_path):
+    """The wheel is unpacked outside the checkout, beside this environment's other packages."""
+    zipfile.ZipFile(next(built.glob("dist/*.whl"))).extractall(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (built / "README.md").read_text(), re.DOTALL)
+    script = "".join([*blocks, "print(gb.__file__, network.weight.grad.any().item(), *grads)"])
+    printed = run(sys.executable, "-c", script, cwd=tmp_path)
+    assert printed.split() == [str(tmp_path / "gradbridge/__init__.py"), "True", "bias", "weight"]
 
 
 @pytest.mark.parametrize("kind", ["whl", "tar.gz", "git"])
