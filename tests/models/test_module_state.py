@@ -331,7 +331,7 @@ def draws_from_its_own_generator(self, x):
     return x * self.generator.random()
 
 
-def warms_up(self, x):
+def names_its_mode(self, x):
     gain = {None: 1, "warm": 2, "hot": 3}[getattr(self, "mode", None)]
     self.mode = "warm" if gain == 1 else "hot"
     self.counts[gain] = self.counts["name"]
@@ -340,7 +340,7 @@ def warms_up(self, x):
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_a_string_is_carried(transform):
-    apply, params, buffers = gb.wrap_module(Stateful(warms_up))
+    apply, params, buffers = gb.wrap_module(Stateful(names_its_mode))
 
     def loss(params, buffers):
         out, buffers = apply(params, buffers, STEPS[0])
