@@ -101,6 +101,8 @@ def main() -> None:
         python(path, *args[1:])
     elif command == "test":
         install("dev")
+        # A hundred tests start an interpreter, which may be told not to cache its own bytecode.
+        python("-m", "compileall", "-q", *ROOT.glob("build/__editable__*"))
         python(*PYTEST, *IN_PARALLEL, *args)
     elif command in ("test-oldest", "test-newest"):
         other = other_versions(command.removeprefix("test-"))

@@ -17,7 +17,6 @@ import drjit as dr
 import numpy as np
 
 from gradbridge.adapters import HostAdapter
-from gradbridge.adapters._arrays import host_memory
 from gradbridge.adapters._calls.types import LinearMap
 from gradbridge.adapters._contract.errors import (
     BridgeRuntimeError,
@@ -115,7 +114,8 @@ class DrJitAdapter(HostAdapter):
         return self.to_host(array) if _device_of(array.__class__) == "cpu" else None
 
     def import_obstacle(self, host: np.ndarray) -> str | None:
-        return host_memory.layout_obstacle(host)
+        is_plain = host.flags.c_contiguous and host.flags.aligned
+        return None if is_plain else "a layout that is not compact and row-major"
 
     def from_host(self, host: np.ndarray, device: str) -> dr.ArrayBase:
         kind = _tensor_type(device, _numpy_name(host.dtype))

@@ -124,9 +124,10 @@ class MLXAdapter(HostAdapter):
     ) -> tuple[Sequence[mx.array], LinearMap]:
         """`mx.vjp` wants the cotangents first, so it is given some that are filled in later.
 
-        That serves one plain backward. Any other runs `fn` again, with the same random numbers.
+        That serves one plain backward on this thread. Any other runs `fn` again, with the same
+        random numbers.
         """
-        key = _random_key()
+        key, stream = _random_key(), mx.default_stream(mx.default_device())
         outputs: list[mx.array] = []
         if _in_transformation():
             deferred = []
@@ -135,7 +136,9 @@ class MLXAdapter(HostAdapter):
             deferred = _deferred_gradient(fn, primals, outputs)
 
         def pullback(cotangents: Sequence[mx.array]) -> Sequence[mx.array]:
-            if deferred and not _in_transformation():
+            # Each thread has a stream of its own, and cannot evaluate what another has left lazy.
+            is_ours = stream == mx.default_stream(mx.default_device())
+            if deferred and is_ours and not _in_transformation():
                 values = [None if each is None else self.to_host(each) for each in cotangents]
                 if (grads := deferred.pop()(values)) is not None:
                     return grads

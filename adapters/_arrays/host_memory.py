@@ -40,12 +40,6 @@ def stride_obstacle(host: np.ndarray) -> str | None:
     return None if host.flags.aligned else "misaligned memory"
 
 
-def layout_obstacle(host: np.ndarray) -> str | None:
-    """Why a library that has no strides cannot share this memory."""
-    is_plain = host.flags.c_contiguous and host.flags.aligned
-    return None if is_plain else "a layout that is not compact and row-major"
-
-
 def is_compact(shape: Sequence[int], strides: Sequence[int], step: int, pointer: int) -> bool:
     """Whether items of size `step` are aligned and row-major, even along axes of length 1."""
     for length, stride in zip(reversed(shape), reversed(strides), strict=True):

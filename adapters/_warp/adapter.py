@@ -8,7 +8,6 @@ import numpy as np
 import warp as wp
 
 from gradbridge.adapters import HostAdapter
-from gradbridge.adapters._arrays import host_memory
 from gradbridge.adapters._calls.types import LinearMap
 from gradbridge.adapters._contract.errors import BridgeTypeError, BridgeValueError
 from gradbridge.adapters._contract.types import Array, NativeDType, Shape
@@ -72,13 +71,14 @@ class WarpAdapter(HostAdapter):
         return memory.exported(array)
 
     def compact(self, array: wp.array) -> bool:
-        return array.is_contiguous and not (array.ptr or 0) % host_memory.ALIGNMENT
+        return array.is_contiguous and not (array.ptr or 0) % 64  # as JAX needs it aligned
 
     def export_obstacle(self, array: wp.array) -> str | None:
         return "negative strides" if array.device.is_cuda and min(array.strides) < 0 else None
 
     def import_obstacle(self, host: np.ndarray) -> str | None:
-        return host_memory.layout_obstacle(host)
+        is_plain = host.flags.c_contiguous and host.flags.aligned
+        return None if is_plain else "a layout that is not compact and row-major"
 
     def from_host(self, host: np.ndarray, device: str) -> wp.array:
         array = memory.over_host(host)

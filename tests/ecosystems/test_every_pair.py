@@ -1,5 +1,6 @@
 """Every host with every guest, against the same program in plain torch."""
 
+import concurrent.futures
 import functools
 import itertools
 
@@ -86,3 +87,11 @@ def test_an_unused_output_sends_no_gradient(host, guest):
 def test_an_array_that_is_passed_twice_or_not_used(host, guest):
     fn = wrapped(guest, lambda xp, x, y, unused: x * y * y)
     close(gradient(host, lambda x: fn(x, x, x) + x, [1.0, 2.0]), [4, 13])
+
+
+def test_an_mlx_guests_backward_on_another_thread():
+    x = torch.tensor([0.5, -1.0], requires_grad=True)
+    loss = wrapped("mlx", lambda xp, x: xp.sin(x))(x).sum()
+    with concurrent.futures.ThreadPoolExecutor(1) as other:
+        other.submit(loss.backward).result()
+    close(x.grad, x.detach().cos())
