@@ -92,8 +92,9 @@ class StagedCall:
         `addresses` has the inputs that the host may overwrite once this returns. They are copied,
         until a backward has shown that the host leaves them in place.
         """
-        guest, call, graphs = self.guest, self.call, step.graphs
-        snapshot = call.snapshot() if self.state is None else self.state.snapshot()
+        guest, graphs = self.guest, step.graphs
+        snapshot = self.call.snapshot() if self.state is None else self.state.snapshot()
+        call = self._call_on(snapshot)
         if graphs is None:
             inputs = transit.enter(arrays)
             return *runs.first_run(guest, call, step, inputs, (), snapshot)[:2], None
@@ -101,7 +102,7 @@ class StagedCall:
         key = graphs.new_key(leading, 0 if snapshot is None else snapshot.serial)
         stores, borrowed, copied = step.stores and key.size, [], 0
         if stores:
-            arrays, lends = list(arrays), guest.borrower(call) is not None
+            arrays, lends = list(arrays), guest.borrower(self.call) is not None
             for i in addresses:
                 if lends and graphs.is_steady(i):
                     borrowed.append(i)
@@ -153,7 +154,14 @@ class StagedCall:
             ran = np.asarray(key[..., TAG] == step.graphs.tag)
             snapshot = snapshot or self._snapshot_of(key[..., SNAPSHOT][ran])
         original = runs.Original(plain, inputs[: first.arity], outputs, snapshot, generators, ran)
-        return runs.derivative(self.guest, self.call, step, inputs, original)
+        return runs.derivative(self.guest, self._call_on(snapshot), step, inputs, original)
+
+    def _call_on(self, snapshot: snapshots.Snapshot | None) -> Call:
+        """The call for a run on this state. What the trial showed holds only for its own state."""
+        call, state = self.call, self.state
+        if state is None or snapshot is None or state.was_tried(snapshot):
+            return call
+        return call._replace(traits=call.traits._replace(only_reads_inputs=False, abstract=False))
 
     def _snapshot_of(self, serials: np.ndarray) -> snapshots.Snapshot | None:
         """The state on which the examples with these keys first ran."""

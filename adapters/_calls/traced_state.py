@@ -31,7 +31,7 @@ class TracedState:
         self._at_call = at_call.thorough() if is_deferred else None
         self._pins = Pins()
         self._pinned: list[object] = []  # the holders, whose ids no other object may get
-        self._latest: Snapshot | None = None
+        self._latest, self._tried = at_call, at_call.serial
         self._history: collections.deque[tuple[Snapshot, int]] = collections.deque()
         self._weight = 0
         self._lock = threading.Lock()
@@ -49,18 +49,23 @@ class TracedState:
             for key, pinned in changed.contents.items():
                 contents[key] = contents.get(key, {}) | pinned
             self._pinned = [at_call.reach.holders[key].value for key in contents]
-            self._pins, self._at_call = Pins(contents, changed.values), None
+            self._pins = Pins(contents, changed.values)
+            self._latest = Snapshot(self._roots, self._pins)
+            self._tried, self._at_call = self._latest.serial, None
 
     def snapshot(self) -> Snapshot:
         """The state for a run that starts now."""
         if self._at_call is not None:
             self.end_of_trace()
-        if (latest := self._latest) is not None and latest.is_current():
+        if (latest := self._latest).is_current():
             return latest
         self._latest = snapshot = Snapshot(self._roots, self._pins)
-        if latest is not None:
-            self._retire(latest, latest.weight_beyond(snapshot))
+        self._retire(latest, latest.weight_beyond(snapshot))
         return snapshot
+
+    def was_tried(self, snapshot: Snapshot) -> bool:
+        """Whether this is the state that the function's trial saw."""
+        return snapshot.serial == self._tried
 
     def _retire(self, snapshot: Snapshot, weight: int) -> None:
         """A program does not say whether it will run the function again, so only a few are kept."""

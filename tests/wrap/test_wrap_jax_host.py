@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import threading
 
 import jax
@@ -385,11 +386,40 @@ def test_weights_that_every_shard_shares(guest):
     close(jax.jit(jax.grad(lambda w: f(w, np.stack([x32, 2 * x32])).sum()))(x32), 3 * X)
 
 
-def test_a_function_that_starts_writing_to_its_argument_raises():
-    layer = torch.nn.ReLU()
-    f = jax.jit(lambda x: gb.wrap(layer, "torch")(x * 2))
+@pytest.mark.parametrize("way", ["torch", "numpy"])
+def test_a_write_to_an_argument_that_starts_after_tracing_stays_in_the_guest(way):
+    config, x = {"writes": False}, jnp.ones(2**13)
+
+    def fn(x):
+        square = x.clone() ** 2
+        if config["writes"]:
+            (x if way == "torch" else x.detach().numpy())[:] = 5
+        return square.sum()
+
+    f = jax.jit(jax.value_and_grad(gb.wrap(fn, "torch")))
+    for config["writes"] in False, True, True:
+        value, grad = f(x)
+        assert value == 2**13 and (grad == 2).all() and (x == 1).all()
+
+
+def test_dropout_that_is_switched_on_after_tracing_raises():
+    layer = torch.nn.Dropout().eval()
+    f = jax.jit(gb.wrap(layer, "torch"))
+    close(f(x32), X)
+    layer.train()
+    with pytest.raises(Exception, match="random"):
+        f(x32).block_until_ready()
+
+
+def test_a_write_that_state_outside_the_snapshot_starts_raises(tmp_path):
+    flag = str(tmp_path / "writes")
+    f = jax.jit(
+        lambda x: gb.wrap(lambda x: torch.nn.functional.relu(x, os.path.exists(flag)), "torch")(
+            x * 2
+        )
+    )
     f(x32).block_until_ready()
-    layer.inplace = True
+    os.mkdir(flag)
     with pytest.raises(Exception, match="wrote to an argument"):
         f(x32).block_until_ready()
 
