@@ -34,4 +34,4 @@ def eagerly(function: Callable[..., Any], *args: object, **kwargs: object) -> An
     """End the compiler's graph, and make a call that it must not read."""
     from gradbridge.adapters._torch import dynamo
 
-    return dynamo.eagerly(function, args, kwargs)
+    return dynamo.eagerly(function, *args, **kwargs)

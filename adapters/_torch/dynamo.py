@@ -4,7 +4,6 @@ A foreign function becomes one opaque node, which the compiler's later stages tr
 function is left for Dynamo to read.
 """
 
-import functools
 import pkgutil
 import sys
 from typing import Any
@@ -12,17 +11,32 @@ from typing import Any
 import torch
 
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
-from gradbridge.adapters._contract.types import Tree
+from gradbridge.adapters._contract.types import Function, Tree
 from gradbridge.adapters._torch import private
 from gradbridge.adapters._torch.compilable import Compilable, calls
 
 _trees, _graph_break = private.pytree, private.graph_break
+# The modules beside this one that are written for the compiler to read.
+_TRACED = "compiled_statistics", "compiler", "dynamo", "foreign_module", "partials", "private"
 _CARRIED = (torch.Tensor, int, float, complex, str, torch.dtype, torch.device)
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _EDITS = (
     "A wrapped function changes a container among its arguments, which a compiled graph cannot. "
     "Return the new values, or put the call under torch.compiler.disable."
 )
+
+
+def _hide_our_code() -> None:
+    """Keep the compiler out of our own code, whose NumPy calls it would rewrite in torch."""
+    adapters = "gradbridge.adapters"
+    for module in pkgutil.walk_packages(sys.modules[adapters].__path__, f"{adapters}."):
+        if not module.ispkg and module.name.removeprefix(f"{__package__}.") not in _TRACED:
+            private.hide_from_dynamo(module.name)
+    private.hide_from_dynamo("gradbridge.autodiff")
+    private.hide_from_dynamo("array_api_compat.numpy")
+
+
+_hide_our_code()
 
 
 class _Constant:
@@ -40,7 +54,7 @@ def trace(call: Compilable, key: str, args: object, kwargs: object) -> Any:
     leaves = _trees.tree_leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if not tensors or not torch.compiler.is_dynamo_compiling():
-        return _call_uncompiled(call, args, kwargs)
+        return eagerly(call, args, kwargs)
     function = call.function
     # A graph carries only tensors and plain constants. Any other object may hold tensors that the
     # compiler cannot see, and so cannot cast or move.
@@ -59,32 +73,13 @@ def trace(call: Compilable, key: str, args: object, kwargs: object) -> Any:
     # dead code, such as "eager", would run the node that has just failed.
     for reason in [failure]:
         _graph_break(msg=reason)  # which raises with this reason under `fullgraph=True`
-    return _call_uncompiled(call, args, kwargs)
+    return eagerly(call, args, kwargs)
 
 
 @torch.compiler.disable
-def _call_uncompiled(call: Any, args: Any, kwargs: Any) -> Any:
-    return call(args, kwargs)
-
-
-@torch.compiler.disable
-def eagerly(function: Any, args: Any, kwargs: Any) -> Any:
-    """Call a function outside the graph, with the compiler kept out of our own code."""
-    _hide_the_tape()
+def eagerly(function: Function, *args: object, **kwargs: object) -> Tree:
+    """Call a function outside the graph."""
     return function(*args, **kwargs)
-
-
-@functools.cache
-def _hide_the_tape() -> None:
-    """Keep the compiler out of our own code, whose NumPy calls it would rewrite in torch."""
-    traced = "compiler", "dynamo", "foreign_module", "partials", "private"
-    shown = {f"{__package__}.{name}" for name in traced}
-    adapters = "gradbridge.adapters"
-    for module in pkgutil.walk_packages(sys.modules[adapters].__path__, f"{adapters}."):
-        if not module.ispkg and module.name not in shown:
-            private.hide_from_dynamo(module.name)
-    private.hide_from_dynamo("gradbridge.autodiff")
-    private.hide_from_dynamo("array_api_compat.numpy")
 
 
 @private.nonstrict_trace
@@ -112,7 +107,7 @@ def _trace_torch_guest(
 ) -> Any:
     """Let the compiler read a torch function itself, with the parameters that it closes over."""
     if not torch.compiler.is_dynamo_compiling():  # it has given up on this frame
-        return _call_uncompiled(call, args, kwargs)
+        return eagerly(call, args, kwargs)
 
     def moved(tree: Tree, leaving: bool) -> Tree:
         return _trees.tree_map_only(torch.Tensor, lambda x: _move(key, given, x, leaving), tree)

@@ -70,6 +70,7 @@ class TapeNode(torch.autograd.Function):
         return value.pop()  # in a list, or torch would take it for an input and return a view
 
     @staticmethod
+    @private.never_compiled
     def backward(ctx: Context, grad: torch.Tensor) -> tuple[Any, ...]:
         # The tokens are only held: the tape finds one for as long as something uses it.
         function, takes_grad, *_tokens = ctx.callback

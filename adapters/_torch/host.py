@@ -61,6 +61,7 @@ class Job:
         self.outputs: list[torch.Tensor] = []
         self.recorded: list[int] | None = None  # the outputs that are in the graph, unless all are
 
+    @private.never_compiled
     def run(self, tensors: Tensors) -> None:
         runner, step = self.runner, self.step
         if isinstance(runner, StagedCall):
@@ -115,6 +116,7 @@ class Foreign(torch.autograd.Function):
         return job.take()
 
     @staticmethod
+    @private.never_compiled
     def backward(ctx: Context, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         job, needs = ctx.job, ctx.needs_input_grad
         used = [i for i, each in enumerate(grads) if each is not None]

@@ -50,6 +50,7 @@ _FEATURES = {
         "current_graph_task_id": "torch._C._current_graph_task_id",
         "graph_task_keeps_graph": "torch._C._autograd._get_current_graph_task_keep_graph",
         "queue_callback": "torch.autograd.Variable._execution_engine.queue_callback",
+        "_eval_frame": "torch._C._dynamo.eval_frame",
     },
     "gb.checkpointing": {
         "TorchDispatchMode": "torch.utils._python_dispatch.TorchDispatchMode",
@@ -62,7 +63,6 @@ _FEATURES = {
         "push_mode": "torch._C._push_on_torch_dispatch_stack",
         "pop_mode": "torch._C._pop_torch_dispatch_stack",
         "_mode_number": "torch._C._get_dispatch_stack_at",
-        "_eval_frame": "torch._C._dynamo.eval_frame",
         "_Operator": "torch._ops.OpOverload",
         "_is_dispatched": "torch._C._dispatch_has_kernel",
         "_has_kernel": "torch._C._dispatch_has_kernel_for_dispatch_key",
@@ -284,9 +284,13 @@ def light_dispatch_mode() -> type:
     return LightDispatchMode
 
 
-@NAMES.needed_by("gb.checkpointing")
+@NAMES.needed_by("a backward through a bridge")
 def never_compiled(function: F) -> F:
-    """`torch.compiler.disable` without a wrapper, which would cost as much as a small kernel."""
+    """`torch.compiler.disable` without a wrapper, which would cost as much as a small kernel.
+
+    After a graph break, the compiler starts on each new frame, even on those that torch's engine
+    calls. So whatever runs another library's code from a backward needs this.
+    """
     skip = _own._eval_frame._FrameAction.SKIP
     strategy = _own._eval_frame._FrameExecStrategy(skip, skip)  # this frame, and all that it calls
     _own._eval_frame.set_code_exec_strategy(function.__code__, strategy)

@@ -124,8 +124,6 @@ def test_to_another_dtype(dtype):
 
 
 def test_torch_compile_takes_it_whole():
-    # A compiled convert hides most of our code from the compiler, for good.
-    torch.compile(lambda x: gb.convert(x, "numpy"), backend="eager")(BATCH)
     module = gb.as_module(*build("linen"))
     eager = copy.deepcopy(module)
     train(module, 2, torch.compile(module, fullgraph=True, backend="aot_eager")), train(eager, 2)

@@ -181,3 +181,20 @@ def test_inductor_where_the_first_call_of_all_is_compiled():
         torch.compile(f, fullgraph=True)(x).backward(torch.ones(3, 2))
         torch.testing.assert_close(x.grad, 1 - x.tanh() ** 2)
     """)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+@pytest.mark.parametrize("on_tape", [False, True])
+def test_the_compiler_stays_out_of_a_backward_that_compiled_code_starts(on_tape):
+    compiling = []
+
+    def rule(grad, out, x):
+        compiling.append(torch.compiler.is_dynamo_compiling())
+        return np.cos(x.data) * grad.data
+
+    kernel = gb.primitive(np.sin, rule, reads="inputs")
+    f = torch.compiler.disable(gb.wrap((lambda x: kernel(x)) if on_tape else kernel, "numpy"))
+    x = torch.tensor(X, requires_grad=True)
+    torch.compile(lambda x: f(x).sum().backward(), backend="aot_eager")(x)
+    close(x.grad, np.cos(X))
+    assert compiling == [False]
