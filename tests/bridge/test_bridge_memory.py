@@ -43,6 +43,7 @@ class Held(TorchDispatchMode):
         return sum(array.nbytes for array in jax.live_arrays())
 
     def __call__(self):
+        jax.block_until_ready(jax.live_arrays())  # a program holds its operands until it has run
         gc.collect()
         arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
         traces = tracemalloc.take_snapshot().filter_traces([arrays]).traces
