@@ -158,12 +158,15 @@ class StaticArgument(NamedTuple):
     value: Hashable
 
 
-# What a call of a `PureModel` returns: its output, and four dicts by the arrays' names.
-# - The running statistics that it has assigned to.
-# - The other buffers that it has assigned to.
-# - For each parameter that it has assigned to, whether the values are still the same.
-# - None for each statistic that the output, or one of the other buffers, was computed from.
-ModelResult: TypeAlias = tuple[Tree, State, State, State, State]
+class ModelResult(NamedTuple):
+    """What a call of a `PureModel` returns. The dicts are keyed by the arrays' names."""
+
+    out: Tree
+    statistics: State  # the running statistics that it has assigned to
+    state: State  # the other buffers that it has assigned to
+    is_unchanged: State  # for each parameter that it has assigned to, whether it is still the same
+    read: dict[str, None]  # the statistics that `out` or `state` was computed from
+    differentiable: dict[str, None]  # the new statistics that have a gradient, if it `probes`
 
 
 class PureModel(Protocol):
@@ -178,10 +181,10 @@ class PureModel(Protocol):
         """A static value for `method=`, in place of a bound method or a layer of the model."""
 
     def compile(self) -> Function:
-        """The jitted function `(training, static, seed, params, buffers, args, kwargs)`.
+        """The jitted function `(training, probes, static, seed, params, buffers, args, kwargs)`.
 
         `static` has each `StaticArgument` as a plain tuple, and None stands in its place among the
-        arguments. `seed` is two int32. The function returns a `ModelResult`.
+        arguments. `seed` is two int32. The function returns a `ModelResult` as a plain tuple.
         """
 
     def restore(self, params: State, buffers: State, training: bool) -> Tree:

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import pickle
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,9 @@ import numpy as np
 
 from gradbridge.adapters._arrays.objects import is_code
 from gradbridge.adapters._calls.snapshots import Snapshot
+from gradbridge.adapters._calls.types import with_replaced
 from gradbridge.adapters._contract.errors import BridgeValueError
 from gradbridge.adapters._contract.models import (
-    ModelResult,
     Models,
     SplitModel,
     State,
@@ -106,23 +106,29 @@ class JaxModel:
 
         def forward(
             training: bool,
+            probes: bool,
             static: tuple[StaticArgument, ...],
             seed: jax.Array,
             params: State,
             buffers: State,
             *arguments: Tree,
-        ) -> ModelResult:
-            def run_on(some: State) -> tuple[Tree, State, State, State]:
-                return run(training, static, seed, params, buffers | some, *arguments)
+        ) -> tuple[Tree, ...]:
+            slots = (x for x in jax.tree.leaves(self._tree) if type(x) is Slot)
+            old = {x.name: buffers[x.name] for x in slots if x.is_statistic}
+            others = params, buffers, *arguments
 
-            names = (
-                x.name for x in jax.tree.leaves(self._tree) if type(x) is Slot and x.is_statistic
-            )
-            read = _read_by(lambda some: run_on(some)[::2], {name: buffers[name] for name in names})
-            return *run_on({}), dict.fromkeys(read)
+            def run_on(statistics: State, others: Tree) -> tuple[Tree, State, State, State]:
+                params, buffers, *arguments = others
+                return run(training, static, seed, params, buffers | statistics, *arguments)
+
+            result = run_on(old, others)
+            read = _read_by(lambda some: run_on(some, others)[::2], old)
+            probed = probes and result[1]
+            moving = _with_gradient(lambda some: run_on(old, some)[1], others) if probed else ()
+            return *result, dict.fromkeys(read), dict.fromkeys(moving)
 
         forward.__name__ = self.name
-        return jax.jit(forward, static_argnums=(0, 1))
+        return jax.jit(forward, static_argnums=(0, 1, 2))
 
     def restore(self, params: State, buffers: State, training: bool) -> Tree:
         return self._kind.unpack(self._fill(params | buffers), training)
@@ -180,6 +186,20 @@ def _read_by(function: Function, arrays: State) -> list[str]:
         return []
     used = private.used_inputs(jax.make_jaxpr(function)(arrays).jaxpr)
     return list(itertools.compress(sorted(arrays), used))
+
+
+def _with_gradient(function: Callable[[Tree], State], arguments: Tree) -> list[str]:
+    """The names of those results of `function(arguments)` whose derivative is not always zero."""
+    leaves, structure = jax.tree.flatten(arguments)
+    floating = [i for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    names: list[str] = []
+
+    def probe(*given: jax.Array) -> None:
+        results = function(structure.unflatten(with_replaced(leaves, floating, given)))
+        names.extend(name for name, x in results.items() if not private.is_constant(x, given[0]))
+
+    jax.eval_shape(lambda *given: jax.vjp(probe, *given)[0], *(leaves[i] for i in floating))
+    return names
 
 
 def _slots_and_arrays(kind: ModelKind, tree: Tree) -> Iterator[tuple[Slot, TreeLeaf]]:

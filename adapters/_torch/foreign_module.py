@@ -14,7 +14,7 @@ from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeValue
 from gradbridge.adapters._contract.models import ModelResult, PureModel, SplitModel, State
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Tree
-from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch import compiled_statistics, private
 from gradbridge.adapters._torch.foreign_statistics import TrackedStatistics
 
 Path = tuple[str, ...]
@@ -77,21 +77,26 @@ class ForeignModule(torch.nn.Module):
         is_eager = not torch.compiler.is_compiling()
         tracked = self._statistics.current(buffers) if is_eager else {}
 
-        def arguments(statistics: State) -> tuple[Tree, ...]:
-            return self.training, static, seed, params, before | statistics, args, kwargs
+        # A compiled call takes every output for differentiable, so only the model can tell.
+        probes = not is_eager and torch.is_grad_enabled()
 
-        result: ModelResult = self._call(*arguments({}))
-        _, statistics, state, is_unchanged, statistics_read = result
-        if is_unchanged:
-            self._refuse_written(is_unchanged)
-        carried = state | {name: statistics[name] for name in statistics_read if name in statistics}
+        def arguments(statistics: State) -> tuple[Tree, ...]:
+            return self.training, probes, static, seed, params, before | statistics, args, kwargs
+
+        result = ModelResult(*self._call(*arguments({})))
+        if result.is_unchanged:
+            self._refuse_written(result.is_unchanged)
+        carried = result.state | {k: x for k, x in result.statistics.items() if k in result.read}
         if is_eager and carried:
             self._refuse_checkpoint(carried, buffers)
         # Only the call shows whether it reads the statistics. If it does, and earlier calls have
         # given them a gradient, it is made again with the tracked ones.
-        if tracked and (statistics_read or private.transforming()):
-            result = self._call(*arguments(tracked))
-        out, statistics, state, *_ = result
+        if tracked and (result.read or private.transforming()):
+            result = ModelResult(*self._call(*arguments(tracked)))
+        out, statistics, state = result.out, result.statistics, result.state
+        if probes:
+            handle = self._statistics.handle
+            out, statistics, state = compiled_statistics.reported(handle, result, buffers)
         for name, new in (statistics | state).items():
             number, attribute = self._layout.buffers[name]
             if name in state or buffers[name].requires_grad:

@@ -8,7 +8,7 @@ kept aside for a call whose output reads them. Its backward runs the earlier cal
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NoReturn
 
 import torch
@@ -25,12 +25,27 @@ from gradbridge.adapters._torch.types import Context
 # The most calls in a row whose arguments are kept although no output has read their statistics.
 # Without a limit, a loop that never runs a backward would fill the memory.
 _MOST_UNREAD = 64
+_TOO_MANY_CALLS = (
+    f"This gradient flows through running statistics that over {_MOST_UNREAD} calls have updated "
+    "since the last backward, and those calls are not kept. Make them under torch.no_grad(), so "
+    "that the statistics are constants."
+)
+LOST_IN_COMPILED_CODE = (
+    "This gradient flows through running statistics to a call that updated them since the last "
+    "backward, and torch.compile cannot carry it from one call to the other. Run both calls "
+    "uncompiled, or make the earlier one under torch.no_grad(), so that they are constants."
+)
+
+BY_HANDLE: "weakref.WeakValueDictionary[int, TrackedStatistics]" = weakref.WeakValueDictionary()
 
 
 class TrackedStatistics:
     """A module's statistics with their gradient, until a backward or an optimizer ends the step."""
 
     def __init__(self) -> None:
+        # How a compiled graph finds this object. A tensor, so that one graph serves many modules.
+        self.handle = torch.tensor(id(self), device="cpu")
+        BY_HANDLE[id(self)] = self
         self.clear()
 
     def clear(self) -> None:
@@ -38,20 +53,49 @@ class TrackedStatistics:
         self._buffers: dict[str, tuple[torch.Tensor, list[int]]] = {}  # each with its version
         self._weights: watch.Weights | None = None
         self._unread = 0
+        self._lost: set[str] = set()  # the statistics that compiled code has given a gradient
+
+    def end_step(self) -> None:
+        """Called by a backward, which makes the statistics constants unless it keeps its graph."""
+        if not private.graph_task_keeps_graph():
+            self.clear()
 
     def current(self, buffers: State) -> State:
         """The tracked copies of those buffers that nobody has set since the last call."""
-        if self._weights is None or not torch.is_grad_enabled():
+        if not ((self._weights or self._lost) and torch.is_grad_enabled()):
             return {}
+        unset = self._unset()
+        found = {name: self._tracked[name] for name, x in unset.items() if buffers[name] is x}
+        return found | {k: self._refusing(buffers[k], LOST_IN_COMPILED_CODE) for k in self._lost}
+
+    def _unset(self) -> State:
+        """The buffers that have a tracked copy, and have not been written since it was made."""
         try:
-            self._weights.check()
+            if self._weights is not None:
+                self._weights.check()
         except BridgeRuntimeError:  # an optimizer has stepped
-            self.clear()
-        return {
-            name: self._tracked[name]
-            for name, (buffer, version) in self._buffers.items()
-            if buffers[name] is buffer and versions([buffer]) == version
-        }
+            self._tracked, self._buffers, self._weights, self._unread = {}, {}, None, 0
+        return {name: x for name, (x, version) in self._buffers.items() if versions([x]) == version}
+
+    def _refusing(self, buffer: torch.Tensor, message: str) -> torch.Tensor:
+        """A tracked copy of a statistic whose earlier calls are not kept. It refuses a gradient."""
+        end_step = self._end_of_step()
+
+        def refuse(_: torch.Tensor) -> NoReturn:
+            end_step()
+            raise BridgeRuntimeError(message)
+
+        tracked = buffer.clone().requires_grad_().clone()
+        tracked.register_hook(refuse)
+        return tracked
+
+    def has_gradient(self, names: Collection[str]) -> bool:
+        return not (self._lost.isdisjoint(names) and self._unset().keys().isdisjoint(names))
+
+    def record_compiled(self, names: Collection[str]) -> None:
+        """Note that compiled code has given these statistics a gradient, which is not kept."""
+        if private.current_graph_task_id() == -1:  # else backward is running that code again
+            self._lost.update(names)
 
     def record(
         self, call: Function, arguments: Tree, result: ModelResult, buffers: State, earlier: State
@@ -60,7 +104,7 @@ class TrackedStatistics:
 
         `earlier` is what `current` gave before the call. The arguments include it.
         """
-        out, new, _, _, read = result
+        out, new, read = result.out, result.statistics, result.read
         names = [k for k in new if is_inexact(buffers[k]) and not buffers[k].requires_grad]
         if not (private.transforming() or earlier):
             names = [name for name in names if new[name].requires_grad]
@@ -71,13 +115,13 @@ class TrackedStatistics:
         if private.transforming():  # no backward frees a graph there, so the call's own serves
             tracked = {name: new[name] for name in names}
         elif self._unread >= _MOST_UNREAD:
-            tracked = {name: _forgotten(buffers[name]) for name in names}
+            tracked = {name: self._refusing(buffers[name], _TOO_MANY_CALLS) for name in names}
         else:
 
             def rerun(*given: torch.Tensor) -> list[torch.Tensor]:
                 rest = iter(given)
                 replaced = [next(rest) if isinstance(x, torch.Tensor) else x for x in leaves]
-                statistics = call(*structure.unflatten(replaced))[1]
+                statistics = ModelResult(*call(*structure.unflatten(replaced))).statistics
                 return [statistics[name] for name in names]
 
             values = [buffers[name] for name in names]
@@ -91,12 +135,12 @@ class TrackedStatistics:
         self._weights, self._unread = watch.Weights(tensors), 0 if read else self._unread + 1
 
     def _end_of_step(self) -> Callable[..., None]:
-        return functools.partial(_clear_unless_retained, weakref.ref(self))
+        return functools.partial(_end_step, weakref.ref(self))
 
 
-def _clear_unless_retained(statistics: "weakref.ref[TrackedStatistics]", *_: object) -> None:
-    if (found := statistics()) is not None and not private.graph_task_keeps_graph():
-        found.clear()
+def _end_step(statistics: "weakref.ref[TrackedStatistics]", *_: object) -> None:
+    if (found := statistics()) is not None:
+        found.end_step()
 
 
 class _EarlierCall(torch.autograd.Function):
@@ -119,6 +163,7 @@ class _EarlierCall(torch.autograd.Function):
         return tuple(each.clone() for each in values)
 
     @staticmethod
+    @private.never_compiled
     def backward(ctx: Context, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         ctx.on_backward()
         ctx.weights.check()
@@ -142,18 +187,3 @@ class _EarlierCall(torch.autograd.Function):
             found = private.gradients(roots, seeds, wanted, is_recorded, is_recorded)
         rest = iter(found)
         return None, None, None, *(next(rest, None) if x.requires_grad else None for x in given)
-
-
-def _forgotten(buffer: torch.Tensor) -> torch.Tensor:
-    """A tracked copy of a statistic whose earlier calls were dropped, which refuses a gradient."""
-
-    def refuse(_: torch.Tensor) -> NoReturn:
-        raise BridgeRuntimeError(
-            f"This gradient flows through running statistics that over {_MOST_UNREAD} calls have "
-            "updated since the last backward, and those calls are not kept. Make them under "
-            "torch.no_grad(), so that the statistics are constants."
-        )
-
-    tracked = buffer.clone().requires_grad_().clone()
-    tracked.register_hook(refuse)
-    return tracked

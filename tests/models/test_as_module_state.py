@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jax_models
 import pytest
 import torch
-from flax import nnx
+from flax import nnx, struct
 from libraries import close
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
@@ -205,6 +205,80 @@ def test_statistics_carry_a_gradient_between_calls_as_in_jax(kind):
     close(found := torch.stack([x.grad for x in leaves]), expected, 1e-3)
     module(leaves[2]).sum().backward()  # a new step, which starts from constants
     close(leaves[0].grad, found[0], 0)
+
+
+def compiled(fn):
+    return torch.compile(fn, fullgraph=True, backend="aot_eager")
+
+
+@pytest.mark.parametrize("which", ["update", "read", "each", "both in one graph"])
+def test_a_gradient_through_statistics_raises_if_either_call_is_compiled(which):
+    (module, plain), x = normed("linen"), torch.tensor(jax_models.X, requires_grad=True)
+
+    def update(x):
+        return module(x, use_running_average=False)
+
+    def read(x):
+        return module(x, use_running_average=True)
+
+    def both(x):
+        return update(x), read(x)
+
+    update = compiled(update) if which in ("update", "each") else update
+    read = compiled(read) if which in ("read", "each") else read
+    both = compiled(both) if which == "both in one graph" else both
+    (both(x)[0] ** 3).sum().backward()  # the statistics are read, but not for this loss
+    close(x.grad, jax.grad(lambda x: (plain([x], [True])[0] ** 3).sum())(jax_models.X), 1e-3)
+    slope = (module.var + 1e-5).rsqrt().expand_as(x)  # after a backward they are constants
+    close(torch.autograd.grad(read(x).sum(), x)[0], slope, 1e-4)
+    with pytest.raises(gb.BridgeError, match="cannot carry it from one call to the other"):
+        both(x)[1].sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_that_gradient_also_raises_through_an_output_that_breaks_the_graph():
+    @struct.dataclass
+    class Output:
+        value: jax.Array
+
+    class Boxed(nn.Module):
+        @nn.compact
+        def __call__(self, x, train=True):
+            return Output(nn.BatchNorm(not train)(x))
+
+    module = gb.as_module(Boxed(), Boxed().init(jax.random.key(0), jax_models.X))
+    run, x = torch.compile(module, backend="eager"), torch.tensor(jax_models.X, requires_grad=True)
+    run(x).value.sum().backward()
+    run(x, train=False).value.sum().backward()
+    run(x)
+    with pytest.raises(gb.BridgeError, match="cannot carry it"):
+        run(x, train=False).value.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_a_compiled_transform_carries_that_gradient_or_raises():
+    (module, plain), x = normed("linen"), torch.tensor(jax_models.X)
+
+    def loss(x, buffers):
+        outs = [functional_call(module, buffers, x, {"use_running_average": m}) for m in modes]
+        return (outs[1] ** 3).sum()
+
+    modes, buffers = (False, True), copy.deepcopy(dict(module.named_buffers()))
+    expected = jax.grad(lambda x: (plain([x, x], [True, False])[1] ** 3).sum())(jax_models.X)
+    close(torch.compile(torch.func.grad(loss), backend="aot_eager")(x, buffers), expected, 1e-3)
+    mapped = compiled(torch.func.vmap(module.eval(), randomness="same"))
+    close(mapped(x), x, 1e-4)
+    module(x.clone().requires_grad_(), use_running_average=False)
+    with pytest.raises(RuntimeError, match="cannot carry it"):
+        mapped(x)
+
+
+def test_compiled_calls_may_read_statistics_whose_layer_stops_their_gradient():
+    (module, plain), x = normed("nnx"), torch.tensor(jax_models.X, requires_grad=True)
+    both = compiled(lambda x: [module(x, use_running_average=each) for each in (False, True)])
+    (both(x)[1] ** 3).sum().backward()
+    expected = jax.grad(lambda x: (plain([x, x], [True, False])[1] ** 3).sum())(jax_models.X)
+    close(x.grad, expected, 1e-3)
 
 
 def test_a_second_derivative_through_statistics():

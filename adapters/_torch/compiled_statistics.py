@@ -1,0 +1,113 @@
+"""A foreign model's running statistics under `torch.compile`, which refuse the gradient they lose.
+
+A compiled graph cannot hand the gradient of its statistics to a later call, as eager code does in
+`foreign_statistics.py`. So a call's results pass through an operator that tells the module, each
+time that the graph runs, which statistics the call updates and which it reads. Backward raises if
+the call read one that had a gradient.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from gradbridge.adapters._arrays import trees
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
+from gradbridge.adapters._contract.models import ModelResult, State
+from gradbridge.adapters._contract.types import Tree
+from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.foreign_statistics import BY_HANDLE, LOST_IN_COMPILED_CODE
+from gradbridge.adapters._torch.types import Context
+
+_SEPARATOR = "\n"  # between names, since an operator takes no list of strings
+_TAGS = [torch.Tag.cudagraph_unsafe]
+
+
+def reported(
+    handle: torch.Tensor, result: ModelResult, buffers: State
+) -> tuple[Tree, State, State]:
+    """A call's output, statistics and state, after the operator. The compiler traces this.
+
+    A buffer that is itself in the graph carries its own gradient, and so is left out.
+    """
+    read = [name for name in result.read if not buffers[name].requires_grad]
+    updated = {
+        name: new
+        for name, new in result.statistics.items()
+        if name in result.differentiable and new.requires_grad and not buffers[name].requires_grad
+    }
+    names = _SEPARATOR.join(updated), _SEPARATOR.join(read)
+    if private.transforming() and updated:  # the whole transform then runs eagerly
+        private.graph_break(msg="A compiled torch.func transform cannot update these statistics.")
+    if private.transforming() and read:  # torch.func cannot differentiate the operator
+        private.assert_async(~_report(handle, *names, [])[0], LOST_IN_COMPILED_CODE)
+    if private.transforming() or not (read or updated):
+        return result.out, result.statistics, result.state
+    # The updated statistics pass through too, so that the next call's report comes after this one.
+    tree = result.out, updated, result.state
+    leaves, structure = private.pytree.tree_flatten(tree)
+    if all(x is None or isinstance(x, torch.Tensor) for x in leaves):
+        tree = private.pytree.tree_unflatten(_report_leaves(handle, names, leaves), structure)
+    else:  # an object that torch cannot open, at which the graph has broken already
+        tree = torch.compiler.disable(_report_tree)(handle, names, tree)
+    out, updated, state = tree
+    return out, result.statistics | updated, state
+
+
+def _report_tree(handle: torch.Tensor, names: tuple[str, str], tree: Tree) -> Tree:
+    leaves, structure = trees.flatten(tree, refused=None)
+    return structure.unflatten(_report_leaves(handle, names, leaves))
+
+
+def _report_leaves(
+    handle: torch.Tensor, names: tuple[str, str], leaves: list[object]
+) -> list[object]:
+    slots = [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor) and x.requires_grad]
+    copies = _report(handle, *names, [leaves[i] for i in slots])[:-1] if slots else []
+    by_slot = dict(zip(slots, copies, strict=True))
+    return [by_slot.get(i, leaf) for i, leaf in enumerate(leaves)]
+
+
+@torch.library.custom_op("gradbridge::statistics", mutates_args=(), tags=_TAGS)
+def _report(
+    handle: torch.Tensor, updated: str, read: str, results: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Copies of a call's results, and then a flag that says whether it lost a gradient."""
+    statistics = BY_HANDLE[int(handle)]
+    is_lost = statistics.has_gradient(read.split(_SEPARATOR))
+    statistics.record_compiled(updated.split(_SEPARATOR) if updated else ())
+    return [*map(torch.clone, results), torch.tensor(is_lost, device="cpu")]
+
+
+@_report.register_fake
+def _(
+    handle: torch.Tensor, updated: str, read: str, results: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    return [*map(torch.empty_like, results), torch.empty((), dtype=torch.bool, device="cpu")]
+
+
+@torch.library.custom_op("gradbridge::statistics_backward", mutates_args=(), tags=_TAGS)
+def _checked(
+    handle: torch.Tensor, is_lost: torch.Tensor, grads: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Copies of the results' gradients. A result that the loss does not use has zeros."""
+    if (statistics := BY_HANDLE.get(int(handle))) is not None:
+        statistics.end_step()
+    if is_lost and any(each.any() for each in grads):
+        raise BridgeRuntimeError(LOST_IN_COMPILED_CODE)
+    return list(map(torch.clone, grads))
+
+
+@_checked.register_fake
+def _(handle: torch.Tensor, is_lost: torch.Tensor, grads: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(map(torch.empty_like, grads))
+
+
+def _save(ctx: Context, inputs: Sequence[object], output: Sequence[torch.Tensor]) -> None:
+    ctx.save_for_backward(inputs[0], output[-1])
+
+
+def _backward(ctx: Context, grads: list[torch.Tensor]) -> tuple[object, ...]:
+    return None, None, None, _checked(*ctx.saved_tensors, grads[:-1])
+
+
+_report.register_autograd(_backward, setup_context=_save)
