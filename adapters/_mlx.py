@@ -11,6 +11,7 @@ import functools
 import io
 import re
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar, copy_context
 
 import mlx.core as mx
 import numpy as np
@@ -19,6 +20,9 @@ from gradbridge.adapters import HostAdapter
 from gradbridge.adapters._calls.types import LinearMap
 from gradbridge.adapters._contract.errors import BridgeRuntimeError, BridgeTypeError
 from gradbridge.adapters._contract.types import NativeDevice, NativeDType
+
+# True while MLX runs a backward rule of ours. Asking MLX whether it is differentiating is slow.
+_IN_A_BACKWARD_RULE = ContextVar("gradbridge in an MLX rule", default=False)
 
 
 class MLXAdapter(HostAdapter):
@@ -165,7 +169,8 @@ class MLXAdapter(HostAdapter):
         self, inputs: list[mx.array], outputs: list[mx.array], vjp: LinearMap, jvp: LinearMap
     ) -> Sequence[mx.array]:
         def backward(_: object, cotangents: list[mx.array], __: object) -> list[mx.array]:
-            pairs = zip(vjp(cotangents), inputs, strict=True)
+            (context := copy_context()).run(_IN_A_BACKWARD_RULE.set, True)
+            pairs = zip(context.run(vjp, cotangents), inputs, strict=True)
             return [mx.zeros_like(like) if grad is None else grad for grad, like in pairs]
 
         op = mx.custom_function(lambda _: outputs)
@@ -225,7 +230,7 @@ def _is_tracer(array: mx.array) -> bool:
 
 
 def _in_transformation() -> bool:
-    return _is_refused(_blanks()[1])
+    return _IN_A_BACKWARD_RULE.get() or _is_refused(_blanks()[1])
 
 
 def _is_refused(blank: mx.array) -> bool:
@@ -273,9 +278,11 @@ def _evaluate(*arrays: mx.array | list[mx.array]) -> None:
     """
     if not _in_transformation():
         return mx.eval(arrays)
-    op = mx.custom_function(lambda x: x)
-    op.vjp(lambda _, cotangent, __: mx.eval(arrays) or cotangent)
     try:
+        if _IN_A_BACKWARD_RULE.get():
+            return mx.eval(arrays)
+        op = mx.custom_function(lambda x: x)
+        op.vjp(lambda _, cotangent, __: mx.eval(arrays) or cotangent)
         mx.vjp(op, [one := mx.array(1.0)], [one])
     except ValueError as error:
         raise BridgeTypeError(

@@ -16,6 +16,7 @@ from gradbridge.adapters._contract.types import Array, DTypeLike, Namespace, Nat
 from gradbridge.adapters._scipy_sparse import SciPySparse
 
 _PLAIN = frozenset({np.ndarray})
+_ARRAYS, _STRINGS = (np.ndarray, np.generic), (str, bytes)
 
 
 class NumPyAdapter(Adapter):
@@ -35,7 +36,7 @@ class NumPyAdapter(Adapter):
         return importlib.import_module("array_api_compat.numpy")
 
     def owns(self, array: object) -> bool:
-        return isinstance(array, np.ndarray | np.generic) and not isinstance(array, str | bytes)
+        return isinstance(array, _ARRAYS) and not isinstance(array, _STRINGS)
 
     def native_dtype(self, name: str) -> NativeDType:
         return dtypes.numpy_dtype(name)
@@ -123,7 +124,7 @@ class NumPyAdapter(Adapter):
 
     def freeze(self, array: Array) -> Array:
         view = np.asarray(array).view()
-        view.flags.writeable = False
+        view.setflags(write=False)
         return view
 
     def edit_mark(self, array: Array, *, thorough: bool) -> Hashable:

@@ -5,7 +5,6 @@ those arrays, and uses this route itself where it can.
 """
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from types import NoneType
@@ -26,7 +25,12 @@ LARGE = 2**18  # bytes, from which on avoiding a copy is worth some bookkeeping
 MANY = 8  # arrays, from which on it pays to handle them together
 
 _nbytes, _copy = operator.attrgetter("nbytes"), operator.methodcaller("copy")
-_DTYPE_OR_NONE = itertools.repeat("dtype"), itertools.repeat(None)  # arguments of `getattr`
+
+
+def peeked(arrays: Sequence[Array]) -> list[View]:
+    """A view of each of one library's arrays."""
+    source = adapter_of(arrays[-1]) or adapter_of(arrays[0]) if arrays else None
+    return [None] * len(arrays) if source is None else source.peek_all(arrays)
 
 
 def views_of(
@@ -37,11 +41,13 @@ def views_of(
     `stays` says whether a dtype is kept. Unless the caller `casts`, it is not asked about the
     dtypes that the target always has.
     """
-    source = adapter_of(arrays[-1]) or adapter_of(arrays[0]) if arrays else None
-    if source is None or (always_held := _always_held(target)) is None:
+    if (always_held := _always_held(target)) is None:
         return [None] * len(arrays)
-    views = source.peek_all(arrays)
-    if not casts and always_held.issuperset(map(id, map(getattr, views, *_DTYPE_OR_NONE))):
+    views = peeked(arrays)
+    for each in views:
+        if each is not None and (casts or id(each.dtype) not in always_held):
+            break
+    else:
         return views
     names = map(dtypes.numpy_name, {each.dtype for each in views if each is not None})
     unchanged = {id(dtypes.numpy_dtype(name)) for name in names if name and stays(name)}
@@ -66,7 +72,7 @@ def all_lent(views: Sequence[View], target: Adapter) -> list[Array]:
     is_many = len(views) >= MANY and not (target.honours_read_only or listeners)
     if is_many and NoneType not in map(type, views) and max(map(_nbytes, views)) <= SMALL:
         return target.from_host_all(list(map(_copy, views)), "cpu")
-    return list(map(lent, views, itertools.repeat(target)))
+    return [lent(each, target) for each in views]
 
 
 def why_copied(view: np.ndarray, target: Adapter) -> str | None:
@@ -108,9 +114,9 @@ def has_cpu(adapter: Adapter) -> bool:
 
 @functools.cache
 def _always_held(adapter: Adapter) -> set[int] | None:
-    """The `id` of None, and of each NumPy dtype that the library has under every setting.
+    """The `id` of each NumPy dtype that the library has under every setting.
 
     None if the library has no "cpu".
     """
     names = filter(adapter.holds, dtypes.KIND.keys() - {*dtypes.NARROWER, *dtypes.EXTENDED})
-    return {id(None), *map(id, map(dtypes.numpy_dtype, names))} if has_cpu(adapter) else None
+    return set(map(id, map(dtypes.numpy_dtype, names))) if has_cpu(adapter) else None

@@ -24,6 +24,7 @@ class CpuTransit(Transit):
     """
 
     __slots__ = ("_queue",)
+    is_reusable = True
 
     def __init__(self, guest: Guest, call: Call, may_queue: bool) -> None:
         self._queue = guest.copy_queue if may_queue else None
@@ -71,32 +72,40 @@ class CpuTransit(Transit):
         return list(map(lasting.__getitem__, range(len(arrays))))
 
     def leave(self, arrays: Sequence[Array], places: Sequence[Place] = ()) -> list[Array]:
+        host = self._call.host
+        if self._call.function.compiled:  # nobody else has seen its results, so they are lent
+            found = views.views_of(arrays, host, self._leaves_as_it_is, self._changes_dtypes)
+            results = views.all_lent(found, host)
+            if listeners:
+                views.announce(arrays, found, results, host, self._call.outward)
+        else:
+            results = self._copied_out(arrays, are_gradients=bool(places))
+        if places or NoneType in map(type, results):
+            self._leave_rest(arrays, places, results)
+        return results
+
+    def _copied_out(self, arrays: Sequence[Array], *, are_gradients: bool) -> list[Array]:
+        """Copies of results that Python code may have kept, or None for those that need care."""
         call = self._call
-        host, guest, unshared = call.host, call.function.guest, None
-        if not call.function.compiled:  # Python code may have kept its results
-            unshared = why_result_is_copied(guest, host)
-            if not unshared or host is guest or any(map(guest.traced, filter(guest.owns, arrays))):
-                return super().leave(arrays, places)
+        host, guest = call.host, call.function.guest
+        unshared = why_result_is_copied(guest, host)
+        if not unshared or host is guest or any(map(guest.traced, filter(guest.owns, arrays))):
+            return [None] * len(arrays)
         # The caller goes on holding outputs, to compare them with a second run's.
-        may_hand_over = unshared and not listeners and (places or host.immutable or guest.immutable)
-        own = self._guest.exclusive(arrays, are_gradients=bool(places)) if may_hand_over else None
+        may_hand_over = not listeners and (are_gradients or host.immutable or guest.immutable)
+        own = self._guest.exclusive(arrays, are_gradients=are_gradients) if may_hand_over else None
         given = [own.get(i, each) for i, each in enumerate(arrays)] if own else arrays
         found = views.views_of(given, host, self._leaves_as_it_is, self._changes_dtypes)
         if own:
-            results = [
+            return [
                 _copied_unless_large(each, host, _as_it_is)
                 if i in own
                 else views.copied(each, host)
                 for i, each in enumerate(found)
             ]
-        elif unshared:
-            results = list(map(views.copied, found, itertools.repeat(host)))
-        else:
-            results = views.all_lent(found, host)
+        results = list(map(views.copied, found, itertools.repeat(host)))
         if listeners:
             views.announce(arrays, found, results, host, call.outward, unshared)
-        if places or NoneType in map(type, results):
-            self._leave_rest(arrays, places, results)
         return results
 
     def _enters_as_it_is(self, dtype: str) -> bool:

@@ -1,14 +1,14 @@
 """A call that runs when it is made, and the derivatives that its host asks for later."""
 
 import copy
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from gradbridge.adapters._arrays import edits
 from gradbridge.adapters._arrays.loans import Views
 from gradbridge.adapters._calls import runs, scaling
 from gradbridge.adapters._calls.calls import Call
-from gradbridge.adapters._calls.cpu_transit import CpuTransit
 from gradbridge.adapters._calls.forwards import Forward
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.placement import home_of
@@ -50,7 +50,6 @@ class EagerCall:
 
         Args:
             step: First the call itself, or a batch of it, and then any of its derivatives.
-            arrays: The first run's inputs may be None, unless the step `needs_inputs`.
             wrt: For the first run, the inputs that a backward may come for.
         """
         if not step.derivatives:
@@ -59,10 +58,28 @@ class EagerCall:
             return scaling.derivative(self.call.host, step, arrays, self._derivative)
         return self._derivative(step, arrays)
 
-    def needs_inputs(self, step: Step) -> bool:
-        """Whether a derivative reads any input of the first run."""
+    def backward(
+        self,
+        step: Step,
+        wrt: Sequence[int],
+        of: Sequence[int],
+        inputs: Callable[[], Sequence[Array]],
+        cotangents: Sequence[Array],
+    ) -> list[Array]:
+        """`run` for the reverse derivative of `step`, where the host does not record that.
+
+        `inputs` gives the step's inputs. It is called only if any is read, since a host refuses to
+        give one that has been edited.
+        """
+        if step.derivatives:
+            arrays = inputs()
+            return self.run(step.derived(False, len(arrays), wrt, of), [*arrays, *cotangents])
         pullback = self.forward.pullback
-        return pullback is None or bool(pullback.reads) or not runs.reusable(self.forward, step)
+        arrays = inputs() if pullback is not None and pullback.reads else ()
+        if self._scales:
+            pull = functools.partial(self._pull, wrt, of, arrays)
+            return scaling.rescaled(self.call.host, pull, cotangents)
+        return self._pull(wrt, of, arrays, cotangents)
 
     def constants(self, step: Step) -> Sequence[int]:
         """The outputs that the host need not track, since no differentiated input reaches them.
@@ -70,7 +87,8 @@ class EagerCall:
         State such as BatchNorm's statistics then does not chain one step's graph to the next. If
         all outputs are constants, and none is state, none is named: a backward gives zeros.
         """
-        if step.derivatives or (pullback := self.forward.pullback) is None:
+        pullback = self.forward.pullback
+        if pullback is None or not pullback.constants or step.derivatives:
             return ()
         is_some = len(pullback.constants) < self.forward.outputs
         return pullback.constants if is_some or edits.has_changes(self.result.leaves) else ()
@@ -94,25 +112,45 @@ class EagerCall:
                     guest, call, step, inputs, tuple(wrt), snapshot
                 )
             results = transit.leave(outputs)
-        self._transit = transit if type(transit) is CpuTransit else None
+        self._transit = transit if transit.is_reusable else None
         self._first_arrays = ((), ()) if call.function.compiled else (inputs, outputs)
         if transit.loan and (pullback := self.forward.pullback) and pullback.reads:
             self._views = transit.loan.views([arrays[i] for i in pullback.reads])
         return results
 
     def _derivative(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
+        if runs.is_reusable(self.forward, step):
+            _, arity, wrt, of = step.derivatives[0]
+            return self._pull(wrt, of, arrays[:arity], arrays[arity:])
         guest, call = self.guest, self.call
         transit = self._transit or transit_for(guest, call, self.home)
-        forward = runs.reusable(self.forward, step)
-        pullback, positions = forward and forward.pullback, runs.needed_inputs(step, forward)
-        with origin(step.direction, call.line) if listeners else NOTHING, transit.block:
+        with origin(step.direction, call.line), transit.block:
             with guest.scope(call):
-                lent = self._still_lent(positions, arrays) if self._views and transit.loan else []
-                rest = positions[len(lent) :]
-                only_read = bool(pullback and pullback.copies_cotangents)
-                inputs = lent + transit.enter([arrays[i] for i in rest], rest, only_read)
-                results = runs.derivative(guest, call, step, inputs, forward or self._original())
+                results = runs.run_again(guest, call, step, transit.enter(arrays), self._original())
             return transit.leave(results, self._places_of(step, arrays))
+
+    def _pull(
+        self,
+        wrt: Sequence[int],
+        of: Sequence[int],
+        inputs: Sequence[Array],
+        cotangents: Sequence[Array],
+    ) -> list[Array]:
+        """The gradients from the saved pullback. Of the `inputs`, it takes those that it reads."""
+        guest, call, pullback, places = self.guest, self.call, self.forward.pullback, self.places
+        assert pullback is not None
+        transit = self._transit or transit_for(guest, call, self.home)
+        with origin("backward", call.line) if listeners else NOTHING, transit.block:
+            with guest.scope(call):
+                lent = self._still_lent(inputs) if self._views and transit.loan else []
+                reads, arity = () if lent else pullback.reads, len(places)
+                given = transit.enter(
+                    [*map(inputs.__getitem__, reads), *cotangents],
+                    [*reads, *range(arity, arity + len(of))],
+                    pullback.copies_cotangents,
+                )
+                grads = runs.pull(self.forward, wrt, of, lent + given, True)
+            return transit.leave(grads, list(map(places.__getitem__, wrt)))
 
     def _places_of(self, step: Step, arrays: Sequence[Array]) -> list[Place]:
         """Where the results of a derivative belong, if that is where some of its inputs are."""
@@ -122,13 +160,10 @@ class EagerCall:
             places = places + [(host.device_of(x), host.dtype_of(x)) for x in arrays[len(places) :]]
         return list(map(places.__getitem__, positions)) if like_inputs else []
 
-    def _still_lent(self, positions: Sequence[int], arrays: Sequence[Array]) -> list[Array]:
-        """The guest's views of the inputs that come first, if the host has not moved those."""
+    def _still_lent(self, inputs: Sequence[Array]) -> list[Array]:
+        """The guest's views of the inputs that the pullback reads, unless any has moved."""
         assert self._views is not None and self.forward.pullback is not None
-        reads = list(self.forward.pullback.reads)
-        if list(positions[: len(reads)]) != reads:
-            return []
-        addresses = [self.call.host.address(arrays[i]) for i in reads]
+        addresses = [self.call.host.address(inputs[i]) for i in self.forward.pullback.reads]
         return self._views.arrays if addresses == self._views.addresses else []
 
     def _original(self) -> runs.Original:

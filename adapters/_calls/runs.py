@@ -18,7 +18,6 @@ from gradbridge.adapters._calls.snapshots import Snapshot
 from gradbridge.adapters._calls.steps import Step
 from gradbridge.adapters._calls.types import with_replaced
 from gradbridge.adapters._contract import autocast
-from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.types import Array
 
 
@@ -62,58 +61,45 @@ def first_run(
     return outputs, invocation.result, forward
 
 
-def reusable(forward: Forward, step: Step) -> Forward | None:
-    """`forward` if its pullback gives this derivative, and None if the function must run again.
+def is_reusable(forward: Forward, step: Step) -> bool:
+    """Whether the saved pullback gives this derivative. If not, the function must run again.
 
     A pullback gives only the first derivative in reverse mode, of just that run.
     """
     if forward.pullback is None or len(step.derivatives) > 1 or step.batches != forward.batches:
-        return None
+        return False
     is_forward_mode, _, wrt, _ = step.derivatives[0]
-    covered = wrt == forward.wrt or set(wrt).issubset(forward.wrt)
-    return forward if covered and not is_forward_mode else None
+    return not is_forward_mode and (wrt == forward.wrt or set(wrt).issubset(forward.wrt))
 
 
-def needed_inputs(step: Step, forward: Forward | None) -> Sequence[int]:
-    """The positions of the inputs that a derivative reads, given its `reusable` forward, if any."""
-    is_forward_mode, arity, wrt, of = step.derivatives[-1]
-    if forward is None or forward.pullback is None:
-        return range(arity + len(wrt if is_forward_mode else of))
-    return [*forward.pullback.reads, *range(arity, arity + len(of))]
-
-
-def derivative(
-    guest: Guest,
-    call: Call,
-    step: Step,
-    inputs: Sequence[Array],
-    first: Forward | Original,
-    keep: bool = True,
+def pull(
+    forward: Forward, wrt: Sequence[int], of: Sequence[int], inputs: Sequence[Array], keep: bool
 ) -> Sequence[Array]:
-    """The outputs of a derived step, with None for zeros.
+    """The gradients for the inputs `wrt`, from the saved pullback. None stands for zeros.
 
     Args:
-        inputs: Its `needed_inputs`, in the guest.
-        first: Its `reusable` forward, or else the run to repeat.
+        inputs: Those that the pullback `reads`, and then a cotangent for each of the outputs `of`.
         keep: The pullback may be asked for again.
     """
-    if isinstance(first, Original):
-        return _run_again(guest, call, step, inputs, first)
-    pullback, (_, _, wrt, of) = first.pullback, step.derivatives[0]
+    _, tracked, pullback, outputs, _, _ = forward
     assert pullback is not None
     count = len(pullback.reads)
-    cotangents = with_replaced([None] * first.outputs, of, inputs[count:])
+    saved, cotangents = [*pullback.residuals, *inputs[:count]], inputs[count:]
+    if len(of) < outputs:
+        cotangents = with_replaced([None] * outputs, of, cotangents)
     try:
-        # Each op's backward has the precision of its forward, whichever block is open now.
-        with NOTHING if autocast.current() is None else autocast.entered(None):
-            grads = pullback.function([*pullback.residuals, *inputs[:count]], cotangents, keep)
+        if autocast.current() is None:
+            grads = pullback.function(saved, cotangents, keep)
+        else:  # each op's backward has the precision of its forward, whichever block is open now
+            with autocast.entered(None):
+                grads = pullback.function(saved, cotangents, keep)
     except Exception as error:
         pools.explain(error)
         raise
-    return grads if wrt == first.wrt else [grads[first.wrt.index(i)] for i in wrt]
+    return grads if tuple(wrt) == tracked else [grads[tracked.index(i)] for i in wrt]
 
 
-def _run_again(
+def run_again(
     guest: Guest, call: Call, step: Step, inputs: Sequence[Array], original: Original
 ) -> list[Array]:
     """A derivative from a second run, which sees the state and the random numbers of the first.

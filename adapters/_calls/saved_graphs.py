@@ -78,8 +78,10 @@ class SavedGraphs:
 
     def make_room(self, copied: int) -> None:
         """For a graph that will hold so many bytes of copied arguments."""
+        self._copied = copied
+        if len(self._waiting) < self._capacity:
+            return
         with self._lock:
-            self._copied = copied
             while self._waiting and len(self._waiting) >= self._capacity:
                 oldest = next(iter(self._waiting))
                 self._dropped = int(np.frombuffer(oldest, np.int32)[SERIAL])

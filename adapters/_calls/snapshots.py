@@ -298,22 +298,25 @@ class _ContentsCheck:
             self._plain.append(holder)
         self._dicts = [each for each in self._plain if issubclass(type(each), dict)]
         self._sized = [each for each in self._plain if type(each) in objects.SEQUENCES]
-        self._references, self._sizes = self._read()
+        self._references, self._sizes = self._read(), list(map(len, self._sized))
         self.nbytes = 64 * len(self._references) + 256 * len(reach.holders)
 
     def _watch(self, scope: Mapping[str, object], names: list[Hashable]) -> None:
         self._getters += [scope.get] * len(names)
         self._names += names
 
-    def _read(self) -> tuple[list[object], list[int]]:
+    def _read(self) -> list[object]:
         references = gc.get_referents(*self._plain)
         references += map(operator.call, self._getters, self._names)  # type: ignore[arg-type]
-        references += itertools.chain.from_iterable(map(dict.keys, self._dicts))
-        return references, [len(references), *map(len, self._sized)]
+        for each in self._dicts:
+            references += dict.keys(each)
+        return references
 
     def is_unchanged(self) -> bool:
-        references, sizes = self._read()
-        return sizes == self._sizes and all(map(operator.is_, references, self._references))
+        now, before = self._read(), self._references
+        if len(now) != len(before) or not all(map(operator.is_, now, before)):
+            return False
+        return not self._sized or list(map(len, self._sized)) == self._sizes
 
 
 def _changed_by_both(name: str, changed: object) -> BridgeRuntimeError:

@@ -102,7 +102,7 @@ class StagedCall:
         key = graphs.new_key(leading, 0 if snapshot is None else snapshot.serial)
         stores, borrowed, copied = step.stores and key.size, [], 0
         if stores:
-            arrays, lends = list(arrays), guest.borrower(self.call) is not None
+            arrays, lends = list(arrays), addresses and guest.borrower(self.call) is not None
             for i in addresses:
                 if lends and graphs.is_steady(i):
                     borrowed.append(i)
@@ -136,30 +136,36 @@ class StagedCall:
         if step.graphs is not None:
             key = on_host(view(given[-1]))
             graph, keep = step.graphs.take(key, addresses)
-        forward = snapshot = generators = None
+        first, snapshot, generators = step.derivatives[0], None, None
         if graph is not None:
-            snapshot, generators = graph.forward.snapshot, graph.forward.generators
-            forward = runs.reusable(graph.forward, step) if graph.device == transit.home else None
-            del graph  # one that does not serve is freed before it is built again
-        positions = runs.needed_inputs(step, forward)
-        inputs = transit.enter([view(given[i]) for i in positions], positions)
-        if forward is not None:
-            return runs.derivative(self.guest, self.call, step, inputs, forward, keep)
+            forward = graph.forward
+            if graph.device == transit.home and runs.is_reusable(forward, step):
+                assert forward.pullback is not None
+                _, arity, wrt, of = first
+                positions = [*forward.pullback.reads, *range(arity, arity + len(of))]
+                inputs = transit.enter([view(given[i]) for i in positions], positions)
+                return runs.pull(forward, wrt, of, inputs, keep)
+            snapshot, generators = forward.snapshot, forward.generators
+            del graph, forward  # one that does not serve is freed before it is built again
 
-        first, plain = step.derivatives[0], Step(step.batches, tracked=step.tracked)
-        outputs = dict(zip(first.outputs, map(view, step.split(given)[1][:-1]), strict=False))
+        own, evidence = step.split(given)
+        inputs, plain = (
+            transit.enter(list(map(view, own))),
+            Step(step.batches, tracked=step.tracked),
+        )
+        outputs = dict(zip(first.outputs, map(view, evidence[:-1]), strict=False))
         if key is None or step.graphs is None:  # the host transposes a function that is linear
             snapshot, ran = self.call.snapshot(), None
         else:  # a batched branch also runs its backward for the examples that took the other one
             ran = np.asarray(key[..., TAG] == step.graphs.tag)
             snapshot = snapshot or self._snapshot_of(key[..., SNAPSHOT][ran])
         original = runs.Original(plain, inputs[: first.arity], outputs, snapshot, generators, ran)
-        return runs.derivative(self.guest, self._call_on(snapshot), step, inputs, original)
+        return runs.run_again(self.guest, self._call_on(snapshot), step, inputs, original)
 
     def _call_on(self, snapshot: snapshots.Snapshot | None) -> Call:
         """The call for a run on this state. What the trial showed holds only for its own state."""
         call, state = self.call, self.state
-        if state is None or snapshot is None or state.was_tried(snapshot):
+        if state is None or snapshot is None or snapshot.serial == state.tried:
             return call
         return call._replace(traits=call.traits._replace(only_reads_inputs=False, abstract=False))
 

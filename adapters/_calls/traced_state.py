@@ -31,7 +31,8 @@ class TracedState:
         self._at_call = at_call.thorough() if is_deferred else None
         self._pins = Pins()
         self._pinned: list[object] = []  # the holders, whose ids no other object may get
-        self._latest, self._tried = at_call, at_call.serial
+        self._latest = at_call
+        self.tried = at_call.serial  # that of the snapshot whose state the function's trial saw
         self._history: collections.deque[tuple[Snapshot, int]] = collections.deque()
         self._weight = 0
         self._lock = threading.Lock()
@@ -51,7 +52,7 @@ class TracedState:
             self._pinned = [at_call.reach.holders[key].value for key in contents]
             self._pins = Pins(contents, changed.values)
             self._latest = Snapshot(self._roots, self._pins)
-            self._tried, self._at_call = self._latest.serial, None
+            self.tried, self._at_call = self._latest.serial, None
 
     def snapshot(self) -> Snapshot:
         """The state for a run that starts now."""
@@ -62,10 +63,6 @@ class TracedState:
         self._latest = snapshot = Snapshot(self._roots, self._pins)
         self._retire(latest, latest.weight_beyond(snapshot))
         return snapshot
-
-    def was_tried(self, snapshot: Snapshot) -> bool:
-        """Whether this is the state that the function's trial saw."""
-        return snapshot.serial == self._tried
 
     def _retire(self, snapshot: Snapshot, weight: int) -> None:
         """A program does not say whether it will run the function again, so only a few are kept."""

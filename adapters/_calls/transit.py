@@ -35,6 +35,7 @@ class Transit:
     """
 
     __slots__ = ("_call", "_changes_dtypes", "_guest", "block", "home", "loan")
+    is_reusable = False  # whether it can serve later passes too
 
     def __init__(
         self,

@@ -73,7 +73,6 @@ class _Callback:
         own = inputs[: step.derivatives[0].arity] if step.derivatives else inputs
         sizes = [each.size * each.dtype.itemsize for each in own]
         sizes = sizes if step.graphs else []
-        self._is_wanted = {each.dtype.name for each in self._outputs}.__contains__
         self._large = [i for i, size in enumerate(sizes) if on_device or size > _SMALL]
         self._small = [i for i in range(len(own)) if i not in self._large and step.stores]
         # Where each output would lie in one pack, if they are many and small, as gradients can be.
@@ -115,32 +114,41 @@ class _Callback:
         staged, step, call = self._staged, self._step, self._staged.call
         with events.origin(self._direction, call.line), staged.guest.scope(call):
             transit, addresses = self._transit(device), {}
-            arrays = [] if step.derivatives else list(map(view, inputs))
             for i in self._large:
-                addresses[i] = _address(arrays[i] if arrays else view(inputs[i]), holder)
+                addresses[i] = _address(view(inputs[i]), holder)
             if step.derivatives:
                 results = staged.derivative(step, inputs, view, transit, addresses)
             else:
+                arrays = list(map(view, inputs))
                 for i in self._small:
                     arrays[i] = arrays[i].copy()
                 results, _, key = staged.forward(step, arrays, transit, addresses)
                 if key is not None:
                     _write_key(view(outputs[-1]), key, holder, device)
-            if holder is not NUMPY:
-                _write_all(call, results, list(map(view, outputs[: len(results)])), holder, device)
-                return
-            if self._parts and (pack := self._as_one(results)) is not None:
-                for output, part in zip(outputs, self._parts, strict=True):
-                    view(output).ravel()[...] = pack[part]
-                return
-            lent = views.views_of(results, NUMPY, self._is_wanted)
+            targets = list(map(view, outputs[: len(results)]))
+            if holder is NUMPY:
+                self._write_on_host(results, targets)
+            else:
+                _write_all(call, results, targets, holder, device)
+
+    def _write_on_host(self, results: Sequence[Array], outputs: Sequence[np.ndarray]) -> None:
+        if self._parts and (pack := self._as_one(results)) is not None:
+            for output, part in zip(outputs, self._parts, strict=True):
+                output.ravel()[...] = pack[part]
+            return
+        call = self._staged.call
+        lent = views.peeked(results)
+        for i, output in enumerate(outputs):
+            if (
+                (view := lent[i]) is None
+                or view.shape != output.shape
+                or view.dtype != output.dtype
+            ):
+                output[...] = 0 if results[i] is None else _fitted(call, results[i], output)
+                continue
+            output[...] = view
             if events.listeners:
-                views.announce(results, lent, lent, NUMPY, call.outward)
-            for output, result, ready in zip(map(view, outputs), results, lent, strict=False):
-                if ready is None or ready.shape != output.shape or ready.dtype != output.dtype:
-                    output[...] = 0 if result is None else _fitted(call, result, output)
-                else:
-                    output[...] = ready
+                events.announce_crossing(results[i], view, None, call.outward)
 
     def _as_one(self, results: Sequence[Array]) -> views.View:
         """The results end to end, if all are as expected. One view costs far less than many."""

@@ -33,7 +33,7 @@ class TorchHost(Host):
     scales_stages = True
 
     def apply(self, guest: Guest, call: Call, arrays: Tensors) -> tuple[Tensors, Skeleton]:
-        if not _is_being_traced():
+        if not private.making_program():
             eager = EagerCall(guest, call, may_rerun=private.transforming(), scales=False)
             return apply(eager, VALUE, arrays), eager.result
         if torch.jit.is_tracing():
@@ -45,7 +45,7 @@ class TorchHost(Host):
         return apply(staged, VALUE, arrays)[:-1], result  # all but the key
 
     def is_eager(self, arrays: Tensors) -> bool:
-        return not (private.transforming() or _is_being_traced())
+        return not (private.transforming() or private.making_program())
 
     def scale_stage(self, call: Call, stage: Flat, arrays: Tensors) -> list[torch.Tensor]:
         return scaling.scale_stage(call, stage, arrays, eager=self.is_eager(arrays))
@@ -131,30 +131,27 @@ class Foreign(torch.autograd.Function):
             ctx.job = None
         runner, arity = job.runner, len(needs) - 1
         wrt = list(itertools.compress(range(arity), needs[1:]))
-        given = [dense_gradient(grads[i]) for i in used]
+        given = list(map(dense_gradient, map(grads.__getitem__, used)))
         if job.recorded is not None:
             used = list(map(job.recorded.__getitem__, used))
         if ctx.weights is not None:
             ctx.weights.check()
+        saved = (
+            ctx.saved_tensors if ctx.handed_over else None
+        )  # a checkpoint unpacks them only once
+        if saved is not None:
+            runner = residuals.taken_back(runner, ctx.handed_over, saved)
+        found: Sequence[torch.Tensor | None]
         if ctx.transformable or torch.is_grad_enabled() or private.transforming():
-            saved = ctx.saved_tensors
+            saved = saved or ctx.saved_tensors
             if ctx.transformable:  # the pullback of `torch.func.vjp` runs after that has ended
                 saved, given = (list(map(private.unwrap_if_dead, x)) for x in (saved, given))
-            if ctx.handed_over:
-                runner = residuals.taken_back(runner, ctx.handed_over, saved)
             derived = job.step.differentiated(False, wrt, used, saved[:arity], saved[arity:], given)
-            found: Sequence[torch.Tensor | None] = apply(runner, *derived)
+            found = apply(runner, *derived)
         else:
-            step = job.step.derived(False, arity, wrt, used)
-            # An input that nothing reads may have been edited since, so torch is not asked for it.
-            saved = (
-                ctx.saved_tensors
-                if ctx.handed_over or runner.needs_inputs(step)
-                else [None] * arity
+            found = runner.backward(
+                job.step, wrt, used, lambda: (saved or ctx.saved_tensors)[:arity], given
             )
-            if ctx.handed_over:
-                runner = residuals.taken_back(runner, ctx.handed_over, saved)
-            found = runner.run(step, [*saved[:arity], *given])
         return None, *with_replaced([None] * arity, wrt, found)
 
 
@@ -207,10 +204,6 @@ class Transformable(torch.autograd.Function):
 def _transformable(job: Job, tensors: Tensors) -> tuple[torch.Tensor, ...]:
     private.refuse_functionalize(job.runner.call.function.name)
     return Transformable.apply(job, *tensors)
-
-
-def _is_being_traced() -> bool:
-    return private.faking() or private.is_tracing()
 
 
 def _compiled() -> ModuleType:

@@ -16,6 +16,7 @@ from types import FrameType, ModuleType
 from typing import Any, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 from gradbridge.adapters._calls.types import Spec
 from gradbridge.adapters._contract.blocks import Block, Undo, enter
@@ -178,6 +179,11 @@ def is_tracing() -> bool:
     return _own._jit_tracing() or (has_modes and _own._mode_at(_own._PROXY) is not None)
 
 
+def making_program() -> bool:
+    """`faking() or is_tracing()`, in a third of the time if no dispatch mode is on."""
+    return _own._jit_tracing() or (_own._count_modes() > 0 and (faking() or is_tracing()))
+
+
 def waited_for(tensor: torch.Tensor) -> torch.Tensor:
     """The result of a collective that may still be running, as a DTensor's `to_local()` can be."""
     collectives = sys.modules.get("torch.distributed._functional_collectives")
@@ -191,13 +197,15 @@ def base(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _in_forward_mode() -> bool:
-    _own._forward_level  # noqa: B018 (it changes, so binding it only shows that it exists)
-    return torch.autograd.forward_ad._current_level >= 0
+    try:
+        return forward_ad._current_level >= 0  # it changes, so it cannot be bound
+    except AttributeError:
+        return _own._forward_level  # which raises with the remedy
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
     """Whether forward-mode autograd is carrying a tangent beside the tensor."""
-    return _in_forward_mode() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    return _in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def alias(tensor: torch.Tensor) -> torch.Tensor:
@@ -481,7 +489,7 @@ def _restore_thread(
         _own._pop_function_mode()
     _own._end_transforms(depth)
     if _in_forward_mode() and not was_dual:
-        torch.autograd.forward_ad.exit_dual_level()
+        forward_ad.exit_dual_level()
     torch.set_grad_enabled(grad)
 
 

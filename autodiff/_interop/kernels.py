@@ -33,6 +33,7 @@ from gradbridge.autodiff._types import Operand
 
 _KERNEL = "as a kernel"  # its key in a function's cache
 _IN_A_RULE = Modes(grad=False)
+_SEQUENCES = tuple, list
 
 
 def as_kernel(guest: Guest, function: WrappedFunction) -> "KernelGuest | None":
@@ -54,11 +55,13 @@ class _Kernel:
         adapter, self.vjp, self.reads = function.guest, parts.vjp, parts.reads
         self.needs_tape = False  # its vjp has given a gradient that the tape had to fit
 
+        def is_array(result: Array) -> bool:
+            return adapter_of(result) is adapter and result.ndim > 0
+
         @functools.wraps(parts.forward, assigned=("__name__",), updated=())
         def run(*args: Any, **keywords: Any) -> Array | tuple[Array, ...]:
             result = parts.forward(*args, **keywords)
-            arrays = result if type(result) is tuple else (result,)
-            if all(adapter_of(x) is adapter and x.ndim for x in arrays):
+            if all(map(is_array, result)) if type(result) is tuple else is_array(result):
                 return result
             # The primitive knows what to make of a number, and what to say to anything else.
             given = functools.wraps(run, assigned=("__name__",), updated=())(lambda _: result)
@@ -128,39 +131,35 @@ class KernelGuest(TapeGuest):
         assert pullback is not None
         return pullback(cotangents)
 
+    @np.errstate(all="ignore")
     def _by_vjp(
         self, call: Call, inputs: Sequence[Any], cotangents: Sequence[Array], wrt: Sequence[int]
     ) -> list[Array] | None:
         """The gradients, or None unless each is absent or has just its input's shape and kind."""
         adapter, outputs = self.adapter, self._outputs
-        pairs = zip(cotangents, outputs, strict=True)
-        grads = [self._operand(self._zeros(like) if x is None else x) for x, like in pairs]
-        for i, like in enumerate(outputs):
-            if grads[i].dtype != like.dtype:
-                grads[i] = self.cast(grads[i], adapter.dtype_of(like))
+        grads = list(map(self._cotangent, cotangents, outputs))
         outputs, given = list(map(self._operand, outputs)), list(map(self._operand, inputs))
         first = (grads[0], outputs[0]) if self._is_lone else (tuple(grads), tuple(outputs))
         args, kwargs = (given, {}) if call.arguments is BARE else call.arguments.fill(given)
         token = MODES.set(_IN_A_RULE)
         try:
-            with np.errstate(all="ignore"):
-                results = self._kernel.vjp(*first, *args, **kwargs)
+            results = self._kernel.vjp(*first, *args, **kwargs)
         finally:
             MODES.reset(token)
         if results is None:
             return None
-        results = results if isinstance(results, tuple | list) else [results]
+        results = results if isinstance(results, _SEQUENCES) else [results]
         if len(results) != len(args):
             return None
         by_input = dict(zip(map(id, args), results, strict=True))
         found = []
         for i in wrt:
             if (grad := by_input[id(given[i])]) is not None:
-                if not self.owns(grad) or grad.shape != given[i].shape:
+                if not adapter.owns(grad := self.values(grad)) or grad.shape != inputs[i].shape:
                     return None
-                if KIND[self.dtype_of(grad)] != KIND[call.dtypes[i]]:
+                if KIND[adapter.dtype_of(grad)] != KIND[call.dtypes[i]]:
                     return None
-                grad = adapter.values(self.values(grad))
+                grad = adapter.values(grad)
             found.append(grad)
         return found
 
@@ -186,6 +185,14 @@ class KernelGuest(TapeGuest):
                 return pullback(cotangents, keep) if pullback else ()
 
         return list(map(clone, outputs)), pullback and Pullback(pull)
+
+    def _cotangent(self, array: Array, output: Array) -> Result:
+        """An output's cotangent, as the `vjp` gets it. None stands for zeros."""
+        if array is None:
+            return Tensor(self._zeros(output), self.adapter)
+        tensor = Tensor(array, self.adapter)
+        is_alike = array.dtype == output.dtype
+        return tensor if is_alike else self.cast(tensor, self.adapter.dtype_of(output))
 
     def _operand(self, array: Array) -> Any:
         return array if type(array) is Unread else Tensor(array, self.adapter)

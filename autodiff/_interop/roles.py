@@ -165,16 +165,13 @@ class TapeHost(Host):
         def backward(grads: Sequence[Any], ghosts: Sequence[Any]) -> list[Any]:
             used = [i for i, grad in zip(moving, grads, strict=True) if grad is not None]
             given = [grad for grad in grads if grad is not None]
-            derived = step.derived(False, len(tensors), wrt, used)
             if type(given[0]) is Tensor:
+                derived = step.derived(False, len(tensors), wrt, used)
                 found = self._apply(eager, derived, [*tensors, *given])
             else:
-                read = (
-                    [x._checked() for x in tensors]
-                    if eager.needs_inputs(derived)
-                    else [None] * len(tensors)
+                found = eager.backward(
+                    step, wrt, used, lambda: [x._checked() for x in tensors], given
                 )
-                found = eager.run(derived, [*read, *given])
             return with_replaced([None] * len(tensors), wrt, found)
 
         attached = attach(

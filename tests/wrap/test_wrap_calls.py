@@ -308,17 +308,17 @@ def test_trace_hears_both_directions(host, guest):
 
 @pytest.mark.parametrize(("host", "guest"), [("torch", "jax.jit"), ("jax.jit", "torch")])
 def test_trace_does_not_change_the_moves_that_it_hears(host, guest, monkeypatch):
-    moves, views_of = [], views.views_of
+    moves, peeked = [], views.peeked
 
-    def noted(arrays, target, *args):
-        found = views_of(arrays, target, *args)
-        moves.extend((each.shape, target.name) for each in found if each is not None)
+    def noted(arrays):
+        found = peeked(arrays)
+        moves.extend(each.shape for each in found if each is not None)
         return found
 
     f = wrapped(guest, smooth)
     slope, x = grad(host, lambda x: f(x).sum()), array(host, X)
     slope(x)
-    monkeypatch.setattr(views, "views_of", noted)
+    monkeypatch.setattr(views, "peeked", noted)
     slope(x)
     unheard = moves.copy()
     with gb.trace() as report:
