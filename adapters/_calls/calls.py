@@ -11,7 +11,7 @@ from gradbridge.adapters._arrays.move import device_in
 from gradbridge.adapters._calls.placement import REAL_PART, held, promoted
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.snapshots import Snapshot, SnapshotCache
-from gradbridge.adapters._calls.types import Spec, Traits
+from gradbridge.adapters._calls.types import Spec, StaticArguments, Traits
 from gradbridge.adapters._contract import autocast, events
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.errors import BridgeRuntimeError
@@ -46,6 +46,7 @@ class WrappedFunction:
     scaled: bool = False  # its gradient is scaled around each call
     # `fn` itself is a fixed program, like a jitted one: it never sees, keeps or edits a real array.
     compiled: bool = False
+    static: StaticArguments = StaticArguments()  # noqa: RUF009 (it is a tuple)
     takes_key: bool = False  # it is `apply`: it draws from a given seed, and returns its state
 
     def __post_init__(self) -> None:

@@ -10,24 +10,25 @@ from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.placement import held
 from gradbridge.adapters._calls.transit import COULD_BE_CHANGED, Transit, why_result_is_copied
-from gradbridge.adapters._calls.types import Place
+from gradbridge.adapters._calls.types import Place, with_replaced
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.events import listeners
 from gradbridge.adapters._contract.types import Array
 
 
 class CpuTransit(Transit):
-    """It has no state, so it can serve any number of passes.
+    """It can serve all the passes of one call.
 
     Args:
         may_queue: The pass runs inside `block`, so the guest may delay its copies until it ends.
     """
 
-    __slots__ = ("_queue",)
+    __slots__ = ("_queue", "_weights")
     is_reusable = True
 
     def __init__(self, guest: Guest, call: Call, may_queue: bool) -> None:
         self._queue = guest.copy_queue if may_queue else None
+        self._weights: dict[int, Array] = {}  # the forward's `lasting_views`, by position
         super().__init__(guest, call, "cpu", self._queue)
 
     def enter(
@@ -38,25 +39,25 @@ class CpuTransit(Transit):
         if borrower is None and call.host is guest:
             return super().enter(arrays, positions)
         target = borrower or guest
-        if len(arrays) >= views.MANY and (entered := self._with_weights(arrays, target)):
-            if NoneType in map(type, entered):
-                self._enter_rest(arrays, positions, borrower, entered)
-            return entered
-        found = views.views_of(arrays, target, self._enters_as_it_is, self._changes_dtypes)
-        if borrower is not None:
-            entered = views.all_lent(found, target)
-        elif self._queue is None:
-            entered = list(map(views.copied, found, itertools.repeat(target)))
-        else:
-            entered = [_copied_unless_large(each, target, self._queue.copy) for each in found]
-        if listeners:
-            unshared = None if borrower else COULD_BE_CHANGED
-            views.announce(arrays, found, entered, target, call.inward, unshared)
+        is_many = len(arrays) >= views.MANY
+        if not (is_many and (entered := self._with_weights(arrays, positions, target))):
+            found = views.views_of(arrays, target, self._enters_as_it_is, self._changes_dtypes)
+            if borrower is not None:
+                entered = views.all_lent(found, target)
+            elif self._queue is None:
+                entered = list(map(views.copied, found, itertools.repeat(target)))
+            else:
+                entered = [_copied_unless_large(each, target, self._queue.copy) for each in found]
+            if listeners:
+                unshared = None if borrower else COULD_BE_CHANGED
+                views.announce(arrays, found, entered, target, call.inward, unshared)
         if NoneType in map(type, entered):
             self._enter_rest(arrays, positions, borrower, entered)
         return entered
 
-    def _with_weights(self, arrays: Sequence[Array], target: Adapter) -> list[Array]:
+    def _with_weights(
+        self, arrays: Sequence[Array], positions: Sequence[int], target: Adapter
+    ) -> list[Array]:
         """For a jitted guest, its `lasting_views` of the weights and NumPy views of the rest.
 
         The list is empty if there are no such weights, or the guest takes no NumPy views.
@@ -64,12 +65,14 @@ class CpuTransit(Transit):
         call = self._call
         if target is call.function.guest or self._changes_dtypes or listeners:
             return []
-        if not (lasting := weight_views.lasting_views(call, arrays)):
+        if not positions:
+            self._weights = weight_views.lasting_views(call, arrays)
+        if not self._weights:
             return []
-        rest = list(itertools.filterfalse(lasting.__contains__, range(len(arrays))))
+        entered = list(map(self._weights.get, positions or range(len(arrays))))
+        rest = [i for i, each in enumerate(entered) if each is None]
         found = views.views_of([arrays[i] for i in rest], target, self._enters_as_it_is)
-        lasting.update(zip(rest, found, strict=True))
-        return list(map(lasting.__getitem__, range(len(arrays))))
+        return with_replaced(entered, rest, found)
 
     def leave(self, arrays: Sequence[Array], places: Sequence[Place] = ()) -> list[Array]:
         host = self._call.host

@@ -5,7 +5,7 @@ complex gradients follow torch's convention.
 """
 
 import abc
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -17,7 +17,14 @@ from gradbridge.adapters._calls import linearity
 from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.types import Flat, Pullback, Spec, Traits, with_replaced
+from gradbridge.adapters._calls.types import (
+    Flat,
+    Pullback,
+    Spec,
+    StaticArguments,
+    Traits,
+    with_replaced,
+)
 from gradbridge.adapters._contract import blocks
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.blocks import NOTHING
@@ -218,13 +225,9 @@ class Guest(abc.ABC):
         """Run `fn`, which is the step as a function, with a pullback if `wrt` names any inputs."""
         return self.vjp(fn, inputs, wrt) if wrt else (fn(*inputs), None)
 
-    def is_compiled(self, fn: Function) -> bool:
-        """Whether `fn` is a fixed program, which never sees, keeps or changes a real array."""
-        return False
-
-    def static_arguments(self, fn: Function) -> tuple[Collection[int], Collection[str]]:
-        """The positions and the names of the arguments that such a program takes as they are."""
-        return (), ()
+    def static_arguments(self, fn: Function) -> StaticArguments | None:
+        """None unless `fn` is a fixed program, which never sees, keeps or changes a real array."""
+        return None
 
     def launch_compiled(
         self, call: Call, step: Step, inputs: Sequence[Array], wrt: Sequence[int]

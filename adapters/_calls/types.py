@@ -21,6 +21,13 @@ class Spec(NamedTuple):
     device: str = "cpu"
 
 
+class StaticArguments(NamedTuple):
+    """The arguments that a jitted function takes as they are, and compiles into its program."""
+
+    positions: Sequence[int] = ()
+    names: Sequence[str] = ()
+
+
 class Pullback(NamedTuple):
     """What a guest keeps of one run, to turn the outputs' gradients into the inputs'.
 

@@ -109,7 +109,7 @@ def _received(results: _Results, in_numpy: bool) -> list[Any]:
 def _split(call: Call) -> tuple[Skeleton, dict[int, Any]]:
     """The arguments that the function's own jit holds static, and by position those it traces."""
     structure, leaves, slots = call.arguments
-    positions, names = private.static_arguments(call.function.fn) or ((), ())
+    positions, names = call.function.static
     if set(map(type, leaves)) == {NoneType}:  # the usual tree, which has only arrays
         return call.arguments, {}
     fixed = set[int]()

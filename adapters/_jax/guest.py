@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,7 +16,14 @@ from gradbridge.adapters._calls.calls import Call
 from gradbridge.adapters._calls.guests import Guest
 from gradbridge.adapters._calls.skeletons import BARE, Skeleton
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.types import Flat, Pullback, Spec, Traits, with_replaced
+from gradbridge.adapters._calls.types import (
+    Flat,
+    Pullback,
+    Spec,
+    StaticArguments,
+    Traits,
+    with_replaced,
+)
 from gradbridge.adapters._contract.adapter import Adapter
 from gradbridge.adapters._contract.blocks import NOTHING, Block, Undo
 from gradbridge.adapters._contract.registry import NUMPY
@@ -136,11 +143,9 @@ class JaxGuest(Guest):
 
     settings = precision
 
-    def is_compiled(self, fn: Callable[..., Any]) -> bool:
-        return private.static_arguments(fn) is not None
-
-    def static_arguments(self, fn: Callable[..., Any]) -> tuple[Collection[int], Collection[str]]:
-        return private.static_arguments(fn) or ((), ())
+    def static_arguments(self, fn: Callable[..., Any]) -> StaticArguments | None:
+        found = private.static_arguments(fn)
+        return None if found is None else StaticArguments(*found)
 
     def borrower(self, call: Call) -> Adapter | None:
         if not call.function.compiled:

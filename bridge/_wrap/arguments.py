@@ -23,7 +23,7 @@ def flatten(
     Each of those is among the leaves, after the real ones, where it can be watched for changes.
     """
     opened: list[tuple[Tree, NodeParts]] = []
-    is_static = _static_argument_test(function, guest, args, kwargs) if function.compiled else None
+    is_static = _static_argument_test(function, args, kwargs) if any(function.static) else None
     leaves, structure = trees.flatten(
         (args, kwargs), refused=None, is_leaf=is_static, opens_sparse=True, opened=opened
     )
@@ -56,10 +56,10 @@ def statistics(arguments: Tree, leaves: Sequence[TreeLeaf]) -> frozenset[int]:
 
 
 def _static_argument_test(
-    function: WrappedFunction, guest: Guest, args: Sequence[Tree], kwargs: dict[str, Tree]
+    function: WrappedFunction, args: Sequence[Tree], kwargs: dict[str, Tree]
 ) -> trees.LeafTest | None:
     """A test for the objects that a jitted function takes as static, and which stay unopened."""
-    positions, names = guest.static_arguments(function.fn)
+    positions, names = function.static
     given = [args[i] for i in positions if -len(args) <= i < len(args)]
     given += [kwargs[name] for name in names if name in kwargs]
     ids = {id(each) for each in given if type(each) not in leaf_kinds.CONTAINERS}

@@ -1,5 +1,6 @@
 """`wrap`: a function of one library, called with the arrays of any other."""
 
+import dataclasses
 import functools
 import types
 from collections.abc import Callable
@@ -90,9 +91,12 @@ def wrap(
             "gb.AutodiffBridge or gb.convert."
         )
     guest = registry.named(backend.library)
-    compiled = dispatch.guest_of(guest).is_compiled(fn)
-    place = backend.device, backend.dtype
-    call = EntryPoint(WrappedFunction(fn, guest, *place, out_shapes, scale_gradients, compiled))
+    function = WrappedFunction(
+        fn, guest, backend.device, backend.dtype, out_shapes, scale_gradients
+    )
+    if (static := dispatch.guest_of(guest).static_arguments(fn)) is not None:
+        function = dataclasses.replace(function, compiled=True, static=static)
+    call = EntryPoint(function)
     key = compilable.register(call)
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
