@@ -40,6 +40,15 @@ def test_each_result_and_each_gradient_has_memory_of_its_own():
     assert {each.untyped_storage().nbytes() for each in tensors} == {8}
 
 
+def test_a_parameter_among_the_cotangents_is_not_taken_for_a_weight():
+    weights = [torch.nn.Parameter(torch.full((2,), 2.0)) for _ in range(MANY)]
+    x, seed = torch.ones(2, requires_grad=True), torch.nn.Parameter(torch.full((2,), 5.0))
+    y = gb.wrap(jax.jit(lambda tree, x: sum(w * x for w in tree)), "jax")(weights, x)
+    (slope,) = torch.autograd.grad(y, x, seed, create_graph=True)
+    (y.sum() + slope.sum()).backward()
+    assert x.grad.tolist() == [2 * MANY] * 2 and weights[0].grad.tolist() == [6, 6]
+
+
 def test_an_unused_result_with_an_infinite_slope_sends_nothing():
     x = torch.zeros(1, requires_grad=True)
     results = gb.wrap(jax.jit(lambda x: [jnp.sqrt(x), *(i * x for i in range(MANY))]), "jax")(x)
@@ -148,7 +157,7 @@ def test_results_are_written_to_xlas_buffers_together_as_on_a_gpu(monkeypatch):
         )
 
     monkeypatch.setattr(callback._Callback, "on_host", as_on_device)
-    monkeypatch.setattr(callback, "_SMALL", 0)
+    monkeypatch.setattr(callback.views, "SMALL", 0)
     check_counting(gb.wrap(counting, "torch", dtype="float64"), jax.jit)
 
 
