@@ -164,9 +164,9 @@ class ModelResult(NamedTuple):
     out: Tree
     statistics: State  # the running statistics that it has assigned to
     state: State  # the other buffers that it has assigned to
-    is_unchanged: State  # for each parameter that it has assigned to, whether it is still the same
+    assigned_params: State  # for each parameter that it has assigned to, whether it is the same
     read: dict[str, None]  # the statistics that `out` or `state` was computed from
-    differentiable: dict[str, None]  # the new statistics that have a gradient, if it `probes`
+    differentiable: dict[str, None]  # the new statistics that have a gradient, if asked for
 
 
 class PureModel(Protocol):
@@ -181,8 +181,9 @@ class PureModel(Protocol):
         """A static value for `method=`, in place of a bound method or a layer of the model."""
 
     def compile(self) -> Function:
-        """The jitted function `(training, probes, static, seed, params, buffers, args, kwargs)`.
+        """The model as a jitted function.
 
+        It takes `training, finds_differentiable, static, seed, params, buffers, args, kwargs`.
         `static` has each `StaticArgument` as a plain tuple, and None stands in its place among the
         arguments. `seed` is two int32. The function returns a `ModelResult` as a plain tuple.
         """

@@ -106,7 +106,7 @@ class JaxModel:
 
         def forward(
             training: bool,
-            probes: bool,
+            finds_differentiable: bool,
             static: tuple[StaticArgument, ...],
             seed: jax.Array,
             params: State,
@@ -121,11 +121,19 @@ class JaxModel:
                 params, buffers, *arguments = others
                 return run(training, static, seed, params, buffers | statistics, *arguments)
 
-            result = run_on(old, others)
-            read = _read_by(lambda some: run_on(some, others)[::2], old)
-            probed = probes and result[1]
-            moving = _with_gradient(lambda some: run_on(old, some)[1], others) if probed else ()
-            return *result, dict.fromkeys(read), dict.fromkeys(moving)
+            def carried(statistics: State) -> Tree:
+                out, _, state, _ = run_on(statistics, others)
+                return out, state
+
+            def updated(others: Tree) -> State:
+                _, statistics, _, _ = run_on(old, others)
+                return statistics
+
+            out, new, state, assigned = run_on(old, others)
+            read = _read_by(carried, old)
+            differentiable = _with_gradient(updated, others) if finds_differentiable and new else ()
+            # Names can leave `jit` only as the keys of a dict.
+            return out, new, state, assigned, dict.fromkeys(read), dict.fromkeys(differentiable)
 
         forward.__name__ = self.name
         return jax.jit(forward, static_argnums=(0, 1, 2))

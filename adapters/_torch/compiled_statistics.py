@@ -1,9 +1,9 @@
-"""A foreign model's running statistics under `torch.compile`, which refuse the gradient they lose.
+"""Raising where `torch.compile` would lose a gradient through a foreign model's running statistics.
 
 A compiled graph cannot hand the gradient of its statistics to a later call, as eager code does in
 `foreign_statistics.py`. So a call's results pass through an operator that tells the module, each
-time that the graph runs, which statistics the call updates and which it reads. Backward raises if
-the call read one that had a gradient.
+time that the graph runs, which statistics the call updates and which it reads. The operator's
+backward raises if the call read one that had a gradient.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _SEPARATOR = "\n"  # between names, since an operator takes no list of strings
 _TAGS = [torch.Tag.cudagraph_unsafe]
 
 
-def reported(
+def with_gradient_check(
     handle: torch.Tensor, result: ModelResult, buffers: State
 ) -> tuple[Tree, State, State]:
     """A call's output, statistics and state, after the operator. The compiler traces this.
@@ -30,39 +30,40 @@ def reported(
     A buffer that is itself in the graph carries its own gradient, and so is left out.
     """
     read = [name for name in result.read if not buffers[name].requires_grad]
-    updated = {
-        name: new
-        for name, new in result.statistics.items()
-        if name in result.differentiable and new.requires_grad and not buffers[name].requires_grad
-    }
-    names = _SEPARATOR.join(updated), _SEPARATOR.join(read)
-    if private.transforming() and updated:  # the whole transform then runs eagerly
-        private.graph_break(msg="A compiled torch.func transform cannot update these statistics.")
-    if private.transforming() and read:  # torch.func cannot differentiate the operator
-        private.assert_async(~_report(handle, *names, [])[0], LOST_IN_COMPILED_CODE)
-    if private.transforming() or not (read or updated):
+    updated = [name for name in result.differentiable if not buffers[name].requires_grad]
+    if not (read or updated):
         return result.out, result.statistics, result.state
+    if updated and private.transforming():  # the whole transform then runs eagerly
+        private.graph_break(msg="A compiled torch.func transform cannot update these statistics.")
     # The updated statistics pass through too, so that the next call's report comes after this one.
-    tree = result.out, updated, result.state
+    tree = result.out, {name: result.statistics[name] for name in updated}, result.state
     leaves, structure = private.pytree.tree_flatten(tree)
     if all(x is None or isinstance(x, torch.Tensor) for x in leaves):
-        tree = private.pytree.tree_unflatten(_report_leaves(handle, names, leaves), structure)
+        tree = private.pytree.tree_unflatten(_checked(handle, updated, read, leaves), structure)
     else:  # an object that torch cannot open, at which the graph has broken already
-        tree = torch.compiler.disable(_report_tree)(handle, names, tree)
-    out, updated, state = tree
-    return out, result.statistics | updated, state
+        tree = torch.compiler.disable(_checked_tree)(handle, updated, read, tree)
+    out, statistics, state = tree
+    return out, result.statistics | statistics, state
 
 
-def _report_tree(handle: torch.Tensor, names: tuple[str, str], tree: Tree) -> Tree:
+def _checked_tree(handle: torch.Tensor, updated: list[str], read: list[str], tree: Tree) -> Tree:
     leaves, structure = trees.flatten(tree, refused=None)
-    return structure.unflatten(_report_leaves(handle, names, leaves))
+    return structure.unflatten(_checked(handle, updated, read, leaves))
 
 
-def _report_leaves(
-    handle: torch.Tensor, names: tuple[str, str], leaves: list[object]
+def _checked(
+    handle: torch.Tensor, updated: list[str], read: list[str], leaves: list[object]
 ) -> list[object]:
+    """The leaves, with the operator's copy in the place of each tracked tensor."""
     slots = [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor) and x.requires_grad]
-    copies = _report(handle, *names, [leaves[i] for i in slots])[:-1] if slots else []
+    if not slots or private.transforming():
+        # No backward would reach the operator, or torch.func could not differentiate it. So the
+        # forward raises. An update counts as a read, since it starts from the old values.
+        (is_lost,) = _report(handle, "", _SEPARATOR.join(updated + read), [])
+        private.assert_async(~is_lost, LOST_IN_COMPILED_CODE)
+        return leaves
+    names = _SEPARATOR.join(updated), _SEPARATOR.join(read)
+    copies = _report(handle, *names, [leaves[i] for i in slots])[:-1]
     by_slot = dict(zip(slots, copies, strict=True))
     return [by_slot.get(i, leaf) for i, leaf in enumerate(leaves)]
 
@@ -86,18 +87,18 @@ def _(
 
 
 @torch.library.custom_op("gradbridge::statistics_backward", mutates_args=(), tags=_TAGS)
-def _checked(
+def _raise_if_lost(
     handle: torch.Tensor, is_lost: torch.Tensor, grads: list[torch.Tensor]
 ) -> list[torch.Tensor]:
     """Copies of the results' gradients. A result that the loss does not use has zeros."""
     if (statistics := BY_HANDLE.get(int(handle))) is not None:
-        statistics.end_step()
+        statistics.end_training_step()
     if is_lost and any(each.any() for each in grads):
         raise BridgeRuntimeError(LOST_IN_COMPILED_CODE)
     return list(map(torch.clone, grads))
 
 
-@_checked.register_fake
+@_raise_if_lost.register_fake
 def _(handle: torch.Tensor, is_lost: torch.Tensor, grads: list[torch.Tensor]) -> list[torch.Tensor]:
     return list(map(torch.empty_like, grads))
 
@@ -107,7 +108,7 @@ def _save(ctx: Context, inputs: Sequence[object], output: Sequence[torch.Tensor]
 
 
 def _backward(ctx: Context, grads: list[torch.Tensor]) -> tuple[object, ...]:
-    return None, None, None, _checked(*ctx.saved_tensors, grads[:-1])
+    return None, None, None, _raise_if_lost(*ctx.saved_tensors, grads[:-1])
 
 
 _report.register_autograd(_backward, setup_context=_save)

@@ -77,15 +77,25 @@ class ForeignModule(torch.nn.Module):
         is_eager = not torch.compiler.is_compiling()
         tracked = self._statistics.current(buffers) if is_eager else {}
 
-        # A compiled call takes every output for differentiable, so only the model can tell.
-        probes = not is_eager and torch.is_grad_enabled()
+        # Compiled, every output requires grad, so the model must say which have a derivative.
+        finds_differentiable = not is_eager and torch.is_grad_enabled()
 
         def arguments(statistics: State) -> tuple[Tree, ...]:
-            return self.training, probes, static, seed, params, before | statistics, args, kwargs
+            return (
+                self.training,
+                finds_differentiable,
+                static,
+                seed,
+                params,
+                before | statistics,
+                args,
+                kwargs,
+            )
 
         result = ModelResult(*self._call(*arguments({})))
-        if result.is_unchanged:
-            self._refuse_written(result.is_unchanged)
+        if result.assigned_params:
+            self._refuse_written(result.assigned_params)
+        # What a second run of this call would read, and so find changed.
         carried = result.state | {k: x for k, x in result.statistics.items() if k in result.read}
         if is_eager and carried:
             self._refuse_checkpoint(carried, buffers)
@@ -94,9 +104,11 @@ class ForeignModule(torch.nn.Module):
         if tracked and (result.read or private.transforming()):
             result = ModelResult(*self._call(*arguments(tracked)))
         out, statistics, state = result.out, result.statistics, result.state
-        if probes:
+        if finds_differentiable:
             handle = self._statistics.handle
-            out, statistics, state = compiled_statistics.reported(handle, result, buffers)
+            out, statistics, state = compiled_statistics.with_gradient_check(
+                handle, result, buffers
+            )
         for name, new in (statistics | state).items():
             number, attribute = self._layout.buffers[name]
             if name in state or buffers[name].requires_grad:

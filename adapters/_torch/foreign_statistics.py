@@ -53,29 +53,33 @@ class TrackedStatistics:
         self._buffers: dict[str, tuple[torch.Tensor, list[int]]] = {}  # each with its version
         self._weights: watch.Weights | None = None
         self._unread = 0
-        self._lost: set[str] = set()  # the statistics that compiled code has given a gradient
+        self._updated_when_compiled: set[str] = set()  # with a gradient, which is not kept
 
-    def end_step(self) -> None:
+    def end_training_step(self) -> None:
         """Called by a backward, which makes the statistics constants unless it keeps its graph."""
         if not private.graph_task_keeps_graph():
             self.clear()
 
     def current(self, buffers: State) -> State:
         """The tracked copies of those buffers that nobody has set since the last call."""
-        if not ((self._weights or self._lost) and torch.is_grad_enabled()):
+        if not ((self._weights or self._updated_when_compiled) and torch.is_grad_enabled()):
             return {}
-        unset = self._unset()
-        found = {name: self._tracked[name] for name, x in unset.items() if buffers[name] is x}
-        return found | {k: self._refusing(buffers[k], LOST_IN_COMPILED_CODE) for k in self._lost}
+        self._drop_if_stepped()
+        found = {
+            name: self._tracked[name]
+            for name, (buffer, version) in self._buffers.items()
+            if buffers[name] is buffer and versions([buffer]) == version
+        }
+        lost = self._updated_when_compiled
+        return found | {name: self._refusing(buffers[name], LOST_IN_COMPILED_CODE) for name in lost}
 
-    def _unset(self) -> State:
-        """The buffers that have a tracked copy, and have not been written since it was made."""
+    def _drop_if_stepped(self) -> None:
+        """Drop the tracked copies if an optimizer has changed the weights that they came from."""
         try:
             if self._weights is not None:
                 self._weights.check()
-        except BridgeRuntimeError:  # an optimizer has stepped
+        except BridgeRuntimeError:
             self._tracked, self._buffers, self._weights, self._unread = {}, {}, None, 0
-        return {name: x for name, (x, version) in self._buffers.items() if versions([x]) == version}
 
     def _refusing(self, buffer: torch.Tensor, message: str) -> torch.Tensor:
         """A tracked copy of a statistic whose earlier calls are not kept. It refuses a gradient."""
@@ -90,12 +94,17 @@ class TrackedStatistics:
         return tracked
 
     def has_gradient(self, names: Collection[str]) -> bool:
-        return not (self._lost.isdisjoint(names) and self._unset().keys().isdisjoint(names))
+        """Whether an earlier call has given any of these statistics a gradient.
+
+        A buffer's version cannot tell, since compiled code counts its own writes before it runs.
+        """
+        self._drop_if_stepped()
+        return not self._updated_when_compiled.union(self._tracked).isdisjoint(names)
 
     def record_compiled(self, names: Collection[str]) -> None:
         """Note that compiled code has given these statistics a gradient, which is not kept."""
         if private.current_graph_task_id() == -1:  # else backward is running that code again
-            self._lost.update(names)
+            self._updated_when_compiled.update(names)
 
     def record(
         self, call: Function, arguments: Tree, result: ModelResult, buffers: State, earlier: State
@@ -140,7 +149,7 @@ class TrackedStatistics:
 
 def _end_step(statistics: "weakref.ref[TrackedStatistics]", *_: object) -> None:
     if (found := statistics()) is not None:
-        found.end_step()
+        found.end_training_step()
 
 
 class _EarlierCall(torch.autograd.Function):

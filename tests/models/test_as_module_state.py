@@ -273,6 +273,16 @@ def test_a_compiled_transform_carries_that_gradient_or_raises():
         mapped(x)
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_a_compiled_call_without_tracked_inputs_raises_for_statistics_with_a_gradient(training):
+    module, x = normed("linen")[0].requires_grad_(False), torch.tensor(jax_models.X)
+    later = compiled(lambda x: module(x, use_running_average=not training))
+    later(x)
+    module(x.clone().requires_grad_())
+    with pytest.raises(RuntimeError, match="cannot carry it"):
+        later(x)
+
+
 def test_compiled_calls_may_read_statistics_whose_layer_stops_their_gradient():
     (module, plain), x = normed("nnx"), torch.tensor(jax_models.X, requires_grad=True)
     both = compiled(lambda x: [module(x, use_running_average=each) for each in (False, True)])
