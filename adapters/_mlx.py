@@ -169,6 +169,7 @@ class MLXAdapter(HostAdapter):
         self, inputs: list[mx.array], outputs: list[mx.array], vjp: LinearMap, jvp: LinearMap
     ) -> Sequence[mx.array]:
         def backward(_: object, cotangents: list[mx.array], __: object) -> list[mx.array]:
+            # The flag ends with this copy of the context, even after a Ctrl-C.
             (context := copy_context()).run(_IN_A_BACKWARD_RULE.set, True)
             pairs = zip(context.run(vjp, cotangents), inputs, strict=True)
             return [mx.zeros_like(like) if grad is None else grad for grad, like in pairs]
@@ -273,8 +274,8 @@ def _ops_behind(array: mx.array) -> list[str]:
 def _evaluate(*arrays: mx.array | list[mx.array]) -> None:
     """`mx.eval`, without harm to a derivative that is being taken.
 
-    After an inner `mx.grad`, a plain one frees graph that the outer needs, whose gradient is then
-    silently wrong. Inside a backward rule, MLX frees nothing.
+    After an inner `mx.grad`, a plain `mx.eval` frees graph that the outer needs, whose gradient is
+    then silently wrong. Inside a backward rule MLX frees nothing, so this evaluates inside one.
     """
     if not _in_transformation():
         return mx.eval(arrays)

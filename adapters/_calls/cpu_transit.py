@@ -17,7 +17,7 @@ from gradbridge.adapters._contract.types import Array
 
 
 class CpuTransit(Transit):
-    """It can serve all the passes of one call.
+    """Moves one call's arrays in all its passes. Backward reuses forward's views of the weights.
 
     Args:
         may_queue: The pass runs inside `block`, so the guest may delay its copies until it ends.
@@ -65,7 +65,7 @@ class CpuTransit(Transit):
         call = self._call
         if target is call.function.guest or self._changes_dtypes or listeners:
             return []
-        if not positions:
+        if not positions:  # the function is about to run, on all of its inputs
             self._weights = weight_views.lasting_views(call, arrays)
         if not self._weights:
             return []
@@ -88,7 +88,7 @@ class CpuTransit(Transit):
         return results
 
     def _copied_out(self, arrays: Sequence[Array], *, are_gradients: bool) -> list[Array]:
-        """Copies of results that Python code may have kept, or None for those that need care."""
+        """Copies of results that Python code may have kept, or None where `Move` must decide."""
         call = self._call
         host, guest = call.host, call.function.guest
         unshared = why_result_is_copied(guest, host)

@@ -66,16 +66,16 @@ class EagerCall:
         inputs: Callable[[], Sequence[Array]],
         cotangents: Sequence[Array],
     ) -> list[Array]:
-        """`run` for the reverse derivative of `step`, where the host does not record that.
+        """The gradients of `step`, for a backward that builds no graph.
 
-        `inputs` gives the step's inputs. It is called only if any is read, since a host refuses to
-        give one that has been edited.
+        `inputs()` gives the step's inputs. It is called only if they are read, since the host
+        raises for an input that has been edited.
         """
         if step.derivatives:
             arrays = inputs()
             return self.run(step.derived(False, len(arrays), wrt, of), [*arrays, *cotangents])
-        pullback = self.forward.pullback
-        arrays = inputs() if pullback is not None and pullback.reads else ()
+        assert self.forward.pullback is not None
+        arrays = inputs() if self.forward.pullback.reads else ()
         if self._scales:
             pull = functools.partial(self._pull, wrt, of, arrays)
             return scaling.rescaled(self.call.host, pull, cotangents)
@@ -119,7 +119,7 @@ class EagerCall:
         return results
 
     def _derivative(self, step: Step, arrays: Sequence[Array]) -> list[Array]:
-        if runs.is_reusable(self.forward, step):
+        if runs.pullback_serves(self.forward, step):
             _, arity, wrt, of = step.derivatives[0]
             return self._pull(wrt, of, arrays[:arity], arrays[arity:])
         guest, call = self.guest, self.call
@@ -143,13 +143,10 @@ class EagerCall:
         with origin("backward", call.line) if listeners else NOTHING, transit.block:
             with guest.scope(call):
                 lent = self._still_lent(inputs) if self._views and transit.loan else []
-                reads, arity = () if lent else pullback.reads, len(places)
-                given = transit.enter(
-                    [*map(inputs.__getitem__, reads), *cotangents],
-                    [*reads, *range(arity, arity + len(of))],
-                    pullback.copies_cotangents,
-                )
-                grads = runs.pull(self.forward, wrt, of, lent + given, True)
+                read = () if lent else map(inputs.__getitem__, pullback.reads)
+                positions = runs.pulled_positions(pullback, len(places), of)[len(lent) :]
+                given = transit.enter([*read, *cotangents], positions, pullback.copies_cotangents)
+                grads = runs.pull(self.forward, wrt, of, lent + given, keep=True)
             return transit.leave(grads, list(map(places.__getitem__, wrt)))
 
     def _places_of(self, step: Step, arrays: Sequence[Array]) -> list[Place]:

@@ -226,7 +226,10 @@ class Guest(abc.ABC):
         return self.vjp(fn, inputs, wrt) if wrt else (fn(*inputs), None)
 
     def static_arguments(self, fn: Function) -> StaticArguments | None:
-        """None unless `fn` is a fixed program, which never sees, keeps or changes a real array."""
+        """The static arguments of a jitted `fn`, or None if `fn` is not compiled.
+
+        A compiled function is a fixed program, which never sees, keeps or changes a real array.
+        """
         return None
 
     def launch_compiled(

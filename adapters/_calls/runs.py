@@ -16,8 +16,9 @@ from gradbridge.adapters._calls.invocations import Invocation
 from gradbridge.adapters._calls.skeletons import Skeleton
 from gradbridge.adapters._calls.snapshots import Snapshot
 from gradbridge.adapters._calls.steps import Step
-from gradbridge.adapters._calls.types import with_replaced
+from gradbridge.adapters._calls.types import Pullback, with_replaced
 from gradbridge.adapters._contract import autocast
+from gradbridge.adapters._contract.blocks import NOTHING
 from gradbridge.adapters._contract.types import Array
 
 
@@ -61,7 +62,7 @@ def first_run(
     return outputs, invocation.result, forward
 
 
-def is_reusable(forward: Forward, step: Step) -> bool:
+def pullback_serves(forward: Forward, step: Step) -> bool:
     """Whether the saved pullback gives this derivative. If not, the function must run again.
 
     A pullback gives only the first derivative in reverse mode, of just that run.
@@ -70,6 +71,11 @@ def is_reusable(forward: Forward, step: Step) -> bool:
         return False
     is_forward_mode, _, wrt, _ = step.derivatives[0]
     return not is_forward_mode and (wrt == forward.wrt or set(wrt).issubset(forward.wrt))
+
+
+def pulled_positions(pullback: Pullback, arity: int, of: Sequence[int]) -> list[int]:
+    """Where the `inputs` of `pull` stand among those of a derived step."""
+    return [*pullback.reads, *range(arity, arity + len(of))]
 
 
 def pull(
@@ -88,11 +94,9 @@ def pull(
     if len(of) < outputs:
         cotangents = with_replaced([None] * outputs, of, cotangents)
     try:
-        if autocast.current() is None:
+        # Each op's backward has the precision of its forward, whichever block is open now.
+        with NOTHING if autocast.current() is None else autocast.entered(None):
             grads = pullback.function(saved, cotangents, keep)
-        else:  # each op's backward has the precision of its forward, whichever block is open now
-            with autocast.entered(None):
-                grads = pullback.function(saved, cotangents, keep)
     except Exception as error:
         pools.explain(error)
         raise

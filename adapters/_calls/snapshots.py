@@ -281,7 +281,7 @@ class SnapshotCache:
 
 
 class _ContentsCheck:
-    """Tells whether any holder has changed, by a few loops that all run in C."""
+    """Tells whether any holder has changed, in a few loops that mostly run in C."""
 
     def __init__(self, reach: Reach) -> None:
         self._plain: list[Any] = []  # the garbage collector can list what these hold

@@ -26,7 +26,7 @@ _UNSEEN = 8 << 20  # bytes that a graph is taken to hold if nothing has measured
 
 
 class StagedCall:
-    """Runs the steps of one call for a program. It is immutable, and keeps no program alive.
+    """Runs the steps of one call for a program. Its fields are fixed, and hold no program.
 
     Args:
         state: What the function's runs see. Without it, they see the function as it is.
@@ -94,7 +94,7 @@ class StagedCall:
         """
         guest, graphs = self.guest, step.graphs
         snapshot = self.call.snapshot() if self.state is None else self.state.snapshot()
-        call = self._call_on(snapshot)
+        call = self._call_for_state(snapshot)
         if graphs is None:
             inputs = transit.enter(arrays)
             return *runs.first_run(guest, call, step, inputs, (), snapshot)[:2], None
@@ -102,6 +102,7 @@ class StagedCall:
         key = graphs.new_key(leading, 0 if snapshot is None else snapshot.serial)
         stores, borrowed, copied = step.stores and key.size, [], 0
         if stores:
+            # The transit lends by what the trial showed. Where that is void, `Guest.shield` copies.
             arrays, lends = list(arrays), addresses and guest.borrower(self.call) is not None
             for i in addresses:
                 if lends and graphs.is_steady(i):
@@ -139,20 +140,18 @@ class StagedCall:
         first, snapshot, generators = step.derivatives[0], None, None
         if graph is not None:
             forward = graph.forward
-            if graph.device == transit.home and runs.is_reusable(forward, step):
+            if graph.device == transit.home and runs.pullback_serves(forward, step):
                 assert forward.pullback is not None
                 _, arity, wrt, of = first
-                positions = [*forward.pullback.reads, *range(arity, arity + len(of))]
+                positions = runs.pulled_positions(forward.pullback, arity, of)
                 inputs = transit.enter([view(given[i]) for i in positions], positions)
                 return runs.pull(forward, wrt, of, inputs, keep)
             snapshot, generators = forward.snapshot, forward.generators
             del graph, forward  # one that does not serve is freed before it is built again
 
         own, evidence = step.split(given)
-        inputs, plain = (
-            transit.enter(list(map(view, own))),
-            Step(step.batches, tracked=step.tracked),
-        )
+        inputs = transit.enter(list(map(view, own)))
+        plain = Step(step.batches, tracked=step.tracked)
         outputs = dict(zip(first.outputs, map(view, evidence[:-1]), strict=False))
         if key is None or step.graphs is None:  # the host transposes a function that is linear
             snapshot, ran = self.call.snapshot(), None
@@ -160,12 +159,16 @@ class StagedCall:
             ran = np.asarray(key[..., TAG] == step.graphs.tag)
             snapshot = snapshot or self._snapshot_of(key[..., SNAPSHOT][ran])
         original = runs.Original(plain, inputs[: first.arity], outputs, snapshot, generators, ran)
-        return runs.run_again(self.guest, self._call_on(snapshot), step, inputs, original)
+        return runs.run_again(self.guest, self._call_for_state(snapshot), step, inputs, original)
 
-    def _call_on(self, snapshot: snapshots.Snapshot | None) -> Call:
-        """The call for a run on this state. What the trial showed holds only for its own state."""
+    def _call_for_state(self, snapshot: snapshots.Snapshot | None) -> Call:
+        """The call for a run on this state.
+
+        Once the state has changed since the trial, even if it is changed back, the function may
+        write to its arguments or draw random numbers.
+        """
         call, state = self.call, self.state
-        if state is None or snapshot is None or snapshot.serial == state.tried:
+        if state is None or snapshot is None or snapshot.serial == state.trial_serial:
             return call
         return call._replace(traits=call.traits._replace(only_reads_inputs=False, abstract=False))
 

@@ -32,7 +32,7 @@ class TracedState:
         self._pins = Pins()
         self._pinned: list[object] = []  # the holders, whose ids no other object may get
         self._latest = at_call
-        self.tried = at_call.serial  # that of the snapshot whose state the function's trial saw
+        self.trial_serial = at_call.serial  # of the snapshot with the state that the trial saw
         self._history: collections.deque[tuple[Snapshot, int]] = collections.deque()
         self._weight = 0
         self._lock = threading.Lock()
@@ -52,7 +52,7 @@ class TracedState:
             self._pinned = [at_call.reach.holders[key].value for key in contents]
             self._pins = Pins(contents, changed.values)
             self._latest = Snapshot(self._roots, self._pins)
-            self.tried, self._at_call = self._latest.serial, None
+            self.trial_serial, self._at_call = self._latest.serial, None
 
     def snapshot(self) -> Snapshot:
         """The state for a run that starts now."""

@@ -27,7 +27,6 @@ from gradbridge.adapters._contract.registry import NUMPY
 from gradbridge.adapters._contract.types import Array
 from gradbridge.adapters._jax import nesting, private
 
-_SMALL = 2**14  # bytes of host memory that are quicker to copy than to keep track of
 _shape = operator.attrgetter("shape")
 
 
@@ -73,8 +72,9 @@ class _Callback:
         own = inputs[: step.derivatives[0].arity] if step.derivatives else inputs
         sizes = [each.size * each.dtype.itemsize for each in own]
         sizes = sizes if step.graphs else []
-        self._large = [i for i, size in enumerate(sizes) if on_device or size > _SMALL]
-        self._small = [i for i in range(len(own)) if i not in self._large and step.stores]
+        # XLA may reuse an input's memory before backward. So it is watched by address, or copied.
+        self._watched = [i for i, size in enumerate(sizes) if on_device or size > views.SMALL]
+        self._copied = [i for i in range(len(own)) if i not in self._watched and step.stores]
         # Where each output would lie in one pack, if they are many and small, as gradients can be.
         self._shapes = list(map(_shape, outputs))
         ends = list(itertools.accumulate(map(math.prod, self._shapes), initial=0))
@@ -114,13 +114,13 @@ class _Callback:
         staged, step, call = self._staged, self._step, self._staged.call
         with events.origin(self._direction, call.line), staged.guest.scope(call):
             transit, addresses = self._transit(device), {}
-            for i in self._large:
-                addresses[i] = _address(view(inputs[i]), holder)
+            arrays = [] if step.derivatives else list(map(view, inputs))
+            for i in self._watched:
+                addresses[i] = _address(arrays[i] if arrays else view(inputs[i]), holder)
             if step.derivatives:
                 results = staged.derivative(step, inputs, view, transit, addresses)
             else:
-                arrays = list(map(view, inputs))
-                for i in self._small:
+                for i in self._copied:
                     arrays[i] = arrays[i].copy()
                 results, _, key = staged.forward(step, arrays, transit, addresses)
                 if key is not None:
@@ -137,10 +137,10 @@ class _Callback:
                 output.ravel()[...] = pack[part]
             return
         call = self._staged.call
-        lent = views.peeked(results)
+        found = views.peeked(results)
         for i, output in enumerate(outputs):
             if (
-                (view := lent[i]) is None
+                (view := found[i]) is None
                 or view.shape != output.shape
                 or view.dtype != output.dtype
             ):

@@ -10,7 +10,7 @@ from gradbridge.adapters._calls import saved_values
 from gradbridge.adapters._contract.edits import SMALL
 from gradbridge.adapters._torch import private
 
-_PART = 2**24  # the words in each piece of a GPU checksum, which needs a temporary of that size
+_CHUNK = 2**24  # elements in each piece of a GPU checksum, which needs a temporary of that size
 
 
 def mark(tensor: torch.Tensor, thorough: bool) -> Hashable:
@@ -54,7 +54,7 @@ def _checksum(tensor: torch.Tensor) -> int:
         bits = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), start, [count])
         words = bits if (start | count) % 4 else bits.view(torch.int32)
         # A sum of running sums depends on the order of the words too.
-        return sum(int(x.cumsum(0, dtype=torch.int32).sum()) for x in words.split(_PART))
+        return sum(int(x.cumsum(0, dtype=torch.int32).sum()) for x in words.split(_CHUNK))
 
 
 class OwnGenerators:

@@ -136,9 +136,8 @@ class Foreign(torch.autograd.Function):
             used = list(map(job.recorded.__getitem__, used))
         if ctx.weights is not None:
             ctx.weights.check()
-        saved = (
-            ctx.saved_tensors if ctx.handed_over else None
-        )  # a checkpoint unpacks them only once
+        # `saved_tensors` is read at most once, since `torch.utils.checkpoint` refuses a second.
+        saved = ctx.saved_tensors if ctx.handed_over else None
         if saved is not None:
             runner = residuals.taken_back(runner, ctx.handed_over, saved)
         found: Sequence[torch.Tensor | None]

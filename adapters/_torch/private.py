@@ -180,7 +180,7 @@ def is_tracing() -> bool:
 
 
 def making_program() -> bool:
-    """`faking() or is_tracing()`, in a third of the time if no dispatch mode is on."""
+    """Whether a compiler or a tracer is recording this call."""
     return _own._jit_tracing() or (_own._count_modes() > 0 and (faking() or is_tracing()))
 
 

@@ -374,7 +374,7 @@ class GuestTape(wp.Tape):
         self._run_adjoints(entries)
 
     def _run_adjoints(self, entries: Sequence[_TapeEntry]) -> None:
-        """A launch has only a mesh's id, so the mesh holds its arrays of then for each adjoint."""
+        """Before each adjoint, give a mesh the arrays that it had at that launch."""
         self.launches, present = [], []
         for entry in entries:
             self.launches.append(entry.recorded)

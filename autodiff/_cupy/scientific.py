@@ -38,7 +38,7 @@ _AS_OPS: dict[str, Function] = {
 
 
 def twin_of(callee: Function) -> Function | None:
-    """SciPy's function of the same name. A class has none, as its objects would be the host's."""
+    """SciPy's function of the same name. A class has none, as its objects would live on the CPU."""
     for path in () if isinstance(callee, type) else paths_of(callee):
         if path.startswith("cupyx.scipy."):
             module, _, name = path.removeprefix("cupyx.").rpartition(".")

@@ -70,20 +70,22 @@ def apply(op: Op, args: Sequence[Tensor | Array], static: dict[str, Any]) -> Res
 
 def _apply_to_others(op: Op, args: Sequence[Operand], static: dict[str, Any]) -> Result:
     """Call an op whose operands are not just Tensors and Python numbers."""
-    lead = None
+    first_tensor = None
     adapter: Adapter = NUMPY
     for arg in args:
         if type(arg) in _PLAIN:  # as nearly all are in a rule of a first derivative
             continue
         if type(arg) is Tensor:
-            lead = lead if lead is not None else arg
+            first_tensor = first_tensor if first_tensor is not None else arg
         elif (owner := adapter_of(arg)) is None:
             return _apply_to_others(op, operands.as_arrays(args, op.name), static)
         elif owner is not NUMPY:
             adapter = owner
             refuse_recording(arg, owner)
-    if lead is not None:
-        return apply(op, [operands.as_operand_of(arg, lead, op.name) for arg in args], static)
+    if first_tensor is not None:
+        return apply(
+            op, [operands.as_operand_of(arg, first_tensor, op.name) for arg in args], static
+        )
     if adapter.computes_in_numpy:
         out = apply(op, [borrow(x, adapter) if adapter.owns(x) else x for x in args], static)
         return tuple(each._data for each in out) if type(out) is tuple else out._data

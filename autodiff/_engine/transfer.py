@@ -29,7 +29,7 @@ TRANSFER = Op("transfer", _replay, {"x": 1}, memory_bound=True)
 
 def transfer(x: Tensor, target: Adapter, device: str | None, dtype: str | None) -> Tensor:
     """`x` in the target library; None keeps the dtype, and the device where that is possible."""
-    constant = not x._guards
+    constant = not x._guards  # nobody can write to its memory
     unshared = "a source that could change before backward" if x._guards is BORROWED else None
     move = Move(x._checked(), target, device, dtype, constant=constant, unshared=unshared)
     out = move.array

@@ -56,8 +56,8 @@ def cov(
     if weights is None:
         return xp.squeeze(x @ xp.conj(x).mT / (x.shape[1] - ddof))
     total = xp.sum(weights)
-    lost = ddof if aweights is None else ddof * xp.sum(weights * given[-1]) / total
-    return xp.squeeze(x @ xp.conj(x * weights).mT / (total - lost))
+    correction = ddof if aweights is None else ddof * xp.sum(weights * given[-1]) / total
+    return xp.squeeze(x @ xp.conj(x * weights).mT / (total - correction))
 
 
 @numpy
@@ -67,4 +67,5 @@ def corrcoef(x: Operand, y: Operand | None = None, rowvar: bool = True) -> Shape
         return c / c
     spread = xp.sqrt(xp.real(xp.linalg.diagonal(c)))
     c = c / spread[:, None] / spread
-    return c if is_complex(c) else c - raw(c - xp.clip(c, -1, 1))  # rounding may overshoot
+    # Rounding may overshoot, so the values are clipped. The gradient stays that of the unclipped.
+    return c if is_complex(c) else c - raw(c - xp.clip(c, -1, 1))

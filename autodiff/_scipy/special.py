@@ -87,6 +87,7 @@ def _rgamma_slope(x: Dense, out: Dense) -> Dense:
     return xp.where(low, reflected, -out * digamma)
 
 
+# A slope of None refuses that gradient, and a tuple is a product of factors.
 elementwise("gammainc", a=None, x=_gamma_density)
 elementwise("gammaincc", a=None, x=lambda a, x: -_gamma_density(a, x))
 elementwise("betainc", a=None, b=None, x=_beta_density)
