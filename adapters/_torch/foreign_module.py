@@ -19,6 +19,8 @@ from gradbridge.adapters._torch.foreign_statistics import TrackedStatistics
 
 Path = tuple[str, ...]
 _STATIC_TYPES = bool, int, float, complex, str, enum.Enum, types.FunctionType
+# torch 2.11's compiler cannot read the `__name__` of these.
+_TYPE_NAMES = {cls: cls.__name__ for cls in (bool, int, float, complex, str)}
 _DERIVED = ("_call", "_layout", "_statistics")  # attributes that a copy or a pickle leaves out
 
 
@@ -326,7 +328,7 @@ def _type_name(value: object) -> str:
     """Tells apart static arguments that are equal, such as `(1,)`, `(1.0,)` and `(True,)`."""
     if type(value) is tuple:
         return "(" + ",".join([_type_name(each) for each in value]) + ")"
-    return type(value).__name__
+    return _TYPE_NAMES.get(type(value)) or type(value).__name__
 
 
 def _is_static(value: object) -> bool:

@@ -3,7 +3,6 @@
 import ast
 import doctest
 import inspect
-import os
 import re
 import subprocess
 import sys
@@ -63,8 +62,7 @@ def test_mypy_passes_a_right_script_and_catches_each_mistake(tmp_path):
     (tmp_path / "script.py").write_text(RIGHT + "\n".join(WRONG) + "\n")
     command = [sys.executable, "-m", "mypy", "--config-file", ROOT / "pyproject.toml", "script.py"]
     command += ["--follow-imports=silent", "--cache-dir", tmp_path / "cache"]
-    environment = {**os.environ, "MYPYPATH": str(Path(gb.__file__).parents[1])}
-    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     errors = re.findall(r"^script.py:(\d+): error: .*\[([\w-]+)\]$", run.stdout, re.MULTILINE)
     expected = dict(enumerate(WRONG.values(), RIGHT.count("\n") + 1))
     assert {int(line) for line, _ in errors} == set(expected), run.stdout + run.stderr
