@@ -180,6 +180,9 @@ class PureModel(Protocol):
     def unbound(self, method: object) -> Hashable:
         """A static value for `method=`, in place of a bound method or a layer of the model."""
 
+    def statistic_names(self) -> list[str]:
+        """The names of the buffers that are running statistics."""
+
     def compile(self) -> Function:
         """The model as a jitted function.
 

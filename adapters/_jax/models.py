@@ -76,6 +76,9 @@ class JaxModel:
     def unbound(self, method: object) -> Hashable:
         return self._layers.unbound(method, self.name)
 
+    def statistic_names(self) -> list[str]:
+        return [x.name for x in jax.tree.leaves(self._tree) if type(x) is Slot and x.is_statistic]
+
     def compile(self) -> Function:
         @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
         def run(
@@ -113,8 +116,7 @@ class JaxModel:
             buffers: State,
             *arguments: Tree,
         ) -> tuple[Tree, ...]:
-            slots = (x for x in jax.tree.leaves(self._tree) if type(x) is Slot)
-            old = {x.name: buffers[x.name] for x in slots if x.is_statistic}
+            old = {name: buffers[name] for name in self.statistic_names()}
             others = params, buffers, *arguments
 
             def run_on(statistics: State, others: Tree) -> tuple[Tree, State, State, State]:

@@ -22,6 +22,28 @@ _SEPARATOR = "\n"  # between names, since an operator takes no list of strings
 _TAGS = [torch.Tag.cudagraph_unsafe]
 
 
+def opaque_copies(buffers: State, names: Sequence[str]) -> State:
+    """Copies of those of the named buffers that a call writes in place, for its backward to read.
+
+    The compiler drops a plain `clone()` and saves the buffer itself, so backward would see the
+    updated statistics. It cannot drop an operator that it does not know.
+    """
+    names = [name for name in names if not buffers[name].requires_grad]
+    if not names or private.transforming():  # torch.func has no rule for the operator
+        return {}
+    return dict(zip(names, _copies([buffers[name] for name in names]), strict=True))
+
+
+@torch.library.custom_op("gradbridge::copies", mutates_args=())
+def _copies(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(map(torch.clone, tensors))
+
+
+@_copies.register_fake
+def _(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(map(torch.empty_like, tensors))
+
+
 def with_gradient_check(
     handle: torch.Tensor, result: ModelResult, buffers: State
 ) -> tuple[Tree, State, State]:

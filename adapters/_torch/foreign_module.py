@@ -30,6 +30,7 @@ class _Layout(NamedTuple):
     parts: list[tuple[int, str]]  # for each submodule, its parent's number and its name there
     parameters: dict[str, tuple[int, str]]  # the part and the attribute that hold each
     buffers: dict[str, tuple[int, str]]
+    statistics: list[str]  # the names of the buffers that a call may write in place
 
 
 @stored
@@ -81,6 +82,8 @@ class ForeignModule(torch.nn.Module):
 
         # Compiled, every output requires grad, so the model must say which have a derivative.
         finds_differentiable = not is_eager and torch.is_grad_enabled()
+        if finds_differentiable:
+            before = before | compiled_statistics.opaque_copies(buffers, self._layout.statistics)
 
         def arguments(statistics: State) -> tuple[Tree, ...]:
             return (
@@ -221,7 +224,8 @@ class ForeignModule(torch.nn.Module):
             return {name: (numbers[path[:-1]], path[-1]) for name, path in paths.items()}
 
         parts = [(numbers[path[:-1]], path[-1]) for path in numbers if path]
-        self._layout = _Layout(parts, placed(self._parameter_paths), placed(self._buffer_paths))
+        parameters, buffers = placed(self._parameter_paths), placed(self._buffer_paths)
+        self._layout = _Layout(parts, parameters, buffers, self._pure.statistic_names())
         self._call, self._statistics = self._pure.compile(), TrackedStatistics()
         self.__class__ = _class_for(self._pure)
 

@@ -71,6 +71,9 @@ class _CrossingModel:
     def unbound(self, method: object) -> Hashable:
         return self._pure.unbound(method)
 
+    def statistic_names(self) -> list[str]:
+        return self._pure.statistic_names()
+
     def compile(self) -> Function:
         return self
 

@@ -283,6 +283,15 @@ def test_a_compiled_call_without_tracked_inputs_raises_for_statistics_with_a_gra
         later(x)
 
 
+@pytest.mark.parametrize(("kind", "calls"), [("equinox", 1), ("linen", 2)])
+def test_a_backward_that_inductor_compiles_reads_the_statistics_of_its_forward(kind, calls):
+    (module, plain), x = normed(kind), torch.tensor(jax_models.X, requires_grad=True)
+    run = torch.compile(module, fullgraph=True)
+    sum((run(x) ** 3).sum() for _ in range(calls)).backward()
+    expected = jax.grad(lambda x: sum((y**3).sum() for y in plain([x] * calls, [True] * calls)))
+    close(x.grad, expected(jax_models.X), 1e-3)
+
+
 def test_compiled_calls_may_read_statistics_whose_layer_stops_their_gradient():
     (module, plain), x = normed("nnx"), torch.tensor(jax_models.X, requires_grad=True)
     both = compiled(lambda x: [module(x, use_running_average=each) for each in (False, True)])
