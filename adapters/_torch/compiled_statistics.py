@@ -76,34 +76,37 @@ def _checked_tree(handle: torch.Tensor, updated: list[str], read: list[str], tre
 def _checked(
     handle: torch.Tensor, updated: list[str], read: list[str], leaves: list[object]
 ) -> list[object]:
-    """The leaves, with the operator's copy in the place of each tracked tensor."""
-    slots = [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor) and x.requires_grad]
-    if not slots or private.transforming():
-        # No backward would reach the operator, or torch.func could not differentiate it. So the
-        # forward raises. An update counts as a read, since it starts from the old values.
-        (is_lost,) = _report(handle, "", _SEPARATOR.join(updated + read), [])
-        private.assert_async(~is_lost, LOST_IN_COMPILED_CODE)
-        return leaves
+    """The leaves, with the operator's copy in the place of each tensor that passes through it."""
     names = _SEPARATOR.join(updated), _SEPARATOR.join(read)
-    copies = _report(handle, *names, [leaves[i] for i in slots])[:-1]
+    tensors = [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
+    tracked = [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor) and x.requires_grad]
+    # The compiler orders and merges operators by their arguments, so this one needs the results
+    # even if none is tracked. torch.func has no rule for it, and so can pass it none.
+    slots = [] if private.transforming() else tracked or tensors
+    is_tracked = bool(slots) and bool(tracked)
+    *copies, is_lost = _report(handle, *names, is_tracked, [leaves[i] for i in slots])
+    if not is_tracked:  # no backward will reach the operator, so the forward raises
+        private.assert_async(~is_lost, LOST_IN_COMPILED_CODE)
     by_slot = dict(zip(slots, copies, strict=True))
     return [by_slot.get(i, leaf) for i, leaf in enumerate(leaves)]
 
 
 @torch.library.custom_op("gradbridge::statistics", mutates_args=(), tags=_TAGS)
 def _report(
-    handle: torch.Tensor, updated: str, read: str, results: list[torch.Tensor]
+    handle: torch.Tensor, updated: str, read: str, is_tracked: bool, results: list[torch.Tensor]
 ) -> list[torch.Tensor]:
     """Copies of a call's results, and then a flag that says whether it lost a gradient."""
     statistics = BY_HANDLE[int(handle)]
     is_lost = statistics.has_gradient(read.split(_SEPARATOR))
-    statistics.record_compiled(updated.split(_SEPARATOR) if updated else ())
+    names = updated.split(_SEPARATOR) if updated else []
+    if is_tracked or statistics.has_gradient(names):  # an update starts from the old values
+        statistics.record_compiled(names)
     return [*map(torch.clone, results), torch.tensor(is_lost, device="cpu")]
 
 
 @_report.register_fake
 def _(
-    handle: torch.Tensor, updated: str, read: str, results: list[torch.Tensor]
+    handle: torch.Tensor, updated: str, read: str, is_tracked: bool, results: list[torch.Tensor]
 ) -> list[torch.Tensor]:
     return [*map(torch.empty_like, results), torch.empty((), dtype=torch.bool, device="cpu")]
 
@@ -130,7 +133,7 @@ def _save(ctx: Context, inputs: Sequence[object], output: Sequence[torch.Tensor]
 
 
 def _backward(ctx: Context, grads: list[torch.Tensor]) -> tuple[object, ...]:
-    return None, None, None, _raise_if_lost(*ctx.saved_tensors, grads[:-1])
+    return None, None, None, None, _raise_if_lost(*ctx.saved_tensors, grads[:-1])
 
 
 _report.register_autograd(_backward, setup_context=_save)

@@ -273,20 +273,44 @@ def test_a_compiled_transform_carries_that_gradient_or_raises():
         mapped(x)
 
 
-@pytest.mark.parametrize("training", [False, True])
-def test_a_compiled_call_without_tracked_inputs_raises_for_statistics_with_a_gradient(training):
+def test_a_compiled_call_without_tracked_inputs_raises_for_statistics_with_a_gradient():
     module, x = normed("linen")[0].requires_grad_(False), torch.tensor(jax_models.X)
-    later = compiled(lambda x: module(x, use_running_average=not training))
+    later = compiled(lambda x: module(x, use_running_average=True))
     later(x)
     module(x.clone().requires_grad_())
     with pytest.raises(RuntimeError, match="cannot carry it"):
         later(x)
 
 
+def test_it_also_raises_after_a_like_call_in_the_same_graph():
+    module, x = normed("linen")[0].requires_grad_(False), torch.tensor(jax_models.X)
+
+    def calls(x, tracked):
+        pairs = (x, True), (tracked, False), (x, True)
+        return [module(each, use_running_average=reads) for each, reads in pairs]
+
+    with pytest.raises(RuntimeError, match="cannot carry it"):
+        compiled(calls)(x, x.clone().requires_grad_())
+
+
+def test_a_compiled_update_without_tracked_inputs_raises_only_once_it_is_read():
+    (module, plain), x = normed("linen"), torch.tensor(jax_models.X, requires_grad=True)
+    module.requires_grad_(False)
+    update = compiled(lambda x: module(x))
+    ((update(x) + update(x.detach())) ** 3).sum().backward()
+    out = plain([jax_models.X], [True])[0]
+    expected = jax.grad(lambda x: ((plain([x], [True])[0] + out) ** 3).sum())(jax_models.X)
+    close(x.grad, expected, 1e-3)
+    module(x)
+    update(x.detach())
+    with pytest.raises(gb.BridgeError, match="cannot carry it"):
+        module.eval()(x).sum().backward()
+
+
 @pytest.mark.parametrize(("kind", "calls"), [("equinox", 1), ("linen", 2)])
 def test_a_backward_that_inductor_compiles_reads_the_statistics_of_its_forward(kind, calls):
     (module, plain), x = normed(kind), torch.tensor(jax_models.X, requires_grad=True)
-    run = torch.compile(module, fullgraph=True)
+    run = torch.compile(lambda x: module(x), fullgraph=True)
     sum((run(x) ** 3).sum() for _ in range(calls)).backward()
     expected = jax.grad(lambda x: sum((y**3).sum() for y in plain([x] * calls, [True] * calls)))
     close(x.grad, expected(jax_models.X), 1e-3)
