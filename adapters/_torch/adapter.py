@@ -239,7 +239,9 @@ class TorchAdapter(AutogradAdapter):
         return outside_autocast
 
     def guard(self, array: torch.Tensor) -> Guard | None:
-        return None if array.is_inference() or watch.is_transient(array) else watch.watching(array)
+        if array.is_inference() or watch.is_transient(array):
+            return None
+        return watch.watching(array, watch.LentWatch)
 
     def edit_mark(self, array: torch.Tensor, *, thorough: bool) -> Hashable:
         return edits.mark(array, thorough)

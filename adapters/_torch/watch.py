@@ -95,6 +95,25 @@ class Watch:
             raise _changed(self.tensor)
 
 
+class LentWatch(Watch):
+    """A `Watch` on memory that another library views by its address.
+
+    `share_memory_()` moves a storage and frees its old memory, even under such a view.
+    """
+
+    __slots__ = ("_was_shared",)
+
+    def __init__(self, alias: torch.Tensor, storage: torch.UntypedStorage | None) -> None:
+        Watch.__init__(self, alias, storage)
+        self._was_shared = storage is None or storage.is_shared()
+
+    def check(self) -> None:
+        if not self.intact():
+            raise _changed(self.tensor)
+        if not self._was_shared and self.storage is not None and self.storage.is_shared():
+            raise _moved(self.tensor)
+
+
 class Weights:
     """Notices a write to any of many parameters, for far less than a `Watch` on each costs."""
 
@@ -123,10 +142,18 @@ def _changed(tensor: torch.Tensor) -> BridgeRuntimeError:
     )
 
 
-def watching(tensor: torch.Tensor) -> Watch:
+def _moved(tensor: torch.Tensor) -> BridgeRuntimeError:
+    return BridgeRuntimeError(
+        f"A torch tensor of shape {tuple(tensor.shape)} was moved to shared memory, by "
+        "share_memory_() or a multiprocessing queue, while gradbridge still needed its old memory. "
+        "Share it before the forward or after backward, or share a clone()."
+    )
+
+
+def watching(tensor: torch.Tensor, kind: type[Watch] = Watch) -> Watch:
     """A `Watch` on any kind of tensor, which does not keep the tensor's graph alive."""
     storage = tensor.untyped_storage() if private.has_storage(tensor) else None
-    return Watch(private.alias(tensor), storage)
+    return kind(private.alias(tensor), storage)
 
 
 _exported: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()

@@ -48,6 +48,18 @@ def test_editing_a_torch_input(target, dtype, strategy, edit):
         close(x.grad, [2, 4], 0)
 
 
+def test_moving_an_input_to_shared_memory_before_backward_raises():
+    bridge, x = gb.AutodiffBridge("torch", "numpy"), torch.tensor([1.0, 2.0], requires_grad=True)
+    loss = (bridge.into_target(x) ** 2).sum()
+    x.share_memory_()
+    with pytest.raises(gb.BridgeError, match="moved to shared memory"):
+        loss.backward()
+    loss = (bridge.into_target(x) ** 2).sum()
+    x.share_memory_()  # it is there already
+    loss.backward()
+    close(x.grad, [2, 4], 0)
+
+
 def test_shared_torch_memory_is_checked_in_forward_too():
     x = torch.ones(2)
     shared = gb.AutodiffBridge("torch", "numpy").into_target(x)
