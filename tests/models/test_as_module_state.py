@@ -21,6 +21,13 @@ import gradbridge as gb
 ONE = torch.ones(1)
 
 
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """All modules share their forward's code, which the compiler skips once it has given up."""
+    yield
+    torch.compiler.reset()
+
+
 class NnxCell(nnx.Module):
     def __init__(self, rule=None):
         self.weight, self.hidden = nnx.Param(jnp.full(1, 2.0)), nnx.Variable(jnp.ones(1))
