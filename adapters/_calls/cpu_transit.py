@@ -17,18 +17,17 @@ from gradbridge.adapters._contract.types import Array
 
 
 class CpuTransit(Transit):
-    """Moves one call's arrays in all its passes. Backward reuses forward's views of the weights.
+    """Moves the arrays of one call. It has no state, so it can serve all of that call's passes.
 
     Args:
         may_queue: The pass runs inside `block`, so the guest may delay its copies until it ends.
     """
 
-    __slots__ = ("_queue", "_weights")
+    __slots__ = ("_queue",)
     is_reusable = True
 
     def __init__(self, guest: Guest, call: Call, may_queue: bool) -> None:
         self._queue = guest.copy_queue if may_queue else None
-        self._weights: dict[int, Array] = {}  # the forward's `lasting_views`, by position
         super().__init__(guest, call, "cpu", self._queue)
 
     def enter(
@@ -40,7 +39,7 @@ class CpuTransit(Transit):
             return super().enter(arrays, positions)
         target = borrower or guest
         is_many = len(arrays) >= views.MANY
-        if not (is_many and (entered := self._with_weights(arrays, positions, target))):
+        if not (is_many and (entered := self._with_weights(arrays, target))):
             found = views.views_of(arrays, target, self._enters_as_it_is, self._changes_dtypes)
             if borrower is not None:
                 entered = views.all_lent(found, target)
@@ -55,9 +54,7 @@ class CpuTransit(Transit):
             self._enter_rest(arrays, positions, borrower, entered)
         return entered
 
-    def _with_weights(
-        self, arrays: Sequence[Array], positions: Sequence[int], target: Adapter
-    ) -> list[Array]:
+    def _with_weights(self, arrays: Sequence[Array], target: Adapter) -> list[Array]:
         """For a jitted guest, its `lasting_views` of the weights and NumPy views of the rest.
 
         The list is empty if there are no such weights, or the guest takes no NumPy views.
@@ -65,11 +62,9 @@ class CpuTransit(Transit):
         call = self._call
         if target is call.function.guest or self._changes_dtypes or listeners:
             return []
-        if not positions:  # the function is about to run, on all of its inputs
-            self._weights = weight_views.lasting_views(call, arrays)
-        if not self._weights:
+        if not (lasting := weight_views.lasting_views(call, arrays)):
             return []
-        entered = list(map(self._weights.get, positions or range(len(arrays))))
+        entered = list(map(lasting.get, range(len(arrays))))
         rest = [i for i, each in enumerate(entered) if each is None]
         found = views.views_of([arrays[i] for i in rest], target, self._enters_as_it_is)
         return with_replaced(entered, rest, found)

@@ -16,8 +16,7 @@ _MOST = 1024  # views for one function. Each keeps at most `views.SMALL` bytes a
 
 def lasting_views(call: Call, arrays: Sequence[Array]) -> dict[int, Array]:
     """By position, the guest's array for each of the small weights among the arrays."""
-    # Only the call's own arguments count. The last array must show the guest that it gets NumPy's.
-    keys = call.host.weight_keys(arrays[: min(len(call.dtypes), len(arrays) - 1)])
+    keys = call.host.weight_keys(arrays[:-1])  # the last must show the guest that it gets NumPy's
     if not keys:
         return {}
     known: dict[Hashable, Array] = call.function.cache.get(__name__, {})

@@ -49,6 +49,16 @@ def test_a_parameter_among_the_cotangents_is_not_taken_for_a_weight():
     assert x.grad.tolist() == [2 * MANY] * 2 and weights[0].grad.tolist() == [6, 6]
 
 
+def test_weights_may_move_to_shared_memory_before_backward():
+    weights = [torch.nn.Parameter(torch.full((64,), 2.0)) for _ in range(MANY)]
+    loss = gb.wrap(jax.jit(lambda tree: sum(x @ x for x in tree)), "jax")(weights)
+    for each in weights:
+        each.share_memory_()
+    others = [torch.ones(64) for _ in range(100)]  # which take the freed memory
+    loss.backward()
+    assert all((each.grad == 4 * others[0]).all() for each in weights)
+
+
 def test_an_unused_result_with_an_infinite_slope_sends_nothing():
     x = torch.zeros(1, requires_grad=True)
     results = gb.wrap(jax.jit(lambda x: [jnp.sqrt(x), *(i * x for i in range(MANY))]), "jax")(x)
