@@ -20,7 +20,7 @@ from gradbridge.adapters._torch.foreign_statistics import TrackedStatistics
 Path = tuple[str, ...]
 _STATIC_TYPES = bool, int, float, complex, str, enum.Enum, types.FunctionType
 # torch 2.11's compiler cannot read the `__name__` of these.
-_TYPE_NAMES = {cls: cls.__name__ for cls in (bool, int, float, complex, str)}
+_TYPE_NAMES: dict[type, str] = {cls: cls.__name__ for cls in (bool, int, float, complex, str)}
 _DERIVED = ("_call", "_layout", "_statistics")  # attributes that a copy or a pickle leaves out
 
 
@@ -75,27 +75,17 @@ class ForeignModule(torch.nn.Module):
         tensors = [*params.values(), *buffers.values(), *args, *kwargs.values()]
         device = next((x.device for x in tensors if isinstance(x, torch.Tensor)), None)
         seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device)
+        is_eager, is_recorded = not torch.compiler.is_compiling(), torch.is_grad_enabled()
+        # Compiled, every output requires grad, so the model must say which have a derivative.
+        is_reported = is_recorded and not is_eager
         # Backward may read the buffers as they were before this call updated them.
         before = {name: each.clone() for name, each in buffers.items()}
-        is_eager = not torch.compiler.is_compiling()
+        if is_reported:
+            before = before | compiled_statistics.opaque_copies(buffers, self._layout.statistics)
         tracked = self._statistics.current(buffers) if is_eager else {}
 
-        # Compiled, every output requires grad, so the model must say which have a derivative.
-        finds_differentiable = not is_eager and torch.is_grad_enabled()
-        if finds_differentiable:
-            before = before | compiled_statistics.opaque_copies(buffers, self._layout.statistics)
-
-        def arguments(statistics: State) -> tuple[Tree, ...]:
-            return (
-                self.training,
-                finds_differentiable,
-                static,
-                seed,
-                params,
-                before | statistics,
-                args,
-                kwargs,
-            )
+        def arguments(given: State) -> tuple[Tree, ...]:
+            return self.training, is_reported, static, seed, params, before | given, args, kwargs
 
         result = ModelResult(*self._call(*arguments({})))
         if result.assigned_params:
@@ -104,27 +94,29 @@ class ForeignModule(torch.nn.Module):
         carried = result.state | {k: x for k, x in result.statistics.items() if k in result.read}
         if is_eager and carried:
             self._refuse_checkpoint(carried, buffers)
+        if is_reported:
+            result = compiled_statistics.reported(self._statistics.handle, result, buffers)
+        elif is_recorded and result.read:
+            self._statistics.refuse_unkept(result.read)
         # Only the call shows whether it reads the statistics. If it does, and earlier calls have
         # given them a gradient, it is made again with the tracked ones.
         if tracked and (result.read or private.transforming()):
             result = ModelResult(*self._call(*arguments(tracked)))
-        out, statistics, state = result.out, result.statistics, result.state
-        if finds_differentiable:
-            handle = self._statistics.handle
-            out, statistics, state = compiled_statistics.with_gradient_check(
-                handle, result, buffers
-            )
-        for name, new in (statistics | state).items():
+        self._store(result, parts, buffers)
+        if result.statistics and is_eager and is_recorded:
+            self._statistics.record(self._call, arguments(tracked), result, buffers, tracked)
+        return result.out
+
+    def _store(self, result: ModelResult, parts: list[torch.nn.Module], buffers: State) -> None:
+        """Give the module a call's new statistics and state. `buffers` gets the statistics too."""
+        for name, new in (result.statistics | result.state).items():
             number, attribute = self._layout.buffers[name]
-            if name in state or buffers[name].requires_grad:
+            if name in result.state or buffers[name].requires_grad:
                 _assign(parts[number], attribute, buffers[name], new)
             elif _fits(new, buffers[name]):
                 buffers[name].copy_(new.detach())  # as torch's own BatchNorm does
             else:
                 buffers[name] = _assign(parts[number], attribute, buffers[name], new.detach())
-        if statistics and is_eager and torch.is_grad_enabled():
-            self._statistics.record(self._call, arguments(tracked), result, buffers, tracked)
-        return out
 
     def unwrap(self) -> Tree:
         """What `gb.as_module` was given, with copies of the present weights, in this mode."""
@@ -238,6 +230,8 @@ class ForeignModule(torch.nn.Module):
             if buffer.grad_fn is not None and prefix + name in state:
                 path, _, attribute = name.rpartition(".")
                 setattr(self.get_submodule(path), attribute, buffer.detach().clone())
+        if all(prefix + ".".join(self._buffer_paths[x]) in state for x in self._layout.statistics):
+            self._statistics.clear()
         super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:

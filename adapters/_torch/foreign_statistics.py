@@ -8,8 +8,7 @@ kept aside for a call whose output reads them. Its backward runs the earlier cal
 
 import functools
 import weakref
-from collections.abc import Callable, Collection, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 
@@ -26,14 +25,14 @@ from gradbridge.adapters._torch.types import Context
 # Without a limit, a loop that never runs a backward would fill the memory.
 _MOST_UNREAD = 64
 _TOO_MANY_CALLS = (
-    f"This gradient flows through running statistics that over {_MOST_UNREAD} calls have updated "
-    "since the last backward, and those calls are not kept. Make them under torch.no_grad(), so "
-    "that the statistics are constants."
+    f"This call reads running statistics that over {_MOST_UNREAD} calls have given a gradient "
+    "since the last backward, and those calls are not kept. Make them, or this one, under "
+    "torch.no_grad()."
 )
-LOST_IN_COMPILED_CODE = (
-    "This gradient flows through running statistics to a call that updated them since the last "
-    "backward, and torch.compile cannot carry it from one call to the other. Run both calls "
-    "uncompiled, or make the earlier one under torch.no_grad(), so that they are constants."
+_COMPILED = (
+    "This call reads running statistics that another has given a gradient since the last backward, "
+    "and torch.compile cannot carry it from one call to the other. Run both calls uncompiled, or "
+    "make either one under torch.no_grad()."
 )
 
 BY_HANDLE: "weakref.WeakValueDictionary[int, TrackedStatistics]" = weakref.WeakValueDictionary()
@@ -53,7 +52,7 @@ class TrackedStatistics:
         self._buffers: dict[str, tuple[torch.Tensor, list[int]]] = {}  # each with its version
         self._weights: watch.Weights | None = None
         self._unread = 0
-        self._updated_when_compiled: set[str] = set()  # with a gradient, which is not kept
+        self._unkept: dict[str, str] = {}  # why the gradient of each of these was not kept
 
     def end_training_step(self) -> None:
         """Called by a backward, which makes the statistics constants unless it keeps its graph."""
@@ -62,49 +61,51 @@ class TrackedStatistics:
 
     def current(self, buffers: State) -> State:
         """The tracked copies of those buffers that nobody has set since the last call."""
-        if not ((self._weights or self._updated_when_compiled) and torch.is_grad_enabled()):
+        if self._weights is None or not torch.is_grad_enabled():
             return {}
-        self._drop_if_stepped()
-        found = {
+        self._clear_if_stepped()
+        return {
             name: self._tracked[name]
             for name, (buffer, version) in self._buffers.items()
             if buffers[name] is buffer and versions([buffer]) == version
         }
-        lost = self._updated_when_compiled
-        return found | {name: self._refusing(buffers[name], LOST_IN_COMPILED_CODE) for name in lost}
 
-    def _drop_if_stepped(self) -> None:
-        """Drop the tracked copies if an optimizer has changed the weights that they came from."""
+    def refuse_unkept(self, read: Iterable[str]) -> None:
+        """Raise if any of the statistics that a call has read has a gradient that was not kept.
+
+        Backward would be too late: `torch.autograd.grad` runs only the nodes on its way.
+        """
+        for name in self._unkept.keys() & read:
+            raise BridgeRuntimeError(self._unkept[name])
+
+    def record_compiled(
+        self, read: Collection[str], updated: Collection[str], is_tracked: bool
+    ) -> None:
+        """Check and note a compiled call, which can neither use a tracked copy nor make one.
+
+        The buffers' versions tell nothing here, since compiled code counts its writes beforehand.
+        """
+        if private.current_graph_task_id() != -1:  # backward is running that code again
+            return
+        self._clear_if_stepped()
+        self.refuse_unkept(read)
+        if not self._tracked.keys().isdisjoint(read):
+            raise BridgeRuntimeError(_COMPILED)
+        # An update starts from the old values, so it also has a gradient if they have.
+        self._give_up([x for x in updated if is_tracked or x in self._tracked], _COMPILED)
+
+    def _give_up(self, names: Iterable[str], reason: str) -> None:
+        for name in names:
+            self._unkept[name] = reason
+            self._tracked.pop(name, None)
+            self._buffers.pop(name, None)
+
+    def _clear_if_stepped(self) -> None:
         try:
             if self._weights is not None:
                 self._weights.check()
-        except BridgeRuntimeError:
-            self._tracked, self._buffers, self._weights, self._unread = {}, {}, None, 0
-
-    def _refusing(self, buffer: torch.Tensor, message: str) -> torch.Tensor:
-        """A tracked copy of a statistic whose earlier calls are not kept. It refuses a gradient."""
-        end_step = self._end_of_step()
-
-        def refuse(_: torch.Tensor) -> NoReturn:
-            end_step()
-            raise BridgeRuntimeError(message)
-
-        tracked = buffer.clone().requires_grad_().clone()
-        tracked.register_hook(refuse)
-        return tracked
-
-    def has_gradient(self, names: Collection[str]) -> bool:
-        """Whether an earlier call has given any of these statistics a gradient.
-
-        A buffer's version cannot tell, since compiled code counts its own writes before it runs.
-        """
-        self._drop_if_stepped()
-        return not self._updated_when_compiled.union(self._tracked).isdisjoint(names)
-
-    def record_compiled(self, names: Collection[str]) -> None:
-        """Note that compiled code has given these statistics a gradient, which is not kept."""
-        if private.current_graph_task_id() == -1:  # else backward is running that code again
-            self._updated_when_compiled.update(names)
+        except BridgeRuntimeError:  # an optimizer has stepped
+            self.clear()
 
     def record(
         self, call: Function, arguments: Tree, result: ModelResult, buffers: State, earlier: State
@@ -124,7 +125,8 @@ class TrackedStatistics:
         if private.transforming():  # no backward frees a graph there, so the call's own serves
             tracked = {name: new[name] for name in names}
         elif self._unread >= _MOST_UNREAD:
-            tracked = {name: self._refusing(buffers[name], _TOO_MANY_CALLS) for name in names}
+            tracked = {}
+            self._give_up(names, _TOO_MANY_CALLS)
         else:
 
             def rerun(*given: torch.Tensor) -> list[torch.Tensor]:

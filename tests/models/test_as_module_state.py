@@ -234,12 +234,16 @@ def test_a_gradient_through_statistics_raises_if_either_call_is_compiled(which):
     update = compiled(update) if which in ("update", "each") else update
     read = compiled(read) if which in ("read", "each") else read
     both = compiled(both) if which == "both in one graph" else both
-    (both(x)[0] ** 3).sum().backward()  # the statistics are read, but not for this loss
+    (update(x) ** 3).sum().backward()
     close(x.grad, jax.grad(lambda x: (plain([x], [True])[0] ** 3).sum())(jax_models.X), 1e-3)
-    slope = (module.var + 1e-5).rsqrt().expand_as(x)  # after a backward they are constants
-    close(torch.autograd.grad(read(x).sum(), x)[0], slope, 1e-4)
-    with pytest.raises(gb.BridgeError, match="cannot carry it from one call to the other"):
-        both(x)[1].sum().backward()
+    for _ in range(2):  # after a backward, or after loading them, they are constants
+        slope = (module.var + 1e-5).rsqrt().expand_as(x)
+        close(torch.autograd.grad(read(x).sum(), x)[0], slope, 1e-4)
+        with pytest.raises(gb.BridgeError, match="cannot carry it from one call to the other"):
+            both(x)
+        with torch.no_grad():
+            read(x)
+        module.load_state_dict(module.state_dict())
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")
@@ -259,7 +263,7 @@ def test_that_gradient_also_raises_through_an_output_that_breaks_the_graph():
     run(x, train=False).value.sum().backward()
     run(x)
     with pytest.raises(gb.BridgeError, match="cannot carry it"):
-        run(x, train=False).value.sum().backward()
+        run(x, train=False)
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")
@@ -276,7 +280,7 @@ def test_a_compiled_transform_carries_that_gradient_or_raises():
     mapped = compiled(torch.func.vmap(module.eval(), randomness="same"))
     close(mapped(x), x, 1e-4)
     module(x.clone().requires_grad_(), use_running_average=False)
-    with pytest.raises(RuntimeError, match="cannot carry it"):
+    with pytest.raises(gb.BridgeError, match="cannot carry it"):
         mapped(x)
 
 
@@ -285,7 +289,7 @@ def test_a_compiled_call_without_tracked_inputs_raises_for_statistics_with_a_gra
     later = compiled(lambda x: module(x, use_running_average=True))
     later(x)
     module(x.clone().requires_grad_())
-    with pytest.raises(RuntimeError, match="cannot carry it"):
+    with pytest.raises(gb.BridgeError, match="cannot carry it"):
         later(x)
 
 
@@ -296,7 +300,7 @@ def test_it_also_raises_after_a_like_call_in_the_same_graph():
         pairs = (x, True), (tracked, False), (x, True)
         return [module(each, use_running_average=reads) for each, reads in pairs]
 
-    with pytest.raises(RuntimeError, match="cannot carry it"):
+    with pytest.raises(gb.BridgeError, match="cannot carry it"):
         compiled(calls)(x, x.clone().requires_grad_())
 
 
@@ -351,9 +355,10 @@ def test_statistics_that_are_set_stepped_past_or_too_old_pass_no_gradient_on():
         assert x.grad is None
     for _ in range(65):
         module.train()(x)
-    out = module.eval()(x)
     with pytest.raises(gb.BridgeError, match="over 64 calls"):
-        out.sum().backward()
+        module.eval()(x)
+    with torch.no_grad():
+        module(x)
 
 
 @pytest.mark.parametrize("is_tracked", [False, True])
