@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import time
 import tracemalloc
 
 import jax
@@ -43,12 +44,19 @@ class Held(TorchDispatchMode):
         return sum(array.nbytes for array in jax.live_arrays())
 
     def __call__(self):
-        jax.block_until_ready(jax.live_arrays())  # a program holds its operands until it has run
         gc.collect()
         arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
         traces = tracemalloc.take_snapshot().filter_traces([arrays]).traces
         in_torch = sum(size for storage, size in self.storages.items() if not storage.expired())
         return sum(trace.size for trace in traces) + in_torch + self.in_jax() - self.jax_before
+
+    def settles_below(self, nbytes):
+        """XLA's threads let go of a program's operands some time after its results are ready."""
+        for _ in range(100):
+            if self() < nbytes:
+                return True
+            time.sleep(0.05)
+        return False
 
 
 @pytest.mark.parametrize(("source", "target"), list(itertools.product(LIBRARIES, LIBRARIES)))
@@ -56,20 +64,21 @@ def test_the_cast_of_a_live_weight_is_not_held(source, target):
     rng = np.random.default_rng(0)
     values, batch = rng.normal(size=(SIDE, SIDE)) / 16, rng.normal(size=(2, SIDE))
     bridge = gb.AutodiffBridge(source, gb.Backend(target, dtype="float16"))
-    held, grads = {}, {}
+    grads = {}
     for strategy in STRATEGIES:
         weight, x = leaf(source, values), leaf(target, batch, "float16")
         with Held() as measure:
             with gb.checkpointing(strategy):
                 y = x @ bridge.into_target(weight)
                 loss = (y * y).sum()
-            held[strategy] = measure()
+            if strategy == "balanced":
+                assert measure.settles_below(0.05 * HALF_BYTES)
+            else:
+                assert measure() >= HALF_BYTES
             loss.backward()
             grads[strategy] = read(weight.grad).tobytes(), read(x.grad).tobytes()
             weight.grad = None
-            assert measure() < 0.05 * HALF_BYTES
-    assert held["none"] >= HALF_BYTES
-    assert held["balanced"] < 0.05 * HALF_BYTES
+            assert measure.settles_below(0.05 * HALF_BYTES)
     assert grads["balanced"] == grads["none"]
 
 
