@@ -6,7 +6,7 @@ those arrays, and uses this route itself where it can.
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import NoneType
 from typing import TypeAlias
 
@@ -105,6 +105,12 @@ def announce(
     for array, view, result in zip(arrays, views, moved, strict=True):
         if view is not None and result is not None:
             announce_crossing(array, result, unshared or why_copied(view, target), between)
+
+
+def always_holds(adapter: Adapter, found: Iterable[np.dtype]) -> bool:
+    """Whether the library has these dtypes on "cpu" under every setting."""
+    held = _always_held(adapter)
+    return held is not None and held.issuperset(map(id, found))
 
 
 @functools.cache

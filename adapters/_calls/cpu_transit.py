@@ -113,6 +113,22 @@ class CpuTransit(Transit):
         return self._call.returns_as(dtype) == dtype
 
 
+class BufferTransit(CpuTransit):
+    """Lends a program's own buffers to the guest, and asks nothing about each.
+
+    They are compact NumPy arrays, whose dtypes `routes.py` has checked once for all runs.
+    """
+
+    __slots__ = ()
+
+    def enter(
+        self, arrays: Sequence[Array], positions: Sequence[int] = (), only_read: bool = False
+    ) -> list[Array]:
+        if listeners:
+            return super().enter(arrays, positions, only_read)
+        return self._guest.adapter.from_host_all(arrays, "cpu")
+
+
 def _copied_unless_large(
     view: views.View, target: Adapter, take_over: Callable[[Array], Array]
 ) -> Array:

@@ -18,7 +18,7 @@ from gradbridge.adapters._arrays import dtypes, host_memory, views
 from gradbridge.adapters._arrays.move import Move
 from gradbridge.adapters._calls import shape_inference
 from gradbridge.adapters._calls.calls import Call
-from gradbridge.adapters._calls.routes import transit_for
+from gradbridge.adapters._calls.routes import transit_for_buffers
 from gradbridge.adapters._calls.staged import StagedCall
 from gradbridge.adapters._calls.steps import Step
 from gradbridge.adapters._contract import events
@@ -65,8 +65,9 @@ class _Callback:
     ) -> None:
         self._staged, self._step, self._outputs = staged, step, outputs
         self._direction = step.direction
+        given = [each.dtype for each in inputs]
         self._transit = functools.cache(
-            functools.partial(transit_for, staged.guest, staged.call, on_stream=True)
+            functools.partial(transit_for_buffers, staged.guest, staged.call, given)
         )
         self._spare = nesting.spare_device()
         own = inputs[: step.derivatives[0].arity] if step.derivatives else inputs
