@@ -12,7 +12,7 @@ from gradbridge.adapters._calls.placement import held
 from gradbridge.adapters._calls.transit import COULD_BE_CHANGED, Transit, why_result_is_copied
 from gradbridge.adapters._calls.types import Place, with_replaced
 from gradbridge.adapters._contract.adapter import Adapter
-from gradbridge.adapters._contract.events import listeners
+from gradbridge.adapters._contract.events import announce_crossing, listeners
 from gradbridge.adapters._contract.types import Array
 
 
@@ -124,9 +124,11 @@ class BufferTransit(CpuTransit):
     def enter(
         self, arrays: Sequence[Array], positions: Sequence[int] = (), only_read: bool = False
     ) -> list[Array]:
+        entered = self._guest.adapter.from_host_all(arrays, "cpu")
         if listeners:
-            return super().enter(arrays, positions, only_read)
-        return self._guest.adapter.from_host_all(arrays, "cpu")
+            for array, lent in zip(arrays, entered, strict=True):
+                announce_crossing(array, lent, None, self._call.inward)
+        return entered
 
 
 def _copied_unless_large(

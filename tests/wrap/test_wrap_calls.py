@@ -32,6 +32,7 @@ from wrap_routes import (
 
 import gradbridge as gb
 from gradbridge.adapters._arrays import views
+from gradbridge.adapters._contract import registry
 
 
 def test_as_a_decorator_of_functions_and_methods():
@@ -308,17 +309,21 @@ def test_trace_hears_both_directions(host, guest):
 
 @pytest.mark.parametrize(("host", "guest"), [("torch", "jax.jit"), ("jax.jit", "torch")])
 def test_trace_does_not_change_the_moves_that_it_hears(host, guest, monkeypatch):
-    moves, peeked = [], views.peeked
+    moves, torch_adapter = [], registry.named("torch")
 
-    def noted(arrays):
-        found = peeked(arrays)
-        moves.extend(each.shape for each in found if each is not None)
-        return found
+    def noting(move):
+        def noted(arrays, *args):
+            found = move(arrays, *args)
+            moves.extend((move.__name__, each.shape) for each in found if each is not None)
+            return found
+
+        return noted
 
     f = wrapped(guest, smooth)
     slope, x = grad(host, lambda x: f(x).sum()), array(host, X)
     slope(x)
-    monkeypatch.setattr(views, "peeked", noted)
+    monkeypatch.setattr(views, "peeked", noting(views.peeked))
+    monkeypatch.setattr(torch_adapter, "from_host_all", noting(torch_adapter.from_host_all))
     slope(x)
     unheard = moves.copy()
     with gb.trace() as report:
