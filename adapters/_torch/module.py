@@ -158,7 +158,7 @@ class PureModule:
                 written_aliases = stack.enter_context(recording_writes(guarded, by_value=True))
             if any(_is_tracked(state[name]) for name in self._running):
                 stack.enter_context(private.contained(TrackedStatisticsAllowed()))
-            out = instance.module(*args, **kwargs)
+            out = instance(*args, **kwargs)
         instance.refuse_written(written_aliases)
         for name in params.keys() & written:
             raise BridgeRuntimeError(

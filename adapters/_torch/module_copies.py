@@ -10,9 +10,10 @@ import gc
 import itertools
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from gradbridge.adapters._arrays.objects import (
     CLASS,
@@ -25,8 +26,11 @@ from gradbridge.adapters._arrays.objects import (
 )
 from gradbridge.adapters._calls import saved_values
 from gradbridge.adapters._calls.replicas import Replica
+from gradbridge.adapters._contract.errors import BridgeRuntimeError
 from gradbridge.adapters._contract.models import Attribute
+from gradbridge.adapters._contract.types import Tree
 from gradbridge.adapters._torch import private
+from gradbridge.adapters._torch.audit import ONLY_READS
 from gradbridge.adapters._torch.module_overlaps import Placement
 from gradbridge.adapters._torch.module_views import View
 from gradbridge.adapters._torch.parameters import ParameterTable, exhaust
@@ -45,20 +49,37 @@ _TABLES: dict[str, Callable[..., dict[Any, Any]]] = {
 }
 
 
+class _ClosedTable(collections.OrderedDict[Hashable, object]):
+    """Stands for every empty table of a copy whose forward is known to add no entry to any."""
+
+    def __setitem__(self, key: Hashable, value: object) -> NoReturn:
+        raise BridgeRuntimeError(
+            "The module adds a hook, a layer or a tensor to itself in its forward, which it did "
+            "not do when it was traced. Add that in __init__, or in every forward."
+        )
+
+
+_CLOSED_TABLES = dict.fromkeys(_TABLES, _ClosedTable())
+
+
 class CopyPlan:
     """How all submodules are copied, as columns that a few loops in C run through.
 
     A copy's *dicts* are the `__dict__` of each submodule, and then each new table. Hook options are
     keyed by the hook's unique id, so all submodules that have none share one table of each kind.
+    With `is_closed`, a copy has no empty table of its own, which spares most of its allocations.
     """
 
-    def __init__(self, parts: Collection[torch.nn.Module], copied: Collection[int]) -> None:
+    def __init__(
+        self, parts: Collection[torch.nn.Module], copied: Collection[int], *, is_closed: bool
+    ) -> None:
         self._sources = sources = [each.__dict__ for each in parts]
+        self._is_closed = is_closed
         tables = [
             (number, name)
             for number, source in enumerate(sources)
             for name in _TABLES
-            if source[name] or name not in _HOOK_OPTIONS
+            if source[name] or not (is_closed or name in _HOOK_OPTIONS)
         ]
         # The tables with entries come first, so that the others can be checked all at once.
         tables.sort(key=lambda each: not sources[each[0]][each[1]])
@@ -77,20 +98,20 @@ class CopyPlan:
             if id(x) in copied
         ]
         # Each is the number of a dict, a key, and another dict's number or the template's value.
-        holders, self._link_names, linked = _columns(links)
-        self._holders, self._linked = operator.itemgetter(*holders), operator.itemgetter(*linked)
-        self._entries = _columns(entries)
+        self._links, self._entries = _columns(links), _columns(entries)
 
     def dicts(
         self, copy_of: Callable[[Sequence[object]], Iterable[object]]
     ) -> list[dict[Any, Any]]:
         """A copy's dicts. `copy_of` gives what takes the place of each of some objects."""
-        shared = {name: _TABLES[name]() for name in _HOOK_OPTIONS}
+        shared = _CLOSED_TABLES if self._is_closed else {x: _TABLES[x]() for x in _HOOK_OPTIONS}
         dicts = list(map(operator.or_, self._sources, itertools.repeat(shared)))
         dicts += map(operator.call, self._classes)
-        exhaust(map(operator.setitem, self._holders(dicts), self._link_names, self._linked(dicts)))
+        numbered = dicts.__getitem__
+        holders, names, tables = self._links
+        exhaust(map(operator.setitem, map(numbered, holders), names, map(numbered, tables)))
         holders, keys, values = self._entries
-        exhaust(map(operator.setitem, map(dicts.__getitem__, holders), keys, copy_of(values)))
+        exhaust(map(operator.setitem, map(numbered, holders), keys, copy_of(values)))
         return dicts
 
 
@@ -142,7 +163,9 @@ class Template:
         ]
         self.paths = self._name_objects(attributes)
         copied = {*self.reach.holders, *self.reach.leaves, *fixed}
-        self.plan = CopyPlan(self.parts.values(), copied)
+        self._open_plan = CopyPlan(self.parts.values(), copied, is_closed=False)
+        self._closed_plan = CopyPlan(self.parts.values(), copied, is_closed=True)
+        self.adds_hooks = False  # some forward has registered a hook, if only for a moment
         self.classes = list(map(type, self.parts.values()))
         slots = (x for part in self.parts.values() for x in vars(part)["_buffers"].values())
         uses = collections.Counter(map(id, slots))
@@ -158,6 +181,10 @@ class Template:
         }
         several = _at_several_places(values, self.reach)
         self.at_several_places = {path for key, path in self.paths.items() if key in several}
+
+    def plan(self) -> CopyPlan:
+        """The plan for a run that starts now. Only a trial can show that it will add nothing."""
+        return self._closed_plan if ONLY_READS.get() and not self.adds_hooks else self._open_plan
 
     def _name_objects(self, attributes: Mapping[str, Mapping[str, object]]) -> dict[int, str]:
         """By `id`, a unique path such as `cell.counts` for each container and plain tensor."""
@@ -219,9 +246,10 @@ class ModuleCopy:
         self._replica = replica = Replica(
             template.reach, {}, template.mutable, swaps if template.reach.holders else {}
         )
-        dicts = template.plan.dicts(self._copies_of)
+        self._plan = plan = template.plan()
+        dicts = plan.dicts(self._copies_of)
         exhaust(map(object.__setattr__, self.parts.values(), itertools.repeat("__dict__"), dicts))
-        self._filled, self._empty = dicts[template.plan.filled], dicts[template.plan.empty]
+        self._filled, self._empty = dicts[plan.filled], dicts[plan.empty]
         self._values = gc.get_referents(*self._filled)
         self.module = self.parts[""]
         self.holders = {
@@ -229,6 +257,13 @@ class ModuleCopy:
             for original, holder in replica.filled
             if not isinstance(original, tuple) and (path := template.paths[id(original)])
         }
+
+    def __call__(self, /, *args: Tree, **kwargs: Tree) -> Tree:
+        """Run the copy's forward."""
+        hooks_before = RemovableHandle.next_id  # which counts every hook that torch has registered
+        out = self.module(*args, **kwargs)
+        self.template.adds_hooks |= RemovableHandle.next_id != hooks_before
+        return out
 
     def _copies_of(self, values: Collection[object]) -> Iterable[object]:
         """What this copy has in the place of each of the template's objects."""
@@ -240,7 +275,7 @@ class ModuleCopy:
         """Each container whose contents the forward may have changed."""
         yield from self.holders.values()
         # Most forwards change no attribute or table. A few loops that run in C show that quickly.
-        same_keys = list(itertools.chain.from_iterable(self._filled)) == self.template.plan.keys
+        same_keys = list(itertools.chain.from_iterable(self._filled)) == self._plan.keys
         is_same = same_keys and all(
             map(operator.is_, gc.get_referents(*self._filled), self._values)
         )

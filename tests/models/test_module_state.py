@@ -530,3 +530,28 @@ def test_a_reentrant_checkpoint_raises_though_no_argument_needs_a_gradient():
     apply, params, buffers = gb.wrap_module(Adapted(2, 1))
     with pytest.raises(gb.BridgeError, match="use_reentrant=False"):
         jax.grad(lambda params: apply(params, buffers, STEPS)[0].sum())(params)
+
+
+class Hooking(torch.nn.Module):
+    """Doubles the first layer's output by a hook that lasts for one call."""
+
+    def __init__(self, only_if_tracked):
+        super().__init__()
+        self.first, self.second = torch.nn.Tanh(), torch.nn.Tanh()
+        self.only_if_tracked = only_if_tracked
+
+    def forward(self, x):
+        if self.only_if_tracked and not x.requires_grad:
+            return x * 1
+        with self.first.register_forward_hook(lambda _, __, out: 2 * out):
+            return self.second(self.first(x))
+
+
+def test_a_hook_that_a_staged_forward_adds_reaches_only_its_layer_or_raises():
+    def slope(module):
+        apply, params, buffers = gb.wrap_module(module)
+        return jax.jit(jax.grad(lambda x: apply(params, buffers, x)[0]))(0.5).block_until_ready()
+
+    close(slope(Hooking(False)), jax.grad(lambda x: jnp.tanh(2 * jnp.tanh(x)))(0.5))
+    with pytest.raises(Exception, match="did not do when it was traced"):
+        slope(Hooking(True))
