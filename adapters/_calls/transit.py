@@ -1,7 +1,7 @@
 """The arrays of one run of a foreign step, on their way into the guest and back out.
 
 Here they go one by one, which works for any array. `cpu_transit.py` and `device_transit.py` move
-most of them together, and leave the rest to this. `routes.py` chooses among the three.
+most of them together, and leave the rest to this. `routes.py` chooses among them.
 """
 
 import itertools
