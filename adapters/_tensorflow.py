@@ -328,6 +328,7 @@ def _allocate_on_demand() -> None:
             config.set_memory_growth(each, True)
 
 
+@functools.cache
 def _device_name(placement: str) -> str:
     spec = tf.DeviceSpec.from_string(placement)
     kind, index = spec.device_type or "CPU", spec.device_index or 0
