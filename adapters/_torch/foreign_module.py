@@ -6,7 +6,7 @@ import inspect
 import types
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -15,7 +15,7 @@ from gradbridge.adapters._contract.models import ModelResult, PureModel, SplitMo
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Tree
 from gradbridge.adapters._torch import compiled_statistics, private
-from gradbridge.adapters._torch.foreign_statistics import TrackedStatistics
+from gradbridge.adapters._torch.foreign_statistics import Cast, TrackedStatistics
 
 Path = tuple[str, ...]
 _STATIC_TYPES = bool, int, float, complex, str, enum.Enum, types.FunctionType
@@ -220,6 +220,11 @@ class ForeignModule(torch.nn.Module):
         self._layout = _Layout(parts, parameters, buffers, self._pure.statistic_names())
         self._call, self._statistics = self._pure.compile(), TrackedStatistics()
         self.__class__ = _class_for(self._pure)
+
+    def _apply(self, fn: Cast, recurse: bool = True) -> Self:
+        """torch calls this for `to()`, `double()` and the like, which replace the buffers."""
+        super()._apply(self._statistics.following(fn), recurse)
+        return self
 
     def _load_from_state_dict(self, state: State, prefix: str, *args: Any, **kwargs: Any) -> None:
         if self._optional:

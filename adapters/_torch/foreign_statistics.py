@@ -35,6 +35,7 @@ _COMPILED = (
     "make either one under torch.no_grad()."
 )
 
+Cast = Callable[[torch.Tensor], torch.Tensor]  # to another dtype or device
 BY_HANDLE: "weakref.WeakValueDictionary[int, TrackedStatistics]" = weakref.WeakValueDictionary()
 
 
@@ -69,6 +70,19 @@ class TrackedStatistics:
             for name, (buffer, version) in self._buffers.items()
             if buffers[name] is buffer and versions([buffer]) == version
         }
+
+    def following(self, cast: Cast) -> Cast:
+        """`cast`, such that a buffer which it replaces takes its tracked copy along."""
+
+        def cast_both(tensor: torch.Tensor) -> torch.Tensor:
+            new = cast(tensor)
+            for name, (buffer, version) in self._buffers.items():
+                if buffer is tensor and new is not tensor and versions([buffer]) == version:
+                    self._tracked[name] = cast(self._tracked[name])
+                    self._buffers[name] = new, versions([new])
+            return new
+
+        return cast_both
 
     def refuse_unkept(self, read: Iterable[str]) -> None:
         """Raise if any of the statistics that a call has read has a gradient that was not kept.

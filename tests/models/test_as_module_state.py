@@ -345,6 +345,20 @@ def test_a_second_derivative_through_statistics():
     assert x.grad.all()
 
 
+@pytest.mark.parametrize("kind", ["linen", "equinox"])
+@pytest.mark.parametrize("dtypes", [[torch.float64], [torch.float64, torch.float32]])
+def test_a_cast_between_calls_keeps_the_gradient_of_statistics(kind, dtypes):
+    (module, plain), x = normed(kind), torch.tensor(jax_models.X, requires_grad=True)
+    owner, ones = torch.nn.Sequential(module), torch.ones(jax_models.X.shape)
+    owner(x)
+    for dtype in dtypes:
+        owner.to(dtype)
+    owner.eval()(ones).square().sum().backward()
+    expected = jax.grad(lambda x: (plain([x, ones.numpy()], [True, False])[1] ** 2).sum())
+    close(x.grad, expected(jax_models.X), 1e-3)
+    assert x.grad.any()
+
+
 def test_statistics_that_are_set_stepped_past_or_too_old_pass_no_gradient_on():
     module, x = normed("linen")[0], torch.tensor(jax_models.X, requires_grad=True)
     for cut in lambda: module.scale.mul_(2), lambda: module.load_state_dict(module.state_dict()):
