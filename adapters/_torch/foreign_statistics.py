@@ -78,8 +78,9 @@ class TrackedStatistics:
             new = cast(tensor)
             for name, (buffer, version) in self._buffers.items():
                 if buffer is tensor and new is not tensor and versions([buffer]) == version:
-                    self._tracked[name] = cast(self._tracked[name])
-                    self._buffers[name] = new, versions([new])
+                    tracked = cast(self._tracked[name])
+                    if tracked.requires_grad:  # a cast under no_grad() cuts it, as for any buffer
+                        self._tracked[name], self._buffers[name] = tracked, (new, versions([new]))
             return new
 
         return cast_both

@@ -359,6 +359,13 @@ def test_a_cast_between_calls_keeps_the_gradient_of_statistics(kind, dtypes):
     assert x.grad.any()
 
 
+def test_a_module_whose_statistics_have_a_gradient_can_be_cast_for_inference():
+    (module, plain), x = normed("linen"), torch.tensor(jax_models.X, requires_grad=True)
+    module(x)
+    with torch.inference_mode():
+        close(module.double().eval()(x), plain([jax_models.X] * 2, [True, False])[1], 1e-4)
+
+
 def test_statistics_that_are_set_stepped_past_or_too_old_pass_no_gradient_on():
     module, x = normed("linen")[0], torch.tensor(jax_models.X, requires_grad=True)
     for cut in lambda: module.scale.mul_(2), lambda: module.load_state_dict(module.state_dict()):
