@@ -16,7 +16,8 @@ _MOST = 1024  # views for one function. Each keeps at most `views.SMALL` bytes a
 
 def lasting_views(call: Call, arrays: Sequence[Array]) -> dict[int, Array]:
     """By position, the guest's array for each of the small weights among the arrays."""
-    keys = call.host.weight_keys(arrays[:-1])  # the last must show the guest that it gets NumPy's
+    # The last array stays a NumPy view, since the guest reads from its type how the others came.
+    keys = call.host.weight_keys(arrays[:-1])
     if not keys:
         return {}
     known: dict[Hashable, Array] = call.function.cache.get(__name__, {})

@@ -104,12 +104,11 @@ class LentWatch(Watch):
     __slots__ = ("_was_shared",)
 
     def __init__(self, alias: torch.Tensor, storage: torch.UntypedStorage | None) -> None:
-        Watch.__init__(self, alias, storage)
+        super().__init__(alias, storage)
         self._was_shared = storage is None or storage.is_shared()
 
     def check(self) -> None:
-        if not self.intact():
-            raise _changed(self.tensor)
+        super().check()
         if not self._was_shared and self.storage is not None and self.storage.is_shared():
             raise _moved(self.tensor)
 

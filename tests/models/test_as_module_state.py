@@ -293,7 +293,7 @@ def test_a_compiled_call_without_tracked_inputs_raises_for_statistics_with_a_gra
         later(x)
 
 
-def test_it_also_raises_after_a_like_call_in_the_same_graph():
+def test_a_compiled_read_raises_though_the_same_read_came_before_the_update():
     module, x = normed("linen")[0].requires_grad_(False), torch.tensor(jax_models.X)
 
     def calls(x, tracked):
