@@ -23,7 +23,7 @@ _STORED = {
     "adapters._jax.model_kinds": ["Equinox", "Linen", "Nnx", "Slot", "_Opaque"],
     "adapters._jax.model_methods": ["LayerPaths"],
     "adapters._jax.models": ["JaxModel"],
-    "adapters._torch.foreign_module": ["ForeignModule", "_blank"],
+    "adapters._torch.foreign_module": ["ForeignModule", "Part", "_blank"],
     "adapters._torch.module": ["PureModule"],
     "adapters._torch.module_views": ["OutOfDate"],
     "autodiff._modes": ["Mode", "_start_autocast", "_start_checkpointing", "_start_no_grad"],

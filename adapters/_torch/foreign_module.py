@@ -15,7 +15,11 @@ from gradbridge.adapters._contract.models import ModelResult, PureModel, SplitMo
 from gradbridge.adapters._contract.portable import stored
 from gradbridge.adapters._contract.types import Tree
 from gradbridge.adapters._torch import compiled_statistics, private
-from gradbridge.adapters._torch.foreign_statistics import Cast, TrackedStatistics
+from gradbridge.adapters._torch.foreign_statistics import (
+    Cast,
+    TrackedStatistics,
+    with_tracked_copies,
+)
 
 Path = tuple[str, ...]
 _STATIC_TYPES = bool, int, float, complex, str, enum.Enum, types.FunctionType
@@ -34,7 +38,17 @@ class _Layout(NamedTuple):
 
 
 @stored
-class ForeignModule(torch.nn.Module):
+class Part(torch.nn.Module):
+    """Holds some of a foreign model's arrays. A cast keeps the gradient of its statistics."""
+
+    def _apply(self, fn: Cast, recurse: bool = True) -> Self:
+        """torch calls this for `to()`, `double()` and the like, which replace the buffers."""
+        super()._apply(with_tracked_copies(fn), recurse)
+        return self
+
+
+@stored
+class ForeignModule(Part):
     """A module that owns a foreign model's arrays, and passes them to its pure function.
 
     Its submodules only hold arrays. Each model gets a subclass with its own name and signature,
@@ -194,7 +208,7 @@ class ForeignModule(torch.nn.Module):
         part, path = self, tuple(_attribute_names(name))
         for step in path[:-1]:
             if not hasattr(part, step):
-                part.add_module(step, torch.nn.Module())
+                part.add_module(step, Part())
             part = getattr(part, step)
             if not isinstance(part, torch.nn.Module):
                 break
@@ -221,11 +235,6 @@ class ForeignModule(torch.nn.Module):
         self._call, self._statistics = self._pure.compile(), TrackedStatistics()
         self.__class__ = _class_for(self._pure)
 
-    def _apply(self, fn: Cast, recurse: bool = True) -> Self:
-        """torch calls this for `to()`, `double()` and the like, which replace the buffers."""
-        super()._apply(self._statistics.following(fn), recurse)
-        return self
-
     def _load_from_state_dict(self, state: State, prefix: str, *args: Any, **kwargs: Any) -> None:
         if self._optional:
             own = self.state_dict()
@@ -245,6 +254,9 @@ class ForeignModule(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for part in self.modules():
+            if type(part) is torch.nn.Module:  # as a pickle from 0.2.0 has them
+                part.__class__ = Part
         self._build_derived()
 
 

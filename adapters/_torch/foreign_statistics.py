@@ -45,8 +45,8 @@ class TrackedStatistics:
     def __init__(self) -> None:
         # How a compiled graph finds this object. A tensor, so that one graph serves many modules.
         self.handle = torch.tensor(id(self), device="cpu")
-        BY_HANDLE[id(self)] = self
         self.clear()
+        BY_HANDLE[id(self)] = self
 
     def clear(self) -> None:
         self._tracked: State = {}
@@ -65,25 +65,19 @@ class TrackedStatistics:
         if self._weights is None or not torch.is_grad_enabled():
             return {}
         self._clear_if_stepped()
-        return {
-            name: self._tracked[name]
-            for name, (buffer, version) in self._buffers.items()
-            if buffers[name] is buffer and versions([buffer]) == version
-        }
+        return {k: x for k, x in self._tracked.items() if self._is_copy_of(k, buffers[k])}
 
-    def following(self, cast: Cast) -> Cast:
-        """`cast`, such that a buffer which it replaces takes its tracked copy along."""
+    def follow(self, old: torch.Tensor, new: torch.Tensor, cast: Cast) -> None:
+        """If `old` has a tracked copy, cast that too, and make it the copy of `new`."""
+        for name, tracked in list(self._tracked.items()):
+            # A cast under no_grad() cuts the gradient, as it does for any buffer.
+            if self._is_copy_of(name, old) and (tracked := cast(tracked)).requires_grad:
+                self._tracked[name], self._buffers[name] = tracked, (new, versions([new]))
 
-        def cast_both(tensor: torch.Tensor) -> torch.Tensor:
-            new = cast(tensor)
-            for name, (buffer, version) in self._buffers.items():
-                if buffer is tensor and new is not tensor and versions([buffer]) == version:
-                    tracked = cast(self._tracked[name])
-                    if tracked.requires_grad:  # a cast under no_grad() cuts it, as for any buffer
-                        self._tracked[name], self._buffers[name] = tracked, (new, versions([new]))
-            return new
-
-        return cast_both
+    def _is_copy_of(self, name: str, tensor: torch.Tensor) -> bool:
+        """Whether the tracked copy of this name has the present values of this very tensor."""
+        buffer, version = self._buffers.get(name, (None, None))  # a thread may have cleared it
+        return buffer is tensor and versions([tensor]) == version
 
     def refuse_unkept(self, read: Iterable[str]) -> None:
         """Raise if any of the statistics that a call has read has a gradient that was not kept.
@@ -162,6 +156,19 @@ class TrackedStatistics:
 
     def _end_of_step(self) -> Callable[..., None]:
         return functools.partial(_end_step, weakref.ref(self))
+
+
+def with_tracked_copies(cast: Cast) -> Cast:
+    """A cast that also casts the tracked copy of any module's buffer that it replaces."""
+
+    def cast_both(tensor: torch.Tensor) -> torch.Tensor:
+        if (new := cast(tensor)) is not tensor:
+            for reference in BY_HANDLE.valuerefs():  # a list, which other threads cannot change
+                if (statistics := reference()) is not None:
+                    statistics.follow(tensor, new, cast)
+        return new
+
+    return cast_both
 
 
 def _end_step(statistics: "weakref.ref[TrackedStatistics]", *_: object) -> None:

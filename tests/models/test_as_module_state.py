@@ -1,6 +1,7 @@
 """`as_module` carries a model's state from call to call with its gradient, or raises."""
 
 import copy
+import pickle
 import types
 import weakref
 
@@ -357,6 +358,26 @@ def test_a_cast_between_calls_keeps_the_gradient_of_statistics(kind, dtypes):
     expected = jax.grad(lambda x: (plain([x, ones.numpy()], [True, False])[1] ** 2).sum())
     close(x.grad, expected(jax_models.X), 1e-3)
     assert x.grad.any()
+
+
+@pytest.mark.parametrize("loaded_from", [None, "this release", "0.2.0"])
+def test_a_cast_of_one_layer_keeps_that_gradient_too(loaded_from):
+    class Outer(nn.Module):
+        @nn.compact
+        def __call__(self, x, train=True):
+            return nn.BatchNorm(not train, momentum=0.5, name="norm")(x)
+
+    module = gb.as_module(Outer(), Outer().init(jax.random.key(0), jax_models.X))
+    if loaded_from == "0.2.0":  # which stored each layer as a bare module
+        module.norm.__class__ = torch.nn.Module
+    module = pickle.loads(pickle.dumps(module)) if loaded_from else module
+    x, ones = torch.tensor(jax_models.X, requires_grad=True), torch.ones(jax_models.X.shape)
+    module(x)
+    module.norm.double()
+    module(ones, train=False).square().sum().backward()
+    plain = normed("linen")[1]
+    expected = jax.grad(lambda x: (plain([x, ones.numpy()], [True, False])[1] ** 2).sum())
+    close(x.grad, expected(jax_models.X), 1e-3)
 
 
 def test_a_module_whose_statistics_have_a_gradient_can_be_cast_for_inference():
